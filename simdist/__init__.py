@@ -1,0 +1,1 @@
+"""A discrete-event simulator and cost model for distributed training."""

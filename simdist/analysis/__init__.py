@@ -1,0 +1,1 @@
+"""Answers to the user's questions, as data."""

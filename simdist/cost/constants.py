@@ -1,0 +1,49 @@
+"""The model's constants. Each has a physical name, a unit and a plausible range.
+
+They live in TOML files under `data/`. A file has a `[constants.NAME]` table for each constant (`means`,
+`unit`, `range`, `default`), and `[values.ROW]` tables with the values for one GPU generation, link,
+transport or framework. A row takes what it lacks from the row that it is `like`, and then from the defaults.
+"""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+Key = tuple[str, str, str]  # table, row, constant
+
+_trial: dict[Key, float] = {}
+
+
+@cache
+def read_table(table: str) -> dict[str, Any]:
+    return tomllib.loads((files("simdist.cost") / "data" / f"{table}.toml").read_text(encoding="utf-8"))
+
+
+def constants(table: str, row: str) -> dict[str, float]:
+    """Every constant of `table`, as it stands for `row`."""
+    content = read_table(table)
+    own = dict(content["values"].get(row, {}))
+    if like := own.pop("like", None):
+        inherited = constants(table, like)
+    else:
+        inherited = {
+            name: _trial.get((table, "default", name), spec["default"])
+            for name, spec in content["constants"].items()
+        }
+    tried = {name: value for (*where, name), value in _trial.items() if where == [table, row]}
+    return inherited | own | tried
+
+
+@contextmanager
+def trying(values: Mapping[Key, float]) -> Iterator[None]:
+    """Predict with other values for a while, as a fit does. The row `default` stands for the defaults."""
+    before = dict(_trial)
+    _trial.update(values)
+    try:
+        yield
+    finally:
+        _trial.clear()
+        _trial.update(before)

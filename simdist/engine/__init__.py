@@ -1,0 +1,1 @@
+"""Runs ops on SimPy: streams, flows and folding. It knows nothing about training."""

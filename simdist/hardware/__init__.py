@@ -1,0 +1,1 @@
+"""GPUs, links and machines, and the graph that joins them."""

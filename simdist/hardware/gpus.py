@@ -1,0 +1,120 @@
+"""GPUs by their datasheets: dense peak rates, and the links that each is usually sold with."""
+
+import csv
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.scenario.schema import Datasheet, InterconnectKind, NetworkKind, Precision
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A device. A rate of `None` means that it has no faster unit for that precision."""
+
+    name: str
+    generation: str
+    year: int | None
+    memory_bytes: float
+    memory_bytes_per_s: float
+    fp32_flops: float
+    tf32_flops: float | None
+    fp16_flops: float | None
+    fp8_flops: float | None
+    sms: int
+    pcie_gen: int
+    nvlink_bytes_per_s: float | None
+    tdp_w: float | None
+    usual_interconnect: InterconnectKind
+    usual_network: NetworkKind
+    usual_nic_bytes_per_s: float
+    usual_nics: int
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.generation == "cpu"
+
+    def native_flops(self, precision: Precision) -> float | None:
+        return {
+            "fp32": self.fp32_flops,
+            "tf32": self.tf32_flops,
+            "fp16": self.fp16_flops,
+            "bf16": self.fp16_flops,
+            "fp8": self.fp8_flops,
+        }[precision]
+
+    def peak_flops(self, precision: Precision) -> float:
+        """The peak rate of the unit that runs this precision, which may be a wider one."""
+        fallback = self.fp16_flops if precision == "fp8" else None
+        return self.native_flops(precision) or fallback or self.fp32_flops
+
+
+@cache
+def _rows() -> dict[str, dict[str, str]]:
+    table = (files("simdist.hardware") / "data" / "gpus.csv").read_text(encoding="utf-8")
+    return {row["gpu"]: row for row in csv.DictReader(table.splitlines())}
+
+
+def gpu_names() -> list[str]:
+    return list(_rows())
+
+
+@cache
+def find_gpu(gpu: str | Datasheet) -> Gpu:
+    """The built-in GPU of this name, or one made from a user's datasheet."""
+    if isinstance(gpu, Datasheet):
+        return _from_row(_complete(gpu))
+    if gpu in _rows():
+        return _from_row(_rows()[gpu])
+    family = [name for name in _rows() if name.startswith(f"{gpu.lower()}-")]
+    hint = f"did you mean {' or '.join(family)}?" if family else suggest(gpu, _rows())
+    raise ScenarioError(Problem("cluster.gpu", f"unknown GPU {gpu!r}; {hint}"))
+
+
+def _complete(sheet: Datasheet) -> dict[str, Any]:
+    """A user's figures, with the gaps filled from the most similar built-in GPU."""
+
+    def distance(row: dict[str, str]) -> float:
+        theirs = float(row["fp16_tflops"] or row["fp32_tflops"]), float(row["mem_bw_gbs"])
+        ours = sheet.fp16_tflops or sheet.fp32_tflops, sheet.mem_bw_gbs
+        return sum(max(a / b, b / a) for a, b in zip(theirs, ours, strict=True))
+
+    like = min((row for row in _rows().values() if row["generation"] != "cpu"), key=distance)
+    pcie_gen = sheet.pcie_gen or like["pcie_gen"] or 5
+    return {
+        **like,
+        **sheet.model_dump(),
+        "gpu": sheet.name,
+        "sms": sheet.sms or like["sms"],
+        "pcie_gen": pcie_gen,
+        "interconnect": "nvswitch" if sheet.nvlink_gbs_per_direction else f"pcie{pcie_gen}",
+    }
+
+
+def _from_row(row: dict[str, Any]) -> Gpu:
+    def scaled(column: str, unit: float) -> float | None:
+        return float(row[column]) * unit if row[column] else None
+
+    # Where a datasheet is silent, the die is the same as its generation's.
+    sibling = next(other for other in _rows().values() if other["generation"] == row["generation"])
+    return Gpu(
+        name=row["gpu"],
+        generation=row["generation"],
+        year=int(row["year"]) if row["year"] else None,
+        memory_bytes=float(row["memory_gib"]) * 2**30,
+        memory_bytes_per_s=float(row["mem_bw_gbs"]) * 1e9,
+        fp32_flops=float(row["fp32_tflops"]) * 1e12,
+        tf32_flops=scaled("tf32_tflops", 1e12),
+        fp16_flops=scaled("fp16_tflops", 1e12),
+        fp8_flops=scaled("fp8_tflops", 1e12),
+        sms=int(row["sms"] or sibling["sms"]),
+        pcie_gen=int(row["pcie_gen"] or sibling["pcie_gen"]),
+        nvlink_bytes_per_s=scaled("nvlink_gbs_per_direction", 1e9),
+        tdp_w=scaled("tdp_w", 1),
+        usual_interconnect=row["interconnect"],
+        usual_network=row["network"],
+        usual_nic_bytes_per_s=float(row["network_gbps"]) * 1e9 / 8,
+        usual_nics=int(row["nics"]),
+    )

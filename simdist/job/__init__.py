@@ -1,0 +1,1 @@
+"""Resolves a scenario into a frozen job of physical quantities."""

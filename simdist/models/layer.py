@@ -1,0 +1,116 @@
+"""What every kind of model is reduced to: a list of layers, as one GPU sees them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+from simdist.models.kernels import Kernel
+from simdist.scenario.schema import Optimizer, Recompute
+
+Axis = Literal["tensor", "context", "expert"]
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A collective inside a layer, sized as nccl-tests sizes it. The `beside` kernels run during it."""
+
+    axis: Axis
+    op: Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
+    size_bytes: float
+    beside: tuple[Kernel, ...] = ()
+
+
+Step = Kernel | Exchange
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """One GPU's part of a parameter tensor."""
+
+    shape: tuple[int, ...]
+    trained: bool = True
+    expert: bool = False  # replicated only across expert groups
+    rows_used: int | None = None  # of an embedding: the rows that one micro-batch looks up
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layer:
+    """A piece of a model that a pipeline may be cut after. Sizes are for one micro-batch on one GPU.
+
+    Identical layers should be the same object, so that they are costed once.
+    """
+
+    name: str
+    forward: tuple[Step, ...]
+    backward: tuple[Step, ...]
+    tensors: tuple[Tensor, ...]
+    output_bytes: float
+    saved_bytes: float  # held from the forward pass until the backward pass
+    working_bytes: float = 0.0  # needed on top of that while this layer runs
+
+    def checkpointed(self, input_bytes: float) -> "Layer":
+        """This layer keeping only its input, and redoing its forward pass to go backward."""
+        return replace(
+            self,
+            backward=self.forward + self.backward,
+            saved_bytes=input_bytes,
+            working_bytes=self.working_bytes + self.saved_bytes,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """How a model is run: all that its layers depend on."""
+
+    micro_batch: int
+    value_bytes: int = 4  # of an activation
+    image_size: int = 0
+    seq_len: int = 0
+    recompute: Recompute = "none"
+    fused_attention: bool = False
+    compiled: bool = False  # neighbouring memory-bound kernels are fused
+    lora_rank: int | None = None
+    tensor: int = 1
+    context: int = 1
+    expert: int = 1
+    expert_tensor: int = 1
+    sequence: bool = False
+    tensor_overlap: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Habits:
+    """How a model is usually trained. An input size is `None` where the model has no such thing."""
+
+    micro_batch: int
+    optimizer: Optimizer
+    mixed_precision: bool = False
+    image_size: int | None = None
+    seq_len: int | None = None
+
+
+Feature = Literal["tensor", "context", "expert", "sequence", "lora", "selective", "attention"]
+
+
+class Architecture(Protocol):
+    """A model, before it is told how it will be run."""
+
+    @property
+    def habits(self) -> Habits: ...
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        """The optional settings that `layers` honours; the others are refused before it is called."""
+
+    def parameters(self, setting: Setting) -> int:
+        """The whole model's parameter count, without padding or adapters."""
+
+    def sample_bytes(self, setting: Setting) -> float:
+        """What one sample weighs on its way to the GPU."""
+
+    def layers(self, setting: Setting) -> tuple[Layer, ...]:
+        """The layers in forward order. Raises `ScenarioError` if the setting cannot work."""

@@ -1,0 +1,1 @@
+"""What the user says: schema, units, loading and errors."""

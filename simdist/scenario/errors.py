@@ -1,0 +1,39 @@
+"""Bad input, said so that the user can fix it."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One fault: the dotted key (empty for a whole file), its cause, and where it was written."""
+
+    key: str
+    cause: str
+    where: str = ""
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (self.where, self.key, self.cause) if part)
+
+
+class ScenarioError(ValueError):
+    """The input cannot be predicted. `problems` lists every fault found."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class LayoutError(ScenarioError):
+    """The numbers do not multiply out at this size; another number of GPUs may work."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A hint that names the nearest valid choice, or else lists them."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"

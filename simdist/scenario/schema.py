@@ -1,0 +1,207 @@
+"""The keys of a scenario. `None` means "not given": the job's resolver fills it in."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
+
+from simdist.scenario.units import Duration, Rate, Size
+
+Count = Annotated[int, Field(strict=True, ge=1, le=10**9)]
+Whole = Annotated[int, Field(strict=True, ge=0, le=10**9)]
+Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+Spread = Annotated[float, Field(strict=True, ge=0, le=1)]
+
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
+Optimizer = Literal["sgd", "momentum", "adam", "lamb"]
+Recompute = Literal["none", "selective", "full"]
+AttentionKernel = Literal["standard", "flash1", "flash2", "flash3"]
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble-1p", "zero-bubble-2p"]
+InterconnectKind = Literal["pcie3", "pcie4", "pcie5", "nvlink-bridge", "nvlink-mesh", "nvswitch"]
+NetworkKind = Literal["ethernet", "infiniband", "roce", "efa", "omnipath", "slingshot"]
+TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
+Algorithm = Literal["auto", "ring", "tree", "two-level", "in-switch"]
+Sharding = Literal["none", "zero1", "zero2", "zero3"]
+Placement = Literal["round-robin", "balanced", "split"]
+Framework = Literal["pytorch", "megatron", "deepspeed", "tensorflow1", "tensorflow2", "mxnet", "other"]
+
+
+class Section(BaseModel):
+    """A block of keys. Where `shorthand` names one, a bare word stands for that key."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    shorthand: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: Any) -> Any:
+        return {cls.shorthand: value} if cls.shorthand and isinstance(value, str) else value
+
+
+class Model(Section):
+    shorthand = "name"
+
+    name: str | None = None
+    profile: str | None = None
+    mlp: Annotated[tuple[Count, ...], Field(min_length=2)] | None = None
+    layers: Count | None = None
+    hidden: Count | None = None
+    heads: Count | None = None
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+    ffn: Count | None = None
+    gated: StrictBool | None = None
+    vocab: Count | None = None
+    tied: StrictBool | None = None
+    lm_head: StrictBool | None = None
+    experts: Count | None = None
+    top_k: Count | None = None
+
+
+class Datasheet(Section):
+    """A GPU that is not built in. The columns are those of the built-in table."""
+
+    name: str = "custom"
+    memory_gib: Positive
+    mem_bw_gbs: Positive
+    fp32_tflops: Positive
+    tf32_tflops: Positive | None = None
+    fp16_tflops: Positive | None = None
+    fp8_tflops: Positive | None = None
+    year: Count | None = None
+    sms: Count | None = None
+    pcie_gen: Literal[3, 4, 5] | None = None
+    nvlink_gbs_per_direction: Positive | None = None
+    tdp_w: Positive | None = None
+
+
+class Interconnect(Section):
+    shorthand = "kind"
+
+    kind: InterconnectKind | None = None
+    bandwidth: Annotated[Rate, Field(gt=0)] | None = None
+    p2p: StrictBool | None = None
+    lanes: Literal[1, 2, 4, 8, 16] | None = None
+    gpus_per_switch: Count | None = None
+    gpus_per_socket: Count | None = None
+
+
+class Network(Section):
+    shorthand = "kind"
+
+    kind: NetworkKind | None = None
+    bandwidth: Annotated[Rate, Field(gt=0)] | None = None
+    nics: Annotated[Count, Field(le=128)] | None = None
+    achieved: Annotated[Rate, Field(gt=0)] | None = None
+    latency: Duration | None = None
+    oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
+    nodes_per_leaf: Count = 16
+    mtu: Annotated[Count, Field(ge=576, le=65535)] | None = None
+    variation: Spread = 0.0
+    other_traffic: Annotated[Spread, Field(lt=1)] = 0.0
+
+
+class Cluster(Section):
+    shorthand = "preset"
+
+    preset: str | None = None
+    gpu: str | Datasheet | None = None
+    nodes: Count = 1
+    gpus_per_node: Annotated[Count, Field(le=128)] | None = None
+    interconnect: Interconnect = Interconnect()
+    network: Network = Network()
+    slow_gpus: dict[Annotated[int, Field(ge=0)], Annotated[Positive, Field(ge=0.01, le=1)]] = Field(
+        default_factory=dict
+    )
+    shared_gpus: tuple[Whole, ...] = ()
+    jitter: Spread | None = None
+
+
+class Software(Section):
+    shorthand = "framework"
+
+    framework: Framework | None = None
+    year: Annotated[Count, Field(ge=2010, le=2100)] | None = None
+    attention: AttentionKernel | None = None
+    compiled: StrictBool = False
+    launcher: Literal["per-gpu", "per-node", "per-job"] | None = None
+
+
+class Training(Section):
+    micro_batch: Count | None = None
+    global_batch: Count | None = None
+    accumulation: Count | None = None
+    image_size: Count | None = None
+    seq_len: Count | None = None
+    lora_rank: Count | None = None
+    precision: Precision | None = None
+    optimizer: Optimizer | None = None
+    recompute: Recompute = "none"
+    offload: StrictBool = False
+
+
+class Parallel(Section):
+    tensor: Count = 1
+    pipeline: Count = 1
+    context: Count = 1
+    expert: Count = 1
+    schedule: Schedule | None = None
+    virtual_stages: Count | None = None
+    sequence: StrictBool | None = None
+    tensor_overlap: StrictBool = False
+
+
+class Compression(Section):
+    shorthand = "kind"
+
+    kind: Literal["none", "fp16", "int8", "1bit", "topk", "powersgd"] = "none"
+    ratio: Annotated[Positive, Field(le=1)] | None = None
+    rank: Count | None = None
+
+
+class Sync(Section):
+    shorthand = "kind"
+
+    kind: Literal["allreduce", "ps", "local-sgd"] = "allreduce"
+    transport: TransportName | None = None
+    algorithm: Algorithm = "auto"
+    overlap: StrictBool | None = None
+    bucket: Size | None = None
+    compression: Compression = Compression()
+    sparse: StrictBool = False
+    priority: StrictBool = False
+    every_pass: StrictBool = False
+    sharding: Sharding = "none"
+    shard_group: Count | None = None
+    prefetch: Whole | None = None
+    servers: Count | None = None
+    colocated: StrictBool = True
+    server_replicas: Count = 1
+    local_reduce: Literal["gpu", "cpu", "none"] | None = None
+    mode: Literal["sync", "async", "bounded"] = "sync"
+    staleness: Whole | None = None
+    backup_workers: Whole = 0
+    placement: Placement | None = None
+    period: Count | None = None
+    block_momentum: StrictBool = False
+
+
+class Input(Section):
+    samples_per_s: Positive | None = None
+    sample_size: Size | None = None
+    prefetch: StrictBool = True
+    shared: StrictBool = False
+    feed: Literal["local", "rpc"] = "local"
+
+
+class Scenario(Section):
+    name: str | None = None
+    seed: Whole = 0
+    model: Model
+    cluster: Cluster
+    software: Software = Software()
+    training: Training = Training()
+    parallel: Parallel = Parallel()
+    sync: Sync = Sync()
+    input: Input = Input()
+    # question -> answer -> the dotted keys that the answer sets
+    compare: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)

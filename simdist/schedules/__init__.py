@@ -1,0 +1,1 @@
+"""Strategies, as pure functions from a job to each rank's ops."""

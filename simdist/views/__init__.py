@@ -1,0 +1,1 @@
+"""Answers drawn: terminal tables and plots."""
