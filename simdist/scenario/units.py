@@ -1,0 +1,167 @@
+"""Rates, sizes and times: read with their units, and written the way people read them."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+_QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([^\d.,]*)", re.ASCII)
+_DATA_UNIT = re.compile(r"(|[kmgtp]i?|kilo|mega|giga|tera)(b|bits?|bytes?)?", re.IGNORECASE)
+_PER_SECOND = re.compile(r"(/s|/sec|/second|ps)$", re.IGNORECASE)
+
+_DECIMAL = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
+_BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50}
+_PREFIXES = {prefix.lower(): prefix for prefix in _DECIMAL | _BINARY}
+_PREFIXES |= {"kilo": "k", "mega": "M", "giga": "G", "tera": "T"}
+
+_BYTES = {f"{prefix}B": Decimal(scale) for prefix, scale in (_DECIMAL | _BINARY).items()}
+_BITS = {f"{prefix}b": Decimal(scale) / 8 for prefix, scale in (_DECIMAL | _BINARY).items()}
+_TIMES = {"ns": Decimal("1e-9"), "us": Decimal("1e-6"), "ms": Decimal("1e-3"), "s": Decimal(1)}
+_TIMES |= {"min": Decimal(60), "h": Decimal(3600)}
+_TIME_SPELLINGS = {"\u00b5s": "us", "\u03bcs": "us", "usec": "us", "msec": "ms", "sec": "s", "seconds": "s"}
+
+
+@dataclass(frozen=True)
+class _Written:
+    """A quantity split into its number and its unit. Decimals keep `0.1 ms` free of rounding."""
+
+    number: Decimal
+    unit: str
+
+    @classmethod
+    def read(cls, value: object, example: str) -> "_Written":
+        text = " ".join(str(value).split()) if isinstance(value, str | int | float) else ""
+        if not (match := _QUANTITY.fullmatch(text)):
+            raise ValueError(f"expected a number with its unit, such as {example}, not {text[:40] or 'this'}")
+        if (number := Decimal(match[1])) < 0:
+            raise ValueError(f"{text} is negative")
+        return cls(number.copy_abs(), match[2].replace(" ", ""))
+
+    def times(self, scale: Decimal) -> float:
+        if not math.isfinite(product := float(self.number * scale)):
+            raise ValueError(f"{self.number} {self.unit} is too large")
+        return product
+
+
+def parse_rate(value: object) -> float:
+    """Bytes per second in `100 Gb/s`, `25Gbps` or `13 GB/s`. Raises ValueError for anything unclear."""
+    written = _Written.read(value, "100 Gb/s or 13 GB/s")
+    number, data_unit = written.number, _PER_SECOND.sub("", written.unit)
+    if not written.unit:
+        raise ValueError(f"{number} has no unit; write {number} Gb/s for bits or {number} GB/s for bytes")
+    prefix, in_bits = _read_data_unit(data_unit, written.unit, "Gb/s, Mb/s, GB/s or GiB/s")
+    # `gbps` is how networks are sold, in any case but with a capital B.
+    if written.unit.endswith("bps"):
+        in_bits = True
+    if in_bits is None or data_unit == written.unit or written.unit.endswith("BPS"):
+        readings = f"{number} {prefix}b/s for bits or {number} {prefix}B/s for bytes"
+        raise ValueError(f"{number} {written.unit} is ambiguous; write {readings}")
+    return written.times(_BITS[f"{prefix}b"] if in_bits else _BYTES[f"{prefix}B"])
+
+
+def parse_size(value: object) -> float:
+    """Bytes in `25 MiB`, `1.5 GB` or `0 B`. Raises ValueError for anything unclear."""
+    written = _Written.read(value, "25 MB")
+    number = written.number
+    if not written.unit:
+        raise ValueError(f"{number} has no unit; write {number} B for bytes or {number} MB for megabytes")
+    prefix, in_bits = _read_data_unit(written.unit, written.unit, "B, kB, MB, GB, KiB, MiB or GiB")
+    # Sizes are seldom meant in bits, so `25 Mb` is as likely a slip as a choice.
+    if in_bits is None or written.unit.endswith("b"):
+        readings = f"{number} {prefix}B for bytes or {number} {prefix}bit for bits"
+        raise ValueError(f"{number} {written.unit} is ambiguous; write {readings}")
+    return written.times(_BITS[f"{prefix}b"] if in_bits else _BYTES[f"{prefix}B"])
+
+
+def parse_duration(value: object) -> float:
+    """Seconds in `5 us`, `0.2 ms` or `1 s`. Raises ValueError for anything unclear."""
+    written = _Written.read(value, "50 us")
+    number, unit = written.number, written.unit.lower()
+    if not unit:
+        raise ValueError(
+            f"{number} has no unit; write {number} us for microseconds or {number} s for seconds"
+        )
+    if (scale := _TIMES.get(_TIME_SPELLINGS.get(unit, unit))) is None:
+        raise ValueError(f"{written.unit[:40]} is not a unit of time; use {', '.join(_TIMES)}")
+    return written.times(scale)
+
+
+def _read_data_unit(unit: str, as_written: str, choices: str) -> tuple[str, bool | None]:
+    """The prefix, and whether the unit counts bits; None where the spelling does not say."""
+    if not (match := _DATA_UNIT.fullmatch(unit)):
+        raise ValueError(f"{as_written[:40]} is not a known unit here; use {choices}")
+    prefix, noun = _PREFIXES[match[1].lower()], match[2] or ""
+    if len(noun) > 1:
+        return prefix, noun.lower().startswith("bit")
+    # Someone who writes `gb` is not using letter case to tell bits from bytes.
+    careless = noun == "b" and match[1].islower() and match[1] != "k"
+    return prefix, None if careless or not noun else noun == "b"
+
+
+def format_rate(bytes_per_s: float, bits: bool = False) -> str:
+    """`12.5 GB/s`, or with `bits`, `100 Gb/s`."""
+    return _scaled(bytes_per_s * 8, _DECIMAL, " {}b/s") if bits else _scaled(bytes_per_s, _DECIMAL, " {}B/s")
+
+
+def format_size(size_bytes: float, binary: bool = False) -> str:
+    """`553 MB`, or with `binary`, as GPU memory is counted, `528 MiB`."""
+    return _scaled(size_bytes, {"": 1} | _BINARY if binary else _DECIMAL, " {}B")
+
+
+def format_duration(seconds: float) -> str:
+    """`278 ms`, `1.52 s`."""
+    scales = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1}
+    return _scaled(seconds, scales, " {}") if seconds else "0 s"
+
+
+def format_count(count: float) -> str:
+    """`950`, `138M`, `70.6B`."""
+    return _scaled(count, {"": 1, "k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}, "{}")
+
+
+def format_number(value: float) -> str:
+    """Three significant digits, or every whole digit: `0.0123`, `7.5`, `12,346`."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _scaled(value: float, scales: Mapping[str, float], suffix: str) -> str:
+    """`value` in the largest of the ascending `scales` that it reaches once rounded."""
+    reached = [name for name, scale in scales.items() if abs(value) >= 0.9995 * scale]
+    name = reached[-1] if reached else next(iter(scales))
+    return format_number(value / scales[name]) + suffix.format(name)
+
+
+def _exactly(value: float, scales: Mapping[str, Decimal]) -> str:
+    """The shortest spelling of `value` that reads back as the same float."""
+    exact = Decimal(repr(float(value)))
+    numbers = {unit: (exact / scale).normalize() for unit, scale in scales.items()}
+    spellings = [f"{n:f} {unit}" for unit, n in numbers.items() if float(n * scales[unit]) == value]
+    return min(spellings, key=lambda text: (text.startswith("0."), len(text.split()[0])))
+
+
+def _write_rate(bytes_per_s: float) -> str:
+    # Networks are sold in bits and GPU links in bytes; the rounder figure is the one that was meant.
+    in_bits = {f"{unit}/s": _BITS[unit] for unit in ("Mb", "Gb")}
+    in_bytes = {f"{unit}/s": _BYTES[unit] for unit in ("B", "kB", "MB", "GB", "GiB")}
+    is_network_speed = bytes_per_s * 8 / 1e9 in (10, 40, 56, 200, 400, 800)
+    return _exactly(bytes_per_s, in_bits if is_network_speed else in_bytes | in_bits)
+
+
+def _write_size(size_bytes: float) -> str:
+    return _exactly(size_bytes, _BYTES)
+
+
+def _write_duration(seconds: float) -> str:
+    return _exactly(seconds, {unit: _TIMES[unit] for unit in ("s", "ms", "us", "ns")})
+
+
+_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Rate = Annotated[_Amount, BeforeValidator(parse_rate), PlainSerializer(_write_rate, when_used="json")]
+Size = Annotated[_Amount, BeforeValidator(parse_size), PlainSerializer(_write_size, when_used="json")]
+Duration = Annotated[
+    _Amount, BeforeValidator(parse_duration), PlainSerializer(_write_duration, when_used="json")
+]
