@@ -1,0 +1,155 @@
+"""YAML as plain mappings, lists and strings that remember their lines.
+
+Scalars stay text, because only the key knows whether `no`, `1e3` or `2024-01-01` is a word or a number.
+No tag is ever constructed, so nothing in a file can run.
+"""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from simdist.scenario.errors import Problem, ScenarioError
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 20
+MAX_VALUES = 100_000  # counted with aliases expanded
+
+_NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
+_TOO_DEEP = f"values nest more than {MAX_DEPTH} deep, or an alias contains itself"
+
+
+class Block(dict[str, Any]):
+    """A mapping, and where each of its keys was written."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[str, str] = {}
+
+
+def read_document(path: Path) -> Block:
+    document = parse(_read_text(path), str(path))
+    if document is None:
+        raise _refusal("the file is empty; a scenario needs a model and a cluster", str(path))
+    if not isinstance(document, Block):
+        raise _refusal("not a scenario: expected lines of `key: value`, such as `model: vgg16`", str(path))
+    return document
+
+
+def parse(text: str, origin: str) -> Any:
+    """The one YAML value in `text`. `origin` names the text in places and errors."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.composer.warn_double_anchors = False
+    try:
+        root = yaml.compose(text)
+    except MarkedYAMLError as error:
+        raise _syntax_error(error, text, origin) from None
+    except (YAMLError, AssertionError, ValueError, OverflowError):  # ruamel on odd directives and escapes
+        raise _refusal("not valid YAML text", origin) from None
+    except RecursionError:
+        raise _refusal(_TOO_DEEP, origin) from None
+    builder = _Builder(origin)
+    value = None if root is None else builder.build(root)
+    if builder.duplicates:
+        raise ScenarioError(*dict.fromkeys(builder.duplicates))
+    return value
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise _refusal(f"cannot be read: {error.strerror}", str(path)) from None
+    if len(content) > MAX_BYTES:
+        raise _refusal(f"larger than the {MAX_BYTES:,} bytes that a scenario may take", str(path))
+    text = _decode(content)
+    if text is None or "\0" in text:
+        raise _refusal("a binary file, not a YAML scenario", str(path))
+    # No-break spaces come with text pasted from a web page, and Ctrl-Z ends old Windows files.
+    return text.replace("\u00a0", " ").rstrip("\x1a")
+
+
+def _decode(content: bytes) -> str | None:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in content[:2]:
+        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            return content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return None
+
+
+class _Builder:
+    """Turns composed nodes into values, within the limits."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.values_left = MAX_VALUES
+        self.duplicates: list[Problem] = []
+
+    def build(self, node: Node, path: tuple[str, ...] = (), depth: int = 0) -> Any:
+        self.values_left -= 1
+        if self.values_left < 0:
+            raise _refusal(f"more than {MAX_VALUES:,} values once aliases are expanded", self.origin)
+        if depth > MAX_DEPTH:
+            raise _refusal(_TOO_DEEP, self._place(node))
+        if isinstance(node, MappingNode):
+            return self._block(node, path, depth + 1)
+        if isinstance(node, SequenceNode):
+            return [self.build(item, path, depth + 1) for item in node.value]
+        return None if node.tag == _NULL else node.value
+
+    def _block(self, node: MappingNode, path: tuple[str, ...], depth: int) -> Block:
+        block, merged = Block(), []
+        for key_node, value_node in node.value:
+            key, place = key_node.value, self._place(key_node)
+            if not isinstance(key, str):
+                raise _refusal("a key must be a word, not a list or a mapping", place)
+            if key_node.tag == _MERGE:
+                merged += self._merged(value_node, path, depth)
+                continue
+            if key in block:
+                cause = f"given twice; first at {block.places[key]}"
+                self.duplicates.append(Problem(".".join((*path, key)), cause, place))
+            block[key], block.places[key] = self.build(value_node, (*path, key), depth), place
+        for other in merged:
+            block.update({key: value for key, value in other.items() if key not in block})
+            block.places = other.places | block.places
+        return block
+
+    def _merged(self, node: Node, path: tuple[str, ...], depth: int) -> list[Block]:
+        value = self.build(node, path, depth)
+        blocks = value if isinstance(value, list) else [value]
+        if not all(isinstance(block, Block) for block in blocks):
+            raise _refusal("`<<` merges mappings only", self._place(node))
+        return blocks
+
+    def _place(self, node: Node) -> str:
+        return f"{self.origin}:{node.start_mark.line + 1}"
+
+
+def _syntax_error(error: MarkedYAMLError, text: str, origin: str) -> ScenarioError:
+    problem, line = str(error.problem), error.problem_mark.line + 1
+    if "'\\t'" in problem:
+        problem = "a tab; YAML is indented with spaces"
+    elif "mapping values are not allowed" in problem:
+        problem = "unexpected `:`; check the indentation, and put text that holds a colon in quotes"
+    elif "another document" in problem:
+        problem = "a second document begins; a file holds one scenario"
+    elif error.context_mark and error.context_mark.line + 1 != line:
+        problem += f", {error.context} from line {error.context_mark.line + 1}"
+    return _refusal(f"not valid YAML: {problem}", f"{origin}:{min(line, len(text.splitlines()))}")
+
+
+def _refusal(cause: str, where: str) -> ScenarioError:
+    return ScenarioError(Problem("", cause, where))

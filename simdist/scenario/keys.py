@@ -1,0 +1,110 @@
+"""The schema as a table of dotted keys, and what to tell someone who wrote a key that is not in it."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from simdist.scenario.schema import Scenario, Section
+
+_NOT_SUPPORTED_YET = {
+    "baselines",
+    "model.hf_config",
+    "model.parameters",
+    "cluster.calibration",
+    "cluster.interconnect.topology",
+}
+
+# What other tools call our keys, where the spelling alone would point to the wrong one.
+_OTHER_NAMES = {
+    "batch": "training.micro_batch or training.global_batch",
+    "batch_size": "training.micro_batch or training.global_batch",
+    "gpus": "cluster.nodes and cluster.gpus_per_node",
+    "dtype": "training.precision",
+    "strategy": "sync.kind",
+    "tp": "parallel.tensor",
+    "pp": "parallel.pipeline",
+    "zero": "sync.sharding",
+    "fsdp": "sync.sharding",
+}
+
+
+def alternatives(annotation: Any) -> Iterator[Any]:
+    """The types that an annotation allows, without constraints and without None."""
+    if get_origin(annotation) is Annotated:
+        yield from alternatives(get_args(annotation)[0])
+    elif get_origin(annotation) in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from alternatives(member)
+    elif annotation is not NoneType:
+        yield annotation
+
+
+def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, field in section.model_fields.items():
+        for allowed in alternatives(field.annotation):
+            yield prefix + name, allowed
+            if _is_section(allowed):
+                yield from _walk(allowed, f"{prefix}{name}.")
+
+
+def _is_section(allowed: Any) -> bool:
+    return isinstance(allowed, type) and issubclass(allowed, Section)
+
+
+# `cluster.gpu` is in both: a name, or a block of datasheet figures.
+SECTIONS: dict[str, type[Section]] = {key: kind for key, kind in _walk(Scenario, "") if _is_section(kind)}
+VALUE_TYPES: dict[str, Any] = {key: kind for key, kind in _walk(Scenario, "") if not _is_section(kind)}
+KEYS = list(SECTIONS | VALUE_TYPES)
+
+
+def tidy_key(key: object) -> str:
+    """`Training. Micro-Batch` as `training.micro_batch`."""
+    return ".".join("_".join(part.replace("-", " ").split()) for part in str(key).lower().split("."))
+
+
+def parent(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def is_within(key: str, section: str) -> bool:
+    return key == section or key.startswith(f"{section}.")
+
+
+def keys_of(section: str) -> list[str]:
+    """The names that may stand directly in a section."""
+    return [_last(key) for key in KEYS if parent(key) == section]
+
+
+def why_unknown(key: str) -> str:
+    """The cause to show for a key that the schema lacks, with the nearest one that it has."""
+    if any(is_within(key, planned) for planned in _NOT_SUPPORTED_YET):
+        return "not supported yet"
+    section, name = parent(key), _last(key)
+    if section in VALUE_TYPES and section not in SECTIONS:
+        return f"unknown key; {section} is set as a whole"
+    if namesakes := [known for known in KEYS if _last(known) == name]:
+        if nearest := _nearest(key, namesakes, cutoff=0.85):
+            return f"unknown key; did you mean {nearest}?"
+        return f"unknown key here; did you mean {' or '.join(namesakes)}?"
+    if guess := _OTHER_NAMES.get(name) or _guess(section, name):
+        return f"unknown key; did you mean {guess}?"
+    while section and section not in SECTIONS:
+        section = parent(section)
+    return f"unknown key; {section or 'a scenario'} takes {', '.join(keys_of(section))}"
+
+
+def _guess(section: str, name: str) -> str | None:
+    if sibling := _nearest(name, keys_of(section), cutoff=0.6):
+        return f"{section}.{sibling}".lstrip(".")
+    if nearest := _nearest(name, map(_last, KEYS), cutoff=0.75):
+        return _nearest(f"{section}.{name}", [key for key in KEYS if _last(key) == nearest], cutoff=0)
+    return None
+
+
+def _nearest(word: str, choices: Iterable[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=cutoff)), None)
+
+
+def _last(key: str) -> str:
+    return key.rpartition(".")[2]

@@ -1,0 +1,134 @@
+"""From a file, an example's name or a mapping to a checked `Scenario`, and back."""
+
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from simdist.scenario.document import read_document
+from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.scenario.examples import examples
+from simdist.scenario.keys import is_within, parent
+from simdist.scenario.schema import Cluster, Scenario
+from simdist.scenario.settings import Settings, changed
+from simdist.scenario.validation import Checks, S, comparison_problems, validate
+from simdist.scenario.values import shown
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
+
+OVERRIDES = "--set"  # where a problem with an override is said to be
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+def load(source: Source, overrides: Mapping[str, Any] = _NOTHING, checks: Checks = _NOTHING) -> Scenario:
+    """The scenario in `source` with the dotted `overrides` laid over it; None unsets a key.
+
+    `checks` look up names, by dotted key, so that an unknown name is reported beside every other fault.
+    """
+    if isinstance(source, Scenario) and not overrides and not checks:
+        return source
+    return _build(Scenario, [_settings(source), Settings(overrides, OVERRIDES)], checks)
+
+
+def override(scenario: Scenario, changes: Mapping[str, Any]) -> Scenario:
+    """`scenario` with dotted keys changed. A block or a shorthand changes only the keys that it names."""
+    return _build(Scenario, [_settings(scenario), Settings(changes)], _NOTHING)
+
+
+def load_cluster(cluster: Mapping[str, Any] | str | Cluster, checks: Checks = _NOTHING) -> Cluster:
+    """A scenario's `cluster` block on its own."""
+    if isinstance(cluster, Cluster):
+        return cluster
+    return _build(Cluster, [Settings({"cluster": cluster})], checks, "cluster")
+
+
+def cluster_in(source: Source, overrides: Mapping[str, Any] = _NOTHING, checks: Checks = _NOTHING) -> Cluster:
+    """The cluster of a scenario, which need not have a model."""
+    return _build(Cluster, [_settings(source), Settings(overrides, OVERRIDES)], checks, "cluster")
+
+
+def to_mapping(scenario: Scenario) -> dict[str, Any]:
+    """Every key as JSON values. It loads again to an equal scenario."""
+    return scenario.model_dump(mode="json")
+
+
+@contextmanager
+def located(source: Source, overrides: Mapping[str, Any] = _NOTHING) -> Iterator[None]:
+    """Says where each problem raised in the block was written, going by its key."""
+    try:
+        yield
+    except ScenarioError as error:
+        layers = [Settings({}), Settings(overrides, OVERRIDES)]
+        with suppress(ScenarioError):  # the source itself may be the fault
+            layers[0] = _settings(source)
+        raise type(error)(*(_locate(problem, layers) for problem in error.problems)) from None
+
+
+def find_file(source: str | os.PathLike[str]) -> Path:
+    """The file at this path, or else the shipped example of this name."""
+    path, is_folder = Path(source), False
+    with suppress(OSError, RuntimeError, ValueError):  # what cannot be a path is no file either
+        path = path.expanduser()
+        if not (is_folder := stat.S_ISDIR(path.stat().st_mode)):
+            return path
+    name, shipped = str(source).removesuffix(".yaml"), examples()
+    if name in shipped:
+        return shipped[name]
+    if is_folder:
+        cause = "a folder, not a scenario file"
+    elif len(path.parts) > 1 or not shipped:
+        cause = "no such file"
+    else:
+        cause = f"no such file or example; {suggest(name, shipped)}"
+    raise ScenarioError(Problem("", cause, str(source)))
+
+
+def _settings(source: Source) -> Settings:
+    if isinstance(source, Scenario):
+        return Settings(source.model_dump(mode="json", exclude_unset=True))
+    if isinstance(source, Mapping):
+        return Settings(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ScenarioError(Problem("", f"a scenario is a path or a mapping, not {shown(source)}"))
+    path = find_file(source)
+    return Settings(read_document(path), str(path), path.parent)
+
+
+def _build(schema: type[S], layers: list[Settings], checks: Checks, prefix: str = "") -> S:
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values = changed(values, layer.values)
+    problems = [problem for layer in layers for problem in layer.problems]
+    problems += comparison_problems(values, checks)
+    try:
+        section = validate(schema, values, checks, prefix)
+    except ScenarioError as error:
+        problems += [problem for problem in error.problems if not _follows_from(problem, problems)]
+    if problems:
+        raise ScenarioError(*sorted((_locate(problem, layers) for problem in problems), key=_reading_order))
+    return section
+
+
+def _follows_from(problem: Problem, earlier: list[Problem]) -> bool:
+    """Whether a key is only missing because what was written there could not be read."""
+    return problem.cause.startswith("missing") and any(is_within(p.key, problem.key) for p in earlier)
+
+
+def _locate(problem: Problem, layers: list[Settings]) -> Problem:
+    """Places a problem at its key, or at the nearest section around it, in the last layer that has one."""
+    key = problem.key
+    while key and not problem.where:
+        for layer in reversed(layers):
+            if key in layer.places:
+                return replace(problem, where=layer.places[key])
+        key = parent(key)
+    return replace(problem, where=problem.where or layers[0].origin)
+
+
+def _reading_order(problem: Problem) -> tuple[bool, int]:
+    line = problem.where.rpartition(":")[2]
+    return (False, int(line)) if line.isdecimal() else (True, 0)

@@ -1,0 +1,129 @@
+"""A scenario as flat dotted keys: the one form in which files, mappings and overrides are combined."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from simdist.scenario.document import Block
+from simdist.scenario.errors import Problem
+from simdist.scenario.keys import SECTIONS, VALUE_TYPES, is_within, keys_of, parent, tidy_key, why_unknown
+from simdist.scenario.schema import Section
+from simdist.scenario.values import read_value, shown
+
+_PATH_KEYS = {"model.profile"}
+_CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}
+_WAYS_TO_NAME_A_MODEL = {"model.name", "model.profile", "model.mlp"}
+
+
+class Settings:
+    """The keys that one source sets (to None where it unsets them), where it does, and its faults."""
+
+    def __init__(self, mapping: Mapping[Any, Any], origin: str = "", folder: Path = Path()) -> None:
+        self.values: dict[str, Any] = {}
+        self.places: dict[str, str] = {}
+        self.problems: list[Problem] = []
+        self.origin = origin
+        self._folder = folder
+        self._add_block("", mapping, origin)
+
+    def _add_block(self, prefix: str, block: Mapping[Any, Any], place: str) -> None:
+        for written, value in block.items():
+            key = f"{prefix}{written}"
+            self._add(key if key in VALUE_TYPES else tidy_key(key), value, _place_in(block, written, place))
+
+    def _add(self, key: str, value: Any, place: str) -> None:
+        if isinstance(value, Section):
+            value = value.model_dump(mode="json", exclude_unset=True)
+        if key in SECTIONS and isinstance(value, Mapping):
+            self.places.setdefault(key, place)
+            self._add_block(f"{key}.", value, place)
+        elif key in VALUE_TYPES or (key in SECTIONS and value is None):
+            self._add_value(key, value, place)
+        elif key not in SECTIONS:
+            self.problems.append(Problem(key, why_unknown(key), place))
+        elif SECTIONS[key].shorthand and isinstance(value, str):
+            self.places.setdefault(key, place)
+            self._add_value(f"{key}.{SECTIONS[key].shorthand}", value, place)
+        else:
+            cause = f"expected a block of keys ({', '.join(keys_of(key))}), not {shown(value)}"
+            self.problems.append(Problem(key, cause, place))
+
+    def _add_value(self, key: str, value: Any, place: str) -> None:
+        if key in self.values:
+            first = f"; first at {self.places[key]}" if self.places[key] != place else ""
+            self.problems.append(Problem(key, f"given twice{first}", place))
+            return
+        self.places[key] = place
+        try:
+            self.values[key] = None if value is None else self._read(key, value, place)
+        except ValueError as error:
+            self.problems.append(Problem(key, str(error), place))
+
+    def _read(self, key: str, value: Any, place: str) -> Any:
+        if key == "compare":
+            return self._read_comparison(value, place)
+        value = read_value(value, VALUE_TYPES[key])
+        if key in _PATH_KEYS:
+            return self._absolute(value)
+        return value.lower() if key in _CATALOG_KEYS else value
+
+    def _absolute(self, path: str) -> str:
+        try:
+            return str((self._folder / Path(path).expanduser()).resolve())
+        except (OSError, RuntimeError, ValueError):
+            raise ValueError(f"{shown(path)} is not a usable path") from None
+
+    def _read_comparison(self, questions: Any, place: str) -> dict[str, dict[str, dict[str, Any]]]:
+        if not isinstance(questions, Mapping):
+            raise ValueError("expected questions with answers, such as {strategy: {servers: {sync: ps}}}")
+        comparison = {}
+        for question, answers in questions.items():
+            key, here = f"compare.{question}", _place_in(questions, question, place)
+            if not isinstance(answers, Mapping) or not answers:
+                self.problems.append(Problem(key, "expected named answers, each with the keys it sets", here))
+                continue
+            comparison[str(question)] = {
+                str(answer): self._read_answer(f"{key}.{answer}", changes, _place_in(answers, answer, here))
+                for answer, changes in answers.items()
+            }
+        return comparison
+
+    def _read_answer(self, prefix: str, changes: Any, place: str) -> dict[str, Any]:
+        self.places[prefix] = place
+        changes = {} if changes is None else changes
+        if not isinstance(changes, Mapping) or "compare" in map(tidy_key, changes):
+            cause = "expected the keys that this answer sets (any but compare), such as {sync.kind: ps}"
+            self.problems.append(Problem(prefix, cause, place))
+            return {}
+        answer = Settings(changes, place, self._folder)
+        self.places |= {f"{prefix}.{key}": where for key, where in answer.places.items()}
+        self.problems += [Problem(f"{prefix}.{p.key}", p.cause, p.where) for p in answer.problems]
+        return answer.values
+
+
+def _place_in(block: Mapping[Any, Any], key: Any, otherwise: str) -> str:
+    return block.places[key] if isinstance(block, Block) else otherwise
+
+
+def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` with `changes` laid over them, and nothing left that is None."""
+    replaced = [key for key in changes if key in SECTIONS]
+    if any(changes.get(key) is not None for key in _WAYS_TO_NAME_A_MODEL):
+        replaced.append("model")
+    kept = {key: value for key, value in values.items() if not any(is_within(key, s) for s in replaced)}
+    return {key: value for key, value in {**kept, **changes}.items() if value is not None}
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys as the blocks that the schema reads. A GPU's name gives way to its datasheet."""
+    blocks: dict[str, dict[str, Any]] = {"": {}}
+
+    def block_of(section: str) -> dict[str, Any]:
+        if section not in blocks:
+            blocks[section] = block_of(parent(section))[section.rpartition(".")[2]] = {}
+        return blocks[section]
+
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        block_of(section).setdefault(name, value)
+    return blocks[""]
