@@ -1,0 +1,94 @@
+"""Image nets whose filters are local but not shared, split across machines by image region."""
+
+import math
+from dataclasses import dataclass
+
+from simdist.models.kernels import Matmul, Pointwise
+from simdist.models.layer import Exchange, Feature, Habits, Layer, Setting, Step, Tensor
+from simdist.models.mlp import dense_layer
+from simdist.scenario.errors import Problem, ScenarioError
+
+COLOURS = 3
+
+
+@dataclass(frozen=True)
+class Region:
+    """The largest machine's part of a square image."""
+
+    side: int
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, side: int, machines: int) -> "Region":
+        """Cut along the squarest grid that the machines make."""
+        rows = max(rows for rows in range(1, math.isqrt(machines) + 1) if machines % rows == 0)
+        return cls(side, math.ceil(side / rows), math.ceil(side / (machines // rows)))
+
+    @property
+    def positions(self) -> int:
+        return self.height * self.width
+
+    def border(self, window: int) -> int:
+        """The neighbours' positions that windows centred in this region reach."""
+        height, width = (min(own + window - 1, self.side) for own in (self.height, self.width))
+        return height * width - self.positions
+
+
+@dataclass(frozen=True)
+class LocallyConnected:
+    """Stages of filtering, pooling and contrast normalisation, under a linear classifier."""
+
+    image_size: int
+    stages: int
+    maps: int  # units that read the same patch
+    window: int
+    pool_window: int  # of the pooling, and of the normalisation
+    summary_size: int  # the side to which the last stage is averaged for the classifier
+    classes: int
+    habits: Habits
+    features: frozenset[Feature] = frozenset({"tensor"})
+
+    def parameters(self, setting: Setting) -> int:
+        return sum(tensor.size for layer in self.layers(Setting(micro_batch=1)) for tensor in layer.tensors)
+
+    def sample_bytes(self, setting: Setting) -> float:
+        return 4.0 * COLOURS * self.image_size**2
+
+    def layers(self, setting: Setting) -> tuple[Layer, ...]:
+        if setting.tensor > (positions := self._side(self.stages) ** 2):
+            cause = f"{setting.tensor} machines cannot share the last stage's {positions} positions"
+            raise ScenarioError(Problem("parallel.tensor", cause))
+        stages = (self._stage(number, setting) for number in range(1, self.stages + 1))
+        return *stages, dense_layer("classifier", self.maps * self.summary_size**2, self.classes, setting)
+
+    def _side(self, stage: int) -> int:
+        return self.image_size - stage * (self.window - 1)
+
+    def _stage(self, number: int, setting: Setting) -> Layer:
+        first = number == 1
+        channels = COLOURS if first else self.maps
+        below, region = (Region.of(self._side(stage), setting.tensor) for stage in (number - 1, number))
+        map_bytes = setting.micro_batch * setting.value_bytes
+        input_bytes = map_bytes * channels * (below.positions + below.border(self.window))
+        output_bytes = map_bytes * self.maps * region.positions
+
+        def swap(positions: int) -> tuple[Exchange, ...]:
+            return (Exchange("tensor", "send_recv", map_bytes * self.maps * positions),) if positions else ()
+
+        filtering = Matmul(setting.micro_batch, self.maps, channels * self.window**2, batch=region.positions)
+        patches = () if first else swap(below.border(self.window))
+        input_gradient = () if first else (filtering.input_gradient(), *patches)
+        neighbours = swap(region.border(self.pool_window))
+        pooling: tuple[Step, ...] = (*neighbours, Pointwise(2 * output_bytes))
+        unpooling: tuple[Step, ...] = (Pointwise(3 * output_bytes), *neighbours)
+        layer = Layer(
+            name=f"stage{number}",
+            forward=(*patches, filtering, *pooling * 2),  # normalising costs what pooling does
+            backward=(*unpooling * 2, *input_gradient, filtering.operand_gradient()),
+            tensors=(Tensor((region.positions, self.maps, filtering.k)),),
+            output_bytes=output_bytes,
+            saved_bytes=input_bytes + 2 * output_bytes,
+            working_bytes=input_bytes + output_bytes,
+        )
+        return layer.checkpointed(input_bytes) if setting.recompute == "full" else layer

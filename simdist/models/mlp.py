@@ -1,0 +1,62 @@
+"""Fully connected nets, whose layers may be split by unit across machines."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from simdist.models.kernels import Matmul, Pointwise
+from simdist.models.layer import Exchange, Feature, Habits, Layer, Setting, Step, Tensor
+from simdist.scenario.errors import Problem, ScenarioError
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """Layers with biases and an activation. `widths` runs from the input to the output."""
+
+    widths: tuple[int, ...]
+    habits: Habits = Habits(micro_batch=256, optimizer="momentum")  # noqa: RUF009 (frozen)
+    features: frozenset[Feature] = frozenset({"tensor"})
+
+    def parameters(self, setting: Setting) -> int:
+        return sum((inputs + 1) * units for inputs, units in pairwise(self.widths))
+
+    def sample_bytes(self, setting: Setting) -> float:
+        return 4.0 * self.widths[0]
+
+    def layers(self, setting: Setting) -> tuple[Layer, ...]:
+        if setting.tensor > (widest := max(self.widths[1:])):
+            cause = f"{setting.tensor} machines cannot share layers of at most {widest} units"
+            raise ScenarioError(Problem("parallel.tensor", cause))
+        return tuple(
+            dense_layer(f"fc{number}", inputs, units, setting, first=number == 1)
+            for number, (inputs, units) in enumerate(pairwise(self.widths), 1)
+        )
+
+
+def dense_layer(name: str, inputs: int, units: int, setting: Setting, *, first: bool = False) -> Layer:
+    """The largest machine's share of a layer.
+
+    Each unit reads every unit below it, so the machines gather the inputs and sum their gradients.
+    The `first` layer does neither: every machine is handed the samples.
+    """
+    own = math.ceil(units / setting.tensor)
+    input_bytes = setting.micro_batch * inputs * setting.value_bytes
+    output_bytes = setting.micro_batch * own * setting.value_bytes
+    product = Matmul(setting.micro_batch, own, inputs, quantized=True)
+    forward: list[Step] = [product, Pointwise(2 * output_bytes)]
+    backward: list[Step] = [Pointwise(4 * output_bytes, launches=1 if setting.compiled else 2)]
+    if not first:
+        backward.append(product.input_gradient())
+        if setting.tensor > 1:
+            forward.insert(0, Exchange("tensor", "all_gather", input_bytes))
+            backward.append(Exchange("tensor", "reduce_scatter", input_bytes))
+    layer = Layer(
+        name=name,
+        forward=tuple(forward),
+        backward=(*backward, product.operand_gradient()),
+        tensors=(Tensor((own, inputs)), Tensor((own,))),
+        output_bytes=output_bytes,
+        saved_bytes=input_bytes,
+        working_bytes=input_bytes + output_bytes,
+    )
+    return layer.checkpointed(input_bytes) if setting.recompute == "full" else layer

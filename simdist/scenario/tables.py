@@ -1,0 +1,160 @@
+"""CSV files, read as people and spreadsheets save them. What is ambiguous is refused, never guessed."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from simdist.scenario.errors import Problem, ScenarioError
+
+LARGEST_BYTES = 32 * 2**20
+HEADER_WITHIN_LINES = 50
+DELIMITERS = ",;\t|"
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_DECIMAL = re.compile(r"[+-]?\d*([.,])\d+(e[+-]?\d+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record: its cells by lower-case column name, without surrounding spaces."""
+
+    where: str  # file:line
+    cells: dict[str, str]
+    decimal_mark: str | None  # None where the file's numbers leave it open
+
+    def number(self, column: str) -> float:
+        """The cell as a finite number. Raises `ValueError` with a cause that is fit to show."""
+        text = self.cells[column]
+        if not text:
+            raise ValueError(f"{column} is empty")
+        if self.decimal_mark is None and _MAYBE_THOUSANDS.fullmatch(text):
+            whole = text.replace(",", "").replace(".", "")
+            raise ValueError(f"{column} is {text!r}, which may mean {whole}; write that, or add a decimal 0")
+        plain = _ungrouped(text, self.decimal_mark)
+        if not _NUMBER.fullmatch(plain) or abs(float(plain)) == float("inf"):
+            raise ValueError(f"{column} is {text!r}, which is not a plain number")
+        return float(plain)
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: tuple[str, ...]
+    rows: tuple[Row, ...]
+
+
+def read_table(path: Path, key: str, required: Collection[str]) -> Table:
+    """The rows below the header, which is the line that names most of the `required` columns.
+
+    Faults are raised together in a `ScenarioError`, under the scenario key `key`.
+    """
+    try:
+        text = _decode(_read(path))
+        delimiter, header_line, columns = _find_header(text, required)
+        records = [(line, cells) for line, cells in _records(text, delimiter) if line > header_line]
+    except (ValueError, csv.Error) as error:
+        raise ScenarioError(Problem(key, str(error), str(path))) from None
+    records = [(line, cells) for line, cells in records if _names(cells) != columns]  # repeated headers
+    faults = [(header_line, cause) for cause in _header_faults(columns, required, bool(records))]
+    faults += [(line, cause) for line, cells in records if (cause := _width_fault(cells, columns))]
+    if faults:
+        raise ScenarioError(*(Problem(key, cause, f"{path}:{line}") for line, cause in faults))
+    mark = _decimal_mark([cell for _, cells in records for cell in cells], delimiter)
+    padding = [""] * len(columns)
+    rows = (
+        Row(f"{path}:{line}", dict(zip(columns, cells + padding, strict=False)), mark)
+        for line, cells in records
+    )
+    return Table(tuple(filter(None, columns)), tuple(rows))
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot be read ({error.strerror})") from None
+    if len(content) > LARGEST_BYTES:
+        raise ValueError(f"is larger than the limit of {LARGEST_BYTES // 2**20} MiB for a table")
+    return content
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    if b"\0" in content:
+        raise ValueError("is not a text file; save it as CSV in UTF-8")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")  # what Excel writes on Windows
+
+
+def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each record that is neither blank nor a comment, with its line number."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    for record in reader:
+        cells = [cell.strip() for cell in record]
+        if any("\n" in cell and cell.count(delimiter) >= len(cells) for cell in cells):
+            raise ValueError(f"a quotation mark before line {reader.line_num} swallows whole rows; close it")
+        if any(cells) and not cells[0].startswith("# "):
+            yield reader.line_num, cells
+
+
+def _names(cells: list[str]) -> list[str]:
+    return ["_".join(cell.lower().split()) for cell in cells]
+
+
+def _find_header(text: str, required: Collection[str]) -> tuple[str, int, list[str]]:
+    """The delimiter, line and column names of the likeliest header."""
+    lines = enumerate(io.StringIO(text, newline=None).readlines()[:HEADER_WITHIN_LINES], 1)
+    candidates = [
+        (delimiter, number, _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
+        for number, line in lines
+        for delimiter in DELIMITERS
+    ]
+    best = max(candidates, key=lambda header: len(set(required) & set(header[2])), default=None)
+    if best is None or set(required).isdisjoint(best[2]):
+        raise ValueError(f"has no header line with the columns {', '.join(required)}")
+    return best
+
+
+def _header_faults(columns: list[str], required: Collection[str], has_rows: bool) -> Iterator[str]:
+    for name in required:
+        if name not in columns:
+            yield f"the column {name} is missing; the header has {', '.join(filter(None, columns))}"
+    for name in dict.fromkeys(columns):
+        if name and columns.count(name) > 1:
+            yield f"the column {name} appears {columns.count(name)} times"
+    if not has_rows:
+        yield "there are no rows below the header"
+
+
+def _width_fault(cells: list[str], columns: list[str]) -> str | None:
+    """A row with cells too many or too few has probably slid sideways, under the wrong names."""
+    if any(cells[len(columns) :]) or any(columns[len(cells) :]):
+        return f"this row has {len(cells)} cells, but the header has {len(columns)}"
+    return None
+
+
+def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
+    """The mark that the file's unmistakable fractions use, if they agree."""
+    fractions = (_DECIMAL.fullmatch(cell) for cell in cells if not _MAYBE_THOUSANDS.fullmatch(cell))
+    marks = {fraction[1] for fraction in fractions if fraction}
+    if not marks and delimiter == ",":
+        return "."
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _ungrouped(text: str, decimal_mark: str | None) -> str:
+    """`text` with a decimal point, and without separators between well-formed groups of thousands."""
+    separators = " \u00a0\u202f'\u2019" + {".": ",", ",": ".", None: ""}[decimal_mark]
+    if grouped := re.fullmatch(
+        rf"[+-]?[1-9]\d{{0,2}}([{separators}])\d{{3}}(\1\d{{3}})*((?!\1)[.,]\d*)?", text
+    ):
+        text = text.replace(grouped[1], "")
+    return text.replace(",", ".")
