@@ -1,0 +1,160 @@
+"""Folds a workload by symmetry: one actor, group and link stands for each class of alike ones.
+
+Classes come from colour refinement. Two things keep one colour only while they are joined, in the same
+way, to the same numbers of things of every colour. They then do the same at every instant.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simdist.engine.ops import NO_GROUP, Channel, Floats, Ints, Loads, Workload
+
+Colours = NDArray[np.uint64]
+
+
+@dataclass(frozen=True)
+class Folded:
+    """A workload's classes. Groups are numbered across all channels, and links by their first member."""
+
+    actors: list[int]  # the first of each class
+    actor_counts: list[int]
+    member_of: dict[Channel, list[int]]  # by actor class: its group class, or NO_GROUP
+    listener_of: dict[Channel, list[int]]
+    delay_s: list[float]  # by group class
+    shares: list[dict[int, float]]  # by group class: the share of each link's time that a byte/s takes
+
+
+def fold(workload: Workload, *, exact: bool = False) -> Folded:
+    """The classes of `workload`. In exact mode everything is a class of its own."""
+    graph = _Graph(workload)
+    if exact:
+        sizes = len(workload.program_of), len(graph.delay_s), len(workload.capacity)
+        actors, groups, links = (_Classes(np.arange(size)) for size in sizes)
+    else:
+        actors, groups, links = map(_Classes, graph.refine())
+
+    def classes_of(groups_by_actor: dict[Channel, Ints]) -> dict[Channel, list[int]]:
+        with_none = np.append(groups.of, NO_GROUP)
+        return {channel: with_none[of[actors.first]].tolist() for channel, of in groups_by_actor.items()}
+
+    return Folded(
+        actors=actors.first.tolist(),
+        actor_counts=actors.count.tolist(),
+        member_of=classes_of(graph.member_of),
+        listener_of=classes_of(graph.listener_of),
+        delay_s=graph.delay_s[groups.first].tolist(),
+        shares=_shares(graph.loads, groups, links, workload.capacity),
+    )
+
+
+class _Classes:
+    """A partition by colour. Classes are numbered in the order of their first members."""
+
+    def __init__(self, colours: NDArray[Any]) -> None:
+        _, first, of, count = np.unique(colours, return_index=True, return_inverse=True, return_counts=True)
+        order = np.argsort(first)
+        self.first: Ints = first[order]
+        self.count: Ints = count[order]
+        self.of: Ints = np.argsort(order)[of]
+
+
+class _Graph:
+    """Actors joined to groups, and groups to links."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        channels = workload.channels
+        sizes = [len(channel.delay_s) for channel in channels]
+        offsets = dict(zip(channels, np.cumsum([0, *sizes]), strict=False))
+        self.channel_of = np.repeat(np.arange(len(channels)), sizes)
+        self.delay_s = _joined([channel.delay_s for channel in channels], float)
+        self.member_of = {c: _shifted(c.member_of, offsets[c]) for c in channels}
+        self.listener_of = {
+            c: _shifted(c.listener_of, offsets[c]) for c in channels if c.listener_of is not None
+        }
+        self.loads = Loads(
+            _joined([c.loads.group + offsets[c] for c in channels], int),
+            _joined([c.loads.link for c in channels], int),
+            _joined([c.loads.weight for c in channels], float),
+        )
+
+    def refine(self) -> tuple[Colours, Colours, Colours]:
+        """The stable colours of actors, groups and links."""
+        workload, loads = self.workload, self.loads
+        actors = _hash(workload.program_of, *workload.pace.T)
+        groups = _hash(self.channel_of, self.delay_s)
+        links = _hash(workload.capacity)
+        load_label = _hash(loads.weight) | np.uint64(1)
+        actor, group, role = self._memberships()
+        role_label = _hash(role) | np.uint64(1)
+        classes = 0
+        while True:
+            links = _recolour(links, loads.link, groups[loads.group] * load_label)
+            groups = _recolour(groups, loads.group, links[loads.link] * load_label)
+            groups = _recolour(groups, group, actors[actor] * role_label)
+            actors = _recolour(actors, actor, groups[group] * role_label)
+            classes, before = _distinct(actors) + _distinct(groups), classes
+            if classes == before:
+                return actors, groups, links
+
+    def _memberships(self) -> tuple[Ints, Ints, Ints]:
+        actors, groups, roles = [], [], []
+        for role, by_channel in enumerate((self.member_of, self.listener_of)):
+            for group_of in by_channel.values():
+                joined = np.flatnonzero(group_of != NO_GROUP)
+                actors.append(joined)
+                groups.append(group_of[joined])
+                roles.append(np.full(len(joined), role))
+        return _joined(actors, int), _joined(groups, int), _joined(roles, int)
+
+
+def _shares(loads: Loads, groups: _Classes, links: _Classes, capacity: Floats) -> list[dict[int, float]]:
+    """What a whole class of groups puts on one link of each class."""
+    kept = groups.first[groups.of[loads.group]] == loads.group
+    group, link = groups.of[loads.group[kept]], links.of[loads.link[kept]]
+    share = loads.weight[kept] * groups.count[group] / links.count[link] / capacity[links.first[link]]
+    pairs, pair_of = np.unique(group * len(capacity) + links.first[link], return_inverse=True)
+    shares: list[dict[int, float]] = [{} for _ in groups.first]
+    for pair, total in zip(pairs.tolist(), np.bincount(pair_of, share).tolist(), strict=True):
+        if total != 0:
+            shares[pair // len(capacity)][pair % len(capacity)] = total
+    return shares
+
+
+def _recolour(colours: Colours, owner: Ints, neighbours: Colours) -> Colours:
+    """New colours that also depend on each one's multiset of neighbours."""
+    total = _scramble(colours)
+    np.add.at(total, owner, neighbours)
+    return _scramble(total)
+
+
+def _hash(*columns: NDArray[Any]) -> Colours:
+    colours = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        colours = _scramble(colours ^ column.astype(np.float64).view(np.uint64))
+    return colours
+
+
+def _scramble(values: Colours) -> Colours:
+    """SplitMix64's mixing step (Steele, Lea and Flood): a bijection under which sums do not collide."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    values ^= values >> np.uint64(31)
+    return values
+
+
+def _distinct(colours: Colours) -> int:
+    return int(np.count_nonzero(np.diff(np.sort(colours)))) + 1
+
+
+def _shifted(group_of: Ints, offset: int) -> Ints:
+    return np.where(group_of == NO_GROUP, NO_GROUP, group_of + offset)
+
+
+def _joined(arrays: list[NDArray[Any]], dtype: type) -> NDArray[Any]:
+    return np.concatenate(arrays) if arrays else np.empty(0, dtype)

@@ -1,0 +1,197 @@
+"""Flows on links. A flow that has its links to itself needs only a timer; the others share in a pool."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import simpy
+from simpy.events import NORMAL, EventPriority
+
+from simdist.engine.fairness import max_min_rates
+from simdist.engine.ops import Floats
+
+_REMEMBERED_SOLUTIONS = 2_000
+
+
+class Holder(Protocol):
+    def disturb(self) -> None:
+        """Give up the links that you hold: someone else needs one."""
+
+
+@dataclass(slots=True, eq=False)
+class Link:
+    """Either free, or held by one stream that counts on its whole rate, or shared by pooled flows."""
+
+    number: int
+    holder: Holder | None = None
+    flows: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    """The links that a group's messages cross, and the share of each that a byte per second takes."""
+
+    shares: dict[Link, float]
+    seconds_per_byte: float  # when it has them to itself
+    pool: "Pool | None" = None
+    slot: int = 0
+
+
+def are_free(links: Iterable[Link]) -> bool:
+    for link in links:  # noqa: SIM110 (a generator would double the cost of the hottest check)
+        if link.flows or link.holder:
+            return False
+    return True
+
+
+def build_routes(env: simpy.Environment, shares: Sequence[dict[int, float]]) -> list[Route]:
+    """A route for each mapping of links to shares. Routes that can meet get one pool."""
+    users: dict[int, dict[int, float]] = defaultdict(dict)
+    for route, links in enumerate(shares):
+        for number, share in links.items():
+            users[number][route] = share
+    routes = [Route({}, max(links.values(), default=0.0)) for links in shares]
+    on_link: dict[Link, list[Route]] = {}
+    for number in _links_that_can_fill(users):
+        link = Link(number)
+        on_link[link] = [routes[route] for route in users[number]]
+        for route, share in users[number].items():
+            routes[route].shares[link] = share
+    for start in routes:
+        if start.pool is None:
+            Pool(env, _reachable(start, on_link))
+    return routes
+
+
+def _links_that_can_fill(users: dict[int, dict[int, float]]) -> list[int]:
+    """Leaves out each link that is never fuller than another with the same routes."""
+
+    def covers(link: int, other: int) -> bool:
+        return all(share >= users[other][route] for route, share in users[link].items())
+
+    kept: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for link, routes in users.items():
+        rivals = kept[tuple(routes)]
+        if not any(covers(rival, link) for rival in rivals):
+            rivals[:] = [rival for rival in rivals if not covers(link, rival)] + [link]
+    return [link for rivals in kept.values() for link in rivals]
+
+
+def _reachable(start: Route, unvisited: dict[Link, list[Route]]) -> list[Route]:
+    found, frontier = {start: None}, [start]
+    while frontier:
+        for link in frontier.pop().shares:
+            new = [route for route in unvisited.pop(link, ()) if route not in found]
+            found.update(dict.fromkeys(new))
+            frontier += new
+    return list(found)
+
+
+class _EndOfInstant(simpy.Event):
+    """Fires now, after everything else that happens now."""
+
+    def __init__(self, env: simpy.Environment) -> None:
+        super().__init__(env)
+        self._ok, self._value = True, None
+        env.schedule(self, EventPriority(NORMAL + 1))
+
+
+class Pool:
+    """Flows that share links fairly.
+
+    Flows on one route move at one rate, so each route keeps an odometer, and a flow ends when the
+    odometer reaches its mark.
+    """
+
+    def __init__(self, env: simpy.Environment, routes: list[Route]) -> None:
+        self._env = env
+        self._routes = routes
+        for slot, route in enumerate(routes):
+            route.pool, route.slot = self, slot
+        self._waiting: dict[int, list[tuple[float, int, simpy.Event]]] = defaultdict(list)
+        self._order = itertools.count()
+        self._flows = np.zeros(len(routes), np.int32)
+        self._rates = np.zeros(len(routes))
+        self._odometer = np.zeros(len(routes))
+        self._next_mark = np.zeros(len(routes))
+        self._read_at = 0.0
+        self._changed = False
+        self._timer: simpy.Event | None = None
+        self._solutions: dict[bytes, Floats] = {}
+
+    def carry(self, route: Route, size_bytes: float) -> simpy.Event:
+        """Starts a flow, and returns the event of its end."""
+        for link in route.shares:
+            if link.holder:
+                link.holder.disturb()
+            link.flows += 1
+        self._change()
+        done, waiting = self._env.event(), self._waiting[route.slot]
+        heapq.heappush(waiting, (self._odometer.item(route.slot) + size_bytes, next(self._order), done))
+        self._flows[route.slot] = len(waiting)
+        self._next_mark[route.slot] = waiting[0][0]
+        return done
+
+    def _change(self) -> None:
+        """Brings the odometers up to date. Rates are worked out once, however many flows change now."""
+        if not self._changed:
+            self._odometer += self._rates * (self._env.now - self._read_at)
+            self._read_at, self._changed = self._env.now, True
+            _EndOfInstant(self._env).callbacks.append(self._reshare)
+
+    def _reshare(self, _: simpy.Event) -> None:
+        self._changed, self._timer = False, None
+        self._rates = self._solve()
+        busy = self._flows.nonzero()[0]
+        if len(busy):
+            left_s = (self._next_mark[busy] - self._odometer[busy]) / self._rates[busy]
+            soonest_s = max(float(left_s.min()), 0.0)
+            # The timer decides who has finished: rounding can leave a flow forever a fraction short.
+            due = busy[left_s <= soonest_s * (1 + 1e-12)]
+            self._timer = self._env.timeout(soonest_s, due.tolist())
+            self._timer.callbacks.append(self._finish)
+
+    def _finish(self, timer: simpy.Event) -> None:
+        if timer is not self._timer:
+            return
+        self._change()
+        for slot in timer.value or ():
+            waiting = self._waiting[slot]
+            heapq.heappop(waiting)[2].succeed()
+            self._flows[slot] = len(waiting)
+            if waiting:
+                self._next_mark[slot] = waiting[0][0]
+            else:
+                self._odometer[slot] = 0.0
+            for link in self._routes[slot].shares:
+                link.flows -= 1
+
+    def _solve(self) -> Floats:
+        key = self._flows.tobytes()
+        rates = self._solutions.get(key)
+        if rates is None:
+            slot, link, share = self._entries
+            flows = self._flows[slot]
+            busy = flows.nonzero()[0]
+            rates = max_min_rates(len(self._routes), slot[busy], link[busy], share[busy] * flows[busy])
+            if len(self._solutions) < _REMEMBERED_SOLUTIONS:
+                self._solutions[key] = rates
+        return rates
+
+    @cached_property
+    def _entries(self) -> tuple[np.ndarray, np.ndarray, Floats]:
+        index: dict[Link, int] = {}
+        slot, link, share = zip(
+            *(
+                (route.slot, index.setdefault(link, len(index)), share)
+                for route in self._routes
+                for link, share in route.shares.items()
+            ),
+            strict=True,
+        )
+        return np.array(slot), np.array(link), np.array(share)

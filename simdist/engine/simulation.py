@@ -1,0 +1,86 @@
+"""Runs a folded workload to its end."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import simpy
+
+from simdist.engine.errors import SimulationError
+from simdist.engine.folding import Folded, fold
+from simdist.engine.network import build_routes
+from simdist.engine.ops import MAIN, NO_GROUP, Op, Workload
+from simdist.engine.state import Actor, Group
+from simdist.engine.stream import Process, Stream
+from simdist.engine.timeline import ActorLog, Timeline
+
+
+def simulate(workload: Workload, *, exact: bool = False, folded: Folded | None = None) -> Timeline:
+    """Simulates `workload`. Exact mode folds nothing, and runs every block piece by piece."""
+    return _Simulation(workload, folded or fold(workload, exact=exact), coast=not exact).run()
+
+
+class _Simulation:
+    def __init__(self, workload: Workload, folded: Folded, *, coast: bool) -> None:
+        self.workload, self.folded = workload, folded
+        self.env = simpy.Environment(0.0)
+        self.actors = [
+            Actor(index, ActorLog(actor, count, int(workload.program_of[actor])), workload.pace[actor].tolist())
+            for index, (actor, count) in enumerate(zip(folded.actors, folded.actor_counts, strict=True))
+        ]
+        self.groups = list(map(Group, build_routes(self.env, folded.shares), folded.delay_s))
+        self._seat_actors()
+        self.unfinished = len(self.actors)
+        self.finished = self.env.event()
+        self.streams = []
+        for actor in self.actors:
+            for name, ops in workload.programs[actor.log.program].items():
+                stream = Stream(self.env, actor, name, coast=coast)
+                stream.process = self.env.process(self._repeat(stream, ops))
+                self.streams.append(stream)
+
+    def run(self) -> Timeline:
+        try:
+            self.env.run(self.finished)
+        except RuntimeError as error:
+            if isinstance(error, SimulationError) or self.env.peek() != float("inf"):
+                raise
+            raise SimulationError(self._deadlock()) from None
+        return Timeline([actor.log for actor in self.actors], self.env.now, self._link_busy_s())
+
+    def _seat_actors(self) -> None:
+        for channel, groups in self.folded.member_of.items():
+            for actor, group in zip(self.actors, groups, strict=True):
+                if group != NO_GROUP:
+                    actor.groups[channel] = self.groups[group]
+                    self.groups[group].members.append(actor)
+        for groups in self.folded.listener_of.values():
+            for actor, group in zip(self.actors, groups, strict=True):
+                if group != NO_GROUP:
+                    self.groups[group].listeners.append(actor)
+
+    def _repeat(self, stream: Stream, ops: Sequence[Op]) -> Process[None]:
+        for step in range(self.workload.max_steps):
+            yield from stream.run_step(ops, step)
+            if stream.name == MAIN:
+                stream.actor.log.step_ends.append(self.env.now)
+                if step + 1 == self.workload.steps:
+                    self.unfinished -= 1
+                    if not self.unfinished:
+                        self.finished.succeed()
+
+    def _deadlock(self) -> str:
+        stuck = [f"{s.op.name!r} (rank {s.actor.log.actor}, {s.name} stream)" for s in self.streams if s.op]
+        more = f" and {len(stuck) - 8} more" if len(stuck) > 8 else ""
+        return f"deadlock: nothing can end the wait of {', '.join(stuck[:8])}{more}"
+
+    def _link_busy_s(self) -> dict[int, float]:
+        sent = {group: group.sent_bytes for group in self.groups}
+        for actor in self.actors:
+            for plan in actor.plans.values():
+                for group, size_bytes in plan.sent_bytes.items():
+                    sent[group] += plan.runs * size_bytes / len(group.members)
+        busy_s: dict[int, float] = defaultdict(float)
+        for group, shares in zip(self.groups, self.folded.shares, strict=True):
+            for link, share in shares.items():
+                busy_s[link] += sent[group] * share
+        return dict(busy_s)

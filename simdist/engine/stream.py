@@ -1,0 +1,196 @@
+"""One SimPy process per stream, with an event only where something waits.
+
+A stream *coasts* when it can: it takes hold of the free links that it needs, and sleeps through a whole
+block or message on one timer. Whoever then needs one of those links, or changes the device's speed,
+disturbs it, and it carries on from the point that it had reached. Coasting therefore changes no result.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator, Sequence
+from typing import Any, TypeVar
+
+import simpy
+
+from simdist.engine.network import Link, are_free
+from simdist.engine.ops import Channel, Compute, Earlier, Message, Op, Signal, Transfer
+from simdist.engine.state import Actor, Group, Meeting, Plan
+from simdist.engine.timeline import Span
+
+T = TypeVar("T")
+Process = Generator[simpy.Event, Any, T]
+
+
+class Stream:
+    """Runs one actor's ops for one stream, in order."""
+
+    def __init__(self, env: simpy.Environment, actor: Actor, name: str, *, coast: bool) -> None:
+        self.env, self.actor, self.name = env, actor, name
+        self.spans: list[Span] = actor.log.streams.setdefault(name, [])
+        self.op: Op | None = None  # the one in hand
+        self.process: simpy.Process | None = None
+        self._may_coast = coast
+        self._held: Collection[Link] | None = None
+        self._messages: Counter[Channel] = Counter()
+        self._launched_until = 0.0
+        self._last: Span | None = None
+
+    def run_step(self, ops: Sequence[Op], step: int) -> Process[None]:
+        env, actor = self.env, self.actor
+        self._launched_until = env.now
+        pace = actor.paces[step % len(actor.paces)]
+        for op in ops:
+            self.op, trigger = op, self._last
+            for signal in op.after:
+                if event := self._unless_raised(signal, step):
+                    trigger = yield event
+            span = Span(op, actor.index, step, env.now, 0.0, trigger)
+            if isinstance(op, Compute):
+                yield from self._compute(op, span, pace)
+            else:
+                yield from self._transfer(op, span)
+            span.end = env.now
+            self.spans.append(span)
+            self._last = span
+            if op.signal is not None:
+                actor.raise_signal(op.signal, span)
+        self.op = None
+
+    def disturb(self) -> None:
+        if self._held is not None and self.process:
+            self._let_go()
+            self.process.interrupt()
+
+    def _unless_raised(self, signal: Signal, step: int) -> simpy.Event | None:
+        if type(signal) is Earlier:
+            signal, step = signal.signal, step - signal.steps
+            if step < 0:
+                return None
+        known = self.actor.signals.get((step, signal))
+        if known is None:
+            known = self.actor.signals[step, signal] = self.env.event()
+        return None if isinstance(known, Span) else known
+
+    def _compute(self, op: Compute, span: Span, pace: float) -> Process[None]:
+        env, actor, block = self.env, self.actor, op.block
+        plan = actor.plans.get((block, pace))
+        if plan is None:
+            plan = actor.plans[block, pace] = Plan(block, actor, pace, op)
+        plan.runs += 1
+        span.work_s = plan.work_s[-1] + plan.beside_s
+        span.slow_s = span.work_s * (pace - 1)
+        piece, pieces, done_s = 0, len(block.pieces), 0.0
+        while piece < pieces:
+            stretch = pace * (1 + max(actor.drags)) if actor.drags else pace
+            before_s, into_message_s = done_s, 0.0
+            coasts = self._may_coast and plan.needs_nobody and are_free(plan.links)
+            offset_s = done_s * stretch + plan.message_s[piece]
+            if coasts:
+                left_s = plan.start_s(pieces, stretch) - offset_s
+            else:
+                left_s = (plan.work_s[piece + 1] - done_s) * stretch
+            actor.working = self
+            cut_after_s = yield from self._sleep(left_s, plan.links if coasts else ())
+            actor.working = None
+            if cut_after_s is None:
+                piece = pieces if coasts else piece
+                done_s = plan.work_s[min(piece + 1, pieces)]
+            else:
+                piece, done_s, into_message_s = plan.locate(offset_s + cut_after_s, stretch, piece)
+            span.dragged_s += (done_s - before_s) * (stretch - pace)
+            if piece < pieces and done_s >= plan.work_s[piece + 1]:
+                _, message, beside_s = block.pieces[piece]
+                if message:
+                    yield from self._inner_message(op, span, message, beside_s * pace, into_message_s)
+                piece += 1
+        self._launched_until = (span.start if op.drains else self._launched_until) + block.launch_s
+        if self._launched_until > env.now:
+            span.stalled_s = self._launched_until - env.now
+            yield env.timeout(span.stalled_s)
+
+    def _inner_message(
+        self, op: Op, span: Span, message: Message, beside_s: float, elapsed_s: float
+    ) -> Process[None]:
+        env, group = self.env, self.actor.groups[message.channel]
+        came_at = start = env.now
+        meeting = self._join(group, message.channel)
+        if meeting and meeting.present < len(group.members):
+            start, _ = yield meeting.done
+        else:
+            yield from self._carry(group, message, op, elapsed_s)
+            if meeting:
+                meeting.done.succeed((start, None))
+        span.slow_s += start - came_at
+        if (left_s := start - elapsed_s + beside_s - env.now) > 0:
+            yield env.timeout(left_s)
+
+    def _transfer(self, op: Transfer, span: Span) -> Process[None]:
+        group = self.actor.groups[op.message.channel]
+        meeting = self._join(group, op.message.channel)
+        if meeting and meeting.present < len(group.members):
+            span.start, span.trigger = yield meeting.done
+            return
+        for drags in _changing_speed(group) if op.drag else ():
+            drags.append(op.drag)
+        yield from self._carry(group, op.message, op, 0.0)
+        for drags in _changing_speed(group) if op.drag else ():
+            drags.remove(op.drag)
+        group.sent_bytes += op.message.size_bytes
+        for listener in group.listeners:
+            listener.raise_signal(op.signal, span)
+        if meeting:
+            meeting.done.succeed((span.start, span.trigger))
+
+    def _join(self, group: Group, channel: Channel) -> Meeting | None:
+        """Members meet for the n-th message of like-named streams. A lone member meets nobody."""
+        if len(group.members) == 1:
+            return None
+        self._messages[channel] += 1
+        key = self.name, self._messages[channel]
+        meeting = group.meetings.get(key)
+        if meeting is None:
+            meeting = group.meetings[key] = Meeting(self.env.event())
+        meeting.present += 1
+        if meeting.present == len(group.members):
+            del group.meetings[key]
+        return meeting
+
+    def _carry(self, group: Group, message: Message, op: Op, elapsed_s: float) -> Process[None]:
+        """Moves a message that has had free links for `elapsed_s` already."""
+        route = group.route
+        latency_s, total_s = group.times(message, op)
+        if total_s == latency_s or are_free(route.shares):
+            held = route.shares if total_s > latency_s else ()
+            cut_after_s = yield from self._sleep(total_s - elapsed_s, held)
+            if cut_after_s is None:
+                return
+            elapsed_s += cut_after_s
+        if elapsed_s < latency_s:
+            yield self.env.timeout(latency_s - elapsed_s)
+        if route.pool and (left_s := total_s - max(elapsed_s, latency_s)) > 0:
+            yield route.pool.carry(route, left_s / route.seconds_per_byte)
+
+    def _sleep(self, seconds: float, links: Collection[Link]) -> Process[float | None]:
+        """Holds `links` for a while. Returns how long that lasted if it was disturbed."""
+        if seconds <= 0:
+            return None
+        for link in links:
+            link.holder = self
+        self._held, start = links, self.env.now
+        try:
+            yield self.env.timeout(seconds)
+        except simpy.Interrupt:
+            return self.env.now - start
+        self._let_go()
+        return None
+
+    def _let_go(self) -> None:
+        for link in self._held or ():
+            link.holder = None
+        self._held = None
+
+
+def _changing_speed(group: Group) -> Iterator[list[float]]:
+    for member in group.members:
+        if member.working:
+            member.working.disturb()
+        yield member.drags

@@ -1,0 +1,101 @@
+"""A whole cluster: like nodes under leaf switches, with its links numbered in flat arrays."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from simdist.engine.ops import Channel, Floats, Ints, Loads
+from simdist.hardware.node import WIRE, Link, Node, NodeSpec, Usage
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    node: NodeSpec
+    nodes: int  # those with GPUs in use; dedicated servers are numbered after them
+    server_nodes: int = 0
+    latency_s: float = 0.0  # one way, between nodes
+    nodes_per_leaf: int = 16
+    oversubscription: float = 1.0
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.node.gpus
+
+
+@dataclass(frozen=True)
+class Placed:
+    """For each byte that `group[i]` sends, `usage` falls on `node[i]`, `times[i]` over."""
+
+    usage: Usage
+    group: Ints
+    node: Ints
+    times: Floats | float = 1.0
+
+
+class Fabric:
+    """Numbers links as they come into use, and makes the engine's channels."""
+
+    def __init__(self, spec: ClusterSpec) -> None:
+        self.spec = spec
+        self.node = Node(spec.node)
+        self.channels: list[Channel] = []
+        self._nodes = spec.nodes + spec.server_nodes
+        self._links: dict[Link, int] = {}  # each has a number for every node
+
+    def channel(
+        self,
+        name: str,
+        member_of: Ints,
+        placed: Iterable[Placed] = (),
+        *,
+        remote: Ints | None = None,
+        listener_of: Ints | None = None,
+    ) -> Channel:
+        """A channel whose `remote` groups cross the network."""
+        delay_s = np.zeros(int(member_of.max()) + 1)
+        if remote is not None:
+            delay_s[remote] = self.spec.latency_s
+        empty = Loads(np.empty(0, int), np.empty(0, int), np.empty(0))
+        loads = Loads(*map(np.concatenate, zip(empty, *map(self._loads, placed), strict=True)))
+        self.channels.append(Channel(name, member_of, delay_s, loads, listener_of))
+        return self.channels[-1]
+
+    def across_spine(self, group: Ints, source: Ints, target: Ints, times: Floats | float) -> list[Placed]:
+        """What traffic between these nodes puts on the leaves' uplinks. A full spine limits nothing."""
+        if not self.has_thin_spine:
+            return []
+        source, target = source // self.spec.nodes_per_leaf, target // self.spec.nodes_per_leaf
+        times = np.where(source != target, times, 0.0)
+        return [self.on_uplinks(group, source, times, True), self.on_uplinks(group, target, times, False)]
+
+    def on_uplinks(self, group: Ints, leaf: Ints, times: Floats, outward: bool) -> Placed:
+        spec = self.spec
+        rate = spec.nodes_per_leaf * spec.node.nics * spec.node.nic_bytes_per_s / spec.oversubscription
+        used = times > 0
+        return Placed({Link("a leaf switch's uplinks", outward, rate): 1.0}, group[used], leaf[used], times[used])
+
+    @property
+    def has_thin_spine(self) -> bool:
+        return self.spec.oversubscription > 1 and self._nodes > self.spec.nodes_per_leaf
+
+    def capacities(self, nic_speed: Floats | float = 1.0) -> Floats:
+        """Every link's rate, with each node's NICs at `nic_speed` of their own."""
+        rates = np.empty((len(self._links), self._nodes))
+        for link, row in self._links.items():
+            rates[row] = link.bytes_per_s * (nic_speed if link.name == WIRE else 1.0)
+        return rates.ravel()
+
+    def link_name(self, number: int) -> str:
+        return list(self._links)[number // self._nodes].name
+
+    def _loads(self, placed: Placed) -> Loads:
+        usage = {link: weight for link, weight in placed.usage.items() if weight > 0}
+        rows = np.array([self._links.setdefault(link, len(self._links)) for link in usage], int)
+        # Rounded, so that sums taken in another order do not pass for an asymmetry.
+        weights = np.round(list(usage.values()), 12)
+        return Loads(
+            np.tile(placed.group, len(usage)),
+            np.add.outer(rows * self._nodes, placed.node).ravel(),
+            np.outer(weights, np.broadcast_to(placed.times, placed.node.shape)).ravel(),
+        )

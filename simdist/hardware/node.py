@@ -1,0 +1,202 @@
+"""The inside of one machine: GPUs, PCIe switches, CPU sockets, NVLink and NICs, as a graph."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import networkx as nx
+
+Vertex = tuple[str, int]
+Wiring = Literal["none", "bridge", "mesh", "switch"]
+
+WIRE = "the network card"
+PEER_ISLAND = 9  # without NVSwitch, CUDA gives a GPU direct access to eight peers at most
+
+# The DGX-1's hybrid cube mesh. With six NVLinks a GPU (V100) the second set is doubled; with four (P100), not.
+_CUBE_SINGLE = ((0, 1), (0, 2), (1, 3), (2, 6), (3, 7), (4, 5), (4, 6), (5, 7))
+_CUBE_DOUBLED = ((0, 3), (0, 4), (1, 2), (1, 5), (2, 3), (4, 7), (5, 6), (6, 7))
+
+
+class Link(NamedTuple):
+    """One direction of something that has a rate. `name` is for people; `place` tells like links apart."""
+
+    name: str
+    place: object
+    bytes_per_s: float
+
+
+Usage = dict[Link, float]  # bytes on each link for each byte sent
+
+
+def total(parts: Iterable[tuple[float, Usage]]) -> Usage:
+    """A weighted sum of usages."""
+    summed: Usage = defaultdict(float)
+    for weight, usage in parts:
+        for link, amount in usage.items():
+            summed[link] += weight * amount
+    return summed
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a transport gets at the hardware."""
+
+    name: str
+    peer_copies: bool = True  # GPU to GPU without the host, where the machine allows it
+    all_peers: bool = False  # it talks to every GPU directly, so the limit on peers applies
+    gpu_direct: bool = True  # GPU to NIC without the host
+    node_bytes_per_s: float = math.inf  # what a node's CPUs can push through its software
+    connection_bytes_per_s: float = math.inf
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    """Rates are payload rates, per direction."""
+
+    gpus: int
+    gpus_per_switch: int
+    gpus_per_socket: int
+    p2p: bool
+    pcie_bytes_per_s: float
+    uplink_bytes_per_s: float
+    socket_bytes_per_s: float
+    memory_bytes_per_s: float
+    staged_efficiency: float  # of a GPU-to-GPU copy that stops in host memory
+    wiring: Wiring
+    nvlink_bytes_per_s: float  # of all one GPU's NVLinks
+    nvlinks: int
+    nics: int
+    nic_bytes_per_s: float
+    is_cpu: bool = False  # the workers are the CPUs themselves
+
+
+class Node:
+    """Says which links a copy inside the machine, or to its NICs, crosses."""
+
+    def __init__(self, spec: NodeSpec) -> None:
+        self.spec = spec
+        self.pcie: nx.DiGraph[Vertex] = nx.DiGraph()
+        self.nvlink: nx.DiGraph[Vertex] = nx.DiGraph()
+        self._paths: dict[tuple[Vertex, Vertex, bool], Usage] = {}
+        self._build_pcie()
+        self._build_nvlink()
+
+    def nics_of(self, gpu: int) -> range:
+        first, last = (index * self.spec.nics // self.spec.gpus for index in (gpu, gpu + 1))
+        return range(first, max(last, first + 1))
+
+    def copy(self, source: int, target: int, access: Access) -> Usage:
+        """From one GPU to another, by the best way that is open."""
+        spec, ends = self.spec, (("gpu", source), ("gpu", target))
+        same_island = source // PEER_ISLAND == target // PEER_ISLAND or spec.wiring == "switch"
+        if access.peer_copies and spec.p2p and (same_island or not access.all_peers):
+            if spec.wiring in ("mesh", "switch") or self.nvlink.has_edge(*ends):
+                return self._path(*ends, nvlink=True)
+            if self._socket(source) == self._socket(target):
+                return self._path(*ends)
+        memory, weight = ("memory", self._socket(source)), 1 / spec.staged_efficiency
+        legs = self._path(ends[0], memory), self._path(memory, ends[1]), self.software(access)
+        return total(zip((weight, weight, 0.0 if access.peer_copies else 1.0), legs, strict=True))
+
+    def ring(self, gpus: Sequence[int], access: Access, *, closed: bool) -> Usage:
+        """Each GPU sending to the next. On a mesh, several rings share the work over all its links."""
+        hops = list(itertools.pairwise([*gpus, gpus[0]] if closed else gpus))
+        if self.spec.wiring == "mesh" and self.spec.p2p and access.peer_copies and len(gpus) > 2:
+            mesh = nx.DiGraph(self.nvlink.subgraph(("gpu", gpu) for gpu in gpus))
+            if nx.is_biconnected(mesh.to_undirected()):
+                narrowest = min(rate for _, rate in mesh.out_degree(weight="rate"))
+                share = len(hops) / len(gpus) / narrowest
+                return {link: link.bytes_per_s * share for *_, link in mesh.edges(data="link")}
+        return total((1.0, self.copy(source, target, access)) for source, target in hops)
+
+    def host_copy(self, gpu: int, *, outward: bool) -> Usage:
+        """From a GPU to host memory, or back."""
+        return self._towards(("gpu", gpu), ("memory", self._socket(gpu)), outward)
+
+    def network_copy(self, gpu: int | None, access: Access, *, outward: bool) -> Usage:
+        """From a GPU (or, for `None`, from host memory) onto the network, or back."""
+        nics = range(self.spec.nics) if gpu is None else self.nics_of(gpu)
+        parts = [(1.0, self.software(access, outward=outward))]
+        if gpu is not None and not access.gpu_direct:
+            parts.append((1.0, self.host_copy(gpu, outward=outward)))
+        for nic in nics:
+            direct = gpu is not None and access.gpu_direct
+            start = ("gpu", gpu or 0) if direct else ("memory", self._socket(self._gpu_beside(nic)))
+            parts.append((1 / len(nics), self._towards(start, ("nic", nic), outward)))
+        return total(parts)
+
+    @staticmethod
+    def software(access: Access, *, outward: bool = True) -> Usage:
+        """The host's cost of copying and serialising, which it also pays when a node talks to itself."""
+        if access.node_bytes_per_s == math.inf:
+            return {}
+        return {Link(f"the host's {access.name} processing", outward, access.node_bytes_per_s): 1.0}
+
+    def _towards(self, near: Vertex, far: Vertex, outward: bool) -> Usage:
+        return self._path(near, far) if outward else self._path(far, near)
+
+    def _path(self, source: Vertex, target: Vertex, *, nvlink: bool = False) -> Usage:
+        key = source, target, nvlink
+        if key not in self._paths:
+            graph = self.nvlink if nvlink else self.pcie
+            vertices = nx.shortest_path(graph, source, target, weight="cost" if nvlink else None)
+            links = (graph.edges[edge]["link"] for edge in itertools.pairwise(vertices))
+            self._paths[key] = {link: 1.0 for link in links if link.bytes_per_s < math.inf}
+        return self._paths[key]
+
+    def _socket(self, gpu: int) -> int:
+        return gpu // self.spec.gpus_per_socket
+
+    def _switch(self, gpu: int) -> Vertex:
+        """Named after its first GPU. No switch serves two sockets."""
+        return "switch", gpu - gpu % self.spec.gpus_per_socket % self.spec.gpus_per_switch
+
+    def _gpu_beside(self, nic: int) -> int:
+        return next(gpu for gpu in range(self.spec.gpus) if nic in self.nics_of(gpu))
+
+    def _build_pcie(self) -> None:
+        spec, graph = self.spec, self.pcie
+        for gpu in range(spec.gpus):
+            switch, socket = self._switch(gpu), ("socket", self._socket(gpu))
+            if spec.is_cpu:
+                _join(graph, ("gpu", gpu), socket, "", math.inf)
+            else:
+                _join(graph, ("gpu", gpu), switch, "a GPU's PCIe link", spec.pcie_bytes_per_s)
+                _join(graph, switch, socket, "a PCIe switch's uplink", spec.uplink_bytes_per_s)
+            _join(graph, socket, ("memory", socket[1]), "host memory", spec.memory_bytes_per_s)
+        for one, other in itertools.combinations(range(self._socket(spec.gpus - 1) + 1), 2):
+            _join(graph, ("socket", one), ("socket", other), "the link between CPUs", spec.socket_bytes_per_s)
+        # Machines built for training give each switch a NIC; others plug theirs into a CPU.
+        on_switches = not spec.is_cpu and spec.nics * spec.gpus_per_switch >= spec.gpus > 1
+        for nic in range(spec.nics):
+            gpu = self._gpu_beside(nic)
+            home = self._switch(gpu) if on_switches else ("socket", self._socket(gpu))
+            _join(graph, home, ("nic", nic), WIRE, spec.nic_bytes_per_s)
+
+    def _build_nvlink(self) -> None:
+        spec = self.spec
+        if spec.wiring == "switch":
+            for gpu in range(spec.gpus):
+                _join(self.nvlink, ("gpu", gpu), ("nvswitch", 0), "NVLink", spec.nvlink_bytes_per_s)
+        for (one, other), share in self._nvlink_pairs().items():
+            if other < spec.gpus:
+                _join(self.nvlink, ("gpu", one), ("gpu", other), "NVLink", share * spec.nvlink_bytes_per_s)
+
+    def _nvlink_pairs(self) -> dict[tuple[int, int], float]:
+        """The share of a GPU's NVLinks that goes to each neighbour."""
+        gpus, lanes = self.spec.gpus, self.spec.nvlinks
+        if self.spec.wiring == "bridge":
+            return {(gpu, gpu + 1): 1.0 for gpu in range(0, gpus, 2)}
+        if self.spec.wiring != "mesh":
+            return {}
+        if lanes <= 6:
+            return dict.fromkeys(_CUBE_SINGLE, 1 / lanes) | dict.fromkeys(_CUBE_DOUBLED, 0.5 - 1 / lanes)
+        return dict.fromkeys(itertools.combinations(range(gpus), 2), 1 / max(gpus - 1, 3))
+
+
+def _join(graph: "nx.DiGraph[Vertex]", one: Vertex, other: Vertex, name: str, rate: float) -> None:
+    for edge in ((one, other), (other, one)):
+        graph.add_edge(*edge, link=Link(name, edge, rate), rate=rate, cost=1 / rate)

@@ -1,0 +1,25 @@
+"""Well-known machines, as fragments of a scenario."""
+
+import tomllib
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from simdist.scenario.errors import Problem, ScenarioError, suggest
+
+
+@dataclass(frozen=True)
+class Preset:
+    description: str
+    source: str
+    cluster: dict[str, Any]
+
+
+_TEXT = (files("simdist.hardware") / "data" / "presets.toml").read_text(encoding="utf-8")
+PRESETS = {name: Preset(**entry) for name, entry in tomllib.loads(_TEXT).items()}
+
+
+def find_preset(name: str) -> Preset:
+    if name.lower() not in PRESETS:
+        raise ScenarioError(Problem("cluster.preset", f"unknown machine {name!r}; {suggest(name, PRESETS)}"))
+    return PRESETS[name.lower()]
