@@ -111,11 +111,13 @@ def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     if any(changes.get(key) is not None for key in _WAYS_TO_NAME_A_MODEL):
         replaced.append("model")
     kept = {key: value for key, value in values.items() if not any(is_within(key, s) for s in replaced)}
+    if any(parent(key) == "cluster.gpu" and value is not None for key, value in changes.items()):
+        kept.pop("cluster.gpu", None)  # a datasheet takes the place of a name
     return {key: value for key, value in {**kept, **changes}.items() if value is not None}
 
 
 def nested(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys as the blocks that the schema reads. A GPU's name gives way to its datasheet."""
+    """Dotted keys as the blocks that the schema reads."""
     blocks: dict[str, dict[str, Any]] = {"": {}}
 
     def block_of(section: str) -> dict[str, Any]:

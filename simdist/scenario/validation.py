@@ -29,6 +29,7 @@ _CAUSES = {
 _MISSING = {
     "model": "missing; name one, as in `model: vgg16`",
     "cluster": "missing; name a GPU, as in `cluster: {gpu: h100-sxm}`",
+    "cluster.gpu": "missing; a GPU given by its figures takes none from a built-in one",
 }
 
 
@@ -67,7 +68,7 @@ def _name_problems(values: Mapping[str, Any], checks: Checks) -> Iterator[Proble
 
 def _datasheet_problems(values: Mapping[str, Any]) -> Iterator[Problem]:
     if "cluster.gpu" in values:
-        cause = "a built-in GPU's figures are fixed; unset cluster.gpu and give a whole datasheet"
+        cause = "cluster.gpu is either a name or a datasheet, not both"
         yield from (Problem(key, cause) for key in values if parent(key) == "cluster.gpu")
 
 
@@ -90,7 +91,7 @@ def _dotted_key(detail: ErrorDetails, prefix: str) -> str:
 
 def _cause(key: str, detail: ErrorDetails) -> str:
     if detail["type"] == "missing":
-        return _MISSING.get(key, "missing")
+        return _MISSING.get(key) or _MISSING.get(parent(key), "missing")
     if template := _CAUSES.get(detail["type"]):
         return template.format(given=shown(detail["input"]), **detail.get("ctx", {}))
     return f"{shown(detail['input'])} is not valid here"
