@@ -78,7 +78,7 @@ class LocallyConnected:
 
         filtering = Matmul(setting.micro_batch, self.maps, channels * self.window**2, batch=region.positions)
         patches = () if first else swap(below.border(self.window))
-        input_gradient = () if first else (filtering.input_gradient(), *patches)
+        input_gradient: tuple[Step, ...] = () if first else (filtering.input_gradient(), *patches)
         neighbours = swap(region.border(self.pool_window))
         pooling: tuple[Step, ...] = (*neighbours, Pointwise(2 * output_bytes))
         unpooling: tuple[Step, ...] = (Pointwise(3 * output_bytes), *neighbours)

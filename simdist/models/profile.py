@@ -56,21 +56,27 @@ class Profile:
         return 0.0  # a profile starts at the first layer's output
 
     def warnings(self, setting: Setting) -> list[str]:
-        batch, smallest, largest = setting.micro_batch, self.batches[0], self.batches[-1]
-        if smallest <= batch <= largest:
-            return []
-        if smallest == largest:
-            how = f"was measured only at batch {largest}; its times are scaled in proportion"
-        else:
-            how = f"covers batches {smallest} to {largest}; its times are extrapolated"
-        caveat = ", though small batches usually run slower than that" if batch < smallest else ""
-        return [f"The profile {how} to batch {batch}{caveat}."]
+        warnings = []
+        if not self.batches[0] <= setting.micro_batch <= self.batches[-1]:
+            warnings.append(self._scaling_warning(setting.micro_batch))
+        if setting.recompute == "full":
+            warnings.append("Recomputation is timed, but a profile does not show what memory it would free.")
+        return warnings
 
     def layers(self, setting: Setting) -> tuple[Layer, ...]:
         layers: list[Layer] = []
         for timing in self._at(setting.micro_batch):
             layers.append(self._layer(timing, layers[-1].output_bytes if layers else 0.0, setting))
         return tuple(layers)
+
+    def _scaling_warning(self, batch: int) -> str:
+        smallest, largest = self.batches[0], self.batches[-1]
+        if smallest == largest:
+            how = f"was measured only at batch {largest}; its times are scaled in proportion"
+        else:
+            how = f"covers batches {smallest} to {largest}; its times are extrapolated"
+        caveat = ", though small batches usually run slower than that" if batch < smallest else ""
+        return f"The profile {how} to batch {batch}{caveat}."
 
     @property
     def _value_bytes(self) -> int:
@@ -93,7 +99,8 @@ class Profile:
     def _layer(self, timing: Timing, input_bytes: float, setting: Setting) -> Layer:
         # A row such as `x.size()` yields no activations: what crosses a cut after it is still its input.
         carries = timing.output_bytes >= setting.micro_batch
-        made_bytes = timing.output_bytes * setting.value_bytes / self._value_bytes if carries else 0.0
+        widening = setting.value_bytes / self._value_bytes if self.precision else 1.0
+        made_bytes = timing.output_bytes * widening if carries else 0.0
         parameters = self._parameters(timing)
         half = timing.backward_s / 2
         split = Measured(half), Measured(half, weight_gradient=True)
@@ -106,7 +113,6 @@ class Profile:
             saved_bytes=0.0 if timing.kind in ALIASING else made_bytes,
             working_bytes=input_bytes + made_bytes,
         )
-        # A row is atomic here, so redoing it frees nothing: the cost in time is all that can be told.
         return layer.checkpointed(layer.saved_bytes) if setting.recompute == "full" else layer
 
 
@@ -168,6 +174,9 @@ def _label_faults(rows: Sequence[Row]) -> Iterator[Problem]:
 
 
 def _cell_faults(row: Row) -> Iterator[Problem]:
+    if any(cell.lower() == "total" for cell in row.cells.values()):
+        yield Problem(KEY, "this row is a total, not a layer; delete it", row.where)
+        return
     for column in COLUMNS:
         try:
             value = row.number(column)
