@@ -1,0 +1,114 @@
+"""A GPU as a roofline whose arithmetic is counted in tiles: one to an SM, wave after wave."""
+
+import math
+from dataclasses import dataclass
+
+from simdist.cost.constants import constants
+from simdist.hardware.gpus import Gpu
+from simdist.scenario.schema import Precision
+
+TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (128, 32), (64, 32))  # of the output; largest first
+
+
+@dataclass(frozen=True, slots=True)
+class Cores:
+    """A GPU's vector units or its tensor cores, at the clock that its power limit allows."""
+
+    tensor: bool
+    sms: int
+    flops: float
+    ceiling_flops: float  # the datasheet's rate, which on a GeForce is half of what the die can do
+    efficiency: float  # of a long product in the largest tiles
+    tiles: tuple[tuple[int, int, float], ...]  # height, width, and FLOPs' worth of time per value of k
+    ramp_depth: float
+    split_depth: float
+    tail_share: float
+
+    @classmethod
+    def of(cls, gpu: Gpu, precision: Precision, fitted: dict[str, float]) -> "Cores":
+        peak = gpu.peak_flops(precision)
+        # A 16-bit rate of only twice the 32-bit one is either vector units working on pairs (a P100)
+        # or, where there is a TF32 rate too, tensor cores that are held to half speed (a GeForce).
+        modest = gpu.peak_flops("fp16") < 3 * gpu.fp32_flops
+        has_tensor_cores = gpu.tf32_flops is not None or not modest
+        tensor = has_tensor_cores and precision != "fp32" and gpu.native_flops(precision) is not None
+        unit = "tensor" if tensor else "vector"
+        full_clock_w = fitted[f"{unit}_joules_per_flop"] * gpu.peak_flops("fp16" if tensor else "fp32")
+        # Voltage falls with the clock, so power goes about as the clock's square.
+        clock = min(1.0, math.sqrt((gpu.tdp_w or math.inf) / full_clock_w))
+        return cls(
+            tensor=tensor,
+            sms=gpu.sms,
+            flops=peak * clock * (2 if tensor and modest else 1),
+            ceiling_flops=peak,
+            efficiency=fitted["fp8_efficiency" if tensor and precision == "fp8" else f"{unit}_efficiency"],
+            tiles=_priced_tiles(fitted[f"{unit}_load_cost"]),
+            ramp_depth=fitted[f"{unit}_ramp_depth"],
+            split_depth=fitted["split_depth"],
+            tail_share=fitted["tail_share"],
+        )
+
+    def product_s(self, m: int, n: int, k: int, batch: int = 1, speed: float = 1.0) -> float:
+        """The arithmetic of `batch` products of (m × k)(k × n), in whichever tile suits them best.
+
+        `speed` is that of the kernel, relative to the library's plain matrix product.
+        """
+        long, short = (m, n) if m > n else (n, m)
+        sms, depth = self.sms, round_up(k, 32 if self.tensor else 8)  # tiles walk along k in such steps
+        least = math.inf
+        for height, width, cost in self.tiles:
+            tiles = batch * -(-long // height) * -(-short // width)
+            if tiles < sms:  # the idle SMs take slices of k
+                slices = max(1.0, min(sms / tiles, depth / self.split_depth))
+                work = cost * (depth / slices + self.ramp_depth) * sms
+            else:
+                work = cost * (depth + self.ramp_depth) * (tiles + self.tail_share * (-tiles % sms))
+            if work < least:
+                least = work
+        return max(least / (self.flops * self.efficiency * speed), 2 * batch * m * n * k / self.ceiling_flops)
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """One GPU working in one precision. Under fp8, `cores` are the 16-bit ones that run everything else."""
+
+    fitted: dict[str, float]
+    cores: Cores
+    vector_cores: Cores
+    fp8_cores: Cores | None
+    value_bytes: int
+    memory_bytes_per_s: float
+
+    @classmethod
+    def of(cls, gpu: Gpu, precision: Precision) -> "Device":
+        fitted = constants("kernels", gpu.generation)
+        return cls(
+            fitted,
+            cores=Cores.of(gpu, "bf16" if precision == "fp8" else precision, fitted),
+            vector_cores=Cores.of(gpu, "fp32", fitted),
+            fp8_cores=Cores.of(gpu, "fp8", fitted) if precision == "fp8" and gpu.fp8_flops else None,
+            value_bytes=4 if precision in ("fp32", "tf32") else 2,
+            memory_bytes_per_s=gpu.memory_bytes_per_s,
+        )
+
+    def stream_s(self, size_bytes: float, launches: int = 1) -> float:
+        """Kernels that only run through memory from end to end."""
+        rate = self.memory_bytes_per_s * self.fitted["memory_efficiency"]
+        return launches * self.fitted["floor_s"] + size_bytes / rate
+
+    def roofline_s(self, arithmetic_s: float, size_bytes: float) -> float:
+        """A tiled kernel. The corner is rounded: arithmetic and memory traffic never overlap perfectly."""
+        fitted = self.fitted
+        memory_s = size_bytes / (self.memory_bytes_per_s * fitted["tiled_memory_efficiency"])
+        sharpness = fitted["roofline_sharpness"]
+        return fitted["floor_s"] + math.pow(arithmetic_s**sharpness + memory_s**sharpness, 1 / sharpness)
+
+
+def round_up(size: int, step: int) -> int:
+    return size + -size % step
+
+
+def _priced_tiles(load_cost: float) -> tuple[tuple[int, int, float], ...]:
+    """A small tile loads more operands for each FLOP than the largest does."""
+    loads = [1 + load_cost * (1 / height + 1 / width) for height, width in TILES]
+    return tuple((h, w, 2 * h * w * load / loads[0]) for (h, w), load in zip(TILES, loads, strict=True))
