@@ -1,0 +1,1 @@
+"""Measuring real hardware, and fitting simdist's constants to measurements."""

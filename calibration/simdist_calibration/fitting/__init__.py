@@ -1,0 +1,1 @@
+"""Fits the tables of `simdist.cost` to published measurements, one stage at a time."""
