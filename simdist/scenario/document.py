@@ -10,7 +10,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from simdist.scenario.errors import Problem, ScenarioError
 
@@ -107,14 +107,14 @@ class _Builder:
             return self._block(node, path, depth + 1)
         if isinstance(node, SequenceNode):
             return [self.build(item, path, depth + 1) for item in node.value]
-        return None if node.tag == _NULL else node.value
+        return None if node.tag == _NULL else _text(node)
 
     def _block(self, node: MappingNode, path: tuple[str, ...], depth: int) -> Block:
         block, merged = Block(), []
         for key_node, value_node in node.value:
-            key, place = key_node.value, self._place(key_node)
-            if not isinstance(key, str):
-                raise _refusal("a key must be a word, not a list or a mapping", place)
+            if not isinstance(key_node, ScalarNode):
+                raise _refusal("a key must be a word, not a list or a mapping", self._place(key_node))
+            key, place = _text(key_node), self._place(key_node)
             if key_node.tag == _MERGE:
                 merged += self._merged(value_node, path, depth)
                 continue
@@ -136,6 +136,11 @@ class _Builder:
 
     def _place(self, node: Node) -> str:
         return f"{self.origin}:{node.start_mark.line + 1}"
+
+
+def _text(scalar: Node) -> str:
+    # JSON escapes a rare character as two halves, which YAML leaves apart.
+    return str(scalar.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _syntax_error(error: MarkedYAMLError, text: str, origin: str) -> ScenarioError:

@@ -1,4 +1,5 @@
 import codecs
+import json
 
 import pytest
 
@@ -38,8 +39,9 @@ def test_every_way_of_saving_gives_the_same_values_and_lines(read, content):
     assert document["cluster"].places["nodes"].endswith("s.yaml:4")
 
 
-def test_json_indented_with_tabs(read):
-    assert read('{\n\t"model":"vgg16",\n\t"seed": null\n}') == {"model": "vgg16", "seed": None}
+def test_json_with_tabs_and_escapes(read):
+    document = {"name": "\N{ROCKET}", "seed": None}
+    assert read(json.dumps(document, indent="\t", separators=(",", ":"))) == document
 
 
 def test_a_merge_fills_in_only_what_is_not_given(read):
