@@ -62,7 +62,9 @@ class Collectives:
         method = _Method("direct", pattern, 1.0, not remote, remote, self.transport.protocols["ring"][-1:])
         return self._cheapest([method], size_bytes).messages[0]._replace(trips=1)
 
-    def _lower(self, op: Collective, groups: Groups, size_bytes: float, algorithm: Algorithm = "auto") -> Lowered:
+    def _lower(
+        self, op: Collective, groups: Groups, size_bytes: float, algorithm: Algorithm = "auto"
+    ) -> Lowered:
         """`op` in every one of `groups`. Where `algorithm` cannot serve it, the cheapest one does."""
         if groups.size == 1:
             return Lowered("none", (), 0.0)
@@ -95,7 +97,9 @@ class Collectives:
         elif op == "send_recv":
             yield _Method("direct", self._ring(groups), 1.0, not remote, remote, protocols["ring"][-1:])
         elif self.transport.access.all_peers and op != "broadcast":
-            yield _Method("direct", self._all_pairs(groups), rounds, rounds * (ranks - 1), 0, protocols["ring"])
+            yield _Method(
+                "direct", self._all_pairs(groups), rounds, rounds * (ranks - 1), 0, protocols["ring"]
+            )
         else:
             hops = rounds * (ranks - nodes), rounds * (nodes - 1)
             yield _Method("ring", self._ring(groups), volume, *hops, protocols["ring"])
@@ -108,7 +112,9 @@ class Collectives:
         depth = 2 * math.ceil(math.log2(nodes))
         # A node with children sends half of the data up and down in one tree, and half up in the other.
         network = min(nodes / 2, 2.0)
-        yield _Method("tree", self._ring(groups, 2.0, network), 1.0, 2 * (local - 1), depth, protocols["tree"])
+        yield _Method(
+            "tree", self._ring(groups, 2.0, network), 1.0, 2 * (local - 1), depth, protocols["tree"]
+        )
         if "in-switch" in protocols and local > 2:
             # Each GPU sends its data to the switch once, and its own share of the sum once more.
             pattern = self._ring(groups, (local + 1) / (local - (nodes > 1)), network)
@@ -131,5 +137,7 @@ class Collectives:
         """By the ring that spans most."""
         per_node = self.fabric.node.spec.gpus
         starts = range(0, min(math.lcm(groups.span, per_node), self.fabric.spec.gpus), groups.span)
-        offsets = {(start + ring) % per_node for start in starts for ring in range(min(groups.stride, per_node))}
+        offsets = {
+            (start + ring) % per_node for start in starts for ring in range(min(groups.stride, per_node))
+        }
         return min(groups.size, (max(offsets) + groups.span - groups.stride) // per_node + 1)

@@ -42,7 +42,12 @@ class Medium:
 # NCCL 2.30's own estimates, for its LL, LL128 and Simple protocols. Delays are in µs.
 _NCCL_EFFICIENCY = (0.5, 0.92, 1.0)
 _NCCL_DELAYS = {
-    "ring": {"base": (6.6, 14, 8.4), "nvlink": (0.6, 1.9, 3.4), "pcie": (1, 2.5, 5.7), "network": (2.7, 4, 14)},
+    "ring": {
+        "base": (6.6, 14, 8.4),
+        "nvlink": (0.6, 1.9, 3.4),
+        "pcie": (1, 2.5, 5.7),
+        "network": (2.7, 4, 14),
+    },
     "tree": {"base": (6.8, 14, 8.4), "nvlink": (0.6, 1.25, 4), "pcie": (1, 1.9, 4), "network": (5, 8.5, 14)},
 }
 _NCCL_IN_SWITCH_US, _NCCL_IN_SWITCH_NETWORK_US = 25.0, 19.5

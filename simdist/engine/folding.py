@@ -84,7 +84,7 @@ class _Graph:
     def refine(self) -> tuple[Colours, Colours, Colours]:
         """The stable colours of actors, groups and links."""
         workload, loads = self.workload, self.loads
-        actors = _hash(workload.program_of, *workload.pace.T)
+        actors = _hash(workload.program_of, workload.start_s, *workload.pace.T)
         groups = _hash(self.channel_of, self.delay_s)
         links = _hash(workload.capacity)
         load_label = _hash(loads.weight) | np.uint64(1)

@@ -109,5 +109,6 @@ class Workload:
     pace: Floats  # by actor and step (repeating): what its work's duration is multiplied by
     channels: Sequence[Channel]
     capacity: Floats  # by link, in bytes per second
+    start_s: Floats  # by actor
     steps: int = 1  # the run ends when every actor has done this many
     max_steps: int = 1  # the most that a fast actor does meanwhile

@@ -14,9 +14,9 @@ from simdist.engine.stream import Process, Stream
 from simdist.engine.timeline import ActorLog, Timeline
 
 
-def simulate(workload: Workload, *, exact: bool = False, folded: Folded | None = None) -> Timeline:
+def simulate(workload: Workload, *, exact: bool = False) -> Timeline:
     """Simulates `workload`. Exact mode folds nothing, and runs every block piece by piece."""
-    return _Simulation(workload, folded or fold(workload, exact=exact), coast=not exact).run()
+    return _Simulation(workload, fold(workload, exact=exact), coast=not exact).run()
 
 
 class _Simulation:
@@ -24,7 +24,9 @@ class _Simulation:
         self.workload, self.folded = workload, folded
         self.env = simpy.Environment(0.0)
         self.actors = [
-            Actor(index, ActorLog(actor, count, int(workload.program_of[actor])), workload.pace[actor].tolist())
+            Actor(
+                index, ActorLog(actor, count, int(workload.program_of[actor])), workload.pace[actor].tolist()
+            )
             for index, (actor, count) in enumerate(zip(folded.actors, folded.actor_counts, strict=True))
         ]
         self.groups = list(map(Group, build_routes(self.env, folded.shares), folded.delay_s))
@@ -59,6 +61,8 @@ class _Simulation:
                     self.groups[group].listeners.append(actor)
 
     def _repeat(self, stream: Stream, ops: Sequence[Op]) -> Process[None]:
+        if start_s := float(self.workload.start_s[stream.actor.log.actor]):
+            yield self.env.timeout(start_s)
         for step in range(self.workload.max_steps):
             yield from stream.run_step(ops, step)
             if stream.name == MAIN:

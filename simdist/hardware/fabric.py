@@ -73,7 +73,9 @@ class Fabric:
         spec = self.spec
         rate = spec.nodes_per_leaf * spec.node.nics * spec.node.nic_bytes_per_s / spec.oversubscription
         used = times > 0
-        return Placed({Link("a leaf switch's uplinks", outward, rate): 1.0}, group[used], leaf[used], times[used])
+        return Placed(
+            {Link("a leaf switch's uplinks", outward, rate): 1.0}, group[used], leaf[used], times[used]
+        )
 
     @property
     def has_thin_spine(self) -> bool:

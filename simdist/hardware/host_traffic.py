@@ -63,7 +63,12 @@ def with_servers(
     pairs = np.repeat(groups, len(nodes)), np.tile(nodes, len(groups))
 
     placed = [
-        Placed(node.network_copy(None, access, outward=outward), hosts.group, hosts.node, hosts.copies * (1 - near)),
+        Placed(
+            node.network_copy(None, access, outward=outward),
+            hosts.group,
+            hosts.node,
+            hosts.copies * (1 - near),
+        ),
         Placed(node.software(access, outward=outward), hosts.group, hosts.node, hosts.copies * near),
         Placed(node.network_copy(None, access, outward=not outward), *pairs, (far * share).ravel()),
         Placed(node.software(access, outward=not outward), *pairs, (own * share).ravel()),

@@ -70,7 +70,9 @@ def ring(fabric: Fabric, groups: Groups, access: Access, local: float = 1.0, net
         following = member_of * groups.span + (rank + groups.stride) % groups.span
         return fabric.across_spine(member_of, rank // node.spec.gpus, following // node.spec.gpus, network)
 
-    return Traffic(f"ring {groups}", fabric, member_of, on_nodes, np.concatenate(remote), on_spine, lanes=lanes)
+    return Traffic(
+        f"ring {groups}", fabric, member_of, on_nodes, np.concatenate(remote), on_spine, lanes=lanes
+    )
 
 
 def all_pairs(fabric: Fabric, groups: Groups, access: Access) -> Traffic:
@@ -80,7 +82,9 @@ def all_pairs(fabric: Fabric, groups: Groups, access: Access) -> Traffic:
     for gpus, group, nodes in footprints(member_of, node.spec.gpus):
         parts = []
         for members in groups.rings_among(gpus):
-            parts += [(1 / groups.size, node.copy(*pair, access)) for pair in itertools.permutations(members, 2)]
+            parts += [
+                (1 / groups.size, node.copy(*pair, access)) for pair in itertools.permutations(members, 2)
+            ]
             if away := 1 - len(members) / groups.size:
                 remote.append(group)
                 for gpu, outward in itertools.product(members, (True, False)):

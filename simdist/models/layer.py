@@ -31,6 +31,7 @@ class Tensor:
     trained: bool = True
     expert: bool = False  # replicated only across expert groups
     rows_used: int | None = None  # of an embedding: the rows that one micro-batch looks up
+    tied: bool = False  # the first layer's tensor again; a pipeline has to keep a copy
 
     @property
     def size(self) -> int:
@@ -80,6 +81,8 @@ class Setting:
     expert_tensor: int = 1
     sequence: bool = False
     tensor_overlap: bool = False
+    gradient_overlap: bool = False  # tensor-parallel traffic of the backward pass runs beside its products
+    recompute_by_op: bool = False  # selective recomputation keeps attention and every other product
 
 
 @dataclass(frozen=True, slots=True)

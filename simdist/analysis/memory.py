@@ -1,0 +1,76 @@
+"""The most that any GPU has allocated, by part."""
+
+from collections import Counter
+
+from simdist.job.job import Job, TimedLayer
+from simdist.schedules.draft import stage_order
+from simdist.schedules.sharding import gathers_every_pass
+
+PARTS = ("weights", "gradients", "optimizer", "activations", "gathered", "logits")
+
+
+def peak_memory(job: Job) -> dict[str, float]:
+    """On the fullest GPU."""
+    stages = (_stage_memory(job, stage) for stage in range(job.layout.pipeline))
+    return max(stages, key=lambda parts: sum(parts.values()))
+
+
+def _stage_memory(job: Job, stage: int) -> dict[str, float]:
+    layers = Counter(job.stage_layers(stage))
+    parts = dict.fromkeys(PARTS, 0.0)
+    # Under a pipeline, sharding the weights and gradients saves nothing until the step's end.
+    zero_stage = job.gradients.zero_stage if job.layout.pipeline == 1 else min(job.gradients.zero_stage, 1)
+    for layer, count in layers.items():
+        for tensor in layer.tensors:
+            shards = job.layout.shards(tensor.expert).size
+            for part, size_bytes in job.numerics.held(
+                count * tensor.size, tensor.trained, zero_stage, shards
+            ).items():
+                parts[part] += size_bytes
+    if job.gradients.servers or job.update.host_bytes_per_s:
+        parts["optimizer"] = 0.0
+    parts["gathered"] = _gathered_bytes(job, list(layers))
+    parts["activations"], parts["logits"] = _activation_bytes(job, stage)
+    return parts
+
+
+def _gathered_bytes(job: Job, layers: list[TimedLayer]) -> float:
+    """Whole copies of sharded layers: the one that runs, those prefetched, and a gradient being scattered."""
+    if job.gradients.zero_stage < 2 or job.layout.pipeline > 1 or job.layout.shards(expert=False).size == 1:
+        return 0.0
+    held = max(sum(tensor.size for tensor in layer.tensors) for layer in layers)
+    trained = max(sum(tensor.size for tensor in layer.tensors if tensor.trained) for layer in layers)
+    copies = 1 + job.gradients.prefetch if gathers_every_pass(job) else 0
+    return copies * held * job.numerics.value_bytes + trained * (
+        job.numerics.value_bytes + job.numerics.gradient_bytes
+    )
+
+
+def _activation_bytes(job: Job, stage: int) -> tuple[float, float]:
+    """At their peak in the stage's order: what the last layer holds, and the rest."""
+    layout, last = job.layout, job.chunks[-1][-1]
+    chunks = range(stage, layout.chunks, layout.pipeline)
+    saved = {chunk: sum(layer.layer.saved_bytes for layer in job.chunks[chunk]) for chunk in chunks}
+    extra = {chunk: _most_beyond_saved(job.chunks[chunk]) for chunk in chunks}
+    frees = "weights" if layout.schedule.startswith("zero-bubble") else "backward"
+    held = peak = logits = 0.0
+    for kind, chunk, _ in stage_order(layout, stage):
+        if kind == "forward":
+            held += saved[chunk]
+        if held + extra[chunk][0] > peak:
+            peak = held + extra[chunk][0]
+            at_the_end = chunk == layout.chunks - 1 and extra[chunk][1] is last and last.layer.name == "head"
+            logits = last.layer.saved_bytes + last.layer.working_bytes if at_the_end else 0.0
+        if kind == frees:
+            held -= saved[chunk]
+    return peak - logits, logits
+
+
+def _most_beyond_saved(chunk: tuple[TimedLayer, ...]) -> tuple[float, TimedLayer]:
+    """A layer's working memory counts on top of what the layers up to it have saved, not those after it."""
+    freed, most = 0.0, (0.0, chunk[-1])
+    for layer in reversed(chunk):
+        if layer.layer.working_bytes - freed > most[0]:
+            most = layer.layer.working_bytes - freed, layer
+        freed += layer.layer.saved_bytes
+    return most

@@ -1,0 +1,121 @@
+"""How fast will this scenario train, where does the time go, and does it fit?"""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from simdist.analysis.memory import peak_memory
+from simdist.analysis.steady_state import steady_state
+from simdist.cost.memory import needed_bytes
+from simdist.job.job import Job
+from simdist.job.resolve import NAME_CHECKS, resolve
+from simdist.scenario.loading import Source, load, located, to_mapping
+from simdist.scenario.schema import Scenario
+from simdist.scenario.units import format_size
+from simdist.schedules.workers import workers_per_stage
+
+
+@dataclass(frozen=True)
+class BusiestLink:
+    name: str
+    utilisation: float  # the share of the step in which it would be full
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What `predict` found. Times are in seconds and sizes in bytes."""
+
+    name: str | None
+    gpus: int
+    parameters: int
+    step_s: float
+    samples_per_s: float
+    tokens_per_s: float | None
+    tflops_per_gpu: float | None
+    mfu: float | None
+    breakdown_s: dict[str, float]
+    bottleneck: str
+    busiest_link: BusiestLink | None
+    memory_bytes: int
+    memory_by_part: dict[str, int]
+    memory_needed_bytes: int
+    memory_capacity_bytes: int
+    fits: bool
+    staleness: float | None
+    staleness_worst: float | None
+    server_bytes: tuple[float, ...]
+    warnings: tuple[str, ...]
+    assumed: dict[str, str]
+    scenario: Scenario
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON values. Its `scenario` loads again, and gives the same prediction."""
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+            "busiest_link": self.busiest_link and asdict(self.busiest_link),
+            "server_bytes": list(self.server_bytes),
+            "warnings": list(self.warnings),
+            "scenario": to_mapping(self.scenario),
+        }
+
+
+def predict(scenario: Source, *, exact: bool = False) -> Prediction:
+    """Predicts a scenario: a path, the name of a shipped example, or a mapping.
+
+    In `exact` mode every rank is simulated, and nothing is folded. Bad input raises `ScenarioError`.
+    """
+    with located(scenario):
+        resolved = resolve(load(scenario, checks={} if isinstance(scenario, Scenario) else NAME_CHECKS))
+        state = steady_state(resolved.job, exact=exact)
+    job, training = resolved.job, resolved.scenario.training
+    samples_per_s = _samples_per_step(job) / state.step_s
+    flops_per_gpu = resolved.flops_per_sample * samples_per_s / job.layout.gpus or None
+    memory = {part: round(size_bytes) for part, size_bytes in peak_memory(job).items()}
+    needed = round(needed_bytes(sum(memory.values()), job.layout.gpus))
+    lost_s = {
+        cause: s for cause, s in state.breakdown_s.items() if s and cause not in ("compute", "optimizer")
+    }
+    links = [BusiestLink(*link) for link in state.utilisation.items() if link[1]]
+    mean_staleness, worst_staleness = state.staleness or (None, None)
+    return Prediction(
+        name=resolved.scenario.name,
+        gpus=job.layout.gpus,
+        parameters=resolved.parameters,
+        step_s=state.step_s,
+        samples_per_s=samples_per_s,
+        tokens_per_s=samples_per_s * training.seq_len
+        if resolved.counts_tokens and training.seq_len
+        else None,
+        tflops_per_gpu=flops_per_gpu and flops_per_gpu / 1e12,
+        mfu=flops_per_gpu and flops_per_gpu / job.gpu.peak_flops(training.precision or "fp32"),
+        breakdown_s=state.breakdown_s,
+        bottleneck=max(lost_s, key=lost_s.__getitem__, default="none"),
+        busiest_link=max(links, key=lambda link: round(link.utilisation, 9), default=None),
+        memory_bytes=sum(memory.values()),
+        memory_by_part=memory,
+        memory_needed_bytes=needed,
+        memory_capacity_bytes=round(job.gpu.memory_bytes),
+        fits=needed <= job.gpu.memory_bytes,
+        staleness=mean_staleness,
+        staleness_worst=worst_staleness,
+        server_bytes=state.server_bytes,
+        warnings=(*resolved.notes.warnings, *state.warnings, *_memory_warning(needed, job)),
+        assumed=resolved.notes.assumed,
+        scenario=resolved.scenario,
+    )
+
+
+def _samples_per_step(job: Job) -> float:
+    """Those whose gradients are used."""
+    servers = job.gradients.servers
+    dropped = servers.backup_workers / workers_per_stage(job) if servers else 0.0
+    return job.layout.global_batch * (1 - dropped)
+
+
+def _memory_warning(needed: int, job: Job) -> list[str]:
+    if needed <= job.gpu.memory_bytes:
+        return []
+    excess, capacity = (
+        format_size(size, binary=True) for size in (needed - job.gpu.memory_bytes, job.gpu.memory_bytes)
+    )
+    return [
+        f"The run does not fit: the fullest GPU needs {excess} more than its {capacity}. It is timed as if it did."
+    ]

@@ -1,0 +1,107 @@
+"""Simulates a job under each draw of its conditions, and measures its steady state."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from simdist.analysis.breakdown import CAUSES, seconds_by_cause
+from simdist.engine.simulation import simulate
+from simdist.engine.timeline import Timeline
+from simdist.job.job import Job
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.schedules.build import build, check_workers
+from simdist.schedules.conditions import Conditions, draw_conditions, is_asynchronous
+from simdist.schedules.workers import worker_of
+
+MOST_EXACT_LAYER_PASSES = 20_000_000
+
+
+@dataclass(frozen=True)
+class SteadyState:
+    step_s: float
+    breakdown_s: dict[str, float]
+    utilisation: dict[str, float]  # of the busiest link of each name
+    staleness: tuple[float, float] | None  # in updates: the mean, and the worst worker's mean
+    server_bytes: tuple[float, ...]
+    warnings: list[str]
+
+
+def steady_state(job: Job, *, exact: bool = False) -> SteadyState:
+    check_workers(job)
+    if exact:
+        _check_size_for_exact_mode(job)
+    draws, warnings = draw_conditions(job, exact=exact)
+    runs = [_run(job, conditions, exact) for conditions in draws]
+    return SteadyState(
+        step_s=fmean(run.step_s for run in runs),
+        breakdown_s={cause: fmean(run.breakdown_s[cause] for run in runs) for cause in CAUSES},
+        utilisation={
+            name: fmean(run.utilisation.get(name, 0.0) for run in runs) for name in runs[0].utilisation
+        },
+        staleness=runs[0].staleness,
+        server_bytes=runs[0].server_bytes,
+        warnings=list(dict.fromkeys(warnings + [warning for run in runs for warning in run.warnings])),
+    )
+
+
+def _run(job: Job, conditions: Conditions, exact: bool) -> SteadyState:
+    built = build(job, conditions)
+    timeline = simulate(built.workload, exact=exact)
+    first, servers = conditions.warm_up, job.gradients.servers
+    unbounded = is_asynchronous(job) and servers is not None and servers.staleness is None
+    parts, rates = dict.fromkeys(CAUSES, 0.0), []
+    for log in timeline.actors:
+        last = (len(log.step_ends) if unbounded else conditions.steps) - 1
+        own = seconds_by_cause(timeline, log, first, last)
+        window_s = sum(own.values())
+        rates.append((last + 1 - first) / window_s)
+        for cause, seconds in own.items():
+            parts[cause] += log.count * seconds / window_s
+    if unbounded:  # every worker adds its own rate
+        step_s = 1 / float(np.average(rates, weights=[log.count for log in timeline.actors]))
+    else:  # the job goes at the pace of whoever is last
+        ends = [
+            0.0,
+            *(max(log.step_ends[step] for log in timeline.actors) for step in range(conditions.steps)),
+        ]
+        step_s = (ends[-1] - ends[first]) / (conditions.steps - first)
+    utilisation: dict[str, float] = defaultdict(float)
+    steps_run = np.average(
+        [len(log.step_ends) for log in timeline.actors], weights=[log.count for log in timeline.actors]
+    )
+    for link, busy_s in timeline.link_busy_s.items():
+        name = built.fabric.link_name(link)
+        utilisation[name] = max(utilisation[name], min(busy_s / float(steps_run) / step_s, 1.0))
+    staleness = _staleness(job, timeline, first) if is_asynchronous(job) else None
+    return SteadyState(
+        step_s, _scaled(parts, step_s), utilisation, staleness, built.server_bytes, built.warnings
+    )
+
+
+def _scaled(parts: dict[str, float], step_s: float) -> dict[str, float]:
+    """Rounding leaves crumbs, and a GPU that happened to be fast leaves less than nothing."""
+    whole = sum(parts.values())
+    kept = {cause: part if part > 1e-9 * whole else 0.0 for cause, part in parts.items()}
+    return {cause: step_s * part / sum(kept.values()) for cause, part in kept.items()}
+
+
+def _staleness(job: Job, timeline: Timeline, first: int) -> tuple[float, float]:
+    """How many of the others' updates land between a worker's pull and its next push."""
+    ranks_in_worker = np.bincount(worker_of(job))[worker_of(job)]
+    logs = [log for log in timeline.actors if log.program == 0]
+    workers = np.array([log.count / ranks_in_worker[log.actor] for log in logs])
+    rates = np.array(
+        [(len(log.step_ends) - first) / (log.step_ends[-1] - log.step_ends[first - 1]) for log in logs]
+    )
+    missed = workers @ rates / rates - 1
+    return float(np.average(missed, weights=workers * rates)), float(missed.max())
+
+
+def _check_size_for_exact_mode(job: Job) -> None:
+    layout = job.layout
+    passes = layout.stage_gpus * layout.micro_batches * sum(map(len, job.chunks))
+    if passes > MOST_EXACT_LAYER_PASSES:
+        cause = f"exact mode would run {passes:,} layer passes; it stops at {MOST_EXACT_LAYER_PASSES:,}"
+        raise ScenarioError(Problem("", cause))

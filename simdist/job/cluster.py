@@ -1,0 +1,192 @@
+"""Resolves the `cluster` block: presets and defaults, and then physical rates."""
+
+import math
+from functools import cache
+
+from simdist.cost.constants import constants
+from simdist.cost.transports import STANDARD_MTU, Medium
+from simdist.hardware.fabric import ClusterSpec
+from simdist.hardware.gpus import Gpu, find_gpu
+from simdist.hardware.node import NodeSpec, Wiring
+from simdist.hardware.presets import find_preset
+from simdist.job.notes import Notes, filled
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.loading import load_cluster
+from simdist.scenario.schema import Cluster, Interconnect, Network
+from simdist.scenario.units import format_rate
+
+MOST_GPUS = 2**21
+USUAL_GPUS_PER_NODE = 8
+
+_PCIE3_LANE_BYTES_PER_S = 8e9 / 8 * 128 / 130  # each generation doubles it
+_FRAME_OVERHEAD_BYTES, _HEADER_BYTES = 38, 52  # Ethernet's framing; IP's and TCP's headers
+_NVLINKS = {"pascal": 4, "volta": 6, "ampere": 12}
+_WIRINGS: dict[str | None, Wiring] = {"nvlink-bridge": "bridge", "nvlink-mesh": "mesh", "nvswitch": "switch"}
+_USUAL_NIC_GBPS = {
+    "ethernet": 25,
+    "infiniband": 100,
+    "roce": 100,
+    "efa": 100,
+    "omnipath": 100,
+    "slingshot": 200,
+}
+
+
+def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
+    """The cluster with every key filled in, and its GPU."""
+    if cluster.preset:
+        cluster = _over_preset(cluster, _preset_cluster(cluster.preset))
+    if cluster.gpu is None:
+        raise ScenarioError(Problem("cluster.gpu", "missing; name a GPU, or a machine as cluster.preset"))
+    gpu = find_gpu(cluster.gpu)
+    size = cluster.gpus_per_node or (1 if gpu.is_cpu else USUAL_GPUS_PER_NODE)
+    if cluster.nodes * size > MOST_GPUS:
+        notes.refuse(
+            "cluster.nodes", f"{cluster.nodes * size:,} GPUs; at most {MOST_GPUS:,} can be simulated"
+        )
+    if cluster.gpus_per_node is None and not cluster.preset and not gpu.is_cpu:
+        notes.assumed["cluster.gpus_per_node"] = str(size)
+    update = {
+        "gpus_per_node": size,
+        "interconnect": _fill_interconnect(cluster.interconnect, gpu, size, notes),
+        "network": _fill_network(cluster.network, gpu, size, notes),
+    }
+    return cluster.model_copy(update=update), gpu
+
+
+def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSpec:
+    """Takes a filled cluster."""
+    inside, network = cluster.interconnect, cluster.network
+    assert cluster.gpus_per_node and inside.gpus_per_switch and inside.gpus_per_socket and inside.lanes
+    wiring = _WIRINGS.get(inside.kind, "none")
+    pcie_kind = str(inside.kind) if wiring == "none" else f"pcie{gpu.pcie_gen}"
+    pcie = constants("links", pcie_kind)
+    full_width = 16 * _PCIE3_LANE_BYTES_PER_S * 2 ** (int(pcie_kind[-1]) - 3) * pcie["efficiency"]
+    to_gpu = full_width * inside.lanes / 16
+    nvlink = (gpu.nvlink_bytes_per_s or 0.0) * constants("links", str(inside.kind))["efficiency"]
+    staged = pcie["staged_efficiency"]
+    if inside.bandwidth and wiring != "none":
+        # Measured between neighbours, which on a mesh have only some of a GPU's links between them.
+        nvlink = inside.bandwidth * (_mesh_neighbours(gpu, cluster.gpus_per_node) if wiring == "mesh" else 1)
+    elif inside.bandwidth:
+        to_gpu = inside.bandwidth if inside.p2p else inside.bandwidth / staged
+        full_width = max(full_width, to_gpu)
+    node = NodeSpec(
+        gpus=cluster.gpus_per_node,
+        gpus_per_switch=inside.gpus_per_switch,
+        gpus_per_socket=inside.gpus_per_socket,
+        p2p=bool(inside.p2p),
+        pcie_bytes_per_s=to_gpu,
+        uplink_bytes_per_s=full_width,
+        socket_bytes_per_s=full_width * pcie["socket_share"],
+        memory_bytes_per_s=full_width * pcie["memory_share"],
+        staged_efficiency=staged,
+        wiring=wiring,
+        nvlink_bytes_per_s=nvlink,
+        nvlinks=_nvlinks(gpu),
+        nics=network.nics or 1,
+        nic_bytes_per_s=_nic_bytes_per_s(network),
+        is_cpu=gpu.is_cpu,
+    )
+    latency_s = network.latency or 0.0
+    return ClusterSpec(
+        node, cluster.nodes, server_nodes, latency_s, network.nodes_per_leaf, network.oversubscription
+    )
+
+
+def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
+    """Takes a filled cluster."""
+    inside, network = cluster.interconnect, cluster.network
+    assert inside.kind and network.kind and network.mtu
+    in_switch = inside.kind == "nvswitch" and bool(inside.p2p) and gpu.generation in ("hopper", "blackwell")
+    return Medium(inside.kind, network.kind, network.latency or 0.0, network.mtu, in_switch)
+
+
+@cache
+def _preset_cluster(name: str) -> Cluster:
+    return load_cluster(find_preset(name).cluster)
+
+
+def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
+    """A rate belongs to its kind of link, so another kind does not inherit the preset's."""
+    inside, network = dict(preset.interconnect), dict(preset.network)
+    if cluster.interconnect.kind not in (None, preset.interconnect.kind):
+        del inside["bandwidth"]
+    if cluster.network.kind not in (None, preset.network.kind):
+        del network["bandwidth"], network["nics"]
+    update = {
+        "interconnect": filled(cluster.interconnect, **inside),
+        "network": filled(cluster.network, **network),
+    }
+    return filled(cluster, gpu=preset.gpu, gpus_per_node=preset.gpus_per_node).model_copy(update=update)
+
+
+def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -> Interconnect:
+    kind = given.kind or gpu.usual_interconnect
+    if given.kind is None and kind == "nvlink-mesh" and size > 8:
+        kind = "nvswitch"
+    if given.kind is None and size > 1:
+        notes.assumed["cluster.interconnect"] = kind
+    if kind in _WIRINGS and not (gpu.nvlink_bytes_per_s or given.bandwidth):
+        cause = (
+            f"{gpu.name} has no NVLink rate on record; choose PCIe, or give cluster.interconnect.bandwidth"
+        )
+        notes.refuse("cluster.interconnect.kind", cause)
+    if kind == "nvlink-mesh" and size > 8:
+        notes.refuse(
+            "cluster.interconnect.kind", f"an NVLink mesh joins at most 8 GPUs, not {size}; try nvswitch"
+        )
+    if kind not in _WIRINGS and int(kind[-1]) > gpu.pcie_gen and not gpu.is_cpu:
+        notes.warn(f"{gpu.name} is a PCIe {gpu.pcie_gen} device; it is simulated on {kind} as asked.")
+    # NVIDIA's drivers refuse peer-to-peer over PCIe on GeForce cards since Turing.
+    geforce = gpu.name in ("rtx2080ti", "rtx3090", "rtx4090") and kind not in _WIRINGS and not given.bandwidth
+    return filled(
+        given,
+        kind=kind,
+        p2p=not geforce,
+        lanes=16,
+        gpus_per_switch=2 if size <= 8 else 4,
+        gpus_per_socket=max(4, math.ceil(size / 2)),
+    )
+
+
+def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:
+    slow = (given.bandwidth or given.achieved or math.inf) <= 25e9 / 8
+    kind = given.kind or ("ethernet" if slow else gpu.usual_network)
+    if kind == gpu.usual_network:
+        rate, nics = gpu.usual_nic_bytes_per_s, math.ceil(gpu.usual_nics * min(size / USUAL_GPUS_PER_NODE, 1))
+    else:
+        rate, nics = _USUAL_NIC_GBPS[kind] * 1e9 / 8, 1
+    # Someone who gives a NIC's speed and no count means one NIC.
+    nics = given.nics or (1 if given.bandwidth else nics)
+    rate = max(rate, (given.achieved or 0.0) / nics)
+    latency_s = constants("links", kind)["latency_s"]
+    network = filled(given, kind=kind, bandwidth=rate, nics=nics, latency=latency_s, mtu=STANDARD_MTU)
+    assert network.bandwidth
+    if None in (given.kind, given.bandwidth, given.nics):
+        notes.assumed["cluster.network"] = f"{kind}, {nics} × {format_rate(network.bandwidth, bits=True)}"
+    if network.achieved and network.achieved > nics * network.bandwidth:
+        rated = format_rate(nics * network.bandwidth, bits=True)
+        notes.refuse("cluster.network.achieved", f"more than the {rated} that the node's NICs are rated at")
+    return network
+
+
+def _nic_bytes_per_s(network: Network) -> float:
+    assert network.bandwidth and network.nics and network.mtu
+    if network.achieved:
+        rate = network.achieved / network.nics
+    else:
+        rate = network.bandwidth * constants("links", str(network.kind))["efficiency"]
+        if network.kind == "ethernet":
+            rate *= (network.mtu - _HEADER_BYTES) / (network.mtu + _FRAME_OVERHEAD_BYTES)
+    return rate * (1 - network.other_traffic)
+
+
+def _nvlinks(gpu: Gpu) -> int:
+    return _NVLINKS.get(gpu.generation, 18)
+
+
+def _mesh_neighbours(gpu: Gpu, size: int) -> float:
+    """A GPU's NVLink rate over that to its best neighbour."""
+    lanes = _nvlinks(gpu)
+    return 1 / (0.5 - 1 / lanes) if lanes <= 6 else max(size - 1, 3)

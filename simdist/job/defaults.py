@@ -1,0 +1,126 @@
+"""Fills in every key that a scenario leaves out, with what a practitioner would assume."""
+
+from dataclasses import dataclass
+
+from simdist.hardware.gpus import Gpu
+from simdist.job.cluster import fill_cluster
+from simdist.job.layout import Layout, fill_parallel, make_layout
+from simdist.job.model import check_features, find_model
+from simdist.job.notes import Notes, filled
+from simdist.job.software import NEWEST_YEAR, Traits, traits_of, usual_attention
+from simdist.job.sync import fill_sync, server_nodes
+from simdist.models.layer import Architecture
+from simdist.models.profile import Profile
+from simdist.scenario.schema import Framework, Precision, Scenario, Software, Training
+
+ASYNCHRONOUS_JITTER = (
+    0.05  # without any, simulated workers would stay in a lockstep that real ones never keep
+)
+
+
+@dataclass(frozen=True)
+class Filled:
+    scenario: Scenario
+    architecture: Architecture
+    gpu: Gpu
+    traits: Traits
+    layout: Layout
+
+
+def fill(given: Scenario, notes: Notes) -> Filled:
+    model, architecture = find_model(given.model)
+    cluster, gpu = fill_cluster(given.cluster, notes)
+    check_features(given, architecture, notes)
+    framework = given.software.framework or _usual_framework(given, architecture)
+    year = given.software.year or traits_of(framework).newest
+    traits = traits_of(framework, year)
+    scenario = given.model_copy(
+        update={
+            "model": model,
+            "cluster": filled(cluster, jitter=0.0 if given.sync.mode == "sync" else ASYNCHRONOUS_JITTER),
+            "parallel": fill_parallel(given.parallel, "sequence" in architecture.features, notes),
+            "sync": fill_sync(given, gpu, traits, notes),
+            "software": filled(given.software, framework=framework, year=year),
+        }
+    )
+    notes.stop_if_refused()
+    layout = make_layout(scenario, architecture.habits.micro_batch)
+    training = _fill_training(given.training, architecture, gpu, layout, notes)
+    software = _fill_software(scenario, architecture, gpu, traits, notes)
+    scenario = scenario.model_copy(update={"training": training, "software": software})
+    _note_assumptions(given, scenario, notes)
+    return Filled(scenario, architecture, gpu, traits, layout)
+
+
+def _usual_framework(scenario: Scenario, architecture: Architecture) -> Framework:
+    parallel = scenario.parallel
+    split = parallel.tensor * parallel.pipeline * parallel.context * parallel.expert > 1
+    plain_sync = scenario.sync.kind == "allreduce" and scenario.sync.sharding in ("none", "zero1")
+    return "megatron" if split and plain_sync and "attention" in architecture.features else "pytorch"
+
+
+def _fill_software(
+    scenario: Scenario, architecture: Architecture, gpu: Gpu, traits: Traits, notes: Notes
+) -> Software:
+    software, sync = scenario.software, scenario.sync
+    assert software.year
+    if software.year > NEWEST_YEAR:
+        notes.warn(f"Nothing is known of software after {NEWEST_YEAR}; it is taken to be no faster.")
+    one_process = sync.transport == "copy" or (
+        traits.drives_node and sync.kind == "ps" and sync.mode == "sync"
+    )
+    software = filled(software, launcher="per-node" if one_process else "per-gpu")
+    if "attention" not in architecture.features:
+        return software
+    if software.attention == "flash3" and usual_attention(gpu, NEWEST_YEAR) != "flash3":
+        notes.warn(f"flash3 needs Hopper or later; on {gpu.name} it is timed as flash2.")
+    wide = scenario.training.precision in ("fp32", "tf32")
+    return filled(
+        software, attention="standard" if wide else usual_attention(gpu, software.year or NEWEST_YEAR)
+    )
+
+
+def _fill_training(
+    given: Training, architecture: Architecture, gpu: Gpu, layout: Layout, notes: Notes
+) -> Training:
+    habits = architecture.habits
+    precision = given.precision or _usual_precision(architecture, gpu)
+    if not gpu.native_flops(precision) or (
+        precision == "bf16" and gpu.generation in ("pascal", "volta", "turing")
+    ):
+        rate = "16-bit" if gpu.peak_flops(precision) > gpu.fp32_flops else "fp32"
+        notes.warn(f"{gpu.name} has no {precision} units on record; products are timed at its {rate} rate.")
+    return filled(
+        given,
+        micro_batch=layout.micro_batch,
+        accumulation=layout.micro_batches,
+        global_batch=layout.global_batch,
+        image_size=habits.image_size,
+        seq_len=habits.seq_len,
+        precision=precision,
+        optimizer=habits.optimizer,
+    )
+
+
+def _usual_precision(architecture: Architecture, gpu: Gpu) -> Precision:
+    if isinstance(architecture, Profile):
+        return architecture.precision or "fp32"
+    if architecture.habits.mixed_precision and gpu.fp16_flops and gpu.generation != "pascal":
+        return "fp16" if gpu.generation in ("volta", "turing") else "bf16"
+    return "tf32" if gpu.tf32_flops else "fp32"
+
+
+def _note_assumptions(given: Scenario, scenario: Scenario, notes: Notes) -> None:
+    """The defaults that move the answer most."""
+    keys = ["software.framework", "training.precision", "training.micro_batch", "training.seq_len"]
+    if scenario.parallel.pipeline > 1 and given.training.global_batch is None:
+        keys.append("training.accumulation")
+    if scenario.sync.kind == "ps":
+        keys.append("sync.transport")
+    for key in keys:
+        section, name = key.split(".")
+        value = getattr(getattr(scenario, section), name)
+        if value is not None and getattr(getattr(given, section), name) is None:
+            notes.assumed[key] = str(value)
+    if scenario.cluster.nodes == 1 and not server_nodes(scenario):
+        notes.assumed.pop("cluster.network", None)

@@ -1,0 +1,123 @@
+"""A job: everything that a simulation depends on, as physical quantities."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from simdist.cost.compression import Codec
+from simdist.cost.memory import Numerics
+from simdist.cost.transports import Transport
+from simdist.hardware.fabric import ClusterSpec
+from simdist.hardware.gpus import Gpu
+from simdist.job.layout import Layout
+from simdist.models.layer import Exchange, Layer, Tensor
+from simdist.scenario.schema import Algorithm, Placement
+
+
+class Work(NamedTuple):
+    """Time on the device, and then perhaps a collective with `beside_s` more work during it."""
+
+    seconds: float
+    exchange: Exchange | None = None
+    beside_s: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Timed:
+    """One direction of one layer."""
+
+    work: tuple[Work, ...]
+    launch_s: float
+
+    @property
+    def seconds(self) -> float:
+        return sum(work.seconds + work.beside_s for work in self.work)
+
+
+@dataclass(frozen=True, eq=False)
+class TimedLayer:
+    """Where a schedule puts off the weight gradients, `backward` leaves them to `weights`."""
+
+    layer: Layer
+    tensors: tuple[Tensor, ...]  # those that this layer's GPU holds
+    forward: Timed
+    backward: Timed
+    weights: Timed
+
+
+@dataclass(frozen=True)
+class Servers:
+    count: int | None  # None: one beside the workers on each node
+    colocated: bool
+    replicas: int
+    placement: Placement
+    local_reduce: str
+    backup_workers: int
+    synchronous: bool
+    staleness: int | None  # the bound, if there is one
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """How replicas are kept alike."""
+
+    transport: Transport
+    algorithm: Algorithm
+    codec: Codec
+    overlap: bool
+    bucket_bytes: float
+    priority: bool
+    every_pass: bool
+    through_host: bool  # a node's gradients are summed by its CPUs
+    zero_stage: int
+    prefetch: int
+    overlap_gather: bool
+    period: int | None  # of local SGD
+    block_momentum: bool
+    servers: Servers | None
+
+
+@dataclass(frozen=True)
+class Update:
+    """The optimizer step, as memory traffic."""
+
+    bytes_per_parameter: float
+    fused_bytes_per_parameter: float  # on a server or an offloading host
+    launch_s: float
+    host_bytes_per_s: float | None  # set when the step is offloaded
+
+
+@dataclass(frozen=True)
+class Feed:
+    samples_per_s: float | None
+    sample_bytes: float
+    prefetch: bool
+    shared: bool
+    rpc: Transport | None
+
+
+@dataclass(frozen=True)
+class Unevenness:
+    speeds: dict[int, float]  # by rank, where it is not 1
+    jitter: float
+    network_variation: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Job:
+    cluster: ClusterSpec
+    gpu: Gpu
+    stream_bytes_per_s: float  # what a memory-bound kernel reaches
+    layout: Layout
+    chunks: tuple[tuple[TimedLayer, ...], ...]  # chunk c runs on stage c % pipeline
+    numerics: Numerics
+    model_transport: Transport
+    overlap_sends: bool
+    gradients: Gradients
+    update: Update
+    feed: Feed | None
+    step_overhead_s: float
+    unevenness: Unevenness
+
+    def stage_layers(self, stage: int) -> list[TimedLayer]:
+        return [layer for chunk in self.chunks[stage :: self.layout.pipeline] for layer in chunk]

@@ -1,0 +1,159 @@
+"""The degrees of parallelism, and the batch that they divide."""
+
+from dataclasses import dataclass
+
+from simdist.hardware.groups import Groups
+from simdist.job.notes import Notes, filled
+from simdist.models.layer import Axis
+from simdist.scenario.errors import LayoutError, Problem
+from simdist.scenario.schema import Parallel, Scenario, Schedule, Training
+
+FILLING_MICRO_BATCHES = 4  # per stage, which leaves a bubble of under a fifth
+MOST_PASSES = 500_000  # forward passes of one replica's stages in one step
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks are laid out tensor first, then context, data and pipeline."""
+
+    tensor: int
+    context: int
+    data: int
+    pipeline: int
+    expert: int
+    shard_group: int
+    schedule: Schedule
+    virtual_stages: int
+    micro_batch: int
+    micro_batches: int
+
+    @property
+    def lockstep(self) -> int:
+        """The ranks that hold one stage of one replica."""
+        return self.tensor * self.context
+
+    @property
+    def stage_gpus(self) -> int:
+        return self.lockstep * self.data
+
+    @property
+    def gpus(self) -> int:
+        return self.stage_gpus * self.pipeline
+
+    @property
+    def chunks(self) -> int:
+        return self.pipeline * self.virtual_stages
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.micro_batches * self.data
+
+    @property
+    def expert_tensor(self) -> int:
+        """Experts are split by tensor only where the stage has GPUs for both."""
+        return self.tensor if self.stage_gpus % (self.expert * self.tensor) == 0 else 1
+
+    def groups(self, axis: Axis) -> Groups:
+        if axis == "tensor":
+            return Groups(self.tensor)
+        return (
+            Groups(self.context, self.tensor)
+            if axis == "context"
+            else Groups(self.expert, self.expert_tensor)
+        )
+
+    def replicas(self, expert: bool) -> Groups:
+        """The ranks that hold the same parameters."""
+        stride = self.expert * self.expert_tensor if expert else self.tensor
+        return Groups(self.stage_gpus // stride, stride)
+
+    def shards(self, expert: bool) -> Groups:
+        """The replicas among which one copy of those parameters is sharded."""
+        stride = self.replicas(expert).stride
+        return Groups(self.shard_group * self.lockstep // stride, stride)
+
+    def shard_copies(self, expert: bool) -> Groups:
+        """The ranks that hold the same shard."""
+        return Groups(self.data // self.shard_group, self.shards(expert).span)
+
+
+def fill_parallel(parallel: Parallel, can_split_sequence: bool, notes: Notes) -> Parallel:
+    sequence = can_split_sequence and parallel.tensor > 1 and (parallel.tensor_overlap or parallel.expert > 1)
+    if parallel.tensor == 1 and (parallel.sequence or parallel.tensor_overlap):
+        notes.warn("parallel.sequence and parallel.tensor_overlap have no effect without parallel.tensor.")
+    parallel = filled(parallel, sequence=sequence)
+    if parallel.pipeline == 1:
+        notes.unused("parallel", parallel, "schedule virtual_stages", "without parallel.pipeline")
+        return parallel
+    interleaved = parallel.schedule == "interleaved"
+    virtual_stages = parallel.virtual_stages or (2 if interleaved else 1)
+    if virtual_stages > 1 and parallel.schedule and not interleaved:
+        notes.refuse(
+            "parallel.virtual_stages", f"only the interleaved schedule has them, not {parallel.schedule}"
+        )
+    return filled(
+        parallel, schedule="interleaved" if virtual_stages > 1 else "1f1b", virtual_stages=virtual_stages
+    )
+
+
+def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
+    """Takes a scenario whose cluster and parallel blocks are filled. Raises `LayoutError`."""
+    parallel, gpus = scenario.parallel, scenario.cluster.nodes * (scenario.cluster.gpus_per_node or 1)
+    degrees = {name: getattr(parallel, name) for name in ("tensor", "context", "pipeline")}
+    data, spare = divmod(gpus, parallel.tensor * parallel.context * parallel.pipeline)
+    if spare:
+        used = {name: degree for name, degree in degrees.items() if degree > 1}
+        product = " × ".join(f"{name} {degree}" for name, degree in used.items())
+        cause = f"{gpus} GPU{'s' * (gpus > 1)} cannot be divided by {product}"
+        raise LayoutError(Problem(f"parallel.{next(iter(used))}", cause))
+    shard_group = min(scenario.sync.shard_group or data, data) if scenario.sync.sharding != "none" else data
+    layout = Layout(
+        **degrees,
+        data=data,
+        expert=parallel.expert,
+        shard_group=shard_group,
+        schedule=(parallel.schedule if parallel.pipeline > 1 else None) or "1f1b",
+        virtual_stages=(parallel.virtual_stages if parallel.pipeline > 1 else None) or 1,
+        **_batches(scenario.training, data, parallel.pipeline, usual_micro_batch),
+    )
+    if problems := _problems(layout):
+        raise LayoutError(*problems)
+    return layout
+
+
+def _batches(training: Training, data: int, pipeline: int, usual: int) -> dict[str, int]:
+    micro_batch, passes, whole = training.micro_batch, training.accumulation, training.global_batch
+    filling = FILLING_MICRO_BATCHES * pipeline if pipeline > 1 else 1
+    if whole is None:
+        return {"micro_batch": micro_batch or usual, "micro_batches": passes or filling}
+    if micro_batch is None and passes is None:
+        largest = max(min(usual, whole // data // filling), 1)
+        micro_batch = next(size for size in range(largest, 0, -1) if whole // data % size == 0)
+    factors = {"data-parallel replicas": data, "micro_batch": micro_batch, "accumulation": passes}
+    product = " × ".join(f"{name} {value}" for name, value in factors.items() if value)
+    rest, spare = divmod(whole, data * (micro_batch or 1) * (passes or 1))
+    if micro_batch and passes and (rest, spare) != (1, 0):
+        cause = f"{product} makes {data * micro_batch * passes}, but global_batch is {whole}"
+        raise LayoutError(Problem("training.accumulation", cause))
+    if spare:
+        raise LayoutError(Problem("training.global_batch", f"{whole} cannot be divided by {product}"))
+    return {"micro_batch": micro_batch or rest, "micro_batches": passes or (rest if micro_batch else 1)}
+
+
+def _problems(layout: Layout) -> list[Problem]:
+    problems = []
+    if layout.stage_gpus % layout.expert:
+        cause = f"a stage's {layout.stage_gpus} GPUs cannot be divided into expert groups of {layout.expert}"
+        problems.append(Problem("parallel.expert", cause))
+    elif layout.data % layout.shard_group:
+        cause = f"{layout.data} data-parallel replicas cannot be divided into groups of {layout.shard_group}"
+        problems.append(Problem("sync.shard_group", cause))
+    elif layout.shard_group * layout.lockstep % layout.replicas(expert=True).stride:
+        cause = f"a shard group's {layout.shard_group * layout.lockstep} GPUs must hold whole expert groups"
+        problems.append(Problem("sync.shard_group", cause))
+    if layout.chunks * layout.micro_batches > MOST_PASSES:
+        passes = f"{layout.micro_batches:,} micro-batches through {layout.chunks} stages"
+        problems.append(
+            Problem("training.accumulation", f"{passes} are more than {MOST_PASSES:,} passes a step")
+        )
+    return problems

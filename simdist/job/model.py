@@ -1,0 +1,147 @@
+"""Resolves the `model` block, and the settings that only some models have."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from simdist.cost.kernels import KernelTimer
+from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
+from simdist.job.notes import Notes, filled
+from simdist.job.timing import kernels_of
+from simdist.models.blocks import Shape
+from simdist.models.catalog import MODELS, language_habits, model_name
+from simdist.models.layer import Architecture, Feature, Setting
+from simdist.models.mlp import Mlp
+from simdist.models.profile import Profile, read_profile
+from simdist.models.transformer import Transformer
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.schema import Model, Precision, Scenario
+
+_SOURCES = ("name", "profile", "mlp")
+_SHAPE_KEYS = tuple(key for key in Model.model_fields if key in Shape.__dataclass_fields__)
+
+
+def find_model(model: Model) -> tuple[Model, Architecture]:
+    """The block with its defaults filled in, and what it describes."""
+    sources = [key for key in _SOURCES if getattr(model, key) is not None]
+    shape = {key: getattr(model, key) for key in _SHAPE_KEYS if getattr(model, key) is not None}
+    if len(sources) > 1:
+        raise ScenarioError(Problem(f"model.{sources[1]}", f"give this or model.{sources[0]}, not both"))
+    found: Architecture
+    if model.profile:
+        found = read_profile(Path(model.profile))
+    elif model.mlp:
+        found = Mlp(model.mlp)
+    elif model.name is not None:
+        model = model.model_copy(update={"name": model_name(model.name)})
+        found = MODELS[str(model.name)]
+    else:
+        model = _fill_shape(model)
+        whole = Shape(**{key: getattr(model, key) for key in _SHAPE_KEYS})
+        return model, Transformer(_checked(whole), language_habits(2048))
+    if not shape:
+        return model, found
+    if not isinstance(found, Transformer):
+        raise ScenarioError(*(Problem(f"model.{key}", "only a transformer has this key") for key in shape))
+    return model, replace(found, shape=_reshaped(found.shape, shape))
+
+
+def check_features(scenario: Scenario, architecture: Architecture, notes: Notes) -> None:
+    """Refuses each setting that this model has no way to honour."""
+    parallel, training = scenario.parallel, scenario.training
+    asked: dict[Feature, tuple[str, bool]] = {
+        "tensor": ("parallel.tensor", parallel.tensor > 1),
+        "context": ("parallel.context", parallel.context > 1),
+        "expert": ("parallel.expert", parallel.expert > 1),
+        "sequence": ("parallel.sequence", bool(parallel.sequence)),
+        "lora": ("training.lora_rank", training.lora_rank is not None),
+        "selective": ("training.recompute", training.recompute == "selective"),
+    }
+    needs = {"tensor": "a transformer or a fully or locally connected net", "expert": "a mixture of experts"}
+    for feature, (key, wanted) in asked.items():
+        if wanted and feature not in architecture.features:
+            notes.refuse(key, f"this setting needs {needs.get(feature, 'a transformer')}")
+    if parallel.tensor_overlap and "sequence" not in architecture.features:
+        notes.refuse("parallel.tensor_overlap", "this setting needs a transformer")
+    if "attention" not in architecture.features:
+        notes.unused("software", scenario.software, "attention", "on a model without attention")
+    if isinstance(architecture, Profile):
+        notes.unused("software", scenario.software, "compiled", "on measured times")
+    for key in ("image_size", "seq_len"):
+        if getattr(architecture.habits, key) is None:
+            notes.unused("training", training, key, "on this model")
+
+
+def profile_scale(profile: Profile, gpu: Gpu, precision: Precision, notes: Notes) -> float:
+    """What a profile's times are multiplied by on another GPU or in another precision."""
+    source, source_precision = _profiled_gpu(profile.gpu, gpu, notes), profile.precision or precision
+    if (source, source_precision) == (gpu, precision):
+        return 1.0
+
+    def typical_s(device: Gpu, numbers: Precision) -> float:
+        value_bytes = 4 if numbers in ("fp32", "tf32") else 2
+        timer, layers = (
+            KernelTimer.of(device, numbers),
+            MODELS["resnet50"].layers(Setting(64, value_bytes, 224)),
+        )
+        return sum(
+            timer.seconds(kernel) for one in layers for kernel in kernels_of(one.forward + one.backward)
+        )
+
+    scale = typical_s(gpu, precision) / typical_s(source, source_precision)
+    notes.warn(
+        f"The profile was measured on {source.name} in {source_precision}. Its times are multiplied by "
+        f"{scale:.3g} for {gpu.name} in {precision}, as ResNet-50's would be; measure there to be sure."
+    )
+    return scale
+
+
+def _profiled_gpu(name: str | None, gpu: Gpu, notes: Notes) -> Gpu:
+    if name is None or gpu.name.lower() == name.lower() or gpu.name.startswith(f"{name.lower()}-"):
+        return gpu
+    known = [other for other in gpu_names() if other == name.lower() or other.startswith(f"{name.lower()}-")]
+    if not known:
+        notes.warn(f"The profile's GPU, {name!r}, is not a built-in name, so its times are used as measured.")
+    return find_gpu(known[0]) if known else gpu
+
+
+def _fill_shape(model: Model) -> Model:
+    if not (model.layers and model.hidden):
+        cause = "missing; give a name, a profile, an mlp, or a shape with at least layers and hidden"
+        raise ScenarioError(Problem("model", cause))
+    heads = model.heads or max(model.hidden // (model.head_dim or 128), 1)
+    if model.head_dim is None and model.hidden % heads:
+        cause = f"{heads} heads do not divide a hidden size of {model.hidden}; give heads or head_dim"
+        raise ScenarioError(Problem("model.heads", cause))
+    return filled(
+        model,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=model.hidden // heads,
+        ffn=-(-8 * model.hidden // (3 * 256)) * 256 if model.gated else 4 * model.hidden,
+        gated=False,
+        vocab=50_257,
+        tied=not model.gated,
+        lm_head=True,
+        experts=1,
+        top_k=min(model.experts or 1, 2),
+    )
+
+
+def _reshaped(shape: Shape, changes: dict[str, int]) -> Shape:
+    """A built-in shape with some keys changed; what followed from them follows still."""
+    new = asdict(shape) | changes
+    if shape.kv_heads == shape.heads:
+        new["kv_heads"] = changes.get("kv_heads", new["heads"])
+    new["head_dim"] = changes.get("head_dim", max(new["hidden"] // new["heads"], 1))
+    return _checked(Shape(**new))
+
+
+def _checked(shape: Shape) -> Shape:
+    problems = []
+    if shape.heads % shape.kv_heads:
+        problems.append(Problem("model.kv_heads", f"{shape.kv_heads} does not divide {shape.heads} heads"))
+    if shape.top_k > shape.experts:
+        problems.append(Problem("model.top_k", f"{shape.top_k} is more than the {shape.experts} experts"))
+    if problems:
+        raise ScenarioError(*problems)
+    return shape

@@ -1,0 +1,37 @@
+"""What resolving a scenario has to tell the user."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.schema import Section
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass
+class Notes:
+    warnings: list[str] = field(default_factory=list)
+    assumed: dict[str, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+
+    def refuse(self, key: str, cause: str) -> None:
+        self.problems.append(Problem(key, cause))
+
+    def unused(self, prefix: str, section: Section, names: str, reason: str) -> None:
+        """Warns of each key in `names` that the user set although it cannot matter."""
+        for name in names.split():
+            if getattr(section, name) != type(section).model_fields[name].default:
+                self.warn(f"{prefix}.{name} has no effect {reason}.")
+
+    def stop_if_refused(self) -> None:
+        if self.problems:
+            raise ScenarioError(*self.problems)
+
+
+def filled(section: S, **defaults: Any) -> S:
+    """`section`, with `defaults` for the keys that were not given."""
+    return section.model_copy(update={k: v for k, v in defaults.items() if getattr(section, k) is None})

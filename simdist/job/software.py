@@ -1,0 +1,52 @@
+"""A framework and its year, as traits and costs."""
+
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from simdist.hardware.gpus import Gpu
+from simdist.scenario.schema import AttentionKernel, Framework, Placement
+
+NEWEST_YEAR = 2026
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The defaults are PyTorch's."""
+
+    newest: int = NEWEST_YEAR  # the year of its last release
+    fused_kernels: bool = False  # hand-fused norms, softmax and activations, without a compiler
+    master_weights: bool = False  # 16-bit weights with a 32-bit copy, and not a cast in every pass
+    fp16_gradient_bytes: int = 4  # the type that gradients are summed and reduced in, under fp16
+    fused_accumulation: bool = False  # the weight-gradient product adds to the sum itself
+    recompute_by_op: bool = False
+    gradient_overlap: bool = False
+    overlap: bool = True  # gradients leave during the backward pass
+    overlap_gather: bool = True  # sharded weights are gathered during the next forward pass
+    overlap_sends: bool = True  # a pipeline stage works on while it sends
+    bucket_bytes: float = 25 * 2**20
+    drives_node: bool = False  # with servers or plain copies, one process drives all of a node's GPUs
+    placement: Placement = "split"
+
+
+@cache
+def _eras() -> dict[str, list[dict[str, Any]]]:
+    return tomllib.loads((files("simdist.job") / "data" / "frameworks.toml").read_text(encoding="utf-8"))
+
+
+@cache
+def traits_of(framework: Framework, year: int = NEWEST_YEAR) -> Traits:
+    merged = {key: value for era in _eras()[framework] if era["since"] <= year for key, value in era.items()}
+    del merged["since"]
+    return Traits(**merged)
+
+
+def usual_attention(gpu: Gpu, year: int) -> AttentionKernel:
+    """FlashAttention came out in 2022, its second version in 2023, and its third, for Hopper, in 2024."""
+    if year < 2022 or not gpu.fp16_flops or gpu.generation in ("pascal", "volta", "turing"):
+        return "standard"
+    if year >= 2024 and gpu.generation in ("hopper", "blackwell"):
+        return "flash3"
+    return "flash1" if year == 2022 else "flash2"

@@ -1,0 +1,61 @@
+"""Cuts a model into a pipeline's chunks."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from simdist.engine.ops import Floats
+from simdist.job.job import TimedLayer
+from simdist.scenario.errors import Problem, ScenarioError
+
+
+def cut(
+    layers: Sequence[TimedLayer], chunks: int, seconds_per_byte: float
+) -> tuple[tuple[TimedLayer, ...], ...]:
+    """Like blocks that divide evenly are dealt evenly, as frameworks do. Anything else is balanced."""
+    if chunks > len(layers):
+        cause = f"the model's {len(layers)} layers cannot fill {chunks} (virtual) stages"
+        raise ScenarioError(Problem("parallel.pipeline", cause))
+    blocks = layers[1:-1]
+    if chunks == 1:
+        cuts = []
+    elif len(set(blocks)) == 1 and len(blocks) % chunks == 0:
+        cuts = [1 + len(blocks) // chunks * chunk for chunk in range(1, chunks)]
+    else:
+        seconds = {
+            one: one.forward.seconds + one.backward.seconds + one.weights.seconds for one in set(layers)
+        }
+        send_s = np.array([layer.layer.output_bytes for layer in layers[:-1]]) * seconds_per_byte
+        cuts = balance(np.array([seconds[layer] for layer in layers]), send_s - send_s.min(), chunks)
+    return tuple(tuple(layers[start:end]) for start, end in itertools.pairwise([0, *cuts, len(layers)]))
+
+
+def balance(work_s: Floats, cut_s: Floats, chunks: int) -> list[int]:
+    """The cuts that make the slowest chunk fastest, and the rest most alike.
+
+    A cut after layer i costs the chunks on both sides `cut_s[i]`.
+    """
+    before = np.concatenate([[0], np.cumsum(work_s)])
+    edge = np.concatenate([[0], cut_s, [0]])
+    # No chunk of a best answer is slower than the slowest of an even deal, which bounds its length.
+    even = np.linspace(0, len(work_s), chunks + 1).round().astype(int)
+    bound_s = (np.diff(before[even]) + edge[even[:-1]] + edge[even[1:]]).max()
+    ends = np.arange(len(before))
+    longest = (np.searchsorted(before, before + bound_s * (1 + 1e-9), side="right") - 1 - ends).max()
+    starts = ends[:, None] - np.arange(1, longest + 1)
+    cost = np.where(starts >= 0, (before + edge)[:, None] - (before - edge)[np.maximum(starts, 0)], np.inf)
+
+    def best(costs: Floats, combine: Callable[[Floats, Floats], Floats]) -> tuple[float, list[int]]:
+        totals, choices = np.where(ends == 0, 0.0, np.inf), []
+        for _ in range(chunks):
+            options = combine(totals[np.maximum(starts, 0)], costs)
+            choices.append(starts[ends, options.argmin(axis=1)])
+            totals = options.min(axis=1)
+        cuts = [len(work_s)]
+        for choice in choices[:0:-1]:
+            cuts.append(int(choice[cuts[-1]]))
+        return totals[-1], cuts[:0:-1]
+
+    slowest_s, _ = best(cost, np.maximum)
+    return best(np.where(cost <= slowest_s * (1 + 1e-9), cost**2, np.inf), np.add)[1]

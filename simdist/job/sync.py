@@ -1,0 +1,184 @@
+"""Resolves the `sync` block."""
+
+from simdist.cost.compression import Codec
+from simdist.cost.transports import Medium, make_transport
+from simdist.hardware.gpus import Gpu
+from simdist.job.job import Gradients, Servers
+from simdist.job.layout import Layout
+from simdist.job.notes import Notes, filled
+from simdist.job.software import Traits
+from simdist.scenario.errors import LayoutError, Problem
+from simdist.scenario.schema import Compression, Scenario, Sync, TransportName
+
+MOST_SERVERS = 4096
+_SERVER_KEYS = "servers colocated server_replicas placement backup_workers"
+_SPEED_ONLY = "simdist predicts speed, not convergence"
+
+
+def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Sync:
+    sync = scenario.sync
+    _refuse_conflicts(scenario, notes)
+    _warn_of_unused_keys(sync, notes)
+    _warn_of_changed_mathematics(sync, notes)
+    transport: TransportName = "gloo" if gpu.is_cpu else "nccl"
+    sync = sync.model_copy(update={"compression": _fill_compression(sync.compression, notes)})
+    if sync.kind == "local-sgd":
+        return filled(sync, transport=transport, period=8)
+    if sync.kind == "ps":
+        local_reduce = "gpu" if sync.mode == "sync" else "none"
+        sync = filled(
+            sync, transport="grpc", bucket=0.0, placement=traits.placement, local_reduce=local_reduce
+        )
+    if sync.sharding == "zero3":
+        return filled(sync, transport=transport, overlap=True, prefetch=1)
+    overlap = traits.overlap or sync.kind == "ps" or sync.sharding == "zero2" or sync.priority
+    return filled(sync, transport=transport, overlap=overlap, bucket=float(traits.bucket_bytes))
+
+
+def in_process(scenario: Scenario) -> bool:
+    """Whether "servers" are only the one process's own way of adding up its GPUs' gradients."""
+    sync = scenario.sync
+    return sync.kind == "ps" and sync.servers is None and sync.colocated and scenario.cluster.nodes == 1
+
+
+def server_nodes(scenario: Scenario) -> int:
+    sync = scenario.sync
+    if sync.kind != "ps" or sync.colocated:
+        return 0
+    return (sync.servers or scenario.cluster.nodes) * sync.server_replicas
+
+
+def make_gradients(
+    scenario: Scenario, layout: Layout, medium: Medium, traits: Traits, value_bytes: int
+) -> Gradients:
+    """Takes a filled scenario. `value_bytes` is the size of the framework's own gradients."""
+    sync, compression = scenario.sync, scenario.sync.compression
+    assert sync.transport
+    if sync.transport == "copy" and (scenario.cluster.nodes > 1 or server_nodes(scenario)):
+        raise LayoutError(
+            Problem("sync.transport", "plain copies cannot leave a node; choose nccl, mpi or grpc")
+        )
+    local = in_process(scenario)
+    on_gpus = local and sync.local_reduce == "gpu" and sync.mode == "sync" and not sync.backup_workers
+    sparse_passes = layout.micro_batches if sync.sparse else 0
+    return Gradients(
+        transport=make_transport("copy" if local else sync.transport, medium),
+        algorithm=sync.algorithm,
+        codec=Codec(
+            compression.kind, value_bytes, compression.ratio or 1.0, compression.rank or 1, sparse_passes
+        ),
+        overlap=bool(sync.overlap),
+        bucket_bytes=sync.bucket or 0.0,
+        priority=sync.priority,
+        every_pass=sync.every_pass,
+        through_host=sync.local_reduce == "cpu",
+        zero_stage=0 if sync.sharding == "none" else int(sync.sharding[-1]),
+        prefetch=sync.prefetch or 0,
+        overlap_gather=traits.overlap_gather and bool(sync.overlap),
+        period=sync.period if sync.kind == "local-sgd" else None,
+        block_momentum=sync.block_momentum,
+        servers=_servers(scenario) if sync.kind == "ps" and not on_gpus else None,
+    )
+
+
+def _servers(scenario: Scenario) -> Servers:
+    sync = scenario.sync
+    assert sync.placement and sync.local_reduce
+    return Servers(
+        count=sync.servers if sync.colocated else sync.servers or scenario.cluster.nodes,
+        colocated=sync.colocated,
+        replicas=sync.server_replicas,
+        placement=sync.placement,
+        local_reduce=sync.local_reduce,
+        backup_workers=sync.backup_workers,
+        synchronous=sync.mode == "sync",
+        staleness=sync.staleness if sync.mode == "bounded" else None,
+    )
+
+
+def _fill_compression(compression: Compression, notes: Notes) -> Compression:
+    for key, kind in (("ratio", "topk"), ("rank", "powersgd")):
+        if compression.kind != kind:
+            notes.unused("sync.compression", compression, key, f"unless the kind is {kind}")
+    defaults = {"topk": {"ratio": 0.01}, "powersgd": {"rank": 4}}
+    return filled(compression, **defaults.get(compression.kind, {}))
+
+
+def _refuse_conflicts(scenario: Scenario, notes: Notes) -> None:
+    sync, parallel = scenario.sync, scenario.parallel
+    served, sharded = sync.kind == "ps", sync.sharding != "none"
+    encoded = sync.compression.kind not in ("none", "fp16")
+    conflicts = (
+        ("sync.sharding", sharded and sync.kind != "allreduce", f"ZeRO needs all-reduce, not {sync.kind}"),
+        ("sync.compression", sharded and encoded, "ZeRO's reduce-scatter can only be cut to 16 bits"),
+        ("sync.sparse", sharded and sync.sparse, "ZeRO shards dense gradients only"),
+        ("sync.priority", sharded and sync.priority, "ZeRO has an order of its own"),
+        ("sync.priority", sync.priority and sync.overlap is False, "it needs sync.overlap"),
+        ("sync.priority", sync.priority and sync.every_pass, "it cannot be combined with sync.every_pass"),
+        ("sync.local_reduce", sharded and sync.local_reduce == "cpu", "ZeRO sums on the GPUs"),
+        (
+            "sync.local_reduce",
+            not served and sync.local_reduce == "none",
+            "only workers of servers can skip it",
+        ),
+        ("sync.mode", not served and sync.mode != "sync", f"{sync.mode} training needs sync.kind: ps"),
+        (
+            "sync.staleness",
+            sync.mode == "bounded" and sync.staleness is None,
+            "missing; give the bound, in steps",
+        ),
+        ("sync.backup_workers", sync.mode != "sync" and sync.backup_workers, "they need sync.mode: sync"),
+        (
+            "sync.backup_workers",
+            parallel.pipeline > 1 and sync.backup_workers,
+            "not modelled with a pipeline",
+        ),
+        ("sync.every_pass", sync.every_pass and parallel.pipeline > 1, "a pipeline synchronises once a step"),
+        ("sync.every_pass", sync.every_pass and sync.kind != "allreduce", "it needs sync.kind: allreduce"),
+        (
+            "sync.servers",
+            (sync.servers or 1) * sync.server_replicas > MOST_SERVERS,
+            f"at most {MOST_SERVERS:,}",
+        ),
+        ("parallel.expert", served and parallel.expert > 1, "parameter servers for experts are not modelled"),
+        (
+            "training.offload",
+            served and scenario.training.offload,
+            "servers already run the optimizer on CPUs",
+        ),
+    )
+    for key, applies, cause in conflicts:
+        if applies:
+            notes.refuse(key, cause)
+
+
+def _warn_of_unused_keys(sync: Sync, notes: Notes) -> None:
+    unused = (
+        (sync.kind != "ps", _SERVER_KEYS, "unless sync.kind is ps"),
+        (sync.kind != "local-sgd", "period block_momentum", "unless sync.kind is local-sgd"),
+        (sync.kind == "local-sgd", "overlap bucket priority sparse", "on local SGD"),
+        (sync.kind == "ps" or sync.sharding != "none", "algorithm", "with servers or sharding"),
+        (sync.mode != "bounded", "staleness", "unless sync.mode is bounded"),
+        (sync.sharding == "none", "shard_group", "without sync.sharding"),
+        (sync.sharding != "zero3", "prefetch", "unless sync.sharding is zero3"),
+        (sync.sharding == "zero3", "bucket", "under zero3, which sends a layer at a time"),
+        (sync.sharding in ("zero2", "zero3"), "every_pass", "under zero2 and zero3, which always do so"),
+    )
+    for applies, keys, reason in unused:
+        if applies:
+            notes.unused("sync", sync, keys, reason)
+
+
+def _warn_of_changed_mathematics(sync: Sync, notes: Notes) -> None:
+    changes = (
+        (
+            sync.compression.kind not in ("none", "fp16"),
+            f"Compression ({sync.compression.kind}) loses information",
+        ),
+        (sync.kind == "local-sgd", "Local SGD lets the replicas drift between averagings"),
+        (sync.mode != "sync", "Asynchronous workers apply stale gradients"),
+        (sync.kind == "ps" and sync.backup_workers > 0, "The slowest workers' gradients are dropped"),
+    )
+    for applies, change in changes:
+        if applies:
+            notes.warn(f"{change}, which changes the mathematics: {_SPEED_ONLY}.")

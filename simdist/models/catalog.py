@@ -1,0 +1,83 @@
+"""The built-in models, by name."""
+
+from typing import Any
+
+from simdist.models.blocks import Shape
+from simdist.models.cnns import CNNS
+from simdist.models.layer import Architecture, Habits, Setting
+from simdist.models.others import OTHER_MODELS
+from simdist.models.transformer import Transformer
+from simdist.scenario.errors import Problem, ScenarioError, suggest
+
+
+def language_habits(seq_len: int, micro_batch: int = 1) -> Habits:
+    return Habits(micro_batch, "adam", mixed_precision=True, seq_len=seq_len)
+
+
+def _bert(layers: int, hidden: int) -> Transformer:
+    heads = hidden // 64
+    shape = Shape(layers, hidden, heads, heads, 64, 4 * hidden, 30_522, positions=512, encoder=True)
+    return Transformer(shape, language_habits(128, micro_batch=32))
+
+
+def _gpt(layers: int, hidden: int, heads: int, positions: int, micro_batch: int = 1) -> Transformer:
+    shape = Shape(layers, hidden, heads, heads, hidden // heads, 4 * hidden, 50_257, positions=positions)
+    return Transformer(shape, language_habits(positions, micro_batch))
+
+
+def _llama(
+    layers: int,
+    hidden: int,
+    kv_heads: int,
+    ffn: int,
+    vocab: int,
+    seq_len: int,
+    experts: int = 1,
+    top_k: int = 1,
+) -> Transformer:
+    sizes = layers, hidden, hidden // 128, kv_heads, 128, ffn, vocab
+    return Transformer(
+        Shape(*sizes, gated=True, tied=False, experts=experts, top_k=top_k), language_habits(seq_len)
+    )
+
+
+MODELS: dict[str, Architecture] = {
+    **CNNS,
+    "bert-base": _bert(12, 768),
+    "bert-large": _bert(24, 1024),
+    "gpt2": _gpt(12, 768, 12, 1024, micro_batch=8),
+    "gpt2-medium": _gpt(24, 1024, 16, 1024, micro_batch=4),
+    "gpt2-xl": _gpt(48, 1600, 25, 1024),
+    "gpt3-175b": _gpt(96, 12_288, 96, 2048),
+    "llama2-7b": _llama(32, 4096, 32, 11_008, 32_000, 4096),
+    "llama2-13b": _llama(40, 5120, 40, 13_824, 32_000, 4096),
+    "llama2-70b": _llama(80, 8192, 8, 28_672, 32_000, 4096),
+    "llama3-8b": _llama(32, 4096, 8, 14_336, 128_256, 8192),
+    "llama3-70b": _llama(80, 8192, 8, 28_672, 128_256, 8192),
+    "llama3-405b": _llama(126, 16_384, 8, 53_248, 128_256, 8192),
+    "mixtral-8x7b": _llama(32, 4096, 8, 14_336, 32_000, 4096, experts=8, top_k=2),
+    "mixtral-8x22b": _llama(56, 6144, 8, 16_384, 32_000, 4096, experts=8, top_k=2),
+    **OTHER_MODELS,
+}
+
+
+def model_name(name: str) -> str:
+    """The built-in name that `name` spells, whatever its case and punctuation (`ResNet-50`)."""
+
+    def letters(text: str) -> str:
+        return "".join(filter(str.isalnum, text.lower()))
+
+    found = name if name in MODELS else next((m for m in MODELS if letters(m) == letters(name)), None)
+    if found is None:
+        raise ScenarioError(Problem("model.name", f"unknown model {name!r}; {suggest(name, MODELS)}"))
+    return found
+
+
+def describe_models() -> list[dict[str, Any]]:
+    rows = []
+    for name, model in MODELS.items():
+        side, tokens = model.habits.image_size, model.habits.seq_len
+        setting = Setting(micro_batch=1, image_size=side or 0, seq_len=tokens or 0)
+        sample = f"{side} × {side} images" if side else f"{tokens:,} tokens" if tokens else "vectors"
+        rows.append({"name": name, "parameters": model.parameters(setting), "input": sample})
+    return rows

@@ -1,0 +1,125 @@
+"""Replicas that each hold all their weights: all-reduce, and local SGD."""
+
+import itertools
+from functools import cache
+
+import numpy as np
+
+from simdist.cost.collectives import Collective, bus_factor
+from simdist.engine.ops import Channel, Message
+from simdist.hardware.host_traffic import host_ring, hosts_of
+from simdist.schedules.buckets import (
+    Bucket,
+    bucket_limit,
+    by_priority,
+    fill_buckets,
+    hold_next_forward,
+    when_ready,
+)
+from simdist.schedules.draft import Draft
+from simdist.schedules.hosts import gathering
+from simdist.schedules.optimizer import add_optimizer
+from simdist.schedules.site import Site, wait
+
+STREAM = "gradients"
+BLOCK_MOMENTUM_BYTES = 28  # per weight: the average, the last global weights and their momentum, in and out
+
+
+class AllReduce:
+    """Buckets of gradients are summed across the replicas, behind the backward pass if they may be."""
+
+    def __init__(self, site: Site) -> None:
+        self.site, self.job = site, site.job
+        self._host_channels = cache(self._make_host_channels)
+
+    def add_to(self, draft: Draft) -> None:
+        if self.job.layout.replicas(expert=False).size > 1:
+            self._synchronise(draft)
+        add_optimizer(draft)
+
+    def _synchronise(self, draft: Draft) -> None:
+        gradients = self.job.gradients
+        passes = draft.gradient_passes(last_only=not gradients.every_pass)
+        for _, same_batch in itertools.groupby(passes, key=lambda one: one.action.micro_batch):
+            sources = list(same_batch)
+            buckets = [b for b in fill_buckets(sources, bucket_limit(draft)) if self._replicas(b) > 1]
+            if gradients.priority:
+                buckets = by_priority(buckets, self._seconds)
+            drag = gradients.transport.drag if gradients.overlap else 0.0
+            arrivals = []
+            for bucket in buckets:
+                ready = when_ready(draft, bucket, last=sources[-1])
+                arrivals.append(
+                    (bucket, draft.send(STREAM, "all-reduce", self._messages(bucket), [ready], drag))
+                )
+            if gradients.priority:
+                hold_next_forward(draft, arrivals)
+            elif arrivals:
+                last = sources[-1]
+                last.insert(len(last.layers), wait("wait for gradients", "gradient_sync", arrivals[-1][1]))
+
+    def _replicas(self, bucket: Bucket) -> int:
+        return self.job.layout.replicas(bucket.expert).size
+
+    def _collectives(self, bucket: Bucket) -> list[tuple[Collective, float]]:
+        steps = self.job.gradients.codec.collectives(bucket.tensors, self._replicas(bucket))
+        return [(op, size_bytes * bucket.share) for op, size_bytes in steps]
+
+    def _seconds(self, bucket: Bucket) -> float:
+        groups, lower = self.job.layout.replicas(bucket.expert), self.site.gradient_collectives.lower
+        return sum(lower(op, groups, size_bytes).seconds for op, size_bytes in self._collectives(bucket))
+
+    def _messages(self, bucket: Bucket) -> list[Message]:
+        gradients, groups = self.job.gradients, self.job.layout.replicas(bucket.expert)
+        messages: list[Message] = []
+        for op, size_bytes in self._collectives(bucket):
+            if gradients.through_host:
+                messages += self._through_hosts(op, size_bytes, groups.stride)
+            else:
+                messages += self.site.gradient_collectives.lower(
+                    op, groups, size_bytes, gradients.algorithm
+                ).messages
+        return messages
+
+    def _through_hosts(self, op: Collective, size_bytes: float, shards: int) -> list[Message]:
+        """Each node's CPUs sum its GPUs' gradients, and a ring of hosts does the rest."""
+        inward, across, outward = self._host_channels(shards)
+        nodes = -(-self.job.layout.stage_gpus // self.job.cluster.node.gpus)
+        hops, message_s = bus_factor(op, nodes) * nodes, self.job.gradients.transport.message_s
+        ring = Message(across, size_bytes * bus_factor(op, nodes), hops * message_s, hops)
+        return [Message(inward, size_bytes, message_s), ring, Message(outward, size_bytes, message_s)]
+
+    def _make_host_channels(self, shards: int) -> tuple[Channel, Channel, Channel]:
+        fabric, stage_of = self.site.fabric, self.site.stage_of
+        hosts = hosts_of(fabric, stage_of, lambda gpus: min(len(gpus), shards))
+        placed = host_ring(fabric, hosts, self.job.gradients.transport.access)
+        across = fabric.channel("ring of hosts", stage_of, placed, remote=np.unique(stage_of))
+        inward, outward = (gathering(self.site, stage_of, "cpu", outward=way) for way in (True, False))
+        return inward, across, outward
+
+
+class LocalSgd(AllReduce):
+    """Replicas step alone, and stop to average their weights once a period.
+
+    Nothing overlaps the averaging, so each step is charged an equal part of it.
+    """
+
+    def add_to(self, draft: Draft) -> None:
+        add_optimizer(draft)
+        gradients, site = self.job.gradients, self.site
+        assert gradients.period
+        part, name = 1 / gradients.period, f"1/{gradients.period} of an averaging"
+        buckets = [
+            b for b in fill_buckets(draft.gradient_passes(last_only=True), np.inf) if self._replicas(b) > 1
+        ]
+        if not buckets:
+            return
+        traffic = sum(gradients.codec.coding_bytes(bucket.tensors) for bucket in buckets)
+        traffic += sum(bucket.size for bucket in buckets) * BLOCK_MOMENTUM_BYTES * gradients.block_momentum
+        draft.tail.append(site.streaming(name, "gradient_sync", traffic * part, signal=name))
+        messages = [
+            Message(channel, size_bytes * part, latency_s * part, trips * part)
+            for bucket in buckets
+            for channel, size_bytes, latency_s, trips in self._messages(bucket)
+        ]
+        draft.tail.append(wait(name, "gradient_sync", draft.send(STREAM, name, messages, [name])))

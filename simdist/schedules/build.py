@@ -1,0 +1,92 @@
+"""From a job to a workload: every strategy adds its ops to each stage's program."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from simdist.engine.ops import Block, Compute, Floats, Program, Transfer, Workload
+from simdist.hardware.fabric import Fabric
+from simdist.job.job import Job
+from simdist.scenario.errors import LayoutError, Problem
+from simdist.schedules.allreduce import AllReduce, LocalSgd
+from simdist.schedules.conditions import Conditions, is_asynchronous, steps_overlap
+from simdist.schedules.draft import Draft
+from simdist.schedules.feed import add_feed
+from simdist.schedules.pipeline import add_sends
+from simdist.schedules.servers import ParameterServers
+from simdist.schedules.sharding import Sharding
+from simdist.schedules.site import Site
+from simdist.schedules.workers import worker_of, workers_per_stage
+
+Strategy = AllReduce | Sharding | ParameterServers
+
+
+@dataclass(frozen=True)
+class Built:
+    workload: Workload
+    fabric: Fabric
+    server_bytes: tuple[float, ...]  # what each parameter server receives in a step
+    warnings: list[str]
+
+
+def check_workers(job: Job) -> None:
+    """Raises `LayoutError` if the job has too few workers for its servers' settings."""
+    servers, workers = job.gradients.servers, workers_per_stage(job) if job.gradients.servers else 0
+    if servers and servers.replicas > workers:
+        raise LayoutError(Problem("sync.server_replicas", f"{servers.replicas} for only {workers} workers"))
+    if servers and servers.backup_workers >= workers:
+        raise LayoutError(
+            Problem("sync.backup_workers", f"{servers.backup_workers} of only {workers} workers")
+        )
+
+
+def build(job: Job, conditions: Conditions) -> Built:
+    site = Site(job, conditions)
+    strategy = _strategy(site)
+    programs = [_program(Draft(site, stage), strategy) for stage in range(job.layout.pipeline)]
+    server_bytes = tuple(strategy.received_bytes.values()) if isinstance(strategy, ParameterServers) else ()
+    workload = Workload(
+        programs=programs,
+        program_of=site.stage_of,
+        pace=conditions.pace,
+        channels=site.fabric.channels,
+        capacity=site.fabric.capacities(conditions.nic_speed),
+        steps=conditions.steps,
+        max_steps=conditions.max_steps,
+        start_s=_staggered_starts(job, server_bytes) if is_asynchronous(job) else np.zeros(job.layout.gpus),
+    )
+    return Built(workload, site.fabric, server_bytes, site.warnings)
+
+
+def _strategy(site: Site) -> Strategy:
+    gradients = site.job.gradients
+    if gradients.servers:
+        return ParameterServers(site, gradients.servers)
+    if gradients.zero_stage:
+        return Sharding(site)
+    return LocalSgd(site) if gradients.period else AllReduce(site)
+
+
+def _program(draft: Draft, strategy: Strategy) -> Program:
+    job = draft.job
+    add_sends(draft)
+    strategy.add_to(draft)
+    draft.tail.append(Compute("between steps", "host", Block((), job.step_overhead_s), drains=True))
+    if job.feed:
+        add_feed(draft, job.feed)
+    if not steps_overlap(job):
+        draft.tail.append(Transfer("end of step", "straggler", draft.site.barrier()))
+    return draft.program()
+
+
+def _staggered_starts(job: Job, server_bytes: tuple[float, ...]) -> Floats:
+    """Asynchronous workers drift apart over a long run; starting them a step's length apart gets there at once."""
+    node, layers = job.cluster.node, job.stage_layers(0)
+    rate = min(node.nics * node.nic_bytes_per_s, job.gradients.transport.access.node_bytes_per_s)
+    compute_s = job.layout.micro_batches * sum(
+        layer.forward.seconds + layer.backward.seconds for layer in layers
+    )
+    step_s = max(compute_s, max(server_bytes, default=0.0) / rate)
+    # A golden-ratio sequence spreads the workers of one node over the whole step.
+    phase = worker_of(job)[: job.layout.stage_gpus] * (5**0.5 - 1) / 2 % 1
+    return np.tile(phase * step_s, job.layout.pipeline)

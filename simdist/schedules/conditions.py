@@ -1,0 +1,134 @@
+"""The chance conditions that a job is simulated under: how fast each GPU and each NIC happens to be."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from simdist.engine.ops import Floats
+from simdist.job.job import Job
+from simdist.scenario.errors import LayoutError, Problem
+from simdist.schedules.workers import worker_of, workers_per_stage
+
+OP_BUDGET = 250_000  # over all draws; past it, only the worst replica is told apart
+MOST_ASYNCHRONOUS_WORKERS = 1024
+FEWEST_DRAWS, MOST_DRAWS = 4, 32
+
+_HALF_NORMAL_SPREAD = math.sqrt(1 - 2 / math.pi)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """One draw. Steps before `warm_up` are not measured, and a fast worker stops at `max_steps`."""
+
+    pace: Floats  # by rank and step
+    nic_speed: Floats | float = 1.0  # by node
+    warm_up: int = 0
+    steps: int = 1
+    max_steps: int = 1
+
+
+def draw_conditions(job: Job, *, exact: bool) -> tuple[list[Conditions], list[str]]:
+    """The draws to average over, and a warning for each approximation."""
+    rng = np.random.default_rng(job.unevenness.seed)
+    if is_asynchronous(job):
+        return _asynchronous_draws(job, rng), []
+    uneven, ops = job.unevenness, ops_per_replica(job)
+    random = uneven.jitter or (uneven.network_variation and job.cluster.nodes + job.cluster.server_nodes > 1)
+    count = min(max(OP_BUDGET // (8 * ops), FEWEST_DRAWS), MOST_DRAWS) if random else 1
+    paces = _paces(job, rng, count)
+    steps = {"warm_up": 2, "steps": 4, "max_steps": 5} if steps_overlap(job) else {}
+    draws = [
+        Conditions(_without_dropped_workers(job, paces[:, [draw]]), _nic_speeds(job, rng), **steps)
+        for draw in range(count)
+    ]
+    replicas = _distinct_replicas(job, draws[0])
+    if exact or replicas <= 2 or replicas * ops * count <= OP_BUDGET:
+        return draws, []
+    warning = (
+        f"{replicas:,} replicas run under different conditions, too many to simulate apart; "
+        "all are taken to run like the worst."
+    )
+    return [_like_the_worst(job, draw) for draw in draws], [warning]
+
+
+def is_asynchronous(job: Job) -> bool:
+    return bool(job.gradients.servers and not job.gradients.servers.synchronous)
+
+
+def steps_overlap(job: Job) -> bool:
+    """Whether a GPU may start its next step while the last one is still being finished."""
+    return is_asynchronous(job) or job.gradients.priority or job.layout.schedule == "zero-bubble-2p"
+
+
+def ops_per_replica(job: Job) -> int:
+    """Roughly."""
+    layout, layers = job.layout, sum(map(len, job.chunks))
+    by_layer = job.gradients.zero_stage > 1 or layout.groups("expert").span > layout.lockstep
+    return 8 * layers + layout.micro_batches * (8 * layers if by_layer else 4 * layout.chunks)
+
+
+def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
+    workers = int(worker_of(job)[-1]) + 1
+    if workers > MOST_ASYNCHRONOUS_WORKERS:
+        cause = f"{workers:,} asynchronous workers; at most {MOST_ASYNCHRONOUS_WORKERS:,} can be simulated"
+        raise LayoutError(Problem("sync.mode", cause))
+    warm_up, measured = 3, min(max(256 // workers, 4), 24)
+    steps = warm_up + measured
+    return [
+        Conditions(_paces(job, rng, steps), _nic_speeds(job, rng), warm_up, steps, 4 * steps)
+        for _ in range(FEWEST_DRAWS if job.unevenness.network_variation else 1)
+    ]
+
+
+def _paces(job: Job, rng: np.random.Generator, count: int) -> Floats:
+    """By rank and draw. Ranks that exchange activations in every layer keep their slowest one's pace."""
+    layout, uneven = job.layout, job.unevenness
+    pace = np.ones((layout.gpus, count))
+    if uneven.jitter:
+        # Between averagings, local SGD evens out the noise of a whole period.
+        pace = rng.lognormal(0.0, uneven.jitter / math.sqrt(job.gradients.period or 1), pace.shape)
+        pace /= pace.mean()
+    pace[list(uneven.speeds)] /= np.array(list(uneven.speeds.values()))[:, None]
+    return _slowest_of_each(pace, layout.lockstep)
+
+
+def _slowest_of_each(pace: Floats, ranks: int) -> Floats:
+    return np.repeat(pace.reshape(-1, ranks, pace.shape[1]).max(axis=1), ranks, axis=0)
+
+
+def _nic_speeds(job: Job, rng: np.random.Generator) -> Floats | float:
+    """Neighbours only ever take bandwidth away."""
+    spread, nodes = job.unevenness.network_variation, job.cluster.nodes + job.cluster.server_nodes
+    return np.exp(-np.abs(rng.normal(0.0, spread / _HALF_NORMAL_SPREAD, nodes))) if spread else 1.0
+
+
+def _without_dropped_workers(job: Job, pace: Floats) -> Floats:
+    """Nobody waits for backup workers: the slowest give up when the last one that counts is done."""
+    dropped = job.gradients.servers.backup_workers if job.gradients.servers else 0
+    if not dropped:
+        return pace
+    slowest = np.zeros(workers_per_stage(job))
+    np.maximum.at(slowest, worker_of(job), pace[:, 0])
+    return np.minimum(pace, np.sort(slowest)[-dropped - 1])
+
+
+def _by_replica(job: Job, pace: Floats) -> Floats:
+    layout = job.layout
+    return pace[:: layout.lockstep, 0].reshape(layout.pipeline, layout.data).T
+
+
+def _distinct_replicas(job: Job, draw: Conditions) -> int:
+    if job.unevenness.jitter or (job.unevenness.network_variation and job.layout.data < job.layout.gpus):
+        return job.layout.data
+    return len(np.unique(_by_replica(job, draw.pace), axis=0)) if job.unevenness.speeds else 1
+
+
+def _like_the_worst(job: Job, draw: Conditions) -> Conditions:
+    layout = job.layout
+    together = math.lcm(layout.lockstep, layout.groups("expert").span)
+    replicas = _by_replica(job, _slowest_of_each(draw.pace, together))
+    # A pipeline runs at its slowest stage's pace, and fills and drains at each stage's own.
+    worst = replicas[np.argmax(replicas.max(axis=1) * (layout.micro_batches - 1) + replicas.sum(axis=1))]
+    nic_speed = draw.nic_speed if layout.data == layout.gpus else float(np.min(draw.nic_speed))
+    return replace(draw, pace=np.repeat(worst, layout.stage_gpus)[:, None], nic_speed=nic_speed)

@@ -1,0 +1,59 @@
+"""Samples on their way from a loader to the first stage's GPUs."""
+
+import numpy as np
+
+from simdist.engine.ops import NO_GROUP, Earlier, Ints, Message, Signal, Transfer
+from simdist.hardware.fabric import Placed
+from simdist.hardware.host_traffic import Hosts, host_copies, hosts_of, per_node, with_servers
+from simdist.hardware.node import Link
+from simdist.job.job import Feed
+from simdist.schedules.draft import Draft
+from simdist.schedules.site import wait
+from simdist.schedules.workers import worker_of
+
+
+def add_feed(draft: Draft, feed: Feed) -> None:
+    """With prefetching, a step's samples are loaded and copied during the step before it."""
+    if draft.stage > 0:
+        return
+    messages = _messages(draft, feed)
+    if not feed.prefetch:
+        draft.head += [Transfer(name, "input", message) for name, message in messages.items()]
+        return
+    began: Signal = Earlier("fed")
+    for (
+        name,
+        message,
+    ) in messages.items():  # each on a stream of its own, since they work on different batches
+        draft.streams[name].append(Transfer(name, "input", message, [began], name))
+    fed = wait("wait for input", "input", *messages)
+    fed.signal = "fed"
+    draft.tail.append(fed)
+
+
+def _messages(draft: Draft, feed: Feed) -> dict[str, Message]:
+    job, site, fabric = draft.job, draft.site, draft.site.fabric
+    samples = job.layout.micro_batch * job.layout.micro_batches
+    # Workers that never wait for each other each ask for their own samples.
+    apart = job.gradients.servers and not job.gradients.servers.synchronous
+    group_of: Ints = np.where(site.stage_of == 0, worker_of(job) if apart else 0, NO_GROUP)
+    hosts: Hosts = hosts_of(fabric, group_of, lambda gpus: len(gpus) / job.layout.lockstep)
+    messages = {}
+    if feed.samples_per_s:
+        node = hosts.node * (not feed.shared)
+        loader = Placed(
+            {Link("the input loader", None, feed.samples_per_s): 1.0}, hosts.group, node, hosts.copies
+        )
+        messages["load"] = Message(fabric.channel("loader", group_of, [loader]), samples)
+    if feed.rpc:
+        placed, remote = with_servers(
+            fabric, hosts, np.zeros(1, int), feed.rpc.access, outward=False, purpose="feed"
+        )
+        channel = fabric.channel("feed", group_of, placed, remote=remote)
+        messages["feed by RPC"] = Message(channel, samples * feed.sample_bytes, feed.rpc.message_s, 2)
+    if feed.sample_bytes:
+        placed = per_node(fabric, group_of, lambda gpus: host_copies(fabric, gpus, outward=False))
+        messages["copy input"] = Message(
+            fabric.channel("input", group_of, placed), samples * feed.sample_bytes
+        )
+    return messages
