@@ -1,0 +1,185 @@
+"""One scenario at several sizes, and under every combination of its `compare` block."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import product
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from simdist.analysis.predict import Prediction, predict
+from simdist.analysis.verdict import verdict
+from simdist.job.resolve import NAME_CHECKS, with_gpus
+from simdist.scenario.errors import LayoutError, Problem, ScenarioError
+from simdist.scenario.loading import Source, load, located, override
+from simdist.scenario.schema import Scenario
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MEASURES = ("step_s", "samples_per_s", "tokens_per_s", "mfu", "memory_bytes", "fits", "bottleneck")
+
+
+@dataclass(frozen=True)
+class Point:
+    """A size that works. Speed-up and efficiency are against the curve's smallest such size."""
+
+    prediction: Prediction
+    speedup: float
+    efficiency: float
+
+    @property
+    def gpus(self) -> int:
+        return self.prediction.gpus
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.prediction.to_dict() | {"speedup": self.speedup, "efficiency": self.efficiency}
+
+    def to_row(self) -> dict[str, Any]:
+        row: dict[str, Any] = {"gpus": self.gpus, "speedup": self.speedup, "efficiency": self.efficiency}
+        row |= {name: getattr(self.prediction, name) for name in _MEASURES}
+        row |= {f"{cause}_s": seconds for cause, seconds in self.prediction.breakdown_s.items()}
+        return row | {"warnings": " | ".join(self.prediction.warnings)}
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A size at which the layout cannot work. `gpus` is None for the size as written."""
+
+    gpus: int | None
+    problems: tuple[Problem, ...]
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(str(replace(problem, where="")) for problem in self.problems)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"gpus": self.gpus, "skipped": self.reason}
+
+    to_row = to_dict
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Every size asked for, smallest first, under one answer to each question of a comparison."""
+
+    choices: Mapping[str, str]
+    sizes: tuple[Point | Skipped, ...]
+
+    @property
+    def points(self) -> list[Point]:
+        return [size for size in self.sizes if isinstance(size, Point)]
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return [size for size in self.sizes if isinstance(size, Skipped)]
+
+    @property
+    def label(self) -> str:
+        return ", ".join(self.choices.values())
+
+    @property
+    def verdict(self) -> str:
+        return verdict([point.prediction for point in self.points])
+
+
+def scaling_curve(source: Source, gpus: Iterable[int], compare: bool = False) -> "pd.DataFrame":
+    """One row for each number of GPUs; with `compare`, for each combination of the `compare` block too.
+
+    A size that cannot work has its reason in `skipped`. `attrs["verdict"]` says where scaling stops paying.
+    """
+    import pandas as pd
+
+    with located(source):
+        curves = scale(load(source, checks=NAME_CHECKS), gpus, compare=compare)
+    frame = pd.DataFrame(to_rows(curves))
+    frame.attrs["verdict"] = "\n".join(f"{c.label}: {c.verdict}" if compare else c.verdict for c in curves)
+    return frame
+
+
+def scale(
+    scenario: Scenario, gpus: Iterable[int] | None, *, compare: bool = False, exact: bool = False
+) -> list[Curve]:
+    """The curve over `gpus`, or over the one size as written; with `compare`, one for each combination."""
+    sizes = [None] if gpus is None else _checked_sizes(gpus)
+    curves = []
+    for choices in _combinations(scenario) if compare else [{}]:
+        with _blaming(choices, scenario):
+            curves.append(_curve(_answered(scenario, choices), choices, sizes, exact))
+    return curves
+
+
+def to_dicts(curves: Iterable[Curve]) -> list[dict[str, Any]]:
+    """Every size of every curve in full, as `--json` prints them."""
+    return [
+        size.to_dict() | ({"compare": dict(curve.choices)} if curve.choices else {})
+        for curve in curves
+        for size in curve.sizes
+    ]
+
+
+def to_rows(curves: Iterable[Curve]) -> list[dict[str, Any]]:
+    """Every size of every curve as a flat row. All rows have the same columns."""
+    rows = [(curve.choices, size.to_row()) for curve in curves for size in curve.sizes]
+    blank = dict.fromkeys([*max((row for _, row in rows), key=len), "skipped"])
+    return [
+        {f"compare.{question}" if question in blank else question: a for question, a in choices.items()}
+        | blank
+        | row
+        for choices, row in rows
+    ]
+
+
+def _checked_sizes(gpus: Iterable[object]) -> list[int]:
+    given = list(gpus) if isinstance(gpus, Iterable) else []
+    sizes = [int(n) for n in given if isinstance(n, Integral) and not isinstance(n, bool)]
+    if not sizes or len(sizes) < len(given) or min(sizes) < 1:
+        raise ScenarioError(Problem("", "expected whole numbers from 1 up, such as [1, 2, 4]", "gpus"))
+    return sorted(set(sizes))
+
+
+def _combinations(scenario: Scenario) -> list[dict[str, str]]:
+    if not scenario.compare:
+        cause = "missing; add a block such as `compare: {strategy: {ring: {}, servers: {sync.kind: ps}}}`"
+        raise ScenarioError(Problem("compare", cause))
+    return [
+        dict(zip(scenario.compare, picked, strict=True)) for picked in product(*scenario.compare.values())
+    ]
+
+
+def _answered(scenario: Scenario, choices: Mapping[str, str]) -> Scenario:
+    """The scenario under these answers. A later question has the last word on a key."""
+    for question, answer in choices.items():
+        scenario = override(scenario, scenario.compare[question][answer])
+    return scenario
+
+
+@contextmanager
+def _blaming(choices: Mapping[str, str], scenario: Scenario) -> Iterator[None]:
+    """Points each problem at the answer that set its key, or else names the answers that led to it."""
+
+    def blame(problem: Problem) -> Problem:
+        for question, answer in reversed(list(choices.items())):
+            if problem.key in scenario.compare[question][answer]:
+                return Problem(f"compare.{question}.{answer}.{problem.key}", problem.cause)
+        return replace(problem, cause=f"{problem.cause} (comparing {', '.join(choices.values())})")
+
+    try:
+        yield
+    except ScenarioError as error:
+        raise ScenarioError(*(map(blame, error.problems) if choices else error.problems)) from None
+
+
+def _curve(scenario: Scenario, choices: Mapping[str, str], sizes: Iterable[int | None], exact: bool) -> Curve:
+    results: list[Point | Skipped] = []
+    base = None
+    for gpus in sizes:
+        try:
+            prediction = predict(scenario if gpus is None else with_gpus(scenario, gpus), exact=exact)
+        except LayoutError as error:
+            results.append(Skipped(gpus, error.problems))
+            continue
+        base = base or prediction
+        speedup = prediction.samples_per_s / base.samples_per_s
+        results.append(Point(prediction, speedup, efficiency=speedup * base.gpus / prediction.gpus))
+    return Curve(choices, tuple(results))

@@ -1,0 +1,119 @@
+"""The one sentence that says where scaling stops paying, and what limits it."""
+
+from collections.abc import Sequence
+
+from simdist.analysis.predict import Prediction
+from simdist.scenario.units import format_number
+
+# More GPUs pay while each added one brings at least this share of what one of the first did.
+WORTHWHILE_SHARE = 0.5
+_NEARLY_IDEAL = 0.95
+_NEGLIGIBLE = 0.02
+
+CAUSE_NAMES = {
+    "compute": "compute",
+    "optimizer": "the optimizer",
+    "host": "host overhead",
+    "input": "the input pipeline",
+    "gradient_sync": "gradient sync",
+    "model_traffic": "model-parallel traffic",
+    "bubble": "the pipeline bubble",
+    "straggler": "stragglers",
+}
+
+
+def verdict(predictions: Sequence[Prediction]) -> str:
+    """Judges predictions of one job, smallest first. Only those that fit count, if any does."""
+    if not predictions:
+        return "The layout works at none of these sizes."
+    fitting = [prediction for prediction in predictions if prediction.fits]
+    if not fitting:
+        lead = "It does not fit in memory" + (" at any size" if len(predictions) > 1 else "")
+        return f"{lead}; if it did, {_judge(predictions)}."
+    sentence = _judge(fitting)
+    if too_large := [f"{prediction.gpus:,}" for prediction in predictions if not prediction.fits]:
+        sentence += f"; it does not fit in memory on {', '.join(too_large)}"
+    return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def count_gpus(gpus: int) -> str:
+    return "1 GPU" if gpus == 1 else f"{gpus:,} GPUs"
+
+
+def _judge(curve: Sequence[Prediction]) -> str:
+    if len(curve) == 1:
+        return _one_size(curve[0])
+    first = curve[0]
+    price_of_a_gpu = WORTHWHILE_SHARE * first.samples_per_s / first.gpus
+    knee = max(curve, key=lambda point: point.samples_per_s - price_of_a_gpu * point.gpus)
+    if knee is curve[-1]:
+        return _pays_throughout(first, knee)
+    return _stops_paying(first, knee, [point for point in curve if point.gpus > knee.gpus])
+
+
+def _one_size(only: Prediction) -> str:
+    share = only.breakdown_s.get(only.bottleneck, 0) / only.step_s
+    if share < _NEGLIGIBLE:
+        return f"on {count_gpus(only.gpus)}, almost no time is lost"
+    return f"on {count_gpus(only.gpus)}, {share:.0%} of the step goes to {_describe(only.bottleneck, only)}"
+
+
+def _pays_throughout(first: Prediction, last: Prediction) -> str:
+    efficiency = _gain(first, last) * first.gpus / last.gpus
+    sentence = f"scaling still pays at {_reached(first, last)}, {efficiency:.0%} of ideal"
+    return sentence if efficiency > _NEARLY_IDEAL else f"{sentence}; the main loss is {_limit(first, last)}"
+
+
+def _stops_paying(first: Prediction, knee: Prediction, beyond: Sequence[Prediction]) -> str:
+    after, last = beyond[0], beyond[-1]
+    place = count_gpus(knee.gpus) if knee is first else _reached(first, knee)
+    reason = f"{after.gpus:,} are {_faster(knee, after)}, limited by {_limit(knee, after)}"
+    fastest = max(beyond, key=lambda point: point.samples_per_s)
+    if fastest is not after and _gain(knee, fastest) > 1 + _NEGLIGIBLE:
+        return f"scaling pays poorly after {place}: {reason}; {fastest.gpus:,} reach {_times(first, fastest)}"
+    if _gain(first, last) < 1 - _NEGLIGIBLE and (knee is not first or last is not after):
+        reason += f"; even {last.gpus:,} are slower than {first.gpus:,}"
+    return f"scaling stops paying after {place}: {reason}"
+
+
+def _reached(first: Prediction, point: Prediction) -> str:
+    return f"{count_gpus(point.gpus)} ({_times(first, point)} the rate of {first.gpus:,})"
+
+
+def _limit(smaller: Prediction, larger: Prediction) -> str:
+    """The cause whose cost per sample grew most; a loss that the smaller size has too limits nothing."""
+
+    def gpu_seconds_per_sample(point: Prediction, cause: str) -> float:
+        return point.breakdown_s[cause] / point.step_s * point.gpus / point.samples_per_s
+
+    def growth(cause: str) -> float:
+        return gpu_seconds_per_sample(larger, cause) - gpu_seconds_per_sample(smaller, cause)
+
+    cause = max(larger.breakdown_s, key=growth)
+    return "less efficient compute" if cause == "compute" else _describe(cause, larger)
+
+
+def _describe(cause: str, point: Prediction) -> str:
+    """The cause, with the busiest link if that is busy for long enough to account for it."""
+    link = point.busiest_link
+    is_traffic = cause in ("gradient_sync", "model_traffic")
+    if is_traffic and link and link.utilisation * point.step_s >= point.breakdown_s[cause] / 2:
+        return f"{CAUSE_NAMES[cause]} over {link.name}"
+    return CAUSE_NAMES[cause]
+
+
+def _gain(before: Prediction, after: Prediction) -> float:
+    return after.samples_per_s / before.samples_per_s
+
+
+def _times(before: Prediction, after: Prediction) -> str:
+    return f"{format_number(_gain(before, after))}×"
+
+
+def _faster(before: Prediction, after: Prediction) -> str:
+    gain = _gain(before, after)
+    if abs(gain - 1) < 0.01:
+        return "no faster"
+    if gain > 1:
+        return f"only {_times(before, after)} as fast" if gain >= 2 else f"only {gain - 1:.0%} faster"
+    return f"{_times(after, before)} slower" if gain <= 0.5 else f"{1 - gain:.0%} slower"
