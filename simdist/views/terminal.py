@@ -1,0 +1,59 @@
+"""The pieces that terminal output is made of. Nothing passes through rich's markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.measure import Measurement
+from rich.table import Table
+from rich.text import Text
+
+Cell = str | Text
+
+_ANY_WIDTH = 10_000
+
+
+def printable(words: str) -> str:
+    """Text from a user's file, without the control characters that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else " " for letter in words)
+
+
+def text(words: str, style: str = "") -> Text:
+    return Text(printable(words), style=style)
+
+
+class Figures:
+    """A table that outgrows a narrow terminal rather than cut a number short.
+
+    The first `labels` columns are aligned left and the rest right.
+    """
+
+    def __init__(self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], labels: int = 0) -> None:
+        self._table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+        for index, header in enumerate(headers):
+            self._table.add_column(text(header), justify="left" if index < labels else "right", no_wrap=True)
+        for row in rows:
+            self._table.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        natural = Measurement.get(console, options.update_width(_ANY_WIDTH), self._table)
+        yield from console.render(self._table, options.update_width(natural.maximum))
+
+
+def labelled(rows: Iterable[tuple[str, str]], style: str = "dim") -> Table:
+    """Labels down the left, with text that wraps beside them."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style=style, overflow="fold", max_width=36)
+    grid.add_column(overflow="fold")
+    for label, words in rows:
+        grid.add_row(text(label), text(words))
+    return grid
+
+
+def show(*paragraphs: RenderableType | None, stderr: bool = False) -> None:
+    """Prints the paragraphs that there are, with a blank line between them."""
+    console = Console(stderr=stderr)
+    for index, paragraph in enumerate(filter(None, paragraphs)):
+        if index:
+            console.line()
+        console.print(paragraph, crop=False)
