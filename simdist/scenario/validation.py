@@ -29,7 +29,7 @@ _CAUSES = {
 _MISSING = {
     "model": "missing; name one, as in `model: vgg16`",
     "cluster": "missing; name a GPU, as in `cluster: {gpu: h100-sxm}`",
-    "cluster.gpu": "missing; a GPU given by its figures takes none from a built-in one",
+    "cluster.gpu": "missing; a datasheet takes no figure from a built-in GPU",
 }
 
 

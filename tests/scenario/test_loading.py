@@ -129,7 +129,7 @@ compare:
     assert faults(write(text), {"sync.knid": "ps"}) == [
         "s.yaml:1: model.nmae: unknown key; did you mean model.name?",
         "s.yaml:3: cluster.gpu.memory_gib: must be more than 0, not 0",
-        "s.yaml:3: cluster.gpu.fp32_tflops: missing; a GPU given by its figures takes none from a built-in one",
+        "s.yaml:3: cluster.gpu.fp32_tflops: missing; a datasheet takes no figure from a built-in GPU",
         "s.yaml:4: cluster.network.bandwidth: 100 has no unit; write 100 Gb/s for bits or 100 GB/s for bytes",
         "s.yaml:5: cluster.precision: unknown key here; did you mean training.precision?",
         "s.yaml:6: training.micro_batch: expected a whole number, not '2.5'",
@@ -150,7 +150,7 @@ compare:
         ({"input.samples_per_s": float("inf")}, "finite"),
         ({"cluster.slow_gpus": {"first": 0.5}}, "expected a whole number, not 'first'"),
         ({"cluster.slow_gpus.3": 0.5}, "cluster.slow_gpus is set as a whole"),
-        ({"cluster.gpu.memory_gib": 32}, "takes none from a built-in one"),
+        ({"cluster.gpu.memory_gib": 32}, "takes no figure from a built-in GPU"),
         ({"cluster.gpu": "t4", "cluster.gpu.sms": 40}, "either a name or a datasheet"),
         ({"cluster.interconnect.topology": "topo.txt"}, "not supported yet"),
         ({"training.precision": "bfloat16"}, "did you mean bf16"),

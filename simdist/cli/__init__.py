@@ -1,0 +1,5 @@
+"""Arguments in, views out."""
+
+from simdist.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,87 @@
+"""Options that commands share, and how their text is read."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from simdist.scenario.document import parse
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.keys import tidy_key
+from simdist.scenario.loading import OVERRIDES
+
+File = Annotated[
+    str | None,
+    typer.Argument(metavar="FILE", help="A scenario file, or the name of an example.", show_default=False),
+]
+Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="A GPU from `simdist list gpus`.")]
+Preset = Annotated[
+    str | None, typer.Option("--preset", metavar="NAME", help="A machine from `simdist list machines`.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key; null unsets it. Repeatable."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+# The options that stand for a key.
+FLAGS = {"model.name": "--model", "cluster.gpu": "--gpu", "cluster.preset": "--preset"}
+
+
+def refusal(option: str, cause: str) -> ScenarioError:
+    return ScenarioError(Problem("", cause, option))
+
+
+def read_overrides(named: dict[str, str | None], assignments: Iterable[str] | None) -> dict[str, Any]:
+    """The keys given by options of their own, then by `--set`. The last word on a key holds."""
+    overrides: dict[str, Any] = {key: name for key, name in named.items() if name is not None}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise refusal(OVERRIDES, f"expected KEY=VALUE, such as cluster.nodes=4, not {assignment!r}")
+        overrides[tidy_key(key)] = _read_assigned(key, value.strip())
+    return overrides
+
+
+def _read_assigned(key: str, value: str) -> Any:
+    if not value:  # more often an empty shell variable than a wish
+        raise ScenarioError(Problem(key, "no value after `=`; write null to unset a key", OVERRIDES))
+    if value.lower() in ("null", "~"):
+        return None
+    if not value.startswith(("{", "[", '"', "'")):
+        return value
+    try:
+        return parse(value, OVERRIDES)
+    except ScenarioError as error:
+        raise ScenarioError(*(Problem(key, p.cause, OVERRIDES) for p in error.problems)) from None
+
+
+def read_gpu_counts(counts: str) -> list[int]:
+    words = counts.replace(",", " ").split()
+    # A leading zero is what is left of a thousands separator: 1,024 must not mean 1 and 24.
+    if not words or not all(word.isascii() and word.isdecimal() and word[0] != "0" for word in words):
+        raise refusal("--gpus", f"expected whole numbers from 1 up, such as 1,8,1024, not {counts!r}")
+    if max(map(len, words)) > 9:
+        raise refusal("--gpus", "more GPUs than have ever been made")
+    return [int(word) for word in words]
+
+
+def check_page_path(path: Path, option: str, source: Path | None) -> None:
+    """Refuses, before any work is done, a page that could not or must not be written."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise refusal(option, f"writes a web page, so name an .html file, not {str(path)!r}")
+    try:
+        if not path.exists():
+            tempfile.TemporaryFile(dir=path.parent).close()
+        elif source and path.samefile(source):
+            raise refusal(option, f"{path} is the scenario itself")
+        else:
+            path.open("a").close()
+    except OSError as error:
+        raise unwritable(path, option, error) from None
+
+
+def unwritable(path: Path, option: str, error: OSError) -> ScenarioError:
+    return refusal(option, f"cannot write {path}: {error.strerror}")

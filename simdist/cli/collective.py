@@ -1,0 +1,74 @@
+"""`simdist collective`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from simdist.analysis.collectives import collective_table
+from simdist.analysis.verdict import count_gpus
+from simdist.cli import arguments
+from simdist.cli.arguments import refusal
+from simdist.cli.failure import reporting_failure
+from simdist.job.cluster import fill_cluster
+from simdist.job.notes import Notes
+from simdist.job.resolve import NAME_CHECKS, resized
+from simdist.scenario.loading import Source, cluster_in, located
+from simdist.scenario.units import parse_size
+from simdist.views.collectives import collective_view
+from simdist.views.export import as_json
+from simdist.views.terminal import show
+
+_USUAL_SIZES = [2.0**power for power in range(10, 33, 2)]
+_OPS = "all_reduce, all_gather, reduce_scatter, all_to_all, broadcast or send_recv."
+
+Gpus = Annotated[str | None, typer.Option("--gpus", metavar="N", help="How many GPUs take part.")]
+Op = Annotated[str, typer.Option("--op", metavar="OP", help=_OPS)]
+Sizes = Annotated[str | None, typer.Option("--sizes", metavar="1MB,1GB", help="As nccl-tests counts them.")]
+Transport = Annotated[str, typer.Option("--transport", metavar="NAME", help="As sync.transport.")]
+
+
+def collective(
+    file: arguments.File = None,
+    gpu: arguments.Gpu = None,
+    preset: arguments.Preset = None,
+    gpus: Gpus = None,
+    assignments: arguments.Assignments = None,
+    op: Op = "all_reduce",
+    sizes: Sizes = None,
+    transport: Transport = "nccl",
+    json: arguments.Json = False,
+) -> None:
+    """Predict what nccl-tests should show on a cluster."""
+    named = {"cluster.gpu": gpu, "cluster.preset": preset}
+    with reporting_failure(named):
+        overrides = arguments.read_overrides(named, assignments)
+        if file is None and not overrides:
+            raise refusal("", "give a scenario file, --gpu or --preset")
+        sizes_bytes = _USUAL_SIZES if sizes is None else _read_sizes(sizes)
+        source: Source = {} if file is None else file
+        cluster = cluster_in(source, overrides, NAME_CHECKS)
+        with located(source, overrides):
+            cluster = cluster if gpus is None else resized(cluster, _read_one_count(gpus))
+            timings = collective_table(cluster, op, sizes_bytes, transport)
+    if json:
+        print(as_json([asdict(timing) for timing in timings]), end="")
+        return
+    notes = Notes()
+    filled, _ = fill_cluster(cluster, notes)
+    title = f"{op} by {transport} on {count_gpus(filled.nodes * (filled.gpus_per_node or 1))}"
+    show(*collective_view(title, timings, notes.assumed, notes.warnings))
+
+
+def _read_sizes(sizes: str) -> list[float]:
+    try:
+        return [parse_size(size) for size in sizes.split(",")]
+    except ValueError as error:
+        raise refusal("--sizes", str(error)) from None
+
+
+def _read_one_count(gpus: str) -> int:
+    count, *others = arguments.read_gpu_counts(gpus)
+    if others:
+        raise refusal("--gpus", "a collective takes one number of GPUs")
+    return count

@@ -1,0 +1,129 @@
+"""`simdist predict`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from simdist.analysis.scaling import Curve, scale, to_dicts, to_rows
+from simdist.cli import arguments
+from simdist.cli.arguments import refusal
+from simdist.cli.failure import remark, reporting_failure
+from simdist.job.resolve import NAME_CHECKS
+from simdist.scenario.errors import ScenarioError
+from simdist.scenario.loading import Source, find_file, load, located
+from simdist.scenario.schema import Scenario
+from simdist.scenario.settings import Settings
+from simdist.views.curves import comparison_view, curve_view
+from simdist.views.export import as_csv, as_json
+from simdist.views.prediction import name_of, prediction_view
+from simdist.views.terminal import show
+
+_PLOTTED_HALVINGS = 6
+
+Model = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="A model from `simdist list models`.")
+]
+Gpus = Annotated[str | None, typer.Option("--gpus", metavar="1,2,4", help="The sizes of a scaling curve.")]
+Compare = Annotated[bool, typer.Option("--compare", help="Run every combination of the compare block.")]
+Exact = Annotated[bool, typer.Option("--exact", help="Simulate every rank, folding none. Slower.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each size.")]
+Plot = Annotated[
+    Path | None, typer.Option("--plot", metavar="OUT.html", help="Plot the curve as a web page.")
+]
+
+
+def predict(
+    file: arguments.File = None,
+    model: Model = None,
+    gpu: arguments.Gpu = None,
+    preset: arguments.Preset = None,
+    gpus: Gpus = None,
+    assignments: arguments.Assignments = None,
+    compare: Compare = False,
+    exact: Exact = False,
+    json: arguments.Json = False,
+    csv: Csv = False,
+    plot: Plot = None,
+) -> None:
+    """Predict step time, throughput and memory, at one size or along a curve."""
+    named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
+    with reporting_failure(named):
+        overrides = arguments.read_overrides(named, assignments)
+        sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
+        _check_options(file, overrides, json and csv, plot)
+        source: Source = {} if file is None else file
+        scenario = load(source, overrides, NAME_CHECKS)
+        with located(source, overrides):
+            curves = scale(scenario, sizes, compare=compare, exact=exact)
+            _print(curves, json=json, csv=csv, as_list=compare or sizes is not None)
+            _refuse_if_nothing_works(curves)
+            if plot:
+                plotted = (
+                    curves if sizes else scale(scenario, _halvings(curves), compare=compare, exact=exact)
+                )
+                _write_plot(plotted, plot)
+        _remark_on_comparison(scenario, overrides, compare)
+
+
+def _check_options(
+    file: str | None, overrides: Mapping[str, Any], two_formats: bool, plot: Path | None
+) -> None:
+    if file is None and not overrides:
+        raise refusal("", "give a scenario file, an example (simdist list examples), or --model and --gpu")
+    if two_formats:
+        raise refusal("--csv", "cannot be combined with --json")
+    if plot:
+        arguments.check_page_path(plot, "--plot", None if file is None else find_file(file))
+
+
+def _print(curves: Sequence[Curve], *, json: bool, csv: bool, as_list: bool) -> None:
+    first, works = curves[0], any(curve.points for curve in curves)
+    if not works and not (as_list and (json or csv)):
+        return
+    if json:
+        print(as_json(to_dicts(curves) if as_list else first.points[0].prediction.to_dict()), end="")
+    elif csv:
+        print(as_csv(to_rows(curves)), end="")
+    elif first.choices:
+        show(*comparison_view(curves, _name(curves)))
+    elif len(first.sizes) > 1:
+        show(*curve_view(first))
+    else:
+        show(*prediction_view(first.points[0].prediction))
+
+
+def _refuse_if_nothing_works(curves: Sequence[Curve]) -> None:
+    if not any(curve.points for curve in curves):
+        problems = [problem for curve in curves for size in curve.skipped for problem in size.problems]
+        raise ScenarioError(*dict.fromkeys(problems))
+
+
+def _halvings(curves: Sequence[Curve]) -> list[int]:
+    """Sizes to plot when none were asked for: the scenario's own, and those that lead up to it."""
+    largest = max(point.gpus for curve in curves for point in curve.points)
+    return [max(largest >> halvings, 1) for halvings in range(_PLOTTED_HALVINGS + 1)]
+
+
+def _write_plot(curves: Sequence[Curve], path: Path) -> None:
+    from simdist.views.plot import plot_page  # plotly is slow to load
+
+    try:
+        path.write_text(plot_page(curves, _name(curves)), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise arguments.unwritable(path, "--plot", error) from None
+    remark(f"Wrote {path}")
+
+
+def _name(curves: Sequence[Curve]) -> str:
+    return " / ".join(dict.fromkeys(name_of(point.prediction) for curve in curves for point in curve.points))
+
+
+def _remark_on_comparison(scenario: Scenario, overrides: Mapping[str, Any], compare: bool) -> None:
+    if scenario.compare and not compare:
+        remark(f"Predicted as written; add --compare to vary {' and '.join(scenario.compare)}.")
+    elif compare:
+        varied = {key for answers in scenario.compare.values() for keys in answers.values() for key in keys}
+        for key in sorted(varied & Settings(overrides).values.keys()):
+            remark(f"Your {key} does not hold in the answers of the comparison that set it themselves.")
