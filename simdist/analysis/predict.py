@@ -117,5 +117,6 @@ def _memory_warning(needed: int, job: Job) -> list[str]:
         format_size(size, binary=True) for size in (needed - job.gpu.memory_bytes, job.gpu.memory_bytes)
     )
     return [
-        f"The run does not fit: the fullest GPU needs {excess} more than its {capacity}. It is timed as if it did."
+        f"The run does not fit: the fullest GPU needs {excess} more than its {capacity}. "
+        "It is timed as if it did."
     ]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from simdist.cost.transports import Protocol, Transport
@@ -53,7 +53,7 @@ class Collectives:
         self._methods = cache(lambda op, groups: list(self._find_methods(op, groups)))
         self._ring = cache(lambda groups, *loads: traffic.ring(fabric, groups, transport.access, *loads))
         self._all_pairs = cache(lambda groups: traffic.all_pairs(fabric, groups, transport.access))
-        self._shift = cache(lambda *how: traffic.shift(fabric, *how, transport.access))
+        self._shift = cache(partial(traffic.shift, fabric, access=transport.access))
 
     def send(self, together: int, distance: int, size_bytes: float) -> Message:
         """From each rank to the one `distance` further on, which listens for it."""

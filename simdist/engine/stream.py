@@ -61,7 +61,7 @@ class Stream:
             self.process.interrupt()
 
     def _unless_raised(self, signal: Signal, step: int) -> simpy.Event | None:
-        if type(signal) is Earlier:
+        if isinstance(signal, Earlier):
             signal, step = signal.signal, step - signal.steps
             if step < 0:
                 return None

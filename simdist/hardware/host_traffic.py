@@ -27,7 +27,8 @@ class Hosts:
 
 def per_node(fabric: Fabric, group_of: Ints, usage: Callable[[range], Usage]) -> list[Placed]:
     """Places `usage(gpus)` wherever a group has those GPUs of a node."""
-    return [Placed(usage(gpus), *where) for gpus, *where in footprints(group_of, fabric.node.spec.gpus)]
+    found = footprints(group_of, fabric.node.spec.gpus)
+    return [Placed(usage(gpus), group, node) for gpus, group, node in found]
 
 
 def host_copies(fabric: Fabric, gpus: range, *, outward: bool) -> Usage:

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple
 
 import networkx as nx
@@ -15,7 +16,7 @@ Wiring = Literal["none", "bridge", "mesh", "switch"]
 WIRE = "the network card"
 PEER_ISLAND = 9  # without NVSwitch, CUDA gives a GPU direct access to eight peers at most
 
-# The DGX-1's hybrid cube mesh. With six NVLinks a GPU (V100) the second set is doubled; with four (P100), not.
+# The DGX-1's hybrid cube mesh. The second set is doubled on V100s, which have six NVLinks and not four.
 _CUBE_SINGLE = ((0, 1), (0, 2), (1, 3), (2, 6), (3, 7), (4, 5), (4, 6), (5, 7))
 _CUBE_DOUBLED = ((0, 3), (0, 4), (1, 2), (1, 5), (2, 3), (4, 7), (5, 6), (6, 7))
 
@@ -81,6 +82,7 @@ class Node:
         self.pcie: nx.DiGraph[Vertex] = nx.DiGraph()
         self.nvlink: nx.DiGraph[Vertex] = nx.DiGraph()
         self._paths: dict[tuple[Vertex, Vertex, bool], Usage] = {}
+        self.ring = cache(self._ring)
         self._build_pcie()
         self._build_nvlink()
 
@@ -101,15 +103,19 @@ class Node:
         legs = self._path(ends[0], memory), self._path(memory, ends[1]), self.software(access)
         return total(zip((weight, weight, 0.0 if access.peer_copies else 1.0), legs, strict=True))
 
-    def ring(self, gpus: Sequence[int], access: Access, *, closed: bool) -> Usage:
+    def _ring(self, gpus: Sequence[int], access: Access, *, closed: bool) -> Usage:
         """Each GPU sending to the next. On a mesh, several rings share the work over all its links."""
         hops = list(itertools.pairwise([*gpus, gpus[0]] if closed else gpus))
         if self.spec.wiring == "mesh" and self.spec.p2p and access.peer_copies and len(gpus) > 2:
-            mesh = nx.DiGraph(self.nvlink.subgraph(("gpu", gpu) for gpu in gpus))
-            if nx.is_biconnected(mesh.to_undirected()):
-                narrowest = min(rate for _, rate in mesh.out_degree(weight="rate"))
+            inside = {("gpu", gpu) for gpu in gpus}
+            edges = {
+                ends: self.nvlink.edges[ends]["link"] for ends in self.nvlink.edges if inside.issuperset(ends)
+            }
+            mesh = nx.from_edgelist(edges)
+            if len(mesh) == len(gpus) and nx.is_biconnected(mesh):
+                narrowest = min(sum(edges[gpu, peer].bytes_per_s for peer in mesh[gpu]) for gpu in mesh)
                 share = len(hops) / len(gpus) / narrowest
-                return {link: link.bytes_per_s * share for *_, link in mesh.edges(data="link")}
+                return {link: link.bytes_per_s * share for link in edges.values()}
         return total((1.0, self.copy(source, target, access)) for source, target in hops)
 
     def host_copy(self, gpu: int, *, outward: bool) -> Usage:
@@ -199,4 +205,4 @@ class Node:
 
 def _join(graph: "nx.DiGraph[Vertex]", one: Vertex, other: Vertex, name: str, rate: float) -> None:
     for edge in ((one, other), (other, one)):
-        graph.add_edge(*edge, link=Link(name, edge, rate), rate=rate, cost=1 / rate)
+        graph.add_edge(*edge, link=Link(name, edge, rate), cost=1 / rate)

@@ -58,7 +58,7 @@ def ring(fabric: Fabric, groups: Groups, access: Access, local: float = 1.0, net
             doors = _doors(node, members)
             lanes = max(lanes, len(doors))
             for door in doors:
-                chain = [*members[door:], *members[:door]]
+                chain = (*members[door:], *members[:door])
                 parts.append((local / len(doors), node.ring(chain, access, closed=False)))
                 parts.append((network / len(doors), node.network_copy(chain[0], access, outward=False)))
                 parts.append((network / len(doors), _send_out(node, chain[-1], access, groups)))

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from simdist.cost.kernels import KernelTimer
 from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
@@ -127,7 +128,7 @@ def _fill_shape(model: Model) -> Model:
     )
 
 
-def _reshaped(shape: Shape, changes: dict[str, int]) -> Shape:
+def _reshaped(shape: Shape, changes: dict[str, Any]) -> Shape:
     """A built-in shape with some keys changed; what followed from them follows still."""
     new = asdict(shape) | changes
     if shape.kv_heads == shape.heads:

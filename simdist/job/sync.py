@@ -100,7 +100,7 @@ def _fill_compression(compression: Compression, notes: Notes) -> Compression:
     for key, kind in (("ratio", "topk"), ("rank", "powersgd")):
         if compression.kind != kind:
             notes.unused("sync.compression", compression, key, f"unless the kind is {kind}")
-    defaults = {"topk": {"ratio": 0.01}, "powersgd": {"rank": 4}}
+    defaults: dict[str, dict[str, float]] = {"topk": {"ratio": 0.01}, "powersgd": {"rank": 4}}
     return filled(compression, **defaults.get(compression.kind, {}))
 
 

@@ -221,7 +221,7 @@ class ShardedBlock:
 
     @staticmethod
     def _pass_keys_round(core: _Part, size_bytes: float) -> None:
-        """Ring attention: keys and values circle the context group, and on the way back their gradients too."""
+        """Ring attention: keys and values circle the context group, and later their gradients too."""
         core.forward = [Exchange("context", "send_recv", size_bytes, _kernels(core.forward))]
         core.backward = [Exchange("context", "send_recv", 2 * size_bytes, _kernels(core.backward))]
 
@@ -253,7 +253,7 @@ class ShardedBlock:
             self._moves(routed_bytes, "all_gather"),
             self._moves(routed_bytes, "reduce_scatter")[::-1],
         )
-        # Without sequence parallelism, each tensor rank routes its share of the tokens but needs them all back.
+        # Without sequence parallelism, a tensor rank routes its share of the tokens but needs them all back.
         rejoin = [Exchange("tensor", "all_gather", self.full_bytes)] * (
             setting.tensor > 1 and not setting.sequence
         )

@@ -80,7 +80,7 @@ def _program(draft: Draft, strategy: Strategy) -> Program:
 
 
 def _staggered_starts(job: Job, server_bytes: tuple[float, ...]) -> Floats:
-    """Asynchronous workers drift apart over a long run; starting them a step's length apart gets there at once."""
+    """Asynchronous workers drift apart in a long run. Spreading their starts gets there at once."""
     node, layers = job.cluster.node, job.stage_layers(0)
     rate = min(node.nics * node.nic_bytes_per_s, job.gradients.transport.access.node_bytes_per_s)
     compute_s = job.layout.micro_batches * sum(

@@ -73,7 +73,9 @@ def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
     if workers > MOST_ASYNCHRONOUS_WORKERS:
         cause = f"{workers:,} asynchronous workers; at most {MOST_ASYNCHRONOUS_WORKERS:,} can be simulated"
         raise LayoutError(Problem("sync.mode", cause))
-    warm_up, measured = 3, min(max(256 // workers, 4), 24)
+    # Many workers average out in few steps, unless a bound ties them all to the slowest.
+    bounded = job.gradients.servers and job.gradients.servers.staleness is not None
+    warm_up, measured = 2, min(max(256 // workers, 4 if bounded else 2), 24)
     steps = warm_up + measured
     return [
         Conditions(_paces(job, rng, steps), _nic_speeds(job, rng), warm_up, steps, 4 * steps)
@@ -110,7 +112,7 @@ def _without_dropped_workers(job: Job, pace: Floats) -> Floats:
         return pace
     slowest = np.zeros(workers_per_stage(job))
     np.maximum.at(slowest, worker_of(job), pace[:, 0])
-    return np.minimum(pace, np.sort(slowest)[-dropped - 1])
+    return pace.clip(max=float(np.sort(slowest)[-dropped - 1]))
 
 
 def _by_replica(job: Job, pace: Floats) -> Floats:

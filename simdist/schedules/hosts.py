@@ -13,7 +13,7 @@ _DIRECT = Access("copy", all_peers=True)
 
 
 def gathering(site: Site, group_of: Ints, local_reduce: str, *, outward: bool) -> Channel:
-    """To the host, summed on the way by `local_reduce` (`gpu`, `cpu` or `none`); or weights back to all GPUs."""
+    """Gradients to the host, summed on the way as `local_reduce` says; or weights back to every GPU."""
     fabric, tensor = site.fabric, site.job.layout.tensor
     summing = Link("the host's summing", None, site.job.gradients.transport.server_bytes_per_s)
 

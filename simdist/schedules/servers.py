@@ -110,7 +110,8 @@ class _Stage:
         if count < len(waves):
             self.draft.site.warnings.append(
                 f"To simulate {self.links.cohorts} separate workers, each one's gradients leave in "
-                f"{count} wave{'s' * (count > 1)} instead of {len(waves)}; overlap with the backward pass is approximate."
+                f"{count} wave{'s' * (count > 1)} instead of {len(waves)}; "
+                "overlap with the backward pass is approximate."
             )
         before = np.cumsum([0, *(wave.size for wave in waves)])
         parts = itertools.groupby(range(len(waves)), key=lambda index: before[index] * count // before[-1])
@@ -152,10 +153,11 @@ class _Stage:
         by_home = defaultdict(list)
         for tensor in tensors:
             by_home[self.home_of[id(tensor)]].append(tensor)
-        measures = self.codec.values, self.codec.pushed_bytes, self.codec.pulled_bytes
         return {
             home: _Load(
-                *(share * sum(map(measure, held)) for measure in measures),
+                values=share * sum(map(self.codec.values, held)),
+                pushed_bytes=share * sum(map(self.codec.pushed_bytes, held)),
+                pulled_bytes=share * sum(map(self.codec.pulled_bytes, held)),
                 messages=1 if self.job.gradients.bucket_bytes else len(held),
             )
             for home, held in by_home.items()

@@ -12,7 +12,8 @@ def worker_of(job: Job) -> Ints:
     rank = np.arange(layout.gpus)
     if not servers or servers.local_reduce == "none" or node_gpus % layout.lockstep:
         return rank // layout.lockstep
-    return np.cumsum((rank % node_gpus == 0) | (rank % layout.stage_gpus == 0)) - 1
+    starts_worker = (rank % node_gpus == 0) | (rank % layout.stage_gpus == 0)
+    return np.asarray(np.cumsum(starts_worker) - 1)
 
 
 def workers_per_stage(job: Job) -> int:
