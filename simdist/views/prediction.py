@@ -16,7 +16,7 @@ _BAR_WIDTH = 30
 
 def prediction_view(prediction: Prediction) -> list[RenderableType | None]:
     return [
-        Group(text(f"{title(prediction)} on {count_gpus(prediction.gpus)}", "bold"), _headline(prediction)),
+        Group(text(f"{title(prediction)}: {count_gpus(prediction.gpus)}", "bold"), _headline(prediction)),
         _breakdown(prediction),
         Group(_memory(prediction), _fit(prediction)),
         text(verdict([prediction]), "bold"),

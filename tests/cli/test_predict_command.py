@@ -34,7 +34,7 @@ def test_json_is_the_library_s_result_and_hints_stay_out_of_it(simdist, job):
 
 def test_a_quick_question_needs_no_file(simdist):
     output = simdist(QUICK).stdout
-    assert "25.6M parameters) on 8 GPUs" in output
+    assert "25.6M parameters): 8 GPUs" in output
     assert "cluster.interconnect" in output
 
 
