@@ -26,9 +26,6 @@ Assignments = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-# The options that stand for a key.
-FLAGS = {"model.name": "--model", "cluster.gpu": "--gpu", "cluster.preset": "--preset"}
-
 
 def refusal(option: str, cause: str) -> ScenarioError:
     return ScenarioError(Problem("", cause, option))

@@ -41,7 +41,7 @@ def collective(
 ) -> None:
     """Predict what nccl-tests should show on a cluster."""
     named = {"cluster.gpu": gpu, "cluster.preset": preset}
-    with reporting_failure(named):
+    with reporting_failure(named | {"op": op, "transport": transport}):
         overrides = arguments.read_overrides(named, assignments)
         if file is None and not overrides:
             raise refusal("", "give a scenario file, --gpu or --preset")

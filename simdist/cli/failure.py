@@ -3,18 +3,23 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 
 import typer
 
-from simdist.cli.arguments import FLAGS
 from simdist.engine.errors import SimulationError
 from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.loading import OVERRIDES
 from simdist.views.terminal import printable
 
 BAD_INPUT = 2
 FAILED_SIMULATION = 1
+
+_OPTIONS = {
+    "model.name": "--model",
+    "cluster.gpu": "--gpu",
+    "cluster.preset": "--preset",
+    "op": "--op",
+    "transport": "--transport",
+}
 
 
 @contextmanager
@@ -37,8 +42,4 @@ def remark(line: str) -> None:
 
 
 def _as_typed(problem: Problem, named: Mapping[str, str | None]) -> Problem:
-    if not problem.where.startswith(OVERRIDES):
-        return problem
-    if named.get(problem.key) is not None:
-        return Problem("", problem.cause, FLAGS[problem.key])
-    return replace(problem, where=OVERRIDES)
+    return problem if named.get(problem.key) is None else Problem("", problem.cause, _OPTIONS[problem.key])

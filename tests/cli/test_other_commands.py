@@ -41,7 +41,7 @@ def test_a_collective_reads_a_file_with_only_a_cluster(simdist):
         ("", "give a scenario file"),
         ("--gpu t4 --sizes 1000", "--sizes: 1000 has no unit"),
         ("--gpu t4 --gpus 2,4", "one number"),
-        ("--gpu t4 --op all_reduse", "all_reduce"),
+        ("--gpu t4 --op all_reduse", "--op: unknown op 'all_reduse'; did you mean all_reduce?"),
         ("--gpu t4 --transport ncl", "nccl"),
         ("--preset dgx-h10", "--preset: unknown machine"),
     ],
