@@ -3,15 +3,19 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from simdist.analysis.baselines import BaselineFit, fit_baselines
+from simdist.analysis.findings import Finding, baseline_warnings, findings
+from simdist.analysis.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
 from simdist.analysis.memory import peak_memory
 from simdist.analysis.steady_state import steady_state
+from simdist.cost.constants import constants
 from simdist.cost.memory import needed_bytes
+from simdist.job.factors import adjusted
 from simdist.job.job import Job
-from simdist.job.resolve import NAME_CHECKS, resolve
+from simdist.job.resolve import NAME_CHECKS, Resolved, resolve
 from simdist.scenario.loading import Source, load, located, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.units import format_size
-from simdist.schedules.workers import workers_per_stage
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Prediction:
     gpus: int
     parameters: int
     step_s: float
+    step_s_low: float  # these two hold 80% of real runs
+    step_s_high: float
     samples_per_s: float
     tokens_per_s: float | None
     tflops_per_gpu: float | None
@@ -43,6 +49,7 @@ class Prediction:
     staleness: float | None
     staleness_worst: float | None
     server_bytes: tuple[float, ...]
+    factors: dict[str, Finding]  # what the baselines showed
     warnings: tuple[str, ...]
     assumed: dict[str, str]
     scenario: Scenario
@@ -51,6 +58,7 @@ class Prediction:
         """As JSON values. Its `scenario` loads again, and gives the same prediction."""
         return {field.name: getattr(self, field.name) for field in fields(self)} | {
             "busiest_link": self.busiest_link and asdict(self.busiest_link),
+            "factors": {name: asdict(finding) for name, finding in self.factors.items()},
             "server_bytes": list(self.server_bytes),
             "warnings": list(self.warnings),
             "scenario": to_mapping(self.scenario),
@@ -63,23 +71,35 @@ def predict(scenario: Source, *, exact: bool = False) -> Prediction:
     In `exact` mode every rank is simulated, and nothing is folded. Bad input raises `ScenarioError`.
     """
     with located(scenario):
-        resolved = resolve(load(scenario, checks={} if isinstance(scenario, Scenario) else NAME_CHECKS))
-        state = steady_state(resolved.job, exact=exact)
-    job, training = resolved.job, resolved.scenario.training
-    samples_per_s = _samples_per_step(job) / state.step_s
+        loaded = load(scenario, checks={} if isinstance(scenario, Scenario) else NAME_CHECKS)
+        return predict_resolved(resolve(loaded), fit_baselines(loaded), exact=exact)[0]
+
+
+def predict_resolved(
+    resolved: Resolved, fit: BaselineFit, *, exact: bool = False
+) -> tuple[Prediction, Exposure]:
+    """With baselines that are fitted already. Also returns what the prediction's error depends on."""
+    job, training = adjusted(resolved.job, fit.factors_for(resolved)), resolved.scenario.training
+    state = steady_state(job, exact=exact)
+    exposed, untried = exposure(resolved, state, fit), unvalidated(resolved)
+    low, high = bounds(exposed, constants("uncertainty", "default"))
+    widening = UNVALIDATED_WIDENING if untried else 1.0
+    samples_per_s = resolved.samples_per_step / state.step_s
     flops_per_gpu = resolved.flops_per_sample * samples_per_s / job.layout.gpus or None
     memory = {part: round(size_bytes) for part, size_bytes in peak_memory(job).items()}
     needed = round(needed_bytes(sum(memory.values()), job.layout.gpus))
     lost_s = {
         cause: s for cause, s in state.breakdown_s.items() if s and cause not in ("compute", "optimizer")
     }
-    links = [BusiestLink(*link) for link in state.utilisation.items() if link[1]]
+    links = [BusiestLink(name, share) for (_, name), share in state.utilisation.items() if share]
     mean_staleness, worst_staleness = state.staleness or (None, None)
-    return Prediction(
+    prediction = Prediction(
         name=resolved.scenario.name,
         gpus=job.layout.gpus,
         parameters=resolved.parameters,
         step_s=state.step_s,
+        step_s_low=state.step_s * low**widening,
+        step_s_high=state.step_s * high**widening,
         samples_per_s=samples_per_s,
         tokens_per_s=samples_per_s * training.seq_len
         if resolved.counts_tokens and training.seq_len
@@ -97,17 +117,26 @@ def predict(scenario: Source, *, exact: bool = False) -> Prediction:
         staleness=mean_staleness,
         staleness_worst=worst_staleness,
         server_bytes=state.server_bytes,
-        warnings=(*resolved.notes.warnings, *state.warnings, *_memory_warning(needed, job)),
+        factors=findings(fit, resolved, job),
+        warnings=(
+            *resolved.notes.warnings,
+            *state.warnings,
+            *baseline_warnings(fit, resolved),
+            *_memory_warning(needed, job),
+            *_range_warning(untried),
+        ),
         assumed=resolved.notes.assumed,
         scenario=resolved.scenario,
     )
+    return prediction, exposed
 
 
-def _samples_per_step(job: Job) -> float:
-    """Those whose gradients are used."""
-    servers = job.gradients.servers
-    dropped = servers.backup_workers / workers_per_stage(job) if servers else 0.0
-    return job.layout.global_batch * (1 - dropped)
+def _range_warning(untried: list[str]) -> list[str]:
+    if not untried:
+        return []
+    return [
+        f"No published run that simdist is checked on has {' or '.join(untried)}, so the interval is wider."
+    ]
 
 
 def _memory_warning(needed: int, job: Job) -> list[str]:

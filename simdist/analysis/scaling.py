@@ -7,9 +7,10 @@ from itertools import product
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from simdist.analysis.predict import Prediction, predict
+from simdist.analysis.baselines import BaselineFit, fit_baselines
+from simdist.analysis.predict import Prediction, predict_resolved
 from simdist.analysis.verdict import verdict
-from simdist.job.resolve import NAME_CHECKS, with_gpus
+from simdist.job.resolve import NAME_CHECKS, resolve, with_gpus
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import Source, load, located, override
 from simdist.scenario.schema import Scenario
@@ -17,7 +18,17 @@ from simdist.scenario.schema import Scenario
 if TYPE_CHECKING:
     import pandas as pd
 
-_MEASURES = ("step_s", "samples_per_s", "tokens_per_s", "mfu", "memory_bytes", "fits", "bottleneck")
+_MEASURES = (
+    "step_s",
+    "step_s_low",
+    "step_s_high",
+    "samples_per_s",
+    "tokens_per_s",
+    "mfu",
+    "memory_bytes",
+    "fits",
+    "bottleneck",
+)
 
 
 @dataclass(frozen=True)
@@ -102,10 +113,10 @@ def scale(
 ) -> list[Curve]:
     """The curve over `gpus`, or over the one size as written; with `compare`, one for each combination."""
     sizes = [None] if gpus is None else _checked_sizes(gpus)
-    curves = []
+    curves, fit = [], fit_baselines(scenario)
     for choices in _combinations(scenario) if compare else [{}]:
         with _blaming(choices, scenario):
-            curves.append(_curve(_answered(scenario, choices), choices, sizes, exact))
+            curves.append(_curve(_answered(scenario, choices), choices, sizes, fit, exact))
     return curves
 
 
@@ -170,12 +181,15 @@ def _blaming(choices: Mapping[str, str], scenario: Scenario) -> Iterator[None]:
         raise ScenarioError(*(map(blame, error.problems) if choices else error.problems)) from None
 
 
-def _curve(scenario: Scenario, choices: Mapping[str, str], sizes: Iterable[int | None], exact: bool) -> Curve:
+def _curve(
+    scenario: Scenario, choices: Mapping[str, str], sizes: Iterable[int | None], fit: BaselineFit, exact: bool
+) -> Curve:
     results: list[Point | Skipped] = []
     base = None
     for gpus in sizes:
         try:
-            prediction = predict(scenario if gpus is None else with_gpus(scenario, gpus), exact=exact)
+            resolved = resolve(scenario if gpus is None else with_gpus(scenario, gpus))
+            prediction, _ = predict_resolved(resolved, fit, exact=exact)
         except LayoutError as error:
             results.append(Skipped(gpus, error.problems))
             continue

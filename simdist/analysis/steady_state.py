@@ -10,10 +10,10 @@ from simdist.analysis.breakdown import CAUSES, seconds_by_cause
 from simdist.engine.simulation import simulate
 from simdist.engine.timeline import Timeline
 from simdist.job.job import Job
+from simdist.job.workers import worker_of
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.schedules.build import build, check_workers
 from simdist.schedules.conditions import Conditions, draw_conditions, is_asynchronous
-from simdist.schedules.workers import worker_of
 
 MOST_EXACT_LAYER_PASSES = 20_000_000
 
@@ -22,10 +22,13 @@ MOST_EXACT_LAYER_PASSES = 20_000_000
 class SteadyState:
     step_s: float
     breakdown_s: dict[str, float]
-    utilisation: dict[str, float]  # of the busiest link of each name
+    utilisation: dict[tuple[str, str], float]  # of the busiest link of each part and name
     staleness: tuple[float, float] | None  # in updates: the mean, and the worst worker's mean
     server_bytes: tuple[float, ...]
     warnings: list[str]
+
+    def busiest(self, part: str) -> float:
+        return max((share for (own, _), share in self.utilisation.items() if own == part), default=0.0)
 
 
 def steady_state(job: Job, *, exact: bool = False) -> SteadyState:
@@ -67,13 +70,11 @@ def _run(job: Job, conditions: Conditions, exact: bool) -> SteadyState:
             *(max(log.step_ends[step] for log in timeline.actors) for step in range(conditions.steps)),
         ]
         step_s = (ends[-1] - ends[first]) / (conditions.steps - first)
-    utilisation: dict[str, float] = defaultdict(float)
-    steps_run = np.average(
-        [len(log.step_ends) for log in timeline.actors], weights=[log.count for log in timeline.actors]
-    )
-    for link, busy_s in timeline.link_busy_s.items():
-        name = built.fabric.link_name(link)
-        utilisation[name] = max(utilisation[name], min(busy_s / float(steps_run) / step_s, 1.0))
+    utilisation: dict[tuple[str, str], float] = defaultdict(float)
+    for number, busy_s in timeline.link_busy_s.items():
+        link = built.fabric.link(number)
+        name = link.part, link.name
+        utilisation[name] = max(utilisation[name], min(busy_s / step_s, 1.0))
     staleness = _staleness(job, timeline, first) if is_asynchronous(job) else None
     return SteadyState(
         step_s, _scaled(parts, step_s), utilisation, staleness, built.server_bytes, built.warnings
@@ -95,6 +96,8 @@ def _staleness(job: Job, timeline: Timeline, first: int) -> tuple[float, float]:
     rates = np.array(
         [(len(log.step_ends) - first) / (log.step_ends[-1] - log.step_ends[first - 1]) for log in logs]
     )
+    if job.gradients.servers and job.gradients.servers.staleness is not None:
+        rates[:] = 1.0  # once the fast have used up their lead, all go at one rate
     missed = workers @ rates / rates - 1
     return float(np.average(missed, weights=workers * rates)), float(missed.max())
 

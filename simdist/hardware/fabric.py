@@ -74,7 +74,10 @@ class Fabric:
         rate = spec.nodes_per_leaf * spec.node.nics * spec.node.nic_bytes_per_s / spec.oversubscription
         used = times > 0
         return Placed(
-            {Link("a leaf switch's uplinks", outward, rate): 1.0}, group[used], leaf[used], times[used]
+            {Link("a leaf switch's uplinks", outward, rate, "network"): 1.0},
+            group[used],
+            leaf[used],
+            times[used],
         )
 
     @property
@@ -88,8 +91,8 @@ class Fabric:
             rates[row] = link.bytes_per_s * (nic_speed if link.name == WIRE else 1.0)
         return rates.ravel()
 
-    def link_name(self, number: int) -> str:
-        return list(self._links)[number // self._nodes].name
+    def link(self, number: int) -> Link:
+        return list(self._links)[number // self._nodes]
 
     def _loads(self, placed: Placed) -> Loads:
         usage = {link: weight for link, weight in placed.usage.items() if weight > 0}

@@ -27,6 +27,7 @@ class Link(NamedTuple):
     name: str
     place: object
     bytes_per_s: float
+    part: Literal["interconnect", "network", "host"] = "host"
 
 
 Usage = dict[Link, float]  # bytes on each link for each byte sent
@@ -139,7 +140,9 @@ class Node:
         """The host's cost of copying and serialising, which it also pays when a node talks to itself."""
         if access.node_bytes_per_s == math.inf:
             return {}
-        return {Link(f"the host's {access.name} processing", outward, access.node_bytes_per_s): 1.0}
+        return {
+            Link(f"the host's {access.name} processing", outward, access.node_bytes_per_s, "network"): 1.0
+        }
 
     def _towards(self, near: Vertex, far: Vertex, outward: bool) -> Usage:
         return self._path(near, far) if outward else self._path(far, near)
@@ -205,4 +208,6 @@ class Node:
 
 def _join(graph: "nx.DiGraph[Vertex]", one: Vertex, other: Vertex, name: str, rate: float) -> None:
     for edge in ((one, other), (other, one)):
-        graph.add_edge(*edge, link=Link(name, edge, rate), cost=1 / rate)
+        graph.add_edge(
+            *edge, link=Link(name, edge, rate, "network" if name == WIRE else "interconnect"), cost=1 / rate
+        )

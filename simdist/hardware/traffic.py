@@ -45,7 +45,15 @@ class Traffic:
         )
 
 
-def ring(fabric: Fabric, groups: Groups, access: Access, local: float = 1.0, network: float = 1.0) -> Traffic:
+def ring(
+    fabric: Fabric,
+    groups: Groups,
+    access: Access,
+    local: float = 1.0,
+    network: float = 1.0,
+    *,
+    closed: bool = True,
+) -> Traffic:
     """Every rank sends to the next: `local` bytes on each hop in a node, and `network` between nodes."""
     node, member_of = fabric.node, groups.member_of(fabric.spec.gpus)
     on_nodes, remote, lanes = [], [np.empty(0, int)], 1
@@ -53,7 +61,7 @@ def ring(fabric: Fabric, groups: Groups, access: Access, local: float = 1.0, net
         parts = []
         for members in groups.rings_among(gpus):
             if len(members) == groups.size:
-                parts.append((local, node.ring(members, access, closed=True)))
+                parts.append((local, node.ring(members, access, closed=closed)))
                 continue
             doors = _doors(node, members)
             lanes = max(lanes, len(doors))
@@ -138,7 +146,7 @@ def connection(access: Access, which: object) -> Usage:
     """The limit of one TCP connection, where the transport has one."""
     if access.connection_bytes_per_s == math.inf:
         return {}
-    return {Link(f"a single {access.name} connection", which, access.connection_bytes_per_s): 1.0}
+    return {Link(f"a single {access.name} connection", which, access.connection_bytes_per_s, "network"): 1.0}
 
 
 def _send_out(node: Node, gpu: int, access: Access, purpose: object) -> Usage:

@@ -4,7 +4,7 @@ import math
 from functools import cache
 
 from simdist.cost.constants import constants
-from simdist.cost.transports import STANDARD_MTU, Medium
+from simdist.cost.transports import STANDARD_MTU, Medium, interconnect_constants
 from simdist.hardware.fabric import ClusterSpec
 from simdist.hardware.gpus import Gpu, find_gpu
 from simdist.hardware.node import NodeSpec, Wiring
@@ -63,7 +63,8 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
     pcie = constants("links", pcie_kind)
     full_width = 16 * _PCIE3_LANE_BYTES_PER_S * 2 ** (int(pcie_kind[-1]) - 3) * pcie["efficiency"]
     to_gpu = full_width * inside.lanes / 16
-    nvlink = (gpu.nvlink_bytes_per_s or 0.0) * constants("links", str(inside.kind))["efficiency"]
+    payload_share = interconnect_constants(str(inside.kind), gpu.generation)["efficiency"]
+    nvlink = (gpu.nvlink_bytes_per_s or 0.0) * payload_share
     staged = pcie["staged_efficiency"]
     if inside.bandwidth and wiring != "none":
         # Measured between neighbours, which on a mesh have only some of a GPU's links between them.
@@ -99,7 +100,15 @@ def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
     inside, network = cluster.interconnect, cluster.network
     assert inside.kind and network.kind and network.mtu
     in_switch = inside.kind == "nvswitch" and bool(inside.p2p) and gpu.generation in ("hopper", "blackwell")
-    return Medium(inside.kind, network.kind, network.latency or 0.0, network.mtu, in_switch)
+    return Medium(
+        inside.kind,
+        network.kind,
+        network.latency or 0.0,
+        network.mtu,
+        in_switch,
+        gpu.memory_bytes_per_s,
+        gpu.generation,
+    )
 
 
 @cache

@@ -8,7 +8,7 @@ from simdist.job.layout import Layout, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
 from simdist.job.software import NEWEST_YEAR, Traits, traits_of, usual_attention
-from simdist.job.sync import fill_sync, server_nodes
+from simdist.job.sync import fill_sync, in_process, server_nodes
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.scenario.schema import Framework, Precision, Scenario, Software, Training
@@ -37,7 +37,7 @@ def fill(given: Scenario, notes: Notes) -> Filled:
     scenario = given.model_copy(
         update={
             "model": model,
-            "cluster": filled(cluster, jitter=0.0 if given.sync.mode == "sync" else ASYNCHRONOUS_JITTER),
+            "cluster": filled(cluster, jitter=None if given.sync.mode == "sync" else ASYNCHRONOUS_JITTER),
             "parallel": fill_parallel(given.parallel, "sequence" in architecture.features, notes),
             "sync": fill_sync(given, gpu, traits, notes),
             "software": filled(given.software, framework=framework, year=year),
@@ -75,6 +75,9 @@ def _fill_software(
     if software.attention == "flash3" and usual_attention(gpu, NEWEST_YEAR) != "flash3":
         notes.warn(f"flash3 needs Hopper or later; on {gpu.name} it is timed as flash2.")
     wide = scenario.training.precision in ("fp32", "tf32")
+    fused = software.attention not in (None, "standard")
+    if fused and (wide or usual_attention(gpu, NEWEST_YEAR) == "standard"):
+        notes.warn("FlashAttention is modelled in 16 bits on Ampere or later; here it is extrapolated.")
     return filled(
         software, attention="standard" if wide else usual_attention(gpu, software.year or NEWEST_YEAR)
     )
@@ -115,7 +118,7 @@ def _note_assumptions(given: Scenario, scenario: Scenario, notes: Notes) -> None
     keys = ["software.framework", "training.precision", "training.micro_batch", "training.seq_len"]
     if scenario.parallel.pipeline > 1 and given.training.global_batch is None:
         keys.append("training.accumulation")
-    if scenario.sync.kind == "ps":
+    if scenario.sync.kind == "ps" and not in_process(scenario):
         keys.append("sync.transport")
     for key in keys:
         section, name = key.split(".")

@@ -99,6 +99,7 @@ class Feed:
 class Unevenness:
     speeds: dict[int, float]  # by rank, where it is not 1
     jitter: float
+    usual_spread: float  # of GPUs' speeds where no jitter is given; the step waits for the likely slowest
     network_variation: float
     seed: int
 
@@ -118,6 +119,7 @@ class Job:
     feed: Feed | None
     step_overhead_s: float
     unevenness: Unevenness
+    rated_nic_bytes_per_s: float
 
     def stage_layers(self, stage: int) -> list[TimedLayer]:
         return [layer for chunk in self.chunks[stage :: self.layout.pipeline] for layer in chunk]

@@ -10,6 +10,7 @@ from simdist.job.notes import Notes, filled
 from simdist.job.timing import kernels_of
 from simdist.models.blocks import Shape
 from simdist.models.catalog import MODELS, language_habits, model_name
+from simdist.models.counted import Counted
 from simdist.models.layer import Architecture, Feature, Setting
 from simdist.models.mlp import Mlp
 from simdist.models.profile import Profile, read_profile
@@ -17,7 +18,8 @@ from simdist.models.transformer import Transformer
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import Model, Precision, Scenario
 
-_SOURCES = ("name", "profile", "mlp")
+USUAL_TOP_K = 2
+_SOURCES = ("name", "profile", "mlp", "parameters")
 _SHAPE_KEYS = tuple(key for key in Model.model_fields if key in Shape.__dataclass_fields__)
 
 
@@ -32,6 +34,8 @@ def find_model(model: Model) -> tuple[Model, Architecture]:
         found = read_profile(Path(model.profile))
     elif model.mlp:
         found = Mlp(model.mlp)
+    elif model.parameters:
+        found = Counted(round(model.parameters))
     elif model.name is not None:
         model = model.model_copy(update={"name": model_name(model.name)})
         found = MODELS[str(model.name)]
@@ -65,6 +69,13 @@ def check_features(scenario: Scenario, architecture: Architecture, notes: Notes)
         notes.refuse("parallel.tensor_overlap", "this setting needs a transformer")
     if "attention" not in architecture.features:
         notes.unused("software", scenario.software, "attention", "on a model without attention")
+    if isinstance(architecture, Counted):
+        notes.warn(
+            "Only the parameter count is known: gradients are taken to appear evenly through the backward "
+            "pass, and memory leaves out the activations."
+        )
+    if isinstance(architecture, Transformer) and scenario.model.tied and not architecture.shape.lm_head:
+        notes.warn("model.tied has no effect without model.lm_head.")
     if isinstance(architecture, Profile):
         notes.unused("software", scenario.software, "compiled", "on measured times")
     for key in ("image_size", "seq_len"):
@@ -110,21 +121,18 @@ def _fill_shape(model: Model) -> Model:
         cause = "missing; give a name, a profile, an mlp, or a shape with at least layers and hidden"
         raise ScenarioError(Problem("model", cause))
     heads = model.heads or max(model.hidden // (model.head_dim or 128), 1)
-    if model.head_dim is None and model.hidden % heads:
-        cause = f"{heads} heads do not divide a hidden size of {model.hidden}; give heads or head_dim"
-        raise ScenarioError(Problem("model.heads", cause))
     return filled(
         model,
         heads=heads,
         kv_heads=heads,
-        head_dim=model.hidden // heads,
+        head_dim=model.head_dim or _head_dim(model.hidden, heads),
         ffn=-(-8 * model.hidden // (3 * 256)) * 256 if model.gated else 4 * model.hidden,
         gated=False,
         vocab=50_257,
-        tied=not model.gated,
+        tied=not model.gated and model.lm_head is not False,
         lm_head=True,
         experts=1,
-        top_k=min(model.experts or 1, 2),
+        top_k=min(model.experts or 1, USUAL_TOP_K),
     )
 
 
@@ -133,8 +141,18 @@ def _reshaped(shape: Shape, changes: dict[str, Any]) -> Shape:
     new = asdict(shape) | changes
     if shape.kv_heads == shape.heads:
         new["kv_heads"] = changes.get("kv_heads", new["heads"])
-    new["head_dim"] = changes.get("head_dim", max(new["hidden"] // new["heads"], 1))
+    if shape.ffn == 4 * shape.hidden:
+        new["ffn"] = changes.get("ffn", 4 * new["hidden"])
+    new["head_dim"] = changes.get("head_dim") or _head_dim(new["hidden"], new["heads"])
+    new["top_k"] = changes.get("top_k", min(new["experts"], max(shape.top_k, USUAL_TOP_K)))
     return _checked(Shape(**new))
+
+
+def _head_dim(hidden: int, heads: int) -> int:
+    if hidden % heads:
+        cause = f"{heads} heads do not divide a hidden size of {hidden}; give heads or head_dim"
+        raise ScenarioError(Problem("model.heads", cause))
+    return hidden // heads
 
 
 def _checked(shape: Shape) -> Shape:

@@ -11,18 +11,21 @@ from simdist.hardware.fabric import ClusterSpec
 from simdist.hardware.gpus import find_gpu
 from simdist.hardware.presets import find_preset
 from simdist.job import stages
-from simdist.job.cluster import cluster_spec, fill_cluster, medium_of
+from simdist.job.cluster import USUAL_GPUS_PER_NODE, cluster_spec, fill_cluster, medium_of
 from simdist.job.defaults import Filled, fill
+from simdist.job.idle import warn_of_idle_keys
 from simdist.job.job import Feed, Job, Unevenness, Update
 from simdist.job.layout import Layout
 from simdist.job.model import profile_scale
 from simdist.job.notes import Notes
 from simdist.job.sync import make_gradients, server_nodes
 from simdist.job.timing import LayerTimer, model_flops
+from simdist.job.workers import workers_per_stage
 from simdist.models.catalog import model_name
 from simdist.models.layer import Layer, Setting
 from simdist.models.profile import Profile
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
+from simdist.scenario.loading import keeping_baselines
 from simdist.scenario.schema import Cluster, Input, Scenario
 
 NAME_CHECKS: dict[str, Callable[[str], object]] = {
@@ -39,7 +42,15 @@ class Resolved:
     parameters: int
     flops_per_sample: float  # without recomputation; 0 for a profile
     counts_tokens: bool
+    measured_here: bool  # a profile gives the compute time, for this GPU, precision and batch
     notes: Notes
+
+    @property
+    def samples_per_step(self) -> float:
+        """Those whose gradients are used."""
+        servers = self.job.gradients.servers
+        dropped = servers.backup_workers / workers_per_stage(self.job) if servers else 0.0
+        return self.job.layout.global_batch * (1 - dropped)
 
 
 def resolve(given: Scenario) -> Resolved:
@@ -52,10 +63,6 @@ def resolve(given: Scenario) -> Resolved:
     timer = _layer_timer(filled, setting, numerics, fitted, notes)
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario))
     medium = medium_of(scenario.cluster, gpu)
-    if scenario.sync.sparse and not any(
-        tensor.rows_used for layer in set(layers) for tensor in layer.tensors
-    ):
-        notes.warn("sync.sparse has no effect: the model has no embedding that is not tied to its head.")
     job = Job(
         cluster=cluster,
         gpu=gpu,
@@ -69,13 +76,20 @@ def resolve(given: Scenario) -> Resolved:
         update=_update(filled, timer, fitted),
         feed=_feed(filled, setting, medium),
         step_overhead_s=fitted["step_overhead_s"],
-        unevenness=_unevenness(scenario, layout, notes),
+        unevenness=_unevenness(scenario, layout, fitted["gpu_spread"], notes),
+        rated_nic_bytes_per_s=scenario.cluster.network.bandwidth or 0.0,
     )
+    warn_of_idle_keys(scenario, job, notes)
     parameters, counts_tokens = (
         filled.architecture.parameters(setting),
         bool(filled.architecture.habits.seq_len),
     )
-    return Resolved(job, scenario, parameters, _flops(filled, setting, layers), counts_tokens, notes)
+    profile = filled.architecture if isinstance(filled.architecture, Profile) else None
+    measured_here = profile is not None and timer.measured_scale == 1 and not profile.warnings(setting)
+    scenario = keeping_baselines(given, scenario)
+    return Resolved(
+        job, scenario, parameters, _flops(filled, setting, layers), counts_tokens, measured_here, notes
+    )
 
 
 def with_gpus(scenario: Scenario, gpus: int) -> Scenario:
@@ -85,7 +99,8 @@ def with_gpus(scenario: Scenario, gpus: int) -> Scenario:
         _check_batches_agree(scenario)
         if training.micro_batch:
             training = training.model_copy(update={"accumulation": None})
-    return scenario.model_copy(update={"cluster": resized(scenario.cluster, gpus), "training": training})
+    update = {"cluster": resized(scenario.cluster, gpus), "training": training}
+    return keeping_baselines(scenario, scenario.model_copy(update=update))
 
 
 def resized(cluster: Cluster, gpus: int) -> Cluster:
@@ -97,6 +112,8 @@ def resized(cluster: Cluster, gpus: int) -> Cluster:
     if gpus >= size:
         return cluster.model_copy(update={"nodes": gpus // size})
     tree = {key: getattr(whole.interconnect, key) for key in ("gpus_per_switch", "gpus_per_socket")}
+    if size > USUAL_GPUS_PER_NODE:  # a smaller node would be assumed to be wired otherwise
+        tree["kind"] = whole.interconnect.kind
     interconnect = cluster.interconnect.model_copy(update=tree)
     return cluster.model_copy(update={"nodes": 1, "gpus_per_node": gpus, "interconnect": interconnect})
 
@@ -145,7 +162,10 @@ def _numerics(filled: Filled) -> Numerics:
     if traits.master_weights:
         return Numerics(2, 2, traits.fp16_gradient_bytes if training.precision == "fp16" else 4, 4 + states)
     # FSDP keeps only 32-bit shards, and casts what it gathers. Autocast keeps a cast beside the weights.
-    weight_bytes, master_bytes = {"zero3": (4, 0), "zero2": (2, 4)}.get(filled.scenario.sync.sharding, (6, 0))
+    sharding = filled.scenario.sync.sharding
+    if sharding == "zero3" and filled.layout.pipeline > 1:  # the casts stay gathered for the whole step
+        sharding = "zero2"
+    weight_bytes, master_bytes = {"zero3": (4, 0), "zero2": (2, 4)}.get(sharding, (6, 0))
     return Numerics(2, weight_bytes, 4, master_bytes + states)
 
 
@@ -208,7 +228,7 @@ def _feed(filled: Filled, setting: Setting, medium: Medium) -> Feed | None:
     return Feed(given.samples_per_s, size, given.prefetch, given.shared, rpc)
 
 
-def _unevenness(scenario: Scenario, layout: Layout, notes: Notes) -> Unevenness:
+def _unevenness(scenario: Scenario, layout: Layout, usual_spread: float, notes: Notes) -> Unevenness:
     cluster = scenario.cluster
     speeds = dict(cluster.slow_gpus)
     for rank in set(cluster.shared_gpus):
@@ -216,7 +236,8 @@ def _unevenness(scenario: Scenario, layout: Layout, notes: Notes) -> Unevenness:
     if absent := sorted(rank for rank in speeds if rank >= layout.gpus):
         notes.warn(f"The job has no rank {absent[0]}, so slow or shared GPUs from there on are left out.")
     speeds = {rank: speed for rank, speed in speeds.items() if rank < layout.gpus and speed != 1}
-    return Unevenness(speeds, cluster.jitter or 0.0, cluster.network.variation, scenario.seed)
+    spread = usual_spread if cluster.jitter is None else 0.0
+    return Unevenness(speeds, cluster.jitter or 0.0, spread, cluster.network.variation, scenario.seed)
 
 
 def _seconds_per_sent_byte(cluster: ClusterSpec, layout: Layout) -> float:

@@ -17,8 +17,9 @@ _SPEED_ONLY = "simdist predicts speed, not convergence"
 
 def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Sync:
     sync = scenario.sync
+    by_layer = sync.sharding == "zero3" and scenario.parallel.pipeline == 1
     _refuse_conflicts(scenario, notes)
-    _warn_of_unused_keys(sync, notes)
+    _warn_of_unused_keys(sync, by_layer, notes)
     _warn_of_changed_mathematics(sync, notes)
     transport: TransportName = "gloo" if gpu.is_cpu else "nccl"
     sync = sync.model_copy(update={"compression": _fill_compression(sync.compression, notes)})
@@ -29,9 +30,9 @@ def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Syn
         sync = filled(
             sync, transport="grpc", bucket=0.0, placement=traits.placement, local_reduce=local_reduce
         )
-    if sync.sharding == "zero3":
-        return filled(sync, transport=transport, overlap=True, prefetch=1)
-    overlap = traits.overlap or sync.kind == "ps" or sync.sharding == "zero2" or sync.priority
+    if by_layer:
+        return filled(sync, transport=transport, overlap=True, prefetch=None if sync.overlap is False else 1)
+    overlap = traits.overlap or sync.kind == "ps" or sync.sharding in ("zero2", "zero3") or sync.priority
     return filled(sync, transport=transport, overlap=overlap, bucket=float(traits.bucket_bytes))
 
 
@@ -60,20 +61,21 @@ def make_gradients(
         )
     local = in_process(scenario)
     on_gpus = local and sync.local_reduce == "gpu" and sync.mode == "sync" and not sync.backup_workers
-    sparse_passes = layout.micro_batches if sync.sparse else 0
+    sends_gradients = sync.kind != "local-sgd"
+    sparse_passes = (1 if sync.every_pass else layout.micro_batches) if sync.sparse and sends_gradients else 0
     return Gradients(
         transport=make_transport("copy" if local else sync.transport, medium),
-        algorithm=sync.algorithm,
+        algorithm="auto" if local else sync.algorithm,
         codec=Codec(
             compression.kind, value_bytes, compression.ratio or 1.0, compression.rank or 1, sparse_passes
         ),
         overlap=bool(sync.overlap),
         bucket_bytes=sync.bucket or 0.0,
-        priority=sync.priority,
+        priority=sync.priority and sends_gradients,
         every_pass=sync.every_pass,
         through_host=sync.local_reduce == "cpu",
         zero_stage=0 if sync.sharding == "none" else int(sync.sharding[-1]),
-        prefetch=sync.prefetch or 0,
+        prefetch=(sync.prefetch or 0) if sync.overlap else 0,
         overlap_gather=traits.overlap_gather and bool(sync.overlap),
         period=sync.period if sync.kind == "local-sgd" else None,
         block_momentum=sync.block_momentum,
@@ -152,7 +154,7 @@ def _refuse_conflicts(scenario: Scenario, notes: Notes) -> None:
             notes.refuse(key, cause)
 
 
-def _warn_of_unused_keys(sync: Sync, notes: Notes) -> None:
+def _warn_of_unused_keys(sync: Sync, by_layer: bool, notes: Notes) -> None:
     unused = (
         (sync.kind != "ps", _SERVER_KEYS, "unless sync.kind is ps"),
         (sync.kind != "local-sgd", "period block_momentum", "unless sync.kind is local-sgd"),
@@ -160,8 +162,9 @@ def _warn_of_unused_keys(sync: Sync, notes: Notes) -> None:
         (sync.kind == "ps" or sync.sharding != "none", "algorithm", "with servers or sharding"),
         (sync.mode != "bounded", "staleness", "unless sync.mode is bounded"),
         (sync.sharding == "none", "shard_group", "without sync.sharding"),
-        (sync.sharding != "zero3", "prefetch", "unless sync.sharding is zero3"),
-        (sync.sharding == "zero3", "bucket", "under zero3, which sends a layer at a time"),
+        (not by_layer, "prefetch", "unless sync.sharding is zero3, without a pipeline"),
+        (by_layer and sync.overlap is False, "prefetch", "without sync.overlap"),
+        (by_layer, "bucket", "under zero3, which sends a layer at a time"),
         (sync.sharding in ("zero2", "zero3"), "every_pass", "under zero2 and zero3, which always do so"),
     )
     for applies, keys, reason in unused:

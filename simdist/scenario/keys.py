@@ -8,9 +8,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from simdist.scenario.schema import Scenario, Section
 
 _NOT_SUPPORTED_YET = {
-    "baselines",
     "model.hf_config",
-    "model.parameters",
     "cluster.calibration",
     "cluster.interconnect.topology",
 }

@@ -9,11 +9,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from simdist.scenario.baselines import rebased, run_values
 from simdist.scenario.document import read_document
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 from simdist.scenario.examples import examples
 from simdist.scenario.keys import is_within, parent
-from simdist.scenario.schema import Cluster, Scenario
+from simdist.scenario.schema import Baseline, Cluster, Scenario
 from simdist.scenario.settings import Settings, changed
 from simdist.scenario.validation import Checks, S, comparison_problems, validate
 from simdist.scenario.values import shown
@@ -37,6 +38,19 @@ def load(source: Source, overrides: Mapping[str, Any] = _NOTHING, checks: Checks
 def override(scenario: Scenario, changes: Mapping[str, Any]) -> Scenario:
     """`scenario` with dotted keys changed. A block or a shorthand changes only the keys that it names."""
     return _build(Scenario, [_settings(scenario), Settings(changes)], _NOTHING)
+
+
+def keeping_baselines(before: Scenario, after: Scenario) -> Scenario:
+    """`after`, a changed copy of `before`, with baselines that describe the same runs."""
+    if not before.baselines:
+        return after
+    baselines = rebased(_settings(before).values, Settings(to_mapping(after)).values)
+    return after.model_copy(update={"baselines": tuple(Baseline(**baseline) for baseline in baselines)})
+
+
+def baseline_run(scenario: Scenario, index: int) -> Scenario:
+    """The scenario that one of its baselines timed."""
+    return load(run_values(_settings(scenario).values, scenario.baselines[index].model_dump()))
 
 
 def load_cluster(cluster: Mapping[str, Any] | str | Cluster, checks: Checks = _NOTHING) -> Cluster:
@@ -101,7 +115,9 @@ def _settings(source: Source) -> Settings:
 def _build(schema: type[S], layers: list[Settings], checks: Checks, prefix: str = "") -> S:
     values: dict[str, Any] = {}
     for layer in layers:
-        values = changed(values, layer.values)
+        before, values = values, changed(values, layer.values)
+        if before.get("baselines") and "baselines" not in layer.values:
+            values["baselines"] = rebased(before, values)
     problems = [problem for layer in layers for problem in layer.problems]
     problems += comparison_problems(values, checks)
     try:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from simdist.scenario.units import Duration, Rate, Size
+from simdist.scenario.units import Duration, Large, Rate, Size
 
 Count = Annotated[int, Field(strict=True, ge=1, le=10**9)]
 Whole = Annotated[int, Field(strict=True, ge=0, le=10**9)]
@@ -42,6 +42,7 @@ class Model(Section):
 
     name: str | None = None
     profile: str | None = None
+    parameters: Annotated[Large, Field(ge=1000, le=1e14)] | None = None
     mlp: Annotated[tuple[Count, ...], Field(min_length=2)] | None = None
     layers: Count | None = None
     hidden: Count | None = None
@@ -193,6 +194,16 @@ class Input(Section):
     feed: Literal["local", "rpc"] = "local"
 
 
+class Baseline(BaseModel):
+    """A run that the user has timed, and the dotted keys in which it differed."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    step_s: Positive | None = None
+    samples_per_s: Positive | None = None
+    set: dict[str, Any] = Field(default_factory=dict)
+
+
 class Scenario(Section):
     name: str | None = None
     seed: Whole = 0
@@ -203,5 +214,6 @@ class Scenario(Section):
     parallel: Parallel = Parallel()
     sync: Sync = Sync()
     input: Input = Input()
+    baselines: Annotated[tuple[Baseline, ...], Field(max_length=32)] = ()
     # question -> answer -> the dotted keys that the answer sets
     compare: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)

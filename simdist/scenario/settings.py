@@ -1,5 +1,6 @@
 """A scenario as flat dotted keys: the one form in which files, mappings and overrides are combined."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from simdist.scenario.values import read_value, shown
 
 _PATH_KEYS = {"model.profile"}
 _CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}
-_WAYS_TO_NAME_A_MODEL = {"model.name", "model.profile", "model.mlp"}
+_WAYS_TO_NAME_A_MODEL = {"model.name", "model.profile", "model.mlp", "model.parameters"}
 
 
 class Settings:
@@ -62,6 +63,12 @@ class Settings:
     def _read(self, key: str, value: Any, place: str) -> Any:
         if key == "compare":
             return self._read_comparison(value, place)
+        if key == "baselines":
+            if not isinstance(value, list | tuple):
+                raise ValueError(
+                    "expected a list of timed runs, such as [{step_s: 0.4, set: {cluster.nodes: 1}}]"
+                )
+            return [self._read_baseline(f"{key}.{n}", entry, place) for n, entry in enumerate(value, 1)]
         value = read_value(value, VALUE_TYPES[key])
         if key in _PATH_KEYS:
             return self._absolute(value)
@@ -73,6 +80,28 @@ class Settings:
         except (OSError, RuntimeError, ValueError):
             raise ValueError(f"{shown(path)} is not a usable path") from None
 
+    def _read_baseline(self, prefix: str, entry: Any, place: str) -> dict[str, Any]:
+        written = entry if isinstance(entry, Mapping) else {}
+        place = self.places[prefix] = next((_place_in(written, key, place) for key in written), place)
+        given = {tidy_key(key): value for key, value in written.items() if value is not None}
+        changes, timing = given.pop("set", None), next(iter(given), None)
+        read = {"set": self._read_changes(f"{prefix}.set", changes, _place_in(written, "set", place))}
+        if len(given) != 1 or timing not in ("step_s", "samples_per_s"):
+            found = f", not {' and '.join(given)}" if given else ""
+            self.problems.append(
+                Problem(prefix, f"expected either step_s or samples_per_s beside set{found}", place)
+            )
+            return read
+        try:
+            number = read_value(given[timing], float)
+        except ValueError:
+            number = None
+        if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < math.inf:
+            cause = f"expected a plain number above 0, not {shown(given[timing])}"
+            self.problems.append(Problem(f"{prefix}.{timing}", cause, place))
+            return read
+        return read | {timing: number}
+
     def _read_comparison(self, questions: Any, place: str) -> dict[str, dict[str, dict[str, Any]]]:
         if not isinstance(questions, Mapping):
             raise ValueError("expected questions with answers, such as {strategy: {servers: {sync: ps}}}")
@@ -83,16 +112,16 @@ class Settings:
                 self.problems.append(Problem(key, "expected named answers, each with the keys it sets", here))
                 continue
             comparison[str(question)] = {
-                str(answer): self._read_answer(f"{key}.{answer}", changes, _place_in(answers, answer, here))
+                str(answer): self._read_changes(f"{key}.{answer}", changes, _place_in(answers, answer, here))
                 for answer, changes in answers.items()
             }
         return comparison
 
-    def _read_answer(self, prefix: str, changes: Any, place: str) -> dict[str, Any]:
+    def _read_changes(self, prefix: str, changes: Any, place: str) -> dict[str, Any]:
         self.places[prefix] = place
         changes = {} if changes is None else changes
-        if not isinstance(changes, Mapping) or "compare" in map(tidy_key, changes):
-            cause = "expected the keys that this answer sets (any but compare), such as {sync.kind: ps}"
+        if not isinstance(changes, Mapping) or {"compare", "baselines"} & set(map(tidy_key, changes)):
+            cause = "expected the keys to set (any but compare and baselines), such as {sync.kind: ps}"
             self.problems.append(Problem(prefix, cause, place))
             return {}
         answer = Settings(changes, place, self._folder)
@@ -102,7 +131,7 @@ class Settings:
 
 
 def _place_in(block: Mapping[Any, Any], key: Any, otherwise: str) -> str:
-    return block.places[key] if isinstance(block, Block) else otherwise
+    return block.places.get(key, otherwise) if isinstance(block, Block) else otherwise
 
 
 def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -47,14 +47,14 @@ class Table:
     rows: tuple[Row, ...]
 
 
-def read_table(path: Path, key: str, required: Collection[str]) -> Table:
-    """The rows below the header, which is the line that names most of the `required` columns.
+def read_table(path: Path, key: str, required: Collection[str], telling: Collection[str] = ()) -> Table:
+    """The rows below the header, which is the line that names most of the `required` and `telling` columns.
 
     Faults are raised together in a `ScenarioError`, under the scenario key `key`.
     """
     try:
         text = _decode(_read(path))
-        delimiter, header_line, columns = _find_header(text, required)
+        delimiter, header_line, columns = _find_header(text, (*required, *telling))
         records = [(line, cells) for line, cells in _records(text, delimiter) if line > header_line]
     except (ValueError, csv.Error) as error:
         raise ScenarioError(Problem(key, str(error), str(path))) from None

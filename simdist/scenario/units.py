@@ -165,3 +165,12 @@ Size = Annotated[_Amount, BeforeValidator(parse_size), PlainSerializer(_write_si
 Duration = Annotated[
     _Amount, BeforeValidator(parse_duration), PlainSerializer(_write_duration, when_used="json")
 ]
+
+
+def parse_count(value: object) -> object:
+    """`340M` and `7B` as numbers. Anything else is left for the schema to judge."""
+    found = re.fullmatch(r"(\d+\.?\d*) ?([KMBT])", value.strip().upper()) if isinstance(value, str) else None
+    return float(Decimal(found[1]) * 1000 ** ("KMBT".index(found[2]) + 1)) if found else value
+
+
+Large = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(parse_count)]

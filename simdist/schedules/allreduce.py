@@ -7,6 +7,7 @@ import numpy as np
 
 from simdist.cost.collectives import Collective, bus_factor
 from simdist.engine.ops import Channel, Message
+from simdist.hardware.groups import Groups
 from simdist.hardware.host_traffic import host_ring, hosts_of
 from simdist.schedules.buckets import (
     Bucket,
@@ -74,20 +75,24 @@ class AllReduce:
         messages: list[Message] = []
         for op, size_bytes in self._collectives(bucket):
             if gradients.through_host:
-                messages += self._through_hosts(op, size_bytes, groups.stride)
+                messages += self._through_hosts(op, size_bytes, groups)
             else:
                 messages += self.site.gradient_collectives.lower(
                     op, groups, size_bytes, gradients.algorithm
                 ).messages
         return messages
 
-    def _through_hosts(self, op: Collective, size_bytes: float, shards: int) -> list[Message]:
+    def _through_hosts(self, op: Collective, size_bytes: float, groups: Groups) -> list[Message]:
         """Each node's CPUs sum its GPUs' gradients, and a ring of hosts does the rest."""
-        inward, across, outward = self._host_channels(shards)
+        inward, across, outward = self._host_channels(groups.stride)
         nodes = -(-self.job.layout.stage_gpus // self.job.cluster.node.gpus)
         hops, message_s = bus_factor(op, nodes) * nodes, self.job.gradients.transport.message_s
         ring = Message(across, size_bytes * bus_factor(op, nodes), hops * message_s, hops)
-        return [Message(inward, size_bytes, message_s), ring, Message(outward, size_bytes, message_s)]
+        # A GPU brings only its own part to a gather, and takes only its own part from an all-to-all.
+        brought, taken = (
+            size_bytes / groups.size if op == one else size_bytes for one in ("all_gather", "all_to_all")
+        )
+        return [Message(inward, brought, message_s), ring, Message(outward, taken, message_s)]
 
     def _make_host_channels(self, shards: int) -> tuple[Channel, Channel, Channel]:
         fabric, stage_of = self.site.fabric, self.site.stage_of

@@ -7,6 +7,7 @@ import numpy as np
 from simdist.engine.ops import Block, Compute, Floats, Program, Transfer, Workload
 from simdist.hardware.fabric import Fabric
 from simdist.job.job import Job
+from simdist.job.workers import worker_of, workers_per_stage
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.schedules.allreduce import AllReduce, LocalSgd
 from simdist.schedules.conditions import Conditions, is_asynchronous, steps_overlap
@@ -16,7 +17,6 @@ from simdist.schedules.pipeline import add_sends
 from simdist.schedules.servers import ParameterServers
 from simdist.schedules.sharding import Sharding
 from simdist.schedules.site import Site
-from simdist.schedules.workers import worker_of, workers_per_stage
 
 Strategy = AllReduce | Sharding | ParameterServers
 

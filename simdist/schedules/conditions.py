@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy as np
 
 from simdist.engine.ops import Floats
 from simdist.job.job import Job
+from simdist.job.workers import worker_of, workers_per_stage
 from simdist.scenario.errors import LayoutError, Problem
-from simdist.schedules.workers import worker_of, workers_per_stage
 
 OP_BUDGET = 250_000  # over all draws; past it, only the worst replica is told apart
 MOST_ASYNCHRONOUS_WORKERS = 1024
@@ -86,13 +87,18 @@ def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
 def _paces(job: Job, rng: np.random.Generator, count: int) -> Floats:
     """By rank and draw. Ranks that exchange activations in every layer keep their slowest one's pace."""
     layout, uneven = job.layout, job.unevenness
-    pace = np.ones((layout.gpus, count))
+    pace = np.full((layout.gpus, count), 1 + uneven.usual_spread * _expected_largest(layout.gpus))
     if uneven.jitter:
         # Between averagings, local SGD evens out the noise of a whole period.
         pace = rng.lognormal(0.0, uneven.jitter / math.sqrt(job.gradients.period or 1), pace.shape)
         pace /= pace.mean()
     pace[list(uneven.speeds)] /= np.array(list(uneven.speeds.values()))[:, None]
     return _slowest_of_each(pace, layout.lockstep)
+
+
+def _expected_largest(count: int) -> float:
+    """Of this many standard normal draws, by Blom's formula."""
+    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
 
 
 def _slowest_of_each(pace: Floats, ranks: int) -> Floats:

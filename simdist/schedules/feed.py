@@ -7,9 +7,9 @@ from simdist.hardware.fabric import Placed
 from simdist.hardware.host_traffic import Hosts, host_copies, hosts_of, per_node, with_servers
 from simdist.hardware.node import Link
 from simdist.job.job import Feed
+from simdist.job.workers import worker_of
 from simdist.schedules.draft import Draft
 from simdist.schedules.site import wait
-from simdist.schedules.workers import worker_of
 
 
 def add_feed(draft: Draft, feed: Feed) -> None:

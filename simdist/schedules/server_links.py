@@ -13,9 +13,9 @@ from simdist.hardware.fabric import Placed
 from simdist.hardware.host_traffic import Hosts, host_ring, hosts_of, with_servers
 from simdist.hardware.node import Link
 from simdist.job.job import Servers
+from simdist.job.workers import worker_of
 from simdist.schedules.hosts import SUMMING_TRAFFIC, gathering
 from simdist.schedules.site import Site
-from simdist.schedules.workers import worker_of
 
 
 class ServerLinks:

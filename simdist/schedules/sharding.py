@@ -44,9 +44,12 @@ class Sharding:
                     forwards[chunk].wait_at(layer, gathered)
         every_pass = (gradients.zero_stage > 1 or gradients.every_pass) and layout.pipeline == 1
         for bucket in fill_buckets(draft.gradient_passes(last_only=not every_pass), bucket_limit(draft)):
-            self._scatter(
-                draft, bucket, when_ready(draft, bucket, last=bucket.source if every_pass else None)
+            source = bucket.source
+            scattered = self._scatter(
+                draft, bucket, when_ready(draft, bucket, last=source if every_pass else None)
             )
+            if scattered and every_pass and not gradients.overlap:  # or the next pass would hide it
+                source.insert(len(source.layers), wait("wait for gradients", "gradient_sync", scattered))
         self._update(draft)
         if not gradients.overlap_gather:
             for bucket in final:
@@ -55,8 +58,7 @@ class Sharding:
 
     def _layer_by_layer(self, draft: Draft) -> None:
         """Each layer is gathered just before it runs, `prefetch` layers ahead, and let go after."""
-        gradients = self.job.gradients
-        ahead = gradients.prefetch if gradients.overlap else 0
+        ahead = self.job.gradients.prefetch
         slots = [(one, index) for one in draft.passes for index in range(len(one.layers))]
 
         def gather_for(slot: int, after: Signal) -> None:
@@ -86,7 +88,7 @@ class Sharding:
                 messages += self._among_shards("all_gather", expert, size * self.job.numerics.value_bytes)
         return draft.send(STREAM, "all-gather", messages, after, self.drag)
 
-    def _scatter(self, draft: Draft, bucket: Bucket, ready: Signal) -> None:
+    def _scatter(self, draft: Draft, bucket: Bucket, ready: Signal) -> Signal:
         """Sums the bucket within its shard group, and after the last micro-batch across the groups."""
         layout = self.job.layout
         size_bytes = self.job.gradients.codec.payload(bucket.tensors).summable
@@ -97,7 +99,9 @@ class Sharding:
             across = self.site.gradient_collectives.lower(
                 "all_reduce", layout.shard_copies(bucket.expert), shard_bytes
             )
-            draft.send(COPIES_STREAM, "all-reduce", across.messages, [scattered or ready], self.drag)
+            stream = COPIES_STREAM if self.job.gradients.overlap else STREAM
+            draft.send(stream, "all-reduce", across.messages, [scattered or ready], self.drag)
+        return scattered
 
     def _among_shards(self, op: Collective, expert: bool, size_bytes: float) -> tuple[Message, ...]:
         return self.site.gradient_collectives.lower(op, self.job.layout.shards(expert), size_bytes).messages

@@ -1,0 +1,197 @@
+"""Fits a few physical factors to the runs that the user has timed."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import numpy as np
+
+from simdist.analysis.steady_state import SteadyState, steady_state
+from simdist.cost.constants import constants
+from simdist.engine.ops import Floats
+from simdist.job.factors import Factors, adjusted
+from simdist.job.resolve import Resolved, resolve
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.loading import baseline_run
+from simdist.scenario.schema import Scenario
+from simdist.schedules.build import check_workers
+
+UNKNOWN_MODEL_PRIOR = 4.0  # a parameter count says next to nothing about compute time
+MEASURED_LINK_PRIOR_SHARE = 0.5
+MOST_LOG_FACTOR = 9.0
+
+_DIFFERENCE = -0.05
+_SLOWER_LINKS = (-0.7, -1.4, -2.1, -2.8)
+_MOST_ROUNDS = 8
+
+Slot = tuple[str, Hashable]  # a factor, and the hardware that it describes
+
+
+@dataclass(frozen=True)
+class TimedRun:
+    resolved: Resolved
+    step_s: float
+
+    @classmethod
+    def of(cls, resolved: Resolved, step_s: float | None, samples_per_s: float | None) -> "TimedRun":
+        """From whichever of the two was measured."""
+        return cls(resolved, step_s or resolved.samples_per_step / (samples_per_s or math.nan))
+
+    @property
+    def gpus(self) -> int:
+        return self.resolved.job.layout.gpus
+
+
+@dataclass(frozen=True)
+class Estimate:
+    speed: float = 1.0
+    prior: float = 1.0  # the spread of its logarithm before the baselines
+    doubt: float = 1.0  # the share of that spread that they leave
+
+
+@dataclass(frozen=True)
+class BaselineFit:
+    runs: tuple[TimedRun, ...] = ()
+    misfits: tuple[float, ...] = ()  # by run: predicted over measured, less 1
+    estimates: Mapping[Slot, Estimate] = field(default_factory=dict)
+
+    def estimates_for(self, resolved: Resolved) -> dict[str, Estimate]:
+        """By factor, those that describe this job's hardware."""
+        return {slot[0]: self.estimates[slot] for slot in slots_of(resolved) if slot in self.estimates}
+
+    def factors_for(self, resolved: Resolved) -> Factors:
+        return Factors(**{name: estimate.speed for name, estimate in self.estimates_for(resolved).items()})
+
+
+def slots_of(resolved: Resolved) -> list[Slot]:
+    """The factors that can matter to a job."""
+    cluster, job = resolved.scenario.cluster, resolved.job
+    inside, network = cluster.interconnect, cluster.network
+    # With only a parameter count, the compute factor describes the model and not the GPU.
+    slots: list[Slot] = [("compute", None if resolved.scenario.model.parameters else job.gpu)]
+    slots += [("launch", job.gpu), ("overhead", job.gpu)]
+    if job.layout.gpus > 1 and job.unevenness.usual_spread:
+        slots.append(("evenness", job.gpu))
+    if job.cluster.node.gpus > 1:
+        slots.append(("interconnect", (job.gpu, inside.kind, inside.bandwidth, inside.p2p, inside.lanes)))
+    if job.cluster.nodes + job.cluster.server_nodes > 1:
+        slots.append(("network", (network.kind, network.bandwidth, network.nics, network.achieved)))
+    return slots
+
+
+def fit_baselines(scenario: Scenario) -> BaselineFit:
+    if scenario.model.parameters and not scenario.baselines:
+        cause = "a count alone says nothing of speed; add a timed run, as in `baselines: [{step_s: 0.4}]`"
+        raise ScenarioError(Problem("model.parameters", cause))
+    return fit_runs([_timed_run(scenario, index) for index in range(len(scenario.baselines))])
+
+
+def fit_runs(runs: Sequence[TimedRun]) -> BaselineFit:
+    """The likeliest factors, given the runs and that each factor is probably near 1."""
+    return _Fitter(runs).fit() if runs else BaselineFit()
+
+
+def _timed_run(scenario: Scenario, index: int) -> TimedRun:
+    baseline = scenario.baselines[index]
+    try:
+        resolved = resolve(baseline_run(scenario, index))
+        check_workers(resolved.job)
+    except ScenarioError as error:  # never a LayoutError: no other size would mend it
+        causes = (f"in the run that this baseline describes, {replace(p, where='')}" for p in error.problems)
+        raise ScenarioError(*(Problem(f"baselines.{index + 1}", cause) for cause in causes)) from None
+    return TimedRun.of(resolved, baseline.step_s, baseline.samples_per_s)
+
+
+class _Fitter:
+    """Gauss-Newton on the logarithms of the factors."""
+
+    def __init__(self, runs: Sequence[TimedRun]) -> None:
+        self.runs = runs
+        fitted = constants("uncertainty", "default")
+        priors = {
+            slot: _prior(slot[0], run.resolved, fitted) for run in runs for slot in slots_of(run.resolved)
+        }
+        self.slots, self.prior, self.noise = (
+            list(priors),
+            np.array(list(priors.values())),
+            fitted["run_noise"],
+        )
+        self.columns = [[self.slots.index(slot) for slot in slots_of(run.resolved)] for run in runs]
+        self._simulate = cache(self._simulate_run)
+
+    def fit(self) -> BaselineFit:
+        position = self._start()
+        for _ in range(_MOST_ROUNDS):
+            slopes = self._slopes(position) / self.noise
+            curvature = slopes.T @ slopes + np.diag(self.prior**-2)
+            gradient = slopes.T @ self._errors(position) / self.noise + position / self.prior**2
+            step, cost = np.linalg.solve(curvature, -gradient), self._cost(position)
+            tries = (
+                np.clip(position + step / 2**halving, -MOST_LOG_FACTOR, MOST_LOG_FACTOR)
+                for halving in range(5)
+            )
+            position = next((tried for tried in tries if self._cost(tried) < cost), position)
+            if cost - self._cost(position) < 0.05:
+                break
+        doubts = np.sqrt(np.diag(np.linalg.inv(curvature))) / self.prior
+        estimates = map(Estimate, np.exp(position).tolist(), self.prior.tolist(), doubts.tolist())
+        misfits = tuple(np.expm1(self._errors(position)).tolist())
+        return BaselineFit(tuple(self.runs), misfits, dict(zip(self.slots, estimates, strict=True)))
+
+    def _start(self) -> Floats:
+        """Compute from the smallest run, then a search of slower links: hidden traffic has no slope."""
+        position = np.zeros(len(self.slots))
+        smallest = min(range(len(self.runs)), key=lambda index: self.runs[index].gpus)
+        if self.runs[smallest].gpus == 1 or self.prior[self.columns[smallest][0]] == UNKNOWN_MODEL_PRIOR:
+            position[self.columns[smallest][0]] = self._errors(position)[smallest]
+        for column, (name, _) in enumerate(self.slots):
+            users = [column in columns for columns in self.columns]
+            if name in ("interconnect", "network") and self._errors(position)[users].min() < -2 * self.noise:
+                tries = [position, *(self._moved(position, column, slower) for slower in _SLOWER_LINKS)]
+                position = min(tries, key=self._cost)
+        return position
+
+    def _cost(self, position: Floats) -> float:
+        return float(
+            np.sum((self._errors(position) / self.noise) ** 2) + np.sum((position / self.prior) ** 2)
+        )
+
+    def _errors(self, position: Floats) -> Floats:
+        steps = (
+            self._simulate(i, *position[columns].tolist()).step_s for i, columns in enumerate(self.columns)
+        )
+        return np.array([math.log(step_s / run.step_s) for step_s, run in zip(steps, self.runs, strict=True)])
+
+    def _slopes(self, position: Floats) -> Floats:
+        moved = [self._errors(self._moved(position, column, _DIFFERENCE)) for column in range(len(position))]
+        return np.transpose(np.array(moved) - self._errors(position)) / _DIFFERENCE
+
+    def _simulate_run(self, index: int, *logs: float) -> SteadyState:
+        speeds = {
+            self.slots[column][0]: math.exp(log)
+            for column, log in zip(self.columns[index], logs, strict=True)
+        }
+        return steady_state(adjusted(self.runs[index].resolved.job, Factors(**speeds)))
+
+    @staticmethod
+    def _moved(position: Floats, column: int, by: float) -> Floats:
+        moved = position.copy()
+        moved[column] += by
+        return moved
+
+
+def is_measured(name: str, scenario: Scenario) -> bool:
+    """Whether the scenario gives a measured rate for the link that this factor describes."""
+    cluster = scenario.cluster
+    return bool(
+        {"network": cluster.network.achieved, "interconnect": cluster.interconnect.bandwidth}.get(name)
+    )
+
+
+def _prior(name: str, resolved: Resolved, fitted: dict[str, float]) -> float:
+    if name == "compute" and resolved.scenario.model.parameters:
+        return UNKNOWN_MODEL_PRIOR
+    return fitted[f"{name}_prior"] * (
+        MEASURED_LINK_PRIOR_SHARE if is_measured(name, resolved.scenario) else 1
+    )

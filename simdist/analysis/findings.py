@@ -1,0 +1,88 @@
+"""What a user's baselines showed about their machine, in words."""
+
+import math
+from dataclasses import dataclass
+
+from simdist.analysis.baselines import BaselineFit, Estimate, slots_of
+from simdist.job.job import Job
+from simdist.job.resolve import Resolved
+from simdist.scenario.units import format_duration, format_rate
+
+NOTABLE_CHANGE = 0.02  # a factor that moved less than this, and stays in doubt, says nothing
+INFORMED_DOUBT = 0.7
+IMPLAUSIBLE_SPREADS = 3.5
+TOLERATED_MISFIT = 0.05
+
+_SUBJECTS = {
+    "compute": "the GPUs' speed",
+    "launch": "the host's speed",
+    "overhead": "the time between steps",
+    "evenness": "the GPUs' evenness",
+    "interconnect": "the path between a node's GPUs",
+    "network": "the network",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fitted factor: a speed relative to simdist's own assumption, and what it means."""
+
+    speed: float
+    meaning: str
+
+
+def findings(fit: BaselineFit, resolved: Resolved, job: Job) -> dict[str, Finding]:
+    """`job` is the resolved one with the factors applied."""
+    return {
+        name: Finding(estimate.speed, _meaning(name, estimate.speed, resolved, job))
+        for name, estimate in fit.estimates_for(resolved).items()
+        if _says_something(estimate)
+    }
+
+
+def baseline_warnings(fit: BaselineFit, resolved: Resolved) -> list[str]:
+    warnings = [
+        f"No plausible machine explains baseline {number}: the best fit is {abs(misfit):.0%} too "
+        f"{'slow' if misfit > 0 else 'fast'}. Check its `set`, and whether something else held that run up."
+        for number, misfit in enumerate(fit.misfits, 1)
+        if abs(misfit) > TOLERATED_MISFIT
+    ]
+    used, applied = {name for name, _ in slots_of(resolved)}, fit.estimates_for(resolved)
+    for (name, _), estimate in fit.estimates.items():
+        if name in used and name not in applied and _says_something(estimate):
+            warnings.append(
+                f"What the baselines showed about {_SUBJECTS[name]} lapses: that hardware has changed."
+            )
+        elif abs(math.log(estimate.speed)) > IMPLAUSIBLE_SPREADS * estimate.prior:
+            warnings.append(
+                f"The baselines only fit with {_SUBJECTS[name]} at {estimate.speed:.2g} times the usual "
+                "speed, which is not plausible. Check their batch size, precision and input pipeline."
+            )
+    return list(dict.fromkeys(warnings))
+
+
+def _says_something(estimate: Estimate) -> bool:
+    return estimate.doubt < INFORMED_DOUBT or abs(math.log(estimate.speed)) > max(
+        NOTABLE_CHANGE, estimate.prior / 4
+    )
+
+
+def _meaning(name: str, speed: float, resolved: Resolved, job: Job) -> str:
+    node = job.cluster.node
+    match name:
+        case "network":
+            rate = min(node.nics * node.nic_bytes_per_s, job.gradients.transport.access.node_bytes_per_s)
+            rated = format_rate(node.nics * job.rated_nic_bytes_per_s, bits=True)
+            return f"your network delivers {format_rate(rate, bits=True)} of its {rated}"
+        case "interconnect":
+            return f"traffic between a node's GPUs moves at {speed:.0%} of the usual rate"
+        case "overhead":
+            return f"your GPUs stand idle for {format_duration(job.step_overhead_s)} between steps"
+        case "evenness":
+            return f"your GPUs' speeds differ by about {job.unevenness.usual_spread:.1%}"
+        case "launch":
+            return f"your host launches kernels at {speed:.0%} of the usual rate"
+    if resolved.scenario.model.parameters:
+        passes = (layer.forward.seconds + layer.backward.seconds for chunk in job.chunks for layer in chunk)
+        return f"one micro-batch computes for {format_duration(sum(passes))}"
+    return f"your GPUs compute at {speed:.0%} of the expected speed"

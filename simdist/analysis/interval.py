@@ -1,0 +1,105 @@
+"""The interval that holds 80% of real runs, and the range in which that has been checked."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from simdist.analysis.baselines import BaselineFit, is_measured
+from simdist.analysis.steady_state import SteadyState
+from simdist.job.resolve import Resolved
+
+EIGHTY_PERCENT = 1.2816  # standard deviations on each side
+UNVALIDATED_WIDENING = 1.5  # a judgement, since there is nothing to fit it to
+
+# What the shipped tables of runs cover.
+VALIDATED_GPUS = 4608
+VALIDATED_GENERATIONS = ("kepler", "pascal", "volta", "turing", "ampere", "hopper", "blackwell")
+
+
+@dataclass(frozen=True)
+class Link:
+    """How a step hangs on one kind of link, in shares of the step."""
+
+    exposed: float
+    busy: float
+    doubt: float  # 1 if nothing is known of its rate, 0 if it was measured
+
+    def stretch(self, slowdown: float) -> float:
+        """The step's growth if the link is slower: traffic that is hidden now may no longer be."""
+        return max(1 + self.exposed * (slowdown - 1), self.busy * slowdown)
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """What a prediction's error depends on."""
+
+    links: Mapping[str, Link]
+    host: float
+    anchored: bool  # compute time comes from a measurement of this model on this GPU
+    doublings: float  # of the GPUs, from the nearest measurement
+
+
+def exposure(resolved: Resolved, state: SteadyState, fit: BaselineFit) -> Exposure:
+    shares = {cause: seconds / state.step_s for cause, seconds in state.breakdown_s.items()}
+    traffic = shares["gradient_sync"] + shares["model_traffic"]
+    busy = {name: state.busiest(name) for name in ("interconnect", "network")}
+    estimates, links = fit.estimates_for(resolved), {}
+    for name, own in busy.items():
+        doubt = (
+            0.0
+            if is_measured(name, resolved.scenario)
+            else estimates[name].doubt
+            if name in estimates
+            else 1.0
+        )
+        links[name] = Link(own and traffic * own / sum(busy.values()), own, doubt)
+    sizes = [run.gpus for run in fit.runs if _computes_alike(run.resolved, resolved)]
+    if resolved.measured_here:
+        sizes.append(1)
+    doublings = min((abs(math.log2(resolved.job.layout.gpus / size)) for size in sizes), default=0.0)
+    return Exposure(links, shares["host"], bool(sizes), doublings)
+
+
+def bounds(exposed: Exposure, fitted: Mapping[str, float]) -> tuple[float, float]:
+    """The interval, as multiples of the predicted step time. Independent causes add in squares."""
+    if exposed.anchored:
+        common = [fitted["anchored_spread"], fitted["doubling_spread"] * exposed.doublings]
+    else:
+        common = [fitted["blind_spread"], fitted["host_spread"] * exposed.host]
+
+    def side(sign: int) -> float:
+        terms = [EIGHTY_PERCENT * spread for spread in common]
+        for name, link in exposed.links.items():
+            known = fitted["measured_link_share"]
+            spread = fitted[f"{name}_spread"] * (known + (1 - known) * link.doubt)
+            terms.append(math.log(link.stretch(math.exp(sign * EIGHTY_PERCENT * spread))))
+        return math.exp(sign * math.hypot(*terms))
+
+    return side(-1), side(1)
+
+
+def unvalidated(resolved: Resolved) -> list[str]:
+    """What this job has that no measured run in the shipped tables has."""
+    scenario, job = resolved.scenario, resolved.job
+    sync, training = scenario.sync, scenario.training
+    features = {
+        f"more than {VALIDATED_GPUS:,} GPUs": job.layout.gpus > VALIDATED_GPUS,
+        job.gpu.name: job.gpu.generation not in VALIDATED_GENERATIONS,
+        "asynchronous training": sync.mode != "sync",
+        "local SGD": sync.kind == "local-sgd",
+        f"{sync.compression.kind} compression": sync.compression.kind in ("int8", "topk", "powersgd"),
+        "sparse gradients": sync.sparse,
+        "optimizer offload": training.offload,
+        "LoRA": training.lora_rank is not None,
+    }
+    return [feature for feature, present in features.items() if present]
+
+
+def _computes_alike(run: Resolved, other: Resolved) -> bool:
+    def facts(resolved: Resolved) -> object:
+        scenario, layout = resolved.scenario, resolved.job.layout
+        training = scenario.training.model_dump(exclude={"global_batch", "accumulation"})
+        software = scenario.software.model_dump(exclude={"launcher"})
+        return scenario.model, resolved.job.gpu, software, training, layout.lockstep, layout.expert
+
+    return facts(run) == facts(other)

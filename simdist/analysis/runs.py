@@ -1,0 +1,100 @@
+"""Tables of measured runs: a scenario a row, in dotted keys, with what was observed."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.scenario.keys import KEYS, why_unknown
+from simdist.scenario.settings import Settings
+from simdist.scenario.tables import Row, read_table
+from simdist.scenario.values import read_value
+
+DESCRIPTIONS = ("source", "series", "name", "assumed", "note", "url")
+MEASUREMENTS = tuple(
+    f"measured.{name}" for name in ("step_s", "samples_per_s", "memory_gib", "memory_kind", "oom")
+)
+MEMORY_KINDS = ("allocated", "reserved", "nvidia-smi")
+MOST_PROBLEMS = 20
+
+
+@dataclass(frozen=True)
+class Run:
+    """`values` is the scenario. Nothing that merely describes the row is in it."""
+
+    where: str
+    source: str
+    series: str
+    name: str
+    values: dict[str, Any]
+    step_s: float | None
+    samples_per_s: float | None
+    allocated_bytes: float | None
+    out_of_memory: bool
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.step_s or self.samples_per_s)
+
+
+def read_runs(path: Path) -> list[Run]:
+    table = read_table(path, "", required=(), telling=MEASUREMENTS)
+    problems = [
+        Problem(column, _why_unknown(column), str(path))
+        for column in table.columns
+        if column not in (*DESCRIPTIONS, *MEASUREMENTS, *KEYS) or column in ("baselines", "compare")
+    ]
+    runs = []
+    for row in () if problems else table.rows:
+        try:
+            runs.append(_run(row, path))
+        except ValueError as error:
+            problems.append(Problem("", str(error), row.where))
+    if problems:
+        raise ScenarioError(*problems[:MOST_PROBLEMS])
+    return runs
+
+
+def _why_unknown(column: str) -> str:
+    if column in KEYS:
+        return "a table cannot hold this; runs of one series are each other's baselines"
+    if column.startswith("measured"):
+        return f"unknown column; {suggest(column, MEASUREMENTS)}"
+    return f"{why_unknown(column)} (remarks belong in the column `note`)"
+
+
+def _run(row: Row, path: Path) -> Run:
+    cells = {column: text for column, text in row.cells.items() if column and text}
+    step_s, samples_per_s, memory_gib = (_positive(row, column) for column in MEASUREMENTS[:3])
+    kind = cells.get("measured.memory_kind", "").lower()
+    if memory_gib and kind not in MEMORY_KINDS:
+        raise ValueError(f"measured.memory_kind must say what was measured: {', '.join(MEMORY_KINDS)}")
+    values = {column: _value(row, column) for column in cells if column not in (*DESCRIPTIONS, *MEASUREMENTS)}
+    if "model.profile" in values:
+        values |= Settings({"model.profile": cells["model.profile"]}, folder=path.parent).values
+    return Run(
+        where=row.where,
+        source=cells.get("source", path.stem),
+        series=cells.get("series", ""),
+        name=cells.get("name", ""),
+        values=values,
+        step_s=step_s,
+        samples_per_s=samples_per_s,
+        allocated_bytes=memory_gib * 2**30 if memory_gib and kind == "allocated" else None,
+        out_of_memory=read_value(cells.get("measured.oom", "false"), bool),
+    )
+
+
+def _positive(row: Row, column: str) -> float | None:
+    number = row.number(column) if row.cells.get(column) else None
+    if number is not None and number <= 0:
+        raise ValueError(f"{column} must be more than 0")
+    return number
+
+
+def _value(row: Row, column: str) -> float | str:
+    """A number as the file writes numbers; any other text is left to the scenario's reader."""
+    with suppress(ValueError):
+        return row.number(column)
+    return row.cells[column].replace(",", ".") if row.decimal_mark == "," else row.cells[column]

@@ -1,0 +1,61 @@
+"""Keys that were given, but that the resolved job cannot feel at any size."""
+
+import math
+from collections.abc import Iterator
+
+from simdist.cost.transports import STANDARD_MTU
+from simdist.job.job import Job
+from simdist.job.notes import Notes
+from simdist.scenario.schema import Cluster, Input, Network, Scenario, Sync
+
+Idle = Iterator[tuple[str, str]]  # a key, and the circumstance that idles it
+
+
+def warn_of_idle_keys(scenario: Scenario, job: Job, notes: Notes) -> None:
+    """Takes a filled scenario."""
+    idle = *_in_cluster(scenario.cluster, job), *_in_sync(scenario.sync, job), *_in_input(scenario.input, job)
+    for key, reason in idle:
+        notes.warn(f"{key} has no effect {reason}.")
+    if scenario.sync.transport == "rdma" and scenario.cluster.network.kind == "ethernet":
+        notes.warn("On ethernet, sync.transport: rdma is held to TCP's limits; RDMA over Ethernet is roce.")
+
+
+def _in_cluster(cluster: Cluster, job: Job) -> Idle:
+    inside, network, on_pcie = cluster.interconnect, cluster.network, job.cluster.node.wiring == "none"
+    if inside.bandwidth and on_pcie and inside.lanes != 16:
+        yield "cluster.interconnect.lanes", "beside a measured bandwidth"
+    if inside.bandwidth and not on_pcie and not inside.p2p:
+        yield "cluster.interconnect.bandwidth", "on NVLink without p2p"
+    if network.oversubscription == 1 and network.nodes_per_leaf != Network().nodes_per_leaf:
+        yield "cluster.network.nodes_per_leaf", "without oversubscription"
+    transports = job.model_transport, job.gradients.transport, job.feed and job.feed.rpc
+    if network.mtu != STANDARD_MTU and not any(
+        one and one.access.node_bytes_per_s < math.inf for one in transports
+    ):
+        yield "cluster.network.mtu", "where nothing is sent over TCP"
+
+
+def _in_sync(sync: Sync, job: Job) -> Idle:
+    gradients = job.gradients
+    if sync.compression.kind == "fp16" and job.numerics.gradient_bytes <= 2:
+        yield "sync.compression", "on gradients that have 16 bits already"
+    layers = {layer for chunk in job.chunks for layer in chunk} if sync.sparse else None
+    if layers and not any(one.rows_used and one.trained for layer in layers for one in layer.tensors):
+        yield "sync.sparse", "without a trained embedding that is not tied to the head"
+    if sync.algorithm == "auto" or sync.kind == "ps" or gradients.zero_stage:
+        return
+    if gradients.through_host or gradients.transport.access.all_peers:
+        yield "sync.algorithm", "on plain copies or sums on the CPU"
+    elif sync.compression.kind in ("int8", "1bit", "topk"):
+        yield "sync.algorithm", f"under {sync.compression.kind}, which needs no all-reduce"
+    elif sync.algorithm == "in-switch" and "in-switch" not in gradients.transport.protocols:
+        yield "sync.algorithm", "as in-switch, which needs NCCL on NVSwitch, and Hopper or later"
+
+
+def _in_input(given: Input, job: Job) -> Idle:
+    if not job.feed or given.samples_per_s:
+        return
+    if given.shared:
+        yield "input.shared", "without input.samples_per_s"
+    if not given.prefetch and not job.feed.sample_bytes:
+        yield "input.prefetch", "without input.samples_per_s or input.sample_size"
