@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
@@ -34,6 +34,15 @@ class _Method:
     local_hops: float
     network_hops: float
     protocols: tuple[Protocol, ...]
+    ramp: float = 0.0  # in √s: filling and draining its pipeline takes ramp × √(time on the wire)
+    own_part: float = 0.0  # bytes that a rank copies to itself per byte of the collective
+    peers_s: float = 0.0  # to serve its peers on other nodes, one after another
+
+
+class _Price(NamedTuple):
+    seconds: float
+    latency_s: float  # the part of `seconds` that the message carries with it, whatever the links' load
+    wire_bytes: float
 
 
 class Lowered(NamedTuple):
@@ -51,15 +60,15 @@ class Collectives:
         self.fabric, self.transport = fabric, transport
         self.lower = cache(self._lower)
         self._methods = cache(lambda op, groups: list(self._find_methods(op, groups)))
-        self._ring = cache(lambda groups, *loads: traffic.ring(fabric, groups, transport.access, *loads))
+        self._ring = cache(
+            lambda groups, *loads, **shape: traffic.ring(fabric, groups, transport.access, *loads, **shape)
+        )
         self._all_pairs = cache(lambda groups: traffic.all_pairs(fabric, groups, transport.access))
         self._shift = cache(partial(traffic.shift, fabric, access=transport.access))
 
     def send(self, together: int, distance: int, size_bytes: float) -> Message:
         """From each rank to the one `distance` further on, which listens for it."""
-        pattern: Traffic = self._shift(together, distance)
-        remote = len(pattern.remote) > 0
-        method = _Method("direct", pattern, 1.0, not remote, remote, self.transport.protocols["ring"][-1:])
+        method = self._one_hop(self._shift(together, distance))
         return self._cheapest([method], size_bytes).messages[0]._replace(trips=1)
 
     def _lower(
@@ -74,37 +83,60 @@ class Collectives:
         return self._cheapest([m for m in methods if m.algorithm == algorithm] or methods, size_bytes)
 
     def _cheapest(self, methods: list[_Method], size_bytes: float) -> Lowered:
-        def costs(method: _Method, protocol: Protocol) -> tuple[float, float, float]:
-            latency_s = protocol.base_s + method.local_hops * protocol.local_hop_s
-            latency_s += method.network_hops * protocol.network_hop_s
-            wire_bytes = size_bytes * method.volume / protocol.efficiency
-            delay_s = method.network_hops * self.fabric.spec.latency_s
-            return latency_s + delay_s + wire_bytes * method.traffic.seconds_per_byte, latency_s, wire_bytes
-
-        priced = ((costs(method, protocol), method) for method in methods for protocol in method.protocols)
-        (seconds, latency_s, wire_bytes), method = min(priced, key=lambda choice: choice[0])
+        priced = ((self._price(m, protocol, size_bytes), m) for m in methods for protocol in m.protocols)
+        price, method = min(priced, key=lambda choice: choice[0])
         pattern = method.traffic
-        message = Message(pattern.channel, wire_bytes / pattern.lanes, latency_s, method.network_hops)
-        return Lowered(method.algorithm, (message,), seconds)
+        lane_bytes = price.wire_bytes / pattern.lanes
+        message = Message(pattern.channel, lane_bytes, price.latency_s, method.network_hops)
+        return Lowered(method.algorithm, (message,), price.seconds)
+
+    def _price(self, method: _Method, protocol: Protocol, size_bytes: float) -> _Price:
+        efficiency = protocol.efficiency * (protocol.network_efficiency if method.network_hops else 1.0)
+        wire_bytes = size_bytes * method.volume / efficiency
+        wire_s = wire_bytes * method.traffic.seconds_per_byte
+        hops_s = method.local_hops * protocol.local_hop_s + method.network_hops * protocol.network_hop_s
+        copy_s = size_bytes * method.own_part / self.transport.overheads.copy_bytes_per_s
+        latency_s = protocol.base_s + hops_s + method.peers_s + copy_s + method.ramp * math.sqrt(wire_s)
+        return _Price(
+            latency_s + method.network_hops * self.fabric.spec.latency_s + wire_s, latency_s, wire_bytes
+        )
+
+    def _ramp(self, network_stages: int) -> float:
+        """Large chunks fill a pipeline slowly and small ones each cost time. The best size leaves a root."""
+        overheads = self.transport.overheads
+        return math.sqrt(overheads.local_chunk_s) + network_stages * math.sqrt(overheads.network_chunk_s)
 
     def _find_methods(self, op: Collective, groups: Groups) -> Iterator[_Method]:
-        ranks, protocols = groups.size, self.transport.protocols
-        nodes = self._nodes_spanned(groups)
-        remote, volume = nodes > 1, bus_factor(op, ranks)
+        ranks, nodes, protocols = groups.size, self._nodes_spanned(groups), self.transport.protocols["ring"]
         rounds = 2 if op == "all_reduce" else 1
         if op == "all_to_all":
-            yield _Method("direct", self._all_pairs(groups), 1.0, not remote, remote, protocols["ring"][-1:])
+            yield self._all_to_all(groups, nodes)
         elif op == "send_recv":
-            yield _Method("direct", self._ring(groups), 1.0, not remote, remote, protocols["ring"][-1:])
+            yield self._one_hop(self._ring(groups))
+        elif op == "broadcast" and ranks == 2:  # one send, with nothing coming back to share its links
+            yield self._one_hop(self._ring(groups, closed=False))
         elif self.transport.access.all_peers and op != "broadcast":
-            yield _Method(
-                "direct", self._all_pairs(groups), rounds, rounds * (ranks - 1), 0, protocols["ring"]
-            )
+            yield _Method("direct", self._all_pairs(groups), rounds, rounds * (ranks - 1), 0, protocols)
         else:
             hops = rounds * (ranks - nodes), rounds * (nodes - 1)
-            yield _Method("ring", self._ring(groups), volume, *hops, protocols["ring"])
+            ramp, own_part = self._ramp(nodes > 1), 0.0 if op == "broadcast" else 1 / ranks
+            yield _Method("ring", self._ring(groups), bus_factor(op, ranks), *hops, protocols, ramp, own_part)
             if op == "all_reduce":
                 yield from self._trees(groups, nodes)
+
+    def _one_hop(self, pattern: Traffic) -> _Method:
+        remote = len(pattern.remote) > 0
+        return _Method("direct", pattern, 1.0, not remote, remote, self.transport.protocols["direct"])
+
+    def _all_to_all(self, groups: Groups, nodes: int) -> _Method:
+        overheads, remote = self.transport.overheads, nodes > 1
+        return replace(
+            self._one_hop(self._all_pairs(groups)),
+            volume=1 / overheads.all_to_all_efficiency if remote else 1.0,
+            ramp=self._ramp(remote),
+            own_part=1 / groups.size,
+            peers_s=groups.size * (1 - 1 / nodes) * overheads.peer_s,
+        )
 
     def _trees(self, groups: Groups, nodes: int) -> Iterator[_Method]:
         """Chains or NVSwitch inside a node, and a double binary tree between nodes."""
@@ -112,13 +144,13 @@ class Collectives:
         depth = 2 * math.ceil(math.log2(nodes))
         # A node with children sends half of the data up and down in one tree, and half up in the other.
         network = min(nodes / 2, 2.0)
-        yield _Method(
-            "tree", self._ring(groups, 2.0, network), 1.0, 2 * (local - 1), depth, protocols["tree"]
-        )
+        ramp = self._ramp(depth)  # a ring's links all start at once, but a tree's levels fill in turn
+        pattern = self._ring(groups, 2.0, network)
+        yield _Method("tree", pattern, 1.0, 2 * (local - 1), depth, protocols["tree"], ramp)
         if "in-switch" in protocols and local > 2:
             # Each GPU sends its data to the switch once, and its own share of the sum once more.
             pattern = self._ring(groups, (local + 1) / (local - (nodes > 1)), network)
-            yield _Method("in-switch", pattern, 1.0, 0, depth, protocols["in-switch"])
+            yield _Method("in-switch", pattern, 1.0, 0, depth, protocols["in-switch"], ramp)
 
     def _two_level(self, groups: Groups, size_bytes: float) -> Lowered:
         """Reduce-scatter in each node, all-reduce each part between nodes, and all-gather in each node."""

@@ -1,8 +1,9 @@
 """A communication library on a given network, as physical quantities."""
 
+import math
 from dataclasses import dataclass
 
-from simdist.cost.constants import constants
+from simdist.cost.constants import constants, read_table
 from simdist.hardware.node import Access
 from simdist.scenario.schema import NetworkKind, TransportName
 
@@ -17,6 +18,18 @@ class Protocol:
     base_s: float
     local_hop_s: float
     network_hop_s: float
+    network_efficiency: float = 1.0  # what is left of `efficiency` once it crosses the network
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """What a library's collectives cost under any protocol. The tables in `data/` explain each."""
+
+    local_chunk_s: float = 0.0
+    network_chunk_s: float = 0.0
+    peer_s: float = 0.0
+    all_to_all_efficiency: float = 1.0
+    copy_bytes_per_s: float = math.inf  # of a rank's own part, from its input to its output
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,7 @@ class Transport:
     message_s: float
     drag: float
     server_bytes_per_s: float
+    overheads: Overheads = Overheads()
 
 
 @dataclass(frozen=True)
@@ -37,9 +51,12 @@ class Medium:
     latency_s: float
     mtu: int
     in_switch: bool
+    memory_bytes_per_s: float = math.inf  # of a GPU
+    generation: str = ""
 
 
 # NCCL 2.30's own estimates, for its LL, LL128 and Simple protocols. Delays are in µs.
+_LL, _LL128, _SIMPLE = range(3)
 _NCCL_EFFICIENCY = (0.5, 0.92, 1.0)
 _NCCL_DELAYS = {
     "ring": {
@@ -59,12 +76,21 @@ _TCP_ONLY = ("gloo", "grpc", "zmq")
 def make_transport(name: TransportName, medium: Medium) -> Transport:
     fitted = constants("transports", name)
     if name == "nccl":
-        protocols = _nccl_protocols(medium, fitted)
+        protocols, overheads = _nccl_protocols(medium, fitted), _nccl_overheads(medium, fitted)
     else:
         plain = Protocol(fitted["efficiency"], *[fitted["message_s"]] * 3)
-        protocols = {"ring": (plain,), "tree": (plain,)}
+        protocols, overheads = dict.fromkeys(("ring", "tree", "direct"), (plain,)), Overheads()
     access = _access(name, medium, fitted)
-    return Transport(access, protocols, fitted["message_s"], fitted["drag"], fitted["server_bytes_per_s"])
+    return Transport(
+        access, protocols, fitted["message_s"], fitted["drag"], fitted["server_bytes_per_s"], overheads
+    )
+
+
+def interconnect_constants(kind: str, generation: str) -> dict[str, float]:
+    """NVLink's constants go with its generation, however it is wired."""
+    row = f"nvlink-{generation}"
+    measured = not kind.startswith("pcie") and row in read_table("links")["values"]
+    return constants("links", row if measured else kind)
 
 
 def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Access:
@@ -87,25 +113,42 @@ def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Ac
 
 
 def _nccl_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tuple[Protocol, ...]]:
+    inside = interconnect_constants(medium.interconnect, medium.generation)
+    network = constants("links", medium.network)
     local = "pcie" if medium.interconnect.startswith("pcie") else "nvlink"
-    local_s = constants("links", medium.interconnect)["hop_scale"] * 1e-6
-    network_s = constants("links", medium.network)["hop_scale"] * 1e-6
-    allowed = (0, 1, 2) if local == "nvlink" else (0, 2)  # LL128 relies on NVLink's 128-byte stores
-    efficiency = {"ring": fitted["efficiency"], "tree": fitted["efficiency"] * fitted["tree_efficiency"]}
-    protocols = {
-        algorithm: tuple(
-            Protocol(
-                _NCCL_EFFICIENCY[i] * efficiency[algorithm],
-                delays["base"][i] * 1e-6,
-                delays[local][i] * local_s,
-                delays["network"][i] * network_s,
-            )
-            for i in allowed
+
+    def network_hop_s(estimate_us: float) -> float:
+        return estimate_us * 1e-6 * network["hop_scale"] + network["stack_s"]
+
+    def protocol(algorithm: str, which: int, efficiency: float = 1.0) -> Protocol:
+        delays_us = {name: row[which] for name, row in _NCCL_DELAYS[algorithm].items()}
+        return Protocol(
+            _NCCL_EFFICIENCY[which] * fitted["efficiency"] * efficiency,
+            delays_us["base"] * 1e-6 * inside["launch_scale"],
+            delays_us[local] * 1e-6 * inside["hop_scale"],
+            network_hop_s(delays_us["network"]),
+            1.0 if which == _SIMPLE else network["low_latency_efficiency"],
         )
-        for algorithm, delays in _NCCL_DELAYS.items()
+
+    # LL128 relies on NVLink's 128-byte stores, and sends between pairs never use it.
+    allowed = (_LL, _LL128, _SIMPLE) if local == "nvlink" else (_LL, _SIMPLE)
+    protocols = {
+        "ring": tuple(protocol("ring", which) for which in allowed),
+        "tree": tuple(protocol("tree", which, fitted["tree_efficiency"]) for which in allowed),
+        "direct": (protocol("ring", _LL), protocol("ring", _SIMPLE)),
     }
     if medium.in_switch:
-        share = fitted["efficiency"] * fitted["in_switch_efficiency"]
-        delays = _NCCL_IN_SWITCH_US * 1e-6, 0.0, _NCCL_IN_SWITCH_NETWORK_US * network_s
-        protocols["in-switch"] = (Protocol(share, *delays),)
+        delays = _NCCL_IN_SWITCH_US * 1e-6, 0.0, network_hop_s(_NCCL_IN_SWITCH_NETWORK_US)
+        protocols["in-switch"] = (Protocol(fitted["efficiency"] * fitted["in_switch_efficiency"], *delays),)
     return protocols
+
+
+def _nccl_overheads(medium: Medium, fitted: dict[str, float]) -> Overheads:
+    network = constants("links", medium.network)
+    return Overheads(
+        local_chunk_s=interconnect_constants(medium.interconnect, medium.generation)["chunk_s"],
+        network_chunk_s=network["chunk_s"],
+        peer_s=network["peer_s"],
+        all_to_all_efficiency=network["all_to_all_efficiency"],
+        copy_bytes_per_s=medium.memory_bytes_per_s * fitted["copy_share"],
+    )

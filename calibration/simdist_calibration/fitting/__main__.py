@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from simdist_calibration.fitting import kernels
+from simdist_calibration.fitting import collectives, kernels
 
 # Each stage reads its measurements from a folder, rewrites its constants and prints the errors.
-STAGES: dict[str, Callable[[Path], None]] = {"kernels": kernels.refit}
+STAGES: dict[str, Callable[[Path], None]] = {"kernels": kernels.refit, "collectives": collectives.refit}
 
 
 def main() -> None:

@@ -1,0 +1,175 @@
+"""Fits `links.toml`, and the collective constants of `transports.toml`, to timed collectives."""
+
+import csv
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import numpy as np
+import pandas as pd
+
+from simdist.analysis.collectives import collective_time
+from simdist.cost.collectives import Collective, Collectives
+from simdist.cost.constants import Key, constants, read_table
+from simdist.cost.transports import make_transport
+from simdist.hardware.fabric import Fabric
+from simdist.hardware.groups import Groups
+from simdist.job.cluster import cluster_spec, fill_cluster, medium_of
+from simdist.job.notes import Notes
+from simdist.scenario.loading import load_cluster
+from simdist.scenario.schema import Cluster, TransportName
+from simdist_calibration.fitting.solver import Vector, fit, listed_keys
+from simdist_calibration.fitting.store import save
+
+TRAINING_BYTES = 4e6, 2.2e9  # the sizes that training sends
+SMALL_WEIGHT = 0.3  # of a smaller message in the fit
+KINSHIP_WEIGHT = 0.1  # of one source: how hard a link's constant is drawn to that of the link it is like
+
+# These follow from packet formats, and every transport uses them. Fitted, PCIe 3 would land between
+# machines that reach 12 GB/s and machines that reach 6, and suit neither.
+FIXED = {("links", "ethernet", "efficiency"), ("links", "pcie3", "efficiency")}
+
+# NCCL's `efficiency` stays 1, so that a rate that the user measured is the rate that it reaches.
+# The TCP benchmarks ran one process a node, so they show a connection's limit and not a node's.
+TRANSPORT_CONSTANTS = {
+    "nccl": ("tcp_connection_bytes_per_s", "tree_efficiency", "in_switch_efficiency", "copy_share"),
+    "gloo": ("tcp_connection_bytes_per_s", "message_s"),
+    "mpi": ("efficiency", "message_s"),
+}
+
+
+class Timing(NamedTuple):
+    source: str
+    series: str
+    op: Collective
+    size_bytes: float
+    seconds: float
+
+
+class Setup(NamedTuple):
+    cluster: Cluster
+    transport: TransportName
+    timings: list[Timing]
+
+
+def refit(folder: Path) -> None:
+    setups, keys = read_setups(folder), _fitted_keys()
+    benches = [_Bench(setup) for setup in setups]
+    described = _described(setups)
+    measured_s = described["seconds"].to_numpy()
+
+    def log_errors() -> Vector:
+        predicted_s = np.concatenate([bench.seconds() for bench in benches])
+        return np.append(np.log(predicted_s / measured_s), _distances_from_kin(keys))
+
+    kinship = [KINSHIP_WEIGHT for _ in _distances_from_kin(keys)]
+    save(fit(keys, log_errors, np.append(_weights(described), kinship)))
+    report(errors(setups))
+
+
+def read_setups(folder: Path) -> list[Setup]:
+    by_cells: dict[tuple[tuple[str, str], ...], list[Timing]] = defaultdict(list)
+    for row in csv.DictReader((folder / "collectives.csv").read_text(encoding="utf-8").splitlines()):
+        source, series, op, size, seconds = map(row.pop, ("source", "series", "op", "bytes", "seconds"))
+        timing = Timing(source, series, cast(Collective, op), float(size), float(seconds))
+        by_cells[tuple(row.items())].append(timing)
+    return [_setup(dict(cells), timings) for cells, timings in by_cells.items()]
+
+
+def errors(setups: Sequence[Setup]) -> pd.DataFrame:
+    """predicted / measured - 1 for every row, as `simdist.collective_time` predicts it."""
+    predicted_s = [
+        collective_time(cluster, row.op, row.size_bytes, transport)
+        for cluster, transport, timings in setups
+        for row in timings
+    ]
+    described = _described(setups)
+    return described.assign(error=predicted_s / described["seconds"] - 1)
+
+
+def summary(scored: pd.DataFrame, level: str) -> pd.DataFrame:
+    """Each group's median error and median signed error, and its median error at training's sizes."""
+    absolute = scored["error"].abs()
+    sizes = scored.assign(absolute=absolute, training=absolute.where(scored["size"] == "training"))
+    return sizes.groupby(level).agg(
+        rows=("error", "size"),
+        error=("absolute", "median"),
+        bias=("error", "median"),
+        training=("training", "median"),
+    )
+
+
+def report(scored: pd.DataFrame) -> None:
+    for level in ("source", "op", "link", "transport", "size"):
+        print(summary(scored, level).to_string(float_format="{:.1%}".format, na_rep=""), end="\n\n")
+    median, typical = scored["error"].abs().median(), summary(scored, "source")["error"].mean()
+    print(f"median error {median:.1%}; mean of the sources' medians {typical:.1%}")
+
+
+class _Bench:
+    """Times one set-up's rows again and again, and redoes them only when its constants changed.
+
+    It takes the price that the lowering chose by, which is what the engine finds on free links.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._cluster, self._gpu = fill_cluster(setup.cluster, Notes())
+        self._transport, self._rows = setup.transport, setup.timings
+        self._remembered: dict[str, list[float]] = {}
+
+    def seconds(self) -> list[float]:
+        spec = cluster_spec(self._cluster, self._gpu)
+        transport = make_transport(self._transport, medium_of(self._cluster, self._gpu))
+        if (key := repr((spec, transport))) not in self._remembered:
+            lower, groups = Collectives(Fabric(spec), transport).lower, Groups(spec.gpus)
+            self._remembered[key] = [lower(row.op, groups, row.size_bytes).seconds for row in self._rows]
+        return self._remembered[key]
+
+
+def _setup(cells: dict[str, str], timings: list[Timing]) -> Setup:
+    transport = cast(TransportName, cells.pop("transport"))
+    given = {column.removeprefix("cluster."): cell for column, cell in cells.items() if cell}
+    return Setup(load_cluster(given), transport, timings)
+
+
+def _fitted_keys() -> list[Key]:
+    """`latency_s` is left alone: it delays every transport, and NCCL's hops cannot tell it from `stack_s`."""
+    links = [key for key in listed_keys("links") if key[1] != "default" and key[2] != "latency_s"]
+    transports = [("transports", row, name) for row, names in TRANSPORT_CONSTANTS.items() for name in names]
+    return [
+        key for key in (*links, ("links", "default", "staged_efficiency"), *transports) if key not in FIXED
+    ]
+
+
+def _distances_from_kin(keys: Sequence[Key]) -> list[float]:
+    """How far each link's constant is from the one that it overrides, as a share of its range."""
+    content = read_table("links")
+
+    def distance(row: str, name: str) -> float:
+        low, high = content["constants"][name]["range"]
+        kin = constants("links", content["values"][row].get("like", "default"))
+        return math.log(constants("links", row)[name] / kin[name], high / low)
+
+    return [distance(row, name) for table, row, name in keys if table == "links" and row != "default"]
+
+
+def _weights(described: pd.DataFrame) -> Vector:
+    """Each source counts the same, however many rows it has."""
+    weight = pd.Series(np.where(described["size"] == "small", SMALL_WEIGHT, 1.0))
+    return (weight / weight.groupby(described["source"]).transform("sum")).to_numpy(dtype=np.float64)
+
+
+def _described(setups: Sequence[Setup]) -> pd.DataFrame:
+    frame = pd.DataFrame(
+        row._asdict() | {"link": _slowest_link(cluster), "transport": transport}
+        for cluster, transport, timings in setups
+        for row in timings
+    )
+    sizes = pd.cut(frame["size_bytes"], [0, *TRAINING_BYTES, math.inf], labels=["small", "training", "huge"])
+    return frame.assign(size=sizes)
+
+
+def _slowest_link(cluster: Cluster) -> str:
+    return str(cluster.network.kind if cluster.nodes > 1 else cluster.interconnect.kind)
