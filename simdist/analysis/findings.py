@@ -79,10 +79,10 @@ def _meaning(name: str, speed: float, resolved: Resolved, job: Job) -> str:
         case "overhead":
             return f"your GPUs stand idle for {format_duration(job.step_overhead_s)} between steps"
         case "evenness":
-            return f"your GPUs' speeds differ by about {job.unevenness.usual_spread:.1%}"
+            return f"your GPUs wait for each other {1 / speed:.2g} times as much as usual"
         case "launch":
             return f"your host launches kernels at {speed:.0%} of the usual rate"
     if resolved.scenario.model.parameters:
-        passes = (layer.forward.seconds + layer.backward.seconds for chunk in job.chunks for layer in chunk)
+        passes = (layer.seconds for chunk in job.chunks for layer in chunk)
         return f"one micro-batch computes for {format_duration(sum(passes))}"
     return f"your GPUs compute at {speed:.0%} of the expected speed"

@@ -12,9 +12,11 @@ from simdist.engine.timeline import Timeline
 from simdist.job.job import Job
 from simdist.job.workers import worker_of
 from simdist.scenario.errors import Problem, ScenarioError
+from simdist.schedules.alignment import aligned
 from simdist.schedules.build import build, check_workers
-from simdist.schedules.conditions import Conditions, draw_conditions, is_asynchronous
+from simdist.schedules.conditions import Conditions, draw_conditions, is_asynchronous, ops_per_replica
 
+MOST_OPS = 3_000_000  # of one replica in one step; each takes about a kilobyte
 MOST_EXACT_LAYER_PASSES = 20_000_000
 
 
@@ -33,9 +35,11 @@ class SteadyState:
 
 def steady_state(job: Job, *, exact: bool = False) -> SteadyState:
     check_workers(job)
+    _check_size(job)
     if exact:
         _check_size_for_exact_mode(job)
-    draws, warnings = draw_conditions(job, exact=exact)
+    job, moved = (job, []) if exact else aligned(job)
+    draws, merged = draw_conditions(job, exact=exact)
     runs = [_run(job, conditions, exact) for conditions in draws]
     return SteadyState(
         step_s=fmean(run.step_s for run in runs),
@@ -45,7 +49,7 @@ def steady_state(job: Job, *, exact: bool = False) -> SteadyState:
         },
         staleness=runs[0].staleness,
         server_bytes=runs[0].server_bytes,
-        warnings=list(dict.fromkeys(warnings + [warning for run in runs for warning in run.warnings])),
+        warnings=list(dict.fromkeys(moved + merged + [warning for run in runs for warning in run.warnings])),
     )
 
 
@@ -100,6 +104,13 @@ def _staleness(job: Job, timeline: Timeline, first: int) -> tuple[float, float]:
         rates[:] = 1.0  # once the fast have used up their lead, all go at one rate
     missed = workers @ rates / rates - 1
     return float(np.average(missed, weights=workers * rates)), float(missed.max())
+
+
+def _check_size(job: Job) -> None:
+    if (ops := ops_per_replica(job)) > MOST_OPS:
+        passes = f"{job.layout.micro_batches:,} micro-batches"
+        cause = f"{passes} make a step of about {ops:,} ops; at most {MOST_OPS:,} can be simulated"
+        raise ScenarioError(Problem("training.accumulation", cause))
 
 
 def _check_size_for_exact_mode(job: Job) -> None:

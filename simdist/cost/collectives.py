@@ -37,6 +37,7 @@ class _Method:
     ramp: float = 0.0  # in √s: filling and draining its pipeline takes ramp × √(time on the wire)
     own_part: float = 0.0  # bytes that a rank copies to itself per byte of the collective
     peers_s: float = 0.0  # to serve its peers on other nodes, one after another
+    handicap: float = 1.0  # how many times slower the library believes it is, when it chooses
 
 
 class _Price(NamedTuple):
@@ -84,7 +85,12 @@ class Collectives:
 
     def _cheapest(self, methods: list[_Method], size_bytes: float) -> Lowered:
         priced = ((self._price(m, protocol, size_bytes), m) for m in methods for protocol in m.protocols)
-        price, method = min(priced, key=lambda choice: choice[0])
+        price, method = min(
+            priced,
+            key=lambda choice: (
+                choice[0].seconds + (choice[0].seconds - choice[0].latency_s) * (choice[1].handicap - 1)
+            ),
+        )
         pattern = method.traffic
         lane_bytes = price.wire_bytes / pattern.lanes
         message = Message(pattern.channel, lane_bytes, price.latency_s, method.network_hops)
@@ -104,7 +110,7 @@ class Collectives:
     def _ramp(self, network_stages: int) -> float:
         """Large chunks fill a pipeline slowly and small ones each cost time. The best size leaves a root."""
         overheads = self.transport.overheads
-        return math.sqrt(overheads.local_chunk_s) + network_stages * math.sqrt(overheads.network_chunk_s)
+        return math.sqrt(overheads.local_chunk_s + network_stages**2 * overheads.network_chunk_s)
 
     def _find_methods(self, op: Collective, groups: Groups) -> Iterator[_Method]:
         ranks, nodes, protocols = groups.size, self._nodes_spanned(groups), self.transport.protocols["ring"]
@@ -146,7 +152,11 @@ class Collectives:
         network = min(nodes / 2, 2.0)
         ramp = self._ramp(depth)  # a ring's links all start at once, but a tree's levels fill in turn
         pattern = self._ring(groups, 2.0, network)
-        yield _Method("tree", pattern, 1.0, 2 * (local - 1), depth, protocols["tree"], ramp)
+        # NCCL counts on the lighter load of a tree over few nodes only where they have NVLink inside.
+        handicap = 1.0 if self.fabric.node.spec.wiring in ("mesh", "switch") or nodes == 1 else 2 / network
+        yield _Method(
+            "tree", pattern, 1.0, 2 * (local - 1), depth, protocols["tree"], ramp, handicap=handicap
+        )
         if "in-switch" in protocols and local > 2:
             # Each GPU sends its data to the switch once, and its own share of the sum once more.
             pattern = self._ring(groups, (local + 1) / (local - (nodes > 1)), network)

@@ -31,6 +31,7 @@ class Codec:
     ratio: float = 1.0  # top-k's share of values
     rank: int = 1  # PowerSGD's
     sparse_passes: int = 0  # with sparse gradients, the micro-batches whose rows an embedding sends
+    coding_traffic: float = 1.0  # unfused kernels move this many times the least; a cast is one kernel
 
     def payload(self, tensors: Sequence[Tensor]) -> Payload:
         return Payload(*map(sum, zip(*map(self._payload, tensors), strict=True)))
@@ -57,7 +58,11 @@ class Codec:
     def coding_bytes(self, tensors: Sequence[Tensor]) -> float:
         if self.kind == "fp16" and self.value_bytes <= 2:
             return 0.0
-        return _CODING_BYTES[self.kind] * sum(map(self.values, tensors))
+        return (
+            _CODING_BYTES[self.kind]
+            * (1 if self.kind == "fp16" else self.coding_traffic)
+            * sum(map(self.values, tensors))
+        )
 
     def values(self, tensor: Tensor) -> int:
         """How many of the tensor's values a worker has a gradient for."""

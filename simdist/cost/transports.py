@@ -40,6 +40,7 @@ class Transport:
     drag: float
     server_bytes_per_s: float
     overheads: Overheads = Overheads()
+    fan_in_efficiency: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,21 @@ def make_transport(name: TransportName, medium: Medium) -> Transport:
     if name == "nccl":
         protocols, overheads = _nccl_protocols(medium, fitted), _nccl_overheads(medium, fitted)
     else:
-        plain = Protocol(fitted["efficiency"], *[fitted["message_s"]] * 3)
+        # Over TCP, the limits of a node and of a connection stand for the library's costs instead.
+        over_network = 1 / fitted["efficiency"] if medium.network == "ethernet" else 1.0
+        plain = Protocol(
+            fitted["efficiency"], fitted["message_s"], fitted["message_s"], fitted["message_s"], over_network
+        )
         protocols, overheads = dict.fromkeys(("ring", "tree", "direct"), (plain,)), Overheads()
     access = _access(name, medium, fitted)
     return Transport(
-        access, protocols, fitted["message_s"], fitted["drag"], fitted["server_bytes_per_s"], overheads
+        access,
+        protocols,
+        fitted["message_s"],
+        fitted["drag"],
+        fitted["server_bytes_per_s"],
+        overheads,
+        fitted["fan_in_efficiency"],
     )
 
 

@@ -172,7 +172,7 @@ def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:
     latency_s = constants("links", kind)["latency_s"]
     network = filled(given, kind=kind, bandwidth=rate, nics=nics, latency=latency_s, mtu=STANDARD_MTU)
     assert network.bandwidth
-    if None in (given.kind, given.bandwidth, given.nics):
+    if None in (given.kind, given.bandwidth):
         notes.assumed["cluster.network"] = f"{kind}, {nics} × {format_rate(network.bandwidth, bits=True)}"
     if network.achieved and network.achieved > nics * network.bandwidth:
         rated = format_rate(nics * network.bandwidth, bits=True)

@@ -11,11 +11,13 @@ from simdist.job.software import NEWEST_YEAR, Traits, traits_of, usual_attention
 from simdist.job.sync import fill_sync, in_process, server_nodes
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
-from simdist.scenario.schema import Framework, Precision, Scenario, Software, Training
+from simdist.models.transformer import Transformer
+from simdist.scenario.schema import Framework, Parallel, Precision, Scenario, Software, Training
 
 ASYNCHRONOUS_JITTER = (
     0.05  # without any, simulated workers would stay in a lockstep that real ones never keep
 )
+NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ def fill(given: Scenario, notes: Notes) -> Filled:
         update={
             "model": model,
             "cluster": filled(cluster, jitter=None if given.sync.mode == "sync" else ASYNCHRONOUS_JITTER),
-            "parallel": fill_parallel(given.parallel, "sequence" in architecture.features, notes),
+            "parallel": fill_parallel(
+                _with_expert_split(given.parallel, architecture, notes),
+                "sequence" in architecture.features,
+                notes,
+            ),
             "sync": fill_sync(given, gpu, traits, notes),
             "software": filled(given.software, framework=framework, year=year),
         }
@@ -50,6 +56,14 @@ def fill(given: Scenario, notes: Notes) -> Filled:
     scenario = scenario.model_copy(update={"training": training, "software": software})
     _note_assumptions(given, scenario, notes)
     return Filled(scenario, architecture, gpu, traits, layout)
+
+
+def _with_expert_split(parallel: Parallel, architecture: Architecture, notes: Notes) -> Parallel:
+    if not isinstance(architecture, Transformer) or architecture.shape.experts == 1 or parallel.tensor == 1:
+        notes.unused("parallel", parallel, "split_experts", "without both experts and parallel.tensor")
+        return parallel
+    narrow = architecture.shape.ffn < NARROWEST_EXPERT_SHARD * parallel.tensor
+    return filled(parallel, split_experts=parallel.expert == 1 or not narrow)
 
 
 def _usual_framework(scenario: Scenario, architecture: Architecture) -> Framework:

@@ -23,6 +23,7 @@ class Factors:
 def adjusted(job: Job, factors: Factors) -> Job:
     if factors == Factors():
         return job
+    uneven = job.unevenness
     feed = job.feed and replace(job.feed, rpc=job.feed.rpc and _over_network(job.feed.rpc, factors.network))
     return replace(
         job,
@@ -30,7 +31,11 @@ def adjusted(job: Job, factors: Factors) -> Job:
         stream_bytes_per_s=job.stream_bytes_per_s * factors.compute,
         update=replace(job.update, launch_s=job.update.launch_s / factors.launch),
         step_overhead_s=job.step_overhead_s / factors.overhead,
-        unevenness=replace(job.unevenness, usual_spread=job.unevenness.usual_spread / factors.evenness),
+        unevenness=replace(
+            uneven,
+            usual_spread=uneven.usual_spread / factors.evenness,
+            usual_delay_s=uneven.usual_delay_s / factors.evenness,
+        ),
         cluster=replace(job.cluster, node=_node(job.cluster.node, factors, job.rated_nic_bytes_per_s)),
         model_transport=_over_network(job.model_transport, factors.network),
         gradients=replace(job.gradients, transport=_over_network(job.gradients.transport, factors.network)),

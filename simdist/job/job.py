@@ -1,6 +1,7 @@
 """A job: everything that a simulation depends on, as physical quantities."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from simdist.cost.compression import Codec
@@ -43,6 +44,10 @@ class TimedLayer:
     backward: Timed
     weights: Timed
 
+    @cached_property
+    def seconds(self) -> float:
+        return self.forward.seconds + self.backward.seconds + self.weights.seconds
+
 
 @dataclass(frozen=True)
 class Servers:
@@ -67,6 +72,7 @@ class Gradients:
     bucket_bytes: float
     priority: bool
     every_pass: bool
+    copy_efficiency: float  # of the plain copies by which a node's GPUs sum for its servers
     through_host: bool  # a node's gradients are summed by its CPUs
     zero_stage: int
     prefetch: int
@@ -99,7 +105,8 @@ class Feed:
 class Unevenness:
     speeds: dict[int, float]  # by rank, where it is not 1
     jitter: float
-    usual_spread: float  # of GPUs' speeds where no jitter is given; the step waits for the likely slowest
+    usual_spread: float  # of GPUs' speeds; this and the next stand in where no jitter is given
+    usual_delay_s: float  # the mean of a process's chance delays in a step
     network_variation: float
     seed: int
 

@@ -21,6 +21,7 @@ class Layout:
     data: int
     pipeline: int
     expert: int
+    split_experts: bool
     shard_group: int
     schedule: Schedule
     virtual_stages: int
@@ -51,7 +52,7 @@ class Layout:
     @property
     def expert_tensor(self) -> int:
         """Experts are split by tensor only where the stage has GPUs for both."""
-        return self.tensor if self.stage_gpus % (self.expert * self.tensor) == 0 else 1
+        return self.tensor if self.split_experts and self.stage_gpus % (self.expert * self.tensor) == 0 else 1
 
     def groups(self, axis: Axis) -> Groups:
         if axis == "tensor":
@@ -111,6 +112,7 @@ def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
         **degrees,
         data=data,
         expert=parallel.expert,
+        split_experts=parallel.split_experts is not False,
         shard_group=shard_group,
         schedule=(parallel.schedule if parallel.pipeline > 1 else None) or "1f1b",
         virtual_stages=(parallel.virtual_stages if parallel.pipeline > 1 else None) or 1,

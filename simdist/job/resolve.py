@@ -18,6 +18,7 @@ from simdist.job.job import Feed, Job, Unevenness, Update
 from simdist.job.layout import Layout
 from simdist.job.model import profile_scale
 from simdist.job.notes import Notes
+from simdist.job.software import NEWEST_YEAR
 from simdist.job.sync import make_gradients, server_nodes
 from simdist.job.timing import LayerTimer, model_flops
 from simdist.job.workers import workers_per_stage
@@ -71,12 +72,12 @@ def resolve(given: Scenario) -> Resolved:
         chunks=stages.cut(timer.time(layers), layout.chunks, _seconds_per_sent_byte(cluster, layout)),
         numerics=numerics,
         model_transport=make_transport("gloo" if gpu.is_cpu else "nccl", medium),
-        overlap_sends=filled.traits.overlap_sends,
-        gradients=make_gradients(scenario, layout, medium, filled.traits, numerics.gradient_bytes),
+        overlap_sends=filled.traits.overlap_sends or layout.schedule.startswith("zero-bubble"),
+        gradients=make_gradients(scenario, layout, medium, filled.traits, numerics.gradient_bytes, fitted),
         update=_update(filled, timer, fitted),
         feed=_feed(filled, setting, medium),
         step_overhead_s=fitted["step_overhead_s"],
-        unevenness=_unevenness(scenario, layout, fitted["gpu_spread"], notes),
+        unevenness=_unevenness(scenario, layout, fitted, notes),
         rated_nic_bytes_per_s=scenario.cluster.network.bandwidth or 0.0,
     )
     warn_of_idle_keys(scenario, job, notes)
@@ -150,7 +151,13 @@ def _setting(filled: Filled) -> Setting:
         tensor_overlap=parallel.tensor_overlap,
         gradient_overlap=traits.gradient_overlap,
         recompute_by_op=traits.recompute_by_op,
+        dispatch_nodes=_dispatch_nodes(filled),
     )
+
+
+def _dispatch_nodes(filled: Filled) -> int:
+    span, node_gpus = filled.layout.groups("expert").span, filled.scenario.cluster.gpus_per_node or 1
+    return min(-(-span // node_gpus), filled.layout.expert) if filled.traits.dispatch_once_per_node else 1
 
 
 def _numerics(filled: Filled) -> Numerics:
@@ -160,7 +167,10 @@ def _numerics(filled: Filled) -> Numerics:
     if training.precision in ("fp32", "tf32"):
         return Numerics(4, 4, 4, states)
     if traits.master_weights:
-        return Numerics(2, 2, traits.fp16_gradient_bytes if training.precision == "fp16" else 4, 4 + states)
+        gradient_bytes = traits.fp16_gradient_bytes if training.precision == "fp16" else 4
+        return Numerics(
+            2, 2, gradient_bytes, 4 + states + 4 * (gradient_bytes == 2 and traits.widens_gradients)
+        )
     # FSDP keeps only 32-bit shards, and casts what it gathers. Autocast keeps a cast beside the weights.
     sharding = filled.scenario.sync.sharding
     if sharding == "zero3" and filled.layout.pipeline > 1:  # the casts stay gathered for the whole step
@@ -180,11 +190,16 @@ def _layer_timer(
         scale, forward_bytes, backward_bytes = profile_scale(architecture, filled.gpu, precision, notes), 0, 0
         notes.warnings += architecture.warnings(setting)
     driven = {"per-node": scenario.cluster.gpus_per_node, "per-job": layout.gpus}.get(str(software.launcher))
+    channels_last = software.compiled or filled.traits.channels_last
+    speed = fitted["kernel_speed"] * constants("clocks", filled.gpu.generation)["sustained_speed"]
+    age = max(NEWEST_YEAR - (software.year or NEWEST_YEAR), 0)
     return LayerTimer(
-        timer=KernelTimer.of(filled.gpu, precision, software.attention or "standard"),
+        timer=KernelTimer.of(filled.gpu, precision, software.attention or "standard", channels_last),
         layout=layout,
-        kernel_speed=fitted["kernel_speed"],
-        pointwise_traffic=fitted["pointwise_traffic"],
+        kernel_speed=speed,
+        quantized_speed=speed * (fitted["fp8_speed"] if precision == "fp8" and filled.gpu.fp8_flops else 1),
+        attention_speed=speed * (fitted["flash1_speed"] if software.attention == "flash1" else 1),
+        pointwise_traffic=fitted["pointwise_traffic"] * (1 + fitted["yearly_pointwise_growth"] * age),
         measured_scale=scale,
         overlap_slowdown=fitted["overlap_slowdown"],
         launch_s=fitted["launch_s"] * (fitted["compiled_launch_share"] if software.compiled else 1),
@@ -228,7 +243,7 @@ def _feed(filled: Filled, setting: Setting, medium: Medium) -> Feed | None:
     return Feed(given.samples_per_s, size, given.prefetch, given.shared, rpc)
 
 
-def _unevenness(scenario: Scenario, layout: Layout, usual_spread: float, notes: Notes) -> Unevenness:
+def _unevenness(scenario: Scenario, layout: Layout, fitted: dict[str, float], notes: Notes) -> Unevenness:
     cluster = scenario.cluster
     speeds = dict(cluster.slow_gpus)
     for rank in set(cluster.shared_gpus):
@@ -236,8 +251,8 @@ def _unevenness(scenario: Scenario, layout: Layout, usual_spread: float, notes: 
     if absent := sorted(rank for rank in speeds if rank >= layout.gpus):
         notes.warn(f"The job has no rank {absent[0]}, so slow or shared GPUs from there on are left out.")
     speeds = {rank: speed for rank, speed in speeds.items() if rank < layout.gpus and speed != 1}
-    spread = usual_spread if cluster.jitter is None else 0.0
-    return Unevenness(speeds, cluster.jitter or 0.0, spread, cluster.network.variation, scenario.seed)
+    usual = (fitted["gpu_spread"], fitted["host_noise_s"]) if cluster.jitter is None else (0.0, 0.0)
+    return Unevenness(speeds, cluster.jitter or 0.0, *usual, cluster.network.variation, scenario.seed)
 
 
 def _seconds_per_sent_byte(cluster: ClusterSpec, layout: Layout) -> float:

@@ -14,12 +14,15 @@ NEWEST_YEAR = 2026
 
 @dataclass(frozen=True)
 class Traits:
-    """The defaults are PyTorch's."""
+    """The defaults are typical behaviour."""
 
     newest: int = NEWEST_YEAR  # the year of its last release
     fused_kernels: bool = False  # hand-fused norms, softmax and activations, without a compiler
     master_weights: bool = False  # 16-bit weights with a 32-bit copy, and not a cast in every pass
     fp16_gradient_bytes: int = 4  # the type that gradients are summed and reduced in, under fp16
+    widens_gradients: bool = False  # 16-bit gradients also have a 32-bit copy for the optimizer
+    channels_last: bool = True  # images are laid out as tensor cores want them, without a compiler
+    dispatch_once_per_node: bool = False  # a token crosses the network once for all its experts on a node
     fused_accumulation: bool = False  # the weight-gradient product adds to the sum itself
     recompute_by_op: bool = False
     gradient_overlap: bool = False

@@ -23,11 +23,8 @@ def cut(
     elif len(set(blocks)) == 1 and len(blocks) % chunks == 0:
         cuts = [1 + len(blocks) // chunks * chunk for chunk in range(1, chunks)]
     else:
-        seconds = {
-            one: one.forward.seconds + one.backward.seconds + one.weights.seconds for one in set(layers)
-        }
         send_s = np.array([layer.layer.output_bytes for layer in layers[:-1]]) * seconds_per_byte
-        cuts = balance(np.array([seconds[layer] for layer in layers]), send_s - send_s.min(), chunks)
+        cuts = balance(np.array([layer.seconds for layer in layers]), send_s - send_s.min(), chunks)
     return tuple(tuple(layers[start:end]) for start, end in itertools.pairwise([0, *cuts, len(layers)]))
 
 

@@ -1,6 +1,9 @@
 """Resolves the `sync` block."""
 
+from dataclasses import replace
+
 from simdist.cost.compression import Codec
+from simdist.cost.constants import constants
 from simdist.cost.transports import Medium, make_transport
 from simdist.hardware.gpus import Gpu
 from simdist.job.job import Gradients, Servers
@@ -50,7 +53,12 @@ def server_nodes(scenario: Scenario) -> int:
 
 
 def make_gradients(
-    scenario: Scenario, layout: Layout, medium: Medium, traits: Traits, value_bytes: int
+    scenario: Scenario,
+    layout: Layout,
+    medium: Medium,
+    traits: Traits,
+    value_bytes: int,
+    fitted: dict[str, float],
 ) -> Gradients:
     """Takes a filled scenario. `value_bytes` is the size of the framework's own gradients."""
     sync, compression = scenario.sync, scenario.sync.compression
@@ -63,16 +71,23 @@ def make_gradients(
     on_gpus = local and sync.local_reduce == "gpu" and sync.mode == "sync" and not sync.backup_workers
     sends_gradients = sync.kind != "local-sgd"
     sparse_passes = (1 if sync.every_pass else layout.micro_batches) if sync.sparse and sends_gradients else 0
+    transport = make_transport("copy" if local else sync.transport, medium)
     return Gradients(
-        transport=make_transport("copy" if local else sync.transport, medium),
+        transport=replace(transport, drag=transport.drag * fitted["drag_scale"]),
         algorithm="auto" if local else sync.algorithm,
         codec=Codec(
-            compression.kind, value_bytes, compression.ratio or 1.0, compression.rank or 1, sparse_passes
+            compression.kind,
+            value_bytes,
+            compression.ratio or 1.0,
+            compression.rank or 1,
+            sparse_passes,
+            fitted["coding_traffic"],
         ),
         overlap=bool(sync.overlap),
         bucket_bytes=sync.bucket or 0.0,
         priority=sync.priority and sends_gradients,
         every_pass=sync.every_pass,
+        copy_efficiency=constants("transports", "copy")["efficiency"],
         through_host=sync.local_reduce == "cpu",
         zero_stage=0 if sync.sharding == "none" else int(sync.sharding[-1]),
         prefetch=(sync.prefetch or 0) if sync.overlap else 0,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from simdist.cost.kernels import KernelTimer
 from simdist.job.job import Timed, TimedLayer, Work
 from simdist.job.layout import Layout
-from simdist.models.kernels import Attention, Kernel, Measured, Pointwise
+from simdist.models.kernels import Attention, Kernel, Matmul, Measured, Pointwise
 from simdist.models.layer import Exchange, Layer, Step
 
 
@@ -15,6 +15,8 @@ class LayerTimer:
     timer: KernelTimer
     layout: Layout
     kernel_speed: float
+    quantized_speed: float
+    attention_speed: float
     pointwise_traffic: float
     measured_scale: float  # for a profile that was taken on another GPU
     overlap_slowdown: float
@@ -62,6 +64,10 @@ class LayerTimer:
                 seconds = kernel.seconds * self.measured_scale
             elif isinstance(kernel, Pointwise):
                 seconds = self.timer.seconds(kernel) * self.pointwise_traffic
+            elif isinstance(kernel, Attention):
+                seconds = self.timer.seconds(kernel) / self.attention_speed
+            elif isinstance(kernel, Matmul) and kernel.quantized:
+                seconds = self.timer.seconds(kernel) / self.quantized_speed
             else:
                 seconds = self.timer.seconds(kernel) / self.kernel_speed
             self._seconds[kernel] = seconds

@@ -16,7 +16,8 @@ from simdist.models.layer import Exchange, Layer, Setting, Step, Tensor
 class Shape:
     """A gated model is built like Llama: RMS norms, rotary positions, no biases and no dropout.
 
-    Any other is built like GPT-2: layer norms, learned positions, biases and dropout.
+    Any other is built like GPT-2: layer norms, learned positions, biases and, until fused
+    attention came and pretraining gave it up, dropout.
     """
 
     layers: int
@@ -34,10 +35,6 @@ class Shape:
     positions: int = 0
     encoder: bool = False
 
-    @property
-    def dropout(self) -> bool:
-        return not self.gated
-
 
 @dataclass
 class _Part:
@@ -54,6 +51,7 @@ class ShardedBlock:
     def __init__(self, shape: Shape, setting: Setting) -> None:
         self.shape, self.setting = shape, setting
         self.trained = setting.lora_rank is None
+        self.dropout = not shape.gated and (shape.encoder or not setting.fused_attention)
         self.queries = setting.seq_len // setting.context
         self.tokens = setting.micro_batch * self.queries
         self.full_bytes = self._bytes(shape.hidden)
@@ -98,16 +96,15 @@ class ShardedBlock:
 
     def _selected(self, parts: list[_Part]) -> list[_Part]:
         """The parts that selective recomputation redoes."""
-        if not self.setting.recompute_by_op:
+        if not (self.setting.recompute_by_op and self.setting.fused_attention):
             return [part for part in parts if part.kind == "attention"]
         # PyTorch keeps the block's input, attention, and every other product: about a third of them.
         products = [part for part in parts if part.kind == "product"]
         kept = {id(parts[0]), *map(id, products)}
         thirds = [
-            _Part([replace(step, m=math.ceil(step.m / 3))], saved_bytes=part.saved_bytes / 2)
+            _Part([replace(one, m=math.ceil(one.m / 3)) for one in matmuls], saved_bytes=part.saved_bytes / 2)
             for part in products
-            for step in _kernels(part.forward)
-            if isinstance(step, Matmul)
+            for matmuls in [[step for step in _kernels(part.forward) if isinstance(step, Matmul)]]
         ]
         return [part for part in parts if part.kind == "pointwise" and id(part) not in kept] + thirds
 
@@ -131,7 +128,7 @@ class ShardedBlock:
         return part
 
     def _residual(self) -> _Part:
-        if not self.shape.dropout:
+        if not self.dropout:
             return self._pointwise(self.stream_bytes, (3, 3), (3, 3))
         part = self._pointwise(self.stream_bytes, (3.5, 5.5), (5.5, 5.5))
         part.saved_bytes = self.stream_bytes / self.setting.value_bytes  # the dropout mask
@@ -201,7 +198,7 @@ class ShardedBlock:
         )
 
     def _standard_attention(self) -> _Part:
-        setting, dropout = self.setting, self.shape.dropout
+        setting, dropout = self.setting, self.dropout
         batch = setting.micro_batch * self.heads
         scores = Matmul(self.queries, setting.seq_len, self.shape.head_dim, batch)
         values = Matmul(self.queries, self.shape.head_dim, setting.seq_len, batch)
@@ -278,10 +275,15 @@ class ShardedBlock:
         setting, sort = self.setting, Pointwise(2 * routed_bytes, launches=3)
         steps: list[Step] = [sort]
         if setting.expert > 1:
-            steps += [Exchange("expert", "all_to_all", routed_bytes), sort]
+            steps += [Exchange("expert", "all_to_all", routed_bytes * self._distinct_share()), sort]
         if setting.expert_tensor > 1:
             steps.append(Exchange("tensor", among_tensor, routed_bytes * setting.expert_tensor))
         return steps
+
+    def _distinct_share(self) -> float:
+        """The nodes that a token's experts are likely to be on, for each of those experts."""
+        nodes, top_k = self.setting.dispatch_nodes, self.shape.top_k
+        return nodes * (1 - (1 - 1 / nodes) ** top_k) / top_k if nodes > 1 else 1.0
 
     def _expert_linear(self, product: Matmul) -> _Part:
         shapes = [(product.batch * product.n, product.k)] + [(product.batch * product.n,)] * (

@@ -82,6 +82,7 @@ class Setting:
     sequence: bool = False
     tensor_overlap: bool = False
     gradient_overlap: bool = False  # tensor-parallel traffic of the backward pass runs beside its products
+    dispatch_nodes: int = 1  # the nodes of an expert group, if a token is sent to each only once
     recompute_by_op: bool = False  # selective recomputation keeps attention and every other product
 
 

@@ -88,20 +88,19 @@ class Transformer:
             backward=(*block.gather(), scatter) if trained else (),
             tensors=(table, *positions),
             output_bytes=block.full_bytes / setting.tensor,
-            saved_bytes=block.stream_bytes / 2 * shape.dropout,
+            saved_bytes=block.stream_bytes / 2 * block.dropout,
         )
 
     def _head(self, block: ShardedBlock) -> Layer:
         shape, setting = self.shape, block.setting
         forward: list[Step] = [Pointwise(2 * block.stream_bytes)]
         backward: list[Step] = [Pointwise(3 * block.stream_bytes, launches=2)]
+        passes, launches, saved, working = _loss(shape, setting)
         tensors, logit_bytes = self._last_tensors(block.trained), 0.0
         if shape.lm_head:
             tokens = math.ceil(block.tokens * (MASKED_SHARE if shape.encoder else 1))
             product = Matmul(tokens, self._own_vocab(setting), shape.hidden)
             logit_bytes = product.m * product.n * setting.value_bytes
-            # The loss is taken in 32 bits: a cast, a softmax, and a gradient of each.
-            passes, launches = (6, 4) if setting.compiled else (10, 8)
             forward += [*block.gather(), product, Pointwise(passes * logit_bytes, launches)]
             if setting.tensor > 1:
                 forward.append(Exchange("tensor", "all_reduce", 3 * 4.0 * tokens))
@@ -109,13 +108,22 @@ class Transformer:
             loss = Pointwise(passes * logit_bytes, launches)
             backward = [loss, product.input_gradient(), *gradients, *block.combine(), *backward]
             tensors.append(Tensor((product.n, shape.hidden), block.trained, tied=shape.tied))
-        wide_bytes = logit_bytes * 4 / setting.value_bytes
         return Layer(
             name="head",
             forward=tuple(forward),
             backward=tuple(backward),
             tensors=tuple(tensors),
             output_bytes=logit_bytes,
-            saved_bytes=2 * block.stream_bytes + wide_bytes,
-            working_bytes=logit_bytes + (0 if setting.compiled else 2 * wide_bytes),
+            saved_bytes=2 * block.stream_bytes + saved * logit_bytes,
+            working_bytes=working * logit_bytes,
         )
+
+
+def _loss(shape: Shape, setting: Setting) -> tuple[float, int, float, float]:
+    """Passes over the logits each way, kernels each way, and copies of the logits saved and in use."""
+    wide = 4 / setting.value_bytes
+    if setting.fused_attention and not (shape.gated or shape.encoder):  # flash-attn brings a fused loss too
+        return 2, 2, 1, 1
+    if setting.compiled:  # a 32-bit softmax, which its gradient overwrites
+        return 6, 4, wide, 1
+    return 10, 8, wide, 1 + 2 * wide  # a cast, a softmax, and a gradient of each

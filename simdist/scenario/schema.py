@@ -145,6 +145,7 @@ class Parallel(Section):
     pipeline: Count = 1
     context: Count = 1
     expert: Count = 1
+    split_experts: StrictBool | None = None
     schedule: Schedule | None = None
     virtual_stages: Count | None = None
     sequence: StrictBool | None = None

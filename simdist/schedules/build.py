@@ -7,6 +7,7 @@ import numpy as np
 from simdist.engine.ops import Block, Compute, Floats, Program, Transfer, Workload
 from simdist.hardware.fabric import Fabric
 from simdist.job.job import Job
+from simdist.job.layout import MOST_PASSES
 from simdist.job.workers import worker_of, workers_per_stage
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.schedules.allreduce import AllReduce, LocalSgd
@@ -41,6 +42,7 @@ def check_workers(job: Job) -> None:
 
 
 def build(job: Job, conditions: Conditions) -> Built:
+    _check_length(job)
     site = Site(job, conditions)
     strategy = _strategy(site)
     programs = [_program(Draft(site, stage), strategy) for stage in range(job.layout.pipeline)]
@@ -56,6 +58,17 @@ def build(job: Job, conditions: Conditions) -> Built:
         start_s=_staggered_starts(job, server_bytes) if is_asynchronous(job) else np.zeros(job.layout.gpus),
     )
     return Built(workload, site.fabric, server_bytes, site.warnings)
+
+
+def _check_length(job: Job) -> None:
+    """A pass that synchronises is written out layer by layer, so far fewer of them can be simulated."""
+    layout, gradients, layers = job.layout, job.gradients, len(job.chunks[0])
+    by_layer = (gradients.zero_stage > 1 or gradients.every_pass) and layout.pipeline == 1
+    if by_layer and layout.micro_batches * layers > MOST_PASSES:
+        passes = f"{layout.micro_batches:,} micro-batches that each synchronise {layers} layers"
+        raise LayoutError(
+            Problem("training.accumulation", f"{passes} are more than {MOST_PASSES:,} passes a step")
+        )
 
 
 def _strategy(site: Site) -> Strategy:
@@ -83,9 +96,7 @@ def _staggered_starts(job: Job, server_bytes: tuple[float, ...]) -> Floats:
     """Asynchronous workers drift apart in a long run. Spreading their starts gets there at once."""
     node, layers = job.cluster.node, job.stage_layers(0)
     rate = min(node.nics * node.nic_bytes_per_s, job.gradients.transport.access.node_bytes_per_s)
-    compute_s = job.layout.micro_batches * sum(
-        layer.forward.seconds + layer.backward.seconds for layer in layers
-    )
+    compute_s = job.layout.micro_batches * sum(layer.seconds for layer in layers)
     step_s = max(compute_s, max(server_bytes, default=0.0) / rate)
     # A golden-ratio sequence spreads the workers of one node over the whole step.
     phase = worker_of(job)[: job.layout.stage_gpus] * (5**0.5 - 1) / 2 % 1

@@ -65,7 +65,8 @@ def steps_overlap(job: Job) -> bool:
 def ops_per_replica(job: Job) -> int:
     """Roughly."""
     layout, layers = job.layout, sum(map(len, job.chunks))
-    by_layer = job.gradients.zero_stage > 1 or layout.groups("expert").span > layout.lockstep
+    syncs_every_pass = (job.gradients.zero_stage > 1 or job.gradients.every_pass) and layout.pipeline == 1
+    by_layer = syncs_every_pass or layout.groups("expert").span > layout.lockstep
     return 8 * layers + layout.micro_batches * (8 * layers if by_layer else 4 * layout.chunks)
 
 
@@ -87,7 +88,7 @@ def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
 def _paces(job: Job, rng: np.random.Generator, count: int) -> Floats:
     """By rank and draw. Ranks that exchange activations in every layer keep their slowest one's pace."""
     layout, uneven = job.layout, job.unevenness
-    pace = np.full((layout.gpus, count), 1 + uneven.usual_spread * _expected_largest(layout.gpus))
+    pace = np.full((layout.gpus, count), _usual_pace(job))
     if uneven.jitter:
         # Between averagings, local SGD evens out the noise of a whole period.
         pace = rng.lognormal(0.0, uneven.jitter / math.sqrt(job.gradients.period or 1), pace.shape)
@@ -96,9 +97,17 @@ def _paces(job: Job, rng: np.random.Generator, count: int) -> Floats:
     return _slowest_of_each(pace, layout.lockstep)
 
 
-def _expected_largest(count: int) -> float:
-    """Of this many standard normal draws, by Blom's formula."""
-    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
+def _usual_pace(job: Job) -> float:
+    """A step waits for the slowest GPU. Without a given jitter, all run as slowly as that one likely does."""
+    layout, uneven = job.layout, job.unevenness
+    gpus = layout.gpus
+    # The expected largest of n draws, over the mean: Blom's formula if normal, a harmonic sum if exponential.
+    spreads = NormalDist().inv_cdf((gpus - 0.375) / (gpus + 0.25))
+    delays = math.log(gpus + 0.5) + np.euler_gamma - 1 if gpus > 1 else 0.0
+    delay_s = uneven.usual_delay_s * delays / math.sqrt(job.gradients.period or 1)
+    layers = (layer for chunk in job.chunks for layer in chunk)
+    work_s = sum(layer.seconds for layer in layers) * layout.micro_batches / layout.pipeline
+    return 1 + uneven.usual_spread * spreads + delay_s / work_s
 
 
 def _slowest_of_each(pace: Floats, ranks: int) -> Floats:
@@ -126,8 +135,13 @@ def _by_replica(job: Job, pace: Floats) -> Floats:
     return pace[:: layout.lockstep, 0].reshape(layout.pipeline, layout.data).T
 
 
+def _talks_as_one(job: Job) -> bool:
+    """Whether every collective takes in every GPU, so that a slow NIC holds all of them back alike."""
+    return job.layout.shard_group == job.layout.gpus and job.layout.expert == 1
+
+
 def _distinct_replicas(job: Job, draw: Conditions) -> int:
-    if job.unevenness.jitter or (job.unevenness.network_variation and job.layout.data < job.layout.gpus):
+    if job.unevenness.jitter or (job.unevenness.network_variation and not _talks_as_one(job)):
         return job.layout.data
     return len(np.unique(_by_replica(job, draw.pace), axis=0)) if job.unevenness.speeds else 1
 
@@ -138,5 +152,5 @@ def _like_the_worst(job: Job, draw: Conditions) -> Conditions:
     replicas = _by_replica(job, _slowest_of_each(draw.pace, together))
     # A pipeline runs at its slowest stage's pace, and fills and drains at each stage's own.
     worst = replicas[np.argmax(replicas.max(axis=1) * (layout.micro_batches - 1) + replicas.sum(axis=1))]
-    nic_speed = draw.nic_speed if layout.data == layout.gpus else float(np.min(draw.nic_speed))
+    nic_speed = draw.nic_speed if _talks_as_one(job) else float(np.min(draw.nic_speed))
     return replace(draw, pace=np.repeat(worst, layout.stage_gpus)[:, None], nic_speed=nic_speed)

@@ -16,12 +16,13 @@ def gathering(site: Site, group_of: Ints, local_reduce: str, *, outward: bool) -
     """Gradients to the host, summed on the way as `local_reduce` says; or weights back to every GPU."""
     fabric, tensor = site.fabric, site.job.layout.tensor
     summing = Link("the host's summing", None, site.job.gradients.transport.server_bytes_per_s)
+    efficiency = site.job.gradients.copy_efficiency
 
     def among_replicas(gpus: range) -> Usage:
         copies = host_copies(fabric, gpus, outward=outward)
         if local_reduce == "gpu":  # each GPU sums a part, and only that part crosses to the host
             pairs = (fabric.node.copy(*pair, _DIRECT) for pair in itertools.permutations(gpus, 2))
-            return total((1 / len(gpus), usage) for usage in (copies, *pairs))
+            return total([(1 / len(gpus), copies), *((1 / len(gpus) / efficiency, usage) for usage in pairs)])
         if local_reduce == "cpu" and outward:
             return copies | {summing: SUMMING_TRAFFIC * (len(gpus) - 1.0)}
         return copies

@@ -120,13 +120,17 @@ class _Stage:
     def exchange(self, wave: Bucket) -> Signal:
         """Sends a wave out and brings its weights back. Returns the signal of their arrival."""
         draft, links, loads = self.draft, self.links, self._loads(wave.tensors, wave.share)
-        message_s = self.job.gradients.transport.message_s
+        transport = self.job.gradients.transport
 
         def send(stream: str, channel: Channel, size_bytes: float, messages: float, *after: Signal) -> Signal:
-            return draft.send(stream, stream, [Message(channel, size_bytes, messages * message_s, 1)], after)
+            message = Message(
+                channel, size_bytes / transport.fan_in_efficiency, messages * transport.message_s, 1
+            )
+            return draft.send(stream, stream, [message], after)
 
         pushed_bytes = sum(load.pushed_bytes for load in loads.values())
-        on_host = send("to the host", links.to_host, pushed_bytes, 0, when_ready(draft, wave))
+        outward = Message(links.to_host, pushed_bytes)
+        on_host = draft.send("to the host", "to the host", [outward], [when_ready(draft, wave)])
         pulled = []
         for home, load in loads.items():
             name = "all servers" if len(home) > 1 else f"server {home[0]}"
@@ -138,9 +142,8 @@ class _Stage:
             pulled.append(
                 send(f"pull from {name}", links.pull(home), load.pulled_bytes, load.messages, applied)
             )
-        return send(
-            "from the host", links.from_host, sum(load.pulled_bytes for load in loads.values()), 0, *pulled
-        )
+        inward = Message(links.from_host, sum(load.pulled_bytes for load in loads.values()))
+        return draft.send("from the host", "from the host", [inward], pulled)
 
     def received_bytes(self) -> np.ndarray:
         """By replica and server, in a step of every worker."""

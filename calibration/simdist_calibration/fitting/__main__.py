@@ -4,10 +4,15 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from simdist_calibration.fitting import collectives, kernels
+from simdist_calibration.fitting import collectives, interval, kernels, runs
 
 # Each stage reads its measurements from a folder, rewrites its constants and prints the errors.
-STAGES: dict[str, Callable[[Path], None]] = {"kernels": kernels.refit, "collectives": collectives.refit}
+STAGES: dict[str, Callable[[Path], None]] = {
+    "kernels": kernels.refit,
+    "collectives": collectives.refit,
+    "runs": runs.refit,
+    "interval": interval.refit,
+}
 
 
 def main() -> None:

@@ -25,11 +25,12 @@ from simdist_calibration.fitting.store import save
 
 TRAINING_BYTES = 4e6, 2.2e9  # the sizes that training sends
 SMALL_WEIGHT = 0.3  # of a smaller message in the fit
-KINSHIP_WEIGHT = 0.1  # of one source: how hard a link's constant is drawn to that of the link it is like
+ODD_ERROR = 0.15  # beyond this log error, a row pulls less the further off it is
+KINSHIP_WEIGHT = 0.05  # of one source: how hard a link's constant is drawn to that of the link it is like
 
-# These follow from packet formats, and every transport uses them. Fitted, PCIe 3 would land between
-# machines that reach 12 GB/s and machines that reach 6, and suit neither.
-FIXED = {("links", "ethernet", "efficiency"), ("links", "pcie3", "efficiency")}
+# The largest messages on sound machines show these directly, and every transport uses them. Fitted, they
+# would be pulled by machines with a fault elsewhere: PCIe 3 reaches 12 GB/s on some and 6 on others.
+FIXED = {("links", link, "efficiency") for link in ("ethernet", "infiniband", "pcie3")}
 
 # NCCL's `efficiency` stays 1, so that a rate that the user measured is the rate that it reaches.
 # The TCP benchmarks ran one process a node, so they show a connection's limit and not a node's.
@@ -62,7 +63,7 @@ def refit(folder: Path) -> None:
 
     def log_errors() -> Vector:
         predicted_s = np.concatenate([bench.seconds() for bench in benches])
-        return np.append(np.log(predicted_s / measured_s), _distances_from_kin(keys))
+        return np.append(_tempered(np.log(predicted_s / measured_s)), _distances_from_kin(keys))
 
     kinship = [KINSHIP_WEIGHT for _ in _distances_from_kin(keys)]
     save(fit(keys, log_errors, np.append(_weights(described), kinship)))
@@ -153,6 +154,11 @@ def _distances_from_kin(keys: Sequence[Key]) -> list[float]:
         return math.log(constants("links", row)[name] / kin[name], high / low)
 
     return [distance(row, name) for table, row, name in keys if table == "links" and row != "default"]
+
+
+def _tempered(log_errors: Vector) -> Vector:
+    """Some clusters ran a forced algorithm or a bad protocol. The constants should describe the others."""
+    return ODD_ERROR * np.arcsinh(log_errors / ODD_ERROR)
 
 
 def _weights(described: pd.DataFrame) -> Vector:

@@ -37,7 +37,7 @@ def fit(keys: Sequence[Key], log_errors: Callable[[], Vector], weights: Vector) 
 
     def residuals(position: Vector) -> Vector:
         with trying(values(position)):
-            return np.concatenate([scale * _softened(log_errors()), np.sqrt(PRIOR_WEIGHT) * (position - 1.5)])
+            return np.concatenate([scale * softened(log_errors()), np.sqrt(PRIOR_WEIGHT) * (position - 1.5)])
 
     start = 1 + np.clip((np.log([_present(key) for key in keys]) - low) / (high - low), STEP, 1 - STEP)
     steps = [STEP] * len(keys)
@@ -58,7 +58,7 @@ def _influential(keys: Sequence[Key], log_errors: Callable[[], Vector]) -> list[
     return [key for key in keys if matters(key)]
 
 
-def _softened(errors: Vector) -> Vector:
+def softened(errors: Vector) -> Vector:
     """Residuals whose squares are the soft L1 loss. SciPy's own would soften the weights too."""
     shrinkage: Vector = np.sqrt(2 / (1 + np.hypot(1, errors / OUTLIER_SCALE)))
     return errors * shrinkage

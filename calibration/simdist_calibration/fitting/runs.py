@@ -1,0 +1,202 @@
+"""Fits the constants of frameworks, clocks and server transports to whole training runs.
+
+A simulation costs far more than a kernel formula, so each round linearises the errors once, on all cores,
+and then solves that linear model inside a trust region.
+"""
+
+import math
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from simdist.analysis.baselines import TimedRun
+from simdist.analysis.runs import Run, read_runs
+from simdist.analysis.steady_state import steady_state
+from simdist.analysis.trials import scaling_trials
+from simdist.analysis.validation import HELD_OUT
+from simdist.cost.constants import Key, constants, read_table, trying
+from simdist.job.factors import Factors, adjusted
+from simdist.job.resolve import resolve
+from simdist.scenario.loading import load
+from simdist.schedules.conditions import ops_per_replica
+from simdist_calibration.fitting.solver import Vector, listed_keys, softened
+from simdist_calibration.fitting.store import save
+
+ROUNDS, STEPS_PER_ROUND = 2, 3
+TRUST = 0.2  # of a constant's range, in one step
+DIFFERENCE = 0.04
+PRIOR_WEIGHT = 1e-3
+ANCHOR_WEIGHT = 0.1  # of a series' smallest run, predicted blind; the others are scored from it
+MOST_RUNS, MOST_SERIES = 28, 12  # of a source: the fit thins them out, and the scores use them all
+MOST_OPS = 25_000
+
+_SERVER_CONSTANTS = ("message_s", "tcp_node_bytes_per_s", "tcp_connection_bytes_per_s", "fan_in_efficiency")
+OTHER_KEYS: list[Key] = [
+    ("kernels", "default", "misaligned_batch_speed"),
+    ("transports", "default", "server_bytes_per_s"),
+    ("transports", "nccl", "drag"),
+    ("transports", "nccl", "tcp_node_bytes_per_s"),
+    ("transports", "copy", "drag"),
+    ("transports", "copy", "efficiency"),
+    ("transports", "rdma", "fan_in_efficiency"),
+    *(("transports", row, name) for row in ("grpc", "zmq") for name in _SERVER_CONSTANTS),
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One run predicted blind, or a series predicted from its first run."""
+
+    runs: tuple[Run, ...]
+
+    def timed(self) -> list[TimedRun]:
+        return [TimedRun.of(resolve(load(run.values)), run.step_s, run.samples_per_s) for run in self.runs]
+
+
+def refit(folder: Path) -> None:
+    keys = [*listed_keys("frameworks"), *listed_keys("clocks"), *OTHER_KEYS]
+    with ProcessPoolExecutor() as pool:
+        save(_Fit(keys, _cases(folder), pool).solve())
+
+
+def _cases(folder: Path) -> list[Case]:
+    layouts, series = (
+        [run for run in read_runs(folder / name) if run.is_timed and run.source not in HELD_OUT]
+        for name in ("transformers.csv", "scaling.csv")
+    )
+    affordable = [run for run in layouts if ops_per_replica(resolve(load(run.values)).job) <= MOST_OPS]
+    anchored = [trial.given + trial.scored for trial in scaling_trials(series) if trial.mode == "anchored"]
+    return _thinned([Case((run,)) for run in affordable], MOST_RUNS) + _thinned(
+        list(map(Case, anchored)), MOST_SERIES
+    )
+
+
+def _thinned(cases: list[Case], most: int) -> list[Case]:
+    by_source = defaultdict(list)
+    for case in cases:
+        by_source[case.runs[0].source].append(case)
+    random = np.random.default_rng(0)
+    return [own[index] for own in by_source.values() for index in random.permutation(len(own))[:most]]
+
+
+def _log_errors(runs: Sequence[TimedRun]) -> Vector:
+    """The first run's own error stands in for the fit of a baseline, which would cost many simulations."""
+    first, *others = runs
+    speed = steady_state(first.resolved.job).step_s / first.step_s
+    factors = Factors(compute=speed, launch=speed)
+    return np.log(
+        [speed, *(steady_state(adjusted(run.resolved.job, factors)).step_s / run.step_s for run in others)]
+    )
+
+
+def _errors(values: dict[Key, float], case: Case) -> Vector:
+    with trying(values):
+        return _log_errors(case.timed())
+
+
+def _slopes(values: dict[Key, float], nudged: dict[Key, float], case: Case) -> Vector:
+    """By run and constant. A constant that leaves the case's jobs as they were costs no simulation."""
+
+    def fingerprint(runs: Sequence[TimedRun]) -> bytes:
+        return pickle.dumps([run.resolved.job for run in runs])
+
+    slopes = np.zeros((len(case.runs), len(nudged)))
+    with trying(values):
+        runs = case.timed()
+        errors, rows, before = _log_errors(runs), _rows_read(runs), fingerprint(runs)
+        read = [constants(*row) for row in rows]
+        for column, (key, value) in enumerate(nudged.items()):
+            with trying({key: value}):
+                if read != [constants(*row) for row in rows] and fingerprint(runs := case.timed()) != before:
+                    slopes[:, column] = (_log_errors(runs) - errors) / DIFFERENCE
+    return slopes
+
+
+def _rows_read(runs: Sequence[TimedRun]) -> list[tuple[str, str]]:
+    scenario, generation = runs[-1].resolved.scenario, runs[-1].resolved.job.gpu.generation
+    transports = {"nccl", "copy", *(str(run.resolved.scenario.sync.transport) for run in runs)}
+    rows = [("frameworks", str(scenario.software.framework)), ("clocks", generation), ("kernels", generation)]
+    return rows + [("transports", name) for name in sorted(transports)]
+
+
+class _Fit:
+    """A constant's position runs from 0 to 1 across the logarithm of its range."""
+
+    def __init__(self, keys: list[Key], cases: list[Case], pool: Executor) -> None:
+        self.keys, self.cases, self.pool = keys, cases, pool
+        self.low, self.high = np.log(
+            [read_table(table)["constants"][name]["range"] for table, _, name in keys]
+        ).T
+        self.sources = np.array([run.source for case in cases for run in case.runs])
+        self.blind = np.array([len(case.runs) == 1 for case in cases for _ in case.runs])
+        anchor = np.array(
+            [len(case.runs) > 1 and not index for case in cases for index in range(len(case.runs))]
+        )
+        rows = Counter(zip(self.sources, anchor, strict=True))
+        weights = np.array(
+            [(ANCHOR_WEIGHT if row[1] else 1) / rows[row] for row in zip(self.sources, anchor, strict=True)]
+        )
+        self.scale = np.sqrt(weights / weights.sum())
+        # A row's value is drawn towards the default, and a default towards the middle of its range.
+        defaults = [(table, "default", name) for table, _, name in keys]
+        self.parent = np.array(
+            [keys.index(d) if d in keys and d != key else -1 for key, d in zip(keys, defaults, strict=True)]
+        )
+
+    def solve(self) -> dict[Key, float]:
+        present = np.log([constants(table, row)[name] for table, row, name in self.keys])
+        position = np.clip((present - self.low) / (self.high - self.low), 0.0, 1.0)
+        errors = self._errors(position)
+        for _ in range(ROUNDS):
+            values, nudged = self._values(position), self._values(position + DIFFERENCE)
+            slopes = np.concatenate(list(self.pool.map(partial(_slopes, values, nudged), self.cases)))
+            trust = TRUST
+            for _ in range(STEPS_PER_ROUND):
+                tried = self._step(position, errors, slopes, trust)
+                new_errors = self._errors(tried)
+                before, after = self._loss(position, errors), self._loss(tried, new_errors)
+                print(f"loss {before:.5f} -> {after:.5f}", flush=True)
+                position, errors, trust = (
+                    (tried, new_errors, trust) if after < before else (position, errors, trust / 3)
+                )
+        informed = np.abs(slopes).max(axis=0) > 0
+        informed[self.parent[informed & (self.parent >= 0)]] = True
+        return {
+            key: value
+            for (key, value), used in zip(self._values(position).items(), informed, strict=True)
+            if used
+        }
+
+    def _values(self, position: Vector) -> dict[Key, float]:
+        return dict(zip(self.keys, map(math.exp, self.low + position * (self.high - self.low)), strict=True))
+
+    def _errors(self, position: Vector) -> Vector:
+        return np.concatenate(list(self.pool.map(partial(_errors, self._values(position)), self.cases)))
+
+    def _residuals(self, position: Vector, errors: Vector) -> Vector:
+        """Layouts also count by how they differ within a source, since that is what picks the best one."""
+        contrasts = np.zeros(len(errors))
+        for source in set(self.sources[self.blind]):
+            own = self.sources == source
+            contrasts[own] = errors[own] - errors[own].mean()
+        drawn_to = np.where(self.parent >= 0, position[self.parent], 0.5)
+        prior = math.sqrt(PRIOR_WEIGHT) * (position - drawn_to) * np.where(self.parent >= 0, 1.0, 0.5)
+        return np.concatenate([self.scale * softened(errors), self.scale * softened(contrasts) / 2, prior])
+
+    def _loss(self, position: Vector, errors: Vector) -> float:
+        return float(np.sum(self._residuals(position, errors) ** 2))
+
+    def _step(self, position: Vector, errors: Vector, slopes: Vector, trust: float) -> Vector:
+        bounds = np.maximum(position - trust, 0.0), np.minimum(position + trust, 1.0)
+
+        def linearised(moved: Vector) -> Vector:
+            return self._residuals(moved, errors + slopes @ (moved - position))
+
+        return least_squares(linearised, position, bounds=bounds).x
