@@ -115,7 +115,9 @@ def _shares(loads: Loads, groups: _Classes, links: _Classes, capacity: Floats) -
     """What a whole class of groups puts on one link of each class."""
     kept = groups.first[groups.of[loads.group]] == loads.group
     group, link = groups.of[loads.group[kept]], links.of[loads.link[kept]]
-    share = loads.weight[kept] * groups.count[group] / links.count[link] / capacity[links.first[link]]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        share = loads.weight[kept] * groups.count[group] / links.count[link] / capacity[links.first[link]]
+    share[~(share >= 0)] = np.inf  # so that the first op to use a senseless link is named
     pairs, pair_of = np.unique(group * len(capacity) + links.first[link], return_inverse=True)
     shares: list[dict[int, float]] = [{} for _ in groups.first]
     for pair, total in zip(pairs.tolist(), np.bincount(pair_of, share).tolist(), strict=True):

@@ -37,7 +37,7 @@ class _Simulation:
         for actor in self.actors:
             for name, ops in workload.programs[actor.log.program].items():
                 stream = Stream(self.env, actor, name, coast=coast)
-                stream.process = self.env.process(self._repeat(stream, ops))
+                self.env.process(self._repeat(stream, ops))
                 self.streams.append(stream)
 
     def run(self) -> Timeline:

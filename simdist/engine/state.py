@@ -28,7 +28,7 @@ class Group:
     members: list["Actor"] = field(default_factory=list)
     listeners: list["Actor"] = field(default_factory=list)
     meetings: dict[Hashable, Meeting] = field(default_factory=dict)
-    sent_bytes: float = 0.0
+    sent_bytes: float = 0.0  # by transfers, in the first step
 
     def times(self, message: Message, op: Op) -> tuple[float, float]:
         """The message's latency, and its whole duration on free links."""
@@ -62,31 +62,37 @@ class Plan:
     """A block's course on one actor if nothing gets in its way. Lists hold totals before each piece."""
 
     def __init__(self, block: Block, actor: Actor, pace: float, op: Op) -> None:
+        _check_costs(op, pace, block.launch_s)
         self.work_s = [0.0]
         self.message_s = [0.0]
         self.sent_bytes: dict[Group, float] = {}
-        self.beside_s = self.runs = 0.0
+        self.beside_s = 0.0
+        self.runs = 0  # in the first step
         for work_s, message, beside_s in block.pieces:
+            _check_costs(op, work_s, beside_s)
             message_s = 0.0
             if message:
                 group = actor.groups[message.channel]
                 message_s = max(group.times(message, op)[1], beside_s * pace)
                 self.sent_bytes[group] = self.sent_bytes.get(group, 0.0) + message.size_bytes
                 self.beside_s += beside_s
-            if not all(0 <= cost < math.inf for cost in (work_s * pace, beside_s, block.launch_s)):
-                raise SimulationError(f"{op.name!r} has a cost that is negative or not finite")
             self.work_s.append(self.work_s[-1] + work_s)
             self.message_s.append(self.message_s[-1] + message_s)
         self.links: list[Link] = [link for group in self.sent_bytes for link in group.route.shares]
         self.needs_nobody = all(len(group.members) == 1 for group in self.sent_bytes)
 
-    def locate(self, elapsed_s: float, stretch: float, first: int) -> tuple[int, float, float]:
+    def locate(self, elapsed_s: float, stretch: float, among: range) -> tuple[int, float, float]:
         """Where a block stands after `elapsed_s`: its piece, all work done, and the time into the message."""
-        starts = range(len(self.work_s) - 1)
-        after = bisect.bisect(starts, elapsed_s, first + 1, key=lambda i: self.start_s(i, stretch))
+        after = among.start + bisect.bisect(among, elapsed_s, 1, key=lambda i: self.start_s(i, stretch))
         piece = after - 1
         into_message_s = elapsed_s - self.work_s[after] * stretch - self.message_s[piece]
         return piece, self.work_s[after] + min(into_message_s, 0.0) / stretch, max(into_message_s, 0.0)
 
     def start_s(self, piece: int, stretch: float) -> float:
         return self.work_s[piece] * stretch + self.message_s[piece]
+
+
+def _check_costs(op: Op, *costs: float) -> None:
+    for cost in costs:
+        if not 0 <= cost < math.inf:
+            raise SimulationError(f"{op.name!r} has a cost that is negative or not finite")

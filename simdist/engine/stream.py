@@ -5,12 +5,14 @@ block or message on one timer. Whoever then needs one of those links, or changes
 disturbs it, and it carries on from the point that it had reached. Coasting therefore changes no result.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
 import simpy
 
+from simdist.engine.errors import SimulationError
 from simdist.engine.network import Link, are_free
 from simdist.engine.ops import Channel, Compute, Earlier, Message, Op, Signal, Transfer
 from simdist.engine.state import Actor, Group, Meeting, Plan
@@ -27,9 +29,10 @@ class Stream:
         self.env, self.actor, self.name = env, actor, name
         self.spans: list[Span] = actor.log.streams.setdefault(name, [])
         self.op: Op | None = None  # the one in hand
-        self.process: simpy.Process | None = None
         self._may_coast = coast
-        self._held: Collection[Link] | None = None
+        self._held: Collection[Link] = ()
+        self._alarm: simpy.Event | None = None  # ends the sleep that it is in
+        self._asleep_since = 0.0
         self._messages: Counter[Channel] = Counter()
         self._launched_until = 0.0
         self._last: Span | None = None
@@ -56,9 +59,12 @@ class Stream:
         self.op = None
 
     def disturb(self) -> None:
-        if self._held is not None and self.process:
-            self._let_go()
-            self.process.interrupt()
+        """Wakes the stream now, in place of its alarm."""
+        if alarm := self._alarm:
+            self._let_go(alarm)
+            early = self.env.event()
+            early.callbacks, alarm.callbacks = alarm.callbacks[1:], []
+            early.succeed(self.env.now - self._asleep_since)
 
     def _unless_raised(self, signal: Signal, step: int) -> simpy.Event | None:
         if isinstance(signal, Earlier):
@@ -75,7 +81,7 @@ class Stream:
         plan = actor.plans.get((block, pace))
         if plan is None:
             plan = actor.plans[block, pace] = Plan(block, actor, pace, op)
-        plan.runs += 1
+        plan.runs += span.step == 0
         span.work_s = plan.work_s[-1] + plan.beside_s
         span.slow_s = span.work_s * (pace - 1)
         piece, pieces, done_s = 0, len(block.pieces), 0.0
@@ -89,13 +95,14 @@ class Stream:
             else:
                 left_s = (plan.work_s[piece + 1] - done_s) * stretch
             actor.working = self
-            cut_after_s = yield from self._sleep(left_s, plan.links if coasts else ())
+            cut_after_s = (yield self._sleep(left_s, plan.links if coasts else ())) if left_s > 0 else None
             actor.working = None
             if cut_after_s is None:
                 piece = pieces if coasts else piece
                 done_s = plan.work_s[min(piece + 1, pieces)]
             else:
-                piece, done_s, into_message_s = plan.locate(offset_s + cut_after_s, stretch, piece)
+                slept_through = range(piece, pieces if coasts else piece + 1)
+                piece, done_s, into_message_s = plan.locate(offset_s + cut_after_s, stretch, slept_through)
             span.dragged_s += (done_s - before_s) * (stretch - pace)
             if piece < pieces and done_s >= plan.work_s[piece + 1]:
                 _, message, beside_s = block.pieces[piece]
@@ -129,12 +136,15 @@ class Stream:
         if meeting and meeting.present < len(group.members):
             span.start, span.trigger = yield meeting.done
             return
+        if not 0 <= op.drag < math.inf:
+            raise SimulationError(f"{op.name!r} has a drag of {op.drag}")
         for drags in _changing_speed(group) if op.drag else ():
             drags.append(op.drag)
         yield from self._carry(group, op.message, op, 0.0)
         for drags in _changing_speed(group) if op.drag else ():
             drags.remove(op.drag)
-        group.sent_bytes += op.message.size_bytes
+        if span.step == 0:
+            group.sent_bytes += op.message.size_bytes
         for listener in group.listeners:
             listener.raise_signal(op.signal, span)
         if meeting:
@@ -158,9 +168,8 @@ class Stream:
         """Moves a message that has had free links for `elapsed_s` already."""
         route = group.route
         latency_s, total_s = group.times(message, op)
-        if total_s == latency_s or are_free(route.shares):
-            held = route.shares if total_s > latency_s else ()
-            cut_after_s = yield from self._sleep(total_s - elapsed_s, held)
+        if total_s > max(elapsed_s, latency_s) and are_free(route.shares):
+            cut_after_s = yield self._sleep(total_s - elapsed_s, route.shares)
             if cut_after_s is None:
                 return
             elapsed_s += cut_after_s
@@ -169,24 +178,19 @@ class Stream:
         if route.pool and (left_s := total_s - max(elapsed_s, latency_s)) > 0:
             yield route.pool.carry(route, left_s / route.seconds_per_byte)
 
-    def _sleep(self, seconds: float, links: Collection[Link]) -> Process[float | None]:
-        """Holds `links` for a while. Returns how long that lasted if it was disturbed."""
-        if seconds <= 0:
-            return None
+    def _sleep(self, seconds: float, links: Collection[Link]) -> simpy.Event:
+        """Holds `links` for a while. Yielding it gives how long that lasted if it was disturbed."""
         for link in links:
             link.holder = self
-        self._held, start = links, self.env.now
-        try:
-            yield self.env.timeout(seconds)
-        except simpy.Interrupt:
-            return self.env.now - start
-        self._let_go()
-        return None
+        self._held, self._asleep_since = links, self.env.now
+        self._alarm = simpy.Timeout(self.env, seconds)
+        self._alarm.callbacks.append(self._let_go)
+        return self._alarm
 
-    def _let_go(self) -> None:
-        for link in self._held or ():
+    def _let_go(self, _: simpy.Event) -> None:
+        for link in self._held:
             link.holder = None
-        self._held = None
+        self._alarm = None
 
 
 def _changing_speed(group: Group) -> Iterator[list[float]]:

@@ -39,4 +39,4 @@ class ActorLog:
 class Timeline:
     actors: list[ActorLog]
     end: float
-    link_busy_s: dict[int, float]  # the bytes that crossed the first link of each class, over its capacity
+    link_busy_s: dict[int, float]  # by the first link of each class: one step's bytes, over its capacity
