@@ -1,0 +1,121 @@
+"""Seeded random scenarios: tiny models on awkward clusters, with every strategy."""
+
+import random
+
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble-1p", "zero-bubble-2p")
+MOST_GPUS = 24
+
+
+def random_scenario(seed):
+    """Nearly always valid. The same seed gives the same scenario."""
+    rng = random.Random(seed)
+    cluster = _cluster(rng)
+    sync = rng.choice([_all_reduce, _all_reduce, _sharded, _sharded, _servers, _local_sgd])(rng)
+    parallel, data = _parallel(rng, cluster["nodes"] * cluster["gpus_per_node"], sync["kind"] != "ps")
+    if "sharding" in sync and "expert" not in parallel:
+        sync["shard_group"] = _divisor(rng, data)
+    chunks = parallel["pipeline"] * parallel.get("virtual_stages", 1)
+    return {
+        "seed": seed,
+        "model": _model(rng, chunks, parallel.get("expert")),
+        "cluster": cluster,
+        "software": rng.choice([{}, "pytorch", "megatron", "deepspeed"]),
+        "training": {
+            "micro_batch": rng.choice([1, 8]),
+            "accumulation": rng.randint(1, 7 if chunks > 1 else 2),
+            "seq_len": 768,
+            "recompute": rng.choice(["none", "none", "full"]),
+            "offload": sync["kind"] != "ps" and rng.random() < 0.1,
+        },
+        "parallel": parallel,
+        "sync": sync,
+        "input": rng.choice([{}] * 6 + [{"samples_per_s": 500.0, "prefetch": rng.random() < 0.5}]),
+    }
+
+
+def _divisor(rng, number, most=MOST_GPUS):
+    return rng.choice([d for d in range(1, min(number, most) + 1) if number % d == 0])
+
+
+def _cluster(rng):
+    size = rng.choice([1, 2, 3, 4, 6, 8])
+    nodes = rng.randint(1, min(MOST_GPUS // size, 6))
+    gpu, kind = rng.choice(
+        [
+            ("h100-sxm", "nvswitch"),
+            ("v100-16gb-sxm", "nvlink-mesh"),
+            ("a100-40gb-sxm", "nvlink-bridge"),
+            ("a100-40gb-pcie", "pcie4"),
+            ("v100-16gb-pcie", "pcie3"),
+        ]
+    )
+    slow = rng.sample(range(size * nodes), min(rng.choice([0, 0, 0, 1, 2]), size * nodes))
+    return {
+        "gpu": gpu,
+        "nodes": nodes,
+        "gpus_per_node": size,
+        "interconnect": {"kind": kind, "p2p": rng.random() < 0.8, "gpus_per_switch": rng.choice([1, 2, 4])},
+        "network": {
+            "kind": rng.choice(["ethernet", "infiniband"]),
+            "bandwidth": rng.choice(["10 Gb/s", "100 Gb/s"]),
+            "nics": rng.choice([1, 2, 3, size]),
+            "oversubscription": rng.choice([1.0, 4.0]),
+            "nodes_per_leaf": rng.choice([2, 3]),
+            "variation": 0.2 * (rng.random() < 0.03),
+        },
+        "slow_gpus": {rank: rng.choice([0.5, 0.8]) for rank in slow},
+        "jitter": 0.1 * (rng.random() < 0.06),
+    }
+
+
+def _parallel(rng, gpus, may_have_experts):
+    pipeline = _divisor(rng, gpus, 4)
+    tensor = _divisor(rng, gpus // pipeline, 4)
+    context = _divisor(rng, gpus // pipeline // tensor, 2)
+    parallel = {"pipeline": pipeline, "tensor": tensor, "context": context}
+    if tensor > 1:
+        parallel |= {"sequence": rng.random() < 0.5, "tensor_overlap": rng.random() < 0.3}
+        parallel["sequence"] |= parallel["tensor_overlap"]
+    if may_have_experts and rng.random() < 0.3:
+        parallel["expert"] = _divisor(rng, gpus // pipeline, 4)
+    if pipeline > 1:
+        parallel["schedule"] = rng.choice(SCHEDULES)
+        parallel["virtual_stages"] = 2 if parallel["schedule"] == "interleaved" else 1
+    return parallel, gpus // pipeline // tensor // context
+
+
+def _model(rng, chunks, expert):
+    shape = {"layers": chunks + rng.randint(0, 1), "hidden": 768, "heads": 12, "vocab": 3000}
+    return shape | {"tied": rng.random() < 0.5} | ({"experts": 12, "top_k": 2} if expert else {})
+
+
+def _all_reduce(rng):
+    return {
+        "kind": "allreduce",
+        "algorithm": rng.choice(["auto", "ring", "tree", "two-level"]),
+        "transport": rng.choice(["nccl", "nccl", "gloo", "mpi"]),
+        "compression": rng.choice(["none", "none", "fp16", "topk"]),
+        "bucket": rng.choice(["10 MB", "1 GB"]),
+    } | rng.choice(
+        [{}, {}, {"overlap": True}, {"overlap": False}, {"local_reduce": "cpu"}, {"priority": True}]
+    )
+
+
+def _sharded(rng):
+    return {"kind": "allreduce", "sharding": rng.choice(["zero1", "zero2", "zero3"])}
+
+
+def _servers(rng):
+    return {
+        "kind": "ps",
+        "servers": rng.choice([None, 1, 3]),
+        "colocated": rng.random() < 0.5,
+        "placement": rng.choice(["round-robin", "balanced", "split"]),
+        "bucket": "20 MB",
+    } | rng.choice(
+        [{}] * 5 + [{"local_reduce": "cpu"}, {"mode": "async"}, {"mode": "bounded", "staleness": 1}]
+    )
+
+
+def _local_sgd(rng):
+    return {"kind": "local-sgd", "period": rng.choice([1, 4])}
