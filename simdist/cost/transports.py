@@ -1,7 +1,7 @@
 """A communication library on a given network, as physical quantities."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from simdist.cost.constants import constants, read_table
 from simdist.hardware.node import Access
@@ -79,12 +79,7 @@ def make_transport(name: TransportName, medium: Medium) -> Transport:
     if name == "nccl":
         protocols, overheads = _nccl_protocols(medium, fitted), _nccl_overheads(medium, fitted)
     else:
-        # Over TCP, the limits of a node and of a connection stand for the library's costs instead.
-        over_network = 1 / fitted["efficiency"] if medium.network == "ethernet" else 1.0
-        plain = Protocol(
-            fitted["efficiency"], fitted["message_s"], fitted["message_s"], fitted["message_s"], over_network
-        )
-        protocols, overheads = dict.fromkeys(("ring", "tree", "direct"), (plain,)), Overheads()
+        protocols, overheads = _plain_protocols(medium, fitted), Overheads()
     access = _access(name, medium, fitted)
     return Transport(
         access,
@@ -107,8 +102,10 @@ def interconnect_constants(kind: str, generation: str) -> dict[str, float]:
 def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Access:
     if name == "copy":
         return Access("copy", all_peers=True)
+    if name == "mpi" and medium.network != "ethernet":
+        return Access(_LABELS[name], gpu_direct=False, connection_bytes_per_s=fitted["staging_bytes_per_s"])
     if name not in _TCP_ONLY and medium.network != "ethernet":
-        return Access(_LABELS[name], gpu_direct=name != "mpi")
+        return Access(_LABELS[name])
     per_packet = fitted["per_packet_share"]
     speed = 1 / (1 - per_packet + per_packet * STANDARD_MTU / medium.mtu)
     connection = fitted["tcp_connection_bytes_per_s"] * speed
@@ -121,6 +118,15 @@ def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Ac
         node_bytes_per_s=fitted["tcp_node_bytes_per_s"] * speed,
         connection_bytes_per_s=connection,
     )
+
+
+def _plain_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tuple[Protocol, ...]]:
+    efficiency, message_s = fitted["efficiency"], fitted["message_s"]
+    # Over TCP, the limits of a node and of a connection stand for the library's costs instead.
+    over_network = 1 / efficiency if medium.network == "ethernet" else 1.0
+    plain = Protocol(efficiency, message_s, message_s, message_s, over_network)
+    tree = replace(plain, efficiency=efficiency * fitted["tree_efficiency"])
+    return {"ring": (plain,), "direct": (plain,), "tree": (tree,)}
 
 
 def _nccl_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tuple[Protocol, ...]]:

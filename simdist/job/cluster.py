@@ -100,15 +100,10 @@ def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
     inside, network = cluster.interconnect, cluster.network
     assert inside.kind and network.kind and network.mtu
     in_switch = inside.kind == "nvswitch" and bool(inside.p2p) and gpu.generation in ("hopper", "blackwell")
-    return Medium(
-        inside.kind,
-        network.kind,
-        network.latency or 0.0,
-        network.mtu,
-        in_switch,
-        gpu.memory_bytes_per_s,
-        gpu.generation,
-    )
+    # A rate that was measured already includes the GPUs' own copying.
+    memory = math.inf if inside.bandwidth else gpu.memory_bytes_per_s
+    latency_s = network.latency or 0.0
+    return Medium(inside.kind, network.kind, latency_s, network.mtu, in_switch, memory, gpu.generation)
 
 
 @cache

@@ -28,8 +28,8 @@ SMALL_WEIGHT = 0.3  # of a smaller message in the fit
 ODD_ERROR = 0.15  # beyond this log error, a row pulls less the further off it is
 KINSHIP_WEIGHT = 0.05  # of one source: how hard a link's constant is drawn to that of the link it is like
 
-# The largest messages on sound machines show these directly, and every transport uses them. Fitted, they
-# would be pulled by machines with a fault elsewhere: PCIe 3 reaches 12 GB/s on some and 6 on others.
+# Framing or the largest messages show these directly, and every transport uses them. Fitted, they would
+# land between unlike machines and suit none: PCIe 3 reaches 12 GB/s on some, and 6 on others.
 FIXED = {("links", link, "efficiency") for link in ("ethernet", "infiniband", "pcie3")}
 
 # NCCL's `efficiency` stays 1, so that a rate that the user measured is the rate that it reaches.
@@ -37,7 +37,7 @@ FIXED = {("links", link, "efficiency") for link in ("ethernet", "infiniband", "p
 TRANSPORT_CONSTANTS = {
     "nccl": ("tcp_connection_bytes_per_s", "tree_efficiency", "in_switch_efficiency", "copy_share"),
     "gloo": ("tcp_connection_bytes_per_s", "message_s"),
-    "mpi": ("efficiency", "message_s"),
+    "mpi": ("staging_bytes_per_s", "message_s"),
 }
 
 
@@ -57,7 +57,7 @@ class Setup(NamedTuple):
 
 def refit(folder: Path) -> None:
     setups, keys = read_setups(folder), _fitted_keys()
-    benches = [_Bench(setup) for setup in setups]
+    benches = [Bench(setup) for setup in setups]
     described = _described(setups)
     measured_s = described["seconds"].to_numpy()
 
@@ -109,7 +109,7 @@ def report(scored: pd.DataFrame) -> None:
     print(f"median error {median:.1%}; mean of the sources' medians {typical:.1%}")
 
 
-class _Bench:
+class Bench:
     """Times one set-up's rows again and again, and redoes them only when its constants changed.
 
     It takes the price that the lowering chose by, which is what the engine finds on free links.

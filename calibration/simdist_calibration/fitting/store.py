@@ -33,4 +33,5 @@ def with_value(text: str, row: str, name: str, value: float) -> str:
 
 
 def _literal(value: float) -> str:
-    return repr(float(f"{value:.3g}")).replace("e-0", "e-")
+    text = f"{value:.3g}" if value >= 1e6 else repr(float(f"{value:.3g}"))
+    return re.sub(r"e\+?(-?)0?", r"e\1", text)
