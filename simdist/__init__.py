@@ -1,10 +1,15 @@
 """A discrete-event simulator and cost model for distributed training."""
 
+from typing import TYPE_CHECKING
+
 from simdist.analysis.collectives import collective_time
 from simdist.analysis.predict import Prediction, predict
 from simdist.analysis.scaling import scaling_curve
 from simdist.engine.errors import SimulationError
 from simdist.scenario.errors import ScenarioError
+
+if TYPE_CHECKING:
+    from simdist.analysis.validation import validate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,4 +20,13 @@ __all__ = [
     "collective_time",
     "predict",
     "scaling_curve",
+    "validate",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "validate":  # it needs pandas, which is slow to load
+        from simdist.analysis.validation import validate
+
+        return validate
+    raise AttributeError(f"module 'simdist' has no attribute {name!r}")

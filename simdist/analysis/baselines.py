@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from simdist.analysis.steady_state import SteadyState, steady_state
+from simdist.analysis.steady_state import steady_state
 from simdist.cost.constants import constants
 from simdist.engine.ops import Floats
 from simdist.job.factors import Factors, adjusted
@@ -22,7 +22,8 @@ MEASURED_LINK_PRIOR_SHARE = 0.5
 MOST_LOG_FACTOR = 9.0
 
 _DIFFERENCE = -0.05
-_SLOWER_LINKS = (-0.7, -1.4, -2.1, -2.8)
+_WORTH_A_SLOW_LINK = 0.1  # a smaller shortfall is more likely the other factors' doing
+_SLOWEST_START, _BISECTIONS = -5.0, 5
 _MOST_ROUNDS = 8
 
 Slot = tuple[str, Hashable]  # a factor, and the hardware that it describes
@@ -118,7 +119,7 @@ class _Fitter:
             fitted["run_noise"],
         )
         self.columns = [[self.slots.index(slot) for slot in slots_of(run.resolved)] for run in runs]
-        self._simulate = cache(self._simulate_run)
+        self._error = cache(self._log_error)
 
     def fit(self) -> BaselineFit:
         position = self._start()
@@ -140,39 +141,60 @@ class _Fitter:
         return BaselineFit(tuple(self.runs), misfits, dict(zip(self.slots, estimates, strict=True)))
 
     def _start(self) -> Floats:
-        """Compute from the smallest run, then a search of slower links: hidden traffic has no slope."""
+        """From the inside out: compute from one GPU, the interconnect from one node, then the network."""
         position = np.zeros(len(self.slots))
-        smallest = min(range(len(self.runs)), key=lambda index: self.runs[index].gpus)
-        if self.runs[smallest].gpus == 1 or self.prior[self.columns[smallest][0]] == UNKNOWN_MODEL_PRIOR:
-            position[self.columns[smallest][0]] = self._errors(position)[smallest]
-        for column, (name, _) in enumerate(self.slots):
-            users = [column in columns for columns in self.columns]
-            if name in ("interconnect", "network") and self._errors(position)[users].min() < -2 * self.noise:
-                tries = [position, *(self._moved(position, column, slower) for slower in _SLOWER_LINKS)]
-                position = min(tries, key=self._cost)
+        for name in ("compute", "interconnect", "network"):
+            for column in (column for column, slot in enumerate(self.slots) if slot[0] == name):
+                runs = [index for index in range(len(self.runs)) if self._outermost(index) == column]
+                if runs and name == "compute":
+                    position[column] = self._errors(position, runs).mean()
+                elif runs:
+                    position[column] = self._slow_enough(position, column, runs)
         return position
+
+    def _outermost(self, index: int) -> int:
+        """The factor to blame first for a run."""
+        columns = self.columns[index]
+        smallest = self.runs[index].gpus == min(run.gpus for run in self.runs)
+        links = [column for column in columns if self.slots[column][0] in ("interconnect", "network")]
+        return (
+            columns[0]
+            if not links or (smallest and self.prior[columns[0]] == UNKNOWN_MODEL_PRIOR)
+            else links[-1]
+        )
+
+    def _slow_enough(self, position: Floats, column: int, runs: list[int]) -> float:
+        """Bisects, since traffic that overlap hides has no slope to follow."""
+        if self._errors(position, runs).mean() > -_WORTH_A_SLOW_LINK:
+            return 0.0
+        slow, fast = _SLOWEST_START, 0.0
+        for _ in range(_BISECTIONS):
+            middle = (slow + fast) / 2
+            too_slow = self._errors(self._moved(position, column, middle), runs).mean() > 0
+            slow, fast = (middle, fast) if too_slow else (slow, middle)
+        return (slow + fast) / 2
 
     def _cost(self, position: Floats) -> float:
         return float(
             np.sum((self._errors(position) / self.noise) ** 2) + np.sum((position / self.prior) ** 2)
         )
 
-    def _errors(self, position: Floats) -> Floats:
-        steps = (
-            self._simulate(i, *position[columns].tolist()).step_s for i, columns in enumerate(self.columns)
-        )
-        return np.array([math.log(step_s / run.step_s) for step_s, run in zip(steps, self.runs, strict=True)])
+    def _errors(self, position: Floats, runs: Sequence[int] = ()) -> Floats:
+        """Of these runs, or of all."""
+        indices = runs or range(len(self.runs))
+        return np.array([self._error(index, *position[self.columns[index]].tolist()) for index in indices])
 
     def _slopes(self, position: Floats) -> Floats:
         moved = [self._errors(self._moved(position, column, _DIFFERENCE)) for column in range(len(position))]
         return np.transpose(np.array(moved) - self._errors(position)) / _DIFFERENCE
 
-    def _simulate_run(self, index: int, *logs: float) -> SteadyState:
+    def _log_error(self, index: int, *logs: float) -> float:
         speeds = {
             self.slots[column][0]: math.exp(log)
             for column, log in zip(self.columns[index], logs, strict=True)
         }
-        return steady_state(adjusted(self.runs[index].resolved.job, Factors(**speeds)))
+        run = self.runs[index]
+        return math.log(steady_state(adjusted(run.resolved.job, Factors(**speeds))).step_s / run.step_s)
 
     @staticmethod
     def _moved(position: Floats, column: int, by: float) -> Floats:

@@ -12,7 +12,7 @@ EIGHTY_PERCENT = 1.2816  # standard deviations on each side
 UNVALIDATED_WIDENING = 1.5  # a judgement, since there is nothing to fit it to
 
 # What the shipped tables of runs cover.
-VALIDATED_GPUS = 4608
+VALIDATED_GPUS = 3072
 VALIDATED_GENERATIONS = ("kepler", "pascal", "volta", "turing", "ampere", "hopper", "blackwell")
 
 

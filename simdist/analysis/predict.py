@@ -17,6 +17,8 @@ from simdist.scenario.loading import Source, load, located, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.units import format_size
 
+DOES_NOT_FIT = "The run does not fit"
+
 
 @dataclass(frozen=True)
 class BusiestLink:
@@ -53,6 +55,11 @@ class Prediction:
     warnings: tuple[str, ...]
     assumed: dict[str, str]
     scenario: Scenario
+
+    @property
+    def samples_per_s_interval(self) -> tuple[float, float]:
+        samples = self.samples_per_s * self.step_s
+        return samples / self.step_s_high, samples / self.step_s_low
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON values. Its `scenario` loads again, and gives the same prediction."""
@@ -146,6 +153,5 @@ def _memory_warning(needed: int, job: Job) -> list[str]:
         format_size(size, binary=True) for size in (needed - job.gpu.memory_bytes, job.gpu.memory_bytes)
     )
     return [
-        f"The run does not fit: the fullest GPU needs {excess} more than its {capacity}. "
-        "It is timed as if it did."
+        f"{DOES_NOT_FIT}: the fullest GPU needs {excess} more than its {capacity}. It is timed as if it did."
     ]

@@ -1,6 +1,9 @@
 """Simulates a job under each draw of its conditions, and measures its steady state."""
 
+import gc
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -53,6 +56,19 @@ def steady_state(job: Job, *, exact: bool = False) -> SteadyState:
     )
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A run keeps nearly all that it makes, so searching it for garbage only wastes a quarter of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def _run(job: Job, conditions: Conditions, exact: bool) -> SteadyState:
     built = build(job, conditions)
     timeline = simulate(built.workload, exact=exact)

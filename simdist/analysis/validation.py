@@ -86,6 +86,20 @@ class Validation:
         known = {name: None if pd.isna(figure) else float(figure) for name, figure in figures.items()}
         return known | {"refused": int((self.runs["refusal"] != "").sum())}
 
+    def to_dict(self) -> dict[str, Any]:
+        """The summary, and each table as a list of rows, with None for what is missing."""
+        tables = {
+            "modes": self.by_mode(),
+            "sources": self.by_source(),
+            "regrets": self.regrets(),
+            "runs": self.runs,
+        }
+        rows = {
+            name: table.astype(object).where(table.notna(), None).to_dict("records")
+            for name, table in tables.items()
+        }
+        return self.summary() | rows
+
     @property
     def _timed(self) -> pd.DataFrame:
         """A refused run counts as an error of 100%."""

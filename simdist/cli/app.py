@@ -10,6 +10,7 @@ from simdist import __version__
 from simdist.cli.collective import collective
 from simdist.cli.listing import list_built_ins
 from simdist.cli.predict import predict
+from simdist.cli.validate import validate
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(predict)
 app.command()(collective)
+app.command()(validate)
 app.command("list")(list_built_ins)
 
 

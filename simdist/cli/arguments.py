@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from simdist.cli.failure import remark
 from simdist.scenario.document import parse
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import tidy_key
@@ -78,6 +79,14 @@ def check_page_path(path: Path, option: str, source: Path | None) -> None:
             path.open("a").close()
     except OSError as error:
         raise unwritable(path, option, error) from None
+
+
+def write_page(path: Path, option: str, html: str) -> None:
+    try:
+        path.write_text(html, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise unwritable(path, option, error) from None
+    remark(f"Wrote {path}")
 
 
 def unwritable(path: Path, option: str, error: OSError) -> ScenarioError:

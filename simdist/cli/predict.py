@@ -109,11 +109,7 @@ def _halvings(curves: Sequence[Curve]) -> list[int]:
 def _write_plot(curves: Sequence[Curve], path: Path) -> None:
     from simdist.views.plot import plot_page  # plotly is slow to load
 
-    try:
-        path.write_text(plot_page(curves, _name(curves)), encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise arguments.unwritable(path, "--plot", error) from None
-    remark(f"Wrote {path}")
+    arguments.write_page(path, "--plot", plot_page(curves, _name(curves)))
 
 
 def _name(curves: Sequence[Curve]) -> str:

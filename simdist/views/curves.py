@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from simdist.analysis.scaling import Curve, Point, Skipped
-from simdist.scenario.units import format_duration, format_number
+from simdist.scenario.units import format_count, format_duration, format_number
 from simdist.views.notes import notes
 from simdist.views.prediction import memory, title
 from simdist.views.terminal import Cell, Figures, labelled, text
@@ -18,7 +18,7 @@ _SHARE_WORTH_A_COLUMN = 0.02
 
 def curve_view(curve: Curve) -> list[RenderableType | None]:
     causes = _causes_worth_showing(curve.points)
-    headers = ["GPUs", "step", "samples/s", "speed-up", "effic.", "memory"]
+    headers = ["GPUs", "step", "samples/s", "80% of runs", "speed-up", "effic.", "memory"]
     headers += [_SHORT_CAUSES.get(cause, cause) for cause in causes]
     return [
         text(title(curve.points[0].prediction), "bold"),
@@ -34,7 +34,7 @@ def comparison_view(curves: Sequence[Curve], name: str) -> list[RenderableType |
     rows: list[list[Cell]] = [[*curve.choices.values(), *map(_throughput, curve.sizes)] for curve in curves]
     return [
         text(f"{name}: samples/s" + (" by number of GPUs" if len(curves[0].sizes) > 1 else ""), "bold"),
-        Group(Figures(headers, rows, labels=len(questions)), *_legend(curves)),
+        Group(Figures(headers, rows, labels=len(questions)), _spread(curves), *_legend(curves)),
         _verdicts(curves),
         _notes(curves),
     ]
@@ -68,6 +68,7 @@ def _row(size: Point | Skipped, causes: Sequence[str]) -> list[Cell]:
         f"{size.gpus:,}",
         format_duration(prediction.step_s),
         format_number(prediction.samples_per_s),
+        "–".join(map(format_count, prediction.samples_per_s_interval)),
         f"{format_number(size.speedup)}×",
         f"{size.efficiency:.0%}",
         _marked(memory(prediction.memory_needed_bytes), prediction.fits),
@@ -89,6 +90,16 @@ def _throughput(size: Point | Skipped) -> Text:
 
 def _marked(figure: str, fits: bool) -> Text:
     return text(figure) if fits else text(f"*{figure}", "red")
+
+
+def _spread(curves: Sequence[Curve]) -> Text:
+    """A grid has no room for an interval beside each figure."""
+    predictions = [point.prediction for curve in curves for point in curve.points]
+    widths = [1 - prediction.step_s / prediction.step_s_high for prediction in predictions]
+    return text(
+        f"The 80% intervals reach {min(widths):.0%} to {max(widths):.0%} below these; --csv lists them.",
+        "dim",
+    )
 
 
 def _legend(curves: Sequence[Curve]) -> list[Text]:

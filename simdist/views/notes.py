@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import TypeVar
 
+from simdist.analysis.predict import DOES_NOT_FIT, Prediction
 from simdist.analysis.scaling import Curve, Point, Skipped
 from simdist.analysis.verdict import count_gpus
 
@@ -13,18 +14,25 @@ S = TypeVar("S", Point, Skipped)
 
 
 def notes(curves: Sequence[Curve]) -> list[tuple[str, str]]:
-    """Pairs of a kind (skipped, assumed or warning) and a remark."""
+    """Pairs of a kind (skipped, baselines, assumed or warning) and a remark."""
     skipped = [(curve, size) for curve in curves for size in curve.skipped]
     points = [(curve, point) for curve in curves for point in curve.points]
     reasons = _gather(skipped, lambda size: [size.reason])
-    warnings = _gather(points, lambda point: point.prediction.warnings)
+    warnings = _gather(points, lambda point: unseen_warnings(point.prediction))
+    findings = {factor.meaning: None for _, point in points for factor in point.prediction.factors.values()}
 
     everything: list[Run] = [*skipped, *points]
     return [
         *(("skipped", _scope(runs, everything) + reason) for reason, runs in reasons.items()),
+        *(("baselines", finding) for finding in findings),
         *(("assumed", assumptions) for assumptions in _assumptions(curves, points)),
         *(("warning", _scope(runs, points) + warning) for warning, runs in warnings.items()),
     ]
+
+
+def unseen_warnings(prediction: Prediction) -> list[str]:
+    """Every view shows what does not fit in its own way."""
+    return [warning for warning in prediction.warnings if not warning.startswith(DOES_NOT_FIT)]
 
 
 def _assumptions(curves: Sequence[Curve], points: Sequence[Run]) -> list[str]:

@@ -12,48 +12,22 @@ from plotly.subplots import make_subplots
 from simdist.analysis.scaling import Curve, Point
 from simdist.scenario.units import format_duration, format_number
 from simdist.views.notes import notes
+from simdist.views.page import COLOURS, label, page, table_rows
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 # Earlier curves get larger marks, so that a curve stays visible under one that coincides with it.
 _MARKS = (("circle", 12), ("square", 7), ("diamond", 8), ("triangle-up", 8), ("triangle-down", 8))
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title>
-<style>
-body {{ font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }}
-h1 {{ font-size: 1.4rem; margin: 0 }}
-th {{ text-align: left; vertical-align: top; padding-right: 1rem; white-space: nowrap }}
-small, .notes {{ color: #555; font-size: 13px }}
-table {{ margin: 1rem 0 }}
-</style>
-<h1>{title}</h1>
-<small>Predicted, not measured. Both axes are logarithmic.{hollow}</small>
-{plot}
-{verdicts}
-<table class="notes">{notes}</table>
-</html>
-"""
 
 
 def plot_page(curves: Sequence[Curve], title: str) -> str:
     all_fit = all(point.prediction.fits for curve in curves for point in curve.points)
-    plot = figure(curves).to_html(
-        full_html=False, include_plotlyjs=True, div_id="scaling", config={"displaylogo": False}
-    )
     if len(curves) == 1:
         verdicts = f"<p>{escape(curves[0].verdict)}</p>"
     else:
-        verdicts = f"<table>{_table_rows([(curve.label, curve.verdict) for curve in curves])}</table>"
-    return _PAGE.format(
-        title=escape(title),
-        hollow="" if all_fit else " A hollow point does not fit in GPU memory.",
-        plot=plot,
-        verdicts=verdicts,
-        notes=_table_rows(notes(curves)),
-    )
+        verdicts = f"<table>{table_rows([(curve.label, curve.verdict) for curve in curves])}</table>"
+    caption = "Predicted, not measured: 80% of real runs fall in the band. Both axes are logarithmic."
+    hollow = "" if all_fit else " A hollow point does not fit in GPU memory."
+    small_print = f'<table class="notes">{table_rows(notes(curves))}</table>'
+    return page(title, caption + hollow, figure(curves), "scaling", verdicts + small_print)
 
 
 def figure(curves: Sequence[Curve]) -> go.Figure:
@@ -68,7 +42,7 @@ def figure(curves: Sequence[Curve]) -> go.Figure:
         columns,
         shared_xaxes="all",
         shared_yaxes="all",
-        subplot_titles=[_label(name) for name in panels],
+        subplot_titles=[label(name) for name in panels],
         horizontal_spacing=0.04,
         vertical_spacing=0.2 / rows,
     )
@@ -82,8 +56,9 @@ def figure(curves: Sequence[Curve]) -> go.Figure:
 
 def _traces(panel: Sequence[Curve]) -> list[go.Scatter]:
     points = [point for curve in panel for point in curve.points]
-    lines = [_line(*styled) for styled in zip(panel, cycle(_COLOURS), cycle(_MARKS))]
-    return [*lines, _ideal(points)] if points else lines
+    lines = [_line(*styled) for styled in zip(panel, cycle(COLOURS), cycle(_MARKS))]
+    bands = [_band(curve, line) for curve, line in zip(panel, lines, strict=True)]
+    return [*bands, *lines, _ideal(points)] if points else lines
 
 
 def _line(curve: Curve, colour: str, mark: tuple[str, int]) -> go.Scatter:
@@ -92,12 +67,26 @@ def _line(curve: Curve, colour: str, mark: tuple[str, int]) -> go.Scatter:
     return go.Scatter(
         x=[point.gpus for point in curve.points],
         y=[point.prediction.samples_per_s for point in curve.points],
-        name=_label(next(iter(curve.choices.values()), "predicted")),
+        name=label(next(iter(curve.choices.values()), "predicted")),
         mode="lines+markers",
         line={"color": colour},
         marker={"size": size, "symbol": symbols},
         hovertext=[_hover(point) for point in curve.points],
         hoverinfo="text+name",
+    )
+
+
+def _band(curve: Curve, line: go.Scatter) -> go.Scatter:
+    rates = [point.prediction.samples_per_s_interval for point in curve.points]
+    return go.Scatter(
+        x=[*line.x, *line.x[::-1]],
+        y=[low for low, _ in rates] + [high for _, high in rates[::-1]],
+        name=line.name,
+        mode="none",
+        fill="toself",
+        fillcolor=line.line.color,
+        opacity=0.15,
+        hoverinfo="skip",
     )
 
 
@@ -127,8 +116,9 @@ def _hover(point: Point) -> str:
 def _name_each_series_once(plot: go.Figure) -> None:
     named = set()
     for trace in plot.data:
-        trace.update(legendgroup=trace.name, showlegend=bool(trace.x) and trace.name not in named)
-        if trace.x:
+        is_line = bool(trace.x) and not trace.fill
+        trace.update(legendgroup=trace.name, showlegend=is_line and trace.name not in named)
+        if is_line:
             named.add(trace.name)
 
 
@@ -145,12 +135,3 @@ def _style(plot: go.Figure, rows: int, sizes: Sequence[int]) -> None:
         margin={"l": 70, "r": 20, "t": 70, "b": 50},
         legend={"orientation": "h", "yref": "container", "y": 0.99, "yanchor": "top"},
     )
-
-
-def _label(words: str) -> str:
-    # Plotly reads a subset of HTML in every label, but knows no entity for quotes.
-    return escape(words, quote=False)
-
-
-def _table_rows(rows: Sequence[tuple[str, str]]) -> str:
-    return "".join(f"<tr><th>{escape(label)}<td>{escape(words)}" for label, words in rows)

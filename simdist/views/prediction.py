@@ -6,9 +6,11 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from simdist.analysis.findings import Finding
 from simdist.analysis.predict import Prediction
 from simdist.analysis.verdict import count_gpus, verdict
 from simdist.scenario.units import format_count, format_duration, format_number, format_size
+from simdist.views.notes import unseen_warnings
 from simdist.views.terminal import Cell, Figures, labelled, text
 
 _BAR_WIDTH = 30
@@ -20,7 +22,7 @@ def prediction_view(prediction: Prediction) -> list[RenderableType | None]:
         _breakdown(prediction),
         Group(_memory(prediction), _fit(prediction)),
         text(verdict([prediction]), "bold"),
-        small_print(prediction.assumed, prediction.warnings),
+        small_print(prediction.assumed, unseen_warnings(prediction), prediction.factors.values()),
     ]
 
 
@@ -33,8 +35,11 @@ def name_of(prediction: Prediction) -> str:
     return prediction.name or model.name or (Path(model.profile).name if model.profile else "Your model")
 
 
-def small_print(assumed: Mapping[str, str], warnings: Iterable[str]) -> RenderableType | None:
-    rows = [("assumed", "; ".join(f"{key}: {value}" for key, value in assumed.items()))] if assumed else []
+def small_print(
+    assumed: Mapping[str, str], warnings: Iterable[str], factors: Iterable[Finding] = ()
+) -> RenderableType | None:
+    rows = [("baselines", finding.meaning) for finding in factors]
+    rows += [("assumed", "; ".join(f"{key}: {value}" for key, value in assumed.items()))] if assumed else []
     rows += [("warning", warning) for warning in dict.fromkeys(warnings)]
     return labelled(rows) if rows else None
 
@@ -47,7 +52,11 @@ def _headline(prediction: Prediction) -> RenderableType:
     throughput = f"{format_number(prediction.samples_per_s)} samples/s"
     if prediction.tokens_per_s:
         throughput += f", {format_count(prediction.tokens_per_s)} tokens/s"
-    rows = [("step", format_duration(prediction.step_s)), ("throughput", throughput)]
+    interval = f"{format_duration(prediction.step_s_low)} to {format_duration(prediction.step_s_high)}"
+    rows = [
+        ("step", f"{format_duration(prediction.step_s)} (80% of real runs: {interval})"),
+        ("throughput", throughput),
+    ]
     if prediction.tflops_per_gpu:
         of_peak = f", {prediction.mfu:.0%} of peak (MFU)" if prediction.mfu else ""
         if prediction.mfu and prediction.mfu > 1:
@@ -58,7 +67,13 @@ def _headline(prediction: Prediction) -> RenderableType:
     if prediction.server_bytes:
         rows.append(("servers", _server_load(prediction.server_bytes)))
     if prediction.staleness:
-        rows.append(("staleness", f"{format_number(prediction.staleness)} updates"))
+        rows.append(
+            (
+                "staleness",
+                f"{format_number(prediction.staleness)} updates on average; "
+                f"{format_number(prediction.staleness_worst or 0)} for the slowest worker",
+            )
+        )
     return labelled(rows)
 
 
