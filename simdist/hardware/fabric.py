@@ -22,6 +22,10 @@ class ClusterSpec:
     def gpus(self) -> int:
         return self.nodes * self.node.gpus
 
+    @property
+    def has_thin_spine(self) -> bool:
+        return self.oversubscription > 1 and self.nodes + self.server_nodes > self.nodes_per_leaf
+
 
 @dataclass(frozen=True)
 class Placed:
@@ -63,7 +67,7 @@ class Fabric:
 
     def across_spine(self, group: Ints, source: Ints, target: Ints, times: Floats | float) -> list[Placed]:
         """What traffic between these nodes puts on the leaves' uplinks. A full spine limits nothing."""
-        if not self.has_thin_spine:
+        if not self.spec.has_thin_spine:
             return []
         source, target = source // self.spec.nodes_per_leaf, target // self.spec.nodes_per_leaf
         times = np.where(source != target, times, 0.0)
@@ -79,10 +83,6 @@ class Fabric:
             leaf[used],
             times[used],
         )
-
-    @property
-    def has_thin_spine(self) -> bool:
-        return self.spec.oversubscription > 1 and self._nodes > self.spec.nodes_per_leaf
 
     def capacities(self, nic_speed: Floats | float = 1.0) -> Floats:
         """Every link's rate, with each node's NICs at `nic_speed` of their own."""

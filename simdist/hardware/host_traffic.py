@@ -78,7 +78,7 @@ def with_servers(
         mine = hosts.process == process
         usage = connection(access, (purpose, outward, process))
         placed.append(Placed(usage, hosts.group[mine], hosts.node[mine], 1 / len(servers)))
-    if fabric.has_thin_spine:
+    if fabric.spec.has_thin_spine:
         placed += _on_spine(fabric, hosts, nodes, share, outward)
     return placed, hosts.group[near < 1]
 

@@ -101,7 +101,7 @@ def all_pairs(fabric: Fabric, groups: Groups, access: Access) -> Traffic:
         on_nodes.append(Placed(total(parts), group, nodes))
 
     def on_spine() -> list[Placed]:
-        if not fabric.has_thin_spine:
+        if not fabric.spec.has_thin_spine:
             return []
         rank = np.arange(len(member_of))
         leaf = rank // node.spec.gpus // fabric.spec.nodes_per_leaf

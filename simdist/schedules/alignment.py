@@ -1,7 +1,7 @@
 """Restores the symmetry of a large pipeline whose stages do not line up with its nodes or leaf switches.
 
 Neighbouring replicas then share links in a chain that runs through the whole job, and nothing folds.
-A few more replicas in each stage break the chain, and hardly change the time of a step.
+A few more replicas in each stage break the chain. What is lost is the contention where two stages meet.
 """
 
 import math
@@ -32,7 +32,8 @@ def aligned(job: Job) -> tuple[Job, list[str]]:
     leaves = f" and leaves of {per_leaf} nodes" if cluster.has_thin_spine else ""
     warning = (
         f"Stages of {layout.stage_gpus:,} GPUs do not line up with the network, which leaves too many "
-        f"unlike replicas to simulate; the step is timed for stages of {padded.stage_gpus:,}{leaves}."
+        f"unlike replicas to simulate; the step is timed for stages of {padded.stage_gpus:,}{leaves}. "
+        "Where the network is the limit, that can be too fast."
     )
     return _moved(job, padded, lined_up), [warning]
 

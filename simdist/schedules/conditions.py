@@ -14,6 +14,7 @@ from simdist.scenario.errors import LayoutError, Problem
 OP_BUDGET = 250_000  # over all draws; past it, only the worst replica is told apart
 MOST_ASYNCHRONOUS_WORKERS = 1024
 FEWEST_DRAWS, MOST_DRAWS = 4, 32
+MOST_MEASURED_STEPS = 24  # of asynchronous workers
 
 _HALF_NORMAL_SPREAD = math.sqrt(1 - 2 / math.pi)
 
@@ -77,7 +78,7 @@ def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
         raise LayoutError(Problem("sync.mode", cause))
     # Many workers average out in few steps, unless a bound ties them all to the slowest.
     bounded = job.gradients.servers and job.gradients.servers.staleness is not None
-    warm_up, measured = 2, min(max(256 // workers, 4 if bounded else 2), 24)
+    warm_up, measured = 2, min(max(256 // workers, 4 if bounded else 2), MOST_MEASURED_STEPS)
     steps = warm_up + measured
     return [
         Conditions(_paces(job, rng, steps), _nic_speeds(job, rng), warm_up, steps, 4 * steps)
