@@ -68,7 +68,7 @@ class Stream:
 
     def _unless_raised(self, signal: Signal, step: int) -> simpy.Event | None:
         if isinstance(signal, Earlier):
-            signal, step = signal.signal, step - signal.steps
+            step, signal = step - signal.steps, signal.signal
             if step < 0:
                 return None
         known = self.actor.signals.get((step, signal))
