@@ -1,0 +1,39 @@
+"""On any layout: no deadlock, a timeline that could have happened, and the same one folded or not."""
+
+import pytest
+
+import simdist
+from simdist.analysis import steady_state
+from simdist.engine.simulation import simulate
+from simdist.schedules import buckets, conditions
+from tests.support.audit import assert_same_course, audit
+from tests.support.layouts import random_scenario
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The last workload and timeline of each mode. Fewer draws, steps and slices only save time."""
+    last = {}
+
+    def recording(workload, *, exact):
+        last[exact] = workload, simulate(workload, exact=exact)
+        return last[exact][1]
+
+    monkeypatch.setattr(steady_state, "simulate", recording)
+    monkeypatch.setattr(conditions, "MOST_DRAWS", 1)
+    monkeypatch.setattr(conditions, "MOST_MEASURED_STEPS", 2)
+    monkeypatch.setattr(buckets, "PRIORITY_SLICES", 4)
+    return last
+
+
+@pytest.mark.parametrize("seed", range(250))
+def test_folded_equals_exact_and_passes_the_audit(runs, seed):
+    folded, exact = (simdist.predict(random_scenario(seed), exact=mode) for mode in (False, True))
+    assert folded.warnings == exact.warnings  # none is large enough to be approximated
+    assert folded.step_s == pytest.approx(exact.step_s, rel=1e-6)
+    assert sum(folded.breakdown_s.values()) == pytest.approx(folded.step_s)
+    assert folded.breakdown_s["compute"] == pytest.approx(exact.breakdown_s["compute"], rel=1e-6)
+    if exact.busiest_link:
+        assert folded.busiest_link.utilisation == pytest.approx(exact.busiest_link.utilisation)
+    audit(*runs[True])
+    assert_same_course(runs[False][1], runs[True][1])
