@@ -47,7 +47,10 @@ class _Simulation:
             if isinstance(error, SimulationError) or self.env.peek() != float("inf"):
                 raise
             raise SimulationError(self._deadlock()) from None
-        return Timeline([actor.log for actor in self.actors], self.env.now, self._link_busy_s())
+        timeline = Timeline([actor.log for actor in self.actors], self.env.now, self._link_busy_s())
+        for group in self.groups:  # without this cycle, the spans are freed as soon as the timeline is
+            group.members, group.listeners = [], []
+        return timeline
 
     def _seat_actors(self) -> None:
         for channel, groups in self.folded.member_of.items():

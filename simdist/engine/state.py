@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -45,15 +46,15 @@ class Actor:
     log: ActorLog
     paces: list[float]
     groups: dict[Channel, Group] = field(default_factory=dict)
-    signals: dict[tuple[int, Signal], Span | simpy.Event] = field(default_factory=dict)
+    # By step: the span that raised each signal, or the event on which streams wait for it.
+    signals: dict[int, dict[Signal, Span | simpy.Event]] = field(default_factory=lambda: defaultdict(dict))
     plans: dict[tuple[Block, float], "Plan"] = field(default_factory=dict)
     drags: list[float] = field(default_factory=list)
     working: Holder | None = None  # the main stream, while it counts on the present drag
 
     def raise_signal(self, signal: Signal, span: Span) -> None:
-        key = span.step, signal
-        awaited = self.signals.get(key)
-        self.signals[key] = span
+        signals = self.signals[span.step]
+        awaited, signals[signal] = signals.get(signal), span
         if isinstance(awaited, simpy.Event):
             awaited.succeed(span)
 

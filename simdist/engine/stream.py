@@ -71,9 +71,10 @@ class Stream:
             step, signal = step - signal.steps, signal.signal
             if step < 0:
                 return None
-        known = self.actor.signals.get((step, signal))
+        signals = self.actor.signals[step]
+        known = signals.get(signal)
         if known is None:
-            known = self.actor.signals[step, signal] = self.env.event()
+            known = signals[signal] = simpy.Event(self.env)
         return None if isinstance(known, Span) else known
 
     def _compute(self, op: Compute, span: Span, pace: float) -> Process[None]:
