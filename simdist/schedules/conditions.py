@@ -14,6 +14,7 @@ from simdist.scenario.errors import LayoutError, Problem
 OP_BUDGET = 250_000  # over all draws; past it, only the worst replica is told apart
 MOST_ASYNCHRONOUS_WORKERS = 1024
 FEWEST_DRAWS, MOST_DRAWS = 4, 32
+SERVED_WORKER_DRAWS = 64  # workers × draws
 MOST_MEASURED_STEPS = 24  # of asynchronous workers
 
 _HALF_NORMAL_SPREAD = math.sqrt(1 - 2 / math.pi)
@@ -38,6 +39,8 @@ def draw_conditions(job: Job, *, exact: bool) -> tuple[list[Conditions], list[st
     uneven, ops = job.unevenness, ops_per_replica(job)
     random = uneven.jitter or (uneven.network_variation and job.cluster.nodes + job.cluster.server_nodes > 1)
     count = min(max(OP_BUDGET // (8 * ops), FEWEST_DRAWS), MOST_DRAWS) if random else 1
+    if job.gradients.servers and uneven.jitter:  # each worker then has flows of its own, which are dear
+        count = min(count, max(SERVED_WORKER_DRAWS // workers_per_stage(job), FEWEST_DRAWS))
     paces = _paces(job, rng, count)
     steps = {"warm_up": 2, "steps": 4, "max_steps": 5} if steps_overlap(job) else {}
     draws = [

@@ -12,6 +12,7 @@ from simdist.job.job import Servers
 from simdist.models.layer import Tensor
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.schedules.buckets import (
+    PRIORITY_SLICES,
     Bucket,
     bucket_limit,
     by_priority,
@@ -101,9 +102,20 @@ class _Stage:
         if not self.job.gradients.bucket_bytes:
             layers = itertools.groupby(waves, key=lambda bucket: (bucket.source, bucket.boundary))
             waves = [_merged(list(same_layer)) for _, same_layer in layers]
-        if self.job.gradients.priority:
-            return by_priority(waves, self._seconds)
         runs = self.links.cohorts * self.draft.site.conditions.steps * 2
+        waves = self._within_budget(waves, runs)
+        return self._prioritised(waves, runs) if self.job.gradients.priority else waves
+
+    def _prioritised(self, waves: list[Bucket], runs: int) -> list[Bucket]:
+        homes = max((len(self._loads(wave.tensors)) for wave in waves), default=1)
+        slices = min(max(FLOW_BUDGET // (runs * homes), 1), PRIORITY_SLICES)
+        if slices < PRIORITY_SLICES:
+            self.draft.site.warnings.append(
+                "To keep the simulation short, sync.priority orders coarser slices than usual."
+            )
+        return by_priority(waves, self._seconds, slices)
+
+    def _within_budget(self, waves: list[Bucket], runs: int) -> list[Bucket]:
         if runs * sum(len(self._loads(wave.tensors)) for wave in waves) <= FLOW_BUDGET:
             return waves
         count = max(FLOW_BUDGET // (runs * len(self.whole)), 1)
@@ -161,7 +173,7 @@ class _Stage:
                 values=share * sum(map(self.codec.values, held)),
                 pushed_bytes=share * sum(map(self.codec.pushed_bytes, held)),
                 pulled_bytes=share * sum(map(self.codec.pulled_bytes, held)),
-                messages=1 if self.job.gradients.bucket_bytes else len(held),
+                messages=1 if self.job.gradients.bucket_bytes else max(share * len(held), 1),
             )
             for home, held in by_home.items()
         }
