@@ -14,7 +14,7 @@ from simdist.engine.simulation import simulate
 from simdist.engine.timeline import Timeline
 from simdist.job.job import Job
 from simdist.job.workers import worker_of
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.schedules.alignment import aligned
 from simdist.schedules.build import build, check_workers
 from simdist.schedules.conditions import Conditions, draw_conditions, is_asynchronous, ops_per_replica
@@ -126,7 +126,7 @@ def _check_size(job: Job) -> None:
     if (ops := ops_per_replica(job)) > MOST_OPS:
         passes = f"{job.layout.micro_batches:,} micro-batches"
         cause = f"{passes} make a step of about {ops:,} ops; at most {MOST_OPS:,} can be simulated"
-        raise ScenarioError(Problem("training.accumulation", cause))
+        raise LayoutError(Problem("training.accumulation", cause))
 
 
 def _check_size_for_exact_mode(job: Job) -> None:

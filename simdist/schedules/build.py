@@ -7,7 +7,6 @@ import numpy as np
 from simdist.engine.ops import Block, Compute, Floats, Program, Transfer, Workload
 from simdist.hardware.fabric import Fabric
 from simdist.job.job import Job
-from simdist.job.layout import MOST_PASSES
 from simdist.job.workers import worker_of, workers_per_stage
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.schedules.allreduce import AllReduce, LocalSgd
@@ -42,7 +41,6 @@ def check_workers(job: Job) -> None:
 
 
 def build(job: Job, conditions: Conditions) -> Built:
-    _check_length(job)
     site = Site(job, conditions)
     strategy = _strategy(site)
     programs = [_program(Draft(site, stage), strategy) for stage in range(job.layout.pipeline)]
@@ -58,17 +56,6 @@ def build(job: Job, conditions: Conditions) -> Built:
         start_s=_staggered_starts(job, server_bytes) if is_asynchronous(job) else np.zeros(job.layout.gpus),
     )
     return Built(workload, site.fabric, server_bytes, site.warnings)
-
-
-def _check_length(job: Job) -> None:
-    """A pass that synchronises is written out layer by layer, so far fewer of them can be simulated."""
-    layout, gradients, layers = job.layout, job.gradients, len(job.chunks[0])
-    by_layer = (gradients.zero_stage > 1 or gradients.every_pass) and layout.pipeline == 1
-    if by_layer and layout.micro_batches * layers > MOST_PASSES:
-        passes = f"{layout.micro_batches:,} micro-batches that each synchronise {layers} layers"
-        raise LayoutError(
-            Problem("training.accumulation", f"{passes} are more than {MOST_PASSES:,} passes a step")
-        )
 
 
 def _strategy(site: Site) -> Strategy:
