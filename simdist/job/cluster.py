@@ -69,7 +69,7 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
     if inside.bandwidth and wiring != "none":
         # Measured between neighbours, which on a mesh have only some of a GPU's links between them.
         nvlink = inside.bandwidth * (_mesh_neighbours(gpu, cluster.gpus_per_node) if wiring == "mesh" else 1)
-    elif inside.bandwidth:
+    if inside.bandwidth and (wiring == "none" or not inside.p2p):
         to_gpu = inside.bandwidth if inside.p2p else inside.bandwidth / staged
         full_width = max(full_width, to_gpu)
     node = NodeSpec(
