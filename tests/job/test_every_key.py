@@ -1,0 +1,163 @@
+"""No key is accepted only to be ignored: each can move a result, and the reference names each."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from simdist import predict
+from simdist.scenario.keys import VALUE_TYPES
+from simdist.scenario.loading import load
+
+ROOT = Path(__file__).parents[2]
+SHAPE = {"layers": 4, "hidden": 1024, "heads": 8}
+BASE = {"model": SHAPE, "cluster": {"gpu": "a100-80gb-sxm", "nodes": 2, "gpus_per_node": 4}}
+
+CNN = {"model": "alexnet"}
+EXPERTS = {"model.experts": 4}
+SHEET = {"cluster.gpu": {"memory_gib": 40, "mem_bw_gbs": 1500, "fp32_tflops": 20, "fp16_tflops": 300}}
+PCIE = {"cluster.interconnect": "pcie3", "cluster.nodes": 1, "cluster.gpus_per_node": 8}
+TCP = {"cluster.network": {"kind": "ethernet", "bandwidth": "10 Gb/s"}}
+THIN = {"cluster.nodes": 4, "cluster.network": {"oversubscription": 16, "nodes_per_leaf": 2}}
+TENSOR = {"parallel.tensor": 2}
+PIPELINE = {"parallel.pipeline": 2}
+FSDP = {"sync.sharding": "zero3"}
+SERVERS = TCP | {"sync.kind": "ps"}
+BOUNDED = CNN | {"cluster.gpus_per_node": 2, "sync": {"kind": "ps", "mode": "bounded", "staleness": 0}}
+LOCAL = {"sync.kind": "local-sgd"}
+TIMED_ALONE = {"step_s": 1, "set": {"cluster.nodes": 1, "cluster.gpus_per_node": 1}}
+LOADER = {"input.samples_per_s": 1}
+
+# key: a value, and the scenario in which to try it
+TRIALS = {
+    "seed": (1, CNN | {"cluster.jitter": 0.1, "cluster.nodes": 1}),
+    "model.name": ("vgg16", CNN),
+    "model.profile": (str(ROOT / "scenarios/profiles/vgg16-v100.csv"), {}),
+    "model.mlp": ([100, 100], {}),
+    "model.parameters": ("2B", {"model": {"parameters": "1B"}, "baselines": [TIMED_ALONE]}),
+    "model.layers": (5, {}),
+    "model.hidden": (2048, {}),
+    "model.heads": (16, {}),
+    "model.kv_heads": (2, {}),
+    "model.head_dim": (64, {}),
+    "model.ffn": (1024, {}),
+    "model.gated": (True, {}),
+    "model.vocab": (1000, {}),
+    "model.tied": (False, {}),
+    "model.lm_head": (False, {}),
+    "model.experts": (4, {}),
+    "model.top_k": (1, EXPERTS),
+    "cluster.preset": ("aws-p4d.24xlarge", {}),
+    "cluster.gpu": ("h100-sxm", {}),
+    "cluster.gpu.memory_gib": (1, SHEET),
+    "cluster.gpu.mem_bw_gbs": (1400, SHEET),
+    "cluster.gpu.fp32_tflops": (10, SHEET | {"training.precision": "fp32"}),
+    "cluster.gpu.tf32_tflops": (150, SHEET | {"training.precision": "tf32"}),
+    "cluster.gpu.fp16_tflops": (280, SHEET),
+    "cluster.gpu.fp8_tflops": (600, SHEET | {"training.precision": "fp8"}),
+    "cluster.gpu.sms": (50, SHEET),
+    "cluster.gpu.pcie_gen": (3, SHEET),
+    "cluster.gpu.nvlink_gbs_per_direction": (300, SHEET),
+    "cluster.gpu.tdp_w": (20, SHEET),
+    "cluster.nodes": (3, {}),
+    "cluster.gpus_per_node": (2, {}),
+    "cluster.interconnect.kind": ("pcie4", {}),
+    "cluster.interconnect.bandwidth": ("5 GB/s", {}),
+    "cluster.interconnect.p2p": (False, {}),
+    "cluster.interconnect.lanes": (4, PCIE),
+    "cluster.interconnect.gpus_per_switch": (1, PCIE | {"cluster.interconnect.p2p": False}),
+    "cluster.interconnect.gpus_per_socket": (8, PCIE),
+    "cluster.network.kind": ("efa", {}),
+    "cluster.network.bandwidth": ("40 Gb/s", {}),
+    "cluster.network.nics": (1, {}),
+    "cluster.network.achieved": ("5 Gb/s", TCP),
+    "cluster.network.latency": ("1 ms", {}),
+    "cluster.network.oversubscription": (32, THIN),
+    "cluster.network.nodes_per_leaf": (1, THIN),
+    "cluster.network.mtu": (9000, TCP),
+    "cluster.network.variation": (0.2, CNN | TCP),
+    "cluster.network.other_traffic": (0.5, TCP),
+    "cluster.slow_gpus": ({1: 0.3}, {}),
+    "cluster.shared_gpus": ([1], {"training.micro_batch": 8}),
+    "cluster.jitter": (0.2, CNN | {"cluster.nodes": 1}),
+    "software.framework": ("megatron", {}),
+    "software.year": (2021, {}),
+    "software.attention": ("standard", {}),
+    "software.compiled": (True, {}),
+    "software.launcher": ("per-job", {}),
+    "training.micro_batch": (2, {}),
+    "training.global_batch": (64, {}),
+    "training.accumulation": (2, {}),
+    "training.image_size": (128, CNN),
+    "training.seq_len": (512, {}),
+    "training.lora_rank": (8, {}),
+    "training.precision": ("fp32", {}),
+    "training.optimizer": ("lamb", {}),
+    "training.recompute": ("selective", {}),
+    "training.offload": (True, {}),
+    "parallel.tensor": (2, {}),
+    "parallel.pipeline": (2, {}),
+    "parallel.context": (2, {}),
+    "parallel.expert": (2, EXPERTS),
+    "parallel.split_experts": (False, EXPERTS | TENSOR),
+    "parallel.schedule": ("gpipe", PIPELINE),
+    "parallel.virtual_stages": (2, PIPELINE),
+    "parallel.sequence": (True, TENSOR),
+    "parallel.tensor_overlap": (True, TENSOR | {"parallel.sequence": True}),
+    "sync.kind": ("ps", {}),
+    "sync.transport": ("gloo", {}),
+    "sync.algorithm": ("tree", TCP | {"cluster.nodes": 4}),
+    "sync.overlap": (False, {}),
+    "sync.bucket": ("1 GB", {}),
+    "sync.compression.kind": ("1bit", {}),
+    "sync.compression.ratio": (0.1, TCP | {"sync.compression": "topk"}),
+    "sync.compression.rank": (64, TCP | {"sync.compression": "powersgd"}),
+    "sync.sparse": (True, {"model.tied": False}),
+    "sync.priority": (True, CNN | TCP),
+    "sync.every_pass": (True, {"training.accumulation": 2}),
+    "sync.sharding": ("zero1", {}),
+    "sync.shard_group": (4, FSDP),
+    "sync.prefetch": (0, FSDP),
+    "sync.servers": (1, SERVERS),
+    "sync.colocated": (False, SERVERS),
+    "sync.server_replicas": (2, SERVERS),
+    "sync.local_reduce": ("cpu", {}),
+    "sync.mode": ("sync", BOUNDED),
+    "sync.staleness": (2, BOUNDED),
+    "sync.backup_workers": (1, SERVERS),
+    "sync.placement": ("round-robin", SERVERS),
+    "sync.period": (2, LOCAL),
+    "sync.block_momentum": (True, LOCAL),
+    "input.samples_per_s": (1, {}),
+    "input.sample_size": ("10 GB", {}),
+    "input.prefetch": (False, LOADER),
+    "input.shared": (True, LOADER),
+    "input.feed": ("rpc", CNN),
+}
+LABELS = {"name", "cluster.gpu.name", "cluster.gpu.year"}
+OTHER_SCENARIOS = {"compare", "baselines"}  # they describe further runs, and have tests of their own
+
+
+def outcome(scenario):
+    result = predict(scenario)
+    return result.step_s, result.samples_per_s, result.memory_bytes, result.fits
+
+
+@pytest.mark.parametrize("key", [key for key in VALUE_TYPES if key not in LABELS | OTHER_SCENARIOS])
+def test_the_key_moves_a_result(key):
+    value, context = TRIALS[key]
+    before = load(BASE, context)
+    after = load(before, {key: value})
+    assert outcome(after) != pytest.approx(outcome(before), rel=1e-6)
+
+
+def test_labels_move_nothing():
+    labels = {"name": "slow", "cluster.gpu.name": "h100", "cluster.gpu.year": 2012}
+    assert set(labels) == LABELS
+    assert outcome(load(BASE, SHEET | labels)) == outcome(load(BASE, SHEET))
+
+
+def test_the_reference_names_every_key_and_no_other():
+    page = (ROOT / "docs/scenarios.md").read_text(encoding="utf-8")
+    first_cells = re.findall(r"^\| (`[^|]*)\|", page.partition("\n## What is refused")[0], re.MULTILINE)
+    assert {key for cell in first_cells for key in re.findall(r"`(.*?)`", cell)} == set(VALUE_TYPES)
