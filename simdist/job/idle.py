@@ -23,8 +23,8 @@ def warn_of_idle_keys(scenario: Scenario, job: Job, notes: Notes) -> None:
 def _in_cluster(cluster: Cluster, job: Job) -> Idle:
     inside, network = cluster.interconnect, cluster.network
     on_pcie = job.cluster.node.wiring == "none" or not inside.p2p
-    if inside.bandwidth and on_pcie and inside.lanes != 16:
-        yield "cluster.interconnect.lanes", "beside a measured bandwidth"
+    if inside.lanes != 16 and (job.gpu.is_cpu or (inside.bandwidth and on_pcie)):
+        yield "cluster.interconnect.lanes", "on CPUs, or beside a measured bandwidth"
     if network.oversubscription == 1 and network.nodes_per_leaf != Network().nodes_per_leaf:
         yield "cluster.network.nodes_per_leaf", "without oversubscription"
     transports = job.model_transport, job.gradients.transport, job.feed and job.feed.rpc

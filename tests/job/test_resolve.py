@@ -314,6 +314,7 @@ def test_exact_mode_refuses_what_would_take_hours():
     [
         ({"model.lm_head": False}, "model.tied", True),
         ({"cluster.interconnect": {"kind": "pcie4", "bandwidth": "9 GB/s"}}, "cluster.interconnect.lanes", 4),
+        ({"cluster.gpu": "cpu"}, "cluster.interconnect.lanes", 4),
         ({}, "cluster.network.nodes_per_leaf", 1),
         ({}, "cluster.network.mtu", 9000),
         (CNN, "software.attention", "flash2"),
