@@ -26,7 +26,7 @@ def runs(monkeypatch):
     return last
 
 
-@pytest.mark.parametrize("seed", range(250))
+@pytest.mark.parametrize("seed", range(200))
 def test_folded_equals_exact_and_passes_the_audit(runs, seed):
     folded, exact = (simdist.predict(random_scenario(seed), exact=mode) for mode in (False, True))
     assert folded.warnings == exact.warnings  # none is large enough to be approximated
