@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from simdist import __version__
+from simdist.cli import calibrate
 from simdist.cli.collective import collective
 from simdist.cli.listing import list_built_ins
 from simdist.cli.predict import predict
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command()(predict)
 app.command()(collective)
 app.command()(validate)
+app.add_typer(calibrate.app, name="calibrate")
 app.command("list")(list_built_ins)
 
 

@@ -1,0 +1,180 @@
+"""The device under test. A GPU and a CPU differ only in their clocks and in what they say of themselves."""
+
+import os
+import platform
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.schema import Precision
+
+_FASTEST_CLOCK_HZ = 3e9  # a GPU waits by counting cycles, so it waits at least as long as it is asked to
+_USUAL_CPU_CACHE_BYTES = 32 * 2**20
+
+
+class Device(ABC):
+    """Where tensors go, and the clock that times work on them."""
+
+    torch_device: torch.device
+    name: str
+    memory_bytes: int
+    cache_bytes: int  # of the last level; data must outgrow it to be read from memory
+    processors: int  # a GPU's SMs, or the threads that PyTorch uses on a CPU
+    precisions: tuple[Precision, ...]  # those that it has hardware for
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.torch_device.type == "cpu"
+
+    @abstractmethod
+    def start_clock(self) -> Callable[[], float]:
+        """Starts a clock behind the work that is already queued.
+
+        The function returned waits for what was queued since, and gives the seconds that it took.
+        """
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits until all queued work is done."""
+
+    @abstractmethod
+    def hold(self, seconds: float) -> None:
+        """Keeps the device waiting, so that the host can queue work ahead of it."""
+
+    @abstractmethod
+    def release_memory(self) -> None:
+        """Hands back what the allocator has cached."""
+
+    def versions(self) -> dict[str, str]:
+        return {"torch": str(torch.__version__), "system": f"{platform.system()} {platform.release()}"}
+
+
+class Cuda(Device):
+    def __init__(self, index: int) -> None:
+        torch.cuda.set_device(index)  # events, and the wait in `hold`, go to the current device
+        properties = torch.cuda.get_device_properties(index)
+        self.torch_device = torch.device("cuda", index)
+        self.name = properties.name
+        self.memory_bytes = properties.total_memory
+        self.cache_bytes = properties.L2_cache_size
+        self.processors = properties.multi_processor_count
+        self.capability: tuple[int, int] = properties.major, properties.minor
+        since: dict[Precision, tuple[int, int]] = {
+            "fp32": (0, 0),
+            "tf32": (8, 0),
+            "fp16": (5, 3),
+            "bf16": (8, 0),
+            "fp8": (8, 9),
+        }
+        self.precisions = tuple(name for name, first in since.items() if self.capability >= first)
+
+    def start_clock(self) -> Callable[[], float]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start.record()
+
+        def stop() -> float:
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1e3
+
+        return stop
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch_device)
+
+    def hold(self, seconds: float) -> None:
+        torch.cuda._sleep(int(seconds * _FASTEST_CLOCK_HZ))  # type: ignore[no-untyped-call]
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def versions(self) -> dict[str, str]:
+        return super().versions() | {
+            "driver": _nvidia_driver(),
+            "cuda": str(torch.version.cuda),
+            "cudnn": str(torch.backends.cudnn.version()),  # type: ignore[no-untyped-call]
+        }
+
+
+class Cpu(Device):
+    """Its work is done by the time a call returns, so there is nothing to wait for or to hold."""
+
+    def __init__(self) -> None:
+        self.torch_device = torch.device("cpu")
+        self.name = _after("model name", Path("/proc/cpuinfo")) or platform.processor() or platform.machine()
+        self.memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self.cache_bytes = _cpu_cache_bytes()
+        self.processors = torch.get_num_threads()
+        self.precisions = ("fp32",)
+
+    def start_clock(self) -> Callable[[], float]:
+        start = time.perf_counter()
+        return lambda: time.perf_counter() - start
+
+    def synchronize(self) -> None:
+        pass
+
+    def hold(self, seconds: float) -> None:
+        pass
+
+    def release_memory(self) -> None:
+        pass
+
+    def versions(self) -> dict[str, str]:
+        return super().versions() | {"instructions": torch.backends.cpu.get_cpu_capability()}
+
+
+def open_device(name: str = "cuda") -> Device:
+    """`cpu`, `cuda` or `cuda:N`. Under torchrun, plain `cuda` is the GPU of this process's local rank.
+
+    It never falls back on the CPU: a missing GPU raises a `ScenarioError` that names the flag.
+    """
+    kind, colon, number = name.strip().lower().partition(":")
+    if kind == "cpu" and not colon:
+        return Cpu()
+    if kind != "cuda" or (colon and not number.isdecimal()):
+        raise _refusal(f"expected cuda, cuda:N or cpu, not {name!r}")
+    if not torch.cuda.is_available():
+        lack = "finds no CUDA GPU" if torch.version.cuda else "was built without CUDA"
+        raise _refusal(f"PyTorch {torch.__version__} {lack}; pass --device cpu to measure the CPU instead")
+    index, count = int(number or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise _refusal(f"there is no cuda:{index}; the last GPU here is cuda:{count - 1}")
+    return Cuda(index)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator, cuBLAS and cuDNN say so only in words."""
+    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+    worded = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return worded or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+
+
+def _refusal(cause: str) -> ScenarioError:
+    return ScenarioError(Problem("", cause, "--device"))
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text(encoding="utf-8").splitlines()
+    except OSError:
+        return []
+
+
+def _after(label: str, path: Path) -> str:
+    return next((line.partition(":")[2].strip() for line in _lines(path) if line.startswith(label)), "")
+
+
+def _nvidia_driver() -> str:
+    words = _after("NVRM version", Path("/proc/driver/nvidia/version")).split()
+    return next((word for word in words if word[0].isdecimal() and "." in word), "unknown")
+
+
+def _cpu_cache_bytes() -> int:
+    files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    sizes = [int(line[:-1]) * 2**10 for path in files for line in _lines(path) if line.endswith("K")]
+    return max(sizes, default=_USUAL_CPU_CACHE_BYTES)

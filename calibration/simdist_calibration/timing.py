@@ -1,0 +1,106 @@
+"""Times work on a device that may run behind its host."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from simdist_calibration.device import Device
+
+Work = Callable[[], object]
+
+NOISY_SPREAD = 0.1  # a timing that spreads more than this deserves a warning
+MOST_COPIES = 32
+MOST_QUEUED = 100  # CUDA's queue holds about a thousand kernels, and one call may launch several
+
+
+class Timing(NamedTuple):
+    median_s: float  # of one call
+    spread: float  # the samples' interquartile range, over their median
+
+    @classmethod
+    def of(cls, samples_s: Sequence[float]) -> "Timing":
+        """Takes two samples or more."""
+        low, median, high = statistics.quantiles(samples_s, method="inclusive")
+        return cls(median, (high - low) / median)
+
+
+class Effort(NamedTuple):
+    warm_up_s: float  # of unbroken work before the first sample, for the clocks to settle
+    sample_s: float  # a sample is as many calls as fill this time, and at least one
+    samples: int
+
+
+THOROUGH = Effort(warm_up_s=0.15, sample_s=0.025, samples=9)
+QUICK = Effort(warm_up_s=0.01, sample_s=0.004, samples=5)
+
+
+def measure(
+    work: Work | Sequence[Work],
+    device: Device,
+    effort: Effort = THOROUGH,
+    *,
+    hide_launches: bool = False,
+    agree: Callable[[float], float] = float,
+) -> Timing:
+    """The time of one call of `work`, when calls follow one another without a break.
+
+    Several works are the same job on different buffers (see `rotating`), and take turns. The first call of
+    each is never timed, since it allocates and picks algorithms. The device is idle on return.
+
+    A host that launches more slowly than the device runs sets the pace, as it does in training. With
+    `hide_launches`, the calls are queued ahead, and only the device's own time counts.
+
+    Ranks that work together must make equally many calls. For that, `agree` turns each rank's time into
+    one that they all share, such as the longest.
+    """
+    works = [work] if callable(work) else work
+    turns = itertools.cycle(works)
+    _run(turns, len(works), device)
+    call_s = _warm_up(turns, device, effort.warm_up_s, agree)
+    calls, head_start_s = math.ceil(effort.sample_s / call_s), 0.0
+    if hide_launches and not device.is_cpu:
+        calls = min(calls, MOST_QUEUED)
+        head_start_s = 2 * _launching_s(turns, calls, device)
+    samples_s = [agree(_run(turns, calls, device, head_start_s)) / calls for _ in range(effort.samples)]
+    return Timing.of(samples_s)
+
+
+def rotating(make: Callable[[], Work], size_bytes: float, device: Device) -> list[Work]:
+    """Copies of a work that touches `size_bytes`: enough that each has left the cache before its next turn.
+
+    Work too small for `MOST_COPIES` to manage that would be in the cache in training too.
+    """
+    return [make() for _ in range(min(math.ceil(2 * device.cache_bytes / size_bytes), MOST_COPIES))]
+
+
+def _run(turns: Iterator[Work], calls: int, device: Device, head_start_s: float = 0.0) -> float:
+    if head_start_s:
+        device.hold(head_start_s)
+    stop = device.start_clock()
+    for work in itertools.islice(turns, calls):
+        work()
+    return stop()
+
+
+def _warm_up(turns: Iterator[Work], device: Device, seconds: float, agree: Callable[[float], float]) -> float:
+    """Works for `seconds`, and gives a first estimate of one call."""
+    calls, spent_s = 1, 0.0
+    while True:
+        last_s = agree(_run(turns, calls, device))
+        spent_s += last_s
+        if spent_s >= seconds and last_s > 0:
+            return last_s / calls
+        calls = min(2 * calls, math.ceil(calls * (seconds - spent_s) / last_s)) if last_s else 2 * calls
+
+
+def _launching_s(turns: Iterator[Work], calls: int, device: Device) -> float:
+    """The host's time to queue these calls."""
+    start = time.perf_counter()
+    for work in itertools.islice(turns, calls):
+        work()
+    seconds = time.perf_counter() - start
+    device.synchronize()
+    return seconds
