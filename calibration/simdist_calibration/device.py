@@ -11,9 +11,12 @@ import torch
 
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import Precision
+from simdist.scenario.units import format_size
 
 _FASTEST_CLOCK_HZ = 3e9  # a GPU waits by counting cycles, so it waits at least as long as it is asked to
 _USUAL_CPU_CACHE_BYTES = 32 * 2**20
+_IDLE_GPU_BYTES = 1.5 * 2**30  # this process's own context, and a desktop
+_RETRY = "If another job was running, the timings are too slow; calibrate again without it."
 
 
 class Device(ABC):
@@ -49,15 +52,23 @@ class Device(ABC):
     def release_memory(self) -> None:
         """Hands back what the allocator has cached."""
 
+    @abstractmethod
+    def select(self) -> None:
+        """Makes it the device that the clock is on. It is from the start, until another is opened."""
+
+    @abstractmethod
+    def rivals(self) -> str | None:
+        """A warning, if something else seems to be using it. Ask before starting any work."""
+
     def versions(self) -> dict[str, str]:
         return {"torch": str(torch.__version__), "system": f"{platform.system()} {platform.release()}"}
 
 
 class Cuda(Device):
     def __init__(self, index: int) -> None:
-        torch.cuda.set_device(index)  # events, and the wait in `hold`, go to the current device
         properties = torch.cuda.get_device_properties(index)
         self.torch_device = torch.device("cuda", index)
+        self.select()
         self.name = properties.name
         self.memory_bytes = properties.total_memory
         self.cache_bytes = properties.L2_cache_size
@@ -92,6 +103,17 @@ class Cuda(Device):
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
+    def select(self) -> None:
+        torch.cuda.set_device(self.torch_device)  # events, and the wait in `hold`, go to the current device
+
+    def rivals(self) -> str | None:
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self.torch_device)
+        if total_bytes - free_bytes < _IDLE_GPU_BYTES:
+            return None
+        return (
+            f"{format_size(total_bytes - free_bytes, binary=True)} of the GPU's memory was in use. {_RETRY}"
+        )
+
     def versions(self) -> dict[str, str]:
         return super().versions() | {
             "driver": _nvidia_driver(),
@@ -123,6 +145,16 @@ class Cpu(Device):
 
     def release_memory(self) -> None:
         pass
+
+    def select(self) -> None:
+        pass
+
+    def rivals(self) -> str | None:
+        # This process is one of the load, since it has just imported PyTorch.
+        load, cores = os.getloadavg()[0], os.cpu_count() or 1
+        if load - 1 + self.processors <= cores:
+            return None
+        return f"The load average was {load:.1f}, on {cores} cores. {_RETRY}"
 
     def versions(self) -> dict[str, str]:
         return super().versions() | {"instructions": torch.backends.cpu.get_cpu_capability()}

@@ -4,14 +4,16 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from simdist.analysis import calibration
 from simdist_calibration.device import Device
 
 Work = Callable[[], object]
+Progress = Callable[[Sequence[Any]], Iterable[Any]]  # gives the items back, and shows how far it has got
 
-NOISY_SPREAD = 0.1  # a timing that spreads more than this deserves a warning
+NOISY_SPREAD = calibration.NOISY_SPREAD
 MOST_COPIES = 32
 MOST_QUEUED = 100  # CUDA's queue holds about a thousand kernels, and one call may launch several
 
@@ -74,6 +76,11 @@ def rotating(make: Callable[[], Work], size_bytes: float, device: Device) -> lis
     Work too small for `MOST_COPIES` to manage that would be in the cache in training too.
     """
     return [make() for _ in range(min(math.ceil(2 * device.cache_bytes / size_bytes), MOST_COPIES))]
+
+
+def rounded(value: float) -> float:
+    """To four digits, which is more than any timing is good for."""
+    return float(f"{value:.4g}")
 
 
 def _run(turns: Iterator[Work], calls: int, device: Device, head_start_s: float = 0.0) -> float:

@@ -81,7 +81,7 @@ class Device:
 
     @classmethod
     def of(cls, gpu: Gpu, precision: Precision) -> "Device":
-        fitted = constants("kernels", gpu.generation)
+        fitted = kernel_constants(gpu, precision)
         return cls(
             fitted,
             cores=Cores.of(gpu, "bf16" if precision == "fp8" else precision, fitted),
@@ -102,6 +102,14 @@ class Device:
         memory_s = size_bytes / (self.memory_bytes_per_s * fitted["tiled_memory_efficiency"])
         sharpness = fitted["roofline_sharpness"]
         return fitted["floor_s"] + math.pow(arithmetic_s**sharpness + memory_s**sharpness, 1 / sharpness)
+
+
+def kernel_constants(gpu: Gpu, precision: Precision) -> dict[str, float]:
+    """The generation's, or those that were fitted on this very device."""
+    fitted, tuning = constants("kernels", gpu.generation), gpu.tuning(precision)
+    if gpu.is_calibrated_cpu:
+        fitted |= constants("cpu", "default")
+    return fitted | dict(tuning.constants) if tuning else fitted
 
 
 def round_up(size: int, step: int) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from simdist.cost.attention import attention_s
 from simdist.cost.convolution import convolution_s
+from simdist.cost.cpu import Cpu
 from simdist.cost.device import Device
 from simdist.hardware.gpus import Gpu
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise
@@ -39,6 +40,8 @@ class KernelTimer:
 
     def seconds(self, kernel: Kernel) -> float:
         """Time on the device in a short burst, without the host's cost of launching."""
+        if self.gpu.is_calibrated_cpu:
+            return Cpu(self.fitted, self.gpu.fp32_flops, self.gpu.memory_bytes_per_s).seconds(kernel)
         match kernel:
             case Pointwise():
                 return self.device.stream_s(kernel.size_bytes, kernel.launches)

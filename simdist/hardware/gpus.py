@@ -4,10 +4,18 @@ import csv
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 from simdist.scenario.schema import Datasheet, InterconnectKind, NetworkKind, Precision
+
+
+class Tuning(NamedTuple):
+    """The kernel model's constants in one precision, as they were fitted on one device."""
+
+    precision: Precision
+    constants: tuple[tuple[str, float], ...]
+    sustained: bool  # at the clocks of a long run
 
 
 @dataclass(frozen=True)
@@ -31,10 +39,19 @@ class Gpu:
     usual_network: NetworkKind
     usual_nic_bytes_per_s: float
     usual_nics: int
+    tunings: tuple[Tuning, ...] = ()
 
     @property
     def is_cpu(self) -> bool:
         return self.generation == "cpu"
+
+    @property
+    def is_calibrated_cpu(self) -> bool:
+        return self.is_cpu and bool(self.tunings)
+
+    def tuning(self, precision: Precision) -> Tuning | None:
+        """A CPU is timed in fp32, which stands for every precision."""
+        return next((one for one in self.tunings if one.precision == precision or self.is_cpu), None)
 
     def native_flops(self, precision: Precision) -> float | None:
         return {

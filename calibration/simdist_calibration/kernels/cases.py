@@ -1,0 +1,255 @@
+"""Real PyTorch calls, each beside the kernels by which simdist would describe it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from simdist.job.timing import kernels_of
+from simdist.models.convnet import ADD, NORM, RELU
+from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Pointwise
+from simdist.models.layer import Setting
+from simdist.models.mlp import Mlp
+from simdist.scenario.schema import AttentionKernel, Precision
+from simdist_calibration.device import Cuda, Device
+from simdist_calibration.kernels.shapes import Shapes
+from simdist_calibration.timing import Work
+
+Family = Literal["stream", "sweep", "launches", "product", "convolution", "attention"]
+Random = Callable[..., Tensor]  # makes a tensor of the given sizes
+
+TINY_WIDTH, TINY_LAYERS = 16, 24
+
+_TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Case:
+    family: Family
+    precision: Precision
+    shape: str
+    kernels: tuple[Kernel, ...]
+    values: float  # in the tensors that one call reads and keeps
+    make: Callable[[Random], Work]
+    attention: AttentionKernel = "flash2"
+    channels_last: bool = False
+
+    @property
+    def size_bytes(self) -> float:
+        return self.values * _type(self.precision).itemsize
+
+    def work(self, device: Device) -> Work:
+        """On new random data. Zeros would draw less power, and so run at a higher clock."""
+        return self.make(partial(torch.randn, dtype=_type(self.precision), device=device.torch_device))
+
+
+def cases_for(device: Device, shapes: Shapes) -> Iterator[Case]:
+    yield from (_stream(values) for values in (*shapes.sweep_values, shapes.stream_bytes // 4))
+    yield _launches()
+    for values in shapes.sweep_values:
+        yield from _sweeps(values)
+    for precision in device.precisions:
+        yield from _products(shapes, precision)
+        if precision != "fp8":  # everything else then runs in bf16
+            yield from _convolutions(shapes, precision)
+            yield from _attentions(shapes, precision, device)
+
+
+@contextmanager
+def computing_in(precision: Precision) -> Iterator[None]:
+    """Lets cuDNN search for its fastest algorithm, and keeps fp32 and TF32 apart."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
+    matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = precision == "tf32", precision == "tf32", True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before
+
+
+def _type(precision: Precision) -> torch.dtype:
+    return _TYPES.get(precision, torch.bfloat16)
+
+
+def _stream(values: int) -> Case:
+    def make(random: Random) -> Work:
+        return partial(torch.add, random(values), random(values), out=random(values))
+
+    return Case("stream", "fp32", f"add, {values} values", (Pointwise(12 * values),), 3 * values, make)
+
+
+def _launches() -> Case:
+    """Both passes of a net so small that all its time is the host's."""
+    layers = Mlp((TINY_WIDTH,) * (TINY_LAYERS + 1)).layers(Setting(TINY_WIDTH, value_bytes=4))
+    kernels = tuple(kernel for layer in layers for kernel in kernels_of(layer.forward + layer.backward))
+
+    def make(random: Random) -> Work:
+        batch, width = random(TINY_WIDTH, TINY_WIDTH), TINY_WIDTH
+        pairs = ((torch.nn.Linear(width, width), torch.nn.ReLU()) for _ in range(TINY_LAYERS))
+        net = torch.nn.Sequential(*(module for pair in pairs for module in pair)).to(batch.device)
+        weights = list(net.parameters())
+        return lambda: torch.autograd.grad(net(batch), weights, batch)
+
+    return Case("launches", "fp32", f"{TINY_LAYERS} layers of {TINY_WIDTH} units", kernels, 2**40, make)
+
+
+def _sweeps(values: int) -> Iterator[Case]:
+    """Both passes of what lies between the products, with the traffic that simdist's models count for it."""
+
+    def residual_block(random: Random) -> Work:
+        maps, scale, shift = (
+            random(*s).requires_grad_() for s in ((values // 2**12 or 1, 16, 16, 16), (16,), (16,))
+        )
+        skip, gradient = random(*maps.shape), random(*maps.shape)
+
+        def forward() -> Tensor:
+            return functional.batch_norm(maps, None, None, scale, shift, training=True).add_(skip).relu_()
+
+        return lambda: torch.autograd.grad(forward(), (maps, scale, shift), gradient)
+
+    def transformer_block(random: Random) -> Work:
+        rows, scale, shift = (random(*s).requires_grad_() for s in ((values // 256, 256), (256,), (256,)))
+        gradient = random(*rows.shape)
+
+        def forward() -> Tensor:
+            return rows + functional.gelu(functional.layer_norm(rows, (256,), scale, shift))
+
+        return lambda: torch.autograd.grad(forward(), (rows, scale, shift), gradient)
+
+    def scores(random: Random) -> Work:
+        rows, mask, gradient = (
+            random(values // 256, 256).requires_grad_(),
+            random(256),
+            random(values // 256, 256),
+        )
+        return lambda: torch.autograd.grad((rows * 0.125 + mask).softmax(-1), rows, gradient)
+
+    in_residual = [operation.eager for operation in (NORM, ADD, RELU)]
+    residual = sum(s.forward + s.backward for s in in_residual), sum(sum(s.launches) for s in in_residual)
+    for name, make, (passes, launches) in (
+        ("batch norm, add, ReLU", residual_block, residual),
+        ("layer norm, GELU, add", transformer_block, (18, 7)),
+        ("scale, mask, softmax", scores, (11, 4)),
+    ):
+        yield Case(
+            "sweep",
+            "fp32",
+            f"{name}, {values} values",
+            (Pointwise(4 * values * passes, launches),),
+            4 * values,
+            make,
+        )
+
+
+def _products(shapes: Shapes, precision: Precision) -> Iterator[Case]:
+    for tokens, inputs, outputs in shapes.linears:
+        forward = Matmul(tokens, outputs, inputs, quantized=True)
+        yield _product(forward, precision, "NT")
+        yield _product(forward.input_gradient(), precision, "NN")
+        yield _product(forward.operand_gradient(), precision, "TN")
+    if precision != "fp8":
+        yield from (_product(Matmul(*sizes), precision, "NT") for sizes in shapes.batched)
+
+
+def _product(product: Matmul, precision: Precision, layout: str) -> Case:
+    """`layout` says which operands are transposed, as they are in that pass of a linear layer."""
+    m, n, k, batch = product.m, product.n, product.k, product.batch
+    leading = (batch,) if batch > 1 else ()
+
+    def make(random: Random) -> Work:
+        left = random(*leading, k, m).mT if layout[0] == "T" else random(*leading, m, k)
+        right = random(*leading, n, k).mT if layout[1] == "T" else random(*leading, k, n)
+        return partial(torch.matmul, left, right)
+
+    def make_quantized(random: Random) -> Work:
+        """The 8-bit routine has one layout. The model counts the cast of the activations with the product."""
+        left, right = random(m, k), random(n, k).to(torch.float8_e4m3fn).mT
+        one = torch.ones((), device=left.device)
+        return lambda: torch._scaled_mm(left.to(right.dtype), right, one, one, out_dtype=left.dtype)
+
+    shape = f"m={m} n={n} k={k} batch={batch} {'NT' if precision == 'fp8' else layout}"
+    values = batch * (m + n) * k
+    return Case(
+        "product", precision, shape, (product,), values, make_quantized if precision == "fp8" else make
+    )
+
+
+def _convolutions(shapes: Shapes, precision: Precision) -> Iterator[Case]:
+    for index, (batch, channels, filters, side, window, stride) in enumerate(shapes.convolutions):
+        forward = Conv(batch, channels, filters, (side, side), (window, window), stride, (window // 2,) * 2)
+        # Tensor cores want channels last. The rest of the shapes show what transposing costs.
+        channels_last = precision != "fp32" and index % 3 != 2
+        yield _convolution(forward, precision, channels_last)
+        yield _convolution(replace(forward, direction="weights"), precision, channels_last)
+        if channels > 3:  # an image needs no gradient
+            yield _convolution(replace(forward, direction="input"), precision, channels_last)
+
+
+def _convolution(conv: Conv, precision: Precision, channels_last: bool) -> Case:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    sizes = [
+        torch.Size((conv.batch, conv.channels, *conv.image)),
+        torch.Size((conv.filters, conv.channels, *conv.window)),
+        torch.Size((conv.batch, conv.filters, *conv.output)),
+    ]
+
+    def make(random: Random) -> Work:
+        maps, filters, gradient = (random(*size).contiguous(memory_format=layout) for size in sizes)
+        if conv.direction == "forward":
+            return partial(functional.conv2d, maps, filters, None, conv.stride, conv.padding)
+        geometry = [conv.stride] * 2, conv.padding, [1, 1], False, [0, 0], 1
+        wanted = [conv.direction == "input", conv.direction == "weights", False]
+        return partial(torch.ops.aten.convolution_backward, gradient, maps, filters, None, *geometry, wanted)
+
+    shape = (
+        f"{conv.direction} n={conv.batch} c={conv.channels} k={conv.filters} side={conv.image[0]} "
+        f"window={conv.window[0]} stride={conv.stride} {'NHWC' if channels_last else 'NCHW'}"
+    )
+    values = sum(size.numel() for size in sizes)
+    return Case("convolution", precision, shape, (conv,), values, make, channels_last=channels_last)
+
+
+def _attentions(shapes: Shapes, precision: Precision, device: Device) -> Iterator[Case]:
+    for kernel, backend in _attention_backends(precision, device).items():
+        for batch, heads, tokens, width, causal in shapes.attentions:
+            forward = Attention(batch, heads, heads, tokens, tokens, width, causal)
+            yield _attention(forward, precision, kernel, backend)
+            yield _attention(replace(forward, backward=True), precision, kernel, backend)
+
+
+def _attention_backends(precision: Precision, device: Device) -> dict[AttentionKernel, SDPBackend]:
+    """PyTorch's fused kernels, by the name of the one in simdist that each stands for."""
+    if not isinstance(device, Cuda):
+        return {"flash2": SDPBackend.FLASH_ATTENTION}
+    if precision in ("fp32", "tf32") or device.capability < (8, 0):
+        return {"flash2": SDPBackend.EFFICIENT_ATTENTION}
+    if device.capability < (9, 0):
+        return {"flash2": SDPBackend.FLASH_ATTENTION}
+    return {"flash2": SDPBackend.FLASH_ATTENTION, "flash3": SDPBackend.CUDNN_ATTENTION}
+
+
+def _attention(call: Attention, precision: Precision, kernel: AttentionKernel, backend: SDPBackend) -> Case:
+    size = torch.Size((call.batch, call.heads, call.queries, call.head_dim))
+
+    def make(random: Random) -> Work:
+        query, key, value = (random(*size).requires_grad_() for _ in range(3))
+
+        def forward() -> Tensor:
+            with sdpa_kernel(backend):
+                return functional.scaled_dot_product_attention(query, key, value, is_causal=call.causal)
+
+        if not call.backward:
+            return forward
+        return partial(torch.autograd.grad, forward(), (query, key, value), random(*size), retain_graph=True)
+
+    shape = (
+        f"{'backward' if call.backward else 'forward'} batch={call.batch} heads={call.heads} "
+        f"tokens={call.queries} width={call.head_dim}{' causal' * call.causal} {backend.name.lower()}"
+    )
+    return Case("attention", precision, shape, (call,), 4 * size.numel(), make, attention=kernel)

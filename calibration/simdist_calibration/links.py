@@ -1,0 +1,206 @@
+"""Sweeps collectives over the ranks that torchrun started, inside a node and between nodes."""
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+import torch.distributed as dist
+
+from simdist.scenario.calibration import Calibration, Curve, Operation, Point
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.schema import TransportName
+from simdist_calibration.device import Device, is_out_of_memory
+from simdist_calibration.identity import describe, now
+from simdist_calibration.timing import Effort, Progress, Work, measure, rounded
+
+VALUE_BYTES = 4
+SMALLEST_BYTES, GROWTH = 2**10, 4
+FEWEST_SIZES = 3
+
+_NOT_LAUNCHED = (
+    "links are measured between processes; start two or more, as in "
+    "`torchrun --nproc-per-node 8 -m simdist calibrate links`"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    effort: Effort
+    longest_s: float  # a sweep ends at the first size that takes this long
+    largest_bytes: dict[TransportName, int]
+
+
+THOROUGH = Plan(Effort(warm_up_s=0.05, sample_s=0.03, samples=7), 0.2, {"nccl": 2**32, "gloo": 2**26})
+QUICK = Plan(Effort(warm_up_s=0.005, sample_s=0.01, samples=3), 0.05, {"nccl": 2**28, "gloo": 2**22})
+
+
+@dataclass(frozen=True)
+class Team:
+    """The first `nodes` × `ranks_per_node` ranks."""
+
+    nodes: int
+    ranks_per_node: int
+    group: Any
+    device: Device
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    def most(self, value: float) -> float:
+        shared = torch.tensor(value, dtype=torch.float64, device=self.device.torch_device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self.group)
+        return float(shared)
+
+
+@contextmanager
+def joined(device: Device) -> Iterator[int]:
+    """Joins the job's other processes, and gives this one's rank."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        raise ScenarioError(Problem("", _NOT_LAUNCHED))
+    dist.init_process_group(_transport(device), device_id=None if device.is_cpu else device.torch_device)
+    yield dist.get_rank()
+    dist.destroy_process_group()  # not after a failure, when it would wait for ranks that are gone
+
+
+def on_first_rank(check: Callable[[], None]) -> None:
+    """If `check` refuses on rank 0, every rank does."""
+    problems: list[tuple[Problem, ...]] = [()]
+    if dist.get_rank() == 0:
+        try:
+            check()
+        except ScenarioError as error:
+            problems = [error.problems]
+    dist.broadcast_object_list(problems)
+    if problems[0]:
+        raise ScenarioError(*problems[0])
+
+
+def calibrate_links(
+    device: Device, *, quick: bool = False, ranks_per_node: int | None = None, progress: Progress = iter
+) -> Calibration:
+    """Every rank calls this, inside `joined`, and rank 0 gets all the curves.
+
+    After an interruption, or the loss of a rank, the result holds those that were finished.
+    """
+    sweeps = [(team, op) for team in _teams(device, ranks_per_node) for op in get_args(Operation)]
+    curves: list[Curve] = []
+    skipped: list[str] = []
+    complete = False
+    try:
+        for team, op in progress(sweeps):
+            if dist.get_rank() < team.size:
+                curves += _sweep(team, op, QUICK if quick else THOROUGH, skipped)
+            dist.barrier()
+        complete = True
+    except KeyboardInterrupt:
+        pass
+    except RuntimeError as error:
+        skipped.append(f"the rest, after a failure: {str(error).splitlines()[0]}")
+    measured = describe(device)
+    if not device.is_cpu:
+        measured.versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+    return Calibration(
+        source="simdist calibrate links" + " --quick" * quick,
+        created=now(),
+        complete=complete,
+        device=measured,
+        skipped=tuple(skipped),
+        curves=tuple(curves),
+    )
+
+
+def node_size(hosts: list[str], ranks_per_node: int | None) -> int:
+    """The ranks on each node, from every rank's host unless it is given."""
+    if ranks_per_node is not None:
+        if ranks_per_node < 1 or len(hosts) % ranks_per_node:
+            cause = f"{len(hosts)} ranks do not make nodes of {ranks_per_node}"
+            raise ScenarioError(Problem("", cause, "--ranks-per-node"))
+        return ranks_per_node
+    counts = Counter(hosts)
+    size = counts[hosts[0]]
+    if hosts != [host for host in counts for _ in range(size)]:
+        found = ", ".join(f"{count} on {host}" for host, count in counts.items())
+        raise ScenarioError(
+            Problem("", f"every host needs equally many ranks, numbered in a row; found {found}")
+        )
+    return size
+
+
+def _transport(device: Device) -> TransportName:
+    return "gloo" if device.is_cpu else "nccl"
+
+
+def _teams(device: Device, ranks_per_node: int | None) -> list[Team]:
+    """The first node alone, and then all the nodes."""
+    hosts = [""] * dist.get_world_size()
+    dist.all_gather_object(hosts, socket.gethostname())
+    size = node_size(hosts, ranks_per_node)
+    everyone = Team(len(hosts) // size, size, dist.group.WORLD, device)
+    if size in (1, len(hosts)):
+        return [everyone]
+    return [Team(1, size, dist.new_group(list(range(size))), device), everyone]
+
+
+def _sweep(team: Team, op: Operation, plan: Plan, skipped: list[str]) -> Iterator[Curve]:
+    transport, points, size_bytes = _transport(team.device), list[Point](), SMALLEST_BYTES
+    while size_bytes <= plan.largest_bytes[transport]:
+        point = _time(team, op, -(-size_bytes // (VALUE_BYTES * team.size)), plan.effort)
+        if point is None:
+            skipped.append(f"{op} on {team.size} ranks, from {size_bytes:,} bytes up: out of memory")
+            break
+        points.append(point)
+        if point.seconds > plan.longest_s and len(points) > FEWEST_SIZES:
+            break
+        size_bytes *= GROWTH
+    if len(points) >= FEWEST_SIZES:
+        layout = {"nodes": team.nodes, "ranks_per_node": team.ranks_per_node}
+        yield Curve(transport=transport, op=op, points=tuple(points), **layout)
+
+
+def _time(team: Team, op: Operation, values_per_rank: int, effort: Effort) -> Point | None:
+    """Gives None, on every rank, if any of them lacks the memory."""
+    try:
+        work = _collective(team, op, values_per_rank)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        work = None
+    if team.most(work is None) or work is None:
+        return None
+    seconds, spread = measure(work, team.device, effort, agree=team.most)
+    size_bytes = values_per_rank * team.size * VALUE_BYTES
+    return Point(size_bytes=size_bytes, seconds=rounded(seconds), spread=round(spread, 3))
+
+
+def _collective(team: Team, op: Operation, values_per_rank: int) -> Work:
+    """Sized as nccl-tests sizes it: by the larger of its input and its output."""
+    # Zeros, since a sum that is repeated in place would overflow.
+    whole, other = torch.zeros(2, values_per_rank * team.size, device=team.device.torch_device)
+    part, group, rank = other[:values_per_rank], team.group, dist.get_rank()
+
+    def send_recv() -> None:
+        receive = dist.P2POp(dist.irecv, other, (rank - 1) % team.size, group)
+        send = dist.P2POp(dist.isend, whole, (rank + 1) % team.size, group)
+        for request in dist.batch_isend_irecv([receive, send]):
+            request.wait()
+
+    works: dict[Operation, Work] = {
+        "all_reduce": lambda: dist.all_reduce(whole, group=group),
+        "all_gather": lambda: _all_gather(whole, part, group=group),
+        "reduce_scatter": lambda: _reduce_scatter(part, whole, group=group),
+        "all_to_all": lambda: dist.all_to_all_single(other, whole, group=group),
+        "broadcast": lambda: dist.broadcast(whole, 0, group=group),
+        "send_recv": send_recv,
+    }
+    return works[op]
+
+
+# PyTorch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)

@@ -1,0 +1,81 @@
+"""What `simdist calibrate` found."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from rich.console import RenderableType
+
+from simdist.cost.collectives import bus_factor
+from simdist.scenario.calibration import Calibration, Compute, Copy, Curve
+from simdist.scenario.units import format_duration, format_rate, format_size
+from simdist.views.terminal import Figures, labelled, text
+
+
+def calibration_view(
+    calibration: Calibration, misfits: Mapping[Curve, float], warnings: Sequence[str]
+) -> list[RenderableType | None]:
+    compute, device, curves = calibration.compute, calibration.device, calibration.curves
+    title = device and device.name + (
+        f", {device.threads} thread{'s' * (device.threads > 1)}" if device.threads else ""
+    )
+    figures = [*(_host_figures(compute) if compute else ()), *_copy_figures(calibration.copies)]
+    remarks = [
+        *(("skipped", line) for line in calibration.skipped),
+        *(("warning", line) for line in warnings),
+    ]
+    return [
+        text(title or "", "bold"),
+        _kernel_table(compute) if compute else None,
+        labelled(figures) if figures else None,
+        _curve_table(curves, misfits) if curves else None,
+        labelled(remarks, style="yellow") if remarks else None,
+    ]
+
+
+def _kernel_table(compute: Compute) -> Figures:
+    groups = defaultdict(list)
+    for timing in compute.timings:
+        groups[timing.kernel, timing.precision].append(timing)
+    rows = []
+    for names, timings in groups.items():
+        errors = [abs(timing.error) for timing in timings if timing.error is not None]
+        fit = [f"{median(errors):.1%}", f"{max(errors):.0%}"] if errors else ["", ""]
+        rows.append([*names, str(len(timings)), f"{median(t.spread for t in timings):.1%}", *fit])
+    return Figures(("kernel", "precision", "shapes", "spread", "fit: median error", "worst"), rows, labels=2)
+
+
+def _host_figures(compute: Compute) -> list[tuple[str, str]]:
+    figures = [("launch", f"{format_duration(compute.launch_s)} a kernel")] if compute.launch_s else []
+    for name, seconds in compute.optimizer_s_per_parameter.items():
+        figures.append((f"optimizer {name}", f"{format_duration(seconds * 1e6)} a million parameters"))
+    return figures
+
+
+def _copy_figures(copies: Sequence[Copy]) -> list[tuple[str, str]]:
+    figures = [
+        (f"copy, {c.source} to {c.target}", format_rate(c.bytes_per_s)) for c in copies if c.p2p is None
+    ]
+    if rates := [copy.bytes_per_s for copy in copies if copy.p2p is not None]:
+        figures.append(("copy between GPUs", f"{format_rate(min(rates))} to {format_rate(max(rates))}"))
+    return figures
+
+
+def _curve_table(curves: Sequence[Curve], misfits: Mapping[Curve, float]) -> Figures:
+    def row(curve: Curve) -> list[str]:
+        first, *_, last = curve.points
+        bus_rate = bus_factor(curve.op, curve.ranks) * last.size_bytes / last.seconds
+        return [
+            f"{curve.transport} {curve.op}",
+            f"{curve.nodes} × {curve.ranks_per_node}",
+            format_duration(first.seconds),
+            format_size(last.size_bytes, binary=True),
+            format_rate(bus_rate),
+            f"{misfits[curve]:.1%}" if curve in misfits else "",
+        ]
+
+    return Figures(
+        ("collective", "nodes × ranks", "least time", "up to", "busbw", "fit error"),
+        map(row, curves),
+        labels=1,
+    )
