@@ -151,6 +151,10 @@ class Maps:
             self._swept(FORK)
         return self
 
+    def join(self, *others: "Maps") -> "Maps":
+        channels = self.channels + sum(other.channels for other in others)
+        return Maps(self.tape, channels, self.image)._swept(CONCAT)
+
     def loss(self) -> "Maps":
         return self._swept(LOSS)
 
@@ -172,9 +176,8 @@ class Maps:
         return self
 
 
-def concat(*branches: Maps) -> Maps:
-    first = branches[0]
-    return Maps(first.tape, sum(branch.channels for branch in branches), first.image)._swept(CONCAT)
+def concat(first: Maps, *others: Maps) -> Maps:
+    return first.join(*others)
 
 
 class Block(NamedTuple):

@@ -1,4 +1,4 @@
-"""A model known only by its measured per-layer times."""
+"""A model known only by its layers' measured times, or by their captured kernels."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from simdist.models.kernels import Measured
+from simdist.models.kernel_text import read_kernels
+from simdist.models.kernels import Kernel, Measured, Pointwise
 from simdist.models.layer import Feature, Habits, Layer, Setting, Tensor
-from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.scenario.errors import LayoutError, Problem, ScenarioError, suggest
 from simdist.scenario.schema import Precision
 from simdist.scenario.tables import Row, read_table
 
 KEY = "model.profile"
 COLUMNS = ("forward_s", "backward_s", "param_bytes", "output_bytes", "batch")
+MEMORY_COLUMNS = ("saved_bytes", "working_bytes")
+KERNEL_COLUMNS = ("forward_kernels", "backward_kernels")
+GRADIENTS_COLUMN = "gradient_bytes"
 PRECISIONS: dict[str, Precision] = {name: name for name in get_args(Precision)}
 MOST_PROBLEMS = 20
 
@@ -30,6 +34,10 @@ class Timing(NamedTuple):
     backward_s: float
     param_bytes: float
     output_bytes: float
+    saved_bytes: float | None = None  # this and the rest are None where the file does not say
+    working_bytes: float | None = None
+    gradient_bytes: tuple[int, ...] | None = None  # of each trained tensor, as their gradients become ready
+    kernels: tuple[tuple[Kernel, ...], ...] | None = None  # forward and backward, in place of the times
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,11 @@ class Profile:
     @property
     def batches(self) -> tuple[int, ...]:
         return tuple(sorted(self.timings))
+
+    @property
+    def captured(self) -> bool:
+        """Whether it holds kernels for simdist to time, and no times."""
+        return self.timings[self.batches[0]][0].kernels is not None
 
     @property
     def habits(self) -> Habits:
@@ -64,6 +77,10 @@ class Profile:
         return warnings
 
     def layers(self, setting: Setting) -> tuple[Layer, ...]:
+        if self.captured and setting.micro_batch not in self.timings:
+            batches = ", ".join(map(str, self.batches))
+            cause = f"the profile has shapes for batch {batches}; capture {setting.micro_batch} as well"
+            raise LayoutError(Problem("training.micro_batch", cause))
         layers: list[Layer] = []
         for timing in self._at(setting.micro_batch):
             layers.append(self._layer(timing, layers[-1].output_bytes if layers else 0.0, setting))
@@ -101,36 +118,60 @@ class Profile:
         carries = timing.output_bytes >= setting.micro_batch
         widening = setting.value_bytes / self._value_bytes if self.precision else 1.0
         made_bytes = timing.output_bytes * widening if carries else 0.0
-        parameters = self._parameters(timing)
-        half = timing.backward_s / 2
-        split = Measured(half), Measured(half, weight_gradient=True)
+        tensors = self._tensors(timing)
+        forward, backward = _work(timing, widening, trained=any(tensor.trained for tensor in tensors))
+
+        def given_or(size_bytes: float | None, assumed_bytes: float) -> float:
+            return assumed_bytes if size_bytes is None else size_bytes * widening
+
         layer = Layer(
             name=timing.name,
-            forward=(Measured(timing.forward_s),),
-            backward=split if parameters else (Measured(timing.backward_s),),
-            tensors=(Tensor((parameters,)),) if parameters else (),
+            forward=forward,
+            backward=backward,
+            tensors=tensors,
             output_bytes=made_bytes or input_bytes,
-            saved_bytes=0.0 if timing.kind in ALIASING else made_bytes,
-            working_bytes=input_bytes + made_bytes,
+            saved_bytes=given_or(timing.saved_bytes, 0.0 if timing.kind in ALIASING else made_bytes),
+            working_bytes=given_or(timing.working_bytes, input_bytes + made_bytes),
         )
         return layer.checkpointed(layer.saved_bytes) if setting.recompute == "full" else layer
 
+    def _tensors(self, timing: Timing) -> tuple[Tensor, ...]:
+        """A layer's last tensor is the first to get its gradient. Those that get none are frozen."""
+        ready_bytes = (timing.param_bytes,) if timing.gradient_bytes is None else timing.gradient_bytes
+        trained = [round(size_bytes / self._value_bytes) for size_bytes in reversed(ready_bytes)]
+        frozen = Tensor((self._parameters(timing) - sum(trained),), trained=False)
+        return tuple(one for one in (frozen, *(Tensor((size,)) for size in trained)) if one.size > 0)
+
+
+def _work(timing: Timing, widening: float, *, trained: bool) -> tuple[tuple[Kernel, ...], ...]:
+    """Forward, then backward."""
+    if timing.kernels is not None:
+        return tuple(tuple(_widened(kernel, widening) for kernel in one_way) for one_way in timing.kernels)
+    half = timing.backward_s / 2
+    split = Measured(half), Measured(half, weight_gradient=True)
+    return (Measured(timing.forward_s),), split if trained else (Measured(timing.backward_s),)
+
+
+def _widened(kernel: Kernel, widening: float) -> Kernel:
+    if isinstance(kernel, Pointwise):
+        return Pointwise(kernel.size_bytes * widening, kernel.launches)
+    return kernel
+
 
 def _blend(low: Timing, high: Timing, low_weight: float, high_weight: float) -> Timing:
-    return Timing(
-        high.name,
-        high.kind,
-        forward_s=low_weight * low.forward_s + high_weight * high.forward_s,
-        backward_s=low_weight * low.backward_s + high_weight * high.backward_s,
-        param_bytes=high.param_bytes,
-        output_bytes=low_weight * low.output_bytes + high_weight * high.output_bytes,
-    )
+    blended = {
+        column: low_weight * getattr(low, column) + high_weight * getattr(high, column)
+        for column in ("forward_s", "backward_s", "output_bytes", *MEMORY_COLUMNS)
+        if getattr(high, column) is not None
+    }
+    return high._replace(**blended)
 
 
 def read_profile(path: Path) -> Profile:
     """Read a CSV of per-layer times. Raises `ScenarioError` with the faults of the whole file."""
     rows = read_table(path, KEY, COLUMNS).rows
     _refuse([*_label_faults(rows), *(problem for row in rows for problem in _cell_faults(row))])
+    _refuse([problem for row in rows for problem in _list_faults(row)])
     by_batch: dict[int, list[Row]] = {}
     for row in rows:
         by_batch.setdefault(int(row.number("batch")), []).append(row)
@@ -144,7 +185,50 @@ def read_profile(path: Path) -> Profile:
 
 def _timing(row: Row, index: int) -> Timing:
     kind = row.cells.get("kind", "").lower()
-    return Timing(row.cells.get("name") or f"{kind or 'layer'} {index}", kind, *map(row.number, COLUMNS[:4]))
+    numbers = {column: row.number(column) for column in _number_columns(row)}
+    return Timing(
+        name=row.cells.get("name") or f"{kind or 'layer'} {index}",
+        kind=kind,
+        forward_s=numbers.get("forward_s", 0.0),
+        backward_s=numbers.get("backward_s", 0.0),
+        param_bytes=numbers["param_bytes"],
+        output_bytes=numbers["output_bytes"],
+        saved_bytes=numbers.get("saved_bytes"),
+        working_bytes=numbers.get("working_bytes"),
+        gradient_bytes=_gradient_bytes(row),
+        kernels=_kernels(row),
+    )
+
+
+def _is_captured(row: Row) -> bool:
+    return all(column in row.cells for column in KERNEL_COLUMNS)
+
+
+def _number_columns(row: Row) -> list[str]:
+    required = COLUMNS[2:] if _is_captured(row) else COLUMNS
+    return [*required, *(column for column in MEMORY_COLUMNS if column in row.cells)]
+
+
+def _gradient_bytes(row: Row) -> tuple[int, ...] | None:
+    if GRADIENTS_COLUMN not in row.cells:
+        return None
+    words = row.cells[GRADIENTS_COLUMN].split()
+    if not all(word.isdecimal() for word in words):
+        raise ValueError(f"{GRADIENTS_COLUMN} must be whole numbers with spaces between them")
+    if sum(map(int, words)) > row.number("param_bytes"):
+        raise ValueError(f"{GRADIENTS_COLUMN} adds up to more than param_bytes")
+    return tuple(map(int, words))
+
+
+def _kernels(row: Row) -> tuple[tuple[Kernel, ...], ...] | None:
+    if not _is_captured(row):
+        return None
+    if row.cells["forward_s"] or row.cells["backward_s"]:
+        raise ValueError("this row has both times and kernels; keep one or the other")
+    try:
+        return tuple(read_kernels(row.cells[column]) for column in KERNEL_COLUMNS)
+    except ValueError as error:
+        raise ValueError(f"{' or '.join(KERNEL_COLUMNS)} {error}") from None
 
 
 def _refuse(problems: list[Problem]) -> None:
@@ -177,7 +261,7 @@ def _cell_faults(row: Row) -> Iterator[Problem]:
     if any(cell.lower() == "total" for cell in row.cells.values()):
         yield Problem(KEY, "this row is a total, not a layer; delete it", row.where)
         return
-    for column in COLUMNS:
+    for column in _number_columns(row):
         try:
             value = row.number(column)
         except ValueError as error:
@@ -189,10 +273,18 @@ def _cell_faults(row: Row) -> Iterator[Problem]:
             yield Problem(KEY, f"{column} is {row.cells[column]}; it must lie between 0 and 1e18", row.where)
 
 
+def _list_faults(row: Row) -> Iterator[Problem]:
+    for read in (_gradient_bytes, _kernels):
+        try:
+            read(row)
+        except ValueError as error:
+            yield Problem(KEY, str(error), row.where)
+
+
 def _batch_faults(by_batch: dict[int, list[Row]]) -> Iterator[Problem]:
     first_batch, first = next(iter(by_batch.items()))
     for batch, rows in by_batch.items():
-        if not any(row.number("forward_s") or row.number("backward_s") for row in rows):
+        if not any(_is_captured(row) or row.number("forward_s") or row.number("backward_s") for row in rows):
             yield Problem(KEY, f"every time at batch {batch} is zero", rows[0].where)
         if len(rows) != len(first):
             cause = f"batch {batch} has {len(rows)} layers, but batch {first_batch} has {len(first)}"

@@ -85,3 +85,38 @@ def test_every_fault_is_named_with_its_line(read, extra, rows, faults):
         assert problem.key == "model.profile"
         assert problem.where.endswith(f"net.csv:{line}")
         assert cause in problem.cause
+
+
+def test_listed_gradients_become_tensors_and_the_rest_is_frozen(read):
+    (layer,) = read("8,1,2,400,80,40 240", extra=",gradient_bytes").layers(Setting(8))
+    assert [(tensor.size, tensor.trained) for tensor in layer.tensors] == [
+        (30, False),
+        (60, True),
+        (10, True),
+    ]
+
+
+def test_measured_activations_are_interpolated(read):
+    profile = read("2,1,2,4,80,200,20", "6,1,2,4,80,600,60", extra=",saved_bytes,working_bytes")
+    (layer,) = profile.layers(Setting(3))
+    assert (layer.saved_bytes, layer.working_bytes) == (300, 30)
+
+
+@pytest.mark.parametrize(
+    ("row", "extra", "cause"),
+    [
+        ("8,1,2,400,80,400 4", ",gradient_bytes", "more than param_bytes"),
+        ("8,1,2,400,80,-4", ",gradient_bytes", "whole numbers"),
+        ("8,1,2,400,80,", ",saved_bytes", "saved_bytes is empty"),
+        ("8,1,2,400,80,[],[]", ",forward_kernels,backward_kernels", "both times and kernels"),
+        ("8,,,400,80,[],[3]", ",forward_kernels,backward_kernels", "not a list of kernels"),
+        (
+            '8,,,4,8,[],"[{""pointwise"":{""size_bytes"":-1}}]"',
+            ",forward_kernels,backward_kernels",
+            "impossible",
+        ),
+    ],
+)
+def test_faults_in_the_optional_columns(read, row, extra, cause):
+    with pytest.raises(ScenarioError, match=cause):
+        read(row, extra=extra)
