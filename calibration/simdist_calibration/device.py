@@ -173,7 +173,7 @@ def open_device(name: str = "cuda") -> Device:
     if not torch.cuda.is_available():
         lack = "finds no CUDA GPU" if torch.version.cuda else "was built without CUDA"
         raise _refusal(f"PyTorch {torch.__version__} {lack}; pass --device cpu to measure the CPU instead")
-    index, count = int(number or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise _refusal(f"there is no cuda:{index}; the last GPU here is cuda:{count - 1}")
     return Cuda(index)

@@ -41,9 +41,14 @@ def listed_name(device: Device) -> str | None:
     def is_it(name: str) -> bool:
         gpu = find_gpu(name)
         same_memory = math.isclose(gpu.memory_bytes, device.memory_bytes, rel_tol=MEMORY_TOLERANCE)
-        return name.split("-")[0] in spellings and gpu.sms == device.processors and same_memory
+        return (
+            re.split(r"-(?=\d+gb|sxm|pcie)", name)[0].replace("-", "") in spellings
+            and gpu.sms == device.processors
+            and same_memory
+        )
 
-    found = [name for name in gpu_names() if is_it(name)]
+    # The H100 NVL has the figures of a listed H100, and another power limit.
+    found = [name for name in gpu_names() if is_it(name) and "nvl" not in words]
     form = "sxm" if any(word.startswith("sxm") for word in words) else "pcie"
     if len(found) > 1:
         found = [name for name in found if form in name]

@@ -75,7 +75,8 @@ def rotating(make: Callable[[], Work], size_bytes: float, device: Device) -> lis
 
     Work too small for `MOST_COPIES` to manage that would be in the cache in training too.
     """
-    return [make() for _ in range(min(math.ceil(2 * device.cache_bytes / size_bytes), MOST_COPIES))]
+    copies = math.ceil(2 * device.cache_bytes / size_bytes)
+    return [make() for _ in range(min(max(copies, 1), MOST_COPIES))]
 
 
 def rounded(value: float) -> float:

@@ -10,6 +10,7 @@ from simdist.job.resolve import Resolved
 
 EIGHTY_PERCENT = 1.2816  # standard deviations on each side
 UNVALIDATED_WIDENING = 1.5  # a judgement, since there is nothing to fit it to
+CALIBRATED_SHARE = 0.6  # of the way from a baseline's spread of compute to a blind one; a judgement too
 
 # What the shipped tables of runs cover.
 VALIDATED_GPUS = 3072
@@ -37,6 +38,7 @@ class Exposure:
     host: float
     anchored: bool  # compute time comes from a measurement of this model on this GPU
     doublings: float  # of the GPUs, from the nearest measurement
+    calibrated: bool = False  # the kernel model was fitted on this GPU, in this precision
 
 
 def exposure(resolved: Resolved, state: SteadyState, fit: BaselineFit) -> Exposure:
@@ -57,7 +59,7 @@ def exposure(resolved: Resolved, state: SteadyState, fit: BaselineFit) -> Exposu
     if resolved.measured_here:
         sizes.append(1)
     doublings = min((abs(math.log2(resolved.job.layout.gpus / size)) for size in sizes), default=0.0)
-    return Exposure(links, shares["host"], bool(sizes), doublings)
+    return Exposure(links, shares["host"], bool(sizes), doublings, _is_calibrated(resolved))
 
 
 def bounds(exposed: Exposure, fitted: Mapping[str, float]) -> tuple[float, float]:
@@ -65,7 +67,9 @@ def bounds(exposed: Exposure, fitted: Mapping[str, float]) -> tuple[float, float
     if exposed.anchored:
         common = [fitted["anchored_spread"], fitted["doubling_spread"] * exposed.doublings]
     else:
-        common = [fitted["blind_spread"], fitted["host_spread"] * exposed.host]
+        blind, least = fitted["blind_spread"], fitted["anchored_spread"]
+        compute = least + CALIBRATED_SHARE * (blind - least) if exposed.calibrated else blind
+        common = [compute, fitted["host_spread"] * exposed.host]
 
     def side(sign: int) -> float:
         terms = [EIGHTY_PERCENT * spread for spread in common]
@@ -93,6 +97,12 @@ def unvalidated(resolved: Resolved) -> list[str]:
         "LoRA": training.lora_rank is not None,
     }
     return [feature for feature, present in features.items() if present]
+
+
+def _is_calibrated(resolved: Resolved) -> bool:
+    """A profile's times do not come from the kernel model, and it then has no FLOPs."""
+    tuning = resolved.job.gpu.tuning(resolved.scenario.training.precision or "fp32")
+    return tuning is not None and resolved.flops_per_sample > 0
 
 
 def _computes_alike(run: Resolved, other: Resolved) -> bool:

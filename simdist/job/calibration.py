@@ -40,7 +40,7 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
     notes = notes or Notes()
     files = {path: _checked(read_calibration(path), path) for path in cluster.calibration}
     device = _device_in_use(cluster.gpu, list(files.values()))
-    compute, copies, curves = None, {}, {}
+    compute, copies, curves = None, dict[object, Copy](), dict[object, Curve]()
     for path in cluster.calibration:
         file, name = files[path], Path(path).name
         if file.device and not (device and _is_same(file.device, device)):
@@ -100,7 +100,7 @@ def _device_in_use(gpu: str | Datasheet | None, files: list[Calibration]) -> Mea
             return bool(file.device and not file.device.listed_as and not file.compute)
         return bool(file.device and gpu in (None, file.device.listed_as))
 
-    ranked = sorted(filter(could_be, files), key=lambda file: file.compute is not None)
+    ranked = sorted(filter(could_be, files), key=lambda file: bool(file.compute and file.compute.constants))
     return ranked[-1].device if ranked else None
 
 

@@ -34,12 +34,16 @@ def read_calibration(path: str | os.PathLike[str]) -> Calibration:
 
 
 def write_calibration(calibration: Calibration, path: Path) -> None:
+    write_whole(_formatted(calibration.model_dump(mode="json", exclude_none=True)) + "\n", path)
+
+
+def write_whole(text: str, path: Path) -> None:
     """Either the whole file takes the place of `path`, or `path` is untouched. Raises `OSError`."""
     path = path.resolve()  # a link stays a link
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with draft.open("w", encoding="utf-8") as file:
-            file.write(_formatted(calibration.model_dump(mode="json", exclude_none=True)) + "\n")
+            file.write(text)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -72,7 +76,7 @@ def _decode(content: bytes) -> Any:
     try:
         return json.loads(content, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        if not error.doc.lstrip().startswith("{"):
+        if KIND not in error.doc:
             return None
         raise ValueError(f"damaged or cut short: not valid JSON at line {error.lineno}") from None
     except (UnicodeDecodeError, RecursionError):

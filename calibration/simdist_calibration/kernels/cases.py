@@ -1,5 +1,6 @@
 """Real PyTorch calls, each beside the kernels by which simdist would describe it."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ class Case:
     precision: Precision
     shape: str
     kernels: tuple[Kernel, ...]
-    values: float  # in the tensors that one call reads and keeps
+    values: float  # in the tensors that one call reads; infinite where a single copy will do
     make: Callable[[Random], Work]
     attention: AttentionKernel = "flash2"
     channels_last: bool = False
@@ -96,7 +97,7 @@ def _launches() -> Case:
         weights = list(net.parameters())
         return lambda: torch.autograd.grad(net(batch), weights, batch)
 
-    return Case("launches", "fp32", f"{TINY_LAYERS} layers of {TINY_WIDTH} units", kernels, 2**40, make)
+    return Case("launches", "fp32", f"{TINY_LAYERS} layers of {TINY_WIDTH} units", kernels, math.inf, make)
 
 
 def _sweeps(values: int) -> Iterator[Case]:

@@ -7,7 +7,7 @@ from functools import partial
 from simdist.job.calibration import tuned_gpu
 from simdist.models.kernels import Pointwise
 from simdist.scenario.calibration import Calibration, Compute, Copy, KernelTiming, MeasuredDevice
-from simdist.scenario.schema import Optimizer, Precision
+from simdist.scenario.schema import Optimizer
 from simdist_calibration.device import Cuda, Device, is_out_of_memory
 from simdist_calibration.identity import describe, generation_of, now
 from simdist_calibration.kernels import host
@@ -31,13 +31,18 @@ def calibrate_device(device: Device, *, quick: bool = False, progress: Progress 
             survey.attempt(name, task)
         complete = True
     measured = describe(device)
+    compute = survey.unfitted(measured)
+    try:
+        compute = survey.fitted(measured, compute)
+    except KeyboardInterrupt:
+        complete = False
     return Calibration(
         source="simdist calibrate" + " --quick" * quick,
         created=now(),
         complete=complete,
         device=measured,
         skipped=tuple(survey.skipped),
-        compute=survey.compute(measured) if survey.timed else None,
+        compute=compute if survey.timed else None,
         copies=tuple(survey.copies),
     )
 
@@ -63,38 +68,34 @@ class Survey:
 
     def attempt(self, name: str, task: Callable[[], None]) -> None:
         try:
+            self.device.release_memory()
             task()
         except (RuntimeError, MemoryError) as error:  # PyTorch says so too when it has no kernel for a shape
             cause = "out of memory" if is_out_of_memory(error) else str(error).partition("\n")[0]
             self.skipped.append(f"{name}: {cause}")
-        self.device.release_memory()
 
-    def compute(self, measured: MeasuredDevice) -> Compute:
-        needs_sheet = self.device.is_cpu or not measured.listed_as
-        compute = Compute(
+    def unfitted(self, measured: MeasuredDevice) -> Compute:
+        return Compute(
             sustained=self.effort == THOROUGH,
             generation=generation_of(self.device),
-            datasheet=datasheet_of(self.device, self.timed) if needs_sheet else None,
+            datasheet=datasheet_of(self.device, self.timed) if _needs_datasheet(measured) else None,
             launch_s=self._launch_s(),
             optimizer_s_per_parameter=self.optimizers,
+            timings=tuple(_recorded(one, error=None) for one in self.timed),
         )
-        constants, errors = (
-            ({}, {}) if needs_sheet and not compute.datasheet else self._fit(measured, compute)
-        )
-        timings = tuple(_recorded(one, errors.get(one)) for one in self.timed)
-        return compute.model_copy(update={"constants": constants, "timings": timings})
 
-    def _fit(
-        self, measured: MeasuredDevice, compute: Compute
-    ) -> tuple[dict[Precision, dict[str, float]], dict[Timed, float]]:
-        """The constants of each precision, and the error that they leave on each timing."""
+    def fitted(self, measured: MeasuredDevice, compute: Compute) -> Compute:
+        """With the constants of each precision, and the error that they leave on each timing."""
+        if _needs_datasheet(measured) and not compute.datasheet:
+            return compute
         gpu, constants, errors = tuned_gpu(measured, compute), {}, dict[Timed, float]()
         for precision in self.device.precisions:
             if fitted := fit_constants(gpu, precision, self.timed):
                 constants[precision], rows = fitted, evidence(gpu, precision, self.timed)
                 for row, seconds in zip(rows, predicted_s(gpu, fitted, rows).tolist(), strict=True):
                     errors.setdefault(row, round(seconds / row.timing.median_s - 1, 3))
-        return constants, errors
+        timings = tuple(_recorded(one, errors.get(one)) for one in self.timed)
+        return compute.model_copy(update={"constants": constants, "timings": timings})
 
     def _launch_s(self) -> float | None:
         for case, timing in self.timed:
@@ -123,6 +124,10 @@ class Survey:
             self.copies.append(host.time_copy(source, target, self.shapes.stream_bytes, sender, self.effort))
         finally:
             self.device.select()
+
+
+def _needs_datasheet(device: MeasuredDevice) -> bool:
+    return device.listed_as in (None, "cpu")
 
 
 def _recorded(timed: Timed, error: float | None) -> KernelTiming:

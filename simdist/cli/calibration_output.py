@@ -1,0 +1,101 @@
+"""How a calibration gets to its file and to the terminal, without harm to an earlier file."""
+
+import itertools
+import signal
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from simdist.analysis.calibration import curve_misfits, doubts
+from simdist.cli.arguments import refusal, unwritable
+from simdist.cli.failure import remark
+from simdist.scenario.calibration import Calibration
+from simdist.scenario.calibration_file import write_calibration, write_whole
+from simdist.views.calibration import calibration_view
+from simdist.views.terminal import show
+
+INCOMPLETE = 130  # as a shell reports Ctrl-C
+
+T = TypeVar("T")
+
+
+def check_output(path: Path, force: bool) -> None:
+    """Refuses, before anything is measured, a file that could not or must not be written."""
+    try:
+        if path.exists() and not path.is_file():
+            raise refusal("-o", f"{path} is not a file")
+        if path.exists() and not force:
+            raise refusal("-o", f"{path} exists; name another file, or pass --force to replace it")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise unwritable(path, "-o", error) from None
+
+
+def progress_bar(items: Sequence[T]) -> Iterable[T]:
+    console = Console(stderr=True)
+    # Redrawn only between measurements, so that no other thread competes with them.
+    return track(
+        items,
+        "Measuring",
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        disable=not console.is_terminal,
+    )
+
+
+@contextmanager
+def stopping_gently() -> Iterator[None]:
+    """A scheduler's SIGTERM keeps what was measured, as Ctrl-C does."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequence[str] = ()) -> None:
+    """An incomplete calibration never replaces a file, and ends the command with `INCOMPLETE`."""
+    if not (calibration.compute or calibration.curves):
+        remark("; ".join(["Nothing was measured, so nothing was written", *calibration.skipped[:1]]))
+        raise typer.Exit(INCOMPLETE)
+    if not (force and calibration.complete):
+        path = _unused(path)
+    try:
+        write_calibration(calibration, path)
+    except OSError as error:
+        raise unwritable(path, "-o", error) from None
+    misfits = curve_misfits(calibration, str(path))
+    show(*calibration_view(calibration, misfits, [*warnings, *doubts(calibration)]))
+    if not calibration.complete:
+        remark(f"Interrupted. Wrote what was measured to {path}")
+        raise typer.Exit(INCOMPLETE)
+    remark(f"Wrote {path}; name it in a scenario as cluster.calibration")
+
+
+def deliver_profile(table: str, path: Path, force: bool, *, complete: bool) -> None:
+    """As `deliver`, for the text of a profile."""
+    if not table:
+        remark("Nothing was measured, so nothing was written")
+        raise typer.Exit(INCOMPLETE)
+    if not (force and complete):
+        path = _unused(path)
+    try:
+        write_whole(table, path)
+    except OSError as error:
+        raise unwritable(path, "-o", error) from None
+    if not complete:
+        remark(f"Interrupted. Wrote what was measured to {path}")
+        raise typer.Exit(INCOMPLETE)
+    remark(f"Wrote {path}; name it in a scenario as model.profile")
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(one for one in itertools.chain([path], numbered) if not one.exists())

@@ -1,0 +1,82 @@
+"""What measured copies and collectives say of a cluster's links, where the scenario leaves it open."""
+
+import math
+
+from simdist.cost.collectives import bus_factor
+from simdist.hardware.gpus import Gpu
+from simdist.job.calibration import Measurements
+from simdist.job.notes import Notes, filled
+from simdist.scenario.calibration import Curve
+from simdist.scenario.calibration_file import KEY
+from simdist.scenario.schema import Cluster, Interconnect, Network
+from simdist.scenario.units import format_rate
+
+TREE_GAIN = 2.0  # a tree over two nodes loads the network half as much as the ring that bus rates assume
+SURPRISE = 2.0  # a link that is this many times off its description may be another link
+
+
+def with_peer_copies(given: Interconnect, measured: Measurements) -> Interconnect:
+    peers = measured.best_peers
+    if peers is None or (None not in (given.p2p, peers.p2p) and given.p2p != peers.p2p):
+        return given
+    return filled(given, bandwidth=peers.bytes_per_s, p2p=peers.p2p)
+
+
+def wire_curve(measured: Measurements, gpu: Gpu) -> Curve | None:
+    """The curve that drew most from the network. Beside GPUs, only NCCL can be trusted to fill it."""
+    curves = (c for c in measured.curves if c.nodes > 1 and (gpu.is_cpu or c.transport == "nccl"))
+    return max(curves, key=node_bytes_per_s, default=None)
+
+
+def node_bytes_per_s(curve: Curve) -> float:
+    """What each node's NICs carried at the largest size."""
+    point = max(curve.points, key=lambda point: point.size_bytes)
+    share = bus_factor(curve.op, curve.ranks)
+    if curve.op == "all_to_all":
+        share = curve.ranks_per_node * (1 - 1 / curve.nodes)
+    return share * point.size_bytes / point.seconds
+
+
+def with_wire_rate(given: Network, usual: Network, curve: Curve, notes: Notes) -> Network:
+    """`usual` is `given` with its defaults filled in."""
+    assert usual.nics
+    rate = node_bytes_per_s(curve)
+    rated = usual.nics * given.bandwidth if given.bandwidth else rate
+    found = f"{format_rate(rate, bits=True)} a node"
+    described = f"the {format_rate(rated, bits=True)} that the NICs are rated at"
+    if rate > TREE_GAIN * rated:
+        notes.refuse(KEY, f"it measured {found}, more than {described}; unset it to try another network")
+    elif rate < rated / SURPRISE:
+        notes.warn(
+            f"{KEY} measured {found}, which is used, not {described}; unset it to try another network."
+        )
+    if "cluster.network" in notes.assumed:
+        notes.assumed["cluster.network"] = f"{usual.kind}, measured at {found}"
+    bandwidth = given.bandwidth or math.ceil(rate / usual.nics)
+    return usual.model_copy(update={"bandwidth": float(bandwidth), "achieved": min(rate, rated)})
+
+
+def is_overruled(given: Network, curve: Curve) -> bool:
+    """Whether the scenario gives another measured rate than the one that `with_wire_rate` would fill in."""
+    rate = min(node_bytes_per_s(curve), (given.nics or 1) * (given.bandwidth or math.inf))
+    return given.achieved is not None and not math.isclose(given.achieved, rate, rel_tol=1e-6)
+
+
+def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[Curve]:
+    """Takes a filled cluster. A rate given in the scenario overrules the curves of that kind of link."""
+    wire, peers, inside = wire_curve(measured, gpu), measured.best_peers, cluster.interconnect
+    between = not is_overruled(cluster.network, wire) if wire else cluster.network.achieved is None
+    within = inside.bandwidth is None or bool(peers and math.isclose(inside.bandwidth, peers.bytes_per_s))
+    return [curve for curve in measured.curves if (between if curve.nodes > 1 else within)]
+
+
+def warn_of_conflicts(cluster: Cluster, measured: Measurements, gpu: Gpu, notes: Notes) -> None:
+    """Takes a filled cluster. Either the scenario or the files must give way, and the user is told which."""
+    curves, inside, peers = curves_in_force(cluster, measured, gpu), cluster.interconnect, measured.best_peers
+    if len(curves) < len(measured.curves):
+        notes.warn(
+            f"The scenario gives a measured rate itself, so {KEY}'s curves for that link are left out."
+        )
+    is_measured = any(c.nodes == 1 for c in curves) or (peers and peers.bytes_per_s == inside.bandwidth)
+    if is_measured and inside.kind != gpu.usual_interconnect:
+        notes.warn(f"The rates inside a node are {KEY}'s, even if they were not measured on {inside.kind}.")
