@@ -67,8 +67,9 @@ def bounds(exposed: Exposure, fitted: Mapping[str, float]) -> tuple[float, float
     if exposed.anchored:
         common = [fitted["anchored_spread"], fitted["doubling_spread"] * exposed.doublings]
     else:
-        blind, least = fitted["blind_spread"], fitted["anchored_spread"]
-        compute = least + CALIBRATED_SHARE * (blind - least) if exposed.calibrated else blind
+        compute = fitted["blind_spread"]
+        if exposed.calibrated:
+            compute = CALIBRATED_SHARE * compute + (1 - CALIBRATED_SHARE) * fitted["anchored_spread"]
         common = [compute, fitted["host_spread"] * exposed.host]
 
     def side(sign: int) -> float:
