@@ -20,6 +20,7 @@ from simdist.schedules.build import check_workers
 UNKNOWN_MODEL_PRIOR = 4.0  # a parameter count says next to nothing about compute time
 MEASURED_LINK_PRIOR_SHARE = 0.5
 MOST_LOG_FACTOR = 9.0
+SHORTEST_STEP_S, LONGEST_STEP_S = 1e-6, 1e7
 
 _DIFFERENCE = -0.05
 _WORTH_A_SLOW_LINK = 0.1  # a smaller shortfall is more likely the other factors' doing
@@ -37,7 +38,10 @@ class TimedRun:
     @classmethod
     def of(cls, resolved: Resolved, step_s: float | None, samples_per_s: float | None) -> "TimedRun":
         """From whichever of the two was measured."""
-        return cls(resolved, step_s or resolved.samples_per_step / (samples_per_s or math.nan))
+        step_s = step_s or resolved.samples_per_step / (samples_per_s or math.nan)
+        if not SHORTEST_STEP_S <= step_s <= LONGEST_STEP_S:
+            raise ScenarioError(Problem("", f"a step of {step_s:.3g} s cannot be right"))
+        return cls(resolved, step_s)
 
     @property
     def gpus(self) -> int:
@@ -62,29 +66,30 @@ class BaselineFit:
         return {slot[0]: self.estimates[slot] for slot in slots_of(resolved) if slot in self.estimates}
 
     def factors_for(self, resolved: Resolved) -> Factors:
-        return Factors(**{name: estimate.speed for name, estimate in self.estimates_for(resolved).items()})
+        speeds = {name: estimate.speed for name, estimate in self.estimates_for(resolved).items()}
+        if resolved.scenario.model.parameters and "model" not in speeds:
+            cause = "a count says nothing of speed; add a timed run of it: `baselines: [{step_s: 0.4}]`"
+            raise ScenarioError(Problem("model.parameters", cause))
+        return Factors(**speeds)
 
 
 def slots_of(resolved: Resolved) -> list[Slot]:
     """The factors that can matter to a job."""
     cluster, job = resolved.scenario.cluster, resolved.job
     inside, network = cluster.interconnect, cluster.network
-    # With only a parameter count, the compute factor describes the model and not the GPU.
-    slots: list[Slot] = [("compute", None if resolved.scenario.model.parameters else job.gpu)]
+    model = resolved.scenario.model
+    slots: list[Slot] = [("model", model) if model.parameters else ("compute", job.gpu)]
     slots += [("launch", job.gpu), ("overhead", job.gpu)]
     if job.layout.gpus > 1 and job.unevenness.usual_spread:
         slots.append(("evenness", job.gpu))
     if job.cluster.node.gpus > 1:
         slots.append(("interconnect", (job.gpu, inside.kind, inside.bandwidth, inside.p2p, inside.lanes)))
     if job.cluster.nodes + job.cluster.server_nodes > 1:
-        slots.append(("network", (network.kind, network.bandwidth, network.nics, network.achieved)))
+        slots.append(("network", (network.kind, network.bandwidth, network.achieved)))
     return slots
 
 
 def fit_baselines(scenario: Scenario) -> BaselineFit:
-    if scenario.model.parameters and not scenario.baselines:
-        cause = "a count alone says nothing of speed; add a timed run, as in `baselines: [{step_s: 0.4}]`"
-        raise ScenarioError(Problem("model.parameters", cause))
     return fit_runs([_timed_run(scenario, index) for index in range(len(scenario.baselines))])
 
 
@@ -98,10 +103,10 @@ def _timed_run(scenario: Scenario, index: int) -> TimedRun:
     try:
         resolved = resolve(baseline_run(scenario, index))
         check_workers(resolved.job)
+        return TimedRun.of(resolved, baseline.step_s, baseline.samples_per_s)
     except ScenarioError as error:  # never a LayoutError: no other size would mend it
         causes = (f"in the run that this baseline describes, {replace(p, where='')}" for p in error.problems)
         raise ScenarioError(*(Problem(f"baselines.{index + 1}", cause) for cause in causes)) from None
-    return TimedRun.of(resolved, baseline.step_s, baseline.samples_per_s)
 
 
 class _Fitter:
@@ -113,16 +118,23 @@ class _Fitter:
         priors = {
             slot: _prior(slot[0], run.resolved, fitted) for run in runs for slot in slots_of(run.resolved)
         }
-        self.slots, self.prior, self.noise = (
-            list(priors),
-            np.array(list(priors.values())),
-            fitted["run_noise"],
-        )
+        self.slots, self.prior = list(priors), np.array(list(priors.values()))
+        self.noise = fitted["run_noise"]
         self.columns = [[self.slots.index(slot) for slot in slots_of(run.resolved)] for run in runs]
         self._error = cache(self._log_error)
 
     def fit(self) -> BaselineFit:
-        position = self._start()
+        starts = [self._start()]
+        if starts[0].any() and all(run.gpus > 1 for run in self.runs):  # it may be compute that is slow
+            starts.append(np.zeros(len(self.slots)))
+        position, curvature = min(map(self._descend, starts), key=lambda found: self._cost(found[0]))
+        doubts = np.sqrt(np.diag(np.linalg.inv(curvature))) / self.prior
+        estimates = map(Estimate, np.exp(position).tolist(), self.prior.tolist(), doubts.tolist())
+        misfits = tuple(np.expm1(self._errors(position)).tolist())
+        return BaselineFit(tuple(self.runs), misfits, dict(zip(self.slots, estimates, strict=True)))
+
+    def _descend(self, position: Floats) -> tuple[Floats, Floats]:
+        """The nearest minimum of the cost, and the curvature there."""
         for _ in range(_MOST_ROUNDS):
             slopes = self._slopes(position) / self.noise
             curvature = slopes.T @ slopes + np.diag(self.prior**-2)
@@ -135,33 +147,27 @@ class _Fitter:
             position = next((tried for tried in tries if self._cost(tried) < cost), position)
             if cost - self._cost(position) < 0.05:
                 break
-        doubts = np.sqrt(np.diag(np.linalg.inv(curvature))) / self.prior
-        estimates = map(Estimate, np.exp(position).tolist(), self.prior.tolist(), doubts.tolist())
-        misfits = tuple(np.expm1(self._errors(position)).tolist())
-        return BaselineFit(tuple(self.runs), misfits, dict(zip(self.slots, estimates, strict=True)))
+        return position, curvature
 
     def _start(self) -> Floats:
         """From the inside out: compute from one GPU, the interconnect from one node, then the network."""
         position = np.zeros(len(self.slots))
-        for name in ("compute", "interconnect", "network"):
+        for name in ("compute", "model", "interconnect", "network"):
             for column in (column for column, slot in enumerate(self.slots) if slot[0] == name):
                 runs = [index for index in range(len(self.runs)) if self._outermost(index) == column]
-                if runs and name == "compute":
+                if runs and name in ("compute", "model"):
                     position[column] = self._errors(position, runs).mean()
                 elif runs:
                     position[column] = self._slow_enough(position, column, runs)
-        return position
+        return position.clip(-MOST_LOG_FACTOR, MOST_LOG_FACTOR)
 
     def _outermost(self, index: int) -> int:
         """The factor to blame first for a run."""
         columns = self.columns[index]
         smallest = self.runs[index].gpus == min(run.gpus for run in self.runs)
         links = [column for column in columns if self.slots[column][0] in ("interconnect", "network")]
-        return (
-            columns[0]
-            if not links or (smallest and self.prior[columns[0]] == UNKNOWN_MODEL_PRIOR)
-            else links[-1]
-        )
+        unknown_model = self.slots[columns[0]][0] == "model"
+        return links[-1] if links and not (smallest and unknown_model) else columns[0]
 
     def _slow_enough(self, position: Floats, column: int, runs: list[int]) -> float:
         """Bisects, since traffic that overlap hides has no slope to follow."""
@@ -212,7 +218,7 @@ def is_measured(name: str, scenario: Scenario) -> bool:
 
 
 def _prior(name: str, resolved: Resolved, fitted: dict[str, float]) -> float:
-    if name == "compute" and resolved.scenario.model.parameters:
+    if name == "model":
         return UNKNOWN_MODEL_PRIOR
     return fitted[f"{name}_prior"] * (
         MEASURED_LINK_PRIOR_SHARE if is_measured(name, resolved.scenario) else 1

@@ -10,11 +10,12 @@ from simdist.scenario.units import format_duration, format_rate
 
 NOTABLE_CHANGE = 0.02  # a factor that moved less than this, and stays in doubt, says nothing
 INFORMED_DOUBT = 0.7
-IMPLAUSIBLE_SPREADS = 3.5
+IMPLAUSIBLE_SPREADS = 4.0
 TOLERATED_MISFIT = 0.05
 
 _SUBJECTS = {
     "compute": "the GPUs' speed",
+    "model": "the model's work",
     "launch": "the host's speed",
     "overhead": "the time between steps",
     "evenness": "the GPUs' evenness",
@@ -34,7 +35,7 @@ class Finding:
 def findings(fit: BaselineFit, resolved: Resolved, job: Job) -> dict[str, Finding]:
     """`job` is the resolved one with the factors applied."""
     return {
-        name: Finding(estimate.speed, _meaning(name, estimate.speed, resolved, job))
+        name: Finding(estimate.speed, _meaning(name, estimate.speed, job))
         for name, estimate in fit.estimates_for(resolved).items()
         if _says_something(estimate)
     }
@@ -51,13 +52,19 @@ def baseline_warnings(fit: BaselineFit, resolved: Resolved) -> list[str]:
     for (name, _), estimate in fit.estimates.items():
         if name in used and name not in applied and _says_something(estimate):
             warnings.append(
-                f"What the baselines showed about {_SUBJECTS[name]} lapses: that hardware has changed."
+                f"What the baselines showed about {_SUBJECTS[name]} lapses: that hardware has changed. "
+                f"The old ran at {estimate.speed:.2g} times the usual speed; the new is taken to be usual."
             )
         elif abs(math.log(estimate.speed)) > IMPLAUSIBLE_SPREADS * estimate.prior:
             warnings.append(
                 f"The baselines only fit with {_SUBJECTS[name]} at {estimate.speed:.2g} times the usual "
-                "speed, which is not plausible. Check their batch size, precision and input pipeline."
+                "speed, which is not plausible. Check that each `set` gives the run's GPUs and batch, "
+                "that step_s is in seconds, and that samples_per_s is the whole job's."
             )
+    if "model" in applied and all(run.resolved.job.gpu != resolved.job.gpu for run in fit.runs):
+        warnings.append(
+            "No baseline ran on this GPU, so the model is taken to speed up as a large matrix product does."
+        )
     return list(dict.fromkeys(warnings))
 
 
@@ -67,7 +74,7 @@ def _says_something(estimate: Estimate) -> bool:
     )
 
 
-def _meaning(name: str, speed: float, resolved: Resolved, job: Job) -> str:
+def _meaning(name: str, speed: float, job: Job) -> str:
     node = job.cluster.node
     match name:
         case "network":
@@ -82,7 +89,7 @@ def _meaning(name: str, speed: float, resolved: Resolved, job: Job) -> str:
             return f"your GPUs wait for each other {1 / speed:.2g} times as much as usual"
         case "launch":
             return f"your host launches kernels at {speed:.0%} of the usual rate"
-    if resolved.scenario.model.parameters:
-        passes = (layer.seconds for chunk in job.chunks for layer in chunk)
-        return f"one micro-batch computes for {format_duration(sum(passes))}"
+        case "model":
+            passes = (layer.seconds for chunk in job.chunks for layer in chunk)
+            return f"one micro-batch computes for {format_duration(sum(passes))}"
     return f"your GPUs compute at {speed:.0%} of the expected speed"

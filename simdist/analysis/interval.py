@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import fmean
 
-from simdist.analysis.baselines import BaselineFit, is_measured
-from simdist.analysis.steady_state import SteadyState
+from simdist.analysis.baselines import BaselineFit, Estimate, is_measured
+from simdist.analysis.steady_state import LOADER, SteadyState
+from simdist.hardware.node import WIRE
+from simdist.job.job import Job
 from simdist.job.resolve import Resolved
 
 EIGHTY_PERCENT = 1.2816  # standard deviations on each side
@@ -39,30 +42,38 @@ class Exposure:
     anchored: bool  # compute time comes from a measurement of this model on this GPU
     doublings: float  # of the GPUs, from the nearest measurement
     calibrated: bool = False  # the kernel model was fitted on this GPU, in this precision
+    unsettled: float = 0.0  # a spread that the baselines leave
+    floor: float = 0.0  # the share of the step that the loader, or a NIC at its rating, needs in any case
 
 
-def exposure(resolved: Resolved, state: SteadyState, fit: BaselineFit) -> Exposure:
+def exposure(resolved: Resolved, job: Job, state: SteadyState, fit: BaselineFit) -> Exposure:
+    """`job` is the resolved one with the factors applied, and `state` is its simulation."""
     shares = {cause: seconds / state.step_s for cause, seconds in state.breakdown_s.items()}
     traffic = shares["gradient_sync"] + shares["model_traffic"]
     busy = {name: state.busiest(name) for name in ("interconnect", "network")}
-    estimates, links = fit.estimates_for(resolved), {}
-    for name, own in busy.items():
-        doubt = (
-            0.0
-            if is_measured(name, resolved.scenario)
-            else estimates[name].doubt
-            if name in estimates
-            else 1.0
-        )
-        links[name] = Link(own and traffic * own / sum(busy.values()), own, doubt)
+    estimates, all_busy = fit.estimates_for(resolved), sum(busy.values()) or 1.0
+    links = {
+        name: Link(traffic * own / all_busy, own, _doubt(name, resolved, estimates))
+        for name, own in busy.items()
+    }
     sizes = [run.gpus for run in fit.runs if _computes_alike(run.resolved, resolved)]
     if resolved.measured_here:
         sizes.append(1)
     doublings = min((abs(math.log2(resolved.job.layout.gpus / size)) for size in sizes), default=0.0)
-    return Exposure(links, shares["host"], bool(sizes), doublings, _is_calibrated(resolved))
+    # What the baselines leave open: their disagreement, and compute that only ever ran beside traffic.
+    unsettled = math.sqrt(fmean(math.log1p(misfit) ** 2 for misfit in fit.misfits or [0.0]))
+    if (compute := estimates.get("compute")) and sizes and min(sizes) > resolved.job.layout.gpus:
+        unsettled = math.hypot(unsettled, compute.doubt * compute.prior)
+    at_rating = job.cluster.node.nic_bytes_per_s / job.rated_nic_bytes_per_s
+    floor = max(state.utilisation.get(LOADER, 0.0), state.utilisation.get(("network", WIRE), 0.0) * at_rating)
+    return Exposure(links, shares["host"], bool(sizes), doublings, _is_calibrated(resolved), unsettled, floor)
 
 
-def bounds(exposed: Exposure, fitted: Mapping[str, float]) -> tuple[float, float]:
+def _doubt(name: str, resolved: Resolved, estimates: Mapping[str, Estimate]) -> float:
+    return 0.0 if is_measured(name, resolved.scenario) else estimates.get(name, Estimate()).doubt
+
+
+def bounds(exposed: Exposure, fitted: Mapping[str, float], widening: float = 1.0) -> tuple[float, float]:
     """The interval, as multiples of the predicted step time. Independent causes add in squares."""
     if exposed.anchored:
         common = [fitted["anchored_spread"], fitted["doubling_spread"] * exposed.doublings]
@@ -73,27 +84,29 @@ def bounds(exposed: Exposure, fitted: Mapping[str, float]) -> tuple[float, float
         common = [compute, fitted["host_spread"] * exposed.host]
 
     def side(sign: int) -> float:
-        terms = [EIGHTY_PERCENT * spread for spread in common]
+        terms = [EIGHTY_PERCENT * spread for spread in (*common, exposed.unsettled)]
         for name, link in exposed.links.items():
             known = fitted["measured_link_share"]
             spread = fitted[f"{name}_spread"] * (known + (1 - known) * link.doubt)
             terms.append(math.log(link.stretch(math.exp(sign * EIGHTY_PERCENT * spread))))
-        return math.exp(sign * math.hypot(*terms))
+        return math.exp(sign * widening * math.hypot(*terms))
 
-    return side(-1), side(1)
+    return max(side(-1), exposed.floor), side(1)
 
 
 def unvalidated(resolved: Resolved) -> list[str]:
     """What this job has that no measured run in the shipped tables has."""
     scenario, job = resolved.scenario, resolved.job
     sync, training = scenario.sync, scenario.training
+    replicated = job.layout.data > 1
     features = {
         f"more than {VALIDATED_GPUS:,} GPUs": job.layout.gpus > VALIDATED_GPUS,
         job.gpu.name: job.gpu.generation not in VALIDATED_GENERATIONS,
         "asynchronous training": sync.mode != "sync",
-        "local SGD": sync.kind == "local-sgd",
-        f"{sync.compression.kind} compression": sync.compression.kind in ("int8", "topk", "powersgd"),
-        "sparse gradients": sync.sparse,
+        "local SGD": sync.kind == "local-sgd" and replicated,
+        f"{sync.compression.kind} compression": sync.compression.kind in ("int8", "topk", "powersgd")
+        and replicated,
+        "sparse gradients": sync.sparse and replicated,
         "optimizer offload": training.offload,
         "LoRA": training.lora_rank is not None,
     }

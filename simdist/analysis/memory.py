@@ -29,6 +29,10 @@ def _stage_memory(job: Job, stage: int) -> dict[str, float]:
                 parts[part] += size_bytes
     if job.gradients.servers or job.update.host_bytes_per_s:
         parts["optimizer"] = 0.0
+    if (
+        job.update.host_bytes_per_s and zero_stage >= 2
+    ):  # each shard of the gradients leaves once it is summed
+        parts["gradients"] = 0.0
     parts["gathered"] = _gathered_bytes(job, list(layers))
     parts["activations"], parts["logits"] = _activation_bytes(job, stage)
     return parts

@@ -17,6 +17,7 @@ from simdist.scenario.loading import Source, load, located, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.units import format_size
 
+USUAL_OPTIMIZER_SHARE = 0.1
 DOES_NOT_FIT = "The run does not fit"
 
 
@@ -88,16 +89,12 @@ def predict_resolved(
     """With baselines that are fitted already. Also returns what the prediction's error depends on."""
     job, training = adjusted(resolved.job, fit.factors_for(resolved)), resolved.scenario.training
     state = steady_state(job, exact=exact)
-    exposed, untried = exposure(resolved, state, fit), unvalidated(resolved)
-    low, high = bounds(exposed, constants("uncertainty", "default"))
-    widening = UNVALIDATED_WIDENING if untried else 1.0
+    exposed, untried = exposure(resolved, job, state, fit), unvalidated(resolved)
+    low, high = bounds(exposed, constants("uncertainty", "default"), UNVALIDATED_WIDENING if untried else 1.0)
     samples_per_s = resolved.samples_per_step / state.step_s
     flops_per_gpu = resolved.flops_per_sample * samples_per_s / job.layout.gpus or None
     memory = {part: round(size_bytes) for part, size_bytes in peak_memory(job).items()}
     needed = round(needed_bytes(sum(memory.values()), job.layout.gpus))
-    lost_s = {
-        cause: s for cause, s in state.breakdown_s.items() if s and cause not in ("compute", "optimizer")
-    }
     links = [BusiestLink(name, share) for (_, name), share in state.utilisation.items() if share]
     mean_staleness, worst_staleness = state.staleness or (None, None)
     prediction = Prediction(
@@ -105,8 +102,8 @@ def predict_resolved(
         gpus=job.layout.gpus,
         parameters=resolved.parameters,
         step_s=state.step_s,
-        step_s_low=state.step_s * low**widening,
-        step_s_high=state.step_s * high**widening,
+        step_s_low=state.step_s * low,
+        step_s_high=state.step_s * high,
         samples_per_s=samples_per_s,
         tokens_per_s=samples_per_s * training.seq_len
         if resolved.counts_tokens and training.seq_len
@@ -114,7 +111,7 @@ def predict_resolved(
         tflops_per_gpu=flops_per_gpu and flops_per_gpu / 1e12,
         mfu=flops_per_gpu and flops_per_gpu / job.gpu.peak_flops(training.precision or "fp32"),
         breakdown_s=state.breakdown_s,
-        bottleneck=max(lost_s, key=lost_s.__getitem__, default="none"),
+        bottleneck=_bottleneck(state.breakdown_s),
         busiest_link=max(links, key=lambda link: round(link.utilisation, 9), default=None),
         memory_bytes=sum(memory.values()),
         memory_by_part=memory,
@@ -136,6 +133,15 @@ def predict_resolved(
         scenario=resolved.scenario,
     )
     return prediction, exposed
+
+
+def _bottleneck(breakdown_s: dict[str, float]) -> str:
+    """Every step needs an optimizer, so that counts as lost time only beyond its usual share."""
+    lost_s = breakdown_s | {
+        "optimizer": breakdown_s["optimizer"] - USUAL_OPTIMIZER_SHARE * sum(breakdown_s.values())
+    }
+    causes = [cause for cause, seconds in lost_s.items() if seconds > 0 and cause != "compute"]
+    return max(causes, key=lost_s.__getitem__, default="none")
 
 
 def _range_warning(untried: list[str]) -> list[str]:

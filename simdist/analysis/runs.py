@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from simdist.scenario.document import parse
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 from simdist.scenario.keys import KEYS, why_unknown
 from simdist.scenario.settings import Settings
@@ -39,7 +40,7 @@ class Run:
 
 
 def read_runs(path: Path) -> list[Run]:
-    table = read_table(path, "", required=(), telling=MEASUREMENTS)
+    table = read_table(path, "", required=(), telling=MEASUREMENTS, remarks=DESCRIPTIONS)
     problems = [
         Problem(column, _why_unknown(column), str(path))
         for column in table.columns
@@ -71,8 +72,8 @@ def _run(row: Row, path: Path) -> Run:
     if memory_gib and kind not in MEMORY_KINDS:
         raise ValueError(f"measured.memory_kind must say what was measured: {', '.join(MEMORY_KINDS)}")
     values = {column: _value(row, column) for column in cells if column not in (*DESCRIPTIONS, *MEASUREMENTS)}
-    if "model.profile" in values:
-        values |= Settings({"model.profile": cells["model.profile"]}, folder=path.parent).values
+    paths = {key: values[key] for key in ("model.profile", "cluster.calibration") if key in values}
+    values |= Settings(paths, folder=path.parent).values
     return Run(
         where=row.where,
         source=cells.get("source", path.stem),
@@ -82,8 +83,15 @@ def _run(row: Row, path: Path) -> Run:
         step_s=step_s,
         samples_per_s=samples_per_s,
         allocated_bytes=memory_gib * 2**30 if memory_gib and kind == "allocated" else None,
-        out_of_memory=read_value(cells.get("measured.oom", "false"), bool),
+        out_of_memory=_ran_out_of_memory(cells.get("measured.oom", "false")),
     )
+
+
+def _ran_out_of_memory(cell: str) -> bool:
+    try:
+        return bool(read_value({"0": False, "1": True}.get(cell, cell), bool))
+    except ValueError as error:
+        raise ValueError(f"measured.oom: {error}") from None
 
 
 def _positive(row: Row, column: str) -> float | None:
@@ -93,8 +101,10 @@ def _positive(row: Row, column: str) -> float | None:
     return number
 
 
-def _value(row: Row, column: str) -> float | str:
+def _value(row: Row, column: str) -> Any:
     """A number as the file writes numbers; any other text is left to the scenario's reader."""
+    if row.cells[column].startswith(("[", "{")):
+        return parse(row.cells[column], row.where)
     with suppress(ValueError):
         return row.number(column)
     return row.cells[column].replace(",", ".") if row.decimal_mark == "," else row.cells[column]

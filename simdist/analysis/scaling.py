@@ -196,4 +196,21 @@ def _curve(
         base = base or prediction
         speedup = prediction.samples_per_s / base.samples_per_s
         results.append(Point(prediction, speedup, efficiency=speedup * base.gpus / prediction.gpus))
-    return Curve(choices, tuple(results))
+    return Curve(choices, tuple(_warned_of_unused_network(scenario, results)))
+
+
+def _warned_of_unused_network(scenario: Scenario, sizes: list[Point | Skipped]) -> list[Point | Skipped]:
+    """Someone who asks about two machines with `--gpus 1,2` would get an answer about one."""
+    points = [size for size in sizes if isinstance(size, Point)]
+    if scenario.cluster.nodes == 1 or any(point.prediction.scenario.cluster.nodes > 1 for point in points):
+        return sizes
+    warning = (
+        "Every size fits in one node, so the workers never meet over the network. "
+        "For machines with fewer GPUs each, set cluster.gpus_per_node."
+    )
+    return [
+        replace(size, prediction=replace(size.prediction, warnings=(*size.prediction.warnings, warning)))
+        if isinstance(size, Point)
+        else size
+        for size in sizes
+    ]

@@ -18,8 +18,11 @@ from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.schedules.alignment import aligned
 from simdist.schedules.build import build, check_workers
 from simdist.schedules.conditions import Conditions, draw_conditions, is_asynchronous, ops_per_replica
+from simdist.schedules.feed import LOADER_LINK
 
 MOST_OPS = 3_000_000  # of one replica in one step; each takes about a kilobyte
+LOADER = "host", LOADER_LINK
+_SATURATED = 0.98
 MOST_EXACT_LAYER_PASSES = 20_000_000
 
 
@@ -95,6 +98,8 @@ def _run(job: Job, conditions: Conditions, exact: bool) -> SteadyState:
         link = built.fabric.link(number)
         name = link.part, link.name
         utilisation[name] = max(utilisation[name], min(busy_s / step_s, 1.0))
+    if utilisation.get(LOADER, 0.0) > _SATURATED:  # the step would be no shorter without its gradient traffic
+        parts |= {"input": parts["input"] + parts["gradient_sync"], "gradient_sync": 0.0}
     staleness = _staleness(job, timeline, first) if is_asynchronous(job) else None
     return SteadyState(
         step_s, _scaled(parts, step_s), utilisation, staleness, built.server_bytes, built.warnings

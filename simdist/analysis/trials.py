@@ -11,6 +11,7 @@ from simdist.analysis.baselines import BaselineFit, TimedRun, fit_runs
 from simdist.analysis.interval import Exposure
 from simdist.analysis.predict import predict_resolved
 from simdist.analysis.runs import Run
+from simdist.engine.errors import SimulationError
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.resolve import resolve
@@ -49,12 +50,13 @@ class Outcome:
 
 
 def size_of(run: Run) -> tuple[int, int]:
-    """Its GPUs and its nodes; zeros where its cluster is refused."""
+    """Its GPUs and its nodes; no GPUs where its cluster is refused."""
     try:
         own = {key: value for key, value in run.values.items() if key.startswith("cluster")}
         cluster, _ = fill_cluster(cluster_in(own), Notes())
     except ScenarioError:
-        return 0, 0
+        nodes = run.values.get("cluster.nodes")
+        return 0, int(nodes) if isinstance(nodes, float) else 1
     return cluster.nodes * (cluster.gpus_per_node or 1), cluster.nodes
 
 
@@ -69,13 +71,13 @@ def scaling_trials(runs: Sequence[Run]) -> Iterator[Trial]:
         if run.series and run.is_timed:
             series[run.source, run.series].append((run, *size_of(run)))
     for members in series.values():
-        if len({gpus for _, gpus, _ in members}) == 1:
+        if len({gpus for _, gpus, _ in members} - {0}) <= 1:
             continue
         smallest, *others = (run for run, *_ in sorted(members, key=lambda member: member[1] or math.inf))
         yield Trial("anchored", (smallest,), tuple(others))
         larger = tuple(run for run, _, nodes in members if nodes > PILOT_NODES)
         if larger and any(nodes == PILOT_NODES for *_, nodes in members):
-            yield Trial("pilot", tuple(run for run, _, nodes in members if 0 < nodes <= PILOT_NODES), larger)
+            yield Trial("pilot", tuple(run for run, _, nodes in members if nodes <= PILOT_NODES), larger)
 
 
 def run_trials(
@@ -105,13 +107,16 @@ def _outcome(mode: Mode, run: Run, fit: BaselineFit) -> Outcome:
     try:
         resolved = resolve(load(run.values))
         prediction, exposure = predict_resolved(resolved, fit)
+        measured_s = TimedRun.of(resolved, run.step_s, run.samples_per_s).step_s if run.is_timed else math.nan
     except ScenarioError as error:
         return _refused(mode, run, _one_line(error))
+    except SimulationError as error:
+        return _refused(mode, run, str(error))
     return Outcome(
         mode=mode,
         run=run,
         gpus=prediction.gpus,
-        measured_s=TimedRun.of(resolved, run.step_s, run.samples_per_s).step_s if run.is_timed else math.nan,
+        measured_s=measured_s,
         predicted_s=prediction.step_s,
         low_s=prediction.step_s_low,
         high_s=prediction.step_s_high,

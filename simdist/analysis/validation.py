@@ -61,7 +61,7 @@ class Validation:
         rows = [
             (source, series, len(runs), _regret(runs))
             for (source, series), runs in blind.groupby(["source", "series"])
-            if len(runs) >= FEWEST_LAYOUTS and runs["gpus"].nunique() == 1
+            if len(runs) >= FEWEST_LAYOUTS and len(set(runs["gpus"]) - {0}) <= 1
         ]
         return pd.DataFrame(rows, columns=["source", "series", "runs", "regret"])
 
@@ -76,11 +76,9 @@ class Validation:
         figures |= dict(self.by_mode()[["mode", "error"]].itertuples(index=False))
         figures |= {
             "regret": self.regrets()["regret"].mean(),
-            "memory": blind["memory_error"].abs().median()
-            if blind["memory_error"].notna().any()
-            else float("nan"),
+            "memory": blind.query("has_memory")["memory_error"].abs().fillna(1.0).median(),
             "finished_said_to_fit": finished["fits"].mean(),
-            "failed_said_not_to_fit": 1 - failed["fits"].mean(),
+            "failed_said_not_to_fit": (~failed["fits"] & (failed["refusal"] == "")).mean(),
             "inside_interval": self._timed["inside"].mean(),
         }
         known = {name: None if pd.isna(figure) else float(figure) for name, figure in figures.items()}
@@ -148,6 +146,7 @@ def _row(outcome: Outcome, shipped: bool) -> dict[str, Any]:
         "error": outcome.predicted_s / outcome.measured_s - 1,
         "inside": outcome.low_s <= outcome.measured_s <= outcome.high_s,
         "samples_per_s": outcome.samples_per_s,
+        "has_memory": run.allocated_bytes is not None,
         "memory_error": outcome.memory_bytes / (run.allocated_bytes or float("nan")) - 1,
         "fits": outcome.fits,
         "out_of_memory": run.out_of_memory,
@@ -156,7 +155,7 @@ def _row(outcome: Outcome, shipped: bool) -> dict[str, Any]:
 
 
 def _regret(runs: pd.DataFrame) -> float:
-    if runs["samples_per_s"].isna().all():
+    if runs["samples_per_s"].isna().any():  # a refused layout may have been the best
         return 1.0
     measured = runs["samples_per_s"] * (runs["error"] + 1)
     return float(measured.max() / measured.iloc[int(runs["samples_per_s"].argmax())] - 1)

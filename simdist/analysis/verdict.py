@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 from simdist.analysis.predict import Prediction
 from simdist.scenario.units import format_number
+from simdist.schedules.feed import LOADER_LINK
 
 # More GPUs pay while each added one brings at least this share of what one of the first did.
 WORTHWHILE_SHARE = 0.5
 _NEARLY_IDEAL = 0.95
 _NEGLIGIBLE = 0.02
+_VERY_BUSY = 0.5
+_LARGE_LOSS = 0.25
 
 CAUSE_NAMES = {
     "compute": "compute",
@@ -61,19 +64,23 @@ def _one_size(only: Prediction) -> str:
 def _pays_throughout(first: Prediction, last: Prediction) -> str:
     efficiency = _gain(first, last) * first.gpus / last.gpus
     sentence = f"scaling still pays at {_reached(first, last)}, {efficiency:.0%} of ideal"
-    return sentence if efficiency > _NEARLY_IDEAL else f"{sentence}; the main loss is {_limit(first, last)}"
+    if efficiency <= _NEARLY_IDEAL:
+        return f"{sentence}; the main loss is {_limit(first, last)}"
+    always_slow = last.breakdown_s.get(last.bottleneck, 0) > _LARGE_LOSS * last.step_s
+    return f"{sentence}, but {_one_size(last)}" if always_slow else sentence
 
 
 def _stops_paying(first: Prediction, knee: Prediction, beyond: Sequence[Prediction]) -> str:
     after, last = beyond[0], beyond[-1]
     place = count_gpus(knee.gpus) if knee is first else _reached(first, knee)
+    place = f"after {place}" if after.gpus <= 2 * knee.gpus else f"somewhere after {place}"
     reason = f"{after.gpus:,} are {_faster(knee, after)}, limited by {_limit(knee, after)}"
     fastest = max(beyond, key=lambda point: point.samples_per_s)
     if fastest is not after and _gain(knee, fastest) > 1 + _NEGLIGIBLE:
-        return f"scaling pays poorly after {place}: {reason}; {fastest.gpus:,} reach {_times(first, fastest)}"
+        return f"scaling pays poorly {place}: {reason}; {fastest.gpus:,} reach {_times(first, fastest)}"
     if _gain(first, last) < 1 - _NEGLIGIBLE and (knee is not first or last is not after):
         reason += f"; even {last.gpus:,} are slower than {first.gpus:,}"
-    return f"scaling stops paying after {place}: {reason}"
+    return f"scaling stops paying {place}: {reason}"
 
 
 def _reached(first: Prediction, point: Prediction) -> str:
@@ -95,9 +102,12 @@ def _limit(smaller: Prediction, larger: Prediction) -> str:
 
 def _describe(cause: str, point: Prediction) -> str:
     """The cause, with the busiest link if that is busy for long enough to account for it."""
-    link = point.busiest_link
-    is_traffic = cause in ("gradient_sync", "model_traffic")
-    if is_traffic and link and link.utilisation * point.step_s >= point.breakdown_s[cause] / 2:
+    link, traffic = point.busiest_link, ("gradient_sync", "model_traffic")
+    if not link or link.name == LOADER_LINK or cause not in traffic:
+        return CAUSE_NAMES[cause]
+    # Beside the other kind of traffic, a link has to be very busy to be blamed for this one.
+    least = _VERY_BUSY if all(point.breakdown_s[kind] for kind in traffic) else 0.0
+    if link.utilisation >= max(least, point.breakdown_s[cause] / point.step_s / 2):
         return f"{CAUSE_NAMES[cause]} over {link.name}"
     return CAUSE_NAMES[cause]
 

@@ -1,6 +1,84 @@
 """`simdist calibrate`. Each command imports what measures as it runs, so that no other one loads PyTorch."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
-app = typer.Typer(rich_markup_mode=None, help="Measure this machine, for cluster.calibration.")
-# A command from a file of its own is registered here, as in app.py: app.command("name")(function).
+from simdist.cli.arguments import refusal
+from simdist.cli.calibrate_options import DeviceName, Force, Quick, needing_torch
+from simdist.cli.calibrate_training import check, model
+from simdist.cli.calibration_output import check_output, deliver, progress_bar, stopping_gently
+from simdist.cli.failure import reporting_failure
+
+Output = Annotated[
+    Path, typer.Option("--output", "-o", metavar="FILE", help="The calibration file to write.")
+]
+RanksPerNode = Annotated[
+    int | None,
+    typer.Option("--ranks-per-node", metavar="N", help="Where host names do not tell the nodes apart."),
+]
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def kernels(
+    context: typer.Context,
+    device: DeviceName = "cuda",
+    quick: Quick = False,
+    output: Output = Path("calibration.json"),
+    force: Force = False,
+) -> None:
+    """Measure this machine, for cluster.calibration. On its own, it times the device's kernels."""
+    if context.invoked_subcommand:
+        with reporting_failure():
+            _refuse_early_options(context)
+        return
+    with needing_torch():
+        from simdist_calibration.device import open_device
+        from simdist_calibration.kernels.survey import calibrate_device
+
+        opened = open_device(device)
+        check_output(output, force)
+        rivals = opened.rivals()
+        with stopping_gently():
+            calibration = calibrate_device(opened, quick=quick, progress=progress_bar)
+        deliver(calibration, output, force, [rivals] if rivals else [])
+
+
+@app.command()
+def links(
+    device: DeviceName = "cuda",
+    quick: Quick = False,
+    output: Output = Path("links.json"),
+    force: Force = False,
+    ranks_per_node: RanksPerNode = None,
+) -> None:
+    """Under torchrun: time collectives inside and between nodes. Rank 0 writes the file."""
+    with needing_torch():
+        from simdist_calibration.device import open_device
+        from simdist_calibration.links import calibrate_links, joined, on_first_rank
+
+        opened = open_device(device)
+        with joined(opened) as rank, stopping_gently():
+            on_first_rank(lambda: check_output(output, force))
+            progress = iter if rank else progress_bar
+            calibration = calibrate_links(
+                opened, quick=quick, ranks_per_node=ranks_per_node, progress=progress
+            )
+            if rank == 0:
+                deliver(calibration, output, force)
+            elif not calibration.complete:
+                raise typer.Exit  # without failing, or torchrun would end rank 0 before it has written
+
+
+def _refuse_early_options(context: typer.Context) -> None:
+    """They would be the bare command's, and so be ignored."""
+    for name in context.params:
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            raise refusal(f"--{name}", f"write it after `{context.invoked_subcommand}`")
+
+
+app.command()(model)
+app.command()(check)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
-from simdist.cost.transports import Protocol, Transport
+from simdist.cost.transports import Correction, Protocol, Transport
 from simdist.engine.ops import Message
 from simdist.hardware import traffic
 from simdist.hardware.fabric import Fabric
@@ -40,10 +40,28 @@ class _Method:
     handicap: float = 1.0  # how many times slower the library believes it is, when it chooses
 
 
-class _Price(NamedTuple):
-    seconds: float
-    latency_s: float  # the part of `seconds` that the message carries with it, whatever the links' load
+class Price(NamedTuple):
+    """A collective's time on free links, in parts."""
+
+    delay_s: float  # in software
+    ramp_s: float
+    travel_s: float
+    wire_s: float
     wire_bytes: float
+
+    @property
+    def latency_s(self) -> float:
+        """The part that the message carries with it, whatever the links' load."""
+        return self.delay_s + self.ramp_s
+
+    @property
+    def seconds(self) -> float:
+        return self.latency_s + self.travel_s + self.wire_s
+
+    def corrected(self, by: Correction) -> "Price":
+        wire_s, wire_bytes = self.wire_s / by.efficiency, self.wire_bytes / by.efficiency
+        ramp_s = by.ramp * math.sqrt(self.wire_s)
+        return Price(self.delay_s * by.delay_scale, ramp_s, self.travel_s, wire_s, wire_bytes)
 
 
 class Lowered(NamedTuple):
@@ -70,7 +88,13 @@ class Collectives:
     def send(self, together: int, distance: int, size_bytes: float) -> Message:
         """From each rank to the one `distance` further on, which listens for it."""
         method = self._one_hop(self._shift(together, distance))
-        return self._cheapest([method], size_bytes).messages[0]._replace(trips=1)
+        correction = self.transport.correction("send_recv", nodes=2 if method.network_hops else 1, ranks=2)
+        return self._lowered([method], size_bytes, correction).messages[0]._replace(trips=1)
+
+    def basis(self, op: Collective, groups: Groups, size_bytes: float, correction: Correction) -> Price:
+        """The price that `correction` would be applied to: that of the algorithm that it makes cheapest."""
+        _, method = self._cheapest(self._choices(op, groups, "auto"), size_bytes, correction)
+        return self._ideal_price(method, size_bytes)
 
     def _lower(
         self, op: Collective, groups: Groups, size_bytes: float, algorithm: Algorithm = "auto"
@@ -80,32 +104,53 @@ class Collectives:
             return Lowered("none", (), 0.0)
         if algorithm == "two-level" and op == "all_reduce":
             return self._two_level(groups, size_bytes)
-        methods: list[_Method] = self._methods(op, groups)
-        return self._cheapest([m for m in methods if m.algorithm == algorithm] or methods, size_bytes)
+        correction = None
+        if self.transport.corrections:
+            correction = self.transport.correction(op, self._nodes_spanned(groups), groups.size)
+        return self._lowered(self._choices(op, groups, algorithm), size_bytes, correction)
 
-    def _cheapest(self, methods: list[_Method], size_bytes: float) -> Lowered:
-        priced = ((self._price(m, protocol, size_bytes), m) for m in methods for protocol in m.protocols)
-        price, method = min(
+    def _choices(self, op: Collective, groups: Groups, algorithm: Algorithm) -> list[_Method]:
+        if op == "reduce_scatter" and self.transport.scatters_by_all_reduce:
+            op, algorithm = "all_reduce", "ring"
+        methods: list[_Method] = self._methods(op, groups)
+        return [method for method in methods if method.algorithm == algorithm] or methods
+
+    def _cheapest(
+        self, methods: list[_Method], size_bytes: float, correction: Correction | None
+    ) -> tuple[Price, _Method]:
+        if correction:
+            priced = [(self._ideal_price(m, size_bytes).corrected(correction), m) for m in methods]
+        else:
+            priced = [(self._price(m, protocol, size_bytes), m) for m in methods for protocol in m.protocols]
+        return min(
             priced,
             key=lambda choice: (
                 choice[0].seconds + (choice[0].seconds - choice[0].latency_s) * (choice[1].handicap - 1)
             ),
         )
+
+    def _lowered(self, methods: list[_Method], size_bytes: float, correction: Correction | None) -> Lowered:
+        price, method = self._cheapest(methods, size_bytes, correction)
         pattern = method.traffic
         lane_bytes = price.wire_bytes / pattern.lanes
         message = Message(pattern.channel, lane_bytes, price.latency_s, method.network_hops)
         return Lowered(method.algorithm, (message,), price.seconds)
 
-    def _price(self, method: _Method, protocol: Protocol, size_bytes: float) -> _Price:
+    def _price(self, method: _Method, protocol: Protocol, size_bytes: float) -> Price:
         efficiency = protocol.efficiency * (protocol.network_efficiency if method.network_hops else 1.0)
         wire_bytes = size_bytes * method.volume / efficiency
         wire_s = wire_bytes * method.traffic.seconds_per_byte
         hops_s = method.local_hops * protocol.local_hop_s + method.network_hops * protocol.network_hop_s
         copy_s = size_bytes * method.own_part / self.transport.overheads.copy_bytes_per_s
-        latency_s = protocol.base_s + hops_s + method.peers_s + copy_s + method.ramp * math.sqrt(wire_s)
-        return _Price(
-            latency_s + method.network_hops * self.fabric.spec.latency_s + wire_s, latency_s, wire_bytes
-        )
+        delay_s = protocol.base_s + hops_s + method.peers_s + copy_s
+        travel_s = method.network_hops * self.fabric.spec.latency_s
+        return Price(delay_s, method.ramp * math.sqrt(wire_s), travel_s, wire_s, wire_bytes)
+
+    def _ideal_price(self, method: _Method, size_bytes: float) -> Price:
+        """The least delay and the best rate of its protocols, for a measured curve to join up."""
+        delay_s = min(self._price(method, protocol, 0.0).delay_s for protocol in method.protocols)
+        prices = (self._price(method, protocol, size_bytes) for protocol in method.protocols)
+        return min(prices, key=lambda price: price.wire_s)._replace(delay_s=delay_s, ramp_s=0.0)
 
     def _ramp(self, network_stages: int) -> float:
         """Large chunks fill a pipeline slowly and small ones each cost time. The best size leaves a root."""
@@ -118,7 +163,7 @@ class Collectives:
         if op == "all_to_all":
             yield self._all_to_all(groups, nodes)
         elif op == "send_recv":
-            yield self._one_hop(self._ring(groups))
+            yield self._one_hop(self._ring(groups, spread=False))
         elif op == "broadcast" and ranks == 2:  # one send, with nothing coming back to share its links
             yield self._one_hop(self._ring(groups, closed=False))
         elif self.transport.access.all_peers and op != "broadcast":
@@ -164,8 +209,8 @@ class Collectives:
 
     def _two_level(self, groups: Groups, size_bytes: float) -> Lowered:
         """Reduce-scatter in each node, all-reduce each part between nodes, and all-gather in each node."""
-        fitting = self.fabric.node.spec.gpus // math.gcd(self.fabric.node.spec.gpus, groups.stride)
-        inner = Groups(math.gcd(groups.size, fitting), groups.stride)
+        fitting, spare = divmod(self.fabric.node.spec.gpus, groups.stride)
+        inner = Groups(1 if spare else math.gcd(groups.size, fitting), groups.stride)
         outer = Groups(groups.size // inner.size, inner.span)
         phases = (
             self.lower("reduce_scatter", inner, size_bytes),

@@ -33,6 +33,18 @@ class Overheads:
 
 
 @dataclass(frozen=True)
+class Correction:
+    """What one collective was measured to cost on these ranks, beside what its protocol assumes."""
+
+    op: str
+    nodes: int
+    ranks_per_node: int
+    delay_scale: float = 1.0  # of the software's delay at the start and on each hop
+    ramp: float = 0.0  # in √s: filling its pipeline takes ramp × √(time on the wire)
+    efficiency: float = 1.0
+
+
+@dataclass(frozen=True)
 class Transport:
     access: Access
     protocols: dict[str, tuple[Protocol, ...]]  # by algorithm
@@ -41,6 +53,18 @@ class Transport:
     server_bytes_per_s: float
     overheads: Overheads = Overheads()
     fan_in_efficiency: float = 1.0
+    scatters_by_all_reduce: bool = False  # a reduce-scatter sums everything everywhere, and keeps a part
+    sends_on_request: bool = False  # nothing leaves until the receiver has asked for it
+    corrections: tuple[Correction, ...] = ()
+
+    def correction(self, op: str, nodes: int, ranks: int) -> Correction | None:
+        """From the most similar ranks that were measured, inside a node or between nodes as these are."""
+
+        def distance(one: Correction) -> tuple[float, float]:
+            return abs(math.log(one.ranks_per_node * nodes / ranks)), abs(math.log(one.nodes / nodes))
+
+        alike = (one for one in self.corrections if one.op == op and (one.nodes > 1) == (nodes > 1))
+        return min(alike, key=distance, default=None)
 
 
 @dataclass(frozen=True)
@@ -54,6 +78,7 @@ class Medium:
     in_switch: bool
     memory_bytes_per_s: float = math.inf  # of a GPU
     generation: str = ""
+    corrections: tuple[tuple[TransportName, Correction], ...] = ()
 
 
 # NCCL 2.30's own estimates, for its LL, LL128 and Simple protocols. Delays are in µs.
@@ -81,7 +106,7 @@ def make_transport(name: TransportName, medium: Medium) -> Transport:
     else:
         protocols, overheads = _plain_protocols(medium, fitted), Overheads()
     access = _access(name, medium, fitted)
-    return Transport(
+    transport = Transport(
         access,
         protocols,
         fitted["message_s"],
@@ -89,7 +114,12 @@ def make_transport(name: TransportName, medium: Medium) -> Transport:
         fitted["server_bytes_per_s"],
         overheads,
         fitted["fan_in_efficiency"],
+        scatters_by_all_reduce=name == "gloo",
+        sends_on_request=name == "gloo",
+        corrections=tuple(correction for owner, correction in medium.corrections if owner == name),
     )
+    send = transport.correction("send_recv", nodes=2, ranks=2)
+    return replace(transport, message_s=transport.message_s * send.delay_scale) if send else transport
 
 
 def interconnect_constants(kind: str, generation: str) -> dict[str, float]:

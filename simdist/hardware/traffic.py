@@ -53,8 +53,12 @@ def ring(
     network: float = 1.0,
     *,
     closed: bool = True,
+    spread: bool = True,
 ) -> Traffic:
-    """Every rank sends to the next: `local` bytes on each hop in a node, and `network` between nodes."""
+    """Every rank sends to the next: `local` bytes on each hop in a node, and `network` between nodes.
+
+    A collective is `spread` over several rings, one for each NIC. Plain sends follow the order of the ranks.
+    """
     node, member_of = fabric.node, groups.member_of(fabric.spec.gpus)
     on_nodes, remote, lanes = [], [np.empty(0, int)], 1
     for gpus, group, nodes in footprints(member_of, node.spec.gpus):
@@ -63,7 +67,7 @@ def ring(
             if len(members) == groups.size:
                 parts.append((local, node.ring(members, access, closed=closed)))
                 continue
-            doors = _doors(node, members)
+            doors = _doors(node, members) if spread else [0]
             lanes = max(lanes, len(doors))
             for door in doors:
                 chain = (*members[door:], *members[:door])

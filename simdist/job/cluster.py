@@ -1,16 +1,21 @@
 """Resolves the `cluster` block: presets and defaults, and then physical rates."""
 
 import math
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 
+from simdist.cost.collectives import Collectives
 from simdist.cost.constants import constants
-from simdist.cost.transports import STANDARD_MTU, Medium, interconnect_constants
-from simdist.hardware.fabric import ClusterSpec
-from simdist.hardware.gpus import Gpu, find_gpu
+from simdist.cost.corrections import fit_correction
+from simdist.cost.transports import STANDARD_MTU, Correction, Medium, interconnect_constants, make_transport
+from simdist.hardware.fabric import ClusterSpec, Fabric
+from simdist.hardware.gpus import Gpu
 from simdist.hardware.node import NodeSpec, Wiring
 from simdist.hardware.presets import find_preset
+from simdist.job import measured_links
+from simdist.job.calibration import Measurements, calibrated_gpu, measurements_of
 from simdist.job.notes import Notes, filled
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.calibration import Curve
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import Cluster, Interconnect, Network
 from simdist.scenario.units import format_rate
@@ -36,22 +41,25 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     """The cluster with every key filled in, and its GPU."""
     if cluster.preset:
         cluster = _over_preset(cluster, _preset_cluster(cluster.preset))
-    if cluster.gpu is None:
-        raise ScenarioError(Problem("cluster.gpu", "missing; name a GPU, or a machine as cluster.preset"))
-    gpu = find_gpu(cluster.gpu)
-    size = cluster.gpus_per_node or (1 if gpu.is_cpu else USUAL_GPUS_PER_NODE)
+    measured = measurements_of(cluster, notes)
+    gpu = calibrated_gpu(cluster, measured)
+    measured_size = max((curve.ranks_per_node for curve in measured.curves), default=None)
+    size = cluster.gpus_per_node or measured_size or (1 if gpu.is_cpu else USUAL_GPUS_PER_NODE)
     if cluster.nodes * size > MOST_GPUS:
         notes.refuse(
             "cluster.nodes", f"{cluster.nodes * size:,} GPUs; at most {MOST_GPUS:,} can be simulated"
         )
     if cluster.gpus_per_node is None and not cluster.preset and not gpu.is_cpu:
         notes.assumed["cluster.gpus_per_node"] = str(size)
+    inside = measured_links.with_peer_copies(cluster.interconnect, measured)
     update = {
         "gpus_per_node": size,
-        "interconnect": _fill_interconnect(cluster.interconnect, gpu, size, notes),
-        "network": _fill_network(cluster.network, gpu, size, notes),
+        "interconnect": _fill_interconnect(inside, gpu, max(size, measured_size or 0), notes),
+        "network": _fill_measured_network(cluster.network, gpu, size, measured, notes),
     }
-    return cluster.model_copy(update=update), gpu
+    cluster = cluster.model_copy(update=update)
+    measured_links.warn_of_conflicts(cluster, measured, gpu, notes)
+    return cluster, gpu
 
 
 def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSpec:
@@ -63,6 +71,9 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
     pcie = constants("links", pcie_kind)
     full_width = 16 * _PCIE3_LANE_BYTES_PER_S * 2 ** (int(pcie_kind[-1]) - 3) * pcie["efficiency"]
     to_gpu = full_width * inside.lanes / 16
+    if to_host := measurements_of(cluster).host_bytes_per_s:
+        to_gpu = to_host if inside.lanes == 16 else min(to_host, to_gpu)
+        full_width = max(full_width, to_gpu)
     payload_share = interconnect_constants(str(inside.kind), gpu.generation)["efficiency"]
     nvlink = (gpu.nvlink_bytes_per_s or 0.0) * payload_share
     staged = pcie["staged_efficiency"]
@@ -103,7 +114,22 @@ def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
     # A rate that was measured already includes the GPUs' own copying.
     memory = math.inf if inside.bandwidth else gpu.memory_bytes_per_s
     latency_s = network.latency or 0.0
-    return Medium(inside.kind, network.kind, latency_s, network.mtu, in_switch, memory, gpu.generation)
+    medium = Medium(inside.kind, network.kind, latency_s, network.mtu, in_switch, memory, gpu.generation)
+    curves = measured_links.curves_in_force(cluster, measurements_of(cluster), gpu)
+    fits = ((c.transport, _correction(c, _as_measured(cluster, gpu, c), medium)) for c in curves)
+    return replace(medium, corrections=tuple(fits))
+
+
+def _as_measured(cluster: Cluster, gpu: Gpu, curve: Curve) -> ClusterSpec:
+    """The part of the cluster that a curve was measured on, with no other job's traffic."""
+    quiet = cluster.network.model_copy(update={"other_traffic": 0.0})
+    update = {"nodes": curve.nodes, "gpus_per_node": curve.ranks_per_node, "network": quiet}
+    return cluster_spec(cluster.model_copy(update=update), gpu)
+
+
+@lru_cache(maxsize=256)
+def _correction(curve: Curve, spec: ClusterSpec, medium: Medium) -> Correction:
+    return fit_correction(curve, Collectives(Fabric(spec), make_transport(curve.transport, medium)))
 
 
 @cache
@@ -152,6 +178,17 @@ def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -
         gpus_per_switch=2 if size <= 8 else 4,
         gpus_per_socket=max(4, math.ceil(size / 2)),
     )
+
+
+def _fill_measured_network(
+    given: Network, gpu: Gpu, size: int, measured: Measurements, notes: Notes
+) -> Network:
+    curve = measured_links.wire_curve(measured, gpu)
+    if curve is None or measured_links.is_overruled(given, curve):
+        return _fill_network(given, gpu, size, notes)
+    rate = None if given.bandwidth else measured_links.node_bytes_per_s(curve)  # a slow one means Ethernet
+    usual = _fill_network(given.model_copy(update={"achieved": rate}), gpu, curve.ranks_per_node, notes)
+    return measured_links.with_wire_rate(given, usual, curve, notes)
 
 
 def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:

@@ -13,6 +13,7 @@ class Factors:
     """Each is a speed relative to simdist's own assumption, so that below 1 is always slower."""
 
     compute: float = 1.0
+    model: float = 1.0  # of a model known only by its parameter count, whose layers' times are placeholders
     launch: float = 1.0
     overhead: float = 1.0
     evenness: float = 1.0
@@ -45,7 +46,7 @@ def adjusted(job: Job, factors: Factors) -> Job:
 
 def _chunks(job: Job, factors: Factors) -> tuple[tuple[TimedLayer, ...], ...]:
     def faster(timed: Timed) -> Timed:
-        speed = factors.compute
+        speed = factors.compute * factors.model
         work = tuple(
             Work(seconds / speed, exchange, beside_s / speed) for seconds, exchange, beside_s in timed.work
         )

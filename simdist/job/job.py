@@ -121,6 +121,7 @@ class Job:
     numerics: Numerics
     model_transport: Transport
     overlap_sends: bool
+    send_overhead_s: float
     gradients: Gradients
     update: Update
     feed: Feed | None

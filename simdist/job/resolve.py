@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from simdist.cost.constants import constants
 from simdist.cost.kernels import KernelTimer
 from simdist.cost.memory import OPTIMIZER_STATES, Numerics
 from simdist.cost.transports import Medium, make_transport
@@ -12,6 +11,7 @@ from simdist.hardware.gpus import find_gpu
 from simdist.hardware.presets import find_preset
 from simdist.job import stages
 from simdist.job.cluster import USUAL_GPUS_PER_NODE, cluster_spec, fill_cluster, medium_of
+from simdist.job.costs import fused_update_bytes, software_costs
 from simdist.job.defaults import Filled, fill
 from simdist.job.idle import warn_of_idle_keys
 from simdist.job.job import Feed, Job, Unevenness, Update
@@ -41,7 +41,7 @@ class Resolved:
     job: Job
     scenario: Scenario  # with its defaults filled in
     parameters: int
-    flops_per_sample: float  # without recomputation; 0 for a profile
+    flops_per_sample: float  # without recomputation; 0 where they are not known
     counts_tokens: bool
     measured_here: bool  # a profile gives the compute time, for this GPU, precision and batch
     notes: Notes
@@ -60,19 +60,20 @@ def resolve(given: Scenario) -> Resolved:
     scenario, gpu, layout = filled.scenario, filled.gpu, filled.layout
     setting, numerics = _setting(filled), _numerics(filled)
     layers = filled.architecture.layers(setting)
-    fitted = constants("frameworks", str(scenario.software.framework))
+    fitted = software_costs(scenario, gpu, notes)
     timer = _layer_timer(filled, setting, numerics, fitted, notes)
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario))
     medium = medium_of(scenario.cluster, gpu)
     job = Job(
         cluster=cluster,
         gpu=gpu,
-        stream_bytes_per_s=gpu.memory_bytes_per_s * constants("kernels", gpu.generation)["memory_efficiency"],
+        stream_bytes_per_s=gpu.memory_bytes_per_s * timer.timer.fitted["memory_efficiency"],
         layout=layout,
         chunks=stages.cut(timer.time(layers), layout.chunks, _seconds_per_sent_byte(cluster, layout)),
         numerics=numerics,
         model_transport=make_transport("gloo" if gpu.is_cpu else "nccl", medium),
         overlap_sends=filled.traits.overlap_sends or layout.schedule.startswith("zero-bubble"),
+        send_overhead_s=fitted["send_overhead_s"],
         gradients=make_gradients(scenario, layout, medium, filled.traits, numerics.gradient_bytes, fitted),
         update=_update(filled, timer, fitted),
         feed=_feed(filled, setting, medium),
@@ -85,9 +86,11 @@ def resolve(given: Scenario) -> Resolved:
         filled.architecture.parameters(setting),
         bool(filled.architecture.habits.seq_len),
     )
-    profile = filled.architecture if isinstance(filled.architecture, Profile) else None
+    architecture = filled.architecture
+    profile = architecture if isinstance(architecture, Profile) and not architecture.captured else None
     measured_here = profile is not None and timer.measured_scale == 1 and not profile.warnings(setting)
-    scenario = keeping_baselines(given, scenario)
+    # A comparison's answers would mean something else on top of the defaults that are filled in now.
+    scenario = keeping_baselines(given, scenario).model_copy(update={"compare": {}})
     return Resolved(
         job, scenario, parameters, _flops(filled, setting, layers), counts_tokens, measured_here, notes
     )
@@ -166,7 +169,7 @@ def _numerics(filled: Filled) -> Numerics:
     states = 4 * OPTIMIZER_STATES[training.optimizer]
     if training.precision in ("fp32", "tf32"):
         return Numerics(4, 4, 4, states)
-    if traits.master_weights:
+    if traits.master_weights or training.offload:
         gradient_bytes = traits.fp16_gradient_bytes if training.precision == "fp16" else 4
         return Numerics(
             2, 2, gradient_bytes, 4 + states + 4 * (gradient_bytes == 2 and traits.widens_gradients)
@@ -186,23 +189,28 @@ def _layer_timer(
     precision, software = scenario.training.precision, scenario.software
     assert precision
     scale, (forward_bytes, backward_bytes) = 1.0, _parameter_traffic(filled, numerics)
+    is_measured = isinstance(architecture, Profile) and not architecture.captured
     if isinstance(architecture, Profile):
-        scale, forward_bytes, backward_bytes = profile_scale(architecture, filled.gpu, precision, notes), 0, 0
+        if is_measured:
+            scale = profile_scale(architecture, filled.gpu, precision, notes)
+            forward_bytes = backward_bytes = 0
         notes.warnings += architecture.warnings(setting)
     driven = {"per-node": scenario.cluster.gpus_per_node, "per-job": layout.gpus}.get(str(software.launcher))
     channels_last = software.compiled or filled.traits.channels_last
-    speed = fitted["kernel_speed"] * constants("clocks", filled.gpu.generation)["sustained_speed"]
+    speed = fitted["kernel_speed"] * fitted["sustained_speed"]
     age = max(NEWEST_YEAR - (software.year or NEWEST_YEAR), 0)
+    traffic = fitted["pointwise_traffic"] * (1 + fitted["yearly_pointwise_growth"] * age)
     return LayerTimer(
         timer=KernelTimer.of(filled.gpu, precision, software.attention or "standard", channels_last),
         layout=layout,
         kernel_speed=speed,
         quantized_speed=speed * (fitted["fp8_speed"] if precision == "fp8" and filled.gpu.fp8_flops else 1),
         attention_speed=speed * (fitted["flash1_speed"] if software.attention == "flash1" else 1),
-        pointwise_traffic=fitted["pointwise_traffic"] * (1 + fitted["yearly_pointwise_growth"] * age),
+        pointwise_traffic=traffic if "attention" in architecture.features else 1.0,
         measured_scale=scale,
         overlap_slowdown=fitted["overlap_slowdown"],
         launch_s=fitted["launch_s"] * (fitted["compiled_launch_share"] if software.compiled else 1),
+        launch_exposure=0.0 if is_measured else fitted["launch_exposure"],
         launches_for=driven or 1,
         forward_bytes_per_parameter=forward_bytes,
         backward_bytes_per_parameter=backward_bytes,
@@ -223,8 +231,7 @@ def _parameter_traffic(filled: Filled, numerics: Numerics) -> tuple[int, int]:
 def _update(filled: Filled, timer: LayerTimer, fitted: dict[str, float]) -> Update:
     training = filled.scenario.training
     assert training.optimizer
-    # Read the gradient, then read and write the weight and each state. LAMB passes twice, for its norms.
-    fused = (12.0 + 8 * OPTIMIZER_STATES[training.optimizer]) * (1.5 if training.optimizer == "lamb" else 1)
+    fused = fused_update_bytes(training.optimizer)
     host_rate = fitted["host_optimizer_bytes_per_s"] if training.offload else None
     return Update(fused * fitted["optimizer_traffic"], fused, timer.launch_s * timer.launches_for, host_rate)
 
@@ -264,6 +271,8 @@ def _seconds_per_sent_byte(cluster: ClusterSpec, layout: Layout) -> float:
 
 
 def _flops(filled: Filled, setting: Setting, layers: tuple[Layer, ...]) -> float:
+    if filled.scenario.model.parameters:
+        return 0.0
     if setting.recompute != "none":
         layers = filled.architecture.layers(replace(setting, recompute="none"))
     return model_flops(layers) * filled.layout.lockstep / setting.micro_batch

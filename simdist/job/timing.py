@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from simdist.cost.kernels import KernelTimer
 from simdist.job.job import Timed, TimedLayer, Work
 from simdist.job.layout import Layout
-from simdist.models.kernels import Attention, Kernel, Matmul, Measured, Pointwise
+from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise
 from simdist.models.layer import Exchange, Layer, Step
 
 
@@ -21,6 +21,7 @@ class LayerTimer:
     measured_scale: float  # for a profile that was taken on another GPU
     overlap_slowdown: float
     launch_s: float
+    launch_exposure: float
     launches_for: int  # the GPUs that one process drives
     forward_bytes_per_parameter: float  # casts and copies of the weights, in every pass
     backward_bytes_per_parameter: float  # the same for the gradients, and adding them up
@@ -55,7 +56,7 @@ class LayerTimer:
             alone_s = beside_s / self.layout.groups(step.axis).size
             work.append(Work(seconds + alone_s, step, beside_s - alone_s))
             seconds = 0.0
-        return Timed((*work, Work(seconds)), launch_s * self.launches_for)
+        return Timed((*work, Work(seconds + launch_s * self.launch_exposure)), launch_s * self.launches_for)
 
     def _kernel_s(self, kernel: Kernel) -> float:
         seconds = self._seconds.get(kernel)
@@ -64,6 +65,8 @@ class LayerTimer:
                 seconds = kernel.seconds * self.measured_scale
             elif isinstance(kernel, Pointwise):
                 seconds = self.timer.seconds(kernel) * self.pointwise_traffic
+            elif isinstance(kernel, Conv):  # their constants were checked on whole training steps already
+                seconds = self.timer.seconds(kernel)
             elif isinstance(kernel, Attention):
                 seconds = self.timer.seconds(kernel) / self.attention_speed
             elif isinstance(kernel, Matmul) and kernel.quantized:

@@ -9,7 +9,6 @@ from simdist.scenario.schema import Scenario, Section
 
 _NOT_SUPPORTED_YET = {
     "model.hf_config",
-    "cluster.calibration",
     "cluster.interconnect.topology",
 }
 

@@ -115,6 +115,7 @@ class Cluster(Section):
     )
     shared_gpus: tuple[Whole, ...] = ()
     jitter: Spread | None = None
+    calibration: tuple[str, ...] = ()
 
 
 class Software(Section):

@@ -69,6 +69,9 @@ class Settings:
                     "expected a list of timed runs, such as [{step_s: 0.4, set: {cluster.nodes: 1}}]"
                 )
             return [self._read_baseline(f"{key}.{n}", entry, place) for n, entry in enumerate(value, 1)]
+        if key == "cluster.calibration":  # one path, or a list
+            paths = value if isinstance(value, list | tuple) else [value]
+            return [self._absolute(path) for path in read_value(paths, VALUE_TYPES[key])]
         value = read_value(value, VALUE_TYPES[key])
         if key in _PATH_KEYS:
             return self._absolute(value)

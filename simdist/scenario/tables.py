@@ -47,9 +47,16 @@ class Table:
     rows: tuple[Row, ...]
 
 
-def read_table(path: Path, key: str, required: Collection[str], telling: Collection[str] = ()) -> Table:
+def read_table(
+    path: Path,
+    key: str,
+    required: Collection[str],
+    telling: Collection[str] = (),
+    remarks: Collection[str] = (),
+) -> Table:
     """The rows below the header, which is the line that names most of the `required` and `telling` columns.
 
+    The `remarks` columns have no say in how numbers are read.
     Faults are raised together in a `ScenarioError`, under the scenario key `key`.
     """
     try:
@@ -63,7 +70,13 @@ def read_table(path: Path, key: str, required: Collection[str], telling: Collect
     faults += [(line, cause) for line, cells in records if (cause := _width_fault(cells, columns))]
     if faults:
         raise ScenarioError(*(Problem(key, cause, f"{path}:{line}") for line, cause in faults))
-    mark = _decimal_mark([cell for _, cells in records for cell in cells], delimiter)
+    figures = [
+        cell
+        for _, cells in records
+        for name, cell in zip(columns, cells, strict=False)
+        if name not in remarks
+    ]
+    mark = _decimal_mark(figures, delimiter)
     padding = [""] * len(columns)
     rows = (
         Row(f"{path}:{line}", dict(zip(columns, cells + padding, strict=False)), mark)
@@ -119,7 +132,7 @@ def _find_header(text: str, required: Collection[str]) -> tuple[str, int, list[s
     ]
     best = max(candidates, key=lambda header: len(set(required) & set(header[2])), default=None)
     if best is None or set(required).isdisjoint(best[2]):
-        raise ValueError(f"has no header line with the columns {', '.join(required)}")
+        raise ValueError(f"has no header line with any of the columns {', '.join(required)}")
     return best
 
 

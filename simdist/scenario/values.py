@@ -13,6 +13,7 @@ from simdist.scenario.keys import alternatives
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.000 is a thousand in much of the world
+_OTHER_WORDS = {"fsdp": "zero3", "ddp": "allreduce", "amp": "fp16", "hogwild": "async"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -63,7 +64,7 @@ def _read_choice(value: object, choices: tuple[Any, ...]) -> Any:
     by_spelling = {_letters(choice): choice for choice in choices}
     if _letters(value) not in by_spelling:
         words = [str(choice) for choice in choices]
-        hint = suggest(str(value)[:100], words)
+        hint = suggest(_OTHER_WORDS.get(_letters(value), str(value)[:100]), words)
         others = "" if hint.startswith("choose") else f" (one of {', '.join(words)})"
         raise ValueError(f"{shown(value)} is not a valid choice; {hint}{others}")
     return by_spelling[_letters(value)]

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 
 import numpy as np
 
@@ -105,8 +104,9 @@ def _usual_pace(job: Job) -> float:
     """A step waits for the slowest GPU. Without a given jitter, all run as slowly as that one likely does."""
     layout, uneven = job.layout, job.unevenness
     gpus = layout.gpus
-    # The expected largest of n draws, over the mean: Blom's formula if normal, a harmonic sum if exponential.
-    spreads = NormalDist().inv_cdf((gpus - 0.375) / (gpus + 0.25))
+    # The expected largest of n draws, over the mean. Chips are binned, so their speeds are taken to be
+    # uniform; a host's delays have a tail, and are taken to be exponential.
+    spreads = math.sqrt(3) * (gpus - 1) / (gpus + 1)
     delays = math.log(gpus + 0.5) + np.euler_gamma - 1 if gpus > 1 else 0.0
     delay_s = uneven.usual_delay_s * delays / math.sqrt(job.gradients.period or 1)
     layers = (layer for chunk in job.chunks for layer in chunk)

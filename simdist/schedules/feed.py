@@ -11,6 +11,8 @@ from simdist.job.workers import worker_of
 from simdist.schedules.draft import Draft
 from simdist.schedules.site import wait
 
+LOADER_LINK = "the input loader"
+
 
 def add_feed(draft: Draft, feed: Feed) -> None:
     """With prefetching, a step's samples are loaded and copied during the step before it."""
@@ -41,9 +43,7 @@ def _messages(draft: Draft, feed: Feed) -> dict[str, Message]:
     messages = {}
     if feed.samples_per_s:
         node = hosts.node * (not feed.shared)
-        loader = Placed(
-            {Link("the input loader", None, feed.samples_per_s): 1.0}, hosts.group, node, hosts.copies
-        )
+        loader = Placed({Link(LOADER_LINK, None, feed.samples_per_s): 1.0}, hosts.group, node, hosts.copies)
         messages["load"] = Message(fabric.channel("loader", group_of, [loader]), samples)
     if feed.rpc:
         placed, remote = with_servers(

@@ -3,7 +3,7 @@
 from functools import cache
 
 from simdist.engine.ops import Message, Transfer
-from simdist.schedules.draft import Draft
+from simdist.schedules.draft import Draft, Pass
 from simdist.schedules.site import wait
 
 
@@ -19,13 +19,16 @@ def add_sends(draft: Draft) -> None:
             draft, direction, job.chunks[min(chunk, chunk + direction)][-1].layer.output_bytes
         )
 
-    for one in draft.passes:
+    on_request = job.model_transport.sends_on_request and job.overlap_sends
+    for previous, one in zip([None, *draft.passes], draft.passes, strict=False):
         kind, chunk, micro_batch = one.action
         if kind == "weights":
             continue
         direction, first_chunk, last_chunk = (1, 0, last) if kind == "forward" else (-1, last, 0)
         if chunk != first_chunk:
             one.wait_at(0, (kind, chunk, micro_batch))
+            if on_request:
+                _request(draft, one, previous, -direction)
         if chunk != last_chunk:
             name, arrived = (
                 f"send {kind} {micro_batch} of chunk {chunk}",
@@ -33,10 +36,20 @@ def add_sends(draft: Draft) -> None:
             )
             send = Transfer(name, "model_traffic", message(chunk, direction), signal=arrived)
             if job.overlap_sends:
-                send.after = (draft.end_of(one),)
+                send.after = (draft.end_of(one), *[("wanted", *arrived)] * on_request)
                 draft.streams[f"send {kind}"].append(send)
             else:
                 one.insert(len(one.layers), send)
+
+
+def _request(draft: Draft, one: Pass, previous: Pass | None, direction: int) -> None:
+    """A stage asks for a pass's input only when it has nothing else to do, so the transfer is exposed."""
+    kind, chunk, micro_batch = one.action
+    layout, after = draft.job.layout, [draft.end_of(previous)] if previous else []
+    message = draft.site.model_collectives.send(layout.lockstep, direction * layout.stage_gpus, 0.0)
+    name, signal = f"ask for {kind} {micro_batch} of chunk {chunk}", ("wanted", kind, chunk, micro_batch)
+    request = Transfer(name, "model_traffic", message, after, signal)
+    draft.streams[f"ask for {kind}"].append(request)
 
 
 def add_tied_exchange(draft: Draft) -> None:
@@ -53,4 +66,5 @@ def add_tied_exchange(draft: Draft) -> None:
 
 def _to_neighbour(draft: Draft, direction: int, size_bytes: float) -> Message:
     layout = draft.job.layout
-    return draft.site.model_collectives.send(layout.lockstep, direction * layout.stage_gpus, size_bytes)
+    message = draft.site.model_collectives.send(layout.lockstep, direction * layout.stage_gpus, size_bytes)
+    return message._replace(latency_s=message.latency_s + draft.job.send_overhead_s)

@@ -133,11 +133,10 @@ class _Stage:
         """Sends a wave out and brings its weights back. Returns the signal of their arrival."""
         draft, links, loads = self.draft, self.links, self._loads(wave.tensors, wave.share)
         transport = self.job.gradients.transport
+        efficiency = transport.fan_in_efficiency if links.workers > 1 else 1.0
 
         def send(stream: str, channel: Channel, size_bytes: float, messages: float, *after: Signal) -> Signal:
-            message = Message(
-                channel, size_bytes / transport.fan_in_efficiency, messages * transport.message_s, 1
-            )
+            message = Message(channel, size_bytes / efficiency, messages * transport.message_s, 1)
             return draft.send(stream, stream, [message], after)
 
         pushed_bytes = sum(load.pushed_bytes for load in loads.values())

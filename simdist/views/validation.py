@@ -63,7 +63,9 @@ def _sources(mode: str, sources: pd.DataFrame, apart: bool) -> Figures:
         ]
         for row in sources.to_dict("records")
     ]
-    return Figures([f"{mode}, by source", "runs", "median error", "signed", "in interval"], rows, labels=1)
+    return Figures(
+        [f"{mode}, by source", "runs", "median error", "signed (+ is slow)", "in interval"], rows, labels=1
+    )
 
 
 def _worst(runs: pd.DataFrame) -> Figures:

@@ -136,3 +136,44 @@ def test_a_parameter_count_and_a_baseline_are_enough():
 def test_bad_baselines_are_refused(change, complaint):
     with pytest.raises(simdist.ScenarioError, match=complaint):
         simdist.predict(JOB | change)
+
+
+MLP = {"model.mlp": [4096] * 3, "training.micro_batch": 4096, "cluster.gpu": "a100-80gb-sxm"}
+COUNTED = {"model.parameters": "340M", "cluster.gpu": "v100-16gb-sxm", "cluster.gpus_per_node": 1}
+
+
+def test_more_gpus_in_a_node_are_not_another_network():
+    pilot = {"step_s": 0.2, "set": {"cluster.gpus_per_node": 1}}
+    prediction = simdist.predict(MLP | {"cluster.nodes": 2, "cluster.gpus_per_node": 2, "baselines": [pilot]})
+    assert prediction.factors["network"].speed < 0.1
+
+
+def test_a_lone_run_on_two_gpus_is_not_blamed_on_their_link_alone():
+    job = MLP | {"cluster.gpu": "v100-16gb-sxm", "cluster.gpus_per_node": 2}
+    factors = simdist.predict(job | {"baselines": [{"step_s": 1.4 * simdist.predict(job).step_s}]}).factors
+    assert "interconnect" not in factors
+
+
+def test_a_counted_models_baseline_does_not_stretch_the_optimizer_or_invent_flops():
+    fast, slow = (simdist.predict(COUNTED | {"baselines": [{"step_s": step_s}]}) for step_s in (0.4, 4.0))
+    assert slow.breakdown_s["optimizer"] == pytest.approx(fast.breakdown_s["optimizer"], rel=0.02)
+    assert (slow.step_s, slow.mfu) == (pytest.approx(4.0, rel=0.01), None)
+
+
+def test_a_counted_model_needs_a_baseline_of_its_own():
+    other = load(MLP | {"baselines": [{"step_s": 0.1}]}, {"model.parameters": "340M"})
+    with pytest.raises(simdist.ScenarioError, match="add a timed run"):
+        simdist.predict(other)
+
+
+def test_baselines_that_disagree_widen_the_interval():
+    prediction = simdist.predict(
+        MLP | {"cluster.gpus_per_node": 1} | {"baselines": [{"step_s": 0.01}, {"step_s": 0.02}]}
+    )
+    assert prediction.step_s_low < 0.01
+    assert prediction.step_s_high > 0.02
+
+
+def test_an_impossible_timing_is_refused():
+    with pytest.raises(simdist.ScenarioError, match="cannot be right"):
+        simdist.predict(JOB | {"baselines": [{"samples_per_s": 1e-320}]})

@@ -61,3 +61,9 @@ def test_the_validated_range_is_what_the_shipped_tables_cover():
     runs = shipped_runs("scaling") + shipped_runs("transformers")
     assert max(size_of(run)[0] for run in runs) == VALIDATED_GPUS
     assert {find_gpu(run.values["cluster.gpu"]).generation for run in runs} == set(VALIDATED_GENERATIONS)
+
+
+def test_no_run_is_expected_to_outpace_its_loader():
+    prediction = simdist.predict(JOB | {"input.samples_per_s": 5})
+    assert prediction.samples_per_s_interval[1] == pytest.approx(4 * 5)
+    assert (prediction.bottleneck, prediction.breakdown_s["gradient_sync"]) == ("input", 0)

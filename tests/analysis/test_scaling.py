@@ -70,3 +70,9 @@ def test_sizes_must_be_whole_numbers(scenario, gpus):
 def test_comparing_needs_a_compare_block(scenario):
     with pytest.raises(simdist.ScenarioError, match="compare: missing"):
         simdist.scaling_curve(scenario, [1], compare=True)
+
+
+def test_a_curve_that_never_leaves_one_node_says_so():
+    two_machines = {"model": "alexnet", "cluster": {"gpu": "k80", "nodes": 2}}
+    assert "never meet over the network" in simdist.scaling_curve(two_machines, [1, 2])["warnings"].iloc[1]
+    assert "network" not in simdist.scaling_curve(two_machines, [1, 16])["warnings"].iloc[0]

@@ -109,3 +109,18 @@ def test_the_command_prints_scores_and_plots_them(table, tmp_path):
     assert "<b>lab" not in page.read_text()
     result = json.loads(CliRunner().invoke(app, ["validate", path, "--json"]).stdout)
     assert (result["blind"], result["pilot"]) == (pytest.approx(0.2), None)
+
+
+def test_refused_rows_flatter_no_score(table):
+    broken = {"cluster.gpu": "k8O"}
+    memory = {"measured.memory_gib": 1, "measured.memory_kind": "allocated"}
+    layouts = [row("a", 1, "s", training__micro_batch=batch) for batch in (8, 16, 32)]
+    rows = *layouts, row("a", 1, "s") | broken | memory, row("b", 1) | broken | {"measured.oom": 1}
+    summary = simdist.validate(table(*rows), workers=1).summary()
+    assert [summary[score] for score in ("memory", "regret", "failed_said_not_to_fit")] == [1, 1, 0]
+    assert summary["anchored"] is None
+
+
+def test_a_remark_cannot_change_how_numbers_are_read(table):
+    runs = simdist.validate(table(row("a", 1) | {"measured.step_s": "1.250", "note": "0,1"}), workers=1).runs
+    assert runs["measured_s"].item() == 1.25

@@ -49,6 +49,10 @@ def test_each_op_takes_as_long_as_one_rank_needs_to_send_its_bytes(on, op, sent)
     assert seconds(on, op) == pytest.approx(sent * SIZE / GB)
 
 
+def test_a_send_between_nodes_has_only_its_own_gpus_nic():
+    assert seconds(cluster(2, 8, nics=8), "send_recv") == pytest.approx(SIZE / GB)
+
+
 def test_one_gpu_has_nobody_to_wait_for():
     assert seconds(cluster(1)) == 0
 

@@ -77,6 +77,7 @@ TRIALS = {
     "cluster.network.mtu": (9000, TCP),
     "cluster.network.variation": (0.2, CNN | TCP),
     "cluster.network.other_traffic": (0.5, TCP),
+    "cluster.calibration": (str(ROOT / "tests/calibration/links.json"), {}),
     "cluster.slow_gpus": ({1: 0.3}, {}),
     "cluster.shared_gpus": ([1], {"training.micro_batch": 8}),
     "cluster.jitter": (0.2, CNN | {"cluster.nodes": 1}),

@@ -8,7 +8,8 @@ def ideal_software():
     """Takes away every fitted cost, so that each test can put back only the one that it is about."""
     limits = ("tcp_node_bytes_per_s", "tcp_connection_bytes_per_s", "tcp_window_bytes", "server_bytes_per_s")
     with (
-        pinned("frameworks", launch_s=0.0, step_overhead_s=0.0, gpu_spread=0.0, host_noise_s=0.0),
+        pinned("frameworks", launch_s=0.0, step_overhead_s=0.0, host_noise_s=0.0, send_overhead_s=0.0),
+        pinned("clocks", gpu_spread=0.0),
         pinned("frameworks", drag_scale=1.0, coding_traffic=1.0),
         pinned("transports", message_s=0.0, drag=0.0, efficiency=1.0, **dict.fromkeys(limits, FREE)),
         pinned("links", hop_scale=0.0, stack_s=0.0, chunk_s=0.0, peer_s=0.0, all_to_all_efficiency=1.0),

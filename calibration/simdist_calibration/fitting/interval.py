@@ -9,10 +9,9 @@ import numpy as np
 from scipy.optimize import minimize
 
 from simdist.analysis.interval import bounds
-from simdist.analysis.runs import read_runs
 from simdist.analysis.trials import blind_trials, run_trials, scaling_trials
-from simdist.analysis.validation import HELD_OUT
 from simdist.cost.constants import constants, read_table
+from simdist_calibration.fitting.runs import fitted_runs
 from simdist_calibration.fitting.solver import Vector
 from simdist_calibration.fitting.store import save
 
@@ -21,10 +20,7 @@ TAIL = 0.1
 
 def refit(folder: Path) -> None:
     """Minimises the interval score (Gneiting and Raftery, 2007): the width, plus a fine for each miss."""
-    layouts, series = (
-        [run for run in read_runs(folder / name) if run.is_timed and run.source not in HELD_OUT]
-        for name in ("transformers.csv", "scaling.csv")
-    )
+    layouts, series = fitted_runs(folder)
     outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts)], os.cpu_count() or 1)
     scored = [(outcome, outcome.exposure) for outcome in outcomes if outcome.exposure]
     truth = np.array([math.log(outcome.measured_s / outcome.predicted_s) for outcome, _ in scored])

@@ -32,17 +32,20 @@ from simdist_calibration.fitting.store import save
 ROUNDS, STEPS_PER_ROUND = 2, 3
 TRUST = 0.2  # of a constant's range, in one step
 DIFFERENCE = 0.04
-PRIOR_WEIGHT = 1e-3
-ANCHOR_WEIGHT = 0.1  # of a series' smallest run, predicted blind; the others are scored from it
+PRIOR_WEIGHT = 6e-4
+OUTLIER_SCALE = 0.02  # small, since the scores are medians and a few runs are slow for unknown reasons
+ANCHOR_WEIGHT = 0.25  # of a series' smallest run, predicted blind; the others are scored from it
 MOST_RUNS, MOST_SERIES = 28, 12  # of a source: the fit thins them out, and the scores use them all
 MOST_OPS = 25_000
+
+# These launch from C++, and none of their runs is bound by it: a fit would only pull them towards Python's.
+ASSUMED = {("frameworks", row, "launch_s") for row in ("tensorflow1", "mxnet")}
 
 _SERVER_CONSTANTS = ("message_s", "tcp_node_bytes_per_s", "tcp_connection_bytes_per_s", "fan_in_efficiency")
 OTHER_KEYS: list[Key] = [
     ("kernels", "default", "misaligned_batch_speed"),
     ("transports", "default", "server_bytes_per_s"),
     ("transports", "nccl", "drag"),
-    ("transports", "nccl", "tcp_node_bytes_per_s"),
     ("transports", "copy", "drag"),
     ("transports", "copy", "efficiency"),
     ("transports", "rdma", "fan_in_efficiency"),
@@ -62,15 +65,22 @@ class Case:
 
 def refit(folder: Path) -> None:
     keys = [*listed_keys("frameworks"), *listed_keys("clocks"), *OTHER_KEYS]
+    keys = [key for key in keys if key not in ASSUMED]
     with ProcessPoolExecutor() as pool:
         save(_Fit(keys, _cases(folder), pool).solve())
 
 
-def _cases(folder: Path) -> list[Case]:
+def fitted_runs(folder: Path) -> tuple[list[Run], list[Run]]:
+    """The timed runs of both tables, less the sources that are held out."""
     layouts, series = (
         [run for run in read_runs(folder / name) if run.is_timed and run.source not in HELD_OUT]
         for name in ("transformers.csv", "scaling.csv")
     )
+    return layouts, series
+
+
+def _cases(folder: Path) -> list[Case]:
+    layouts, series = fitted_runs(folder)
     affordable = [run for run in layouts if ops_per_replica(resolve(load(run.values)).job) <= MOST_OPS]
     anchored = [trial.given + trial.scored for trial in scaling_trials(series) if trial.mode == "anchored"]
     return _thinned([Case((run,)) for run in affordable], MOST_RUNS) + _thinned(
@@ -114,8 +124,9 @@ def _slopes(values: dict[Key, float], nudged: dict[Key, float], case: Case) -> V
         read = [constants(*row) for row in rows]
         for column, (key, value) in enumerate(nudged.items()):
             with trying({key: value}):
-                if read != [constants(*row) for row in rows] and fingerprint(runs := case.timed()) != before:
-                    slopes[:, column] = (_log_errors(runs) - errors) / DIFFERENCE
+                moved = runs if read == [constants(*row) for row in rows] else case.timed()
+                if moved is not runs and fingerprint(moved) != before:
+                    slopes[:, column] = (_log_errors(moved) - errors) / DIFFERENCE
     return slopes
 
 
@@ -187,8 +198,14 @@ class _Fit:
             own = self.sources == source
             contrasts[own] = errors[own] - errors[own].mean()
         drawn_to = np.where(self.parent >= 0, position[self.parent], 0.5)
-        prior = math.sqrt(PRIOR_WEIGHT) * (position - drawn_to) * np.where(self.parent >= 0, 1.0, 0.5)
-        return np.concatenate([self.scale * softened(errors), self.scale * softened(contrasts) / 2, prior])
+        prior = math.sqrt(PRIOR_WEIGHT) * (position - drawn_to) * np.where(self.parent >= 0, 0.7, 0.5)
+        return np.concatenate(
+            [
+                self.scale * softened(errors, OUTLIER_SCALE),
+                self.scale * softened(contrasts, OUTLIER_SCALE) / 2,
+                prior,
+            ]
+        )
 
     def _loss(self, position: Vector, errors: Vector) -> float:
         return float(np.sum(self._residuals(position, errors) ** 2))

@@ -58,7 +58,7 @@ def _influential(keys: Sequence[Key], log_errors: Callable[[], Vector]) -> list[
     return [key for key in keys if matters(key)]
 
 
-def softened(errors: Vector) -> Vector:
+def softened(errors: Vector, scale: float = OUTLIER_SCALE) -> Vector:
     """Residuals whose squares are the soft L1 loss. SciPy's own would soften the weights too."""
-    shrinkage: Vector = np.sqrt(2 / (1 + np.hypot(1, errors / OUTLIER_SCALE)))
+    shrinkage: Vector = np.sqrt(2 / (1 + np.hypot(1, errors / scale)))
     return errors * shrinkage

@@ -1,0 +1,1 @@
+"""`simdist calibrate check`: predictions beside real training."""

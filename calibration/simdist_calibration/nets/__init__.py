@@ -1,0 +1,1 @@
+"""Models as real PyTorch modules, with what it takes to train them."""

@@ -1,0 +1,73 @@
+"""A user's own module, named as `package.module:factory`."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist_calibration.nets.net import Batch, Net, tensors_in
+
+CONTRACT = "(module, inputs), where inputs(batch_size) makes the arguments of one forward pass"
+_CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
+
+
+def factory_net(name: str) -> Net:
+    """On the default device, unless the factory chooses another."""
+    match _find(name)():
+        case (nn.Module() as module, inputs) if callable(inputs):
+            if not any(parameter.requires_grad for parameter in module.parameters()):
+                raise _refusal(f"the module from {name} has no parameters to train")
+            return Net(name, module, find_layers(module), lambda size: Batch(inputs(size)), _loss)
+        case other:
+            raise _refusal(f"{name} returned {type(other).__name__}; it must return {CONTRACT}")
+
+
+def find_layers(root: nn.Module) -> dict[str, nn.Module]:
+    """The root's children, opening containers and any module that holds most of the parameters."""
+    half = _parameters(root) / 2
+
+    def opened(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in module.named_children():
+            if any(True for _ in child.children()) and (
+                isinstance(child, _CONTAINERS) or _parameters(child) > half
+            ):
+                yield from opened(f"{prefix}{name}.", child)
+            else:
+                yield prefix + name, child
+
+    names = {layer: name for name, layer in opened("", root)}  # a shared module gets one name
+    return {name: layer for layer, name in names.items()}
+
+
+def _parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _find(name: str) -> Callable[[], Any]:
+    module, _, function = name.partition(":")
+    if str(Path.cwd()) not in sys.path:  # as `python -m` would have it
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        factory: Callable[[], Any] | None = getattr(importlib.import_module(module), function, None)
+    except (ImportError, ValueError, TypeError) as error:
+        raise _refusal(f"cannot import {module!r}: {error}") from None
+    if not callable(factory):
+        raise _refusal(f"{module} has no function {function!r}")
+    return factory
+
+
+def _loss(output: object, _targets: None) -> Tensor:
+    """The module's own, if it returns a scalar; otherwise the mean of all its outputs."""
+    outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+    if not outputs:
+        raise _refusal("the module returns no tensor that has a gradient")
+    first, *others = [tensor for tensor in outputs if tensor.ndim == 0][:1] or [one.mean() for one in outputs]
+    return sum(others, first)
+
+
+def _refusal(cause: str) -> ScenarioError:
+    return ScenarioError(Problem("", cause, "MODEL"))

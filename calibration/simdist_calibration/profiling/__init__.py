@@ -1,0 +1,1 @@
+"""`simdist calibrate model`: a real module, layer by layer."""

@@ -1,0 +1,131 @@
+"""A model's kernels by shape, from a pass on the meta device, which does no arithmetic and holds no data."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from simdist.models.kernels import Attention, Conv, Kernel, Pointwise
+from simdist.models.profile import Timing
+from simdist_calibration.nets.net import HALF_TYPES, Batch, Net
+from simdist_calibration.profiling import ops
+from simdist_calibration.profiling.sizes import sized_layers
+from simdist_calibration.profiling.walk import Spot, Walk
+
+
+class Captured(NamedTuple):
+    layers: list[Timing]
+    warnings: set[str]
+
+
+def capture(net: Net, batch_size: int) -> Captured:
+    """`net` must be on the meta device."""
+    value_type = HALF_TYPES.get(net.precision, torch.float32)
+    net.module.to(value_type)
+    with torch.device("meta"):
+        inputs, targets = net.batch(batch_size)
+        inputs = tree_map_only(Tensor, lambda x: x.to(value_type) if x.is_floating_point() else x, inputs)
+    recorder = _Recorder(walk := Walk(net))
+    # Left alone, attention on meta tensors falls apart into products that ignore causality.
+    with torch.library._scoped_library("aten", "IMPL") as library, recorder:
+        library.impl("scaled_dot_product_attention", recorder.attend, "AutogradMeta")
+        layers = sized_layers(walk, Batch(inputs, targets))
+    kernels: dict[Spot, list[Kernel]] = defaultdict(list)
+    for spot, kernel in recorder.kernels:
+        kernels[Spot(spot.backward, walk.row_of(spot))].append(kernel)
+    layers = [
+        layer._replace(kernels=tuple(_pooled(kernels[Spot(backward, row)]) for backward in (False, True)))
+        for row, layer in enumerate(layers)
+    ]
+    return Captured(layers, recorder.warnings)
+
+
+def _pooled(kernels: list[Kernel]) -> tuple[Kernel, ...]:
+    """Memory-bound kernels become one, since only their totals matter."""
+    streams = [kernel.size_bytes for kernel in kernels if isinstance(kernel, Pointwise)]
+    others = [kernel for kernel in kernels if not isinstance(kernel, Pointwise)]
+    return (*others, Pointwise(sum(streams), len(streams))) if streams else tuple(others)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, walk: Walk) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.walk = walk
+        self.weights = set(walk.net.module.parameters())
+        self.kernels: list[tuple[Spot, Kernel]] = []
+        self.warnings: set[str] = set()
+
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if not ops.is_free(op):
+            self.note(*self._kernels_of(op, args, result))
+        return result
+
+    def note(self, *kernels: Kernel) -> None:
+        self.kernels += [(self.walk.spot, kernel) for kernel in kernels]
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **_: object,
+    ) -> Any:
+        if attn_mask is not None:
+            self.warnings.add("Attention with a mask is timed as a fused kernel that skips nothing.")
+        heads, kv_heads = (one.shape[-3] if one.ndim > 2 else 1 for one in (queries, keys))
+        sizes = heads, kv_heads, queries.shape[-2], keys.shape[-2], queries.shape[-1]
+        kernel = Attention(queries.shape[:-3].numel(), *sizes, causal=is_causal)
+        return _FusedAttention.apply(self, kernel, queries, keys, values)  # type: ignore[no-untyped-call]
+
+    def _kernels_of(self, op: OpOverload, args: Any, result: Any) -> list[Kernel]:
+        name = ops.name_of(op)
+        if name in ops.PRODUCTS:
+            has_weights = any(one in self.weights or one._base in self.weights for one in args[-2:])
+            product = ops.product(*args[-2:], has_weights=has_weights, backward=self.walk.spot.backward)
+            return [product] if product.flops else []
+        if name == "convolution":
+            source, weight, bias, *settings = args
+            kernel = ops.convolution(source, weight, result, settings, "forward")
+            if not isinstance(kernel, Conv):
+                self.warnings.add("Grouped, dilated, transposed and 3-D convolutions are timed as products.")
+            return [kernel] if bias is None else [kernel, Pointwise(2 * result.nbytes)]
+        if name == "convolution_backward":
+            gradient, source, weight, _, *settings, wanted = args
+            kernels = (
+                ops.convolution(source, weight, gradient, settings, "input"),
+                ops.convolution(source, weight, gradient, settings, "weights"),
+                Pointwise(gradient.nbytes),
+            )
+            return [kernel for kernel, runs in zip(kernels, wanted, strict=True) if runs]
+        if not ops.is_memory_bound(op):
+            self.warnings.add(f"{name} is not understood, so it is timed only by the bytes that it moves.")
+        return [ops.traffic(op, args, result)]
+
+
+class _FusedAttention(torch.autograd.Function):
+    """Saves what FlashAttention saves, and lays its output out as that does."""
+
+    @staticmethod
+    def forward(ctx: Any, recorder: _Recorder, kernel: Attention, *operands: Tensor) -> Tensor:
+        queries, _, values = operands
+        recorder.note(kernel)
+        same_width = values.shape[-1] == queries.shape[-1]
+        shape = *queries.shape[:-1], values.shape[-1]
+        output = torch.empty_like(queries) if same_width else queries.new_empty(shape)
+        ctx.recorder, ctx.kernel = recorder, kernel
+        ctx.save_for_backward(*operands, output, queries.new_empty(shape[:-1], dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.recorder.note(replace(ctx.kernel, backward=True))
+        return None, None, *map(torch.empty_like, ctx.saved_tensors[:3])

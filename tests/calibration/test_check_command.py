@@ -1,0 +1,116 @@
+"""`simdist calibrate check`. How close its predictions come is a benchmark's business."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from simdist.scenario.calibration import Calibration
+from simdist.scenario.calibration_file import write_calibration
+
+torch = pytest.importorskip("torch")
+
+ROOT = Path(__file__).parents[2]
+CHECK = "calibrate check nothing.json --device cpu --quick --set cluster.gpu=cpu"
+
+
+@pytest.fixture(autouse=True)
+def _empty_calibration(tmp_path):
+    write_calibration(Calibration(), tmp_path / "nothing.json")
+
+
+def torchrun(ranks, arguments, folder):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        launcher = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {server.getsockname()[1]}"
+    paths = os.pathsep.join(map(str, (ROOT, ROOT / "calibration")))
+    variables = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", "torch.distributed.run", *launcher.split(), *arguments.split()]
+    result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_one_device_trains_each_model(simdist):
+    runs = json.loads(simdist(f"{CHECK} --json").stdout)["runs"]
+    assert [run["model"] for run in runs] == ["cnn", "transformer", "mlp"]
+    for run in runs:
+        assert min(run[source]["step_s"] for source in ("measured", "from_profile", "from_kernels")) > 0
+        for source in ("from_profile", "from_kernels"):
+            assert run[source]["memory_bytes"] == pytest.approx(run["measured"]["memory_bytes"], rel=0.25)
+
+
+def test_the_peak_counts_what_is_held_and_what_a_step_adds_but_not_the_start():
+    from simdist_calibration.check.memory import start_watched
+    from simdist_calibration.device import Cpu
+
+    def start():
+        torch.empty(10**6)
+        held = torch.empty(1000)
+        return lambda: (held, torch.empty(500))
+
+    assert start_watched(start, Cpu())[1] == 4 * 1500
+
+
+@pytest.mark.parametrize(("failure", "status"), [(torch.cuda.OutOfMemoryError, 0), (KeyboardInterrupt, 130)])
+def test_what_was_measured_outlasts_a_failure(simdist, monkeypatch, failure, status):
+    def fail(*_):
+        raise failure
+
+    monkeypatch.setattr(torch.optim, "AdamW", fail)  # only the transformer uses it
+    printed = simdist(f"{CHECK} --models mlp,transformer", status).stdout
+    assert "mlp, alone" in printed
+    assert "transformer, alone" not in printed
+    assert ("transformer ran out of memory" in printed) == (status == 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (f"{CHECK} --models rnn", "not one of cnn, transformer, mlp"),
+        (f"{CHECK} --strategies ddp", "need torchrun"),
+        (f"{CHECK} --set training.micro_batch=2", "only cluster keys"),
+        ("calibrate check absent.json --device cpu --quick", "absent.json"),
+    ],
+)
+def test_refusals(simdist, arguments, cause):
+    assert cause in simdist(arguments, status=2).stderr
+
+
+def test_every_strategy_runs_under_torchrun(tmp_path):
+    runs = json.loads(torchrun(2, f"-m simdist {CHECK} --models transformer --json", tmp_path))["runs"]
+    assert [run["strategy"] for run in runs] == ["ddp", "fsdp", "gpipe", "1f1b", "ps"]
+    for run in runs:
+        assert run["measured"]["step_s"] > 0
+        assert run["from_profile"]["memory_bytes"] == pytest.approx(run["measured"]["memory_bytes"], rel=0.25)
+
+
+SERVED = """
+import torch
+from simdist_calibration.check.server import ParameterServer
+
+torch.distributed.init_process_group("gloo")
+layer = torch.nn.Linear(1, 1, bias=False)
+torch.nn.init.zeros_(layer.weight)
+server = ParameterServer(layer, lambda weights: torch.optim.SGD(weights, lr=1))
+for _ in range(2):
+    layer(torch.tensor([10.0 ** torch.distributed.get_rank()])).backward()
+    server.exchange()
+assert layer.weight.item() == -2 * (1 + 10)
+print("agreed")
+"""
+
+
+def test_the_server_applies_every_workers_gradient(tmp_path):
+    (tmp_path / "served.py").write_text(SERVED)
+    assert torchrun(2, "served.py", tmp_path).count("agreed") == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_every_strategy_runs_over_nccl(tmp_path):
+    arguments = "-m simdist calibrate check nothing.json --quick --set cluster.gpu=a100-80gb-sxm --json"
+    assert len(json.loads(torchrun(2, arguments, tmp_path))["runs"]) == 3 * 5

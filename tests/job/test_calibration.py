@@ -1,0 +1,250 @@
+"""What `cluster.calibration` does to a prediction. None of this needs PyTorch."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from simdist import ScenarioError, collective_time, predict
+from simdist.cost.collectives import bus_factor
+from simdist.cost.constants import constants
+from simdist.scenario.calibration import Calibration, Operation
+from simdist.scenario.calibration_file import read_calibration, write_calibration
+
+A100 = {"name": "NVIDIA A100-SXM4-80GB", "listed_as": "a100-80gb-sxm"}
+CPU = {"name": "Some CPU", "listed_as": "cpu", "threads": 4}
+SHEET = {"name": "Newcomer", "memory_gib": 48, "mem_bw_gbs": 900, "fp32_tflops": 30, "fp16_tflops": 200}
+SIZES = [4.0**power for power in range(5, 16)]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name="a.json", **parts):
+        (tmp_path / name).write_text(json.dumps({"kind": "simdist-calibration", "version": 1} | parts))
+        return str(tmp_path / name)
+
+    return write
+
+
+def kernels(efficiency=0.6, **more):
+    fitted = {"bf16": {"tensor_efficiency": efficiency}}
+    return {"sustained": True, "generation": "ampere", "constants": fitted} | more
+
+
+def true_s(op, ranks, size, rate):
+    return 4e-5 * ranks + size * bus_factor(op, ranks) / rate
+
+
+def curve(op="all_reduce", nodes=2, ranks_per_node=1, rate=1e8, transport="nccl"):
+    points = [
+        {"size_bytes": size, "seconds": true_s(op, nodes * ranks_per_node, size, rate)} for size in SIZES
+    ]
+    return {
+        "transport": transport,
+        "op": op,
+        "nodes": nodes,
+        "ranks_per_node": ranks_per_node,
+        "points": points,
+    }
+
+
+def gpt2(calibration, **keys):
+    cluster = {"gpus_per_node": 1, "calibration": calibration}
+    return predict(
+        {"model": "gpt2", "cluster": cluster} | {key.replace("__", "."): v for key, v in keys.items()}
+    )
+
+
+def test_fitted_constants_replace_the_generations_and_later_files_win(write):
+    slow, fast = (write(f"{e}.json", device=A100, compute=kernels(e)) for e in (0.5, 0.95))
+    assert gpt2(slow).step_s > gpt2(None, cluster__gpu="a100-80gb-sxm").step_s > gpt2(fast).step_s
+    assert gpt2([fast, slow]).step_s == gpt2(slow).step_s
+
+
+def test_sustained_timings_are_not_slowed_again(write):
+    same = constants("kernels", "ampere")["tensor_efficiency"]
+    burst = gpt2(write(device=A100, compute=kernels(same, sustained=False)))
+    assert burst.step_s == gpt2(None, cluster__gpu="a100-80gb-sxm").step_s
+    assert gpt2(write(device=A100, compute=kernels(same))).step_s != burst.step_s
+
+
+def test_the_measured_launch_and_optimizer_are_used(write):
+    compute = kernels(launch_s=1e-3, optimizer_s_per_parameter={"adam": 1e-8})
+    result = gpt2(write(device=A100, compute=compute))
+    assert result.breakdown_s["optimizer"] == pytest.approx(1e-8 * result.parameters, rel=0.01)
+    assert result.breakdown_s["host"] > 0.1
+
+
+def test_measured_copies_set_the_links_inside_a_node(write):
+    copies = [
+        {"source": "pinned", "target": 0, "bytes_per_s": 2e9},
+        {"source": 0, "target": 1, "bytes_per_s": 5e10, "p2p": True},
+    ]
+    path = write(device=A100, copies=copies)
+    fed = gpt2(path, input={"sample_size": "1 GB", "prefetch": False}, training__micro_batch=4)
+    assert fed.breakdown_s["input"] == pytest.approx(2.0, rel=0.01)
+    assert collective_time({"calibration": path}, "send_recv", 5e10) == pytest.approx(1.0, rel=0.02)
+
+
+def test_a_gpu_that_is_not_listed(write):
+    path = write(device={"name": "Newcomer"}, compute=kernels(datasheet=SHEET))
+    assert gpt2(path).memory_capacity_bytes == 48 * 2**30
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"device": A100, "compute": kernels()},
+        {
+            "device": CPU,
+            "compute": kernels(generation="cpu", constants={"fp32": {"call_s": 1e-5}}, datasheet=SHEET),
+        },
+    ],
+)
+def test_another_devices_file_is_left_out(write, parts):
+    result = gpt2(write(**parts), cluster__gpu="h100-sxm")
+    assert result.step_s == gpt2(None, cluster__gpu="h100-sxm").step_s
+    assert any("left out" in warning for warning in result.warnings)
+
+
+def test_a_precision_that_was_not_timed_draws_a_warning(write):
+    result = gpt2(write(device=A100, compute=kernels()), training__precision="fp16")
+    assert any("no timings in fp16" in warning for warning in result.warnings)
+
+
+def test_the_interval_lies_between_a_baselines_and_a_blind_one(write):
+    blind = gpt2(None, cluster__gpu="a100-80gb-sxm")
+    anchored = gpt2(None, cluster__gpu="a100-80gb-sxm", baselines=[{"step_s": blind.step_s}])
+    calibrated = gpt2(write(device=A100, compute=kernels()))
+    widths = [one.step_s_high / one.step_s_low for one in (anchored, calibrated, blind)]
+    assert widths[0] < widths[1] < widths[2]
+
+
+def test_paths_are_relative_to_the_scenario_and_the_result_loads_again(write, tmp_path):
+    write(
+        "gpu.json", device=A100, compute=kernels(), copies=[{"source": 0, "target": 1, "bytes_per_s": 2.1e11}]
+    )
+    write("links.json", curves=[curve(nodes=n, ranks_per_node=8, rate=7.3e10) for n in (1, 2)])
+    (tmp_path / "s.yaml").write_text("model: gpt2\ncluster: {nodes: 4, calibration: [gpu.json, links.json]}")
+    first = predict(tmp_path / "s.yaml").to_dict()
+    again = predict(first["scenario"]).to_dict()
+    assert again | {"assumed": None} == first | {"assumed": None}
+
+
+@pytest.mark.parametrize("op", get_args(Operation))
+@pytest.mark.parametrize(
+    ("device", "transport", "nodes", "size", "rate"),
+    [
+        (CPU, "gloo", 4, 1, 2.4e7),
+        (CPU, "gloo", 1, 2, 9e8),
+        (A100, "nccl", 1, 8, 2e11),
+        (A100, "nccl", 4, 8, 9e10),
+    ],
+)
+def test_a_measured_curve_is_reproduced(write, op, device, transport, nodes, size, rate):
+    cluster = {
+        "nodes": nodes,
+        "calibration": write(device=device, curves=[curve(op, nodes, size, rate, transport)]),
+    }
+    errors = sorted(
+        abs(collective_time(cluster, op, one, transport) / true_s(op, nodes * size, one, rate) - 1)
+        for one in SIZES
+    )
+    assert errors[len(errors) // 2] < 0.05
+
+
+def test_other_sizes_of_cluster_are_scaled_from_it(write):
+    cluster = {"nodes": 16, "calibration": write(device=CPU, curves=[curve(transport="gloo")])}
+    assert collective_time(cluster, "all_reduce", 1e9, "gloo") == pytest.approx(
+        true_s("all_reduce", 16, 1e9, 1e8), rel=0.02
+    )
+
+
+def test_gloo_says_nothing_of_what_nccl_would_reach(write):
+    cluster = {"gpu": "a100-80gb-sxm", "nodes": 2, "gpus_per_node": 1}
+    calibrated = cluster | {"calibration": write(curves=[curve(transport="gloo")])}
+    assert collective_time(calibrated, "all_reduce", 1e9) == collective_time(cluster, "all_reduce", 1e9)
+
+
+def test_trying_another_network_is_never_silently_ignored(write):
+    path = write(device=A100, curves=[curve()])
+
+    def on(**network):
+        return gpt2(path, cluster__nodes=2, cluster__network=network)
+
+    assert not on(bandwidth="1 Gb/s").warnings
+    assert "unset it" in on(bandwidth="25 Gb/s").warnings[0]
+    assert "left out" in on(achieved="5 Gb/s").warnings[0]
+    assert on(other_traffic=0.5).step_s > 1.7 * on().step_s
+    with pytest.raises(ScenarioError, match="more than"):
+        on(bandwidth="100 Mb/s")
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({"version": 2}, "upgrade simdist"),
+        ({"version": "1"}, "version: expected 1"),
+        ({"kind": "trace"}, "not a calibration file"),
+        ({"curvs": []}, "curvs: unknown key"),
+        ({"compute": kernels()}, "need the device"),
+        ({"device": CPU, "compute": kernels()}, "whether it is a CPU"),
+        ({"device": A100, "compute": kernels(7.0)}, "tensor_efficiency: must be from"),
+        ({"device": A100, "compute": kernels(math.nan)}, "finite"),
+        ({"device": A100, "compute": kernels(constants={"bf16": {"magic": 1}})}, "no such constant"),
+        ({"device": {"name": "Newcomer"}, "compute": kernels()}, "datasheet: missing"),
+        ({"device": {"name": "x", "listed_as": "x"}}, "simdist list gpus"),
+        ({"curves": [curve(rate=-1)]}, r"curves\.1\.points\.1\.seconds"),
+        ({"curves": [curve(nodes=1)]}, "two ranks"),
+        ({"curves": [curve()]}, "cluster.gpu: missing"),
+    ],
+)
+def test_bad_values_are_refused(write, parts, cause):
+    with pytest.raises(ScenarioError, match=cause):
+        gpt2(write(**parts))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "not a calibration file"),
+        (b"\x89PNG\r\n\xff\xfe", "not a calibration file"),
+        (b"[" * 10**5, "not a calibration file"),
+        (b'{"kind": "simdist-calibration", "ver', "cut short"),
+        (b'{"version": 1, "version": 1}', "given twice"),
+        (b" " * 5_000_000, "larger than"),
+    ],
+    ids=range(6),
+)
+def test_other_files_are_refused(tmp_path, content, cause):
+    (tmp_path / "a.json").write_bytes(content)
+    with pytest.raises(ScenarioError, match=cause):
+        read_calibration(tmp_path / "a.json")
+
+
+def test_a_failed_write_leaves_the_earlier_file(write, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("no space left")
+
+    path = Path(write(source="earlier"))
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        write_calibration(Calibration(source="later"), path)
+    assert [read_calibration(one).source for one in path.parent.iterdir()] == ["earlier"]
+
+
+def test_predicting_loads_neither_pytorch_nor_scipy(write):
+    scenario = {
+        "model": "gpt2",
+        "cluster": {"calibration": write(device=A100, compute=kernels(), curves=[curve()])},
+    }
+    script = f"import sys, simdist.cli; simdist.predict({scenario}); "
+    script += "print({'torch', 'scipy'} & set(sys.modules))"
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).strip()
+        == b"set()"
+    )
