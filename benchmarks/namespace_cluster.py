@@ -2,7 +2,7 @@
 
     sudo .venv/bin/python benchmarks/namespace_cluster.py
 
-Each rank is a node with one CPU thread, whose link to a bridge is throttled both ways. The bridge has a
+Each rank is a node with one core, whose link to a bridge is throttled both ways. The bridge has a
 namespace of its own, so the machine's network is never touched. Needs Linux, root, iproute2 and PyTorch.
 """
 
@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import mean
@@ -31,13 +31,13 @@ class Cluster(NamedTuple):
     ranks: int
     megabits_per_s: int
     models: str
-    strategies: str = "ddp,fsdp,gpipe,1f1b,ps"
+    strategies: str
 
 
 # With more ranks than cores, only trainings that mostly wait for the network say anything.
 CLUSTERS = (
-    Cluster(2, 1000, "cnn,transformer,mlp"),
-    Cluster(2, 200, "transformer"),
+    Cluster(2, 1000, "cnn,transformer,mlp", "ddp,fsdp,1f1b,ps"),
+    Cluster(2, 200, "transformer", "ddp,fsdp,gpipe,ps"),
     Cluster(4, 200, "mlp", "ddp,fsdp,ps"),
 )
 
@@ -86,11 +86,13 @@ def on_every_node(nodes: Sequence[str], *arguments: object) -> str:
     shared = {"WORLD_SIZE": len(nodes), "LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0, "GLOO_SOCKET_IFNAME": NIC}
     shared |= {"MASTER_ADDR": _address(0), "MASTER_PORT": 29500}
     shared |= {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # the nodes have no names, and PyTorch would keep saying so
+    cores = sorted(os.sched_getaffinity(0))
     with ExitStack() as cleanup:
         printed, ranks = cleanup.enter_context(tempfile.TemporaryFile("w+")), []
         for rank, node in enumerate(nodes):
             variables = {name: str(value) for name, value in (shared | {"RANK": rank}).items()}
-            command = ["ip", "netns", "exec", node, *SIMDIST, *map(str, arguments)]
+            pinned = "taskset", "--cpu-list", cores[rank % len(cores)]
+            command = list(map(str, ("ip", "netns", "exec", node, *pinned, *SIMDIST, *arguments)))
             ranks.append(subprocess.Popen(command, env=os.environ | variables, stdout=printed))
             cleanup.callback(ranks[-1].wait)
             cleanup.callback(ranks[-1].kill)
@@ -125,11 +127,13 @@ def _error(run: dict[str, Any], source: str) -> float:
     return float(run[source]["step_s"] / run["measured"]["step_s"] - 1)
 
 
-def markdown(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
-    sources = "from_profile", "from_kernels"
+def markdown(coming: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """A row for each run as it comes, and then the errors of them all."""
+    sources, runs = ("from_profile", "from_kernels"), []
     yield "| ranks | link | model | strategy | compute | measured | from a profile | from kernels |"
     yield "| ---: | ---: | --- | --- | ---: | ---: | ---: | ---: |"
-    for run in runs:
+    for run in coming:
+        runs.append(run)
         cluster, measured_s = run["cluster"], run["measured"]["step_s"]
         cells = [cluster.ranks, f"{cluster.megabits_per_s:,} Mb/s", run["model"], run["strategy"]]
         cells += [f"{run['compute_share']:.0%}", f"{measured_s:.3f} s"]
@@ -144,24 +148,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="one tiny training, to see that it all works")
     quick = ["--quick"] if parser.parse_args().quick else []
-    if sys.platform != "linux" or os.geteuid() or not (shutil.which("ip") and shutil.which("tc")):
-        sys.exit("Making network namespaces needs Linux, root, and iproute2's ip and tc.")
+    if sys.platform != "linux" or os.geteuid() or not all(map(shutil.which, ("ip", "tc", "taskset"))):
+        sys.exit("Making network namespaces needs Linux, root, and the commands ip, tc and taskset.")
     for ending in (signal.SIGTERM, signal.SIGHUP):  # so that these clean up too
         signal.signal(ending, signal.default_int_handler)
     os.environ["OMP_NUM_THREADS"] = "1"
-    runs: list[dict[str, Any]] = []
+    clusters = [Cluster(2, 1000, "mlp", "ddp")] if quick else CLUSTERS
     try:
         with tempfile.TemporaryDirectory() as folder:
             kernels = Path(folder, "kernels.json")
             calibrate = [*SIMDIST, "calibrate", "--device", "cpu", "-o", str(kernels), *quick]
             subprocess.run(calibrate, check=True, stdout=subprocess.DEVNULL)
-            for cluster in [Cluster(2, 1000, "mlp", "ddp")] if quick else CLUSTERS:
-                runs += check(cluster, kernels, ["--device", "cpu", "--json", *quick])
+            options = "--device", "cpu", "--json", *quick
+            for line in markdown(run for cluster in clusters for run in check(cluster, kernels, options)):
+                print(line, flush=True)
     except KeyboardInterrupt:
         sys.exit(130)
-    finally:
-        if runs:
-            print(*markdown(runs), sep="\n")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ class Numerics:
     weight_bytes: int  # sharded by ZeRO-3
     gradient_bytes: int  # sharded from ZeRO-2 on
     optimizer_bytes: int  # master copies and states, sharded from ZeRO-1 on
+    narrow_gradient_bytes: int = 0  # a 16-bit gradient that is kept beside the 32-bit sum
 
     def held(self, parameters: float, trained: bool, zero_stage: int, shards: int) -> dict[str, float]:
         """By part, for parameters that `shards` GPUs may divide among them."""
@@ -26,7 +27,7 @@ class Numerics:
             return {"weights": parameters * self.value_bytes / (shards if zero_stage >= 3 else 1)}
         parts = {
             "optimizer": self.optimizer_bytes,
-            "gradients": self.gradient_bytes,
+            "gradients": self.gradient_bytes + self.narrow_gradient_bytes,
             "weights": self.weight_bytes,
         }
         return {

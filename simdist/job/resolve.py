@@ -171,9 +171,9 @@ def _numerics(filled: Filled) -> Numerics:
         return Numerics(4, 4, 4, states)
     if traits.master_weights or training.offload:
         gradient_bytes = traits.fp16_gradient_bytes if training.precision == "fp16" else 4
-        return Numerics(
-            2, 2, gradient_bytes, 4 + states + 4 * (gradient_bytes == 2 and traits.widens_gradients)
-        )
+        if gradient_bytes == 2:
+            return Numerics(2, 2, 2, 4 + states + 4 * traits.widens_gradients)
+        return Numerics(2, 2, 4, 4 + states, 2 * traits.keeps_narrow_gradients)
     # FSDP keeps only 32-bit shards, and casts what it gathers. Autocast keeps a cast beside the weights.
     sharding = filled.scenario.sync.sharding
     if sharding == "zero3" and filled.layout.pipeline > 1:  # the casts stay gathered for the whole step

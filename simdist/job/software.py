@@ -21,6 +21,7 @@ class Traits:
     master_weights: bool = False  # 16-bit weights with a 32-bit copy, and not a cast in every pass
     fp16_gradient_bytes: int = 4  # the type that gradients are summed and reduced in, under fp16
     widens_gradients: bool = False  # 16-bit gradients also have a 32-bit copy for the optimizer
+    keeps_narrow_gradients: bool = False  # 32-bit sums of gradients do not replace the 16-bit ones
     channels_last: bool = True  # images are laid out as tensor cores want them, without a compiler
     dispatch_once_per_node: bool = False  # a token crosses the network once for all its experts on a node
     fused_accumulation: bool = False  # the weight-gradient product adds to the sum itself

@@ -90,5 +90,6 @@ def _storage_of(tensor: Tensor) -> int:
 def _is_cast_weight(tensor: Tensor) -> bool:
     """Autocast's copy of a parameter, which simdist counts with the weights."""
     node = (tensor if tensor._base is None else tensor._base).grad_fn
-    is_cast = node is not None and node.name() == "ToCopyBackward0"
-    return is_cast and node is not None and hasattr(node.next_functions[0][0], "variable")
+    if node is None or node.name() != "ToCopyBackward0":
+        return False
+    return hasattr(node.next_functions[0][0], "variable")  # it leads straight to a leaf
