@@ -1,5 +1,6 @@
 # Meta reports 400 TFLOP/s per GPU for this layout and batch. Its software is its own: Megatron's
-# interleaved schedule, sharded optimizer and RoCE fabric stand in for it here.
+# interleaved schedule, sharded optimizer and RoCE fabric stand in for it here. With them, and 32-bit
+# gradients, the first stage is a few GiB over.
 name: Llama 3 405B on 16,384 H100s
 model: llama3-405b
 cluster:

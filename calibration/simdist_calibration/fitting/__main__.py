@@ -1,4 +1,4 @@
-"""`python -m simdist_calibration.fitting STAGE TABLES_DIR` refits one table of constants."""
+"""Refits the constants in `simdist/cost/data`, from the bottom up."""
 
 import argparse
 from collections.abc import Callable
@@ -6,24 +6,27 @@ from pathlib import Path
 
 from simdist_calibration.fitting import collectives, interval, kernels, runs
 
-# Each stage reads its measurements from a folder, rewrites its constants and prints the errors.
-STAGES: dict[str, Callable[[Path], None]] = {
-    "kernels": kernels.refit,
-    "collectives": collectives.refit,
-    "runs": runs.refit,
-    "interval": interval.refit,
-}
+# In order. Each stage rewrites its constants and prints how well they fit.
+FROM_TABLES: dict[str, Callable[[Path], None]] = {"kernels": kernels.refit, "collectives": collectives.refit}
+FROM_SHIPPED_RUNS: dict[str, Callable[[], None]] = {"runs": runs.refit, "interval": interval.refit}
 
 
 def main() -> None:
+    stages = [*FROM_TABLES, *FROM_SHIPPED_RUNS]
     parser = argparse.ArgumentParser(prog="python -m simdist_calibration.fitting", description=__doc__)
-    parser.add_argument("stage", choices=STAGES)
-    parser.add_argument("tables", type=Path, help="the folder that holds the stage's CSV files")
+    parser.add_argument("stage", choices=["all", *stages])
+    parser.add_argument("tables", type=Path, nargs="?", help="the folder of kernel and collective timings")
     arguments = parser.parse_args()
-    try:
-        STAGES[arguments.stage](arguments.tables)
-    except FileNotFoundError as error:
-        parser.error(f"{error.filename} is missing")
+    for stage in stages if arguments.stage == "all" else [arguments.stage]:
+        if stage in FROM_SHIPPED_RUNS:
+            FROM_SHIPPED_RUNS[stage]()
+        elif arguments.tables is None:
+            parser.error(f"the {stage} stage needs the folder of timings")
+        else:
+            try:
+                FROM_TABLES[stage](arguments.tables)
+            except FileNotFoundError as error:
+                parser.error(f"{error.filename} is missing")
 
 
 if __name__ == "__main__":

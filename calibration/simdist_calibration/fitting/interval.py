@@ -3,7 +3,6 @@
 import math
 import os
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 from scipy.optimize import minimize
@@ -18,9 +17,9 @@ from simdist_calibration.fitting.store import save
 TAIL = 0.1
 
 
-def refit(folder: Path) -> None:
+def refit() -> None:
     """Minimises the interval score (Gneiting and Raftery, 2007): the width, plus a fine for each miss."""
-    layouts, series = fitted_runs(folder)
+    layouts, series = fitted_runs()
     outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts)], os.cpu_count() or 1)
     scored = [(outcome, outcome.exposure) for outcome in outcomes if outcome.exposure]
     truth = np.array([math.log(outcome.measured_s / outcome.predicted_s) for outcome, _ in scored])

@@ -11,16 +11,15 @@ from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from simdist.analysis.baselines import TimedRun
-from simdist.analysis.runs import Run, read_runs
+from simdist.analysis.runs import Run
 from simdist.analysis.steady_state import steady_state
 from simdist.analysis.trials import scaling_trials
-from simdist.analysis.validation import HELD_OUT
+from simdist.analysis.validation import HELD_OUT, shipped_runs
 from simdist.cost.constants import Key, constants, read_table, trying
 from simdist.job.factors import Factors, adjusted
 from simdist.job.resolve import resolve
@@ -63,24 +62,24 @@ class Case:
         return [TimedRun.of(resolve(load(run.values)), run.step_s, run.samples_per_s) for run in self.runs]
 
 
-def refit(folder: Path) -> None:
+def refit() -> None:
     keys = [*listed_keys("frameworks"), *listed_keys("clocks"), *OTHER_KEYS]
     keys = [key for key in keys if key not in ASSUMED]
     with ProcessPoolExecutor() as pool:
-        save(_Fit(keys, _cases(folder), pool).solve())
+        save(RunFit(keys, _cases(), pool).solve())
 
 
-def fitted_runs(folder: Path) -> tuple[list[Run], list[Run]]:
+def fitted_runs() -> tuple[list[Run], list[Run]]:
     """The timed runs of both tables, less the sources that are held out."""
     layouts, series = (
-        [run for run in read_runs(folder / name) if run.is_timed and run.source not in HELD_OUT]
-        for name in ("transformers.csv", "scaling.csv")
+        [run for run in shipped_runs(name) if run.is_timed and run.source not in HELD_OUT]
+        for name in ("transformers", "scaling")
     )
     return layouts, series
 
 
-def _cases(folder: Path) -> list[Case]:
-    layouts, series = fitted_runs(folder)
+def _cases() -> list[Case]:
+    layouts, series = fitted_runs()
     affordable = [run for run in layouts if ops_per_replica(resolve(load(run.values)).job) <= MOST_OPS]
     anchored = [trial.given + trial.scored for trial in scaling_trials(series) if trial.mode == "anchored"]
     return _thinned([Case((run,)) for run in affordable], MOST_RUNS) + _thinned(
@@ -137,7 +136,7 @@ def _rows_read(runs: Sequence[TimedRun]) -> list[tuple[str, str]]:
     return rows + [("transports", name) for name in sorted(transports)]
 
 
-class _Fit:
+class RunFit:
     """A constant's position runs from 0 to 1 across the logarithm of its range."""
 
     def __init__(self, keys: list[Key], cases: list[Case], pool: Executor) -> None:

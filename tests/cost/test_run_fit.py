@@ -1,0 +1,37 @@
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+import simdist
+from simdist.analysis.runs import Run
+from simdist.analysis.validation import HELD_OUT, shipped_runs
+from simdist.cost.constants import constants, trying
+from simdist_calibration.fitting.runs import Case, RunFit, fitted_runs
+
+SPEED = ("frameworks", "pytorch", "kernel_speed")
+
+
+def timed(batch):
+    values = {
+        "model.mlp": [8192] * 3,
+        "cluster.gpu": "t4",
+        "cluster.gpus_per_node": 1,
+        "training.micro_batch": batch,
+    }
+    return Run("", "lab", "", "", values, simdist.predict(values).step_s, None, None, False)
+
+
+def test_a_planted_constant_is_found_and_an_idle_one_is_left_alone():
+    planted = constants(*SPEED[:2])[SPEED[2]] * 0.93
+    with trying({SPEED: planted}):
+        cases = [Case((timed(batch),)) for batch in (2048, 4096, 8192)]
+    with ProcessPoolExecutor(1) as pool:
+        found = RunFit([SPEED, ("frameworks", "mxnet", "kernel_speed")], cases, pool).solve()
+    assert found == {SPEED: pytest.approx(planted, rel=0.005)}
+
+
+def test_three_sources_of_each_table_are_kept_out_of_the_fit():
+    for table, fitted in zip(("transformers", "scaling"), fitted_runs(), strict=True):
+        left_out = {run.source for run in shipped_runs(table)} - {run.source for run in fitted}
+        assert len(left_out) >= 3
+        assert left_out <= HELD_OUT
