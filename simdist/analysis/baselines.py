@@ -77,8 +77,7 @@ def slots_of(resolved: Resolved) -> list[Slot]:
     """The factors that can matter to a job."""
     cluster, job = resolved.scenario.cluster, resolved.job
     inside, network = cluster.interconnect, cluster.network
-    model = resolved.scenario.model
-    slots: list[Slot] = [("model", model) if model.parameters else ("compute", job.gpu)]
+    slots: list[Slot] = [("model", None) if resolved.scenario.model.parameters else ("compute", job.gpu)]
     slots += [("launch", job.gpu), ("overhead", job.gpu)]
     if job.layout.gpus > 1 and job.unevenness.usual_spread:
         slots.append(("evenness", job.gpu))

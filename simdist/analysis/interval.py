@@ -76,7 +76,8 @@ def _doubt(name: str, resolved: Resolved, estimates: Mapping[str, Estimate]) -> 
 def bounds(exposed: Exposure, fitted: Mapping[str, float], widening: float = 1.0) -> tuple[float, float]:
     """The interval, as multiples of the predicted step time. Independent causes add in squares."""
     if exposed.anchored:
-        common = [fitted["anchored_spread"], fitted["doubling_spread"] * exposed.doublings]
+        carried = math.hypot(fitted["anchored_spread"], fitted["doubling_spread"] * exposed.doublings)
+        common = [min(carried, fitted["blind_spread"])]  # a distant baseline is no worse than none
     else:
         compute = fitted["blind_spread"]
         if exposed.calibrated:

@@ -143,8 +143,11 @@ COUNTED = {"model.parameters": "340M", "cluster.gpu": "v100-16gb-sxm", "cluster.
 
 
 def test_more_gpus_in_a_node_are_not_another_network():
+    alone = {"step_s": simdist.predict(MLP | ONE_GPU).step_s, "set": ONE_GPU}
     pilot = {"step_s": 0.2, "set": {"cluster.gpus_per_node": 1}}
-    prediction = simdist.predict(MLP | {"cluster.nodes": 2, "cluster.gpus_per_node": 2, "baselines": [pilot]})
+    prediction = simdist.predict(
+        MLP | {"cluster.nodes": 2, "cluster.gpus_per_node": 2, "baselines": [alone, pilot]}
+    )
     assert prediction.factors["network"].speed < 0.1
 
 

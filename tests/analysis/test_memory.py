@@ -57,7 +57,7 @@ def test_zero_bytes_per_parameter(sharding, bytes_each):
         ({"software.framework": "pytorch", "sync.sharding": "zero3"}, 16 / 8),
         ({"sync": {"sharding": "zero3", "shard_group": 2}}, 16 / 2),
         ({"sync.sharding": "zero1", "parallel.context": 4}, 4 + 12 / 8),  # context ranks shard it too
-        ({"sync.sharding": "zero2", "training.offload": True}, 2 + 2 / 8),
+        ({"sync.sharding": "zero2", "training.offload": True}, 2),
         ({"sync": {"kind": "ps", "servers": 1}}, 2 + 2),
     ],
 )

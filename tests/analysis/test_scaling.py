@@ -22,7 +22,7 @@ def scenario(tmp_path):
 
 
 def test_a_job_with_nothing_to_send_scales_ideally(scenario):
-    curve = simdist.scaling_curve(scenario, np.array([16, 1, 4, 4]))
+    curve = simdist.scaling_curve(scenario | {"cluster.jitter": 0}, np.array([16, 1, 4, 4]))
     assert list(curve.gpus) == [1, 4, 16]
     assert list(curve.samples_per_s) == pytest.approx([32 / 1.2 * n for n in (1, 4, 16)], rel=0.06)
     assert list(curve.efficiency) == pytest.approx([1, 1, 1], rel=0.06)

@@ -121,7 +121,7 @@ cluster:
   network: {bandwidth: 100}
   precision: bf16
 training: {micro_batch: 2.5}
-baselines: []
+baselines: 3
 compare:
   strategy:
     many: {sync.servers: 0}
@@ -133,7 +133,8 @@ compare:
         "s.yaml:4: cluster.network.bandwidth: 100 has no unit; write 100 Gb/s for bits or 100 GB/s for bytes",
         "s.yaml:5: cluster.precision: unknown key here; did you mean training.precision?",
         "s.yaml:6: training.micro_batch: expected a whole number, not '2.5'",
-        "s.yaml:7: baselines: not supported yet",
+        "s.yaml:7: baselines: expected a list of timed runs, "
+        "such as [{step_s: 0.4, set: {cluster.nodes: 1}}]",
         "s.yaml:10: compare.strategy.many.sync.servers: must be at least 1, not 0",
         "--set: sync.knid: unknown key; did you mean sync.kind?",
     ]

@@ -173,7 +173,7 @@ def test_layers_split_across_cpu_machines_exchange_their_activations():
         return predict(job | {"parallel.tensor": machines, "cluster.jitter": 0})
 
     whole, parts = split(1), split(4)
-    # Two hidden layers' inputs are gathered, and their gradients scattered.
-    assert parts.breakdown_s["model_traffic"] == near(2 * 2 * 3 / 4 * (1024 * 4096 * 4) / 10e6, rel=0.01)
+    # Two hidden layers' inputs are gathered, and their gradients scattered, which Gloo does by all-reduce.
+    assert parts.breakdown_s["model_traffic"] == near(2 * 3 * 3 / 4 * (1024 * 4096 * 4) / 10e6, rel=0.01)
     assert parts.breakdown_s["compute"] == near(whole.breakdown_s["compute"] / 4, rel=0.25)
     assert parts.memory_by_part["weights"] == whole.memory_by_part["weights"] / 4

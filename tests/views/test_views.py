@@ -23,6 +23,7 @@ def point():
     real = predict({"model": "alexnet", "cluster": {"gpu": "t4", "gpus_per_node": 1}})
     breakdown = dict.fromkeys(real.breakdown_s, 0.0) | {"compute": 0.375, "gradient_sync": 0.125}
     timing = {"step_s": 0.5, "breakdown_s": breakdown, "bottleneck": "gradient_sync"}
+    timing |= {"step_s_low": 0.4, "step_s_high": 1.0}
     memory = {"memory_by_part": {"weights": 10 * GIB}, "memory_bytes": 10 * GIB, "fits": True}
     memory |= {"memory_needed_bytes": 12 * GIB, "memory_capacity_bytes": 16 * GIB}
     round_numbers = replace(real, name="job", warnings=(), assumed={}, **timing, **memory)
@@ -48,7 +49,11 @@ def shown(capsys, monkeypatch):
 def test_a_prediction_shows_time_memory_and_small_print(point, shown):
     changes = {"memory_capacity_bytes": 9 * GIB, "fits": False, "warnings": ("Rough.", "Rough.")}
     lines = shown(prediction_view(point(8, assumed={"sync.bucket": "25 MiB"}, **changes).prediction))
-    assert {"step 500 ms", "throughput 800 samples/s", "assumed sync.bucket: 25 MiB"} <= set(lines)
+    assert {
+        "step 500 ms (80% of real runs: 400 ms to 1 s)",
+        "throughput 800 samples/s",
+        "assumed sync.bucket: 25 MiB",
+    } <= set(lines)
     assert any(line.startswith("gradient sync 125 ms 25%") for line in lines)
     assert any(line.startswith("allocator, runtime 2 GiB 17%") for line in lines)
     assert "Over by 3 GiB: needs 12 GiB of 9 GiB." in lines
@@ -59,8 +64,8 @@ def test_a_prediction_shows_time_memory_and_small_print(point, shown):
 def test_a_curve_keeps_its_numbers_whole_at_any_width(point, shown, width):
     curve = Curve({}, (point(1, fits=False), Skipped(3, (Problem("", "odd"),)), point(1024)))
     lines = shown(curve_view(curve), width)
-    assert "1 500 ms 100 1× 100% *12 GiB 75% 25%" in lines
-    assert "1,024 500 ms 102,400 1,024× 100% 12 GiB 75% 25%" in lines
+    assert "1 500 ms 100 50–125 1× 100% *12 GiB 75% 25%" in lines
+    assert "1,024 500 ms 102,400 51.2k–128k 1,024× 100% 12 GiB 75% 25%" in lines
     assert {"3 skipped", "skipped (on 3 GPUs) odd", "* does not fit in GPU memory"} <= set(lines)
 
 
@@ -80,7 +85,7 @@ def test_a_user_s_text_stays_text(point, shown):
     assert output.startswith(f"{MARKUP} [2J: samples/s")
     assert "<script>alert" not in plot_page(curves, MARKUP)
     plot = figure(curves)
-    assert plot.data[0].name == plot.layout.annotations[0].text
+    assert plot.data[1].name == plot.layout.annotations[0].text
     assert plot.data[0].name == "[/bold]&lt;script&gt;alert(1)&lt;/script&gt;:smile:"
 
 
@@ -93,8 +98,9 @@ def test_a_spreadsheet_finds_no_formula(point):
 
 def test_a_plot_draws_the_curve_against_ideal_scaling(point):
     slow = Point(replace(point(8).prediction, samples_per_s=500, fits=False), 2.5, 0.625)
-    predicted, ideal = figure([Curve({}, (point(2), slow))]).data
+    band, predicted, ideal = figure([Curve({}, (point(2), slow))]).data
     assert (predicted.x, predicted.y, ideal.y) == ((2, 8), (200, 500), (200, 800))
+    assert (band.x, band.y) == ((2, 8, 8, 2), (100, 250, 625, 250))
     assert predicted.marker.symbol == ("circle", "circle-open")
 
 
