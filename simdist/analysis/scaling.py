@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from simdist.analysis.baselines import BaselineFit, fit_baselines
 from simdist.analysis.predict import Prediction, predict_resolved
 from simdist.analysis.verdict import verdict
-from simdist.job.resolve import NAME_CHECKS, resolve, with_gpus
+from simdist.job.resizing import with_gpus
+from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import Source, load, located, override
 from simdist.scenario.schema import Scenario

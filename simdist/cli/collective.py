@@ -12,7 +12,8 @@ from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
-from simdist.job.resolve import NAME_CHECKS, resized
+from simdist.job.resizing import resized
+from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.loading import Source, cluster_in, located
 from simdist.scenario.units import parse_size
 from simdist.views.collectives import collective_view

@@ -3,7 +3,8 @@
 import pytest
 
 from simdist import ScenarioError, predict
-from simdist.job.resolve import resolve, with_gpus
+from simdist.job.resizing import with_gpus
+from simdist.job.resolve import resolve
 from simdist.scenario.errors import LayoutError
 from simdist.scenario.loading import load
 from tests.schedules.rig import write_profile
