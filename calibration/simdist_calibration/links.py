@@ -82,37 +82,48 @@ def on_first_rank(check: Callable[[], None]) -> None:
 
 
 def calibrate_links(
-    device: Device, *, quick: bool = False, ranks_per_node: int | None = None, progress: Progress = iter
+    device: Device,
+    *,
+    quick: bool = False,
+    ranks_per_node: int | None = None,
+    progress: Progress = iter,
+    keep: Callable[[Calibration], None] = lambda _: None,
 ) -> Calibration:
     """Every rank calls this, inside `joined`, and rank 0 gets all the curves.
 
-    After an interruption, or the loss of a rank, the result holds those that were finished.
+    After an interruption, or the loss of a rank, the result holds those that were finished. NCCL may kill the
+    process instead, so `keep` is given them after each sweep.
     """
     sweeps = [(team, op) for team in _teams(device, ranks_per_node) for op in get_args(Operation)]
     curves: list[Curve] = []
     skipped: list[str] = []
-    complete = False
+    measured = describe(device)
+    if not device.is_cpu:
+        measured.versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+
+    def so_far(complete: bool) -> Calibration:
+        source, found = "simdist calibrate links" + " --quick" * quick, tuple(curves)
+        return Calibration(
+            source=source,
+            created=now(),
+            complete=complete,
+            device=measured,
+            skipped=tuple(skipped),
+            curves=found,
+        )
+
     try:
         for team, op in progress(sweeps):
             if dist.get_rank() < team.size:
                 curves += _sweep(team, op, QUICK if quick else THOROUGH, skipped)
+                keep(so_far(complete=False))
             dist.barrier()
-        complete = True
+        return so_far(complete=True)
     except KeyboardInterrupt:
         pass
     except RuntimeError as error:
         skipped.append(f"the rest, after a failure: {str(error).splitlines()[0]}")
-    measured = describe(device)
-    if not device.is_cpu:
-        measured.versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
-    return Calibration(
-        source="simdist calibrate links" + " --quick" * quick,
-        created=now(),
-        complete=complete,
-        device=measured,
-        skipped=tuple(skipped),
-        curves=tuple(curves),
-    )
+    return so_far(complete=False)
 
 
 def node_size(hosts: list[str], ranks_per_node: int | None) -> int:

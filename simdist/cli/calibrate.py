@@ -1,5 +1,7 @@
 """`simdist calibrate`. Each command imports what measures as it runs, so that no other one loads PyTorch."""
 
+import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +10,7 @@ import typer
 from simdist.cli.arguments import refusal
 from simdist.cli.calibrate_options import DeviceName, Force, Quick, needing_torch
 from simdist.cli.calibrate_training import check, model
-from simdist.cli.calibration_output import check_output, deliver, progress_bar, stopping_gently
+from simdist.cli.calibration_output import check_output, deliver, drafts, progress_bar, stopping_gently
 from simdist.cli.failure import reporting_failure
 
 Output = Annotated[
@@ -39,6 +41,8 @@ def kernels(
         from simdist_calibration.device import open_device
         from simdist_calibration.kernels.survey import calibrate_device
 
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise refusal("", "kernels are timed by one process; under torchrun, run `calibrate links`")
         opened = open_device(device)
         check_output(output, force)
         rivals = opened.rivals()
@@ -61,15 +65,15 @@ def links(
         from simdist_calibration.links import calibrate_links, joined, on_first_rank
 
         opened = open_device(device)
+        rivals = opened.rivals()
         with joined(opened) as rank, stopping_gently():
             on_first_rank(lambda: check_output(output, force))
-            progress = iter if rank else progress_bar
-            calibration = calibrate_links(
-                opened, quick=quick, ranks_per_node=ranks_per_node, progress=progress
-            )
+            sweep = partial(calibrate_links, opened, quick=quick, ranks_per_node=ranks_per_node)
             if rank == 0:
-                deliver(calibration, output, force)
-            elif not calibration.complete:
+                with drafts(output) as keep:
+                    calibration = sweep(progress=progress_bar, keep=keep)
+                deliver(calibration, output, force, [rivals] if rivals and not opened.is_cpu else [])
+            elif not sweep().complete:
                 raise typer.Exit  # without failing, or torchrun would end rank 0 before it has written
 
 

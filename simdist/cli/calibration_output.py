@@ -3,7 +3,7 @@
 import itertools
 import signal
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -58,6 +58,14 @@ def stopping_gently() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def drafts(path: Path) -> Iterator[Callable[[Calibration], None]]:
+    """Saves work in progress beside `path`. It is left there only if the block does not end normally."""
+    draft = _unused(path.with_stem(f"{path.stem}-draft"))
+    yield lambda calibration: write_calibration(calibration, draft)
+    draft.unlink(missing_ok=True)
 
 
 def deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequence[str] = ()) -> None:

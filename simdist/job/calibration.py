@@ -43,7 +43,7 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
     compute, copies, curves = None, dict[object, Copy](), dict[object, Curve]()
     for path in cluster.calibration:
         file, name = files[path], Path(path).name
-        if file.device and not (device and _is_same(file.device, device)):
+        if file.device and not (device and is_same_device(file.device, device)):
             notes.warn(
                 f"{name} was measured on {file.device.name}, not on this cluster's device, so it is left out."
             )
@@ -53,6 +53,11 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
         compute = file.compute if file.compute and file.compute.constants else compute
         copies |= {(copy.source, copy.target): copy for copy in file.copies}
         curves |= {(c.transport, c.op, c.nodes, c.ranks_per_node): c for c in file.curves}
+    if not compute and device and any(file.compute for file in files.values() if file.device == device):
+        notes.warn(
+            f"No kernel model was fitted on {device.name}, so compute is timed from generic figures and may "
+            "be many times off. Run `simdist calibrate` to its end."
+        )
     return Measurements(device, compute, tuple(copies.values()), tuple(curves.values()))
 
 
@@ -104,7 +109,7 @@ def _device_in_use(gpu: str | Datasheet | None, files: list[Calibration]) -> Mea
     return ranked[-1].device if ranked else None
 
 
-def _is_same(one: MeasuredDevice, other: MeasuredDevice) -> bool:
+def is_same_device(one: MeasuredDevice, other: MeasuredDevice) -> bool:
     return one.listed_as == other.listed_as and (bool(one.listed_as) or one.name == other.name)
 
 

@@ -130,6 +130,8 @@ def _usual_precision(architecture: Architecture, gpu: Gpu) -> Precision:
 def _note_assumptions(given: Scenario, scenario: Scenario, notes: Notes) -> None:
     """The defaults that move the answer most."""
     keys = ["software.framework", "training.precision", "training.micro_batch", "training.seq_len"]
+    if scenario.model.profile:  # a profile does not say what trained it
+        keys.append("training.optimizer")
     if scenario.parallel.pipeline > 1 and given.training.global_batch is None:
         keys.append("training.accumulation")
     if scenario.sync.kind == "ps" and not in_process(scenario):

@@ -24,8 +24,13 @@ def with_peer_copies(given: Interconnect, measured: Measurements) -> Interconnec
 
 def wire_curve(measured: Measurements, gpu: Gpu) -> Curve | None:
     """The curve that drew most from the network. Beside GPUs, only NCCL can be trusted to fill it."""
-    curves = (c for c in measured.curves if c.nodes > 1 and (gpu.is_cpu or c.transport == "nccl"))
-    return max(curves, key=node_bytes_per_s, default=None)
+    curves = [c for c in measured.curves if c.nodes > 1 and (gpu.is_cpu or c.transport == "nccl")]
+    curves.sort(key=node_bytes_per_s, reverse=True)
+    # On few nodes an all-reduce may have run as a tree, which sends less than its bus bandwidth says.
+    sure = [
+        curve for curve in curves if curve.op != "all_reduce" or curve.nodes > 3 or curve.ranks_per_node == 1
+    ]
+    return next(iter(sure or curves), None)
 
 
 def node_bytes_per_s(curve: Curve) -> float:

@@ -74,6 +74,17 @@ class Profile:
             warnings.append(self._scaling_warning(setting.micro_batch))
         if setting.recompute == "full":
             warnings.append("Recomputation is timed, but a profile does not show what memory it would free.")
+        if self.precision and setting.value_bytes != self._value_bytes:
+            warnings.append(
+                "The profile is of another precision: its activations are only scaled, and may be half off."
+            )
+        if (
+            len(self.batches) > 1
+            and len({sum(row.output_bytes for row in rows) for rows in self.timings.values()}) == 1
+        ):
+            warnings.append(
+                "The profile's outputs are the same at every batch; did its inputs follow the batch size?"
+            )
         return warnings
 
     def layers(self, setting: Setting) -> tuple[Layer, ...]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from simdist.scenario.calibration import Calibration
+from simdist.scenario.calibration import Calibration, MeasuredDevice
 from simdist.scenario.calibration_file import write_calibration
 
 torch = pytest.importorskip("torch")
@@ -114,3 +114,9 @@ def test_the_server_applies_every_workers_gradient(tmp_path):
 def test_every_strategy_runs_over_nccl(tmp_path):
     arguments = "-m simdist calibrate check nothing.json --quick --set cluster.gpu=a100-80gb-sxm --json"
     assert len(json.loads(torchrun(2, arguments, tmp_path))["runs"]) == 3 * 5
+
+
+def test_a_file_of_another_device_is_refused(simdist, tmp_path):
+    other = MeasuredDevice(name="NVIDIA H100", listed_as="h100-sxm")
+    write_calibration(Calibration(device=other), tmp_path / "nothing.json")
+    assert "measured on NVIDIA H100, but this is" in simdist(CHECK, status=2).stderr

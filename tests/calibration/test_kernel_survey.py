@@ -176,3 +176,23 @@ def test_a_real_gpu_is_calibrated(simdist):
     assert set(file.compute.constants) == set(open_device().precisions)
     assert 1e9 < next(copy.bytes_per_s for copy in file.copies if copy.source == "pinned") < 1e12
     assert predict({"model": "resnet50", "cluster": {"calibration": "calibration.json"}}).step_s > 0
+
+
+def test_a_survey_that_fails_throughout_does_not_replace_a_file(simdist, small, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    Path("calibration.json").write_text("earlier")
+    monkeypatch.setattr(survey.Survey, "_time_case", fail)
+    simdist("calibrate --device cpu --quick --force", status=130)
+    assert Path("calibration.json").read_text() == "earlier"
+
+
+def test_each_precision_is_heated_on_its_largest_product(monkeypatch):
+    device = SimulatedGpu().install(monkeypatch, capability=(9, 0))
+    tasks = survey.Survey(device, ON_A_GPU, THOROUGH).tasks()
+    heaters = [task.args[0] for name, task in tasks if name.startswith("heating")]
+    largest = max(case.kernels[0].flops for case in cases_for(device, ON_A_GPU) if case.family == "product")
+    assert {case.precision: case.kernels[0].flops for case in heaters} == dict.fromkeys(
+        device.precisions, largest
+    )

@@ -158,3 +158,9 @@ def test_on_a_gpu_the_layers_sum_to_the_pass():
     device = open_device()
     timed = time_layers(Request("resnet50", [], "fp32").build(device.torch_device), 32, device, THOROUGH)
     assert timed.layers_s == pytest.approx(timed.pass_s, rel=0.05)
+
+
+def test_a_fault_in_a_factory_is_shown_by_its_own_line(simdist, tmp_path):
+    (tmp_path / "faulty_nets.py").write_text("def small():\n    return Nett(), None\n")
+    error = simdist("calibrate model faulty_nets:small --device cpu --quick", status=2).stderr
+    assert "faulty_nets.py:2: NameError" in error

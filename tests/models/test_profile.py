@@ -120,3 +120,10 @@ def test_measured_activations_are_interpolated(read):
 def test_faults_in_the_optional_columns(read, row, extra, cause):
     with pytest.raises(ScenarioError, match=cause):
         read(row, extra=extra)
+
+
+def test_outputs_that_ignore_the_batch_draw_a_warning(tmp_path):
+    path = tmp_path / "fixed.csv"
+    path.write_text("forward_s,backward_s,param_bytes,output_bytes,batch\n1,2,400,640,8\n1,2,400,640,16\n")
+    (warning,) = read_profile(path).warnings(Setting(micro_batch=8))
+    assert "same at every batch" in warning

@@ -1,12 +1,15 @@
 """The body of `simdist calibrate check`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from simdist.job.calibration import is_same_device
+from simdist.scenario.calibration import MeasuredDevice
+from simdist.scenario.calibration_file import read_calibration
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 from simdist.scenario.schema import Precision
 from simdist.views.export import as_json
@@ -16,6 +19,7 @@ from simdist_calibration.check.report import check_view
 from simdist_calibration.check.subjects import SUBJECTS, Keys, Size
 from simdist_calibration.check.trainings import trainings
 from simdist_calibration.device import open_device
+from simdist_calibration.identity import describe
 from simdist_calibration.links import joined
 from simdist_calibration.nets.building import set_math
 from simdist_calibration.nets.net import HALF_TYPES
@@ -40,14 +44,31 @@ def run_checks(request: Request, device_name: str, *, quick: bool, json: bool) -
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     shared_keys = _shared_keys(request, ranks)
     chosen = _chosen(trainings(ranks, on_cpu=device.is_cpu), request.strategies, "--strategies")
+    # Before joining, so that a node that lacks a file does not leave the others waiting.
+    warnings = list(_compare_devices(request.calibrations, describe(device)))
+    if (ranks == 1 or not device.is_cpu) and (rivals := device.rivals()):  # ranks on one CPU are each other's
+        warnings.append(rivals)
     with joined(device) if ranks > 1 else nullcontext(0) as rank:
-        checking = Checking(device, shared_keys, quick)
+        checking = Checking(device, shared_keys, quick, warnings=warnings)
         try:
             for model, sizes in subjects.items():
                 checking.check(model, sizes[size], chosen)
         finally:  # an interruption keeps what was measured
             if rank == 0 and (checking.comparisons or checking.warnings):
                 _print(f"{ranks} × {device.name}, in {request.precision}", checking, json)
+
+
+def _compare_devices(paths: Sequence[Path], here: MeasuredDevice) -> Iterator[str]:
+    """Refuses a file of another device, and warns of what else would spoil the comparison."""
+    for path in paths:
+        calibration = read_calibration(str(path))
+        there = calibration.device
+        if there and not is_same_device(there, here):
+            raise ScenarioError(Problem("", f"measured on {there.name}, but this is {here.name}", str(path)))
+        if there and calibration.compute and there.threads != here.threads:
+            yield f"{path} was measured with {there.threads} threads, but this run has {here.threads}."
+        if not calibration.complete:
+            yield f"{path} is from an interrupted run."
 
 
 def _chosen(known: Mapping[str, T], names: Sequence[str], option: str) -> dict[str, T]:

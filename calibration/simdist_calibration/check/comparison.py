@@ -11,6 +11,7 @@ from torch import distributed
 from simdist.analysis.predict import predict
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.models.profile import Timing
+from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import load
 from simdist.scenario.schema import Scenario
 from simdist_calibration.check.memory import start_watched
@@ -63,13 +64,24 @@ class Checking:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "layers.csv")
                 described = self._scenario(subject)
-                profile = profile_csv(self._profile(model, described), self._labels(described))
-                path.write_text(profile, encoding="utf-8")
+                profile = self._profile(model, described)
+                path.write_text(profile_csv(profile, self._labels(described)), encoding="utf-8")
+                layers = min(map(len, profile.values()))
                 for strategy, training in trainings.items():
-                    self._compare(model, strategy, subject | training.keys, path, training)
+                    if training.keys.get("parallel.pipeline", 1) > layers:
+                        self.warnings.append(
+                            f"The {model}'s {layers} layers are too few for {strategy} here."
+                        )
+                    else:
+                        self._compare(model, strategy, subject | training.keys, path, training)
         except (RuntimeError, MemoryError) as error:
-            if distributed.is_initialized() or not is_out_of_memory(error):  # other ranks cannot skip with us
+            if not is_out_of_memory(error):
                 raise
+            if (
+                distributed.is_initialized()
+            ):  # the other ranks are inside a collective, and cannot skip with us
+                cause = f"the {model} ran out of memory; name the others, or pass --quick"
+                raise ScenarioError(Problem("", cause, "--models")) from None
             self.warnings.append(f"The {model} ran out of memory, and is left out.")
         self.device.release_memory()
 

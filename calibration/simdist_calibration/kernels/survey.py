@@ -1,24 +1,28 @@
 """`simdist calibrate`: measures one device, and makes a calibration of what it found."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
 from simdist.job.calibration import tuned_gpu
 from simdist.models.kernels import Pointwise
 from simdist.scenario.calibration import Calibration, Compute, Copy, KernelTiming, MeasuredDevice
-from simdist.scenario.schema import Optimizer
+from simdist.scenario.schema import Optimizer, Precision
 from simdist_calibration.device import Cuda, Device, is_out_of_memory
 from simdist_calibration.identity import describe, generation_of, now
 from simdist_calibration.kernels import host
 from simdist_calibration.kernels.cases import Case, cases_for, computing_in
 from simdist_calibration.kernels.fit import Timed, datasheet_of, evidence, fit_constants, predicted_s
 from simdist_calibration.kernels.shapes import ON_A_CPU, ON_A_GPU, Shapes
-from simdist_calibration.timing import QUICK, THOROUGH, Effort, Progress, measure, rotating, rounded
+from simdist_calibration.timing import QUICK, THOROUGH, Effort, Progress, Timing, measure, rotating, rounded
 
-HEATING_S = 8.0  # a GPU's power limit and temperature take seconds to bring its clock down
+HEATING_S = 4.0  # a GPU's power limit and temperature take seconds to bring its clock down
 
 Task = tuple[str, Callable[[], None]]
+
+
+class DeviceLostError(Exception):
+    """After some CUDA errors, every later call fails too."""
 
 
 def calibrate_device(device: Device, *, quick: bool = False, progress: Progress = iter) -> Calibration:
@@ -26,7 +30,7 @@ def calibrate_device(device: Device, *, quick: bool = False, progress: Progress 
     shapes = ON_A_CPU if device.is_cpu else ON_A_GPU
     survey = Survey(device, shapes.halved() if quick else shapes, QUICK if quick else THOROUGH)
     complete = False
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt, DeviceLostError):
         for name, task in progress(survey.tasks()):
             survey.attempt(name, task)
         complete = True
@@ -39,7 +43,7 @@ def calibrate_device(device: Device, *, quick: bool = False, progress: Progress 
     return Calibration(
         source="simdist calibrate" + " --quick" * quick,
         created=now(),
-        complete=complete,
+        complete=complete and bool(compute.constants),
         device=measured,
         skipped=tuple(survey.skipped),
         compute=compute if survey.timed else None,
@@ -56,12 +60,17 @@ class Survey:
         self.optimizers: dict[Optimizer, float] = {}
         self.copies: list[Copy] = []
         self.skipped: list[str] = []
-        self._is_cold = effort == THOROUGH and not device.is_cpu
 
     def tasks(self) -> list[Task]:
-        cases, routes = cases_for(self.device, self.shapes), host.copy_routes(self.device)
+        cases, routes = list(cases_for(self.device, self.shapes)), host.copy_routes(self.device)
+        heaters = _largest_products(cases) if self.effort == THOROUGH and not self.device.is_cpu else {}
+        kernels: list[Task] = []
+        for case in cases:
+            if heater := heaters.pop(case.precision, None):
+                kernels.append((f"heating in {case.precision}", partial(self._heat, heater)))
+            kernels.append((f"{case.precision} {case.family}, {case.shape}", partial(self._time_case, case)))
         return [
-            *((f"{c.precision} {c.family}, {c.shape}", partial(self._time_case, c)) for c in cases),
+            *kernels,
             *((f"optimizer {name}", partial(self._time_optimizer, name)) for name in host.OPTIMIZERS),
             *((f"copy from {a} to {b}", partial(self._time_copy, a, b)) for a, b in routes),
         ]
@@ -73,6 +82,10 @@ class Survey:
         except (RuntimeError, MemoryError) as error:  # PyTorch says so too when it has no kernel for a shape
             cause = "out of memory" if is_out_of_memory(error) else str(error).partition("\n")[0]
             self.skipped.append(f"{name}: {cause}")
+            try:
+                self.device.synchronize()
+            except RuntimeError:
+                raise DeviceLostError from error
 
     def unfitted(self, measured: MeasuredDevice) -> Compute:
         return Compute(
@@ -104,14 +117,16 @@ class Survey:
                 return rounded(timing.median_s / launches)
         return None
 
+    def _heat(self, case: Case) -> None:
+        self._measure(case, self.effort._replace(warm_up_s=HEATING_S))
+
     def _time_case(self, case: Case) -> None:
-        effort = self.effort
-        if self._is_cold and case.family == "product":
-            effort, self._is_cold = effort._replace(warm_up_s=HEATING_S), False
+        self.timed.append(Timed(case, self._measure(case, self.effort)))
+
+    def _measure(self, case: Case, effort: Effort) -> Timing:
         with computing_in(case.precision):
             works = rotating(partial(case.work, self.device), case.size_bytes, self.device)
-            timing = measure(works, self.device, effort, hide_launches=case.family != "launches")
-        self.timed.append(Timed(case, timing))
+            return measure(works, self.device, effort, hide_launches=case.family != "launches")
 
     def _time_optimizer(self, name: Optimizer) -> None:
         timing = host.time_optimizer(name, self.shapes.weight, self.device, self.effort)
@@ -124,6 +139,14 @@ class Survey:
             self.copies.append(host.time_copy(source, target, self.shapes.stream_bytes, sender, self.effort))
         finally:
             self.device.select()
+
+
+def _largest_products(cases: Iterable[Case]) -> dict[Precision, Case]:
+    """Only a large product draws enough power to slow the clock."""
+    products = sorted(
+        (case for case in cases if case.family == "product"), key=lambda case: case.kernels[0].flops
+    )
+    return {case.precision: case for case in products}
 
 
 def _needs_datasheet(device: MeasuredDevice) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from simdist.job.model import find_model
 from simdist.models.layer import Setting
@@ -11,7 +12,7 @@ from simdist.scenario.schema import Model, Precision, Training
 from simdist_calibration.device import Device
 from simdist_calibration.nets.built_in import built_in_net
 from simdist_calibration.nets.factory import factory_net
-from simdist_calibration.nets.net import Net
+from simdist_calibration.nets.net import Batch, Net
 
 
 def described_net(model: Model, training: Training, place: torch.device, precision: Precision) -> Net:
@@ -31,7 +32,12 @@ def own_net(factory: str, place: torch.device, precision: Precision) -> Net:
     with place:
         net = factory_net(factory)
     net.module.to(place).train()
-    return replace(net, precision=precision)
+
+    def batch(size: int) -> Batch:
+        moved: Batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(place), net.batch(size))
+        return moved
+
+    return replace(net, batch=batch, precision=precision)
 
 
 def set_math(precision: Precision, device: Device) -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,15 @@ _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 def factory_net(name: str) -> Net:
     """On the default device, unless the factory chooses another."""
-    match _find(name)():
+    match _call(name, _find(name)):
         case (nn.Module() as module, inputs) if callable(inputs):
             if not any(parameter.requires_grad for parameter in module.parameters()):
                 raise _refusal(f"the module from {name} has no parameters to train")
-            return Net(name, module, find_layers(module), lambda size: Batch(inputs(size)), _loss)
+            return Net(
+                name, module, find_layers(module), lambda size: Batch(_call(name, inputs, size)), _loss
+            )
+        case (nn.Module(), inputs):
+            raise _refusal(f"{name}'s second value is a {type(inputs).__name__}; it must return {CONTRACT}")
         case other:
             raise _refusal(f"{name} returned {type(other).__name__}; it must return {CONTRACT}")
 
@@ -47,6 +52,17 @@ def _parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def _call(name: str, function: Callable[..., Any], *arguments: object) -> Any:
+    """A fault in the user's code is shown by its own last line. Callers handle PyTorch's errors."""
+    try:
+        return function(*arguments)
+    except (RuntimeError, MemoryError):
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise _refusal(f"{name} failed at {frame.filename}:{frame.lineno}: {error!r}") from None
+
+
 def _find(name: str) -> Callable[[], Any]:
     module, _, function = name.partition(":")
     if str(Path.cwd()) not in sys.path:  # as `python -m` would have it
@@ -54,7 +70,7 @@ def _find(name: str) -> Callable[[], Any]:
     try:
         factory: Callable[[], Any] | None = getattr(importlib.import_module(module), function, None)
     except (ImportError, ValueError, TypeError) as error:
-        raise _refusal(f"cannot import {module!r}: {error}") from None
+        raise _refusal(f"cannot import {module!r} (name it as in `my.nets:small`): {error}") from None
     if not callable(factory):
         raise _refusal(f"{module} has no function {function!r}")
     return factory
