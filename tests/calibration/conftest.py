@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.cli.conftest import simdist  # noqa: F401
@@ -11,3 +13,11 @@ def _one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A shell makes its background jobs ignore Ctrl-C, and these tests send it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
