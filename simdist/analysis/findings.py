@@ -78,9 +78,8 @@ def _meaning(name: str, speed: float, job: Job) -> str:
     node = job.cluster.node
     match name:
         case "network":
-            rate = min(node.nics * node.nic_bytes_per_s, job.gradients.transport.access.node_bytes_per_s)
             rated = format_rate(node.nics * job.rated_nic_bytes_per_s, bits=True)
-            return f"your network delivers {format_rate(rate, bits=True)} of its {rated}"
+            return f"your network delivers {format_rate(job.node_bytes_per_s, bits=True)} of its {rated}"
         case "interconnect":
             return f"traffic between a node's GPUs moves at {speed:.0%} of the usual rate"
         case "overhead":

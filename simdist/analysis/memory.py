@@ -56,7 +56,7 @@ def _activation_bytes(job: Job, stage: int) -> tuple[float, float]:
     chunks = range(stage, layout.chunks, layout.pipeline)
     saved = {chunk: sum(layer.layer.saved_bytes for layer in job.chunks[chunk]) for chunk in chunks}
     extra = {chunk: _most_beyond_saved(job.chunks[chunk]) for chunk in chunks}
-    frees = "weights" if layout.schedule.startswith("zero-bubble") else "backward"
+    frees = "weights" if layout.defers_weight_gradients else "backward"
     held = peak = logits = 0.0
     for kind, chunk, _ in stage_order(layout, stage):
         if kind == "forward":

@@ -115,7 +115,8 @@ def _scaled(parts: dict[str, float], step_s: float) -> dict[str, float]:
 
 def _staleness(job: Job, timeline: Timeline, first: int) -> tuple[float, float]:
     """How many of the others' updates land between a worker's pull and its next push."""
-    ranks_in_worker = np.bincount(worker_of(job))[worker_of(job)]
+    worker = worker_of(job)
+    ranks_in_worker = np.bincount(worker)[worker]
     logs = [log for log in timeline.actors if log.program == 0]
     workers = np.array([log.count / ranks_in_worker[log.actor] for log in logs])
     rates = np.array(

@@ -5,6 +5,7 @@ import signal
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -73,18 +74,10 @@ def deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequenc
     if not (calibration.compute or calibration.curves):
         remark("; ".join(["Nothing was measured, so nothing was written", *calibration.skipped[:1]]))
         raise typer.Exit(INCOMPLETE)
-    if not (force and calibration.complete):
-        path = _unused(path)
-    try:
-        write_calibration(calibration, path)
-    except OSError as error:
-        raise unwritable(path, "-o", error) from None
+    path = _write(partial(write_calibration, calibration), path, replace=force and calibration.complete)
     misfits = curve_misfits(calibration, str(path))
     show(*calibration_view(calibration, misfits, [*warnings, *doubts(calibration)]))
-    if not calibration.complete:
-        remark(f"Interrupted. Wrote what was measured to {path}")
-        raise typer.Exit(INCOMPLETE)
-    remark(f"Wrote {path}; name it in a scenario as cluster.calibration")
+    _announce(path, "cluster.calibration", complete=calibration.complete)
 
 
 def deliver_profile(table: str, path: Path, force: bool, *, complete: bool) -> None:
@@ -92,16 +85,25 @@ def deliver_profile(table: str, path: Path, force: bool, *, complete: bool) -> N
     if not table:
         remark("Nothing was measured, so nothing was written")
         raise typer.Exit(INCOMPLETE)
-    if not (force and complete):
-        path = _unused(path)
+    path = _write(partial(write_whole, table), path, replace=force and complete)
+    _announce(path, "model.profile", complete=complete)
+
+
+def _write(write: Callable[[Path], None], path: Path, *, replace: bool) -> Path:
+    """Returns where it wrote."""
+    path = path if replace else _unused(path)
     try:
-        write_whole(table, path)
+        write(path)
     except OSError as error:
         raise unwritable(path, "-o", error) from None
+    return path
+
+
+def _announce(path: Path, key: str, *, complete: bool) -> None:
     if not complete:
         remark(f"Interrupted. Wrote what was measured to {path}")
         raise typer.Exit(INCOMPLETE)
-    remark(f"Wrote {path}; name it in a scenario as model.profile")
+    remark(f"Wrote {path}; name it in a scenario as {key}")
 
 
 def _unused(path: Path) -> Path:

@@ -129,5 +129,11 @@ class Job:
     unevenness: Unevenness
     rated_nic_bytes_per_s: float
 
+    @property
+    def node_bytes_per_s(self) -> float:
+        """What one node's gradients can leave at: its NICs' rate, or their transport's limit."""
+        node = self.cluster.node
+        return min(node.nics * node.nic_bytes_per_s, self.gradients.transport.access.node_bytes_per_s)
+
     def stage_layers(self, stage: int) -> list[TimedLayer]:
         return [layer for chunk in self.chunks[stage :: self.layout.pipeline] for layer in chunk]

@@ -46,6 +46,10 @@ class Layout:
         return self.pipeline * self.virtual_stages
 
     @property
+    def defers_weight_gradients(self) -> bool:
+        return self.schedule.startswith("zero-bubble")
+
+    @property
     def global_batch(self) -> int:
         return self.micro_batch * self.micro_batches * self.data
 

@@ -7,11 +7,10 @@ from typing import Any
 from simdist.cost.kernels import KernelTimer
 from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
 from simdist.job.notes import Notes, filled
-from simdist.job.timing import kernels_of
 from simdist.models.blocks import Shape
 from simdist.models.catalog import MODELS, language_habits, model_name
 from simdist.models.counted import Counted
-from simdist.models.layer import Architecture, Feature, Setting
+from simdist.models.layer import Architecture, Feature, Setting, kernels_of
 from simdist.models.mlp import Mlp
 from simdist.models.profile import Profile, read_profile
 from simdist.models.transformer import Transformer

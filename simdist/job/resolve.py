@@ -69,7 +69,7 @@ def resolve(given: Scenario) -> Resolved:
         chunks=stages.cut(timer.time(layers), layout.chunks, _seconds_per_sent_byte(cluster, layout)),
         numerics=numerics,
         model_transport=make_transport("gloo" if gpu.is_cpu else "nccl", medium),
-        overlap_sends=filled.traits.overlap_sends or layout.schedule.startswith("zero-bubble"),
+        overlap_sends=filled.traits.overlap_sends or layout.defers_weight_gradients,
         send_overhead_s=fitted["send_overhead_s"],
         gradients=make_gradients(scenario, layout, medium, filled.traits, numerics.gradient_bytes, fitted),
         update=make_update(filled, timer, fitted),
@@ -79,11 +79,8 @@ def resolve(given: Scenario) -> Resolved:
         rated_nic_bytes_per_s=scenario.cluster.network.bandwidth or 0.0,
     )
     warn_of_idle_keys(scenario, job, notes)
-    parameters, counts_tokens = (
-        filled.architecture.parameters(setting),
-        bool(filled.architecture.habits.seq_len),
-    )
     architecture = filled.architecture
+    parameters, counts_tokens = architecture.parameters(setting), bool(architecture.habits.seq_len)
     profile = architecture if isinstance(architecture, Profile) and not architecture.captured else None
     measured_here = profile is not None and timer.measured_scale == 1 and not profile.warnings(setting)
     # A comparison's answers would mean something else on top of the defaults that are filled in now.

@@ -7,7 +7,7 @@ from simdist.cost.kernels import KernelTimer
 from simdist.job.job import Timed, TimedLayer, Work
 from simdist.job.layout import Layout
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise
-from simdist.models.layer import Exchange, Layer, Step
+from simdist.models.layer import Exchange, Layer, Step, kernels_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class LayerTimer:
         trained = [tensor.size for tensor in layer.tensors if tensor.trained]
         forward = [*_traffic(self.forward_bytes_per_parameter, trained), *layer.forward]
         backward, weights = list(layer.backward), _traffic(self.backward_bytes_per_parameter, trained)
-        if self.layout.schedule.startswith("zero-bubble"):
+        if self.layout.defers_weight_gradients:
             weights[:0] = [kernel for kernel in kernels_of(backward) if kernel.weight_gradient]
             backward = list(_without_weight_gradients(backward))
         else:
@@ -82,11 +82,6 @@ class LayerTimer:
                 self.launch_s, self._kernel_s(kernel)
             )  # a measured time includes any wait for the host
         return self.launch_s * (kernel.launches if isinstance(kernel, Pointwise) else 1)
-
-
-def kernels_of(steps: Iterable[Step]) -> Iterable[Kernel]:
-    for step in steps:
-        yield from step.beside if isinstance(step, Exchange) else (step,)
 
 
 def model_flops(layers: Iterable[Layer]) -> float:

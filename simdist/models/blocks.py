@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from simdist.models.kernels import Attention, Kernel, Matmul, Pointwise
-from simdist.models.layer import Exchange, Layer, Setting, Step, Tensor
+from simdist.models.layer import Exchange, Layer, Setting, Step, Tensor, kernels_of
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class ShardedBlock:
         thirds = [
             _Part([replace(one, m=math.ceil(one.m / 3)) for one in matmuls], saved_bytes=part.saved_bytes / 2)
             for part in products
-            for matmuls in [[step for step in _kernels(part.forward) if isinstance(step, Matmul)]]
+            for matmuls in [[step for step in kernels_of(part.forward) if isinstance(step, Matmul)]]
         ]
         return [part for part in parts if part.kind == "pointwise" and id(part) not in kept] + thirds
 
@@ -219,8 +219,8 @@ class ShardedBlock:
     @staticmethod
     def _pass_keys_round(core: _Part, size_bytes: float) -> None:
         """Ring attention: keys and values circle the context group, and later their gradients too."""
-        core.forward = [Exchange("context", "send_recv", size_bytes, _kernels(core.forward))]
-        core.backward = [Exchange("context", "send_recv", 2 * size_bytes, _kernels(core.backward))]
+        core.forward = [Exchange("context", "send_recv", size_bytes, kernels_of(core.forward))]
+        core.backward = [Exchange("context", "send_recv", 2 * size_bytes, kernels_of(core.backward))]
 
     def _activation(self, size_bytes: float) -> _Part:
         if not self.shape.gated:
@@ -296,9 +296,3 @@ class ShardedBlock:
             [Tensor(shape, self.trained, expert=True) for shape in shapes],
             kind="product",
         )
-
-
-def _kernels(steps: list[Step]) -> tuple[Kernel, ...]:
-    return tuple(
-        kernel for step in steps for kernel in (step.beside if isinstance(step, Exchange) else (step,))
-    )

@@ -1,6 +1,7 @@
 """What every kind of model is reduced to: a list of layers, as one GPU sees them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
@@ -21,6 +22,12 @@ class Exchange:
 
 
 Step = Kernel | Exchange
+
+
+def kernels_of(steps: Iterable[Step]) -> tuple[Kernel, ...]:
+    return tuple(
+        kernel for step in steps for kernel in (step.beside if isinstance(step, Exchange) else (step,))
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,10 +31,13 @@ class Built:
 
 def check_workers(job: Job) -> None:
     """Raises `LayoutError` if the job has too few workers for its servers' settings."""
-    servers, workers = job.gradients.servers, workers_per_stage(job) if job.gradients.servers else 0
-    if servers and servers.replicas > workers:
+    servers = job.gradients.servers
+    if not servers:
+        return
+    workers = workers_per_stage(job)
+    if servers.replicas > workers:
         raise LayoutError(Problem("sync.server_replicas", f"{servers.replicas} for only {workers} workers"))
-    if servers and servers.backup_workers >= workers:
+    if servers.backup_workers >= workers:
         raise LayoutError(
             Problem("sync.backup_workers", f"{servers.backup_workers} of only {workers} workers")
         )
@@ -81,10 +84,8 @@ def _program(draft: Draft, strategy: Strategy) -> Program:
 
 def _staggered_starts(job: Job, server_bytes: tuple[float, ...]) -> Floats:
     """Asynchronous workers drift apart in a long run. Spreading their starts gets there at once."""
-    node, layers = job.cluster.node, job.stage_layers(0)
-    rate = min(node.nics * node.nic_bytes_per_s, job.gradients.transport.access.node_bytes_per_s)
-    compute_s = job.layout.micro_batches * sum(layer.seconds for layer in layers)
-    step_s = max(compute_s, max(server_bytes, default=0.0) / rate)
+    compute_s = job.layout.micro_batches * sum(layer.seconds for layer in job.stage_layers(0))
+    step_s = max(compute_s, max(server_bytes, default=0.0) / job.node_bytes_per_s)
     # A golden-ratio sequence spreads the workers of one node over the whole step.
     phase = worker_of(job)[: job.layout.stage_gpus] * (5**0.5 - 1) / 2 % 1
     return np.tile(phase * step_s, job.layout.pipeline)

@@ -61,7 +61,7 @@ class Draft:
     def gradient_passes(self, *, last_only: bool) -> list[Pass]:
         """The passes that complete a micro-batch's gradients, or only those of the last one."""
         layout = self.job.layout
-        kind = "weights" if layout.schedule.startswith("zero-bubble") else "backward"
+        kind = "weights" if layout.defers_weight_gradients else "backward"
         first = layout.micro_batches - 1 if last_only else 0
         return [p for p in self.passes if p.action.kind == kind and p.action.micro_batch >= first]
 

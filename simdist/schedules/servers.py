@@ -179,11 +179,9 @@ class _Stage:
 
     def _seconds(self, wave: Bucket) -> float:
         """Roughly, for ordering by priority: the busier of a worker's and a server's NIC."""
-        node = self.job.cluster.node
         crowding = max(self.links.workers / self.links.nodes.size, 1)
         pushed_bytes = sum(map(self.codec.pushed_bytes, wave.tensors)) * wave.share
-        rate = min(node.nics * node.nic_bytes_per_s, self.links.access.node_bytes_per_s)
-        return pushed_bytes * crowding / rate
+        return pushed_bytes * crowding / self.job.node_bytes_per_s
 
 
 def _merged(buckets: list[Bucket]) -> Bucket:

@@ -11,7 +11,7 @@ from simdist import predict
 from simdist.cost.kernels import KernelTimer
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import resolve
-from simdist.job.timing import kernels_of
+from simdist.models.layer import kernels_of
 from simdist.scenario.calibration import Calibration
 from simdist.scenario.calibration_file import read_calibration, write_calibration
 from simdist.scenario.loading import load

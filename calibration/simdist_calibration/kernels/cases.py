@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from simdist.job.timing import kernels_of
 from simdist.models.convnet import ADD, NORM, RELU
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Pointwise
-from simdist.models.layer import Setting
+from simdist.models.layer import Setting, kernels_of
 from simdist.models.mlp import Mlp
 from simdist.scenario.schema import AttentionKernel, Precision
 from simdist_calibration.device import Cuda, Device
