@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 class SourceFile:
     path: Path
     text: str
+    given: Mapping[str, Any] = field(default_factory=dict)  # the user's dotted keys, as hints
 
     @cached_property
     def lines(self) -> list[str]:
