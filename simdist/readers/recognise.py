@@ -1,7 +1,6 @@
 """Which tool wrote a file, going by its content alone."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,7 +25,7 @@ READERS: list[Reader] = [
 
 def read_file(path: Path, given: Mapping[str, Any] | None = None) -> Found:
     """`given` holds dotted keys that settle what the file leaves open. Raises `ScenarioError`."""
-    file = replace(open_source(path), given=given or {})
+    file = open_source(path, given)
     for reader in READERS:
         if reader.recognises(file):
             return reader.read(file)

@@ -11,22 +11,18 @@ from pydantic_core import ErrorDetails
 
 from simdist.scenario.calibration import KIND, VERSION, Calibration
 from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.text import read_text
 from simdist.scenario.values import shown
 
 KEY = "cluster.calibration"
-MAX_BYTES = 4_000_000
+MAX_BYTES = 4 * 2**20
 MOST_FAULTS_SHOWN = 5
 
 
 def read_calibration(path: str | os.PathLike[str]) -> Calibration:
     """Raises `ScenarioError`, naming the file and the cause."""
     try:
-        with Path(path).open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise faulty(path, f"cannot be read: {error.strerror}") from None
-    try:
-        return _parse(content)
+        return _parse(read_text(Path(path), MAX_BYTES))
     except ValidationError as error:
         raise faulty(path, *map(_cause, error.errors()[:MOST_FAULTS_SHOWN])) from None
     except ValueError as error:
@@ -56,10 +52,8 @@ def faulty(path: str | os.PathLike[str], *causes: str) -> ScenarioError:
 
 
 @lru_cache(maxsize=16)  # a sweep reads the same files for every prediction
-def _parse(content: bytes) -> Calibration:
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"larger than the {MAX_BYTES:,} bytes that a calibration file may take")
-    document = _decode(content)
+def _parse(text: str) -> Calibration:
+    document = _json(text)
     if not isinstance(document, dict) or document.get("kind") != KIND:
         raise ValueError(
             f'not a calibration file, which has "kind": "{KIND}"; `simdist calibrate` writes one'
@@ -72,14 +66,14 @@ def _parse(content: bytes) -> Calibration:
     return Calibration.model_validate(document)
 
 
-def _decode(content: bytes) -> Any:
+def _json(text: str) -> Any:
     try:
-        return json.loads(content, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         if KIND not in error.doc:
             return None
         raise ValueError(f"damaged or cut short: not valid JSON at line {error.lineno}") from None
-    except (UnicodeDecodeError, RecursionError):
+    except RecursionError:
         return None
 
 

@@ -4,7 +4,6 @@ Scalars stay text, because only the key knows whether `no`, `1e3` or `2024-01-01
 No tag is ever constructed, so nothing in a file can run.
 """
 
-import codecs
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.text import read_text
 
-MAX_BYTES = 1_000_000
+MAX_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # counted with aliases expanded
 
@@ -32,7 +32,11 @@ class Block(dict[str, Any]):
 
 
 def read_document(path: Path) -> Block:
-    document = parse(_read_text(path), str(path))
+    try:
+        text = read_text(path, MAX_BYTES)
+    except ValueError as error:
+        raise _refusal(str(error), str(path)) from None
+    document = parse(text, str(path))
     if document is None:
         raise _refusal("the file is empty; a scenario needs a model and a cluster", str(path))
     if not isinstance(document, Block):
@@ -57,36 +61,6 @@ def parse(text: str, origin: str) -> Any:
     if builder.duplicates:
         raise ScenarioError(*dict.fromkeys(builder.duplicates))
     return value
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise _refusal(f"cannot be read: {error.strerror}", str(path)) from None
-    if len(content) > MAX_BYTES:
-        raise _refusal(f"larger than the {MAX_BYTES:,} bytes that a scenario may take", str(path))
-    text = _decode(content)
-    if text is None or "\0" in text:
-        raise _refusal("a binary file, not a YAML scenario", str(path))
-    # No-break spaces come with text pasted from a web page, and Ctrl-Z ends old Windows files.
-    return text.replace("\u00a0", " ").rstrip("\x1a")
-
-
-def _decode(content: bytes) -> str | None:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in content[:2]:
-        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return None
 
 
 class _Builder:

@@ -1,6 +1,5 @@
 """CSV files, read as people and spreadsheets save them. What is ambiguous is refused, never guessed."""
 
-import codecs
 import csv
 import io
 import re
@@ -9,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.text import read_text
 
-LARGEST_BYTES = 32 * 2**20
+MAX_BYTES = 32 * 2**20
 HEADER_WITHIN_LINES = 50
 DELIMITERS = ",;\t|"
 
@@ -60,7 +60,7 @@ def read_table(
     Faults are raised together in a `ScenarioError`, under the scenario key `key`.
     """
     try:
-        text = _decode(_read(path))
+        text = read_text(path, MAX_BYTES)
         delimiter, header_line, columns = _find_header(text, (*required, *telling))
         records = [(line, cells) for line, cells in _records(text, delimiter) if line > header_line]
     except (ValueError, csv.Error) as error:
@@ -83,28 +83,6 @@ def read_table(
         for line, cells in records
     )
     return Table(tuple(filter(None, columns)), tuple(rows))
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot be read ({error.strerror})") from None
-    if len(content) > LARGEST_BYTES:
-        raise ValueError(f"is larger than the limit of {LARGEST_BYTES // 2**20} MiB for a table")
-    return content
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if b"\0" in content:
-        raise ValueError("is not a text file; save it as CSV in UTF-8")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")  # what Excel writes on Windows
 
 
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -165,7 +143,7 @@ def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
 
 def _ungrouped(text: str, decimal_mark: str | None) -> str:
     """`text` with a decimal point, and without separators between well-formed groups of thousands."""
-    separators = " \u00a0\u202f'\u2019" + {".": ",", ",": ".", None: ""}[decimal_mark]
+    separators = " \u202f'\u2019" + {".": ",", ",": ".", None: ""}[decimal_mark]
     if grouped := re.fullmatch(
         rf"[+-]?[1-9]\d{{0,2}}([{separators}])\d{{3}}(\1\d{{3}})*((?!\1)[.,]\d*)?", text
     ):

@@ -211,7 +211,7 @@ def test_bad_values_are_refused(write, parts, cause):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not a calibration file"),
+        (b"", "empty"),
         (b"\x89PNG\r\n\xff\xfe", "not a calibration file"),
         (b"[" * 10**5, "not a calibration file"),
         (b'{"kind": "simdist-calibration", "ver', "cut short"),

@@ -69,7 +69,7 @@ def test_a_tag_constructs_nothing(read):
         pytest.param("a: " + "[" * 30 + "]" * 30, "more than 20 deep", id="deep"),
         pytest.param("- " * 5000, "more than 20 deep", id="deeper than the stack"),
         pytest.param(LAUGHS, "100,000 values", id="aliases"),
-        pytest.param("#" * (MAX_BYTES + 1), "1,000,000 bytes", id="large"),
+        pytest.param("#" * (MAX_BYTES + 1), "limit of 1 MiB", id="large"),
     ],
 )
 def test_a_file_that_is_no_scenario_gets_one_clear_line(read, content, message):

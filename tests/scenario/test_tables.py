@@ -47,7 +47,8 @@ def test_a_doubtful_number_is_refused(read, cell):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "no header line"),
+        ("", "empty"),
+        ("1,2\n", "no header line"),
         ("name,time_s\n", "no rows"),
         ("name,ms\na,1", "time_s is missing; the header has name, ms"),
         ("name,time_s,time_s\na,1,2", "appears 2 times"),
@@ -68,6 +69,6 @@ def test_a_missing_file_is_refused(tmp_path):
 
 
 def test_a_huge_file_is_refused(read, monkeypatch):
-    monkeypatch.setattr(tables, "LARGEST_BYTES", 2**20)
+    monkeypatch.setattr(tables, "MAX_BYTES", 2**20)
     with pytest.raises(ScenarioError, match="limit of 1 MiB"):
         read("name,time_s\n" + "a,1\n" * 2**18)
