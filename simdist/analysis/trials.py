@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,6 +10,7 @@ from simdist.analysis.baselines import BaselineFit, TimedRun, fit_runs
 from simdist.analysis.interval import Exposure
 from simdist.analysis.predict import predict_resolved
 from simdist.analysis.runs import Run
+from simdist.analysis.workers import Progress, Scheduler, pool
 from simdist.engine.errors import SimulationError
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
@@ -81,15 +81,13 @@ def scaling_trials(runs: Sequence[Run]) -> Iterator[Trial]:
 
 
 def run_trials(
-    trials: Sequence[Trial], workers: int, advance: Callable[[], None] = lambda: None
+    trials: Sequence[Trial],
+    workers: int | None = None,
+    scheduler: Scheduler = None,
+    progress: Progress | None = None,
 ) -> list[Outcome]:
-    """Calls `advance` after each trial."""
-    outcomes: list[Outcome] = []
-    with ProcessPoolExecutor(workers) as pool:
-        for own in (pool.map if workers > 1 else map)(run_trial, trials):
-            outcomes += own
-            advance()
-    return outcomes
+    with pool(workers, scheduler) as running:
+        return [outcome for own in running.map(run_trial, trials, progress) for outcome in own]
 
 
 def run_trial(trial: Trial) -> list[Outcome]:

@@ -1,7 +1,6 @@
 """Scores predictions against measured runs: the shipped, published ones, or the user's own."""
 
 import os
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import pandas as pd
 
 from simdist.analysis.runs import Run, read_runs
 from simdist.analysis.trials import Outcome, Trial, blind_trials, run_trials, scaling_trials
+from simdist.analysis.workers import Progress, Scheduler
 
 SHIPPED = Path(__file__).parent / "data"
 FEWEST_LAYOUTS = 4  # in a series that regret is scored on
@@ -105,9 +105,16 @@ class Validation:
         return timed.assign(miss=timed["error"].abs().fillna(1.0))
 
 
-def validate(table: str | os.PathLike[str] | None = None, *, workers: int | None = None) -> Validation:
-    """Predicts every run of a table, or of the shipped ones. By default, all cores are `workers`."""
-    return score(trials_for(table), workers, shipped=table is None)
+def validate(
+    table: str | os.PathLike[str] | None = None,
+    *,
+    workers: int | None = None,
+    scheduler: Scheduler = None,
+    progress: Progress | None = None,
+) -> Validation:
+    """Predicts every run of a table, or of the shipped ones: on all cores, `workers`, or a `scheduler`."""
+    outcomes = run_trials(trials_for(table), workers, scheduler, progress)
+    return Validation(pd.DataFrame([_row(outcome, shipped=table is None) for outcome in outcomes]))
 
 
 def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:
@@ -119,13 +126,6 @@ def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:
 
 def shipped_runs(name: str) -> list[Run]:
     return read_runs(SHIPPED / f"{name}.csv")
-
-
-def score(
-    trials: Sequence[Trial], workers: int | None, *, shipped: bool, advance: Callable[[], None] = lambda: None
-) -> Validation:
-    outcomes = run_trials(trials, min(workers or os.cpu_count() or 1, len(trials)), advance)
-    return Validation(pd.DataFrame([_row(outcome, shipped) for outcome in outcomes]))
 
 
 def _row(outcome: Outcome, shipped: bool) -> dict[str, Any]:

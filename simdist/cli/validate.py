@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from simdist.cli import arguments
+from simdist.cli import arguments, spreading
 from simdist.cli.failure import reporting_failure
 from simdist.views.export import as_csv, as_json
 from simdist.views.terminal import show
@@ -21,9 +20,6 @@ Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each run 
 Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="OUT.html", help="Plot predicted against measured.")
 ]
-Workers = Annotated[
-    int | None, typer.Option("--workers", min=1, help="Processes to use. By default, all cores.")
-]
 
 
 def validate(
@@ -31,13 +27,12 @@ def validate(
     json: arguments.Json = False,
     csv: Csv = False,
     plot: Plot = None,
-    workers: Workers = None,
+    workers: spreading.Workers = None,
+    scheduler: spreading.Scheduler = None,
 ) -> None:
     """Score predictions against measured runs."""
-    # Only this command needs pandas, plotly and progress bars, which are slow to load.
-    from rich.progress import Progress
-
-    from simdist.analysis.validation import score, trials_for
+    # pandas and plotly are slow to load.
+    from simdist.analysis.validation import validate as score
     from simdist.views.validation import validation_view
     from simdist.views.validation_plot import validation_page
 
@@ -46,10 +41,8 @@ def validate(
             raise arguments.refusal("--csv", "cannot be combined with --json")
         if plot:
             arguments.check_page_path(plot, "--plot", table if table and table.exists() else None)
-        trials, console = trials_for(table), Console(stderr=True)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-            task = progress.add_task("Predicting", total=len(trials))
-            validation = score(trials, workers, shipped=table is None, advance=lambda: progress.advance(task))
+        with spreading.progress_bar("Predicting") as progress:
+            validation = score(table, workers=workers, scheduler=scheduler, progress=progress)
         if json:
             print(as_json(validation.to_dict()), end="")
         elif csv:

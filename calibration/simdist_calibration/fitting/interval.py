@@ -1,7 +1,6 @@
 """Fits the spreads of the 80% interval to the errors that are left once everything else is fitted."""
 
 import math
-import os
 from collections import Counter
 
 import numpy as np
@@ -20,7 +19,7 @@ TAIL = 0.1
 def refit() -> None:
     """Minimises the interval score (Gneiting and Raftery, 2007): the width, plus a fine for each miss."""
     layouts, series = fitted_runs()
-    outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts)], os.cpu_count() or 1)
+    outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts)])
     scored = [(outcome, outcome.exposure) for outcome in outcomes if outcome.exposure]
     truth = np.array([math.log(outcome.measured_s / outcome.predicted_s) for outcome, _ in scored])
     rows = Counter((outcome.mode, outcome.run.source) for outcome, _ in scored)
