@@ -8,6 +8,7 @@ from simdist.analysis.findings import Finding, baseline_warnings, findings
 from simdist.analysis.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
 from simdist.analysis.memory import peak_memory
 from simdist.analysis.steady_state import steady_state
+from simdist.analysis.whole_run import Figure, WholeRun, whole_run
 from simdist.cost.constants import constants
 from simdist.cost.memory import needed_bytes
 from simdist.job.factors import adjusted
@@ -52,6 +53,7 @@ class Prediction:
     staleness: float | None
     staleness_worst: float | None
     server_bytes: tuple[float, ...]
+    run: WholeRun | None  # if the scenario has one
     factors: dict[str, Finding]  # what the baselines showed
     warnings: tuple[str, ...]
     assumed: dict[str, str]
@@ -67,6 +69,7 @@ class Prediction:
         return {field.name: getattr(self, field.name) for field in fields(self)} | {
             "busiest_link": self.busiest_link and asdict(self.busiest_link),
             "factors": {name: asdict(finding) for name, finding in self.factors.items()},
+            "run": self.run and self.run.to_dict(),
             "server_bytes": list(self.server_bytes),
             "warnings": list(self.warnings),
             "scenario": to_mapping(self.scenario),
@@ -97,6 +100,7 @@ def predict_resolved(
     needed = round(needed_bytes(sum(memory.values()), job.layout.gpus))
     links = [BusiestLink(name, share) for (_, name), share in state.utilisation.items() if share]
     mean_staleness, worst_staleness = state.staleness or (None, None)
+    run = whole_run(resolved, Figure(1.0, low, high).times(state.step_s))
     prediction = Prediction(
         name=resolved.scenario.name,
         gpus=job.layout.gpus,
@@ -121,6 +125,7 @@ def predict_resolved(
         staleness=mean_staleness,
         staleness_worst=worst_staleness,
         server_bytes=state.server_bytes,
+        run=run,
         factors=findings(fit, resolved, job),
         warnings=(
             *resolved.notes.warnings,
@@ -128,6 +133,7 @@ def predict_resolved(
             *baseline_warnings(fit, resolved),
             *_memory_warning(needed, job),
             *_range_warning(untried),
+            *(run.warnings if run else ()),
         ),
         assumed=resolved.notes.assumed,
         scenario=resolved.scenario,

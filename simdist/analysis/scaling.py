@@ -51,6 +51,7 @@ class Point:
         row: dict[str, Any] = {"gpus": self.gpus, "speedup": self.speedup, "efficiency": self.efficiency}
         row |= {name: getattr(self.prediction, name) for name in _MEASURES}
         row |= {f"{cause}_s": seconds for cause, seconds in self.prediction.breakdown_s.items()}
+        row |= self.prediction.run.to_row() if self.prediction.run else {}
         return row | {"warnings": " | ".join(self.prediction.warnings)}
 
 
@@ -197,21 +198,32 @@ def _curve(
         base = base or prediction
         speedup = prediction.samples_per_s / base.samples_per_s
         results.append(Point(prediction, speedup, efficiency=speedup * base.gpus / prediction.gpus))
-    return Curve(choices, tuple(_warned_of_unused_network(scenario, results)))
+    points = [size.prediction for size in results if isinstance(size, Point)]
+    warnings = [*_unused_network(scenario, points), *_growing_batch(points)]
+    return Curve(choices, tuple(_warned(size, warnings) for size in results))
 
 
-def _warned_of_unused_network(scenario: Scenario, sizes: list[Point | Skipped]) -> list[Point | Skipped]:
+def _unused_network(scenario: Scenario, points: list[Prediction]) -> list[str]:
     """Someone who asks about two machines with `--gpus 1,2` would get an answer about one."""
-    points = [size for size in sizes if isinstance(size, Point)]
-    if scenario.cluster.nodes == 1 or any(point.prediction.scenario.cluster.nodes > 1 for point in points):
-        return sizes
-    warning = (
+    if scenario.cluster.nodes == 1 or any(point.scenario.cluster.nodes > 1 for point in points):
+        return []
+    return [
         "Every size fits in one node, so the workers never meet over the network. "
         "For machines with fewer GPUs each, set cluster.gpus_per_node."
-    )
-    return [
-        replace(size, prediction=replace(size.prediction, warnings=(*size.prediction.warnings, warning)))
-        if isinstance(size, Point)
-        else size
-        for size in sizes
     ]
+
+
+def _growing_batch(points: list[Prediction]) -> list[str]:
+    batches = {point.run.global_batch for point in points if point.run}
+    if len(batches) < 2:
+        return []
+    return [
+        f"The global batch grows from {min(batches):,} to {max(batches):,}, so these runs see the same data "
+        "but are not the same training. Give training.global_batch to hold it."
+    ]
+
+
+def _warned(size: Point | Skipped, warnings: list[str]) -> Point | Skipped:
+    if isinstance(size, Skipped):
+        return size
+    return replace(size, prediction=replace(size.prediction, warnings=(*size.prediction.warnings, *warnings)))

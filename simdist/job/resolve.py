@@ -16,6 +16,7 @@ from simdist.job.idle import warn_of_idle_keys
 from simdist.job.job import Feed, Job, Unevenness
 from simdist.job.layout import Layout
 from simdist.job.notes import Notes
+from simdist.job.run import fill_run_and_price
 from simdist.job.sync import make_gradients, server_nodes
 from simdist.job.timing import model_flops
 from simdist.job.workers import workers_per_stage
@@ -24,7 +25,7 @@ from simdist.models.layer import Layer, Setting
 from simdist.models.profile import Profile
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import keeping_baselines
-from simdist.scenario.schema import Input, Scenario
+from simdist.scenario.schema import Input, Planning, Scenario
 
 NAME_CHECKS: dict[str, Callable[[str], object]] = {
     "model.name": model_name,
@@ -83,8 +84,9 @@ def resolve(given: Scenario) -> Resolved:
     parameters, counts_tokens = architecture.parameters(setting), bool(architecture.habits.seq_len)
     profile = architecture if isinstance(architecture, Profile) and not architecture.captured else None
     measured_here = profile is not None and timer.measured_scale == 1 and not profile.warnings(setting)
-    # A comparison's answers would mean something else on top of the defaults that are filled in now.
-    scenario = keeping_baselines(given, scenario).model_copy(update={"compare": {}})
+    scenario = fill_run_and_price(scenario, gpu, counts_tokens, notes)
+    # A comparison's answers, or a plan's, would mean something else on top of the defaults filled in now.
+    scenario = keeping_baselines(given, scenario).model_copy(update={"compare": {}, "plan": Planning()})
     return Resolved(
         job, scenario, parameters, _flops(filled, setting, layers), counts_tokens, measured_here, notes
     )

@@ -6,7 +6,7 @@ from typing import Any
 from simdist.scenario.keys import is_within
 from simdist.scenario.settings import changed
 
-_NOT_OF_A_RUN = ("name", "baselines", "compare")
+_NOT_OF_A_RUN = ("name", "baselines", "compare", "run", "price", "plan")
 
 
 def run_values(values: Mapping[str, Any], baseline: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,4 +30,8 @@ def _difference(values: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, 
 
 
 def _of_a_run(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key not in _NOT_OF_A_RUN and value is not None}
+    return {
+        key: value
+        for key, value in values.items()
+        if key.partition(".")[0] not in _NOT_OF_A_RUN and value is not None
+    }

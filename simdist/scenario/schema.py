@@ -4,12 +4,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from simdist.scenario.units import Duration, Large, Rate, Size
+from simdist.scenario.units import Duration, Large, Power, Rate, Size, Span
 
 Count = Annotated[int, Field(strict=True, ge=1, le=10**9)]
 Whole = Annotated[int, Field(strict=True, ge=0, le=10**9)]
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 Spread = Annotated[float, Field(strict=True, ge=0, le=1)]
+Amount = Annotated[Large, Field(ge=1, le=1e18)]
+Money = Annotated[Large, Field(ge=0, le=1e15)]
+Changes = dict[str, Any]  # dotted keys to set
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 Optimizer = Literal["sgd", "momentum", "adam", "lamb"]
@@ -41,6 +44,7 @@ class Model(Section):
     shorthand = "name"
 
     name: str | None = None
+    hf_config: str | None = None
     profile: str | None = None
     parameters: Annotated[Large, Field(ge=1000, le=1e14)] | None = None
     mlp: Annotated[tuple[Count, ...], Field(min_length=2)] | None = None
@@ -81,6 +85,7 @@ class Interconnect(Section):
     kind: InterconnectKind | None = None
     bandwidth: Annotated[Rate, Field(gt=0)] | None = None
     p2p: StrictBool | None = None
+    topology: str | None = None
     lanes: Literal[1, 2, 4, 8, 16] | None = None
     gpus_per_switch: Count | None = None
     gpus_per_socket: Count | None = None
@@ -134,6 +139,7 @@ class Training(Section):
     accumulation: Count | None = None
     image_size: Count | None = None
     seq_len: Count | None = None
+    target_len: Count | None = None
     lora_rank: Count | None = None
     precision: Precision | None = None
     optimizer: Optimizer | None = None
@@ -196,6 +202,47 @@ class Input(Section):
     feed: Literal["local", "rpc"] = "local"
 
 
+class Run(Section):
+    tokens: Amount | None = None
+    samples: Amount | None = None
+    epochs: Annotated[Positive, Field(le=1e9)] | None = None
+    dataset_samples: Amount | None = None
+    checkpoint_time: Span | None = None
+    storage_rate: Annotated[Rate, Field(ge=1)] | None = None
+    checkpoint_interval: Annotated[Span, Field(gt=0)] | None = None
+    restart_time: Span | None = None
+    failures_per_gpu_year: Annotated[float, Field(strict=True, ge=0, le=1e6)] | None = None
+
+
+class Price(Section):
+    currency: str | None = None
+    gpu_hour: Annotated[Money, Field(gt=0)] | None = None
+    node_hour: Annotated[Money, Field(gt=0)] | None = None
+    purchase: Annotated[Money, Field(gt=0)] | None = None
+    lifetime: Annotated[Span, Field(ge=1)] | None = None
+    utilisation: Annotated[Spread, Field(ge=0.001)] | None = None
+    power: Annotated[Power, Field(le=1e9)] | None = None
+    kwh: Money | None = None
+    network_node_hour: Money | None = None
+    network_purchase: Money | None = None
+    server_share: Annotated[float, Field(strict=True, ge=0, le=100)] | None = None
+
+    @property
+    def is_rented(self) -> bool:
+        return bool(self.gpu_hour or self.node_hour)
+
+
+class Planning(Section):
+    deadline: Annotated[Span, Field(gt=0)] | None = None
+    budget: Annotated[Money, Field(gt=0)] | None = None
+    machines: dict[str, Changes] = Field(default_factory=dict)
+    networks: dict[str, Changes] = Field(default_factory=dict)
+    gpus: Annotated[tuple[Count, ...], Field(min_length=1)] | None = None
+    max_gpus: Count | None = None
+    layout: Literal["best", "written"] = "best"
+    batch: Literal["fixed", "growing"] = "fixed"
+
+
 class Baseline(BaseModel):
     """A run that the user has timed, and the dotted keys in which it differed."""
 
@@ -216,6 +263,9 @@ class Scenario(Section):
     parallel: Parallel = Parallel()
     sync: Sync = Sync()
     input: Input = Input()
+    run: Run = Run()
+    price: Price = Price()
+    plan: Planning = Planning()
     baselines: Annotated[tuple[Baseline, ...], Field(max_length=32)] = ()
     # question -> answer -> the dotted keys that the answer sets
     compare: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)

@@ -9,11 +9,16 @@ from simdist.scenario.document import Block
 from simdist.scenario.errors import Problem
 from simdist.scenario.keys import SECTIONS, VALUE_TYPES, is_within, keys_of, parent, tidy_key, why_unknown
 from simdist.scenario.schema import Section
-from simdist.scenario.values import read_value, shown
+from simdist.scenario.values import read_value, refuse_grouped, shown
 
-_PATH_KEYS = {"model.profile"}
+INCLUDE = "include"  # not in the schema: it is gone once the files are read
+
+PATH_KEYS = {"model.hf_config", "model.profile", "cluster.interconnect.topology"}
+CANDIDATE_KEYS = ("plan.machines", "plan.networks")
+_LARGE_KEYS = {"run.tokens", "run.samples", "run.dataset_samples"}
+_LARGE_KEYS |= {"price.purchase", "price.network_purchase", "plan.budget"}
 _CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}
-_WAYS_TO_NAME_A_MODEL = {"model.name", "model.profile", "model.mlp", "model.parameters"}
+_WAYS_TO_NAME_A_MODEL = {"model.name", "model.hf_config", "model.profile", "model.mlp", "model.parameters"}
 
 
 class Settings:
@@ -23,6 +28,7 @@ class Settings:
         self.values: dict[str, Any] = {}
         self.places: dict[str, str] = {}
         self.problems: list[Problem] = []
+        self.includes: list[Path] = []
         self.origin = origin
         self._folder = folder
         self._add_block("", mapping, origin)
@@ -35,7 +41,9 @@ class Settings:
     def _add(self, key: str, value: Any, place: str) -> None:
         if isinstance(value, Section):
             value = value.model_dump(mode="json", exclude_unset=True)
-        if key in SECTIONS and isinstance(value, Mapping):
+        if key == INCLUDE:
+            self._add_includes(value, place)
+        elif key in SECTIONS and isinstance(value, Mapping):
             self.places.setdefault(key, place)
             self._add_block(f"{key}.", value, place)
         elif key in VALUE_TYPES or (key in SECTIONS and value is None):
@@ -48,6 +56,13 @@ class Settings:
         else:
             cause = f"expected a block of keys ({', '.join(keys_of(key))}), not {shown(value)}"
             self.problems.append(Problem(key, cause, place))
+
+    def _add_includes(self, value: Any, place: str) -> None:
+        self.places[INCLUDE] = place
+        try:
+            self.includes += [] if value is None else map(Path, self._read_paths(value))
+        except ValueError as error:
+            self.problems.append(Problem(INCLUDE, str(error), place))
 
     def _add_value(self, key: str, value: Any, place: str) -> None:
         if key in self.values:
@@ -63,19 +78,27 @@ class Settings:
     def _read(self, key: str, value: Any, place: str) -> Any:
         if key == "compare":
             return self._read_comparison(value, place)
+        if key in CANDIDATE_KEYS:
+            return self._read_candidates(key, value, place)
+        if key in _LARGE_KEYS:
+            refuse_grouped(value)
         if key == "baselines":
             if not isinstance(value, list | tuple):
                 raise ValueError(
                     "expected a list of timed runs, such as [{step_s: 0.4, set: {cluster.nodes: 1}}]"
                 )
             return [self._read_baseline(f"{key}.{n}", entry, place) for n, entry in enumerate(value, 1)]
-        if key == "cluster.calibration":  # one path, or a list
-            paths = value if isinstance(value, list | tuple) else [value]
-            return [self._absolute(path) for path in read_value(paths, VALUE_TYPES[key])]
+        if key == "cluster.calibration":
+            return self._read_paths(value)
         value = read_value(value, VALUE_TYPES[key])
-        if key in _PATH_KEYS:
+        if key in PATH_KEYS:
             return self._absolute(value)
         return value.lower() if key in _CATALOG_KEYS else value
+
+    def _read_paths(self, value: Any) -> list[str]:
+        """One path, or a list."""
+        paths = value if isinstance(value, list | tuple) else [value]
+        return [self._absolute(path) for path in read_value(paths, tuple[str, ...])]
 
     def _absolute(self, path: str) -> str:
         try:
@@ -120,11 +143,19 @@ class Settings:
             }
         return comparison
 
+    def _read_candidates(self, key: str, candidates: Any, place: str) -> dict[str, dict[str, Any]]:
+        if not isinstance(candidates, Mapping):
+            raise ValueError("expected names with the keys they set, such as {cloud: {price.gpu_hour: 2}}")
+        return {
+            str(name): self._read_changes(f"{key}.{name}", changes, _place_in(candidates, name, place))
+            for name, changes in candidates.items()
+        }
+
     def _read_changes(self, prefix: str, changes: Any, place: str) -> dict[str, Any]:
         self.places[prefix] = place
         changes = {} if changes is None else changes
-        if not isinstance(changes, Mapping) or {"compare", "baselines"} & set(map(tidy_key, changes)):
-            cause = "expected the keys to set (any but compare and baselines), such as {sync.kind: ps}"
+        if not isinstance(changes, Mapping) or {"compare", "baselines", INCLUDE} & set(map(tidy_key, changes)):
+            cause = "expected the keys to set (any but compare, baselines and include), such as {sync.kind: ps}"
             self.problems.append(Problem(prefix, cause, place))
             return {}
         answer = Settings(changes, place, self._folder)

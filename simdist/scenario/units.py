@@ -24,6 +24,20 @@ _TIMES = {"ns": Decimal("1e-9"), "us": Decimal("1e-6"), "ms": Decimal("1e-3"), "
 _TIMES |= {"min": Decimal(60), "h": Decimal(3600)}
 _TIME_SPELLINGS = {"\u00b5s": "us", "\u03bcs": "us", "usec": "us", "msec": "ms", "sec": "s", "seconds": "s"}
 
+HOUR_S, DAY_S, YEAR_S = 3600, 86_400, 31_557_600  # a year of 365.25 days
+_SPANS = {"s": 1, "min": 60, "h": HOUR_S, "days": DAY_S, "years": YEAR_S}
+_SPAN_SPELLINGS = {
+    "ms": Decimal("1e-3"),
+    "s sec secs second seconds": Decimal(1),
+    "min mins minute minutes": Decimal(60),
+    "h hr hrs hour hours": Decimal(HOUR_S),
+    "d day days": Decimal(DAY_S),
+    "week weeks": Decimal(7 * DAY_S),
+    "month months": Decimal(YEAR_S) / 12,
+    "y yr year years": Decimal(YEAR_S),
+}
+_POWERS = {"W": Decimal(1), "kW": Decimal(1000)}
+
 
 @dataclass(frozen=True)
 class _Written:
@@ -90,6 +104,28 @@ def parse_duration(value: object) -> float:
     return written.times(scale)
 
 
+def parse_span(value: object) -> float:
+    """Seconds in `90 s`, `30 days` or `4 years`. Raises ValueError for anything unclear."""
+    written = _Written.read(value, "30 days")
+    if not written.unit:
+        raise ValueError(f"{written.number} has no unit; write {written.number} days, h, min or s")
+    for spellings, scale in _SPAN_SPELLINGS.items():
+        if written.unit.lower() in spellings.split():
+            return written.times(scale)
+    raise ValueError(
+        f"{written.unit[:40]} is not a unit of time; use s, min, h, days, weeks, months or years"
+    )
+
+
+def parse_power(value: object) -> float:
+    """Watts in `700 W` or `10.2 kW`. Raises ValueError for anything unclear."""
+    written = _Written.read(value, "10.2 kW")
+    for unit, scale in _POWERS.items():
+        if written.unit.lower() == unit.lower():
+            return written.times(scale)
+    raise ValueError(f"expected a power; write {written.number} W or {written.number} kW")
+
+
 def _read_data_unit(unit: str, as_written: str, choices: str) -> tuple[str, bool | None]:
     """The prefix, and whether the unit counts bits; None where the spelling does not say."""
     if not (match := _DATA_UNIT.fullmatch(unit)):
@@ -116,6 +152,12 @@ def format_duration(seconds: float) -> str:
     """`278 ms`, `1.52 s`."""
     scales = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1}
     return _scaled(seconds, scales, " {}") if seconds else "0 s"
+
+
+def format_span(seconds: float) -> str:
+    """`45 s`, `1.5 h`, `28.4 days`, `4 years`."""
+    span = _scaled(seconds, _SPANS, " {}")
+    return {"1 days": "1 day", "1 years": "1 year"}.get(span, span)
 
 
 def format_count(count: float) -> str:
@@ -159,12 +201,27 @@ def _write_duration(seconds: float) -> str:
     return _exactly(seconds, {unit: _TIMES[unit] for unit in ("s", "ms", "us", "ns")})
 
 
+def _write_span(seconds: float) -> str:
+    return _exactly(seconds, {unit: Decimal(scale) for unit, scale in _SPANS.items()})
+
+
+def _write_power(watts: float) -> str:
+    return _exactly(watts, _POWERS)
+
+
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Rate = Annotated[_Amount, BeforeValidator(parse_rate), PlainSerializer(_write_rate, when_used="json")]
 Size = Annotated[_Amount, BeforeValidator(parse_size), PlainSerializer(_write_size, when_used="json")]
 Duration = Annotated[
     _Amount, BeforeValidator(parse_duration), PlainSerializer(_write_duration, when_used="json")
 ]
+Span = Annotated[
+    _Amount,
+    Field(le=100 * YEAR_S),
+    BeforeValidator(parse_span),
+    PlainSerializer(_write_span, when_used="json"),
+]
+Power = Annotated[_Amount, BeforeValidator(parse_power), PlainSerializer(_write_power, when_used="json")]
 
 
 def parse_count(value: object) -> object:

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import KEYS, parent
 from simdist.scenario.schema import Scenario, Section
-from simdist.scenario.settings import changed, nested
+from simdist.scenario.settings import CANDIDATE_KEYS, changed, nested
 from simdist.scenario.values import shown
 
 Checks = Mapping[str, Callable[[str], object]]
@@ -47,14 +47,15 @@ def validate(schema: type[S], values: Mapping[str, Any], checks: Checks, prefix:
 
 
 def comparison_problems(values: Mapping[str, Any], checks: Checks) -> Iterator[Problem]:
-    """Faults in the keys that the answers of a `compare` block set."""
-    for question, answers in values.get("compare", {}).items():
+    """Faults in the keys that the answers of a `compare` block set, or the candidates of a plan."""
+    questions = {f"compare.{question}": answers for question, answers in values.get("compare", {}).items()}
+    for question, answers in (questions | {key: values.get(key, {}) for key in CANDIDATE_KEYS}).items():
         for answer, changes in answers.items():
             try:
                 validate(Scenario, changed(values, changes), checks)
             except ScenarioError as error:
                 own = [problem for problem in error.problems if problem.key in changes]
-                yield from (Problem(f"compare.{question}.{answer}.{p.key}", p.cause) for p in own)
+                yield from (Problem(f"{question}.{answer}.{p.key}", p.cause) for p in own)
 
 
 def _name_problems(values: Mapping[str, Any], checks: Checks) -> Iterator[Problem]:

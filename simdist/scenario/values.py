@@ -81,10 +81,14 @@ def _read_truth(value: object) -> bool:
     return _TRUTH[word]
 
 
-def _read_whole(value: object) -> int:
-    number = _read_number(value)
+def refuse_grouped(value: object) -> None:
     if isinstance(value, str) and _GROUPED.fullmatch(value.strip()):
         raise ValueError(f"{shown(value)} is ambiguous; write a whole number without separators")
+
+
+def _read_whole(value: object) -> int:
+    number = _read_number(value)
+    refuse_grouped(value)
     if isinstance(number, float) and number.is_integer():
         return int(number)
     if type(number) is not int:

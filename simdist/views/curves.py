@@ -11,6 +11,7 @@ from simdist.scenario.units import format_count, format_duration, format_number
 from simdist.views.notes import notes
 from simdist.views.prediction import memory, title
 from simdist.views.terminal import Cell, Figures, labelled, text
+from simdist.views.whole_run import runs_table
 
 _SHORT_CAUSES = {"optimizer": "optim.", "gradient_sync": "sync", "model_traffic": "traffic"}
 _SHARE_WORTH_A_COLUMN = 0.02
@@ -23,6 +24,7 @@ def curve_view(curve: Curve) -> list[RenderableType | None]:
     return [
         text(title(curve.points[0].prediction), "bold"),
         Group(Figures(headers, [_row(size, causes) for size in curve.sizes]), *_legend([curve])),
+        runs_table([curve]),
         text(curve.verdict, "bold"),
         _notes([curve]),
     ]
@@ -35,6 +37,7 @@ def comparison_view(curves: Sequence[Curve], name: str) -> list[RenderableType |
     return [
         text(f"{name}: samples/s" + (" by number of GPUs" if len(curves[0].sizes) > 1 else ""), "bold"),
         Group(Figures(headers, rows, labels=len(questions)), _spread(curves), *_legend(curves)),
+        runs_table(curves),
         _verdicts(curves),
         _notes(curves),
     ]

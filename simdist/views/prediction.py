@@ -12,6 +12,7 @@ from simdist.analysis.verdict import count_gpus, verdict
 from simdist.scenario.units import format_count, format_duration, format_number, format_size
 from simdist.views.notes import unseen_warnings
 from simdist.views.terminal import Cell, Figures, labelled, text
+from simdist.views.whole_run import run_view
 
 _BAR_WIDTH = 30
 
@@ -21,6 +22,7 @@ def prediction_view(prediction: Prediction) -> list[RenderableType | None]:
         Group(text(f"{title(prediction)}: {count_gpus(prediction.gpus)}", "bold"), _headline(prediction)),
         _breakdown(prediction),
         Group(_memory(prediction), _fit(prediction)),
+        prediction.run and run_view(prediction.run),
         text(verdict([prediction]), "bold"),
         small_print(prediction.assumed, unseen_warnings(prediction), prediction.factors.values()),
     ]
@@ -32,7 +34,8 @@ def title(prediction: Prediction) -> str:
 
 def name_of(prediction: Prediction) -> str:
     model = prediction.scenario.model
-    return prediction.name or model.name or (Path(model.profile).name if model.profile else "Your model")
+    file = Path(model.profile or model.hf_config or "Your model")
+    return prediction.name or model.name or (file.parent.name if file.name == "config.json" else file.name)
 
 
 def small_print(

@@ -27,6 +27,10 @@ BOUNDED = CNN | {"cluster.gpus_per_node": 2, "sync": {"kind": "ps", "mode": "bou
 LOCAL = {"sync.kind": "local-sgd"}
 TIMED_ALONE = {"step_s": 1, "set": {"cluster.nodes": 1, "cluster.gpus_per_node": 1}}
 LOADER = {"input.samples_per_s": 1}
+RUN = {"run.samples": "1B", "run.failures_per_gpu_year": 20}
+EPOCHS = {"run.epochs": 1, "run.dataset_samples": 1000}
+RENTED = RUN | {"price.gpu_hour": 1}
+OWNED = RUN | {"price.purchase": "100k", "price.kwh": 0.1}
 
 # key: a value, and the scenario in which to try it
 TRIALS = {
@@ -134,14 +138,36 @@ TRIALS = {
     "input.prefetch": (False, LOADER),
     "input.shared": (True, LOADER),
     "input.feed": ("rpc", CNN),
+    "run.tokens": ("2T", {}),
+    "run.samples": ("2B", RUN),
+    "run.epochs": (2, EPOCHS),
+    "run.dataset_samples": (2000, EPOCHS),
+    "run.checkpoint_time": ("1 min", RUN),
+    "run.storage_rate": ("10 MB/s", RUN),
+    "run.checkpoint_interval": ("1 day", RUN),
+    "run.restart_time": ("1 h", RUN),
+    "run.failures_per_gpu_year": (0, RUN),
+    "price.gpu_hour": (2, RENTED),
+    "price.node_hour": (2, RUN),
+    "price.purchase": ("200k", OWNED),
+    "price.lifetime": ("2 years", OWNED),
+    "price.utilisation": (0.5, OWNED),
+    "price.power": ("1 kW", OWNED),
+    "price.kwh": (0.3, OWNED),
+    "price.network_node_hour": (1, RENTED),
+    "price.network_purchase": ("5k", OWNED),
+    "price.server_share": (0.1, RENTED | SERVERS | {"sync.colocated": False}),
 }
-LABELS = {"name", "cluster.gpu.name", "cluster.gpu.year"}
+LABELS = {"name", "cluster.gpu.name", "cluster.gpu.year", "price.currency"}
 OTHER_SCENARIOS = {"compare", "baselines"}  # they describe further runs, and have tests of their own
+OTHER_SCENARIOS |= {key for key in VALUE_TYPES if key.startswith("plan.")}
 
 
 def outcome(scenario):
     result = predict(scenario)
-    return result.step_s, result.samples_per_s, result.memory_bytes, result.fits
+    run = result.run.to_row() if result.run else {}
+    whole = (run.get(name) or 0 for name in ("days", "rented", "owned"))
+    return result.step_s, result.samples_per_s, result.memory_bytes, result.fits, *whole
 
 
 @pytest.mark.parametrize("key", [key for key in VALUE_TYPES if key not in LABELS | OTHER_SCENARIOS])
@@ -153,7 +179,7 @@ def test_the_key_moves_a_result(key):
 
 
 def test_labels_move_nothing():
-    labels = {"name": "slow", "cluster.gpu.name": "h100", "cluster.gpu.year": 2012}
+    labels = {"name": "slow", "cluster.gpu.name": "h100", "cluster.gpu.year": 2012, "price.currency": "EUR"}
     assert set(labels) == LABELS
     assert outcome(load(BASE, SHEET | labels)) == outcome(load(BASE, SHEET))
 

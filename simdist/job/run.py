@@ -1,0 +1,101 @@
+"""Resolves the `run` and `price` blocks, which change what a whole run takes and leave the step alone."""
+
+from simdist.hardware.gpus import Gpu
+from simdist.job.notes import Notes, filled
+from simdist.job.sync import server_nodes
+from simdist.scenario.schema import Price, Run, Scenario
+from simdist.scenario.units import DAY_S, YEAR_S, format_number, format_rate, format_span
+
+# Meta's Llama 3 report counts 419 unplanned stops in 54 days on 16,384 H100s.
+USUAL_FAILURES_PER_GPU_YEAR = 419 / (16_384 * 54 * DAY_S / YEAR_S)
+# The rest are judgements, and are listed as assumed wherever they are used.
+USUAL_NODE_STORAGE_BYTES_PER_S = 1e9
+USUAL_RESTART_S = 600.0
+USUAL_LIFETIME_S = 4 * YEAR_S
+USUAL_POWER_OVER_GPUS = 1.8  # for the host, the network and cooling
+
+_LENGTHS = ("tokens", "samples", "epochs")
+
+
+def fill_run_and_price(scenario: Scenario, gpu: Gpu, counts_tokens: bool, notes: Notes) -> Scenario:
+    """Takes a scenario whose other blocks are filled."""
+    if scenario.run == Run():
+        if scenario.price != Price():
+            notes.warn("price has no effect without a run, such as `run: {tokens: 2T}`.")
+        return scenario
+    _check_length(scenario.run, counts_tokens, notes)
+    update = {"run": _fill_run(scenario, notes), "price": _fill_price(scenario, gpu, notes)}
+    notes.stop_if_refused()
+    return scenario.model_copy(update=update)
+
+
+def _check_length(run: Run, counts_tokens: bool, notes: Notes) -> None:
+    given = [name for name in _LENGTHS if getattr(run, name)]
+    if not given:
+        notes.refuse("run", "missing its length; give tokens, samples, or epochs with dataset_samples")
+    elif len(given) > 1:
+        notes.refuse(f"run.{given[-1]}", f"give one length, not {' and '.join(given)}")
+    elif run.tokens and not counts_tokens:
+        notes.refuse("run.tokens", "this model's samples are not made of tokens; give samples or epochs")
+    elif run.epochs and not run.dataset_samples:
+        notes.refuse("run.epochs", "needs run.dataset_samples, the samples in one epoch")
+    elif not run.epochs:
+        notes.unused("run", run, "dataset_samples", "without run.epochs")
+
+
+def _fill_run(scenario: Scenario, notes: Notes) -> Run:
+    run = scenario.run
+    if run.failures_per_gpu_year is None:
+        run = filled(run, failures_per_gpu_year=USUAL_FAILURES_PER_GPU_YEAR)
+        notes.assumed["run.failures_per_gpu_year"] = (
+            f"{USUAL_FAILURES_PER_GPU_YEAR:.2g}, as Meta saw on H100s"
+        )
+    if not run.failures_per_gpu_year:
+        notes.unused("run", run, "restart_time", "without failures")
+    elif run.restart_time is None:
+        run = filled(run, restart_time=USUAL_RESTART_S)
+        notes.assumed["run.restart_time"] = format_span(USUAL_RESTART_S)
+    if run.checkpoint_time is not None:
+        notes.unused("run", run, "storage_rate", "beside run.checkpoint_time")
+    elif run.storage_rate is None:
+        run = filled(run, storage_rate=USUAL_NODE_STORAGE_BYTES_PER_S * scenario.cluster.nodes)
+        notes.assumed["run.storage_rate"] = f"{format_rate(USUAL_NODE_STORAGE_BYTES_PER_S)} for each node"
+    if run.checkpoint_interval is None:
+        notes.assumed["run.checkpoint_interval"] = "the best"
+    return run
+
+
+def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
+    price = scenario.price
+    if price.gpu_hour and price.node_hour:
+        notes.refuse("price.node_hour", "give one rent: gpu_hour or node_hour")
+    if not price.is_rented and not price.purchase:
+        if price != Price():
+            notes.warn("price has no effect without gpu_hour, node_hour or purchase.")
+        return price
+    if server_nodes(scenario) and price.server_share is None:
+        price = filled(price, server_share=1.0)
+        notes.assumed["price.server_share"] = "1, a server's node costs what a worker's does"
+    if not price.is_rented:
+        notes.unused("price", price, "network_node_hour", "without a rent")
+    if price.purchase:
+        return _fill_ownership(price, gpu, scenario.cluster.gpus_per_node or 1, notes)
+    notes.unused("price", price, "lifetime utilisation power kwh network_purchase", "without price.purchase")
+    return price
+
+
+def _fill_ownership(price: Price, gpu: Gpu, gpus_per_node: int, notes: Notes) -> Price:
+    if price.lifetime is None:
+        notes.assumed["price.lifetime"] = format_span(USUAL_LIFETIME_S)
+    if price.utilisation is None:
+        notes.assumed["price.utilisation"] = "1, never idle"
+    price = filled(price, lifetime=USUAL_LIFETIME_S, utilisation=1.0)
+    if price.kwh is None:
+        notes.warn("Electricity is left out of the cost of owning; give price.kwh.")
+    elif price.power is None and gpu.tdp_w is None:
+        notes.refuse("price.kwh", f"needs price.power, since {gpu.name} has no power limit on record")
+    elif price.power is None and gpu.tdp_w:
+        watts = USUAL_POWER_OVER_GPUS * gpus_per_node * gpu.tdp_w
+        price = filled(price, power=watts)
+        notes.assumed["price.power"] = f"{format_number(watts / 1000)} kW a node"
+    return price
