@@ -1,6 +1,8 @@
 """GPUs by their datasheets: dense peak rates, and the links that each is usually sold with."""
 
 import csv
+import math
+import re
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -8,6 +10,11 @@ from typing import Any, NamedTuple
 
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 from simdist.scenario.schema import Datasheet, InterconnectKind, NetworkKind, Precision
+
+MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
+
+_BRANDS = re.compile(r"\b(nvidia|tesla|geforce|amd|instinct|hbm\d?e?)\b")
+_VARIANT = re.compile(r"(?<![a-z0-9])(?:(\d{1,4}) ?gi?b?|(sxm|pcie)\d?)\b")
 
 
 class Tuning(NamedTuple):
@@ -83,11 +90,62 @@ def find_gpu(gpu: str | Datasheet) -> Gpu:
     """The built-in GPU of this name, or one made from a user's datasheet."""
     if isinstance(gpu, Datasheet):
         return _from_row(_complete(gpu))
-    if gpu in _rows():
-        return _from_row(_rows()[gpu])
-    family = [name for name in _rows() if name.startswith(f"{gpu.lower()}-")]
-    hint = f"did you mean {' or '.join(family)}?" if family else suggest(gpu, _rows())
-    raise ScenarioError(Problem("cluster.gpu", f"unknown GPU {gpu!r}; {hint}"))
+    match gpus_called(gpu):
+        case [name]:
+            return _from_row(_rows()[name])
+        case []:
+            family = gpus_called(re.split(r"[\s_-]", gpu)[0])
+            hint = f"did you mean {' or '.join(family)}?" if family else suggest(gpu, _rows())
+            raise ScenarioError(Problem("cluster.gpu", f"unknown GPU {gpu!r}; {hint}"))
+        case names:
+            raise ScenarioError(
+                Problem("cluster.gpu", f"{gpu!r} is several GPUs; choose {' or '.join(names)}")
+            )
+
+
+def gpus_called(name: str) -> list[str]:
+    """The built-in GPUs that a name such as `V100`, `RTX 4090` or `NVIDIA A100-SXM4-80GB` may mean."""
+    if exact := [known for known in _rows() if _letters(known) == _letters(name)]:
+        return exact
+    words = " ".join(re.findall(r"[a-z0-9]+", name.lower()))
+    return [
+        known
+        for known, row in _rows().items()
+        if _family(words) in (_family(known), _family(known).removeprefix("rtx").removeprefix("gtx"))
+        and all(
+            form in known or not re.search("sxm|pcie|hbm", known) if form else size == row["memory_gib"]
+            for size, form in _VARIANT.findall(words)
+        )
+    ]
+
+
+def identify_gpu(name: str, memory_bytes: float | None, sms: int | None) -> str | None:
+    """The built-in name of a device. A slice of a GPU, or a variant with other figures, has none."""
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    if not (memory_bytes and sms):
+        found = gpus_called(name)
+    elif "nvl" in words:  # it has the figures of a listed H100, and another power limit
+        found = []
+    else:  # the figures vouch for a name that also holds a board's number
+        parts = {"".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
+        found = [
+            gpu.name
+            for gpu in map(find_gpu, _rows())
+            if not parts.isdisjoint({_family(gpu.name), _family(gpu.name).removesuffix("gcd")})
+            and gpu.sms == sms
+            and math.isclose(gpu.memory_bytes, memory_bytes, rel_tol=MEMORY_TOLERANCE)
+        ]
+        if len(found) > 1:  # a card says so in its name; a module may not
+            found = [known for known in found if ("pcie" in known) == ("pcie" in words)]
+    return found[0] if len(found) == 1 else None
+
+
+def _family(name: str) -> str:
+    return _letters(_VARIANT.sub("", _BRANDS.sub("", name)))
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def _complete(sheet: Datasheet) -> dict[str, Any]:

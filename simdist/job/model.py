@@ -1,24 +1,25 @@
 """Resolves the `model` block, and the settings that only some models have."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from simdist.cost.kernels import KernelTimer
-from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
+from simdist.hardware.gpus import Gpu, find_gpu, gpus_called
 from simdist.job.notes import Notes, filled
-from simdist.models.blocks import Shape
 from simdist.models.catalog import MODELS, language_habits, model_name
 from simdist.models.counted import Counted
 from simdist.models.layer import Architecture, Feature, Setting, kernels_of
 from simdist.models.mlp import Mlp
 from simdist.models.profile import Profile, read_profile
+from simdist.models.shape import Shape
 from simdist.models.transformer import Transformer
+from simdist.readers.hf_config.model import load_model
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import Model, Precision, Scenario
 
 USUAL_TOP_K = 2
-_SOURCES = ("name", "profile", "mlp", "parameters")
+_SOURCES = ("name", "hf_config", "profile", "mlp", "parameters")
 _SHAPE_KEYS = tuple(key for key in Model.model_fields if key in Shape.__dataclass_fields__)
 
 
@@ -31,6 +32,8 @@ def find_model(model: Model) -> tuple[Model, Architecture]:
     found: Architecture
     if model.profile:
         found = read_profile(Path(model.profile))
+    elif model.hf_config:
+        found = load_model(Path(model.hf_config))
     elif model.mlp:
         found = Mlp(model.mlp)
     elif model.parameters:
@@ -46,7 +49,7 @@ def find_model(model: Model) -> tuple[Model, Architecture]:
         return model, found
     if not isinstance(found, Transformer):
         raise ScenarioError(*(Problem(f"model.{key}", "only a transformer has this key") for key in shape))
-    return model, replace(found, shape=_reshaped(found.shape, shape))
+    return model, replace(found, shape=_reshaped(found, shape))
 
 
 def check_features(scenario: Scenario, architecture: Architecture, notes: Notes) -> None:
@@ -73,11 +76,13 @@ def check_features(scenario: Scenario, architecture: Architecture, notes: Notes)
             "Only the parameter count is known: gradients are taken to appear evenly through the backward "
             "pass, and memory leaves out the activations."
         )
-    if isinstance(architecture, Transformer) and scenario.model.tied and not architecture.shape.lm_head:
-        notes.warn("model.tied has no effect without model.lm_head.")
+    if isinstance(architecture, Transformer):
+        notes.warnings += architecture.caveats
+        if scenario.model.tied and not architecture.shape.lm_head:
+            notes.warn("model.tied has no effect without model.lm_head.")
     if isinstance(architecture, Profile):
         notes.unused("software", scenario.software, "compiled", "on measured times")
-    for key in ("image_size", "seq_len"):
+    for key in ("image_size", "seq_len", "target_len"):
         if getattr(architecture.habits, key) is None:
             notes.unused("training", training, key, "on this model")
 
@@ -107,9 +112,9 @@ def profile_scale(profile: Profile, gpu: Gpu, precision: Precision, notes: Notes
 
 
 def _profiled_gpu(name: str | None, gpu: Gpu, notes: Notes) -> Gpu:
-    if name is None or gpu.name.lower() == name.lower() or gpu.name.startswith(f"{name.lower()}-"):
+    known = gpus_called(name or "")
+    if name is None or gpu.name.lower() == name.lower() or gpu.name in known:
         return gpu
-    known = [other for other in gpu_names() if other == name.lower() or other.startswith(f"{name.lower()}-")]
     if not known:
         notes.warn(f"The profile's GPU, {name!r}, is not a built-in name, so its times are used as measured.")
     return find_gpu(known[0]) if known else gpu
@@ -117,7 +122,7 @@ def _profiled_gpu(name: str | None, gpu: Gpu, notes: Notes) -> Gpu:
 
 def _fill_shape(model: Model) -> Model:
     if not (model.layers and model.hidden):
-        cause = "missing; give a name, a profile, an mlp, or a shape with at least layers and hidden"
+        cause = "missing; give a name, an hf_config, a profile, an mlp, or a shape with at least layers and hidden"
         raise ScenarioError(Problem("model", cause))
     heads = model.heads or max(model.hidden // (model.head_dim or 128), 1)
     return filled(
@@ -135,16 +140,20 @@ def _fill_shape(model: Model) -> Model:
     )
 
 
-def _reshaped(shape: Shape, changes: dict[str, Any]) -> Shape:
-    """A built-in shape with some keys changed; what followed from them follows still."""
-    new = asdict(shape) | changes
+def _reshaped(model: Transformer, changes: dict[str, Any]) -> Shape:
+    """A model's shape with some keys changed; what followed from them follows still."""
+    if fixed := [key for key in changes if key in model.fixed_keys]:
+        raise ScenarioError(*(Problem(f"model.{key}", "it does not apply to this model") for key in fixed))
+    shape = model.shape
+    new, following = replace(shape, **changes), {}
     if shape.kv_heads == shape.heads:
-        new["kv_heads"] = changes.get("kv_heads", new["heads"])
+        following["kv_heads"] = new.heads
     if shape.ffn == 4 * shape.hidden:
-        new["ffn"] = changes.get("ffn", 4 * new["hidden"])
-    new["head_dim"] = changes.get("head_dim") or _head_dim(new["hidden"], new["heads"])
-    new["top_k"] = changes.get("top_k", min(new["experts"], max(shape.top_k, USUAL_TOP_K)))
-    return _checked(Shape(**new))
+        following["ffn"] = 4 * new.hidden
+    if shape.head_dim * shape.heads == shape.hidden and not shape.latent and "head_dim" not in changes:
+        following["head_dim"] = _head_dim(new.hidden, new.heads)
+    following["top_k"] = min(new.experts, shape.top_k if shape.experts > 1 else USUAL_TOP_K)
+    return _checked(replace(shape, **following | changes))
 
 
 def _head_dim(hidden: int, heads: int) -> int:
