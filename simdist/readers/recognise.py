@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from simdist.readers import hf_config, pipedream, trace
 from simdist.readers.found import Found
 from simdist.readers.source import SourceFile, open_source
 
@@ -19,7 +20,10 @@ class Reader(Protocol):
 # The first that recognises a file reads it.
 READERS: list[Reader] = [
     # JSON
+    trace,
+    hf_config,
     # text
+    pipedream,
 ]
 
 
