@@ -7,17 +7,15 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from simdist.scenario.schema import Scenario, Section
 
-_NOT_SUPPORTED_YET = {
-    "model.hf_config",
-    "cluster.interconnect.topology",
-}
-
 # What other tools call our keys, where the spelling alone would point to the wrong one.
 _OTHER_NAMES = {
     "batch": "training.micro_batch or training.global_batch",
     "batch_size": "training.micro_batch or training.global_batch",
     "gpus": "cluster.nodes and cluster.gpus_per_node",
     "dtype": "training.precision",
+    "includes": "include",
+    "import": "include",
+    "extends": "include",
     "strategy": "sync.kind",
     "tp": "parallel.tensor",
     "pp": "parallel.pipeline",
@@ -75,8 +73,6 @@ def keys_of(section: str) -> list[str]:
 
 def why_unknown(key: str) -> str:
     """The cause to show for a key that the schema lacks, with the nearest one that it has."""
-    if any(is_within(key, planned) for planned in _NOT_SUPPORTED_YET):
-        return "not supported yet"
     section, name = parent(key), _last(key)
     if section in VALUE_TYPES and section not in SECTIONS:
         return f"unknown key; {section} is set as a whole"

@@ -13,9 +13,10 @@ from simdist.scenario.baselines import rebased, run_values
 from simdist.scenario.document import read_document
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 from simdist.scenario.examples import examples
+from simdist.scenario.including import with_includes
 from simdist.scenario.keys import is_within, parent
 from simdist.scenario.schema import Baseline, Cluster, Scenario
-from simdist.scenario.settings import Settings, changed
+from simdist.scenario.settings import INCLUDE, Settings, changed
 from simdist.scenario.validation import Checks, S, comparison_problems, validate
 from simdist.scenario.values import shown
 
@@ -105,11 +106,11 @@ def _settings(source: Source) -> Settings:
     if isinstance(source, Scenario):
         return Settings(source.model_dump(mode="json", exclude_unset=True))
     if isinstance(source, Mapping):
-        return Settings(source)
+        return with_includes(Settings(source))
     if not isinstance(source, str | os.PathLike):
         raise ScenarioError(Problem("", f"a scenario is a path or a mapping, not {shown(source)}"))
     path = find_file(source)
-    return Settings(read_document(path), str(path), path.parent)
+    return with_includes(Settings(read_document(path), str(path), path.parent), path)
 
 
 def _build(schema: type[S], layers: list[Settings], checks: Checks, prefix: str = "") -> S:
@@ -119,6 +120,7 @@ def _build(schema: type[S], layers: list[Settings], checks: Checks, prefix: str 
         if before.get("baselines") and "baselines" not in layer.values:
             values["baselines"] = rebased(before, values)
     problems = [problem for layer in layers for problem in layer.problems]
+    problems += [Problem(INCLUDE, "only a scenario can include files") for layer in layers if layer.includes]
     problems += comparison_problems(values, checks)
     try:
         section = validate(schema, values, checks, prefix)

@@ -17,6 +17,7 @@ PATH_KEYS = {"model.hf_config", "model.profile", "cluster.interconnect.topology"
 CANDIDATE_KEYS = ("plan.machines", "plan.networks")
 _LARGE_KEYS = {"run.tokens", "run.samples", "run.dataset_samples"}
 _LARGE_KEYS |= {"price.purchase", "price.network_purchase", "plan.budget"}
+_ONLY_AT_THE_TOP = {"compare", "baselines", INCLUDE}
 _CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}
 _WAYS_TO_NAME_A_MODEL = {"model.name", "model.hf_config", "model.profile", "model.mlp", "model.parameters"}
 
@@ -154,8 +155,8 @@ class Settings:
     def _read_changes(self, prefix: str, changes: Any, place: str) -> dict[str, Any]:
         self.places[prefix] = place
         changes = {} if changes is None else changes
-        if not isinstance(changes, Mapping) or {"compare", "baselines", INCLUDE} & set(map(tidy_key, changes)):
-            cause = "expected the keys to set (any but compare, baselines and include), such as {sync.kind: ps}"
+        if not isinstance(changes, Mapping) or _ONLY_AT_THE_TOP & set(map(tidy_key, changes)):
+            cause = "expected the keys to set (not compare, baselines or include), such as {sync.kind: ps}"
             self.problems.append(Problem(prefix, cause, place))
             return {}
         answer = Settings(changes, place, self._folder)

@@ -1,0 +1,81 @@
+"""`include`: other files' keys, lying under a scenario's own."""
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from simdist.scenario.baselines import rebased
+from simdist.scenario.document import read_document
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.keys import is_within
+from simdist.scenario.settings import INCLUDE, Settings, changed
+
+MAX_DEPTH = 8
+CALIBRATION = "cluster.calibration"
+
+
+def with_includes(settings: Settings, path: Path | None = None) -> Settings:
+    """`settings`, which were read from `path`, over the files that they include."""
+    return _expanded(settings, (path.resolve(),) if path else (), set())
+
+
+def _expanded(settings: Settings, within: tuple[Path, ...], seen: set[Path]) -> Settings:
+    layers = []
+    for path in settings.includes:
+        if path in within:
+            raise _refusal(settings, f"{path} includes itself, directly or through other files")
+        if len(within) > MAX_DEPTH:
+            raise _refusal(settings, f"files include each other more than {MAX_DEPTH} deep")
+        if path not in seen:  # or its baselines would count twice
+            seen.add(path)
+            layers.append(_expanded(_read(path, settings), (*within, path), seen))
+    return reduce(_laid_under, [*layers, settings])
+
+
+def _read(path: Path, including: Settings) -> Settings:
+    try:
+        return Settings(read_document(path), str(path), path.parent)
+    except ScenarioError as error:  # a fault of the whole file is best shown where the file is named
+        of_the_file = Problem(INCLUDE, str(error), including.places[INCLUDE])
+        raise ScenarioError(*(of_the_file if p.where == str(path) else p for p in error.problems)) from None
+
+
+def _refusal(settings: Settings, cause: str) -> ScenarioError:
+    return ScenarioError(Problem(INCLUDE, cause, settings.places[INCLUDE]))
+
+
+def _laid_under(lower: Settings, upper: Settings) -> Settings:
+    both = copy(upper)
+    both.includes = []
+    both.values = changed(lower.values, upper.values)
+    if lower.values.get(CALIBRATION) and upper.values.get(CALIBRATION):
+        both.values[CALIBRATION] = [*lower.values[CALIBRATION], *upper.values[CALIBRATION]]
+    own_baselines = upper.values.get("baselines") or []
+    if lower.values.get("baselines") and "baselines" in both.values:
+        both.values["baselines"] = [*own_baselines, *_pinned(lower.values, both.values)]
+    both.values |= {key: None for key, value in upper.values.items() if value is None}
+    shift = len(own_baselines)
+    both.places = {_renumbered(key, shift): place for key, place in lower.places.items()} | upper.places
+    both.problems = [*(replace(p, key=_renumbered(p.key, shift)) for p in lower.problems), *upper.problems]
+    return both
+
+
+def _pinned(lower: Mapping[str, Any], both: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """An included file's baselines keep that file's keys, and take only the rest from the including one."""
+    own = {key: value for key, value in lower.items() if key != CALIBRATION}
+    if any(is_within(key, "model") for key in own):
+        own["model"] = None
+    return [
+        {**spelled_out, "set": {**written["set"], **spelled_out["set"]}}
+        for written, spelled_out in zip(lower["baselines"], rebased(changed(both, own), both), strict=True)
+    ]
+
+
+def _renumbered(key: str, shift: int) -> str:
+    first, *rest = key.split(".")
+    if first != "baselines" or not rest or not rest[0].isdecimal():
+        return key
+    return ".".join([first, str(int(rest[0]) + shift), *rest[1:]])
