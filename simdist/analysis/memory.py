@@ -1,6 +1,7 @@
 """The most that any GPU has allocated, by part."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from simdist.job.job import Job, TimedLayer
 from simdist.schedules.draft import stage_order
@@ -11,12 +12,20 @@ PARTS = ("weights", "gradients", "optimizer", "activations", "gathered", "logits
 
 def peak_memory(job: Job) -> dict[str, float]:
     """On the fullest GPU."""
-    stages = (_stage_memory(job, stage) for stage in range(job.layout.pipeline))
+    stages = (stage_memory(job, stage) for stage in range(job.layout.pipeline))
     return max(stages, key=lambda parts: sum(parts.values()))
 
 
-def _stage_memory(job: Job, stage: int) -> dict[str, float]:
+def stage_memory(job: Job, stage: int) -> dict[str, float]:
     layers = Counter(job.stage_layers(stage))
+    parts = model_memory(job, layers)
+    parts["gathered"] = _gathered_bytes(job, list(layers))
+    parts["activations"], parts["logits"] = _activation_bytes(job, stage)
+    return parts
+
+
+def model_memory(job: Job, layers: Mapping[TimedLayer, int]) -> dict[str, float]:
+    """What a GPU holds all through the step, for so many of each layer."""
     parts = dict.fromkeys(PARTS, 0.0)
     # Under a pipeline, sharding the weights and gradients saves nothing until the step's end.
     zero_stage = job.gradients.zero_stage if job.layout.pipeline == 1 else min(job.gradients.zero_stage, 1)
@@ -33,8 +42,6 @@ def _stage_memory(job: Job, stage: int) -> dict[str, float]:
         job.update.host_bytes_per_s and zero_stage >= 2
     ):  # each shard of the gradients leaves once it is summed
         parts["gradients"] = 0.0
-    parts["gathered"] = _gathered_bytes(job, list(layers))
-    parts["activations"], parts["logits"] = _activation_bytes(job, stage)
     return parts
 
 

@@ -60,6 +60,13 @@ class Pool:
         self._crew: Crew | None = None if scheduler is None else remote_crew(scheduler)
         self._spent_here_s = 0.0
 
+    @property
+    def width(self) -> int:
+        """About how many tasks would run at once. It changes with time, so no result may depend on it."""
+        if self._workers:
+            return self._workers
+        return usable_cores() if self._crew or self._spent_here_s > _WORTH_PROCESSES_S else 1
+
     def map(
         self,
         function: Callable[[Task], Result],

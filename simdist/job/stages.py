@@ -17,15 +17,19 @@ def cut(
     if chunks > len(layers):
         cause = f"the model's {len(layers)} layers cannot fill {chunks} (virtual) stages"
         raise ScenarioError(Problem("parallel.pipeline", cause))
-    blocks = layers[1:-1]
     if chunks == 1:
         cuts = []
-    elif len(set(blocks)) == 1 and len(blocks) % chunks == 0:
-        cuts = [1 + len(blocks) // chunks * chunk for chunk in range(1, chunks)]
+    elif (blocks := like_blocks(layers)) and blocks % chunks == 0:
+        cuts = [1 + blocks // chunks * chunk for chunk in range(1, chunks)]
     else:
         send_s = np.array([layer.layer.output_bytes for layer in layers[:-1]]) * seconds_per_byte
         cuts = balance(np.array([layer.seconds for layer in layers]), send_s - send_s.min(), chunks)
     return tuple(tuple(layers[start:end]) for start, end in itertools.pairwise([0, *cuts, len(layers)]))
+
+
+def like_blocks(layers: Sequence[object]) -> int:
+    """How many layers lie between the first and the last, if they are all alike; otherwise 0."""
+    return len(layers) - 2 if len(set(layers[1:-1])) == 1 else 0
 
 
 def balance(work_s: Floats, cut_s: Floats, chunks: int) -> list[int]:

@@ -1,0 +1,1 @@
+"""Which layouts of a job are the fastest that fit?"""

@@ -1,0 +1,77 @@
+"""One layout among those that a search chooses from."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from simdist.scenario.schema import Framework, Recompute, Scenario, Schedule, Sharding
+
+
+class Choice(NamedTuple):
+    """The fields up to `servers` are scenario keys. The rest follow from them."""
+
+    tensor: int
+    context: int
+    pipeline: int
+    expert: int
+    micro_batch: int
+    schedule: Schedule
+    virtual_stages: int
+    sequence: bool
+    recompute: Recompute
+    sharding: Sharding
+    shard_group: int | None
+    kind: str
+    servers: int | None
+    data: int
+    micro_batches: int
+    framework: Framework
+
+    @property
+    def family(self) -> tuple[int, int, int, int, bool, str]:
+        """What sets results apart: layouts that agree on this are variations on one idea."""
+        return self.tensor, self.context, self.pipeline, self.expert, self.sharding == "zero3", self.kind
+
+
+KEYS = {
+    "parallel.tensor": "tensor",
+    "parallel.context": "context",
+    "parallel.pipeline": "pipeline",
+    "parallel.expert": "expert",
+    "parallel.schedule": "schedule",
+    "parallel.virtual_stages": "virtual_stages",
+    "parallel.sequence": "sequence",
+    "training.micro_batch": "micro_batch",
+    "training.recompute": "recompute",
+    "sync.sharding": "sharding",
+    "sync.shard_group": "shard_group",
+    "sync.kind": "kind",
+    "sync.servers": "servers",
+}
+
+# These tune one way of synchronising, and would hobble or idle under another.
+_OF_ONE_KIND = "transport", "algorithm", "local_reduce", "placement", "colocated", "server_replicas"
+
+
+def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
+    """The dotted keys that turn `scenario` into this layout. None unsets a key."""
+    keys = {key: getattr(choice, field) for key, field in KEYS.items()}
+    keys["training.accumulation"] = choice.micro_batches
+    keys["training.global_batch"] = choice.data * choice.micro_batch * choice.micro_batches
+    if choice.pipeline == 1:
+        keys |= dict.fromkeys(["parallel.schedule", "parallel.virtual_stages"])
+    if choice.tensor == 1:
+        keys |= dict.fromkeys(["parallel.sequence", "parallel.tensor_overlap", "parallel.split_experts"])
+    if choice.kind != scenario.sync.kind:
+        keys |= {f"sync.{name}": None for name in _OF_ONE_KIND}
+    return keys
+
+
+def sketched(choice: Choice, scenario: Scenario) -> Scenario:
+    """`scenario` with this layout, many times faster than by `override`. Its baselines are dropped."""
+    updates: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in keys_of(choice, scenario).items():
+        section, name = key.split(".")
+        default = type(getattr(scenario, section)).model_fields[name].default
+        updates[section][name] = default if value is None else value
+    sections = {name: getattr(scenario, name).model_copy(update=update) for name, update in updates.items()}
+    return scenario.model_copy(update={**sections, "baselines": ()})
