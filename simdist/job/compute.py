@@ -25,6 +25,7 @@ def make_setting(filled: Filled) -> Setting:
         value_bytes=4 if training.precision in ("fp32", "tf32") else 2,
         image_size=training.image_size or 0,
         seq_len=training.seq_len or 0,
+        target_len=training.target_len or 0,
         recompute=training.recompute,
         fused_attention=software.attention != "standard",
         compiled=software.compiled or (traits.fused_kernels and "attention" in filled.architecture.features),

@@ -114,6 +114,7 @@ def _fill_training(
         global_batch=layout.global_batch,
         image_size=habits.image_size,
         seq_len=habits.seq_len,
+        target_len=habits.target_len,
         precision=precision,
         optimizer=habits.optimizer,
     )
@@ -129,7 +130,8 @@ def _usual_precision(architecture: Architecture, gpu: Gpu) -> Precision:
 
 def _note_assumptions(given: Scenario, scenario: Scenario, notes: Notes) -> None:
     """The defaults that move the answer most."""
-    keys = ["software.framework", "training.precision", "training.micro_batch", "training.seq_len"]
+    keys = ["software.framework", "training.precision", "training.micro_batch"]
+    keys += ["training.seq_len", "training.target_len"]
     if scenario.model.profile:  # a profile does not say what trained it
         keys.append("training.optimizer")
     if scenario.parallel.pipeline > 1 and given.training.global_batch is None:

@@ -122,7 +122,7 @@ def _profiled_gpu(name: str | None, gpu: Gpu, notes: Notes) -> Gpu:
 
 def _fill_shape(model: Model) -> Model:
     if not (model.layers and model.hidden):
-        cause = "missing; give a name, an hf_config, a profile, an mlp, or a shape with at least layers and hidden"
+        cause = "missing; give a name, hf_config, profile or mlp, or a shape with at least layers and hidden"
         raise ScenarioError(Problem("model", cause))
     heads = model.heads or max(model.hidden // (model.head_dim or 128), 1)
     return filled(

@@ -1,12 +1,13 @@
 """The built-in models, by name."""
 
+from dataclasses import replace
 from typing import Any
 
-from simdist.models.blocks import Shape
 from simdist.models.cnns import CNNS
 from simdist.models.layer import Architecture, Habits, Setting
 from simdist.models.others import OTHER_MODELS
-from simdist.models.transformer import Transformer
+from simdist.models.shape import Shape
+from simdist.models.transformer import MASKED_SHARE, Transformer
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 
 
@@ -14,10 +15,15 @@ def language_habits(seq_len: int, micro_batch: int = 1) -> Habits:
     return Habits(micro_batch, "adam", mixed_precision=True, seq_len=seq_len)
 
 
+def encoder_habits() -> Habits:
+    return language_habits(128, micro_batch=32)
+
+
 def _bert(layers: int, hidden: int) -> Transformer:
     heads = hidden // 64
     shape = Shape(layers, hidden, heads, heads, 64, 4 * hidden, 30_522, positions=512, encoder=True)
-    return Transformer(shape, language_habits(128, micro_batch=32))
+    shape = replace(shape, extra_positions=2, pooler=True, scored_share=MASKED_SHARE)
+    return Transformer(shape, encoder_habits())
 
 
 def _gpt(layers: int, hidden: int, heads: int, positions: int, micro_batch: int = 1) -> Transformer:

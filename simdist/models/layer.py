@@ -91,6 +91,7 @@ class Setting:
     gradient_overlap: bool = False  # tensor-parallel traffic of the backward pass runs beside its products
     dispatch_nodes: int = 1  # the nodes of an expert group, if a token is sent to each only once
     recompute_by_op: bool = False  # selective recomputation keeps attention and every other product
+    target_len: int = 0  # the tokens of an encoder-decoder's decoder
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,7 @@ class Habits:
     mixed_precision: bool = False
     image_size: int | None = None
     seq_len: int | None = None
+    target_len: int | None = None
 
 
 Feature = Literal["tensor", "context", "expert", "sequence", "lora", "selective", "attention"]

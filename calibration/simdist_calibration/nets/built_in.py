@@ -28,7 +28,7 @@ def built_in_net(name: str, model: Architecture, setting: Setting) -> Net:
         layers, batch = _convnet(model, setting.image_size)
     elif isinstance(model, Mlp):
         layers, batch = _mlp(model.widths)
-    elif isinstance(model, Transformer) and model.shape.experts == 1:
+    elif isinstance(model, Transformer) and model.shape.experts == 1 and not model.shape.own_style:
         layers, batch = _transformer(model, setting)
     else:
         cause = f"{name} has no faithful PyTorch version here; give your own as package.module:factory"

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from simdist.models.blocks import Shape
 from simdist.models.layer import Setting
+from simdist.models.shape import Shape
 from simdist.models.transformer import MASKED_SHARE, Transformer
 
 ENCODER_DROPOUT = 0.1

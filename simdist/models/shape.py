@@ -1,0 +1,94 @@
+"""What a transformer is made of."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from simdist.scenario.errors import Problem, ScenarioError
+
+MOST_LAYERS = 10_000
+
+Norm = Literal["layer", "unbiased", "bare", "rms"]  # the first three are layer norms, with ever fewer weights
+Positioning = Literal["learned", "rotary", "bias"]  # a bias on the scores is ALiBi's or T5's
+QkNorm = Literal["none", "head", "all"]  # queries and keys are normed with one head's weights, or with all
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a block is built, whatever its size."""
+
+    norm: Norm
+    positioning: Positioning
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    dropout: bool = False  # until fused attention came, and the pretraining of decoders gave it up
+    norms: int = 2  # 1 feeds attention and the MLP alike; 4 also norm what each of them gives
+    qk_norm: QkNorm = "none"
+
+
+GPT2_STYLE = Style("layer", "learned", qkv_bias=True, out_bias=True, mlp_bias=True, dropout=True)
+LLAMA_STYLE = Style("rms", "rotary")
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Attention whose inputs are first compressed, as in DeepSeek-V2."""
+
+    query_rank: int  # 0 where queries are not compressed
+    kv_rank: int
+    rotary_dim: int  # the part of each key that all heads share, and that bypasses the compression
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+    vocab: int
+    gated: bool = False
+    tied: bool = True
+    lm_head: bool = True
+    experts: int = 1
+    top_k: int = 1
+    positions: int = 0
+    encoder: bool = False
+    own_style: Style | None = None
+
+    windows: tuple[int, ...] = (0,)  # the keys that a query sees in each block, repeated; 0 for all
+    latent: Latent | None = None
+    shared_ffn: int = 0  # the experts that every token visits, side by side
+    dense_ffn: int = 0  # of the blocks without experts
+    dense_blocks: frozenset[int] = frozenset()
+    experts_every: int = 1
+
+    embedding_dim: int = 0  # where the embedding is narrower than the blocks
+    extra_positions: int = 0  # rows beside the learned positions, such as BERT's two segments
+    outer_norms: int = 1
+    pooler: bool = False
+    classes: int = 0
+    head_transform: bool = False  # a layer and a norm before the vocabulary's scores
+    head_bias: bool = False
+    scored_share: float = 1.0  # of the tokens go through the head
+
+    @property
+    def style(self) -> Style:
+        return self.own_style or (LLAMA_STYLE if self.gated else GPT2_STYLE)
+
+    def blocks(self) -> list["Shape"]:
+        """Each block as a shape of its own, with one window and one kind of MLP."""
+        if self.layers > MOST_LAYERS:
+            raise ScenarioError(Problem("model.layers", f"at most {MOST_LAYERS:,} layers can be simulated"))
+        kinds = [(self.windows[i % len(self.windows)], self._is_dense(i)) for i in range(self.layers)]
+        shapes = {kind: self._block(*kind) for kind in set(kinds)}
+        return [shapes[kind] for kind in kinds]
+
+    def _is_dense(self, index: int) -> bool:
+        return index in self.dense_blocks or (index + 1) % self.experts_every != 0
+
+    def _block(self, window: int, dense: bool) -> "Shape":
+        block = replace(self, layers=1, windows=(window,))
+        return replace(block, experts=1, top_k=1, shared_ffn=0, ffn=self.dense_ffn) if dense else block

@@ -1,0 +1,57 @@
+"""A Hugging Face `config.json`."""
+
+from typing import Any
+
+from simdist.models.layer import Setting
+from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
+from simdist.readers.found import Found
+from simdist.readers.hf_config.model import model_in
+from simdist.readers.source import SourceFile
+
+
+def recognises(file: SourceFile) -> bool:
+    return isinstance(file.json, dict) and not {"model_type", "architectures", "peft_type"}.isdisjoint(
+        file.json
+    )
+
+
+def read(file: SourceFile) -> Found:
+    model = model_in(file)
+    facts = {"model_type": file.json["model_type"], **_facts(model)}
+    settings = {"model.hf_config": str(file.path)}
+    return Found("hf-config", _summary(facts), facts, settings, warnings=model.caveats)
+
+
+def _facts(model: Transformer) -> dict[str, Any]:
+    shape, habits = model.shape, model.habits
+    setting = Setting(micro_batch=1, image_size=habits.image_size or 0, seq_len=habits.seq_len or 0)
+    facts = {"parameters": model.parameters(setting)}
+    facts |= {
+        name: getattr(shape, name) for name in ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn")
+    }
+    if not isinstance(model, VisionTransformer):
+        facts |= {"vocab": shape.vocab, "tied": shape.tied}
+    if isinstance(model, EncoderDecoder):
+        facts["decoder_layers"] = model.decoder_layers
+    if shape.experts > 1:
+        facts |= {"experts": shape.experts, "top_k": shape.top_k}
+        facts["active_parameters"] = model.active_parameters(setting)
+    if model.idle_parameters:
+        facts["text_parameters"] = facts["parameters"] - model.idle_parameters
+    return facts
+
+
+def _summary(facts: dict[str, Any]) -> tuple[str, ...]:
+    layers = (
+        f"{facts['layers']} + {facts['decoder_layers']}" if "decoder_layers" in facts else facts["layers"]
+    )
+    sentences = [
+        f"A model of type {facts['model_type']} with {facts['parameters']:,} parameters: "
+        f"{layers} layers, {facts['hidden']:,} wide, with {facts['heads']} heads."
+    ]
+    if "experts" in facts:
+        sentences.append(
+            f"A token visits {facts['top_k']} of {facts['experts']} experts, "
+            f"so {facts['active_parameters']:,} parameters are active."
+        )
+    return tuple(sentences)
