@@ -1,14 +1,13 @@
 """Tables of measured runs: a scenario a row, in dotted keys, with what was observed."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from simdist.scenario.document import parse
 from simdist.scenario.errors import Problem, ScenarioError, suggest
-from simdist.scenario.keys import KEYS, why_unknown
-from simdist.scenario.settings import Settings
+from simdist.scenario.keys import KEYS, VALUE_TYPES, why_unknown
+from simdist.scenario.settings import PATH_KEYS, Settings
 from simdist.scenario.tables import Row, read_table
 from simdist.scenario.values import read_value
 
@@ -72,7 +71,7 @@ def _run(row: Row, path: Path) -> Run:
     if memory_gib and kind not in MEMORY_KINDS:
         raise ValueError(f"measured.memory_kind must say what was measured: {', '.join(MEMORY_KINDS)}")
     values = {column: _value(row, column) for column in cells if column not in (*DESCRIPTIONS, *MEASUREMENTS)}
-    paths = {key: values[key] for key in ("model.profile", "cluster.calibration") if key in values}
+    paths = {key: values[key] for key in (*PATH_KEYS, "cluster.calibration") if key in values}
     values |= Settings(paths, folder=path.parent).values
     return Run(
         where=row.where,
@@ -105,6 +104,6 @@ def _value(row: Row, column: str) -> Any:
     """A number as the file writes numbers; any other text is left to the scenario's reader."""
     if row.cells[column].startswith(("[", "{")):
         return parse(row.cells[column], row.where)
-    with suppress(ValueError):
-        return row.number(column)
-    return row.cells[column].replace(",", ".") if row.decimal_mark == "," else row.cells[column]
+    if VALUE_TYPES.get(column) not in (int, float):
+        return row.cells[column]
+    return row.quantity(column) if row.cells[column][-1].isalpha() else row.number(column)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 from simdist.scenario.schema import Datasheet, InterconnectKind, NetworkKind, Precision
+from simdist.scenario.values import letters
 
 MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
 
@@ -105,7 +106,7 @@ def find_gpu(gpu: str | Datasheet) -> Gpu:
 
 def gpus_called(name: str) -> list[str]:
     """The built-in GPUs that a name such as `V100`, `RTX 4090` or `NVIDIA A100-SXM4-80GB` may mean."""
-    if exact := [known for known in _rows() if _letters(known) == _letters(name)]:
+    if exact := [known for known in _rows() if letters(known) == letters(name)]:
         return exact
     words = " ".join(re.findall(r"[a-z0-9]+", name.lower()))
     return [
@@ -141,11 +142,7 @@ def identify_gpu(name: str, memory_bytes: float | None, sms: int | None) -> str 
 
 
 def _family(name: str) -> str:
-    return _letters(_VARIANT.sub("", _BRANDS.sub("", name)))
-
-
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+    return letters(_VARIANT.sub("", _BRANDS.sub("", name)))
 
 
 def _complete(sheet: Datasheet) -> dict[str, Any]:

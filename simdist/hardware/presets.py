@@ -6,6 +6,7 @@ from importlib.resources import files
 from typing import Any
 
 from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.scenario.values import letters
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ PRESETS = {name: Preset(**entry) for name, entry in tomllib.loads(_TEXT).items()
 
 
 def find_preset(name: str) -> Preset:
-    if name.lower() not in PRESETS:
-        raise ScenarioError(Problem("cluster.preset", f"unknown machine {name!r}; {suggest(name, PRESETS)}"))
-    return PRESETS[name.lower()]
+    """By any case and punctuation: `DGX H100`."""
+    for known, preset in PRESETS.items():
+        if letters(known) == letters(name):
+            return preset
+    raise ScenarioError(Problem("cluster.preset", f"unknown machine {name!r}; {suggest(name, PRESETS)}"))

@@ -9,6 +9,7 @@ from simdist.models.others import OTHER_MODELS
 from simdist.models.shape import Shape
 from simdist.models.transformer import MASKED_SHARE, Transformer
 from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.scenario.values import letters
 
 
 def language_habits(seq_len: int, micro_batch: int = 1) -> Habits:
@@ -69,10 +70,6 @@ MODELS: dict[str, Architecture] = {
 
 def model_name(name: str) -> str:
     """The built-in name that `name` spells, whatever its case and punctuation (`ResNet-50`)."""
-
-    def letters(text: str) -> str:
-        return "".join(filter(str.isalnum, text.lower()))
-
     found = name if name in MODELS else next((m for m in MODELS if letters(m) == letters(name)), None)
     if found is None:
         raise ScenarioError(Problem("model.name", f"unknown model {name!r}; {suggest(name, MODELS)}"))

@@ -4,21 +4,21 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from simdist.models.kernel_text import read_kernels
 from simdist.models.kernels import Kernel, Measured, Pointwise
 from simdist.models.layer import Feature, Habits, Layer, Setting, Tensor
-from simdist.scenario.errors import LayoutError, Problem, ScenarioError, suggest
+from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.schema import Precision
 from simdist.scenario.tables import Row, read_table
+from simdist.scenario.values import read_value
 
 KEY = "model.profile"
 COLUMNS = ("forward_s", "backward_s", "param_bytes", "output_bytes", "batch")
 MEMORY_COLUMNS = ("saved_bytes", "working_bytes")
 KERNEL_COLUMNS = ("forward_kernels", "backward_kernels")
 GRADIENTS_COLUMN = "gradient_bytes"
-PRECISIONS: dict[str, Precision] = {name: name for name in get_args(Precision)}
 MOST_PROBLEMS = 20
 
 # Operations that work in place or return a view, and so add nothing to what autograd holds.
@@ -180,7 +180,7 @@ def _blend(low: Timing, high: Timing, low_weight: float, high_weight: float) -> 
 
 def read_profile(path: Path) -> Profile:
     """Read a CSV of per-layer times. Raises `ScenarioError` with the faults of the whole file."""
-    rows = read_table(path, KEY, COLUMNS).rows
+    rows = read_table(path, KEY, COLUMNS, remarks=("name",)).rows
     _refuse([*_label_faults(rows), *(problem for row in rows for problem in _cell_faults(row))])
     _refuse([problem for row in rows for problem in _list_faults(row)])
     by_batch: dict[int, list[Row]] = {}
@@ -190,7 +190,7 @@ def read_profile(path: Path) -> Profile:
     return Profile(
         {batch: tuple(map(_timing, group, range(len(group)))) for batch, group in by_batch.items()},
         gpu=next(iter(_labels(rows, "gpu")), None),
-        precision=PRECISIONS.get(next(iter(_labels(rows, "precision")), "")),
+        precision=next((read_value(label, Precision) for label in _labels(rows, "precision")), None),
     )
 
 
@@ -264,8 +264,10 @@ def _label_faults(rows: Sequence[Row]) -> Iterator[Problem]:
             cause = f"the {column} column mixes {', '.join(labels)}; keep the rows of one {column}"
             yield Problem(KEY, cause, list(labels.values())[1].where)
     for label, row in _labels(rows, "precision").items():
-        if label not in PRECISIONS:
-            yield Problem(KEY, f"unknown precision {label!r}; {suggest(label, PRECISIONS)}", row.where)
+        try:
+            read_value(label, Precision)
+        except ValueError as error:
+            yield Problem(KEY, f"unknown precision: {error}", row.where)
 
 
 def _cell_faults(row: Row) -> Iterator[Problem]:

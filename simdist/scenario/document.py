@@ -4,6 +4,9 @@ Scalars stay text, because only the key knows whether `no`, `1e3` or `2024-01-01
 No tag is ever constructed, so nothing in a file can run.
 """
 
+import itertools
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +83,15 @@ class _Builder:
         if isinstance(node, MappingNode):
             return self._block(node, path, depth + 1)
         if isinstance(node, SequenceNode):
+            if number := _grouped_number(node.value):
+                cause = f"{number} may be one number or two; drop the comma, or put a space after it"
+                raise _refusal(cause, self._place(node))
             return [self.build(item, path, depth + 1) for item in node.value]
         return None if node.tag == _NULL else _text(node)
 
     def _block(self, node: MappingNode, path: tuple[str, ...], depth: int) -> Block:
         block, merged = Block(), []
-        for key_node, value_node in node.value:
+        for key_node, value_node in _with_whole_numbers(node.value):
             if not isinstance(key_node, ScalarNode):
                 raise _refusal("a key must be a word, not a list or a mapping", self._place(key_node))
             key, place = _text(key_node), self._place(key_node)
@@ -110,6 +116,34 @@ class _Builder:
 
     def _place(self, node: Node) -> str:
         return f"{self.origin}:{node.start_mark.line + 1}"
+
+
+def _with_whole_numbers(pairs: Sequence[tuple[Node, Node]]) -> list[tuple[Node, Node]]:
+    """To YAML, `{step_s: 1,25}` is a step of 1 and an empty key. This puts such a number together again."""
+    joined: list[tuple[Node, Node]] = []
+    for key, value in pairs:
+        if joined and value.value == "" and _parted_by_a_comma(before := joined[-1][1], key):
+            number = ScalarNode(key.tag, f"{before.value},{key.value}", before.start_mark, key.end_mark)
+            joined[-1] = joined[-1][0], number
+        else:
+            joined.append((key, value))
+    return joined
+
+
+def _grouped_number(items: Sequence[Node]) -> str | None:
+    """The `2,560` of `[440, 2,560]`, in a list whose other commas have spaces after them."""
+    pairs = list(itertools.pairwise(items))
+    tight = [f"{left.value},{right.value}" for left, right in pairs if _parted_by_a_comma(left, right)]
+    suspect = r"\d{1,3},\d{3}" if len(tight) < len(pairs) else r"\d{1,3},0\d\d"
+    return next((number for number in tight if re.fullmatch(suspect, number)), None)
+
+
+def _parted_by_a_comma(left: Node, right: Node) -> bool:
+    """Whether nothing but a comma stands between a digit of one and a digit of the other."""
+    if not all(isinstance(node, ScalarNode) and not node.style for node in (left, right)):
+        return False
+    touch = right.start_mark.index == left.end_mark.index + 1 and right.start_mark.line == left.end_mark.line
+    return bool(touch and left.value[-1:].isdigit() and right.value[:1].isdigit())
 
 
 def _text(scalar: Node) -> str:

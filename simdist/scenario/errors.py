@@ -33,7 +33,8 @@ class LayoutError(ScenarioError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A hint that names the nearest valid choice, or else lists them."""
+    """A hint that names the valid choices that the word begins, or the nearest, or else all."""
     known = list(choices)
-    nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
-    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
+    begun = [choice for choice in known if word and choice.startswith(f"{word.lower()}-")]
+    nearest = begun or difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
+    return f"did you mean {' or '.join(nearest)}?" if nearest else f"choose from {', '.join(known)}"

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.keys import tidy_key
+from simdist.scenario.numerals import decimal_marks, plain
 from simdist.scenario.text import read_text
 
 MAX_BYTES = 32 * 2**20
@@ -15,8 +17,6 @@ HEADER_WITHIN_LINES = 50
 DELIMITERS = ",;\t|"
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
-_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_DECIMAL = re.compile(r"[+-]?\d*([.,])\d+(e[+-]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,23 @@ class Row:
 
     def number(self, column: str) -> float:
         """The cell as a finite number. Raises `ValueError` with a cause that is fit to show."""
-        text = self.cells[column]
-        if not text:
+        if not self.cells[column]:
             raise ValueError(f"{column} is empty")
-        if self.decimal_mark is None and _MAYBE_THOUSANDS.fullmatch(text):
-            whole = text.replace(",", "").replace(".", "")
-            raise ValueError(f"{column} is {text!r}, which may mean {whole}; write that, or add a decimal 0")
-        plain = _ungrouped(text, self.decimal_mark)
-        if not _NUMBER.fullmatch(plain) or abs(float(plain)) == float("inf"):
-            raise ValueError(f"{column} is {text!r}, which is not a plain number")
-        return float(plain)
+        text = self._plain(column, self.decimal_mark)
+        if not _NUMBER.fullmatch(text) or abs(float(text)) == float("inf"):
+            raise ValueError(f"{column} is {self.cells[column]!r}, which is not a plain number")
+        return float(text)
+
+    def quantity(self, column: str) -> str:
+        """A number with its unit. A spreadsheet leaves such text as typed, whatever its own decimal mark."""
+        by_point = self.decimal_mark == "." and "," not in self.cells[column]
+        return self._plain(column, "." if by_point else None)
+
+    def _plain(self, column: str, decimal_mark: str | None) -> str:
+        try:
+            return plain(self.cells[column], decimal_mark)
+        except ValueError as error:
+            raise ValueError(f"{column} is unclear: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,7 @@ def read_table(
     try:
         text = read_text(path, MAX_BYTES)
         delimiter, header_line, columns = _find_header(text, (*required, *telling))
-        records = [(line, cells) for line, cells in _records(text, delimiter) if line > header_line]
+        records = list(_records(text, delimiter, header_line))
     except (ValueError, csv.Error) as error:
         raise ScenarioError(Problem(key, str(error), str(path))) from None
     records = [(line, cells) for line, cells in records if _names(cells) != columns]  # repeated headers
@@ -85,19 +92,20 @@ def read_table(
     return Table(tuple(filter(None, columns)), tuple(rows))
 
 
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record that is neither blank nor a comment, with its line number."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+def _records(text: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
+    """Each record below the header that is neither blank nor a comment, with its line number."""
+    lines = io.StringIO(text, newline=None).readlines()[header_line:]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for record in reader:
-        cells = [cell.strip() for cell in record]
+        line, cells = header_line + reader.line_num, [cell.strip() for cell in record]
         if any("\n" in cell and cell.count(delimiter) >= len(cells) for cell in cells):
-            raise ValueError(f"a quotation mark before line {reader.line_num} swallows whole rows; close it")
+            raise ValueError(f"a quotation mark before line {line} swallows whole rows; close it")
         if any(cells) and not cells[0].startswith("# "):
-            yield reader.line_num, cells
+            yield line, cells
 
 
 def _names(cells: list[str]) -> list[str]:
-    return ["_".join(cell.lower().split()) for cell in cells]
+    return [tidy_key(cell.lstrip("# ") or cell) for cell in cells]  # numpy writes a header as a comment
 
 
 def _find_header(text: str, required: Collection[str]) -> tuple[str, int, list[str]]:
@@ -134,18 +142,7 @@ def _width_fault(cells: list[str], columns: list[str]) -> str | None:
 
 def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
     """The mark that the file's unmistakable fractions use, if they agree."""
-    fractions = (_DECIMAL.fullmatch(cell) for cell in cells if not _MAYBE_THOUSANDS.fullmatch(cell))
-    marks = {fraction[1] for fraction in fractions if fraction}
+    marks = decimal_marks(cells)
     if not marks and delimiter == ",":
         return "."
     return marks.pop() if len(marks) == 1 else None
-
-
-def _ungrouped(text: str, decimal_mark: str | None) -> str:
-    """`text` with a decimal point, and without separators between well-formed groups of thousands."""
-    separators = " \u202f'\u2019" + {".": ",", ",": ".", None: ""}[decimal_mark]
-    if grouped := re.fullmatch(
-        rf"[+-]?[1-9]\d{{0,2}}([{separators}])\d{{3}}(\1\d{{3}})*((?!\1)[.,]\d*)?", text
-    ):
-        text = text.replace(grouped[1], "")
-    return text.replace(",", ".")

@@ -25,6 +25,7 @@ _NOT_TEXT = {
 }
 _CONTROL = re.compile(r"\x00+|[\x01-\x06\x0e-\x19\x1c-\x1f]")  # not those that terminals use
 _NOT_UTF8 = re.compile(r"[\udc80-\udcff]+")
+_FENCE = re.compile(r"^```[^\r\n]*", re.MULTILINE)
 _HOLE = re.compile(r"\x00{4,}")
 
 
@@ -95,5 +96,7 @@ def _tidied(text: str) -> str:
     if "\0" in text:
         # A crash leaves a run of NULs in place of lost text, whose two sides must not join.
         text = _HOLE.sub("\n", text).replace("\0", "")
+    if text.startswith("```"):  # copied with its fence from a chat or a page
+        text = _FENCE.sub("", text)
     # Joined files have marks inside, web pages give no-break spaces, and Ctrl-Z ends old Windows files.
     return text.replace("\ufeff", "").replace("\u00a0", " ").rstrip("\x1a")

@@ -9,6 +9,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
+from simdist.scenario.numerals import typed
+
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([^\d.,]*)", re.ASCII)
 _DATA_UNIT = re.compile(r"(|[kmgtp]i?|kilo|mega|giga|tera)(b|bits?|bytes?)?", re.IGNORECASE)
 _PER_SECOND = re.compile(r"(/s|/sec|/second|ps)$", re.IGNORECASE)
@@ -49,7 +51,7 @@ class _Written:
     @classmethod
     def read(cls, value: object, example: str) -> "_Written":
         text = " ".join(str(value).split()) if isinstance(value, str | int | float) else ""
-        if not (match := _QUANTITY.fullmatch(text)):
+        if not (match := _QUANTITY.fullmatch(typed(text))):
             raise ValueError(f"expected a number with its unit, such as {example}, not {text[:40] or 'this'}")
         if (number := Decimal(match[1])) < 0:
             raise ValueError(f"{text} is negative")
@@ -226,7 +228,8 @@ Power = Annotated[_Amount, BeforeValidator(parse_power), PlainSerializer(_write_
 
 def parse_count(value: object) -> object:
     """`340M` and `7B` as numbers. Anything else is left for the schema to judge."""
-    found = re.fullmatch(r"(\d+\.?\d*) ?([KMBT])", value.strip().upper()) if isinstance(value, str) else None
+    text = typed(value.strip().upper()) if isinstance(value, str) else ""
+    found = re.fullmatch(r"(\d+\.?\d*) ?([KMBT])", text)
     return float(Decimal(found[1]) * 1000 ** ("KMBT".index(found[2]) + 1)) if found else value
 
 

@@ -10,10 +10,12 @@ from typing import Any, Literal, get_args, get_origin
 
 from simdist.scenario.errors import suggest
 from simdist.scenario.keys import alternatives
+from simdist.scenario.numerals import typed
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
-_GROUPED = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.000 is a thousand in much of the world
+_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # 1.000 is a thousand in much of the world
 _OTHER_WORDS = {"fsdp": "zero3", "ddp": "allreduce", "amp": "fp16", "hogwild": "async"}
+_SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "adamw": "adam", "ib": "infiniband"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -45,6 +47,11 @@ def shown(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def letters(name: str) -> str:
+    """What every spelling of a name has in common: `ResNet-50` gives `resnet50`."""
+    return "".join(filter(str.isalnum, name.lower()))
+
+
 def _read_list(value: object, item_kind: Any) -> list[Any]:
     if not isinstance(value, list | tuple | range):
         raise ValueError(f"expected a list in brackets, such as [1, 2], not {shown(value)}")
@@ -61,16 +68,17 @@ def _read_mapping(value: object, key_kind: Any, item_kind: Any) -> dict[Any, Any
 
 
 def _read_choice(value: object, choices: tuple[Any, ...]) -> Any:
-    by_spelling = {_letters(choice): choice for choice in choices}
-    if _letters(value) not in by_spelling:
+    by_spelling = {_spelling(choice): choice for choice in choices}
+    by_spelling |= {word: choice for word, choice in _SYNONYMS.items() if choice in choices}
+    if _spelling(value) not in by_spelling:
         words = [str(choice) for choice in choices]
-        hint = suggest(_OTHER_WORDS.get(_letters(value), str(value)[:100]), words)
+        hint = suggest(_OTHER_WORDS.get(_spelling(value), str(value)[:100]), words)
         others = "" if hint.startswith("choose") else f" (one of {', '.join(words)})"
         raise ValueError(f"{shown(value)} is not a valid choice; {hint}{others}")
-    return by_spelling[_letters(value)]
+    return by_spelling[_spelling(value)]
 
 
-def _letters(word: object) -> str:
+def _spelling(word: object) -> str:
     """What `All-Reduce`, `all_reduce` and `allreduce` have in common."""
     return re.sub(r"(?<=.)[\s_-]", "", str(word).strip().lower())
 
@@ -87,8 +95,8 @@ def refuse_grouped(value: object) -> None:
 
 
 def _read_whole(value: object) -> int:
-    number = _read_number(value)
     refuse_grouped(value)
+    number = _read_number(value)
     if isinstance(number, float) and number.is_integer():
         return int(number)
     if type(number) is not int:
@@ -98,8 +106,8 @@ def _read_whole(value: object) -> int:
 
 def _read_number(value: Any) -> Any:
     """Text that is a plain number becomes one; any other, such as `1 Gb/s`, is left to the schema."""
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        number = float(value.replace("_", ""))
+    if isinstance(value, str) and _NUMBER.fullmatch(text := typed(value.strip())):
+        number = float(text.replace("_", ""))
         return int(number) if number.is_integer() and abs(number) < 2**53 else number
     return value
 

@@ -145,7 +145,7 @@ compare:
     [
         ({"cluster.nodes": True}, "expected a whole number, not true"),
         ({"cluster.nodes": "1.000"}, "ambiguous"),
-        ({"cluster.nodes": "1,024"}, "expected a whole number"),
+        ({"cluster.nodes": "1,024"}, "without separators"),
         ({"cluster.nodes": [1, 2]}, "expected a single value, not a list"),
         ({"cluster.jitter": "5%"}, "expected a plain number"),
         ({"input.samples_per_s": float("inf")}, "finite"),
@@ -153,8 +153,7 @@ compare:
         ({"cluster.slow_gpus.3": 0.5}, "cluster.slow_gpus is set as a whole"),
         ({"cluster.gpu.memory_gib": 32}, "takes no figure from a built-in GPU"),
         ({"cluster.gpu": "t4", "cluster.gpu.sms": 40}, "either a name or a datasheet"),
-        ({"cluster.interconnect.topology": "topo.txt"}, "not supported yet"),
-        ({"training.precision": "bfloat16"}, "did you mean bf16"),
+        ({"training.precision": "bf-61"}, "did you mean bf16"),
         ({"training.batch_size": 8}, "training.micro_batch or training.global_batch"),
         ({"training": "fast"}, "expected a block of keys"),
         ({"sync.overlap": 2}, "expected true or false"),

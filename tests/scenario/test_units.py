@@ -51,7 +51,7 @@ def test_an_unclear_rate_is_refused_with_both_readings(text):
         (parse_rate, "-1 GB/s", "negative"),
         (parse_rate, "1e999 GB/s", "too large"),
         (parse_rate, "nan GB/s", "expected a number"),
-        (parse_rate, "1,5 GB/s", "expected a number"),
+        (parse_rate, "1,500 GB/s", "may mean 1500 or 1.500"),
         (parse_rate, True, "expected a number"),
     ],
 )
