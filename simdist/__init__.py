@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from simdist.analysis.collectives import collective_time
 from simdist.analysis.predict import Prediction, predict
 from simdist.analysis.scaling import scaling_curve
+from simdist.analysis.sweeping import sweep
 from simdist.engine.errors import SimulationError
 from simdist.scenario.errors import ScenarioError
 
 if TYPE_CHECKING:
+    from simdist.analysis.importing import import_files
     from simdist.analysis.validation import validate
 
 __version__ = "0.1.0"
@@ -18,8 +20,10 @@ __all__ = [
     "SimulationError",
     "__version__",
     "collective_time",
+    "import_files",
     "predict",
     "scaling_curve",
+    "sweep",
     "validate",
 ]
 
@@ -29,4 +33,8 @@ def __getattr__(name: str) -> object:
         from simdist.analysis.validation import validate
 
         return validate
+    if name == "import_files":  # nothing else needs the readers
+        from simdist.analysis.importing import import_files
+
+        return import_files
     raise AttributeError(f"module 'simdist' has no attribute {name!r}")

@@ -13,10 +13,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from simdist.analysis.fingerprints import build, file_digest
+from simdist.analysis.fingerprints import Files, build, file_digest
 from simdist.scenario.errors import Problem, ScenarioError
-
-Files = dict[str, str | None]  # digests, by path
 
 
 class Packer:

@@ -1,6 +1,6 @@
 """One scenario at several sizes, and under every combination of its `compare` block."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from simdist.analysis.baselines import BaselineFit, fit_baselines
 from simdist.analysis.predict import Prediction, predict_resolved
 from simdist.analysis.verdict import verdict
-from simdist.job.resizing import with_gpus
+from simdist.job.resizing import resized, with_gpus
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import Source, load, located, override
@@ -114,11 +114,11 @@ def scale(
     scenario: Scenario, gpus: Iterable[int] | None, *, compare: bool = False, exact: bool = False
 ) -> list[Curve]:
     """The curve over `gpus`, or over the one size as written; with `compare`, one for each combination."""
-    sizes = [None] if gpus is None else _checked_sizes(gpus)
+    sizes = [None] if gpus is None else checked_sizes(gpus)
     curves, fit = [], fit_baselines(scenario)
-    for choices in _combinations(scenario) if compare else [{}]:
+    for choices in combinations(scenario) if compare else [{}]:
         with _blaming(choices, scenario):
-            curves.append(_curve(_answered(scenario, choices), choices, sizes, fit, exact))
+            curves.append(_curve(answered(scenario, choices), choices, sizes, fit, exact))
     return curves
 
 
@@ -143,7 +143,7 @@ def to_rows(curves: Iterable[Curve]) -> list[dict[str, Any]]:
     ]
 
 
-def _checked_sizes(gpus: Iterable[object]) -> list[int]:
+def checked_sizes(gpus: Iterable[object]) -> list[int]:
     given = list(gpus) if isinstance(gpus, Iterable) else []
     sizes = [int(n) for n in given if isinstance(n, Integral) and not isinstance(n, bool)]
     if not sizes or len(sizes) < len(given) or min(sizes) < 1:
@@ -151,7 +151,7 @@ def _checked_sizes(gpus: Iterable[object]) -> list[int]:
     return sorted(set(sizes))
 
 
-def _combinations(scenario: Scenario) -> list[dict[str, str]]:
+def combinations(scenario: Scenario) -> list[dict[str, str]]:
     if not scenario.compare:
         cause = "missing; add a block such as `compare: {strategy: {ring: {}, servers: {sync.kind: ps}}}`"
         raise ScenarioError(Problem("compare", cause))
@@ -160,7 +160,7 @@ def _combinations(scenario: Scenario) -> list[dict[str, str]]:
     ]
 
 
-def _answered(scenario: Scenario, choices: Mapping[str, str]) -> Scenario:
+def answered(scenario: Scenario, choices: Mapping[str, str]) -> Scenario:
     """The scenario under these answers. A later question has the last word on a key."""
     for question, answer in choices.items():
         scenario = override(scenario, scenario.compare[question][answer])
@@ -184,7 +184,7 @@ def _blaming(choices: Mapping[str, str], scenario: Scenario) -> Iterator[None]:
 
 
 def _curve(
-    scenario: Scenario, choices: Mapping[str, str], sizes: Iterable[int | None], fit: BaselineFit, exact: bool
+    scenario: Scenario, choices: Mapping[str, str], sizes: Sequence[int | None], fit: BaselineFit, exact: bool
 ) -> Curve:
     results: list[Point | Skipped] = []
     base = None
@@ -199,13 +199,19 @@ def _curve(
         speedup = prediction.samples_per_s / base.samples_per_s
         results.append(Point(prediction, speedup, efficiency=speedup * base.gpus / prediction.gpus))
     points = [size.prediction for size in results if isinstance(size, Point)]
-    warnings = [*_unused_network(scenario, points), *_growing_batch(points)]
+    batches = [point.run.global_batch for point in points if point.run]
+    warnings = curve_warnings(scenario, points[-1].gpus, batches) if points and None not in sizes else []
     return Curve(choices, tuple(_warned(size, warnings) for size in results))
 
 
-def _unused_network(scenario: Scenario, points: list[Prediction]) -> list[str]:
+def curve_warnings(scenario: Scenario, most_gpus: int, global_batches: Iterable[int]) -> list[str]:
+    """What is amiss with a curve as a whole. The batches are those of its whole runs, if it has any."""
+    return [*_unused_network(scenario, most_gpus), *_growing_batch(set(global_batches))]
+
+
+def _unused_network(scenario: Scenario, most_gpus: int) -> list[str]:
     """Someone who asks about two machines with `--gpus 1,2` would get an answer about one."""
-    if scenario.cluster.nodes == 1 or any(point.scenario.cluster.nodes > 1 for point in points):
+    if scenario.cluster.nodes == 1 or resized(scenario.cluster, most_gpus).nodes > 1:
         return []
     return [
         "Every size fits in one node, so the workers never meet over the network. "
@@ -213,8 +219,7 @@ def _unused_network(scenario: Scenario, points: list[Prediction]) -> list[str]:
     ]
 
 
-def _growing_batch(points: list[Prediction]) -> list[str]:
-    batches = {point.run.global_batch for point in points if point.run}
+def _growing_batch(batches: set[int]) -> list[str]:
     if len(batches) < 2:
         return []
     return [

@@ -9,8 +9,10 @@ import typer
 from simdist import __version__
 from simdist.cli import calibrate
 from simdist.cli.collective import collective
+from simdist.cli.importing import import_
 from simdist.cli.listing import list_built_ins
 from simdist.cli.predict import predict
+from simdist.cli.sweep import sweep
 from simdist.cli.validate import validate
 
 app = typer.Typer(
@@ -21,8 +23,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(predict)
+app.command()(sweep)
 app.command()(collective)
 app.command()(validate)
+app.command("import")(import_)
 app.add_typer(calibrate.app, name="calibrate")
 app.command("list")(list_built_ins)
 

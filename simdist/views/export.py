@@ -1,12 +1,10 @@
 """Results for other programs: JSON and CSV."""
 
-import csv
-import io
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
+from simdist.scenario.sheets import csv_text
 
 
 def as_json(result: object) -> str:
@@ -15,17 +13,4 @@ def as_json(result: object) -> str:
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     """Rows that all have the same columns. Text is never left for a spreadsheet to run."""
-    sheet = io.StringIO()
-    writer = csv.writer(sheet, lineterminator="\n")
-    writer.writerow(map(_cell, rows[0]))
-    writer.writerows(map(_cell, row.values()) for row in rows)
-    return sheet.getvalue()
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, str):
-        line = " ".join(value.split())
-        return f"'{line}" if line.startswith(_FORMULA_STARTS) else line
-    return value
+    return csv_text([rows[0], *(row.values() for row in rows)])

@@ -1,0 +1,156 @@
+"""The points of a sweep: every combination of the values given for some of a scenario's keys."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, product
+from typing import Any
+
+from simdist.analysis import scaling
+from simdist.job.resizing import with_gpus
+from simdist.job.resolve import NAME_CHECKS, resolve
+from simdist.scenario.errors import LayoutError, Problem, ScenarioError
+from simdist.scenario.keys import tidy_key
+from simdist.scenario.loading import load
+from simdist.scenario.schema import Scenario
+from simdist.scenario.settings import INCLUDE, Settings
+from simdist.scenario.values import shown
+
+GPUS = "gpus"
+MOST_POINTS = 1_000_000
+_FIXED = ("baselines", "compare", INCLUDE)
+
+
+@dataclass(frozen=True)
+class Spot:
+    """One point of a grid."""
+
+    answers: Mapping[str, str]  # to the questions of the `compare` block
+    values: Mapping[str, Any]  # by varied key, as given
+    changes: Mapping[str, Any]  # the dotted keys that those values set
+    gpus: int | None
+
+    def scenario(self, base: Scenario) -> Scenario:
+        """The values are set together, since one may be valid only beside another."""
+        answered = scaling.answered(base, self.answers).model_copy(update={"compare": {}})
+        changed = load(answered, self.changes, NAME_CHECKS)
+        return changed if self.gpus is None else with_gpus(changed, self.gpus)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The last key changes fastest, and the number of GPUs faster still."""
+
+    base: Scenario
+    spots: Sequence[Spot]
+    curve_length: int | None  # how many numbers of GPUs, if they vary
+
+
+def make_grid(base: Scenario, vary: Mapping[str, Iterable[Any]], compare: bool, where: str) -> Grid:
+    """Refuses a key or a value that no point could use. Faults in `vary` are said to be at `where`."""
+    if not isinstance(vary, Mapping) or not (vary or compare):
+        raise ScenarioError(Problem("", "expected keys, each with the values to try", where))
+    given = {tidy_key(key): _listed(key, values, where) for key, values in vary.items()}
+    if len(given) < len(vary):
+        raise ScenarioError(Problem("", "one key is given twice", where))
+    sizes = scaling.checked_sizes(given.pop(GPUS)) if GPUS in given else None
+    axes = _read_axes(given, where)
+    answers = scaling.combinations(base) if compare else [{}]
+    _refuse_clashes(base if compare else None, axes, sizes is not None, where)
+    if (count := math.prod(map(len, [answers, *axes.values(), sizes or [None]]))) > MOST_POINTS:
+        raise ScenarioError(Problem("", f"{count:,} points; a sweep takes at most {MOST_POINTS:,}", where))
+    curves = [
+        Spot(
+            answered,
+            {key: value for key, (value, _) in zip(axes, picked, strict=True)},
+            {key: value for _, changes in picked for key, value in changes.items()},
+            gpus=None,
+        )
+        for answered, *picked in product(answers, *axes.values())
+    ]
+    spots = [replace(curve, gpus=gpus) for curve in curves for gpus in sizes or [None]]
+    _refuse_useless_values(base, spots, where)
+    return Grid(base, spots, len(sizes) if sizes else None)
+
+
+def label(value: object) -> object:
+    """A varied value as a table shows it."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {_word(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_word, value))}]"
+    return value if isinstance(value, int | float) else "null" if value is None else str(value)
+
+
+def _word(value: object) -> str:
+    return shown(value) if isinstance(value, bool) else str(label(value))
+
+
+_Axes = dict[str, list[tuple[Any, dict[str, Any]]]]  # by key: each value, and the dotted keys that it sets
+
+
+def _listed(key: str, values: object, where: str) -> list[Any]:
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    listed = list(values) if is_list else []  # type: ignore[call-overload]
+    if not listed:
+        given = "none" if is_list else shown(values)
+        raise ScenarioError(Problem(str(key), f"expected a list of values to try, not {given}", where))
+    plain = [value.tolist() if hasattr(value, "tolist") else value for value in listed]  # from numpy
+    return sorted(plain, key=str) if isinstance(values, set | frozenset) else plain
+
+
+def _read_axes(given: Mapping[str, list[Any]], where: str) -> _Axes:
+    axes: _Axes = {}
+    problems = []
+    for key, values in given.items():
+        if key.partition(".")[0] in _FIXED:
+            problems.append(Problem(key, "cannot be varied", where))
+            continue
+        distinct = {repr(label(value)): value for value in values}.values()
+        read = [(value, Settings({key: value}, where)) for value in distinct]
+        problems += [problem for _, settings in read for problem in settings.problems]
+        axes[key] = [(value, settings.values) for value, settings in read]
+    if problems:
+        raise ScenarioError(*dict.fromkeys(problems))
+    return axes
+
+
+def _refuse_clashes(compared: Scenario | None, axes: _Axes, has_sizes: bool, where: str) -> None:
+    """One of the two would be a column of values that were never used."""
+    keys = {name: {key for _, changes in values for key in changes} for name, values in axes.items()}
+    for question, answers in compared.compare.items() if compared else ():
+        keys[f"compare.{question}"] = {key for changes in answers.values() for key in changes}
+    if has_sizes:
+        keys[GPUS] = {"cluster.nodes"}
+    for first, second in combinations(keys, 2):
+        if first in axes and (both := keys[first] & keys[second]):
+            raise ScenarioError(Problem(min(both), f"both {first} and {second} set it; vary one", where))
+
+
+def _refuse_useless_values(base: Scenario, spots: Sequence[Spot], where: str) -> None:
+    """Tries points until each value has been seen in one that resolves, or only fails to multiply out."""
+    usable: set[object] = set()
+    faults: dict[object, tuple[Problem, ...]] = {}
+    for spot in spots:
+        values = [(key, repr(label(value))) for key, value in spot.values.items()]
+        if usable.issuperset(values):
+            continue
+        if problems := _problems_at(spot, base):
+            faults |= {value: problems for value in values if value not in faults}
+        else:
+            usable.update(values)
+    varied = {key for spot in spots for key in spot.changes}
+    problems = tuple(problem for value, own in faults.items() if value not in usable for problem in own)
+    if problems:
+        located = (replace(p, where=where if p.key in varied else "") for p in problems)
+        raise ScenarioError(*dict.fromkeys(located))
+
+
+def _problems_at(spot: Spot, base: Scenario) -> tuple[Problem, ...]:
+    try:
+        resolve(spot.scenario(base))
+    except LayoutError:
+        pass
+    except ScenarioError as error:
+        return error.problems
+    return ()

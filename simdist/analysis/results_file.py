@@ -1,0 +1,182 @@
+"""A sweep's CSV file, which is also its memory: each point is appended as it finishes.
+
+The last three columns make that safe. `sweep_format` is this layout's version, `simdist` is the build that
+computed the row, and `point` is a digest of all that the answer depends on, then one of the row's cells.
+"""
+
+import csv
+import hashlib
+import io
+import json
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from simdist.analysis.fingerprints import build
+from simdist.scenario.calibration_file import write_whole
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.sheets import cell, joined, value_in
+from simdist.scenario.tables import DELIMITERS, HEADER_WITHIN_LINES
+from simdist.scenario.text import read_text
+from simdist.scenario.values import shown
+
+FORMAT = 1
+OWN_COLUMNS = ("sweep_format", "simdist", "point")
+MAX_BYTES = 2**31
+_CHECKSUM_DIGITS = 8
+
+Row = dict[str, Any]
+Cells = dict[str, str]
+
+
+def columns_of(rows: Sequence[Row]) -> list[str]:
+    """In the order of the fullest row."""
+    layouts = sorted(dict.fromkeys(map(tuple, rows)), key=len, reverse=True)
+    return list(dict.fromkeys(column for layout in layouts for column in layout))
+
+
+class ResultsFile:
+    def __init__(self, path: Path, inputs: Collection[str]) -> None:
+        """Refuses, before any work is done, a file that could not or must not be written."""
+        self.path = path
+        with self._explaining():
+            if path.suffix.lower() != ".csv" or (path.exists() and not path.is_file()):
+                raise self._refusal("a sweep is saved as a file whose name ends in .csv")
+            if str(path.resolve()) in inputs:
+                raise self._refusal("the scenario reads this file; name another for the results")
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+            if path.exists():
+                path.open("a").close()
+        self._columns: list[str] = []  # empty until this run has written the file
+        self._rows: list[tuple[str, Row]] = []
+
+    def read(self, wanted: Sequence[tuple[str, Row]], force: bool) -> dict[str, Row]:
+        """The rows there are for the `wanted` points, each given with the cells known beforehand.
+
+        Anything else in the file is refused, unless `force`.
+        """
+        points = {point for point, _ in wanted}
+        rows: dict[str, Row] = {}
+        faults = []
+        for line, found in self._records([row for _, row in wanted]):
+            if fault := _fault(found, points):
+                faults.append((line, fault))
+            else:
+                rows[_point(found)] = {column: value_in(text) for column, text in _results(found).items()}
+        if faults and not force:
+            line, fault = faults[0]
+            others = f" (and {len(faults) - 1:,} more)" if len(faults) > 1 else ""
+            kept = f", keeping the points that still hold ({len(rows):,})" if rows else ""
+            advice = f"name another file, or use --force to overwrite it{kept}"
+            raise self._refusal(f"{fault}{others}; {advice}", line)
+        return rows
+
+    def keep(self, rows: Sequence[tuple[str, Row]]) -> None:
+        """The points and rows that `add` adds to. Nothing is written yet."""
+        self._rows = list(rows)
+
+    def add(self, point: str, row: Row) -> None:
+        self._rows.append((point, row))
+        if not row.keys() <= set(self._columns):
+            self.write(self._rows)
+            return
+        with self._explaining(), self.path.open("a", encoding="utf-8") as file:
+            file.write(joined([self._cells(point, row)]))
+
+    def write(self, rows: Sequence[tuple[str, Row]]) -> None:
+        """Replaces the file, all at once."""
+        self._columns = columns_of([row for _, row in rows])
+        header = [*map(cell, self._columns), *OWN_COLUMNS]
+        with self._explaining():
+            write_whole(joined([header, *(self._cells(point, row) for point, row in rows)]), self.path)
+
+    def _cells(self, point: str, row: Row) -> list[str]:
+        cells = {cell(column): cell(row.get(column)) for column in self._columns}
+        return [*cells.values(), str(FORMAT), build(), f"{point}-{_checksum(cells)}"]
+
+    def _records(self, wanted: Sequence[Row]) -> Iterator[tuple[int, Cells]]:
+        """Each line's number and its cells by column, of which a line that is no row has none."""
+        if not self.path.exists() or not self.path.stat().st_size:
+            return
+        try:
+            text = read_text(self.path, MAX_BYTES)
+            records = _split(text)
+        except (ValueError, csv.Error):
+            records = []
+        header = next((cells for _, cells in records if "sweep_format" in cells), None)
+        if header is None:
+            yield 0, {}
+            return
+        unfinished = None if text.endswith(("\n", "\r")) else records[-1][0]
+        for line, cells in records:
+            fits = len(cells) <= len(header) == len(set(header))
+            found = dict(zip(header, cells, strict=False)) if fits else {}
+            self._refuse_if_newer(found.get("sweep_format", ""))
+            if cells != header and not (line == unfinished and _is_cut_short(found, wanted)):
+                yield line, found
+
+    def _refuse_if_newer(self, version: str) -> None:
+        if version.isascii() and version.isdecimal() and float(version) > FORMAT:
+            cause = f"its format is {version[:9]}, and this simdist reads up to {FORMAT}; upgrade simdist"
+            raise self._refusal(cause)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._refusal(f"cannot be written: {error.strerror}") from None
+
+    def _refusal(self, cause: str, line: int = 0) -> ScenarioError:
+        return ScenarioError(Problem("", cause, f"{self.path}:{line}" if line else str(self.path)))
+
+
+def _split(text: str) -> list[tuple[int, list[str]]]:
+    """The lines that are not blank, as cells. No cell of ours spans lines, so a cut quotation harms one."""
+    lines = io.StringIO(text, newline=None).readlines()
+    header = next((line for line in lines[:HEADER_WITHIN_LINES] if "sweep_format" in line), "")
+    delimiter = max(DELIMITERS, key=header.count)
+    records = []
+    for number, line in enumerate(lines, 1):
+        cells = [
+            part.strip() for part in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        ]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            records.append((number, cells))
+    return records
+
+
+def _fault(found: Cells, points: Collection[str]) -> str | None:
+    if not all(found.get(column) for column in OWN_COLUMNS):
+        return "holds something other than a sweep's results"
+    if found["simdist"] != build():
+        return f"computed by simdist {shown(found['simdist'])}, and this is {build()!r}"
+    if found["point"] != f"{_point(found)}-{_checksum(_results(found))}":
+        return "changed since it was written, perhaps by a spreadsheet"
+    if _point(found) not in points:
+        return "not a point of this sweep: the scenario or one of its files has changed, or the grid lacks it"
+    return None
+
+
+def _is_cut_short(found: Cells, wanted: Sequence[Row]) -> bool:
+    """Whether this is the start of a row that was being written, and not a line of the user's."""
+    if not found or len(found.get("point", "").partition("-")[2]) >= _CHECKSUM_DIGITS:
+        return False
+    column, start = next(iter(found.items()))
+    return any(cell(row.get(column)).startswith(start) for row in wanted)
+
+
+def _point(found: Cells) -> str:
+    return found["point"].partition("-")[0]
+
+
+def _results(found: Cells) -> Cells:
+    return {column: text for column, text in found.items() if column not in OWN_COLUMNS}
+
+
+def _checksum(cells: Cells) -> str:
+    return hashlib.sha256(json.dumps(cells).encode()).hexdigest()[:_CHECKSUM_DIGITS]

@@ -1,0 +1,137 @@
+"""`simdist sweep`."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from simdist.analysis.grid import GPUS, make_grid
+from simdist.analysis.sweeping import Sweep, run_sweep
+from simdist.cli import arguments, spreading
+from simdist.cli.arguments import refusal
+from simdist.cli.failure import BAD_INPUT, remark, reporting_failure
+from simdist.cli.predict import Compare, Model
+from simdist.job.resolve import NAME_CHECKS
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.keys import tidy_key
+from simdist.scenario.loading import Source, load, located
+from simdist.views.export import as_csv
+from simdist.views.sweep import notes_view, sweep_view
+from simdist.views.terminal import show
+
+VARY = "--vary"
+_PIECES = re.compile(r"""(?<![^\s,:\[{])("(\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)  # a quotation is one piece
+
+Vary = Annotated[
+    list[str] | None,
+    typer.Option(VARY, metavar="KEY=A,B,C", help="A dotted key or gpus, and the values to try. Repeatable."),
+]
+Gpus = Annotated[str | None, typer.Option("--gpus", metavar="1,2,4", help="Short for --vary gpus=1,2,4.")]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        "-o", "--out", metavar="OUT.csv", help="Save each point here, and reuse those that are there."
+    ),
+]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite whatever in OUT.csv is not of this sweep.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each point.")]
+
+
+def sweep(
+    file: arguments.File = None,
+    vary: Vary = None,
+    gpus: Gpus = None,
+    compare: Compare = False,
+    model: Model = None,
+    gpu: arguments.Gpu = None,
+    preset: arguments.Preset = None,
+    assignments: arguments.Assignments = None,
+    out: Out = None,
+    force: Force = False,
+    csv: Csv = False,
+    workers: spreading.Workers = None,
+    scheduler: spreading.Scheduler = None,
+) -> None:
+    """Predict every combination of the values given for some keys."""
+    named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
+    with reporting_failure(named):
+        overrides = arguments.read_overrides(named, assignments)
+        if file is None and not overrides:
+            raise refusal(
+                "", "give a scenario file, an example (simdist list examples), or --model and --gpu"
+            )
+        if not (vary or compare) and gpus is None:
+            raise refusal("", "say what to vary, as in --vary training.micro_batch=16,32,64")
+        values = _read_varied([*(vary or ()), *([] if gpus is None else [f"{GPUS}={gpus}"])])
+        source: Source = {} if file is None else file
+        scenario = load(source, overrides, NAME_CHECKS)
+        with located(source, overrides):
+            grid = make_grid(scenario, values, compare, VARY)
+            with _saying_how_to_resume(out), spreading.progress_bar("Predicting") as progress:
+                swept = run_sweep(grid, out, force, workers, scheduler, progress)
+    _print(swept, out, csv)
+
+
+def _read_varied(options: Iterable[str]) -> dict[str, list[Any]]:
+    varied: dict[str, list[Any]] = {}
+    for option in options:
+        written, equals, values = option.partition("=")
+        if not equals or not (key := tidy_key(written)):
+            raise refusal(VARY, f"expected KEY=A,B,C, such as training.micro_batch=16,32, not {option!r}")
+        if key in varied:
+            raise ScenarioError(Problem(key, "given twice; list all its values at once", VARY))
+        try:
+            varied[key] = arguments.read_gpu_counts(values) if key == GPUS else _read_values(key, values)
+        except ScenarioError as error:
+            raise ScenarioError(*(Problem(key, problem.cause, VARY) for problem in error.problems)) from None
+    return varied
+
+
+def _read_values(key: str, values: str) -> list[Any]:
+    """Commas part them, except within brackets and quotations."""
+    words, depth = [""], 0
+    for piece in (found[0] for found in _PIECES.finditer(values)):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece == "," and depth <= 0:
+            words.append("")
+        else:
+            words[-1] += piece
+    words = [word.strip() for word in words]
+    if not all(words):
+        raise refusal(VARY, "one value is empty; write null to unset the key")
+    if any(re.match(r"0\d\d\b", word) for word in words[1:]):  # 1,024 must not mean 1 and 24
+        raise refusal(VARY, f"commas part the values, so write {values!r} without thousands separators")
+    return [_read_value(key, word) for word in words]
+
+
+def _read_value(key: str, word: str) -> Any:
+    return arguments.read_overrides({}, [f"{key}={word}"])[key]
+
+
+@contextmanager
+def _saying_how_to_resume(out: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        kept = f"The same command goes on from what {out} holds."
+        remark(f"Interrupted. {kept if out else 'With -o OUT.csv, a sweep keeps its finished points.'}")
+        raise
+
+
+def _print(swept: Sweep, out: Path | None, csv: bool) -> None:
+    rows = swept.rows
+    if csv:
+        print(as_csv(rows), end="")
+    if csv or out:
+        show(notes_view(rows), stderr=True)
+    else:
+        show(*sweep_view(rows))
+    skipped = sum(bool(row["skipped"]) for row in rows)
+    if out:
+        remark(f"Wrote {out}: {len(rows):,} points, {swept.reused:,} reused, {skipped:,} skipped")
+    if skipped == len(rows):
+        remark("No point of the sweep works.")
+        raise typer.Exit(BAD_INPUT)

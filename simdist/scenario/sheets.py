@@ -1,0 +1,44 @@
+"""Values as the cells of a CSV file, and back. Text is never left for a spreadsheet or a terminal to obey."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+
+Value = str | float | bool | None
+
+_FORMULA = r'(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])'  # full-width signs count in East Asia
+_BEFORE_FORMULA = re.compile(f"(^|;){_FORMULA}")  # in much of Europe, a semicolon starts a cell
+_GUARD = re.compile(f"(^|;)'{_FORMULA}")
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,30}")
+_FRACTION = re.compile(r"-?[0-9]+(\.[0-9]+|(\.[0-9]+)?e[-+][0-9]+)")
+
+
+def csv_text(records: Iterable[Iterable[object]]) -> str:
+    return joined(map(cell, record) for record in records)
+
+
+def joined(records: Iterable[Iterable[str]]) -> str:
+    """A line for each record of cells that `cell` has made."""
+    sheet = io.StringIO()
+    csv.writer(sheet, lineterminator="\n").writerows(records)
+    return sheet.getvalue()
+
+
+def cell(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    if not value.isprintable():
+        value = "".join(letter if letter.isprintable() else " " for letter in value)
+    return _BEFORE_FORMULA.sub(r"\1'", " ".join(value.split()))
+
+
+def value_in(text: str) -> Value:
+    """Undoes `cell`, to the last digit."""
+    if text in ("", "true", "false"):
+        return text == "true" if text else None
+    if _WHOLE.fullmatch(text):
+        return int(text)
+    return float(text) if _FRACTION.fullmatch(text) else _GUARD.sub(r"\1", text)
