@@ -1,5 +1,6 @@
 """The built-in models, by name."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -67,10 +68,20 @@ MODELS: dict[str, Architecture] = {
     **OTHER_MODELS,
 }
 
+_OTHER_NAMES = {
+    "inception-v3": "inception3",
+    "gpt3": "gpt3-175b",
+    **{f"llama3.1-{size}": f"llama3-{size}" for size in ("8b", "70b", "405b")},
+}
+# What a hub's name adds to a model's, without changing its shape.
+_HUB_AFFIXES = re.compile(r"^[\w-]+/(meta-)?|^meta-|(-(hf|chat|instruct|uncased|v0\.1))+$")
+
 
 def model_name(name: str) -> str:
     """The built-in name that `name` spells, whatever its case and punctuation (`ResNet-50`)."""
-    found = name if name in MODELS else next((m for m in MODELS if letters(m) == letters(name)), None)
+    names = {one: one for one in MODELS} | _OTHER_NAMES
+    bare = letters(_HUB_AFFIXES.sub("", name.lower()))
+    found = names.get(name) or next((names[one] for one in names if letters(one) == bare), None)
     if found is None:
         raise ScenarioError(Problem("model.name", f"unknown model {name!r}; {suggest(name, MODELS)}"))
     return found

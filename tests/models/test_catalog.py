@@ -1,0 +1,27 @@
+import pytest
+
+from simdist.models.catalog import model_name
+from simdist.scenario.errors import ScenarioError
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [
+        ("ResNet-50", "resnet50"),
+        ("Inception v3", "inception3"),
+        ("GPT-3", "gpt3-175b"),
+        ("Llama-3-8B", "llama3-8b"),
+        ("Meta-Llama-3.1-70B-Instruct", "llama3-70b"),
+        ("meta-llama/Llama-2-7b-chat-hf", "llama2-7b"),
+        ("bert-base-uncased", "bert-base"),
+        ("mistralai/Mixtral-8x7B-Instruct-v0.1", "mixtral-8x7b"),
+    ],
+)
+def test_usual_spellings_name_a_built_in_model(spelling, name):
+    assert model_name(spelling) == name
+
+
+@pytest.mark.parametrize("spelling", ["Llama-3.2-3B", "bert-base-cased", "Mistral-7B-v0.1", "gpt2-large"])
+def test_a_model_of_another_shape_is_not_taken_for_one(spelling):
+    with pytest.raises(ScenarioError, match="unknown model"):
+        model_name(spelling)
