@@ -145,7 +145,8 @@ def _reshaped(model: Transformer, changes: dict[str, Any]) -> Shape:
     if fixed := [key for key in changes if key in model.fixed_keys]:
         raise ScenarioError(*(Problem(f"model.{key}", "it does not apply to this model") for key in fixed))
     shape = model.shape
-    new, following = replace(shape, **changes), {}
+    new = replace(shape, **changes)
+    following: dict[str, Any] = {}
     if shape.kv_heads == shape.heads:
         following["kv_heads"] = new.heads
     if shape.ffn == 4 * shape.hidden:

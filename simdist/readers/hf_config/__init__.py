@@ -7,6 +7,7 @@ from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransf
 from simdist.readers.found import Found
 from simdist.readers.hf_config.model import model_in
 from simdist.readers.source import SourceFile
+from simdist.scenario.units import format_count
 
 
 def recognises(file: SourceFile) -> bool:
@@ -46,12 +47,12 @@ def _summary(facts: dict[str, Any]) -> tuple[str, ...]:
         f"{facts['layers']} + {facts['decoder_layers']}" if "decoder_layers" in facts else facts["layers"]
     )
     sentences = [
-        f"A model of type {facts['model_type']} with {facts['parameters']:,} parameters: "
+        f"A model of type {facts['model_type']} with {format_count(facts['parameters'])} parameters: "
         f"{layers} layers, {facts['hidden']:,} wide, with {facts['heads']} heads."
     ]
     if "experts" in facts:
         sentences.append(
             f"A token visits {facts['top_k']} of {facts['experts']} experts, "
-            f"so {facts['active_parameters']:,} parameters are active."
+            f"so {format_count(facts['active_parameters'])} parameters are active."
         )
     return tuple(sentences)

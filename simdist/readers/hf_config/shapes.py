@@ -75,8 +75,8 @@ def _layers(config: Config, name: str) -> int:
 
 def _style(config: Config) -> Style:
     traits = {name: config.fixed(name) for name in ("norm", "norms", "qk_norm", "positioning")}
-    biases = {name: config.flag(name) for name in ("qkv_bias", "out_bias", "mlp_bias")}
-    return Style(**traits, **biases, dropout=config.number("dropout") > 0)
+    traits |= {name: config.flag(name) for name in ("qkv_bias", "out_bias", "mlp_bias")}
+    return Style(**traits, dropout=config.number("dropout") > 0)
 
 
 def _latent(config: Config) -> Latent | None:
