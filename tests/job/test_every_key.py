@@ -14,6 +14,7 @@ SHAPE = {"layers": 4, "hidden": 1024, "heads": 8}
 BASE = {"model": SHAPE, "cluster": {"gpu": "a100-80gb-sxm", "nodes": 2, "gpus_per_node": 4}}
 
 CNN = {"model": "alexnet"}
+T5 = {"model.hf_config": str(ROOT / "tests/readers/samples/hf_config_t5.json")}
 EXPERTS = {"model.experts": 4}
 SHEET = {"cluster.gpu": {"memory_gib": 40, "mem_bw_gbs": 1500, "fp32_tflops": 20, "fp16_tflops": 300}}
 PCIE = {"cluster.interconnect": "pcie3", "cluster.nodes": 1, "cluster.gpus_per_node": 8}
@@ -36,6 +37,7 @@ OWNED = RUN | {"price.purchase": "100k", "price.kwh": 0.1}
 TRIALS = {
     "seed": (1, CNN | {"cluster.jitter": 0.1, "cluster.nodes": 1}),
     "model.name": ("vgg16", CNN),
+    "model.hf_config": (T5["model.hf_config"], {}),
     "model.profile": (str(ROOT / "scenarios/profiles/vgg16-v100.csv"), {}),
     "model.mlp": ([100, 100], {}),
     "model.parameters": ("2B", {"model": {"parameters": "1B"}, "baselines": [TIMED_ALONE]}),
@@ -68,6 +70,7 @@ TRIALS = {
     "cluster.interconnect.kind": ("pcie4", {}),
     "cluster.interconnect.bandwidth": ("5 GB/s", {}),
     "cluster.interconnect.p2p": (False, {}),
+    "cluster.interconnect.topology": (str(ROOT / "tests/readers/samples/topology.txt"), {}),
     "cluster.interconnect.lanes": (4, PCIE),
     "cluster.interconnect.gpus_per_switch": (1, PCIE | {"cluster.interconnect.p2p": False}),
     "cluster.interconnect.gpus_per_socket": (8, PCIE),
@@ -95,6 +98,7 @@ TRIALS = {
     "training.accumulation": (2, {}),
     "training.image_size": (128, CNN),
     "training.seq_len": (512, {}),
+    "training.target_len": (512, T5),
     "training.lora_rank": (8, {}),
     "training.precision": ("fp32", {}),
     "training.optimizer": ("lamb", {}),
