@@ -125,6 +125,13 @@ def test_a_loader_in_the_process_adds_to_the_step(read):
     assert (found.settings["input.samples_per_s"], found.settings["input.prefetch"]) == (800, False)
 
 
+def test_a_loaders_rate_is_never_shared_among_more_gpus_than_it_fed(read, tmp_path):
+    assert read(recorded(load_us=20_000)).settings["cluster.gpus_per_node"] == 1
+    larger = read_file(tmp_path / "trace", {"cluster.gpus_per_node": 4})
+    assert larger.settings["input.samples_per_s"] == 4 * 800
+    assert larger.runs[0].settings["input.samples_per_s"] == 800
+
+
 def test_workers_that_deliver_in_bursts_count_with_their_mean(read):
     recording = Recording().step()
     for load_us in [60_000, 0, 0] * 2:

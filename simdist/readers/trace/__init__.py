@@ -8,7 +8,7 @@ from simdist.readers.source import SourceFile
 from simdist.readers.trace import wording
 from simdist.readers.trace.events import Trace, read_trace
 from simdist.readers.trace.rank import Rank
-from simdist.readers.trace.scenario import profile_of, settings_of, why_no_profile
+from simdist.readers.trace.scenario import profile_of, run_settings, scenario_settings, why_no_profile
 from simdist.readers.trace.split import covered_s, find_pace, is_communication, work_by_phase
 from simdist.readers.trace.steps import Step, find_steps
 
@@ -32,8 +32,8 @@ def read(file: SourceFile) -> Found:
             "or record two optimizer steps"
         )
     rank = Rank(trace, find_pace(steps), file.given)
-    facts, settings = _facts(rank, steps), settings_of(rank)
-    run = Run(step_s=rank.pace.step_s, gpus=rank.world_size, settings=settings)
+    facts, settings = _facts(rank, steps), scenario_settings(rank)
+    run = Run(step_s=rank.pace.step_s, gpus=rank.world_size, settings=run_settings(rank))
     has_profile = rank.shows_work and not why_no_profile(rank)
     return Found(
         kind="trace",

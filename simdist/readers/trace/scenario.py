@@ -14,7 +14,14 @@ USUAL_GPUS_PER_NODE = 8
 _HALF = ("half", "bfloat16")
 
 
-def settings_of(rank: Rank) -> dict[str, Any]:
+def scenario_settings(rank: Rank) -> dict[str, Any]:
+    """The run's keys. A loader's rate is a node's, so it comes with the size of node that it holds for."""
+    size = rank.given.get("cluster.gpus_per_node") or _gpus_in_node(rank)
+    loader = loader_settings(rank, size)
+    return run_settings(rank) | (loader and loader | {"cluster.gpus_per_node": size})
+
+
+def run_settings(rank: Rank) -> dict[str, Any]:
     passes = len(rank.step.passes)
     sent = rank.buckets or rank.gradients
     settings = {
@@ -25,12 +32,12 @@ def settings_of(rank: Rank) -> dict[str, Any]:
         "training.optimizer": optimizer_of(rank.step),
         # PyTorch is otherwise taken to send 32-bit gradients, as it does under autocast.
         "sync.compression": "fp16" if sent and all(tensor.type in _HALF for tensor in sent) else None,
-        **loader_settings(rank),
+        **loader_settings(rank, _gpus_in_node(rank)),
     }
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def loader_settings(rank: Rank) -> dict[str, Any]:
+def loader_settings(rank: Rank, loaders: int) -> dict[str, Any]:
     """Only a loader that holds the step up shows how fast it is."""
     pace = rank.pace
     loads = [[span for span in step.host if is_loading(span)] for step in pace.steady]
@@ -38,7 +45,6 @@ def loader_settings(rank: Rank) -> dict[str, Any]:
     if not (rank.batch and rank.shows_work) or min(load_s, pace.split_s["input"]) < STALL_SHARE * pace.step_s:
         return {}
     in_background = any("MultiProcessing" in span.name for spans in loads for span in spans)
-    loaders = min(rank.world_size or 1, rank.given.get("cluster.gpus_per_node") or USUAL_GPUS_PER_NODE)
     samples = loaders * rank.batch * len(rank.step.passes)
     rate = samples / (pace.step_s if in_background else load_s)
     return {"input.samples_per_s": float(f"{rate:.4g}"), "input.prefetch": in_background}
@@ -64,6 +70,10 @@ def why_no_profile(rank: Rank) -> str | None:
 
 def profile_of(rank: Rank) -> str:
     return profile_text(list(_rows(rank)))
+
+
+def _gpus_in_node(rank: Rank) -> int:
+    return min(rank.world_size or 1, int(rank.given.get("cluster.gpus_per_node") or USUAL_GPUS_PER_NODE))
 
 
 def _rows(rank: Rank) -> Iterator[dict[str, object]]:

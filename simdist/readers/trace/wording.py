@@ -72,8 +72,6 @@ def _of_the_job(rank: Rank) -> Iterator[str]:
         yield f"{rank.device_name} is not a built-in GPU; give its datasheet as cluster.gpu."
     if rank.world_size is None:
         yield "The trace does not say how many GPUs ran; the baseline is taken to be of the scenario's."
-    if not rank.batch:
-        yield "The trace does not show its batch; set training.micro_batch to what the run had."
     if rank.model_traffic:
         yield (
             f"The run uses {', '.join(rank.model_traffic)}, so it is not plain data parallelism; "
@@ -90,8 +88,8 @@ def _of_the_waits(rank: Rank) -> Iterator[str]:
         )
     if shares["communication"] > NOTABLE_SHARE:
         yield "Communication includes waits for slower ranks, which one trace cannot tell from a slow link."
-    if loader_settings(rank):
+    if loader_settings(rank, 1):
         yield (
-            "The loader holds the step up. input.samples_per_s is a node's rate in this run: "
-            "raise it for a node with more loaders."
+            "The loader holds the step up. input.samples_per_s is a whole node's, with such a loader for "
+            "each GPU: change it along with cluster.gpus_per_node."
         )
