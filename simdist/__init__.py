@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from simdist.analysis.collectives import collective_time
+from simdist.analysis.planning.plan import Plan, plan
 from simdist.analysis.predict import Prediction, predict
 from simdist.analysis.scaling import scaling_curve
 from simdist.analysis.sweeping import sweep
@@ -15,12 +16,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Plan",
     "Prediction",
     "ScenarioError",
     "SimulationError",
     "__version__",
     "collective_time",
     "import_files",
+    "plan",
     "predict",
     "scaling_curve",
     "sweep",

@@ -11,6 +11,7 @@ from simdist.cli import calibrate
 from simdist.cli.collective import collective
 from simdist.cli.importing import import_
 from simdist.cli.listing import list_built_ins
+from simdist.cli.plan import plan
 from simdist.cli.predict import predict
 from simdist.cli.sweep import sweep
 from simdist.cli.validate import validate
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 app.command()(predict)
 app.command()(sweep)
+app.command()(plan)
 app.command()(collective)
 app.command()(validate)
 app.command("import")(import_)

@@ -8,12 +8,13 @@ from simdist.scenario.calibration import Calibration
 
 @dataclass(frozen=True)
 class Run:
-    """A timed training run: one of the two rates, and the dotted keys that the file reveals of it."""
+    """A timed training run: either rate or both, and the dotted keys that the file reveals of it."""
 
     step_s: float | None = None
     samples_per_s: float | None = None  # of the whole job
     gpus: int | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # None unsets a key
+    nodes: int | None = None  # that its GPUs were spread over
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,11 @@ class SourceFile:
         """Without colour codes. A progress bar's carriage returns end lines too."""
         return _ESCAPE.sub("", self.text).splitlines()
 
+    @cached_property
+    def plain(self) -> str:
+        """`lines` as one text, to search."""
+        return "".join(f"{line}\n" for line in self.lines)
+
     @property
     def json(self) -> Any:
         """None unless the whole file is JSON."""

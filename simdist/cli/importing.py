@@ -1,0 +1,71 @@
+"""`simdist import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from simdist.cli import arguments
+from simdist.cli.failure import remark, reporting_failure
+from simdist.views.export import as_json
+from simdist.views.terminal import printable, show, text
+
+USUAL_OUTPUT = Path("imported.yaml")
+_NOTHING_WRITTEN = "None of this can go into a scenario yet, so nothing was written."
+
+Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Later files win.", show_default=False)]
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "-o", "--output", metavar="OUT.yaml", help=f"The scenario to write; {USUAL_OUTPUT} by default."
+    ),
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A dotted key that the files leave open. Repeatable."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the facts as JSON, and write only if -o is given.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier import wrote.")]
+
+
+def import_(
+    files: Files,
+    output: Output = None,
+    assignments: Assignments = None,
+    json: Json = False,
+    force: Force = False,
+) -> None:
+    """Turn logs, traces and configs into a scenario.
+
+    Links: nccl-tests, nvidia-smi topo -m, p2pBandwidthLatencyTest, iperf3, ib_write_bw.
+
+    Training logs: Megatron, torchtitan, the Hugging Face Trainer, Horovod's benchmark, tf_cnn_benchmarks,
+    MXNet's Speedometer.
+
+    Measured compute: PyTorch profiler traces, PipeDream's graphs.
+
+    Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
+    """
+    from simdist.analysis.importing import import_files  # no other command needs the readers
+    from simdist.views.importing import findings_view, next_command, outcome_view
+
+    with reporting_failure():
+        imported = import_files(files, arguments.read_overrides({}, assignments))
+        is_wanted = not imported.is_empty and (output is not None or not json)
+        written = imported.write(output or USUAL_OUTPUT, force) if is_wanted else None
+    if json:
+        facts = imported.to_dicts()
+        print(as_json(facts[0] if len(files) == 1 else facts), end="")
+        for warning in imported.merged.warnings if written else ():
+            remark(warning)
+        if output:
+            remark(f"Wrote {', '.join(map(str, written.paths))}" if written else _NOTHING_WRITTEN)
+    elif written:
+        show(*findings_view(imported), outcome_view(imported, written))
+        typed = [*files, *(word for one in assignments or () for word in ("--set", one))]
+        # Printed plainly, so that it can be copied however narrow the terminal is.
+        print(
+            f"\nNext: {printable(next_command(written, [*typed, *(['-o', str(output)] if output else [])]))}"
+        )
+    else:
+        show(*findings_view(imported), text(_NOTHING_WRITTEN))

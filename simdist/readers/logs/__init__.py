@@ -1,0 +1,1 @@
+"""Training logs, one module a tool."""

@@ -1,0 +1,63 @@
+"""Horovod's synthetic benchmark, and those of BytePS, Bagua and others that print like it."""
+
+import re
+from collections.abc import Iterator
+
+from simdist.readers.found import Found
+from simdist.readers.logs.readings import (
+    NUMBER,
+    described,
+    last,
+    number,
+    readings_of,
+    sections,
+    steady_rate,
+    whole,
+)
+from simdist.readers.logs.timed import Timed, built_in_model, found_in, given_gpus, one_pass
+from simdist.readers.source import SourceFile
+
+_ITERATION = re.compile(rf"Iter #(?P<step>\d{{1,9}}): (?P<value>{NUMBER}) \w+/sec")
+_TOTAL = re.compile(rf"Total \w+/sec on (\d{{1,9}}) ([A-Z]PU)\(s\): ({NUMBER}) ?(?:\+|±)")
+_TIMING = re.compile(rf"{_ITERATION.pattern}|Total \w+/sec on")
+_HEADER = re.compile(r"Model: |Running benchmark")
+
+
+def recognises(file: SourceFile) -> bool:
+    return "/sec" in file.text and bool(_ITERATION.search(file.plain) or _TOTAL.search(file.plain))
+
+
+def read(file: SourceFile) -> Found:
+    rates = [reading.value for reading in readings_of(_ITERATION, file.plain)]
+    return found_in(file, "horovod", list(_runs(file)), readings=described(rates, "samples/s"))
+
+
+def _runs(file: SourceFile) -> Iterator[Timed]:
+    for text in sections(file.plain, _HEADER, _TIMING):
+        totals = [(whole(gpus), number(rate)) for gpus, _, rate in _TOTAL.findall(text)]
+        complete = [(gpus, rate) for gpus, rate in dict.fromkeys(totals) if gpus and rate]
+        yield from (_run(text, gpus, rate / gpus) for gpus, rate in complete)
+        # Without "per", an imitator's lines may be the job's rate or one GPU's.
+        if (
+            not complete
+            and re.search(r"Iter #.*/sec per ", text)
+            and (rates := readings_of(_ITERATION, text))
+        ):
+            gpus = whole(last(r"Number of [A-Z]PUs: (\d+)$", text)) or given_gpus(file)
+            yield _run(text, gpus, steady_rate(rates))
+
+
+def _run(text: str, gpus: int | None, gpu_rate: float) -> Timed:
+    model, micro_batch = last(r"Model: (\S+)", text), whole(last(r"Batch size: (\d+)", text))
+    settings = one_pass(micro_batch) | {
+        "model.name": built_in_model(model),
+        "cluster.gpu": "cpu" if re.search(r"/sec (per|on \d+) CPU", text) else None,
+    }
+    facts = {"model": model, "gpu_samples_per_s": gpu_rate}
+    if gpus:
+        return Timed(None, gpu_rate * gpus, gpus, micro_batch and micro_batch * gpus, settings, facts)
+    warning = (
+        "It gives one GPU's rate and ends before the total; "
+        "`--set cluster.nodes=N --set cluster.gpus_per_node=M` says how many there were."
+    )
+    return Timed(micro_batch and micro_batch / gpu_rate, settings=settings, facts=facts, warnings=(warning,))

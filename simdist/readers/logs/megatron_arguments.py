@@ -1,0 +1,157 @@
+"""The arguments that Megatron prints as it starts, under each name that they have had."""
+
+import re
+from typing import Any
+
+from simdist.readers.logs.readings import last, whole
+
+_ARGUMENT = re.compile(r"(?<!\S)(\w+) \.{3,} ?(.*?)(?:\.{3,}(?:updated|default))? *$", re.MULTILINE)
+_BANNER = {
+    "world_size": r"using world size: (\d+)",
+    "tensor_model_parallel_size": r"(?:tensor-|and )model-parallel size: (\d+)",
+    "pipeline_model_parallel_size": r"pipeline-model-parallel size: (\d+)",
+    "context_parallel_size": r"context-parallel size: (\d+)",
+    "vocab_size": r"padded vocab \(size: (\d+)\)",
+}
+_OTHER_ARCHITECTURES = {
+    "multi_latent_attention": "latent attention",
+    "moe_shared_expert_intermediate_size": "shared experts",
+    "hybrid_override_pattern": "hybrid layers",
+    "decoder_seq_length": "an encoder and a decoder",
+    "mtp_num_layers": "multi-token prediction",
+}
+_UNSET = ("", "None", "False", "0", "[]")
+
+
+class Arguments:
+    """A setting is None where the log does not show its argument."""
+
+    def __init__(self, text: str) -> None:
+        banner = {name: last(pattern, text) for name, pattern in _BANNER.items()}
+        # The first of each name, since DeepSpeed prints its own settings in the same way later.
+        dump = dict(reversed(_ARGUMENT.findall(text)))
+        self._values: dict[str, str] = {name: value for name, value in banner.items() if value}
+        self._values |= {name: value for name, value in dump.items() if value != "None" or name not in banner}
+        self._is_whole = "num_layers" in dump and "hidden_size" in dump
+        self._is_bert = "building BERT model" in text or self._values.get("tokenizer_type", "").startswith(
+            "Bert"
+        )
+        self.gpus = self._count("world_size")
+        self.seq_len = self._count("seq_length")
+        self.tensor = self._count("tensor_model_parallel_size", "model_parallel_size")
+        self.pipeline = self._degree("pipeline_model_parallel_size", "pipe_parallel_size")
+        self.context = self._degree("context_parallel_size")
+        self.micro_batch = self._count("micro_batch_size", "train_micro_batch_size_per_gpu", "batch_size")
+
+    @property
+    def replicas(self) -> int | None:
+        if not (self.gpus and self.tensor):
+            return None
+        return self.gpus // (self.tensor * (self.pipeline or 1) * (self.context or 1)) or None
+
+    @property
+    def global_batch(self) -> int | None:
+        one_pass = self.micro_batch * self.replicas if self.micro_batch and self.replicas else None
+        return self._count("global_batch_size", "train_batch_size") or one_pass
+
+    def facts(self) -> dict[str, int | None]:
+        shape = {"layers": self._count("num_layers"), "hidden": self._count("hidden_size")}
+        return {"tensor": self.tensor, "pipeline": self.pipeline, "data": self.replicas, **shape}
+
+    def warnings(self) -> list[str]:
+        warnings = []
+        if other := self._other_architecture():
+            warnings.append(f"Its model has {other}, so its shape is not read; import its config.json too.")
+        if not self.tensor:
+            warnings.append(
+                "It lacks the arguments that Megatron prints at the start, so the run is taken to have the "
+                "scenario's model and `parallel` keys."
+            )
+        return warnings
+
+    def settings(self, uses_deepspeed: bool) -> dict[str, Any]:
+        uses_deepspeed = self._flag("deepspeed") if "deepspeed" in self._values else uses_deepspeed
+        settings = {"software.framework": "deepspeed" if uses_deepspeed else "megatron", **self._parallel()}
+        if not self._is_whole:
+            return settings
+        stage = self._count("zero_stage") if uses_deepspeed else self._flag("use_distributed_optimizer")
+        return {
+            **({} if self._other_architecture() else self._model()),
+            **settings,
+            "software.attention": None if self._fuses_attention() else "standard",
+            "training.micro_batch": self.micro_batch,
+            "training.precision": self._precision(),
+            "training.optimizer": {"adam": "adam", "sgd": "momentum"}.get(self._values.get("optimizer", "")),
+            "training.recompute": self._recompute(),
+            "training.offload": self._flag("cpu_optimizer", "optimizer_cpu_offload"),
+            "sync.sharding": f"zero{int(stage)}" if stage else self._full_sharding(),
+            "sync.overlap": self._flag("overlap_grad_reduce")
+            if "overlap_grad_reduce" in self._values
+            else None,
+        }
+
+    def _model(self) -> dict[str, Any]:
+        sizes = {
+            "model.layers": self._count("num_layers"),
+            "model.hidden": self._count("hidden_size"),
+            "model.heads": self._count("num_attention_heads"),
+            "model.head_dim": self._count("kv_channels"),
+            "model.ffn": self._count("ffn_hidden_size", "intermediate_size"),
+            "model.vocab": self._count("vocab_size", "padded_vocab_size"),
+        }
+        if self._is_bert:
+            return {"model.name": "bert-large", **sizes}
+        if (experts := self._count("num_experts") or 1) > 1:
+            sizes["model.experts"], sizes["model.top_k"] = experts, self._count("moe_router_topk", "topk")
+            sizes["model.ffn"] = self._count("moe_ffn_hidden_size") or sizes["model.ffn"]
+        grouped = ["num_query_groups"] if self._flag("group_query_attention") else []
+        return sizes | {
+            "model.kv_heads": self._count(*grouped, "num_key_value_heads", "num_kv_heads"),
+            "model.gated": self._flag("swiglu", "glu_activation"),
+            "model.tied": not self._flag("untie_embeddings_and_output_weights", "no_weight_tying"),
+        }
+
+    def _parallel(self) -> dict[str, Any]:
+        split, staged = (self.tensor or 1) > 1, (self.pipeline or 1) > 1
+        return {
+            "parallel.tensor": self.tensor,
+            "parallel.pipeline": self.pipeline,
+            "parallel.context": self.context,
+            "parallel.expert": self._count("expert_model_parallel_size", "moe_expert_parallel_size"),
+            "parallel.virtual_stages": self._count("virtual_pipeline_model_parallel_size")
+            if staged
+            else None,
+            "parallel.sequence": self._flag("sequence_parallel") if split and self._is_whole else None,
+            "parallel.tensor_overlap": self._flag("tp_comm_overlap") if split and self._is_whole else None,
+        }
+
+    def _precision(self) -> str | None:
+        named = next((name for name in ("fp8", "bf16", "fp16") if self._flag(name)), None)
+        return named or ("fp32" if "fp16" in self._values else None)
+
+    def _recompute(self) -> str:
+        if self._flag("checkpoint_activations"):
+            return "full"
+        granularity = self._values.get("recompute_granularity")
+        return granularity if granularity in ("full", "selective") else "none"
+
+    def _full_sharding(self) -> str:
+        return "zero3" if self._flag("use_torch_fsdp2", "use_custom_fsdp", "use_megatron_fsdp") else "none"
+
+    def _fuses_attention(self) -> bool:
+        flash = [name for name in self._values if name.startswith("use_flash_attn")]
+        engine = self._values.get("transformer_impl") == "transformer_engine"
+        return engine or self._flag(*flash) or "flash" in self._values.get("attention_config", "")
+
+    def _other_architecture(self) -> str | None:
+        return next((what for name, what in _OTHER_ARCHITECTURES.items() if self._flag(name)), None)
+
+    def _degree(self, *names: str) -> int | None:
+        """A version that lacks the argument lacks that kind of parallelism."""
+        return self._count(*names) or (1 if self.tensor else None)
+
+    def _count(self, *names: str) -> int | None:
+        return next(filter(None, (whole(self._values.get(name, "").strip("[]")) for name in names)), None)
+
+    def _flag(self, *names: str) -> bool:
+        return any(self._values.get(name, "") not in _UNSET for name in names)

@@ -1,0 +1,138 @@
+"""torchtitan. Every rank prints the tokens that one GPU processed in a second."""
+
+import math
+import re
+from contextlib import suppress
+from datetime import datetime
+from itertools import pairwise
+from typing import Any
+
+from simdist.readers.found import Found
+from simdist.readers.logs.readings import (
+    NUMBER,
+    Reading,
+    by_step,
+    described,
+    last,
+    number,
+    readings_of,
+    sections,
+    steady_rate,
+    steady_time,
+    whole,
+)
+from simdist.readers.logs.timed import Timed, built_in_model, found_in, given_gpus
+from simdist.readers.source import SourceFile
+
+_STEP = re.compile(
+    rf"(?<!validate )step: +(?P<step>\d{{1,9}}) +loss: .{{0,200}}?[tw]ps: +(?P<value>{NUMBER}) "
+)
+_STAMPED_STEP = re.compile(
+    r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[,.]\d{3}).{0,80}?(?<!validate )step: +(\d{1,9}) +loss: "
+)
+_HEADER = re.compile(r"Starting job: ")
+_DEGREES = {"tp": "parallel.tensor", "cp": "parallel.context", "pp": "parallel.pipeline"}
+_DATA_AXES = ("dp", "dp_replicate", "dp_shard", "dp_shard_mod_ep", "dp_shard_in_ep")
+_SCHEDULES = {"GPipe": "gpipe", "1F1B": "1f1b", "Interleaved1F1B": "interleaved"}
+_NO_STEP_TIME = (
+    "It gives only tokens/s for each GPU, which is no baseline. Import more of the log, or pass "
+    "`--set training.micro_batch=B --set training.seq_len=S`, and any `parallel` keys."
+)
+
+
+def recognises(file: SourceFile) -> bool:
+    return "mfu:" in file.text and bool(_STEP.search(file.plain))
+
+
+def read(file: SourceFile) -> Found:
+    texts = [text for text in sections(file.plain, _HEADER, _STEP) if readings_of(_STEP, text)]
+    rates = [reading.value for reading in readings_of(_STEP, file.plain)]
+    runs = [_run(text, file) for text in texts]
+    return found_in(file, "torchtitan", runs, readings=described(rates, "tokens/s per GPU"))
+
+
+def _run(text: str, file: SourceFile) -> Timed:
+    readings, mesh = readings_of(_STEP, text), _mesh(text)
+    rate, model = steady_rate(readings), last(r"Building (\w+ [\w.]+) with", text)
+    settings = _settings(text, mesh) | {"model.name": built_in_model(model)}
+    known = {**file.given, **{key: value for key, value in settings.items() if value}}
+    splitting = math.prod(known.get(key, 1) for key in _DEGREES.values())
+    gpus = splitting * math.prod(mesh.get(axis, 1) for axis in _DATA_AXES) if mesh else given_gpus(file)
+    samples, seq_len = _replica_batch(text, known), known.get("training.seq_len")
+    step_s = samples * seq_len / (rate * splitting) if samples and seq_len else _stamped_step_s(text)
+    facts = {
+        "model": model,
+        "seq_len": seq_len,
+        "tokens_per_s_per_gpu": rate,
+        "mfu_percent": number(last(rf"mfu: +({NUMBER})%", text)),
+        "memory_gib": number(last(rf"memory: +({NUMBER})GiB", text)),
+        "steps": len(by_step(readings)),
+    }
+    warnings = [] if step_s else [_NO_STEP_TIME]
+    if step_s and facts["steps"] == 1:
+        warnings.append("It has one reading, which may include warm-up.")
+    samples_per_s = rate * gpus / seq_len if gpus and seq_len else None
+    batch = samples * gpus // splitting if samples and gpus else None
+    return Timed(step_s, samples_per_s, gpus, batch, settings, facts, tuple(warnings), tokens_only=not step_s)
+
+
+def _mesh(text: str) -> dict[str, int]:
+    if listed := last(r"device mesh with parallelism: (.*)", text):
+        axes = re.findall(r"(\w+)=(\d+)", listed)
+    elif mesh := re.search(r"device mesh with \[(.*?)\], \[(.*?)\]", text):
+        axes = [*zip(re.findall(r"\w+", mesh[1]), re.findall(r"\d+", mesh[2]), strict=False)] or [("dp", "1")]
+    else:
+        axes = []
+    return {axis: whole(size) or 1 for axis, size in axes}
+
+
+def _replica_batch(text: str, known: dict[str, Any]) -> int | None:
+    if local := whole(last(r"local batch size (\d+)", text)):
+        return local * (whole(last(r"gradient accumulation steps (\d+)", text)) or 1)
+    micro_batch: int | None = known.get("training.micro_batch")
+    return micro_batch and micro_batch * known.get("training.accumulation", 1)
+
+
+def _stamped_step_s(text: str) -> float | None:
+    stamps = []
+    for stamp, step in _STAMPED_STEP.findall(text):
+        with suppress(ValueError):
+            stamps.append(
+                Reading(int(step), (datetime.fromisoformat(stamp) - datetime(2000, 1, 1)).total_seconds())
+            )
+    gaps = [(end.value - start.value) / (end.step - start.step) for start, end in pairwise(by_step(stamps))]
+    return steady_time(forward) if (forward := [gap for gap in gaps if gap > 0]) else None
+
+
+def _settings(text: str, mesh: dict[str, int]) -> dict[str, Any]:
+    micro_batch, samples = whole(last(r"local batch size (\d+)", text)), _replica_batch(text, {})
+    if micro_batch and (parts := whole(last(r"with (\d+) microbatches", text))):
+        micro_batch = micro_batch // parts or None
+    settings = {
+        "software.framework": "pytorch",
+        "training.micro_batch": micro_batch,
+        "training.accumulation": samples // micro_batch if samples and micro_batch else None,
+        "training.seq_len": whole(last(r"sequence length (\d+)", text)),
+    }
+    if not mesh:  # then the lines on what was applied to the model are missing too
+        return settings
+    copies, shards = (
+        mesh.get("dp_replicate", 1),
+        math.prod(mesh.get(a, 1) for a in _DATA_AXES if a != "dp_replicate"),
+    )
+    stages, pipeline = whole(last(r"microbatches and (\d+) stages", text)), mesh.get("pp", 1)
+    return settings | {
+        **{key: mesh.get(axis, 1) for axis, key in _DEGREES.items()},
+        "software.compiled": "with torch.compile" in text,
+        "training.precision": "fp8"
+        if re.search(r"Float8Linear|Float8 (\w+ scaled )?training", text)
+        else None,
+        "training.recompute": last(r"Applied (selective|full) activation checkpointing", text) or "none",
+        "parallel.expert": mesh.get("ep"),
+        "parallel.schedule": _SCHEDULES.get(last(r"pipeline schedule (\w+)", text) or ""),
+        "parallel.virtual_stages": stages // pipeline if stages and stages > pipeline > 1 else None,
+        "parallel.sequence": mesh.get("tp", 1) > 1 or None,
+        "parallel.tensor_overlap": bool(re.search(r"Async (Tensor Parallelism|TP)", text)),
+        "sync.sharding": "none" if copies > 1 and shards == 1 else "zero3",
+        "sync.shard_group": shards if copies > 1 and shards > 1 else None,
+    }

@@ -1,0 +1,158 @@
+"""What several files found, as the keys and baselines of one scenario."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from simdist.hardware.presets import find_preset
+from simdist.readers.found import Found, Run
+from simdist.scenario.keys import is_within
+from simdist.scenario.loading import OVERRIDES
+from simdist.scenario.settings import Settings, changed
+
+USUAL_GPUS_PER_NODE = 8
+MOST_BASELINES = 32
+
+NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
+_MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")
+_WHAT_WAS_TRAINED = ("model.name", "model.layers", "model.hidden", "software.framework")
+
+Files = Mapping[Path, Found]
+
+
+class Entry(NamedTuple):
+    value: Any
+    origin: str  # a file, or `--set`
+
+
+@dataclass
+class Merged:
+    """`model.profile` holds the file that the profile was found in, until one is written."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    baselines: list[Entry] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {key: entry.value for key, entry in self.entries.items()}
+
+
+def merge(files: Files, given: Mapping[str, Any]) -> Merged:
+    """Later files win, and `given` wins over them all."""
+    merged = Merged()
+    for path, found in files.items():
+        _lay_over(merged, _values_of(path, found, merged), str(path))
+    size = node_size(files, given)
+    runs = [(run, str(path)) for path, found in files.items() for run in found.runs]
+    _take_size_of_largest_run(merged, runs, size, given)
+    _lay_over(merged, {key: value for key, value in given.items() if key != "baselines"}, OVERRIDES)
+    _leave_one_batch_key_free(merged)
+    timers = {origin for _, origin in runs}
+    merged.baselines = [Entry(_baseline(run, origin, size, merged, timers), origin) for run, origin in runs]
+    merged.baselines += [Entry(baseline, OVERRIDES) for baseline in given.get("baselines") or ()]
+    if len(merged.baselines) > MOST_BASELINES:
+        merged.warnings.append(f"Of {len(merged.baselines)} runs, only the last {MOST_BASELINES} are kept.")
+        del merged.baselines[:-MOST_BASELINES]
+    return merged
+
+
+def node_size(files: Files, given: Mapping[str, Any]) -> int | None:
+    """The GPUs in a node, if the user or a file says."""
+    sizes = [
+        found.facts["gpus"] if found.kind == "topology" else found.settings.get(NODE_SIZE)
+        for found in files.values()
+    ]
+    if preset := given.get("cluster.preset"):
+        sizes.append(find_preset(preset).cluster.get("gpus_per_node"))
+    return next(filter(None, [given.get(NODE_SIZE), *reversed(sizes)]), None)
+
+
+def _values_of(path: Path, found: Found, merged: Merged) -> dict[str, Any]:
+    values = Settings(found.settings).values
+    if found.profile:
+        values["model.profile"] = str(path)
+    if any(map(_is_of_model, merged.entries)):
+        values.pop("model.parameters", None)  # a bare count is the last resort
+    return {"model": None, **values} if any(map(_is_of_model, values)) else values  # never half of each
+
+
+def _lay_over(merged: Merged, values: Mapping[str, Any], origin: str) -> None:
+    before, after = merged.entries, changed(merged.values, values)
+    if any(key in before and before[key].value != values[key] for key in _BATCH if key in values):
+        after = {
+            key: value
+            for key, value in after.items()
+            if key in values or key not in _BATCH or origin == OVERRIDES
+        }
+    lost = {key: entry for key, entry in before.items() if after.get(key) != entry.value}
+    for key, entry in lost.items():
+        if key == NODES or (key not in after and not _is_of_model(key)):
+            continue  # a cluster may well be measured at several sizes
+        what = "the model" if _is_of_model(key) else f"{key} ({entry.value} and {after[key]})"
+        warning = f"{entry.origin} and {origin} disagree on {what}; {origin} wins."
+        if warning not in merged.warnings and not (key == "model.parameters" and key not in after):
+            merged.warnings.append(warning)
+    merged.entries = {
+        key: Entry(value, origin) if key in values else before[key] for key, value in after.items()
+    }
+
+
+def _leave_one_batch_key_free(merged: Merged) -> None:
+    """All three would fit only one number of GPUs."""
+    if all(key in merged.entries for key in _BATCH):
+        found = [key for key in (_PASSES, _WHOLE, _MICRO) if merged.entries[key].origin != OVERRIDES]
+        for key in found[:1]:
+            del merged.entries[key]
+
+
+def _take_size_of_largest_run(
+    merged: Merged, runs: Sequence[tuple[Run, str]], size: int | None, given: Mapping[str, Any]
+) -> None:
+    """Unless it used only part of a node, which would make every node of a curve that small."""
+    sized = [(_spread(run, size), origin) for run, origin in runs if (run.gpus or 1) > 1]
+    if not sized:
+        return
+    (nodes, used), origin = max(reversed(sized), key=lambda run: run[0][0] * run[0][1])
+    if size in (None, used):
+        keys = {NODES: nodes, NODE_SIZE: used}
+        merged.entries |= {key: Entry(value, origin) for key, value in keys.items() if key not in given}
+    if size is None:
+        merged.warnings.append(
+            f"No file says how many GPUs a node has, so the run in {origin} is taken to fill {nodes} "
+            f"node{'s' * (nodes > 1)} of {used}; `--set {NODE_SIZE}=N` says otherwise."
+        )
+
+
+def _spread(run: Run, size: int | None) -> tuple[int, int]:
+    """Its nodes, and the GPUs that it used on each."""
+    gpus = run.gpus or 1
+    if run.nodes:
+        return run.nodes, max(gpus // run.nodes, 1)
+    used = next(used for used in range(size or USUAL_GPUS_PER_NODE, 0, -1) if gpus % used == 0)
+    return gpus // used, used
+
+
+def _baseline(run: Run, origin: str, size: int | None, merged: Merged, timers: set[str]) -> dict[str, Any]:
+    values, keys = merged.values, Settings(run.settings).values
+    if run.gpus:
+        keys = dict(zip((NODES, NODE_SIZE), _spread(run, size), strict=True)) | keys
+    knows_batch = bool(keys.get(_WHOLE) or (keys.get(_MICRO) and keys.get(_PASSES)))
+    if knows_batch:  # so that the scenario's own batch cannot contradict it
+        keys = keys | {key: None for key in (_WHOLE, _PASSES) if key not in keys}
+    if any(keys.get(key) and key in values and keys[key] != values[key] for key in _WHAT_WAS_TRAINED):
+        # Another job altogether: what other logs showed of theirs says nothing of it.
+        theirs = [key for key, entry in merged.entries.items() if entry.origin in timers - {origin}]
+        keys |= {
+            key: None for key in theirs if key not in keys and not key.startswith(("cluster.", "model."))
+        }
+    if any(map(_is_of_model, keys)) and any(_is_of_model(key) and key not in keys for key in values):
+        keys = {"model": None} | keys
+    by_step = run.step_s and (knows_batch or not run.samples_per_s)
+    name, timing = ("step_s", run.step_s) if by_step else ("samples_per_s", run.samples_per_s)
+    return {name: float(f"{timing:.6g}"), "set": keys}
+
+
+def _is_of_model(key: str) -> bool:
+    return is_within(key, "model")

@@ -1,0 +1,83 @@
+"""A merged scenario as YAML, with a comment that says where each value came from."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from simdist.readers.merging import Entry, Merged
+from simdist.scenario.keys import KEYS
+from simdist.scenario.schema import Scenario
+from simdist.scenario.settings import PATH_KEYS, nested
+
+WIDTH = 100
+COMMENT_COLUMN = 40
+
+_PLAIN = re.compile(r"(?!null$)\w[\w./+-]*( [\w./+-]+)*", re.ASCII | re.IGNORECASE)
+
+
+def scenario_text(merged: Merged, folder: Path) -> str:
+    """`folder` is where the text will be saved."""
+    entries = {
+        key: Entry(_portable(key, value, folder), origin)
+        for key, (value, origin) in sorted(merged.entries.items(), key=lambda item: _place_of(item[0]))
+    }
+    lines = ["# Written by `simdist import`. Edit it, or name it under `include` in a scenario of yours."]
+    lines += _block(nested(entries), "")
+    if merged.baselines:
+        lines += ["baselines:", *(line for entry in merged.baselines for line in _baseline(entry))]
+    return "\n".join(lines) + "\n"
+
+
+def _place_of(key: str) -> tuple[int, int]:
+    return list(Scenario.model_fields).index(key.partition(".")[0]), KEYS.index(key)
+
+
+def _block(block: Mapping[str, Any], indent: str) -> Iterator[str]:
+    for name, inner in block.items():
+        if isinstance(inner, Entry):
+            yield _commented(f"{indent}{name}: {_flow(inner.value)}", inner.origin)
+        else:
+            yield f"{indent}{name}:"
+            yield from _block(inner, indent + "  ")
+
+
+def _baseline(entry: Entry) -> Iterator[str]:
+    (timing,) = (f"{key}: {value}" for key, value in entry.value.items() if key != "set")
+    yield _commented(f"  - {timing}", entry.origin)
+    if not entry.value["set"]:
+        return
+    line = "    set: {"
+    for index, (key, value) in enumerate(entry.value["set"].items()):
+        pair = f"{key}: {_flow(value)},"
+        if index and len(line) + len(pair) >= WIDTH:
+            yield line
+            line = " " * len("    set: ")
+        line += f" {pair}" if index else pair
+    yield line.removesuffix(",") + "}"
+
+
+def _commented(line: str, origin: str) -> str:
+    return f"{line:<{COMMENT_COLUMN - 2}}  # {''.join(filter(str.isprintable, Path(origin).name))}"
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
+    return value if isinstance(value, str) and _PLAIN.fullmatch(value) else json.dumps(value)
+
+
+def _portable(key: str, value: Any, folder: Path) -> Any:
+    """Paths inside the folder become relative, so that they survive a move together."""
+    if key == "cluster.calibration":
+        return [_relative(path, folder) for path in value]
+    return _relative(value, folder) if key in PATH_KEYS else value
+
+
+def _relative(path: str, folder: Path) -> str:
+    whole, folder = Path(path).resolve(), folder.resolve()
+    if not whole.is_relative_to(folder):
+        return whole.as_posix()
+    relative = whole.relative_to(folder).as_posix()
+    return f"./{relative}" if relative.startswith("~") else relative
