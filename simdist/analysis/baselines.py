@@ -82,7 +82,8 @@ def slots_of(resolved: Resolved) -> list[Slot]:
     if job.layout.gpus > 1 and job.unevenness.usual_spread:
         slots.append(("evenness", job.gpu))
     if job.cluster.node.gpus > 1:
-        slots.append(("interconnect", (job.gpu, inside.kind, inside.bandwidth, inside.p2p, inside.lanes)))
+        links = inside.kind, inside.topology, inside.bandwidth, inside.p2p, inside.lanes
+        slots.append(("interconnect", (job.gpu, *links)))
     if job.cluster.nodes + job.cluster.server_nodes > 1:
         slots.append(("network", (network.kind, network.bandwidth, network.achieved)))
     return slots

@@ -10,15 +10,10 @@ from typing import Literal, NamedTuple
 
 import networkx as nx
 
-Vertex = tuple[str, int]
-Wiring = Literal["none", "bridge", "mesh", "switch"]
+from simdist.hardware.topology import Branch, Topology, Vertex, Wiring
 
 WIRE = "the network card"
 PEER_ISLAND = 9  # without NVSwitch, CUDA gives a GPU direct access to eight peers at most
-
-# The DGX-1's hybrid cube mesh. The second set is doubled on V100s, which have six NVLinks and not four.
-_CUBE_SINGLE = ((0, 1), (0, 2), (1, 3), (2, 6), (3, 7), (4, 5), (4, 6), (5, 7))
-_CUBE_DOUBLED = ((0, 3), (0, 4), (1, 2), (1, 5), (2, 3), (4, 7), (5, 6), (6, 7))
 
 
 class Link(NamedTuple):
@@ -58,21 +53,28 @@ class Access:
 class NodeSpec:
     """Rates are payload rates, per direction."""
 
-    gpus: int
-    gpus_per_switch: int
-    gpus_per_socket: int
+    topology: Topology
     p2p: bool
     pcie_bytes_per_s: float
     uplink_bytes_per_s: float
     socket_bytes_per_s: float
     memory_bytes_per_s: float
     staged_efficiency: float  # of a GPU-to-GPU copy that stops in host memory
-    wiring: Wiring
     nvlink_bytes_per_s: float  # of all one GPU's NVLinks
-    nvlinks: int
-    nics: int
     nic_bytes_per_s: float
     is_cpu: bool = False  # the workers are the CPUs themselves
+
+    @property
+    def gpus(self) -> int:
+        return len(self.topology.gpus)
+
+    @property
+    def nics(self) -> int:
+        return len(self.topology.nics)
+
+    @property
+    def wiring(self) -> Wiring:
+        return self.topology.wiring
 
 
 class Node:
@@ -86,17 +88,17 @@ class Node:
         self.ring = cache(self._ring)
         self._build_pcie()
         self._build_nvlink()
+        self._nvlinked = {end: part for part in nx.weakly_connected_components(self.nvlink) for end in part}
 
-    def nics_of(self, gpu: int) -> range:
-        first, last = (index * self.spec.nics // self.spec.gpus for index in (gpu, gpu + 1))
-        return range(first, max(last, first + 1))
+    def nics_of(self, gpu: int) -> tuple[int, ...]:
+        return self.spec.topology.nics_of[gpu]
 
     def copy(self, source: int, target: int, access: Access) -> Usage:
         """From one GPU to another, by the best way that is open."""
         spec, ends = self.spec, (("gpu", source), ("gpu", target))
         same_island = source // PEER_ISLAND == target // PEER_ISLAND or spec.wiring == "switch"
         if access.peer_copies and spec.p2p and (same_island or not access.all_peers):
-            if spec.wiring in ("mesh", "switch") or self.nvlink.has_edge(*ends):
+            if ends[1] in self._nvlinked.get(ends[0], ()):
                 return self._path(*ends, nvlink=True)
             if self._socket(source) == self._socket(target):
                 return self._path(*ends)
@@ -107,7 +109,7 @@ class Node:
     def _ring(self, gpus: Sequence[int], access: Access, *, closed: bool) -> Usage:
         """Each GPU sending to the next. On a mesh, several rings share the work over all its links."""
         hops = list(itertools.pairwise([*gpus, gpus[0]] if closed else gpus))
-        if self.spec.wiring == "mesh" and self.spec.p2p and access.peer_copies and len(gpus) > 2:
+        if self.spec.topology.pairs and self.spec.p2p and access.peer_copies and len(gpus) > 2:
             inside = {("gpu", gpu) for gpu in gpus}
             edges = {
                 ends: self.nvlink.edges[ends]["link"] for ends in self.nvlink.edges if inside.issuperset(ends)
@@ -131,7 +133,7 @@ class Node:
             parts.append((1.0, self.host_copy(gpu, outward=outward)))
         for nic in nics:
             direct = gpu is not None and access.gpu_direct
-            start = ("gpu", gpu or 0) if direct else ("memory", self._socket(self._gpu_beside(nic)))
+            start = ("gpu", gpu or 0) if direct else ("memory", self.spec.topology.nics[nic][0][1])
             parts.append((1 / len(nics), self._towards(start, ("nic", nic), outward)))
         return total(parts)
 
@@ -157,53 +159,35 @@ class Node:
         return self._paths[key]
 
     def _socket(self, gpu: int) -> int:
-        return gpu // self.spec.gpus_per_socket
-
-    def _switch(self, gpu: int) -> Vertex:
-        """Named after its first GPU. No switch serves two sockets."""
-        return "switch", gpu - gpu % self.spec.gpus_per_socket % self.spec.gpus_per_switch
-
-    def _gpu_beside(self, nic: int) -> int:
-        return next(gpu for gpu in range(self.spec.gpus) if nic in self.nics_of(gpu))
+        return self.spec.topology.gpus[gpu][0][1]
 
     def _build_pcie(self) -> None:
-        spec, graph = self.spec, self.pcie
-        for gpu in range(spec.gpus):
-            switch, socket = self._switch(gpu), ("socket", self._socket(gpu))
-            if spec.is_cpu:
-                _join(graph, ("gpu", gpu), socket, "", math.inf)
-            else:
-                _join(graph, ("gpu", gpu), switch, "a GPU's PCIe link", spec.pcie_bytes_per_s)
-                _join(graph, switch, socket, "a PCIe switch's uplink", spec.uplink_bytes_per_s)
+        spec, graph, topology = self.spec, self.pcie, self.spec.topology
+        to_gpu = math.inf if spec.is_cpu else spec.pcie_bytes_per_s
+        for gpu, branch in enumerate(topology.gpus):
+            self._plug(("gpu", gpu), branch, "a GPU's PCIe link", to_gpu)
+        for nic, branch in enumerate(topology.nics):
+            self._plug(("nic", nic), branch, WIRE, spec.nic_bytes_per_s)
+        sockets = sorted({branch[0] for branch in topology.gpus + topology.nics})
+        for socket in sockets:
             _join(graph, socket, ("memory", socket[1]), "host memory", spec.memory_bytes_per_s)
-        for one, other in itertools.combinations(range(self._socket(spec.gpus - 1) + 1), 2):
-            _join(graph, ("socket", one), ("socket", other), "the link between CPUs", spec.socket_bytes_per_s)
-        # Machines built for training give each switch a NIC; others plug theirs into a CPU.
-        on_switches = not spec.is_cpu and spec.nics * spec.gpus_per_switch >= spec.gpus > 1
-        for nic in range(spec.nics):
-            gpu = self._gpu_beside(nic)
-            home = self._switch(gpu) if on_switches else ("socket", self._socket(gpu))
-            _join(graph, home, ("nic", nic), WIRE, spec.nic_bytes_per_s)
+        for one, other in itertools.combinations(sockets, 2):
+            _join(graph, one, other, "the link between CPUs", spec.socket_bytes_per_s)
+
+    def _plug(self, device: Vertex, branch: Branch, name: str, rate: float) -> None:
+        _join(self.pcie, device, branch[-1], name, rate)
+        for above, switch in itertools.pairwise(branch):
+            if not self.pcie.has_edge(switch, above):
+                _join(self.pcie, switch, above, "a PCIe switch's uplink", self.spec.uplink_bytes_per_s)
 
     def _build_nvlink(self) -> None:
         spec = self.spec
         if spec.wiring == "switch":
             for gpu in range(spec.gpus):
                 _join(self.nvlink, ("gpu", gpu), ("nvswitch", 0), "NVLink", spec.nvlink_bytes_per_s)
-        for (one, other), share in self._nvlink_pairs().items():
+        for one, other, share in spec.topology.pairs:
             if other < spec.gpus:
                 _join(self.nvlink, ("gpu", one), ("gpu", other), "NVLink", share * spec.nvlink_bytes_per_s)
-
-    def _nvlink_pairs(self) -> dict[tuple[int, int], float]:
-        """The share of a GPU's NVLinks that goes to each neighbour."""
-        gpus, lanes = self.spec.gpus, self.spec.nvlinks
-        if self.spec.wiring == "bridge":
-            return {(gpu, gpu + 1): 1.0 for gpu in range(0, gpus, 2)}
-        if self.spec.wiring != "mesh":
-            return {}
-        if lanes <= 6:
-            return dict.fromkeys(_CUBE_SINGLE, 1 / lanes) | dict.fromkeys(_CUBE_DOUBLED, 0.5 - 1 / lanes)
-        return dict.fromkeys(itertools.combinations(range(gpus), 2), 1 / max(gpus - 1, 3))
 
 
 def _join(graph: "nx.DiGraph[Vertex]", one: Vertex, other: Vertex, name: str, rate: float) -> None:

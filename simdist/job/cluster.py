@@ -10,14 +10,15 @@ from simdist.cost.corrections import fit_correction
 from simdist.cost.transports import STANDARD_MTU, Correction, Medium, interconnect_constants, make_transport
 from simdist.hardware.fabric import ClusterSpec, Fabric
 from simdist.hardware.gpus import Gpu
-from simdist.hardware.node import NodeSpec, Wiring
+from simdist.hardware.matrix import Matrix
+from simdist.hardware.node import NodeSpec
 from simdist.hardware.presets import find_preset
-from simdist.job import measured_links
+from simdist.job import measured_links, wiring
 from simdist.job.calibration import Measurements, calibrated_gpu, measurements_of
 from simdist.job.notes import Notes, filled
 from simdist.scenario.calibration import Curve
 from simdist.scenario.loading import load_cluster
-from simdist.scenario.schema import Cluster, Interconnect, Network
+from simdist.scenario.schema import Cluster, Interconnect, Network, NetworkKind
 from simdist.scenario.units import format_rate
 
 MOST_GPUS = 2**21
@@ -25,8 +26,6 @@ USUAL_GPUS_PER_NODE = 8
 
 _PCIE3_LANE_BYTES_PER_S = 8e9 / 8 * 128 / 130  # each generation doubles it
 _FRAME_OVERHEAD_BYTES, _HEADER_BYTES = 38, 52  # Ethernet's framing; IP's and TCP's headers
-_NVLINKS = {"pascal": 4, "volta": 6, "ampere": 12}
-_WIRINGS: dict[str | None, Wiring] = {"nvlink-bridge": "bridge", "nvlink-mesh": "mesh", "nvswitch": "switch"}
 _USUAL_NIC_GBPS = {
     "ethernet": 25,
     "infiniband": 100,
@@ -44,20 +43,30 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     measured = measurements_of(cluster, notes)
     gpu = calibrated_gpu(cluster, measured)
     measured_size = max((curve.ranks_per_node for curve in measured.curves), default=None)
-    size = cluster.gpus_per_node or measured_size or (1 if gpu.is_cpu else USUAL_GPUS_PER_NODE)
+    matrix = wiring.matrix_of(cluster.interconnect)
+    known_size = matrix.gpus if matrix else measured_size
+    size = cluster.gpus_per_node or known_size or (1 if gpu.is_cpu else USUAL_GPUS_PER_NODE)
     if cluster.nodes * size > MOST_GPUS:
         notes.refuse(
             "cluster.nodes", f"{cluster.nodes * size:,} GPUs; at most {MOST_GPUS:,} can be simulated"
         )
-    if cluster.gpus_per_node is None and not cluster.preset and not gpu.is_cpu:
+    if cluster.gpus_per_node is None and not (cluster.preset or matrix or gpu.is_cpu):
         notes.assumed["cluster.gpus_per_node"] = str(size)
     inside = measured_links.with_peer_copies(cluster.interconnect, measured)
+    network = cluster.network
+    if matrix:
+        inside = wiring.with_kind_shown(inside, matrix, gpu, notes)
+        network = _with_nics_shown(network, matrix, gpu, size, notes)
     update = {
         "gpus_per_node": size,
-        "interconnect": _fill_interconnect(inside, gpu, max(size, measured_size or 0), notes),
-        "network": _fill_measured_network(cluster.network, gpu, size, measured, notes),
+        "interconnect": _fill_interconnect(inside, gpu, max(size, known_size or 0), notes),
+        "network": _fill_measured_network(network, gpu, size, measured, notes),
     }
     cluster = cluster.model_copy(update=update)
+    if matrix:
+        wiring.check_matrix(cluster, matrix, gpu, measured_size or 0, notes)
+    if matrix and not cluster.preset:
+        wiring.warn_of_idle_counts(cluster.interconnect, _usual_counts(matrix.gpus), matrix, notes)
     measured_links.warn_of_conflicts(cluster, measured, gpu, notes)
     return cluster, gpu
 
@@ -65,9 +74,10 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
 def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSpec:
     """Takes a filled cluster."""
     inside, network = cluster.interconnect, cluster.network
-    assert cluster.gpus_per_node and inside.gpus_per_switch and inside.gpus_per_socket and inside.lanes
-    wiring = _WIRINGS.get(inside.kind, "none")
-    pcie_kind = str(inside.kind) if wiring == "none" else f"pcie{gpu.pcie_gen}"
+    assert inside.lanes
+    topology = wiring.topology_of(cluster, gpu)
+    on_pcie = topology.wiring == "none"
+    pcie_kind = str(inside.kind) if on_pcie else f"pcie{gpu.pcie_gen}"
     pcie = constants("links", pcie_kind)
     full_width = 16 * _PCIE3_LANE_BYTES_PER_S * 2 ** (int(pcie_kind[-1]) - 3) * pcie["efficiency"]
     to_gpu = full_width * inside.lanes / 16
@@ -75,28 +85,23 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
         to_gpu = to_host if inside.lanes == 16 else min(to_host, to_gpu)
         full_width = max(full_width, to_gpu)
     payload_share = interconnect_constants(str(inside.kind), gpu.generation)["efficiency"]
-    nvlink = (gpu.nvlink_bytes_per_s or 0.0) * payload_share
+    nvlink = wiring.nvlink_bytes_per_s(inside, gpu) * payload_share
     staged = pcie["staged_efficiency"]
-    if inside.bandwidth and wiring != "none":
+    if inside.bandwidth and not on_pcie:
         # Measured between neighbours, which on a mesh have only some of a GPU's links between them.
-        nvlink = inside.bandwidth * (_mesh_neighbours(gpu, cluster.gpus_per_node) if wiring == "mesh" else 1)
-    if inside.bandwidth and (wiring == "none" or not inside.p2p):
+        nvlink = inside.bandwidth / topology.best_share
+    if inside.bandwidth and (on_pcie or not inside.p2p):
         to_gpu = inside.bandwidth if inside.p2p else inside.bandwidth / staged
         full_width = max(full_width, to_gpu)
     node = NodeSpec(
-        gpus=cluster.gpus_per_node,
-        gpus_per_switch=inside.gpus_per_switch,
-        gpus_per_socket=inside.gpus_per_socket,
+        topology=topology,
         p2p=bool(inside.p2p),
         pcie_bytes_per_s=to_gpu,
         uplink_bytes_per_s=full_width,
         socket_bytes_per_s=full_width * pcie["socket_share"],
         memory_bytes_per_s=full_width * pcie["memory_share"],
         staged_efficiency=staged,
-        wiring=wiring,
         nvlink_bytes_per_s=nvlink,
-        nvlinks=_nvlinks(gpu),
-        nics=network.nics or 1,
         nic_bytes_per_s=_nic_bytes_per_s(network),
         is_cpu=gpu.is_cpu,
     )
@@ -144,11 +149,14 @@ def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
         del inside["bandwidth"]
     if cluster.network.kind not in (None, preset.network.kind):
         del network["bandwidth"], network["nics"]
+    size = preset.gpus_per_node
+    if cluster.interconnect.topology:
+        inside["kind"] = size = None  # the file knows better
     update = {
         "interconnect": filled(cluster.interconnect, **inside),
         "network": filled(cluster.network, **network),
     }
-    return filled(cluster, gpu=preset.gpu, gpus_per_node=preset.gpus_per_node).model_copy(update=update)
+    return filled(cluster, gpu=preset.gpu, gpus_per_node=size).model_copy(update=update)
 
 
 def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -> Interconnect:
@@ -157,27 +165,25 @@ def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -
         kind = "nvswitch"
     if given.kind is None and size > 1:
         notes.assumed["cluster.interconnect"] = kind
-    if kind in _WIRINGS and not (gpu.nvlink_bytes_per_s or given.bandwidth):
+    on_nvlink = kind in wiring.WIRINGS
+    if on_nvlink and not (wiring.nvlink_bytes_per_s(given, gpu) or given.bandwidth):
         cause = (
             f"{gpu.name} has no NVLink rate on record; choose PCIe, or give cluster.interconnect.bandwidth"
         )
         notes.refuse("cluster.interconnect.kind", cause)
-    if kind == "nvlink-mesh" and size > 8:
+    if kind == "nvlink-mesh" and size > 8 and not given.topology:
         notes.refuse(
             "cluster.interconnect.kind", f"an NVLink mesh joins at most 8 GPUs, not {size}; try nvswitch"
         )
-    if kind not in _WIRINGS and int(kind[-1]) > gpu.pcie_gen and not gpu.is_cpu:
+    if not on_nvlink and int(kind[-1]) > gpu.pcie_gen and not gpu.is_cpu:
         notes.warn(f"{gpu.name} is a PCIe {gpu.pcie_gen} device; it is simulated on {kind} as asked.")
     # NVIDIA's drivers refuse peer-to-peer over PCIe on GeForce cards since Turing.
-    geforce = gpu.name in ("rtx2080ti", "rtx3090", "rtx4090") and kind not in _WIRINGS and not given.bandwidth
-    return filled(
-        given,
-        kind=kind,
-        p2p=not geforce,
-        lanes=16,
-        gpus_per_switch=2 if size <= 8 else 4,
-        gpus_per_socket=max(4, math.ceil(size / 2)),
-    )
+    geforce = gpu.name in ("rtx2080ti", "rtx3090", "rtx4090") and not on_nvlink and not given.bandwidth
+    return filled(given, kind=kind, p2p=not geforce, lanes=16, **_usual_counts(size))
+
+
+def _usual_counts(size: int) -> dict[str, int]:
+    return {"gpus_per_switch": 2 if size <= 8 else 4, "gpus_per_socket": max(4, math.ceil(size / 2))}
 
 
 def _fill_measured_network(
@@ -191,9 +197,22 @@ def _fill_measured_network(
     return measured_links.with_wire_rate(given, usual, curve, notes)
 
 
-def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:
+def _with_nics_shown(given: Network, matrix: Matrix, gpu: Gpu, size: int, notes: Notes) -> Network:
+    """A matrix lists the ports that can do RDMA, so it does not say how many TCP uses."""
+    if given.nics or not matrix.nics or _network_kind(given, gpu) == "ethernet":
+        return given
+    nics = len(matrix.near_nics(min(size, matrix.gpus)))
+    notes.assumed["cluster.network.nics"] = f"{nics}, the topology's nearest to the GPUs"
+    return filled(given, nics=nics)
+
+
+def _network_kind(given: Network, gpu: Gpu) -> NetworkKind:
     slow = (given.bandwidth or given.achieved or math.inf) <= 25e9 / 8
-    kind = given.kind or ("ethernet" if slow else gpu.usual_network)
+    return given.kind or ("ethernet" if slow else gpu.usual_network)
+
+
+def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:
+    kind = _network_kind(given, gpu)
     if kind == gpu.usual_network:
         rate, nics = gpu.usual_nic_bytes_per_s, math.ceil(gpu.usual_nics * min(size / USUAL_GPUS_PER_NODE, 1))
     else:
@@ -221,13 +240,3 @@ def _nic_bytes_per_s(network: Network) -> float:
         if network.kind == "ethernet":
             rate *= (network.mtu - _HEADER_BYTES) / (network.mtu + _FRAME_OVERHEAD_BYTES)
     return rate * (1 - network.other_traffic)
-
-
-def _nvlinks(gpu: Gpu) -> int:
-    return _NVLINKS.get(gpu.generation, 18)
-
-
-def _mesh_neighbours(gpu: Gpu, size: int) -> float:
-    """A GPU's NVLink rate over that to its best neighbour."""
-    lanes = _nvlinks(gpu)
-    return 1 / (0.5 - 1 / lanes) if lanes <= 6 else max(size - 1, 3)

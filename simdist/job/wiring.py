@@ -1,0 +1,120 @@
+"""Resolves how a node is wired: as `cluster.interconnect.topology` shows, or else regularly."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from simdist.hardware.gpus import Gpu
+from simdist.hardware.matrix import Matrix, matrix_topology
+from simdist.hardware.topology import Topology, Wiring, regular_topology
+from simdist.job.notes import Notes
+from simdist.readers.source import open_source
+from simdist.readers.topology import read_matrix
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.schema import Cluster, Interconnect, InterconnectKind
+from simdist.scenario.units import format_rate
+
+KEY = "cluster.interconnect.topology"
+WIRINGS: dict[InterconnectKind | None, Wiring] = {
+    "nvlink-bridge": "bridge",
+    "nvlink-mesh": "mesh",
+    "nvswitch": "switch",
+}
+
+_NVLINKS = {"pascal": 4, "volta": 6, "ampere": 12}
+# One link, in one direction, for the cards whose datasheets give no total because bridges are an extra.
+_LINK_BYTES_PER_S = {"pascal": 20e9, "volta": 25e9, "turing": 25e9, "ampere": 25e9, "hopper": 25e9}
+_GRAPHICS_AMPERE_LINKS, _GRAPHICS_AMPERE_BYTES_PER_S = 4, 14.0625e9  # fewer and narrower than the A100's
+
+
+def matrix_of(inside: Interconnect) -> Matrix | None:
+    if inside.topology is None:
+        return None
+    path = Path(inside.topology)
+    try:
+        status = path.stat()
+        return _read(path, status.st_mtime_ns, status.st_size)
+    except OSError as error:
+        raise ScenarioError(Problem(KEY, f"{path}: cannot be read: {error.strerror}")) from None
+    except ScenarioError as error:
+        raise ScenarioError(Problem(KEY, str(error))) from None
+
+
+@lru_cache(maxsize=16)  # a sweep reads the same file for every prediction
+def _read(path: Path, *version: int) -> Matrix:
+    return read_matrix(open_source(path))
+
+
+def topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
+    """Takes a filled cluster."""
+    inside, size, nics = cluster.interconnect, cluster.gpus_per_node, cluster.network.nics or 1
+    per_switch, per_socket = inside.gpus_per_switch, inside.gpus_per_socket
+    assert size and per_switch and per_socket
+    wiring = WIRINGS.get(inside.kind, "none")
+    if matrix := matrix_of(inside):
+        return matrix_topology(matrix, size, per_switch, per_socket, nics, wiring)
+    return regular_topology(size, None if gpu.is_cpu else per_switch, per_socket, nics, wiring, _nvlinks(gpu))
+
+
+def nvlink_bytes_per_s(inside: Interconnect, gpu: Gpu) -> float:
+    """The rated speed of all the NVLinks that a GPU has in use, or 0 if it is not known."""
+    matrix = matrix_of(inside)
+    if matrix is None:
+        return gpu.nvlink_bytes_per_s or 0.0
+    links = min(matrix.nvlinks_in_use(WIRINGS.get(inside.kind, "none")), _nvlinks(gpu))
+    if gpu.nvlink_bytes_per_s:
+        return gpu.nvlink_bytes_per_s * links / _nvlinks(gpu)
+    if gpu.generation == "ampere" and links <= _GRAPHICS_AMPERE_LINKS:
+        return links * _GRAPHICS_AMPERE_BYTES_PER_S
+    return links * _LINK_BYTES_PER_S.get(gpu.generation, 0.0)
+
+
+def with_kind_shown(given: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> Interconnect:
+    """`given`, with the kind that the matrix shows. Only PCIe's generation is left for the user to say."""
+    wiring = matrix.wiring(_nvlinks(gpu))
+    kinds = [kind for kind, its in WIRINGS.items() if its == wiring] or ["pcie3", "pcie4", "pcie5"]
+    if wiring == "mesh" and matrix.gpus == 2:  # one pair looks the same however it is joined
+        kinds = list(WIRINGS)
+    if given.kind not in (None, *kinds):
+        found = "no NVLink" if wiring == "none" else kinds[0]
+        notes.refuse("cluster.interconnect.kind", f"{KEY} shows {found}, not {given.kind}; unset one of them")
+    wanted = given.kind, gpu.usual_interconnect, f"pcie{gpu.pcie_gen}", kinds[0]
+    return given.model_copy(update={"kind": next(kind for kind in wanted if kind in kinds)})
+
+
+def check_matrix(cluster: Cluster, matrix: Matrix, gpu: Gpu, measured_size: int, notes: Notes) -> None:
+    """Takes a filled cluster, and the most ranks in a node of its calibration."""
+    inside, nics = cluster.interconnect, cluster.network.nics or 1
+    if gpu.is_cpu:
+        notes.refuse(KEY, "it describes GPUs, and this cluster's workers are CPUs")
+    for key, size in (("gpus_per_node", cluster.gpus_per_node or 0), ("calibration", measured_size)):
+        if size > matrix.gpus:
+            notes.refuse(f"cluster.{key}", f"{size} GPUs in a node, but {KEY} has {matrix.gpus}")
+            break
+    if 0 < matrix.nics < nics:
+        notes.warn(f"{KEY} shows {matrix.nics} of the {nics} NICs, so they are spread evenly over the GPUs.")
+    if matrix.linked and not inside.bandwidth:
+        _warn_of_nvlinks(inside, matrix, gpu, notes)
+
+
+def warn_of_idle_counts(inside: Interconnect, usual: dict[str, int], matrix: Matrix, notes: Notes) -> None:
+    """`usual` has the defaults of `gpus_per_switch` and `gpus_per_socket`, in that order."""
+    given = {name: getattr(inside, name) for name in usual}
+    for name, count in usual.items():
+        other = given | {name: count}
+        if other != given and matrix.branches(*other.values()) == matrix.branches(*given.values()):
+            notes.warn(f"cluster.interconnect.{name} has no effect on what {KEY} shows.")
+
+
+def _warn_of_nvlinks(inside: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> None:
+    links, rate = matrix.nvlinks_in_use(WIRINGS[inside.kind]), nvlink_bytes_per_s(inside, gpu)
+    if links > _nvlinks(gpu):
+        notes.warn(f"{KEY} shows {links} NVLinks on a GPU, but {gpu.name} is held to its {_nvlinks(gpu)}.")
+    if rate and not gpu.nvlink_bytes_per_s:
+        notes.warn(
+            f"{gpu.name} has no NVLink rate on record, so the {links} links in {KEY} are taken to carry "
+            f"{format_rate(rate)}; cluster.interconnect.bandwidth takes a measured rate."
+        )
+
+
+def _nvlinks(gpu: Gpu) -> int:
+    return _NVLINKS.get(gpu.generation, 18)

@@ -1,0 +1,57 @@
+"""What the readers of link tests have in common."""
+
+from collections.abc import Set
+from typing import Any
+
+from simdist.hardware.gpus import identify_gpu
+from simdist.readers.source import SourceFile
+from simdist.scenario.calibration import MeasuredDevice
+from simdist.scenario.values import read_value, shown
+
+MOST_IN_A_NODE = 128
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def given_count(file: SourceFile, key: str) -> int | None:
+    """A number of GPUs or NICs in a node, if the user stated it."""
+    if (value := file.given.get(key)) is None:
+        return None
+    try:
+        count: int = read_value(value, int)
+    except ValueError:
+        count = 0
+    if not 1 <= count <= MOST_IN_A_NODE:
+        raise file.refusal(f"{key} must be a whole number from 1 to {MOST_IN_A_NODE}, not {shown(value)}")
+    return count
+
+
+def measured_on(names: Set[str], warnings: list[str]) -> MeasuredDevice | None:
+    """The listed GPU that drivers call by these names. A file with none serves whichever the user names."""
+    found = {name: identify_gpu(name, None, None) for name in sorted(names) if name}
+    listed = set(found.values())
+    if len(listed) == 1 and None not in listed:
+        return MeasuredDevice(name=next(iter(found)), listed_as=listed.pop())
+    if found:
+        called = " and ".join(map(shown, list(found)[:3]))
+        warnings.append(
+            f"It ran on {called}, which is no single GPU of `simdist list gpus`; set cluster.gpu."
+        )
+    return None
+
+
+def node_rate(file: SourceFile, nic_bytes_per_s: float, warnings: list[str]) -> dict[str, Any]:
+    """The settings for a rate that was measured through one NIC."""
+    nics = given_count(file, "cluster.network.nics")
+    if nics is None:
+        warnings.append(
+            "It timed one NIC, which is taken as the whole node's rate. If training uses several, import it "
+            "with --set cluster.network.nics=N."
+        )
+    elif nics > 1:
+        warnings.append(f"It timed one NIC; all {nics} are taken to reach that rate at once.")
+    megabits = nic_bytes_per_s * (nics or 1) * 8e-6
+    rate = f"{megabits / 1000:.4g} Gb/s" if megabits >= 1000 else f"{megabits:.4g} Mb/s"
+    return {"cluster.network.achieved": rate, "cluster.network.nics": nics or 1}
