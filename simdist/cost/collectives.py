@@ -63,6 +63,10 @@ class Price(NamedTuple):
         ramp_s = by.ramp * math.sqrt(self.wire_s)
         return Price(self.delay_s * by.delay_scale, ramp_s, self.travel_s, wire_s, wire_bytes)
 
+    def scaled(self, factor: float) -> "Price":
+        """In all but the travel, which is the network's own."""
+        return Price(*(part * factor for part in self))._replace(travel_s=self.travel_s)
+
 
 class Lowered(NamedTuple):
     """Messages to send one after another, and how long they should take on free links."""
@@ -95,6 +99,12 @@ class Collectives:
         """The price that `correction` would be applied to: that of the algorithm that it makes cheapest."""
         _, method = self._cheapest(self._choices(op, groups, "auto"), size_bytes, correction)
         return self._ideal_price(method, size_bytes)
+
+    def price(
+        self, op: Collective, groups: Groups, size_bytes: float, correction: Correction | None
+    ) -> Price:
+        """Of the cheapest algorithm, before any residual."""
+        return self._cheapest(self._choices(op, groups, "auto"), size_bytes, correction)[0]
 
     def _lower(
         self, op: Collective, groups: Groups, size_bytes: float, algorithm: Algorithm = "auto"
@@ -131,6 +141,8 @@ class Collectives:
 
     def _lowered(self, methods: list[_Method], size_bytes: float, correction: Correction | None) -> Lowered:
         price, method = self._cheapest(methods, size_bytes, correction)
+        if correction:
+            price = price.scaled(correction.residual(size_bytes))
         pattern = method.traffic
         lane_bytes = price.wire_bytes / pattern.lanes
         message = Message(pattern.channel, lane_bytes, price.latency_s, method.network_hops)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from simdist.cost.constants import constants, read_table
 from simdist.hardware.node import Access
 from simdist.scenario.schema import NetworkKind, TransportName
@@ -42,6 +44,15 @@ class Correction:
     delay_scale: float = 1.0  # of the software's delay at the start and on each hop
     ramp: float = 0.0  # in √s: filling its pipeline takes ramp × √(time on the wire)
     efficiency: float = 1.0
+    # What those three leave unexplained, such as a change of protocol: a factor at each measured size.
+    sizes_bytes: tuple[float, ...] = ()
+    residuals: tuple[float, ...] = ()
+
+    def residual(self, size_bytes: float) -> float:
+        """Straight between the measured sizes on a log scale, and level beyond them."""
+        if not self.residuals:
+            return 1.0
+        return float(np.interp(math.log(max(size_bytes, 1e-9)), np.log(self.sizes_bytes), self.residuals))
 
 
 @dataclass(frozen=True)
