@@ -109,6 +109,8 @@ def gpus_called(name: str) -> list[str]:
     if exact := [known for known in _rows() if letters(known) == letters(name)]:
         return exact
     words = " ".join(re.findall(r"[a-z0-9]+", name.lower()))
+    # Drivers call the H100 module by its memory, which the card lacks, and only Maxwell's Titan X a GTX.
+    words = re.sub(r"\bhbm3\b", "sxm", words).replace("gtx titan", "titan")
     return [
         known
         for known, row in _rows().items()
