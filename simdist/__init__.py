@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from simdist.analysis.collectives import collective_time
-from simdist.analysis.planning.plan import Plan, plan
 from simdist.analysis.predict import Prediction, predict
 from simdist.analysis.scaling import scaling_curve
 from simdist.analysis.sweeping import sweep
@@ -12,11 +11,11 @@ from simdist.scenario.errors import ScenarioError
 
 if TYPE_CHECKING:
     from simdist.analysis.importing import import_files
+    from simdist.analysis.planning.plan import plan
     from simdist.analysis.validation import validate
 
 __version__ = "0.1.0"
 __all__ = [
-    "Plan",
     "Prediction",
     "ScenarioError",
     "SimulationError",
@@ -40,4 +39,8 @@ def __getattr__(name: str) -> object:
         from simdist.analysis.importing import import_files
 
         return import_files
+    if name == "plan":  # a prediction does not need the search
+        from simdist.analysis.planning.plan import plan
+
+        return plan
     raise AttributeError(f"module 'simdist' has no attribute {name!r}")

@@ -71,7 +71,7 @@ def format_money(amount: float, currency: str | None = None) -> str:
 
 
 def describe_break_even(point: BreakEven | None) -> str:
-    """What follows "Owning"."""
+    """What follows the name of the thing that is owned."""
     if point is None:
         return "never pays: its electricity alone costs more than the rent"
     hours = f"{format_number(point.hours)} hours of use"

@@ -17,6 +17,8 @@ _OPTIONS = {
     "model.name": "--model",
     "cluster.gpu": "--gpu",
     "cluster.preset": "--preset",
+    "plan.deadline": "--deadline",
+    "plan.budget": "--budget",
     "op": "--op",
     "transport": "--transport",
 }

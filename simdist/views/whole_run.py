@@ -1,6 +1,6 @@
 """The whole run for the terminal: of one prediction, or along curves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich.console import Group, RenderableType
 
@@ -37,12 +37,13 @@ def runs_table(curves: Sequence[Curve]) -> RenderableType | None:
     ]
     if not found:
         return None
+    unit, per_day = time_unit(run for *_, run in found)
     tenures = [name for name in ("rented", "owned") if any(getattr(run, name) for *_, run in found)]
     rows: list[list[Cell]] = [
         [
             *curve.choices.values(),
             f"{prediction.gpus:,}" if prediction.fits else text(f"*{prediction.gpus:,}", "red"),
-            ranged(run.days, format_number),
+            ranged(run.days.times(per_day), format_number),
             ranged(run.gpu_hours, format_count),
             f"{run.goodput:.1%}",
             *(_cost(getattr(run, name), run.currency) for name in tenures),
@@ -50,8 +51,13 @@ def runs_table(curves: Sequence[Curve]) -> RenderableType | None:
         for curve, prediction, run in found
     ]
     questions = list(curves[0].choices)
-    table = Figures([*questions, "GPUs", "days", "GPU-hours", "goodput", *tenures], rows, len(questions))
+    table = Figures([*questions, "GPUs", unit, "GPU-hours", "goodput", *tenures], rows, len(questions))
     return Group(text("The whole run, with 80% intervals", "bold"), table)
+
+
+def time_unit(runs: Iterable[WholeRun]) -> tuple[str, int]:
+    """For a column or an axis: its name, and how many make a day."""
+    return ("hours", 24) if min((run.days.expected for run in runs), default=1) < 1 else ("days", 1)
 
 
 def ranged(figure: Figure, spell: Callable[[float], str]) -> str:

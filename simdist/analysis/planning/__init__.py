@@ -1,0 +1,1 @@
+"""Which cluster to buy or rent: candidates, their options, the picks among them, and the advice."""

@@ -1,0 +1,78 @@
+"""What one candidate comes to: an option for each way of paying for it, or the reason why it is none."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from simdist.analysis.predict import Prediction
+from simdist.analysis.verdict import count_gpus
+from simdist.analysis.whole_run import Figure, WholeRun, columns
+
+Tenure = Literal["rented", "owned"]
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """One machine, network and size, in a layout that fits in memory, rented or owned."""
+
+    machine: str
+    network: str | None
+    tenure: Tenure
+    layout: str
+    cost: Figure
+    run: WholeRun
+    prediction: Prediction
+
+    @property
+    def gpus(self) -> int:
+        return self.prediction.gpus
+
+    @property
+    def days(self) -> Figure:
+        return self.run.days
+
+    @property
+    def purchase(self) -> float | None:
+        """What is paid up front. `cost` holds only this run's part of it."""
+        return self.run.ownership.purchase if self.tenure == "owned" and self.run.ownership else None
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.machine} with {self.network}" if self.network else self.machine
+
+    @property
+    def label(self) -> str:
+        """`H100 with RoCE (512 GPUs, rented)`."""
+        return f"{self.hardware} ({count_gpus(self.gpus)}, {self.tenure})"
+
+    def to_row(self) -> dict[str, Any]:
+        return {
+            "machine": self.machine,
+            "network": self.network,
+            "gpus": self.gpus,
+            "tenure": self.tenure,
+            **columns("days", self.days),
+            **columns("cost", self.cost),
+            "currency": self.run.currency,
+            "purchase": self.purchase,
+            "gpu_hours": self.run.gpu_hours.expected,
+            "goodput": self.run.goodput,
+            "global_batch": self.run.global_batch,
+            "step_s": self.prediction.step_s,
+            "mfu": self.prediction.mfu,
+            "layout": self.layout,
+        }
+
+
+@dataclass(frozen=True)
+class Rejected:
+    machine: str
+    network: str | None
+    gpus: int
+    reason: str
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.machine} with {self.network}" if self.network else self.machine
+
+    def to_row(self) -> dict[str, Any]:
+        return {"machine": self.machine, "network": self.network, "gpus": self.gpus, "skipped": self.reason}

@@ -1,0 +1,62 @@
+"""`simdist plan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import simdist
+from simdist.cli import arguments, spreading
+from simdist.cli.arguments import refusal
+from simdist.cli.failure import reporting_failure
+from simdist.job.resolve import NAME_CHECKS
+from simdist.scenario.loading import find_file, load, located
+from simdist.views.export import as_csv, as_json
+from simdist.views.terminal import show
+
+File = Annotated[
+    str, typer.Argument(metavar="FILE", help="A scenario with a plan, or the name of an example.")
+]
+Deadline = Annotated[str | None, typer.Option("--deadline", metavar="TIME", help="Such as 30days, or none.")]
+Budget = Annotated[str | None, typer.Option("--budget", metavar="AMOUNT", help="Such as 2.5M, or none.")]
+Everything = Annotated[bool, typer.Option("--all", help="List every option, not only the front.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each option.")]
+Plot = Annotated[
+    Path | None, typer.Option("--plot", metavar="OUT.html", help="Plot cost against time as a web page.")
+]
+
+
+def plan(
+    file: File,
+    deadline: Deadline = None,
+    budget: Budget = None,
+    assignments: arguments.Assignments = None,
+    everything: Everything = False,
+    json: arguments.Json = False,
+    csv: Csv = False,
+    plot: Plot = None,
+    workers: spreading.Workers = None,
+    scheduler: spreading.Scheduler = None,
+) -> None:
+    """Find the cheapest cluster that meets a deadline, and the fastest within a budget."""
+    from simdist.views.plan import plan_view  # other commands need not wait for the search to load
+
+    named = {"plan.deadline": deadline, "plan.budget": budget}
+    with reporting_failure(named):
+        lifted = {key: None for key, limit in named.items() if limit and limit.lower() == "none"}
+        overrides = arguments.read_overrides(named, assignments) | lifted
+        if json and csv:
+            raise refusal("--csv", "cannot be combined with --json")
+        if plot:
+            arguments.check_page_path(plot, "--plot", find_file(file))
+        scenario = load(file, overrides, NAME_CHECKS)
+        with located(file, overrides), spreading.progress_bar("Planning") as progress:
+            result = simdist.plan(scenario, workers=workers, scheduler=scheduler, progress=progress)
+        if json or csv:
+            print(as_json(result.to_dict()) if json else as_csv(result.to_rows()), end="")
+        else:
+            show(*plan_view(result, everything=everything))
+        if plot:
+            from simdist.views.plan_plot import plan_page  # plotly is slow to load
+
+            arguments.write_page(plot, "--plot", plan_page(result))

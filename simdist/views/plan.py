@@ -1,0 +1,92 @@
+"""A plan for the terminal."""
+
+from collections import defaultdict
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from simdist.analysis.planning.options import Option
+from simdist.analysis.planning.plan import Plan
+from simdist.analysis.planning.shortlist import outlook
+from simdist.analysis.whole_run import Figure
+from simdist.scenario.units import format_count, format_number
+from simdist.views.terminal import Cell, Figures, labelled, text
+from simdist.views.whole_run import ranged, time_unit
+
+_OUTLOOK_STYLES = {"safe": "green", "likely": "yellow", "unlikely": "red", "no": "dim"}
+
+
+def plan_view(plan: Plan, *, everything: bool = False) -> list[RenderableType | None]:
+    """The table holds the front and the close calls, unless `everything` is asked for."""
+    answer, *rest = plan.recommendation
+    shown = [option for option in plan.options if everything or option in (*plan.front, *plan.too_close)]
+    shown.sort(key=lambda option: option.days.expected, reverse=True)
+    rows = plan_notes(plan)
+    return [
+        text(plan.name, "bold") if plan.name else None,
+        Group(text(answer, "bold"), *map(text, rest)),
+        Group(_table(plan, shown), *_legend(plan, shown)) if shown else None,
+        labelled(layouts(plan)) if plan.options else None,
+        labelled(rows) if rows else None,
+    ]
+
+
+def layouts(plan: Plan) -> list[tuple[str, str]]:
+    """Of the options that the recommendation rests on."""
+    picks = [
+        plan.recommended or plan.cheapest,
+        plan.cheapest_safe if plan.deadline_days else None,
+        plan.fastest,
+    ]
+    return [(option.label, option.layout) for option in dict.fromkeys(picks) if option]
+
+
+def plan_notes(plan: Plan) -> list[tuple[str, str]]:
+    skipped: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for rejected in plan.rejected:
+        skipped[rejected.hardware, rejected.reason].append(f"{rejected.gpus:,}")
+    assumed = "; ".join(f"{key}: {value}" for key, value in plan.assumed.items())
+    return [
+        *(("skipped", f"({name} on {', '.join(sizes)}) {why}") for (name, why), sizes in skipped.items()),
+        *(("baselines", finding) for finding in plan.findings),
+        *([("assumed", assumed)] if assumed else []),
+        *(("warning", warning) for warning in plan.warnings),
+    ]
+
+
+def _table(plan: Plan, shown: list[Option]) -> Figures:
+    recommended, too_close = plan.recommended, plan.too_close
+    unit, per_day = time_unit(option.run for option in shown)
+    both_tenures = len({option.tenure for option in plan.options}) > 1
+    batches_differ = len({option.run.global_batch for option in plan.options}) > 1
+
+    def row(option: Option) -> dict[str, Cell]:
+        mark = ">" if option is recommended else "~" if option in too_close else " "
+        cells: dict[str, Cell | None] = {
+            "  machine": f"{mark} {option.hardware}" + (f", {option.tenure}" if both_tenures else ""),
+            "GPUs": f"{option.gpus:,}",
+            "batch": f"{option.run.global_batch:,}" if batches_differ else None,
+            unit: ranged(option.days.times(per_day), format_number),
+            f"cost, {plan.currency}" if plan.currency else "cost": ranged(option.cost, format_count),
+            "deadline": _outlook(option.days, plan.deadline_days),
+            "budget": _outlook(option.cost, plan.budget),
+        }
+        return {header: cell for header, cell in cells.items() if cell is not None}
+
+    rows = [row(option) for option in shown]
+    return Figures(list(rows[0]), [list(cells.values()) for cells in rows], labels=1)
+
+
+def _outlook(figure: Figure, limit: float | None) -> Text | None:
+    word = outlook(figure, limit)
+    return None if word is None else text(word, _OUTLOOK_STYLES[word])
+
+
+def _legend(plan: Plan, shown: list[Option]) -> list[Text]:
+    marks = ["> recommended"] * bool(plan.recommended) + ["~ too close to call"] * bool(plan.too_close)
+    lines = ["; ".join([*marks, "80% intervals in brackets"]) + "."]
+    if plan.deadline_days or plan.budget:
+        lines.append("Safe holds at the slow end too, likely as predicted, unlikely only at the fast end.")
+    if hidden := len(plan.options) - len(shown):
+        lines.append(f"--all adds {hidden} that another option beats on both time and cost.")
+    return [text(" ".join(lines), "dim")]

@@ -1,0 +1,220 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+
+from simdist import ScenarioError, plan, predict
+from simdist.analysis.planning.shortlist import Shortlist
+from simdist.scenario.loading import load
+
+SMALL = {
+    "model": "resnet50",
+    "cluster": {"preset": "aws-p3.16xlarge"},
+    "training": {"global_batch": 4096, "precision": "fp16"},
+    "run": {"samples": "10B"},
+    "price": {"currency": "EUR"},
+    "plan": {
+        "layout": "written",
+        "max_gpus": 32,
+        "machines": {
+            "V100": {"price.gpu_hour": 1},
+            "A100": {"cluster.preset": "dgx-a100", "price.gpu_hour": 4},
+        },
+    },
+}
+LARGE = {
+    "model": {"layers": 8, "hidden": 4096},
+    "cluster": {"gpu": "v100-16gb-sxm"},
+    "training": {"global_batch": 4, "seq_len": 512},
+    "run": {"tokens": "1B"},
+    "price": {"gpu_hour": 1},
+    "plan": {"gpus": [1, 4]},
+}
+
+
+def planned(changes, **limits):
+    return plan(load(SMALL, changes), workers=1, **limits)
+
+
+def machines(**named):
+    return {"plan.machines": named}
+
+
+@cache
+def unlimited():
+    return planned({})
+
+
+def where(option):
+    return option and (option.machine, option.gpus)
+
+
+def said(result):
+    return " ".join(result.recommendation)
+
+
+def test_the_front_is_what_nothing_beats_on_both_time_and_cost():
+    options = unlimited().options
+    assert [where(o) for o in options] == [(name, gpus) for name in ("V100", "A100") for gpus in (8, 16, 32)]
+
+    def beaten(one):
+        return any(
+            o.days.expected < one.days.expected and o.cost.expected < one.cost.expected for o in options
+        )
+
+    assert set(unlimited().front) == {option for option in options if not beaten(option)} != set(options)
+    assert where(unlimited().recommended) == ("V100", 8)
+
+
+def test_each_option_is_the_prediction_of_its_own_scenario():
+    option = unlimited().options[4]
+    again = predict(option.prediction.to_dict()["scenario"])
+    assert (again.scenario.cluster.gpu, again.gpus) == ("a100-80gb-sxm", 16)
+    assert option.cost == pytest.approx([24 * days * 16 * 4 for days in again.run.days])
+
+
+def test_a_deadline_that_only_the_prediction_meets_names_the_option_that_is_safe():
+    tight = unlimited().options[4]
+    result = planned({}, deadline=f"{tight.days.expected * 1.01} days")
+    assert (where(result.recommended), where(result.cheapest_safe)) == (("A100", 16), ("A100", 32))
+    assert "It misses the deadline at the slow end" in said(result)
+    assert "holds there too is A100 (32 GPUs, rented)" in said(result)
+    assert list(result.to_frame().meets_deadline[3:]) == ["no", "likely", "safe"]
+    assert "It meets the deadline" in said(planned({}, deadline=f"{tight.days.high * 1.01} days"))
+
+
+def test_a_budget_alone_asks_for_the_fastest():
+    result = planned({}, budget=unlimited().options[4].cost.expected * 1.001)
+    assert where(result.recommended) == where(result.fastest) == ("A100", 16)
+    assert result.fastest_safe.cost.high <= result.budget < result.fastest.cost.high
+    assert f"The fastest that holds there too is {result.fastest_safe.label}" in said(result)
+
+
+def test_why_nothing_qualifies_and_what_would():
+    cheapest, fastest = unlimited().front[0], unlimited().front[-1]
+    late = planned({}, deadline=f"{fastest.days.expected / 1.99} days")
+    assert late.recommended is None and "would take 64 GPUs" in said(late)
+    assert "Nothing costs 1 EUR or less. The cheapest is V100 (8 GPUs" in said(planned({}, budget=1))
+    both = planned({}, deadline=f"{fastest.days.expected * 1.01} days", budget=cheapest.cost.expected * 1.01)
+    assert both.recommended is None and "each limit can be met alone" in said(both)
+    assert f"needs a budget of {fastest.cost.expected:,.0f} EUR" in said(both)
+
+
+def test_more_gpus_are_not_advised_where_they_are_slower():
+    thin = {"cluster.network.bandwidth": "1 Gb/s"} | machines(V100={"price.gpu_hour": 1})
+    result = planned(thin | {"model": "alexnet"}, deadline="1 min")
+    assert "More GPUs of that kind are no faster" in said(result)
+
+
+@pytest.mark.parametrize(("dearer", "close"), [(1.05, True), (1.6, False)])
+def test_another_gpu_is_too_close_to_call_within_the_error(dearer, close):
+    slow, fast = unlimited().options[0], unlimited().options[3]
+    rival = {"cluster.preset": "dgx-a100", "price.gpu_hour": dearer * slow.days.expected / fast.days.expected}
+    result = planned({"plan.gpus": [8]} | machines(V100={"price.gpu_hour": 1}, A100=rival))
+    assert [where(option) for option in result.too_close] == [("A100", 8)] * close
+    assert ("Too close to call: A100 (8 GPUs, rented), 5% dearer" in said(result)) == close
+
+
+def test_one_cluster_at_two_prices_is_never_too_close():
+    assert not planned(
+        {"plan.gpus": [8]} | machines(a={"price.gpu_hour": 1}, b={"price.gpu_hour": 1.01})
+    ).too_close
+
+
+def test_a_network_pays_its_surcharge_only_between_nodes():
+    networks = {"own": {}, "IB": {"cluster.network": "infiniband", "price.network_node_hour": 2}}
+    result = planned({"plan.gpus": [8, 16], "plan.networks": networks} | machines(V100={"price.gpu_hour": 1}))
+    found = [(option.network, option.gpus, option.run.rent_per_hour) for option in result.options]
+    assert found == [(None, 8, 8), ("own", 16, 16), ("IB", 16, 20)]
+    assert result.fastest.network == "IB"
+
+
+def test_other_hardware_inherits_neither_the_gpu_nor_the_links_nor_the_price():
+    written = {"cluster.gpu": "t4", "cluster.interconnect": "pcie3", "price.gpu_hour": 1, "plan.gpus": [8]}
+    result = planned(written | machines(old={}, new={"cluster.preset": "dgx-a100", "price.node_hour": 30}))
+    found = [(o.prediction.scenario.cluster.gpu, o.run.rent_per_hour) for o in result.options]
+    assert found == [("t4", 8), ("a100-80gb-sxm", 30)]
+    assert (
+        "new is other hardware, so it does without the file's cluster.interconnect.kind." in result.warnings
+    )
+
+
+def test_the_batch_is_held_unless_it_is_asked_to_grow():
+    unsaid = {"training.global_batch": None, "cluster.nodes": 2} | machines(V100={"price.gpu_hour": 1})
+    held, grown = planned(unsaid), planned(unsaid | {"plan.batch": "growing"})
+    batch = predict(load(SMALL, unsaid)).scenario.training.global_batch
+    assert [option.run.global_batch for option in held.options] == [batch] * 3
+    assert "training.global_batch" in held.assumed and not held.warnings
+    assert [option.run.global_batch for option in grown.options] == [batch // 2, batch, 2 * batch]
+    assert "not the same training" in grown.warnings[0]
+
+
+def test_baselines_are_fitted_to_the_scenario_as_written():
+    usual = predict(SMALL).samples_per_s
+    result = planned({"baselines": [{"samples_per_s": 0.8 * usual}], "plan.gpus": [8]})
+    timed, other = (option.prediction for option in result.options)
+    assert timed.samples_per_s == pytest.approx(0.8 * usual, rel=0.04)
+    assert other.step_s == unlimited().options[3].prediction.step_s
+    assert any(warning.startswith("(A100)") and "lapses" in warning for warning in result.warnings)
+    assert predict(timed.to_dict()["scenario"]).step_s == pytest.approx(timed.step_s)
+
+
+def test_only_what_fits_is_an_option_and_a_search_finds_a_layout_that_does():
+    written, searched = plan(load(LARGE, {"plan.layout": "written"}), workers=1), plan(LARGE, workers=1)
+    assert not written.options and "does not fit in memory" in written.recommendation[0]
+    assert [(one.gpus, one.reason) for one in searched.rejected] == [(1, "no layout fits in memory")]
+    assert searched.recommended.gpus == 4 and searched.recommended.prediction.fits
+
+
+def test_a_layout_key_that_a_machine_sets_is_kept_in_the_search():
+    result = plan(load(LARGE, {"plan.gpus": [4]} | machines(box={"training.recompute": "full"})), workers=1)
+    assert "full recomputation" in result.recommended.layout
+
+
+def test_the_lab_should_buy_only_if_the_box_has_work():
+    busy = plan("plan-lab", workers=1)
+    assert (busy.recommended.machine, busy.recommended.purchase) == ("own box", 14_000)
+    assert "with 14,000 USD up front" in busy.recommendation[0] and "pays after" in said(busy)
+    assert "The purchase itself is over the budget" in said(plan("plan-lab", budget=500, workers=1))
+    offers = load("plan-lab").plan.machines
+    idle = offers | {"own box": offers["own box"] | {"price.utilisation": 0.05}}
+    assert where(plan(load("plan-lab", {"plan.machines": idle}), workers=1).recommended) == ("cloud A100", 8)
+
+
+def test_a_machine_with_both_prices_is_two_options():
+    both = planned({"plan.gpus": [8]} | machines(V100={"price": {"gpu_hour": 1, "purchase": "80k"}}))
+    assert [option.tenure for option in both.options] == ["rented", "owned"]
+    assert "pays after 10,000 hours of use" in said(both)
+
+
+def test_the_result_does_not_depend_on_where_it_is_computed():
+    with ThreadPoolExecutor(2) as executor:
+        results = [unlimited(), plan(SMALL, workers=2), plan(SMALL, scheduler=executor)]
+    assert len({json.dumps(result.to_dict(), allow_nan=False) for result in results}) == 1
+
+
+def test_a_limit_that_is_just_met_holds():
+    option = unlimited().options[0]
+    assert Shortlist((option,), option.days.expected, option.cost.expected).recommended is option
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"run": None}, "run: missing"),
+        (machines(a={"price.gpu_hour": 1}, b={"price": {"gpu_hour": 1, "currency": "USD"}}), "one currency"),
+        ({"price.gpu_hour": 1} | machines(a={"cluster.gpu": "t4"}), "plan.machines.a: missing a price"),
+        (machines(a={"cluster.gpu": "t5"}), "plan.machines.a.cluster.gpu: .*t4"),
+        (machines(a={"price.gpu_hour": -1}), "plan.machines.a.price.gpu_hour: must be"),
+        (machines(a={"cluster.nodes": 2}), "the plan chooses the size"),
+        (machines(a={"plan.budget": 2}), "holds for the whole plan"),
+        (machines(a={"price.gpu_hour": 1, "parallel.context": 2}), "plan.machines.a.parallel.context"),
+        ({"plan.networks": {"a": {"price.gpu_hour": 2}}}, "a network sets only"),
+        ({"plan.gpus": [64]}, "none of the sizes"),
+        ({"plan.deadline": 30}, "no unit"),
+    ],
+)
+def test_refusals(changes, problem):
+    with pytest.raises(ScenarioError, match=problem):
+        planned(changes)
