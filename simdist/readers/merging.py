@@ -16,7 +16,7 @@ MOST_BASELINES = 32
 
 NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
 _MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")
-_WHAT_WAS_TRAINED = ("model.name", "model.layers", "model.hidden", "software.framework")
+_MODEL_MARKS = ("model.name", "model.layers", "model.hidden")
 
 Files = Mapping[Path, Found]
 
@@ -49,8 +49,7 @@ def merge(files: Files, given: Mapping[str, Any]) -> Merged:
     _take_size_of_largest_run(merged, runs, size, given)
     _lay_over(merged, {key: value for key, value in given.items() if key != "baselines"}, OVERRIDES)
     _leave_one_batch_key_free(merged)
-    timers = {origin for _, origin in runs}
-    merged.baselines = [Entry(_baseline(run, origin, size, merged, timers), origin) for run, origin in runs]
+    merged.baselines = [Entry(_baseline(run, size, merged, files), origin) for run, origin in runs]
     merged.baselines += [Entry(baseline, OVERRIDES) for baseline in given.get("baselines") or ()]
     if len(merged.baselines) > MOST_BASELINES:
         merged.warnings.append(f"Of {len(merged.baselines)} runs, only the last {MOST_BASELINES} are kept.")
@@ -134,24 +133,28 @@ def _spread(run: Run, size: int | None) -> tuple[int, int]:
     return gpus // used, used
 
 
-def _baseline(run: Run, origin: str, size: int | None, merged: Merged, timers: set[str]) -> dict[str, Any]:
+def _baseline(run: Run, size: int | None, merged: Merged, files: Files) -> dict[str, Any]:
     values, keys = merged.values, Settings(run.settings).values
     if run.gpus:
         keys = dict(zip((NODES, NODE_SIZE), _spread(run, size), strict=True)) | keys
     knows_batch = bool(keys.get(_WHOLE) or (keys.get(_MICRO) and keys.get(_PASSES)))
     if knows_batch:  # so that the scenario's own batch cannot contradict it
         keys = keys | {key: None for key in (_WHOLE, _PASSES) if key not in keys}
-    if any(keys.get(key) and key in values and keys[key] != values[key] for key in _WHAT_WAS_TRAINED):
-        # Another job altogether: what other logs showed of theirs says nothing of it.
-        theirs = [key for key, entry in merged.entries.items() if entry.origin in timers - {origin}]
-        keys |= {
-            key: None for key in theirs if key not in keys and not key.startswith(("cluster.", "model."))
-        }
+    strangers = {str(path) for path, found in files.items() if found.runs and _is_another_job(found, run)}
+    theirs = [key for key, entry in merged.entries.items() if entry.origin in strangers]
+    keys |= {key: None for key in theirs if key not in keys and not key.startswith(("cluster.", "model."))}
     if any(map(_is_of_model, keys)) and any(_is_of_model(key) and key not in keys for key in values):
         keys = {"model": None} | keys
     by_step = run.step_s and (knows_batch or not run.samples_per_s)
     name, timing = ("step_s", run.step_s) if by_step else ("samples_per_s", run.samples_per_s)
     return {name: float(f"{timing:.6g}"), "set": keys}
+
+
+def _is_another_job(found: Found, run: Run) -> bool:
+    """Then what that log shows of its job says nothing of this run."""
+    models = [{key: one.get(key) for key in _MODEL_MARKS} for one in (found.settings, run.settings)]
+    frameworks = {one.get("software.framework") for one in (found.settings, run.settings)} - {None}
+    return len(frameworks) > 1 or (all(any(model.values()) for model in models) and models[0] != models[1])
 
 
 def _is_of_model(key: str) -> bool:

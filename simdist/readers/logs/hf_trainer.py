@@ -9,8 +9,8 @@ from simdist.readers.logs.readings import NUMBER, WHOLE, last, number, sections,
 from simdist.readers.logs.timed import Timed, found_in
 from simdist.readers.source import SourceFile
 
-_HEADER = re.compile(r"\*{5} Running training \*{5}")
-_TIMING = re.compile(r"Total optimization steps|train_runtime")
+_HEADER = re.compile(r"\*{5} Running training \*{5}|TrainingArguments\(")
+_TIMING = re.compile(r"\{'loss': |train_runtime")
 _LOSS = re.compile(r"\{'loss': .*'epoch': ")
 _LEAST_PRECISE_STEP_RATE = 0.05  # it is rounded to three decimals
 

@@ -18,7 +18,7 @@ from simdist.readers.logs.timed import Timed, built_in_model, found_in, given_gp
 from simdist.readers.source import SourceFile
 
 _ITERATION = re.compile(rf"Iter #(?P<step>\d{{1,9}}): (?P<value>{NUMBER}) \w+/sec")
-_TOTAL = re.compile(rf"Total \w+/sec on (\d{{1,9}}) ([A-Z]PU)\(s\): ({NUMBER}) ?(?:\+|±)")
+_TOTAL = re.compile(r"Total \w+/sec on (\d{1,9}) [A-Z]PU\(s\): (\d{1,12}\.\d+)")
 _TIMING = re.compile(rf"{_ITERATION.pattern}|Total \w+/sec on")
 _HEADER = re.compile(r"Model: |Running benchmark")
 
@@ -34,7 +34,7 @@ def read(file: SourceFile) -> Found:
 
 def _runs(file: SourceFile) -> Iterator[Timed]:
     for text in sections(file.plain, _HEADER, _TIMING):
-        totals = [(whole(gpus), number(rate)) for gpus, _, rate in _TOTAL.findall(text)]
+        totals = [(whole(gpus), number(rate)) for gpus, rate in _TOTAL.findall(text)]
         complete = [(gpus, rate) for gpus, rate in dict.fromkeys(totals) if gpus and rate]
         yield from (_run(text, gpus, rate / gpus) for gpus, rate in complete)
         # Without "per", an imitator's lines may be the job's rate or one GPU's.

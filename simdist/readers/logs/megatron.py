@@ -20,7 +20,9 @@ from simdist.readers.logs.timed import Timed, found_in
 from simdist.readers.source import SourceFile
 
 _ITERATION = re.compile(r"iteration[ =]\s*(?P<step>\d{1,9})/\s*\d+\s*\|")
-_ELAPSED = re.compile(r"elapsed[\s_]+time[\s_]+per[\s_]+iteration")
+_ELAPSED = re.compile(
+    r"elapsedtimeperiteration\(?(ms|s)\)?[:=](\d{1,12}(?:\.\d+|(?=\|)))"
+)  # never half a number
 _HEADER = re.compile(r"using world size: |-{4} arguments -{4}")
 _LONGEST_RECORD = 1500  # characters
 _BATCH = "globalbatchsize"
@@ -37,7 +39,9 @@ class _Record(NamedTuple):
 
 
 def recognises(file: SourceFile) -> bool:
-    return "iteration" in file.text and bool(_ITERATION.search(file.plain) and _ELAPSED.search(file.plain))
+    if "iteration" not in file.text or not _ITERATION.search(file.plain):
+        return False
+    return "elapsed time per iteration" in file.text or any(_records(file.plain))
 
 
 def read(file: SourceFile) -> Found:
@@ -47,7 +51,7 @@ def read(file: SourceFile) -> Found:
         if (records := list(_records(text)))
     ]
     records = list(_records(file.plain))
-    tool = "megatron-deepspeed" if records and records[-1].field("consumedtokens") else "megatron"
+    tool = "megatron-deepspeed" if "consumed tokens" in file.text else "megatron"
     return found_in(file, tool, runs, readings=described([record.seconds for record in records], "s"))
 
 
@@ -56,23 +60,23 @@ def _records(text: str) -> Iterator[_Record]:
     for start, following in zip(starts, [*(one.start() for one in starts[1:]), len(text)], strict=False):
         end = min(following, start.end() + _LONGEST_RECORD)
         fields = "|" + re.sub(r"[\s_]+", "", text[start.end() : end])
-        elapsed = re.search(rf"elapsedtimeperiteration\(?(ms|s)\)?[:=]({NUMBER})\|", fields)
+        elapsed = _ELAPSED.search(fields)
         if elapsed and (value := number(elapsed[2])):
             yield _Record(int(start["step"]), value / 1000 if elapsed[1] == "ms" else value, fields)
 
 
 def _run(records: list[_Record], arguments: Arguments) -> Timed:
-    newest = records[-1]
+    newest = next((record for record in reversed(records) if record.field(_BATCH)), records[-1])
     settled = [record for record in records if record.field(_BATCH) == newest.field(_BATCH)]
     seconds = [reading.value for reading in by_step(Reading(one.step, one.seconds) for one in settled)]
     batch = whole(newest.field(_BATCH)) or arguments.global_batch
     settings = arguments.settings(uses_deepspeed=bool(newest.field("consumedtokens")))
     settings["training.global_batch"] = batch
     settings["training.seq_len"] = (
-        whole(newest.field("actualseqlen")) or arguments.seq_len or _seq_len(records)
+        whole(newest.field("actualseqlen")) or arguments.seq_len or _seq_len(newest)
     )
     warnings = arguments.warnings()
-    if len(settled) < len(records):
+    if len({record.field(_BATCH) for record in records} - {None}) > 1:
         warnings.append(f"Its batch was ramping up; only the steps at the last size, {batch}, are used.")
     if len(seconds) == 1:
         warnings.append("It has one usable reading, which may include warm-up.")
@@ -83,6 +87,6 @@ def _run(records: list[_Record], arguments: Arguments) -> Timed:
     return Timed(steady_time(seconds), None, arguments.gpus, batch, settings, facts, tuple(warnings))
 
 
-def _seq_len(records: list[_Record]) -> int | None:
-    tokens, samples = (whole(records[-1].field(name)) for name in ("consumedtokens", "consumedsamples"))
+def _seq_len(record: _Record) -> int | None:
+    tokens, samples = (whole(record.field(name)) for name in ("consumedtokens", "consumedsamples"))
     return tokens // samples if tokens and samples and tokens % samples == 0 else None

@@ -12,7 +12,7 @@ from simdist.readers.source import SourceFile
 
 _SPEED = re.compile(
     r"(?:Epoch|Iter) ?\[? ?(?P<epoch>\d{1,6}).{0,30}?Batch ?\[? ?(?:\d{1,9}-)?(?P<step>\d{1,9}).{0,20}?"
-    rf"Speed: ?({NUMBER}) samples/sec"
+    rf"Speed: ?({NUMBER}) samples/s"
 )
 _ARGUMENTS = re.compile(r"Namespace\(.*\)")
 _ARGUMENT = re.compile(r"\b(\w+)=('[^']*'|\[[^\]]*\]|[^,)]*)")
@@ -22,7 +22,7 @@ _OPTIMIZERS = {"sgd": "momentum", "nag": "momentum", "adam": "adam"}
 
 
 def recognises(file: SourceFile) -> bool:
-    return "samples/sec" in file.text and bool(_SPEED.search(file.plain))
+    return "samples/s" in file.text and bool(_SPEED.search(file.plain))
 
 
 def read(file: SourceFile) -> Found:
@@ -50,7 +50,7 @@ def _run(text: str, file: SourceFile) -> Timed:
     if store == "horovod":  # its scripts scale the rate to the job, and each counts the batch in its own way
         return Timed(None, rate, settings=settings, facts=facts)
     settings |= one_pass(batch // gpus if batch and gpus else None)
-    workers, warnings = _workers(readings, store, file)
+    workers, warnings = (1, ()) if "num_gpus" in arguments and not store else _workers(readings, store, file)
     facts |= {"workers": workers, "worker_samples_per_s": rate}
     if not workers:
         step_s = batch / rate if batch else None
@@ -81,7 +81,7 @@ def _workers(
     if store and not store.startswith("dist"):
         return 1, ()
     if nodes := file.given.get("cluster.nodes"):
-        return nodes, ()
+        return nodes, (f"One worker's rate is multiplied by the {nodes} nodes given.",) * (nodes > 1)
     # A line that is the same to the last digit is one worker's, logged twice.
     printing = median_high(Counter(reading.step for reading in set(readings)).values())
     settles = "`--set cluster.nodes=N` says how many there were"

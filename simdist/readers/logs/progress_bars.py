@@ -31,7 +31,8 @@ def bar_step_s(text: str, steps: int | None) -> float | None:
     if not bars:
         return None
     total = max(bars, key=lambda total: max(state.value for state in bars[total]))
-    return _steady(by_step(bars[total])) or paces[total]
+    states = by_step(bars[total])
+    return _steady(states) or (paces[total] if states[-1].step > 1 else None)
 
 
 def _seconds(clock: str) -> int:

@@ -23,8 +23,8 @@ TOOL = "tf_cnn_benchmarks"
 
 _STEP = re.compile(rf"(?<!\d)(?P<step>\d{{1,9}})\s+images/sec: (?P<value>{NUMBER}) \+/-")
 _TOTAL = re.compile(r"total images/sec: (\d{1,12}\.\d+)")
-_TIMING = re.compile(r"images/sec: \d")
-_HEADER = re.compile(r"tf_cnn_benchmarks\.py |TensorFlow: +\d|Step\s+Img/sec")
+_TIMING = re.compile(f"{_STEP.pattern}|{_TOTAL.pattern}")
+_HEADER = re.compile(r"tf_cnn_benchmarks\.py |TensorFlow: +\d")
 _OPTIMIZERS = {"sgd": "sgd", "momentum": "momentum", "rmsprop": "adam", "adam": "adam"}
 
 

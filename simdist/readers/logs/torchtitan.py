@@ -59,7 +59,9 @@ def _run(text: str, file: SourceFile) -> Timed:
     splitting = math.prod(known.get(key, 1) for key in _DEGREES.values())
     gpus = splitting * math.prod(mesh.get(axis, 1) for axis in _DATA_AXES) if mesh else given_gpus(file)
     samples, seq_len = _replica_batch(text, known), known.get("training.seq_len")
-    step_s = samples * seq_len / (rate * splitting) if samples and seq_len else _stamped_step_s(text)
+    computed_s = samples * seq_len / (rate * splitting) if samples and seq_len else None
+    # Without the mesh, how many GPUs shared a sample is only assumed.
+    step_s = (mesh and computed_s) or _stamped_step_s(text) or computed_s
     facts = {
         "model": model,
         "seq_len": seq_len,
@@ -72,7 +74,9 @@ def _run(text: str, file: SourceFile) -> Timed:
     if step_s and facts["steps"] == 1:
         warnings.append("It has one reading, which may include warm-up.")
     samples_per_s = rate * gpus / seq_len if gpus and seq_len else None
-    batch = samples * gpus // splitting if samples and gpus else None
+    batch = whole(last(r"global batch size (\d+)", text)) or (
+        samples and gpus and samples * gpus // splitting
+    )
     return Timed(step_s, samples_per_s, gpus, batch, settings, facts, tuple(warnings), tokens_only=not step_s)
 
 

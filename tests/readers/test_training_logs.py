@@ -1,0 +1,224 @@
+"""Each tool's log gives the whole job's steady rate, and the run that was timed."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+from simdist import ScenarioError, import_files
+
+SAMPLES = Path(__file__).parent / "samples"
+INPUTS = Path(__file__).parents[3] / "shared" / "inputs" / "training-log"
+
+
+def sample(tool):
+    return (SAMPLES / f"log-{tool}.txt").read_text()
+
+
+def without(pattern, text):
+    return "".join(line for line in text.splitlines(keepends=True) if not re.search(pattern, line))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def found(text, given=None):
+        (path := tmp_path / "train.log").write_text(text)
+        return import_files(path, given).files[path]
+
+    return found
+
+
+def timing(found):
+    return tuple(found.facts.get(name) for name in ("step_s", "samples_per_s", "gpus"))
+
+
+RIGHT = {
+    "megatron": (0.1, 640, 16),
+    "torchtitan": (4, 8, 16),
+    "hf-trainer": (0.5, 256, 4),
+    "horovod": (0.2, 1000, 4),
+    "tf-cnn": (0.64, 400, 8),
+    "mxnet": (0.2, 1280, 8),
+}
+LAUNCHERS = {
+    "plain": lambda line: line,
+    "srun": lambda line: f" 3: {line}",
+    "torchrun": lambda line: f"[default0]:{line}",
+    "pdsh": lambda line: f"node-07: {line}",
+    "colour": lambda line: f"\x1b[32m{line}\x1b[0m\r",
+    "two handlers": lambda line: f"{line}\n{line}",
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("tool", RIGHT)
+def test_the_steady_rate_of_the_whole_job(read, tool, launcher):
+    found = read("\n".join(map(LAUNCHERS[launcher], sample(tool).splitlines())))
+    assert (found.kind, timing(found), len(found.runs)) == ("training-log", approx(RIGHT[tool]), 1)
+
+
+@pytest.mark.parametrize("tool", RIGHT)
+def test_a_repeated_run_is_one_baseline(read, tool):
+    found = read(sample(tool) * 2)
+    assert (timing(found), len(found.runs)) == (approx(RIGHT[tool]), 1)
+
+
+def test_each_size_is_a_baseline_and_unlike_repeats_are_not_averaged(read):
+    four = sample("horovod")
+    eight = four.replace("on 4 GPU(s): 1000.0", "on 8 GPU(s): 1800.0")
+    found = read(eight + four + four.replace("1000.0", "500.0"))
+    assert [(run.gpus, run.samples_per_s) for run in found.runs] == [(8, 1800), (4, 500)]
+    assert found.facts["gpus"] == 8
+    assert "differ 2.00× in speed" in found.warnings[0]
+
+
+def test_a_run_does_not_inherit_what_only_another_had(read):
+    found = read(sample("tf-cnn") + sample("tf-cnn").replace("Sync:        True", "Sync:        False"))
+    assert [run.settings["sync.mode"] for run in found.runs] == [None, "async"]
+
+
+def test_megatrons_arguments_describe_the_run(read):
+    found = read(sample("megatron"))
+    assert found.settings == {
+        **{"model.layers": 4, "model.hidden": 1024, "model.heads": 8, "model.kv_heads": 2},
+        **{"model.ffn": 2816, "model.vocab": 32000, "model.gated": True, "model.tied": False},
+        **{"software.framework": "megatron", "software.year": 2024},
+        **{"training.micro_batch": 2, "training.global_batch": 64, "training.seq_len": 2048},
+        **{"training.precision": "bf16", "training.optimizer": "adam", "training.recompute": "selective"},
+        **{"parallel.tensor": 2, "parallel.pipeline": 2, "parallel.sequence": True},
+        **{"sync.sharding": "zero1", "sync.overlap": True},
+    }
+    assert "ramping up" in found.warnings[0]
+
+
+def test_megatron_wrapped_anywhere_and_in_seconds(read):
+    line = " iteration {}/ 90 | elapsed time per iteration (s): 12.50 | global batch size: 50 |"
+    for width in (21, 30, 56):
+        lines = (line.format(step) for step in (7, 8))
+        text = "\n".join(one[at : at + width] for one in lines for at in range(0, len(one), width))
+        assert timing(read(text)) == (12.5, 4, None)
+
+
+def test_a_last_line_that_is_cut_short_changes_nothing(read):
+    for end in ("(ms): 10", "(ms): 100.0 | global batch size:    6"):
+        cut = f" iteration       35/     500 | elapsed time per iteration {end}"
+        assert timing(read(sample("megatron") + cut)) == approx(RIGHT["megatron"])
+
+
+def test_the_first_megatron_counted_its_batch_by_replica(read):
+    found = read(
+        "using world size: 8 and model-parallel size: 2\n  batch_size ...... 4\n  num_layers ...... 2\n"
+        "  hidden_size ..... 256\n  fp16 ............ True\n  checkpoint_activations ... True\n"
+        " iteration 100/ 900 | elapsed time per iteration (ms): 900.0 | lm loss 8.0E+00 |\n"
+        " iteration 200/ 900 | elapsed time per iteration (ms): 500.0 | lm loss 7.0E+00 |\n"
+    )
+    assert timing(found) == (0.5, 32, 8)
+    assert (found.settings["parallel.tensor"], found.settings["training.recompute"]) == (2, "full")
+
+
+def test_a_model_that_is_no_plain_decoder_is_not_read_as_one(read):
+    found = read(sample("megatron").replace("  swiglu ", "  multi_latent_attention ... True\n  swiglu "))
+    assert "model.layers" not in found.settings
+    assert "latent attention" in found.warnings[0]
+
+
+def test_torchtitans_header_describes_the_run(read):
+    settings = read(sample("torchtitan")).settings
+    assert (settings["model.name"], settings["cluster.gpu"]) == ("llama3-8b", "a100-80gb-sxm")
+    assert (settings["parallel.tensor"], settings["sync.sharding"], settings["sync.shard_group"]) == (
+        2,
+        "zero3",
+        4,
+    )
+
+
+def test_torchtitan_without_its_header(read):
+    steps = without(r"INFO - [A-Z]", sample("torchtitan"))
+    assert timing(read(steps)) == (4, None, None)
+    assert timing(read(without("device mesh", sample("torchtitan")))) == (4, 8, None)
+    alone = read(steps.splitlines()[-1])
+    assert (alone.runs, alone.facts["tokens_per_s_per_gpu"]) == ((), 2048)
+    assert "--set training.micro_batch" in alone.warnings[0]
+    given = {
+        "training.micro_batch": 1,
+        "training.seq_len": 4096,
+        "cluster.nodes": 2,
+        "cluster.gpus_per_node": 4,
+    }
+    assert timing(read(steps.splitlines()[-1], given)) == (2, 4, 8)
+
+
+def test_one_workers_rate_is_never_the_jobs(read):
+    worker = without(r"Speed: (299|641|638)", sample("mxnet"))
+    assert timing(read(worker)) == (approx(128 / 640.5, rel=1e-4), None, None)
+    assert "--set cluster.nodes=N" in read(worker).warnings[0]
+    assert timing(read(worker, {"cluster.nodes": 3}))[1:] == (approx(3 * 640.5, rel=1e-4), 12)
+    assert timing(read(without("Total|Number", sample("horovod")))) == (0.2, None, None)
+    with pytest.raises(ScenarioError, match=r"--set cluster\.nodes=N"):
+        read(without("Total|Number|Batch", sample("horovod")))
+
+
+def test_runs_one_after_another_are_not_added_up_as_workers(read):
+    lines = "Epoch[0] Batch [{}]\tSpeed: {}.00 samples/sec\n"
+    found = read("".join(lines.format(batch, rate) for rate in (100, 101) for batch in (20, 40, 60)))
+    assert found.facts["samples_per_s"] == approx(100)
+
+
+def test_tf_cnn_counts_workers_however_the_version_prints_them(read):
+    early = sample("tf-cnn").replace("256 global", "64 global")
+    assert timing(read(early)) == approx((0.64, 400, 8))
+    assert timing(read(without("total images", sample("tf-cnn")))) == approx((0.64, 400, 8), rel=0.002)
+    assert timing(read(without("total images", early))) == (approx(0.64, rel=0.002), None, None)
+    assert read(sample("tf-cnn").replace("400.00", "100.00")).facts["samples_per_s"] == 400
+
+
+def test_a_rank_that_starts_late_begins_no_new_run(read):
+    late = sample("tf-cnn").replace("10\timages", "Step\tImg/sec\ttotal_loss\n10\timages")
+    assert (timing(read(late)), len(read(late).runs)) == (approx(RIGHT["tf-cnn"]), 1)
+
+
+def test_inference_is_no_baseline(read):
+    with pytest.raises(ScenarioError, match="was not training"):
+        read(sample("tf-cnn").replace("training", "forward-only"))
+
+
+def test_the_trainer_without_a_progress_bar(read):
+    quiet = without(r"%\|", sample("hf-trainer"))
+    assert read(quiet).facts["step_s"] == approx(730 / 1200)
+    assert "includes warm-up" in read(quiet).warnings[0]
+    assert read("Continuing training from global step 470\n" + quiet).facts["step_s"] == 1
+    results = {"train_runtime": 80.0, "train_samples_per_second": 64.0, "train_steps_per_second": 2.0}
+    assert timing(read(json.dumps(results))) == (0.5, 64, None)
+    assert timing(read(json.dumps({"train_batch_size": 8, "log_history": [results]}))) == (0.5, 64, None)
+
+
+def test_an_early_trainer_calls_steps_samples(read):
+    assert timing(read("{'train_runtime': 80.0, 'train_samples_per_second': 0.25}")) == (4, None, None)
+
+
+def test_the_trainers_bar_is_told_from_others_without_the_header(read):
+    assert read(without(r"\*\*|= ", sample("hf-trainer"))).facts["step_s"] == 0.5
+
+
+@pytest.mark.skipif(not INPUTS.is_dir(), reason="needs the folder of real files")
+@pytest.mark.parametrize(
+    ("name", "right"),
+    [
+        ("mxnet_speedometer", (512 / 539.78, 539.78, 2)),
+        ("mxnet_gluoncv", (1024 / 4952, 4952, 8)),
+        ("tf_cnn_inception3", (64 / 95, 95, 2)),
+        ("tf_cnn_horovod", (128 / 308.27, 308.27, 2)),
+        ("horovod_synthetic", (None, 3756, 16)),
+        ("horovod_style", (None, 2744.9, 32)),
+        ("megatron_2021", (1.3804, 4 / 1.3804, 16)),
+        ("megatron_deepspeed", (75.25, 27.215, None)),
+        ("megatron_176b", (106.25, 19.276, None)),
+        ("hf_trainer", (57.45, 64 / 57.45, 16)),
+        ("torchtitan", (None, None, None)),
+    ],
+)
+def test_real_logs(name, right):
+    (found,) = import_files(INPUTS.glob(f"{name}*")).files.values()
+    assert timing(found) == tuple(figure and approx(figure, rel=0.01) for figure in right)
