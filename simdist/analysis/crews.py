@@ -1,21 +1,18 @@
-"""Who does the work that is spread: processes on this machine, or someone else's executor."""
+"""What a pool asks of those who do its work, and the processes on this machine that can."""
 
-import logging
 import os
 import pickle
 import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 from simdist.engine.errors import SimulationError
-from simdist.scenario.errors import Problem, ScenarioError
 
-_CONNECT_TIMEOUT_S = 10
-_DIED = "a worker process died, perhaps for want of memory; try fewer workers"
+DIED = "a worker process died, perhaps for want of memory; try fewer workers"
 
 
 class WorkerDied(SimulationError):
@@ -69,7 +66,7 @@ class LocalCrew:
         try:
             yield
         except BrokenExecutor:
-            raise WorkerDied(_DIED) from None
+            raise WorkerDied(DIED) from None
 
     def recover(self) -> bool:
         self.close()
@@ -114,71 +111,3 @@ def _ignoring_ctrl_c() -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
         yield
-
-
-class RemoteCrew:
-    is_remote = True
-    most_in_flight = 1024
-
-    def __init__(self, executor: Executor, own_client: Any = None) -> None:
-        self._executor, self._own_client = executor, own_client
-
-    def submit(self, parcel: bytes, waiting: int) -> Future[bytes]:
-        return self._executor.submit(pickle.loads, parcel)
-
-    @contextmanager
-    def explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except ImportError as error:
-            raise _refusal(f"a worker needs the same simdist as this machine, and says: {error}") from None
-        except BrokenExecutor:
-            raise WorkerDied(_DIED) from None
-        except Exception as error:
-            if type(error).__name__ == "KilledWorker":  # Dask has tried other workers by now
-                raise WorkerDied(_DIED) from None
-            if isinstance(error, CancelledError) or type(error).__module__.startswith("distributed"):
-                raise WorkerDied("the scheduler went away, or cancelled the work") from None
-            raise
-
-    def recover(self) -> bool:
-        return False
-
-    def abandon(self, futures: Iterable[Future[bytes]]) -> None:
-        for future in futures:
-            future.cancel()
-
-    def close(self) -> None:
-        if self._own_client:
-            self._own_client.close()
-
-
-def remote_crew(scheduler: object) -> RemoteCrew:
-    if isinstance(scheduler, Executor):
-        return RemoteCrew(scheduler)
-    if isinstance(scheduler, str) and scheduler.strip():
-        client = _connect(scheduler.strip())
-        return RemoteCrew(client.get_executor(pure=False), client)
-    if hasattr(scheduler, "get_executor"):
-        return RemoteCrew(scheduler.get_executor(pure=False))
-    raise _refusal(f"expected a Dask scheduler's address, a Dask client or an executor, not {scheduler!r}")
-
-
-def _connect(address: str) -> Any:
-    try:
-        import distributed
-    except ImportError:
-        raise _refusal('needs Dask, here and on the workers: pip install "dask[distributed]"') from None
-    try:
-        client = distributed.Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
-    except OSError:
-        raise _refusal(f"no Dask scheduler answers at {address}") from None
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise _refusal(f"expected an address such as tcp://HOST:8786, not {address!r} ({error})") from None
-    if not client.nthreads():  # a cluster that scales on demand has none until there is work
-        logging.getLogger(__name__).warning("The scheduler has no workers yet; waiting for one.")
-    return client
-
-
-def _refusal(cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, "scheduler"))

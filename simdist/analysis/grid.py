@@ -1,7 +1,7 @@
 """The points of a sweep: every combination of the values given for some of a scenario's keys."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any
@@ -57,18 +57,9 @@ def make_grid(base: Scenario, vary: Mapping[str, Iterable[Any]], compare: bool, 
     axes = _read_axes(given, where)
     answers = scaling.combinations(base) if compare else [{}]
     _refuse_clashes(base if compare else None, axes, sizes is not None, where)
-    if (count := math.prod(map(len, [answers, *axes.values(), sizes or [None]]))) > MOST_POINTS:
+    if (count := len(answers) * math.prod(map(len, axes.values())) * len(sizes or [0])) > MOST_POINTS:
         raise ScenarioError(Problem("", f"{count:,} points; a sweep takes at most {MOST_POINTS:,}", where))
-    curves = [
-        Spot(
-            answered,
-            {key: value for key, (value, _) in zip(axes, picked, strict=True)},
-            {key: value for _, changes in picked for key, value in changes.items()},
-            gpus=None,
-        )
-        for answered, *picked in product(answers, *axes.values())
-    ]
-    spots = [replace(curve, gpus=gpus) for curve in curves for gpus in sizes or [None]]
+    spots = list(_spots(answers, axes, sizes or (None,)))
     _refuse_useless_values(base, spots, where)
     return Grid(base, spots, len(sizes) if sizes else None)
 
@@ -87,6 +78,13 @@ def _word(value: object) -> str:
 
 
 _Axes = dict[str, list[tuple[Any, dict[str, Any]]]]  # by key: each value, and the dotted keys that it sets
+
+
+def _spots(answers: Sequence[Mapping[str, str]], axes: _Axes, sizes: Sequence[int | None]) -> Iterator[Spot]:
+    for answered, picked in product(answers, product(*axes.values())):
+        values = {key: value for key, (value, _) in zip(axes, picked, strict=True)}
+        changes = {key: value for _, own in picked for key, value in own.items()}
+        yield from (Spot(answered, values, changes, gpus) for gpus in sizes)
 
 
 def _listed(key: str, values: object, where: str) -> list[Any]:

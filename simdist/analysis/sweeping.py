@@ -66,7 +66,7 @@ def run_sweep(
     progress: Progress | None,
 ) -> Sweep:
     inputs = _inputs(grid)
-    results = _Results(grid, out and ResultsFile(out, inputs), force)
+    results = _Results(grid, ResultsFile(out, inputs) if out else None, force)
     missing = [index for index in range(len(grid.spots)) if index not in results.known]
     if missing:
         with pool(workers, scheduler) as running:

@@ -114,6 +114,15 @@ def test_a_worker_refuses_work_whose_file_it_lacks_or_has_otherwise(tmp_path, na
         pickle.loads(parcel)
 
 
+def test_an_address_that_dask_cannot_read_is_refused():
+    pytest.importorskip("distributed")
+    with (
+        pytest.raises(ScenarioError, match="expected an address such as"),
+        pool(scheduler="no-such://scheme"),
+    ):
+        pass
+
+
 def test_a_worker_refuses_work_for_another_simdist(monkeypatch):
     parcel = Packer(abs, checked=True).pack(-1)
     monkeypatch.setattr(parcels, "build", lambda: "9.9+other")
