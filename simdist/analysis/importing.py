@@ -129,7 +129,8 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_all(paths: Iterable[PathLike], hints: Mapping[str, Any]) -> dict[Path, Found]:
-    files, problems = {}, []
+    files = {}
+    problems: list[Problem] = []
     for path in {os.path.realpath(path): Path(path) for path in paths}.values():
         try:
             files[path] = read_file(path, hints)

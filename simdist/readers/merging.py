@@ -1,6 +1,6 @@
 """What several files found, as the keys and baselines of one scenario."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,7 +61,7 @@ def node_size(files: Files, given: Mapping[str, Any]) -> int | None:
     """The GPUs in a node, if the user or a file says."""
     sizes = [
         found.facts["gpus"] if found.kind == "topology" else found.settings.get(NODE_SIZE)
-        for found in files.values()
+        for found in sorted(files.values(), key=lambda found: not found.runs)  # a run may use part of one
     ]
     if preset := given.get("cluster.preset"):
         sizes.append(find_preset(preset).cluster.get("gpus_per_node"))
@@ -79,23 +79,22 @@ def _values_of(path: Path, found: Found, merged: Merged) -> dict[str, Any]:
 
 def _lay_over(merged: Merged, values: Mapping[str, Any], origin: str) -> None:
     before, after = merged.entries, changed(merged.values, values)
-    if any(key in before and before[key].value != values[key] for key in _BATCH if key in values):
-        after = {
-            key: value
-            for key, value in after.items()
-            if key in values or key not in _BATCH or origin == OVERRIDES
-        }
-    lost = {key: entry for key, entry in before.items() if after.get(key) != entry.value}
-    for key, entry in lost.items():
-        if key == NODES or (key not in after and not _is_of_model(key)):
-            continue  # a cluster may well be measured at several sizes
-        what = "the model" if _is_of_model(key) else f"{key} ({entry.value} and {after[key]})"
-        warning = f"{entry.origin} and {origin} disagree on {what}; {origin} wins."
-        if warning not in merged.warnings and not (key == "model.parameters" and key not in after):
-            merged.warnings.append(warning)
-    merged.entries = {
-        key: Entry(value, origin) if key in values else before[key] for key, value in after.items()
-    }
+    for disagreement in _disagreements(before, after, origin):
+        if disagreement not in merged.warnings:
+            merged.warnings.append(disagreement)
+    if origin != OVERRIDES and any(key in before and before[key].value != after.get(key) for key in _BATCH):
+        after = {key: after[key] for key in after if key in values or key not in _BATCH}  # one file's batch
+    merged.entries = {key: Entry(after[key], origin) if key in values else before[key] for key in after}
+
+
+def _disagreements(before: Mapping[str, Entry], after: Mapping[str, Any], winner: str) -> Iterator[str]:
+    for key, (value, loser) in before.items():
+        # A cluster may well be measured at several sizes, and a count contradicts no model.
+        if after.get(key) == value or key in (NODES, "model.parameters"):
+            continue
+        if _is_of_model(key) or key in after:
+            what = "the model" if _is_of_model(key) else f"{key} ({value} and {after[key]})"
+            yield f"{loser} and {winner} disagree on {what}; {winner} wins."
 
 
 def _leave_one_batch_key_free(merged: Merged) -> None:
@@ -110,16 +109,21 @@ def _take_size_of_largest_run(
     merged: Merged, runs: Sequence[tuple[Run, str]], size: int | None, given: Mapping[str, Any]
 ) -> None:
     """Unless it used only part of a node, which would make every node of a curve that small."""
-    sized = [(_spread(run, size), origin) for run, origin in runs if (run.gpus or 1) > 1]
-    if not sized:
+    run, origin = max(reversed(runs), key=lambda pair: pair[0].gpus or 1, default=(Run(), ""))
+    if (run.gpus or 1) == 1:
         return
-    (nodes, used), origin = max(reversed(sized), key=lambda run: run[0][0] * run[0][1])
+    nodes, used = _spread(run, size)
     if size in (None, used):
         keys = {NODES: nodes, NODE_SIZE: used}
         merged.entries |= {key: Entry(value, origin) for key, value in keys.items() if key not in given}
-    if size is None:
+    if size is None or (nodes > 1 and used != size and not run.nodes):
+        reason = (
+            f"{nodes * used} GPUs do not fill nodes of {size}"
+            if size
+            else "No file says how many GPUs a node has"
+        )
         merged.warnings.append(
-            f"No file says how many GPUs a node has, so the run in {origin} is taken to fill {nodes} "
+            f"{reason}, so the run in {origin} is taken to fill {nodes} "
             f"node{'s' * (nodes > 1)} of {used}; `--set {NODE_SIZE}=N` says otherwise."
         )
 

@@ -60,7 +60,8 @@ def found_in(file: SourceFile, tool: str, runs: Sequence[Timed], **facts: Any) -
     if not any(run.step_s or run.samples_per_s or run.tokens_only for run in runs):
         causes = [warning for run in runs for warning in run.warnings] or ["It may be cut short."]
         raise file.refusal(f"a log of {tool} without a usable timing. {causes[-1]}")
-    runs = [_completed(run, file) for run in runs]
+    stack = _stack(file)
+    runs = [_completed(run, file, stack) for run in runs]
     distinct, warnings = _distinct([run for run in runs if run.step_s or run.samples_per_s])
     main = max(reversed(distinct or runs), key=lambda run: run.gpus or 0)
     unset = dict.fromkeys(main.settings)  # lest another run inherit what only the main one had
@@ -77,15 +78,8 @@ def found_in(file: SourceFile, tool: str, runs: Sequence[Timed], **facts: Any) -
     )
 
 
-def _completed(run: Timed, file: SourceFile) -> Timed:
-    date = _DATE.search(file.text)  # the software was no newer than the run
-    settings = _known(
-        {
-            **run.settings,
-            "software.year": date and int(date[1]),
-            "cluster.gpu": run.settings.get("cluster.gpu") or _gpu(file),
-        }
-    )
+def _completed(run: Timed, file: SourceFile, stack: Mapping[str, Any]) -> Timed:
+    settings = {**stack, **_known(run.settings)}
     step_s, rate, warnings = run.step_s, run.samples_per_s, run.warnings
     if run.batch and (step_s or rate):
         step_s = step_s or run.batch / (rate or 1)
@@ -96,9 +90,13 @@ def _completed(run: Timed, file: SourceFile) -> Timed:
     return replace(run, step_s=step_s, samples_per_s=rate, gpus=gpus, settings=settings, warnings=warnings)
 
 
-def _gpu(file: SourceFile) -> str | None:
-    listed = {identify_gpu(name.strip(), None, None) for name in set(_DEVICE.findall(file.plain))}
-    return listed.pop() if len(listed) == 1 else None
+def _stack(file: SourceFile) -> dict[str, Any]:
+    """The GPU, if the log names one that is built in, and a year that its software was no newer than."""
+    gpus = {identify_gpu(name.strip(), None, None) for name in set(_DEVICE.findall(file.plain))}
+    date = _DATE.search(file.text)
+    return _known(
+        {"cluster.gpu": gpus.pop() if len(gpus) == 1 else None, "software.year": date and int(date[1])}
+    )
 
 
 def _distinct(runs: Sequence[Timed]) -> tuple[list[Timed], list[str]]:
