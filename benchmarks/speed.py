@@ -17,6 +17,7 @@ from typing import Any
 import simpy
 
 import simdist
+from simdist.scenario.examples import examples
 
 Scenario = dict[str, Any]
 
@@ -165,6 +166,14 @@ def growth_rows() -> Iterator[list[str]]:
         yield [name, f"{seconds:.3g} s", f"{yardstick_s:.3f} s", growth, peak_memory(scenario)]
 
 
+def plan_rows() -> Iterator[list[str]]:
+    """In this process, so that its CPU time is all the work. The target is two minutes of two cores."""
+    every_size = {"include": str(examples()["plan-70b"]), "plan": {"gpus": None, "max_gpus": 2048}}
+    yield ["one plan", "CPU time", "yardstick", "scaled", "target"]
+    cells = timing_cells(partial(cpu_s, partial(simdist.plan, every_size, workers=1)), 240)
+    yield ["Llama 3 70B, three machines, 8 to 2,048 GPUs", *cells]
+
+
 def print_table(rows: Iterator[list[str]]) -> None:
     header = next(rows)
     for row in itertools.chain([header, ["---"] * len(header)], rows):
@@ -177,6 +186,7 @@ def main() -> None:
     parser.add_argument("--no-exact", action="store_true", help="leave out exact mode")
     print_table(speed_rows(exact=not parser.parse_args().no_exact))
     print_table(growth_rows())
+    print_table(plan_rows())
 
 
 if __name__ == "__main__":

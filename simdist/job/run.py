@@ -70,7 +70,7 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
     if price.gpu_hour and price.node_hour:
         notes.refuse("price.node_hour", "give one rent: gpu_hour or node_hour")
     if not price.is_rented and not price.purchase:
-        if price != Price():
+        if price != Price(currency=price.currency):
             notes.warn("price has no effect without gpu_hour, node_hour or purchase.")
         return price
     if server_nodes(scenario) and price.server_share is None:

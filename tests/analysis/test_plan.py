@@ -130,6 +130,21 @@ def test_a_network_pays_its_surcharge_only_between_nodes():
     assert result.fastest.network == "IB"
 
 
+def test_prices_of_owning_and_of_renting_go_to_the_machines_that_they_fit():
+    offers = machines(cloud={"price.gpu_hour": 1}, box={"price.purchase": "50k"})
+    shared = {"price.kwh": 0.2, "plan.gpus": [16]} | offers
+    both = planned(
+        shared | {"plan.networks": {"IB": {"price": {"network_node_hour": 2, "network_purchase": 500}}}}
+    )
+    cloud, box = both.options
+    assert (cloud.run.rent_per_hour, box.purchase, both.warnings) == (20, 101_000, ())
+    assert box.run.ownership.electricity_per_hour == pytest.approx(2 * 1.8 * 8 * 0.3 * 0.2)
+    rent_only = planned(shared | {"plan.networks": {"IB": {"price.network_node_hour": 2}}})
+    assert rent_only.warnings == (
+        "IB has no price.network_purchase, so it adds nothing to that price of box.",
+    )
+
+
 def test_other_hardware_inherits_neither_the_gpu_nor_the_links_nor_the_price():
     written = {"cluster.gpu": "t4", "cluster.interconnect": "pcie3", "price.gpu_hour": 1, "plan.gpus": [8]}
     result = planned(written | machines(old={}, new={"cluster.preset": "dgx-a100", "price.node_hour": 30}))

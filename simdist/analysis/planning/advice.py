@@ -81,7 +81,8 @@ def _other_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
     fastest = shortlist.fastest
     if fastest and fastest is not best:
         within = f" within {_money(shortlist.budget, best)}" if shortlist.budget else ""
-        yield f"The fastest{within} is {_described(fastest)}."
+        risk = "" if shortlist.affordable(fastest.cost.high) else ", over the budget at the slow end"
+        yield f"The fastest{within} is {_described(fastest)}{risk}."
 
 
 def _purchase(shortlist: Shortlist, best: Option) -> Iterator[str]:

@@ -18,7 +18,7 @@ from simdist.scenario.settings import Settings
 MOST_CANDIDATES = 2000
 
 _PRICES = ("price.gpu_hour", "price.node_hour", "price.purchase")
-_OF_ONE_MACHINE = (*_PRICES, "price.power")
+_OF_OWNING = ("price.lifetime", "price.utilisation", "price.power", "price.kwh")
 _SURCHARGES = ("price.network_node_hour", "price.network_purchase")
 _NOT_OF_A_MACHINE = {
     "cluster.nodes": "the plan chooses the size; set plan.gpus instead",
@@ -57,7 +57,7 @@ def candidates(scenario: Scenario, notes: Notes) -> list[Candidate]:
         Candidate(name, network, gpus, _with_batch(connected, written, gpus, notes))
         for name, machine in machines.items()
         for gpus in _sizes(name, machine, written, notes)
-        for network, connected in _networks(machine, gpus).items()
+        for network, connected in _networks(name, machine, gpus, notes).items()
     ]
     notes.stop_if_refused()
     if len(found) > MOST_CANDIDATES:
@@ -104,11 +104,13 @@ def _machine(written: Scenario, name: str, notes: Notes) -> Scenario:
     hardware = [key for key in changes if key == "cluster.preset" or is_within(key, "cluster.gpu")]
     dropped: list[str] = []
     if any(changes[key] != own.get(key) for key in hardware):
-        dropped = ["cluster", *_OF_ONE_MACHINE]
+        dropped = ["cluster", *_PRICES, "price.power"]
         if lapsed := [key for key in own if _describes_links(key) and key not in changes]:
             notes.warn(f"{name} is other hardware, so it does without the file's {', '.join(lapsed)}.")
     elif any(key in changes for key in _PRICES):
         dropped = list(_PRICES)
+    if not changes.get("price.purchase", "price.purchase" not in dropped and written.price.purchase):
+        dropped += _OF_OWNING  # the file may give them for the machines that are bought
     with blaming(written.plan, name):
         return override(written, dict.fromkeys(dropped) | changes)
 
@@ -157,18 +159,26 @@ def _sizes(name: str, machine: Scenario, written: Scenario, notes: Notes) -> lis
     return sorted({node << doublings for doublings in range(nodes.bit_length())} | {nodes * node or most})
 
 
-def _networks(machine: Scenario, gpus: int) -> dict[str | None, Scenario]:
+def _networks(name: str, machine: Scenario, gpus: int, notes: Notes) -> dict[str | None, Scenario]:
     """One node is tried once, unless it has servers to reach."""
     alone = gpus <= _node_gpus(machine) and (machine.sync.kind != "ps" or machine.sync.colocated)
     if alone or not machine.plan.networks:
         return {None: machine}
-    return {name: _connected(machine, changes) for name, changes in machine.plan.networks.items()}
+    return {network: _connected(name, machine, network, notes) for network in machine.plan.networks}
 
 
-def _connected(machine: Scenario, changes: Mapping[str, Any]) -> Scenario:
-    """Another kind or rate is another network, to which the machine's own measurements do not apply."""
-    replaced = "cluster.network.kind" in changes or "cluster.network.bandwidth" in changes
-    return override(machine, {"cluster.network": None, **changes} if replaced else changes)
+def _connected(name: str, machine: Scenario, network: str, notes: Notes) -> Scenario:
+    changes = dict(machine.plan.networks[network])
+    # Another kind or rate is another network, to which the machine's own measurements do not apply.
+    if "cluster.network.kind" in changes or "cluster.network.bandwidth" in changes:
+        changes = {"cluster.network": None} | changes
+    has_surcharge = any(key in changes for key in _SURCHARGES)
+    for key, is_due in zip(_SURCHARGES, (machine.price.is_rented, machine.price.purchase), strict=True):
+        if not is_due:
+            changes.pop(key, None)
+        elif has_surcharge and key not in changes:
+            notes.warn(f"{network} has no {key}, so it adds nothing to that price of {name}.")
+    return override(machine, changes)
 
 
 def _with_batch(scenario: Scenario, written: Scenario, gpus: int, notes: Notes) -> Scenario:

@@ -130,5 +130,5 @@ def _judged(scenario: Scenario, outcomes: list[Option | Rejected], notes: Notes)
         recommendation=tuple(advice(shortlist, rejected)),
         findings=tuple(small_print.findings(options)),
         assumed=notes.assumed | small_print.assumptions(options),
-        warnings=(*notes.warnings, *small_print.warnings(options)),
+        warnings=(*dict.fromkeys(notes.warnings), *small_print.warnings(options)),
     )
