@@ -1,6 +1,7 @@
 """What a transformer is made of."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 from simdist.scenario.errors import Problem, ScenarioError
@@ -78,13 +79,14 @@ class Shape:
     def style(self) -> Style:
         return self.own_style or (LLAMA_STYLE if self.gated else GPT2_STYLE)
 
-    def blocks(self) -> list["Shape"]:
+    @lru_cache(maxsize=16)  # noqa: B019 (a search asks thousands of times, and shapes are small)
+    def blocks(self) -> tuple["Shape", ...]:
         """Each block as a shape of its own, with one window and one kind of MLP."""
         if self.layers > MOST_LAYERS:
             raise ScenarioError(Problem("model.layers", f"at most {MOST_LAYERS:,} layers can be simulated"))
         kinds = [(self.windows[i % len(self.windows)], self._is_dense(i)) for i in range(self.layers)]
         shapes = {kind: self._block(*kind) for kind in set(kinds)}
-        return [shapes[kind] for kind in kinds]
+        return tuple(shapes[kind] for kind in kinds)
 
     def _is_dense(self, index: int) -> bool:
         return index in self.dense_blocks or (index + 1) % self.experts_every != 0

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from simdist.models.blocks import stack
 from simdist.models.ends import embedding, head
@@ -52,6 +53,7 @@ class Transformer:
         multiple = VOCAB_MULTIPLE if setting.tensor > 1 else 8
         return self._layers(setting, math.ceil(self.shape.vocab / setting.tensor / multiple) * multiple)
 
+    @lru_cache(maxsize=1024)  # noqa: B019 (a search's layouts share a few hundred settings)
     def _layers(self, setting: Setting, words: int) -> tuple[Layer, ...]:
         shard = Shard(self.shape, setting)
         return (self._embedding(shard, words), *stack(self.shape, setting), head(shard, words))
@@ -100,6 +102,7 @@ class EncoderDecoder(Transformer):
     def _lengths(self, setting: Setting) -> tuple[int, ...]:
         return setting.seq_len, setting.target_len
 
+    @lru_cache(maxsize=1024)  # noqa: B019 (a search's layouts share a few hundred settings)
     def _layers(self, setting: Setting, words: int) -> tuple[Layer, ...]:
         source = Shard(self.shape, setting)
         shape = replace(self.shape, layers=self.decoder_layers, encoder=False)
@@ -134,6 +137,7 @@ class VisionTransformer(Transformer):
             raise ScenarioError(Problem("training.image_size", cause))
         return ((setting.image_size // self.patch) ** 2 + 1,)
 
+    @lru_cache(maxsize=1024)  # noqa: B019 (a search's layouts share a few hundred settings)
     def _layers(self, setting: Setting, words: int) -> tuple[Layer, ...]:
         return super()._layers(replace(setting, seq_len=self._lengths(setting)[0]), words)
 
