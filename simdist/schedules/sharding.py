@@ -71,7 +71,7 @@ class Sharding:
             gather_for(slot, Earlier(UPDATED))
         for slot, (one, index) in enumerate(slots):
             if one.action.kind == "backward":
-                for bucket in _layer_buckets(one, index):
+                for bucket in layer_buckets(one, index):
                     self._scatter(draft, bucket, one.reached(index + 1))
             if slot + ahead + 1 < len(slots):
                 gather_for(slot + ahead + 1, one.reached(index + 1))
@@ -112,7 +112,7 @@ class Sharding:
         draft.tail.append(wait(name, "gradient_sync", *last))
 
 
-def _layer_buckets(one: Pass, index: int) -> Iterable[Bucket]:
+def layer_buckets(one: Pass, index: int) -> Iterable[Bucket]:
     trained = [tensor for tensor in one.layers[index].tensors if tensor.trained]
     for expert in (False, True):
         if tensors := tuple(tensor for tensor in trained if tensor.expert == expert):

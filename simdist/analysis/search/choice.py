@@ -27,6 +27,10 @@ class Choice(NamedTuple):
     framework: Framework
 
     @property
+    def without_batch(self) -> tuple[object, ...]:
+        return self[:4] + self[5:-2]
+
+    @property
     def family(self) -> tuple[int, int, int, int, bool, str]:
         """What sets results apart: layouts that agree on this are variations on one idea."""
         return self.tensor, self.context, self.pipeline, self.expert, self.sharding == "zero3", self.kind

@@ -1,41 +1,37 @@
-"""Floors on the time that a stage spends keeping its replicas alike."""
+"""Floors on the time that a stage spends keeping its replicas alike.
 
+Servers, local SGD and sums on the host count as free here, which keeps these floors.
+"""
+
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from simdist.analysis.search.wires import Wires
+from simdist.engine.ops import Message
 from simdist.job.job import Job
-from simdist.models.layer import Tensor
 from simdist.schedules.buckets import Bucket, fill_buckets
 from simdist.schedules.draft import Pass
 from simdist.schedules.orders import Action
-from simdist.schedules.sharding import gathers_every_pass
+from simdist.schedules.sharding import gathers_every_pass, layer_buckets
 
 
 class ChunkSync(NamedTuple):
-    """One chunk's traffic on the stream that carries it in turn."""
+    """One chunk's traffic. Sums and gathers take turns on one stream."""
 
-    reduce_s: float = 0.0  # for the gradients of one backward pass
-    across_s: float = 0.0  # then between shard groups, once a step
-    gather_s: float = 0.0  # for its weights
-    last_gather_s: float = 0.0  # the last layer's part of that
-    reduced_after_s: float = 0.0  # with overlap, the first lasts this long after the pass has ended
-    gathered_pass_s: float = 0.0  # a forward pass that waits for the gather ends this long after that began
+    reduce_s: float  # for the gradients of one backward pass
+    across_s: float  # then between shard groups, once a step, on another stream
+    gather_s: float  # for its weights
+    stream_s: float  # all its sums and gathers in one step
+    reduced_after_s: float  # with overlap, the sums last this long after the backward pass has ended
+    gathered_pass_s: float  # a forward pass that waits for the gathers ends this long after they began
 
 
-def chunk_sync(
-    job: Job, chunk: int, wires: Wires, forward_s: list[float], backward_s: list[float]
-) -> ChunkSync:
-    """Takes each layer's time, in forward order, in the forward pass and the one that makes its gradients.
-
-    Ways of synchronising that are not priced here count as free, which keeps this a floor.
-    """
-    gradients = job.gradients
-    if gradients.servers or gradients.period or gradients.through_host:
-        return ChunkSync()
-    buckets = _buckets(job, chunk)
-    reduce_s = [_reduce_s(job, wires, bucket) for bucket in buckets]
-    gather_s = [_gather_s(job, wires, bucket.tensors) for bucket in buckets]
+def chunk_sync(wires: Wires, chunk: int, forward_s: list[float], backward_s: list[float]) -> ChunkSync:
+    """Takes each layer's time, in forward order, in the forward pass and the one that makes its gradients."""
+    job, buckets = wires.job, _buckets(wires.job, chunk)
+    reduce_s = [wires.seconds(_reduce(wires, bucket)) for bucket in buckets]
+    gather_s = [wires.seconds(_gather(wires, bucket)) for bucket in buckets]
     # A bucket leaves when its layer is done, and all later ones queue behind it.
     done_s, queue_s = [0.0, *accumulate(backward_s[::-1])], list(accumulate(reduce_s[::-1]))[::-1]
     sent_s = (done_s[bucket.boundary] + left_s for bucket, left_s in zip(buckets, queue_s, strict=True))
@@ -46,46 +42,65 @@ def chunk_sync(
     ran_s = (at_s + rest_s[bucket.boundary] for (bucket, _), at_s in zip(in_order, came_s, strict=True))
     return ChunkSync(
         reduce_s=sum(reduce_s),
-        across_s=sum(_across_s(job, wires, bucket) for bucket in buckets),
+        across_s=sum(wires.seconds(_across(wires, bucket)) for bucket in buckets),
         gather_s=sum(gather_s),
-        last_gather_s=sum(s for bucket, s in zip(buckets, gather_s, strict=True) if bucket.boundary == 1),
-        reduced_after_s=max(sent_s, default=0.0) - done_s[-1],
+        stream_s=_reductions(job) * sum(reduce_s)
+        + sum(_gathers(job, one) * seconds for one, seconds in in_order),
+        reduced_after_s=max(max(sent_s, default=0.0) - done_s[-1], 0.0),
         gathered_pass_s=max(ran_s, default=0.0),
     )
 
 
+def step_messages(wires: Wires, chunk: int) -> Iterator[tuple[Message, int]]:
+    """Each with the number of times that it is sent in a step."""
+    for bucket in _buckets(wires.job, chunk):
+        yield from ((message, _reductions(wires.job)) for message in _reduce(wires, bucket))
+        yield from ((message, _gathers(wires.job, bucket)) for message in _gather(wires, bucket))
+        yield from ((message, 1) for message in _across(wires, bucket))
+
+
 def _buckets(job: Job, chunk: int) -> list[Bucket]:
-    one = Pass(Action("backward", chunk, 0), job.chunks[chunk][::-1])
-    if not gathers_every_pass(job):
-        return list(fill_buckets([one], job.gradients.bucket_bytes / job.numerics.gradient_bytes))
+    gradients, one = job.gradients, Pass(Action("backward", chunk, 0), job.chunks[chunk][::-1])
+    if gradients.servers or gradients.period or gradients.through_host:
+        return []
+    if gathers_every_pass(job):
+        return [bucket for index in range(len(one.layers)) for bucket in layer_buckets(one, index)]
+    return list(fill_buckets([one], gradients.bucket_bytes / job.numerics.gradient_bytes))
+
+
+def _reductions(job: Job) -> int:
+    every_pass = job.layout.pipeline == 1 and (job.gradients.zero_stage > 1 or job.gradients.every_pass)
+    return job.layout.micro_batches if every_pass else 1
+
+
+def _gathers(job: Job, bucket: Bucket) -> int:
+    """FSDP gathers in both passes, but the last layer is still there for the second."""
+    return job.layout.micro_batches * min(bucket.boundary, 2) if gathers_every_pass(job) else 1
+
+
+def _reduce(wires: Wires, bucket: Bucket) -> Sequence[Message]:
+    gradients, layout, lower = wires.job.gradients, wires.job.layout, wires.gradients.lower
+    if gradients.zero_stage:
+        size_bytes = gradients.codec.payload(bucket.tensors).summable
+        return lower("reduce_scatter", layout.shards(bucket.expert), size_bytes).messages
+    groups = layout.replicas(bucket.expert)
+    steps = gradients.codec.collectives(bucket.tensors, groups.size)
     return [
-        Bucket(tensors, one, boundary)
-        for boundary, layer in enumerate(one.layers, 1)
-        for expert in (False, True)
-        if (tensors := tuple(t for t in layer.tensors if t.trained and t.expert == expert))
+        one for op, size_bytes in steps for one in lower(op, groups, size_bytes, gradients.algorithm).messages
     ]
 
 
-def _reduce_s(job: Job, wires: Wires, bucket: Bucket) -> float:
-    gradients, layout = job.gradients, job.layout
-    if gradients.zero_stage:
-        size_bytes = gradients.codec.payload(bucket.tensors).summable
-        return wires.collective_s("reduce_scatter", layout.shards(bucket.expert), size_bytes)
-    groups = layout.replicas(bucket.expert)
-    steps = gradients.codec.collectives(bucket.tensors, groups.size)
-    return sum(wires.collective_s(op, groups, size_bytes, gradients.algorithm) for op, size_bytes in steps)
-
-
-def _across_s(job: Job, wires: Wires, bucket: Bucket) -> float:
-    layout = job.layout
+def _across(wires: Wires, bucket: Bucket) -> Sequence[Message]:
+    layout, codec = wires.job.layout, wires.job.gradients.codec
     if layout.shard_group == layout.data:
-        return 0.0
-    size_bytes = job.gradients.codec.payload(bucket.tensors).summable / layout.shards(bucket.expert).size
-    return wires.collective_s("all_reduce", layout.shard_copies(bucket.expert), size_bytes)
+        return ()
+    size_bytes = codec.payload(bucket.tensors).summable / layout.shards(bucket.expert).size
+    return wires.gradients.lower("all_reduce", layout.shard_copies(bucket.expert), size_bytes).messages
 
 
-def _gather_s(job: Job, wires: Wires, tensors: tuple[Tensor, ...]) -> float:
+def _gather(wires: Wires, bucket: Bucket) -> Sequence[Message]:
+    job = wires.job
     if not job.gradients.zero_stage:
-        return 0.0
-    size_bytes = sum(tensor.size for tensor in tensors) * job.numerics.value_bytes
-    return wires.collective_s("all_gather", job.layout.shards(tensors[0].expert), size_bytes)
+        return ()
+    size_bytes = bucket.size * job.numerics.value_bytes
+    return wires.gradients.lower("all_gather", job.layout.shards(bucket.expert), size_bytes).messages

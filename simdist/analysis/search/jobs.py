@@ -1,10 +1,12 @@
 """A scenario's layouts as jobs, with what its baselines showed."""
 
 from dataclasses import dataclass, field
+from functools import cache
 
 from simdist.analysis.baselines import BaselineFit
+from simdist.analysis.search.bounds import Networks
 from simdist.analysis.search.choice import Choice, sketched
-from simdist.analysis.search.wires import WireCache
+from simdist.analysis.search.wires import Network
 from simdist.job.factors import adjusted
 from simdist.job.job import Job
 from simdist.job.resolve import resolve
@@ -16,7 +18,7 @@ from simdist.scenario.schema import Scenario
 class Jobs:
     scenario: Scenario
     fit: BaselineFit
-    wires: WireCache = field(default_factory=WireCache)
+    networks: Networks = field(default_factory=lambda: cache(Network))
     refused: dict[Choice, ScenarioError] = field(default_factory=dict)
 
     def job(self, choice: Choice) -> Job | None:

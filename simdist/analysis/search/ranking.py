@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from simdist.analysis.baselines import BaselineFit
 from simdist.analysis.memory import stage_memory
 from simdist.analysis.predict import Prediction, predict_resolved
-from simdist.analysis.search.bounds import Bounds
+from simdist.analysis.search.bounds import close_floor_s, quick_floor_s
 from simdist.analysis.search.choice import Choice, keys_of
 from simdist.analysis.search.jobs import Jobs
 from simdist.analysis.search.screening import screen
@@ -142,13 +142,13 @@ class Ranking:
         if least_needed_bytes(job, stages) > job.gpu.memory_bytes:
             return
         try:
-            bounds = Bounds(job, self.jobs.wires)
+            least_s = (close_floor_s if entry.level else quick_floor_s)(job, self.jobs.networks)
         except ScenarioError as error:
             self.jobs.refused[entry.choice] = error
             return
-        least_s = max(entry.least_s, bounds.close_s() if entry.level else bounds.quick_s())
-        level = _WALKED if job.layout.pipeline == 1 else entry.level + 1
-        heapq.heappush(self._waiting, entry._replace(least_s=least_s, level=level))
+        heapq.heappush(
+            self._waiting, entry._replace(least_s=max(entry.least_s, least_s), level=entry.level + 1)
+        )
 
     def _simulate(self, choice: Choice, may_place: Callable[[_Entry], bool]) -> None:
         """Idle workers take the next in line. Those count only when their turn comes, so workers change nothing."""

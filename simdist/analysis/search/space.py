@@ -12,7 +12,6 @@ from simdist.analysis.search.kept import kept_values
 from simdist.job.compute import make_setting
 from simdist.job.defaults import fill
 from simdist.job.notes import Notes
-from simdist.job.stages import like_blocks
 from simdist.models.transformer import Transformer
 from simdist.scenario.errors import LayoutError, ScenarioError
 from simdist.scenario.schema import Framework, Parallel, Recompute, Scenario, Sharding
@@ -33,7 +32,7 @@ class Space:
         self.gpus, self._node_gpus = self._plain.layout.gpus, self._plain.scenario.cluster.gpus_per_node or 1
         self._model, setting = self._plain.architecture, make_setting(self._plain)
         layers = self._model.layers(setting)
-        self._layers, self._blocks = len(layers), like_blocks(layers)
+        self._layers = len(layers)
         self._is_small = self._model.parameters(setting) <= MOST_PARAMETERS_WITH_SERVERS
         self.kept = kept_values(scenario, self._model, keep)
         self._software: dict[tuple[Any, ...], tuple[Framework, int] | None] = {}
@@ -97,9 +96,12 @@ class Space:
         if pipeline == 1:
             yield "1f1b", 1
             return
-        even = {count // pipeline for count in divisors(self._blocks) if count % pipeline == 0}
-        if self._blocks:
-            even |= {count // pipeline for count in divisors(self._layers) if count % pipeline == 0}
+        dealt = (
+            divisors(self._layers - 2) + divisors(self._layers)
+            if isinstance(self._model, Transformer)
+            else []
+        )
+        even = {chunks // pipeline for chunks in dealt if chunks % pipeline == 0}
         for schedule, virtual in itertools.product(
             self._options("parallel.schedule", ["1f1b", "interleaved", "zero-bubble-1p", "gpipe"]),
             self._options("parallel.virtual_stages", sorted({1, 2} | even)),

@@ -1,74 +1,93 @@
-"""How long traffic takes when it has its links to itself. The engine never moves it faster."""
+"""How long a job's traffic takes when nothing else is on its links. The engine never moves it faster."""
 
+from collections.abc import Callable, Iterable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from simdist.cost.collectives import Collective, Collectives
+from simdist.cost.collectives import Collectives
 from simdist.cost.transports import Transport
-from simdist.engine.ops import Channel, Floats, Message
+from simdist.engine.ops import Channel, Message
 from simdist.hardware.fabric import ClusterSpec, Fabric
-from simdist.hardware.groups import Groups
 from simdist.job.job import Job, Timed
-from simdist.scenario.schema import Algorithm
+from simdist.models.layer import Exchange
 
 
-class Wires:
-    """For one transport on one cluster. Where groups are placed unlike each other, the luckiest counts."""
+class Speed(NamedTuple):
+    """Of a channel, in the luckiest of some of its groups."""
 
-    def __init__(self, cluster: ClusterSpec, transport: Transport) -> None:
-        self._fabric = Fabric(cluster)
-        self._collectives = Collectives(self._fabric, transport)
-        self.collective_s = cache(self._collective_s)
-        self.send_s = cache(self._send_s)
-        self._rates = cache(self._group_rates)
+    delay_s: float
+    seconds_per_byte: float
 
-    def pass_s(self, job: Job, timed: Timed, pace: float) -> float:
-        """One direction of one layer, with the collectives inside it."""
-        seconds = 0.0
-        for work_s, exchange, beside_s in timed.work:
-            seconds += work_s * pace
-            if exchange:
-                groups = job.layout.groups(exchange.axis)
-                seconds += max(self.collective_s(exchange.op, groups, exchange.size_bytes), beside_s * pace)
-        return seconds
+    def seconds(self, message: Message) -> float:
+        return message.latency_s + message.trips * self.delay_s + message.size_bytes * self.seconds_per_byte
 
-    def _collective_s(
-        self, op: Collective, groups: Groups, size_bytes: float, algorithm: Algorithm = "auto"
-    ) -> float:
-        messages = self._collectives.lower(op, groups, size_bytes, algorithm).messages
-        return sum(float(self._seconds(message).min()) for message in messages)
 
-    def _send_s(self, together: int, stages: int, direction: int, size_bytes: float) -> list[float]:
-        """From each stage to its neighbour."""
-        distance = direction * (self._fabric.spec.gpus // stages)
-        seconds = self._seconds(self._collectives.send(together, distance, size_bytes))
-        return [float(one) for one in seconds.reshape(stages, -1).min(axis=1)]
+Speeds = Callable[[Channel, int], list[Speed]]  # in each of so many equal parts of the cluster
 
-    def _seconds(self, message: Message) -> Floats:
-        """By group."""
-        channel = message.channel
-        return message.latency_s + message.trips * channel.delay_s + message.size_bytes * self._rates(channel)
 
-    def _group_rates(self, channel: Channel) -> Floats:
-        """Seconds per byte on each group's fullest link."""
-        loads, capacity = channel.loads, self._fabric.capacities()
+class Network:
+    """One cluster's channels, which all the layouts on it share."""
+
+    def __init__(self, cluster: ClusterSpec) -> None:
+        self.fabric = Fabric(cluster)
+        self.speeds: Speeds = cache(self._speeds)
+        self._collectives: list[Collectives] = []  # transports cannot be hashed
+
+    def collectives(self, transport: Transport) -> Collectives:
+        for known in self._collectives:
+            if known.transport == transport:
+                return known
+        self._collectives.append(Collectives(self.fabric, transport))
+        return self._collectives[-1]
+
+    def _speeds(self, channel: Channel, parts: int) -> list[Speed]:
+        """A group moves at the rate of its fullest link."""
+        loads, capacity = channel.loads, self.fabric.capacities()
         pairs, which = np.unique(loads.group * len(capacity) + loads.link, return_inverse=True)
         groups, links = np.divmod(pairs, max(len(capacity), 1))
         rates = np.zeros(len(channel.delay_s))
         np.maximum.at(rates, groups, np.bincount(which, loads.weight) / capacity[links])
-        return rates
+        least = (by_group.reshape(parts, -1).min(axis=1).tolist() for by_group in (channel.delay_s, rates))
+        return list(map(Speed, *least))
 
 
-class WireCache:
-    """Layouts of one scenario share their clusters and transports, and so the prices of their traffic."""
+class Wires:
+    def __init__(self, job: Job, network: Network, speeds: Speeds | None = None) -> None:
+        self.job, self.network, self._speeds = job, network, speeds or network.speeds
+        self._model = network.collectives(job.model_transport)
+        self.gradients = network.collectives(job.gradients.transport)
+        self.send = cache(self._model.send)
 
-    def __init__(self) -> None:
-        self._known: list[tuple[tuple[ClusterSpec, Transport], Wires]] = []  # transports cannot be hashed
+    def seconds(self, messages: Iterable[Message]) -> float:
+        return sum(self._speeds(message.channel, 1)[0].seconds(message) for message in messages)
 
-    def of(self, cluster: ClusterSpec, transport: Transport) -> Wires:
-        for key, wires in self._known:
-            if key == (cluster, transport):
-                return wires
-        self._known.append(((cluster, transport), Wires(cluster, transport)))
-        return self._known[-1][1]
+    def inner(self, exchange: Exchange) -> tuple[Message, ...]:
+        """A collective inside a layer."""
+        return self._model.lower(
+            exchange.op, self.job.layout.groups(exchange.axis), exchange.size_bytes
+        ).messages
+
+    def pass_s(self, timed: Timed, pace: float) -> float:
+        """One direction of one layer, with its collectives."""
+        return sum(
+            work_s * pace + (max(self.seconds(self.inner(exchange)), beside_s * pace) if exchange else 0.0)
+            for work_s, exchange, beside_s in timed.work
+        )
+
+    def onward(self, chunk: int, direction: int) -> Message | None:
+        """What a pass through this chunk sends to the next chunk, or to the one before."""
+        layout = self.job.layout
+        if not 0 <= chunk + direction < layout.chunks:
+            return None
+        size_bytes = self.job.chunks[min(chunk, chunk + direction)][-1].layer.output_bytes
+        return self.send(layout.lockstep, direction * layout.stage_gpus, size_bytes)
+
+    def onward_s(self, chunk: int, direction: int) -> float:
+        message, stages = self.onward(chunk, direction), self.job.layout.pipeline
+        if message is None:
+            return 0.0
+        return (
+            self._speeds(message.channel, stages)[chunk % stages].seconds(message) + self.job.send_overhead_s
+        )
