@@ -114,10 +114,9 @@ def check(cluster: Cluster, kernels: Path, options: Sequence[str]) -> list[dict[
     links = kernels.with_name(f"links-{cluster.ranks}-{cluster.megabits_per_s}.json")
     chosen = "--models", cluster.models, "--strategies", cluster.strategies
     with network(cluster) as nodes:
-        on_every_node(
-            nodes, "calibrate", "links", "--device", "cpu", "--ranks-per-node", 1, "--quick", "-o", links
-        )
-        result = json.loads(on_every_node(nodes, "calibrate", "check", kernels, links, *chosen, *options))
+        on_every_node(nodes, "calibrate", "links", "--ranks-per-node", 1, "-o", links, *options)
+        printed = on_every_node(nodes, "calibrate", "check", kernels, links, *chosen, "--json", *options)
+    result = json.loads(printed)
     for warning in result["warnings"]:
         print(f"{cluster.ranks} ranks at {cluster.megabits_per_s} Mb/s: {warning}", file=sys.stderr)
     return [run | {"cluster": cluster} for run in result["runs"]]
@@ -159,7 +158,7 @@ def main() -> None:
             kernels = Path(folder, "kernels.json")
             calibrate = [*SIMDIST, "calibrate", "--device", "cpu", "-o", str(kernels), *quick]
             subprocess.run(calibrate, check=True, stdout=subprocess.DEVNULL)
-            options = "--device", "cpu", "--json", *quick
+            options = "--device", "cpu", *quick
             for line in markdown(run for cluster in clusters for run in check(cluster, kernels, options)):
                 print(line, flush=True)
     except KeyboardInterrupt:

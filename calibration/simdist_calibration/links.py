@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any, get_args
 import torch
 import torch.distributed as dist
 
-from simdist.scenario.calibration import Calibration, Curve, Operation, Point
+from simdist.scenario.calibration import Calibration, Curve, FanIn, Operation, Point
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import TransportName
 from simdist_calibration.device import Device, is_out_of_memory
@@ -94,14 +95,15 @@ def calibrate_links(
     After an interruption, or the loss of a rank, the result holds those that were finished. NCCL may kill the
     process instead, so `keep` is given them after each sweep.
     """
-    sweeps = [(team, op) for team in _teams(device, ranks_per_node) for op in get_args(Operation)]
+    teams, plan = _teams(device, ranks_per_node), QUICK if quick else THOROUGH
+    sweeps = [(team, op) for team in teams for op in get_args(Operation)]
     curves: list[Curve] = []
     skipped: list[str] = []
     measured = describe(device)
     if not device.is_cpu:
         measured.versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
 
-    def so_far(complete: bool) -> Calibration:
+    def so_far(complete: bool, fan_in: FanIn | None = None) -> Calibration:
         source, found = "simdist calibrate links" + " --quick" * quick, tuple(curves)
         return Calibration(
             source=source,
@@ -110,15 +112,17 @@ def calibrate_links(
             device=measured,
             skipped=tuple(skipped),
             curves=found,
+            fan_in=fan_in,
         )
 
     try:
         for team, op in progress(sweeps):
             if dist.get_rank() < team.size:
-                curves += _sweep(team, op, QUICK if quick else THOROUGH, skipped)
+                curves += _sweep(team, op, plan, skipped)
                 keep(so_far(complete=False))
             dist.barrier()
-        return so_far(complete=True)
+        served = device.is_cpu and teams[-1].nodes > 1  # no server speaks NCCL
+        return so_far(complete=True, fan_in=_fan_in(teams[-1], plan) if served else None)
     except KeyboardInterrupt:
         pass
     except RuntimeError as error:
@@ -184,9 +188,31 @@ def _time(team: Team, op: Operation, values_per_rank: int, effort: Effort) -> Po
         work = None
     if team.most(work is None) or work is None:
         return None
-    seconds, spread = measure(work, team.device, effort, agree=team.most)
-    size_bytes = values_per_rank * team.size * VALUE_BYTES
-    return Point(size_bytes=size_bytes, seconds=rounded(seconds), spread=round(spread, 3))
+    wall_s, cpu_s = time.perf_counter(), time.process_time()
+    seconds, spread = measure(work, team.device, effort, hide_launches=True, agree=team.most)
+    cores = (time.process_time() - cpu_s) / (time.perf_counter() - wall_s)
+    return Point(
+        size_bytes=values_per_rank * team.size * VALUE_BYTES,
+        seconds=rounded(seconds),
+        spread=round(spread, 3),
+        cores=round(cores, 3) if team.device.is_cpu else None,
+    )
+
+
+def _fan_in(team: Team, plan: Plan) -> FanIn:
+    rank, senders = dist.get_rank(), range(team.ranks_per_node, team.size, team.ranks_per_node)
+    peers = senders if rank == 0 else [0] * (rank in senders)
+    size_bytes = plan.largest_bytes["gloo"] // GROWTH**2
+    buffers = {peer: torch.zeros(size_bytes // VALUE_BYTES) for peer in peers}
+
+    def there_and_back() -> None:
+        for move in (dist.irecv, dist.isend) if rank == 0 else (dist.isend, dist.irecv):
+            for request in filter(None, [move(buffer, peer) for peer, buffer in buffers.items()]):
+                request.wait()
+
+    seconds, _ = measure(there_and_back, team.device, plan.effort, agree=team.most)
+    rate = rounded(2 * len(senders) * size_bytes / seconds)
+    return FanIn(transport="gloo", senders=len(senders), bytes_per_s=rate)
 
 
 def _collective(team: Team, op: Operation, values_per_rank: int) -> Work:

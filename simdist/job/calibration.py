@@ -7,7 +7,7 @@ from pathlib import Path
 from simdist.cost.constants import read_table
 from simdist.hardware.gpus import Gpu, Tuning, find_gpu, gpu_names
 from simdist.job.notes import Notes
-from simdist.scenario.calibration import Calibration, Compute, Copy, Curve, MeasuredDevice
+from simdist.scenario.calibration import Calibration, Compute, Copy, Curve, FanIn, MeasuredDevice
 from simdist.scenario.calibration_file import KEY, faulty, read_calibration
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import Cluster, Datasheet
@@ -21,6 +21,7 @@ class Measurements:
     compute: Compute | None = None
     copies: tuple[Copy, ...] = ()
     curves: tuple[Curve, ...] = ()
+    fan_in: FanIn | None = None
 
     @property
     def host_bytes_per_s(self) -> float | None:
@@ -40,7 +41,7 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
     notes = notes or Notes()
     files = {path: _checked(read_calibration(path), path) for path in cluster.calibration}
     device = _device_in_use(cluster.gpu, list(files.values()))
-    compute, copies, curves = None, dict[object, Copy](), dict[object, Curve]()
+    compute, fan_in, copies, curves = None, None, dict[object, Copy](), dict[object, Curve]()
     for path in cluster.calibration:
         file, name = files[path], Path(path).name
         if file.device and not (device and is_same_device(file.device, device)):
@@ -51,6 +52,7 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
         if not file.complete:
             notes.warn(f"{name} is from an interrupted run; what it lacks is assumed.")
         compute = file.compute if file.compute and file.compute.constants else compute
+        fan_in = file.fan_in or fan_in
         copies |= {(copy.source, copy.target): copy for copy in file.copies}
         curves |= {(c.transport, c.op, c.nodes, c.ranks_per_node): c for c in file.curves}
     if not compute and device and any(file.compute for file in files.values() if file.device == device):
@@ -58,7 +60,7 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
             f"No kernel model was fitted on {device.name}, so compute is timed from generic figures and may "
             "be many times off. Run `simdist calibrate` to its end."
         )
-    return Measurements(device, compute, tuple(copies.values()), tuple(curves.values()))
+    return Measurements(device, compute, tuple(copies.values()), tuple(curves.values()), fan_in)
 
 
 def calibrated_gpu(cluster: Cluster, measured: Measurements) -> Gpu:
@@ -110,7 +112,8 @@ def _device_in_use(gpu: str | Datasheet | None, files: list[Calibration]) -> Mea
 
 
 def is_same_device(one: MeasuredDevice, other: MeasuredDevice) -> bool:
-    return one.listed_as == other.listed_as and (bool(one.listed_as) or one.name == other.name)
+    is_listed_model = one.listed_as not in (None, "cpu")
+    return one.listed_as == other.listed_as and (is_listed_model or one.name == other.name)
 
 
 def _checked(file: Calibration, path: str) -> Calibration:

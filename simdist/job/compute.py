@@ -77,7 +77,8 @@ def make_layer_timer(
     if isinstance(architecture, Profile):
         if is_measured:
             scale = profile_scale(architecture, filled.gpu, precision, notes)
-            forward_bytes = backward_bytes = 0
+            if not _shards_by_layer(filled):  # a profile has its own casts, but not FSDP's copies
+                forward_bytes = backward_bytes = 0
         notes.warnings += architecture.warnings(setting)
     driven = {"per-node": scenario.cluster.gpus_per_node, "per-job": layout.gpus}.get(str(software.launcher))
     channels_last = software.compiled or filled.traits.channels_last
@@ -101,10 +102,14 @@ def make_layer_timer(
     )
 
 
+def _shards_by_layer(filled: Filled) -> bool:
+    return filled.scenario.sync.sharding == "zero3" and filled.layout.pipeline == 1
+
+
 def _parameter_traffic(filled: Filled, numerics: Numerics) -> tuple[int, int]:
     """Bytes moved for each parameter in a forward and a backward pass, outside the layers' own kernels."""
     value, gradient, traits = numerics.value_bytes, numerics.gradient_bytes, filled.traits
-    if filled.scenario.sync.sharding == "zero3" and filled.layout.pipeline == 1:
+    if _shards_by_layer(filled):
         return 2 * value, 3 * value + gradient  # copies out of the gather, and into the reduce-scatter
     if traits.fused_accumulation:
         return 0, 2 * gradient - value

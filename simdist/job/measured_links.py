@@ -4,14 +4,15 @@ import math
 
 from simdist.cost.collectives import bus_factor
 from simdist.hardware.gpus import Gpu
-from simdist.job.calibration import Measurements
+from simdist.job.calibration import Measurements, measurements_of
 from simdist.job.notes import Notes, filled
 from simdist.scenario.calibration import Curve
 from simdist.scenario.calibration_file import KEY
-from simdist.scenario.schema import Cluster, Interconnect, Network
+from simdist.scenario.schema import Cluster, Interconnect, Network, TransportName
 from simdist.scenario.units import format_rate
 
 TREE_GAIN = 2.0  # a tree over two nodes loads the network half as much as the ring that bus rates assume
+FAIR_SHARE = 0.5  # the most of a busy core that the system gives to a second thread
 SURPRISE = 2.0  # a link that is this many times off its description may be another link
 
 
@@ -73,6 +74,21 @@ def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[
     between = not is_overruled(cluster.network, wire) if wire else cluster.network.achieved is None
     within = inside.bandwidth is None or bool(peers and math.isclose(inside.bandwidth, peers.bytes_per_s))
     return [curve for curve in measured.curves if (between if curve.nodes > 1 else within)]
+
+
+def transport_as_measured(cluster: Cluster, gpu: Gpu, name: TransportName) -> dict[str, float]:
+    """The fields of a `Transport` that were measured beside its curves. Takes a filled cluster."""
+    measured, fields = measurements_of(cluster), {}
+    curves = [curve for curve in curves_in_force(cluster, measured, gpu) if curve.transport == name]
+    fan_in, achieved = measured.fan_in, cluster.network.achieved
+    if fan_in and fan_in.transport == name and achieved and any(curve.nodes > 1 for curve in curves):
+        fields["fan_in_efficiency"] = fan_in.bytes_per_s / achieved
+    alike = [c for c in curves if c.op == "all_reduce" and (c.nodes > 1) == (cluster.nodes > 1)]
+    cores = {point.size_bytes: point.cores for curve in alike for point in curve.points if point.cores}
+    if cores and measured.device and measured.device.threads:  # the cores that compute also move the data
+        share = min(cores[max(cores)] / measured.device.threads, FAIR_SHARE)
+        fields["drag"] = share / (1 - share)
+    return fields
 
 
 def warn_of_conflicts(cluster: Cluster, measured: Measurements, gpu: Gpu, notes: Notes) -> None:

@@ -72,7 +72,9 @@ def resolve(given: Scenario) -> Resolved:
         model_transport=make_transport("gloo" if gpu.is_cpu else "nccl", medium),
         overlap_sends=filled.traits.overlap_sends or layout.defers_weight_gradients,
         send_overhead_s=fitted["send_overhead_s"],
-        gradients=make_gradients(scenario, layout, medium, filled.traits, numerics.gradient_bytes, fitted),
+        gradients=make_gradients(
+            scenario, gpu, layout, medium, filled.traits, numerics.gradient_bytes, fitted
+        ),
         update=make_update(filled, timer, fitted),
         feed=_feed(filled, setting, medium),
         step_overhead_s=fitted["step_overhead_s"],

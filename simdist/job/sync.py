@@ -8,6 +8,7 @@ from simdist.cost.transports import Medium, make_transport
 from simdist.hardware.gpus import Gpu
 from simdist.job.job import Gradients, Servers
 from simdist.job.layout import Layout
+from simdist.job.measured_links import transport_as_measured
 from simdist.job.notes import Notes, filled
 from simdist.job.software import Traits
 from simdist.scenario.errors import LayoutError, Problem
@@ -54,6 +55,7 @@ def server_nodes(scenario: Scenario) -> int:
 
 def make_gradients(
     scenario: Scenario,
+    gpu: Gpu,
     layout: Layout,
     medium: Medium,
     traits: Traits,
@@ -71,9 +73,14 @@ def make_gradients(
     on_gpus = local and sync.local_reduce == "gpu" and sync.mode == "sync" and not sync.backup_workers
     sends_gradients = sync.kind != "local-sgd"
     sparse_passes = (1 if sync.every_pass else layout.micro_batches) if sync.sparse and sends_gradients else 0
-    transport = make_transport("copy" if local else sync.transport, medium)
+    name = "copy" if local else sync.transport
+    transport, measured = make_transport(name, medium), transport_as_measured(scenario.cluster, gpu, name)
     return Gradients(
-        transport=replace(transport, drag=transport.drag * fitted["drag_scale"]),
+        transport=replace(
+            transport,
+            drag=measured.get("drag", transport.drag * fitted["drag_scale"]),
+            fan_in_efficiency=measured.get("fan_in_efficiency", transport.fan_in_efficiency),
+        ),
         algorithm="auto" if local else sync.algorithm,
         codec=Codec(
             compression.kind,

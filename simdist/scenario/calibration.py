@@ -62,16 +62,17 @@ class Point(Record):
     size_bytes: Annotated[Number, Field(gt=0, le=1e15)]  # as nccl-tests counts it
     seconds: Seconds
     spread: Spread = 0.0
+    cores: Annotated[Number, Field(ge=0)] | None = None  # that it kept busy, where the workers are CPUs
 
 
 class Curve(Record):
-    """One collective over all of these ranks, at several sizes."""
+    """One collective over all of these ranks, at one size or more."""
 
     transport: TransportName
     op: Operation
     nodes: Annotated[Count, Field(le=2**14)]
     ranks_per_node: Annotated[Count, Field(le=128)]
-    points: Annotated[tuple[Point, ...], Field(min_length=3)]
+    points: Annotated[tuple[Point, ...], Field(min_length=1)]
 
     @property
     def ranks(self) -> int:
@@ -82,6 +83,14 @@ class Curve(Record):
         if self.ranks == 1:
             raise ValueError("a collective needs two ranks or more")
         return self
+
+
+class FanIn(Record):
+    """A process on each other node sending to one on the first, and then getting as much back."""
+
+    transport: TransportName
+    senders: Count
+    bytes_per_s: Rate  # through the first node
 
 
 class Calibration(Record):
@@ -95,6 +104,7 @@ class Calibration(Record):
     compute: Compute | None = None
     copies: tuple[Copy, ...] = ()
     curves: tuple[Curve, ...] = ()
+    fan_in: FanIn | None = None
 
     @model_validator(mode="after")
     def _names_its_device(self) -> "Calibration":

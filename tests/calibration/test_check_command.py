@@ -104,6 +104,19 @@ print("agreed")
 """
 
 
+def test_all_ranks_skip_a_model_for_which_one_lacks_the_memory(tmp_path):
+    (tmp_path / "short.py").write_text(
+        "import os\n"
+        "from simdist.cli import main\n"
+        "from simdist_calibration.profiling import times\n"
+        "def fail(*_): raise MemoryError\n"
+        "if os.environ['RANK'] == '1': times.time_layers = fail\n"
+        "main()\n"
+    )
+    result = json.loads(torchrun(2, f"short.py {CHECK} --models mlp --json", tmp_path))
+    assert not result["runs"] and "The mlp ran out of memory, and is left out." in result["warnings"]
+
+
 def test_the_server_applies_every_workers_gradient(tmp_path):
     (tmp_path / "served.py").write_text(SERVED)
     assert torchrun(2, "served.py", tmp_path).count("agreed") == 2

@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,24 +17,17 @@ from simdist_calibration.links import node_size
 ROOT = Path(__file__).parents[2]
 
 
-def torchrun(ranks, arguments, folder):
+def launched(ranks, arguments, folder):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launcher = f"torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
-    command = [
-        sys.executable,
-        "-m",
-        *launcher.split(),
-        "-m",
-        "simdist",
-        "calibrate",
-        "links",
-        *arguments.split(),
-    ]
+        launcher = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {server.getsockname()[1]}"
+    words = f"-m torch.distributed.run {launcher} -m simdist calibrate links {arguments}".split()
     paths = os.pathsep.join(map(str, (ROOT, ROOT / "calibration")))
     loopback = {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(command, cwd=folder, env=os.environ | loopback, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    return subprocess.Popen([sys.executable, *words], cwd=folder, env=os.environ | loopback)
+
+
+def torchrun(ranks, arguments, folder):
+    assert launched(ranks, arguments, folder).wait() == 0
     return read_calibration(folder / "links.json")
 
 
@@ -46,6 +40,17 @@ def test_it_sweeps_inside_and_between_nodes(tmp_path):
         for cluster in ({"calibration": tmp_path / "links.json"}, {"gpu": "cpu", "gpus_per_node": 2})
     )
     assert calibrated != usual
+    assert file.fan_in.senders == 1 and all(curve.points[-1].cores > 0 for curve in file.curves)
+
+
+def test_an_interruption_keeps_the_finished_curves_and_the_earlier_file(tmp_path):
+    (tmp_path / "links.json").write_text("earlier")
+    with launched(2, "--device cpu --force", tmp_path) as launcher:
+        while not (tmp_path / "links-draft.json").exists() and launcher.poll() is None:
+            time.sleep(0.05)
+        launcher.terminate()  # torchrun passes it on
+    kept = read_calibration(tmp_path / "links-2.json")
+    assert kept.curves and not kept.complete and (tmp_path / "links.json").read_text() == "earlier"
 
 
 @pytest.mark.gpu

@@ -12,8 +12,10 @@ import pytest
 from simdist import ScenarioError, collective_time, predict
 from simdist.cost.collectives import bus_factor
 from simdist.cost.constants import constants
+from simdist.job.resolve import resolve
 from simdist.scenario.calibration import Calibration, Operation
 from simdist.scenario.calibration_file import read_calibration, write_calibration
+from simdist.scenario.loading import load
 
 A100 = {"name": "NVIDIA A100-SXM4-80GB", "listed_as": "a100-80gb-sxm"}
 CPU = {"name": "Some CPU", "listed_as": "cpu", "threads": 4}
@@ -162,6 +164,43 @@ def test_other_sizes_of_cluster_are_scaled_from_it(write):
     assert collective_time(cluster, "all_reduce", 1e9, "gloo") == pytest.approx(
         true_s("all_reduce", 16, 1e9, 1e8), rel=0.02
     )
+
+
+def test_cpu_workers_compute_more_slowly_while_their_cores_move_gradients(write):
+    measured = curve(transport="gloo")
+    measured["points"][-1]["cores"] = 1.0
+    cluster = {"nodes": 2, "calibration": write(device=CPU, curves=[measured])}
+    transport = resolve(load({"model": "resnet50", "cluster": cluster})).job.gradients.transport
+    assert transport.drag == pytest.approx(1 / 3)  # three of the four cores are left
+
+
+def test_a_measured_fan_in_sets_the_rate_of_a_server(write):
+    fan_in = {"transport": "gloo", "senders": 3, "bytes_per_s": 5e7}
+    cluster = {"nodes": 4, "calibration": write(device=CPU, curves=[curve(transport="gloo")], fan_in=fan_in)}
+    sync = {"kind": "ps", "servers": 1, "transport": "gloo", "overlap": False, "bucket": "1 TB"}
+    result = predict({"model": "vgg16", "cluster": cluster, "sync": sync})
+    assert result.breakdown_s["gradient_sync"] == pytest.approx(2 * 3 * 4 * result.parameters / 5e7, rel=0.02)
+
+
+def test_files_of_two_different_cpus_are_not_mixed(write):
+    files = [
+        write("a.json", device=CPU | {"name": "Another CPU"}, curves=[curve()]),
+        write(device=CPU, name="b.json"),
+    ]
+    assert any("a.json was measured on Another CPU" in warning for warning in gpt2(files).warnings)
+
+
+def test_the_wires_rate_is_not_taken_from_an_all_reduce_that_may_have_been_a_tree(write):
+    curves = [
+        curve(op, ranks_per_node=8, rate=rate) for op, rate in (("all_reduce", 2e9), ("all_gather", 1e9))
+    ]
+    network = gpt2(write(device=A100, curves=curves), cluster__nodes=2).scenario.cluster.network
+    assert network.achieved == pytest.approx(1e9, rel=0.01)
+
+
+def test_a_file_without_a_kernel_model_draws_a_warning(write):
+    warnings = gpt2(write(device=A100, compute=kernels(constants={}))).warnings
+    assert any("No kernel model was fitted" in warning for warning in warnings)
 
 
 def test_gloo_says_nothing_of_what_nccl_would_reach(write):

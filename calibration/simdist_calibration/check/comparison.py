@@ -1,7 +1,8 @@
 """Predicts a training, and only then runs it."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -60,30 +61,27 @@ class Checking:
     warnings: list[str] = field(default_factory=list)
 
     def check(self, model: str, subject: Keys, trainings: Mapping[str, Training]) -> None:
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, "layers.csv")
-                described = self._scenario(subject)
-                profile = self._profile(model, described)
-                path.write_text(profile_csv(profile, self._labels(described)), encoding="utf-8")
-                layers = min(map(len, profile.values()))
-                for strategy, training in trainings.items():
-                    if training.keys.get("parallel.pipeline", 1) > layers:
-                        self.warnings.append(
-                            f"The {model}'s {layers} layers are too few for {strategy} here."
-                        )
-                    else:
-                        self._compare(model, strategy, subject | training.keys, path, training)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            if (
-                distributed.is_initialized()
-            ):  # the other ranks are inside a collective, and cannot skip with us
-                cause = f"the {model} ran out of memory; name the others, or pass --quick"
-                raise ScenarioError(Problem("", cause, "--models")) from None
+        if not self._try(model, subject, trainings):
             self.warnings.append(f"The {model} ran out of memory, and is left out.")
         self.device.release_memory()
+
+    def _try(self, model: str, subject: Keys, trainings: Mapping[str, Training]) -> bool:
+        described = self._scenario(subject)
+        if not (profile := self._profile(model, described)):
+            return False
+        with tempfile.TemporaryDirectory() as folder, _unless_out_of_memory():
+            path, layers = Path(folder, "layers.csv"), min(map(len, profile.values()))
+            path.write_text(profile_csv(profile, self._labels(described)), encoding="utf-8")
+            for strategy, training in trainings.items():
+                if training.keys.get("parallel.pipeline", 1) > layers:
+                    self.warnings.append(f"The {model}'s {layers} layers are too few for {strategy} here.")
+                else:
+                    self._compare(model, strategy, subject | training.keys, path, training)
+            return True
+        if distributed.is_initialized():  # the other ranks are inside a collective, and cannot skip with us
+            cause = f"the {model} ran out of memory; name the others, or pass --quick"
+            raise ScenarioError(Problem("", cause, "--models"))
+        return False
 
     def _compare(self, model: str, strategy: str, keys: Keys, profile: Path, training: Training) -> None:
         described, profiled = self._scenario(keys), self._scenario(_with_profile(keys, profile))
@@ -107,11 +105,18 @@ class Checking:
         )
         self.comparisons.append(comparison)
 
-    def _profile(self, model: str, scenario: Scenario) -> dict[int, list[Timing]]:
-        """All ranks time the layers at once, as they will train. Rank 0's times serve them all."""
-        net, batch = self._net(scenario), scenario.training.micro_batch or 1
+    def _profile(self, model: str, scenario: Scenario) -> dict[int, list[Timing]] | None:
+        """All ranks time the layers at once, as they will train. Rank 0's times serve them all.
+
+        Gives None, on every rank, if any of them lacks the memory.
+        """
+        batch, timed = scenario.training.micro_batch or 1, []
         self._most(0)
-        timed = [times.time_layers(net, batch, self.device, times.QUICK if self.quick else times.THOROUGH)]
+        with _unless_out_of_memory():
+            effort = times.QUICK if self.quick else times.THOROUGH
+            timed.append(times.time_layers(self._net(scenario), batch, self.device, effort))
+        if self._most(not timed):
+            return None
         if distributed.is_initialized():
             distributed.broadcast_object_list(timed)
         self.warnings += doubts(f"In the {model}'s profile", timed[0])
@@ -135,6 +140,15 @@ class Checking:
         values = torch.tensor(value, dtype=torch.float64, device=self.device.torch_device)
         distributed.all_reduce(values, distributed.ReduceOp.MAX)
         return values.item()
+
+
+@contextmanager
+def _unless_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
 
 
 def _with_profile(keys: Keys, profile: Path) -> Keys:
