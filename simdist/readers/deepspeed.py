@@ -1,7 +1,9 @@
 """DeepSpeed's JSON configuration."""
 
 import math
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from simdist.readers.found import Found
@@ -12,6 +14,8 @@ KIND = "deepspeed-config"
 AUTO = "auto"
 
 _SIGNS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
+_LAX = re.compile(r'("[^"\n]*")|(?://|#).*|,(?=\s*[}\]])')  # a string, a comment or a trailing comma
+_LONGEST_LAX_TEXT = 100_000
 _BATCH_KEYS = {
     "training.global_batch": "train_batch_size",
     "training.micro_batch": "train_micro_batch_size_per_gpu",
@@ -60,17 +64,29 @@ class _Config:
 
 def recognises(file: SourceFile) -> bool:
     """The Trainer's saved state has a `train_batch_size` too."""
-    return isinstance(file.json, dict) and bool(_SIGNS & set(file.json)) and "log_history" not in file.json
+    document = _strict(file).json
+    return isinstance(document, dict) and bool(_SIGNS & set(document)) and "log_history" not in document
 
 
 def read(file: SourceFile) -> Found:
-    config = _Config(file)
+    config = _Config(_strict(file))
     stage = _stage(config)
     batch = {key: config.count(name) for key, name in _BATCH_KEYS.items()}
     settings = {"software.framework": "deepspeed", **_training(config, batch), **_sync(config, stage)}
     settings = {key: value for key, value in settings.items() if value is not None}
     summary = _summary(config, stage, settings)
     return Found(KIND, summary, _facts(config, stage), settings, warnings=tuple(_warnings(config)))
+
+
+def _strict(file: SourceFile) -> SourceFile:
+    """DeepSpeed allows comments and trailing commas."""
+    if (
+        file.json is not None
+        or len(file.text) > _LONGEST_LAX_TEXT
+        or not any(sign in file.text for sign in _SIGNS)
+    ):
+        return file
+    return replace(file, text=_LAX.sub(r"\1", _LAX.sub(r"\1", file.text)))  # a comment may hide the comma
 
 
 def _facts(config: _Config, stage: int | None) -> dict[str, Any]:

@@ -31,6 +31,12 @@ def test_the_sample():
     assert found.summary[-1].endswith('being "auto": train_batch_size.')
 
 
+def test_comments_and_trailing_commas_are_allowed(tmp_path):
+    lax = "// ours\n" + SAMPLE.read_text().replace('"cpu"}', '"cpu", "path": "//a#b"},  # saves memory')
+    (path := tmp_path / "ds.json").write_text(lax)
+    assert read_file(path) == read_file(SAMPLE)
+
+
 @pytest.mark.parametrize(
     ("config", "key", "value"),
     [

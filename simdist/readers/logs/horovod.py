@@ -48,7 +48,7 @@ def _runs(file: SourceFile) -> Iterator[Timed]:
 
 
 def _run(text: str, gpus: int | None, gpu_rate: float) -> Timed:
-    model, micro_batch = last(r"Model: (\S+)", text), whole(last(r"Batch size: (\d+)", text))
+    model, micro_batch = last(r"Model: ([\w./-]+)", text), whole(last(r"Batch size: (\d+)", text))
     settings = one_pass(micro_batch) | {
         "model.name": built_in_model(model),
         "cluster.gpu": "cpu" if re.search(r"/sec (per|on \d+) CPU", text) else None,
