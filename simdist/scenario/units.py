@@ -113,7 +113,9 @@ def parse_span(value: object) -> float:
         raise ValueError(f"{written.number} has no unit; write {written.number} days, h, min or s")
     for spellings, scale in _SPAN_SPELLINGS.items():
         if written.unit.lower() in spellings.split():
-            return written.times(scale)
+            if (seconds := written.times(scale)) > 100 * YEAR_S:
+                raise ValueError(f"{written.number} {written.unit} is over 100 years")
+            return seconds
     raise ValueError(
         f"{written.unit[:40]} is not a unit of time; use s, min, h, days, weeks, months or years"
     )
@@ -217,12 +219,7 @@ Size = Annotated[_Amount, BeforeValidator(parse_size), PlainSerializer(_write_si
 Duration = Annotated[
     _Amount, BeforeValidator(parse_duration), PlainSerializer(_write_duration, when_used="json")
 ]
-Span = Annotated[
-    _Amount,
-    Field(le=100 * YEAR_S),
-    BeforeValidator(parse_span),
-    PlainSerializer(_write_span, when_used="json"),
-]
+Span = Annotated[_Amount, BeforeValidator(parse_span), PlainSerializer(_write_span, when_used="json")]
 Power = Annotated[_Amount, BeforeValidator(parse_power), PlainSerializer(_write_power, when_used="json")]
 
 

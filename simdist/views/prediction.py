@@ -22,7 +22,7 @@ def prediction_view(prediction: Prediction) -> list[RenderableType | None]:
         Group(text(f"{title(prediction)}: {count_gpus(prediction.gpus)}", "bold"), _headline(prediction)),
         _breakdown(prediction),
         Group(_memory(prediction), _fit(prediction)),
-        prediction.run and run_view(prediction.run),
+        run_view(prediction.run) if prediction.run else None,
         text(verdict([prediction]), "bold"),
         small_print(prediction.assumed, unseen_warnings(prediction), prediction.factors.values()),
     ]

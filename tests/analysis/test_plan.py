@@ -182,6 +182,16 @@ def test_only_what_fits_is_an_option_and_a_search_finds_a_layout_that_does():
     assert searched.recommended.gpus == 4 and searched.recommended.prediction.fits
 
 
+def test_a_size_that_fails_too_often_to_end_is_skipped_for_that():
+    frail = {
+        "run.failures_per_gpu_year": 1e5,
+        "run.restart_time": "1 day",
+        "plan.gpus": [1],
+        "model.layers": 1,
+    }
+    assert "would never end" in plan(load(LARGE, frail), workers=1).rejected[0].reason
+
+
 def test_a_layout_key_that_a_machine_sets_is_kept_in_the_search():
     result = plan(load(LARGE, {"plan.gpus": [4]} | machines(box={"training.recompute": "full"})), workers=1)
     assert "full recomputation" in result.recommended.layout

@@ -118,6 +118,7 @@ def test_a_curve_says_when_its_batch_grows():
         ({"price": {"gpu_hour": 1, "node_hour": 8}}, "give one rent"),
         ({"price.purchase": "30.000"}, "ambiguous"),
         ({"run.restart_time": 10}, "no unit"),
+        ({"run.restart_time": "200 years"}, "over 100 years"),
         ({"run.restart_time": "10 m"}, "not a unit of time"),
         ({"run.failures_per_gpu_year": 1e6, "run.restart_time": "1 year"}, "would never end"),
     ],

@@ -11,11 +11,19 @@ Tenure = Literal["rented", "owned"]
 
 
 @dataclass(frozen=True, eq=False)
-class Option:
-    """One machine, network and size, in a layout that fits in memory, rented or owned."""
-
+class _Tried:
     machine: str
     network: str | None
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.machine} with {self.network}" if self.network else self.machine
+
+
+@dataclass(frozen=True, eq=False)
+class Option(_Tried):
+    """One machine, network and size, in a layout that fits in memory, rented or owned."""
+
     tenure: Tenure
     layout: str
     cost: Figure
@@ -34,10 +42,6 @@ class Option:
     def purchase(self) -> float | None:
         """What is paid up front. `cost` holds only this run's part of it."""
         return self.run.ownership.purchase if self.tenure == "owned" and self.run.ownership else None
-
-    @property
-    def hardware(self) -> str:
-        return f"{self.machine} with {self.network}" if self.network else self.machine
 
     @property
     def label(self) -> str:
@@ -64,15 +68,9 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Rejected:
-    machine: str
-    network: str | None
+class Rejected(_Tried):
     gpus: int
     reason: str
-
-    @property
-    def hardware(self) -> str:
-        return f"{self.machine} with {self.network}" if self.network else self.machine
 
     def to_row(self) -> dict[str, Any]:
         return {"machine": self.machine, "network": self.network, "gpus": self.gpus, "skipped": self.reason}

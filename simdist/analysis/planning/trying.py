@@ -50,10 +50,13 @@ def _best(scenario: Scenario, fit: BaselineFit, kept: set[str]) -> Prediction:
     ranking = Ranking(Space(scenario, kept), fit)
     if found := ranking.best(slack=SLACK):
         return found[0].prediction
+    refusals = list(ranking.jobs.refused.values())
+    if endless := [refusal for refusal in refusals if refusal.problems[0].key == "run"]:
+        raise endless[0]
     if ranking.counts.too_big:
         raise LayoutError(Problem("", "no layout fits in memory"))
-    for refusal in ranking.jobs.refused.values():
-        raise refusal
+    if refusals:
+        raise refusals[0]
     cause = f"no layout divides a global batch of {scenario.training.global_batch:,} among so many GPUs"
     raise LayoutError(Problem("training.global_batch", cause))
 
