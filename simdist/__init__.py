@@ -10,8 +10,10 @@ from simdist.engine.errors import SimulationError
 from simdist.scenario.errors import ScenarioError
 
 if TYPE_CHECKING:
+    from simdist.analysis.explaining.explanation import explain
     from simdist.analysis.importing import import_files
     from simdist.analysis.planning.plan import plan
+    from simdist.analysis.search.searching import search
     from simdist.analysis.validation import validate
 
 __version__ = "0.1.0"
@@ -21,10 +23,12 @@ __all__ = [
     "SimulationError",
     "__version__",
     "collective_time",
+    "explain",
     "import_files",
     "plan",
     "predict",
     "scaling_curve",
+    "search",
     "sweep",
     "validate",
 ]
@@ -39,6 +43,14 @@ def __getattr__(name: str) -> object:
         from simdist.analysis.importing import import_files
 
         return import_files
+    if name == "explain":
+        from simdist.analysis.explaining.explanation import explain
+
+        return explain
+    if name == "search":
+        from simdist.analysis.search.searching import search
+
+        return search
     if name == "plan":  # a prediction does not need the search
         from simdist.analysis.planning.plan import plan
 

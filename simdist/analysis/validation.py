@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +58,25 @@ class Validation:
 
     def regrets(self) -> pd.DataFrame:
         """For each series of layouts, how much slower the predicted best really is than the best."""
+        rows = [(*names, len(runs), _regret(runs)) for names, runs in self._layout_series()]
+        return pd.DataFrame(rows, columns=["source", "series", "runs", "regret"])
+
+    def orderings(self) -> pd.DataFrame:
+        """For each pair of layouts in a series: their predicted `gap`, and whether their order is `right`."""
+        rows = []
+        for _, runs in self._layout_series():
+            ranked = runs.dropna(subset="samples_per_s").sort_values("samples_per_s", kind="stable")
+            rates = zip(ranked["samples_per_s"], ranked["samples_per_s"] * (ranked["error"] + 1), strict=True)
+            rows += [(fast[0] / slow[0] - 1, fast[1] > slow[1]) for slow, fast in combinations(rates, 2)]
+        return pd.DataFrame(rows, columns=["gap", "right"])
+
+    def _layout_series(self) -> list[tuple[Any, pd.DataFrame]]:
         blind = self._timed.query("mode == 'blind' and series != ''")
-        rows = [
-            (source, series, len(runs), _regret(runs))
-            for (source, series), runs in blind.groupby(["source", "series"])
+        return [
+            (names, runs)
+            for names, runs in blind.groupby(["source", "series"])
             if len(runs) >= FEWEST_LAYOUTS and len(set(runs["gpus"]) - {0}) <= 1
         ]
-        return pd.DataFrame(rows, columns=["source", "series", "runs", "regret"])
 
     def worst(self, count: int = 10) -> pd.DataFrame:
         return self._timed.sort_values("miss", ascending=False, kind="stable").head(count)

@@ -9,10 +9,12 @@ import typer
 from simdist import __version__
 from simdist.cli import calibrate
 from simdist.cli.collective import collective
+from simdist.cli.explain import explain
 from simdist.cli.importing import import_
 from simdist.cli.listing import list_built_ins
 from simdist.cli.plan import plan
 from simdist.cli.predict import predict
+from simdist.cli.search import search
 from simdist.cli.sweep import sweep
 from simdist.cli.validate import validate
 
@@ -24,7 +26,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(predict)
+app.command()(explain)
 app.command()(sweep)
+app.command()(search)
 app.command()(plan)
 app.command()(collective)
 app.command()(validate)

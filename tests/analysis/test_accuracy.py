@@ -3,6 +3,7 @@
 import pytest
 
 import simdist
+from simdist.analysis.search.results import TOO_CLOSE
 
 pytestmark = pytest.mark.accuracy
 
@@ -21,6 +22,9 @@ def test_the_published_runs_are_predicted_no_worse():
     }
     assert {name: scores[name] for name, ceiling in ceilings.items() if scores[name] > ceiling} == {}
     assert scores["refused"] == 0
+    pairs = validation.orderings()
+    assert pairs[pairs["gap"] < TOO_CLOSE]["right"].mean() < 0.8  # or the search's margin can shrink
+    assert pairs[pairs["gap"] >= TOO_CLOSE]["right"].mean() > 0.88
     assert scores["finished_said_to_fit"] >= 0.97
     assert scores["failed_said_not_to_fit"] >= 0.5
     assert validation.by_mode()["inside"].between(0.7, 0.9).all()

@@ -9,27 +9,31 @@ from simdist.analysis.search.choice import Choice
 from simdist.scenario.schema import Framework
 
 
-def can_run(choice: Choice, year: int, kept: frozenset[str]) -> bool:
+def can_run(choice: Choice, year: int, blocks: int, kept: frozenset[str]) -> bool:
     """Whoever keeps a key vouches for its value."""
     if choice.framework == "other":
         return True
     known = _abilities(choice.framework, year)
-    return all(need in known or key in kept for key, need in _needs(choice)) and (
+    return all(need in known or key in kept for key, need in _needs(choice, blocks)) and (
         "parallel.schedule" in kept or _schedules_batch(choice)
     )
 
 
-def _needs(choice: Choice) -> Iterator[tuple[str, str]]:
+def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
     """Each ability that is needed, after the key that asks for it."""
     for axis in ("tensor", "context", "expert"):
         if getattr(choice, axis) > 1:
             yield f"parallel.{axis}", axis
     if choice.pipeline > 1:
         yield "parallel.schedule", choice.schedule
+    if blocks % (choice.pipeline * choice.virtual_stages):
+        yield "parallel.virtual_stages" if choice.virtual_stages > 1 else "parallel.pipeline", "uneven_stages"
+    if choice.pipeline == 2 and choice.virtual_stages > 1:
+        yield "parallel.virtual_stages", "two_interleaved_stages"
     if choice.sequence:
         yield "parallel.sequence", "sequence"
-    elif choice.tensor > 1 and choice.expert > 1 and choice.framework != "deepspeed":
-        yield "parallel.sequence", "experts on a whole sequence"
+    elif choice.tensor > 1 and choice.expert > 1:
+        yield "parallel.sequence", "experts_without_sequence"
     if choice.recompute != "none":
         yield "training.recompute", choice.recompute
     if choice.sharding != "none":

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from simdist.analysis.search.crowding import busiest_link_s, in_unison, traffic_of
+from simdist.analysis.search.gradients import serving_s
 from simdist.analysis.search.stages import KINDS, StageTimes
 from simdist.analysis.search.wires import Network, Wires
 from simdist.hardware.fabric import ClusterSpec
@@ -58,11 +59,13 @@ def _unpiped_s(times: StageTimes) -> float:
     drag = gradients.transport.drag * gradients.overlap
     dragged_s = busy_s + (streams_s - inner_s) * drag / (1 + drag)
     late_s = max(times.gathered_s(0) - times.pass_s["forward"][0], 0.0)
-    return max(late_s + busy_s + times.summing_s(0), dragged_s, streams_s, launch_s) + times.update_s(0)
+    return max(
+        late_s + busy_s + times.summing_s(0), dragged_s, streams_s, launch_s, serving_s(job)
+    ) + times.update_s(0)
 
 
 def _filled_and_drained_s(times: StageTimes) -> float:
-    """A stage waits for its first input and runs its passes. Its last gradient then goes back to the first."""
+    """A stage waits for its first input and runs its passes. Its last gradient then goes all the way back."""
     job, stages = times.job, times.layout.pipeline
     closing_s = [times.summing_s(stage) + times.update_s(stage) for stage in range(stages)]
     least_s = arrives_s = returns_s = 0.0

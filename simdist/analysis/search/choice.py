@@ -1,8 +1,10 @@
 """One layout among those that a search chooses from."""
 
 from collections import defaultdict
+from functools import cache
 from typing import Any, NamedTuple
 
+from simdist.scenario.keys import SECTIONS
 from simdist.scenario.schema import Framework, Recompute, Scenario, Schedule, Sharding
 
 
@@ -35,6 +37,17 @@ class Choice(NamedTuple):
         """What sets results apart: layouts that agree on this are variations on one idea."""
         return self.tensor, self.context, self.pipeline, self.expert, self.sharding == "zero3", self.kind
 
+    def in_words(self) -> str:
+        degrees = {name: getattr(self, name) for name in ("tensor", "context", "pipeline", "expert", "data")}
+        words = {f"{name} {degree}": degree > 1 for name, degree in degrees.items()} | {
+            f"micro-batch {self.micro_batch}": True,
+            self.schedule: self.pipeline > 1,
+            self.sharding: self.sharding != "none",
+            f"{self.recompute} recomputation": self.recompute != "none",
+            "parameter servers": self.kind == "ps",
+        }
+        return ", ".join(word for word, applies in words.items() if applies)
+
 
 KEYS = {
     "parallel.tensor": "tensor",
@@ -59,6 +72,7 @@ _OF_ONE_KIND = "transport", "algorithm", "local_reduce", "placement", "colocated
 def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
     """The dotted keys that turn `scenario` into this layout. None unsets a key."""
     keys = {key: getattr(choice, field) for key, field in KEYS.items()}
+    keys |= {key: None for key, value in keys.items() if value == _default(key)}
     keys["training.accumulation"] = choice.micro_batches
     keys["training.global_batch"] = choice.data * choice.micro_batch * choice.micro_batches
     if choice.pipeline == 1:
@@ -75,7 +89,12 @@ def sketched(choice: Choice, scenario: Scenario) -> Scenario:
     updates: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in keys_of(choice, scenario).items():
         section, name = key.split(".")
-        default = type(getattr(scenario, section)).model_fields[name].default
-        updates[section][name] = default if value is None else value
+        updates[section][name] = _default(key) if value is None else value
     sections = {name: getattr(scenario, name).model_copy(update=update) for name, update in updates.items()}
     return scenario.model_copy(update={**sections, "baselines": ()})
+
+
+@cache
+def _default(key: str) -> Any:
+    section, name = key.split(".")
+    return SECTIONS[section].model_fields[name].default

@@ -50,15 +50,27 @@ def in_unison(wires: Wires, traffic: Traffic) -> Speeds | None:
     pace, start_s = np.ones((layout.gpus, 1)), np.zeros(layout.gpus)
     folded = fold(Workload([], stage_of, pace, list(traffic), network.fabric.capacities(), start_s))
 
+    # Any one replica's chain is a floor, so that of the most crowded is taken.
+    classes = {rank: index for index, rank in enumerate(folded.actors)}
+    replicas = [
+        range(first, layout.gpus, layout.stage_gpus) for first in classes if first < layout.stage_gpus
+    ]
+    rates = [
+        {
+            channel: [max(folded.shares[groups[classes[rank]]].values(), default=0.0) for rank in ranks]
+            for channel, groups in folded.member_of.items()
+        }
+        for ranks in replicas
+        if all(rank in classes for rank in ranks)
+    ]
+    worst = max(rates, key=lambda own: sum(traffic[channel] @ own[channel] for channel in own))
+
     @cache
     def speeds(channel: Channel, parts: int) -> list[Speed]:
-        rates = [np.inf] * parts
-        for rank, group in zip(folded.actors, folded.member_of[channel], strict=True):
-            part = rank * parts // layout.gpus
-            rates[part] = min(rates[part], max(folded.shares[group].values(), default=0.0))
+        least = np.reshape(worst[channel], (parts, -1)).min(axis=1).tolist()
         return [
             Speed(alone.delay_s, rate)
-            for alone, rate in zip(network.speeds(channel, parts), rates, strict=True)
+            for alone, rate in zip(network.speeds(channel, parts), least, strict=True)
         ]
 
     return speeds

@@ -1,6 +1,6 @@
 """Floors on the time that a stage spends keeping its replicas alike.
 
-Servers, local SGD and sums on the host count as free here, which keeps these floors.
+What is not priced here (local SGD, sums on the host, most of what servers do) counts as free.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,6 +57,16 @@ def step_messages(wires: Wires, chunk: int) -> Iterator[tuple[Message, int]]:
         yield from ((message, _reductions(wires.job)) for message in _reduce(wires, bucket))
         yield from ((message, _gathers(wires.job, bucket)) for message in _gather(wires, bucket))
         yield from ((message, 1) for message in _across(wires, bucket))
+
+
+def serving_s(job: Job) -> float:
+    """Some node with servers takes in at least an even share of every other node's gradients."""
+    servers, nodes = job.gradients.servers, job.cluster.nodes
+    if not servers or servers.replicas > 1 or job.layout.pipeline > 1:
+        return 0.0
+    trained = (tensor for layer in job.chunks[0] for tensor in layer.tensors if tensor.trained)
+    pushed_bytes = (nodes - 1) * sum(map(job.gradients.codec.pushed_bytes, trained))
+    return pushed_bytes / (servers.count or nodes) / job.node_bytes_per_s
 
 
 def _buckets(job: Job, chunk: int) -> list[Bucket]:

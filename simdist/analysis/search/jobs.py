@@ -1,12 +1,15 @@
 """A scenario's layouts as jobs, with what its baselines showed."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from simdist.analysis.baselines import BaselineFit
+from simdist.analysis.memory import stage_memory
 from simdist.analysis.search.bounds import Networks
 from simdist.analysis.search.choice import Choice, sketched
 from simdist.analysis.search.wires import Network
+from simdist.cost.memory import needed_bytes
 from simdist.job.factors import adjusted
 from simdist.job.job import Job
 from simdist.job.resolve import resolve
@@ -29,3 +32,14 @@ class Jobs:
             self.refused[choice] = error
             return None
         return adjusted(resolved.job, self.fit.factors_for(resolved))
+
+
+def least_needed_bytes(job: Job, stages: Iterable[int]) -> float:
+    """On the fullest of these stages. Except in GPipe, two rounds of micro-batches reach the peak."""
+    layout = job.layout
+    if layout.schedule != "gpipe":
+        job = replace(
+            job, layout=replace(layout, micro_batches=min(layout.micro_batches, 2 * layout.pipeline))
+        )
+    allocated = max((sum(stage_memory(job, stage).values()) for stage in stages), default=0.0)
+    return needed_bytes(allocated, layout.gpus)

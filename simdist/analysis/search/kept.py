@@ -17,25 +17,32 @@ from simdist.scenario.schema import Scenario
 _UNSET = {"parallel.schedule": "1f1b", "parallel.virtual_stages": 1}  # without a pipeline
 
 
-def kept_values(scenario: Scenario, model: Architecture, keep: Collection[str]) -> dict[str, Any]:
-    """By dotted key: those that `keep` names, and those that cannot change without changing the training."""
-    keys = {key for name in ([keep] if isinstance(keep, str) else keep) for key in _named(name)}
-    keys |= forced(scenario, model).keys()
-    return {key: _value(scenario, key) for key in KEYS if key in keys}
+def kept_keys(scenario: Scenario, model: Architecture, keep: Collection[str]) -> dict[str, str]:
+    """Those that `keep` names, and those that cannot change without changing the training; each with why."""
+    asked = {key: "as asked" for name in ([keep] if isinstance(keep, str) else keep) for key in _named(name)}
+    return _forced(scenario, model) | asked
 
 
-def forced(scenario: Scenario, model: Architecture) -> dict[str, str]:
-    """The keys that are always kept, and why."""
+def kept_value(scenario: Scenario, key: str) -> Any:
+    """As written, or else as it resolves."""
+    section, name = key.split(".")
+    value = getattr(getattr(scenario, section), name)
+    if value is None and section != "sync":
+        value = getattr(getattr(fill(scenario, Notes()).scenario, section), name)
+    return _UNSET.get(key) if value is None else value
+
+
+def _forced(scenario: Scenario, model: Architecture) -> dict[str, str]:
     sync, training, reasons = scenario.sync, scenario.training, {}
     if sync.kind == "local-sgd" or sync.mode != "sync" or sync.backup_workers:
         replicas = "parallel.tensor", "parallel.context", "parallel.pipeline", "parallel.expert"
-        reasons |= dict.fromkeys(["sync.kind", *replicas], "what replicas learn depends on it here")
+        reasons |= dict.fromkeys(["sync.kind", *replicas], "the replicas do not take the same steps")
     if isinstance(model, Counted):
         reasons["training.recompute"] = "the model's activations are not known"
     if isinstance(model, Counted | Profile):
         reasons["training.micro_batch"] = "the model was timed at this size"
     elif isinstance(model, ConvNet) and (training.micro_batch or not training.global_batch):
-        reasons["training.micro_batch"] = "batch norm would see other samples"
+        reasons["training.micro_batch"] = "any batch norm would see other samples"
     return reasons
 
 
@@ -46,12 +53,3 @@ def _named(name: str) -> list[str]:
         return keys
     cause = f"{name!r} is not a key that the search varies; {suggest(word, KEYS)}"
     raise ScenarioError(Problem("", cause, "--keep"))
-
-
-def _value(scenario: Scenario, key: str) -> Any:
-    """As written, or else as it resolves."""
-    section, name = key.split(".")
-    value = getattr(getattr(scenario, section), name)
-    if value is None and section != "sync":
-        value = getattr(getattr(fill(scenario, Notes()).scenario, section), name)
-    return _UNSET.get(key) if value is None else value

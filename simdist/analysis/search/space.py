@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from simdist.analysis.search.abilities import can_run
 from simdist.analysis.search.choice import Choice, sketched
-from simdist.analysis.search.kept import kept_values
+from simdist.analysis.search.kept import kept_keys, kept_value
 from simdist.job.compute import make_setting
 from simdist.job.defaults import fill
 from simdist.job.notes import Notes
@@ -34,7 +34,9 @@ class Space:
         layers = self._model.layers(setting)
         self._layers = len(layers)
         self._is_small = self._model.parameters(setting) <= MOST_PARAMETERS_WITH_SERVERS
-        self.kept = kept_values(scenario, self._model, keep)
+        self.gpu, self.reasons = self._plain.gpu, kept_keys(scenario, self._model, keep)
+        self.kept = {key: kept_value(scenario, key) for key in self.reasons}
+        self.refusal: ScenarioError | None = None  # the first conflict with the scenario's other keys
         self._software: dict[tuple[Any, ...], tuple[Framework, int] | None] = {}
 
     def choices(self) -> Iterator[Choice]:
@@ -42,7 +44,7 @@ class Space:
         for choice in itertools.chain.from_iterable(map(self._on_mesh, self._meshes())):
             if software := self._software_for(choice):
                 choice = choice._replace(framework=software[0])
-                if can_run(choice, software[1], kept):
+                if can_run(choice, software[1], self._layers - 2, kept):
                     yield choice
 
     def _options(self, key: str, usual: Iterable[Any]) -> list[Any]:
@@ -139,7 +141,7 @@ class Space:
                     yield sharding, group, kind, servers
 
     def _software_for(self, choice: Choice) -> tuple[Framework, int] | None:
-        """The framework and year that it resolves to, or None if it conflicts with the scenario's other keys."""
+        """The framework and year that it resolves to, or None if the scenario's other keys forbid it."""
         key = choice.tensor * choice.context > 1, choice.pipeline > 1, choice.expert > 1, *choice.family[4:]
         key += (choice.sharding,)
         if key not in self._software:
@@ -147,8 +149,8 @@ class Space:
                 software = fill(sketched(choice, self.scenario), Notes()).scenario.software
             except LayoutError:  # this one's numbers, which says nothing of others like it
                 return None
-            except ScenarioError:
-                self._software[key] = None
+            except ScenarioError as error:
+                self._software[key], self.refusal = None, self.refusal or error
             else:
                 assert software.framework and software.year
                 self._software[key] = software.framework, software.year

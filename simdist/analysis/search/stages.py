@@ -58,7 +58,7 @@ class StageTimes:
         return max((syncs[0].reduced_after_s if self.job.gradients.overlap else whole_s) - hidden_s, 0.0)
 
     def summed_s(self, stage: int, complete_s: list[float]) -> float:
-        """When its gradients are summed, given when each chunk's are complete. Earlier chunks' queue behind."""
+        """When its gradients are summed, given when each chunk's are complete. Earlier chunks go last."""
         syncs = {chunk: self.syncs[chunk] for chunk in self.chunks_of(stage)}
         behind_s = accumulate((sync.reduce_s for sync in syncs.values()), initial=0.0)
         return max(
