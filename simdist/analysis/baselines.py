@@ -127,6 +127,10 @@ class _Fitter:
         starts = [self._start()]
         if starts[0].any() and all(run.gpus > 1 for run in self.runs):  # it may be compute that is slow
             starts.append(np.zeros(len(self.slots)))
+        if len({run.gpus for run in self.runs}) > len(
+            {self._outermost(i, False) for i in range(len(self.runs))}
+        ):
+            starts.append(self._start(smallest_is_sound=True))  # a link may only fill up as the job grows
         position, curvature = min(map(self._descend, starts), key=lambda found: self._cost(found[0]))
         doubts = np.sqrt(np.diag(np.linalg.inv(curvature))) / self.prior
         estimates = map(Estimate, np.exp(position).tolist(), self.prior.tolist(), doubts.tolist())
@@ -149,25 +153,29 @@ class _Fitter:
                 break
         return position, curvature
 
-    def _start(self) -> Floats:
+    def _start(self, smallest_is_sound: bool = False) -> Floats:
         """From the inside out: compute from one GPU, the interconnect from one node, then the network."""
         position = np.zeros(len(self.slots))
         for name in ("compute", "model", "interconnect", "network"):
             for column in (column for column, slot in enumerate(self.slots) if slot[0] == name):
-                runs = [index for index in range(len(self.runs)) if self._outermost(index) == column]
+                runs = [
+                    index
+                    for index in range(len(self.runs))
+                    if self._outermost(index, smallest_is_sound) == column
+                ]
                 if runs and name in ("compute", "model"):
                     position[column] = self._errors(position, runs).mean()
                 elif runs:
                     position[column] = self._slow_enough(position, column, runs)
         return position.clip(-MOST_LOG_FACTOR, MOST_LOG_FACTOR)
 
-    def _outermost(self, index: int) -> int:
+    def _outermost(self, index: int, smallest_is_sound: bool) -> int:
         """The factor to blame first for a run."""
         columns = self.columns[index]
         smallest = self.runs[index].gpus == min(run.gpus for run in self.runs)
         links = [column for column in columns if self.slots[column][0] in ("interconnect", "network")]
         unknown_model = self.slots[columns[0]][0] == "model"
-        return links[-1] if links and not (smallest and unknown_model) else columns[0]
+        return links[-1] if links and not (smallest and (unknown_model or smallest_is_sound)) else columns[0]
 
     def _slow_enough(self, position: Floats, column: int, runs: list[int]) -> float:
         """Bisects, since traffic that overlap hides has no slope to follow."""

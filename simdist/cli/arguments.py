@@ -13,9 +13,14 @@ from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import tidy_key
 from simdist.scenario.loading import OVERRIDES
 
+NO_SCENARIO = "give a scenario file, an example (simdist list examples), or --model and --gpu"
+
 File = Annotated[
     str | None,
     typer.Argument(metavar="FILE", help="A scenario file, or the name of an example.", show_default=False),
+]
+Model = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="A model from `simdist list models`.")
 ]
 Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="A GPU from `simdist list gpus`.")]
 Preset = Annotated[
@@ -64,6 +69,18 @@ def read_gpu_counts(counts: str) -> list[int]:
     if max(map(len, words)) > 9:
         raise refusal("--gpus", "more GPUs than have ever been made")
     return [int(word) for word in words]
+
+
+def check_output(path: Path, force: bool, option: str = "-o") -> None:
+    """Refuses, before any work is done, a file that could not or must not be written."""
+    try:
+        if path.exists() and not path.is_file():
+            raise refusal(option, f"{path} is not a file")
+        if path.exists() and not force:
+            raise refusal(option, f"{path} exists; name another file, or pass --force to replace it")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise unwritable(path, option, error) from None
 
 
 def check_page_path(path: Path, option: str, source: Path | None) -> None:

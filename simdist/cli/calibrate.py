@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from simdist.cli.arguments import refusal
+from simdist.cli.arguments import check_output, refusal
 from simdist.cli.calibrate_options import DeviceName, Force, Quick, needing_torch
 from simdist.cli.calibrate_training import check, model
-from simdist.cli.calibration_output import check_output, deliver, drafts, progress_bar, stopping_gently
+from simdist.cli.calibration_output import deliver, drafts, progress_bar, stopping_gently
 from simdist.cli.failure import reporting_failure
 
 Output = Annotated[

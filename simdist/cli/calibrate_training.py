@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from simdist.cli import arguments
-from simdist.cli.arguments import refusal
+from simdist.cli.arguments import check_output, refusal
 from simdist.cli.calibrate_options import DeviceName, Force, Quick, needing_torch
-from simdist.cli.calibration_output import check_output, deliver_profile, stopping_gently
+from simdist.cli.calibration_output import deliver_profile, stopping_gently
 from simdist.scenario.errors import suggest
 from simdist.scenario.schema import Precision
 

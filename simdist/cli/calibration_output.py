@@ -2,7 +2,6 @@
 
 import itertools
 import signal
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from simdist.analysis.calibration import curve_misfits, doubts
-from simdist.cli.arguments import refusal, unwritable
+from simdist.cli.arguments import unwritable
 from simdist.cli.failure import remark
 from simdist.scenario.calibration import Calibration
 from simdist.scenario.calibration_file import write_calibration, write_whole
@@ -24,18 +23,6 @@ from simdist.views.terminal import show
 INCOMPLETE = 130  # as a shell reports Ctrl-C
 
 T = TypeVar("T")
-
-
-def check_output(path: Path, force: bool) -> None:
-    """Refuses, before anything is measured, a file that could not or must not be written."""
-    try:
-        if path.exists() and not path.is_file():
-            raise refusal("-o", f"{path} is not a file")
-        if path.exists() and not force:
-            raise refusal("-o", f"{path} exists; name another file, or pass --force to replace it")
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
-    except OSError as error:
-        raise unwritable(path, "-o", error) from None
 
 
 def progress_bar(items: Sequence[T]) -> Iterable[T]:

@@ -22,9 +22,6 @@ from simdist.views.terminal import show
 
 _PLOTTED_HALVINGS = 6
 
-Model = Annotated[
-    str | None, typer.Option("--model", metavar="NAME", help="A model from `simdist list models`.")
-]
 Gpus = Annotated[str | None, typer.Option("--gpus", metavar="1,2,4", help="The sizes of a scaling curve.")]
 Compare = Annotated[bool, typer.Option("--compare", help="Run every combination of the compare block.")]
 Exact = Annotated[bool, typer.Option("--exact", help="Simulate every rank, folding none. Slower.")]
@@ -36,7 +33,7 @@ Plot = Annotated[
 
 def predict(
     file: arguments.File = None,
-    model: Model = None,
+    model: arguments.Model = None,
     gpu: arguments.Gpu = None,
     preset: arguments.Preset = None,
     gpus: Gpus = None,
@@ -71,7 +68,7 @@ def _check_options(
     file: str | None, overrides: Mapping[str, Any], two_formats: bool, plot: Path | None
 ) -> None:
     if file is None and not overrides:
-        raise refusal("", "give a scenario file, an example (simdist list examples), or --model and --gpu")
+        raise refusal("", arguments.NO_SCENARIO)
     if two_formats:
         raise refusal("--csv", "cannot be combined with --json")
     if plot:

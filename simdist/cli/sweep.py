@@ -13,7 +13,7 @@ from simdist.analysis.sweeping import Sweep, run_sweep
 from simdist.cli import arguments, spreading
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import BAD_INPUT, remark, reporting_failure
-from simdist.cli.predict import Compare, Model
+from simdist.cli.predict import Compare
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import tidy_key
@@ -45,7 +45,7 @@ def sweep(
     vary: Vary = None,
     gpus: Gpus = None,
     compare: Compare = False,
-    model: Model = None,
+    model: arguments.Model = None,
     gpu: arguments.Gpu = None,
     preset: arguments.Preset = None,
     assignments: arguments.Assignments = None,
@@ -60,9 +60,7 @@ def sweep(
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
         if file is None and not overrides:
-            raise refusal(
-                "", "give a scenario file, an example (simdist list examples), or --model and --gpu"
-            )
+            raise refusal("", arguments.NO_SCENARIO)
         if not (vary or compare) and gpus is None:
             raise refusal("", "say what to vary, as in --vary training.micro_batch=16,32,64")
         values = _read_varied([*(vary or ()), *([] if gpus is None else [f"{GPUS}={gpus}"])])

@@ -11,7 +11,7 @@ from simdist.engine.network import build_routes
 from simdist.engine.ops import MAIN, NO_GROUP, Op, Workload
 from simdist.engine.state import Actor, Group
 from simdist.engine.stream import Process, Stream
-from simdist.engine.timeline import ActorLog, Timeline
+from simdist.engine.timeline import ActorLog, Timeline, Way
 
 
 def simulate(workload: Workload, *, exact: bool = False) -> Timeline:
@@ -57,6 +57,7 @@ class _Simulation:
             for actor, group in zip(self.actors, groups, strict=True):
                 if group != NO_GROUP:
                     actor.groups[channel] = self.groups[group]
+                    actor.log.ways[channel] = Way(self.folded.delay_s[group], self.folded.shares[group])
                     self.groups[group].members.append(actor)
         for groups in self.folded.listener_of.values():
             for actor, group in zip(self.actors, groups, strict=True):

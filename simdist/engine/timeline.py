@@ -1,8 +1,9 @@
 """What a simulation leaves behind."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from simdist.engine.ops import Op
+from simdist.engine.ops import Channel, Message, Op
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +24,24 @@ class Span:
     dragged_s: float = 0.0  # more, from transfers that ran beside it
     stalled_s: float = 0.0  # waiting for the host
 
+    @property
+    def messages_s(self) -> float:
+        return self.end - self.start - self.work_s - self.slow_s - self.dragged_s - self.stalled_s
+
+
+class Way(NamedTuple):
+    """Where an actor's messages on one channel go."""
+
+    delay_s: float  # of one trip
+    shares: dict[int, float]  # by link: the share of its time that a byte per second takes, with all like it
+
+    def latency_s(self, message: Message) -> float:
+        return message.latency_s + message.trips * self.delay_s
+
+    def free_s(self, message: Message) -> float:
+        """Its whole time, if no other message is in its way."""
+        return self.latency_s(message) + message.size_bytes * max(self.shares.values(), default=0.0)
+
 
 @dataclass
 class ActorLog:
@@ -33,6 +52,7 @@ class ActorLog:
     program: int
     streams: dict[str, list[Span]] = field(default_factory=dict)
     step_ends: list[float] = field(default_factory=list)
+    ways: dict[Channel, Way] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

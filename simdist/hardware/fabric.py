@@ -94,6 +94,9 @@ class Fabric:
     def link(self, number: int) -> Link:
         return list(self._links)[number // self._nodes]
 
+    def node_of(self, number: int) -> int:
+        return number % self._nodes
+
     def _loads(self, placed: Placed) -> Loads:
         usage = {link: weight for link, weight in placed.usage.items() if weight > 0}
         rows = np.array([self._links.setdefault(link, len(self._links)) for link in usage], int)

@@ -126,6 +126,7 @@ class Job:
     update: Update
     feed: Feed | None
     step_overhead_s: float
+    gpus_per_process: int  # for which one process launches kernels
     unevenness: Unevenness
     rated_nic_bytes_per_s: float
 

@@ -78,6 +78,7 @@ def resolve(given: Scenario) -> Resolved:
         update=make_update(filled, timer, fitted),
         feed=_feed(filled, setting, medium),
         step_overhead_s=fitted["step_overhead_s"],
+        gpus_per_process=timer.launches_for,
         unevenness=_unevenness(scenario, layout, fitted, notes),
         rated_nic_bytes_per_s=scenario.cluster.network.bandwidth or 0.0,
     )

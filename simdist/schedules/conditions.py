@@ -13,7 +13,9 @@ from simdist.scenario.errors import LayoutError, Problem
 OP_BUDGET = 250_000  # over all draws; past it, only the worst replica is told apart
 MOST_ASYNCHRONOUS_WORKERS = 1024
 FEWEST_DRAWS, MOST_DRAWS = 4, 32
+NETWORK_DRAWS, DRAWS_PER_STRATUM = 6, 32
 SERVED_WORKER_DRAWS = 64  # workers × draws
+MOST_DELAY_SHARE = 0.5  # a judgement
 MOST_MEASURED_STEPS = 24  # of asynchronous workers
 
 _HALF_NORMAL_SPREAD = math.sqrt(1 - 2 / math.pi)
@@ -36,15 +38,15 @@ def draw_conditions(job: Job, *, exact: bool) -> tuple[list[Conditions], list[st
     if is_asynchronous(job):
         return _asynchronous_draws(job, rng), []
     uneven, ops = job.unevenness, ops_per_replica(job)
-    random = uneven.jitter or (uneven.network_variation and job.cluster.nodes + job.cluster.server_nodes > 1)
-    count = min(max(OP_BUDGET // (8 * ops), FEWEST_DRAWS), MOST_DRAWS) if random else 1
+    most = MOST_DRAWS if uneven.jitter else NETWORK_DRAWS if _network_wanders(job) else 1
+    count = min(max(OP_BUDGET // (8 * ops), FEWEST_DRAWS), most)
     if job.gradients.servers and uneven.jitter:  # each worker then has flows of its own, which are dear
         count = min(count, max(SERVED_WORKER_DRAWS // workers_per_stage(job), FEWEST_DRAWS))
     paces = _paces(job, rng, count)
     steps = {"warm_up": 2, "steps": 4, "max_steps": 5} if steps_overlap(job) else {}
     draws = [
-        Conditions(_without_dropped_workers(job, paces[:, [draw]]), _nic_speeds(job, rng), **steps)
-        for draw in range(count)
+        Conditions(_without_dropped_workers(job, paces[:, [draw]]), nic_speed, **steps)
+        for draw, nic_speed in enumerate(_nic_speeds(job, rng, count))
     ]
     replicas = _distinct_replicas(job, draws[0])
     if exact or replicas <= 2 or replicas * ops * count <= OP_BUDGET:
@@ -83,45 +85,67 @@ def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
     warm_up, measured = 2, min(max(256 // workers, 4 if bounded else 2), MOST_MEASURED_STEPS)
     steps = warm_up + measured
     return [
-        Conditions(_paces(job, rng, steps), _nic_speeds(job, rng), warm_up, steps, 4 * steps)
-        for _ in range(FEWEST_DRAWS if job.unevenness.network_variation else 1)
+        Conditions(_paces(job, rng, steps), nic_speed, warm_up, steps, 4 * steps)
+        for nic_speed in _nic_speeds(job, rng, FEWEST_DRAWS if _network_wanders(job) else 1)
     ]
 
 
 def _paces(job: Job, rng: np.random.Generator, count: int) -> Floats:
     """By rank and draw. Ranks that exchange activations in every layer keep their slowest one's pace."""
     layout, uneven = job.layout, job.unevenness
-    pace = np.full((layout.gpus, count), _usual_pace(job))
+    pace = np.full((layout.gpus, count), _slowest_chip(job))
     if uneven.jitter:
         # Between averagings, local SGD evens out the noise of a whole period.
         pace = rng.lognormal(0.0, uneven.jitter / math.sqrt(job.gradients.period or 1), pace.shape)
         pace /= pace.mean()
     pace[list(uneven.speeds)] /= np.array(list(uneven.speeds.values()))[:, None]
-    return _slowest_of_each(pace, layout.lockstep)
+    return _slowest_of_each(pace + _longest_delay(job), layout.lockstep)
 
 
-def _usual_pace(job: Job) -> float:
+def usual_pace(job: Job) -> float:
     """A step waits for the slowest GPU. Without a given jitter, all run as slowly as that one likely does."""
-    layout, uneven = job.layout, job.unevenness
-    gpus = layout.gpus
-    # The expected largest of n draws, over the mean. Chips are binned, so their speeds are taken to be
-    # uniform; a host's delays have a tail, and are taken to be exponential.
-    spreads = math.sqrt(3) * (gpus - 1) / (gpus + 1)
-    delays = math.log(gpus + 0.5) + np.euler_gamma - 1 if gpus > 1 else 0.0
-    delay_s = uneven.usual_delay_s * delays / math.sqrt(job.gradients.period or 1)
+    return _slowest_chip(job) + _longest_delay(job)
+
+
+def _slowest_chip(job: Job) -> float:
+    """The expected largest of n paces. Chips are binned, so their speeds are taken to be uniform."""
+    gpus = job.layout.gpus
+    return 1 + job.unevenness.usual_spread * math.sqrt(3) * (gpus - 1) / (gpus + 1)
+
+
+def _longest_delay(job: Job) -> float:
+    """Beyond the mean, as a share of a step's work. A host's delays have a tail, taken to be exponential."""
+    layout = job.layout
+    if layout.gpus == 1:
+        return 0.0
     layers = (layer for chunk in job.chunks for layer in chunk)
     work_s = sum(layer.seconds for layer in layers) * layout.micro_batches / layout.pipeline
-    return 1 + uneven.usual_spread * spreads + delay_s / work_s
+    # The mean delay is part of one GPU's own step, so a very short step cannot hold the usual one.
+    mean_s = min(job.unevenness.usual_delay_s, MOST_DELAY_SHARE * (work_s + job.step_overhead_s))
+    means = math.log(layout.gpus + 0.5) + np.euler_gamma - 1
+    return mean_s * means / math.sqrt(job.gradients.period or 1) / work_s
 
 
 def _slowest_of_each(pace: Floats, ranks: int) -> Floats:
     return np.repeat(pace.reshape(-1, ranks, pace.shape[1]).max(axis=1), ranks, axis=0)
 
 
-def _nic_speeds(job: Job, rng: np.random.Generator) -> Floats | float:
-    """Neighbours only ever take bandwidth away."""
-    spread, nodes = job.unevenness.network_variation, job.cluster.nodes + job.cluster.server_nodes
-    return np.exp(-np.abs(rng.normal(0.0, spread / _HALF_NORMAL_SPREAD, nodes))) if spread else 1.0
+def _network_wanders(job: Job) -> bool:
+    return job.unevenness.network_variation > 0 and job.cluster.nodes + job.cluster.server_nodes > 1
+
+
+def _nic_speeds(job: Job, rng: np.random.Generator, count: int) -> list[Floats | float]:
+    """Neighbours only ever take bandwidth away.
+
+    The slowest NIC matters most. Many draws are sorted by it into strata, and a typical one stands for each.
+    """
+    if not _network_wanders(job):
+        return [1.0] * count
+    shape = count * DRAWS_PER_STRATUM, job.cluster.nodes + job.cluster.server_nodes
+    slowdowns = np.exp(np.abs(rng.normal(0.0, job.unevenness.network_variation / _HALF_NORMAL_SPREAD, shape)))
+    worst = slowdowns.max(axis=1)
+    strata = np.argsort(worst).reshape(count, -1)
+    return [1 / slowdowns[rows[np.argmin(np.abs(worst[rows] - worst[rows].mean()))]] for rows in strata]
 
 
 def _without_dropped_workers(job: Job, pace: Floats) -> Floats:

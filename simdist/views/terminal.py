@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, JustifyMethod, RenderableType, RenderResult
 from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
@@ -38,6 +38,17 @@ class Figures:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         natural = Measurement.get(console, options.update_width(_ANY_WIDTH), self._table)
         yield from console.render(self._table, options.update_width(natural.maximum))
+
+
+def wrapping(headers: Sequence[str], rows: Iterable[Sequence[Cell]], columns: str) -> Table:
+    """It fits the terminal. A column is `l`eft, `r`ight, `w`rapped, or a `n`umber under a long header."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for header, kind in zip(headers, columns, strict=True):
+        justify: JustifyMethod = "right" if kind in "rn" else "left"
+        table.add_column(text(header), justify=justify, no_wrap=kind in "lr", overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
+    return table
 
 
 def labelled(rows: Iterable[tuple[str, str]], style: str = "dim") -> Table:

@@ -3,7 +3,7 @@
 import pytest
 
 import simdist
-from simdist.analysis import steady_state
+from simdist.analysis import draws
 from simdist.engine.simulation import simulate
 from simdist.schedules import buckets, conditions
 from tests.support.audit import assert_same_course, audit
@@ -19,7 +19,7 @@ def runs(monkeypatch):
         last[exact] = workload, simulate(workload, exact=exact)
         return last[exact][1]
 
-    monkeypatch.setattr(steady_state, "simulate", recording)
+    monkeypatch.setattr(draws, "simulate", recording)
     monkeypatch.setattr(conditions, "MOST_DRAWS", 1)
     monkeypatch.setattr(conditions, "MOST_MEASURED_STEPS", 2)
     monkeypatch.setattr(buckets, "PRIORITY_SLICES", 4)

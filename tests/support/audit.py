@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from simdist.analysis.breakdown import seconds_by_cause
+from simdist.analysis.breakdown import Ledger
 from simdist.engine.ops import MAIN, NO_GROUP, Channel, Earlier, Transfer
 
 SLACK = 1e-9  # of the whole run, for rounding
@@ -89,7 +89,7 @@ def check_links(workload, timeline):
 
 def check_breakdown(timeline):
     for log in timeline.actors:
-        parts = seconds_by_cause(timeline, log, 0, len(log.step_ends) - 1)
+        parts = Ledger(timeline).seconds_by_cause(log, range(len(log.step_ends)))
         assert abs(sum(parts.values()) / log.step_ends[-1] - 1) <= SLACK, "the breakdown does not sum"
         del parts["straggler"]  # a GPU that jitter made fast has less than none
         assert min(parts.values()) >= -SLACK * timeline.end

@@ -1,0 +1,12 @@
+# DistBelief's 1.7B-parameter image net on twelve GTX 680s in three servers, in place of CPU machines.
+# An illustration, not a validation: the network is assumed.
+#   simdist explain gtx680-image-net
+name: A locally connected image net on 12 GTX 680s
+model: distbelief-image
+cluster:
+  gpu: gtx680
+  nodes: 3
+  gpus_per_node: 4
+  network: {kind: infiniband, bandwidth: 56 Gb/s}
+software: other
+parallel: {tensor: 12}

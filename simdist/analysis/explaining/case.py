@@ -1,0 +1,142 @@
+"""A scenario under study, and the variants of it that are tried."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from simdist.analysis.baselines import BaselineFit
+from simdist.analysis.memory import peak_memory
+from simdist.analysis.predict import Prediction, predict_simulated
+from simdist.analysis.steady_state import steady_state
+from simdist.cost.memory import needed_bytes
+from simdist.job.defaults import fill
+from simdist.job.factors import adjusted
+from simdist.job.job import Job
+from simdist.job.notes import Notes
+from simdist.job.resolve import Resolved, resolve
+from simdist.scenario.calibration_file import read_calibration
+from simdist.scenario.errors import ScenarioError
+from simdist.scenario.loading import override, to_mapping
+from simdist.scenario.schema import Scenario
+from simdist.schedules.build import check_workers
+
+Changes = Mapping[str, Any]  # dotted keys, as `--set` takes them
+
+# What is left of a job on one GPU, with nobody to talk to.
+_ALONE: Changes = {
+    "cluster.nodes": 1,
+    "cluster.gpus_per_node": 1,
+    "cluster.slow_gpus": None,
+    "cluster.shared_gpus": None,
+    "cluster.jitter": None,
+    "software.launcher": None,
+    "training.global_batch": None,
+    "parallel": None,
+    "sync": None,
+    "input.feed": None,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`fit` comes from the scenario as it was written, so a variant never rewrites the baselines."""
+
+    scenario: Scenario
+    fit: BaselineFit
+    _variants: dict[str, "Case"] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def resolved(self) -> Resolved:
+        return resolve(self.scenario)
+
+    @cached_property
+    def job(self) -> Job:
+        return adjusted(self.resolved.job, self.fit.factors_for(self.resolved))
+
+    @cached_property
+    def prediction(self) -> Prediction:
+        return predict_simulated(self.resolved, self.fit, self.job, steady_state(self.job))[0]
+
+    def remember(self, prediction: Prediction) -> None:
+        """Takes the prediction from someone who has simulated the job already."""
+        self.__dict__["prediction"] = prediction
+
+    def check(self) -> None:
+        """Raises `ScenarioError` if simdist refuses the settings."""
+        check_workers(self.job)
+
+    @property
+    def filled(self) -> Scenario:
+        return self.resolved.scenario
+
+    @property
+    def fits(self) -> bool:
+        """Without simulating."""
+        job = self.resolved.job
+        return needed_bytes(sum(peak_memory(job).values()), job.layout.gpus) <= job.gpu.memory_bytes
+
+    @cached_property
+    def alone(self) -> "Case":
+        """One GPU with one replica's micro-batches and the whole model, memory aside."""
+        return Case(override(self.filled, _ALONE), self.fit)
+
+    @property
+    def ideal_step_s(self) -> float:
+        """Of the lone GPU, if it updated no more of the weights than a sharded optimizer leaves it."""
+        alone, job = self.alone.prediction, self.job
+        shards = job.layout.shards(expert=False).size if job.gradients.zero_stage else 1
+        return alone.step_s - alone.breakdown_s["optimizer"] * (1 - 1 / shards)
+
+    @property
+    def ideal_samples_per_s(self) -> float:
+        """Of each GPU."""
+        return self.alone.resolved.samples_per_step / self.ideal_step_s
+
+    @property
+    def efficiency(self) -> float:
+        return self.prediction.samples_per_s / self.prediction.gpus / self.ideal_samples_per_s
+
+    def changed(self, changes: Changes) -> "Case":
+        key = repr(sorted(changes.items()))
+        if key not in self._variants:
+            self._variants[key] = Case(override(self.scenario, changes), self.fit)
+        return self._variants[key]
+
+    def if_possible(self, changes: Changes) -> "Case | None":
+        """None if simdist would refuse the changed scenario's settings."""
+        try:
+            variant = self.changed(changes)
+            variant.check()
+        except ScenarioError:
+            return None
+        return variant
+
+    def needed(self, changes: Changes) -> dict[str, Any]:
+        """`changes` without the keys that make no difference."""
+        kept, outcome = dict(changes), self._outcome(changes)
+        for key in reversed(list(changes)):
+            fewer = {other: value for other, value in kept.items() if other != key}
+            if outcome and self._outcome(fewer) == outcome:
+                kept = fewer
+        return kept
+
+    def on_network(self, **keys: Any) -> dict[str, Any]:
+        """The changes to another network, of which nothing was measured."""
+        cluster, now = self.filled.cluster, to_mapping(self.filled)["cluster"]["network"]
+        network = keys | {key: keys.get(key, now[key]) for key in ("kind", "bandwidth", "nics")}
+        changes = {f"cluster.network.{key}": value for key, value in (network | {"achieved": None}).items()}
+        files = [
+            path for path in cluster.calibration if all(c.nodes == 1 for c in read_calibration(path).curves)
+        ]
+        return changes | {"cluster.calibration": files, "cluster.gpus_per_node": cluster.gpus_per_node}
+
+    def _outcome(self, changes: Changes) -> Scenario | None:
+        try:
+            return fill(override(self._without_baselines, changes), Notes()).scenario
+        except ScenarioError:
+            return None
+
+    @cached_property
+    def _without_baselines(self) -> Scenario:
+        return self.scenario.model_copy(update={"baselines": (), "compare": {}})

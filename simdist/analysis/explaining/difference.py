@@ -1,0 +1,63 @@
+"""Why one job is slower or faster than another, in parts that add up."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from simdist.analysis.explaining.parts import Part
+from simdist.analysis.predict import Prediction
+from simdist.scenario.loading import to_mapping
+from simdist.scenario.settings import Settings
+
+
+@dataclass(frozen=True)
+class Difference:
+    """All times are for the samples of one step of `after`.
+
+    `before_s`, `gpus_s` and the parts sum to that step.
+    """
+
+    before: Prediction
+    after: Prediction
+    changed: dict[str, tuple[Any, Any]]  # the dotted keys that resolve differently
+    before_s: float
+    gpus_s: float  # what the other number of GPUs would change if each worked as before
+    parts: tuple[Part, ...]  # what each adds, largest in size first
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "changed": {key: list(values) for key, values in self.changed.items()},
+            "before_s": self.before_s,
+            "gpus_s": self.gpus_s,
+            "parts": [asdict(part) for part in self.parts],
+            "before": self.before.to_dict(),
+        }
+
+
+def difference(
+    before: Prediction, before_parts: Sequence[Part], after: Prediction, after_parts: Sequence[Part]
+) -> Difference:
+    before_s = after.step_s * _rate(after, before) / _rate(before, after)
+    ideal_s = before_s * before.gpus / after.gpus
+    added: dict[tuple[str, str], float] = defaultdict(float)
+    for parts, scale in ((after_parts, 1.0), (before_parts, -ideal_s / before.step_s)):
+        for part in parts:
+            added[part.cause, part.resource] += scale * part.seconds
+    changes = sorted(
+        (Part(*key, seconds) for key, seconds in added.items()), key=lambda part: -abs(part.seconds)
+    )
+    return Difference(
+        before, after, _changed_keys(before, after), before_s, ideal_s - before_s, tuple(changes)
+    )
+
+
+def _rate(own: Prediction, other: Prediction) -> float:
+    """In tokens if both have them, since their samples may differ in length."""
+    return own.tokens_per_s if own.tokens_per_s and other.tokens_per_s else own.samples_per_s
+
+
+def _changed_keys(*predictions: Prediction) -> dict[str, tuple[Any, Any]]:
+    old, new = (Settings(to_mapping(prediction.scenario)).values for prediction in predictions)
+    keys = (key for key in old | new if key not in ("name", "baselines", "compare"))
+    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}

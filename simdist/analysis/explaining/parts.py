@@ -1,0 +1,188 @@
+"""Splits each cause of a step's time by the resource that is to blame."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from simdist.analysis.breakdown import Ledger, Manner
+from simdist.analysis.draws import Draw
+from simdist.engine.ops import MAIN, Block, Compute, Message
+from simdist.engine.timeline import ActorLog, Span
+from simdist.schedules.conditions import usual_pace
+
+UNEVENNESS = "unevenness among GPUs and hosts"
+MESSAGE_DELAY = "the fixed delay of each message"
+_OWN_WORK = {
+    "compute": "the forward and backward passes",
+    "optimizer": "the optimizer's step",
+    "host": "the host's work between steps",
+    "gradient_sync": "encoding and averaging gradients",
+}
+_QUEUED = 1.05  # a message that took this many times as long as on free links had to share them
+
+Blame = tuple[str, float | None]  # a resource, and the share of the step in which it is busy
+
+
+@dataclass(frozen=True)
+class Part:
+    cause: str  # as in a prediction's `breakdown_s`
+    resource: str
+    seconds: float
+    busy: float | None = None  # the share of the step in which the resource is in full use
+
+
+def parts_of(draws: Sequence[Draw], breakdown_s: dict[str, float]) -> list[Part]:
+    """Largest first. Those of each cause sum to its entry in `breakdown_s`."""
+    seconds: dict[tuple[str, str], float] = defaultdict(float)
+    busy: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
+    for index, draw in enumerate(draws):
+        for cause, (resource, share), part_s in _Blamer(draw).blame():
+            seconds[cause, resource] += part_s
+            if share is not None:
+                busy[cause, resource][index] = max(busy[cause, resource].get(index, 0.0), share)
+    totals: dict[str, float] = defaultdict(float)
+    kept = {key: part_s for key, part_s in seconds.items() if part_s > 0 and breakdown_s[key[0]]}
+    for (cause, _), part_s in kept.items():
+        totals[cause] += part_s
+    parts = (
+        Part(*key, part_s / totals[key[0]] * breakdown_s[key[0]], _mean(list(busy[key].values())))
+        for key, part_s in kept.items()
+    )
+    return sorted(parts, key=lambda part: -part.seconds)
+
+
+def _mean(shares: list[float]) -> float | None:
+    return min(sum(shares) / len(shares), 1.0) if shares else None
+
+
+def ranks_in_words(ranks: Iterable[int]) -> str:
+    """`rank 3`, `ranks 0–7`, or `ranks 1, 4, 9 and 2 more`."""
+    first, *rest = sorted(ranks)
+    if not rest:
+        return f"rank {first}"
+    if rest[-1] - first == len(rest):
+        return f"ranks {first}–{rest[-1]}"
+    more = f" and {len(rest) - 2} more" if len(rest) > 2 else ""
+    return f"ranks {', '.join(map(str, [first, *rest[:2]]))}{more}"
+
+
+class _Blamer:
+    def __init__(self, draw: Draw) -> None:
+        self.draw, self.job, self.timeline = draw, draw.job, draw.timeline
+        self._link = cache(self._name_link)
+        self._inside = cache(self._blame_block)
+        self._working = cache(self._share_in_ops)
+        self._pace, self._usual_slowness = draw.conditions.pace.mean(axis=1), usual_pace(self.job) - 1
+
+    def blame(self) -> Iterator[tuple[str, Blame, float]]:
+        """In seconds of the average GPU's step."""
+        ledger, bubble_s = Ledger(self.timeline), 0.0
+        for log in self.timeline.actors:
+            steps = self.draw.measured_steps(log)
+            weight = (
+                log.count / self.job.layout.gpus * self.draw.step_s / self.draw.own_step_s(log) / len(steps)
+            )
+            for cause, seconds, manner, span in ledger.charges(log, steps):
+                if cause == "bubble":
+                    bubble_s += seconds * weight
+                    continue
+                for blame, share in self._resources(cause, manner, span):
+                    yield cause, blame, seconds * weight * share
+        if bubble_s:
+            yield from self._bubble(bubble_s)
+
+    def _resources(self, cause: str, manner: Manner, span: Span | None) -> Sequence[tuple[Blame, float]]:
+        """Each with its share of the time."""
+        if span is None or cause == "straggler":
+            return self._late(span, manner)
+        if not isinstance(span.op, Compute):
+            return self._blame_message(
+                span.op.message, self.timeline.actors[span.actor], span.end - span.start
+            )
+        if manner == "messages":
+            return self._inside(span.op.block, span.actor)
+        if manner == "launch":
+            return [(self._launching(span.actor), 1.0)]
+        if manner == "drag":
+            return [(("kernels that the traffic slows", None), 1.0)]
+        return [((_OWN_WORK[cause], None), 1.0)]
+
+    def _blame_message(
+        self, message: Message, log: ActorLog, took_s: float = 0.0
+    ) -> list[tuple[Blame, float]]:
+        """On free links the narrowest is to blame, and on shared ones the busiest."""
+        way = log.ways[message.channel]
+        shares, latency_s, free_s = way.shares, way.latency_s(message), way.free_s(message)
+        if not shares or not free_s:
+            return [((MESSAGE_DELAY, None), 1.0)]
+        load = self.timeline.link_busy_s if took_s > _QUEUED * free_s else shares
+        delayed = min(latency_s / max(took_s, free_s), 1.0)
+        return [
+            ((MESSAGE_DELAY, None), delayed),
+            (self._link(max(shares, key=load.__getitem__)), 1 - delayed),
+        ]
+
+    def _blame_block(self, block: Block, actor: int) -> list[tuple[Blame, float]]:
+        log, seconds = self.timeline.actors[actor], defaultdict[Blame, float](float)
+        for message in filter(None, (piece.message for piece in block.pieces)):
+            free_s = log.ways[message.channel].free_s(message)
+            for blame, share in self._blame_message(message, log):
+                seconds[blame] += share * free_s
+        whole_s = sum(seconds.values()) or 1.0
+        return [(blame, part_s / whole_s) for blame, part_s in seconds.items()]
+
+    def _name_link(self, number: int) -> Blame:
+        fabric, cluster, servers = self.draw.built.fabric, self.job.cluster, self.job.gradients.servers
+        link, node, place = fabric.link(number), fabric.node_of(number), ""
+        if link.part == "network" and servers and servers.count and not link.name.startswith("a "):
+            few = servers.colocated and node < servers.count * servers.replicas < cluster.nodes
+            place = " on a server's node" * (few or node >= cluster.nodes)
+        return link.name + place, self.timeline.link_busy_s[number] / self.draw.step_s
+
+    def _launching(self, actor: int) -> Blame:
+        ops = self.draw.built.workload.programs[self.timeline.actors[actor].program][MAIN]
+        busy_s = sum(op.block.launch_s for op in ops if isinstance(op, Compute))
+        driven = self.job.gpus_per_process
+        who = (
+            f"the one process that launches kernels for {driven} GPUs" if driven > 1 else "launching kernels"
+        )
+        return who, busy_s / self.draw.step_s
+
+    def _late(self, span: Span | None, manner: Manner) -> list[tuple[Blame, float]]:
+        uneven, lockstep = self.job.unevenness, self.job.layout.lockstep
+        by_chance = "chance delays" if uneven.jitter else UNEVENNESS, None
+        if span is None or not uneven.speeds:
+            return [(by_chance, 1.0)]
+        rank = self.timeline.actors[span.actor].actor
+        own = [speed for slow, speed in uneven.speeds.items() if slow // lockstep == rank // lockstep]
+        is_like_the_worst = self._pace[rank] == self._pace.max()  # as all are where replicas were merged
+        speed = min(own or (uneven.speeds.values() if is_like_the_worst else ()), default=None)
+        if speed is None:
+            return [(by_chance, 1.0)]
+        ranks = ranks_in_words(slow for slow, other in uneven.speeds.items() if other == speed)
+        usual = min(self._usual_slowness / abs(self._pace[rank] - 1), 1.0) if manner == "slow" else 0.0
+        return [
+            ((f"{ranks} at {speed:.0%} of full speed", self._working(span.actor)), 1 - usual),
+            (by_chance, usual),
+        ]
+
+    def _share_in_ops(self, actor: int) -> float:
+        log = self.timeline.actors[actor]
+        steps = self.draw.measured_steps(log)
+        spans = (span for span in log.streams[MAIN] if span.step in steps and isinstance(span.op, Compute))
+        return sum(span.end - span.start for span in spans) / len(steps) / self.draw.own_step_s(log)
+
+    def _bubble(self, bubble_s: float) -> Iterator[tuple[str, Blame, float]]:
+        """The others wait for whatever the busiest stage works more than they do."""
+        logs, gpus = self.timeline.actors, self.job.layout.gpus
+        work_s = [sum(span.work_s for span in log.streams[MAIN] if span.step == 0) for log in logs]
+        busiest = work_s.index(max(work_s))
+        mean_s = sum(log.count * own_s for log, own_s in zip(logs, work_s, strict=True)) / gpus
+        uneven_s = min(work_s[busiest] - mean_s, bubble_s)
+        yield (
+            "bubble",
+            (f"stage {logs[busiest].program}, which has the most work", self._working(busiest)),
+            uneven_s,
+        )
+        yield "bubble", ("filling and draining the pipeline", None), bubble_s - uneven_s

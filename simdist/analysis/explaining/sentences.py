@@ -1,0 +1,170 @@
+"""An explanation in plain words."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from simdist.analysis.explaining.diagnosis import Diagnosis
+from simdist.analysis.explaining.difference import Difference
+from simdist.analysis.explaining.fixes import Fix
+from simdist.analysis.explaining.parts import MESSAGE_DELAY, Part
+from simdist.analysis.predict import Prediction
+from simdist.analysis.verdict import CAUSE_NAMES, count_gpus
+from simdist.scenario.units import format_duration, format_number, format_size
+
+if TYPE_CHECKING:
+    from simdist.analysis.explaining.explanation import Explanation
+
+_WORTH_A_WORD = 0.05  # of a step, or as a gain
+_CATCHES = {
+    "setting": "",
+    "hardware": " It needs other hardware.",
+    "mathematics": " It changes the mathematics.",
+}
+
+
+def summary(found: "Explanation") -> Iterator[str]:
+    if found.difference:
+        yield _difference(found.difference)
+    yield _pace(found)
+    yield from map(_diagnosis, [one for one in found.diagnoses if one.candidates] or found.diagnoses[-1:])
+    if not found.prediction.fits:
+        yield from _memory(found.prediction, found.fixes)
+        return
+    yield _limit(found) if found.limit.cause != "compute" else _no_limit(found)
+    yield from _advice(found)
+
+
+def gain_in_words(gain: float) -> str:
+    """`+12%`, or from twice as fast on, `2.5×`."""
+    return (
+        f"{format_number(1 + gain)}×" if gain >= 1 else f"{gain:+.0%}".replace("-0%", "+0%").replace("-", "−")
+    )
+
+
+def _pace(found: "Explanation") -> str:
+    own = found.prediction
+    pace = f"A step takes {format_duration(own.step_s)} on {count_gpus(own.gpus)}"
+    pace += f": {format_number(own.samples_per_s)} samples/s"
+    if not found.references:
+        return f"{pace}."
+    beaten = [one for one in found.references if one.samples_per_s > own.samples_per_s]
+    if fastest := max(beaten, key=lambda one: one.samples_per_s, default=None):
+        return f"{pace}, which is slower than {fastest.name} ({format_number(fastest.samples_per_s)})."
+    return f"{pace}, or {found.efficiency:.0%} of what as many GPUs would do apart."
+
+
+def _no_limit(found: "Explanation") -> str:
+    own = found.prediction
+    lead = "This job is healthy" if found.healthy else "Little time is lost"
+    sentence = f"{lead}: the GPUs do useful work for {found.limit.seconds / own.step_s:.0%} of the step"
+    if (uneven := own.breakdown_s["straggler"] / own.step_s) > _WORTH_A_WORD:
+        sentence += f", and wait for the slowest for {uneven:.0%}"
+    return f"{sentence}."
+
+
+def _limit(found: "Explanation") -> str:
+    limit, own = found.limit, found.prediction
+    dominates = limit.seconds > 2 * _WORTH_A_WORD * own.step_s
+    sentence = f"{'The limit' if dominates else 'The losses are spread out. The largest'} is {limit.resource}"
+    if limit.busy is not None:
+        sentence += f", busy for {limit.busy:.0%} of the step"
+    elif limit.resource == MESSAGE_DELAY and own.busiest_link:
+        sentence += f"; no link is more than {own.busiest_link.utilisation:.0%} busy"
+    sentence += f". It costs {_cost(limit, own)}"
+    others = (part for part in found.parts if part.resource != limit.resource and part.cause != "compute")
+    second = next((part for part in others if part.seconds <= limit.seconds), None)
+    if second and second.seconds > _WORTH_A_WORD * own.step_s:
+        sentence += f"; next comes {second.resource}, at {_cost(second, own)}"
+    return f"{sentence}."
+
+
+def _cost(part: Part, own: Prediction) -> str:
+    return f"{format_duration(part.seconds)} ({part.seconds / own.step_s:.0%})"
+
+
+def _advice(found: "Explanation") -> Iterator[str]:
+    helpful = [fix for fix in found.fixes if fix.gain >= _WORTH_A_WORD]
+    free = next((fix for fix in helpful if fix.price == "setting"), None)
+    if free:
+        yield f"The best free fix: {_lower(free.action)} ({gain_in_words(free.gain)})."
+    if found.in_turn:
+        actions = "; ".join(_lower(fix.action) for fix in found.in_turn)
+        yield f"Free fixes add up to {gain_in_words(found.in_turn[-1].gain)}: {actions}."
+    best = next((fix for fix in helpful if fix.price == "hardware"), None) or next(iter(helpful), None)
+    best_free = found.in_turn[-1] if found.in_turn else free
+    if best and (not best_free or best.gain > best_free.gain + _WORTH_A_WORD) and not found.healthy:
+        lead = "For more" if free else "No setting helps much. Instead"
+        yield f"{lead}, {_lower(best.action)} ({gain_in_words(best.gain)}).{_CATCHES[best.price]}"
+    elif not helpful and not found.healthy:
+        yield f"No fix that simdist knows of gains {_WORTH_A_WORD:.0%} alone."
+
+
+def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
+    part, size_bytes = max(own.memory_by_part.items(), key=lambda item: item[1])
+    sizes = own.memory_needed_bytes, own.memory_capacity_bytes, size_bytes
+    needed, capacity, largest = (format_size(size, binary=True) for size in sizes)
+    yield (
+        f"But it does not fit: the fullest GPU needs {needed} of its {capacity}. "
+        f"The largest part is the {part}, at {largest}."
+    )
+    if best := next((fix for fix in fixes if fix.price == "setting"), None) or next(iter(fixes), None):
+        way = "The fastest free way" if best.price == "setting" else "The fastest way"
+        yield f"{way} to fit: {_lower(best.action)} ({gain_in_words(best.gain)}).{_CATCHES[best.price]}"
+    else:
+        yield "No one change makes it fit; `simdist search` tries whole layouts."
+
+
+def _diagnosis(found: Diagnosis) -> str:
+    measured, expected = found.measured_samples_per_s, found.expected_samples_per_s
+    low, high = map(format_number, found.expected_interval)
+    basis = f"going by baseline {' and '.join(map(str, found.anchored_on))}, " if found.anchored_on else ""
+    sentence = (
+        f"Baseline {found.baseline} ran at {format_number(measured)} samples/s on {count_gpus(found.gpus)}; "
+        f"{basis}its hardware should give {format_number(expected)} ({low} to {high})"
+    )
+    if not found.candidates:
+        is_fast = measured > found.expected_interval[1]
+        return (
+            f"{sentence}, so it is {'faster than expected' if is_fast else 'about as fast as it should be'}."
+        )
+    sentence += f", so it is {1 - measured / expected:.0%} short."
+    best = [one.name for one in found.candidates if one.weight == found.candidates[0].weight]
+    if found.candidates[0].weight not in ("likely", "possible"):
+        return (
+            f"{sentence} No one plausible fault accounts for that; check that the baseline describes its run."
+        )
+    sentence += f" The likeliest fault is in {_either(best)}."
+    if found.experiments:
+        sentence += f" To tell the candidates apart, first {_lower(found.experiments[0].action)}."
+        sentence += " Until then, what follows rests on simdist's best fit to the baselines."
+    return sentence
+
+
+def _difference(found: Difference) -> str:
+    before, after, ratio = found.before, found.after, found.before_s / found.after.step_s
+    by_size = before.gpus != after.gpus
+    this, that = (
+        (f"the job on {count_gpus(one.gpus)}" for one in (after, before))
+        if by_size
+        else ("the second", "the first")
+    )
+    pace = f"{format_number(ratio)}× as fast as" if ratio >= 1 else f"{format_number(1 / ratio)}× slower than"
+    sentence = f"{this[0].upper()}{this[1:]} is {'as fast as' if abs(ratio - 1) < 0.005 else pace} {that}"
+    sentence += f", where the ideal is {format_number(after.gpus / before.gpus)}× as fast" * by_size
+    gap_s = sum(part.seconds for part in found.parts)
+    if abs(gap_s) < _WORTH_A_WORD * after.step_s:
+        return f"{sentence}."
+    main = max(found.parts, key=lambda part: part.seconds * gap_s)
+    verb = "adds" if gap_s > 0 else "saves"
+    return (
+        f"{sentence}. It {verb} {format_duration(abs(gap_s))} a step, most of all in "
+        f"{CAUSE_NAMES[main.cause]}: {format_duration(abs(main.seconds))} for {main.resource}."
+    )
+
+
+def _either(names: list[str]) -> str:
+    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _lower(action: str) -> str:
+    return action[0].lower() + action[1:]

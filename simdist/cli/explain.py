@@ -1,0 +1,137 @@
+"""`simdist explain`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from simdist.cli import arguments
+from simdist.cli.arguments import refusal
+from simdist.cli.failure import remark, reporting_failure
+from simdist.job.resolve import NAME_CHECKS
+from simdist.scenario.loading import Source, find_file, load, located
+from simdist.views.export import as_json
+from simdist.views.prediction import name_of
+from simdist.views.terminal import show
+
+if TYPE_CHECKING:
+    from simdist.analysis.explaining.case import Case
+    from simdist.analysis.explaining.explanation import Explanation
+
+Files = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[FIRST] FILE",
+        help="A scenario or an example. Given two, the second is explained against the first.",
+        show_default=False,
+    ),
+]
+Gpus = Annotated[
+    str | None, typer.Option("--gpus", metavar="8,16", help="One size, or two whose difference is explained.")
+]
+Efficiency = Annotated[
+    str | None,
+    typer.Option("--efficiency", metavar="90%", help="Find the least bandwidth and batch that reach it."),
+]
+Trace = Annotated[
+    Path | None, typer.Option("--trace", metavar="OUT.json", help="Write a Chrome trace, for Perfetto.")
+]
+Plot = Annotated[
+    Path | None, typer.Option("--plot", metavar="OUT.html", help="Plot the timeline as a web page.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Let --trace replace a file.")]
+
+
+def explain(
+    files: Files = None,
+    model: arguments.Model = None,
+    gpu: arguments.Gpu = None,
+    preset: arguments.Preset = None,
+    gpus: Gpus = None,
+    assignments: arguments.Assignments = None,
+    efficiency: Efficiency = None,
+    trace: Trace = None,
+    plot: Plot = None,
+    force: Force = False,
+    json: arguments.Json = False,
+) -> None:
+    """Say why a job is slow, and simulate each fix."""
+    from simdist.analysis.explaining.explanation import explain_case
+    from simdist.views.explanation import explanation_view
+
+    named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
+    with reporting_failure(named):
+        overrides = arguments.read_overrides(named, assignments)
+        target = None if efficiency is None else _read_share(efficiency)
+        if not files and not overrides:
+            raise refusal("", arguments.NO_SCENARIO)
+        _check_outputs(files or [], trace, plot, force)
+        sources: Sequence[Source] = files or [{}]
+        *first, case = _cases(sources, [None] if gpus is None else arguments.read_gpu_counts(gpus), overrides)
+        with located(sources[-1], overrides):
+            found = explain_case(case, next(iter(first), None), target)
+        if json:
+            print(as_json(found.to_dict()), end="")
+        else:
+            show(*explanation_view(found))
+        _write_timeline(found, trace, plot)
+        if case.scenario.compare:
+            remark("Explained as written; the compare block is for `simdist predict --compare`.")
+
+
+def _cases(
+    sources: Sequence[Source], sizes: Sequence[int | None], overrides: Mapping[str, Any]
+) -> list["Case"]:
+    """One, or two. With two files and two sizes, each file has its own."""
+    from simdist.analysis.explaining.explanation import case_of, sized
+
+    if len(sources) > 2 or len(sizes) > 2:
+        raise refusal(
+            "--gpus" * (len(sizes) > 2),
+            "a difference is explained between two; for more, use `simdist predict`",
+        )
+    cases = []
+    for index, source in enumerate(sources):
+        with located(source, overrides):
+            written = case_of(load(source, overrides, NAME_CHECKS))
+            cases += [
+                sized(written, size) for size in (sizes if len(sources) == 1 else [sizes[index % len(sizes)]])
+            ]
+    return cases
+
+
+def _read_share(written: str) -> float:
+    number, percent = written.strip().removesuffix("%"), written.strip().endswith("%")
+    try:
+        share = float(number) / (100 if percent else 1)
+    except ValueError:
+        share = 0.0
+    if not 0 < share < 1:
+        raise refusal("--efficiency", f"expected a share below 100%, such as 90% or 0.9, not {written!r}")
+    return share
+
+
+def _check_outputs(files: Sequence[str], trace: Path | None, plot: Path | None, force: bool) -> None:
+    for source in map(find_file, files):
+        if trace and trace.exists() and trace.samefile(source):
+            raise refusal("--trace", f"{trace} is the scenario itself")
+    if trace:
+        arguments.check_output(trace, force, "--trace")
+    if plot:
+        arguments.check_page_path(plot, "--plot", find_file(files[-1]) if files else None)
+
+
+def _write_timeline(found: "Explanation", trace: Path | None, plot: Path | None) -> None:
+    if trace:
+        from simdist.views.trace import chrome_trace
+
+        arguments.write_page(trace, "--trace", chrome_trace(found.timeline))
+    if plot:
+        from simdist.views.page import page, table_rows  # plotly is slow to load
+        from simdist.views.timeline_plot import timeline_figure
+
+        below = f"<table>{table_rows([('', sentence) for sentence in found.summary])}</table>"
+        figure = timeline_figure(found.timeline)
+        html = page(name_of(found.prediction), "The simulated timeline", figure, "timeline", below)
+        arguments.write_page(plot, "--plot", html)

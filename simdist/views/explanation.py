@@ -1,0 +1,151 @@
+"""An explanation for the terminal."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from simdist.analysis.explaining.diagnosis import Diagnosis
+from simdist.analysis.explaining.difference import Difference
+from simdist.analysis.explaining.explanation import Explanation
+from simdist.analysis.explaining.fixes import Fix
+from simdist.analysis.explaining.parts import Part
+from simdist.analysis.explaining.sentences import gain_in_words
+from simdist.analysis.verdict import count_gpus
+from simdist.scenario.units import format_duration, format_number
+from simdist.views.notes import unseen_warnings
+from simdist.views.prediction import small_print, title
+from simdist.views.terminal import Figures, labelled, printable, text, wrapping
+
+_LEAST_SHOWN = 0.01  # of a step
+_MOST_CHANGES_SHOWN = 8
+
+
+def explanation_view(found: Explanation) -> list[RenderableType | None]:
+    own = found.prediction
+    return [
+        Group(text(f"{title(own)}: {count_gpus(own.gpus)}", "bold"), *map(text, found.summary)),
+        _difference(found.difference) if found.difference else None,
+        _parts(found),
+        _references(found) if found.references else None,
+        *(table for one in found.diagnoses if one.candidates for table in _diagnosis(one)),
+        *_fixes(found),
+        _needs(found) if found.needs else None,
+        small_print(own.assumed, unseen_warnings(own), own.factors.values()),
+    ]
+
+
+def as_options(changes: Mapping[str, Any]) -> str:
+    """As they would be typed."""
+    written = (
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()
+    )
+    return " ".join(f"--set {shlex.quote(assignment)}" for assignment in written)
+
+
+def with_the_rest(parts: Sequence[Part], step_s: float) -> list[Part]:
+    """The small parts as one, so that what is shown still adds up."""
+    large = [part for part in parts if abs(part.seconds) >= _LEAST_SHOWN * step_s]
+    rest_s = sum(part.seconds for part in parts if part not in large)
+    return large + [Part("", "the rest", rest_s)] * (abs(rest_s) > _LEAST_SHOWN * step_s / 10)
+
+
+def _parts(found: Explanation) -> Table:
+    step_s = found.prediction.step_s
+    rows = [
+        (
+            part.cause.replace("_", " "),
+            part.resource,
+            format_duration(part.seconds),
+            f"{part.seconds / step_s:.0%}",
+            "" if part.busy is None else f"{part.busy:.0%}",
+        )
+        for part in with_the_rest(found.parts, step_s)
+    ]
+    return wrapping(["critical path", "spent on", "time", "share", "busy"], rows, "lwrrr")
+
+
+def _difference(found: Difference) -> Group:
+    def signed(seconds: float) -> str:
+        return f"{'+' if seconds >= 0 else '−'}{format_duration(abs(seconds))}"
+
+    before, after = found.before, found.after
+    rows = [("first", f"on {count_gpus(before.gpus)}", format_duration(found.before_s))]
+    if found.gpus_s:
+        rows.append(("ideal", f"going to {count_gpus(after.gpus)}", signed(found.gpus_s)))
+    for part in with_the_rest(found.parts, after.step_s):
+        rows.append((part.cause.replace("_", " "), part.resource, signed(part.seconds)))
+    rows.append(("second", f"on {count_gpus(after.gpus)}", format_duration(after.step_s)))
+    changed = [f"{key}: {_shown(old)} to {_shown(new)}" for key, (old, new) in found.changed.items()]
+    more = f"; and {len(changed) - _MOST_CHANGES_SHOWN} more" * (len(changed) > _MOST_CHANGES_SHOWN)
+    return Group(
+        wrapping(["difference", "for one step's samples", "time"], rows, "lwr"),
+        labelled([("changed", "; ".join(changed[:_MOST_CHANGES_SHOWN]) + more or "nothing")]),
+    )
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else json.dumps(value).strip('"')
+
+
+def _references(found: Explanation) -> Figures:
+    each_alone = found.references[0].samples_per_s
+    rows = [
+        (
+            one.name,
+            f"{one.gpus:,}",
+            format_duration(one.step_s),
+            format_number(one.samples_per_s),
+            f"{one.samples_per_s / one.gpus / each_alone:.0%}",
+        )
+        for one in found.references
+    ]
+    return Figures(["", "GPUs", "step", "samples/s", "efficiency"], rows, labels=1)
+
+
+def _diagnosis(found: Diagnosis) -> list[RenderableType]:
+    rows = [(one.weight, f"{one.name}: {one.claim}", one.check) for one in found.candidates]
+    tables = [
+        wrapping(["candidate", f"for the shortfall of baseline {found.baseline}", "look with"], rows, "lww")
+    ]
+    if found.experiments:
+        names = found.experiments[0].samples_per_s
+        outcomes = [
+            (name, *(format_number(one.samples_per_s[name]) for one in found.experiments)) for name in names
+        ]
+        headers = ["samples/s, if the fault is in", *(one.action for one in found.experiments)]
+        tables.append(wrapping(headers, outcomes, "w" + "n" * len(found.experiments)))
+    return list(tables)
+
+
+def _fixes(found: Explanation) -> list[RenderableType | None]:
+    unit = "tokens/s" if found.prediction.tokens_per_s else "samples/s"
+    shown = [fix for fix in found.fixes if fix.helps or not found.prediction.fits]
+    rows = [(*_outcome(fix), fix.price, _with_options(fix.action, fix.changes)) for fix in shown]
+    idle = "; ".join(f"{fix.action} ({gain_in_words(fix.gain)})" for fix in found.fixes if fix not in shown)
+    in_turn = [
+        (*_outcome(fix), _with_options(fix.action, fix.changes if fix is found.in_turn[-1] else {}))
+        for fix in found.in_turn
+    ]
+    return [
+        wrapping(["gain", unit, "changes", "each fix alone"], rows, "rrlw") if rows else None,
+        labelled([("no help alone", idle)]) if idle else None,
+        wrapping(["gain", unit, "settings, one on top of another"], in_turn, "rrw") if in_turn else None,
+    ]
+
+
+def _outcome(fix: Fix) -> tuple[str, str]:
+    return gain_in_words(fix.gain), format_number(fix.prediction.tokens_per_s or fix.prediction.samples_per_s)
+
+
+def _with_options(action: str, changes: Mapping[str, Any]) -> Text:
+    return text(action).append(f"\n{printable(as_options(changes))}" if changes else "", style="dim")
+
+
+def _needs(found: Explanation) -> Table:
+    rows = [(need.subject, need.answer) for need in found.needs]
+    return wrapping([f"for {found.target_efficiency:.0%} efficiency", "the least"], rows, "ww")
