@@ -27,13 +27,13 @@ class ChunkSync(NamedTuple):
     gathered_pass_s: float  # a forward pass that waits for the gathers ends this long after they began
 
 
-def chunk_sync(wires: Wires, chunk: int, forward_s: list[float], backward_s: list[float]) -> ChunkSync:
-    """Takes each layer's time, in forward order, in the forward pass and the one that makes its gradients."""
+def chunk_sync(wires: Wires, chunk: int, forward_s: list[float], done_s: list[float]) -> ChunkSync:
+    """Takes each layer's forward time, and when the pass that makes the gradients reaches each boundary."""
     job, buckets = wires.job, _buckets(wires.job, chunk)
     reduce_s = [wires.seconds(_reduce(wires, bucket)) for bucket in buckets]
     gather_s = [wires.seconds(_gather(wires, bucket)) for bucket in buckets]
     # A bucket leaves when its layer is done, and all later ones queue behind it.
-    done_s, queue_s = [0.0, *accumulate(backward_s[::-1])], list(accumulate(reduce_s[::-1]))[::-1]
+    queue_s = list(accumulate(reduce_s[::-1]))[::-1]
     sent_s = (done_s[bucket.boundary] + left_s for bucket, left_s in zip(buckets, queue_s, strict=True))
     # A layer runs when its bucket has come, behind all those of earlier layers.
     rest_s = [0.0, *accumulate(forward_s[::-1])]

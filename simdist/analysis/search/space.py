@@ -124,6 +124,7 @@ class Space:
         # Under a pipeline, zero2 and zero3 are the same thing, and shards move too rarely for groups to pay.
         levels = [one for one in get_args(Sharding) if one != "zero2" or pipeline == 1]
         groups = [one for one in divisors(data)[1:-1] if one * lockstep % self._node_gpus == 0]
+        expert_span = mesh[3] * (mesh[0] if data * mesh[1] % mesh[3] == 0 else 1)  # with its tensor ranks
         served = self._is_small and math.prod(mesh) == 1 and nodes > 1
         for kind, sharding in itertools.product(
             self._options("sync.kind", ["allreduce", "ps"] if served else ["allreduce"]),
@@ -137,7 +138,7 @@ class Space:
             for group, servers in itertools.product(
                 sizes if sharding != "none" else [None], counts if kind == "ps" else [None]
             ):
-                if not group or (data % group == 0 and group * lockstep % mesh[3] == 0):
+                if not group or (data % group == 0 and group * lockstep % expert_span == 0):
                     yield sharding, group, kind, servers
 
     def _software_for(self, choice: Choice) -> tuple[Framework, int] | None:

@@ -82,13 +82,20 @@ class StageTimes:
 
     def _chunk_costs(self, chunk: int, pace: float) -> tuple[dict[Kind, float], ChunkSync]:
         layers = self.job.chunks[chunk]
-        each_s = {kind: [self._layer_s(getattr(layer, kind), pace) for layer in layers] for kind in KINDS}
-        pass_s = {kind: sum(seconds) for kind, seconds in each_s.items()}
-        if self.layout.pipeline > 1:  # the host starts launching a pass only when its input has come
-            for kind in KINDS[:2]:
-                pass_s[kind] = max(pass_s[kind], sum(getattr(layer, kind).launch_s for layer in layers))
-        completing_s = each_s["weights" if self.layout.defers_weight_gradients else "backward"]
-        return pass_s, chunk_sync(self._wires, chunk, each_s["forward"], completing_s)
+        done_s = {kind: self._done_s(layers, kind, pace) for kind in KINDS}
+        forward_s = [self._layer_s(layer.forward, pace) for layer in layers]
+        completed_s = done_s["weights" if self.layout.defers_weight_gradients else "backward"]
+        pass_s = {kind: seconds[-1] for kind, seconds in done_s.items()}
+        return pass_s, chunk_sync(self._wires, chunk, forward_s, completed_s)
+
+    def _done_s(self, layers: tuple[TimedLayer, ...], kind: Kind, pace: float) -> list[float]:
+        """From the start of a pass to each boundary between its layers."""
+        timed = [getattr(layer, kind) for layer in layers[:: 1 if kind == "forward" else -1]]
+        worked_s = accumulate((self._layer_s(one, pace) for one in timed), initial=0.0)
+        if self.layout.pipeline == 1 or kind == "weights":
+            return list(worked_s)
+        # The host starts launching a stage's pass only when its input has come.
+        return list(map(max, worked_s, accumulate((one.launch_s for one in timed), initial=0.0)))
 
 
 def _paces(job: Job) -> list[float]:
