@@ -34,7 +34,7 @@ class AllReduce:
         self._host_channels = cache(self._make_host_channels)
 
     def add_to(self, draft: Draft) -> None:
-        if self.job.layout.replicas(expert=False).size > 1:
+        if self.job.layout.stage_gpus > 1:  # even in one replica, tensor ranks may hold the same experts
             self._synchronise(draft)
         add_optimizer(draft)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+import simdist
 from simdist.cost.compression import Codec
 from simdist.models.layer import Tensor
 from tests.schedules.rig import COMPUTE_S, FREE_NETWORK, GB, near, on_the_rig, pinned
@@ -144,3 +145,16 @@ def test_priority_hides_a_late_layers_gradients_behind_the_next_forward_pass(run
 
 def test_priority_cannot_beat_the_wire(run):
     assert run({"sync.priority": True}, gigabytes=[1] * 4).step_s >= 4 * RING_S - 1e-6
+
+
+def test_experts_that_tensor_ranks_hold_twice_are_summed_even_in_one_replica():
+    def sync_s(expert):
+        scenario = {
+            "model": {"layers": 2, "hidden": 1024, "experts": 4},
+            "cluster": {"gpu": "a100-80gb-sxm", "gpus_per_node": 4},
+            "parallel": {"tensor": 4, "expert": expert, "split_experts": False},
+            "sync": {"overlap": False},
+        }
+        return simdist.predict(scenario).breakdown_s["gradient_sync"]
+
+    assert sync_s(expert=4) == 0 < sync_s(expert=2)
