@@ -81,6 +81,12 @@ CASES = (
     Case("256 asynchronous workers, 8 servers", 10, CROWDED),
     Case("the same, whole tensors in turn", 10, changed(CROWDED, sync={"placement": "round-robin"})),
 )
+EXPLAINED = (
+    "slow-detector",
+    "tiny-on-16-k80s",
+    "titan-x-boxes --gpus 8,32 --efficiency 90%",
+    "titan-x-boxes --gpus 8,32 --efficiency 90% --model vgg16",
+)
 GROWTH = {
     "GPT-3 as above": GPT3,
     "10 × the layers": changed(GPT3, model={"layers": 960}),
@@ -166,6 +172,13 @@ def growth_rows() -> Iterator[list[str]]:
         yield [name, f"{seconds:.3g} s", f"{yardstick_s:.3f} s", growth, peak_memory(scenario)]
 
 
+def explain_rows() -> Iterator[list[str]]:
+    yield ["`simdist explain`, whole process", "CPU time", "yardstick", "scaled", "target"]
+    for arguments in EXPLAINED:
+        command = ["-m", "simdist", "explain", *arguments.split()]
+        yield [f"`{arguments}`", *timing_cells(lambda command=command: in_new_process(command)[0], 5)]
+
+
 def plan_rows() -> Iterator[list[str]]:
     """In this process, so that its CPU time is all the work. The target is two minutes of two cores."""
     every_size = {"include": str(examples()["plan-70b"]), "plan": {"gpus": None, "max_gpus": 2048}}
@@ -186,6 +199,7 @@ def main() -> None:
     parser.add_argument("--no-exact", action="store_true", help="leave out exact mode")
     print_table(speed_rows(exact=not parser.parse_args().no_exact))
     print_table(growth_rows())
+    print_table(explain_rows())
     print_table(plan_rows())
 
 

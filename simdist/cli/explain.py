@@ -71,11 +71,11 @@ def explain(
         *first, case = _cases(sources, [None] if gpus is None else arguments.read_gpu_counts(gpus), overrides)
         with located(sources[-1], overrides):
             found = explain_case(case, next(iter(first), None), target)
+        _write_timeline(found, trace, plot)
         if json:
             print(as_json(found.to_dict()), end="")
         else:
             show(*explanation_view(found))
-        _write_timeline(found, trace, plot)
         if case.scenario.compare:
             remark("Explained as written; the compare block is for `simdist predict --compare`.")
 

@@ -59,9 +59,9 @@ def timeline_figure(tracks: Tracks) -> go.Figure:
     return figure.update_layout(
         template="plotly_white",
         barmode="overlay",
-        height=130 + _ROW_PIXELS * len(rows),
-        margin={"t": 40, "b": 50, "r": 20},
-        legend={"orientation": "h", "y": 1, "yanchor": "bottom", "x": 1, "xanchor": "right"},
+        height=150 + _ROW_PIXELS * len(rows),
+        margin={"t": 60, "b": 50, "r": 20},
+        legend={"orientation": "h", "y": 1, "yanchor": "bottom"},
         xaxis={"title": f"time ({unit})", "range": [0, tracks.end_s * scale], "showgrid": True},
         yaxis={
             "tickvals": list(range(len(rows))),
