@@ -87,6 +87,10 @@ EXPLAINED = (
     "titan-x-boxes --gpus 8,32 --efficiency 90%",
     "titan-x-boxes --gpus 8,32 --efficiency 90% --model vgg16",
 )
+SEARCHED = {
+    "GPT-3 175B, 1,024 A100s, any framework": "gpt3-175b --set software=null",
+    "the same, with Megatron of 2021": "gpt3-175b",
+}
 GROWTH = {
     "GPT-3 as above": GPT3,
     "10 × the layers": changed(GPT3, model={"layers": 960}),
@@ -179,6 +183,14 @@ def explain_rows() -> Iterator[list[str]]:
         yield [f"`{arguments}`", *timing_cells(lambda command=command: in_new_process(command)[0], 5)]
 
 
+def search_rows() -> Iterator[list[str]]:
+    """On one core, so that CPU time is the time waited."""
+    yield ["`simdist search`, whole process", "CPU time", "yardstick", "scaled", "target"]
+    for name, arguments in SEARCHED.items():
+        command = ["-m", "simdist", "search", "--workers", "1", *arguments.split()]
+        yield [name, *timing_cells(lambda command=command: in_new_process(command)[0], 30)]
+
+
 def plan_rows() -> Iterator[list[str]]:
     """In this process, so that its CPU time is all the work. The target is two minutes of two cores."""
     every_size = {"include": str(examples()["plan-70b"]), "plan": {"gpus": None, "max_gpus": 2048}}
@@ -200,6 +212,7 @@ def main() -> None:
     print_table(speed_rows(exact=not parser.parse_args().no_exact))
     print_table(growth_rows())
     print_table(explain_rows())
+    print_table(search_rows())
     print_table(plan_rows())
 
 
