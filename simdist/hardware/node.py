@@ -152,9 +152,7 @@ class Node:
     def _path(self, source: Vertex, target: Vertex, *, nvlink: bool = False) -> Usage:
         key = source, target, nvlink
         if key not in self._paths:
-            graph = self.nvlink if nvlink else self.pcie
-            vertices = nx.shortest_path(graph, source, target, weight="cost" if nvlink else None)
-            links = (graph.edges[edge]["link"] for edge in itertools.pairwise(vertices))
+            links = _route(self.nvlink if nvlink else self.pcie, source, target)
             self._paths[key] = {link: 1.0 for link in links if link.bytes_per_s < math.inf}
         return self._paths[key]
 
@@ -190,8 +188,19 @@ class Node:
                 _join(self.nvlink, ("gpu", one), ("gpu", other), "NVLink", share * spec.nvlink_bytes_per_s)
 
 
+def _route(graph: "nx.DiGraph[Vertex]", source: Vertex, target: Vertex) -> list[Link]:
+    """By the fewest hops, then the widest links, then the longest stride first, to spread the load."""
+
+    def links(path: list[Vertex]) -> list[Link]:
+        return [graph.edges[edge]["link"] for edge in itertools.pairwise(path)]
+
+    def merit(path: list[Vertex]) -> tuple[list[float], list[int]]:
+        strides = [abs(one[1] - other[1]) for one, other in itertools.pairwise(path)]
+        return sorted(link.bytes_per_s for link in links(path)), strides
+
+    return links(max(sorted(nx.all_shortest_paths(graph, source, target)), key=merit))
+
+
 def _join(graph: "nx.DiGraph[Vertex]", one: Vertex, other: Vertex, name: str, rate: float) -> None:
     for edge in ((one, other), (other, one)):
-        graph.add_edge(
-            *edge, link=Link(name, edge, rate, "network" if name == WIRE else "interconnect"), cost=1 / rate
-        )
+        graph.add_edge(*edge, link=Link(name, edge, rate, "network" if name == WIRE else "interconnect"))

@@ -71,5 +71,5 @@ def _regular_pairs(gpus: int, wiring: Wiring, nvlinks: int) -> tuple[Pair, ...]:
         return ()
     if nvlinks > 6:
         return tuple((*pair, 1 / max(gpus - 1, 3)) for pair in itertools.combinations(range(gpus), 2))
-    single, doubled = 1 / nvlinks, 0.5 - 1 / nvlinks
+    single, doubled = 1 / nvlinks, (nvlinks / 2 - 1) / nvlinks
     return *((*pair, single) for pair in _CUBE_SINGLE), *((*pair, doubled) for pair in _CUBE_DOUBLED)

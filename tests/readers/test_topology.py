@@ -103,13 +103,19 @@ def test_bad_matrices(text, cause):
     ],
     ids=range(5),
 )
-@pytest.mark.parametrize("op", ["all_reduce", "all_gather", "send_recv"])
+@pytest.mark.parametrize("op", ["all_reduce", "all_gather", "all_to_all", "send_recv"])
 def test_a_regular_machine_is_timed_as_its_kind(on, text, gpu, kind, op):
     gpus = read(text).facts["gpus"]
     for nodes, size in ((1, gpus), (1, gpus // 2), (4, gpus)):
         regular = {"gpu": gpu, "interconnect": kind, "nodes": nodes, "gpus_per_node": size}
         shown_s = collective_time(on(text, gpu, nodes=nodes, gpus_per_node=size), op, 1e9)
         assert shown_s == pytest.approx(collective_time(regular, op, 1e9), rel=1e-6)
+
+
+def test_routes_spread_over_a_cube_whose_links_are_alike():
+    """Of the 16 parts that cross it each way, each of its four links carries four."""
+    cube = {"gpu": "p100-sxm", "interconnect": {"kind": "nvlink-mesh", "bandwidth": "10 GB/s"}}
+    assert collective_time(cube, "all_to_all", 8e10) == pytest.approx(4, rel=0.02)
 
 
 def test_pairs_across_sockets_are_slower(on):
