@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
-from simdist.cost.transports import Correction, Protocol, Transport
+from simdist.cost.transports import Correction, Protocol, Transport, machines_part
 from simdist.engine.ops import Message
 from simdist.hardware import traffic
 from simdist.hardware.fabric import Fabric
@@ -45,6 +45,7 @@ class Price(NamedTuple):
 
     delay_s: float  # in software
     ramp_s: float
+    copy_s: float  # of a rank's own part, which shrinks as ranks are added
     travel_s: float
     wire_s: float
     wire_bytes: float
@@ -52,7 +53,7 @@ class Price(NamedTuple):
     @property
     def latency_s(self) -> float:
         """The part that the message carries with it, whatever the links' load."""
-        return self.delay_s + self.ramp_s
+        return self.delay_s + self.ramp_s + self.copy_s
 
     @property
     def seconds(self) -> float:
@@ -61,7 +62,7 @@ class Price(NamedTuple):
     def corrected(self, by: Correction) -> "Price":
         wire_s, wire_bytes = self.wire_s / by.efficiency, self.wire_bytes / by.efficiency
         ramp_s = by.ramp * math.sqrt(self.wire_s)
-        return Price(self.delay_s * by.delay_scale, ramp_s, self.travel_s, wire_s, wire_bytes)
+        return Price(self.delay_s * by.delay_scale, ramp_s, self.copy_s, self.travel_s, wire_s, wire_bytes)
 
     def scaled(self, factor: float) -> "Price":
         """In all but the travel, which is the network's own."""
@@ -114,10 +115,14 @@ class Collectives:
             return Lowered("none", (), 0.0)
         if algorithm == "two-level" and op == "all_reduce":
             return self._two_level(groups, size_bytes)
-        correction = None
-        if self.transport.corrections:
-            correction = self.transport.correction(op, self._nodes_spanned(groups), groups.size)
-        return self._lowered(self._choices(op, groups, algorithm), size_bytes, correction)
+        methods = self._choices(op, groups, algorithm)
+        if not self.transport.corrections:
+            return self._lowered(methods, size_bytes, None)
+        nodes = self._nodes_spanned(groups)
+        correction = self.transport.correction(op, nodes, groups.size)
+        # Between nodes the uncorrected price is no second opinion, since its rate comes from the same curve.
+        other_ranks = correction is not None and nodes == 1 and groups.size != correction.ranks_per_node
+        return self._lowered(methods, size_bytes, correction, other_ranks)
 
     def _choices(self, op: Collective, groups: Groups, algorithm: Algorithm) -> list[_Method]:
         if op == "reduce_scatter" and self.transport.scatters_by_all_reduce:
@@ -139,10 +144,19 @@ class Collectives:
             ),
         )
 
-    def _lowered(self, methods: list[_Method], size_bytes: float, correction: Correction | None) -> Lowered:
+    def _lowered(
+        self,
+        methods: list[_Method],
+        size_bytes: float,
+        correction: Correction | None,
+        other_ranks: bool = False,
+    ) -> Lowered:
         price, method = self._cheapest(methods, size_bytes, correction)
         if correction:
             price = price.scaled(correction.residual(size_bytes))
+        if other_ranks:
+            departure = price.seconds / self._cheapest(methods, size_bytes, None)[0].seconds
+            price = price.scaled(machines_part(departure) / departure)
         pattern = method.traffic
         lane_bytes = price.wire_bytes / pattern.lanes
         message = Message(pattern.channel, lane_bytes, price.latency_s, method.network_hops)
@@ -154,9 +168,9 @@ class Collectives:
         wire_s = wire_bytes * method.traffic.seconds_per_byte
         hops_s = method.local_hops * protocol.local_hop_s + method.network_hops * protocol.network_hop_s
         copy_s = size_bytes * method.own_part / self.transport.overheads.copy_bytes_per_s
-        delay_s = protocol.base_s + hops_s + method.peers_s + copy_s
+        delay_s = protocol.base_s + hops_s + method.peers_s
         travel_s = method.network_hops * self.fabric.spec.latency_s
-        return Price(delay_s, method.ramp * math.sqrt(wire_s), travel_s, wire_s, wire_bytes)
+        return Price(delay_s, method.ramp * math.sqrt(wire_s), copy_s, travel_s, wire_s, wire_bytes)
 
     def _ideal_price(self, method: _Method, size_bytes: float) -> Price:
         """The least delay and the best rate of its protocols, for a measured curve to join up."""

@@ -59,7 +59,7 @@ def _residual(price: Price, measured_s: float) -> float:
 def _best_scales(prices: list[Price], measured_s: Floats) -> Floats:
     """Of the delay, the root of the time on the wire, and that time."""
     parts = np.array([(p.delay_s, math.sqrt(p.wire_s), p.wire_s) for p in prices]) / measured_s[:, None]
-    target = 1 - np.array([price.travel_s for price in prices]) / measured_s
+    target = 1 - np.array([price.copy_s + price.travel_s for price in prices]) / measured_s
     weights = np.where(np.arange(len(prices)) < len(prices) - LARGEST_SIZES, 1.0, LARGE_WEIGHT)
     return min(_candidates(parts, target, weights), key=lambda x: weights @ np.abs(parts @ x - target))
 

@@ -10,6 +10,7 @@ from simdist.hardware.node import Access
 from simdist.scenario.schema import NetworkKind, TransportName
 
 STANDARD_MTU = 1500
+RANK_COUNT_SPREAD = 0.1  # about the log error of a price on a typical machine, which varies with the ranks
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ class Correction:
         if not self.residuals:
             return 1.0
         return float(np.interp(math.log(max(size_bytes, 1e-9)), np.log(self.sizes_bytes), self.residuals))
+
+
+def machines_part(departure: float) -> float:
+    """Of a measured time over the usual one, the factor that should hold for other numbers of GPUs in a node.
+
+    A small departure is most likely the library's tuning for those ranks, and a large one is the machine's.
+    """
+    squared = math.log(departure) ** 2
+    return math.pow(departure, squared / (squared + RANK_COUNT_SPREAD**2))
 
 
 @dataclass(frozen=True)
