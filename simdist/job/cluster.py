@@ -9,7 +9,7 @@ from simdist.cost.constants import constants
 from simdist.cost.corrections import fit_correction
 from simdist.cost.transports import STANDARD_MTU, Correction, Medium, interconnect_constants, make_transport
 from simdist.hardware.fabric import ClusterSpec, Fabric
-from simdist.hardware.gpus import Gpu
+from simdist.hardware.gpus import Gpu, find_gpu
 from simdist.hardware.matrix import Matrix
 from simdist.hardware.node import NodeSpec
 from simdist.hardware.presets import find_preset
@@ -40,6 +40,8 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     """The cluster with every key filled in, and its GPU."""
     if cluster.preset:
         cluster = _over_preset(cluster, _preset_cluster(cluster.preset))
+    if isinstance(cluster.gpu, str):  # as listed, which is how a calibration file names it
+        cluster = cluster.model_copy(update={"gpu": find_gpu(cluster.gpu).name})
     measured = measurements_of(cluster, notes)
     gpu = calibrated_gpu(cluster, measured)
     measured_size = max((curve.ranks_per_node for curve in measured.curves), default=None)

@@ -166,6 +166,24 @@ def test_other_sizes_of_cluster_are_scaled_from_it(write):
     )
 
 
+@pytest.mark.parametrize(("slowdown", "carried"), [(1.02, 1.0), (3.0, 3.0)])
+def test_only_a_clear_departure_carries_over_to_other_ranks(write, slowdown, carried):
+    def usual_s(gpus, size):
+        return collective_time({"gpu": "a100-80gb-sxm", "gpus_per_node": gpus}, "all_reduce", size)
+
+    points = [{"size_bytes": size, "seconds": slowdown * usual_s(4, size)} for size in SIZES]
+    path = write(device=A100, curves=[curve(nodes=1, ranks_per_node=4) | {"points": points}])
+    for gpus, factor, tolerance in ((4, slowdown, 1e-6), (8, carried, 0.1 * (carried - 1) + 0.005)):
+        timed_s = collective_time({"calibration": path, "gpus_per_node": gpus}, "all_reduce", SIZES[-1])
+        assert timed_s / usual_s(gpus, SIZES[-1]) == pytest.approx(factor, abs=tolerance)
+
+
+def test_a_gpu_is_its_calibrations_however_it_is_spelled(write):
+    path = write(device=A100, compute=kernels())
+    typed = gpt2(path, cluster__gpu="A100 80GB SXM")
+    assert (typed.scenario.cluster.gpu, typed.step_s) == ("a100-80gb-sxm", gpt2(path).step_s)
+
+
 def test_cpu_workers_compute_more_slowly_while_their_cores_move_gradients(write):
     measured = curve(transport="gloo")
     measured["points"][-1]["cores"] = 1.0
