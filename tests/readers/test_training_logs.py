@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from simdist import ScenarioError, import_files
+from simdist import ScenarioError, import_files, predict
 
 SAMPLES = Path(__file__).parent / "samples"
 INPUTS = Path(__file__).parents[3] / "shared" / "inputs" / "training-log"
@@ -122,6 +122,55 @@ def test_a_model_that_is_no_plain_decoder_is_not_read_as_one(read):
     found = read(sample("megatron").replace("  swiglu ", "  multi_latent_attention ... True\n  swiglu "))
     assert "model.layers" not in found.settings
     assert "latent attention" in found.warnings[0]
+
+
+def with_arguments(**arguments):
+    """The first of each name counts."""
+    lines = "".join(f"  {name} ...... {value}\n" for name, value in arguments.items())
+    return sample("megatron").replace("  bf16 ", f"{lines}  bf16 ", 1)
+
+
+def parameters(found):
+    model = {key: value for key, value in found.settings.items() if key.startswith("model.")}
+    return predict(model | {"cluster": {"gpu": "h100-sxm", "gpus_per_node": 1}}).parameters
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ffn"),
+    [
+        ({"num_experts": 8, "moe_router_topk": 3, "moe_ffn_hidden_size": 512, "moe_layer_freq": 1}, 512),
+        ({"num_experts": [8], "topk": 3, "expert_interval": 1}, 2816),
+    ],
+)
+def test_megatrons_experts(read, arguments, ffn):
+    found = read(with_arguments(**arguments))
+    block = 2 * 1024 * (1024 + 256) + 8 * 3 * 1024 * ffn
+    assert parameters(found) == approx(4 * block + 2 * 32000 * 1024, rel=0.001)
+    assert found.settings["model.top_k"] == 3
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"expert_interval": 2}, {"moe_layer_freq": [0, 1, 1, 1]}, {"num_experts": [4, 8]}],
+    ids=str,
+)
+def test_experts_that_differ_by_layer_are_not_read_as_even(read, arguments):
+    found = read(with_arguments(**{"num_experts": 8} | arguments))
+    assert "model.layers" not in found.settings
+    assert "its shape is not read" in found.warnings[0]
+
+
+def test_megatrons_bert_is_an_encoder_of_its_own_size(read):
+    found = read(with_arguments(tokenizer_type="BertWordPieceLowerCase", ffn_hidden_size=4096))
+    assert found.settings["model.name"] == "bert-large"
+    assert parameters(found) == approx(4 * 12 * 1024**2 + 32000 * 1024, rel=0.03)
+
+
+def test_gpt_neox_gives_its_timing_and_none_of_its_arguments(read):
+    text = re.sub(r"(?m)^  \w+ \.{3}.*", r"\g<0>.......updated", without("world size", sample("megatron")))
+    found = read(text)
+    assert (timing(found), "model.layers" in found.settings) == (approx((0.1, 640, None)), False)
+    assert "lacks the arguments" in found.warnings[0]
 
 
 def test_torchtitans_header_describes_the_run(read):

@@ -1,4 +1,4 @@
-"""Megatron-LM of any age, and its descendants: Megatron-DeepSpeed and GPT-NeoX."""
+"""Megatron-LM of any age, and Megatron-DeepSpeed."""
 
 import re
 from collections.abc import Iterator

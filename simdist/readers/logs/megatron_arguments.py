@@ -5,7 +5,8 @@ from typing import Any
 
 from simdist.readers.logs.readings import last, whole
 
-_ARGUMENT = re.compile(r"(?<!\S)(\w+) \.{3,} ?(.*?)(?:\.{3,}(?:updated|default))? *$", re.MULTILINE)
+_ARGUMENT = re.compile(r"(?<!\S)(\w+) \.{3,}(.*)")
+_OF_NEOX = ("...updated", "...default")  # its arguments print alike, but many mean something else
 _BANNER = {
     "world_size": r"using world size: (\d+)",
     "tensor_model_parallel_size": r"(?:tensor-|and )model-parallel size: (\d+)",
@@ -29,7 +30,9 @@ class Arguments:
     def __init__(self, text: str) -> None:
         banner = {name: last(pattern, text) for name, pattern in _BANNER.items()}
         # The first of each name, since DeepSpeed prints its own settings in the same way later.
-        dump = dict(reversed(_ARGUMENT.findall(text)))
+        dump = {name: value.strip() for name, value in reversed(_ARGUMENT.findall(text))}
+        if any(value.endswith(_OF_NEOX) for value in dump.values()):
+            dump = {}
         self._values: dict[str, str] = {name: value for name, value in banner.items() if value}
         self._values |= {name: value for name, value in dump.items() if value != "None" or name not in banner}
         self._is_whole = "num_layers" in dump and "hidden_size" in dump
@@ -39,9 +42,9 @@ class Arguments:
         self.gpus = self._count("world_size")
         self.seq_len = self._count("seq_length")
         self.tensor = self._count("tensor_model_parallel_size", "model_parallel_size")
-        self.pipeline = self._degree("pipeline_model_parallel_size", "pipe_parallel_size")
+        self.pipeline = self._degree("pipeline_model_parallel_size")
         self.context = self._degree("context_parallel_size")
-        self.micro_batch = self._count("micro_batch_size", "train_micro_batch_size_per_gpu", "batch_size")
+        self.micro_batch = self._count("micro_batch_size", "batch_size")
 
     @property
     def replicas(self) -> int | None:
@@ -96,7 +99,7 @@ class Arguments:
             "model.hidden": self._count("hidden_size"),
             "model.heads": self._count("num_attention_heads"),
             "model.head_dim": self._count("kv_channels"),
-            "model.ffn": self._count("ffn_hidden_size", "intermediate_size"),
+            "model.ffn": self._count("ffn_hidden_size"),
             "model.vocab": self._count("vocab_size", "padded_vocab_size"),
         }
         if self._is_bert:
@@ -106,9 +109,9 @@ class Arguments:
             sizes["model.ffn"] = self._count("moe_ffn_hidden_size") or sizes["model.ffn"]
         grouped = ["num_query_groups"] if self._flag("group_query_attention") else []
         return sizes | {
-            "model.kv_heads": self._count(*grouped, "num_key_value_heads", "num_kv_heads"),
+            "model.kv_heads": self._count(*grouped, "num_key_value_heads"),
             "model.gated": self._flag("swiglu", "glu_activation"),
-            "model.tied": not self._flag("untie_embeddings_and_output_weights", "no_weight_tying"),
+            "model.tied": not self._flag("untie_embeddings_and_output_weights"),
         }
 
     def _parallel(self) -> dict[str, Any]:
@@ -141,9 +144,14 @@ class Arguments:
     def _fuses_attention(self) -> bool:
         flash = [name for name in self._values if name.startswith("use_flash_attn")]
         engine = self._values.get("transformer_impl") == "transformer_engine"
-        return engine or self._flag(*flash) or "flash" in self._values.get("attention_config", "")
+        return engine or self._flag(*flash)
 
     def _other_architecture(self) -> str | None:
+        spacings = {self._values.get(name, "1") for name in ("moe_layer_freq", "expert_interval")}
+        if (self._count("num_experts") or 1) > 1 and spacings != {"1"}:
+            return "experts in only some layers"
+        if "," in self._values.get("num_experts", ""):
+            return "unequal numbers of experts"
         return next((what for name, what in _OTHER_ARCHITECTURES.items() if self._flag(name)), None)
 
     def _degree(self, *names: str) -> int | None:
