@@ -96,7 +96,6 @@ def _tidied(text: str) -> str:
     if "\0" in text:
         # A crash leaves a run of NULs in place of lost text, whose two sides must not join.
         text = _HOLE.sub("\n", text).replace("\0", "")
-    if text.startswith("```"):  # copied with its fence from a chat or a page
-        text = _FENCE.sub("", text)
     # Joined files have marks inside, web pages give no-break spaces, and Ctrl-Z ends old Windows files.
-    return text.replace("\ufeff", "").replace("\u00a0", " ").rstrip("\x1a")
+    text = text.replace("\ufeff", "").replace("\u00a0", " ").rstrip("\x1a")
+    return _FENCE.sub("", text) if text.startswith("```") else text  # copied from a chat or a page

@@ -55,3 +55,7 @@ def test_what_is_not_text_is_refused(tmp_path, content, cause):
 def test_what_is_not_a_file_is_refused(tmp_path, name, cause):
     with pytest.raises(ValueError, match=f"cannot be read: .*{cause}"):
         read_text(tmp_path / name, 100)
+
+
+def test_a_fence_is_dropped_after_a_byte_order_mark_too():
+    assert decode("```yaml\nmodel: gpt2\n```".encode("utf-8-sig")).strip() == "model: gpt2"
