@@ -18,11 +18,10 @@ from simdist.job.calibration import Measurements, calibrated_gpu, measurements_o
 from simdist.job.notes import Notes, filled
 from simdist.scenario.calibration import Curve
 from simdist.scenario.loading import load_cluster
-from simdist.scenario.schema import Cluster, Interconnect, Network, NetworkKind
+from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Interconnect, Network, NetworkKind
 from simdist.scenario.units import format_rate
 
 MOST_GPUS = 2**21
-USUAL_GPUS_PER_NODE = 8
 
 _PCIE3_LANE_BYTES_PER_S = 8e9 / 8 * 128 / 130  # each generation doubles it
 _FRAME_OVERHEAD_BYTES, _HEADER_BYTES = 38, 52  # Ethernet's framing; IP's and TCP's headers

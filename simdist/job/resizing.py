@@ -1,11 +1,11 @@
 """A scenario on another number of GPUs."""
 
-from simdist.job.cluster import USUAL_GPUS_PER_NODE, fill_cluster
+from simdist.job.cluster import fill_cluster
 from simdist.job.defaults import fill
 from simdist.job.notes import Notes
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import keeping_baselines
-from simdist.scenario.schema import Cluster, Scenario
+from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Scenario
 
 
 def with_gpus(scenario: Scenario, gpus: int) -> Scenario:

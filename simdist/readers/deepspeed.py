@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from simdist.readers.found import Found
-from simdist.readers.source import SourceFile
+from simdist.readers.source import SourceFile, value_at
 from simdist.scenario.values import shown
 
 KIND = "deepspeed-config"
@@ -39,10 +39,7 @@ class _Config:
         self.file = file
 
     def written(self, path: str) -> Any:
-        value = self.file.json
-        for name in path.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        return value
+        return value_at(self.file.json, path)
 
     def count(self, path: str, least: int = 1) -> int | None:
         value = self.written(path)

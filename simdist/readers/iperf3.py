@@ -7,9 +7,9 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from simdist.readers.found import Found
-from simdist.readers.links import counted, node_rate
-from simdist.readers.source import SourceFile
-from simdist.scenario.units import format_rate
+from simdist.readers.links import node_rate
+from simdist.readers.source import SourceFile, value_at
+from simdist.scenario.units import counted, format_rate
 
 UDP_DEFAULT_BYTES_PER_S = 1.1e6 / 8  # of each stream, with a margin
 FULL_LOSS = 0.01  # a path that drops this share of a UDP run was full
@@ -87,7 +87,7 @@ def read(file: SourceFile) -> Found:
 def _why_empty(file: SourceFile) -> str:
     if _IPERF2.search(file.text):
         return "this is iperf 2, whose output differs; run iperf3"
-    reported = _ERROR.findall(file.text) or [_at(one, "error") for one in _documents(file)]
+    reported = _ERROR.findall(file.text) or [value_at(one, "error") for one in _documents(file)]
     if error := next(filter(None, reported), None):
         return f"iperf3 failed: {str(error)[:100]!r}"
     return "iperf3, but without its closing totals: the run was stopped or the file is cut short"
@@ -162,37 +162,35 @@ def _documents(file: SourceFile) -> list[Any]:
 
 def _json_tests(file: SourceFile) -> Iterator[_Test]:
     for document in _documents(file):
-        start, end = _at(document, "start", "test_start"), _at(document, "end")
-        sums = [_at(interval, "sum") for interval in _list(_at(document, "intervals"))]
-        ends = _list(_at(document, "start", "connected"))
-        is_udp, streams = _at(start, "protocol") == "UDP", int(_number(start, "num_streams") or 1)
+        start, end = value_at(document, "start.test_start"), value_at(document, "end")
+        intervals = _list(value_at(document, "intervals"))
+        ends = _list(value_at(document, "start.connected"))
+        is_udp, streams = value_at(start, "protocol") == "UDP", int(_number(start, "num_streams") or 1)
         sent = _rate(end, "sum_sent") or _rate(end, "sum")
         yield _Test(
             received=_rate(end, "sum_received"),
             sent=sent,
             streams=max(streams, 1),
-            intervals=tuple(_rate(one) or 0.0 for one in sums if not _at(one, "omitted")),
-            loss=min((_number(end, "sum", "lost_percent") or 0.0) / 100, 1.0) if is_udp else None,
-            is_loopback=any(_at(one, "local_host") == (_at(one, "remote_host") or "") for one in ends),
+            intervals=tuple(
+                _rate(one, "sum") or 0.0 for one in intervals if not value_at(one, "sum.omitted")
+            ),
+            loss=min((_number(end, "sum.lost_percent") or 0.0) / 100, 1.0) if is_udp else None,
+            is_loopback=any(
+                value_at(one, "local_host") == (value_at(one, "remote_host") or "") for one in ends
+            ),
             asked=(_number(start, "target_bitrate") or 0.0) / 8 * streams,
         )
-
-
-def _at(value: Any, *path: str) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _number(value: Any, *path: str) -> float | None:
-    found = _at(value, *path)
+def _number(value: Any, path: str) -> float | None:
+    found = value_at(value, path)
     return float(found) if type(found) in (int, float) and 0 <= found < 1e15 else None
 
 
-def _rate(value: Any, *path: str) -> float | None:
-    bits = _number(value, *path, "bits_per_second")
+def _rate(value: Any, path: str) -> float | None:
+    bits = _number(value, f"{path}.bits_per_second")
     return bits and bits / 8

@@ -6,26 +6,9 @@ from typing import Any
 from simdist.hardware.gpus import identify_gpu
 from simdist.readers.source import SourceFile
 from simdist.scenario.calibration import MeasuredDevice
-from simdist.scenario.values import read_value, shown
+from simdist.scenario.values import shown
 
-MOST_IN_A_NODE = 128
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def given_count(file: SourceFile, key: str) -> int | None:
-    """A number of GPUs or NICs in a node, if the user stated it."""
-    if (value := file.given.get(key)) is None:
-        return None
-    try:
-        count: int = read_value(value, int)
-    except ValueError:
-        count = 0
-    if not 1 <= count <= MOST_IN_A_NODE:
-        raise file.refusal(f"{key} must be a whole number from 1 to {MOST_IN_A_NODE}, not {shown(value)}")
-    return count
+ACHIEVED, NICS = "cluster.network.achieved", "cluster.network.nics"
 
 
 def measured_on(names: Set[str], warnings: list[str]) -> MeasuredDevice | None:
@@ -44,7 +27,7 @@ def measured_on(names: Set[str], warnings: list[str]) -> MeasuredDevice | None:
 
 def node_rate(file: SourceFile, nic_bytes_per_s: float, warnings: list[str]) -> dict[str, Any]:
     """The settings for a rate that was measured through one NIC."""
-    nics = given_count(file, "cluster.network.nics")
+    nics = file.given.get(NICS)
     if nics is None:
         warnings.append(
             "It timed one NIC, which is taken as the whole node's rate. If training uses several, import it "
@@ -54,4 +37,4 @@ def node_rate(file: SourceFile, nic_bytes_per_s: float, warnings: list[str]) -> 
         warnings.append(f"It timed one NIC; all {nics} are taken to reach that rate at once.")
     megabits = nic_bytes_per_s * (nics or 1) * 8e-6
     rate = f"{megabits / 1000:.4g} Gb/s" if megabits >= 1000 else f"{megabits:.4g} Mb/s"
-    return {"cluster.network.achieved": rate, "cluster.network.nics": nics or 1}
+    return {ACHIEVED: rate, NICS: nics or 1}

@@ -9,10 +9,9 @@ from simdist.hardware.presets import find_preset
 from simdist.readers.found import Found, Run
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import OVERRIDES
+from simdist.scenario.schema import MOST_BASELINES, USUAL_GPUS_PER_NODE
 from simdist.scenario.settings import Settings, changed
-
-USUAL_GPUS_PER_NODE = 8
-MOST_BASELINES = 32
+from simdist.scenario.units import counted
 
 NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
 _MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")
@@ -59,12 +58,11 @@ def merge(files: Files, given: Mapping[str, Any]) -> Merged:
 
 def node_size(files: Files, given: Mapping[str, Any]) -> int | None:
     """The GPUs in a node, if the user or a file says."""
-    sizes = [
-        found.facts["gpus"] if found.kind == "topology" else found.settings.get(NODE_SIZE)
-        for found in sorted(files.values(), key=lambda found: not found.runs)  # a run may use part of one
-    ]
+    # The surest come last: a training run may use part of a node, and a link test may have to assume one.
+    sizes = [found.settings.get(NODE_SIZE) for found in sorted(files.values(), key=lambda one: not one.runs)]
     if preset := given.get("cluster.preset"):
         sizes.append(find_preset(preset).cluster.get("gpus_per_node"))
+    sizes += [found.facts["gpus"] for found in files.values() if found.kind == "topology"]
     return next(filter(None, [given.get(NODE_SIZE), *reversed(sizes)]), None)
 
 
@@ -123,8 +121,8 @@ def _take_size_of_largest_run(
             else "No file says how many GPUs a node has"
         )
         merged.warnings.append(
-            f"{reason}, so the run in {origin} is taken to fill {nodes} "
-            f"node{'s' * (nodes > 1)} of {used}; `--set {NODE_SIZE}=N` says otherwise."
+            f"{reason}, so the run in {origin} is taken to fill {counted(nodes, 'node')} of {used}; "
+            f"`--set {NODE_SIZE}=N` says otherwise."
         )
 
 

@@ -8,11 +8,10 @@ import re
 from collections import Counter
 from typing import cast, get_args
 
-from simdist.readers.links import counted
 from simdist.readers.nccl_rows import BUS_STEP_BYTES_PER_S, Rank, Row, Run
 from simdist.scenario.calibration import Operation
-
-USUAL_RANKS_PER_NODE, MOST_RANKS_PER_NODE, MOST_NODES = 8, 128, 2**14
+from simdist.scenario.schema import MOST_IN_A_NODE, USUAL_GPUS_PER_NODE
+from simdist.scenario.units import counted
 
 _OPS = (*get_args(Operation), "reduce", "scatter", "gather", "hypercube")
 _SPELLINGS = {op.replace("_", ""): op for op in _OPS} | {"alltoallv": "alltoallv", "bcast": "broadcast"}
@@ -107,7 +106,7 @@ def ranks_per_node(run: Run, ranks: int, given: int | None, doubts: list[str]) -
     elif (nodes := int(run.find(r"\bnNodes (\d{1,7})\b") or 0)) and not ranks % nodes:
         return ranks // nodes
     per_process = math.prod(int(run.find(rf"\b{key} ([1-9]\d?)\b") or 1) for key in ("nThread", "nGpus"))
-    sizes = range(per_process, min(ranks, MOST_RANKS_PER_NODE) + 1, per_process)
+    sizes = range(per_process, min(ranks, MOST_IN_A_NODE) + 1, per_process)
     fitting = [size for size in sizes if not ranks % size and _fills_in_order(listed, size)]
     if len(fitting) < 2:
         return fitting[0] if fitting else None
@@ -115,7 +114,7 @@ def ranks_per_node(run: Run, ranks: int, given: int | None, doubts: list[str]) -
         raise ValueError(f"its {ranks} ranks cannot have run on nodes of {given} (cluster.gpus_per_node)")
     if given:
         return min(given, ranks)
-    size = min(fitting, key=lambda size: (size > USUAL_RANKS_PER_NODE, abs(size - USUAL_RANKS_PER_NODE)))
+    size = min(fitting, key=lambda size: (size > USUAL_GPUS_PER_NODE, abs(size - USUAL_GPUS_PER_NODE)))
     doubts.append(
         f"The log does not show how its {ranks} ranks fall on nodes, so it is taken as "
         f"{counted(ranks // size, 'node')} of {size}. If not, import it with --set cluster.gpus_per_node=N."

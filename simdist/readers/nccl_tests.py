@@ -7,11 +7,12 @@ from typing import Any
 
 from simdist.readers import nccl_shape
 from simdist.readers.found import Found
-from simdist.readers.links import counted, given_count, measured_on
+from simdist.readers.links import measured_on
 from simdist.readers.nccl_rows import Run, is_part_of_log, read_runs
 from simdist.readers.source import SourceFile
-from simdist.scenario.calibration import Calibration, Curve, Operation, Point
-from simdist.scenario.units import format_rate, format_size
+from simdist.scenario.calibration import MOST_NODES, Calibration, Curve, Operation, Point
+from simdist.scenario.schema import MOST_IN_A_NODE
+from simdist.scenario.units import counted, format_rate, format_size
 
 SPIKE = 2.5  # a size that takes this many times as long as the next larger ones was disturbed
 LEAST_TOP_BYTES = 2**20  # below this, times are all latency
@@ -62,7 +63,7 @@ def _read_run(run: Run, file: SourceFile) -> Found:
     warnings = _faults(run)
     op = nccl_shape.find_op(run, file.path.name, warnings)
     ranks = nccl_shape.count_ranks(run, op, warnings)
-    size = nccl_shape.ranks_per_node(run, ranks, given_count(file, "cluster.gpus_per_node"), warnings)
+    size = nccl_shape.ranks_per_node(run, ranks, file.given.get("cluster.gpus_per_node"), warnings)
     nodes = size and ranks // size
     device = measured_on({rank.gpu for rank in run.ranks.values()}, warnings)
     facts: dict[str, Any] = _facts(run, op) | {"ranks": ranks, "nodes": nodes, "gpus_per_node": size}
@@ -127,7 +128,7 @@ def _why_no_curve(run: Run, size: int | None, nodes: int | None) -> str | None:
         cause = f"{groups} groups shared the links; run it without NCCL_TESTS_SPLIT"
     elif not (size and nodes):
         cause = "its nodes hold unequal numbers of ranks"
-    elif size > nccl_shape.MOST_RANKS_PER_NODE or nodes > nccl_shape.MOST_NODES:
+    elif size > MOST_IN_A_NODE or nodes > MOST_NODES:
         cause = "it ran on more ranks than a calibration can describe"
     elif max(row.size_bytes for row in run.rows) < LEAST_TOP_BYTES:
         cause = "its messages are too small to show a rate; run it with -b 8 -e 4G -f 2"
@@ -158,8 +159,9 @@ def _points(run: Run, warnings: list[str]) -> tuple[Point, ...]:
     kept = [
         p for p, next_s in zip(points, later, strict=True) if not next_s or p.seconds < SPIKE * median(next_s)
     ]
-    if spikes := [format_size(point.size_bytes, binary=True) for point in points if point not in kept]:
-        warnings.append(f"The times at {', '.join(spikes[:8])} are far above larger sizes' and are left out.")
+    if spikes := sorted(times.keys() - {point.size_bytes for point in kept}):
+        sizes = ", ".join(format_size(size, binary=True) for size in spikes[:8])
+        warnings.append(f"The times at {sizes} are far above larger sizes' and are left out.")
     if _is_rising(kept):
         warnings.append(
             f"At {format_size(kept[-1].size_bytes, binary=True)} the rate may not have peaked, so larger "

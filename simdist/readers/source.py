@@ -82,6 +82,15 @@ def open_source(path: Path, given: Mapping[str, Any] | None = None) -> SourceFil
     return file
 
 
+def value_at(document: Any, dotted: str, absent: Any = None) -> Any:
+    """In JSON of any shape."""
+    for key in dotted.split("."):
+        if not isinstance(document, Mapping) or key not in document:
+            return absent
+        document = document[key]
+    return document
+
+
 def _unpacked(content: bytes) -> bytes:
     if not content.startswith(b"\x1f\x8b"):
         return content

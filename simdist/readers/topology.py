@@ -7,10 +7,10 @@ from itertools import combinations, takewhile
 
 from simdist.hardware.matrix import Matrix, Reach
 from simdist.readers.found import Found
-from simdist.readers.links import counted
 from simdist.readers.source import SourceFile
+from simdist.scenario.schema import MOST_IN_A_NODE
+from simdist.scenario.units import counted
 
-MOST_DEVICES = 128  # of each kind
 MOST_NVLINKS = 18  # that any GPU has
 
 _REACH = {
@@ -115,8 +115,8 @@ def _tables(file: SourceFile) -> list[list[_Row]]:
 def _check(file: SourceFile, header: str, rows: list[_Row]) -> None:
     gpus, width = len(rows), max(len(row.cells) for row in rows)
     named = max(map(int, re.findall(r"GPU(\d{1,3})", header)), default=-1) + 1
-    if max(gpus, width - gpus) > MOST_DEVICES:
-        raise file.refusal(f"the matrix has more than {MOST_DEVICES} GPUs or NICs")
+    if max(gpus, width - gpus) > MOST_IN_A_NODE:
+        raise file.refusal(f"the matrix has more than {MOST_IN_A_NODE} GPUs or NICs")
     if [row.gpu for row in rows] != list(range(max(gpus, named))):
         raise file.refusal("the matrix is cut short or mixed with another: it needs one row for each GPU")
     if not named and width > gpus:

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from simdist.scenario.schema import Count, Datasheet, Optimizer, Precision, TransportName
+from simdist.scenario.schema import MOST_IN_A_NODE, Count, Datasheet, Optimizer, Precision, TransportName
 
 KIND = "simdist-calibration"
 VERSION = 1
+MOST_NODES = 2**14
 
 Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
@@ -70,8 +71,8 @@ class Curve(Record):
 
     transport: TransportName
     op: Operation
-    nodes: Annotated[Count, Field(le=2**14)]
-    ranks_per_node: Annotated[Count, Field(le=128)]
+    nodes: Annotated[Count, Field(le=MOST_NODES)]
+    ranks_per_node: Annotated[Count, Field(le=MOST_IN_A_NODE)]
     points: Annotated[tuple[Point, ...], Field(min_length=1)]
 
     @property

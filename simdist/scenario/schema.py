@@ -6,6 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from simdist.scenario.units import Duration, Large, Power, Rate, Size, Span
 
+USUAL_GPUS_PER_NODE, MOST_IN_A_NODE = 8, 128  # the limit is on NICs too
+MOST_BASELINES = 32
+
 Count = Annotated[int, Field(strict=True, ge=1, le=10**9)]
 Whole = Annotated[int, Field(strict=True, ge=0, le=10**9)]
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
@@ -96,7 +99,7 @@ class Network(Section):
 
     kind: NetworkKind | None = None
     bandwidth: Annotated[Rate, Field(gt=0)] | None = None
-    nics: Annotated[Count, Field(le=128)] | None = None
+    nics: Annotated[Count, Field(le=MOST_IN_A_NODE)] | None = None
     achieved: Annotated[Rate, Field(gt=0)] | None = None
     latency: Duration | None = None
     oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
@@ -112,7 +115,7 @@ class Cluster(Section):
     preset: str | None = None
     gpu: str | Datasheet | None = None
     nodes: Count = 1
-    gpus_per_node: Annotated[Count, Field(le=128)] | None = None
+    gpus_per_node: Annotated[Count, Field(le=MOST_IN_A_NODE)] | None = None
     interconnect: Interconnect = Interconnect()
     network: Network = Network()
     slow_gpus: dict[Annotated[int, Field(ge=0)], Annotated[Positive, Field(ge=0.01, le=1)]] = Field(
@@ -266,6 +269,6 @@ class Scenario(Section):
     run: Run = Run()
     price: Price = Price()
     plan: Planning = Planning()
-    baselines: Annotated[tuple[Baseline, ...], Field(max_length=32)] = ()
+    baselines: Annotated[tuple[Baseline, ...], Field(max_length=MOST_BASELINES)] = ()
     # question -> answer -> the dotted keys that the answer sets
     compare: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)

@@ -169,6 +169,11 @@ def format_count(count: float) -> str:
     return _scaled(count, {"": 1, "k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}, "{}")
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 node`, `2,048 GPUs`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def format_number(value: float) -> str:
     """Three significant digits, or every whole digit: `0.0123`, `7.5`, `12,346`."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

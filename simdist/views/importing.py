@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from simdist.analysis.importing import Imported, Written
+from simdist.analysis.import_output import Written
+from simdist.analysis.importing import Imported
 from simdist.views.terminal import labelled, text
 
 _MISSING = {

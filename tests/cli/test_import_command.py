@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from simdist import predict
 from simdist.scenario.loading import baseline_run, load
 
 SAMPLES = Path(__file__).parents[1] / "readers" / "samples"
@@ -111,6 +112,19 @@ def test_a_scenario_of_ones_own_includes_the_result(simdist):
     )
 
 
+@pytest.mark.parametrize("output", ["other/folder/x.yaml", "../x.yaml"])
+def test_paths_resolve_from_wherever_the_scenario_is_written_and_read(simdist, output, monkeypatch, tmp_path):
+    Path("here").mkdir()
+    inputs = [Path(shutil.copy(path, "here")).resolve() for path in ("config.json", SAMPLES / "topology.txt")]
+    monkeypatch.chdir("here")
+    simdist(f"import config.json topology.txt ../nccl.log -o {output}")
+    saved = Path(output).resolve()
+    monkeypatch.chdir(tmp_path.parent)
+    scenario = predict(saved).scenario
+    assert [Path(scenario.model.hf_config), Path(scenario.cluster.interconnect.topology)] == inputs
+    assert scenario.cluster.calibration == (str(saved.with_name("x-nccl.json")),)
+
+
 def test_nothing_is_replaced_without_force_and_an_input_never(simdist):
     Path("imported-nccl.json").write_text("mine")
     assert "imported-nccl.json: it exists" in simdist("import nccl.log", status=2).stderr
@@ -119,7 +133,7 @@ def test_nothing_is_replaced_without_force_and_an_input_never(simdist):
     Path("train.log").rename("train.yaml")
     assert "one of the inputs" in simdist("import train.yaml -o train.yaml --force", status=2).stderr
     assert "name a .yaml file" in simdist("import nccl.log -o ds.json --force", status=2).stderr
-    assert "cannot be written" in simdist("import nccl.log -o nowhere/out.yaml", status=2).stderr
+    assert "out.yaml: cannot be written" in simdist("import nccl.log -o ds.json/out.yaml", status=2).stderr
 
 
 @pytest.mark.parametrize(

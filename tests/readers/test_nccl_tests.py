@@ -107,7 +107,7 @@ def test_a_layout_that_the_log_hides_is_assumed_aloud_or_given():
     text = table(2 * 31 / 32)
     assert layout(read(text)) == ("all_reduce", 4, 8)
     assert "taken as 4 nodes of 8" in read(text).warnings[0]
-    assert layout(found := read(text, gpus_per_node="4")) == ("all_reduce", 8, 4)
+    assert layout(found := read(text, gpus_per_node=4)) == ("all_reduce", 8, 4)
     assert not found.warnings
     with pytest.raises(ScenarioError, match="cannot have run on nodes of 6"):
         read(text, gpus_per_node=6)

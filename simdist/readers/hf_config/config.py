@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from simdist.readers.source import SourceFile
+from simdist.readers.source import SourceFile, value_at
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.values import shown
 
@@ -96,7 +96,7 @@ class Config:
 
     def _find(self, name: str) -> tuple[str | None, Any]:
         """The key that gives a value, if any does, and the value. An explicit null overrides the default."""
-        values = {key: _at(self._block, key) for key in self._keys.get(name, ())}
+        values = {key: value_at(self._block, key, _ABSENT) for key in self._keys.get(name, ())}
         given = [(key, value) for key, value in values.items() if value is not _ABSENT]
         return min(given, key=lambda pair: pair[1] is None, default=(None, self._defaults.get(name)))
 
@@ -111,7 +111,7 @@ class Config:
 
     def _holds(self, condition: str) -> bool:
         key, pattern = condition.split("=")
-        value = _at(self._block, key)
+        value = value_at(self._block, key, _ABSENT)
         if value is _ABSENT or value is None:
             return False
         if pattern in ("true", "false") and not isinstance(value, bool):
@@ -126,9 +126,3 @@ def _lineage(family: str) -> Iterator[Table]:
     if "like" in table:
         yield from _lineage(table["like"])
     yield table
-
-
-def _at(block: Any, dotted: str) -> Any:
-    for key in dotted.split("."):
-        block = block.get(key, _ABSENT) if isinstance(block, Mapping) else _ABSENT
-    return block

@@ -12,7 +12,7 @@ from simdist.readers.found import Found, Run
 from simdist.readers.source import SourceFile
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.keys import SECTIONS
-from simdist.scenario.units import format_duration, format_number
+from simdist.scenario.units import counted, format_duration, format_number
 
 KIND = "training-log"
 SAME_RUN_SPREAD = 1.1  # runs further apart than this differed in something that the log does not show
@@ -133,7 +133,7 @@ def _sentence(tool: str, run: Timed) -> str:
     parts = [
         " and ".join(rates) or "no step time",
         f" for {run.facts['model']}" if run.facts.get("model") else "",
-        f" on {run.gpus:,} GPU{'s' * (run.gpus > 1)}" if run.gpus else "",
+        f" on {counted(run.gpus, 'GPU')}" if run.gpus else "",
         f", at a global batch of {run.batch:,}" if run.batch else "",
     ]
     return f"{tool}: {''.join(parts)}."

@@ -9,8 +9,8 @@ from simdist.readers.profile_text import profile_text
 from simdist.readers.trace.rank import Rank
 from simdist.readers.trace.split import STALL_SHARE, is_loading
 from simdist.readers.trace.training import optimizer_of, precision_of
+from simdist.scenario.schema import USUAL_GPUS_PER_NODE
 
-USUAL_GPUS_PER_NODE = 8
 _HALF = ("half", "bfloat16")
 
 
