@@ -1,5 +1,6 @@
 """A discrete-event simulator and cost model for distributed training."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from simdist.analysis.collectives import collective_time
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from simdist.analysis.planning.plan import plan
     from simdist.analysis.search.searching import search
     from simdist.analysis.validation import validate
+    from simdist.views.plotting import plot
+    from simdist.views.report.document import report
+    from simdist.views.sliders import explore
+    from simdist_calibration.machine import calibrate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,37 +27,40 @@ __all__ = [
     "ScenarioError",
     "SimulationError",
     "__version__",
+    "calibrate",
     "collective_time",
     "explain",
+    "explore",
     "import_files",
     "plan",
+    "plot",
     "predict",
+    "report",
     "scaling_curve",
     "search",
     "sweep",
     "validate",
 ]
 
+# Loaded on first use, so that a prediction waits for none of them, nor for pandas, plotly or rich.
+_LAZY = {
+    "calibrate": "simdist_calibration.machine",
+    "explain": "simdist.analysis.explaining.explanation",
+    "explore": "simdist.views.sliders",
+    "import_files": "simdist.analysis.importing",
+    "plan": "simdist.analysis.planning.plan",
+    "plot": "simdist.views.plotting",
+    "report": "simdist.views.report.document",
+    "search": "simdist.analysis.search.searching",
+    "validate": "simdist.analysis.validation",
+}
+
 
 def __getattr__(name: str) -> object:
-    if name == "validate":  # it needs pandas, which is slow to load
-        from simdist.analysis.validation import validate
+    if name not in _LAZY:
+        raise AttributeError(f"module 'simdist' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
 
-        return validate
-    if name == "import_files":  # nothing else needs the readers
-        from simdist.analysis.importing import import_files
 
-        return import_files
-    if name == "explain":
-        from simdist.analysis.explaining.explanation import explain
-
-        return explain
-    if name == "search":
-        from simdist.analysis.search.searching import search
-
-        return search
-    if name == "plan":  # a prediction does not need the search
-        from simdist.analysis.planning.plan import plan
-
-        return plan
-    raise AttributeError(f"module 'simdist' has no attribute {name!r}")
+def __dir__() -> list[str]:
+    return __all__

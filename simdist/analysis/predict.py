@@ -7,6 +7,7 @@ from simdist.analysis.baselines import BaselineFit, fit_baselines
 from simdist.analysis.findings import Finding, baseline_warnings, findings
 from simdist.analysis.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
 from simdist.analysis.memory import peak_memory
+from simdist.analysis.shown import Shown
 from simdist.analysis.steady_state import SteadyState, steady_state
 from simdist.analysis.whole_run import Figure, WholeRun, whole_run
 from simdist.cost.constants import constants
@@ -28,8 +29,8 @@ class BusiestLink:
     utilisation: float  # the share of the step in which it would be full
 
 
-@dataclass(frozen=True)
-class Prediction:
+@dataclass(frozen=True, repr=False)
+class Prediction(Shown):
     """What `predict` found. Times are in seconds and sizes in bytes."""
 
     name: str | None

@@ -115,11 +115,20 @@ def scale(
 ) -> list[Curve]:
     """The curve over `gpus`, or over the one size as written; with `compare`, one for each combination."""
     sizes = [None] if gpus is None else checked_sizes(gpus)
-    curves, fit = [], fit_baselines(scenario)
-    for choices in combinations(scenario) if compare else [{}]:
-        with _blaming(choices, scenario):
-            curves.append(_curve(answered(scenario, choices), choices, sizes, fit, exact))
-    return curves
+    fit, every = fit_baselines(scenario), combinations(scenario) if compare else [{}]
+    return [answered_curve(scenario, choices, sizes, fit, exact=exact) for choices in every]
+
+
+def answered_curve(
+    scenario: Scenario,
+    choices: Mapping[str, str],
+    sizes: Sequence[int | None],
+    fit: BaselineFit,
+    *,
+    exact: bool = False,
+) -> Curve:
+    with _blaming(choices, scenario):
+        return _curve(answered(scenario, choices), choices, sizes, fit, exact)
 
 
 def to_dicts(curves: Iterable[Curve]) -> list[dict[str, Any]]:
@@ -151,13 +160,17 @@ def checked_sizes(gpus: Iterable[object]) -> list[int]:
     return sorted(set(sizes))
 
 
-def combinations(scenario: Scenario) -> list[dict[str, str]]:
+def questions_of(scenario: Scenario) -> Mapping[str, Iterable[str]]:
+    """Each with its answers."""
     if not scenario.compare:
         cause = "missing; add a block such as `compare: {strategy: {ring: {}, servers: {sync.kind: ps}}}`"
         raise ScenarioError(Problem("compare", cause))
-    return [
-        dict(zip(scenario.compare, picked, strict=True)) for picked in product(*scenario.compare.values())
-    ]
+    return scenario.compare
+
+
+def combinations(scenario: Scenario) -> list[dict[str, str]]:
+    questions = questions_of(scenario)
+    return [dict(zip(questions, picked, strict=True)) for picked in product(*questions.values())]
 
 
 def answered(scenario: Scenario, choices: Mapping[str, str]) -> Scenario:

@@ -1,6 +1,5 @@
 """How a calibration gets to its file and to the terminal, without harm to an earlier file."""
 
-import itertools
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from simdist.analysis.calibration import curve_misfits, doubts
 from simdist.cli.arguments import unwritable
 from simdist.cli.failure import remark
 from simdist.scenario.calibration import Calibration
-from simdist.scenario.calibration_file import write_calibration, write_whole
+from simdist.scenario.calibration_file import unused, write_calibration, write_whole
 from simdist.views.calibration import calibration_view
 from simdist.views.terminal import show
 
@@ -51,7 +50,7 @@ def stopping_gently() -> Iterator[None]:
 @contextmanager
 def drafts(path: Path) -> Iterator[Callable[[Calibration], None]]:
     """Saves work in progress beside `path`. It is left there only if the block does not end normally."""
-    draft = _unused(path.with_stem(f"{path.stem}-draft"))
+    draft = unused(path.with_stem(f"{path.stem}-draft"))
     yield lambda calibration: write_calibration(calibration, draft)
     draft.unlink(missing_ok=True)
 
@@ -78,7 +77,7 @@ def deliver_profile(table: str, path: Path, force: bool, *, complete: bool) -> N
 
 def _write(write: Callable[[Path], None], path: Path, *, replace: bool) -> Path:
     """Returns where it wrote."""
-    path = path if replace else _unused(path)
+    path = path if replace else unused(path)
     try:
         write(path)
     except OSError as error:
@@ -91,8 +90,3 @@ def _announce(path: Path, key: str, *, complete: bool) -> None:
         remark(f"Interrupted. Wrote what was measured to {path}")
         raise typer.Exit(INCOMPLETE)
     remark(f"Wrote {path}; name it in a scenario as {key}")
-
-
-def _unused(path: Path) -> Path:
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(one for one in itertools.chain([path], numbered) if not one.exists())

@@ -1,5 +1,6 @@
 """Reads and writes calibration files: JSON, with a line for each measurement."""
 
+import itertools
 import json
 import os
 from functools import lru_cache
@@ -45,6 +46,12 @@ def write_whole(text: str, path: Path) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def unused(path: Path) -> Path:
+    """`path`, or the first numbered name beside it that no file has."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(one for one in itertools.chain([path], numbered) if not one.exists())
 
 
 def faulty(path: str | os.PathLike[str], *causes: str) -> ScenarioError:

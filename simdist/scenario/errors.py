@@ -27,6 +27,10 @@ class ScenarioError(ValueError):
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))
 
+    def _render_traceback_(self) -> list[str]:
+        """Jupyter shows this in place of a traceback: the fault is in the input, not in the code."""
+        return [f"{type(self).__name__}: {problem}" for problem in self.problems]
+
 
 class LayoutError(ScenarioError):
     """The numbers do not multiply out at this size; another number of GPUs may work."""

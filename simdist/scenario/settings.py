@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from simdist.scenario.document import Block
 from simdist.scenario.errors import Problem
+from simdist.scenario.examples import examples
 from simdist.scenario.keys import SECTIONS, VALUE_TYPES, is_within, keys_of, parent, tidy_key, why_unknown
 from simdist.scenario.schema import Section
 from simdist.scenario.values import read_value, refuse_grouped, shown
@@ -61,9 +63,17 @@ class Settings:
     def _add_includes(self, value: Any, place: str) -> None:
         self.places[INCLUDE] = place
         try:
-            self.includes += [] if value is None else map(Path, self._read_paths(value))
+            self.includes += [] if value is None else map(self._included, _listed_paths(value))
         except ValueError as error:
             self.problems.append(Problem(INCLUDE, str(error), place))
+
+    def _included(self, name: str) -> Path:
+        """The file at this path, or else the shipped example of this name."""
+        path = Path(self._absolute(name))
+        with suppress(OSError):  # reading the file will say why
+            if not path.is_file():
+                return examples().get(name, path)
+        return path
 
     def _add_value(self, key: str, value: Any, place: str) -> None:
         if key in self.values:
@@ -90,16 +100,11 @@ class Settings:
                 )
             return [self._read_baseline(f"{key}.{n}", entry, place) for n, entry in enumerate(value, 1)]
         if key == "cluster.calibration":
-            return self._read_paths(value)
+            return [self._absolute(path) for path in _listed_paths(value)]
         value = read_value(value, VALUE_TYPES[key])
         if key in PATH_KEYS:
             return self._absolute(value)
         return value.lower() if key in _CATALOG_KEYS else value
-
-    def _read_paths(self, value: Any) -> list[str]:
-        """One path, or a list."""
-        paths = value if isinstance(value, list | tuple) else [value]
-        return [self._absolute(path) for path in read_value(paths, tuple[str, ...])]
 
     def _absolute(self, path: str) -> str:
         try:
@@ -163,6 +168,11 @@ class Settings:
         self.places |= {f"{prefix}.{key}": where for key, where in answer.places.items()}
         self.problems += [Problem(f"{prefix}.{p.key}", p.cause, p.where) for p in answer.problems]
         return answer.values
+
+
+def _listed_paths(value: Any) -> list[str]:
+    """One path, or a list."""
+    return list(read_value(value if isinstance(value, list | tuple) else [value], tuple[str, ...]))
 
 
 def _place_in(block: Mapping[Any, Any], key: Any, otherwise: str) -> str:

@@ -2,20 +2,29 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import cycle
+from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from simdist.analysis.scaling import Curve, Point
+from simdist.analysis.scaling import Curve
 from simdist.scenario.units import format_duration, format_number
 from simdist.views.notes import notes
 from simdist.views.page import COLOURS, label, page, table_rows
 
 # Earlier curves get larger marks, so that a curve stays visible under one that coincides with it.
 _MARKS = (("circle", 12), ("square", 7), ("diamond", 8), ("triangle-up", 8), ("triangle-down", 8))
+
+Mark = tuple[str, int]
+Row = Mapping[str, Any]  # of `predict --csv`
+
+
+class Line(NamedTuple):
+    names: Sequence[str]  # the first picks its colour, and the rest its panel
+    rows: Sequence[Row]  # of the points that work
 
 
 def plot_page(curves: Sequence[Curve], title: str) -> str:
@@ -32,9 +41,16 @@ def plot_page(curves: Sequence[Curve], title: str) -> str:
 
 def figure(curves: Sequence[Curve]) -> go.Figure:
     """A colour for each answer to a comparison's first question, and a panel for each of the rest."""
-    panels: dict[str, list[Curve]] = defaultdict(list)
-    for curve in curves:
-        panels[", ".join(list(curve.choices.values())[1:])].append(curve)
+    lines = [Line([*curve.choices.values()], [point.to_row() for point in curve.points]) for curve in curves]
+    return lines_figure(lines, "gpus", sorted({point.gpus for curve in curves for point in curve.points}))
+
+
+def lines_figure(lines: Sequence[Line], along: str, ticks: Sequence[Any]) -> go.Figure:
+    """Throughput against the column `along`. Unless that is `gpus`, its `ticks` are evenly spaced."""
+    panels: dict[str, list[Line]] = defaultdict(list)
+    for line in lines:
+        panels[", ".join(line.names[1:])].append(line)
+    styles = dict(zip(dict.fromkeys(map(_name, lines)), zip(cycle(COLOURS), cycle(_MARKS)), strict=False))
     columns = min(len(panels), 2 if len(panels) == 4 else 3)
     rows = math.ceil(len(panels) / columns)
     plot = make_subplots(
@@ -48,39 +64,44 @@ def figure(curves: Sequence[Curve]) -> go.Figure:
     )
     for index, panel in enumerate(panels.values()):
         row, column = divmod(index, columns)
-        plot.add_traces(_traces(panel), rows=row + 1, cols=column + 1)
+        plot.add_traces(_traces(panel, along, styles), rows=row + 1, cols=column + 1)
     _name_each_series_once(plot)
-    _style(plot, rows, sizes=sorted({point.gpus for curve in curves for point in curve.points}))
+    _style(plot, rows, along, ticks)
     return plot
 
 
-def _traces(panel: Sequence[Curve]) -> list[go.Scatter]:
-    points = [point for curve in panel for point in curve.points]
-    lines = [_line(*styled) for styled in zip(panel, cycle(COLOURS), cycle(_MARKS))]
-    bands = [_band(curve, line) for curve, line in zip(panel, lines, strict=True)]
-    return [*bands, *lines, _ideal(points)] if points else lines
+def _name(line: Line) -> str:
+    return next(iter(line.names), "predicted")
 
 
-def _line(curve: Curve, colour: str, mark: tuple[str, int]) -> go.Scatter:
+def _traces(panel: Sequence[Line], along: str, styles: Mapping[str, tuple[str, Mark]]) -> list[go.Scatter]:
+    rows = [row for line in panel for row in line.rows]
+    drawn = [_line(line, along, *styles[_name(line)]) for line in panel]
+    bands = [_band(line.rows, own) for line, own in zip(panel, drawn, strict=True)]
+    return [*bands, *drawn, *([_ideal(rows)] if rows and along == "gpus" else [])]
+
+
+def _line(line: Line, along: str, colour: str, mark: Mark) -> go.Scatter:
     shape, size = mark
-    symbols = [shape if point.prediction.fits else f"{shape}-open" for point in curve.points]
     return go.Scatter(
-        x=[point.gpus for point in curve.points],
-        y=[point.prediction.samples_per_s for point in curve.points],
-        name=label(next(iter(curve.choices.values()), "predicted")),
+        x=[row[along] if along == "gpus" else label(str(row[along])) for row in line.rows],
+        y=[row["samples_per_s"] for row in line.rows],
+        name=label(_name(line)),
         mode="lines+markers",
         line={"color": colour},
-        marker={"size": size, "symbol": symbols},
-        hovertext=[_hover(point) for point in curve.points],
+        marker={"size": size, "symbol": [shape if row["fits"] else f"{shape}-open" for row in line.rows]},
+        hovertext=[_hover(row) for row in line.rows],
         hoverinfo="text+name",
     )
 
 
-def _band(curve: Curve, line: go.Scatter) -> go.Scatter:
-    rates = [point.prediction.samples_per_s_interval for point in curve.points]
+def _band(rows: Sequence[Row], line: go.Scatter) -> go.Scatter:
+    def rates(step: str) -> list[float]:
+        return [row["samples_per_s"] * row["step_s"] / row[step] for row in rows]
+
     return go.Scatter(
         x=[*line.x, *line.x[::-1]],
-        y=[low for low, _ in rates] + [high for _, high in rates[::-1]],
+        y=rates("step_s_high") + rates("step_s_low")[::-1],
         name=line.name,
         mode="none",
         fill="toself",
@@ -90,13 +111,13 @@ def _band(curve: Curve, line: go.Scatter) -> go.Scatter:
     )
 
 
-def _ideal(points: Sequence[Point]) -> go.Scatter:
+def _ideal(rows: Sequence[Row]) -> go.Scatter:
     """Throughput in proportion to GPUs, from the fastest run of the smallest size."""
-    start = min(points, key=lambda point: (point.gpus, -point.prediction.samples_per_s))
-    sizes = [start.gpus, max(point.gpus for point in points)]
+    start = min(rows, key=lambda row: (row["gpus"], -row["samples_per_s"]))
+    sizes = [start["gpus"], max(row["gpus"] for row in rows)]
     return go.Scatter(
         x=sizes,
-        y=[start.prediction.samples_per_s * gpus / start.gpus for gpus in sizes],
+        y=[start["samples_per_s"] * gpus / start["gpus"] for gpus in sizes],
         name="ideal scaling",
         mode="lines",
         line={"color": "#888", "dash": "dash", "width": 1.5},
@@ -104,12 +125,12 @@ def _ideal(points: Sequence[Point]) -> go.Scatter:
     )
 
 
-def _hover(point: Point) -> str:
-    prediction = point.prediction
+def _hover(row: Row) -> str:
+    efficiency = f", {row['efficiency']:.0%} efficiency" if "efficiency" in row else ""
     return (
-        f"{point.gpus:,} GPUs: {format_number(prediction.samples_per_s)} samples/s<br>"
-        f"{format_duration(prediction.step_s)} a step, {point.efficiency:.0%} efficiency<br>"
-        f"largest loss: {prediction.bottleneck.replace('_', ' ')}"
+        f"{row['gpus']:,.0f} GPUs: {format_number(row['samples_per_s'])} samples/s<br>"
+        f"{format_duration(row['step_s'])} a step{efficiency}<br>"
+        f"largest loss: {row['bottleneck'].replace('_', ' ')}"
     )
 
 
@@ -122,10 +143,13 @@ def _name_each_series_once(plot: go.Figure) -> None:
             named.add(trace.name)
 
 
-def _style(plot: go.Figure, rows: int, sizes: Sequence[int]) -> None:
-    ticks = [f"{gpus:,}" for gpus in sizes]
-    plot.update_xaxes(type="log", tickvals=sizes, ticktext=ticks, showticklabels=True)
-    plot.update_xaxes(title="GPUs", row=rows)
+def _style(plot: go.Figure, rows: int, along: str, ticks: Sequence[Any]) -> None:
+    if along == "gpus":
+        plot.update_xaxes(type="log", tickvals=ticks, ticktext=[f"{gpus:,}" for gpus in ticks])
+    else:
+        plot.update_xaxes(type="category", categoryarray=[label(str(tick)) for tick in ticks])
+    plot.update_xaxes(showticklabels=True)
+    plot.update_xaxes(title="GPUs" if along == "gpus" else label(along), row=rows)
     plot.update_yaxes(type="log", tickformat=",~r", dtick="D2")
     plot.update_yaxes(title="samples/s", col=1)
     plot.update_annotations(font_size=14)

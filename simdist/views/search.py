@@ -13,6 +13,7 @@ from simdist.views.prediction import memory, small_print, title
 from simdist.views.terminal import Figures, labelled, text
 
 _SCHEDULES = {"zero-bubble-1p": "zb-1p", "zero-bubble-2p": "zb-2p"}
+_ASIDE = "rival", "written"  # rows that are there for comparison only
 _IDLE = "1", ""  # a column of nothing else is left out
 
 
@@ -50,7 +51,7 @@ def _effort(search: Search) -> Iterator[tuple[str, str]]:
 
 def _table(search: Search) -> Figures:
     rows = [
-        {"": _label(place, one)} | _layout(one) | _figures(search, one)
+        {"": place_name(place, one)} | _layout(one) | _figures(search, one)
         for place, one in search.rows().items()
     ]
     always = "", "dp", "micro"
@@ -72,7 +73,7 @@ def _legend(search: Search) -> Iterator[Text]:
         yield text("; ".join(used), "dim")
 
 
-def _label(place: str, one: Found) -> str:
+def place_name(place: str, one: Found) -> str:
     if place == "rival":
         return "servers" if one.prediction.scenario.sync.kind == "ps" else "all-reduce"
     return "yours" if place == "written" else place
@@ -102,11 +103,11 @@ def _layout(one: Found) -> dict[str, str]:
 
 def _figures(search: Search, one: Found) -> dict[str, str]:
     prediction = one.prediction
-    mark = "over" if not prediction.fits else "!" * one.has_little_spare
+    mark = "no fit:" if not prediction.fits else "!" * one.has_little_spare
     behind = f"{'≈ ' * search.is_too_close(one)}{search.behind(one):+.1%}"
     return {
         "step": format_duration(prediction.step_s),
-        "behind": "" if one is search.winner else behind,
+        "behind": behind if prediction.fits and not search.is_winner(one) else "",
         "MFU": f"{prediction.mfu:.0%}" if prediction.mfu else "",
         "memory": f"{mark} {memory(prediction.memory_needed_bytes)}".strip(),
     }
@@ -118,20 +119,22 @@ def _verdict(search: Search) -> Iterator[str]:
         format_duration(getattr(winner.prediction, f"step_s{end}")) for end in ("", "_low", "_high")
     )
     yield f"The fastest layout takes {step} a step (80% of real runs: {low} to {high})."
-    if close := [_label(place, one) for place, one in rows.items() if search.is_too_close(one)]:
+    if close := [place_name(place, one) for place, one in rows.items() if search.is_too_close(one)]:
         yield (
             f"≈ Too close to call: {', '.join(close)}. In published runs, layouts predicted within "
             f"{TOO_CLOSE:.0%} of each other often came in the other order, so time these before a long run."
         )
     if winner.has_little_spare:
-        roomy = (place for place, one in enumerate(search.layouts, 1) if not one.has_little_spare)
-        instead = next((f" Layout {place} is the fastest here with more room." for place in roomy), "")
+        roomy = (place for place, one in rows.items() if place not in _ASIDE and not one.has_little_spare)
+        instead = next((f" The fastest with more room is the row marked {place}." for place in roomy), "")
         spare = memory(winner.spare_bytes)
         yield f"! The winner has only {spare} to spare, and may run out of memory.{instead}"
     elif any(one.has_little_spare and one.prediction.fits for one in rows.values()):
         yield f"! Under {LITTLE_SPARE:.0%} of the memory is spare."
     if search.written is None:
         yield "The scenario's own layout does not work on this cluster."
+    elif search.is_winner(search.written):
+        yield "Your own layout is the winner."
     elif search.written.prediction.fits and search.behind(search.written) < -1e-6:
         yield "Your own layout is faster, but is not among those searched; --keep KEY takes its values in."
 

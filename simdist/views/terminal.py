@@ -1,5 +1,6 @@
 """The pieces that terminal output is made of. Nothing passes through rich's markup."""
 
+import io
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -11,6 +12,7 @@ from rich.text import Text
 Cell = str | Text
 
 _ANY_WIDTH = 10_000
+_PLAIN_WIDTH = 100
 
 
 def printable(words: str) -> str:
@@ -29,15 +31,15 @@ class Figures:
     """
 
     def __init__(self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], labels: int = 0) -> None:
-        self._table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+        self.table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
         for index, header in enumerate(headers):
-            self._table.add_column(text(header), justify="left" if index < labels else "right", no_wrap=True)
+            self.table.add_column(text(header), justify="left" if index < labels else "right", no_wrap=True)
         for row in rows:
-            self._table.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
+            self.table.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        natural = Measurement.get(console, options.update_width(_ANY_WIDTH), self._table)
-        yield from console.render(self._table, options.update_width(natural.maximum))
+        natural = Measurement.get(console, options.update_width(_ANY_WIDTH), self.table)
+        yield from console.render(self.table, options.update_width(natural.maximum))
 
 
 def wrapping(headers: Sequence[str], rows: Iterable[Sequence[Cell]], columns: str) -> Table:
@@ -63,7 +65,17 @@ def labelled(rows: Iterable[tuple[str, str]], style: str = "dim") -> Table:
 
 def show(*paragraphs: RenderableType | None, stderr: bool = False) -> None:
     """Prints the paragraphs that there are, with a blank line between them."""
-    console = Console(stderr=stderr)
+    _print(Console(stderr=stderr), paragraphs)
+
+
+def plain(*paragraphs: RenderableType | None) -> str:
+    """What `show` prints, without colours, and the same on any terminal."""
+    written = io.StringIO()
+    _print(Console(file=written, width=_PLAIN_WIDTH, color_system=None, force_jupyter=False), paragraphs)
+    return "\n".join(line.rstrip() for line in written.getvalue().splitlines())
+
+
+def _print(console: Console, paragraphs: Iterable[RenderableType | None]) -> None:
     for index, paragraph in enumerate(filter(None, paragraphs)):
         if index:
             console.line()

@@ -15,6 +15,7 @@ from simdist.analysis.explaining.parts import UNEVENNESS, Part, parts_of
 from simdist.analysis.explaining.references import Reference, references_for
 from simdist.analysis.explaining.targets import Need, needs_for
 from simdist.analysis.predict import Prediction, predict_simulated
+from simdist.analysis.shown import Shown
 from simdist.analysis.steady_state import collector_paused, measure
 from simdist.analysis.tracks import Tracks, tracks_of
 from simdist.job.resizing import with_gpus
@@ -27,8 +28,8 @@ _UNEVEN = 0.5  # GPUs that the baselines show to be less even than this have a f
 _USEFUL = ("compute", "optimizer")
 
 
-@dataclass(frozen=True)
-class Explanation:
+@dataclass(frozen=True, repr=False)
+class Explanation(Shown):
     """What `explain` found. `summary` says it in sentences."""
 
     prediction: Prediction

@@ -12,6 +12,7 @@ from simdist.analysis.planning.candidates import blaming, candidates
 from simdist.analysis.planning.options import Option, Rejected
 from simdist.analysis.planning.shortlist import Shortlist, outlook
 from simdist.analysis.planning.trying import options_of
+from simdist.analysis.shown import Shown
 from simdist.analysis.workers import Progress, Scheduler, pool
 from simdist.job.notes import Notes
 from simdist.job.resolve import NAME_CHECKS, resolve
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
 _PICKS = ("recommended", "cheapest", "fastest", "cheapest_safe", "fastest_safe")
 
 
-@dataclass(frozen=True)
-class Plan(Shortlist):
+@dataclass(frozen=True, repr=False)
+class Plan(Shown, Shortlist):
     """What `plan` found. Every option fits in memory, and keeps its `Prediction`."""
 
     name: str | None

@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 
 from simdist.analysis.predict import Prediction
 from simdist.analysis.search.launching import Launch, launch_of
+from simdist.analysis.shown import Shown
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.scenario.schema import Scenario
 
@@ -75,12 +76,13 @@ class Found:
         return text.getvalue()
 
 
-@dataclass(frozen=True)
-class Search:
+@dataclass(frozen=True, repr=False)
+class Search(Shown):
     """`layouts` is empty if nothing fits, and `reason` then says why."""
 
     layouts: tuple[Found, ...]  # fastest first; each is the best with its degrees and way of synchronising
     rival: Found | None  # the best by servers or by all-reduce, whichever `layouts` has none of
+    roomy: Found | None  # the fastest with memory to spare, if none of `layouts` has much
     written: Found | None  # the scenario's own layout, if it works at this size
     global_batch: int
     global_batch_given: bool
@@ -101,12 +103,18 @@ class Search:
 
     def is_too_close(self, other: Found) -> bool:
         """Whether it may well be faster than the winner in a real run."""
-        return other is not self.winner and other.prediction.fits and self.behind(other) < TOO_CLOSE
+        return not self.is_winner(other) and other.prediction.fits and self.behind(other) < TOO_CLOSE
+
+    def is_winner(self, other: Found) -> bool:
+        """Or the same layout in other words."""
+        return other.layout() == self.winner.layout() or (
+            other is self.written and abs(self.behind(other)) < 1e-9
+        )
 
     def rows(self) -> dict[str, Found]:
         """Everything to compare, by its place or role. Empty if nothing fits."""
         rows = {str(place): one for place, one in enumerate(self.layouts, 1)}
-        others = {"rival": self.rival, "written": self.written}
+        others = {"rival": self.rival, "roomy": self.roomy, "written": self.written}
         return rows | {role: one for role, one in others.items() if one and rows}
 
     def to_frame(self) -> "pd.DataFrame":
@@ -124,6 +132,7 @@ class Search:
         return {
             "layouts": list(map(self._as_dict, self.layouts)),
             "rival": self.rival and self._as_dict(self.rival),
+            "roomy": self.roomy and self._as_dict(self.roomy),
             "written": self.written and self._as_dict(self.written),
             "global_batch": self.global_batch,
             "global_batch_given": self.global_batch_given,
@@ -131,9 +140,6 @@ class Search:
             "counts": asdict(self.counts),
             "reason": self.reason,
         }
-
-    def _repr_html_(self) -> str | None:
-        return None if self.reason else str(self.to_frame().to_html())
 
     def _as_dict(self, one: Found) -> dict[str, Any]:
         launch = asdict(one.launch) | {"arguments": list(one.launch.arguments)}

@@ -1,0 +1,82 @@
+"""A terminal view as HTML paragraphs and tables, so that no view is written twice.
+
+Styles are inline and colours are inherited, which suits any notebook and either theme.
+"""
+
+from collections.abc import Iterable
+from html import escape
+
+from rich.console import Console, Group, RenderableType
+from rich.style import Style
+from rich.table import Column, Table
+from rich.text import Text
+
+from simdist.views.terminal import Figures
+
+_COLOURS = {"red": "#D5422B", "green": "#009E73", "yellow": "#C28400", "cyan": "#3D96CC"}
+# Without these classes, Jupyter would set what stands between two dollar signs as a formula.
+_ROOT = '<div class="mathjax_ignore tex2jax_ignore" style="max-width:62em;line-height:1.45">{}</div>'
+_TABLE = "border-collapse:collapse;table-layout:auto;margin:0;font-size:inherit;color:inherit"
+_CELL = "padding:.15em 1.4em .15em 0;vertical-align:top;max-width:none;font-variant-numeric:tabular-nums"
+_RULE = "border-bottom:1px solid #8884"
+_STYLES = Console()  # only looks styles up by name
+
+
+def html_of(*paragraphs: RenderableType | None) -> str:
+    blocks = (f'<div style="margin:.4em 0 1.1em">{_block(one)}</div>' for one in paragraphs if one)
+    return _ROOT.format("".join(blocks))
+
+
+def _block(part: RenderableType) -> str:
+    match part:
+        case Group():
+            return "".join(map(_block, part.renderables))
+        case Figures():
+            return _block(part.table)
+        case Table():
+            return f'<div style="overflow-x:auto">{_table(part)}</div>'
+        case Text(no_wrap=True):  # to be copied
+            return f'<div style="font-family:monospace;white-space:pre;overflow-x:auto">{_words(part)}</div>'
+    return f"<div>{_words(part)}</div>"
+
+
+def _table(table: Table) -> str:
+    def row(tag: str, cells: Iterable[RenderableType]) -> str:
+        written = (
+            f'<{tag} style="{_cell_style(table, column, cell)}">{_words(cell)}</{tag}>'
+            for column, cell in zip(table.columns, cells, strict=True)
+        )
+        return f'<tr style="background:none">{"".join(written)}</tr>'
+
+    head = row("th", (column.header for column in table.columns)) if table.show_header else ""
+    body = "".join(
+        row("td", cells) for cells in zip(*(column.cells for column in table.columns), strict=True)
+    )
+    return f'<table style="{_TABLE}"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def _cell_style(table: Table, column: Column, cell: RenderableType) -> str:
+    justify = (cell.justify if isinstance(cell, Text) else None) or column.justify
+    is_label = not table.show_header and column is table.columns[0]
+    rules = [
+        _CELL,
+        _RULE * table.show_header,
+        f"text-align:{justify}",
+        f"white-space:{'pre' if column.no_wrap or is_label else 'pre-line'}",
+        _css(Style.parse(str(column.style))),
+    ]
+    return ";".join(filter(None, rules))
+
+
+def _words(words: RenderableType) -> str:
+    if not isinstance(words, Text):
+        raise TypeError(f"a view has a {type(words).__name__}, which has no HTML")
+    own = Style.parse(str(words.style))
+    pieces = ((escape(piece.text), _css(own + piece.style)) for piece in words.render(_STYLES))
+    return "".join(f'<span style="{css}">{piece}</span>' if css else piece for piece, css in pieces)
+
+
+def _css(style: Style) -> str:
+    colour = style.color and _COLOURS.get(style.color.name)
+    rules = [style.bold and "font-weight:600", style.dim and "opacity:.65", colour and f"color:{colour}"]
+    return ";".join(rule for rule in rules if rule)

@@ -1,0 +1,69 @@
+"""`simdist.plot`: the figures of each kind of result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from simdist.analysis.explaining.explanation import Explanation
+from simdist.analysis.planning.plan import Plan
+from simdist.analysis.predict import Prediction
+from simdist.analysis.search.results import Search
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.views.breakdown_plot import breakdown_figure
+from simdist.views.frame_plot import frame_figure
+from simdist.views.memory_plot import memory_figure
+from simdist.views.plan_plot import plan_figure
+from simdist.views.search import place_name
+from simdist.views.timeline_plot import timeline_figure
+
+
+def _layouts_figure(search: Search) -> go.Figure:
+    rows = search.rows() or {"1": search.winner}  # without rows, asking for the winner says why there is none
+    names = [
+        f"layout {place}" if place.isdecimal() else place_name(place, one) for place, one in rows.items()
+    ]
+    return breakdown_figure([one.prediction for one in rows.values()], names)
+
+
+def _cost_figure(plan: Plan) -> go.Figure:
+    if not plan.options:
+        raise _refusal(" ".join(plan.recommendation))
+    return plan_figure(plan)
+
+
+_FIGURES: dict[type, dict[str, Callable[[Any], go.Figure]]] = {
+    pd.DataFrame: {"throughput": frame_figure},
+    Prediction: {"breakdown": breakdown_figure, "memory": memory_figure},
+    Explanation: {
+        "timeline": lambda found: timeline_figure(found.timeline),
+        "breakdown": lambda found: breakdown_figure(found.prediction),
+        "memory": lambda found: memory_figure(found.prediction),
+    },
+    Search: {"breakdown": _layouts_figure, "memory": lambda found: memory_figure(found.winner.prediction)},
+    Plan: {"cost": _cost_figure},
+}
+
+
+def plot(
+    result: pd.DataFrame | Prediction | Explanation | Search | Plan, kind: str | None = None
+) -> go.Figure:
+    """A plotly figure of a result. Its first kind is the default.
+
+    From `scaling_curve` or `sweep`: throughput. From `predict` or `search`: breakdown, memory.
+    From `explain`: timeline, breakdown, memory. From `plan`: cost.
+    """
+    name = type(result).__name__
+    figures = next((own for of, own in _FIGURES.items() if isinstance(result, of)), None)
+    if figures is None:
+        raise _refusal(
+            f"expected what predict, scaling_curve, sweep, explain, search or plan gave, not a {name}"
+        )
+    if kind not in (None, *figures):
+        raise _refusal(f"this {name} has no {kind!r} figure; choose from {', '.join(figures)}")
+    return figures[kind or next(iter(figures))](result)
+
+
+def _refusal(cause: str) -> ScenarioError:
+    return ScenarioError(Problem("", cause, "plot"))
