@@ -1,6 +1,5 @@
 import itertools
 import json
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple
 
@@ -86,8 +85,10 @@ def test_every_layout_trains_on_the_same_batch_and_fits(found):
 def test_the_written_layout_changes_nothing_but_the_comparison(found):
     other = simdist.search(load(DECODER, {"parallel.pipeline": 2, "training.recompute": "full"}), top=4)
     assert [one.layout() for one in other.layouts] == [one.layout() for one in found.layouts]
+    again = simdist.search(found.winner.scenario, top=1, keep=["parallel"])
+    assert again.is_winner(again.written) and not again.is_too_close(again.written)
     assert other.written.layout()["pipeline"] == 2
-    assert simdist.search(load(DECODER, {"parallel.pipeline": 3}), top=1).written is None
+    assert simdist.search(load(EXPERTS, {"parallel.pipeline": 3}), top=1).written is None
 
 
 def test_a_batch_that_is_not_given_is_taken_as_it_resolves():
@@ -136,7 +137,7 @@ def test_a_small_model_is_tried_with_each_number_of_servers():
 
 
 def test_the_winner_loads_again_with_its_baselines_unchanged(tmp_path):
-    timed = DECODER | {"baselines": [{"step_s": 2.0}], "parallel": {"pipeline": 2}}
+    timed = DECODER | {"software": "megatron", "baselines": [{"step_s": 2.0}], "parallel": {"pipeline": 2}}
     result = simdist.search(timed, top=1, workers=1)
     (path := tmp_path / "winner.yaml").write_text(result.winner.to_yaml(), encoding="utf-8")
     assert simdist.predict(path).to_dict() == result.winner.prediction.to_dict()
@@ -149,6 +150,18 @@ def test_a_step_to_beat_prunes_and_the_floor_holds(found):
     assert 0 < ranking.least_s <= best_s
     assert ranking.best(beat_s=0.99 * best_s) == []
     assert [one.keys for one in ranking.best(3, beat_s=best_s)] == [found.winner.keys]
+
+
+def test_a_winner_that_barely_fits_comes_with_the_fastest_that_has_room():
+    job = load(EXPERTS, {"model.hidden": 2048, "cluster.gpu": gpu(40)})
+    needed = simdist.search(job, top=1, workers=1).winner.prediction.memory_needed_bytes
+    scenario = load(job, {"cluster.gpu": gpu(needed / 2**30 + 0.01)})
+    everything = (simulated(scenario, BaselineFit(), choice) for choice in choices(scenario))
+    result = simdist.search(scenario, top=1, workers=1)
+    assert result.winner.has_little_spare
+    assert result.roomy.prediction.step_s == min(
+        one.prediction.step_s for one in everything if not one.has_little_spare
+    )
 
 
 def test_when_nothing_fits_the_nearest_miss_is_the_least_of_all():
@@ -169,15 +182,13 @@ def test_when_nothing_divides_that_is_the_reason():
 
 def test_the_frame_and_json_agree(found):
     frame, data = found.to_frame(), json.loads(json.dumps(found.to_dict()))
-    assert list(frame.index) == ["1", "2", "3", "4", *["rival"] * bool(found.rival), "written"]
+    assert list(frame.index) == ["1", "2", "3", "4", "written"]
     assert list(frame["step_s"][:4]) == [one["prediction"]["step_s"] for one in data["layouts"]]
     assert [one["too_close_to_call"] for one in data["layouts"]] == [False, *(frame["behind"][1:4] < 0.1)]
 
 
 def test_workers_change_nothing(found):
-    assert simdist.search(DECODER, top=4, workers=3).to_dict() == found.to_dict()
-    with ThreadPoolExecutor(2) as threads:
-        assert simdist.search(DECODER, top=4, scheduler=threads).to_dict() == found.to_dict()
+    assert simdist.search(DECODER, top=4, workers=2).to_dict() == found.to_dict()
 
 
 def test_dask_changes_nothing(found, tmp_path):

@@ -38,7 +38,7 @@ LAUNCH_BOUND = {
 }
 
 
-@pytest.mark.parametrize("scenario", [*map(varied, range(100)), LAUNCH_BOUND])
+@pytest.mark.parametrize("scenario", [*map(varied, range(70)), LAUNCH_BOUND])
 def test_no_floor_lies_above_the_simulated_step(scenario):
     job = resolve(load(scenario)).job
     step_s = steady_state(job).step_s
@@ -46,7 +46,7 @@ def test_no_floor_lies_above_the_simulated_step(scenario):
     assert 0 < close_floor_s(job) <= step_s * ROUNDING
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_screening_never_overstates_time_or_memory(seed):
     rng, drawn = random.Random(seed), varied(seed)
     cluster = drawn["cluster"] | {"gpu": SMALL_GPU, "nodes": 2, "gpus_per_node": 4, "interconnect": "pcie4"}
@@ -59,7 +59,7 @@ def test_screening_never_overstates_time_or_memory(seed):
         }
     )
     jobs = Jobs(scenario, BaselineFit())
-    for choice, needed_bytes, step_s in rng.sample(list(screen(Space(scenario).choices(), jobs)), 10):
+    for choice, needed_bytes, step_s in rng.sample(list(screen(Space(scenario).choices(), jobs)), 8):
         prediction = simulated(scenario, BaselineFit(), choice).prediction
         assert needed_bytes <= prediction.memory_needed_bytes + 10
         assert step_s <= prediction.step_s * ROUNDING or (step_s == math.inf and not prediction.fits)

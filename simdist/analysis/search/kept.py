@@ -33,7 +33,8 @@ def kept_value(scenario: Scenario, key: str) -> Any:
 
 
 def _forced(scenario: Scenario, model: Architecture) -> dict[str, str]:
-    sync, training, reasons = scenario.sync, scenario.training, {}
+    sync, training = scenario.sync, scenario.training
+    reasons: dict[str, str] = {}
     if sync.kind == "local-sgd" or sync.mode != "sync" or sync.backup_workers:
         replicas = "parallel.tensor", "parallel.context", "parallel.pipeline", "parallel.expert"
         reasons |= dict.fromkeys(["sync.kind", *replicas], "the replicas do not take the same steps")

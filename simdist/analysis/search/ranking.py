@@ -30,6 +30,7 @@ class _Entry(NamedTuple):
     number: int
     level: int
     choice: Choice
+    least_bytes: float
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,14 @@ class _Bar:
     """What a layout has to beat to be among the results."""
 
     among: Callable[[Choice], bool]
+    most_bytes: float
     step_s: float
     by_family_s: dict[Hashable, float]
 
     def admits(self, entry: _Entry) -> bool:
         own_s = self.by_family_s.get(entry.choice.family, math.inf)
-        return entry.least_s <= min(self.step_s, own_s) and self.among(entry.choice)
+        in_reach = entry.least_s <= min(self.step_s, own_s) and entry.least_bytes <= self.most_bytes
+        return in_reach and self.among(entry.choice)
 
 
 class Ranking:
@@ -56,7 +59,7 @@ class Ranking:
         self.screened = list(screen(space.choices(), self.jobs))
         self._considered = len(self.screened) + len(self.jobs.refused)
         self._waiting = sorted(  # and so a heap
-            _Entry(one.step_s * (1 - _ROUNDING), number, _SCREENED, one.choice)
+            _Entry(one.step_s * (1 - _ROUNDING), number, _SCREENED, one.choice, one.needed_bytes)
             for number, one in enumerate(self.screened)
             if one.step_s < math.inf
         )
@@ -80,20 +83,23 @@ class Ranking:
         *,
         beat_s: float = math.inf,
         slack: float = 0.0,
+        most_bytes: float = math.inf,
         among: Callable[[Choice], bool] = lambda choice: True,
     ) -> list[Found]:
-        """The `top` fastest that fit and take at most `beat_s`, each the best of its family.
+        """The `top` fastest that fit, within `beat_s` and `most_bytes`, each the best of its family.
 
         With `slack`, layouts that could gain no more than that share on the results are passed over.
         """
 
+        def qualifies(choice: Choice) -> bool:
+            one = self._found[choice].prediction
+            return among(choice) and one.step_s <= beat_s and one.memory_needed_bytes <= most_bytes
+
         def standings() -> tuple[list[Found], _Bar]:
-            fastest = leaders(
-                {c: one for c, one in self._found.items() if among(c) and one.prediction.step_s <= beat_s}
-            )
+            fastest = leaders({choice: self._found[choice] for choice in filter(qualifies, self._found)})
             times_s = {family: one.prediction.step_s / (1 + slack) for family, one in fastest.items()}
             last_s = list(times_s.values())[top - 1] if len(times_s) >= top else beat_s
-            return list(fastest.values())[:top], _Bar(among, last_s, times_s)
+            return list(fastest.values())[:top], _Bar(among, most_bytes, last_s, times_s)
 
         (results, bar), passed = standings(), []
         while self._waiting and self._waiting[0].least_s <= bar.step_s:
@@ -113,16 +119,16 @@ class Ranking:
             return
         first = entry.level == _SCREENED
         stages = [0] if first else range(1, job.layout.pipeline)  # the first is usually the fullest
-        if least_needed_bytes(job, stages) * (1 - _ROUNDING) > job.gpu.memory_bytes:
+        least_bytes = max(entry.least_bytes, least_needed_bytes(job, stages)) * (1 - _ROUNDING)
+        if least_bytes > job.gpu.memory_bytes:
             return
         try:
             floor_s = (quick_floor_s if first else close_floor_s)(job, self.jobs.networks) * (1 - _ROUNDING)
         except ScenarioError as error:
             self.jobs.refused[entry.choice] = error
             return
-        heapq.heappush(
-            self._waiting, entry._replace(least_s=max(entry.least_s, floor_s), level=entry.level + 1)
-        )
+        closer = _Entry(max(entry.least_s, floor_s), entry.number, entry.level + 1, entry.choice, least_bytes)
+        heapq.heappush(self._waiting, closer)
 
     def _simulate(self, choice: Choice, bar: _Bar) -> None:
         """Idle workers take the next in line. Those count only in their turn, so workers change nothing."""

@@ -8,7 +8,7 @@ from simdist.analysis.predict import predict_resolved
 from simdist.analysis.search.choice import Choice
 from simdist.analysis.search.jobs import least_needed_bytes
 from simdist.analysis.search.ranking import Ranking
-from simdist.analysis.search.results import Found, Search
+from simdist.analysis.search.results import LITTLE_SPARE, Found, Search
 from simdist.analysis.search.space import Space
 from simdist.analysis.workers import Progress, Scheduler, pool
 from simdist.job.resolve import NAME_CHECKS, resolve
@@ -40,9 +40,12 @@ def search(
         layouts = ranking.best(top)
         kinds = {one.prediction.scenario.sync.kind for one in layouts}
         rivals = ranking.best(among=lambda choice: choice.kind not in kinds)
+        is_tight = bool(layouts) and all(one.has_little_spare for one in layouts)
+        roomy = ranking.best(most_bytes=(1 - LITTLE_SPARE) * space.gpu.memory_bytes) if is_tight else []
         return Search(
             layouts=tuple(layouts),
             rival=rivals[0] if rivals else None,
+            roomy=roomy[0] if roomy else None,
             written=_written(loaded, fit),
             global_batch=space.global_batch,
             global_batch_given=loaded.training.global_batch is not None,

@@ -90,8 +90,8 @@ class Space:
             self._options("training.recompute", recomputes),
             self._syncs(mesh, data),
         ):
-            passes = batch // micro_batch
-            yield Choice(*mesh, micro_batch, *schedule, sequence, recompute, *sync, data, passes, "other")
+            keys = *mesh, micro_batch, *schedule, sequence, recompute, *sync
+            yield Choice._make((*keys, data, batch // micro_batch, "other"))  # its framework comes later
 
     def _schedules(self, pipeline: int) -> Iterator[tuple[Any, int]]:
         """With their virtual stages: two, or as many as deal out the blocks or all the layers evenly."""
@@ -143,8 +143,13 @@ class Space:
 
     def _software_for(self, choice: Choice) -> tuple[Framework, int] | None:
         """The framework and year that it resolves to, or None if the scenario's other keys forbid it."""
-        key = choice.tensor * choice.context > 1, choice.pipeline > 1, choice.expert > 1, *choice.family[4:]
-        key += (choice.sharding,)
+        key = (
+            choice.tensor * choice.context > 1,
+            choice.pipeline > 1,
+            choice.expert > 1,
+            choice.kind,
+            choice.sharding,
+        )
         if key not in self._software:
             try:
                 software = fill(sketched(choice, self.scenario), Notes()).scenario.software
