@@ -30,6 +30,9 @@ class Written:
 def write_scenario(files: Files, merged: Merged, path: Path, force: bool) -> Written:
     if path.suffix.lower() not in (".yaml", ".yml"):
         raise _refusal(path, "a scenario is written, so name a .yaml file")
+    for source, found in files.items():
+        if PATH_KEYS & set(found.settings) and not source.is_file():
+            raise _refusal(source, "the scenario must name this file, so save it first in place of piping it")
     inputs = [*files, *_paths_in(merged.values)]
     merged, writers = _with_companions(files, merged, path)
     writers[path] = partial(write_whole, scenario_text(merged, path.resolve().parent))

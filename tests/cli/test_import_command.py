@@ -1,6 +1,7 @@
 """`simdist import`, from files to a scenario that predicts."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -123,6 +124,16 @@ def test_paths_resolve_from_wherever_the_scenario_is_written_and_read(simdist, o
     scenario = predict(saved).scenario
     assert [Path(scenario.model.hf_config), Path(scenario.cluster.interconnect.topology)] == inputs
     assert scenario.cluster.calibration == (str(saved.with_name("x-nccl.json")),)
+
+
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="needs pipes that have names")
+def test_a_pipe_is_not_named_in_a_scenario(simdist):
+    source, sink = os.pipe()
+    with open(source) as pipe:
+        with open(sink, "w") as writer:
+            writer.write((SAMPLES / "topology.txt").read_text())
+        assert "save it first" in simdist(f"import /dev/fd/{pipe.fileno()}", status=2).stderr
+    assert not written()
 
 
 def test_nothing_is_replaced_without_force_and_an_input_never(simdist):
