@@ -129,8 +129,8 @@ def test_paths_resolve_from_wherever_the_scenario_is_written_and_read(simdist, o
 @pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="needs pipes that have names")
 def test_a_pipe_is_not_named_in_a_scenario(simdist):
     source, sink = os.pipe()
-    with open(source) as pipe:
-        with open(sink, "w") as writer:
+    with os.fdopen(source) as pipe:
+        with os.fdopen(sink, "w") as writer:
             writer.write((SAMPLES / "topology.txt").read_text())
         assert "save it first" in simdist(f"import /dev/fd/{pipe.fileno()}", status=2).stderr
     assert not written()
