@@ -14,6 +14,7 @@ from simdist.cli.importing import import_
 from simdist.cli.listing import list_built_ins
 from simdist.cli.plan import plan
 from simdist.cli.predict import predict
+from simdist.cli.report import report
 from simdist.cli.search import search
 from simdist.cli.sweep import sweep
 from simdist.cli.validate import validate
@@ -30,6 +31,7 @@ app.command()(explain)
 app.command()(sweep)
 app.command()(search)
 app.command()(plan)
+app.command()(report)
 app.command()(collective)
 app.command()(validate)
 app.command("import")(import_)

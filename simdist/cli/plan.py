@@ -1,5 +1,6 @@
 """`simdist plan`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,10 @@ Plot = Annotated[
 ]
 
 
+def lifted(limits: Mapping[str, str | None]) -> dict[str, None]:
+    return {key: None for key, limit in limits.items() if limit and limit.lower() == "none"}
+
+
 def plan(
     file: File,
     deadline: Deadline = None,
@@ -43,8 +48,7 @@ def plan(
 
     named = {"plan.deadline": deadline, "plan.budget": budget}
     with reporting_failure(named):
-        lifted = {key: None for key, limit in named.items() if limit and limit.lower() == "none"}
-        overrides = arguments.read_overrides(named, assignments) | lifted
+        overrides = arguments.read_overrides(named, assignments) | lifted(named)
         if json and csv:
             raise refusal("--csv", "cannot be combined with --json")
         if plot:

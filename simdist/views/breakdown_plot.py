@@ -16,7 +16,7 @@ CAUSES = {
     "host": ("waiting for the CPU", "#AAAAAA"),
     "input": ("waiting for data", PURPLE),
     "gradient_sync": ("exchanging gradients", VERMILION),
-    "model_traffic": ("traffic within the model", ORANGE),
+    "model_traffic": ("exchanging partial results", ORANGE),
     "bubble": ("idle in the pipeline", SKY),
     "straggler": ("waiting for the slowest GPU", "#555555"),
 }

@@ -54,8 +54,8 @@ def plan_figure(plan: Plan) -> go.Figure:
         height=560,
         margin={"l": 70, "r": 20, "t": 60, "b": 50},
         legend={"orientation": "h", "y": 1.02, "yanchor": "bottom"},
-        xaxis=_axis(unit, times, (plan.deadline_days or 0) * per_day),
-        yaxis=_axis(
+        xaxis=log_axis(unit, times, (plan.deadline_days or 0) * per_day),
+        yaxis=log_axis(
             f"cost of the run, {plan.currency}" if plan.currency else "cost of the run", costs, plan.budget
         ),
     )
@@ -120,7 +120,8 @@ def _draw_limits(plot: go.Figure, plan: Plan, per_day: int) -> None:
         words = f"deadline, {format_span(plan.deadline_days * DAY_S)}"
         plot.add_vline(plan.deadline_days * per_day, line=_LIMIT)
         place = {"x": math.log10(plan.deadline_days * per_day), "y": 0, "yref": "paper"}
-        plot.add_annotation(**place, text=words, showarrow=False, xanchor="right", yanchor="bottom")
+        side = "right" if plan.cheapest else "left"  # with nothing in time, the line is at the left edge
+        plot.add_annotation(**place, text=words, showarrow=False, xanchor=side, yanchor="bottom")
     if plan.budget:
         words = label(f"budget, {format_money(plan.budget, plan.currency)}")
         plot.add_hline(plan.budget, line=_LIMIT)
@@ -128,7 +129,7 @@ def _draw_limits(plot: go.Figure, plan: Plan, per_day: int) -> None:
         plot.add_annotation(**place, text=words, showarrow=False, xanchor="right", yanchor="bottom")
 
 
-def _axis(title: str, values: Sequence[float], limit: float | None) -> dict[str, Any]:
+def log_axis(title: str, values: Sequence[float], limit: float | None) -> dict[str, Any]:
     logs = [math.log10(value) for value in (*values, limit) if value] or [0.0, 1.0]
     low, high = min(logs), max(logs)
     margin = _PADDING * max(high - low, 0.1)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from simdist.analysis.predict import Prediction
 from simdist.analysis.verdict import count_gpus
 from simdist.analysis.whole_run import Figure, WholeRun, columns
+from simdist.scenario.schema import Scenario
 
 Tenure = Literal["rented", "owned"]
 
@@ -29,6 +30,8 @@ class Option(_Tried):
     cost: Figure
     run: WholeRun
     prediction: Prediction
+    scenario: Scenario  # as it was tried, without its defaults filled in
+    searched: frozenset[str]  # the keys that the search chose
 
     @property
     def gpus(self) -> int:

@@ -1,5 +1,7 @@
 """Tries one candidate: its best layout or the written one, and what a whole run on it costs."""
 
+from typing import NamedTuple
+
 from simdist.analysis.baselines import BaselineFit
 from simdist.analysis.planning.candidates import Candidate, blaming
 from simdist.analysis.planning.options import Option, Rejected, Tenure
@@ -16,40 +18,44 @@ from simdist.scenario.units import format_size
 SLACK = 0.02  # a layout that could gain no more than this is not worth a simulation
 
 
+class _LaidOut(NamedTuple):
+    prediction: Prediction
+    scenario: Scenario
+    searched: frozenset[str] = frozenset()
+
+
 def options_of(plan: Planning, fit: BaselineFit, candidate: Candidate) -> list[Option | Rejected]:
     try:
         with blaming(plan, candidate.machine, candidate.network):
             scenario, kept = candidate.scenario, plan.machines.get(candidate.machine, {}).keys() & KEYS
-            searched = scenario.plan.layout == "best"
-            prediction = _best(scenario, fit, kept) if searched else _written(scenario, fit)
+            tried = _best(scenario, fit, kept) if scenario.plan.layout == "best" else _written(scenario, fit)
     except LayoutError as error:
         reason = "; ".join(problem.cause for problem in error.problems)
         return [Rejected(candidate.machine, candidate.network, candidate.gpus, reason)]
-    run = prediction.run
+    run, layout = tried.prediction.run, _layout(tried.prediction.scenario)
     assert run
     costs: dict[Tenure, Figure | None] = {"rented": run.rented, "owned": run.owned}
     return [
-        Option(
-            candidate.machine, candidate.network, tenure, _layout(prediction.scenario), cost, run, prediction
-        )
+        Option(candidate.machine, candidate.network, tenure, layout, cost, run, *tried)
         for tenure, cost in costs.items()
         if cost
     ]
 
 
-def _written(scenario: Scenario, fit: BaselineFit) -> Prediction:
+def _written(scenario: Scenario, fit: BaselineFit) -> _LaidOut:
     prediction, _ = predict_resolved(resolve(scenario), fit)
     if not prediction.fits:
         sizes = prediction.memory_needed_bytes, prediction.memory_capacity_bytes
         needed, capacity = (format_size(size, binary=True) for size in sizes)
         raise LayoutError(Problem("", f"it does not fit in memory: a GPU needs {needed} of {capacity}"))
-    return prediction
+    return _LaidOut(prediction, scenario)
 
 
-def _best(scenario: Scenario, fit: BaselineFit, kept: set[str]) -> Prediction:
-    ranking = Ranking(Space(scenario, kept), fit)
+def _best(scenario: Scenario, fit: BaselineFit, kept: set[str]) -> _LaidOut:
+    space = Space(scenario, kept)
+    ranking = Ranking(space, fit)
     if found := ranking.best(slack=SLACK):
-        return found[0].prediction
+        return _LaidOut(found[0].prediction, found[0].scenario, frozenset(KEYS.keys() - space.kept))
     refusals = list(ranking.jobs.refused.values())
     if endless := [refusal for refusal in refusals if refusal.problems[0].key == "run"]:
         raise endless[0]

@@ -1,0 +1,1 @@
+"""What the report says, as data."""

@@ -1,0 +1,65 @@
+"""The scaling curve around the job that a report describes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from simdist.analysis.baselines import BaselineFit
+from simdist.analysis.explaining.case import Case
+from simdist.analysis.explaining.explanation import sized
+from simdist.analysis.predict import Prediction
+from simdist.analysis.scaling import Curve, Point, Skipped, curve_warnings
+from simdist.analysis.workers import Pool, Progress
+from simdist.job.workers import workers_per_stage
+from simdist.scenario.errors import ScenarioError
+from simdist.scenario.schema import Scenario
+
+HALVINGS = 5
+SMALL_JOB_GPUS = 128  # up to here, the curve doubles the job twice; past it, once
+MOST_SERVED_WORKERS = 64  # the time to simulate servers grows faster than the square of their workers
+
+
+def sizes_around(case: Case) -> list[int]:
+    """Above one node they are whole nodes."""
+    job = case.job
+    gpus, node = job.layout.gpus, job.cluster.node.gpus
+    factors = [2, 4] if gpus <= SMALL_JOB_GPUS else [2]
+    if job.gradients.servers:
+        factors = [factor for factor in factors if factor * workers_per_stage(job) <= MOST_SERVED_WORKERS]
+    sizes = [
+        *(max(gpus >> times, 1) for times in range(HALVINGS + 1)),
+        *(gpus * factor for factor in factors),
+    ]
+    return sorted({size - size % node if size > node else size for size in sizes})
+
+
+def curve_through(
+    written: Case, own: Case, sizes: Sequence[int], running: Pool, progress: Progress | None = None
+) -> Curve:
+    """`own` is `written` at one of the sizes."""
+    others = [gpus for gpus in sizes if gpus != own.prediction.gpus]
+    outcomes = [own.prediction, *running.map(partial(_at, written.scenario, written.fit), others, progress)]
+    worked = [one for one in outcomes if isinstance(one, Prediction)]
+    batches = [one.run.global_batch for one in worked if one.run]
+    warnings = curve_warnings(written.scenario, max(one.gpus for one in worked), batches)
+    warned = [replace(one, warnings=(*one.warnings, *warnings)) for one in worked]
+    return curve_of(warned, [one for one in outcomes if isinstance(one, Skipped)])
+
+
+def curve_of(predictions: Sequence[Prediction], skipped: Sequence[Skipped] = ()) -> Curve:
+    base = min(predictions, key=lambda one: one.gpus)
+
+    def point(one: Prediction) -> Point:
+        speedup = one.samples_per_s / base.samples_per_s
+        return Point(one, speedup, speedup * base.gpus / one.gpus)
+
+    sizes: list[Point | Skipped] = [*map(point, predictions), *skipped]
+    return Curve({}, tuple(sorted(sizes, key=lambda size: size.gpus or 0)))
+
+
+def _at(scenario: Scenario, fit: BaselineFit, gpus: int) -> Prediction | Skipped:
+    """A size that is too large to simulate is skipped too, since the job's own size works."""
+    try:
+        return sized(Case(scenario, fit), gpus).prediction
+    except ScenarioError as error:
+        return Skipped(gpus, error.problems)

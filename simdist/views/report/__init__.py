@@ -1,0 +1,1 @@
+"""The report: one page for the person who signs the order."""

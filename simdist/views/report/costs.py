@@ -1,0 +1,105 @@
+"""The section on cost against time: of one job's sizes, or of a plan's options."""
+
+from collections.abc import Iterator
+
+from simdist.analysis.money import describe_break_even
+from simdist.analysis.planning.options import Option
+from simdist.analysis.planning.plan import Plan
+from simdist.analysis.planning.shortlist import outlook
+from simdist.analysis.predict import Prediction
+from simdist.analysis.reporting.report import Study
+from simdist.analysis.verdict import count_gpus
+from simdist.analysis.whole_run import WholeRun
+from simdist.scenario.units import format_number
+from simdist.views.cost_plot import cost_figure
+from simdist.views.plan import plan_notes
+from simdist.views.plan_plot import plan_figure
+from simdist.views.report.pieces import Plot, Section, amount, money, priced, span, table_of, with_range
+
+MOST_OPTIONS = 24  # past it, those that are beaten on both time and cost are only counted
+_TITLE = "What does it cost, and how long does it take?"
+_CAPTION = (
+    "Lower is cheaper, and further left is sooner. Numbers are GPUs. Each stroke is the range of real runs: "
+    "a slower run is also a dearer one. Both axes are logarithmic."
+)
+_OUTLOOKS = {"safe": "safe", "likely": "at risk", "unlikely": "unlikely", "no": "no", None: ""}
+
+
+def job_costs(study: Study) -> Section:
+    own = study.explanation.prediction
+    if not (run := own.run):
+        how = "“run: {samples: 100M}” and “price: {gpu_hour: 2.5}”"
+        return Section(
+            _TITLE, f"To see this, add the length of the run and a price to the scenario, as in {how}."
+        )
+    sizes = [point.prediction for point in study.curve.points]
+    lead = f"On {count_gpus(own.gpus)}, the run takes {span(run.days.expected)}. {_interruptions(run)}"
+    table = table_of(
+        [_size(one, one.run) for one in sizes if one.run], [one.gpus == own.gpus for one in sizes]
+    )
+    hollow = "" if all(one.fits for one in sizes) else " A hollow point does not fit in memory."
+    plot = Plot("cost", cost_figure(sizes, own.gpus), _CAPTION + hollow)
+    return Section(_TITLE, lead, plot, [table], list(_on_prices(run)))
+
+
+def _size(own: Prediction, run: WholeRun) -> dict[str, str]:
+    return {
+        "GPUs": f"{own.gpus:,}" + " (does not fit)" * (not own.fits),
+        "Time": with_range(run.days, span),
+        "GPU-hours": amount(run.gpu_hours.expected),
+        priced("Rented", run.currency): with_range(run.rented, amount),
+        priced("Owned", run.currency): with_range(run.owned, amount),
+    }
+
+
+def _interruptions(run: WholeRun) -> str:
+    failures = f" (about {format_number(round(run.failures))} expected)" if run.failures >= 1 else ""
+    share = f"{1 - run.goodput:.1%}" if run.goodput < 0.999 else "under 0.1%"
+    return f"Saving progress and recovering from failures{failures} take {share} of that time."
+
+
+def _on_prices(run: WholeRun) -> Iterator[str]:
+    if run.ownership:
+        purchase = money(run.ownership.purchase, run.currency)
+        yield f"The cost of owning is this run's part of a purchase of {purchase}, with any electricity."
+    if run.rented and run.owned:
+        yield f"Against renting, owning {describe_break_even(run.break_even)}."
+    if not run.rented and not run.owned:
+        yield "To see money, add a price to the scenario, as in “price: {gpu_hour: 2.5}”."
+
+
+def plan_costs(plan: Plan, studied: Option | None) -> Section:
+    skipped = [f"Left out: {words}." for kind, words in plan_notes(plan) if kind == "skipped"]
+    if not studied:
+        return Section("What was tried?", "Each candidate had to be left out.", notes=skipped)
+    notable = {*plan.front, *plan.too_close, studied}
+    shown = [option for option in plan.options if len(plan.options) <= MOST_OPTIONS or option in notable]
+    shown.sort(key=lambda option: option.cost.expected)
+    table = table_of([_option(plan, one) for one in shown], [one is studied for one in shown], ["Machine"])
+    lead = f"On {studied.label}, the run takes {span(studied.days.expected)}. {_interruptions(studied.run)}"
+    caption = f"{_CAPTION} The front joins the options that no other beats on both."
+    plot = Plot("cost", plan_figure(plan).update_layout(height=480), caption)
+    return Section(_TITLE, lead, plot, [table], [*_on_options(plan, studied, len(shown)), *skipped])
+
+
+def _option(plan: Plan, option: Option) -> dict[str, str]:
+    return {
+        "Machine": f"{option.hardware}, {option.tenure}",
+        "GPUs": f"{option.gpus:,}",
+        "Time": with_range(option.days, span),
+        priced("Cost", plan.currency): with_range(option.cost, amount),
+        "Up front": amount(option.purchase) if option.purchase else "",
+        "In time": _OUTLOOKS[outlook(option.days, plan.deadline_days)],
+        "In budget": _OUTLOOKS[outlook(option.cost, plan.budget)],
+    }
+
+
+def _on_options(plan: Plan, studied: Option, shown: int) -> Iterator[str]:
+    if plan.deadline_days or plan.budget:
+        yield (
+            "Safe holds even for a slow run, at risk holds as predicted but not for a slow run, "
+            "and unlikely holds only for a fast one."
+        )
+    if hidden := len(plan.options) - shown:
+        yield f"{hidden:,} more options are in the plot only, since another is both cheaper and faster."
+    yield f"For the engineer, the layout on {studied.label}: {studied.layout}."

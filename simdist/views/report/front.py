@@ -1,0 +1,89 @@
+"""The first screen: the decision, its figures, and how sure they are."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from simdist.analysis.planning.options import Option
+from simdist.analysis.predict import Prediction
+from simdist.analysis.reporting.report import Report
+from simdist.analysis.verdict import count_gpus
+from simdist.analysis.whole_run import Figure, WholeRun
+from simdist.scenario.schema import Datasheet
+from simdist.scenario.units import format_count, format_duration
+from simdist.views.prediction import memory
+from simdist.views.report.pieces import amount, between, money, rate, span, useful_share
+from simdist.views.report.reasons import job_reasons, plan_reasons
+from simdist.views.report.trust import certainty
+
+MOST_TILES = 4
+
+
+class Tile(NamedTuple):
+    name: str
+    figure: str
+    beneath: str
+
+
+class Front(NamedTuple):
+    subject: str
+    headline: str
+    reasons: Sequence[str]
+    proviso: str = ""
+    tiles: Sequence[Tile] = ()
+    certainty: str = ""
+
+
+def front_of(report: Report) -> Front:
+    study, plan = report.study, report.plan
+    if not study:
+        return Front("", report.headline, plan.recommendation if plan else ())
+    own = study.explanation.prediction
+    why = plan_reasons(plan, study) if plan else job_reasons(study)
+    tiles = _tiles(own, report.option)
+    return Front(_subject(own), report.headline, why, _proviso(report, own), tiles, certainty(study))
+
+
+def _subject(own: Prediction) -> str:
+    cluster = own.scenario.cluster
+    gpu = cluster.gpu.name if isinstance(cluster.gpu, Datasheet) else cluster.gpu
+    machines = "one machine" if cluster.nodes == 1 else f"{cluster.nodes:,} machines"
+    kind = ", ".join(filter(None, (gpu, cluster.preset)))
+    return (
+        f"A model of {format_count(own.parameters)} parameters on {count_gpus(own.gpus)} in {machines}"
+        + f" ({kind})" * bool(kind)
+    )
+
+
+def _proviso(report: Report, own: Prediction) -> str:
+    if report.plan and report.option and not report.plan.recommended:
+        return f"The rest of this report describes the option that comes nearest: {report.option.label}."
+    return "" if own.fits else "These figures are what the job would do if it did fit."
+
+
+def _tiles(own: Prediction, option: Option | None) -> list[Tile]:
+    """The whole run's come first, and memory is always there."""
+    step = Figure(own.step_s, own.step_s_low, own.step_s_high)
+    unit, per_sample = (
+        ("Tokens", own.tokens_per_s / own.samples_per_s) if own.tokens_per_s else ("Samples", 1)
+    )
+    speed = rate(own).times(per_sample)
+    tiles = [
+        *(_of_run(own.run, option) if own.run else ()),
+        Tile(f"{unit} a second", amount(speed.expected), between(speed, amount)),
+        Tile("One training step", format_duration(own.step_s), between(step, format_duration)),
+        Tile("Useful work", f"{useful_share(own):.0%}", "of the GPUs' time"),
+    ]
+    holds = f"{'fits in' if own.fits else 'does not fit in'} {memory(own.memory_capacity_bytes)}"
+    return [*tiles[: MOST_TILES - 1], Tile("Memory on a GPU", memory(own.memory_needed_bytes), holds)]
+
+
+def _of_run(run: WholeRun, option: Option | None) -> Iterator[Tile]:
+    yield Tile("The whole run takes", span(run.days.expected), between(run.days, span))
+    costs = {option.tenure: option.cost} if option else {"rented": run.rented, "owned": run.owned}
+    for tenure, cost in costs.items():
+        if cost:
+            yield Tile(f"It costs, {tenure}", money(cost.expected, run.currency), between(cost, amount))
+    if costs.get("owned") and run.ownership:
+        yield Tile("To pay up front", money(run.ownership.purchase, run.currency), "the purchase")
+    if not any(costs.values()):
+        yield Tile("GPU-hours", amount(run.gpu_hours.expected), between(run.gpu_hours, amount))

@@ -1,0 +1,171 @@
+"""The sections about one job's step: its scaling, where its time and memory go, and the fixes."""
+
+from collections.abc import Iterator
+
+from simdist.analysis.explaining.explanation import Explanation
+from simdist.analysis.explaining.fixes import Fix
+from simdist.analysis.explaining.sentences import gain_in_words
+from simdist.analysis.planning.plan import Plan
+from simdist.analysis.predict import Prediction
+from simdist.analysis.reporting.report import Study
+from simdist.analysis.scaling import Curve, Point
+from simdist.analysis.verdict import count_gpus
+from simdist.scenario.units import format_duration, format_number, format_rate
+from simdist.views import plot
+from simdist.views.breakdown_plot import CAUSES, breakdown_figure
+from simdist.views.cost_plot import ring
+from simdist.views.explanation import as_options, with_the_rest
+from simdist.views.memory_plot import memory_figure
+from simdist.views.notes import notes
+from simdist.views.prediction import memory
+from simdist.views.report.pieces import (
+    Plot,
+    Row,
+    Section,
+    Table,
+    amount,
+    capitalised,
+    rate,
+    span,
+    table_of,
+    uncapitalised,
+    useful_share,
+    with_range,
+)
+from simdist.views.timeline_plot import timeline_figure
+
+_NARROW = 0.1  # of a GPU's memory
+_TAKES = {"setting": "only a setting", "hardware": "other hardware", "mathematics": "may affect learning"}
+
+
+def scaling(study: Study, plan: Plan | None) -> Section:
+    curve, own, title = study.curve, study.explanation.prediction, "Would more GPUs help?"
+    skipped = [f"Left out: {words}." for kind, words in notes([curve]) if kind == "skipped"]
+    if len(curve.points) == 1:
+        return Section(title, "No other size that was tried works, so there is no curve.", notes=skipped)
+    figure = plot.figure([curve]).update_layout(height=380, margin_t=40, yaxis_title="samples a second")
+    figure.add_trace(ring([own.gpus], [own.samples_per_s]))
+    caption = "The band is the range of real runs. On the dashed line, twice the GPUs are twice as fast. "
+    caption += "Both axes are logarithmic."
+    if not all(point.prediction.fits for point in curve.points):
+        caption += " A hollow point does not fit in memory."
+    if plan:
+        offered = [option.prediction for option in plan.options]
+        is_offered = all(point.prediction in offered for point in curve.points)
+        caption += f" The other sizes are {'also' if is_offered else 'not'} options of the plan."
+    table = table_of(
+        [_size(point) for point in curve.points], [point.gpus == own.gpus for point in curve.points]
+    )
+    return Section(
+        title, curve.verdict, Plot("scaling", figure, caption), [table], [*_along(curve, own), *skipped]
+    )
+
+
+def _size(point: Point) -> dict[str, str]:
+    own = point.prediction
+    return {
+        "GPUs": f"{own.gpus:,}",
+        "Samples a second": with_range(rate(own), amount),
+        "Speed-up": f"{format_number(point.speedup)}×",
+        "Of ideal": f"{point.efficiency:.0%}",
+        "Samples in a step": f"{own.scenario.training.global_batch:,}",
+        "Memory": memory(own.memory_needed_bytes) + ", too much" * (not own.fits),
+    }
+
+
+def _along(curve: Curve, own: Prediction) -> Iterator[str]:
+    """What changes with the size, and so is not among the job's own assumptions."""
+    if len({point.prediction.scenario.training.global_batch for point in curve.points}) > 1:
+        yield "More GPUs take larger steps here, which may change how well the model learns."
+    largest = curve.points[-1].prediction.scenario.cluster
+    if own.scenario.cluster.nodes == 1 < largest.nodes:
+        network = largest.network
+        cards = f"{network.nics} × {format_rate(network.bandwidth or 0.0, bits=True)}"
+        yield f"Past {count_gpus(largest.gpus_per_node or 1)}, machines are joined by {network.kind}, {cards}."
+
+
+def breakdown(study: Study) -> Section:
+    own = study.explanation.prediction
+    lead = f"On {count_gpus(own.gpus)}, {useful_share(own):.0%} of a step is useful work: "
+    lead += "computing, and updating the weights."
+    figure = breakdown_figure([point.prediction for point in study.curve.points])
+    caption = (
+        "Each bar is one step, with its length on the left. Traffic counts only while it holds a GPU up."
+    )
+    rows = [
+        Row(
+            [
+                capitalised(CAUSES[part.cause][0] if part.cause else part.resource),
+                part.resource if part.cause else "",
+                format_duration(part.seconds),
+                f"{part.seconds / own.step_s:.1%}",
+            ]
+        )
+        for part in with_the_rest(study.explanation.parts, own.step_s)
+    ]
+    table = Table([f"On {count_gpus(own.gpus)}", "Because of", "Time", "Share"], rows, ["Time", "Share"])
+    return Section("Where does the time go?", lead, Plot("breakdown", figure, caption), [table])
+
+
+def fullness(own: Prediction) -> Section:
+    needed, capacity = own.memory_needed_bytes, own.memory_capacity_bytes
+    lead = "Yes." if own.fits else "No."
+    lead += f" The fullest GPU needs {memory(needed)} of its {memory(capacity)}."
+    if abs(needed / capacity - 1) < _NARROW:
+        lead += " The margin is narrow, so try it before you rely on that."
+    caption = "At the peak. Activations are the results that the model keeps until it has learnt from them."
+    return Section("Does it fit in memory?", lead, Plot("memory", memory_figure(own), caption))
+
+
+def timeline(found: Explanation) -> Section:
+    lead = "Time runs from left to right. A gap in a GPU's computing is time that is paid for and not used."
+    if found.prediction.staleness is not None:
+        lead += (
+            " These workers do not wait for each other, so on average each works from weights that are "
+            f"{format_number(found.prediction.staleness)} updates old."
+        )
+    caption = (
+        "A rank is one GPU; only a few are shown. A low bar is a GPU or a link that is only partly in use."
+    )
+    return Section(
+        "What happens in a step?", lead, Plot("timeline", timeline_figure(found.timeline), caption)
+    )
+
+
+def fixes(found: Explanation) -> Section:
+    fits = found.prediction.fits
+    title = "What would make it faster?" if fits else "What would make it fit?"
+    shown = [fix for fix in found.fixes if fix.helps or not fits]
+    idle = [f"{fix.action} ({gain_in_words(fix.gain)})" for fix in found.fixes if fix not in shown]
+    small_print = [f"Tried, and of no help alone: {'; '.join(idle)}."] if idle else []
+    if not shown:
+        return Section(title, "simdist knows of no single change that would.", notes=small_print)
+    rows = [_fix(fix, fix.action) for fix in shown]
+    if found.in_turn:
+        together = "Together: " + "; ".join(uncapitalised(fix.action) for fix in found.in_turn)
+        rows.append(_fix(found.in_turn[-1], together)._replace(marked=True))
+    runs = ["The run takes"] * bool(found.prediction.run)
+    table = Table(["Change", "What it takes", "Speed", *runs], rows, ["Speed", *runs])
+    lead = "Each was simulated by itself, so the gains do not add up. The figures above include none."
+    return Section(title, lead, tables=[table], notes=small_print)
+
+
+def _fix(fix: Fix, action: str) -> Row:
+    run = fix.prediction.run
+    cells = [action, _TAKES[fix.price], gain_in_words(fix.gain), *([span(run.days.expected)] if run else [])]
+    return Row(cells, aside=as_options(fix.changes))
+
+
+def faults(found: Explanation) -> Iterator[Section]:
+    """One for each timed run that fell short."""
+    for one in found.diagnoses:
+        if one.candidates:
+            lead = (
+                f"On {count_gpus(one.gpus)} it reached {amount(one.measured_samples_per_s)} samples a second, "
+                f"where its hardware should give {amount(one.expected_samples_per_s)}."
+            )
+            rows = [
+                Row([f"{capitalised(c.name)}: {c.claim}", c.weight], aside=c.check) for c in one.candidates
+            ]
+            table = Table(["Suspect, and how to check it", "Verdict"], rows, ["Verdict"])
+            yield Section(f"Why was timed run {one.baseline} slow?", lead, tables=[table])

@@ -1,0 +1,89 @@
+"""What a report's sections are made of. All of it is text, which the template escapes."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import plotly.graph_objects as go
+
+from simdist.analysis.money import format_money
+from simdist.analysis.predict import Prediction
+from simdist.analysis.whole_run import Figure
+from simdist.scenario.units import DAY_S, format_count, format_number, format_span
+
+
+class Plot(NamedTuple):
+    id: str
+    figure: go.Figure
+    caption: str
+
+
+class Row(NamedTuple):
+    cells: Sequence[str]
+    marked: bool = False
+    aside: str = ""  # small print under the first cell
+
+
+class Table(NamedTuple):
+    headers: Sequence[str]
+    rows: Sequence[Row]
+    numeric: Collection[str] = ()
+
+
+class Section(NamedTuple):
+    title: str
+    lead: str
+    plot: Plot | None = None
+    tables: Sequence[Table] = ()
+    notes: Sequence[str] = ()
+
+
+def table_of(rows: Sequence[Mapping[str, str]], marked: Sequence[bool], words: Collection[str] = ()) -> Table:
+    """A column with nothing in it is left out. All but those of `words` are numbers."""
+    headers = [header for header in rows[0] if any(row[header] for row in rows)]
+    cells = [Row([row[header] for header in headers], mark) for row, mark in zip(rows, marked, strict=True)]
+    return Table(headers, cells, [header for header in headers if header not in words])
+
+
+def between(figure: Figure, spell: Callable[[float], str]) -> str:
+    """`7 to 9 h`, or where the units differ, `50 min to 2 h`."""
+    low, high = spell(figure.low), spell(figure.high)
+    number, _, unit = low.partition(" ")
+    return f"{number if unit == high.partition(' ')[2] else low} to {high}"
+
+
+def with_range(figure: Figure | None, spell: Callable[[float], str]) -> str:
+    return f"{spell(figure.expected)} ({between(figure, spell)})" if figure else ""
+
+
+def span(days: float) -> str:
+    return format_span(days * DAY_S)
+
+
+def amount(value: float) -> str:
+    """Of anything but time, to three digits: a prediction has no more."""
+    return format_count(value) if value >= 1e5 else format_number(float(f"{value:.3g}"))
+
+
+def money(value: float, currency: str | None) -> str:
+    return format_money(float(f"{value:.3g}"), currency)
+
+
+def priced(header: str, currency: str | None) -> str:
+    return f"{header}, {currency}" if currency else header
+
+
+def rate(prediction: Prediction) -> Figure:
+    """Samples a second, with their interval."""
+    return Figure(prediction.samples_per_s, *prediction.samples_per_s_interval)
+
+
+def useful_share(prediction: Prediction) -> float:
+    return (prediction.breakdown_s["compute"] + prediction.breakdown_s["optimizer"]) / prediction.step_s
+
+
+def capitalised(words: str) -> str:
+    return f"{words[0].upper()}{words[1:]}"
+
+
+def uncapitalised(words: str) -> str:
+    return f"{words[0].lower()}{words[1:]}"

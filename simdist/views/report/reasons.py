@@ -1,0 +1,85 @@
+"""Why a job's report says what it does, for a reader who does not train models."""
+
+from collections.abc import Iterator
+
+from simdist.analysis.explaining.explanation import Explanation
+from simdist.analysis.planning.plan import Plan
+from simdist.analysis.reporting.headline import WORTH_A_CHANGE, WORTH_A_WORD, as_fast
+from simdist.analysis.reporting.report import Study
+from simdist.analysis.verdict import count_gpus
+from simdist.views.breakdown_plot import CAUSES
+from simdist.views.prediction import memory
+from simdist.views.report.pieces import amount, uncapitalised, useful_share
+
+_LEADS = {
+    "setting": "By settings alone",
+    "hardware": "With other hardware",
+    "mathematics": "At some risk to how well the model learns",
+}
+
+
+def job_reasons(study: Study) -> list[str]:
+    found = study.explanation
+    return [*_shortfalls(found), _obstacle(found), *_best_fixes(found), *_next_size(study)]
+
+
+def plan_reasons(plan: Plan, study: Study) -> list[str]:
+    """A plan tries layouts, and no other setting."""
+    free = (fix for fix in study.explanation.fixes if fix.price == "setting" and fix.gain >= WORTH_A_CHANGE)
+    if not (fix := next(free, None)):
+        return list(plan.recommendation)
+    more = f"Not counted here: {uncapitalised(fix.action)}, and the job below would run {as_fast(fix.gain)}."
+    return [*plan.recommendation, more]
+
+
+def _shortfalls(found: Explanation) -> Iterator[str]:
+    for one in found.diagnoses:
+        if one.candidates:
+            yield (
+                f"The timed run on {count_gpus(one.gpus)} reached {amount(one.measured_samples_per_s)} "
+                f"samples a second, where {amount(one.expected_samples_per_s)} was to be expected. "
+                "The figures here include that shortfall."
+            )
+
+
+def _obstacle(found: Explanation) -> str:
+    own = found.prediction
+    if not own.fits:
+        needed, capacity = memory(own.memory_needed_bytes), memory(own.memory_capacity_bytes)
+        return f"A GPU would need {needed}, and has {capacity}."
+    words = f"Useful work fills {useful_share(own):.0%} of the time."
+    losses = [part for part in found.parts if part.cause not in ("compute", "optimizer")]
+    if not losses or losses[0].seconds < WORTH_A_WORD * own.step_s:
+        return words
+    worst = losses[0]
+    return (
+        f"{words} The largest loss, {worst.seconds / own.step_s:.0%}, is spent {CAUSES[worst.cause][0]}, "
+        f"because of {worst.resource}."
+    )
+
+
+def _best_fixes(found: Explanation) -> Iterator[str]:
+    """The best at each price, if it beats those at a lower one."""
+    fits, to_beat = found.prediction.fits, 0.0
+    for price, lead in _LEADS.items():
+        best = next((fix for fix in found.fixes if fix.price == price), None)
+        if best is None or (fits and best.gain < to_beat + WORTH_A_WORD):
+            continue
+        actions = [best.action]
+        if price == "setting" and found.in_turn:
+            best, actions = found.in_turn[-1], [fix.action for fix in found.in_turn]
+        outcome = f"{'run' if fits else 'fit, and run'} {as_fast(best.gain)}"
+        yield f"{lead}: {'; '.join(map(uncapitalised, actions))}. The job would {outcome}."
+        to_beat = best.gain
+    if not fits and not found.fixes:
+        yield "No single change makes it fit. The command “simdist search” tries many together."
+
+
+def _next_size(study: Study) -> Iterator[str]:
+    own = study.explanation.prediction
+    larger = (point.prediction for point in study.curve.points if point.gpus > own.gpus)
+    if own.fits and (more := next((one for one in larger if one.fits), None)):
+        gain = more.samples_per_s / own.samples_per_s - 1
+        extra = (more.gpus / own.gpus) / (1 + gain) - 1
+        price = f"{extra:.0%} more" if extra >= 0.005 else "no more"
+        yield f"On {count_gpus(more.gpus)} it would run {as_fast(gain)}, for {price} GPU time in all."
