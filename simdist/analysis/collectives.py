@@ -14,8 +14,9 @@ from simdist.engine.ops import MAIN, Transfer, Workload
 from simdist.engine.simulation import simulate
 from simdist.hardware.fabric import Fabric
 from simdist.hardware.groups import Groups
-from simdist.job.cluster import cluster_spec, fill_cluster, medium_of
+from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
+from simdist.job.rates import cluster_spec, medium_of
 from simdist.scenario.errors import suggest
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import Cluster, TransportName

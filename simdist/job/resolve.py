@@ -8,7 +8,6 @@ from simdist.hardware.fabric import ClusterSpec
 from simdist.hardware.gpus import find_gpu
 from simdist.hardware.presets import find_preset
 from simdist.job import stages
-from simdist.job.cluster import cluster_spec, medium_of
 from simdist.job.compute import make_layer_timer, make_numerics, make_setting, make_update
 from simdist.job.costs import software_costs
 from simdist.job.defaults import Filled, fill
@@ -16,6 +15,7 @@ from simdist.job.idle import warn_of_idle_keys
 from simdist.job.job import Feed, Job, Unevenness
 from simdist.job.layout import Layout
 from simdist.job.notes import Notes
+from simdist.job.rates import cluster_spec, medium_of
 from simdist.job.run import fill_run_and_price
 from simdist.job.sync import make_gradients, server_nodes
 from simdist.job.timing import model_flops

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from simdist import ScenarioError, collective_time, predict
-from simdist.job.cluster import cluster_spec, fill_cluster
+from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
+from simdist.job.rates import cluster_spec
 from simdist.job.resizing import resized
 from simdist.readers import topology
 from simdist.readers.recognise import read_file

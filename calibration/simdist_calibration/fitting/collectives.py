@@ -16,8 +16,9 @@ from simdist.cost.constants import Key, constants, read_table
 from simdist.cost.transports import make_transport
 from simdist.hardware.fabric import Fabric
 from simdist.hardware.groups import Groups
-from simdist.job.cluster import cluster_spec, fill_cluster, medium_of
+from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
+from simdist.job.rates import cluster_spec, medium_of
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import Cluster, TransportName
 from simdist_calibration.fitting.solver import Vector, fit, listed_keys
