@@ -1,10 +1,9 @@
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 
 import simdist
 from simdist.analysis.runs import Run
 from simdist.analysis.validation import HELD_OUT, shipped_runs
+from simdist.analysis.workers import pool
 from simdist.cost.constants import constants, trying
 from simdist_calibration.fitting.runs import Case, RunFit, fitted_runs
 
@@ -25,8 +24,8 @@ def test_a_planted_constant_is_found_and_an_idle_one_is_left_alone():
     planted = constants(*SPEED[:2])[SPEED[2]] * 0.93
     with trying({SPEED: planted}):
         cases = [Case((timed(batch),)) for batch in (2048, 4096, 8192)]
-    with ProcessPoolExecutor(1) as pool:
-        found = RunFit([SPEED, ("frameworks", "mxnet", "kernel_speed")], cases, pool).solve()
+    with pool(1) as running:
+        found = RunFit([SPEED, ("frameworks", "mxnet", "kernel_speed")], cases, running).solve()
     assert found == {SPEED: pytest.approx(planted, rel=0.005)}
 
 

@@ -8,7 +8,6 @@ import math
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +19,7 @@ from simdist.analysis.runs import Run
 from simdist.analysis.steady_state import steady_state
 from simdist.analysis.trials import scaling_trials
 from simdist.analysis.validation import HELD_OUT, shipped_runs
+from simdist.analysis.workers import Pool, pool
 from simdist.cost.constants import Key, constants, read_table, trying
 from simdist.job.factors import Factors, adjusted
 from simdist.job.resolve import resolve
@@ -65,8 +65,8 @@ class Case:
 def refit() -> None:
     keys = [*listed_keys("frameworks"), *listed_keys("clocks"), *OTHER_KEYS]
     keys = [key for key in keys if key not in ASSUMED]
-    with ProcessPoolExecutor() as pool:
-        save(RunFit(keys, _cases(), pool).solve())
+    with pool() as running:
+        save(RunFit(keys, _cases(), running).solve())
 
 
 def fitted_runs() -> tuple[list[Run], list[Run]]:
@@ -139,8 +139,8 @@ def _rows_read(runs: Sequence[TimedRun]) -> list[tuple[str, str]]:
 class RunFit:
     """A constant's position runs from 0 to 1 across the logarithm of its range."""
 
-    def __init__(self, keys: list[Key], cases: list[Case], pool: Executor) -> None:
-        self.keys, self.cases, self.pool = keys, cases, pool
+    def __init__(self, keys: list[Key], cases: list[Case], running: Pool) -> None:
+        self.keys, self.cases, self.running = keys, cases, running
         self.low, self.high = np.log(
             [read_table(table)["constants"][name]["range"] for table, _, name in keys]
         ).T
@@ -166,7 +166,7 @@ class RunFit:
         errors = self._errors(position)
         for _ in range(ROUNDS):
             values, nudged = self._values(position), self._values(position + DIFFERENCE)
-            slopes = np.concatenate(list(self.pool.map(partial(_slopes, values, nudged), self.cases)))
+            slopes = np.concatenate(self.running.map(partial(_slopes, values, nudged), self.cases, slow=True))
             trust = TRUST
             for _ in range(STEPS_PER_ROUND):
                 tried = self._step(position, errors, slopes, trust)
@@ -188,7 +188,9 @@ class RunFit:
         return dict(zip(self.keys, map(math.exp, self.low + position * (self.high - self.low)), strict=True))
 
     def _errors(self, position: Vector) -> Vector:
-        return np.concatenate(list(self.pool.map(partial(_errors, self._values(position)), self.cases)))
+        return np.concatenate(
+            self.running.map(partial(_errors, self._values(position)), self.cases, slow=True)
+        )
 
     def _residuals(self, position: Vector, errors: Vector) -> Vector:
         """Layouts also count by how they differ within a source, since that is what picks the best one."""
