@@ -41,6 +41,8 @@ def settings_of(case: Case, authorship: Authorship) -> list[Assumption]:
     origins |= dict.fromkeys(_from_topology(case), "measured")
     origins |= {key: "measured" if key in _MEASUREMENTS else "given" for key in authorship.given}
     origins |= dict.fromkeys(authorship.chosen, "chosen")
+    if case.filled.cluster.gpu is None:  # a calibration names it
+        values["cluster.gpu"], origins["cluster.gpu"] = case.job.gpu.name, "measured"
     if timed_profile(case):
         origins["model.profile"] = "measured"
     values |= {

@@ -1,33 +1,40 @@
-"""The decision, in one sentence."""
+"""The decision that a report leads with."""
 
 from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.explaining.fixes import Fix
 from simdist.analysis.planning.plan import Plan
+from simdist.analysis.predict import Prediction
 from simdist.analysis.scaling import Curve
 from simdist.analysis.verdict import count_gpus
 from simdist.scenario.units import format_number
 
+USEFUL = ("compute", "optimizer")
 WORTH_A_CHANGE = 0.1  # a smaller gain does not make the headline
 WORTH_A_WORD = 0.05  # as a gain, or as a share of the step
+NARROW_MEMORY = 0.1  # of what a GPU holds; a judgement
 
 
 def job_headline(found: Explanation, curve: Curve) -> str:
     own = found.prediction
     if not own.fits:
-        return "Do not order this as it stands: the job does not fit in GPU memory."
+        verb = "probably does" if is_narrow(own) else "does"
+        return f"Do not order this as it stands: the job {verb} not fit in GPU memory."
     if any(one.candidates for one in found.diagnoses):
         return "Find the fault before you buy more: a timed run was slower than its hardware should be."
-    rivals = [point.prediction for point in curve.points if point.gpus < own.gpus and point.prediction.fits]
-    fewer = max(rivals, key=lambda one: one.samples_per_s, default=None)
-    if fewer and (gain := fewer.samples_per_s / own.samples_per_s - 1) >= 0:
-        return f"Do not pay for {own.gpus:,} GPUs as things stand: {fewer.gpus:,} would run {as_fast(gain)}."
     worthwhile = [fix for fix in (*found.fixes, *found.in_turn) if fix.gain >= WORTH_A_CHANGE]
-    if free := _best([fix for fix in worthwhile if fix.price == "setting"]):
+    free = _best([fix for fix in worthwhile if fix.price == "setting"])
+    if fewer := _fewer_and_no_slower(own, curve):
+        gain = fewer.samples_per_s / own.samples_per_s - 1
+        if not free or 1 + free.gain < (1 + gain) * (1 + WORTH_A_CHANGE):
+            pace = as_fast(gain)
+            return f"Do not pay for {own.gpus:,} GPUs as things stand: {fewer.gpus:,} would run {pace}."
+    if free:
         return f"Change the settings first: at no cost, the job would run {as_fast(free.gain)}."
+    if is_narrow(own):
+        return "Try it before you order: the job only just fits in GPU memory."
     if found.healthy:
         return f"Go ahead: the job fits on {count_gpus(own.gpus)}, and little of the time is lost."
-    useful_s = own.breakdown_s["compute"] + own.breakdown_s["optimizer"]
-    lead = f"The job fits, but its GPUs do no useful work for {1 - useful_s / own.step_s:.0%} of the time"
+    lead = f"The job fits, but its GPUs do no useful work for {1 - useful_share(own):.0%} of the time"
     if bought := _best([fix for fix in worthwhile if fix.price == "hardware"]):
         return f"{lead}. Get a price for other hardware, on which it would run {as_fast(bought.gain)}."
     return f"{lead}. Budget for that: no simple change of settings or hardware wins much back."
@@ -42,7 +49,26 @@ def plan_headline(found: Plan) -> str:
     risks = ["miss the deadline"] * (not found.in_time(best.days.high))
     risks += ["break the budget"] * (not found.affordable(best.cost.high))
     catch = f", but a slow run would {' and '.join(risks)}" if risks else ""
-    return f"Choose {best.label}{catch}."
+    doubts = ["It only just fits in GPU memory, so try it first."] * is_narrow(best.prediction)
+    doubts += ["Its lead is too small to be sure of."] * bool(found.too_close)
+    return " ".join([f"Choose {best.label}{catch}.", *doubts])
+
+
+def useful_share(own: Prediction) -> float:
+    return sum(own.breakdown_s[cause] for cause in USEFUL) / own.step_s
+
+
+def is_narrow(own: Prediction) -> bool:
+    """Whether a small error in the memory needed would change whether the job fits."""
+    return abs(own.memory_needed_bytes / own.memory_capacity_bytes - 1) < NARROW_MEMORY
+
+
+def _fewer_and_no_slower(own: Prediction, curve: Curve) -> Prediction | None:
+    """The smallest that is about as fast as any smaller size gets."""
+    smaller = (point.prediction for point in curve.points if point.gpus < own.gpus)
+    rivals = [one for one in smaller if one.fits and one.samples_per_s >= own.samples_per_s]
+    fastest = max((one.samples_per_s for one in rivals), default=0.0)
+    return next((one for one in rivals if one.samples_per_s * (1 + WORTH_A_WORD) >= fastest), None)
 
 
 def _best(fixes: list[Fix]) -> Fix | None:
@@ -55,4 +81,6 @@ def as_fast(gain: float) -> str:
         return "as fast"
     if gain >= 1:
         return f"{format_number(1 + gain)} times as fast"
+    if gain <= -0.5:
+        return f"{format_number(1 / (1 + gain))} times slower"
     return f"{gain:.0%} faster" if gain > 0 else f"{-gain:.0%} slower"

@@ -16,7 +16,7 @@ from simdist.scenario.schema import Scenario
 
 HALVINGS = 5
 SMALL_JOB_GPUS = 128  # up to here, the curve doubles the job twice; past it, once
-MOST_SERVED_WORKERS = 64  # the time to simulate servers grows faster than the square of their workers
+MOST_SERVED_WORKERS = 32  # the time to simulate servers grows faster than the square of their workers
 
 
 def sizes_around(case: Case) -> list[int]:

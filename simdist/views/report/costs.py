@@ -33,7 +33,8 @@ def job_costs(study: Study) -> Section:
             _TITLE, f"To see this, add the length of the run and a price to the scenario, as in {how}."
         )
     sizes = [point.prediction for point in study.curve.points]
-    lead = f"On {count_gpus(own.gpus)}, the run takes {span(run.days.expected)}. {_interruptions(run)}"
+    takes = "the run takes" if own.fits else "if it did fit, the run would take"
+    lead = f"On {count_gpus(own.gpus)}, {takes} {span(run.days.expected)}. {_interruptions(run)}"
     table = table_of(
         [_size(one, one.run) for one in sizes if one.run], [one.gpus == own.gpus for one in sizes]
     )

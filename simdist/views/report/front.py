@@ -5,17 +5,16 @@ from typing import NamedTuple
 
 from simdist.analysis.planning.options import Option
 from simdist.analysis.predict import Prediction
+from simdist.analysis.reporting.headline import useful_share
 from simdist.analysis.reporting.report import Report
 from simdist.analysis.verdict import count_gpus
 from simdist.analysis.whole_run import Figure, WholeRun
 from simdist.scenario.schema import Datasheet
 from simdist.scenario.units import format_count, format_duration
 from simdist.views.prediction import memory
-from simdist.views.report.pieces import amount, between, money, rate, span, useful_share
+from simdist.views.report.pieces import amount, between, money, rate, span
 from simdist.views.report.reasons import job_reasons, plan_reasons
 from simdist.views.report.trust import certainty
-
-MOST_TILES = 4
 
 
 class Tile(NamedTuple):
@@ -61,20 +60,21 @@ def _proviso(report: Report, own: Prediction) -> str:
 
 
 def _tiles(own: Prediction, option: Option | None) -> list[Tile]:
-    """The whole run's come first, and memory is always there."""
+    """Those of a whole run take the places of the step's."""
     step = Figure(own.step_s, own.step_s_low, own.step_s_high)
     unit, per_sample = (
         ("Tokens", own.tokens_per_s / own.samples_per_s) if own.tokens_per_s else ("Samples", 1)
     )
     speed = rate(own).times(per_sample)
-    tiles = [
-        *(_of_run(own.run, option) if own.run else ()),
+    of_run = list(_of_run(own.run, option)) if own.run else []
+    of_step = [
         Tile(f"{unit} a second", amount(speed.expected), between(speed, amount)),
         Tile("One training step", format_duration(own.step_s), between(step, format_duration)),
         Tile("Useful work", f"{useful_share(own):.0%}", "of the GPUs' time"),
     ]
     holds = f"{'fits in' if own.fits else 'does not fit in'} {memory(own.memory_capacity_bytes)}"
-    return [*tiles[: MOST_TILES - 1], Tile("Memory on a GPU", memory(own.memory_needed_bytes), holds)]
+    fullness = Tile("Memory on a GPU", memory(own.memory_needed_bytes), holds)
+    return [*of_run, *of_step[: max(len(of_step) - len(of_run), 0)], fullness]
 
 
 def _of_run(run: WholeRun, option: Option | None) -> Iterator[Tile]:

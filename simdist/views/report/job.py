@@ -7,6 +7,7 @@ from simdist.analysis.explaining.fixes import Fix
 from simdist.analysis.explaining.sentences import gain_in_words
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
+from simdist.analysis.reporting.headline import is_narrow, useful_share
 from simdist.analysis.reporting.report import Study
 from simdist.analysis.scaling import Curve, Point
 from simdist.analysis.verdict import count_gpus
@@ -29,12 +30,10 @@ from simdist.views.report.pieces import (
     span,
     table_of,
     uncapitalised,
-    useful_share,
     with_range,
 )
 from simdist.views.timeline_plot import timeline_figure
 
-_NARROW = 0.1  # of a GPU's memory
 _TAKES = {"setting": "only a setting", "hardware": "other hardware", "mathematics": "may affect learning"}
 
 
@@ -81,7 +80,8 @@ def _along(curve: Curve, own: Prediction) -> Iterator[str]:
     if own.scenario.cluster.nodes == 1 < largest.nodes:
         network = largest.network
         cards = f"{network.nics} × {format_rate(network.bandwidth or 0.0, bits=True)}"
-        yield f"Past {count_gpus(largest.gpus_per_node or 1)}, machines are joined by {network.kind}, {cards}."
+        node = count_gpus(largest.gpus_per_node or 1)
+        yield f"Past {node}, machines are joined by {network.kind}, {cards}."
 
 
 def breakdown(study: Study) -> Section:
@@ -111,7 +111,7 @@ def fullness(own: Prediction) -> Section:
     needed, capacity = own.memory_needed_bytes, own.memory_capacity_bytes
     lead = "Yes." if own.fits else "No."
     lead += f" The fullest GPU needs {memory(needed)} of its {memory(capacity)}."
-    if abs(needed / capacity - 1) < _NARROW:
+    if is_narrow(own):
         lead += " The margin is narrow, so try it before you rely on that."
     caption = "At the peak. Activations are the results that the model keeps until it has learnt from them."
     return Section("Does it fit in memory?", lead, Plot("memory", memory_figure(own), caption))
@@ -160,10 +160,8 @@ def faults(found: Explanation) -> Iterator[Section]:
     """One for each timed run that fell short."""
     for one in found.diagnoses:
         if one.candidates:
-            lead = (
-                f"On {count_gpus(one.gpus)} it reached {amount(one.measured_samples_per_s)} samples a second, "
-                f"where its hardware should give {amount(one.expected_samples_per_s)}."
-            )
+            measured, expected = amount(one.measured_samples_per_s), amount(one.expected_samples_per_s)
+            lead = f"On {count_gpus(one.gpus)} it reached {measured} samples a second, and not {expected}."
             rows = [
                 Row([f"{capitalised(c.name)}: {c.claim}", c.weight], aside=c.check) for c in one.candidates
             ]

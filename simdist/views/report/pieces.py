@@ -77,10 +77,6 @@ def rate(prediction: Prediction) -> Figure:
     return Figure(prediction.samples_per_s, *prediction.samples_per_s_interval)
 
 
-def useful_share(prediction: Prediction) -> float:
-    return (prediction.breakdown_s["compute"] + prediction.breakdown_s["optimizer"]) / prediction.step_s
-
-
 def capitalised(words: str) -> str:
     return f"{words[0].upper()}{words[1:]}"
 

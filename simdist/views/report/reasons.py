@@ -1,15 +1,16 @@
 """Why a job's report says what it does, for a reader who does not train models."""
 
+import math
 from collections.abc import Iterator
 
 from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.planning.plan import Plan
-from simdist.analysis.reporting.headline import WORTH_A_CHANGE, WORTH_A_WORD, as_fast
+from simdist.analysis.reporting.headline import USEFUL, WORTH_A_CHANGE, WORTH_A_WORD, as_fast, useful_share
 from simdist.analysis.reporting.report import Study
 from simdist.analysis.verdict import count_gpus
 from simdist.views.breakdown_plot import CAUSES
 from simdist.views.prediction import memory
-from simdist.views.report.pieces import amount, uncapitalised, useful_share
+from simdist.views.report.pieces import amount, uncapitalised
 
 _LEADS = {
     "setting": "By settings alone",
@@ -48,26 +49,26 @@ def _obstacle(found: Explanation) -> str:
         needed, capacity = memory(own.memory_needed_bytes), memory(own.memory_capacity_bytes)
         return f"A GPU would need {needed}, and has {capacity}."
     words = f"Useful work fills {useful_share(own):.0%} of the time."
-    losses = [part for part in found.parts if part.cause not in ("compute", "optimizer")]
+    losses = [part for part in found.parts if part.cause not in USEFUL]
     if not losses or losses[0].seconds < WORTH_A_WORD * own.step_s:
         return words
     worst = losses[0]
     return (
-        f"{words} The largest loss, {worst.seconds / own.step_s:.0%}, is spent {CAUSES[worst.cause][0]}, "
+        f"{words} The largest single loss, {worst.seconds / own.step_s:.0%}, is spent {CAUSES[worst.cause][0]}, "
         f"because of {worst.resource}."
     )
 
 
 def _best_fixes(found: Explanation) -> Iterator[str]:
     """The best at each price, if it beats those at a lower one."""
-    fits, to_beat = found.prediction.fits, 0.0
+    fits = found.prediction.fits
+    to_beat = 0.0 if fits else -math.inf
     for price, lead in _LEADS.items():
-        best = next((fix for fix in found.fixes if fix.price == price), None)
-        if best is None or (fits and best.gain < to_beat + WORTH_A_WORD):
+        alone = [fix for fix in found.fixes if fix.price == price][:1]
+        taken = found.in_turn if price == "setting" and found.in_turn else alone
+        if not taken or taken[-1].gain < to_beat + WORTH_A_WORD:
             continue
-        actions = [best.action]
-        if price == "setting" and found.in_turn:
-            best, actions = found.in_turn[-1], [fix.action for fix in found.in_turn]
+        best, actions = taken[-1], [fix.action for fix in taken]
         outcome = f"{'run' if fits else 'fit, and run'} {as_fast(best.gain)}"
         yield f"{lead}: {'; '.join(map(uncapitalised, actions))}. The job would {outcome}."
         to_beat = best.gain

@@ -12,7 +12,7 @@ def certainty(study: Study) -> str:
     ranges = (
         "The ranges are a judgement, since no published run is like this one."
         if study.untried
-        else "Eight real runs in ten fall within the ranges."
+        else "The ranges are drawn to hold eight real runs in ten."
     )
     return f"These are predictions. {ranges} {_basis(study)}"
 
