@@ -51,3 +51,5 @@ def validate(
             show(*validation_view(validation))
         if plot:
             arguments.write_page(plot, "--plot", validation_page(validation))
+        if (validation.runs["refusal"] != "").all():
+            raise arguments.refusal(str(table), "every run was refused, so nothing was scored")

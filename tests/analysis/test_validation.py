@@ -111,6 +111,13 @@ def test_the_command_prints_scores_and_plots_them(table, tmp_path):
     assert (result["blind"], result["pilot"]) == (pytest.approx(0.2), None)
 
 
+def test_the_command_fails_only_if_every_run_is_refused(table):
+    broken = row("a", 1) | {"cluster.gpu": "k8O"}
+    result = CliRunner().invoke(app, ["validate", str(table(broken))])
+    assert (result.exit_code, "every run was refused" in result.output) == (2, True)
+    assert CliRunner().invoke(app, ["validate", str(table(broken, row("b", 1)))]).exit_code == 0
+
+
 def test_refused_rows_flatter_no_score(table):
     broken = {"cluster.gpu": "k8O"}
     memory = {"measured.memory_gib": 1, "measured.memory_kind": "allocated"}
