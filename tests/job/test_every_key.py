@@ -191,4 +191,4 @@ def test_labels_move_nothing():
 def test_the_reference_names_every_key_and_no_other():
     page = (ROOT / "docs/scenarios.md").read_text(encoding="utf-8")
     first_cells = re.findall(r"^\| (`[^|]*)\|", page.partition("\n## What is refused")[0], re.MULTILINE)
-    assert {key for cell in first_cells for key in re.findall(r"`(.*?)`", cell)} == set(VALUE_TYPES)
+    assert {key for cell in first_cells for key in re.findall(r"`(.*?)`", cell)} == {*VALUE_TYPES, "include"}
