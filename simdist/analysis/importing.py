@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from simdist.analysis.import_models import model_warnings
 from simdist.analysis.import_output import Written, write_scenario
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import NAME_CHECKS
@@ -50,7 +51,9 @@ def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, An
     hints = {key: value for key, value in given.items() if value is not None}
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     files = read_together(map(Path, listed), hints)
-    return Imported(files, merge(files, given))
+    merged = merge(files, given)
+    merged.warnings += model_warnings(files, merged)
+    return Imported(files, merged)
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:

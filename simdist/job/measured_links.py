@@ -9,7 +9,7 @@ from simdist.job.notes import Notes, filled
 from simdist.scenario.calibration import Curve
 from simdist.scenario.calibration_file import KEY
 from simdist.scenario.schema import Cluster, Interconnect, Network, TransportName
-from simdist.scenario.units import format_rate
+from simdist.scenario.units import counted, format_rate
 
 TREE_GAIN = 2.0  # a tree over two nodes loads the network half as much as the ring that bus rates assume
 FAIR_SHARE = 0.5  # the most of a busy core that the system gives to a second thread
@@ -49,6 +49,8 @@ def with_wire_rate(given: Network, usual: Network, curve: Curve, notes: Notes) -
     rate = node_bytes_per_s(curve)
     rated = usual.nics * given.bandwidth if given.bandwidth else rate
     found = f"{format_rate(rate, bits=True)} a node"
+    if curve.ranks_per_node < usual.nics:
+        found += f" with {counted(curve.ranks_per_node, 'GPU')} in use"
     described = f"the {format_rate(rated, bits=True)} that the NICs are rated at"
     if rate > TREE_GAIN * rated:
         notes.refuse(KEY, f"it measured {found}, more than {described}; unset it to try another network")
@@ -97,6 +99,12 @@ def warn_of_conflicts(cluster: Cluster, measured: Measurements, gpu: Gpu, notes:
     if len(curves) < len(measured.curves):
         notes.warn(
             f"The scenario gives a measured rate itself, so {KEY}'s curves for that link are left out."
+        )
+    wire, drivers = wire_curve(measured, gpu), min(cluster.gpus_per_node or 1, cluster.network.nics or 1)
+    if wire and wire in curves and wire.ranks_per_node < drivers and cluster.nodes > 1:
+        notes.warn(
+            f"{KEY} timed the network from {counted(wire.ranks_per_node, 'GPU')} a node, too few to drive "
+            f"{drivers} NICs, so its rate with all of them is a guess; measure with every GPU."
         )
     is_measured = any(c.nodes == 1 for c in curves) or (peers and peers.bytes_per_s == inside.bandwidth)
     if is_measured and inside.kind != gpu.usual_interconnect:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -186,6 +187,7 @@ def read_profile(path: Path) -> Profile:
     by_batch: dict[int, list[Row]] = {}
     for row in rows:
         by_batch.setdefault(int(row.number("batch")), []).append(row)
+    _refuse([problem for group in by_batch.values() for problem in _repeat_faults(group)])
     _refuse(list(_batch_faults(by_batch)))
     return Profile(
         {batch: tuple(map(_timing, group, range(len(group)))) for batch, group in by_batch.items()},
@@ -292,6 +294,20 @@ def _list_faults(row: Row) -> Iterator[Problem]:
             read(row)
         except ValueError as error:
             yield Problem(KEY, str(error), row.where)
+
+
+def _repeat_faults(rows: list[Row]) -> Iterator[Problem]:
+    """The same layers at the same batch, under a header of their own, are a second measurement."""
+    seen = set()
+    for _, group in groupby(rows, key=lambda row: row.part):
+        part = list(group)
+        layers = tuple(
+            (row.cells.get("name"), row.number("param_bytes"), row.number("output_bytes")) for row in part
+        )
+        if layers in seen:
+            cause = "the same layers begin again under a second header; keep one copy, or one header"
+            yield Problem(KEY, cause, part[0].where)
+        seen.add(layers)
 
 
 def _batch_faults(by_batch: dict[int, list[Row]]) -> Iterator[Problem]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from simdist.readers.found import Found
+from simdist.readers.left_out import left_out
 from simdist.readers.source import SourceFile, value_at
 from simdist.scenario.values import shown
 
@@ -23,13 +24,6 @@ _BATCH_KEYS = {
 }
 _BUCKET, _OVERLAP = "zero_optimization.reduce_bucket_size", "zero_optimization.overlap_comm"
 _OPTIMIZERS = {"adam": "adam", "lamb": "lamb", "sgd": "sgd"}
-_LEFT_OUT = {
-    "zero_optimization.zero_quantized_weights": "ZeRO++'s quantised weights are not modelled.",
-    "zero_optimization.zero_quantized_gradients": "ZeRO++'s quantised gradients are not modelled.",
-    "activation_checkpointing.cpu_checkpointing": "Offloading activations to the host is not modelled.",
-    "activation_checkpointing.partition_activations": "Partitioned activations are not modelled.",
-    "sparse_attention": "Sparse attention is not modelled.",
-}
 
 
 class _Config:
@@ -178,7 +172,7 @@ def _summary(config: _Config, stage: int | None, settings: dict[str, Any]) -> tu
 
 
 def _warnings(config: _Config) -> Iterator[str]:
-    yield from (warning for path, warning in _LEFT_OUT.items() if config.is_on(path))
+    yield from left_out("deepspeed", config.written)
     if _offloaded_to(config, "param"):
         yield "Offloading the parameters is not modelled, so steps read too fast and memory too high."
     if config.is_on("activation_checkpointing"):

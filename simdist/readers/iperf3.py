@@ -1,12 +1,10 @@
 """The output of iperf3, as text or JSON, from the client or the server."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any, NamedTuple
 
 from simdist.readers.found import Found
+from simdist.readers.iperf3_trials import BEGINS, LINE, Trial, documents, json_tests, text_tests
 from simdist.readers.links import node_rate
 from simdist.readers.source import SourceFile, value_at
 from simdist.scenario.units import counted, format_rate
@@ -16,51 +14,18 @@ FULL_LOSS = 0.01  # a path that drops this share of a UDP run was full
 ONE_STREAM_BYTES_PER_S = 4e9 / 8  # from about here, a single TCP stream may be held by a core or a cloud
 UNSTEADY = 0.1
 
-_LINE = re.compile(
-    r"\[\s*(?P<stream>\d+|SUM)\](?:\[(?P<way>[TR]X-[CS])\])?\s+[\d.]+\s*-\s*[\d.]+\s+sec\s+[\d.]+ \w?Bytes\s+"
-    r"(?P<rate>\d{1,12}(?:\.\d+)?) (?P<prefix>[KMGT]?)(?P<unit>bits|Bytes)/sec(?P<rest>.*)"
-)
-_LOST = re.compile(r"\bms\s+(\d{1,15})/\s*(\d{1,15})")
-_BEGINS = re.compile(r"Connecting to host \S+, port|Accepted connection from \S+, port")
-_ENDS = re.compile(r"local (\S+) port \d+ connected to (\S+) port")
 _ERROR = re.compile(r"iperf3: (?:error|interrupt) - (.{1,100})")
 _IPERF2 = re.compile(r"Client connecting to \S+, (?:TCP|UDP) port|Server listening on (?:TCP|UDP) port")
 
 
-@dataclass(frozen=True)
-class _Test:
-    """Rates are in bytes per second, of all streams together."""
-
-    received: float | None
-    sent: float | None
-    streams: int
-    intervals: tuple[float, ...]  # past those that it omitted
-    loss: float | None  # None for TCP
-    is_loopback: bool
-    asked: float = 0.0  # by -b
-
-    @property
-    def rate(self) -> float:
-        return self.received or (self.sent or 0.0) * (1 - (self.loss or 0.0))
-
-
-class _Line(NamedTuple):
-    stream: str
-    way: str | None
-    rate: float
-    rest: str
-
-
 def recognises(file: SourceFile) -> bool:
-    if file.json is not None:
-        return any(isinstance(one, dict) and {"start", "intervals"} <= one.keys() for one in _documents(file))
-    return any(pattern.search(file.text) for pattern in (_BEGINS, _ERROR, _IPERF2, _LINE))
+    if found := documents(file):
+        return any(isinstance(one, dict) and {"start", "intervals"} <= one.keys() for one in found)
+    return any(pattern.search(file.text) for pattern in (BEGINS, _ERROR, _IPERF2, LINE))
 
 
 def read(file: SourceFile) -> Found:
-    tests = [
-        test for test in (_text_tests(file) if file.json is None else _json_tests(file)) if test.rate >= 1
-    ]
+    tests = [test for test in (json_tests(file) if documents(file) else text_tests(file)) if test.rate >= 1]
     if not tests:
         raise file.refusal(_why_empty(file))
     test = max(tests, key=lambda test: (not _why_no_capacity(test), test.rate))
@@ -87,13 +52,13 @@ def read(file: SourceFile) -> Found:
 def _why_empty(file: SourceFile) -> str:
     if _IPERF2.search(file.text):
         return "this is iperf 2, whose output differs; run iperf3"
-    reported = _ERROR.findall(file.text) or [value_at(one, "error") for one in _documents(file)]
+    reported = _ERROR.findall(file.text) or [value_at(one, "error") for one in documents(file)]
     if error := next(filter(None, reported), None):
         return f"iperf3 failed: {str(error)[:100]!r}"
     return "iperf3, but without its closing totals: the run was stopped or the file is cut short"
 
 
-def _why_no_capacity(test: _Test) -> str | None:
+def _why_no_capacity(test: Trial) -> str | None:
     if test.is_loopback:
         return "both ends were one machine; run it between two nodes"
     if test.loss is not None and test.loss < FULL_LOSS:
@@ -103,10 +68,12 @@ def _why_no_capacity(test: _Test) -> str | None:
     return None
 
 
-def _doubts(test: _Test, runs: int) -> list[str]:
+def _doubts(test: Trial, runs: int) -> list[str]:
     doubts = []
     if runs > 1:
         doubts.append(f"The file holds {runs} runs or directions; the fastest is used.")
+    if test.processes > 1:
+        doubts.append(f"{test.processes} processes ran at once from one address, so their rates are added.")
     if not test.received:
         doubts.append("The receiver's total is missing, so the sender's is used, which can be a little high.")
     if test.streams == 1 and test.rate > ONE_STREAM_BYTES_PER_S:
@@ -118,79 +85,3 @@ def _doubts(test: _Test, runs: int) -> list[str]:
             "run (-t 60 -O 10) shows what training would get."
         )
     return doubts
-
-
-def _text_tests(file: SourceFile) -> Iterator[_Test]:
-    """One for each run, and for each direction of `--bidir`."""
-    runs: list[list[str]] = [[]]
-    for line in file.lines:
-        if _BEGINS.search(line):
-            runs.append([])
-        runs[-1].append(line)
-    for run in runs:
-        lines = [_line(match) for match in map(_LINE.search, run) if match]
-        is_loopback = any(match[1] == match[2] for match in map(_ENDS.search, run) if match)
-        for way in dict.fromkeys(line.way for line in lines):
-            test = _text_test([line for line in lines if line.way == way], any("- - - -" in x for x in run))
-            yield replace(test, is_loopback=is_loopback)
-
-
-def _line(match: re.Match[str]) -> _Line:
-    power = " KMGT".index(match["prefix"] or " ")
-    unit = 1000**power / 8 if match["unit"] == "bits" else 1024**power
-    return _Line(match["stream"], match["way"], float(match["rate"]) * unit, match["rest"])
-
-
-def _text_test(lines: list[_Line], has_totals: bool) -> _Test:
-    streams = len({line.stream for line in lines} - {"SUM"})
-    if streams != 1:
-        lines = [line for line in lines if line.stream == "SUM"]
-    totals = {side: [line for line in lines if side in line.rest] for side in ("receiver", "sender")}
-    received, sent = (max((line.rate for line in found), default=None) for found in totals.values())
-    intervals = tuple(line.rate for line in lines if not re.search("sender|receiver|omitted", line.rest))
-    losses = [match for match in (_LOST.search(line.rest) for line in lines) if match]
-    loss = min(int(losses[-1][1]) / max(int(losses[-1][2]), 1), 1.0) if losses else None
-    if received is None and sent is None and losses and has_totals:  # before 3.2, UDP had a single total
-        is_client = len(losses) == 1
-        received, sent = (None, lines[-1].rate) if is_client else (lines[-1].rate, None)
-    return _Test(received, sent, max(streams, 1), intervals, loss, False)
-
-
-def _documents(file: SourceFile) -> list[Any]:
-    return file.json if isinstance(file.json, list) else [file.json]
-
-
-def _json_tests(file: SourceFile) -> Iterator[_Test]:
-    for document in _documents(file):
-        start, end = value_at(document, "start.test_start"), value_at(document, "end")
-        intervals = _list(value_at(document, "intervals"))
-        ends = _list(value_at(document, "start.connected"))
-        is_udp, streams = value_at(start, "protocol") == "UDP", int(_number(start, "num_streams") or 1)
-        sent = _rate(end, "sum_sent") or _rate(end, "sum")
-        yield _Test(
-            received=_rate(end, "sum_received"),
-            sent=sent,
-            streams=max(streams, 1),
-            intervals=tuple(
-                _rate(one, "sum") or 0.0 for one in intervals if not value_at(one, "sum.omitted")
-            ),
-            loss=min((_number(end, "sum.lost_percent") or 0.0) / 100, 1.0) if is_udp else None,
-            is_loopback=any(
-                value_at(one, "local_host") == (value_at(one, "remote_host") or "") for one in ends
-            ),
-            asked=(_number(start, "target_bitrate") or 0.0) / 8 * streams,
-        )
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _number(value: Any, path: str) -> float | None:
-    found = value_at(value, path)
-    return float(found) if type(found) in (int, float) and 0 <= found < 1e15 else None
-
-
-def _rate(value: Any, path: str) -> float | None:
-    bits = _number(value, f"{path}.bits_per_second")
-    return bits and bits / 8

@@ -5,6 +5,7 @@ from typing import Any
 
 from simdist.hardware.gpus import identify_gpu
 from simdist.readers.source import SourceFile
+from simdist.readers.unlisted_gpus import unlisted_gpu
 from simdist.scenario.calibration import MeasuredDevice
 from simdist.scenario.values import shown
 
@@ -17,11 +18,11 @@ def measured_on(names: Set[str], warnings: list[str]) -> MeasuredDevice | None:
     listed = set(found.values())
     if len(listed) == 1 and None not in listed:
         return MeasuredDevice(name=next(iter(found)), listed_as=listed.pop())
-    if found:
+    if len(found) > 1:
         called = " and ".join(map(shown, list(found)[:3]))
-        warnings.append(
-            f"It ran on {called}, which is no single GPU of `simdist list gpus`; set cluster.gpu."
-        )
+        warnings.append(f"It ran on several kinds of GPU, {called}; name the slowest as cluster.gpu.")
+    elif found:
+        warnings.append(unlisted_gpu(next(iter(found))))
     return None
 
 

@@ -68,11 +68,13 @@ def node_size(files: Files, given: Mapping[str, Any]) -> int | None:
 
 def _values_of(path: Path, found: Found, merged: Merged) -> dict[str, Any]:
     values = Settings(found.settings).values
+    if NODES in values and values[NODES] < merged.values.get(NODES, 0):
+        del values[NODES]  # a test of part of the cluster does not shrink it
     if found.profile:
         values["model.profile"] = str(path)
-    if any(map(_is_of_model, merged.entries)):
+    if any(map(is_of_model, merged.entries)):
         values.pop("model.parameters", None)  # a bare count is the last resort
-    return {"model": None, **values} if any(map(_is_of_model, values)) else values  # never half of each
+    return {"model": None, **values} if any(map(is_of_model, values)) else values  # never half of each
 
 
 def _lay_over(merged: Merged, values: Mapping[str, Any], origin: str) -> None:
@@ -87,12 +89,9 @@ def _lay_over(merged: Merged, values: Mapping[str, Any], origin: str) -> None:
 
 def _disagreements(before: Mapping[str, Entry], after: Mapping[str, Any], winner: str) -> Iterator[str]:
     for key, (value, loser) in before.items():
-        # A cluster may well be measured at several sizes, and a count contradicts no model.
-        if after.get(key) == value or key in (NODES, "model.parameters"):
-            continue
-        if _is_of_model(key) or key in after:
-            what = "the model" if _is_of_model(key) else f"{key} ({value} and {after[key]})"
-            yield f"{loser} and {winner} disagree on {what}; {winner} wins."
+        # A cluster may well be measured at several sizes, and two models are compared by their shapes.
+        if after.get(key, value) != value and key != NODES and not is_of_model(key):
+            yield f"{loser} and {winner} disagree on {key} ({value} and {after[key]}); {winner} wins."
 
 
 def _leave_one_batch_key_free(merged: Merged) -> None:
@@ -145,7 +144,7 @@ def _baseline(run: Run, size: int | None, merged: Merged, files: Files) -> dict[
     strangers = {str(path) for path, found in files.items() if found.runs and _is_another_job(found, run)}
     theirs = [key for key, entry in merged.entries.items() if entry.origin in strangers]
     keys |= {key: None for key in theirs if key not in keys and not key.startswith(("cluster.", "model."))}
-    if any(map(_is_of_model, keys)) and any(_is_of_model(key) and key not in keys for key in values):
+    if any(map(is_of_model, keys)) and any(is_of_model(key) and key not in keys for key in values):
         keys = {"model": None} | keys
     by_step = run.step_s and (knows_batch or not run.samples_per_s)
     name, timing = ("step_s", run.step_s) if by_step else ("samples_per_s", run.samples_per_s)
@@ -159,5 +158,5 @@ def _is_another_job(found: Found, run: Run) -> bool:
     return len(frameworks) > 1 or (all(any(model.values()) for model in models) and models[0] != models[1])
 
 
-def _is_of_model(key: str) -> bool:
+def is_of_model(key: str) -> bool:
     return is_within(key, "model")

@@ -41,6 +41,7 @@ class Row(NamedTuple):
     has_root: bool
     seconds: float
     rounding: float  # of the time, as a share of it
+    algorithm_bytes_per_s: float
     bus_bytes_per_s: float
     in_place_s: float | None
     in_place_bus_bytes_per_s: float | None
@@ -137,6 +138,7 @@ def _add_row(run: Run, start: re.Match[str], timings: list[tuple[str, str, str, 
         has_root=root not in ("", "-1"),
         seconds=float(time) * unit_s,
         rounding=10.0 ** int(Decimal(time).as_tuple().exponent) / float(time) if size else 0.0,
+        algorithm_bytes_per_s=float(Decimal(algorithm) * 10**9),
         bus_bytes_per_s=float(Decimal(bus) * 10**9),
         in_place_s=float(in_place[0][0]) * unit_s if in_place else None,
         in_place_bus_bytes_per_s=float(Decimal(in_place[0][2]) * 10**9) if in_place else None,

@@ -52,6 +52,10 @@ def _ops_that_fit(run: Run) -> list[str]:
         has_blank_column = row.reduces is None and "redop" in run.header
         if is_pairwise or (has_blank_column and is_pairwise is None):
             return ["all_to_all", "alltoallv"]
+        # Since it has printed a `none` column, an all-gather's bus rate has been one part short of its algbw.
+        shows_a_part = row.bus_bytes_per_s / row.parts > 2 * BUS_STEP_BYTES_PER_S
+        if row.reduces is False and shows_a_part and row.algorithm_bytes_per_s == row.bus_bytes_per_s:
+            return ["hypercube"]
         return ["all_gather", "hypercube"] + ["all_to_all", "alltoallv"] * (is_pairwise is None)
     if not row.reduces:
         return ["all_gather"] if "bytes" in run.header else ["send_recv"]

@@ -26,6 +26,7 @@ from simdist.scenario.loading import load
 SHORTEST_STEP_S, LONGEST_STEP_S = 1e-6, 1e7
 
 _SCENARIO = re.compile(r"^(model|cluster|baselines|include)(\.[\w.]+)?:(\s|$)", re.MULTILINE)
+_WEB_PAGE = re.compile(r"\s*<(!doctype html|html)", re.IGNORECASE)
 _SMALLEST_SCENARIO = {"model": "gpt2", "cluster.gpu": "cpu"}
 
 
@@ -73,6 +74,10 @@ def read_file(path: Path, given: Mapping[str, Any] | None = None) -> Found:
 def _why_unknown(file: SourceFile) -> str:
     document = file.json if isinstance(file.json, dict) else {}
     header = file.text[:10_000].partition("\n")[0].lower()
+    if header.startswith("version https://git-lfs"):
+        return "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
+    if _WEB_PAGE.match(file.text):
+        return "a web page, not the file that it shows; download the raw file"
     if document.get("kind") == CALIBRATION:
         return "a calibration file needs no importing; name it in a scenario as cluster.calibration"
     if "breakdown_s" in document:

@@ -1,6 +1,7 @@
 """A merged scenario as YAML, with a comment that says where each value came from."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from simdist.scenario.settings import PATH_KEYS, nested
 
 WIDTH = 100
 COMMENT_COLUMN = 40
+MOST_LEVELS_UP = 2  # a file that is further off is no part of the same project
 
 _PLAIN = re.compile(r"(?!null$)\w[\w./+-]*( [\w./+-]+)*", re.ASCII | re.IGNORECASE)
 
@@ -69,7 +71,7 @@ def _flow(value: Any) -> str:
 
 
 def _portable(key: str, value: Any, folder: Path) -> Any:
-    """Paths inside the folder become relative, so that they survive a move together."""
+    """Paths in or near the folder become relative, so that they survive a move together."""
     if key == "cluster.calibration":
         return [_relative(path, folder) for path in value]
     return _relative(value, folder) if key in PATH_KEYS else value
@@ -77,7 +79,8 @@ def _portable(key: str, value: Any, folder: Path) -> Any:
 
 def _relative(path: str, folder: Path) -> str:
     whole, folder = Path(path).resolve(), folder.resolve()
-    if not whole.is_relative_to(folder):
+    near = [folder, *folder.parents[:-1][:MOST_LEVELS_UP]]
+    if not any(map(whole.is_relative_to, near)):
         return whole.as_posix()
-    relative = whole.relative_to(folder).as_posix()
+    relative = Path(os.path.relpath(whole, folder)).as_posix()
     return f"./{relative}" if relative.startswith("~") else relative

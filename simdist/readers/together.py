@@ -1,5 +1,6 @@
 """Reads several files, so that each has the benefit of what the others show."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from simdist.cost.collectives import bus_factor
 from simdist.hardware.presets import find_preset
 from simdist.readers.found import Found
 from simdist.readers.links import ACHIEVED, NICS
@@ -14,6 +16,9 @@ from simdist.readers.merging import NODE_SIZE, NODES, Files, node_size
 from simdist.readers.recognise import read_file
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import load_cluster
+from simdist.scenario.units import counted, format_rate
+
+SAME_RATE = 0.1  # two tests of one link agree this well
 
 _BATCHES = ("training.micro_batch", "training.global_batch")
 
@@ -21,13 +26,13 @@ _BATCHES = ("training.micro_batch", "training.global_batch")
 def read_together(paths: Iterable[Path], hints: Mapping[str, Any]) -> dict[Path, Found]:
     """`hints` are the user's dotted keys. Raises `ScenarioError`, with a problem for each refused file."""
     alone = _read_all(paths, hints)
-    files = {}
+    files: dict[Path, Found] = {}
     for path, found in alone.items():
         if ACHIEVED in found.settings:
             found = _as_link_test(path, found, alone, hints)
         elif NODE_SIZE not in hints and (size := _size_for(found, alone, hints)):
             found = _reread(path, found, {**hints, NODE_SIZE: size})
-        files[path] = _warned(found, *_gaps(found, hints))
+        files[path] = _warned(found, *_gaps(found, hints), *_displaced(found, files))
     return files
 
 
@@ -84,6 +89,30 @@ def _reread(path: Path, found: Found, hints: Mapping[str, Any]) -> Found:
 
 def _warned(found: Found, *warnings: str) -> Found:
     return replace(found, warnings=(*found.warnings, *warnings))
+
+
+def _displaced(found: Found, earlier: Files) -> Iterator[str]:
+    """Of two measurements of one thing, a calibration keeps the later."""
+    for what, rate in _best_rates(found).items():
+        for path, other in earlier.items():
+            before = _best_rates(other).get(what, rate)
+            if not math.isclose(before, rate, rel_tol=SAME_RATE):
+                yield (
+                    f"{path} also timed {what}, and reached {format_rate(before)} against "
+                    f"{format_rate(rate)} here; this later file wins."
+                )
+
+
+def _best_rates(found: Found) -> dict[str, float]:
+    if not found.calibration:
+        return {}
+    rates = {}
+    if copies := found.calibration.copies:
+        rates["copies between GPUs"] = max(copy.bytes_per_s for copy in copies)
+    for curve in found.calibration.curves:
+        what = f"{curve.op} on {counted(curve.nodes, 'node')} of {curve.ranks_per_node}"
+        rates[what] = bus_factor(curve.op, curve.ranks) * max(p.size_bytes / p.seconds for p in curve.points)
+    return rates
 
 
 def _gaps(found: Found, hints: Mapping[str, Any]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from bisect import bisect
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ class Row:
     where: str  # file:line
     cells: dict[str, str]
     decimal_mark: str | None  # None where the file's numbers leave it open
+    part: int = 0  # how many times the header was repeated above it
 
     def number(self, column: str) -> float:
         """The cell as a finite number. Raises `ValueError` with a cause that is fit to show."""
@@ -72,7 +74,8 @@ def read_table(
         records = list(_records(text, delimiter, header_line))
     except (ValueError, csv.Error) as error:
         raise ScenarioError(Problem(key, str(error), str(path))) from None
-    records = [(line, cells) for line, cells in records if _names(cells) != columns]  # repeated headers
+    repeats = [line for line, cells in records if _names(cells) == columns]
+    records = [(line, cells) for line, cells in records if _names(cells) != columns]
     faults = [(header_line, cause) for cause in _header_faults(columns, required, bool(records))]
     faults += [(line, cause) for line, cells in records if (cause := _width_fault(cells, columns))]
     if faults:
@@ -86,7 +89,7 @@ def read_table(
     mark = _decimal_mark(figures, delimiter)
     padding = [""] * len(columns)
     rows = (
-        Row(f"{path}:{line}", dict(zip(columns, cells + padding, strict=False)), mark)
+        Row(f"{path}:{line}", dict(zip(columns, cells + padding, strict=False)), mark, bisect(repeats, line))
         for line, cells in records
     )
     return Table(tuple(filter(None, columns)), tuple(rows))

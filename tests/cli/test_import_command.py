@@ -66,7 +66,7 @@ def test_json_prints_the_facts_and_writes_only_when_asked(simdist):
 
 def test_a_disagreement_names_both_files_and_each_baseline_keeps_its_run(simdist):
     said = words(simdist("import train.log megatron.log --set cluster.gpu=a10 --set training.seq_len=64"))
-    assert "train.log and megatron.log disagree on the model; megatron.log wins." in said
+    assert "train.log and megatron.log disagree on the model (parameters 25.6M and " in said
     assert "megatron.log and --set disagree on training.seq_len (2048 and 64); --set wins." in said
     scenario = load("imported.yaml")
     assert (scenario.model.name, scenario.cluster.nodes, scenario.training.accumulation) == (None, 2, None)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from simdist.readers.found import Found
 from simdist.readers.logs.readings import (
@@ -9,6 +10,7 @@ from simdist.readers.logs.readings import (
     described,
     last,
     number,
+    paces,
     readings_of,
     sections,
     steady_rate,
@@ -54,10 +56,13 @@ def _run(text: str, gpus: int | None, gpu_rate: float) -> Timed:
         "cluster.gpu": "cpu" if re.search(r"/sec (per|on \d+) CPU", text) else None,
     }
     facts = {"model": model, "gpu_samples_per_s": gpu_rate}
+    run = Timed(settings=settings, facts=facts, paces=paces(readings_of(_ITERATION, text)))
     if gpus:
-        return Timed(None, gpu_rate * gpus, gpus, micro_batch and micro_batch * gpus, settings, facts)
+        return replace(
+            run, samples_per_s=gpu_rate * gpus, gpus=gpus, batch=micro_batch and micro_batch * gpus
+        )
     warning = (
         "It gives one GPU's rate and ends before the total; "
         "`--set cluster.nodes=N --set cluster.gpus_per_node=M` says how many there were."
     )
-    return Timed(micro_batch and micro_batch / gpu_rate, settings=settings, facts=facts, warnings=(warning,))
+    return replace(run, step_s=micro_batch and micro_batch / gpu_rate, warnings=(warning,))

@@ -84,7 +84,9 @@ def _run(records: list[_Record], arguments: Arguments) -> Timed:
         "seq_len": settings["training.seq_len"],
         "tflops_per_gpu": number(newest.field(r"TFLOPs|throughputperGPU\(TFLOP/s/GPU\)")),
     }
-    return Timed(steady_time(seconds), None, arguments.gpus, batch, settings, facts, tuple(warnings))
+    return Timed(
+        steady_time(seconds), None, arguments.gpus, batch, settings, facts, tuple(warnings), paces=seconds
+    )
 
 
 def _seq_len(record: _Record) -> int | None:

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from simdist.readers.left_out import is_on, left_out
 from simdist.readers.logs.readings import last, whole
 
 _ARGUMENT = re.compile(r"(?<!\S)(\w+) \.{3,}(.*)")
@@ -18,10 +19,14 @@ _OTHER_ARCHITECTURES = {
     "multi_latent_attention": "latent attention",
     "moe_shared_expert_intermediate_size": "shared experts",
     "hybrid_override_pattern": "hybrid layers",
+    "hybrid_attention_ratio": "hybrid layers",
+    "is_hybrid_model": "hybrid layers",
+    "linear_attention_type": "linear attention",
+    "retro_add_retriever": "a retriever",
     "decoder_seq_length": "an encoder and a decoder",
     "mtp_num_layers": "multi-token prediction",
 }
-_UNSET = ("", "None", "False", "0", "[]")
+_FSDP_STAGES = {"no_shard": "none", "optim": "zero1", "optim_grads": "zero2"}
 
 
 class Arguments:
@@ -43,7 +48,8 @@ class Arguments:
         self.seq_len = self._count("seq_length")
         self.tensor = self._count("tensor_model_parallel_size", "model_parallel_size")
         self.pipeline = self._degree("pipeline_model_parallel_size")
-        self.context = self._degree("context_parallel_size")
+        ulysses = self._count("ds_sequence_parallel_size") or 1
+        self.context = ulysses if ulysses > 1 else self._degree("context_parallel_size")
         self.micro_batch = self._count("micro_batch_size", "batch_size")
 
     @property
@@ -62,7 +68,16 @@ class Arguments:
         return {"tensor": self.tensor, "pipeline": self.pipeline, "data": self.replicas, **shape}
 
     def warnings(self) -> list[str]:
-        warnings = []
+        warnings = left_out("megatron", self._values.get)
+        if 0 < (share := self._recomputed_share()) < 1:
+            warnings.append(
+                f"It recomputes {share:.0%} of its layers, and is read as the nearer of none and full."
+            )
+        if self.replicas and (printed := self._count("data_parallel_size")) not in (None, self.replicas):
+            warnings.append(
+                f"It has {printed} replicas, but its GPUs and degrees come to {self.replicas}; "
+                "set the `parallel` keys yourself."
+            )
         if other := self._other_architecture():
             warnings.append(f"Its model has {other}, so its shape is not read; import its config.json too.")
         if not self.tensor:
@@ -77,7 +92,6 @@ class Arguments:
         settings = {"software.framework": "deepspeed" if uses_deepspeed else "megatron", **self._parallel()}
         if not self._is_whole:
             return settings
-        stage = self._count("zero_stage") if uses_deepspeed else self._flag("use_distributed_optimizer")
         return {
             **({} if self._other_architecture() else self._model()),
             **settings,
@@ -87,7 +101,7 @@ class Arguments:
             "training.optimizer": {"adam": "adam", "sgd": "momentum"}.get(self._values.get("optimizer", "")),
             "training.recompute": self._recompute(),
             "training.offload": self._flag("cpu_optimizer", "optimizer_cpu_offload"),
-            "sync.sharding": f"zero{int(stage)}" if stage else self._full_sharding(),
+            "sync.sharding": self._sharding(uses_deepspeed),
             "sync.overlap": self._flag("overlap_grad_reduce")
             if "overlap_grad_reduce" in self._values
             else None,
@@ -133,13 +147,31 @@ class Arguments:
         return named or ("fp32" if "fp16" in self._values else None)
 
     def _recompute(self) -> str:
-        if self._flag("checkpoint_activations"):
+        if self._recomputed_share() >= 0.5:
             return "full"
-        granularity = self._values.get("recompute_granularity")
-        return granularity if granularity in ("full", "selective") else "none"
+        return "selective" if self._values.get("recompute_granularity") == "selective" else "none"
 
-    def _full_sharding(self) -> str:
-        return "zero3" if self._flag("use_torch_fsdp2", "use_custom_fsdp", "use_megatron_fsdp") else "none"
+    def _recomputed_share(self) -> float:
+        """Of the layers. The `block` method takes only so many of each virtual stage."""
+        method = self._values.get("activations_checkpoint_method", "")
+        is_full = self._values.get("recompute_granularity") == "full"
+        if not (is_full or is_on(method) or self._flag("checkpoint_activations")):
+            return 0.0
+        layers = self._count("num_layers")
+        if not layers or "block" not in (method, self._values.get("recompute_method")):
+            return 1.0
+        stages = (self.pipeline or 1) * (self._count("virtual_pipeline_model_parallel_size") or 1)
+        each = self._count("recompute_num_layers", "activations_checkpoint_num_layers") or 0
+        return min(each * stages / layers, 1.0)
+
+    def _sharding(self, uses_deepspeed: bool) -> str:
+        """Megatron's own FSDP turns the distributed optimizer on too, so it is asked first."""
+        if self._flag("use_custom_fsdp", "use_megatron_fsdp"):
+            return _FSDP_STAGES.get(self._values.get("data_parallel_sharding_strategy", ""), "zero3")
+        if self._flag("use_torch_fsdp2"):
+            return "zero3"
+        stage = self._count("zero_stage") if uses_deepspeed else self._flag("use_distributed_optimizer")
+        return f"zero{int(stage)}" if stage else "none"
 
     def _fuses_attention(self) -> bool:
         flash = [name for name in self._values if name.startswith("use_flash_attn")]
@@ -162,4 +194,4 @@ class Arguments:
         return next(filter(None, (whole(self._values.get(name, "").strip("[]")) for name in names)), None)
 
     def _flag(self, *names: str) -> bool:
-        return any(self._values.get(name, "") not in _UNSET for name in names)
+        return any(is_on(self._values.get(name)) for name in names)

@@ -2,11 +2,22 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from statistics import median_high
 from typing import Any
 
 from simdist.readers.found import Found
-from simdist.readers.logs.readings import NUMBER, Reading, described, number, sections, steady_rate, whole
+from simdist.readers.left_out import left_out
+from simdist.readers.logs.readings import (
+    NUMBER,
+    Reading,
+    described,
+    number,
+    paces,
+    sections,
+    steady_rate,
+    whole,
+)
 from simdist.readers.logs.timed import Timed, built_in_model, found_in, one_pass
 from simdist.readers.source import SourceFile
 
@@ -42,10 +53,16 @@ def _readings(text: str) -> list[Reading]:
 def _run(text: str, file: SourceFile) -> Timed:
     dump = _ARGUMENTS.search(text)
     arguments = {key: value.strip("'") for key, value in _ARGUMENT.findall(dump[0] if dump else "")}
-    readings, store = _readings(text), arguments.get("kv_store") or arguments.get("kvstore")
+    readings = _readings(text)
+    run = _job(arguments, readings, file)
+    return replace(run, paces=paces(readings), warnings=(*run.warnings, *left_out("mxnet", arguments.get)))
+
+
+def _job(arguments: dict[str, str], readings: list[Reading], file: SourceFile) -> Timed:
+    store = arguments.get("kv_store") or arguments.get("kvstore")
     rate, (gpus, batch) = steady_rate(readings), _process(arguments)
     model = _model(arguments)
-    facts = {"model": model, "kv_store": store, "dtype": arguments.get("dtype")}
+    facts: dict[str, Any] = {"model": model, "kv_store": store, "dtype": arguments.get("dtype")}
     settings = _settings(arguments, store) | {"model.name": built_in_model(model)}
     if store == "horovod":  # its scripts scale the rate to the job, and each counts the batch in its own way
         return Timed(None, rate, settings=settings, facts=facts)

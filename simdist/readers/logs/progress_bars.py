@@ -1,9 +1,10 @@
 """The time of a step, from the states of a tqdm bar."""
 
 import re
-from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from statistics import median
+from typing import NamedTuple
 
 from simdist.readers.logs.readings import NUMBER, Reading, by_step, number
 
@@ -13,40 +14,75 @@ BAR = re.compile(
 )
 SHORTEST_SPAN_S = 20  # a bar counts whole seconds
 PAUSE = 1.25  # a span that is this much slower than usual held an evaluation, a checkpoint or warm-up
+MOST_OPEN_BARS = 32  # of ranks and evaluations, printing in turn
 
 _LABELLED = re.compile(
     r"[A-Za-z]{3}[\w ()=-]{0,40}: +\d{1,3}$"
 )  # `Map: 100`, `Loading checkpoint shards:  50`
 
 
-def bar_step_s(text: str, steps: int | None) -> float | None:
-    """Of the bar that counts to `steps`, or else of the longest-running one without a label."""
-    bars, paces = defaultdict(list), {}
+class Bar(NamedTuple):
+    total: int
+    step_s: float
+    paces: list[float]  # of its spans
+
+
+class _State(NamedTuple):
+    total: int
+    done: int
+    clock_s: int
+    pace_s: float
+
+
+def training_bar(text: str, steps: int | None) -> Bar | None:
+    """The longest-running bar that counts to `steps`, or else that has no label."""
+    bars = _bars(_states(text, steps))
+    if not bars:
+        return None
+    bar = max(bars, key=lambda bar: bar[-1].clock_s)
+    spans = _spans(by_step(Reading(state.done, state.clock_s) for state in bar))
+    if spans:
+        return Bar(bar[-1].total, _steady(spans), [seconds / steps for steps, seconds in spans])
+    return Bar(bar[-1].total, bar[-1].pace_s, []) if bar[-1].done > 1 else None
+
+
+def _states(text: str, steps: int | None) -> Iterator[_State]:
     for bar in BAR.finditer(text):
         done, total, clock, rate, unit = bar.groups()
         unlabelled = not _LABELLED.search(text, max(bar.start() - 50, 0), bar.start())
         if (pace := number(rate)) and (int(total) == steps if steps else unlabelled):
-            bars[total].append(Reading(int(done), _seconds(clock)))
-            paces[total] = pace if unit == "s/it" else 1 / pace
-    if not bars:
-        return None
-    total = max(bars, key=lambda total: max(state.value for state in bars[total]))
-    states = by_step(bars[total])
-    return _steady(states) or (paces[total] if states[-1].step > 1 else None)
+            yield _State(int(total), int(done), _seconds(clock), pace if unit == "s/it" else 1 / pace)
+
+
+def _bars(states: Iterable[_State]) -> list[list[_State]]:
+    """Neither the count nor the clock of a bar goes back, which tells apart two that have one total."""
+    bars: list[list[_State]] = []  # the one that printed last comes last
+    for state in states:
+        recent = range(len(bars))[: -MOST_OPEN_BARS - 1 : -1]
+        index = next((index for index in recent if _continues(bars[index][-1], state)), None)
+        bars.append([] if index is None else bars.pop(index))
+        bars[-1].append(state)
+    return bars
+
+
+def _continues(before: _State, state: _State) -> bool:
+    return before.total == state.total and before.done <= state.done and before.clock_s <= state.clock_s
 
 
 def _seconds(clock: str) -> int:
     return int(sum(int(part) * 60**place for place, part in enumerate(reversed(clock.split(":")))))
 
 
-def _steady(states: list[Reading]) -> float | None:
+def _spans(states: list[Reading]) -> list[tuple[int, float]]:
+    """The steps and the seconds of each."""
     marks = states[:1]  # what came before the first is warm-up
     for state in states:
         if state.value >= marks[-1].value + SHORTEST_SPAN_S:
             marks.append(state)
-    spans = [(end.step - start.step, end.value - start.value) for start, end in pairwise(marks)]
-    if not spans:
-        return None
+    return [(end.step - start.step, end.value - start.value) for start, end in pairwise(marks)]
+
+
+def _steady(spans: list[tuple[int, float]]) -> float:
     usual = median(seconds / steps for steps, seconds in spans)
     kept = [(steps, seconds) for steps, seconds in spans if usual / PAUSE <= seconds / steps <= usual * PAUSE]
     kept = kept or spans[-1:]

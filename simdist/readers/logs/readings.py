@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 NUMBER = r"\d{1,15}(?:,\d{3}){0,4}(?:\.\d{1,20})?(?:[eE][-+]?\d{1,3})?"
 WHOLE = r"\d{1,3}(?:,\d{3}){1,2}\b|\d{1,9}\b"
 WARM_UP_SLOWDOWN = 1.1
+UNSTEADY_SHARE = 0.2  # of the readings; fewer are checkpoints and hiccups
 MOST_LAG = 2  # readings by which one rank's output may trail another's
 
 
@@ -53,13 +54,37 @@ def by_step(readings: Iterable[Reading]) -> list[Reading]:
 
 
 def steady_time(seconds: Sequence[float]) -> float:
-    """The median past warm-up, which is the leading readings that are slower than the later half."""
-    settled = WARM_UP_SLOWDOWN * median(seconds[len(seconds) // 2 :])
-    return median(dropwhile(lambda reading: reading > settled, seconds))
+    return median(_past_warm_up(seconds))
 
 
 def steady_rate(readings: Iterable[Reading]) -> float:
-    return 1 / steady_time([1 / reading.value for reading in by_step(readings)])
+    return 1 / steady_time(paces(readings))
+
+
+def paces(rates: Iterable[Reading]) -> list[float]:
+    return [1 / reading.value for reading in by_step(rates)]
+
+
+def unsteadiness(seconds: Sequence[float]) -> list[str]:
+    """A warning, if no one figure can stand for these readings."""
+    if not seconds:
+        return []
+    usual = steady_time(seconds)
+    ratios = [reading / usual for reading in _past_warm_up(seconds)]
+    strays = sum(max(ratio, 1 / ratio) > WARM_UP_SLOWDOWN for ratio in ratios)
+    if strays < max(2, UNSTEADY_SHARE * len(ratios)):
+        return []
+    return [
+        f"Its speed was unsteady: {strays} of {len(ratios)} readings past warm-up are over 10% off, and "
+        f"steps took {min(ratios):.2f} to {max(ratios):.2f} times the median. "
+        "Cut the log to the part that you mean."
+    ]
+
+
+def _past_warm_up(seconds: Sequence[float]) -> list[float]:
+    """Warm-up is the leading readings that are slower than the later half."""
+    settled = WARM_UP_SLOWDOWN * median(seconds[len(seconds) // 2 :])
+    return list(dropwhile(lambda reading: reading > settled, seconds))
 
 
 def described(values: Sequence[float], unit: str) -> dict[str, Any] | None:

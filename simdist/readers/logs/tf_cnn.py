@@ -12,6 +12,7 @@ from simdist.readers.logs.readings import (
     described,
     last,
     number,
+    paces,
     readings_of,
     sections,
     whole,
@@ -56,7 +57,9 @@ def _run(text: str, file: SourceFile) -> Timed:
     gpus = batch // micro_batch if batch and micro_batch else listed
     model = _field("Model", text)
     settings = _settings(text) | one_pass(micro_batch) | {"model.name": built_in_model(model)}
-    run = Timed(None, total, gpus, batch, settings, {"model": model, "total_images_per_s": total})
+    run = Timed(
+        None, total, gpus, batch, settings, {"model": model, "total_images_per_s": total}, paces=paces(steps)
+    )
     if not (worker_rate and gpus and listed):
         return (
             run if total else replace(run, warnings=("A run without its total or its header is left out.",))

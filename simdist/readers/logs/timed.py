@@ -9,7 +9,9 @@ from typing import Any
 from simdist.hardware.gpus import identify_gpu
 from simdist.models.catalog import model_name
 from simdist.readers.found import Found, Run
+from simdist.readers.logs.readings import unsteadiness
 from simdist.readers.source import SourceFile
+from simdist.readers.unlisted_gpus import unlisted_gpu
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.keys import SECTIONS
 from simdist.scenario.units import counted, format_duration, format_number
@@ -37,6 +39,7 @@ class Timed:
     warnings: tuple[str, ...] = ()
     nodes: int | None = None
     tokens_only: bool = False  # it has a rate worth showing, but none to fit to
+    paces: Sequence[float] = ()  # in order, each in proportion to the time of a step
 
 
 def given_gpus(file: SourceFile) -> int | None:
@@ -60,9 +63,13 @@ def found_in(file: SourceFile, tool: str, runs: Sequence[Timed], **facts: Any) -
     if not any(run.step_s or run.samples_per_s or run.tokens_only for run in runs):
         causes = [warning for run in runs for warning in run.warnings] or ["It may be cut short."]
         raise file.refusal(f"a log of {tool} without a usable timing. {causes[-1]}")
-    stack = _stack(file)
+    names = sorted({name.strip() for name in _DEVICE.findall(file.plain)})
+    devices = {name: identify_gpu(name, None, None) for name in names}
+    stack = _stack(file, set(devices.values()))
     runs = [_completed(run, file, stack) for run in runs]
     distinct, warnings = _distinct([run for run in runs if run.step_s or run.samples_per_s])
+    if "cluster.gpu" not in file.given:
+        warnings += [unlisted_gpu(name) for name, listed in devices.items() if not listed]
     main = max(reversed(distinct or runs), key=lambda run: run.gpus or 0)
     unset = dict.fromkeys(main.settings)  # lest another run inherit what only the main one had
     each = {"runs": [_facts(run) for run in runs]} if len(runs) > 1 else {}
@@ -80,7 +87,7 @@ def found_in(file: SourceFile, tool: str, runs: Sequence[Timed], **facts: Any) -
 
 def _completed(run: Timed, file: SourceFile, stack: Mapping[str, Any]) -> Timed:
     settings = {**stack, **_known(run.settings)}
-    step_s, rate, warnings = run.step_s, run.samples_per_s, run.warnings
+    step_s, rate, warnings = run.step_s, run.samples_per_s, (*run.warnings, *unsteadiness(run.paces))
     if run.batch and (step_s or rate):
         step_s = step_s or run.batch / (rate or 1)
         rate = rate or run.batch / step_s
@@ -90,9 +97,8 @@ def _completed(run: Timed, file: SourceFile, stack: Mapping[str, Any]) -> Timed:
     return replace(run, step_s=step_s, samples_per_s=rate, gpus=gpus, settings=settings, warnings=warnings)
 
 
-def _stack(file: SourceFile) -> dict[str, Any]:
+def _stack(file: SourceFile, gpus: set[str | None]) -> dict[str, Any]:
     """The GPU, if the log names one that is built in, and a year that its software was no newer than."""
-    gpus = {identify_gpu(name.strip(), None, None) for name in set(_DEVICE.findall(file.plain))}
     date = _DATE.search(file.text)
     return _known(
         {"cluster.gpu": gpus.pop() if len(gpus) == 1 else None, "software.year": date and int(date[1])}

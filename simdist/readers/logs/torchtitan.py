@@ -7,7 +7,10 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
+from simdist.models.catalog import MODELS
+from simdist.models.transformer import Transformer
 from simdist.readers.found import Found
+from simdist.readers.left_out import left_out
 from simdist.readers.logs.readings import (
     NUMBER,
     Reading,
@@ -15,6 +18,7 @@ from simdist.readers.logs.readings import (
     described,
     last,
     number,
+    paces,
     readings_of,
     sections,
     steady_rate,
@@ -31,8 +35,17 @@ _STAMPED_STEP = re.compile(
     r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[,.]\d{3}).{0,80}?(?<!validate )step: +(\d{1,9}) +loss: "
 )
 _HEADER = re.compile(r"Starting job: ")
+_BUILDING = r"Building (?!device mesh)(\w+ [\w.-]+) with"
+_SIZES = {
+    "n_layers": "layers",
+    "dim": "hidden",
+    "n_heads": "heads",
+    "n_kv_heads": "kv_heads",
+    "vocab_size": "vocab",
+}
 _DEGREES = {"tp": "parallel.tensor", "cp": "parallel.context", "pp": "parallel.pipeline"}
 _DATA_AXES = ("dp", "dp_replicate", "dp_shard", "dp_shard_mod_ep", "dp_shard_in_ep")
+_SCHEDULE = r"pipeline schedule (\w+)"
 _SCHEDULES = {"GPipe": "gpipe", "1F1B": "1f1b", "Interleaved1F1B": "interleaved"}
 _NO_STEP_TIME = (
     "It gives only tokens/s for each GPU, which is no baseline. Import more of the log, or pass "
@@ -53,8 +66,8 @@ def read(file: SourceFile) -> Found:
 
 def _run(text: str, file: SourceFile) -> Timed:
     readings, mesh = readings_of(_STEP, text), _mesh(text)
-    rate, model = steady_rate(readings), last(r"Building (\w+ [\w.]+) with", text)
-    settings = _settings(text, mesh) | {"model.name": built_in_model(model)}
+    rate, model = steady_rate(readings), last(_BUILDING, text)
+    settings = _settings(text, mesh) | _model(model, text)
     known = {**file.given, **{key: value for key, value in settings.items() if value}}
     splitting = math.prod(known.get(key, 1) for key in _DEGREES.values())
     gpus = splitting * math.prod(mesh.get(axis, 1) for axis in _DATA_AXES) if mesh else given_gpus(file)
@@ -64,20 +77,58 @@ def _run(text: str, file: SourceFile) -> Timed:
     step_s = (mesh and computed_s) or _stamped_step_s(text) or computed_s
     facts = {
         "model": model,
+        "trained_parameters": whole(last(rf"({NUMBER}) total parameters", text)),
         "seq_len": seq_len,
         "tokens_per_s_per_gpu": rate,
         "mfu_percent": number(last(rf"mfu: +({NUMBER})%", text)),
         "memory_gib": number(last(rf"memory: +({NUMBER})GiB", text)),
         "steps": len(by_step(readings)),
     }
-    warnings = [] if step_s else [_NO_STEP_TIME]
+    warnings = _doubts(text, mesh) + ([] if step_s else [_NO_STEP_TIME])
     if step_s and facts["steps"] == 1:
         warnings.append("It has one reading, which may include warm-up.")
     samples_per_s = rate * gpus / seq_len if gpus and seq_len else None
     batch = whole(last(r"global batch size (\d+)", text)) or (
         samples and gpus and samples * gpus // splitting
     )
-    return Timed(step_s, samples_per_s, gpus, batch, settings, facts, tuple(warnings), tokens_only=not step_s)
+    return Timed(
+        step_s,
+        samples_per_s,
+        gpus,
+        batch,
+        settings,
+        facts,
+        tuple(warnings),
+        tokens_only=not step_s,
+        paces=paces(readings),
+    )
+
+
+def _model(name: str | None, text: str) -> dict[str, Any]:
+    """A flavour keeps its name when its sizes are changed, so those that are printed count."""
+    known = built_in_model(name)
+    model = MODELS.get(known or "")
+    if not isinstance(model, Transformer):
+        return {"model.name": known}
+    line = last(r"Building \w+ [\w.-]+ with (\w+\(.*)", text) or ""
+    sizes = {ours: whole(last(rf"\b{theirs}=(\d+)", line)) for theirs, ours in _SIZES.items()}
+    changed = {
+        f"model.{key}": size for key, size in sizes.items() if size and size != getattr(model.shape, key)
+    }
+    return {"model.name": known, **changed}
+
+
+def _doubts(text: str, mesh: dict[str, int]) -> list[str]:
+    doubts = left_out("torchtitan", text.__contains__)
+    if (schedule := last(_SCHEDULE, text)) and schedule not in _SCHEDULES:
+        doubts.append(
+            f"Its schedule, {schedule}, is not carried over; name the nearest as parallel.schedule."
+        )
+    if "dp_shard_in_ep" in mesh and mesh.get("tp", 1) > 1:
+        doubts.append(
+            "Its mesh does not show whether tensor ranks divide the experts; check parallel.expert."
+        )
+    return doubts
 
 
 def _mesh(text: str) -> dict[str, int]:
@@ -132,8 +183,9 @@ def _settings(text: str, mesh: dict[str, int]) -> dict[str, Any]:
         if re.search(r"Float8Linear|Float8 (\w+ scaled )?training", text)
         else None,
         "training.recompute": last(r"Applied (selective|full) activation checkpointing", text) or "none",
-        "parallel.expert": mesh.get("ep"),
-        "parallel.schedule": _SCHEDULES.get(last(r"pipeline schedule (\w+)", text) or ""),
+        "training.offload": "Applied CPU Offloading" in text,
+        "parallel.expert": mesh.get("ep") or mesh.get("dp_shard_in_ep", 0) * mesh.get("cp", 1) or None,
+        "parallel.schedule": _SCHEDULES.get(last(_SCHEDULE, text) or ""),
         "parallel.virtual_stages": stages // pipeline if stages and stages > pipeline > 1 else None,
         "parallel.sequence": mesh.get("tp", 1) > 1 or None,
         "parallel.tensor_overlap": bool(re.search(r"Async (Tensor Parallelism|TP)", text)),

@@ -7,6 +7,7 @@ from typing import Any
 from simdist.readers.trace.rank import Rank
 from simdist.readers.trace.scenario import loader_settings, why_no_profile
 from simdist.readers.trace.steps import is_update
+from simdist.readers.unlisted_gpus import unlisted_gpu
 from simdist.scenario.units import format_duration, format_size
 
 NOTABLE_SHARE = 0.15  # of a step
@@ -69,7 +70,7 @@ def _of_the_recording(rank: Rank) -> Iterator[str]:
 
 def _of_the_job(rank: Rank) -> Iterator[str]:
     if rank.device_name and not rank.gpu:
-        yield f"{rank.device_name} is not a built-in GPU; give its datasheet as cluster.gpu."
+        yield unlisted_gpu(rank.device_name)
     if rank.world_size is None:
         yield "The trace does not say how many GPUs ran; the baseline is taken to be of the scenario's."
     if rank.model_traffic:
