@@ -20,7 +20,8 @@ MOST_EXACT_LAYER_PASSES = 20_000_000
 
 @dataclass(frozen=True)
 class Draw:
-    job: Job
+    given: Job
+    job: Job  # as simulated, which may have more replicas
     conditions: Conditions
     built: Built
     timeline: Timeline
@@ -31,6 +32,11 @@ class Draw:
         """Whether no worker ever waits for another."""
         servers = self.job.gradients.servers
         return is_asynchronous(self.job) and servers is not None and servers.staleness is None
+
+    def given_rank(self, log: ActorLog) -> int:
+        """The rank of the given job that a simulated one stands for."""
+        size, padded = self.given.layout.stage_gpus, self.job.layout.stage_gpus
+        return log.actor // padded * size + min(log.actor % padded, size - 1)
 
     def measured_steps(self, log: ActorLog) -> range:
         return range(
@@ -52,17 +58,17 @@ class Draw:
         return (ends[-1] - ends[conditions.warm_up]) / (conditions.steps - conditions.warm_up)
 
 
-def simulate_draws(job: Job, *, exact: bool = False) -> Iterator[Draw]:
-    check_workers(job)
-    _check_size(job)
+def simulate_draws(given: Job, *, exact: bool = False) -> Iterator[Draw]:
+    check_workers(given)
+    _check_size(given)
     if exact:
-        _check_size_for_exact_mode(job)
-    job, moved = (job, []) if exact else aligned(job)
+        _check_size_for_exact_mode(given)
+    job, moved = (given, []) if exact else aligned(given)
     draws, merged = draw_conditions(job, exact=exact)
     for conditions in draws:
         built = build(job, conditions)
         timeline = simulate(built.workload, exact=exact)
-        yield Draw(job, conditions, built, timeline, moved + merged + built.warnings)
+        yield Draw(given, job, conditions, built, timeline, moved + merged + built.warnings)
 
 
 def _check_size(job: Job) -> None:

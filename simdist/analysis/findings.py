@@ -85,7 +85,7 @@ def _meaning(name: str, speed: float, job: Job) -> str:
         case "overhead":
             return f"your GPUs stand idle for {format_duration(job.step_overhead_s)} between steps"
         case "evenness":
-            return f"your GPUs wait for each other {1 / speed:.2g} times as much as usual"
+            return f"your GPUs wait for each other {1 / speed:.0%} as long as usual"
         case "launch":
             return f"your host launches kernels at {speed:.0%} of the usual rate"
         case "model":

@@ -2,7 +2,7 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
@@ -47,11 +47,7 @@ def collector_paused() -> Iterator[None]:
 
 @collector_paused()
 def steady_state(job: Job, *, exact: bool = False) -> SteadyState:
-    return measure(simulate_draws(job, exact=exact))
-
-
-def measure(draws: Iterable[Draw]) -> SteadyState:
-    runs = list(map(_measure_one, draws))
+    runs = list(map(_measure, simulate_draws(job, exact=exact)))
     return SteadyState(
         step_s=fmean(run.step_s for run in runs),
         breakdown_s={cause: fmean(run.breakdown_s[cause] for run in runs) for cause in CAUSES},
@@ -64,7 +60,7 @@ def measure(draws: Iterable[Draw]) -> SteadyState:
     )
 
 
-def _measure_one(draw: Draw) -> SteadyState:
+def _measure(draw: Draw) -> SteadyState:
     timeline, step_s = draw.timeline, draw.step_s
     ledger, parts = Ledger(timeline), dict.fromkeys(CAUSES, 0.0)
     for log in timeline.actors:

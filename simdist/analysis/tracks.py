@@ -22,6 +22,11 @@ Kind = Literal["kernel", "collective", "transfer", "host"]
 Levels = list[tuple[float, float]]  # from this time on, this full
 
 
+class Rank(NamedTuple):
+    title: str
+    alike: int  # the ranks that it stands for, itself included
+
+
 class Event(NamedTuple):
     rank: int
     stream: str
@@ -36,7 +41,7 @@ class Event(NamedTuple):
 class Tracks:
     """Times count from the start of the first step that is shown."""
 
-    ranks: dict[int, str]  # each rank that is shown, and whom it stands for
+    ranks: dict[int, Rank]  # those that are shown
     events: list[Event]
     links: dict[tuple[str, str], Levels]  # by name and place, the busiest first
     end_s: float
@@ -90,7 +95,7 @@ class _Recorder:
             for log in self.shown
             for event in events[log.actor]
         ]
-        ranks = {log.actor: self._title(log) for log in self.shown}
+        ranks = {log.actor: self._rank(log) for log in self.shown}
         return Tracks(
             ranks, [e for e in shown if e.end_s > e.start_s], self._loads(), self.until - self.since
         )
@@ -101,9 +106,9 @@ class _Recorder:
     def _clock(self, time_s: float) -> float:
         return min(max(time_s, self.since), self.until) - self.since
 
-    def _title(self, log: ActorLog) -> str:
+    def _rank(self, log: ActorLog) -> Rank:
         stage = f"stage {log.program}, " * (self.draw.job.layout.pipeline > 1)
-        return f"{stage}rank {log.actor}" + f" and {log.count - 1:,} like it" * (log.count > 1)
+        return Rank(f"{stage}rank {self.draw.given_rank(log)}", log.count)
 
     def _events(self, log: ActorLog, stream: str, span: Span) -> Iterator[Event]:
         op, job = span.op, self.draw.job

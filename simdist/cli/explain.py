@@ -116,6 +116,8 @@ def _check_outputs(files: Sequence[str], trace: Path | None, plot: Path | None, 
     for source in map(find_file, files):
         if trace and trace.exists() and trace.samefile(source):
             raise refusal("--trace", f"{trace} is the scenario itself")
+    if trace and plot and trace.resolve() == plot.resolve():
+        raise refusal("--trace", f"{trace} is also the file of --plot")
     if trace:
         arguments.check_output(trace, force, "--trace")
     if plot:

@@ -16,7 +16,7 @@ FEWEST_DRAWS, MOST_DRAWS = 4, 32
 NETWORK_DRAWS, DRAWS_PER_STRATUM = 6, 32
 SERVED_WORKER_DRAWS = 64  # workers × draws
 MOST_DELAY_SHARE = 0.5  # a judgement
-MOST_MEASURED_STEPS = 24  # of asynchronous workers
+MOST_MEASURED_STEPS = 16  # of asynchronous workers
 
 _HALF_NORMAL_SPREAD = math.sqrt(1 - 2 / math.pi)
 

@@ -1,6 +1,7 @@
 """An explanation for the terminal."""
 
 import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from simdist.views.notes import unseen_warnings
 from simdist.views.prediction import small_print, title
 from simdist.views.terminal import Figures, labelled, printable, text, wrapping
 
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[kMGT]i?[bB](/s)?$)")
 _LEAST_SHOWN = 0.01  # of a step
 _MOST_CHANGES_SHOWN = 8
 
@@ -44,7 +46,8 @@ def as_options(changes: Mapping[str, Any]) -> str:
     written = (
         f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()
     )
-    return " ".join(f"--set {shlex.quote(assignment)}" for assignment in written)
+    # Without spaces, so that no option is wrapped in the middle.
+    return " ".join(shlex.quote(f"--set={_BEFORE_UNIT.sub('', assignment)}") for assignment in written)
 
 
 def with_the_rest(parts: Sequence[Part], step_s: float) -> list[Part]:
@@ -83,7 +86,7 @@ def _difference(found: Difference) -> Group:
     changed = [f"{key}: {_shown(old)} to {_shown(new)}" for key, (old, new) in found.changed.items()]
     more = f"; and {len(changed) - _MOST_CHANGES_SHOWN} more" * (len(changed) > _MOST_CHANGES_SHOWN)
     return Group(
-        wrapping(["difference", "for one step's samples", "time"], rows, "lwr"),
+        wrapping(["difference", "for the work of one of its steps", "time"], rows, "lwr"),
         labelled([("changed", "; ".join(changed[:_MOST_CHANGES_SHOWN]) + more or "nothing")]),
     )
 
@@ -96,7 +99,7 @@ def _references(found: Explanation) -> Figures:
     each_alone = found.references[0].samples_per_s
     rows = [
         (
-            one.name,
+            one.name + " (would not fit)" * (not one.fits),
             f"{one.gpus:,}",
             format_duration(one.step_s),
             format_number(one.samples_per_s),
@@ -127,15 +130,19 @@ def _fixes(found: Explanation) -> list[RenderableType | None]:
     shown = [fix for fix in found.fixes if fix.helps or not found.prediction.fits]
     rows = [(*_outcome(fix), fix.price, _with_options(fix.action, fix.changes)) for fix in shown]
     idle = "; ".join(f"{fix.action} ({gain_in_words(fix.gain)})" for fix in found.fixes if fix not in shown)
-    in_turn = [
-        (*_outcome(fix), _with_options(fix.action, fix.changes if fix is found.in_turn[-1] else {}))
-        for fix in found.in_turn
-    ]
     return [
         wrapping(["gain", unit, "changes", "each fix alone"], rows, "rrlw") if rows else None,
         labelled([("no help alone", idle)]) if idle else None,
-        wrapping(["gain", unit, "settings, one on top of another"], in_turn, "rrw") if in_turn else None,
+        _stack(found.in_turn, [unit, "settings, one on top of another"]),
+        _stack(found.after_hardware, [unit, "settings that help once the hardware has changed"]),
     ]
+
+
+def _stack(fixes: Sequence[Fix], headers: list[str]) -> Table | None:
+    rows = [
+        (*_outcome(fix), _with_options(fix.action, fix.changes if fix is fixes[-1] else {})) for fix in fixes
+    ]
+    return wrapping(["gain", *headers], rows, "rrw") if rows else None
 
 
 def _outcome(fix: Fix) -> tuple[str, str]:
@@ -148,4 +155,5 @@ def _with_options(action: str, changes: Mapping[str, Any]) -> Text:
 
 def _needs(found: Explanation) -> Table:
     rows = [(need.subject, need.answer) for need in found.needs]
-    return wrapping([f"for {found.target_efficiency:.0%} efficiency", "the least"], rows, "ww")
+    now = f"for {found.target_efficiency:.0%} efficiency (now {found.efficiency:.0%})"
+    return wrapping([now, "the least"], rows, "ww")

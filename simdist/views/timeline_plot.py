@@ -81,7 +81,7 @@ def _stream_rows(tracks: Tracks) -> dict[str, dict[str, list[Bar]]]:
     events = (event for event in tracks.events if event.rank in ranks)
     rows: dict[str, dict[str, list[Bar]]] = defaultdict(lambda: defaultdict(list))
     for event in sorted(events, key=lambda e: (e.rank, _stream(e) != MAIN, _stream(e), e.start_s)):
-        bars = rows[f"{tracks.ranks[event.rank].partition(' and ')[0]}: {_stream(event)}"][_kind(event)]
+        bars = rows[f"{tracks.ranks[event.rank].title}: {_stream(event)}"][_kind(event)]
         is_same_pass = bars and event.kind == "kernel" and bars[-1].name == event.name
         start_s = (
             bars.pop().start_s

@@ -17,7 +17,10 @@ def chrome_trace(tracks: Tracks) -> str:
         key: number for number, key in enumerate(dict.fromkeys(event[:2] for event in tracks.events), 1)
     }
     events = [
-        *(_title("process", rank, 0, title) for rank, title in tracks.ranks.items()),
+        *(
+            _title("process", rank, 0, title + f" and {alike - 1:,} like it" * (alike > 1))
+            for rank, (title, alike) in tracks.ranks.items()
+        ),
         *(_title("thread", rank, number, stream) for (rank, stream), number in streams.items()),
         *(_slice(event, streams[event[:2]], index) for index, event in enumerate(tracks.events, 1)),
         _title("process", LINKS_PROCESS, 0, "links"),

@@ -30,6 +30,11 @@ def test_two_files_and_two_sizes(simdist):
     assert "slower than the job on 8 GPUs" in sizes and "for 80% efficiency" in sizes
 
 
+def test_two_sizes_with_baselines_and_a_diagnosis(simdist):
+    printed = " ".join(simdist("explain tiny-on-16-k80s --gpus 8,16").stdout.split())
+    assert "slower than the job on 8 GPUs" in printed and "if the fault is in" in printed
+
+
 def test_it_writes_a_trace_and_a_page(simdist):
     simdist("explain slow.yaml --trace out.json --plot out.html")
     assert json.loads(Path("out.json").read_text())["traceEvents"]
@@ -46,6 +51,7 @@ def test_it_writes_a_trace_and_a_page(simdist):
         ("slow.yaml --gpus 12", "do not fill nodes"),
         ("slow.yaml --efficiency 90", "such as 90%"),
         ("slow.yaml --trace slow.yaml --force", "the scenario itself"),
+        ("slow.yaml --trace a.html --plot a.html", "also the file of --plot"),
         ("nowhere.yaml slow.yaml", "no such file"),
     ],
 )

@@ -62,6 +62,16 @@ def test_every_stream_and_link_has_a_track_in_which_nothing_overlaps(found):
         assert all(start + length <= following + 1e-3 for (start, length), (following, _) in pairwise(slices))
 
 
+def test_overlapping_steps_and_servers_are_drawn_by_stream():
+    sync = {"kind": "ps", "mode": "async", "servers": 2, "colocated": False, "placement": "balanced"}
+    found = explain(
+        {"model": "alexnet", "cluster": {"gpu": "t4", "nodes": 2, "gpus_per_node": 1}, "sync": sync}
+    )
+    assert 3 <= found.timeline.end_s / found.prediction.step_s < 4.5
+    rows = [title.strip() for title in timeline_figure(found.timeline).layout.yaxis.ticktext]
+    assert rows[:5] == [f"rank 0: {s}" for s in ("compute", "from the host", "pull", "push", "to the host")]
+
+
 def test_the_figure_has_as_much_ink_as_the_traffic_has_time(found):
     bars = next(trace for trace in timeline_figure(found.timeline).data if trace.name == "gradient sync")
     ink_ms = sum(length * width / 0.8 for length, width in zip(bars.x, bars.width, strict=True))

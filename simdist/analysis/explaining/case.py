@@ -1,19 +1,19 @@
 """A scenario under study, and the variants of it that are tried."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from simdist.analysis.baselines import BaselineFit
 from simdist.analysis.memory import peak_memory
-from simdist.analysis.predict import Prediction, predict_simulated
-from simdist.analysis.steady_state import steady_state
+from simdist.analysis.predict import Prediction, predict_job
 from simdist.cost.memory import needed_bytes
 from simdist.job.defaults import fill
 from simdist.job.factors import adjusted
 from simdist.job.job import Job
 from simdist.job.notes import Notes
+from simdist.job.resizing import with_gpus
 from simdist.job.resolve import Resolved, resolve
 from simdist.scenario.calibration_file import read_calibration
 from simdist.scenario.errors import ScenarioError
@@ -44,6 +44,7 @@ class Case:
 
     scenario: Scenario
     fit: BaselineFit
+    fault: Callable[[Job], Job] | None = None  # what a diagnosis takes to be wrong, beyond the fit
     _variants: dict[str, "Case"] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -52,15 +53,21 @@ class Case:
 
     @cached_property
     def job(self) -> Job:
-        return adjusted(self.resolved.job, self.fit.factors_for(self.resolved))
+        job = adjusted(self.resolved.job, self.fit.factors_for(self.resolved))
+        return self.fault(job) if self.fault else job
 
     @cached_property
     def prediction(self) -> Prediction:
-        return predict_simulated(self.resolved, self.fit, self.job, steady_state(self.job))[0]
+        return predict_job(self.resolved, self.fit, self.job)[0]
 
-    def remember(self, prediction: Prediction) -> None:
-        """Takes the prediction from someone who has simulated the job already."""
-        self.__dict__["prediction"] = prediction
+    @property
+    def rate(self) -> float:
+        """In tokens where there are any, since a variant may have shorter samples."""
+        return self.prediction.tokens_per_s or self.prediction.samples_per_s
+
+    @property
+    def shared_ranks(self) -> set[int]:
+        return {rank for rank in self.filled.cluster.shared_gpus if rank < self.resolved.job.layout.gpus}
 
     def check(self) -> None:
         """Raises `ScenarioError` if simdist refuses the settings."""
@@ -79,7 +86,7 @@ class Case:
     @cached_property
     def alone(self) -> "Case":
         """One GPU with one replica's micro-batches and the whole model, memory aside."""
-        return Case(override(self.filled, _ALONE), self.fit)
+        return replace(self, scenario=override(self.filled, _ALONE))
 
     @property
     def ideal_step_s(self) -> float:
@@ -100,8 +107,22 @@ class Case:
     def changed(self, changes: Changes) -> "Case":
         key = repr(sorted(changes.items()))
         if key not in self._variants:
-            self._variants[key] = Case(override(self.scenario, changes), self.fit)
+            self._variants[key] = replace(self, scenario=override(self.scenario, changes))
         return self._variants[key]
+
+    def on_gpus(self, gpus: int) -> "Case | None":
+        """With each replica's batch as it is now. None if the layout does not work at that size."""
+        layout = self.resolved.job.layout
+        batch = {
+            "global_batch": None,
+            "micro_batch": layout.micro_batch,
+            "accumulation": layout.micro_batches,
+        }
+        try:
+            weak = self.changed({f"training.{key}": value for key, value in batch.items()})
+            return replace(self, scenario=with_gpus(weak.scenario, gpus))
+        except ScenarioError:
+            return None
 
     def if_possible(self, changes: Changes) -> "Case | None":
         """None if simdist would refuse the changed scenario's settings."""

@@ -2,25 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from simdist.analysis.baselines import BaselineFit, TimedRun, fit_runs
 from simdist.analysis.explaining.case import Case
-from simdist.analysis.explaining.remedies import batches
+from simdist.analysis.explaining.remedy import batches
 from simdist.analysis.explaining.solving import crossing
 from simdist.analysis.explaining.suspects import Suspect, suspects_in
 from simdist.analysis.steady_state import steady_state
 from simdist.analysis.verdict import count_gpus
-from simdist.job.resizing import with_gpus
+from simdist.job.job import Job
 from simdist.scenario.errors import ScenarioError
 
 NOTABLE_SHORTFALL = 1.1  # a run that takes this many times as long as it should is looked into
 TOLD_APART = 1.15  # by a measurement whose two outcomes differ this much
 MOST_SLOWNESS = 300.0
 MOST_EXPERIMENTS = 3
-_LIKELY_SPREADS, _POSSIBLE_SPREADS = 2.0, 4.0
+_FEWEST_STANDING = 3
+_LIKELY_SPREADS, _CAME_AND_WENT_SPREADS, _POSSIBLE_SPREADS = 2.0, 2.5, 4.0
 
 Weight = Literal["likely", "possible", "unlikely", "ruled out"]
 
@@ -59,13 +60,28 @@ class _Fault(NamedTuple):
     suspect: Suspect
     slowness: float
 
+    def afflict(self, job: Job) -> Job:
+        return self.suspect.afflict(job, self.slowness)
+
     def step_s(self, case: Case) -> float:
-        return steady_state(self.suspect.afflict(case.job, self.slowness)).step_s
+        return steady_state(self.afflict(case.job)).step_s
 
 
-def diagnose(runs: Sequence[TimedRun]) -> Iterator[Diagnosis]:
-    """Goes from the smallest run up, expecting of each what the smaller ones promise."""
-    smaller: list[TimedRun] = []
+class Reading(NamedTuple):
+    """The likeliest account of a shortfall: the fit to the smaller runs, and one fault."""
+
+    name: str
+    factor: str | None  # that a fit to all the runs could have blamed instead
+    fit: BaselineFit
+    fault: Callable[[Job], Job]
+
+
+def diagnose(runs: Sequence[TimedRun]) -> tuple[tuple[Diagnosis, ...], Reading | None]:
+    """Goes from the smallest run up, expecting of each what the smaller ones promise.
+
+    The reading is of the largest that falls short.
+    """
+    smaller, diagnoses, reading = list[TimedRun](), [], None
     for _, same_size in itertools.groupby(sorted(runs, key=lambda run: run.gpus), key=lambda run: run.gpus):
         fit, judged = fit_runs(smaller), list(same_size)
         for run in judged:
@@ -73,11 +89,11 @@ def diagnose(runs: Sequence[TimedRun]) -> Iterator[Diagnosis]:
                 continue
             case = Case(run.resolved.scenario, fit)
             diagnosis, expected = _described(run, case, runs), case.prediction
-            is_short = run.step_s > max(
-                NOTABLE_SHORTFALL * expected.step_s, expected.step_s_high * (not smaller)
-            )
-            yield _investigated(diagnosis, run, case, runs) if is_short else diagnosis
+            if run.step_s > max(NOTABLE_SHORTFALL * expected.step_s, expected.step_s_high * (not smaller)):
+                diagnosis, reading = _investigated(diagnosis, run, case, runs)
+            diagnoses.append(diagnosis)
         smaller += judged
+    return tuple(diagnoses), reading
 
 
 def _described(run: TimedRun, case: Case, runs: Sequence[TimedRun]) -> Diagnosis:
@@ -94,25 +110,25 @@ def _described(run: TimedRun, case: Case, runs: Sequence[TimedRun]) -> Diagnosis
     )
 
 
-def _investigated(diagnosis: Diagnosis, run: TimedRun, case: Case, runs: Sequence[TimedRun]) -> Diagnosis:
-    weighed = []
-    for suspect in suspects_in(case.resolved, case.job, case.prediction.samples_per_s):
+def _investigated(
+    diagnosis: Diagnosis, run: TimedRun, case: Case, runs: Sequence[TimedRun]
+) -> tuple[Diagnosis, Reading | None]:
+    others, weighed = [(number, other) for number, other in enumerate(runs, 1) if other is not run], []
+    for suspect in suspects_in(case):
         fault = _fault(suspect, case, run.step_s)
-        weighed.append(
-            (
-                fault,
-                *_weigh(suspect, fault, case.fit, [(n, r) for n, r in enumerate(runs, 1) if r is not run]),
-            )
-        )
-    weighed.sort(key=lambda entry: entry[1])
-    standing = [
-        fault for fault, _, candidate in weighed if fault and candidate.weight in ("likely", "possible")
-    ]
-    standing = standing or [fault for fault, _, _ in weighed if fault]
-    return replace(
+        weighed.append((*_weigh(suspect, fault, case.fit, others), fault))
+    weighed.sort(key=lambda entry: entry[0])
+    plausible = sum(spreads <= _POSSIBLE_SPREADS for spreads, _, _ in weighed)
+    standing = [fault for _, _, fault in weighed if fault][: max(plausible, _FEWEST_STANDING)]
+    diagnosis = replace(
         diagnosis,
-        candidates=tuple(candidate for _, _, candidate in weighed),
+        candidates=tuple(candidate for _, candidate, _ in weighed),
         experiments=tuple(_most_telling(list(_experiments(case, standing)))),
+    )
+    if not plausible:
+        return diagnosis, None
+    return diagnosis, Reading(
+        standing[0].suspect.name, standing[0].suspect.factor, case.fit, standing[0].afflict
     )
 
 
@@ -132,7 +148,7 @@ def _weigh(
     for number, other in others:
         if fault.step_s(Case(other.resolved.scenario, fit)) > NOTABLE_SHORTFALL * other.step_s:
             claim += f", though not when baseline {number} ran"
-            spreads += _LIKELY_SPREADS if suspect.passes else _POSSIBLE_SPREADS
+            spreads += _CAME_AND_WENT_SPREADS if suspect.passes else _POSSIBLE_SPREADS
             break
     weight: Weight = (
         "likely" if spreads <= _LIKELY_SPREADS else "possible" if spreads <= _POSSIBLE_SPREADS else "unlikely"
@@ -144,30 +160,35 @@ def _experiments(case: Case, faults: Sequence[_Fault]) -> Iterator[Experiment]:
     """The cheapest first."""
     if len(faults) < 2:
         return
-    for cured in (fault for fault in faults if fault.suspect.cure):
-        assert cured.suspect.cure
-        action, changes = cured.suspect.cure
-        variant = case.changed(changes)
-        rates = {fault.suspect.name: _samples_per_s(fault, variant) for fault in faults}
-        yield Experiment(action, rates | {cured.suspect.name: variant.prediction.samples_per_s})
-    for action, variant in _variants(case):
+    for action, variant, cured in (*_cures(case, faults), *_variants(case)):
         try:
-            if variant.fits:
-                yield Experiment(
-                    action, {fault.suspect.name: _samples_per_s(fault, variant) for fault in faults}
-                )
-        except ScenarioError:  # the layout does not work at that size
+            if variant and variant.fits:
+                rates = {
+                    one.suspect.name: variant.prediction.samples_per_s
+                    if one is cured
+                    else _samples_per_s(one, variant)
+                    for one in faults
+                }
+                yield Experiment(action, rates)
+        except ScenarioError:  # the layout does not work like that
             continue
 
 
-def _variants(case: Case) -> Iterator[tuple[str, Case]]:
+def _cures(case: Case, faults: Sequence[_Fault]) -> Iterator[tuple[str, Case | None, _Fault]]:
+    for fault in faults:
+        if fault.suspect.cure:
+            action, changes = fault.suspect.cure
+            yield action, case.if_possible(changes), fault
+
+
+def _variants(case: Case) -> Iterator[tuple[str, Case | None, None]]:
     layout, node = case.job.layout, case.job.cluster.node.gpus
-    weak = case.changed({"training.global_batch": None})
+    beside = ", beside the other job" * bool(case.shared_ranks)
     for gpus in dict.fromkeys((layout.gpus // layout.data, node, node // 2)):
         if 0 < gpus < layout.gpus:
-            yield f"Run on {count_gpus(gpus)}", Case(with_gpus(weak.scenario, gpus), case.fit)
+            yield f"Run on {count_gpus(gpus)}{beside}", case.on_gpus(gpus), None
     for size in filter(None, (2 * layout.micro_batch, layout.micro_batch // 2)):
-        yield f"Run with micro-batches of {size}", case.changed(batches(size, layout.micro_batches))
+        yield f"Run with micro-batches of {size}", case.if_possible(batches(size, layout.micro_batches)), None
 
 
 def _samples_per_s(fault: _Fault, case: Case) -> float:

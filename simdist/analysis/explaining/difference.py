@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from simdist.analysis.explaining.parts import Part
+from simdist.analysis.explaining.parts import ON_A_SERVER, Part
 from simdist.analysis.predict import Prediction
 from simdist.scenario.loading import to_mapping
 from simdist.scenario.settings import Settings
@@ -38,12 +38,14 @@ class Difference:
 def difference(
     before: Prediction, before_parts: Sequence[Part], after: Prediction, after_parts: Sequence[Part]
 ) -> Difference:
-    before_s = after.step_s * _rate(after, before) / _rate(before, after)
+    before_s = float(after.step_s * _rate(after, before) / _rate(before, after))
     ideal_s = before_s * before.gpus / after.gpus
     added: dict[tuple[str, str], float] = defaultdict(float)
+    names: dict[str, str] = {}  # a link is the same link whether or not every node has a server
     for parts, scale in ((after_parts, 1.0), (before_parts, -ideal_s / before.step_s)):
         for part in parts:
-            added[part.cause, part.resource] += scale * part.seconds
+            name = names.setdefault(part.resource.removesuffix(ON_A_SERVER), part.resource)
+            added[part.cause, name] += scale * part.seconds
     changes = sorted(
         (Part(*key, seconds) for key, seconds in added.items()), key=lambda part: -abs(part.seconds)
     )

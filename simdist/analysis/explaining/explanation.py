@@ -8,24 +8,23 @@ from simdist.analysis.baselines import fit_baselines
 from simdist.analysis.draws import Draw, simulate_draws
 from simdist.analysis.explaining import sentences
 from simdist.analysis.explaining.case import Case
-from simdist.analysis.explaining.diagnosis import Diagnosis, diagnose
+from simdist.analysis.explaining.diagnosis import Diagnosis, Reading, diagnose
 from simdist.analysis.explaining.difference import Difference, difference
-from simdist.analysis.explaining.fixes import Fix, fixes_for, settings_in_turn
-from simdist.analysis.explaining.parts import UNEVENNESS, Part, parts_of
+from simdist.analysis.explaining.fixes import Fix, fixes_for, settings_after_hardware, settings_in_turn
+from simdist.analysis.explaining.limit import limit_among
+from simdist.analysis.explaining.parts import Part, parts_of
 from simdist.analysis.explaining.references import Reference, references_for
 from simdist.analysis.explaining.targets import Need, needs_for
-from simdist.analysis.predict import Prediction, predict_simulated
+from simdist.analysis.predict import Prediction
 from simdist.analysis.shown import Shown
-from simdist.analysis.steady_state import collector_paused, measure
+from simdist.analysis.steady_state import collector_paused
 from simdist.analysis.tracks import Tracks, tracks_of
 from simdist.job.resizing import with_gpus
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import Source, load, located
 
-HEALTHY_LOSS = 0.1  # of the step, beyond the unevenness that every job has
-_UNEVEN = 0.5  # GPUs that the baselines show to be less even than this have a fault
-_USEFUL = ("compute", "optimizer")
+_SAME_STEP = 0.05
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +40,9 @@ class Explanation(Shown):
     references: tuple[Reference, ...]
     fixes: tuple[Fix, ...]  # best first, those that do not help included
     in_turn: tuple[Fix, ...]  # the settings that add to each other; each includes those before it
+    after_hardware: tuple[Fix, ...]  # likewise, the best hardware and the settings that it uncovers
     diagnoses: tuple[Diagnosis, ...]  # of the baselines, smallest first
+    assumed_fault: str | None  # the candidate that all the rest takes to be true
     needs: tuple[Need, ...]
     target_efficiency: float | None
     difference: Difference | None
@@ -62,6 +63,8 @@ class Explanation(Shown):
             "references": [asdict(reference) for reference in self.references],
             "fixes": [fix.to_dict() for fix in self.fixes],
             "in_turn": [fix.to_dict() for fix in self.in_turn],
+            "after_hardware": [fix.to_dict() for fix in self.after_hardware],
+            "assumed_fault": self.assumed_fault,
             "diagnoses": [asdict(diagnosis) for diagnosis in self.diagnoses],
             "target_efficiency": self.target_efficiency,
             "needs": [asdict(need) for need in self.needs],
@@ -107,59 +110,57 @@ def sized(case: Case, gpus: int | None) -> Case:
     return resized
 
 
-@collector_paused()
 def explain_case(case: Case, against: Case | None = None, efficiency: float | None = None) -> Explanation:
     if efficiency is not None and not (isinstance(efficiency, int | float) and 0 < efficiency < 1):
         raise ScenarioError(
             Problem("", f"expected a share between 0 and 1, not {efficiency!r}", "efficiency")
         )
-    prediction, parts, draw = _dissected(case)
-    evenness = case.fit.factors_for(case.resolved).evenness
-    lost = [
-        part
-        for part in parts
-        if part.cause not in _USEFUL and (part.resource != UNEVENNESS or evenness < _UNEVEN)
-    ]
-    is_losing = sum(part.seconds for part in lost) > HEALTHY_LOSS * prediction.step_s
-    fixes, diagnoses = fixes_for(case), tuple(diagnose(case.fit.runs))
+    diagnoses, reading = diagnose(case.fit.runs)
+    case, against, assumed_fault = _as_diagnosed(case, against, reading)
+    (parts, draw), prediction = _dissected(case), case.prediction
+    limit, fixes = limit_among(parts, prediction.step_s), fixes_for(case)
     found = Explanation(
         prediction=prediction,
         summary=(),
-        healthy=prediction.fits and not is_losing and not any(one.candidates for one in diagnoses),
+        healthy=prediction.fits and limit.cause == "compute" and not any(one.candidates for one in diagnoses),
         efficiency=case.efficiency,
         parts=tuple(parts),
-        limit=_limit(lost) if is_losing else _the_gpus(prediction),
+        limit=limit,
         references=tuple(references_for(case)),
         fixes=tuple(fixes),
         in_turn=tuple(settings_in_turn(case, fixes)),
+        after_hardware=tuple(settings_after_hardware(case, fixes)),
         diagnoses=diagnoses,
+        assumed_fault=assumed_fault,
         needs=tuple(needs_for(case, efficiency)) if efficiency else (),
         target_efficiency=efficiency,
-        difference=difference(*_dissected(against)[:2], prediction, parts) if against else None,
+        difference=difference(against.prediction, _dissected(against)[0], prediction, parts)
+        if against
+        else None,
         _draw=draw,
     )
     return replace(found, summary=tuple(sentences.summary(found)))
 
 
-def _dissected(case: Case) -> tuple[Prediction, list[Part], Draw]:
+def _as_diagnosed(
+    case: Case, against: Case | None, reading: Reading | None
+) -> tuple[Case, Case | None, str | None]:
+    """The fit knows only a few factors. A likelier fault that gives the same step takes its place."""
+    if reading is None:
+        return case, against, None
+    speeds = {name: estimate.speed for name, estimate in case.fit.estimates_for(case.resolved).items()}
+    if reading.factor and reading.factor == min(speeds, key=speeds.__getitem__, default=None):
+        return case, against, reading.name
+    faulty = Case(case.scenario, reading.fit, reading.fault)
+    if abs(faulty.prediction.step_s / case.prediction.step_s - 1) > _SAME_STEP:
+        return case, against, None
+    if against and against.fit is case.fit:
+        against = Case(against.scenario, reading.fit, reading.fault)
+    return faulty, against, reading.name
+
+
+@collector_paused()
+def _dissected(case: Case) -> tuple[list[Part], Draw]:
     """Also gives the draw whose step is the most typical."""
-    draws = list(simulate_draws(case.job))
-    state = measure(draws)
-    case.remember(predict_simulated(case.resolved, case.fit, case.job, state)[0])
-    typical = min(draws, key=lambda draw: abs(draw.step_s - state.step_s))
-    return case.prediction, parts_of(draws, state.breakdown_s), typical
-
-
-def _limit(lost: list[Part]) -> Part:
-    """One link may hold up several kinds of traffic."""
-
-    def all_of(part: Part) -> float:
-        return sum(other.seconds for other in lost if other.resource == part.resource)
-
-    worst = max(lost, key=all_of)
-    return replace(worst, seconds=all_of(worst))
-
-
-def _the_gpus(prediction: Prediction) -> Part:
-    seconds = sum(prediction.breakdown_s[cause] for cause in _USEFUL)
-    return Part("compute", "the GPUs", seconds, seconds / prediction.step_s)
+    draws, own = list(simulate_draws(case.job)), case.prediction
+    return parts_of(draws, own.breakdown_s), min(draws, key=lambda draw: abs(draw.step_s - own.step_s))

@@ -7,7 +7,8 @@ from typing import Any, get_args
 from simdist.analysis.baselines import Estimate
 from simdist.analysis.explaining.case import Case, Changes
 from simdist.analysis.explaining.memory_remedies import memory_remedies_for
-from simdist.analysis.explaining.remedies import Price, Remedy, remedies_for
+from simdist.analysis.explaining.remedies import remedies_for
+from simdist.analysis.explaining.remedy import Price, Remedy
 from simdist.analysis.predict import Prediction
 from simdist.scenario.errors import ScenarioError
 
@@ -24,9 +25,10 @@ _REPAIRS = {
 class Fix:
     action: str
     price: Price
-    changes: dict[str, Any]  # for `--set`; empty for a repair of what the baselines showed
+    changes: dict[str, Any]  # for `--set`; empty if only the baselines show what it changes
     gain: float  # in throughput: 0.25 is a quarter more
     prediction: Prediction
+    is_repair: bool = False  # it mends what was measured to be slower than it should be
 
     @property
     def helps(self) -> bool:
@@ -34,34 +36,51 @@ class Fix:
 
     def to_dict(self) -> dict[str, Any]:
         measures = ("gpus", "step_s", "samples_per_s", "memory_bytes", "warnings")
-        own = {"action": self.action, "price": self.price, "changes": self.changes, "gain": self.gain}
+        own = {
+            "action": self.action,
+            "price": self.price,
+            "changes": self.changes,
+            "gain": self.gain,
+            "is_repair": self.is_repair,
+        }
         return own | {key: value for key, value in self.prediction.to_dict().items() if key in measures}
 
 
 def fixes_for(case: Case) -> list[Fix]:
-    """Best first. All of them fit in memory; for a job that does not, they are the ways to make it."""
-    if case.prediction.fits:
-        fixes = [*filter(None, (_priced(case, remedy) for remedy in remedies_for(case))), *_repairs(case)]
-    else:
-        fixes = [*filter(None, (_priced(case, remedy) for remedy in memory_remedies_for(case)))]
-    return sorted(fixes, key=lambda fix: (-round(fix.gain, 2), get_args(Price).index(fix.price)))
+    """Best first. For a job that does not fit in memory, they are the ways to make it, cheapest first."""
+    if not case.prediction.fits:
+        fixes = filter(None, (_priced(case, remedy) for remedy in memory_remedies_for(case)))
+        return sorted(fixes, key=lambda fix: (fix.prediction.gpus, fix.price != "setting", -fix.gain))
+    priced = [*_repairs(case), *filter(None, (_priced(case, remedy) for remedy in remedies_for(case)))]
+    return sorted(priced, key=lambda fix: (-round(fix.gain, 2), get_args(Price).index(fix.price)))
 
 
 def settings_in_turn(case: Case, fixes: list[Fix]) -> list[Fix]:
-    """The best free fix, and then each other one that still helps. Each entry includes those before it.
+    """The best free fix, and then each other one that still helps."""
+    first = next((fix for fix in fixes if fix.price == "setting"), None)
+    return _on_top_of(first, case, fixes) if first and first.helps else []
 
-    Empty unless there are two or more.
-    """
-    free = [fix for fix in fixes if fix.price == "setting"]
-    if not case.prediction.fits or not free:
+
+def settings_after_hardware(case: Case, fixes: list[Fix]) -> list[Fix]:
+    """The best hardware, and then each free fix that was no help before it."""
+    first = next((fix for fix in fixes if fix.price == "hardware" and fix.changes), None)
+    return _on_top_of(first, case, [fix for fix in fixes if not fix.helps]) if first and first.helps else []
+
+
+def _on_top_of(first: Fix, case: Case, fixes: list[Fix]) -> list[Fix]:
+    """Each entry includes those before it. Empty if nothing adds to the first."""
+    if not case.prediction.fits:
         return []
-    taken = free[:1]
-    for fix in free[1:] * 2:  # one that was hidden at its first turn may not be at its second
-        so_far = case.changed(taken[-1].changes)
-        again = next((remedy for remedy in remedies_for(so_far) if remedy.action == fix.action), None)
-        if again is None or any(one.action == fix.action for one in taken):
+    taken = [first]
+    # One that was hidden at its first turn may not be at its second.
+    for action in [
+        fix.action for fix in fixes if fix.price == "setting" and fix.prediction.gpus == case.prediction.gpus
+    ] * 2:
+        changes = taken[-1].changes
+        again = next((one for one in remedies_for(case.changed(changes)) if one.action == action), None)
+        if again is None or any(one.action == action for one in taken):
             continue
-        both = _priced(case, replace(again, changes=_merged(taken[-1].changes, again.changes)))
+        both = _priced(case, Remedy(action, _merged(changes, again.changes), first.price))
         if both and 1 + both.gain >= (1 + taken[-1].gain) * (1 + WORTHWHILE_GAIN):
             taken.append(both)
     return taken if len(taken) > 1 else []
@@ -84,16 +103,23 @@ def _priced(case: Case, remedy: Remedy) -> Fix | None:
 
 
 def _repairs(case: Case) -> Iterator[Fix]:
+    def repair(action: str, mended: Case, changes: Changes) -> Fix:
+        return Fix(action, "hardware", dict(changes), _gain(case, mended), mended.prediction, is_repair=True)
+
+    if case.fault:
+        yield repair("Find and mend the fault", replace(case, fault=None), {})
     for name, estimate in case.fit.estimates_for(case.resolved).items():
         if name in _REPAIRS and estimate.speed < _AILING:
             estimates = {
                 slot: Estimate() if slot[0] == name else own for slot, own in case.fit.estimates.items()
             }
-            repaired = Case(case.scenario, replace(case.fit, estimates=estimates))
-            yield Fix(_REPAIRS[name], "hardware", {}, _gain(case, repaired), repaired.prediction)
+            yield repair(_REPAIRS[name], replace(case, fit=replace(case.fit, estimates=estimates)), {})
+    network, cluster = case.filled.cluster.network, case.job.cluster
+    rated = (network.nics or 1) * (network.bandwidth or 0.0)
+    if cluster.nodes + cluster.server_nodes > 1 and (network.achieved or rated) < _AILING * rated:
+        changes = case.needed(case.on_network())
+        yield repair("Bring the network up to its rating", case.changed(changes), changes)
 
 
 def _gain(case: Case, variant: Case) -> float:
-    """In tokens where there are any, since a remedy may shorten the samples."""
-    before, after = (one.prediction.tokens_per_s or one.prediction.samples_per_s for one in (case, variant))
-    return after / before - 1
+    return float(variant.rate / case.rate - 1)

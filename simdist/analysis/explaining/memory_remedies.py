@@ -3,28 +3,38 @@
 from collections.abc import Iterator
 
 from simdist.analysis.explaining.case import Case, Changes
-from simdist.analysis.explaining.remedies import Remedies, Remedy, batches, mixed_precision, relaid
+from simdist.analysis.explaining.remedy import Remedies, Remedy, batches, mixed_precision, rebatched, relaid
 
+USUAL_LORA_RANK = 16
 _MOST_DOUBLINGS = 6
 
 
 def memory_remedies_for(case: Case) -> list[Remedy]:
-    """The first rung of each ladder that fits. If none does, the same on top of full recomputation."""
-    return _first_that_fit(case, {}) or [
-        Remedy(f"Recompute every layer, and {one.action[0].lower()}{one.action[1:]}", one.changes, one.price)
-        for one in _first_that_fit(case, {"training.recompute": "full"})
-    ]
-
-
-def _first_that_fit(case: Case, beside: Changes) -> list[Remedy]:
-    found = []
-    for ladder in _LADDERS:
-        for rung in ladder(case):
-            changes = {**beside, **rung.changes}
-            if (variant := case.if_possible(changes)) and variant.fits:
-                found.append(Remedy(rung.action, changes, rung.price))
-                break
+    """The first rung of each ladder that fits. Until one is free, the same on top of more savings."""
+    found, beside = _first_that_fit(case, Remedy("", {})), Remedy("", {})
+    for saving in (Remedy("Recompute every layer", {"training.recompute": "full"}), rebatched(case, 1)):
+        if not any(one.price == "setting" for one in found) and case.needed(saving.changes):
+            beside = _both(beside, saving)
+            found += _first_that_fit(case, beside)
     return found
+
+
+def _first_that_fit(case: Case, beside: Remedy) -> list[Remedy]:
+    def fits(remedy: Remedy) -> bool:
+        return bool((variant := case.if_possible(remedy.changes)) and variant.fits)
+
+    base = case.changed(beside.changes)
+    firsts = (next(filter(fits, (_both(beside, rung) for rung in ladder(base))), None) for ladder in _LADDERS)
+    return list(filter(None, firsts))
+
+
+def _both(first: Remedy, second: Remedy) -> Remedy:
+    action = (
+        f"{first.action}; {second.action[0].lower()}{second.action[1:]}" if first.action else second.action
+    )
+    return Remedy(
+        action, {**first.changes, **second.changes}, second.price if first.price == "setting" else first.price
+    )
 
 
 def _doublings() -> Iterator[int]:
@@ -32,11 +42,12 @@ def _doublings() -> Iterator[int]:
 
 
 def _smaller_micro_batches(case: Case) -> Remedies:
-    size, passes = case.job.layout.micro_batch, case.job.layout.micro_batches
-    for smaller in range(size - 1, 0, -1):
-        if size % smaller == 0:
-            action = f"Use micro-batches of {smaller}, and accumulate {size // smaller * passes} of them"
-            yield Remedy(action, batches(smaller, size // smaller * passes))
+    size = case.job.layout.micro_batch
+    return (rebatched(case, smaller) for smaller in range(size - 1, 0, -1) if size % smaller == 0)
+
+
+def _adapters(case: Case) -> Remedies:
+    yield Remedy("If this is fine-tuning, use LoRA", {"training.lora_rank": USUAL_LORA_RANK}, "mathematics")
 
 
 def _shorter_sequences(case: Case) -> Remedies:
@@ -52,12 +63,12 @@ def _recomputation(case: Case) -> Remedies:
 
 def _narrower_numbers(case: Case) -> Remedies:
     if narrow := mixed_precision(case):
-        yield Remedy(f"Train in mixed precision ({narrow})", {"training.precision": narrow}, "mathematics")
+        yield Remedy(f"Train in {narrow} mixed precision", {"training.precision": narrow}, "mathematics")
 
 
 def _sharding(case: Case) -> Remedies:
     if case.job.layout.data > 1:
-        for stage, what in enumerate(("the optimizer", "gradients too", "everything"), 1):
+        for stage, what in enumerate(("the optimizer", "the optimizer and the gradients", "everything"), 1):
             changes = {"sync.sharding": f"zero{stage}", "sync.shard_group": None}
             yield Remedy(f"Shard {what} (ZeRO-{stage})", changes)
 
@@ -111,6 +122,7 @@ _LADDERS = (
     _shorter_sequences,
     _recomputation,
     _narrower_numbers,
+    _adapters,
     _sharding,
     _offload,
     lambda case: _deeper(case, "tensor"),

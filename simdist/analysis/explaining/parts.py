@@ -9,11 +9,13 @@ from simdist.analysis.breakdown import Ledger, Manner
 from simdist.analysis.draws import Draw
 from simdist.engine.ops import MAIN, Block, Compute, Message
 from simdist.engine.timeline import ActorLog, Span
+from simdist.hardware.node import WIRE, Node
 from simdist.schedules.conditions import usual_pace
 
 UNEVENNESS = "unevenness among GPUs and hosts"
+ON_A_SERVER = " on a server's node"
 MESSAGE_DELAY = "the fixed delay of each message"
-_OWN_WORK = {
+OWN_WORK = {
     "compute": "the forward and backward passes",
     "optimizer": "the optimizer's step",
     "host": "the host's work between steps",
@@ -38,7 +40,7 @@ def parts_of(draws: Sequence[Draw], breakdown_s: dict[str, float]) -> list[Part]
     busy: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
     for index, draw in enumerate(draws):
         for cause, (resource, share), part_s in _Blamer(draw).blame():
-            seconds[cause, resource] += part_s
+            seconds[cause, resource] += float(part_s)
             if share is not None:
                 busy[cause, resource][index] = max(busy[cause, resource].get(index, 0.0), share)
     totals: dict[str, float] = defaultdict(float)
@@ -73,7 +75,9 @@ class _Blamer:
         self._link = cache(self._name_link)
         self._inside = cache(self._blame_block)
         self._working = cache(self._share_in_ops)
-        self._pace, self._usual_slowness = draw.conditions.pace.mean(axis=1), usual_pace(self.job) - 1
+        self._of_a_node = {WIRE, *(link.name for link in Node.software(self.job.gradients.transport.access))}
+        self._speed = cache(self._slowest_beside)
+        self._pace, self._usual_pace = draw.conditions.pace.mean(axis=1), usual_pace(self.job)
 
     def blame(self) -> Iterator[tuple[str, Blame, float]]:
         """In seconds of the average GPU's step."""
@@ -106,7 +110,7 @@ class _Blamer:
             return [(self._launching(span.actor), 1.0)]
         if manner == "drag":
             return [(("kernels that the traffic slows", None), 1.0)]
-        return [((_OWN_WORK[cause], None), 1.0)]
+        return [((OWN_WORK[cause], None), 1.0)]
 
     def _blame_message(
         self, message: Message, log: ActorLog, took_s: float = 0.0
@@ -135,37 +139,49 @@ class _Blamer:
     def _name_link(self, number: int) -> Blame:
         fabric, cluster, servers = self.draw.built.fabric, self.job.cluster, self.job.gradients.servers
         link, node, place = fabric.link(number), fabric.node_of(number), ""
-        if link.part == "network" and servers and servers.count and not link.name.startswith("a "):
+        if link.part == "network" and servers and servers.count and link.name in self._of_a_node:
             few = servers.colocated and node < servers.count * servers.replicas < cluster.nodes
-            place = " on a server's node" * (few or node >= cluster.nodes)
+            place = ON_A_SERVER * (few or node >= cluster.nodes)
         return link.name + place, self.timeline.link_busy_s[number] / self.draw.step_s
 
     def _launching(self, actor: int) -> Blame:
         ops = self.draw.built.workload.programs[self.timeline.actors[actor].program][MAIN]
         busy_s = sum(op.block.launch_s for op in ops if isinstance(op, Compute))
-        driven = self.job.gpus_per_process
         who = (
-            f"the one process that launches kernels for {driven} GPUs" if driven > 1 else "launching kernels"
+            "one process launching several GPUs' kernels"
+            if self.job.gpus_per_process > 1
+            else "launching kernels"
         )
         return who, busy_s / self.draw.step_s
 
     def _late(self, span: Span | None, manner: Manner) -> list[tuple[Blame, float]]:
-        uneven, lockstep = self.job.unevenness, self.job.layout.lockstep
-        by_chance = "chance delays" if uneven.jitter else UNEVENNESS, None
-        if span is None or not uneven.speeds:
+        """A slow GPU is blamed only for as much of the lateness as its speed explains."""
+        by_chance = "chance delays" if self.job.unevenness.jitter else UNEVENNESS, None
+        rank = self.timeline.actors[span.actor].actor if span else 0
+        speed = self._speed(rank) if span else 1.0
+        if span is None or speed == 1:
             return [(by_chance, 1.0)]
-        rank = self.timeline.actors[span.actor].actor
-        own = [speed for slow, speed in uneven.speeds.items() if slow // lockstep == rank // lockstep]
-        is_like_the_worst = self._pace[rank] == self._pace.max()  # as all are where replicas were merged
-        speed = min(own or (uneven.speeds.values() if is_like_the_worst else ()), default=None)
-        if speed is None:
-            return [(by_chance, 1.0)]
-        ranks = ranks_in_words(slow for slow, other in uneven.speeds.items() if other == speed)
-        usual = min(self._usual_slowness / abs(self._pace[rank] - 1), 1.0) if manner == "slow" else 0.0
+        lateness = self._pace[rank] - (1.0 if manner == "slow" else self._usual_pace)
+        own = min(
+            (self._pace[rank] if self.job.unevenness.jitter else 1 / speed)
+            * (1 - speed)
+            / max(lateness, 1e-9),
+            1.0,
+        )
+        speeds = self.draw.given.unevenness.speeds
+        ranks = ranks_in_words(slow for slow, other in speeds.items() if other == speed)
         return [
-            ((f"{ranks} at {speed:.0%} of full speed", self._working(span.actor)), 1 - usual),
-            (by_chance, usual),
+            ((f"{ranks} at {speed:.0%} of full speed", self._working(span.actor)), own),
+            (by_chance, 1 - own),
         ]
+
+    def _slowest_beside(self, rank: int) -> float:
+        """The speed that sets its pace: its tensor group's, or its stage's where replicas were merged."""
+        layout = self.job.layout
+        stage = self._pace.reshape(layout.pipeline, -1)[rank // layout.stage_gpus]
+        together = layout.stage_gpus if stage.min() == stage.max() else layout.lockstep
+        speeds = self.job.unevenness.speeds.items()
+        return min((speed for slow, speed in speeds if slow // together == rank // together), default=1.0)
 
     def _share_in_ops(self, actor: int) -> float:
         log = self.timeline.actors[actor]

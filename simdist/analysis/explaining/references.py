@@ -12,6 +12,7 @@ class Reference:
     gpus: int
     step_s: float
     samples_per_s: float
+    fits: bool
 
 
 def references_for(case: Case) -> Iterator[Reference]:
@@ -19,16 +20,14 @@ def references_for(case: Case) -> Iterator[Reference]:
     job, layout = case.job, case.job.layout
     if layout.gpus == 1 and not job.gradients.servers:
         return
-    yield Reference("one GPU alone", 1, case.ideal_step_s, case.ideal_samples_per_s)
+    yield Reference("one GPU alone", 1, case.ideal_step_s, case.ideal_samples_per_s, case.alone.fits)
     steps: dict[str, Case | None] = {}
-    own_batch = {"training.global_batch": None, "training.micro_batch": layout.micro_batch}
-    one_node = own_batch | {"training.accumulation": layout.micro_batches, "cluster.nodes": 1}
-    if job.gradients.servers and layout.data > 1:
-        served = {"cluster.gpus_per_node": layout.gpus // layout.data, "sync.servers": 1}
-        simple = {"sync.server_replicas": None, "sync.backup_workers": None}
-        steps["one worker and one server"] = case.if_possible(one_node | served | simple)
-    if job.cluster.nodes > 1 and job.cluster.node.gpus > 1:
-        steps["one node"] = case.if_possible(one_node)
+    if job.gradients.servers and layout.data > 1 and (replica := case.on_gpus(layout.gpus // layout.data)):
+        one_server = {"sync.servers": 1, "sync.server_replicas": None, "sync.backup_workers": None}
+        steps["one worker and one server"] = replica.if_possible(one_server)
+    if job.cluster.nodes > 1 and job.cluster.node.gpus > 1 and (node := case.on_gpus(job.cluster.node.gpus)):
+        steps["one node"] = node.if_possible({})
     for name, step in (steps | {"this job": case}).items():
         if step:
-            yield Reference(name, step.prediction.gpus, step.prediction.step_s, step.prediction.samples_per_s)
+            own = step.prediction
+            yield Reference(name, own.gpus, own.step_s, own.samples_per_s, own.fits)

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from simdist.analysis.explaining.explanation import Explanation
 
 _WORTH_A_WORD = 0.05  # of a step, or as a gain
+_MUCH_MORE = 0.2
 _CATCHES = {
     "setting": "",
-    "hardware": " It needs other hardware.",
+    "hardware": " That may cost money.",
     "mathematics": " It changes the mathematics.",
 }
 
@@ -27,6 +28,10 @@ def summary(found: "Explanation") -> Iterator[str]:
         yield _difference(found.difference)
     yield _pace(found)
     yield from map(_diagnosis, [one for one in found.diagnoses if one.candidates] or found.diagnoses[-1:])
+    if found.assumed_fault:
+        yield f"What follows takes the fault to be in {found.assumed_fault}."
+    elif any(one.candidates for one in found.diagnoses):
+        yield "What follows rests on simdist's best fit to the baselines, which may blame the wrong part."
     if not found.prediction.fits:
         yield from _memory(found.prediction, found.fixes)
         return
@@ -45,9 +50,10 @@ def _pace(found: "Explanation") -> str:
     own = found.prediction
     pace = f"A step takes {format_duration(own.step_s)} on {count_gpus(own.gpus)}"
     pace += f": {format_number(own.samples_per_s)} samples/s"
+    pace += f" ({format_number(own.tokens_per_s)} tokens/s)" if own.tokens_per_s else ""
     if not found.references:
         return f"{pace}."
-    beaten = [one for one in found.references if one.samples_per_s > own.samples_per_s]
+    beaten = [one for one in found.references if one.samples_per_s > own.samples_per_s and one.fits]
     if fastest := max(beaten, key=lambda one: one.samples_per_s, default=None):
         return f"{pace}, which is slower than {fastest.name} ({format_number(fastest.samples_per_s)})."
     return f"{pace}, or {found.efficiency:.0%} of what as many GPUs would do apart."
@@ -72,9 +78,9 @@ def _limit(found: "Explanation") -> str:
         sentence += f"; no link is more than {own.busiest_link.utilisation:.0%} busy"
     sentence += f". It costs {_cost(limit, own)}"
     others = (part for part in found.parts if part.resource != limit.resource and part.cause != "compute")
-    second = next((part for part in others if part.seconds <= limit.seconds), None)
+    second = next(others, None)
     if second and second.seconds > _WORTH_A_WORD * own.step_s:
-        sentence += f"; next comes {second.resource}, at {_cost(second, own)}"
+        sentence += f"; another {_cost(second, own)} goes to {second.resource}"
     return f"{sentence}."
 
 
@@ -83,20 +89,34 @@ def _cost(part: Part, own: Prediction) -> str:
 
 
 def _advice(found: "Explanation") -> Iterator[str]:
+    """A repair comes first, since whatever is bought would be credited with it."""
     helpful = [fix for fix in found.fixes if fix.gain >= _WORTH_A_WORD]
-    free = next((fix for fix in helpful if fix.price == "setting"), None)
-    if free:
-        yield f"The best free fix: {_lower(free.action)} ({gain_in_words(free.gain)})."
-    if found.in_turn:
-        actions = "; ".join(_lower(fix.action) for fix in found.in_turn)
-        yield f"Free fixes add up to {gain_in_words(found.in_turn[-1].gain)}: {actions}."
-    best = next((fix for fix in helpful if fix.price == "hardware"), None) or next(iter(helpful), None)
-    best_free = found.in_turn[-1] if found.in_turn else free
-    if best and (not best_free or best.gain > best_free.gain + _WORTH_A_WORD) and not found.healthy:
-        lead = "For more" if free else "No setting helps much. Instead"
-        yield f"{lead}, {_lower(best.action)} ({gain_in_words(best.gain)}).{_CATCHES[best.price]}"
-    elif not helpful and not found.healthy:
+    if repair := next((fix for fix in helpful if fix.is_repair), None):
+        yield f"Before anything else, {_priced(repair)}."
+    if free := next((fix for fix in helpful if fix.price == "setting"), None):
+        yield f"The best free fix: {_priced(free)}."
+    if found.in_turn and found.in_turn[-1].gain >= _WORTH_A_WORD:
+        free = found.in_turn[-1]
+        yield f"Together, these free fixes give {gain_in_words(free.gain)}: {_actions(found.in_turn)}."
+    so_far = [fix.gain for fix in (free, repair) if fix] + [0.0] * found.healthy
+    to_beat = (1 + max(so_far)) * (1 + _MUCH_MORE) if so_far else 1.0
+    better = [fix for fix in helpful if 1 + fix.gain >= to_beat and fix.price != "setting"]
+    if best := next((fix for fix in better if fix.price == "hardware"), None) or next(iter(better), None):
+        lead = "For more" if so_far else "No setting helps much. Instead"
+        yield f"{lead}, {_priced(best)}.{_CATCHES[best.price]}"
+        if found.after_hardware and found.after_hardware[0] is best:
+            gain = gain_in_words(found.after_hardware[-1].gain)
+            yield f"Then these help too, for {gain} in all: {_actions(found.after_hardware[1:])}."
+    elif not so_far:
         yield f"No fix that simdist knows of gains {_WORTH_A_WORD:.0%} alone."
+
+
+def _priced(fix: Fix) -> str:
+    return f"{_lower(fix.action)} ({gain_in_words(fix.gain)})"
+
+
+def _actions(fixes: tuple[Fix, ...]) -> str:
+    return "; ".join(_lower(fix.action) for fix in fixes)
 
 
 def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
@@ -107,17 +127,21 @@ def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
         f"But it does not fit: the fullest GPU needs {needed} of its {capacity}. "
         f"The largest part is the {part}, at {largest}."
     )
-    if best := next((fix for fix in fixes if fix.price == "setting"), None) or next(iter(fixes), None):
-        way = "The fastest free way" if best.price == "setting" else "The fastest way"
-        yield f"{way} to fit: {_lower(best.action)} ({gain_in_words(best.gain)}).{_CATCHES[best.price]}"
+    if fixes:
+        yield f"To make it fit, {_priced(fixes[0])}.{_CATCHES[fixes[0].price]}"
     else:
-        yield "No one change makes it fit; `simdist search` tries whole layouts."
+        yield "Nothing that simdist tried makes it fit; `simdist search` tries whole layouts."
 
 
 def _diagnosis(found: Diagnosis) -> str:
     measured, expected = found.measured_samples_per_s, found.expected_samples_per_s
     low, high = map(format_number, found.expected_interval)
-    basis = f"going by baseline {' and '.join(map(str, found.anchored_on))}, " if found.anchored_on else ""
+    smaller = (
+        "the smaller ones"
+        if len(found.anchored_on) > 1
+        else "".join(f"baseline {n}" for n in found.anchored_on)
+    )
+    basis = smaller and f"going by {smaller}, "
     sentence = (
         f"Baseline {found.baseline} ran at {format_number(measured)} samples/s on {count_gpus(found.gpus)}; "
         f"{basis}its hardware should give {format_number(expected)} ({low} to {high})"
@@ -136,7 +160,6 @@ def _diagnosis(found: Diagnosis) -> str:
     sentence += f" The likeliest fault is in {_either(best)}."
     if found.experiments:
         sentence += f" To tell the candidates apart, first {_lower(found.experiments[0].action)}."
-        sentence += " Until then, what follows rests on simdist's best fit to the baselines."
     return sentence
 
 
@@ -150,14 +173,14 @@ def _difference(found: Difference) -> str:
     )
     pace = f"{format_number(ratio)}× as fast as" if ratio >= 1 else f"{format_number(1 / ratio)}× slower than"
     sentence = f"{this[0].upper()}{this[1:]} is {'as fast as' if abs(ratio - 1) < 0.005 else pace} {that}"
-    sentence += f", where the ideal is {format_number(after.gpus / before.gpus)}× as fast" * by_size
+    sentence += f", with {format_number(after.gpus / before.gpus)}× the GPUs" * by_size
     gap_s = sum(part.seconds for part in found.parts)
     if abs(gap_s) < _WORTH_A_WORD * after.step_s:
         return f"{sentence}."
     main = max(found.parts, key=lambda part: part.seconds * gap_s)
-    verb = "adds" if gap_s > 0 else "saves"
+    gap = f"{format_duration(abs(gap_s))} {'more' if gap_s > 0 else 'less'}"
     return (
-        f"{sentence}. It {verb} {format_duration(abs(gap_s))} a step, most of all in "
+        f"{sentence}. For the same work{' on as many GPUs' * by_size}, it takes {gap}, most of all in "
         f"{CAUSE_NAMES[main.cause]}: {format_duration(abs(main.seconds))} for {main.resource}."
     )
 

@@ -19,13 +19,8 @@ def crossing(step_s: Callable[[float], float], target_s: float, least: float, mo
     return float(brentq(excess, least, most, xtol=least * TOLERANCE, rtol=TOLERANCE))
 
 
-def least_whole(suffices: Callable[[int], bool], start: int, most: int) -> int | None:
-    """The least number from 1 to `most` that suffices, if all larger ones do."""
-    lacking, enough = 0, start
-    while not suffices(enough):
-        if enough >= most:
-            return None
-        lacking, enough = enough, min(2 * enough, most)
+def least_whole(suffices: Callable[[int], bool], lacking: int, enough: int) -> int:
+    """The least number above `lacking` that suffices, if all larger ones do; of large numbers, nearly."""
     while enough - lacking > max(1, enough * TOLERANCE):
         middle = (lacking + enough) // 2
         lacking, enough = (lacking, middle) if suffices(middle) else (middle, enough)

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from simdist.analysis.explaining.case import Changes
+from simdist.analysis.explaining.case import Case, Changes
 from simdist.analysis.explaining.parts import ranks_in_words
 from simdist.cost.constants import constants
 from simdist.hardware.node import PEER_ISLAND
 from simdist.job.factors import Factors, adjusted
 from simdist.job.job import Feed, Job
-from simdist.job.resolve import Resolved
 from simdist.scenario.units import format_duration, format_number, format_rate
 
 # Spreads of the logarithm of a slowness, where none was fitted. They are judgements.
@@ -24,19 +23,29 @@ class Suspect:
     afflict: Callable[[Job, float], Job]  # makes it this many times slower
     claim: Callable[[float], str]  # what that slowness means
     passes: bool = True  # it may strike one run and spare another
+    factor: str | None = None  # the baselines' factor that says the same
     cure: tuple[str, Changes] | None = None  # a run that would be rid of it
 
 
-def suspects_in(resolved: Resolved, job: Job, samples_per_s: float) -> Iterator[Suspect]:
-    """`job` is the run as it should have been, at `samples_per_s`."""
-    priors, cluster = constants("uncertainty", "default"), job.cluster
+def suspects_in(case: Case) -> Iterator[Suspect]:
+    """`case` is the run as it should have been."""
+    job, cluster = case.job, case.job.cluster
+    fitted = constants("uncertainty", "default")
+    # Published networks fall short by more than the fit's prior allows, so their own spread is taken.
+    priors = fitted | {"network_prior": max(fitted["network_prior"], fitted["network_spread"])}
 
     def factor(name: str, title: str, check: str, claim: Callable[[float], str]) -> Suspect:
         def afflict(sound: Job, slowness: float) -> Job:
             return adjusted(sound, Factors(**{name: 1 / slowness}))
 
         return Suspect(
-            title, priors[f"{name}_prior"], check, afflict, claim, passes=name in ("launch", "overhead")
+            title,
+            priors[f"{name}_prior"],
+            check,
+            afflict,
+            claim,
+            passes=name in ("launch", "overhead"),
+            factor=name,
         )
 
     if cluster.nodes + cluster.server_nodes > 1:
@@ -62,11 +71,9 @@ def suspects_in(resolved: Resolved, job: Job, samples_per_s: float) -> Iterator[
             "a profiler trace, for logging or copies to the host in each step",
             lambda slowness: f"lasts {format_duration(job.step_overhead_s * slowness)}",
         )
-    yield _loader(samples_per_s / cluster.nodes)
+    yield _loader(case.prediction.samples_per_s / cluster.nodes)
     if job.layout.gpus > 1:
-        yield _slow_gpus(
-            [rank for rank in resolved.scenario.cluster.shared_gpus if rank < job.layout.gpus], job
-        )
+        yield _slow_gpus(case.shared_ranks, job)
 
 
 def _at_share(verb: str, whole: str) -> Callable[[float], str]:
@@ -108,9 +115,9 @@ def _loader(enough_per_s: float) -> Suspect:
     )
 
 
-def _slow_gpus(shared: list[int], job: Job) -> Suspect:
+def _slow_gpus(shared: set[int], job: Job) -> Suspect:
     """Those that another job is known to share, or else any one."""
-    ranks = set(shared) or {job.layout.gpus - 1}
+    ranks = shared or {job.layout.gpus - 1}
 
     def afflict(sound: Job, slowness: float) -> Job:
         speeds = sound.unevenness.speeds

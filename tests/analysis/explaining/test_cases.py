@@ -31,11 +31,12 @@ def test_the_detector_loses_to_four_separate_things_and_to_its_first_server():
     shares = {(part.cause, part.resource): part.seconds / whole.step_s for part in found.parts}
     assert shares["input", "the input loader"] > 0.1
     assert shares["input", "the network card"] > 0.01  # the samples that are fed by RPC
-    assert shares["host", "the one process that launches kernels for 4 GPUs"] > 0.02
+    assert shares["host", "one process launching several GPUs' kernels"] > 0.02
     # The server's card hides the other three, so that mending any of them alone gains next to nothing.
     assert fix(found, "25 Gb/s").gain > 0.15
     assert all(fix(found, words).gain < 0.05 for words in ("input pipeline", "RPC", "in-graph master"))
-    assert found.in_turn[-1].gain > 1
+    cards, *uncovered = found.after_hardware
+    assert "input pipeline" in uncovered[0].action and 1 + uncovered[0].gain > 1.3 * (1 + cards.gain)
 
 
 def test_the_tiny_model_has_several_candidates_and_a_measurement_that_parts_them():
@@ -81,7 +82,7 @@ def test_distbelief_speech_peaks_early_and_the_image_net_has_diminishing_returns
     assert all(image[a] < image[b] and image[a] / a > image[b] / b for a, b in pairwise(image))
     assert 12 < image[81] < 81 / 2
     assert (
-        f"only {peak} GPUs"
+        f"parallelism to {peak},"
         in next(one for one in explain("distbelief").fixes if one.price == "setting").action
     )
 
@@ -131,4 +132,4 @@ def test_alexnet_waits_for_its_loader_and_not_for_its_gradients():
     assert found.difference.before.samples_per_s == pytest.approx(1400, rel=0.01)
     assert (found.limit.resource, round(found.limit.busy, 2)) == ("the input loader", 1.0)
     assert found.prediction.breakdown_s["gradient_sync"] < 0.01 * found.prediction.step_s
-    assert "loader" in found.fixes[0].action and found.fixes[0].gain > 3
+    assert "input.samples_per_s" in found.fixes[0].changes and found.fixes[0].gain > 3

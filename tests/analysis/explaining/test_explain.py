@@ -3,8 +3,10 @@ import json
 import pytest
 
 from simdist import ScenarioError, explain, predict
+from simdist.analysis.draws import simulate_draws
+from simdist.analysis.explaining.explanation import _dissected, case_of
+from simdist.analysis.explaining.parts import ON_A_SERVER, _Blamer
 from simdist.analysis.explaining.solving import least_whole
-from simdist.scenario.units import parse_rate
 from tests.support import ideal
 from tests.support.ideal import GB
 from tests.support.layouts import random_scenario
@@ -76,13 +78,16 @@ def test_each_fix_is_what_predict_gives_with_its_changes():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_on_any_layout_the_parts_add_up_and_free_fixes_keep_the_batch(seed):
-    found = explain(random_scenario(seed))
-    own = found.prediction
-    for cause, cause_s in own.breakdown_s.items():
-        assert sum(part.seconds for part in found.parts if part.cause == cause) == pytest.approx(cause_s)
+def test_on_any_layout_the_parts_add_up_and_free_fixes_keep_the_mathematics(seed):
+    found, draw = explain(random_scenario(seed)), next(simulate_draws(case_of(random_scenario(seed)).job))
+    assert sum(seconds for _, _, seconds in _Blamer(draw).blame()) == pytest.approx(draw.step_s)
+
+    def mathematics(scenario):
+        training, sync = scenario.training, scenario.sync
+        return training.global_batch, training.precision, sync.mode, sync.compression, sync.backup_workers
+
     for fix in (fix for fix in found.fixes if fix.price == "setting"):
-        assert fix.prediction.scenario.training.global_batch == own.scenario.training.global_batch
+        assert mathematics(fix.prediction.scenario) == mathematics(found.prediction.scenario)
     json.dumps(found.to_dict(), allow_nan=False)
 
 
@@ -98,8 +103,9 @@ def test_solving_backwards_meets_the_closed_form(two_layers):
     needs = explain(two_layers(ideal.cluster(2), sync={"overlap": False}), efficiency=0.92).needs
     bandwidth, _, _, accumulation = needs
     scenario = two_layers(ideal.cluster(2), sync={"overlap": False})
-    network = scenario["cluster"]["network"] | {"achieved": None, "bandwidth": bandwidth.answer}
-    assert parse_rate(bandwidth.answer) == parse_rate(bandwidth.changes["cluster.network.bandwidth"])
+    rate = bandwidth.changes["cluster.network.bandwidth"]
+    network = scenario["cluster"]["network"] | {"achieved": None, "bandwidth": rate}
+    assert bandwidth.answer.startswith(rate)
     assert (
         0.92 <= 3 / predict(scenario | {"cluster": scenario["cluster"] | {"network": network}}).step_s < 0.923
     )
@@ -111,10 +117,95 @@ def test_an_efficiency_that_no_bandwidth_reaches_is_said_to_be_so():
     assert need.changes is None and "stragglers" in need.answer
 
 
-@pytest.mark.parametrize(("least", "start"), [(1, 8), (5, 1), (37, 64), (64, 3)])
-def test_the_least_whole_number(least, start):
-    assert least_whole(lambda number: number >= least, start, 64) == least
-    assert least_whole(lambda number: number >= 65, start, 64) is None
+@pytest.mark.parametrize("least", [1, 5, 37, 64])
+def test_the_least_whole_number(least):
+    assert least_whole(lambda number: number >= least, 0, 64) == least
+
+
+def test_a_slow_gpu_is_not_blamed_for_jitter():
+    found = explain(RESNET | {"cluster.slow_gpus": {3: 0.97}, "cluster.jitter": 0.3})
+    own_s = sum(part.seconds for part in found.parts if part.resource.startswith("rank 3"))
+    assert found.limit.resource == "chance delays" and own_s < 0.03 * found.prediction.step_s
+
+
+def test_two_stragglers_that_hide_each_other_are_mended_together():
+    best = explain(RESNET | {"cluster.slow_gpus": {3: 0.5}, "cluster.shared_gpus": [0]}).fixes[0]
+    assert set(best.changes) == {"cluster.slow_gpus", "cluster.shared_gpus"} and best.gain > 0.7
+
+
+def test_ranks_keep_their_numbers_where_stages_are_padded():
+    model = {"layers": 8, "hidden": 1024, "heads": 16, "vocab": 3000}
+    cluster = {"preset": "dgx-h100", "nodes": 25, "slow_gpus": {150: 0.5}}
+    training = {"micro_batch": 8, "accumulation": 128}
+    parts, draw = _dissected(
+        case_of({"model": model, "cluster": cluster, "parallel.pipeline": 8, "training": training})
+    )
+    assert draw.job.layout.gpus > 200 > max(map(draw.given_rank, draw.timeline.actors))
+    assert "rank 150 at 50% of full speed" in {part.resource for part in parts}
+
+
+def test_an_offloaded_optimizer_is_not_useful_work():
+    found = explain(
+        {"model": "gpt2-xl", "cluster": {"gpu": "h100-sxm", "gpus_per_node": 1}, "training.offload": True}
+    )
+    assert not found.healthy and found.limit.resource == "the host's optimizer"
+
+
+def test_a_network_below_its_rating_is_mended_before_one_is_bought():
+    summary = explain(RESNET | {"cluster.network.achieved": "1 Gb/s"}).summary
+    assert summary[2].startswith("Before anything else, bring the network up to its rating")
+    assert not any("network cards" in sentence for sentence in summary)
+
+
+def test_tcp_is_named_where_faster_cards_stop_helping():
+    job = {"model": "vgg16", "cluster": {"preset": "dgx-h100", "nodes": 4, "network": "ethernet"}}
+    found = explain(job, efficiency=0.9)
+    assert "TCP's own limits" in found.needs[1].answer
+    assert any("InfiniBand" in fix.action and fix.helps for fix in found.fixes)
+
+
+def test_savings_of_memory_are_stacked_before_gpus_are_added():
+    best = explain({"model": "llama2-13b", "cluster.preset": "aws-p4d.24xlarge"}).fixes[0]
+    assert (best.price, best.changes) == ("setting", {"training.recompute": "full", "sync.sharding": "zero3"})
+
+
+def test_a_link_is_the_same_link_in_a_difference_whether_or_not_all_nodes_have_servers():
+    job = {
+        "model": "vgg16",
+        "cluster": {"gpu": "t4", "gpus_per_node": 1},
+        "sync": {"kind": "ps", "servers": 2},
+    }
+    names = [
+        part.resource.removesuffix(ON_A_SERVER) for part in explain(job, gpus=4, against=2).difference.parts
+    ]
+    assert len(set(names)) == len(names)
+
+
+def test_experiments_skip_sizes_at_which_the_layout_cannot_run():
+    job = {
+        "model": "gpt2",
+        "cluster": {"preset": "dgx-h100", "nodes": 3},
+        "parallel": {"tensor": 4, "pipeline": 3},
+    }
+    job["training"] = {"accumulation": 3}
+    (short,) = explain(job | {"baselines": [{"step_s": 3 * predict(job).step_s}]}).diagnoses
+    assert short.experiments and not any("GPU" in one.action for one in short.experiments)
+
+
+@pytest.mark.parametrize(
+    ("fault", "culprit", "limit"),
+    [
+        ({"cluster.network.achieved": "1 Gb/s"}, "the network", "the network card"),
+        ({"input.samples_per_s": 900}, "the loader", "the input loader"),
+    ],
+)
+def test_the_limit_and_the_first_fix_follow_the_likeliest_fault(fault, culprit, limit):
+    sizes = [{"cluster.nodes": 1, "cluster.gpus_per_node": 1}, {"cluster.nodes": 1}, {}]
+    baselines = [{"step_s": predict(RESNET | fault | size).step_s, "set": size} for size in sizes]
+    found = explain(RESNET | {"baselines": baselines[:: 1 if "network" in culprit else 2]})
+    assert (found.assumed_fault, found.limit.resource) == (culprit, limit)
+    repair = next(fix for fix in found.fixes if fix.is_repair)
+    assert repair.prediction.step_s == pytest.approx(predict(RESNET).step_s, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,167 @@
+"""What a practitioner would try against traffic that is exposed."""
+
+from simdist.analysis.explaining.case import Case
+from simdist.analysis.explaining.remedy import Price, Remedies, Remedy, batches, relaid
+from simdist.scenario.units import format_rate
+
+USUAL_BUCKET = "25 MiB"
+_SMALL_BUCKET_BYTES, _LARGE_BUCKET_BYTES = 2**20, 100e6
+_NIC_GBPS = (10, 25, 100, 200, 400, 800, 1600)
+_SLOWEST_INFINIBAND_GBPS = 100
+_ACCUMULATION = 4
+_SERVER_KEYS = (
+    "kind",
+    "transport",
+    "bucket",
+    "servers",
+    "colocated",
+    "server_replicas",
+    "placement",
+    "local_reduce",
+    "mode",
+    "staleness",
+    "backup_workers",
+)
+
+
+def for_gradients(case: Case) -> Remedies:
+    sync = case.filled.sync
+    yield from _servers(case) if sync.kind == "ps" else _all_reduce(case) if sync.kind == "allreduce" else ()
+    yield from _fewer_messages(case)
+    yield from _fewer_bytes(case)
+    yield from _links(case)
+
+
+def for_model_traffic(case: Case) -> Remedies:
+    parallel, tensor = case.filled.parallel, case.job.layout.tensor
+    if tensor > 1 and not parallel.tensor_overlap:
+        yield Remedy(
+            "Overlap tensor-parallel traffic", {"parallel.tensor_overlap": True, "parallel.sequence": None}
+        )
+    if tensor % 2 == 0:
+        less = min(tensor // 2, max(case.job.cluster.node.gpus, 2))
+        lower = f"Lower tensor parallelism to {less}"
+        yield Remedy(f"{lower}, with more replicas", relaid(case, {"parallel.tensor": less}))
+        deeper = {"parallel.tensor": less, "parallel.pipeline": parallel.pipeline * tensor // less}
+        yield Remedy(f"{lower}, with a deeper pipeline", relaid(case, deeper))
+    for axis in ("context", "expert"):
+        if (degree := getattr(parallel, axis)) % 2 == 0:
+            yield Remedy(f"Halve {axis} parallelism", relaid(case, {f"parallel.{axis}": degree // 2}))
+    yield from _links(case)
+
+
+def _all_reduce(case: Case) -> Remedies:
+    sync, layout = case.filled.sync, case.job.layout
+    if sync.transport not in ("nccl", "copy") and not case.job.gpu.is_cpu:
+        yield Remedy("Reduce with NCCL", {"sync.transport": "nccl", "sync.local_reduce": None})
+    if sync.algorithm != "auto":
+        yield Remedy("Let the library choose the algorithm", {"sync.algorithm": None})
+    if sync.every_pass:
+        yield Remedy("Synchronise only after the last micro-batch", {"sync.every_pass": False})
+    in_node = case.job.cluster.node.gpus // layout.lockstep
+    if sync.sharding != "none" and 1 < in_node < layout.shard_group:
+        yield Remedy("Shard inside each node only (HSDP)", {"sync.shard_group": in_node})
+    if sync.sharding in ("zero2", "zero3"):
+        yield Remedy("Shard only the optimizer (ZeRO-1)", {"sync.sharding": "zero1", "sync.prefetch": None})
+
+
+def _servers(case: Case) -> Remedies:
+    sync, servers, nodes = case.filled.sync, case.job.gradients.servers, case.job.cluster.nodes
+    unset = {f"sync.{key}": None for key in _SERVER_KEYS}
+    if sync.mode == "sync" and not sync.backup_workers:
+        yield Remedy("Use all-reduce in place of servers", unset)
+    else:
+        yield Remedy("Use all-reduce in place of servers, and wait for every worker", unset, "mathematics")
+    if not servers:
+        return
+    if servers.count and servers.count < nodes:
+        price: Price = "setting" if sync.colocated else "hardware"
+        yield Remedy(
+            f"Shard the weights over {nodes} servers",
+            {"sync.servers": nodes, "sync.placement": "split"},
+            price,
+        )
+        if sync.server_replicas == 1 and nodes >= 4:
+            yield Remedy("Replicate the servers twice", {"sync.server_replicas": 2}, price)
+    if sync.placement != "split" and (servers.count or nodes) > 1:
+        yield Remedy("Split each tensor among all servers", {"sync.placement": "split"})
+    if sync.transport != "rdma" and case.filled.cluster.network.kind != "ethernet":
+        yield Remedy("Talk to the servers over RDMA", {"sync.transport": "rdma"})
+
+
+def _fewer_messages(case: Case) -> Remedies:
+    sync, job = case.filled.sync, case.job
+    if sync.overlap is False:
+        yield Remedy("Overlap gradient traffic with the backward pass", {"sync.overlap": True})
+    if sync.bucket is not None and not _SMALL_BUCKET_BYTES <= sync.bucket <= _LARGE_BUCKET_BYTES:
+        yield Remedy(f"Send gradients in buckets of {USUAL_BUCKET}", {"sync.bucket": USUAL_BUCKET})
+    if sync.local_reduce in ("cpu", "none") and sync.mode == "sync" and job.cluster.node.gpus > 1:
+        yield Remedy("Sum each node's gradients on its GPUs", {"sync.local_reduce": "gpu"})
+    more = batches(job.layout.micro_batch, _ACCUMULATION * job.layout.micro_batches)
+    yield Remedy(f"Accumulate a batch {_ACCUMULATION} times as large", more, "mathematics")
+
+
+def _fewer_bytes(case: Case) -> Remedies:
+    sync, job = case.filled.sync, case.job
+    if sync.compression.kind == "none" and job.numerics.gradient_bytes > 2:
+        yield Remedy("Send gradients in 16 bits", {"sync.compression": "fp16"}, "mathematics")
+    if sync.sharding != "none" or job.cluster.nodes == 1:
+        return
+    if sync.compression.kind in ("none", "fp16"):
+        yield Remedy("Compress gradients to 1 bit", {"sync.compression": "1bit"}, "mathematics")
+    if sync.kind == "allreduce":
+        if sync.compression.kind in ("none", "fp16"):
+            yield Remedy("Compress gradients with PowerSGD", {"sync.compression": "powersgd"}, "mathematics")
+        local = {"sync.kind": "local-sgd", "sync.block_momentum": True}
+        yield Remedy("Average only now and then, with block momentum", local, "mathematics")
+
+
+def _links(case: Case) -> Remedies:
+    cluster = case.job.cluster
+    if cluster.nodes + cluster.server_nodes > 1:
+        yield from _network(case)
+        yield from _fewer_gpus(case)
+    if cluster.node.gpus > 1 and case.scenario.cluster.interconnect.p2p is False:
+        yield Remedy("Enable peer-to-peer copies", {"cluster.interconnect.p2p": True}, "hardware")
+    if case.filled.cluster.interconnect.lanes != 16:
+        yield Remedy("Give each GPU 16 PCIe lanes", {"cluster.interconnect.lanes": 16}, "hardware")
+
+
+def _network(case: Case) -> Remedies:
+    network = case.filled.cluster.network
+    assert network.bandwidth
+    faster = next((rate for rate in _NIC_GBPS if rate * 1e9 / 8 >= 2 * network.bandwidth), None)
+    if faster:
+        yield Remedy(
+            f"Use {faster} Gb/s network cards", case.on_network(bandwidth=f"{faster} Gb/s"), "hardware"
+        )
+    if network.kind == "ethernet":
+        rdma = {"sync.transport": "rdma"} if case.filled.sync.transport in ("grpc", "zmq", "gloo") else {}
+        action = f"Use RDMA (RoCE) in place of TCP, still at {format_rate(network.bandwidth, bits=True)}"
+        yield Remedy(action, case.on_network(kind="roce", mtu=None) | rdma, "hardware")
+        rate = f"{max(faster or 0, _SLOWEST_INFINIBAND_GBPS)} Gb/s"
+        yield Remedy(
+            f"Use {rate} InfiniBand",
+            case.on_network(kind="infiniband", bandwidth=rate, mtu=None) | rdma,
+            "hardware",
+        )
+    if case.job.cluster.has_thin_spine:
+        yield Remedy(
+            "Use a spine that is not oversubscribed", {"cluster.network.oversubscription": 1}, "hardware"
+        )
+    if network.variation or network.other_traffic:
+        quiet = {"cluster.network.variation": None, "cluster.network.other_traffic": None}
+        yield Remedy("Get a network without other users' traffic", quiet, "hardware")
+
+
+def _fewer_gpus(case: Case) -> Remedies:
+    cluster, tensor = case.job.cluster, case.job.layout.tensor
+    if cluster.nodes > 1:
+        yield Remedy("Use one node only, and accumulate the same batch", relaid(case, {"cluster.nodes": 1}))
+    for parts in (2, 4, 8):
+        if tensor >= parts * cluster.node.gpus and cluster.nodes % parts == tensor % parts == 0:
+            fewer = {"cluster.nodes": cluster.nodes // parts, "parallel.tensor": tensor // parts}
+            yield Remedy(
+                f"Lower tensor parallelism to {tensor // parts}, and free the other machines",
+                relaid(case, fewer),
+            )
