@@ -85,6 +85,18 @@ def test_a_profile_is_a_measurement_only_of_its_own_gpu(gpu, origin):
     assert origins(found)["Speed of a GPU"] == origin
 
 
+def test_a_slow_timed_run_leaves_one_prediction_throughout():
+    job = {"model": "alexnet", "cluster": {"gpu": "t4", "gpus_per_node": 1, "nodes": 2}}
+    job["baselines"] = [{"step_s": 3 * predict(job).step_s}]
+    study, expected = report(job, [1, 2]).study, predict(job)
+    assert study.explanation.diagnoses[0].candidates
+    assert study.explanation.prediction == expected
+    assert study.curve.points[-1].prediction.breakdown_s == expected.breakdown_s
+    assert {part.cause for part in study.explanation.parts} <= {
+        c for c, s in expected.breakdown_s.items() if s
+    }
+
+
 def test_one_size_is_the_job_s_and_several_are_the_curve_s():
     assert sizes(report(SMALL)) == (2, [1, 2, 4, 8])
     assert sizes(report(SMALL, [6])) == (6, [1, 2, 6, 12, 24])
@@ -130,9 +142,9 @@ def test_a_plan_describes_its_recommendation_as_it_was_predicted():
     assert {key: origins(found)[key] for key in expected} == expected
 
 
-@pytest.mark.parametrize(("rival_price", "doubt"), [(1.01, " Its lead is too small to be sure of."), (2, "")])
-def test_a_close_call_is_in_the_headline(rival_price, doubt):
-    machines = {"ours": {}, "theirs": {"price.gpu_hour": rival_price}}
+@pytest.mark.parametrize(("speed", "doubt"), [(0.98, " Its lead is too small to be sure of."), (0.3, "")])
+def test_a_close_call_is_in_the_headline(speed, doubt):
+    machines = {"ours": {}, "theirs": {"cluster.slow_gpus": {0: speed}}}
     found = report(SMALL | RUN | {"plan": {"gpus": [1], "layout": "written", "machines": machines}})
     assert found.headline == f"Choose ours (1 GPU, rented).{doubt}"
 

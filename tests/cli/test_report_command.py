@@ -48,8 +48,9 @@ def test_awkward_jobs_are_reported_as_they_are(simdist, arguments, expected, plo
     assert len(read()[1]) == plots
 
 
-def test_settings_that_only_help_together_are_named_under_the_headline(simdist):
-    simdist("report slow-detector --gpus 2,4 --workers 1")
+def test_settings_that_add_up_are_named_under_the_headline(simdist):
+    wasteful = "--set training.recompute=full --set software.attention=standard"
+    simdist(f"report --model gpt2 --preset dgx-a100 --set cluster.gpus_per_node=1 --gpus 1,2 {wasteful}")
     first_screen = read()[0].partition("These are predictions")[0]
     gain = re.search(r"at no cost, the job would run (.*?)\. ", first_screen)[1]
     assert re.search(rf"By settings alone: [^.]*;[^.]*\. The job would run {gain}\.", first_screen)

@@ -33,7 +33,7 @@ def job_headline(found: Explanation, curve: Curve) -> str:
     if is_narrow(own):
         return "Try it before you order: the job only just fits in GPU memory."
     if found.healthy:
-        return f"Go ahead: the job fits on {count_gpus(own.gpus)}, and little of the time is lost."
+        return f"Go ahead: the job fits on {count_gpus(own.gpus)}, and nothing unusual holds it back."
     lead = f"The job fits, but its GPUs do no useful work for {1 - useful_share(own):.0%} of the time"
     if bought := _best([fix for fix in worthwhile if fix.price == "hardware"]):
         return f"{lead}. Get a price for other hardware, on which it would run {as_fast(bought.gain)}."

@@ -33,7 +33,7 @@ def speeds_of(case: Case, settings: Iterable[Assumption]) -> list[Assumption]:
     speeds = {one.subject: one for one in (_gpu(case), *_links(case, origins), _data(case))}
     for name, finding in case.prediction.factors.items():
         speeds[_SUBJECTS[name]] = Assumption(
-            _SUBJECTS[name], f"from timed runs: {finding.meaning}", "measured"
+            _SUBJECTS[name], f"fitted to timed runs: {finding.meaning}", "measured"
         )
     return list(speeds.values())
 

@@ -34,7 +34,7 @@ from simdist.views.report.pieces import (
 )
 from simdist.views.timeline_plot import timeline_figure
 
-_TAKES = {"setting": "only a setting", "hardware": "other hardware", "mathematics": "may affect learning"}
+_TAKES = {"setting": "only a setting", "hardware": "may cost money", "mathematics": "may affect learning"}
 
 
 def scaling(study: Study, plan: Plan | None) -> Section:

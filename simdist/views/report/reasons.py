@@ -14,14 +14,17 @@ from simdist.views.report.pieces import amount, uncapitalised
 
 _LEADS = {
     "setting": "By settings alone",
-    "hardware": "With other hardware",
+    "hardware": "At some expense",
     "mathematics": "At some risk to how well the model learns",
 }
 
 
 def job_reasons(study: Study) -> list[str]:
     found = study.explanation
-    return [*_shortfalls(found), _obstacle(found), *_best_fixes(found), *_next_size(study)]
+    if found.prediction.fits and (shortfalls := list(_shortfalls(found))):
+        caveat = "Until the fault is found, the figures below rest on simdist's best fit to the timed runs."
+        return [*shortfalls, caveat]
+    return [_obstacle(found), *_best_fixes(found), *_next_size(study)]
 
 
 def plan_reasons(plan: Plan, study: Study) -> list[str]:
@@ -39,7 +42,7 @@ def _shortfalls(found: Explanation) -> Iterator[str]:
             yield (
                 f"The timed run on {count_gpus(one.gpus)} reached {amount(one.measured_samples_per_s)} "
                 f"samples a second, where {amount(one.expected_samples_per_s)} was to be expected. "
-                "The figures here include that shortfall."
+                f"The first suspect is {one.candidates[0].name}."
             )
 
 
@@ -53,10 +56,8 @@ def _obstacle(found: Explanation) -> str:
     if not losses or losses[0].seconds < WORTH_A_WORD * own.step_s:
         return words
     worst = losses[0]
-    return (
-        f"{words} The largest single loss, {worst.seconds / own.step_s:.0%}, is spent {CAUSES[worst.cause][0]}, "
-        f"because of {worst.resource}."
-    )
+    share, doing = worst.seconds / own.step_s, CAUSES[worst.cause][0]
+    return f"{words} The largest single loss, {share:.0%}, is spent {doing}, because of {worst.resource}."
 
 
 def _best_fixes(found: Explanation) -> Iterator[str]:
