@@ -14,7 +14,7 @@ from simdist.engine.ops import MAIN
 from simdist.views.page import COLOURS, label
 
 MOST_RANKS, MOST_LINKS = 4, 3
-SLOTS = 400  # across the figure; what is shorter than one is drawn by the share of it that it fills
+SLOTS = 200  # across the figure; what is shorter than one is drawn by the share of it that it fills
 _ROW_PIXELS, _ROW_HEIGHT = 24, 0.8
 _LINK = "link in use"
 
@@ -44,11 +44,12 @@ def timeline_figure(tracks: Tracks) -> go.Figure:
     figure = go.Figure()
     for kind, colour in _COLOURS.items():
         bars = [(row, bar) for row, kinds in enumerate(rows.values()) for bar in kinds.get(kind, ())]
+        side = -1 if kind == "forward" else 1  # so that the two passes can share a slot
         if bars:
             figure.add_bar(
                 name=kind,
                 orientation="h",
-                y=[round(row + _ROW_HEIGHT * (1 - bar.height) / 2, 3) for row, bar in bars],
+                y=[round(row + side * _ROW_HEIGHT * (1 - bar.height) / 2, 3) for row, bar in bars],
                 base=[bar.start_s * scale for _, bar in bars],
                 x=[(bar.end_s - bar.start_s) * scale for _, bar in bars],
                 width=[round(_ROW_HEIGHT * bar.height, 3) for _, bar in bars],
@@ -90,10 +91,7 @@ def _stream_rows(tracks: Tracks) -> dict[str, dict[str, list[Bar]]]:
         )
         bars.append(Bar(start_s, event.end_s, event.name))
     return {
-        title: {
-            kind: bars if kind in ("forward", "backward") else _visible(bars, tracks.end_s)
-            for kind, bars in kinds.items()
-        }
+        title: {kind: _visible(bars, tracks.end_s) for kind, bars in kinds.items()}
         for title, kinds in rows.items()
     }
 

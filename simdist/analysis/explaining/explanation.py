@@ -110,13 +110,16 @@ def sized(case: Case, gpus: int | None) -> Case:
     return resized
 
 
-def explain_case(case: Case, against: Case | None = None, efficiency: float | None = None) -> Explanation:
+def explain_case(
+    case: Case, against: Case | None = None, efficiency: float | None = None, *, as_fitted: bool = False
+) -> Explanation:
+    """`as_fitted` keeps to `predict`'s reading of the baselines, even where another fault is likelier."""
     if efficiency is not None and not (isinstance(efficiency, int | float) and 0 < efficiency < 1):
         raise ScenarioError(
             Problem("", f"expected a share between 0 and 1, not {efficiency!r}", "efficiency")
         )
     diagnoses, reading = diagnose(case.fit.runs)
-    case, against, assumed_fault = _as_diagnosed(case, against, reading)
+    case, against, assumed_fault = _as_diagnosed(case, against, None if as_fitted else reading)
     (parts, draw), prediction = _dissected(case), case.prediction
     limit, fixes = limit_among(parts, prediction.step_s), fixes_for(case)
     found = Explanation(

@@ -1,7 +1,7 @@
 """Gathers all that a report says, of one job or of a plan."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from simdist.analysis.baselines import fit_baselines
 from simdist.analysis.explaining.case import Case
@@ -55,7 +55,7 @@ def gather(
         return _of_plan(scenario, plan(scenario, workers=workers, scheduler=scheduler, progress=progress))
     written = Case(scenario, fit_baselines(scenario))
     case = _described(written, sizes)
-    found = _explained(case)
+    found = explain_case(case, as_fitted=True)
     with pool(workers, scheduler) as running:
         curve = curve_through(
             written, case, sizes if len(sizes) > 1 else sizes_around(case), running, progress
@@ -80,21 +80,12 @@ def _described(written: Case, sizes: list[int]) -> Case:
     raise ScenarioError(*dict.fromkeys(refusals))
 
 
-def _explained(case: Case) -> Explanation:
-    """With the prediction that the curve and the plan have, even where a diagnosis prefers another fault."""
-    found = explain_case(case)
-    if found.prediction == case.prediction:
-        return found
-    undiagnosed = explain_case(Case(case.scenario, replace(case.fit, runs=())))
-    return replace(undiagnosed, prediction=case.prediction, diagnoses=found.diagnoses, healthy=False)
-
-
 def _of_plan(scenario: Scenario, found: Plan) -> Report:
     if not found.options:
         return Report(scenario, plan_headline(found), None, found)
     option = found.recommended or _nearest(found)
     case = Case(option.scenario, fit_baselines(scenario))
-    explanation, curve = _explained(case), _same_hardware(found, option)
+    explanation, curve = explain_case(case, as_fitted=True), _same_hardware(found, option)
     if len(curve.points) == 1:
         with pool(1) as running:
             curve = curve_through(case, case, sizes_around(case), running)
