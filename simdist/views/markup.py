@@ -15,7 +15,7 @@ from simdist.views.terminal import Figures
 
 _COLOURS = {"red": "#D5422B", "green": "#009E73", "yellow": "#C28400", "cyan": "#3D96CC"}
 # Without these classes, Jupyter would set what stands between two dollar signs as a formula.
-_ROOT = '<div class="mathjax_ignore tex2jax_ignore" style="max-width:62em;line-height:1.45">{}</div>'
+_ROOT = '<div class="mathjax_ignore tex2jax_ignore" style="line-height:1.45">{}</div>'
 _TABLE = "border-collapse:collapse;table-layout:auto;margin:0;font-size:inherit;color:inherit"
 _CELL = "padding:.15em 1.4em .15em 0;vertical-align:top;max-width:none;font-variant-numeric:tabular-nums"
 _RULE = "border-bottom:1px solid #8884"
@@ -69,6 +69,8 @@ def _cell_style(table: Table, column: Column, cell: RenderableType) -> str:
 
 
 def _words(words: RenderableType) -> str:
+    if isinstance(words, str):  # as rich pads a short row
+        return escape(words)
     if not isinstance(words, Text):
         raise TypeError(f"a view has a {type(words).__name__}, which has no HTML")
     own = Style.parse(str(words.style))

@@ -146,11 +146,12 @@ def _name_each_series_once(plot: go.Figure) -> None:
 def _style(plot: go.Figure, rows: int, along: str, ticks: Sequence[Any]) -> None:
     if along == "gpus":
         plot.update_xaxes(type="log", tickvals=ticks, ticktext=[f"{gpus:,}" for gpus in ticks])
+        plot.update_yaxes(type="log", tickformat=",~r", dtick="D2")
     else:
         plot.update_xaxes(type="category", categoryarray=[label(str(tick)) for tick in ticks])
+        plot.update_yaxes(rangemode="tozero", tickformat=",~r")
     plot.update_xaxes(showticklabels=True)
     plot.update_xaxes(title="GPUs" if along == "gpus" else label(along), row=rows)
-    plot.update_yaxes(type="log", tickformat=",~r", dtick="D2")
     plot.update_yaxes(title="samples/s", col=1)
     plot.update_annotations(font_size=14)
     plot.update_layout(

@@ -24,7 +24,7 @@ from simdist.views.terminal import labelled, text
 if TYPE_CHECKING:
     import ipywidgets
 
-_HEIGHT = 400
+_SIZE = {"width": 860, "height": 420, "margin_t": 40}  # a widget's figure does not stretch to its cell
 
 
 def explore(scenario: Source, gpus: Iterable[int]) -> "ipywidgets.VBox":
@@ -40,20 +40,10 @@ class _Explorer:
 
         self._scenario, self._sizes, self._fit = scenario, sizes, fit_baselines(scenario)
         self._curve = cache(self._simulate)
-        self._sliders = [
-            ipywidgets.SelectionSlider(
-                description=question,
-                options=list(answers),
-                continuous_update=False,
-                layout={"width": "40em"},
-            )
-            for question, answers in questions_of(scenario).items()
-        ]
+        self._sliders = [_slider(question, answers) for question, answers in questions_of(scenario).items()]
         self._figure, self._words = go.FigureWidget(), ipywidgets.HTML()
-        self._frame = ipywidgets.VBox(
-            [self._figure]
-        )  # a figure's own `layout` is plotly's, and cannot hide it
-        self.widget = ipywidgets.VBox([*self._sliders, self._frame, self._words])
+        self._frame = ipywidgets.VBox([self._figure])  # to hide it by, since its own `layout` is plotly's
+        self.widget = ipywidgets.VBox([*map(_with_answer, self._sliders), self._frame, self._words])
         for slider in self._sliders:
             slider.observe(self._redraw, "value")
         self._redraw()
@@ -63,28 +53,52 @@ class _Explorer:
         return answered_curve(self._scenario, choices, self._sizes, self._fit)
 
     def _redraw(self, _change: object = None) -> None:
-        # Jupyter shows no error that is raised here, so the last answer must not stay up meanwhile.
+        # Jupyter only logs an error that is raised here, so the last curve must not pass for the new one.
         self._say(text("Simulating...", "dim"))
         try:
             curve = self._curve(tuple(slider.value for slider in self._sliders))
+            self._draw(Curve({}, curve.sizes))
         except (ScenarioError, SimulationError) as error:
             self._refuse(*map(text, str(error).splitlines()))
-            return
+        except BaseException:
+            self._refuse(text("The simulation was stopped or failed; Jupyter's log has the error."))
+            raise
+
+    def _draw(self, curve: Curve) -> None:
         if not curve.points:
             self._refuse(labelled(notes([curve])))
             return
-        self._draw(figure([Curve({}, curve.sizes)]))
+        drawn = figure([curve]).update_layout(**_SIZE)
+        self._frame.layout.display, self._figure.data = None, ()
+        self._figure.add_traces(drawn.data)
+        self._figure.update_layout(drawn.layout, overwrite=True)
         _title, table, runs, verdict, small_print = curve_view(curve)
         self._say(verdict, table, runs, small_print)
 
     def _refuse(self, *reasons: RenderableType) -> None:
         self._frame.layout.display, self._figure.data = "none", ()
-        self._say(text("This cannot work.", "bold red"), *reasons)
-
-    def _draw(self, drawn: go.Figure) -> None:
-        self._frame.layout.display, self._figure.data = None, ()
-        self._figure.add_traces(drawn.data)
-        self._figure.update_layout(drawn.update_layout(height=_HEIGHT, margin_t=40).layout, overwrite=True)
+        self._say(text("There is no curve for this setting.", "bold red"), *reasons)
 
     def _say(self, *paragraphs: RenderableType | None) -> None:
         self._words.value = html_of(*paragraphs)
+
+
+def _slider(question: str, answers: Iterable[str]) -> "ipywidgets.SelectionSlider":
+    import ipywidgets
+
+    return ipywidgets.SelectionSlider(
+        description=question,
+        options=list(answers),
+        readout=False,
+        continuous_update=False,
+        layout={"width": "30em"},
+    )
+
+
+def _with_answer(slider: "ipywidgets.SelectionSlider") -> "ipywidgets.HBox":
+    """The slider's own readout would change the track's length with each answer's."""
+    import ipywidgets
+
+    answer = ipywidgets.Label(layout={"margin": "0 1.2em"})
+    ipywidgets.dlink((slider, "value"), (answer, "value"))
+    return ipywidgets.HBox([slider, answer])

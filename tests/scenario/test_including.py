@@ -81,3 +81,12 @@ def test_only_a_scenario_includes():
     assert refusal(job, {"include": "a.yaml"}) == "--set: include: only a scenario can include files"
     assert "baselines.1.set" in refusal(job | {"baselines": [{"step_s": 1, "set": {"include": "a.yaml"}}]})
     assert "include: expected" in refusal(job | {"include": {"a": 1}})
+
+
+def test_an_example_is_included_by_name_unless_a_file_has_that_name(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    varied = {"include": "resnet50", "cluster.nodes": 2}
+    assert load(varied) == load("resnet50", {"cluster.nodes": 2})
+    assert "cannot be read" in refusal({"include": "resnet50.yaml"})
+    write("resnet50", "model: alexnet\ncluster: {gpu: t4}")
+    assert load(varied).model.name == "alexnet"

@@ -1,0 +1,33 @@
+"""`simdist.calibrate`. The notebook's test runs it on a CPU."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+import simdist
+from simdist.cost.kernels import KernelTimer
+from simdist.hardware.gpus import find_gpu
+from simdist_calibration.kernels import host, survey
+from simdist_calibration.timing import Timing
+from tests.calibration.simulated_cuda import SimulatedGpu
+
+
+def test_it_takes_the_gpu_if_there_is_one(monkeypatch, tmp_path):
+    def timed(_survey, case, _effort):
+        timer = KernelTimer.of(find_gpu("t4"), case.precision, case.attention, case.channels_last)
+        return Timing(sum(map(timer.seconds, case.kernels)), 0.0)
+
+    SimulatedGpu().install(monkeypatch, "Tesla T4", sms=40, gib=15, capability=(7, 5))
+    monkeypatch.setattr(survey.Survey, "_measure", timed)
+    monkeypatch.setattr(host, "OPTIMIZERS", ())
+    monkeypatch.setattr(host, "copy_routes", lambda device: [])
+    measured = simdist.calibrate(tmp_path / "gpu.json", quick=True)
+    assert str(measured).startswith("Tesla T4") and not measured.warnings
+    job = {"model": "resnet18", "cluster": {"calibration": measured.path, "gpus_per_node": 1}}
+    assert "T4" in simdist.predict(job).assumed["cluster.gpu"].upper()
+
+
+def test_a_path_that_cannot_be_written_is_refused_before_measuring(monkeypatch, tmp_path):
+    monkeypatch.delattr(survey.Survey, "tasks")
+    with pytest.raises(simdist.ScenarioError, match="cannot write"):
+        simdist.calibrate(tmp_path / "no-such-folder" / "cpu.json", device="cpu")

@@ -1,0 +1,67 @@
+"""`simdist.explore`."""
+
+import sys
+
+import pytest
+
+import simdist
+from simdist.views import sliders
+
+pytest.importorskip("ipywidgets")
+pytest.importorskip("anywidget")
+
+JOB = {"model": "alexnet", "cluster": {"gpu": "t4", "gpus_per_node": 1}}
+ANSWERS = {
+    "plain": {},
+    "<b>slow</b>": {"cluster.network": {"kind": "ethernet", "bandwidth": "1 Gb/s"}},
+    "at no size": {"parallel.pipeline": 3},
+    "refused": {"model": {"profile": "no-such-profile.csv"}},
+}
+
+
+class Explored:
+    def __init__(self):
+        row, self.frame, self.words = simdist.explore(JOB | {"compare": {"try": ANSWERS}}, [1, 2]).children
+        (self.slider, self.answer), (self.figure,) = row.children, self.frame.children
+
+    @property
+    def has_figure(self):
+        return self.frame.layout.display != "none" and bool(self.figure.data)
+
+
+def test_a_slider_draws_its_answers_curve():
+    explored = Explored()
+    explored.slider.value = "<b>slow</b>"
+    curve = simdist.scaling_curve(JOB | ANSWERS["<b>slow</b>"], [1, 2])
+    _band, line, _ideal = explored.figure.data
+    assert list(line.y) == list(curve["samples_per_s"])
+    assert curve.attrs["verdict"] in explored.words.value
+    assert explored.answer.value == "<b>slow</b>"  # a label shows it as text
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"), [("at no size", "parallel"), ("refused", "model.profile: cannot be read")]
+)
+def test_a_setting_that_cannot_work_shows_its_reason_in_place_of_the_plot(answer, reason):
+    explored = Explored()
+    explored.slider.value = answer
+    assert not explored.has_figure
+    assert reason in explored.words.value and "samples/s" not in explored.words.value
+    explored.slider.value = "plain"
+    assert explored.has_figure and "samples/s" in explored.words.value
+
+
+def test_a_fault_leaves_no_stale_curve(monkeypatch):
+    explored = Explored()
+    monkeypatch.setattr(sliders, "answered_curve", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        explored.slider.value = "<b>slow</b>"
+    assert not explored.has_figure and "failed" in explored.words.value
+
+
+def test_it_needs_a_comparison_and_the_extra(monkeypatch):
+    with pytest.raises(simdist.ScenarioError, match="compare: missing"):
+        simdist.explore(JOB, [1, 2])
+    monkeypatch.setitem(sys.modules, "anywidget", None)
+    with pytest.raises(simdist.ScenarioError, match=r"pip install '\.\[notebooks\]'"):
+        simdist.explore("vgg16-links", [1, 2])
