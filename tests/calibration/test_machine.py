@@ -23,8 +23,9 @@ def test_it_takes_the_gpu_if_there_is_one(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "copy_routes", lambda device: [])
     measured = simdist.calibrate(tmp_path / "gpu.json", quick=True)
     assert str(measured).startswith("Tesla T4") and not measured.warnings
-    job = {"model": "resnet18", "cluster": {"calibration": measured.path, "gpus_per_node": 1}}
-    assert "T4" in simdist.predict(job).assumed["cluster.gpu"].upper()
+    job = {"model": "resnet18", "cluster.gpus_per_node": 1}
+    calibrated = simdist.predict(job | {"cluster.calibration": measured.path})
+    assert calibrated.step_s == pytest.approx(simdist.predict(job | {"cluster.gpu": "t4"}).step_s, rel=0.05)
 
 
 def test_a_path_that_cannot_be_written_is_refused_before_measuring(monkeypatch, tmp_path):
