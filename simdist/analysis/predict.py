@@ -18,6 +18,7 @@ from simdist.job.resolve import NAME_CHECKS, Resolved, resolve
 from simdist.scenario.loading import Source, load, located, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.units import format_size
+from simdist.scenario.versions import SCENARIO
 
 USUAL_OPTIMIZER_SHARE = 0.1
 DOES_NOT_FIT = "The run does not fit"
@@ -73,7 +74,7 @@ class Prediction(Shown):
             "run": self.run and self.run.to_dict(),
             "server_bytes": list(self.server_bytes),
             "warnings": list(self.warnings),
-            "scenario": to_mapping(self.scenario),
+            "scenario": SCENARIO.stamp | to_mapping(self.scenario),
         }
 
 

@@ -1,4 +1,7 @@
-"""Kernels as JSON, so that a table's cell can hold a layer's shapes."""
+"""Kernels as JSON, so that a table's cell can hold a layer's shapes.
+
+Stored profiles hold the kernels' field names. If one is renamed, translate the old name here.
+"""
 
 import json
 from collections.abc import Iterable
@@ -8,14 +11,16 @@ from functools import cache
 from pydantic import TypeAdapter
 
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Pointwise
+from simdist.scenario.values import shown
 
-_KINDS = {kind.__name__.lower(): kind for kind in (Matmul, Conv, Attention, Pointwise)}
+_KINDS = {"matmul": Matmul, "conv": Conv, "attention": Attention, "pointwise": Pointwise}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
 _MAY_BE_ZERO = ("padding", "size_bytes")
 _EXAMPLE = '[{"matmul": {"m": 8, "n": 64, "k": 32}}]'
 
 
 def write_kernels(kernels: Iterable[Kernel]) -> str:
-    return json.dumps([{type(one).__name__.lower(): asdict(one)} for one in kernels], separators=(",", ":"))
+    return json.dumps([{_NAMES[type(one)]: asdict(one)} for one in kernels], separators=(",", ":"))
 
 
 def read_kernels(text: str) -> tuple[Kernel, ...]:
@@ -25,6 +30,9 @@ def read_kernels(text: str) -> tuple[Kernel, ...]:
         kernels = tuple(_reader(kind).validate_python(fields) for kind, fields in entries)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ValueError(f"is not a list of kernels, such as {_EXAMPLE}") from None
+    for (kind, fields), kernel in zip(entries, kernels, strict=True):
+        if unknown := sorted(fields.keys() - asdict(kernel).keys()):  # or a default would take its place
+            raise ValueError(f"holds a {kind} with the unknown field {shown(unknown[0])}")
     if not all(map(_is_possible, kernels)):
         raise ValueError("holds a kernel of an impossible size")
     return kernels

@@ -14,6 +14,7 @@ from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.schema import Precision
 from simdist.scenario.tables import Row, read_table
 from simdist.scenario.values import read_value
+from simdist.scenario.versions import PROFILE
 
 KEY = "model.profile"
 COLUMNS = ("forward_s", "backward_s", "param_bytes", "output_bytes", "batch")
@@ -181,7 +182,7 @@ def _blend(low: Timing, high: Timing, low_weight: float, high_weight: float) -> 
 
 def read_profile(path: Path) -> Profile:
     """Read a CSV of per-layer times. Raises `ScenarioError` with the faults of the whole file."""
-    rows = read_table(path, KEY, COLUMNS, remarks=("name",)).rows
+    rows = read_table(path, KEY, COLUMNS, remarks=("name",), versioned=PROFILE).rows
     _refuse([*_label_faults(rows), *(problem for row in rows for problem in _cell_faults(row))])
     _refuse([problem for row in rows for problem in _list_faults(row)])
     by_batch: dict[int, list[Row]] = {}

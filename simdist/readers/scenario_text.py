@@ -11,6 +11,7 @@ from simdist.readers.merging import Entry, Merged
 from simdist.scenario.keys import KEYS
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import PATH_KEYS, nested
+from simdist.scenario.versions import SCENARIO
 
 WIDTH = 100
 COMMENT_COLUMN = 40
@@ -26,6 +27,7 @@ def scenario_text(merged: Merged, folder: Path) -> str:
         for key, (value, origin) in sorted(merged.entries.items(), key=lambda item: _place_of(item[0]))
     }
     lines = ["# Written by `simdist import`. Edit it, or name it under `include` in a scenario of yours."]
+    lines.append(f"{SCENARIO.key}: {SCENARIO.version}")
     lines += _block(nested(entries), "")
     if merged.baselines:
         lines += ["baselines:", *(line for entry in merged.baselines for line in _baseline(entry))]

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 from simdist.scenario.schema import MOST_IN_A_NODE, Count, Datasheet, Optimizer, Precision, TransportName
 
 KIND = "simdist-calibration"
-VERSION = 1
 MOST_NODES = 2**14
 
 Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]

@@ -10,10 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from simdist.scenario.calibration import KIND, VERSION, Calibration
+from simdist.scenario.calibration import KIND, Calibration
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.text import read_text
 from simdist.scenario.values import shown
+from simdist.scenario.versions import CALIBRATION
 
 KEY = "cluster.calibration"
 MAX_BYTES = 4 * 2**20
@@ -65,11 +66,9 @@ def _parse(text: str) -> Calibration:
         raise ValueError(
             f'not a calibration file, which has "kind": "{KIND}"; `simdist calibrate` writes one'
         )
-    version = document.get("version")
+    CALIBRATION.refuse_newer(version := document.get("version"))
     if type(version) is not int or version < 1:
-        raise ValueError(f"version: expected {VERSION}, not {shown(version)}")
-    if version > VERSION:
-        raise ValueError(f"its version is {version}, and this simdist reads up to {VERSION}; upgrade simdist")
+        raise ValueError(f"version: expected {CALIBRATION.version}, not {shown(version)}")
     return Calibration.model_validate(document)
 
 

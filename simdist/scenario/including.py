@@ -8,13 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from simdist.scenario.baselines import rebased
-from simdist.scenario.document import read_document
+from simdist.scenario.document import Block, read_document
 from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.keys import is_within
+from simdist.scenario.keys import is_within, tidy_key
 from simdist.scenario.settings import INCLUDE, Settings, changed
+from simdist.scenario.versions import SCENARIO
 
 MAX_DEPTH = 8
 CALIBRATION = "cluster.calibration"
+
+
+def own_settings(document: Mapping[Any, Any], origin: str = "", folder: Path = Path()) -> Settings:
+    """The keys of a whole scenario. Its `version` is checked first, and is no setting."""
+    rest = Block()
+    rest.places = document.places if isinstance(document, Block) else {}
+    for key, value in document.items():
+        if tidy_key(key) != SCENARIO.key:
+            rest[key] = value
+            continue
+        try:
+            SCENARIO.check(value)
+        except ValueError as error:
+            raise ScenarioError(Problem("", str(error), rest.places.get(key, origin))) from None
+    return Settings(rest, origin, folder)
 
 
 def with_includes(settings: Settings, path: Path | None = None) -> Settings:
@@ -37,7 +53,7 @@ def _expanded(settings: Settings, within: tuple[Path, ...], seen: set[Path]) -> 
 
 def _read(path: Path, including: Settings) -> Settings:
     try:
-        return Settings(read_document(path), str(path), path.parent)
+        return own_settings(read_document(path), str(path), path.parent)
     except ScenarioError as error:  # a fault of the whole file is best shown where the file is named
         of_the_file = Problem(INCLUDE, str(error), including.places[INCLUDE])
         raise ScenarioError(*(of_the_file if p.where == str(path) else p for p in error.problems)) from None

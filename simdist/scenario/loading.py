@@ -13,7 +13,7 @@ from simdist.scenario.baselines import rebased, run_values
 from simdist.scenario.document import read_document
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 from simdist.scenario.examples import examples
-from simdist.scenario.including import with_includes
+from simdist.scenario.including import own_settings, with_includes
 from simdist.scenario.keys import is_within, parent
 from simdist.scenario.schema import Baseline, Cluster, Scenario
 from simdist.scenario.settings import INCLUDE, Settings, changed
@@ -106,11 +106,11 @@ def _settings(source: Source) -> Settings:
     if isinstance(source, Scenario):
         return Settings(source.model_dump(mode="json", exclude_unset=True))
     if isinstance(source, Mapping):
-        return with_includes(Settings(source))
+        return with_includes(own_settings(source))
     if not isinstance(source, str | os.PathLike):
         raise ScenarioError(Problem("", f"a scenario is a path or a mapping, not {shown(source)}"))
     path = find_file(source)
-    return with_includes(Settings(read_document(path), str(path), path.parent), path)
+    return with_includes(own_settings(read_document(path), str(path), path.parent), path)
 
 
 def _build(schema: type[S], layers: list[Settings], checks: Checks, prefix: str = "") -> S:

@@ -12,6 +12,7 @@ from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import tidy_key
 from simdist.scenario.numerals import decimal_marks, plain
 from simdist.scenario.text import read_text
+from simdist.scenario.versions import Format
 
 MAX_BYTES = 32 * 2**20
 HEADER_WITHIN_LINES = 50
@@ -62,16 +63,20 @@ def read_table(
     required: Collection[str],
     telling: Collection[str] = (),
     remarks: Collection[str] = (),
+    versioned: Format | None = None,
 ) -> Table:
     """The rows below the header, which is the line that names most of the `required` and `telling` columns.
 
-    The `remarks` columns have no say in how numbers are read.
+    The `remarks` columns have no say in how numbers are read. A `versioned` table may have a column
+    for its version, which is checked before anything else.
     Faults are raised together in a `ScenarioError`, under the scenario key `key`.
     """
     try:
         text = read_text(path, MAX_BYTES)
-        delimiter, header_line, columns = _find_header(text, (*required, *telling))
+        delimiter, header_line, columns = _find_header(text, (*required, *telling), versioned)
         records = list(_records(text, delimiter, header_line))
+        if versioned:
+            _check_version(versioned, columns, [cells for _, cells in records])
     except (ValueError, csv.Error) as error:
         raise ScenarioError(Problem(key, str(error), str(path))) from None
     repeats = [line for line, cells in records if _names(cells) == columns]
@@ -111,7 +116,7 @@ def _names(cells: list[str]) -> list[str]:
     return [tidy_key(cell.lstrip("# ") or cell) for cell in cells]  # numpy writes a header as a comment
 
 
-def _find_header(text: str, required: Collection[str]) -> tuple[str, int, list[str]]:
+def _find_header(text: str, required: Collection[str], versioned: Format | None) -> tuple[str, int, list[str]]:
     """The delimiter, line and column names of the likeliest header."""
     lines = enumerate(io.StringIO(text, newline=None).readlines()[:HEADER_WITHIN_LINES], 1)
     candidates = [
@@ -119,10 +124,17 @@ def _find_header(text: str, required: Collection[str]) -> tuple[str, int, list[s
         for number, line in lines
         for delimiter in DELIMITERS
     ]
-    best = max(candidates, key=lambda header: len(set(required) & set(header[2])), default=None)
-    if best is None or set(required).isdisjoint(best[2]):
+    known = {*required, *(versioned.stamp if versioned else ())}  # a later version may share no other column
+    best = max(candidates, key=lambda header: len(known & set(header[2])), default=None)
+    if best is None or known.isdisjoint(best[2]):
         raise ValueError(f"has no header line with any of the columns {', '.join(required)}")
     return best
+
+
+def _check_version(versioned: Format, columns: list[str], records: list[list[str]]) -> None:
+    for cells in records:
+        if _names(cells) != columns and not _width_fault(cells, columns):  # a slid row has another's cell
+            versioned.check(dict(zip(columns, cells, strict=False)).get(versioned.key))
 
 
 def _header_faults(columns: list[str], required: Collection[str], has_rows: bool) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from simdist.models.kernel_text import write_kernels
 from simdist.models.profile import GRADIENTS_COLUMN, KERNEL_COLUMNS, MEMORY_COLUMNS, Timing
+from simdist.scenario.versions import PROFILE
 from simdist.views.export import as_csv
 
 
@@ -22,5 +23,6 @@ def _row(layer: Timing, batch: int, labels: Mapping[str, str]) -> dict[str, obje
         **{column: getattr(layer, column) for column in ("param_bytes", "output_bytes", *MEMORY_COLUMNS)},
         GRADIENTS_COLUMN: " ".join(map(str, layer.gradient_bytes or ())),
         **labels,
+        **PROFILE.stamp,
         **dict(zip(KERNEL_COLUMNS, map(write_kernels, layer.kernels or ()), strict=False)),
     }

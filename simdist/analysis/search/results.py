@@ -13,6 +13,7 @@ from simdist.analysis.search.launching import Launch, launch_of
 from simdist.analysis.shown import Shown
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.scenario.schema import Scenario
+from simdist.scenario.versions import SCENARIO
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,7 +73,7 @@ class Found:
         written = self.scenario.model_dump(mode="json", exclude_unset=True, exclude={"compare", "plan"})
         yaml, text = YAML(typ="safe", pure=True), io.StringIO()
         yaml.sort_base_mapping_type_on_output, yaml.width = False, sys.maxsize  # type: ignore[assignment]
-        yaml.dump(written, text)
+        yaml.dump(SCENARIO.stamp | written, text)
         return text.getvalue()
 
 
