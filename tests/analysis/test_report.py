@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 
 from simdist import ScenarioError, predict
+from simdist.analysis.reporting import allowance
 from simdist.analysis.reporting.report import gather
 from simdist.scenario.loading import load
+from simdist.views.report.document import report_page
 from tests.support.link_files import SAMPLES
 
 PROFILE = Path(__file__).parents[2] / "scenarios" / "profiles" / "vgg16-v100.csv"
@@ -124,6 +126,27 @@ def test_a_narrow_margin_of_memory_is_not_passed_off_as_certain(room, words):
         return {"model": "alexnet", "cluster": {"gpu": sheet, "gpus_per_node": 1}, "software.compiled": True}
 
     assert words in report(job(room * predict(job(16)).memory_needed_bytes / 2**30), [1]).headline
+
+
+def test_many_asynchronous_workers_get_only_some_remedies_and_the_report_says_so(monkeypatch):
+    job = SMALL | {
+        "cluster": {"gpu": "t4", "gpus_per_node": 1, "nodes": 3},
+        "sync": {"kind": "ps", "mode": "async"},
+    }
+    every = report(job, [1, 3]).study
+    monkeypatch.setattr(allowance, "FEW_WORKERS", 2)
+    monkeypatch.setattr(allowance, "MOST_WORKERS_IN_ALL", 7)
+    found = report(job, [1, 3])
+    fixes = found.study.explanation.fixes
+    assert sum(fix.prediction.gpus for fix in fixes if fix.prediction.staleness is not None) in (6, 7)
+    assert any(
+        fix.prediction.staleness is None for fix in fixes
+    )  # all-reduce is quick, so it is always tried
+    assert not every.left_out
+    assert {*found.study.left_out, *(fix.action for fix in fixes)} == {
+        fix.action for fix in every.explanation.fixes
+    }
+    assert f"slow to simulate: {found.study.left_out[0]}" in report_page(found)
 
 
 def test_a_plan_describes_its_recommendation_as_it_was_predicted():

@@ -14,6 +14,7 @@ from simdist.analysis.explaining.fixes import Fix, fixes_for, settings_after_har
 from simdist.analysis.explaining.limit import limit_among
 from simdist.analysis.explaining.parts import Part, parts_of
 from simdist.analysis.explaining.references import Reference, references_for
+from simdist.analysis.explaining.remedy import Remedy
 from simdist.analysis.explaining.targets import Need, needs_for
 from simdist.analysis.predict import Prediction
 from simdist.analysis.shown import Shown
@@ -111,9 +112,17 @@ def sized(case: Case, gpus: int | None) -> Case:
 
 
 def explain_case(
-    case: Case, against: Case | None = None, efficiency: float | None = None, *, as_fitted: bool = False
+    case: Case,
+    against: Case | None = None,
+    efficiency: float | None = None,
+    *,
+    as_fitted: bool = False,
+    only: list[Remedy] | None = None,
 ) -> Explanation:
-    """`as_fitted` keeps to `predict`'s reading of the baselines, even where another fault is likelier."""
+    """`as_fitted` keeps to `predict`'s reading of the baselines, even where another fault is likelier.
+
+    Given `only` some remedies, it tries each of those alone.
+    """
     if efficiency is not None and not (isinstance(efficiency, int | float) and 0 < efficiency < 1):
         raise ScenarioError(
             Problem("", f"expected a share between 0 and 1, not {efficiency!r}", "efficiency")
@@ -121,7 +130,8 @@ def explain_case(
     diagnoses, reading = diagnose(case.fit.runs)
     case, against, assumed_fault = _as_diagnosed(case, against, None if as_fitted else reading)
     (parts, draw), prediction = _dissected(case), case.prediction
-    limit, fixes = limit_among(parts, prediction.step_s), fixes_for(case)
+    limit, fixes = limit_among(parts, prediction.step_s), fixes_for(case, only)
+    combined = fixes if only is None else []
     found = Explanation(
         prediction=prediction,
         summary=(),
@@ -131,8 +141,8 @@ def explain_case(
         limit=limit,
         references=tuple(references_for(case)),
         fixes=tuple(fixes),
-        in_turn=tuple(settings_in_turn(case, fixes)),
-        after_hardware=tuple(settings_after_hardware(case, fixes)),
+        in_turn=tuple(settings_in_turn(case, combined)),
+        after_hardware=tuple(settings_after_hardware(case, combined)),
         diagnoses=diagnoses,
         assumed_fault=assumed_fault,
         needs=tuple(needs_for(case, efficiency)) if efficiency else (),

@@ -46,12 +46,13 @@ class Fix:
         return own | {key: value for key, value in self.prediction.to_dict().items() if key in measures}
 
 
-def fixes_for(case: Case) -> list[Fix]:
+def fixes_for(case: Case, only: list[Remedy] | None = None) -> list[Fix]:
     """Best first. For a job that does not fit in memory, they are the ways to make it, cheapest first."""
+    usual = remedies_for if case.prediction.fits else memory_remedies_for
+    fixes = filter(None, (_priced(case, remedy) for remedy in (usual(case) if only is None else only)))
     if not case.prediction.fits:
-        fixes = filter(None, (_priced(case, remedy) for remedy in memory_remedies_for(case)))
         return sorted(fixes, key=lambda fix: (fix.prediction.gpus, fix.price != "setting", -fix.gain))
-    priced = [*_repairs(case), *filter(None, (_priced(case, remedy) for remedy in remedies_for(case)))]
+    priced = [*_repairs(case), *fixes]
     return sorted(priced, key=lambda fix: (-round(fix.gain, 2), get_args(Price).index(fix.price)))
 
 

@@ -14,7 +14,7 @@ WORTH_A_WORD = 0.05  # as a gain, or as a share of the step
 NARROW_MEMORY = 0.1  # of what a GPU holds; a judgement
 
 
-def job_headline(found: Explanation, curve: Curve) -> str:
+def job_headline(found: Explanation, curve: Curve, *, tried_all: bool) -> str:
     own = found.prediction
     if not own.fits:
         verb = "probably does" if is_narrow(own) else "does"
@@ -37,6 +37,8 @@ def job_headline(found: Explanation, curve: Curve) -> str:
     lead = f"The job fits, but its GPUs do no useful work for {1 - useful_share(own):.0%} of the time"
     if bought := _best([fix for fix in worthwhile if fix.price == "hardware"]):
         return f"{lead}. Get a price for other hardware, on which it would run {as_fast(bought.gain)}."
+    if not tried_all:
+        return f"{lead}. Look further before you order: only some remedies were tried."
     return f"{lead}. Budget for that: no simple change of settings or hardware wins much back."
 
 

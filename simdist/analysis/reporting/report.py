@@ -9,6 +9,7 @@ from simdist.analysis.explaining.explanation import Explanation, explain_case, s
 from simdist.analysis.interval import unvalidated
 from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.plan import Plan, plan
+from simdist.analysis.reporting.allowance import allowance_for
 from simdist.analysis.reporting.assumptions import Assumption, settings_of
 from simdist.analysis.reporting.authorship import Authorship, of_job, of_option
 from simdist.analysis.reporting.headline import job_headline, plan_headline
@@ -30,6 +31,7 @@ class Study:
     speeds: tuple[Assumption, ...]  # how fast the hardware is taken to be
     settings: tuple[Assumption, ...]
     untried: tuple[str, ...]  # what the job has that no published run has
+    left_out: tuple[str, ...]  # remedies that would take too long to simulate
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,12 @@ def gather(
         return _of_plan(scenario, plan(scenario, workers=workers, scheduler=scheduler, progress=progress))
     written = Case(scenario, fit_baselines(scenario))
     case = _described(written, sizes)
-    found = explain_case(case, as_fitted=True)
     with pool(workers, scheduler) as running:
         curve = curve_through(
             written, case, sizes if len(sizes) > 1 else sizes_around(case), running, progress
         )
-    study = _study(case, found, curve, of_job(scenario, case.scenario))
-    return Report(scenario, job_headline(found, curve), study)
+    study = _study(case, curve, of_job(scenario, case.scenario))
+    return Report(scenario, job_headline(study.explanation, curve, tried_all=not study.left_out), study)
 
 
 def _described(written: Case, sizes: list[int]) -> Case:
@@ -85,11 +86,11 @@ def _of_plan(scenario: Scenario, found: Plan) -> Report:
         return Report(scenario, plan_headline(found), None, found)
     option = found.recommended or _nearest(found)
     case = Case(option.scenario, fit_baselines(scenario))
-    explanation, curve = explain_case(case, as_fitted=True), _same_hardware(found, option)
+    curve = _same_hardware(found, option)
     if len(curve.points) == 1:
         with pool(1) as running:
             curve = curve_through(case, case, sizes_around(case), running)
-    study = _study(case, explanation, curve, of_option(scenario, option))
+    study = _study(case, curve, of_option(scenario, option))
     return Report(scenario, plan_headline(found), study, found, option)
 
 
@@ -115,7 +116,11 @@ def _same_hardware(found: Plan, option: Option) -> Curve:
     return curve_of(list((fastest | {option.gpus: option.prediction}).values()))
 
 
-def _study(case: Case, found: Explanation, curve: Curve, authorship: Authorship) -> Study:
+def _study(case: Case, curve: Curve, authorship: Authorship) -> Study:
+    allowed = allowance_for(case)
+    found = explain_case(case, as_fitted=True, only=allowed.remedies)
     settings = settings_of(case, authorship)
     speeds = speeds_of(case, settings)
-    return Study(found, curve, tuple(speeds), tuple(settings), tuple(unvalidated(case.resolved)))
+    return Study(
+        found, curve, tuple(speeds), tuple(settings), tuple(unvalidated(case.resolved)), allowed.left_out
+    )

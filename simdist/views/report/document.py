@@ -80,7 +80,7 @@ def _sections(found: Report) -> Iterator[Section]:
         yield costs.job_costs(study)
     if study:
         yield from job.faults(study.explanation)
-        yield job.fixes(study.explanation)
+        yield job.fixes(study)
 
 
 def _warnings(study: Study) -> list[str]:

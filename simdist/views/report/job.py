@@ -132,21 +132,28 @@ def timeline(found: Explanation) -> Section:
     )
 
 
-def fixes(found: Explanation) -> Section:
-    fits = found.prediction.fits
+def fixes(study: Study) -> Section:
+    found, fits = study.explanation, study.explanation.prediction.fits
     title = "What would make it faster?" if fits else "What would make it fit?"
     shown = [fix for fix in found.fixes if fix.helps or not fits]
     idle = [f"{fix.action} ({gain_in_words(fix.gain)})" for fix in found.fixes if fix not in shown]
     small_print = [f"Tried, and of no help alone: {'; '.join(idle)}."] if idle else []
+    if study.left_out:
+        left_out = "; ".join(study.left_out)
+        small_print.append(
+            f"Not tried, since so many asynchronous workers are slow to simulate: {left_out}. "
+            "The command “simdist explain” tries them all, and their combinations."
+        )
     if not shown:
-        return Section(title, "simdist knows of no single change that would.", notes=small_print)
+        none = "Nothing that was tried" if study.left_out else "simdist knows of no single change that"
+        return Section(title, f"{none} would.", notes=small_print)
     rows = [_fix(fix, fix.action) for fix in shown]
     if found.in_turn:
         together = "Together: " + "; ".join(uncapitalised(fix.action) for fix in found.in_turn)
         rows.append(_fix(found.in_turn[-1], together)._replace(marked=True))
     runs = ["The run takes"] * bool(found.prediction.run)
     table = Table(["Change", "What it takes", "Speed", *runs], rows, ["Speed", *runs])
-    lead = "Each was simulated by itself, so the gains do not add up. The figures above include none."
+    lead = "Each row was simulated by itself, so the gains do not add up. The figures above include none."
     return Section(title, lead, tables=[table], notes=small_print)
 
 

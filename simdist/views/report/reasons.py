@@ -24,7 +24,7 @@ def job_reasons(study: Study) -> list[str]:
     if found.prediction.fits and (shortfalls := list(_shortfalls(found))):
         caveat = "Until the fault is found, the figures below rest on simdist's best fit to the timed runs."
         return [*shortfalls, caveat]
-    return [_obstacle(found), *_best_fixes(found), *_next_size(study)]
+    return [_obstacle(found), *_best_fixes(found), *_no_way_to_fit(study), *_next_size(study)]
 
 
 def plan_reasons(plan: Plan, study: Study) -> list[str]:
@@ -73,7 +73,10 @@ def _best_fixes(found: Explanation) -> Iterator[str]:
         outcome = f"{'run' if fits else 'fit, and run'} {as_fast(best.gain)}"
         yield f"{lead}: {'; '.join(map(uncapitalised, actions))}. The job would {outcome}."
         to_beat = best.gain
-    if not fits and not found.fixes:
+
+
+def _no_way_to_fit(study: Study) -> Iterator[str]:
+    if not (study.explanation.prediction.fits or study.explanation.fixes or study.left_out):
         yield "No single change makes it fit. The command “simdist search” tries many together."
 
 
