@@ -116,7 +116,9 @@ def _names(cells: list[str]) -> list[str]:
     return [tidy_key(cell.lstrip("# ") or cell) for cell in cells]  # numpy writes a header as a comment
 
 
-def _find_header(text: str, required: Collection[str], versioned: Format | None) -> tuple[str, int, list[str]]:
+def _find_header(
+    text: str, required: Collection[str], versioned: Format | None
+) -> tuple[str, int, list[str]]:
     """The delimiter, line and column names of the likeliest header."""
     lines = enumerate(io.StringIO(text, newline=None).readlines()[:HEADER_WITHIN_LINES], 1)
     candidates = [

@@ -15,7 +15,7 @@ from simdist.scenario.numerals import typed
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # 1.000 is a thousand in much of the world
 _OTHER_WORDS = {"fsdp": "zero3", "ddp": "allreduce", "amp": "fp16", "hogwild": "async"}
-_SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "adamw": "adam", "ib": "infiniband"}
+SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "adamw": "adam", "ib": "infiniband"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -69,7 +69,7 @@ def _read_mapping(value: object, key_kind: Any, item_kind: Any) -> dict[Any, Any
 
 def _read_choice(value: object, choices: tuple[Any, ...]) -> Any:
     by_spelling = {_spelling(choice): choice for choice in choices}
-    by_spelling |= {word: choice for word, choice in _SYNONYMS.items() if choice in choices}
+    by_spelling |= {word: choice for word, choice in SYNONYMS.items() if choice in choices}
     if _spelling(value) not in by_spelling:
         words = [str(choice) for choice in choices]
         hint = suggest(_OTHER_WORDS.get(_spelling(value), str(value)[:100]), words)

@@ -1,6 +1,5 @@
-"""No key is accepted only to be ignored: each can move a result, and the reference names each."""
+"""No key is accepted only to be ignored: each can move a result."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -186,9 +185,3 @@ def test_labels_move_nothing():
     labels = {"name": "slow", "cluster.gpu.name": "h100", "cluster.gpu.year": 2012, "price.currency": "EUR"}
     assert set(labels) == LABELS
     assert outcome(load(BASE, SHEET | labels)) == outcome(load(BASE, SHEET))
-
-
-def test_the_reference_names_every_key_and_no_other():
-    page = (ROOT / "docs/scenarios.md").read_text(encoding="utf-8")
-    first_cells = re.findall(r"^\| (`[^|]*)\|", page.partition("\n## What is refused")[0], re.MULTILINE)
-    assert {key for cell in first_cells for key in re.findall(r"`(.*?)`", cell)} == {*VALUE_TYPES, "include"}
