@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from simdist.cost.constants import constants
 from simdist.hardware.gpus import Gpu
-from simdist.scenario.schema import Precision
+from simdist.scenario.schema import Precision, bytes_per_value
 
 TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (128, 32), (64, 32))  # of the output; largest first
 
@@ -87,7 +87,7 @@ class Device:
             cores=Cores.of(gpu, "bf16" if precision == "fp8" else precision, fitted),
             vector_cores=Cores.of(gpu, "fp32", fitted),
             fp8_cores=Cores.of(gpu, "fp8", fitted) if precision == "fp8" and gpu.fp8_flops else None,
-            value_bytes=4 if precision in ("fp32", "tf32") else 2,
+            value_bytes=bytes_per_value(precision),
             memory_bytes_per_s=gpu.memory_bytes_per_s,
         )
 

@@ -57,6 +57,22 @@ class Gpu:
     def is_calibrated_cpu(self) -> bool:
         return self.is_cpu and bool(self.tunings)
 
+    @property
+    def has_bf16(self) -> bool:
+        """It came with Ampere."""
+        return bool(self.fp16_flops) and self.generation not in ("pascal", "volta", "turing")
+
+    @property
+    def is_hopper_or_later(self) -> bool:
+        return self.generation in ("hopper", "blackwell")
+
+    @property
+    def mixed_precision(self) -> Precision | None:
+        """The 16-bit type that it usually trains in. Without tensor cores there is none."""
+        if not self.fp16_flops or self.generation == "pascal":
+            return None
+        return "bf16" if self.has_bf16 else "fp16"
+
     def tuning(self, precision: Precision) -> Tuning | None:
         """A CPU is timed in fp32, which stands for every precision."""
         return next((one for one in self.tunings if one.precision == precision or self.is_cpu), None)

@@ -11,18 +11,15 @@ from simdist.job.software import NEWEST_YEAR
 from simdist.job.timing import LayerTimer
 from simdist.models.layer import Setting
 from simdist.models.profile import Profile
+from simdist.scenario.schema import bytes_per_value, is_32_bit
 
 
 def make_setting(filled: Filled) -> Setting:
-    training, software, parallel = (
-        filled.scenario.training,
-        filled.scenario.software,
-        filled.scenario.parallel,
-    )
-    layout, traits = filled.layout, filled.traits
+    scenario, layout, traits = filled.scenario, filled.layout, filled.traits
+    training, software, parallel = scenario.training, scenario.software, scenario.parallel
     return Setting(
         micro_batch=layout.micro_batch,
-        value_bytes=4 if training.precision in ("fp32", "tf32") else 2,
+        value_bytes=bytes_per_value(training.precision),
         image_size=training.image_size or 0,
         seq_len=training.seq_len or 0,
         target_len=training.target_len or 0,
@@ -51,7 +48,7 @@ def make_numerics(filled: Filled) -> Numerics:
     training, traits = filled.scenario.training, filled.traits
     assert training.optimizer
     states = 4 * OPTIMIZER_STATES[training.optimizer]
-    if training.precision in ("fp32", "tf32"):
+    if is_32_bit(training.precision):
         return Numerics(4, 4, 4, states)
     if traits.master_weights or training.offload:
         gradient_bytes = traits.fp16_gradient_bytes if training.precision == "fp16" else 4

@@ -12,11 +12,17 @@ from simdist.job.sync import fill_sync, in_process, server_nodes
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
-from simdist.scenario.schema import Framework, Parallel, Precision, Scenario, Software, Training
-
-ASYNCHRONOUS_JITTER = (
-    0.05  # without any, simulated workers would stay in a lockstep that real ones never keep
+from simdist.scenario.schema import (
+    Framework,
+    Parallel,
+    Precision,
+    Scenario,
+    Software,
+    Training,
+    is_32_bit,
 )
+
+ASYNCHRONOUS_JITTER = 0.05  # without any, workers would stay in a lockstep that real ones never keep
 NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
 
 
@@ -76,9 +82,9 @@ def _usual_framework(scenario: Scenario, architecture: Architecture) -> Framewor
 def _fill_software(
     scenario: Scenario, architecture: Architecture, gpu: Gpu, traits: Traits, notes: Notes
 ) -> Software:
-    software, sync = scenario.software, scenario.sync
-    assert software.year
-    if software.year > NEWEST_YEAR:
+    software, sync, year = scenario.software, scenario.sync, scenario.software.year
+    assert year
+    if year > NEWEST_YEAR:
         notes.warn(f"Nothing is known of software after {NEWEST_YEAR}; it is taken to be no faster.")
     one_process = sync.transport == "copy" or (
         traits.drives_node and sync.kind == "ps" and sync.mode == "sync"
@@ -88,13 +94,11 @@ def _fill_software(
         return software
     if software.attention == "flash3" and usual_attention(gpu, NEWEST_YEAR) != "flash3":
         notes.warn(f"flash3 needs Hopper or later; on {gpu.name} it is timed as flash2.")
-    wide = scenario.training.precision in ("fp32", "tf32")
+    wide = is_32_bit(scenario.training.precision)
     fused = software.attention not in (None, "standard")
     if fused and (wide or usual_attention(gpu, NEWEST_YEAR) == "standard"):
         notes.warn("FlashAttention is modelled in 16 bits on Ampere or later; here it is extrapolated.")
-    return filled(
-        software, attention="standard" if wide else usual_attention(gpu, software.year or NEWEST_YEAR)
-    )
+    return filled(software, attention="standard" if wide else usual_attention(gpu, year))
 
 
 def _fill_training(
@@ -102,9 +106,7 @@ def _fill_training(
 ) -> Training:
     habits = architecture.habits
     precision = given.precision or _usual_precision(architecture, gpu)
-    if not gpu.native_flops(precision) or (
-        precision == "bf16" and gpu.generation in ("pascal", "volta", "turing")
-    ):
+    if not gpu.native_flops(precision) or (precision == "bf16" and not gpu.has_bf16):
         rate = "16-bit" if gpu.peak_flops(precision) > gpu.fp32_flops else "fp32"
         notes.warn(f"{gpu.name} has no {precision} units on record; products are timed at its {rate} rate.")
     return filled(
@@ -123,8 +125,8 @@ def _fill_training(
 def _usual_precision(architecture: Architecture, gpu: Gpu) -> Precision:
     if isinstance(architecture, Profile):
         return architecture.precision or "fp32"
-    if architecture.habits.mixed_precision and gpu.fp16_flops and gpu.generation != "pascal":
-        return "fp16" if gpu.generation in ("volta", "turing") else "bf16"
+    if architecture.habits.mixed_precision and gpu.mixed_precision:
+        return gpu.mixed_precision
     return "tf32" if gpu.tf32_flops else "fp32"
 
 

@@ -16,7 +16,7 @@ from simdist.models.shape import Shape
 from simdist.models.transformer import Transformer
 from simdist.readers.hf_config.model import load_model
 from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.schema import Model, Precision, Scenario
+from simdist.scenario.schema import Model, Precision, Scenario, bytes_per_value
 
 USUAL_TOP_K = 2
 _SOURCES = ("name", "hf_config", "profile", "mlp", "parameters")
@@ -94,11 +94,8 @@ def profile_scale(profile: Profile, gpu: Gpu, precision: Precision, notes: Notes
         return 1.0
 
     def typical_s(device: Gpu, numbers: Precision) -> float:
-        value_bytes = 4 if numbers in ("fp32", "tf32") else 2
-        timer, layers = (
-            KernelTimer.of(device, numbers),
-            MODELS["resnet50"].layers(Setting(64, value_bytes, 224)),
-        )
+        timer = KernelTimer.of(device, numbers)
+        layers = MODELS["resnet50"].layers(Setting(64, bytes_per_value(numbers), image_size=224))
         return sum(
             timer.seconds(kernel) for one in layers for kernel in kernels_of(one.forward + one.backward)
         )

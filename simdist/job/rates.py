@@ -62,7 +62,7 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
 def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
     inside, network = cluster.interconnect, cluster.network
     assert inside.kind and network.kind and network.mtu
-    in_switch = inside.kind == "nvswitch" and bool(inside.p2p) and gpu.generation in ("hopper", "blackwell")
+    in_switch = inside.kind == "nvswitch" and bool(inside.p2p) and gpu.is_hopper_or_later
     # A rate that was measured already includes the GPUs' own copying.
     memory = math.inf if inside.bandwidth else gpu.memory_bytes_per_s
     latency_s = network.latency or 0.0

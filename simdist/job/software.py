@@ -49,8 +49,8 @@ def traits_of(framework: Framework, year: int = NEWEST_YEAR) -> Traits:
 
 def usual_attention(gpu: Gpu, year: int) -> AttentionKernel:
     """FlashAttention came out in 2022, its second version in 2023, and its third, for Hopper, in 2024."""
-    if year < 2022 or not gpu.fp16_flops or gpu.generation in ("pascal", "volta", "turing"):
+    if year < 2022 or not gpu.has_bf16:  # like bf16, it needs Ampere
         return "standard"
-    if year >= 2024 and gpu.generation in ("hopper", "blackwell"):
+    if year >= 2024 and gpu.is_hopper_or_later:
         return "flash3"
     return "flash1" if year == 2022 else "flash2"

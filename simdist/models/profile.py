@@ -11,7 +11,7 @@ from simdist.models.kernel_text import read_kernels
 from simdist.models.kernels import Kernel, Measured, Pointwise
 from simdist.models.layer import Feature, Habits, Layer, Setting, Tensor
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
-from simdist.scenario.schema import Precision
+from simdist.scenario.schema import Precision, bytes_per_value
 from simdist.scenario.tables import Row, read_table
 from simdist.scenario.values import read_value
 from simdist.scenario.versions import PROFILE
@@ -110,7 +110,7 @@ class Profile:
 
     @property
     def _value_bytes(self) -> int:
-        return 4 if self.precision in (None, "fp32", "tf32") else 2
+        return bytes_per_value(self.precision or "fp32")
 
     def _parameters(self, timing: Timing) -> int:
         return round(timing.param_bytes / self._value_bytes)

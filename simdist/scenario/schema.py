@@ -31,6 +31,15 @@ Placement = Literal["round-robin", "balanced", "split"]
 Framework = Literal["pytorch", "megatron", "deepspeed", "tensorflow1", "tensorflow2", "mxnet", "other"]
 
 
+def is_32_bit(precision: Precision | None) -> bool:
+    return precision in ("fp32", "tf32")
+
+
+def bytes_per_value(precision: Precision | None) -> int:
+    """Of an activation. Under fp8, only the operands of products are narrower than 16 bits."""
+    return 4 if is_32_bit(precision) else 2
+
+
 class Section(BaseModel):
     """A block of keys. Where `shorthand` names one, a bare word stands for that key."""
 

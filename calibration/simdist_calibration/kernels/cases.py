@@ -16,7 +16,7 @@ from simdist.models.convnet import ADD, NORM, RELU
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Pointwise
 from simdist.models.layer import Setting, kernels_of
 from simdist.models.mlp import Mlp
-from simdist.scenario.schema import AttentionKernel, Precision
+from simdist.scenario.schema import AttentionKernel, Precision, is_32_bit
 from simdist_calibration.device import Cuda, Device
 from simdist_calibration.kernels.shapes import Shapes
 from simdist_calibration.timing import Work
@@ -227,7 +227,7 @@ def _attention_backends(precision: Precision, device: Device) -> dict[AttentionK
     """PyTorch's fused kernels, by the name of the one in simdist that each stands for."""
     if not isinstance(device, Cuda):
         return {"flash2": SDPBackend.FLASH_ATTENTION}
-    if precision in ("fp32", "tf32") or device.capability < (8, 0):
+    if is_32_bit(precision) or device.capability < (8, 0):
         return {"flash2": SDPBackend.EFFICIENT_ATTENTION}
     if device.capability < (9, 0):
         return {"flash2": SDPBackend.FLASH_ATTENTION}

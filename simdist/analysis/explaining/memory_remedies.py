@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from simdist.analysis.explaining.case import Case, Changes
-from simdist.analysis.explaining.remedy import Remedies, Remedy, batches, mixed_precision, rebatched, relaid
+from simdist.analysis.explaining.remedy import Remedies, Remedy, batches, rebatched, relaid
 
 USUAL_LORA_RANK = 16
 _MOST_DOUBLINGS = 6
@@ -62,7 +62,7 @@ def _recomputation(case: Case) -> Remedies:
 
 
 def _narrower_numbers(case: Case) -> Remedies:
-    if narrow := mixed_precision(case):
+    if narrow := case.resolved.job.gpu.mixed_precision:
         yield Remedy(f"Train in {narrow} mixed precision", {"training.precision": narrow}, "mathematics")
 
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from simdist.analysis.explaining.case import Case
 from simdist.analysis.explaining.parts import ranks_in_words
-from simdist.analysis.explaining.remedy import Remedies, Remedy, batches, mixed_precision, rebatched, relaid
+from simdist.analysis.explaining.remedy import Remedies, Remedy, batches, rebatched, relaid
 from simdist.analysis.explaining.traffic_remedies import for_gradients, for_model_traffic
 from simdist.job.software import NEWEST_YEAR, usual_attention
+from simdist.scenario.schema import is_32_bit
 from simdist.scenario.units import format_number
 
 NOTABLE_SHARE = 0.02  # of the step; a smaller loss is not worth a remedy
@@ -86,7 +87,7 @@ def _compute(case: Case) -> Remedies:
         return
     if training.precision == "fp32" and gpu.tf32_flops:
         yield Remedy("Allow TF32 in products", {"training.precision": "tf32"}, "mathematics")
-    if training.precision in ("fp32", "tf32") and (narrow := mixed_precision(case)):
+    if is_32_bit(training.precision) and (narrow := case.resolved.job.gpu.mixed_precision):
         yield Remedy(f"Train in {narrow} mixed precision", {"training.precision": narrow}, "mathematics")
     elif (
         scenario.software.attention == "standard"

@@ -57,10 +57,3 @@ def rebatched(case: Case, micro_batch: int) -> Remedy:
     return Remedy(
         action, batches(micro_batch, passes), "mathematics" if case.filled.training.image_size else "setting"
     )
-
-
-def mixed_precision(case: Case) -> str | None:
-    gpu = case.resolved.job.gpu
-    if not gpu.fp16_flops or gpu.generation == "pascal":
-        return None
-    return "fp16" if gpu.generation in ("volta", "turing") else "bf16"

@@ -9,7 +9,7 @@ from simdist.readers.profile_text import profile_text
 from simdist.readers.trace.rank import Rank
 from simdist.readers.trace.split import STALL_SHARE, is_loading
 from simdist.readers.trace.training import optimizer_of, precision_of
-from simdist.scenario.schema import USUAL_GPUS_PER_NODE
+from simdist.scenario.schema import USUAL_GPUS_PER_NODE, bytes_per_value
 
 _HALF = ("half", "bfloat16")
 
@@ -78,7 +78,7 @@ def _gpus_in_node(rank: Rank) -> int:
 
 def _rows(rank: Rank) -> Iterator[dict[str, object]]:
     precision = precision_of(rank.step) or "fp32"
-    value_bytes = 4 if precision in ("fp32", "tf32") else 2  # a profile counts parameters so
+    value_bytes = bytes_per_value(precision)  # a profile counts parameters so
     for layer in rank.layers:
         sizes = [tensor.size * value_bytes for tensor in layer.gradients]
         output_bytes = layer.output.size_bytes if layer.output else 0
