@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
-from simdist.cost.transports import Correction, Protocol, Transport, machines_part
+from simdist.cost.prices import Method, Price
+from simdist.cost.transports import Correction, Transport, machines_part
 from simdist.engine.ops import Message
 from simdist.hardware import traffic
 from simdist.hardware.fabric import Fabric
@@ -22,51 +23,6 @@ def bus_factor(op: Collective, ranks: int) -> float:
     if op in ("broadcast", "send_recv"):
         return 1.0
     return (2 if op == "all_reduce" else 1) * (ranks - 1) / ranks
-
-
-@dataclass(frozen=True)
-class _Method:
-    """An algorithm for one collective on one set of groups."""
-
-    algorithm: str
-    traffic: Traffic
-    volume: float  # bytes of traffic per byte of the collective
-    local_hops: float
-    network_hops: float
-    protocols: tuple[Protocol, ...]
-    ramp: float = 0.0  # in √s: filling and draining its pipeline takes ramp × √(time on the wire)
-    own_part: float = 0.0  # bytes that a rank copies to itself per byte of the collective
-    peers_s: float = 0.0  # to serve its peers on other nodes, one after another
-    handicap: float = 1.0  # how many times slower the library believes it is, when it chooses
-
-
-class Price(NamedTuple):
-    """A collective's time on free links, in parts."""
-
-    delay_s: float  # in software
-    ramp_s: float
-    copy_s: float  # of a rank's own part, which shrinks as ranks are added
-    travel_s: float
-    wire_s: float
-    wire_bytes: float
-
-    @property
-    def latency_s(self) -> float:
-        """The part that the message carries with it, whatever the links' load."""
-        return self.delay_s + self.ramp_s + self.copy_s
-
-    @property
-    def seconds(self) -> float:
-        return self.latency_s + self.travel_s + self.wire_s
-
-    def corrected(self, by: Correction) -> "Price":
-        wire_s, wire_bytes = self.wire_s / by.efficiency, self.wire_bytes / by.efficiency
-        ramp_s = by.ramp * math.sqrt(self.wire_s)
-        return Price(self.delay_s * by.delay_scale, ramp_s, self.copy_s, self.travel_s, wire_s, wire_bytes)
-
-    def scaled(self, factor: float) -> "Price":
-        """In all but the travel, which is the network's own."""
-        return Price(*(part * factor for part in self))._replace(travel_s=self.travel_s)
 
 
 class Lowered(NamedTuple):
@@ -99,7 +55,7 @@ class Collectives:
     def basis(self, op: Collective, groups: Groups, size_bytes: float, correction: Correction) -> Price:
         """The price that `correction` would be applied to: that of the algorithm that it makes cheapest."""
         _, method = self._cheapest(self._choices(op, groups, "auto"), size_bytes, correction)
-        return self._ideal_price(method, size_bytes)
+        return method.ideal_price(size_bytes, self.transport.overheads)
 
     def price(
         self, op: Collective, groups: Groups, size_bytes: float, correction: Correction | None
@@ -124,29 +80,25 @@ class Collectives:
         other_ranks = correction is not None and nodes == 1 and groups.size != correction.ranks_per_node
         return self._lowered(methods, size_bytes, correction, other_ranks)
 
-    def _choices(self, op: Collective, groups: Groups, algorithm: Algorithm) -> list[_Method]:
+    def _choices(self, op: Collective, groups: Groups, algorithm: Algorithm) -> list[Method]:
         if op == "reduce_scatter" and self.transport.scatters_by_all_reduce:
             op, algorithm = "all_reduce", "ring"
-        methods: list[_Method] = self._methods(op, groups)
+        methods: list[Method] = self._methods(op, groups)
         return [method for method in methods if method.algorithm == algorithm] or methods
 
     def _cheapest(
-        self, methods: list[_Method], size_bytes: float, correction: Correction | None
-    ) -> tuple[Price, _Method]:
+        self, methods: list[Method], size_bytes: float, correction: Correction | None
+    ) -> tuple[Price, Method]:
+        overheads = self.transport.overheads
         if correction:
-            priced = [(self._ideal_price(m, size_bytes).corrected(correction), m) for m in methods]
+            priced = [(m.ideal_price(size_bytes, overheads).corrected(correction), m) for m in methods]
         else:
-            priced = [(self._price(m, protocol, size_bytes), m) for m in methods for protocol in m.protocols]
-        return min(
-            priced,
-            key=lambda choice: (
-                choice[0].seconds + (choice[0].seconds - choice[0].latency_s) * (choice[1].handicap - 1)
-            ),
-        )
+            priced = [(m.price(one, size_bytes, overheads), m) for m in methods for one in m.protocols]
+        return min(priced, key=lambda choice: choice[1].believed_s(choice[0]))
 
     def _lowered(
         self,
-        methods: list[_Method],
+        methods: list[Method],
         size_bytes: float,
         correction: Correction | None,
         other_ranks: bool = False,
@@ -162,28 +114,12 @@ class Collectives:
         message = Message(pattern.channel, lane_bytes, price.latency_s, method.network_hops)
         return Lowered(method.algorithm, (message,), price.seconds)
 
-    def _price(self, method: _Method, protocol: Protocol, size_bytes: float) -> Price:
-        efficiency = protocol.efficiency * (protocol.network_efficiency if method.network_hops else 1.0)
-        wire_bytes = size_bytes * method.volume / efficiency
-        wire_s = wire_bytes * method.traffic.seconds_per_byte
-        hops_s = method.local_hops * protocol.local_hop_s + method.network_hops * protocol.network_hop_s
-        copy_s = size_bytes * method.own_part / self.transport.overheads.copy_bytes_per_s
-        delay_s = protocol.base_s + hops_s + method.peers_s
-        travel_s = method.network_hops * self.fabric.spec.latency_s
-        return Price(delay_s, method.ramp * math.sqrt(wire_s), copy_s, travel_s, wire_s, wire_bytes)
-
-    def _ideal_price(self, method: _Method, size_bytes: float) -> Price:
-        """The least delay and the best rate of its protocols, for a measured curve to join up."""
-        delay_s = min(self._price(method, protocol, 0.0).delay_s for protocol in method.protocols)
-        prices = (self._price(method, protocol, size_bytes) for protocol in method.protocols)
-        return min(prices, key=lambda price: price.wire_s)._replace(delay_s=delay_s, ramp_s=0.0)
-
     def _ramp(self, network_stages: int) -> float:
         """Large chunks fill a pipeline slowly and small ones each cost time. The best size leaves a root."""
         overheads = self.transport.overheads
         return math.sqrt(overheads.local_chunk_s + network_stages**2 * overheads.network_chunk_s)
 
-    def _find_methods(self, op: Collective, groups: Groups) -> Iterator[_Method]:
+    def _find_methods(self, op: Collective, groups: Groups) -> Iterator[Method]:
         ranks, nodes, protocols = groups.size, self._nodes_spanned(groups), self.transport.protocols["ring"]
         rounds = 2 if op == "all_reduce" else 1
         if op == "all_to_all":
@@ -193,19 +129,19 @@ class Collectives:
         elif op == "broadcast" and ranks == 2:  # one send, with nothing coming back to share its links
             yield self._one_hop(self._ring(groups, closed=False))
         elif self.transport.access.all_peers and op != "broadcast":
-            yield _Method("direct", self._all_pairs(groups), rounds, rounds * (ranks - 1), 0, protocols)
+            yield Method("direct", self._all_pairs(groups), rounds, rounds * (ranks - 1), 0, protocols)
         else:
             hops = rounds * (ranks - nodes), rounds * (nodes - 1)
             ramp, own_part = self._ramp(nodes > 1), 0.0 if op == "broadcast" else 1 / ranks
-            yield _Method("ring", self._ring(groups), bus_factor(op, ranks), *hops, protocols, ramp, own_part)
+            yield Method("ring", self._ring(groups), bus_factor(op, ranks), *hops, protocols, ramp, own_part)
             if op == "all_reduce":
                 yield from self._trees(groups, nodes)
 
-    def _one_hop(self, pattern: Traffic) -> _Method:
+    def _one_hop(self, pattern: Traffic) -> Method:
         remote = len(pattern.remote) > 0
-        return _Method("direct", pattern, 1.0, not remote, remote, self.transport.protocols["direct"])
+        return Method("direct", pattern, 1.0, not remote, remote, self.transport.protocols["direct"])
 
-    def _all_to_all(self, groups: Groups, nodes: int) -> _Method:
+    def _all_to_all(self, groups: Groups, nodes: int) -> Method:
         overheads, remote = self.transport.overheads, nodes > 1
         return replace(
             self._one_hop(self._all_pairs(groups)),
@@ -215,7 +151,7 @@ class Collectives:
             peers_s=groups.size * (1 - 1 / nodes) * overheads.peer_s,
         )
 
-    def _trees(self, groups: Groups, nodes: int) -> Iterator[_Method]:
+    def _trees(self, groups: Groups, nodes: int) -> Iterator[Method]:
         """Chains or NVSwitch inside a node, and a double binary tree between nodes."""
         local, protocols = math.ceil(groups.size / nodes), self.transport.protocols
         depth = 2 * math.ceil(math.log2(nodes))
@@ -225,13 +161,11 @@ class Collectives:
         pattern = self._ring(groups, 2.0, network)
         # NCCL counts on the lighter load of a tree over few nodes only where they have NVLink inside.
         handicap = 1.0 if self.fabric.node.spec.wiring in ("mesh", "switch") or nodes == 1 else 2 / network
-        yield _Method(
-            "tree", pattern, 1.0, 2 * (local - 1), depth, protocols["tree"], ramp, handicap=handicap
-        )
+        yield Method("tree", pattern, 1.0, 2 * (local - 1), depth, protocols["tree"], ramp, handicap=handicap)
         if "in-switch" in protocols and local > 2:
             # Each GPU sends its data to the switch once, and its own share of the sum once more.
             pattern = self._ring(groups, (local + 1) / (local - (nodes > 1)), network)
-            yield _Method("in-switch", pattern, 1.0, 0, depth, protocols["in-switch"], ramp)
+            yield Method("in-switch", pattern, 1.0, 0, depth, protocols["in-switch"], ramp)
 
     def _two_level(self, groups: Groups, size_bytes: float) -> Lowered:
         """Reduce-scatter in each node, all-reduce each part between nodes, and all-gather in each node."""

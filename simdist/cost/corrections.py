@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from simdist.cost.collectives import Collectives, Price
+from simdist.cost.collectives import Collectives
+from simdist.cost.prices import Price
 from simdist.cost.transports import Correction
 from simdist.engine.ops import Floats
 from simdist.hardware.groups import Groups

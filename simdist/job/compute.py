@@ -5,8 +5,8 @@ from simdist.cost.memory import OPTIMIZER_STATES, Numerics
 from simdist.job.costs import fused_update_bytes
 from simdist.job.defaults import Filled
 from simdist.job.job import Update
-from simdist.job.model import profile_scale
 from simdist.job.notes import Notes
+from simdist.job.profile_scale import profile_scale
 from simdist.job.software import NEWEST_YEAR
 from simdist.job.timing import LayerTimer
 from simdist.models.layer import Setting

@@ -2,31 +2,27 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from simdist.cost.kernels import KernelTimer
-from simdist.hardware.gpus import Gpu, find_gpu, gpus_called
-from simdist.job.notes import Notes, filled
+from simdist.job.notes import Notes
+from simdist.job.shape import SHAPE_KEYS, fill_shape, reshaped, shape_of
 from simdist.models.catalog import MODELS, language_habits, model_name
 from simdist.models.counted import Counted
-from simdist.models.layer import Architecture, Feature, Setting, kernels_of
+from simdist.models.layer import Architecture, Feature
 from simdist.models.mlp import Mlp
-from simdist.models.profile import Profile, read_profile
-from simdist.models.shape import Shape
+from simdist.models.profile import Profile
+from simdist.models.profile_table import read_profile
 from simdist.models.transformer import Transformer
 from simdist.readers.hf_config.model import load_model
 from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.schema import Model, Precision, Scenario, bytes_per_value
+from simdist.scenario.schema import Model, Scenario
 
-USUAL_TOP_K = 2
 _SOURCES = ("name", "hf_config", "profile", "mlp", "parameters")
-_SHAPE_KEYS = tuple(key for key in Model.model_fields if key in Shape.__dataclass_fields__)
 
 
 def find_model(model: Model) -> tuple[Model, Architecture]:
     """The block with its defaults filled in, and what it describes."""
     sources = [key for key in _SOURCES if getattr(model, key) is not None]
-    shape = {key: getattr(model, key) for key in _SHAPE_KEYS if getattr(model, key) is not None}
+    shape = {key: getattr(model, key) for key in SHAPE_KEYS if getattr(model, key) is not None}
     if len(sources) > 1:
         raise ScenarioError(Problem(f"model.{sources[1]}", f"give this or model.{sources[0]}, not both"))
     found: Architecture
@@ -42,14 +38,13 @@ def find_model(model: Model) -> tuple[Model, Architecture]:
         model = model.model_copy(update={"name": model_name(model.name)})
         found = MODELS[str(model.name)]
     else:
-        model = _fill_shape(model)
-        whole = Shape(**{key: getattr(model, key) for key in _SHAPE_KEYS})
-        return model, Transformer(_checked(whole), language_habits(2048))
+        model = fill_shape(model)
+        return model, Transformer(shape_of(model), language_habits(2048))
     if not shape:
         return model, found
     if not isinstance(found, Transformer):
         raise ScenarioError(*(Problem(f"model.{key}", "only a transformer has this key") for key in shape))
-    return model, replace(found, shape=_reshaped(found, shape))
+    return model, replace(found, shape=reshaped(found, shape))
 
 
 def check_features(scenario: Scenario, architecture: Architecture, notes: Notes) -> None:
@@ -85,88 +80,3 @@ def check_features(scenario: Scenario, architecture: Architecture, notes: Notes)
     for key in ("image_size", "seq_len", "target_len"):
         if getattr(architecture.habits, key) is None:
             notes.unused("training", training, key, "on this model")
-
-
-def profile_scale(profile: Profile, gpu: Gpu, precision: Precision, notes: Notes) -> float:
-    """What a profile's times are multiplied by on another GPU or in another precision."""
-    source, source_precision = _profiled_gpu(profile.gpu, gpu, notes), profile.precision or precision
-    if (source, source_precision) == (gpu, precision):
-        return 1.0
-
-    def typical_s(device: Gpu, numbers: Precision) -> float:
-        timer = KernelTimer.of(device, numbers)
-        layers = MODELS["resnet50"].layers(Setting(64, bytes_per_value(numbers), image_size=224))
-        return sum(
-            timer.seconds(kernel) for one in layers for kernel in kernels_of(one.forward + one.backward)
-        )
-
-    scale = typical_s(gpu, precision) / typical_s(source, source_precision)
-    notes.warn(
-        f"The profile was measured on {source.name} in {source_precision}. Its times are multiplied by "
-        f"{scale:.3g} for {gpu.name} in {precision}, as ResNet-50's would be; measure there to be sure."
-    )
-    return scale
-
-
-def _profiled_gpu(name: str | None, gpu: Gpu, notes: Notes) -> Gpu:
-    known = gpus_called(name or "")
-    if name is None or gpu.name.lower() == name.lower() or gpu.name in known:
-        return gpu
-    if not known:
-        notes.warn(f"The profile's GPU, {name!r}, is not a built-in name, so its times are used as measured.")
-    return find_gpu(known[0]) if known else gpu
-
-
-def _fill_shape(model: Model) -> Model:
-    if not (model.layers and model.hidden):
-        cause = "missing; give a name, hf_config, profile or mlp, or a shape with at least layers and hidden"
-        raise ScenarioError(Problem("model", cause))
-    heads = model.heads or max(model.hidden // (model.head_dim or 128), 1)
-    return filled(
-        model,
-        heads=heads,
-        kv_heads=heads,
-        head_dim=model.head_dim or _head_dim(model.hidden, heads),
-        ffn=-(-8 * model.hidden // (3 * 256)) * 256 if model.gated else 4 * model.hidden,
-        gated=False,
-        vocab=50_257,
-        tied=not model.gated and model.lm_head is not False,
-        lm_head=True,
-        experts=1,
-        top_k=min(model.experts or 1, USUAL_TOP_K),
-    )
-
-
-def _reshaped(model: Transformer, changes: dict[str, Any]) -> Shape:
-    """A model's shape with some keys changed; what followed from them follows still."""
-    if fixed := [key for key in changes if key in model.fixed_keys]:
-        raise ScenarioError(*(Problem(f"model.{key}", "it does not apply to this model") for key in fixed))
-    shape = model.shape
-    new = replace(shape, **changes)
-    following: dict[str, Any] = {}
-    if shape.kv_heads == shape.heads:
-        following["kv_heads"] = new.heads
-    if shape.ffn == 4 * shape.hidden:
-        following["ffn"] = 4 * new.hidden
-    if shape.head_dim * shape.heads == shape.hidden and not shape.latent and "head_dim" not in changes:
-        following["head_dim"] = _head_dim(new.hidden, new.heads)
-    following["top_k"] = min(new.experts, shape.top_k if shape.experts > 1 else USUAL_TOP_K)
-    return _checked(replace(shape, **following | changes))
-
-
-def _head_dim(hidden: int, heads: int) -> int:
-    if hidden % heads:
-        cause = f"{heads} heads do not divide a hidden size of {hidden}; give heads or head_dim"
-        raise ScenarioError(Problem("model.heads", cause))
-    return hidden // heads
-
-
-def _checked(shape: Shape) -> Shape:
-    problems = []
-    if shape.heads % shape.kv_heads:
-        problems.append(Problem("model.kv_heads", f"{shape.kv_heads} does not divide {shape.heads} heads"))
-    if shape.top_k > shape.experts:
-        problems.append(Problem("model.top_k", f"{shape.top_k} is more than the {shape.experts} experts"))
-    if problems:
-        raise ScenarioError(*problems)
-    return shape

@@ -9,7 +9,7 @@ import pytest
 from simdist import ScenarioError, predict
 from simdist.models.kernels import Attention, Matmul
 from simdist.models.layer import Setting
-from simdist.models.profile import read_profile
+from simdist.models.profile_table import read_profile
 
 torch = pytest.importorskip("torch")
 
@@ -116,6 +116,13 @@ def test_attention_is_found_inside_pytorchs_own_layers(simdist):
     layers = read_profile(Path("net.csv")).layers(Setting(2))
     assert [layer.name for layer in layers] == ["layers.0", "layers.1", "layers.2"]
     assert Attention(2, 4, 4, 10, 10, 16, causal=False) in layers[0].forward
+
+
+def test_only_one_of_a_captured_layers_two_backward_products_is_its_weight_gradient(simdist):
+    simdist(f"{OWN}:encoder --shapes-only --batches 2 -o net.csv")
+    last = read_profile(Path("net.csv")).layers(Setting(2))[-1]
+    products = [kernel.weight_gradient for kernel in last.backward if isinstance(kernel, Matmul)]
+    assert products.count(True) == products.count(False) == 4
 
 
 def test_operations_that_are_not_understood_draw_a_warning(simdist):

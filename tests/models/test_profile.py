@@ -5,7 +5,7 @@ import pytest
 from simdist.models.cnns import CNNS
 from simdist.models.kernels import Measured
 from simdist.models.layer import Setting
-from simdist.models.profile import read_profile
+from simdist.models.profile_table import read_profile
 from simdist.scenario.errors import ScenarioError
 
 SHIPPED = Path(__file__).parents[2] / "scenarios" / "profiles"

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from simdist import ScenarioError, import_files, predict
-from simdist.models.profile import read_profile
+from simdist.models.profile_table import read_profile
 from simdist.readers.unlisted_gpus import unlisted_gpu
 from simdist.scenario.loading import load
 from tests.support.link_files import sample

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from simdist.models.kernel_text import write_kernels
-from simdist.models.profile import GRADIENTS_COLUMN, KERNEL_COLUMNS, MEMORY_COLUMNS, Timing
+from simdist.models.profile import Timing
+from simdist.models.profile_table import GRADIENTS_COLUMN, KERNEL_COLUMNS, MEMORY_COLUMNS
 from simdist.scenario.versions import PROFILE
 from simdist.views.export import as_csv
 
