@@ -12,7 +12,7 @@ from simdist.job.job import Job
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.schedules.alignment import aligned
 from simdist.schedules.build import Built, build, check_workers
-from simdist.schedules.conditions import Conditions, draw_conditions, is_asynchronous, ops_per_replica
+from simdist.schedules.conditions import Conditions, draw_conditions, ops_per_replica
 
 MOST_OPS = 3_000_000  # of one replica in one step; each takes about a kilobyte
 MOST_EXACT_LAYER_PASSES = 20_000_000
@@ -30,8 +30,7 @@ class Draw:
     @cached_property
     def is_unbounded(self) -> bool:
         """Whether no worker ever waits for another."""
-        servers = self.job.gradients.servers
-        return is_asynchronous(self.job) and servers is not None and servers.staleness is None
+        return self.job.gradients.is_asynchronous and not self.job.gradients.is_bounded
 
     def given_rank(self, log: ActorLog) -> int:
         """The rank of the given job that a simulated one stands for."""

@@ -69,9 +69,8 @@ def baseline_warnings(fit: BaselineFit, resolved: Resolved) -> list[str]:
 
 
 def _says_something(estimate: Estimate) -> bool:
-    return estimate.doubt < INFORMED_DOUBT or abs(math.log(estimate.speed)) > max(
-        NOTABLE_CHANGE, estimate.prior / 4
-    )
+    moved = abs(math.log(estimate.speed)) > max(NOTABLE_CHANGE, estimate.prior / 4)
+    return moved or estimate.doubt < INFORMED_DOUBT
 
 
 def _meaning(name: str, speed: float, job: Job) -> str:
@@ -89,6 +88,7 @@ def _meaning(name: str, speed: float, job: Job) -> str:
         case "launch":
             return f"your host launches kernels at {speed:.0%} of the usual rate"
         case "model":
-            passes = (layer.seconds for chunk in job.chunks for layer in chunk)
-            return f"one micro-batch computes for {format_duration(sum(passes))}"
+            return (
+                f"one micro-batch computes for {format_duration(sum(layer.seconds for layer in job.layers))}"
+            )
     return f"your GPUs compute at {speed:.0%} of the expected speed"

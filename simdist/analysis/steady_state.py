@@ -11,10 +11,8 @@ import numpy as np
 
 from simdist.analysis.breakdown import CAUSES, Ledger
 from simdist.analysis.draws import Draw, simulate_draws
-from simdist.engine.timeline import Timeline
 from simdist.job.job import Job
 from simdist.job.workers import worker_of
-from simdist.schedules.conditions import is_asynchronous
 from simdist.schedules.feed import LOADER_LINK
 
 LOADER = "host", LOADER_LINK
@@ -73,7 +71,7 @@ def _measure(draw: Draw) -> SteadyState:
         link = draw.built.fabric.link(number)
         name = link.part, link.name
         utilisation[name] = max(utilisation[name], min(busy_s / step_s, 1.0))
-    staleness = _staleness(draw.job, timeline, draw.conditions.warm_up) if is_asynchronous(draw.job) else None
+    staleness = _staleness(draw) if draw.job.gradients.is_asynchronous else None
     return SteadyState(
         step_s, _scaled(parts, step_s), utilisation, staleness, draw.built.server_bytes, draw.warnings
     )
@@ -86,8 +84,9 @@ def _scaled(parts: dict[str, float], step_s: float) -> dict[str, float]:
     return {cause: step_s * part / sum(kept.values()) for cause, part in kept.items()}
 
 
-def _staleness(job: Job, timeline: Timeline, first: int) -> tuple[float, float]:
+def _staleness(draw: Draw) -> tuple[float, float]:
     """How many of the others' updates land between a worker's pull and its next push."""
+    job, timeline, first = draw.job, draw.timeline, draw.conditions.warm_up
     worker = worker_of(job)
     ranks_in_worker = np.bincount(worker)[worker]
     logs = [log for log in timeline.actors if log.program == 0]
@@ -95,7 +94,7 @@ def _staleness(job: Job, timeline: Timeline, first: int) -> tuple[float, float]:
     rates = np.array(
         [(len(log.step_ends) - first) / (log.step_ends[-1] - log.step_ends[first - 1]) for log in logs]
     )
-    if job.gradients.servers and job.gradients.servers.staleness is not None:
+    if job.gradients.is_bounded:
         rates[:] = 1.0  # once the fast have used up their lead, all go at one rate
     missed = workers @ rates / rates - 1
     return float(np.average(missed, weights=workers * rates)), float(missed.max())

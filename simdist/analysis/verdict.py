@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from simdist.analysis.predict import Prediction
-from simdist.scenario.units import format_number
+from simdist.scenario.units import counted, format_number
 from simdist.schedules.feed import LOADER_LINK
 
 # More GPUs pay while each added one brings at least this share of what one of the first did.
@@ -40,7 +40,7 @@ def verdict(predictions: Sequence[Prediction]) -> str:
 
 
 def count_gpus(gpus: int) -> str:
-    return "1 GPU" if gpus == 1 else f"{gpus:,} GPUs"
+    return counted(gpus, "GPU")
 
 
 def _judge(curve: Sequence[Prediction]) -> str:

@@ -8,6 +8,7 @@ from simdist.job.calibration import measurements_of
 from simdist.job.notes import Notes
 from simdist.scenario.calibration_file import KEY
 from simdist.scenario.schema import Optimizer, Scenario
+from simdist.scenario.units import counted
 
 # A CPU's kernels are timed as training calls them, and there is no queue for a host to fill or wait on.
 _ON_A_CPU = {
@@ -23,18 +24,13 @@ _ON_A_CPU = {
 def software_costs(scenario: Scenario, gpu: Gpu, notes: Notes) -> dict[str, float]:
     """Takes a filled scenario."""
     fitted = constants("frameworks", str(scenario.software.framework)) | constants("clocks", gpu.generation)
-    measured, precision, optimizer = (
-        measurements_of(scenario.cluster),
-        scenario.training.precision,
-        scenario.training.optimizer,
-    )
+    measured = measurements_of(scenario.cluster)
+    precision, optimizer = scenario.training.precision, scenario.training.optimizer
     assert precision and optimizer
     if not (measured.compute and measured.device):
         return fitted
     if threads := measured.device.threads:
-        notes.assumed["cluster.gpu"] = (
-            f"{measured.device.name}, {threads} thread{'s' * (threads > 1)} a worker"
-        )
+        notes.assumed["cluster.gpu"] = f"{measured.device.name}, {counted(threads, 'thread')} a worker"
     tuning = gpu.tuning(precision)
     if tuning is None:
         notes.warn(f"{KEY} has no timings in {precision}, so those kernels are not calibrated.")

@@ -38,7 +38,7 @@ def _in_sync(sync: Sync, job: Job) -> Idle:
     gradients = job.gradients
     if sync.compression.kind == "fp16" and job.numerics.gradient_bytes <= 2:
         yield "sync.compression", "on gradients that have 16 bits already"
-    layers = {layer for chunk in job.chunks for layer in chunk} if sync.sparse else None
+    layers = set(job.layers) if sync.sparse else None
     if layers and not any(one.rows_used and one.trained for layer in layers for one in layer.tensors):
         yield "sync.sparse", "without a trained embedding that is not tied to the head"
     if sync.algorithm == "auto" or sync.kind == "ps" or gradients.zero_stage:

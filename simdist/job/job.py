@@ -81,6 +81,20 @@ class Gradients:
     block_momentum: bool
     servers: Servers | None
 
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.servers is not None and not self.servers.synchronous
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether asynchronous workers are held within some steps of the slowest."""
+        return self.servers is not None and self.servers.staleness is not None
+
+    @property
+    def drag(self) -> float:
+        """On the computing that their collectives run beside."""
+        return self.transport.drag if self.overlap else 0.0
+
 
 @dataclass(frozen=True)
 class Update:
@@ -135,6 +149,15 @@ class Job:
         """What one node's gradients can leave at: its NICs' rate, or their transport's limit."""
         node = self.cluster.node
         return min(node.nics * node.nic_bytes_per_s, self.gradients.transport.access.node_bytes_per_s)
+
+    @property
+    def syncs_every_pass(self) -> bool:
+        """Whether gradients are summed after each micro-batch, and not only after the last."""
+        return (self.gradients.zero_stage > 1 or self.gradients.every_pass) and self.layout.pipeline == 1
+
+    @property
+    def layers(self) -> list[TimedLayer]:
+        return [layer for chunk in self.chunks for layer in chunk]
 
     def stage_layers(self, stage: int) -> list[TimedLayer]:
         return [layer for chunk in self.chunks[stage :: self.layout.pipeline] for layer in chunk]

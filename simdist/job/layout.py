@@ -7,6 +7,7 @@ from simdist.job.notes import Notes, filled
 from simdist.models.layer import Axis
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.scenario.schema import Parallel, Scenario, Schedule, Training
+from simdist.scenario.units import counted
 
 FILLING_MICRO_BATCHES = 4  # per stage, which leaves a bubble of under a fifth
 MOST_PASSES = 500_000  # forward passes of one replica's stages in one step
@@ -109,7 +110,7 @@ def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
     if spare:
         used = {name: degree for name, degree in degrees.items() if degree > 1}
         product = " × ".join(f"{name} {degree}" for name, degree in used.items())
-        cause = f"{gpus} GPU{'s' * (gpus > 1)} cannot be divided by {product}"
+        cause = f"{counted(gpus, 'GPU')} cannot be divided by {product}"
         raise LayoutError(Problem(f"parallel.{next(iter(used))}", cause))
     shard_group = min(scenario.sync.shard_group or data, data) if scenario.sync.sharding != "none" else data
     layout = Layout(

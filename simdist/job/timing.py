@@ -77,10 +77,8 @@ class LayerTimer:
         return seconds
 
     def _launch_s(self, kernel: Kernel) -> float:
-        if isinstance(kernel, Measured):
-            return min(
-                self.launch_s, self._kernel_s(kernel)
-            )  # a measured time includes any wait for the host
+        if isinstance(kernel, Measured):  # its time includes any wait for the host
+            return min(self.launch_s, self._kernel_s(kernel))
         return self.launch_s * (kernel.launches if isinstance(kernel, Pointwise) else 1)
 
 

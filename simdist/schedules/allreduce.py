@@ -46,13 +46,11 @@ class AllReduce:
             buckets = [b for b in fill_buckets(sources, bucket_limit(draft)) if self._replicas(b) > 1]
             if gradients.priority:
                 buckets = by_priority(buckets, self._seconds)
-            drag = gradients.transport.drag if gradients.overlap else 0.0
             arrivals = []
             for bucket in buckets:
                 ready = when_ready(draft, bucket, last=sources[-1])
-                arrivals.append(
-                    (bucket, draft.send(STREAM, "all-reduce", self._messages(bucket), [ready], drag))
-                )
+                summed = draft.send(STREAM, "all-reduce", self._messages(bucket), [ready], gradients.drag)
+                arrivals.append((bucket, summed))
             if gradients.priority:
                 hold_next_forward(draft, arrivals)
             elif arrivals:
@@ -77,9 +75,8 @@ class AllReduce:
             if gradients.through_host:
                 messages += self._through_hosts(op, size_bytes, groups)
             else:
-                messages += self.site.gradient_collectives.lower(
-                    op, groups, size_bytes, gradients.algorithm
-                ).messages
+                lowered = self.site.gradient_collectives.lower(op, groups, size_bytes, gradients.algorithm)
+                messages += lowered.messages
         return messages
 
     def _through_hosts(self, op: Collective, size_bytes: float, groups: Groups) -> list[Message]:

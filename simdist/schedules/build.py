@@ -10,7 +10,7 @@ from simdist.job.job import Job
 from simdist.job.workers import worker_of, workers_per_stage
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.schedules.allreduce import AllReduce, LocalSgd
-from simdist.schedules.conditions import Conditions, is_asynchronous, steps_overlap
+from simdist.schedules.conditions import Conditions, steps_overlap
 from simdist.schedules.draft import Draft
 from simdist.schedules.feed import add_feed
 from simdist.schedules.pipeline import add_sends
@@ -56,7 +56,7 @@ def build(job: Job, conditions: Conditions) -> Built:
         capacity=site.fabric.capacities(conditions.nic_speed),
         steps=conditions.steps,
         max_steps=conditions.max_steps,
-        start_s=_staggered_starts(job, server_bytes) if is_asynchronous(job) else np.zeros(job.layout.gpus),
+        start_s=_starts(job, server_bytes),
     )
     return Built(workload, site.fabric, server_bytes, site.warnings)
 
@@ -82,8 +82,10 @@ def _program(draft: Draft, strategy: Strategy) -> Program:
     return draft.program()
 
 
-def _staggered_starts(job: Job, server_bytes: tuple[float, ...]) -> Floats:
+def _starts(job: Job, server_bytes: tuple[float, ...]) -> Floats:
     """Asynchronous workers drift apart in a long run. Spreading their starts gets there at once."""
+    if not job.gradients.is_asynchronous:
+        return np.zeros(job.layout.gpus)
     compute_s = job.layout.micro_batches * sum(layer.seconds for layer in job.stage_layers(0))
     step_s = max(compute_s, max(server_bytes, default=0.0) / job.node_bytes_per_s)
     # A golden-ratio sequence spreads the workers of one node over the whole step.

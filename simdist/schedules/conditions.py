@@ -35,7 +35,7 @@ class Conditions:
 def draw_conditions(job: Job, *, exact: bool) -> tuple[list[Conditions], list[str]]:
     """The draws to average over, and a warning for each approximation."""
     rng = np.random.default_rng(job.unevenness.seed)
-    if is_asynchronous(job):
+    if job.gradients.is_asynchronous:
         return _asynchronous_draws(job, rng), []
     uneven, ops = job.unevenness, ops_per_replica(job)
     most = MOST_DRAWS if uneven.jitter else NETWORK_DRAWS if _network_wanders(job) else 1
@@ -58,20 +58,16 @@ def draw_conditions(job: Job, *, exact: bool) -> tuple[list[Conditions], list[st
     return [_like_the_worst(job, draw) for draw in draws], [warning]
 
 
-def is_asynchronous(job: Job) -> bool:
-    return bool(job.gradients.servers and not job.gradients.servers.synchronous)
-
-
 def steps_overlap(job: Job) -> bool:
     """Whether a GPU may start its next step while the last one is still being finished."""
-    return is_asynchronous(job) or job.gradients.priority or job.layout.schedule == "zero-bubble-2p"
+    gradients = job.gradients
+    return gradients.is_asynchronous or gradients.priority or job.layout.schedule == "zero-bubble-2p"
 
 
 def ops_per_replica(job: Job) -> int:
     """Roughly."""
     layout, layers = job.layout, sum(map(len, job.chunks))
-    syncs_every_pass = (job.gradients.zero_stage > 1 or job.gradients.every_pass) and layout.pipeline == 1
-    by_layer = syncs_every_pass or layout.groups("expert").span > layout.lockstep
+    by_layer = job.syncs_every_pass or layout.groups("expert").span > layout.lockstep
     return 8 * layers + layout.micro_batches * (8 * layers if by_layer else 4 * layout.chunks)
 
 
@@ -81,8 +77,7 @@ def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
         cause = f"{workers:,} asynchronous workers; at most {MOST_ASYNCHRONOUS_WORKERS:,} can be simulated"
         raise LayoutError(Problem("sync.mode", cause))
     # Many workers average out in few steps, unless a bound ties them all to the slowest.
-    bounded = job.gradients.servers and job.gradients.servers.staleness is not None
-    warm_up, measured = 2, min(max(256 // workers, 4 if bounded else 2), MOST_MEASURED_STEPS)
+    warm_up, measured = 2, min(max(256 // workers, 4 if job.gradients.is_bounded else 2), MOST_MEASURED_STEPS)
     steps = warm_up + measured
     return [
         Conditions(_paces(job, rng, steps), nic_speed, warm_up, steps, 4 * steps)
@@ -118,8 +113,7 @@ def _longest_delay(job: Job) -> float:
     layout = job.layout
     if layout.gpus == 1:
         return 0.0
-    layers = (layer for chunk in job.chunks for layer in chunk)
-    work_s = sum(layer.seconds for layer in layers) * layout.micro_batches / layout.pipeline
+    work_s = sum(layer.seconds for layer in job.layers) * layout.micro_batches / layout.pipeline
     # The mean delay is part of one GPU's own step, so a very short step cannot hold the usual one.
     mean_s = min(job.unevenness.usual_delay_s, MOST_DELAY_SHARE * (work_s + job.step_overhead_s))
     means = math.log(layout.gpus + 0.5) + np.euler_gamma - 1

@@ -23,21 +23,17 @@ def add_feed(draft: Draft, feed: Feed) -> None:
         draft.head += [Transfer(name, "input", message) for name, message in messages.items()]
         return
     began: Signal = Earlier("fed")
-    for (
-        name,
-        message,
-    ) in messages.items():  # each on a stream of its own, since they work on different batches
+    # Each has a stream of its own, since they work on different batches.
+    for name, message in messages.items():
         draft.streams[name].append(Transfer(name, "input", message, [began], name))
-    fed = wait("wait for input", "input", *messages)
-    fed.signal = "fed"
-    draft.tail.append(fed)
+    draft.tail.append(wait("wait for input", "input", *messages, signal="fed"))
 
 
 def _messages(draft: Draft, feed: Feed) -> dict[str, Message]:
     job, site, fabric = draft.job, draft.site, draft.site.fabric
     samples = job.layout.micro_batch * job.layout.micro_batches
     # Workers that never wait for each other each ask for their own samples.
-    apart = job.gradients.servers and not job.gradients.servers.synchronous
+    apart = job.gradients.is_asynchronous
     group_of: Ints = np.where(site.stage_of == 0, worker_of(job) if apart else 0, NO_GROUP)
     hosts: Hosts = hosts_of(fabric, group_of, lambda gpus: len(gpus) / job.layout.lockstep)
     messages = {}

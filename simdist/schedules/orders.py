@@ -73,9 +73,8 @@ ORDERS: dict[Schedule, Callable[[Position], list[Action]]] = {
 
 def _plain_passes(at: Position) -> tuple[list[Action], list[Action]]:
     batches = range(at.micro_batches)
-    return [Action("forward", at.stage, b) for b in batches], [
-        Action("backward", at.stage, b) for b in batches
-    ]
+    forwards = [Action("forward", at.stage, batch) for batch in batches]
+    return forwards, [Action("backward", at.stage, batch) for batch in batches]
 
 
 def _alternate(forwards: list[Action], backwards: list[Action], ahead: int) -> list[Action]:

@@ -30,10 +30,8 @@ def add_sends(draft: Draft) -> None:
             if on_request:
                 _request(draft, one, previous, -direction)
         if chunk != last_chunk:
-            name, arrived = (
-                f"send {kind} {micro_batch} of chunk {chunk}",
-                (kind, chunk + direction, micro_batch),
-            )
+            name = f"send {kind} {micro_batch} of chunk {chunk}"
+            arrived = kind, chunk + direction, micro_batch
             send = Transfer(name, "model_traffic", message(chunk, direction), signal=arrived)
             if job.overlap_sends:
                 send.after = (draft.end_of(one), *[("wanted", *arrived)] * on_request)

@@ -11,6 +11,7 @@ from simdist.engine.ops import Channel, Earlier, Message, Signal, Transfer
 from simdist.job.job import Servers
 from simdist.models.layer import Tensor
 from simdist.scenario.errors import LayoutError, Problem
+from simdist.scenario.units import counted
 from simdist.schedules.buckets import (
     PRIORITY_SLICES,
     Bucket,
@@ -43,9 +44,8 @@ class _Load:
 class ParameterServers:
     def __init__(self, site: Site, servers: Servers) -> None:
         self.site, self.job, self.servers = site, site.job, servers
-        self.received_bytes: dict[tuple[int, int, int], float] = defaultdict(
-            float
-        )  # by owner, replica, server
+        # By the stage that owns the server, its replica, and its number.
+        self.received_bytes: dict[tuple[int, int, int], float] = defaultdict(float)
 
     def add_to(self, draft: Draft) -> None:
         stage = _Stage(draft, self.servers)
@@ -65,8 +65,7 @@ class ParameterServers:
 
     def _bound_staleness(self, draft: Draft, bound: int) -> None:
         """No worker starts a step before all have finished the one `bound + 1` steps back."""
-        done = wait("step done", "straggler")
-        done.signal = "step done"
+        done = wait("step done", "straggler", signal="step done")
         draft.tail.append(done)
         draft.streams["clock"].append(
             Transfer("round", "straggler", self.site.barrier(), [done.signal], "round")
@@ -122,7 +121,7 @@ class _Stage:
         if count < len(waves):
             self.draft.site.warnings.append(
                 f"To simulate {self.links.cohorts} separate workers, each one's gradients leave in "
-                f"{count} wave{'s' * (count > 1)} instead of {len(waves)}; "
+                f"{counted(count, 'wave')} instead of {len(waves)}; "
                 "overlap with the backward pass is approximate."
             )
         before = np.cumsum([0, *(wave.size for wave in waves)])

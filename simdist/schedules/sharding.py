@@ -23,8 +23,7 @@ def gathers_every_pass(job: Job) -> bool:
 class Sharding:
     def __init__(self, site: Site) -> None:
         self.site, self.job = site, site.job
-        gradients = self.job.gradients
-        self.drag = gradients.transport.drag if gradients.overlap else 0.0
+        self.drag = self.job.gradients.drag
 
     def add_to(self, draft: Draft) -> None:
         if gathers_every_pass(self.job):
@@ -34,7 +33,7 @@ class Sharding:
 
     def _step_by_step(self, draft: Draft) -> None:
         """Weights are gathered once a step: behind the next forward pass, or else after the optimizer."""
-        gradients, layout = self.job.gradients, self.job.layout
+        gradients, every_pass = self.job.gradients, self.job.syncs_every_pass
         final = list(fill_buckets(draft.gradient_passes(last_only=True), bucket_limit(draft)))
         if gradients.overlap_gather:
             forwards = draft.first_forwards()
@@ -42,7 +41,6 @@ class Sharding:
                 if gathered := self._gather(draft, bucket.tensors, [Earlier(UPDATED)]):
                     chunk, layer = bucket.first_layer
                     forwards[chunk].wait_at(layer, gathered)
-        every_pass = (gradients.zero_stage > 1 or gradients.every_pass) and layout.pipeline == 1
         for bucket in fill_buckets(draft.gradient_passes(last_only=not every_pass), bucket_limit(draft)):
             source = bucket.source
             scattered = self._scatter(

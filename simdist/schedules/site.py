@@ -51,9 +51,9 @@ class Site:
         return pieces
 
 
-def wait(name: str, cause: str, *signals: Signal) -> Compute:
-    """Holds the main stream until these signals are raised."""
-    return Compute(name, cause, _NOTHING, signals)
+def wait(name: str, cause: str, *after: Signal, signal: Signal = None) -> Compute:
+    """Holds the main stream until the signals `after` are raised."""
+    return Compute(name, cause, _NOTHING, after, signal)
 
 
 _NOTHING = Block(())

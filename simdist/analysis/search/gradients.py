@@ -79,7 +79,7 @@ def _buckets(job: Job, chunk: int) -> list[Bucket]:
 
 
 def _reductions(job: Job) -> int:
-    every_pass = job.layout.pipeline == 1 and (job.gradients.zero_stage > 1 or job.gradients.every_pass)
+    every_pass = job.syncs_every_pass
     return job.layout.micro_batches if every_pass else 1
 
 
