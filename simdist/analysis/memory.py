@@ -2,12 +2,33 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 
+from simdist.cost.memory import needed_bytes
 from simdist.job.job import Job, TimedLayer
 from simdist.schedules.draft import stage_order
 from simdist.schedules.sharding import gathers_every_pass
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "gathered", "logits")
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Of the fullest GPU, in whole bytes."""
+
+    by_part: dict[str, int]
+    needed_bytes: int  # with the allocator's and the runtime's share
+    capacity_bytes: int
+
+    @classmethod
+    def of(cls, job: Job) -> "MemoryUse":
+        by_part = {part: round(size_bytes) for part, size_bytes in peak_memory(job).items()}
+        needed = needed_bytes(sum(by_part.values()), job.layout.gpus)
+        return cls(by_part, round(needed), round(job.gpu.memory_bytes))
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.capacity_bytes
 
 
 def peak_memory(job: Job) -> dict[str, float]:
@@ -32,16 +53,13 @@ def model_memory(job: Job, layers: Mapping[TimedLayer, int]) -> dict[str, float]
     for layer, count in layers.items():
         for tensor in layer.tensors:
             shards = job.layout.shards(tensor.expert).size
-            for part, size_bytes in job.numerics.held(
-                count * tensor.size, tensor.trained, zero_stage, shards
-            ).items():
+            held = job.numerics.held(count * tensor.size, tensor.trained, zero_stage, shards)
+            for part, size_bytes in held.items():
                 parts[part] += size_bytes
     if job.gradients.servers or job.update.host_bytes_per_s:
         parts["optimizer"] = 0.0
-    if (
-        job.update.host_bytes_per_s and zero_stage >= 2
-    ):  # each shard of the gradients leaves once it is summed
-        parts["gradients"] = 0.0
+    if job.update.host_bytes_per_s and zero_stage >= 2:
+        parts["gradients"] = 0.0  # each shard of them leaves once it is summed
     return parts
 
 
@@ -58,7 +76,7 @@ def _gathered_bytes(job: Job, layers: list[TimedLayer]) -> float:
 
 
 def _activation_bytes(job: Job, stage: int) -> tuple[float, float]:
-    """At their peak in the stage's order: what the last layer holds, and the rest."""
+    """At their peak in the stage's order: what all but the logits take, and what they do."""
     layout, last = job.layout, job.chunks[-1][-1]
     chunks = range(stage, layout.chunks, layout.pipeline)
     saved = {chunk: sum(layer.layer.saved_bytes for layer in job.chunks[chunk]) for chunk in chunks}
@@ -70,7 +88,7 @@ def _activation_bytes(job: Job, stage: int) -> tuple[float, float]:
             held += saved[chunk]
         if held + extra[chunk][0] > peak:
             peak = held + extra[chunk][0]
-            at_the_end = chunk == layout.chunks - 1 and extra[chunk][1] is last and last.layer.name == "head"
+            at_the_end = chunk == layout.chunks - 1 and extra[chunk][1] is last and last.layer.holds_logits
             logits = last.layer.saved_bytes + last.layer.working_bytes if at_the_end else 0.0
         if kind == frees:
             held -= saved[chunk]

@@ -6,12 +6,11 @@ from typing import Any
 from simdist.analysis.baselines import BaselineFit, fit_baselines
 from simdist.analysis.findings import Finding, baseline_warnings, findings
 from simdist.analysis.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
-from simdist.analysis.memory import peak_memory
+from simdist.analysis.memory import MemoryUse
 from simdist.analysis.shown import Shown
 from simdist.analysis.steady_state import steady_state
 from simdist.analysis.whole_run import Figure, WholeRun, whole_run
 from simdist.cost.constants import constants
-from simdist.cost.memory import needed_bytes
 from simdist.job.factors import adjusted
 from simdist.job.job import Job
 from simdist.job.resolve import NAME_CHECKS, Resolved, resolve
@@ -106,8 +105,8 @@ def predict_job(
     low, high = bounds(exposed, constants("uncertainty", "default"), UNVALIDATED_WIDENING if untried else 1.0)
     samples_per_s = resolved.samples_per_step / state.step_s
     flops_per_gpu = resolved.flops_per_sample * samples_per_s / job.layout.gpus or None
-    memory = {part: round(size_bytes) for part, size_bytes in peak_memory(job).items()}
-    needed = round(needed_bytes(sum(memory.values()), job.layout.gpus))
+    tokens = training.seq_len if resolved.counts_tokens else None
+    memory = MemoryUse.of(job)
     links = [BusiestLink(name, share) for (_, name), share in state.utilisation.items() if share]
     mean_staleness, worst_staleness = state.staleness or (None, None)
     run = whole_run(resolved, Figure(1.0, low, high).times(state.step_s))
@@ -119,19 +118,17 @@ def predict_job(
         step_s_low=state.step_s * low,
         step_s_high=state.step_s * high,
         samples_per_s=samples_per_s,
-        tokens_per_s=samples_per_s * training.seq_len
-        if resolved.counts_tokens and training.seq_len
-        else None,
+        tokens_per_s=tokens and samples_per_s * tokens,
         tflops_per_gpu=flops_per_gpu and flops_per_gpu / 1e12,
         mfu=flops_per_gpu and flops_per_gpu / job.gpu.peak_flops(training.precision or "fp32"),
         breakdown_s=state.breakdown_s,
         bottleneck=_bottleneck(state.breakdown_s),
         busiest_link=max(links, key=lambda link: round(link.utilisation, 9), default=None),
-        memory_bytes=sum(memory.values()),
-        memory_by_part=memory,
-        memory_needed_bytes=needed,
-        memory_capacity_bytes=round(job.gpu.memory_bytes),
-        fits=needed <= job.gpu.memory_bytes,
+        memory_bytes=sum(memory.by_part.values()),
+        memory_by_part=memory.by_part,
+        memory_needed_bytes=memory.needed_bytes,
+        memory_capacity_bytes=memory.capacity_bytes,
+        fits=memory.fits,
         staleness=mean_staleness,
         staleness_worst=worst_staleness,
         server_bytes=state.server_bytes,
@@ -141,7 +138,7 @@ def predict_job(
             *resolved.notes.warnings,
             *state.warnings,
             *baseline_warnings(fit, resolved),
-            *_memory_warning(needed, job),
+            *_memory_warning(memory),
             *_range_warning(untried),
             *(run.warnings if run else ()),
         ),
@@ -168,12 +165,11 @@ def _range_warning(untried: list[str]) -> list[str]:
     ]
 
 
-def _memory_warning(needed: int, job: Job) -> list[str]:
-    if needed <= job.gpu.memory_bytes:
+def _memory_warning(memory: MemoryUse) -> list[str]:
+    if memory.fits:
         return []
-    excess, capacity = (
-        format_size(size, binary=True) for size in (needed - job.gpu.memory_bytes, job.gpu.memory_bytes)
-    )
+    excess = format_size(memory.needed_bytes - memory.capacity_bytes, binary=True)
+    capacity = format_size(memory.capacity_bytes, binary=True)
     return [
         f"{DOES_NOT_FIT}: the fullest GPU needs {excess} more than its {capacity}. It is timed as if it did."
     ]

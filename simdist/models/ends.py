@@ -46,6 +46,7 @@ def head(shard: Shard, words: int) -> Layer:
         output_bytes=logit_bytes,
         saved_bytes=whole.saved_bytes,
         working_bytes=working_copies * logit_bytes,
+        holds_logits=shape.lm_head,
     )
 
 

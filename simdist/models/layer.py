@@ -59,6 +59,7 @@ class Layer:
     output_bytes: float
     saved_bytes: float  # held from the forward pass until the backward pass
     working_bytes: float = 0.0  # needed on top of that while this layer runs
+    holds_logits: bool = False  # its memory is mostly scores over a vocabulary
 
     def checkpointed(self, input_bytes: float) -> "Layer":
         """This layer keeping only its input, and redoing its forward pass to go backward."""

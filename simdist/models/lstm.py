@@ -85,4 +85,5 @@ class LstmLanguageModel:
             output_bytes=0.0,
             saved_bytes=state_bytes + logit_bytes,  # the log-probabilities
             working_bytes=2 * logit_bytes,  # their gradient, and the logits'
+            holds_logits=True,
         )

@@ -155,3 +155,15 @@ def test_a_run_that_does_not_fit_is_timed_and_says_by_how_much():
     assert whole.memory_needed_bytes > whole.memory_bytes > 16 * 8e9
     assert any(f"needs {excess_gib:.3g} GiB more" in warning for warning in whole.warnings)
     assert whole.step_s > 0
+
+
+def test_logits_are_known_by_what_a_layer_holds_and_not_by_its_name(tmp_path):
+    def logits(model):
+        return peak_memory(resolve(load({"model": model, "cluster": {"gpu": "v100-16gb-sxm"}})).job)["logits"]
+
+    tokens = 128 * 35  # the log-probabilities and two gradients, beside the head's input
+    assert logits("lstm-lm") == 4 * tokens * (3 * 200_000 + 1024)
+    profile = tmp_path / "p.csv"
+    profile.write_text("name,forward_s,backward_s,param_bytes,output_bytes,batch\nhead,1,2,400,800,8\n")
+    assert logits({"profile": str(profile)}) == 0
+    assert logits({"layers": 1, "hidden": 128, "lm_head": False}) == 0

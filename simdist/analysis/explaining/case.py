@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from simdist.analysis.baselines import BaselineFit
-from simdist.analysis.memory import peak_memory
+from simdist.analysis.memory import MemoryUse
 from simdist.analysis.predict import Prediction, predict_job
-from simdist.cost.memory import needed_bytes
 from simdist.job.defaults import fill
 from simdist.job.factors import adjusted
 from simdist.job.job import Job
@@ -80,8 +79,7 @@ class Case:
     @property
     def fits(self) -> bool:
         """Without simulating."""
-        job = self.resolved.job
-        return needed_bytes(sum(peak_memory(job).values()), job.layout.gpus) <= job.gpu.memory_bytes
+        return MemoryUse.of(self.resolved.job).fits
 
     @cached_property
     def alone(self) -> "Case":
