@@ -14,7 +14,7 @@ from simdist.models.kernels import Attention, Conv, Kernel, Pointwise
 from simdist.models.profile import Timing
 from simdist_calibration.nets.net import HALF_TYPES, Batch, Net
 from simdist_calibration.profiling import ops
-from simdist_calibration.profiling.sizes import sized_layers
+from simdist_calibration.profiling.sizes import sized_layers, storage_of
 from simdist_calibration.profiling.walk import Spot, Walk
 
 
@@ -56,7 +56,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, walk: Walk) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.walk = walk
-        self.weights = set(walk.net.module.parameters())
+        self.weights = set(map(storage_of, walk.net.module.parameters()))  # autograd saves detached views
         self.kernels: list[tuple[Spot, Kernel]] = []
         self.warnings: set[str] = set()
 
@@ -89,7 +89,7 @@ class _Recorder(TorchDispatchMode):
     def _kernels_of(self, op: OpOverload, args: Any, result: Any) -> list[Kernel]:
         name = ops.name_of(op)
         if name in ops.PRODUCTS:
-            has_weights = any(one in self.weights or one._base in self.weights for one in args[-2:])
+            has_weights = any(storage_of(one) in self.weights for one in args[-2:])
             product = ops.product(*args[-2:], has_weights=has_weights, backward=self.walk.spot.backward)
             return [product] if product.flops else []
         if name == "convolution":

@@ -30,14 +30,14 @@ class _Ledger:
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
         module = walk.net.module
-        self.counted = {_storage_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        self.counted = {storage_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
         self.saved: list[tuple[Spot, int]] = []
         self.ready: dict[Tensor, Spot] = {}
 
     def save(self, tensor: Tensor) -> Tensor:
         # A saved tensor lives until the backward pass, so no other can take its address before then.
-        if not (self.walk.spot.backward or _storage_of(tensor) in self.counted or _is_cast_weight(tensor)):
-            self.counted.add(_storage_of(tensor))
+        if not (self.walk.spot.backward or storage_of(tensor) in self.counted or _is_cast_weight(tensor)):
+            self.counted.add(storage_of(tensor))
             self.saved.append((self.walk.spot, tensor.untyped_storage().nbytes()))
         return tensor.detach()
 
@@ -83,7 +83,7 @@ class _Ledger:
         return parameter.numel() * (2 if self.walk.net.precision in HALF_TYPES else 4)
 
 
-def _storage_of(tensor: Tensor) -> int:
+def storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)  # meta tensors have no data pointer
 
 
