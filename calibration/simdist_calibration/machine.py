@@ -1,7 +1,6 @@
 """`simdist.calibrate`: what `simdist calibrate` does, from Python. PyTorch is loaded only by the call."""
 
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +9,10 @@ from rich.console import RenderableType
 from simdist.analysis.calibration import doubts
 from simdist.analysis.shown import Shown
 from simdist.scenario.calibration import Calibration
-from simdist.scenario.calibration_file import unused, write_calibration
+from simdist.scenario.calibration_file import write_calibration
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.extras import require
+from simdist.scenario.writing import check_output, unused
 from simdist.views.calibration import calibration_view
 from simdist.views.results import view_of
 from simdist.views.terminal import text
@@ -45,7 +45,8 @@ def calibrate(
 
     falls_back = device is None and not torch.cuda.is_available()
     opened = open_device("cpu" if falls_back else device or "cuda")
-    wanted = _writable(Path(out))
+    wanted = Path(out).expanduser().absolute()  # so that it still holds after a change of folder
+    check_output(unused(wanted), replace=False)
     rivals = opened.rivals()
     calibration = calibrate_device(opened, quick=quick)
     if not calibration.compute:
@@ -54,16 +55,6 @@ def calibrate(
     write_calibration(calibration, path)
     warnings = [_NO_GPU * falls_back, _INCOMPLETE * (not calibration.complete), rivals, *doubts(calibration)]
     return Calibrated(path, calibration, tuple(filter(None, warnings)))
-
-
-def _writable(out: Path) -> Path:
-    """A fault is worth knowing before the wait. The path still holds after a change of folder."""
-    path = out.expanduser().absolute()
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ScenarioError(Problem("", f"cannot write {out}: {error.strerror}", "out")) from None
-    return path
 
 
 @view_of.register

@@ -10,11 +10,12 @@ from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.readers.merging import Entry, Files, Merged
 from simdist.readers.scenario_text import scenario_text
 from simdist.scenario.calibration_file import KEY as CALIBRATION
-from simdist.scenario.calibration_file import write_calibration, write_whole
+from simdist.scenario.calibration_file import write_calibration
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import baseline_run, load
 from simdist.scenario.settings import PATH_KEYS
+from simdist.scenario.writing import check_output, check_suffix, write_whole, writing
 
 Writer = Callable[[Path], None]
 
@@ -28,24 +29,20 @@ class Written:
 
 
 def write_scenario(files: Files, merged: Merged, path: Path, force: bool) -> Written:
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        raise _refusal(path, "a scenario is written, so name a .yaml file")
+    check_suffix(path, ".yaml", ".yml")
     for source, found in files.items():
         if PATH_KEYS & set(found.settings) and not source.is_file():
-            raise _refusal(source, "the scenario must name this file, so save it first in place of piping it")
+            cause = "the scenario must name this file, so save it first in place of piping it"
+            raise ScenarioError(Problem("", cause, str(source)))
     inputs = [*files, *_paths_in(merged.values)]
     merged, writers = _with_companions(files, merged, path)
     writers[path] = partial(write_whole, scenario_text(merged, path.resolve().parent))
-    try:
-        for target in reversed(writers):
-            _check_target(target, inputs, force)
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        for target, write in writers.items():
-            write(target)
-    except OSError as error:
-        raise _refusal(
-            target if path.parent.is_dir() else path, f"cannot be written: {error.strerror}"
-        ) from None
+    for target in reversed(writers):
+        check_output(target, replace=force, inputs=inputs)
+    for target, write in writers.items():
+        write(target)
     return _readiness(tuple(reversed(writers)), merged.values)
 
 
@@ -67,17 +64,6 @@ def _with_companions(files: Files, merged: Merged, path: Path) -> tuple[Merged, 
         given = entries[CALIBRATION].value if CALIBRATION in entries else []
         entries[CALIBRATION] = Entry([*map(str, measured), *given], ", ".join(measured.values()))
     return replace(merged, entries=entries), writers
-
-
-def _check_target(target: Path, inputs: Iterable[Path], force: bool) -> None:
-    if not target.exists():
-        return
-    if any(source.exists() and target.samefile(source) for source in inputs):
-        raise _refusal(target, "it is one of the inputs; name another file with -o")
-    if not target.is_file():
-        raise _refusal(target, "not a file; name another with -o")
-    if not force:
-        raise _refusal(target, "it exists; name another file with -o, or pass --force to replace it")
 
 
 def _companion(scenario: Path, source: Path, suffix: str, taken: Iterable[Path]) -> Path:
@@ -106,7 +92,3 @@ def _readiness(paths: tuple[Path, ...], values: Mapping[str, Any]) -> Written:
     except ScenarioError as error:
         return Written(paths, (), tuple(map(str, error.problems)))
     return Written(paths, (), (), gpus)
-
-
-def _refusal(path: Path, cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, str(path)))

@@ -8,19 +8,17 @@ import csv
 import hashlib
 import io
 import json
-import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from simdist.analysis.fingerprints import build
-from simdist.scenario.calibration_file import write_whole
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.sheets import cell, joined, value_in
 from simdist.scenario.tables import DELIMITERS, HEADER_WITHIN_LINES
 from simdist.scenario.text import read_text
 from simdist.scenario.values import shown
+from simdist.scenario.writing import check_output, check_suffix, write_whole, writing
 
 FORMAT = 1
 OWN_COLUMNS = ("sweep_format", "simdist", "point")
@@ -41,14 +39,8 @@ class ResultsFile:
     def __init__(self, path: Path, inputs: Collection[str]) -> None:
         """Refuses, before any work is done, a file that could not or must not be written."""
         self.path = path
-        with self._explaining():
-            if path.suffix.lower() != ".csv" or (path.exists() and not path.is_file()):
-                raise self._refusal("a sweep is saved as a file whose name ends in .csv")
-            if str(path.resolve()) in inputs:
-                raise self._refusal("the scenario reads this file; name another for the results")
-            tempfile.TemporaryFile(dir=path.resolve().parent).close()
-            if path.exists():
-                path.open("a").close()
+        check_suffix(path, ".csv")
+        check_output(path, replace=True, inputs=map(Path, inputs))
         self._columns: list[str] = []  # empty until this run has written the file
         self._rows: list[tuple[str, Row]] = []
 
@@ -82,15 +74,14 @@ class ResultsFile:
         if not row.keys() <= set(self._columns):
             self.write(self._rows)
             return
-        with self._explaining(), self.path.open("a", encoding="utf-8") as file:
+        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(joined([self._cells(point, row)]))
 
     def write(self, rows: Sequence[tuple[str, Row]]) -> None:
         """Replaces the file, all at once."""
         self._columns = columns_of([row for _, row in rows])
         header = [*map(cell, self._columns), *OWN_COLUMNS]
-        with self._explaining():
-            write_whole(joined([header, *(self._cells(point, row) for point, row in rows)]), self.path)
+        write_whole(joined([header, *(self._cells(point, row) for point, row in rows)]), self.path)
 
     def _cells(self, point: str, row: Row) -> list[str]:
         cells = {cell(column): cell(row.get(column)) for column in self._columns}
@@ -121,13 +112,6 @@ class ResultsFile:
         if version.isascii() and version.isdecimal() and float(version) > FORMAT:
             cause = f"its format is {version[:9]}, and this simdist reads up to {FORMAT}; upgrade simdist"
             raise self._refusal(cause)
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise self._refusal(f"cannot be written: {error.strerror}") from None
 
     def _refusal(self, cause: str, line: int = 0) -> ScenarioError:
         return ScenarioError(Problem("", cause, f"{self.path}:{line}" if line else str(self.path)))

@@ -1,13 +1,10 @@
 """Options that commands share, and how their text is read."""
 
-import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from simdist.cli.failure import remark
 from simdist.scenario.document import parse
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import tidy_key
@@ -31,6 +28,13 @@ Assignments = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key; null unsets it. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Workers = Annotated[
+    int | None,
+    typer.Option("--workers", min=1, metavar="N", help="Processes to use. By default, all cores."),
+]
+Scheduler = Annotated[
+    str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+]
 
 
 def refusal(option: str, cause: str) -> ScenarioError:
@@ -69,42 +73,3 @@ def read_gpu_counts(counts: str) -> list[int]:
     if max(map(len, words)) > 9:
         raise refusal("--gpus", "more GPUs than have ever been made")
     return [int(word) for word in words]
-
-
-def check_output(path: Path, force: bool, option: str = "-o") -> None:
-    """Refuses, before any work is done, a file that could not or must not be written."""
-    try:
-        if path.exists() and not path.is_file():
-            raise refusal(option, f"{path} is not a file")
-        if path.exists() and not force:
-            raise refusal(option, f"{path} exists; name another file, or pass --force to replace it")
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
-    except OSError as error:
-        raise unwritable(path, option, error) from None
-
-
-def check_page_path(path: Path, option: str, source: Path | None) -> None:
-    """Refuses, before any work is done, a page that could not or must not be written."""
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise refusal(option, f"writes a web page, so name an .html file, not {str(path)!r}")
-    try:
-        if not path.exists():
-            tempfile.TemporaryFile(dir=path.parent).close()
-        elif source and path.samefile(source):
-            raise refusal(option, f"{path} is the scenario itself")
-        else:
-            path.open("a").close()
-    except OSError as error:
-        raise unwritable(path, option, error) from None
-
-
-def write_page(path: Path, option: str, html: str) -> None:
-    try:
-        path.write_text(html, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise unwritable(path, option, error) from None
-    remark(f"Wrote {path}")
-
-
-def unwritable(path: Path, option: str, error: OSError) -> ScenarioError:
-    return refusal(option, f"cannot write {path}: {error.strerror}")

@@ -7,11 +7,13 @@ from typing import Annotated
 
 import typer
 
-from simdist.cli.arguments import check_output, refusal
-from simdist.cli.calibrate_options import DeviceName, Force, Quick, needing_torch
+from simdist.cli import outputs
+from simdist.cli.arguments import refusal
+from simdist.cli.calibrate_options import DeviceName, Quick, needing_torch
 from simdist.cli.calibrate_training import check, model
-from simdist.cli.calibration_output import deliver, drafts, progress_bar, stopping_gently
+from simdist.cli.calibration_output import deliver, drafts
 from simdist.cli.failure import reporting_failure
+from simdist.cli.progress import measuring, stopping_gently
 
 Output = Annotated[
     Path, typer.Option("--output", "-o", metavar="FILE", help="The calibration file to write.")
@@ -30,7 +32,7 @@ def kernels(
     device: DeviceName = "cuda",
     quick: Quick = False,
     output: Output = Path("calibration.json"),
-    force: Force = False,
+    force: outputs.Force = False,
 ) -> None:
     """Measure this machine, for cluster.calibration. On its own, it times the device's kernels."""
     if context.invoked_subcommand:
@@ -44,10 +46,10 @@ def kernels(
         if os.environ.get("WORLD_SIZE", "1") != "1":
             raise refusal("", "kernels are timed by one process; under torchrun, run `calibrate links`")
         opened = open_device(device)
-        check_output(output, force)
+        outputs.check(output, force)
         rivals = opened.rivals()
         with stopping_gently():
-            calibration = calibrate_device(opened, quick=quick, progress=progress_bar)
+            calibration = calibrate_device(opened, quick=quick, progress=measuring)
         deliver(calibration, output, force, [rivals] if rivals else [])
 
 
@@ -56,7 +58,7 @@ def links(
     device: DeviceName = "cuda",
     quick: Quick = False,
     output: Output = Path("links.json"),
-    force: Force = False,
+    force: outputs.Force = False,
     ranks_per_node: RanksPerNode = None,
 ) -> None:
     """Under torchrun: time collectives inside and between nodes. Rank 0 writes the file."""
@@ -67,11 +69,11 @@ def links(
         opened = open_device(device)
         rivals = opened.rivals()
         with joined(opened) as rank, stopping_gently():
-            on_first_rank(lambda: check_output(output, force))
+            on_first_rank(lambda: outputs.check(output, force))
             sweep = partial(calibrate_links, opened, quick=quick, ranks_per_node=ranks_per_node)
             if rank == 0:
                 with drafts(output) as keep:
-                    calibration = sweep(progress=progress_bar, keep=keep)
+                    calibration = sweep(progress=measuring, keep=keep)
                 deliver(calibration, output, force, [rivals] if rivals and not opened.is_cpu else [])
             elif not sweep().complete:
                 raise typer.Exit  # without failing, or torchrun would end rank 0 before it has written

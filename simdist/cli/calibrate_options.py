@@ -11,7 +11,6 @@ from simdist.scenario.extras import require
 
 DeviceName = Annotated[str, typer.Option("--device", metavar="NAME", help="cuda, cuda:N or cpu.")]
 Quick = Annotated[bool, typer.Option("--quick", help="Measure less, and more briefly.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace the output file if there is one.")]
 
 
 @contextmanager

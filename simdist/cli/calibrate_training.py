@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from simdist.cli import arguments
-from simdist.cli.arguments import check_output, refusal
-from simdist.cli.calibrate_options import DeviceName, Force, Quick, needing_torch
-from simdist.cli.calibration_output import deliver_profile, stopping_gently
+from simdist.cli import arguments, outputs
+from simdist.cli.arguments import refusal
+from simdist.cli.calibrate_options import DeviceName, Quick, needing_torch
+from simdist.cli.calibration_output import deliver_profile
+from simdist.cli.progress import stopping_gently
 from simdist.scenario.errors import suggest
 from simdist.scenario.schema import Precision
 
@@ -47,7 +48,7 @@ def model(
     shapes_only: ShapesOnly = False,
     device: DeviceName = "cuda",
     quick: Quick = False,
-    force: Force = False,
+    force: outputs.Force = False,
 ) -> None:
     """Time a model layer by layer, for model.profile."""
     with needing_torch():
@@ -55,7 +56,7 @@ def model(
 
         request = Request(name, _read_batches(batches), _read_precision(precision), seq_len, image_size)
         path = output or Path(re.sub(r"[^\w.-]", "-", name) + ".csv")
-        check_output(path, force)
+        outputs.check(path, force)
         with stopping_gently():
             table, complete = profile_model(request, None if shapes_only else device, quick=quick)
         deliver_profile(table, path, force, complete=complete)

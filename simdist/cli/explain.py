@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from simdist.cli import arguments
+from simdist.cli import arguments, outputs
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import remark, reporting_failure
 from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import Source, find_file, load, located
+from simdist.scenario.loading import Source, load, located
 from simdist.views.export import as_json
 from simdist.views.prediction import name_of
 from simdist.views.terminal import show
@@ -40,7 +40,6 @@ Trace = Annotated[
 Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="OUT.html", help="Plot the timeline as a web page.")
 ]
-Force = Annotated[bool, typer.Option("--force", help="Let --trace replace a file.")]
 
 
 def explain(
@@ -53,7 +52,7 @@ def explain(
     efficiency: Efficiency = None,
     trace: Trace = None,
     plot: Plot = None,
-    force: Force = False,
+    force: outputs.Force = False,
     json: arguments.Json = False,
 ) -> None:
     """Say why a job is slow, and simulate each fix."""
@@ -113,22 +112,19 @@ def _read_share(written: str) -> float:
 
 
 def _check_outputs(files: Sequence[str], trace: Path | None, plot: Path | None, force: bool) -> None:
-    for source in map(find_file, files):
-        if trace and trace.exists() and trace.samefile(source):
-            raise refusal("--trace", f"{trace} is the scenario itself")
     if trace and plot and trace.resolve() == plot.resolve():
         raise refusal("--trace", f"{trace} is also the file of --plot")
     if trace:
-        arguments.check_output(trace, force, "--trace")
+        outputs.check(trace, force, *files)
     if plot:
-        arguments.check_page_path(plot, "--plot", find_file(files[-1]) if files else None)
+        outputs.check_page(plot, force, *files)
 
 
 def _write_timeline(found: "Explanation", trace: Path | None, plot: Path | None) -> None:
     if trace:
         from simdist.views.trace import chrome_trace
 
-        arguments.write_page(trace, "--trace", chrome_trace(found.timeline))
+        outputs.write(trace, chrome_trace(found.timeline))
     if plot:
         from simdist.views.page import page, table_rows  # plotly is slow to load
         from simdist.views.timeline_plot import timeline_figure
@@ -136,4 +132,4 @@ def _write_timeline(found: "Explanation", trace: Path | None, plot: Path | None)
         below = f"<table>{table_rows([('', sentence) for sentence in found.summary])}</table>"
         figure = timeline_figure(found.timeline)
         html = page(name_of(found.prediction), "The simulated timeline", figure, "timeline", below)
-        arguments.write_page(plot, "--plot", html)
+        outputs.write(plot, html)

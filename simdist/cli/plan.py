@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 import simdist
-from simdist.cli import arguments, spreading
+from simdist.cli import arguments, outputs
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
+from simdist.cli.progress import progress_bar
 from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import find_file, load, located
+from simdist.scenario.loading import load, located
 from simdist.views.export import as_csv, as_json
 from simdist.views.terminal import show
 
@@ -40,8 +41,9 @@ def plan(
     json: arguments.Json = False,
     csv: Csv = False,
     plot: Plot = None,
-    workers: spreading.Workers = None,
-    scheduler: spreading.Scheduler = None,
+    force: outputs.Force = False,
+    workers: arguments.Workers = None,
+    scheduler: arguments.Scheduler = None,
 ) -> None:
     """Find the cheapest cluster that meets a deadline, and the fastest within a budget."""
     from simdist.views.plan import plan_view  # other commands need not wait for the search to load
@@ -52,9 +54,9 @@ def plan(
         if json and csv:
             raise refusal("--csv", "cannot be combined with --json")
         if plot:
-            arguments.check_page_path(plot, "--plot", find_file(file))
+            outputs.check_page(plot, force, file)
         scenario = load(file, overrides, NAME_CHECKS)
-        with located(file, overrides), spreading.progress_bar("Planning") as progress:
+        with located(file, overrides), progress_bar("Planning") as progress:
             result = simdist.plan(scenario, workers=workers, scheduler=scheduler, progress=progress)
         if json or csv:
             print(as_json(result.to_dict()) if json else as_csv(result.to_rows()), end="")
@@ -63,4 +65,4 @@ def plan(
         if plot:
             from simdist.views.plan_plot import plan_page  # plotly is slow to load
 
-            arguments.write_page(plot, "--plot", plan_page(result))
+            outputs.write(plot, plan_page(result))

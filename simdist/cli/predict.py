@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from simdist.analysis.scaling import Curve, scale, to_dicts, to_rows
-from simdist.cli import arguments
+from simdist.cli import arguments, outputs
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import remark, reporting_failure
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import ScenarioError
-from simdist.scenario.loading import Source, find_file, load, located
+from simdist.scenario.loading import Source, load, located
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
 from simdist.views.curves import comparison_view, curve_view
@@ -43,13 +43,16 @@ def predict(
     json: arguments.Json = False,
     csv: Csv = False,
     plot: Plot = None,
+    force: outputs.Force = False,
 ) -> None:
     """Predict step time, throughput and memory, at one size or along a curve."""
     named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
-        _check_options(file, overrides, json and csv, plot)
+        _check_options(file, overrides, json and csv)
+        if plot:
+            outputs.check_page(plot, force, file)
         source: Source = {} if file is None else file
         scenario = load(source, overrides, NAME_CHECKS)
         with located(source, overrides):
@@ -64,15 +67,11 @@ def predict(
         _remark_on_comparison(scenario, overrides, compare)
 
 
-def _check_options(
-    file: str | None, overrides: Mapping[str, Any], two_formats: bool, plot: Path | None
-) -> None:
+def _check_options(file: str | None, overrides: Mapping[str, Any], two_formats: bool) -> None:
     if file is None and not overrides:
         raise refusal("", arguments.NO_SCENARIO)
     if two_formats:
         raise refusal("--csv", "cannot be combined with --json")
-    if plot:
-        arguments.check_page_path(plot, "--plot", None if file is None else find_file(file))
 
 
 def _print(curves: Sequence[Curve], *, json: bool, csv: bool, as_list: bool) -> None:
@@ -106,7 +105,7 @@ def _halvings(curves: Sequence[Curve]) -> list[int]:
 def _write_plot(curves: Sequence[Curve], path: Path) -> None:
     from simdist.views.plot import plot_page  # plotly is slow to load
 
-    arguments.write_page(path, "--plot", plot_page(curves, _name(curves)))
+    outputs.write(path, plot_page(curves, _name(curves)))
 
 
 def _name(curves: Sequence[Curve]) -> str:

@@ -7,13 +7,13 @@ import typer
 
 from simdist.analysis.search.choice import KEYS
 from simdist.analysis.search.searching import search as run_search
-from simdist.cli import arguments, spreading
+from simdist.cli import arguments, outputs
 from simdist.cli.arguments import refusal
-from simdist.cli.failure import remark, reporting_failure
+from simdist.cli.failure import reporting_failure
+from simdist.cli.progress import progress_bar
 from simdist.job.resizing import with_gpus
 from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.calibration_file import write_whole
-from simdist.scenario.loading import Source, find_file, load, located
+from simdist.scenario.loading import Source, load, located
 from simdist.scenario.settings import Settings
 from simdist.views.export import as_json
 from simdist.views.search import search_view
@@ -31,7 +31,6 @@ Top = Annotated[int, typer.Option("--top", min=1, metavar="N", help="How many la
 Output = Annotated[
     Path | None, typer.Option("-o", "--output", metavar="OUT.yaml", help="Write the winner as a scenario.")
 ]
-Force = Annotated[bool, typer.Option("--force", help="Let -o replace a file.")]
 
 
 def search(
@@ -44,10 +43,10 @@ def search(
     keep: Keep = None,
     top: Top = 5,
     output: Output = None,
-    force: Force = False,
+    force: outputs.Force = False,
     json: arguments.Json = False,
-    workers: spreading.Workers = None,
-    scheduler: spreading.Scheduler = None,
+    workers: arguments.Workers = None,
+    scheduler: arguments.Scheduler = None,
 ) -> None:
     """Find the fastest layouts that fit, for a model, a cluster and a global batch."""
     named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
@@ -60,8 +59,8 @@ def search(
         source: Source = {} if file is None else file
         scenario = load(source, overrides, NAME_CHECKS)
         if output:
-            _check_output(output, file, force)
-        with located(source, overrides), spreading.progress_bar("Searching") as progress:
+            outputs.check_scenario(output, force, file)
+        with located(source, overrides), progress_bar("Searching") as progress:
             sized = scenario if gpus is None else with_gpus(scenario, gpus)
             found = run_search(
                 sized,
@@ -77,26 +76,10 @@ def search(
         if not json:
             show(*search_view(found))
         if output:
-            _write(output, winner.to_yaml())
+            outputs.write(output, winner.to_yaml())
 
 
 def _kept(keep: list[str], overrides: dict[str, Any]) -> list[str]:
     """What is set on the command line is meant to hold, so it is kept too."""
     just_set = [key for key, value in Settings(overrides).values.items() if key in KEYS and value is not None]
     return [word for words in keep for word in words.split(",")] + just_set
-
-
-def _check_output(path: Path, file: str | None, force: bool) -> None:
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        raise refusal("-o", f"writes a scenario, so name a .yaml file, not {str(path)!r}")
-    arguments.check_output(path, force)
-    if file and path.exists() and path.samefile(find_file(file)):
-        raise refusal("-o", f"{path} is the scenario itself")
-
-
-def _write(path: Path, scenario: str) -> None:
-    try:
-        write_whole(scenario, path)
-    except OSError as error:
-        raise arguments.unwritable(path, "-o", error) from None
-    remark(f"Wrote {path}")

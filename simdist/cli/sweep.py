@@ -10,10 +10,11 @@ import typer
 
 from simdist.analysis.grid import GPUS, make_grid
 from simdist.analysis.sweeping import Sweep, run_sweep
-from simdist.cli import arguments, spreading
+from simdist.cli import arguments
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import BAD_INPUT, remark, reporting_failure
 from simdist.cli.predict import Compare
+from simdist.cli.progress import progress_bar
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import tidy_key
@@ -52,8 +53,8 @@ def sweep(
     out: Out = None,
     force: Force = False,
     csv: Csv = False,
-    workers: spreading.Workers = None,
-    scheduler: spreading.Scheduler = None,
+    workers: arguments.Workers = None,
+    scheduler: arguments.Scheduler = None,
 ) -> None:
     """Predict every combination of the values given for some keys."""
     named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
@@ -68,7 +69,7 @@ def sweep(
         scenario = load(source, overrides, NAME_CHECKS)
         with located(source, overrides):
             grid = make_grid(scenario, values, compare, VARY)
-            with _saying_how_to_resume(out), spreading.progress_bar("Predicting") as progress:
+            with _saying_how_to_resume(out), progress_bar("Predicting") as progress:
                 swept = run_sweep(grid, out, force, workers, scheduler, progress)
     _print(swept, out, csv)
 

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from simdist.cli import arguments, spreading
+from simdist.cli import arguments, outputs
 from simdist.cli.failure import reporting_failure
+from simdist.cli.progress import progress_bar
 from simdist.views.export import as_csv, as_json
 from simdist.views.terminal import show
 
@@ -27,8 +28,9 @@ def validate(
     json: arguments.Json = False,
     csv: Csv = False,
     plot: Plot = None,
-    workers: spreading.Workers = None,
-    scheduler: spreading.Scheduler = None,
+    force: outputs.Force = False,
+    workers: arguments.Workers = None,
+    scheduler: arguments.Scheduler = None,
 ) -> None:
     """Score predictions against measured runs."""
     # pandas and plotly are slow to load.
@@ -40,8 +42,8 @@ def validate(
         if json and csv:
             raise arguments.refusal("--csv", "cannot be combined with --json")
         if plot:
-            arguments.check_page_path(plot, "--plot", table if table and table.exists() else None)
-        with spreading.progress_bar("Predicting") as progress:
+            outputs.check_page(plot, force, str(table) if table and table.is_file() else None)
+        with progress_bar("Predicting") as progress:
             validation = score(table, workers=workers, scheduler=scheduler, progress=progress)
         if json:
             print(as_json(validation.to_dict()), end="")
@@ -50,6 +52,6 @@ def validate(
         else:
             show(*validation_view(validation))
         if plot:
-            arguments.write_page(plot, "--plot", validation_page(validation))
+            outputs.write(plot, validation_page(validation))
         if (validation.runs["refusal"] != "").all():
             raise arguments.refusal(str(table), "every run was refused, so nothing was scored")

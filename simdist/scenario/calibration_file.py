@@ -1,6 +1,5 @@
 """Reads and writes calibration files: JSON, with a line for each measurement."""
 
-import itertools
 import json
 import os
 from functools import lru_cache
@@ -15,6 +14,7 @@ from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.text import read_text
 from simdist.scenario.values import shown
 from simdist.scenario.versions import CALIBRATION
+from simdist.scenario.writing import write_whole
 
 KEY = "cluster.calibration"
 MAX_BYTES = 4 * 2**20
@@ -33,26 +33,6 @@ def read_calibration(path: str | os.PathLike[str]) -> Calibration:
 
 def write_calibration(calibration: Calibration, path: Path) -> None:
     write_whole(_formatted(calibration.model_dump(mode="json", exclude_none=True)) + "\n", path)
-
-
-def write_whole(text: str, path: Path) -> None:
-    """Either the whole file takes the place of `path`, or `path` is untouched. Raises `OSError`."""
-    path = path.resolve()  # a link stays a link
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def unused(path: Path) -> Path:
-    """`path`, or the first numbered name beside it that no file has."""
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(one for one in itertools.chain([path], numbered) if not one.exists())
 
 
 def faulty(path: str | os.PathLike[str], *causes: str) -> ScenarioError:

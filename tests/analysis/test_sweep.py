@@ -150,7 +150,7 @@ def test_input_files_count_by_content(out, tmp_path):
     (tmp_path / "a.csv").write_text(PROFILE.format(0.125))
     with pytest.raises(ScenarioError, match="not a point of this sweep"):
         simdist.sweep(job("a.csv"), GRID, out=out)
-    with pytest.raises(ScenarioError, match="the scenario reads this file"):
+    with pytest.raises(ScenarioError, match="one of the inputs"):
         simdist.sweep(job("a.csv"), GRID, out=tmp_path / "a.csv", force=True)
     with pytest.raises(ScenarioError, match="changed while the sweep was running"):
         simdist.sweep(

@@ -50,7 +50,7 @@ def test_it_writes_a_trace_and_a_page(simdist):
         ("slow.yaml fast.yaml fast.yaml", "between two"),
         ("slow.yaml --gpus 12", "do not fill nodes"),
         ("slow.yaml --efficiency 90", "such as 90%"),
-        ("slow.yaml --trace slow.yaml --force", "the scenario itself"),
+        ("slow.yaml --trace slow.yaml --force", "one of the inputs"),
         ("slow.yaml --trace a.html --plot a.html", "also the file of --plot"),
         ("nowhere.yaml slow.yaml", "no such file"),
     ],

@@ -75,9 +75,18 @@ def test_plots_a_curve(simdist, job, sizes):
     assert "Scaling still pays at 4 GPUs" in Path("out.html").read_text(encoding="utf-8")
 
 
+def test_a_plot_replaces_only_a_page_of_simdist_s_unasked(simdist, job):
+    (page := Path("index.html")).write_text("my own page")
+    assert "--force" in simdist("predict job.yaml --plot index.html", status=2).stderr
+    assert page.read_text() == "my own page"
+    simdist("predict job.yaml --gpus 1,2 --plot index.html --force")
+    simdist("predict job.yaml --gpus 1,4 --plot index.html")
+    assert "at 4 GPUs" in page.read_text(encoding="utf-8")
+
+
 def test_a_plot_never_replaces_the_scenario(simdist, job):
     Path("link.html").symlink_to(job)
-    assert "the scenario itself" in simdist("predict job.yaml --plot link.html", status=2).stderr
+    assert "one of the inputs" in simdist("predict job.yaml --plot link.html", status=2).stderr
     assert job.read_text() == JOB
 
 
@@ -99,8 +108,8 @@ def test_a_plot_never_replaces_the_scenario(simdist, job):
         (f"{QUICK} --set parallel.pipeline=3", "parallel"),
         (f"{QUICK} --compare", "compare: missing"),
         (f"{QUICK} --json --csv", "cannot be combined"),
-        (f"{QUICK} --plot out.png", "name an .html file"),
-        (f"{QUICK} --plot nowhere/out.html", "--plot: cannot write nowhere/out.html"),
+        (f"{QUICK} --plot out.png", "ends in .html"),
+        (f"{QUICK} --plot nowhere/out.html", "nowhere/out.html: cannot write"),
     ],
 )
 def test_bad_input_exits_with_2_and_the_cause(simdist, arguments, message):

@@ -69,7 +69,7 @@ def test_only_an_earlier_report_is_replaced_unasked(simdist):
     ("arguments", "cause"),
     [
         ("", "give a scenario file"),
-        ("resnet50 -o out.pdf", "name an .html file"),
+        ("resnet50 -o out.pdf", "ends in .html"),
         ("resnet50 -o missing/out.html", "cannot write"),
         ("resnet50 --deadline 3days", "a plan needs the run's length"),
         ("plan-lab --budget lots", "--budget"),

@@ -54,9 +54,9 @@ def test_when_nothing_fits_nothing_is_written(simdist):
     ("arguments", "cause"),
     [
         ("", "give a scenario file"),
-        ("job.yaml -o job.yaml", "exists"),
-        ("job.yaml -o job.yaml --force", "is the scenario itself"),
-        ("job.yaml -o best.txt", "name a .yaml file"),
+        ("job.yaml -o job.yaml", "one of the inputs"),
+        ("job.yaml -o job.yaml --force", "one of the inputs"),
+        ("job.yaml -o best.txt", "ends in .yaml"),
         ("job.yaml --keep cluster.nodes", "not a key that the search varies"),
         ("job.yaml --gpus 6", "do not fill nodes of 4"),
     ],

@@ -36,7 +36,7 @@ def test_the_table_shows_text_as_text_and_why_points_were_skipped(simdist):
         ("--vary training.micro_batch=512,1,024", "thousands separators"),
         ("--vary gpus=8 --gpus 16", "given twice"),
         ("--gpus 8 -o out.xlsx", "ends in .csv"),
-        ("--gpus 8 -o absent/out.csv", "cannot be written"),
+        ("--gpus 8 -o absent/out.csv", "cannot write"),
         ("--gpus 12", "No point of the sweep works"),
     ],
 )

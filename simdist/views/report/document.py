@@ -9,6 +9,7 @@ from simdist.analysis.reporting.report import Report, Study, gather
 from simdist.analysis.workers import Progress, Scheduler
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.loading import Source, load, located
+from simdist.scenario.writing import write_whole
 from simdist.views.notes import notes
 from simdist.views.page import render
 from simdist.views.prediction import name_of
@@ -26,7 +27,7 @@ class Document:
     html: str = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.html, encoding="utf-8", errors="replace")
+        write_whole(self.html, Path(path))
 
 
 def report(

@@ -1,0 +1,66 @@
+"""The one way in which simdist writes a user's files: checked before the work, and whole or not at all."""
+
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from simdist.scenario.errors import Problem, ScenarioError
+
+
+def check_suffix(path: Path, *suffixes: str) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise _refusal(path, f"expected a name that ends in {suffixes[0]}")
+
+
+def check_output(path: Path, *, replace: bool, inputs: Iterable[Path] = ()) -> None:
+    """Refuses a file that could not or must not be written. One of the `inputs` is never replaced."""
+    with writing(path):
+        if path.exists():
+            if any(source.exists() and path.samefile(source) for source in inputs):
+                raise _refusal(path, "it is one of the inputs; name another file")
+            if not path.is_file():
+                raise _refusal(path, "not a file; name another")
+            if not replace:
+                raise _refusal(path, "it exists; name another file, or pass --force to replace it")
+            path.open("a").close()  # renaming a draft would get round a file's being read-only
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
+def write_whole(text: str, path: Path) -> None:
+    """Either the whole file takes the place of `path`, or `path` is untouched."""
+    with writing(path):
+        target = path.resolve()  # a link stays a link
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            with draft.open("w", encoding="utf-8", errors="replace") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def unused(path: Path) -> Path:
+    """`path`, or the first numbered name beside it that no file has."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(one for one in itertools.chain([path], numbered) if not one.exists())
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's refusal into one line."""
+    try:
+        yield
+    except OSError as error:
+        raise _refusal(path, f"cannot write it: {error.strerror}") from None
+
+
+def _refusal(path: Path, cause: str) -> ScenarioError:
+    return ScenarioError(Problem("", cause, str(path)))
