@@ -2,12 +2,10 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache
-
-import networkx as nx
 
 from simdist.hardware.topology import Branch, Topology, Wiring, deal, spread_nics
 
@@ -50,8 +48,7 @@ class Matrix:
         is_even = is_complete and len(set(self.linked.values())) == 1
         if is_even and self.gpus > 2 and sum(self.nvlinks[0]) > nvlinks_per_gpu:
             return "switch"
-        graph = nx.from_edgelist(self.linked)
-        return "mesh" if len(graph) == self.gpus and nx.is_connected(graph) else "bridge"
+        return "mesh" if len(_connected(range(self.gpus), self.linked)[0]) == self.gpus else "bridge"
 
     def nvlinks_in_use(self, wiring: Wiring) -> int:
         """By the GPU that has most."""
@@ -92,9 +89,7 @@ class Matrix:
             return guess(gpu, device) and all((a <= within) == (b <= within) for a, b in views if a and b)
 
         devices = range(self.gpus + self.nics)
-        graph: nx.Graph[int] = nx.empty_graph(devices)
-        graph.add_edges_from(p for p in itertools.product(range(self.gpus), devices) if is_joined(*p))
-        return [nx.node_connected_component(graph, device) for device in devices]
+        return _connected(devices, (p for p in itertools.product(range(self.gpus), devices) if is_joined(*p)))
 
     def _distance(self, gpus: Sequence[int], nic: int) -> Reach:
         """From the nearest of `gpus`. One switch or several is all the same to NCCL."""
@@ -131,3 +126,12 @@ def matrix_topology(
     linked = {} if wiring == "switch" else matrix.linked
     pairs = tuple((*pair, count / matrix.nvlinks_in_use(wiring)) for pair, count in linked.items())
     return Topology(in_use, homes, nics_of, wiring, pairs)
+
+
+def _connected(devices: range, joined: Iterable[tuple[int, int]]) -> list[set[int]]:
+    """For each device, all that a chain of `joined` pairs leads to."""
+    import networkx as nx  # slow to load, and most scenarios have no matrix
+
+    graph: nx.Graph[int] = nx.empty_graph(devices)
+    graph.add_edges_from(joined)
+    return [nx.node_connected_component(graph, device) for device in devices]

@@ -1,16 +1,17 @@
-"""The inside of one machine: GPUs, PCIe switches, CPU sockets, NVLink and NICs, as a graph."""
+"""The inside of one machine: GPUs, PCIe switches, CPU sockets, NVLink and NICs."""
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Literal, NamedTuple
-
-import networkx as nx
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from simdist.hardware.topology import Branch, Topology, Vertex, Wiring
+
+if TYPE_CHECKING:
+    from simdist.hardware.mesh import Hop, Mesh
 
 WIRE = "the network card"
 PEER_ISLAND = 9  # without NVSwitch, CUDA gives a GPU direct access to eight peers at most
@@ -82,13 +83,8 @@ class Node:
 
     def __init__(self, spec: NodeSpec) -> None:
         self.spec = spec
-        self.pcie: nx.DiGraph[Vertex] = nx.DiGraph()
-        self.nvlink: nx.DiGraph[Vertex] = nx.DiGraph()
-        self._paths: dict[tuple[Vertex, Vertex, bool], Usage] = {}
         self.ring = cache(self._ring)
-        self._build_pcie()
-        self._build_nvlink()
-        self._nvlinked = {end: part for part in nx.weakly_connected_components(self.nvlink) for end in part}
+        self._over_pcie, self._over_mesh = cache(self._find_pcie_path), cache(self._find_mesh_path)
 
     def nics_of(self, gpu: int) -> tuple[int, ...]:
         return self.spec.topology.nics_of[gpu]
@@ -98,27 +94,25 @@ class Node:
         spec, ends = self.spec, (("gpu", source), ("gpu", target))
         same_island = source // PEER_ISLAND == target // PEER_ISLAND or spec.wiring == "switch"
         if access.peer_copies and spec.p2p and (same_island or not access.all_peers):
-            if ends[1] in self._nvlinked.get(ends[0], ()):
-                return self._path(*ends, nvlink=True)
+            if spec.wiring == "switch":
+                hops = itertools.pairwise((ends[0], ("nvswitch", 0), ends[1])) if source != target else ()
+                return _usage(_link("NVLink", hop, spec.nvlink_bytes_per_s) for hop in hops)
+            if spec.topology.pairs and self._mesh.joins(source, target):
+                return self._over_mesh(source, target)
             if self._socket(source) == self._socket(target):
-                return self._path(*ends)
+                return self._over_pcie(*ends)
         memory, weight = ("memory", self._socket(source)), 1 / spec.staged_efficiency
-        legs = self._path(ends[0], memory), self._path(memory, ends[1]), self.software(access)
+        legs = self._over_pcie(ends[0], memory), self._over_pcie(memory, ends[1]), self.software(access)
         return total(zip((weight, weight, 0.0 if access.peer_copies else 1.0), legs, strict=True))
 
     def _ring(self, gpus: Sequence[int], access: Access, *, closed: bool) -> Usage:
         """Each GPU sending to the next. On a mesh, several rings share the work over all its links."""
         hops = list(itertools.pairwise([*gpus, gpus[0]] if closed else gpus))
-        if self.spec.topology.pairs and self.spec.p2p and access.peer_copies and len(gpus) > 2:
-            inside = {("gpu", gpu) for gpu in gpus}
-            edges = {
-                ends: self.nvlink.edges[ends]["link"] for ends in self.nvlink.edges if inside.issuperset(ends)
-            }
-            mesh = nx.from_edgelist(edges)
-            if len(mesh) == len(gpus) and nx.is_biconnected(mesh):
-                narrowest = min(sum(edges[gpu, peer].bytes_per_s for peer in mesh[gpu]) for gpu in mesh)
-                share = len(hops) / len(gpus) / narrowest
-                return {link: link.bytes_per_s * share for link in edges.values()}
+        on_mesh = self.spec.topology.pairs and self.spec.p2p and access.peer_copies and len(gpus) > 2
+        if on_mesh and (rings := self._mesh.rings(gpus)):
+            used, bytes_per_s = rings
+            share = len(hops) / len(gpus) / bytes_per_s
+            return {link: link.bytes_per_s * share for link in map(self._nvlink, used)}
         return total((1.0, self.copy(source, target, access)) for source, target in hops)
 
     def host_copy(self, gpu: int, *, outward: bool) -> Usage:
@@ -147,60 +141,54 @@ class Node:
         }
 
     def _towards(self, near: Vertex, far: Vertex, outward: bool) -> Usage:
-        return self._path(near, far) if outward else self._path(far, near)
-
-    def _path(self, source: Vertex, target: Vertex, *, nvlink: bool = False) -> Usage:
-        key = source, target, nvlink
-        if key not in self._paths:
-            links = _route(self.nvlink if nvlink else self.pcie, source, target)
-            self._paths[key] = {link: 1.0 for link in links if link.bytes_per_s < math.inf}
-        return self._paths[key]
+        return self._over_pcie(near, far) if outward else self._over_pcie(far, near)
 
     def _socket(self, gpu: int) -> int:
         return self.spec.topology.gpus[gpu][0][1]
 
-    def _build_pcie(self) -> None:
-        spec, graph, topology = self.spec, self.pcie, self.spec.topology
-        to_gpu = math.inf if spec.is_cpu else spec.pcie_bytes_per_s
-        for gpu, branch in enumerate(topology.gpus):
-            self._plug(("gpu", gpu), branch, "a GPU's PCIe link", to_gpu)
-        for nic, branch in enumerate(topology.nics):
-            self._plug(("nic", nic), branch, WIRE, spec.nic_bytes_per_s)
-        sockets = sorted({branch[0] for branch in topology.gpus + topology.nics})
-        for socket in sockets:
-            _join(graph, socket, ("memory", socket[1]), "host memory", spec.memory_bytes_per_s)
-        for one, other in itertools.combinations(sockets, 2):
-            _join(graph, one, other, "the link between CPUs", spec.socket_bytes_per_s)
+    def _find_pcie_path(self, source: Vertex, target: Vertex) -> Usage:
+        """Each socket is the root of a tree, and is joined to every other."""
+        up, down = self._from_socket(source), self._from_socket(target)
+        shared = sum(one == other for one, other in zip(up, down, strict=False))
+        path = *up[max(shared - 1, 0) :][::-1], *down[shared:]
+        return _usage(map(self._pcie_link, itertools.pairwise(path)))
 
-    def _plug(self, device: Vertex, branch: Branch, name: str, rate: float) -> None:
-        _join(self.pcie, device, branch[-1], name, rate)
-        for above, switch in itertools.pairwise(branch):
-            if not self.pcie.has_edge(switch, above):
-                _join(self.pcie, switch, above, "a PCIe switch's uplink", self.spec.uplink_bytes_per_s)
+    def _from_socket(self, device: Vertex) -> Branch:
+        (kind, number), topology = device, self.spec.topology
+        if kind == "memory":
+            return ("socket", number), device
+        return *(topology.gpus if kind == "gpu" else topology.nics)[number], device
 
-    def _build_nvlink(self) -> None:
+    def _pcie_link(self, hop: tuple[Vertex, Vertex]) -> Link:
+        spec, kinds = self.spec, {kind for kind, _ in hop}
+        if "gpu" in kinds:
+            return _link("a GPU's PCIe link", hop, math.inf if spec.is_cpu else spec.pcie_bytes_per_s)
+        if "nic" in kinds:
+            return _link(WIRE, hop, spec.nic_bytes_per_s)
+        if "memory" in kinds:
+            return _link("host memory", hop, spec.memory_bytes_per_s)
+        if kinds == {"socket"}:
+            return _link("the link between CPUs", hop, spec.socket_bytes_per_s)
+        return _link("a PCIe switch's uplink", hop, spec.uplink_bytes_per_s)
+
+    @cached_property
+    def _mesh(self) -> "Mesh":
+        from simdist.hardware.mesh import Mesh  # networkx is slow to load
+
         spec = self.spec
-        if spec.wiring == "switch":
-            for gpu in range(spec.gpus):
-                _join(self.nvlink, ("gpu", gpu), ("nvswitch", 0), "NVLink", spec.nvlink_bytes_per_s)
-        for one, other, share in spec.topology.pairs:
-            if other < spec.gpus:
-                _join(self.nvlink, ("gpu", one), ("gpu", other), "NVLink", share * spec.nvlink_bytes_per_s)
+        in_use = (pair for pair in spec.topology.pairs if pair[1] < spec.gpus)
+        return Mesh((one, other, share * spec.nvlink_bytes_per_s) for one, other, share in in_use)
+
+    def _find_mesh_path(self, source: int, target: int) -> Usage:
+        return _usage(map(self._nvlink, self._mesh.route(source, target)))
+
+    def _nvlink(self, hop: "Hop") -> Link:
+        return _link("NVLink", (("gpu", hop[0]), ("gpu", hop[1])), self._mesh.bytes_per_s(hop))
 
 
-def _route(graph: "nx.DiGraph[Vertex]", source: Vertex, target: Vertex) -> list[Link]:
-    """By the fewest hops, then the widest links, then the longest stride first, to spread the load."""
-
-    def links(path: list[Vertex]) -> list[Link]:
-        return [graph.edges[edge]["link"] for edge in itertools.pairwise(path)]
-
-    def merit(path: list[Vertex]) -> tuple[list[float], list[int]]:
-        strides = [abs(one[1] - other[1]) for one, other in itertools.pairwise(path)]
-        return sorted(link.bytes_per_s for link in links(path)), strides
-
-    return links(max(sorted(nx.all_shortest_paths(graph, source, target)), key=merit))
+def _link(name: str, hop: tuple[Vertex, Vertex], bytes_per_s: float) -> Link:
+    return Link(name, hop, bytes_per_s, "network" if name == WIRE else "interconnect")
 
 
-def _join(graph: "nx.DiGraph[Vertex]", one: Vertex, other: Vertex, name: str, rate: float) -> None:
-    for edge in ((one, other), (other, one)):
-        graph.add_edge(*edge, link=Link(name, edge, rate, "network" if name == WIRE else "interconnect"))
+def _usage(path: Iterable[Link]) -> Usage:
+    return {link: 1.0 for link in path if link.bytes_per_s < math.inf}

@@ -294,13 +294,13 @@ def test_a_failed_write_leaves_the_earlier_file(write, monkeypatch):
     assert [read_calibration(one).source for one in path.parent.iterdir()] == ["earlier"]
 
 
-def test_predicting_loads_neither_pytorch_nor_scipy(write):
+def test_predicting_on_nvswitch_loads_no_slow_library(write):
     scenario = {
         "model": "gpt2",
         "cluster": {"calibration": write(device=A100, compute=kernels(), curves=[curve()])},
     }
     script = f"import sys, simdist.cli; simdist.predict({scenario}); "
-    script += "print({'torch', 'scipy'} & set(sys.modules))"
+    script += "print({'torch', 'scipy', 'networkx'} & set(sys.modules))"
     assert (
         subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).strip()
         == b"set()"
