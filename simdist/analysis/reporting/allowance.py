@@ -7,7 +7,6 @@ from simdist.analysis.explaining.memory_remedies import memory_remedies_for
 from simdist.analysis.explaining.remedies import remedies_for
 from simdist.analysis.explaining.remedy import Price, Remedy
 from simdist.job.workers import workers_per_stage
-from simdist.schedules.conditions import is_asynchronous
 
 FEW_WORKERS = 16  # up to here, everything is tried
 MOST_WORKERS_IN_ALL = 192  # past it, over all the trials
@@ -37,4 +36,4 @@ def allowance_for(case: Case) -> Allowance:
 
 
 def _asynchronous_workers(case: Case) -> int:
-    return workers_per_stage(case.job) if is_asynchronous(case.job) else 0
+    return workers_per_stage(case.job) if case.job.gradients.is_asynchronous else 0
