@@ -10,7 +10,7 @@ from simdist.analysis import scaling
 from simdist.job.resizing import with_gpus
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
-from simdist.scenario.keys import tidy_key
+from simdist.scenario.keys import is_within, tidy_key
 from simdist.scenario.loading import load
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import INCLUDE, Settings
@@ -103,6 +103,9 @@ def _read_axes(given: Mapping[str, list[Any]], where: str) -> _Axes:
     for key, values in given.items():
         if key.partition(".")[0] in _FIXED:
             problems.append(Problem(key, "cannot be varied", where))
+            continue
+        if is_within(key, "plan"):
+            problems.append(Problem(key, "changes no prediction; it is for `simdist plan`", where))
             continue
         distinct = {repr(label(value)): value for value in values}.values()
         read = [(value, Settings({key: value}, where)) for value in distinct]

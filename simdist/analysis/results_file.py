@@ -1,31 +1,30 @@
 """A sweep's CSV file, which is also its memory: each point is appended as it finishes.
 
-The last three columns make that safe. `sweep_format` is this layout's version, `simdist` is the build that
-computed the row, and `point` is a digest of all that the answer depends on, then one of the row's cells.
+The last three columns make that safe. `sweep_version` is this layout's version, `simdist` is the build that
+computed the row, and `point` is a digest of all that the answer depends on, then one of the result.
+Columns that the user adds are carried along.
 """
 
 import csv
-import hashlib
 import io
-import json
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 from simdist.analysis.fingerprints import build
+from simdist.analysis.result_cells import CHECKSUM_DIGITS, COLUMNS, Row, checksum, has_checksum, result_in
 from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.sheets import cell, joined, value_in
+from simdist.scenario.sheets import cell, joined
 from simdist.scenario.tables import DELIMITERS, HEADER_WITHIN_LINES
 from simdist.scenario.text import read_text
 from simdist.scenario.values import shown
+from simdist.scenario.versions import SWEEP
 from simdist.scenario.writing import check_output, check_suffix, write_whole, writing
 
-FORMAT = 1
-OWN_COLUMNS = ("sweep_format", "simdist", "point")
+OWN_COLUMNS = (SWEEP.key, "simdist", "point")
 MAX_BYTES = 2**31
-_CHECKSUM_DIGITS = 8
 
-Row = dict[str, Any]
 Cells = dict[str, str]
 
 
@@ -42,21 +41,27 @@ class ResultsFile:
         check_suffix(path, ".csv")
         check_output(path, replace=True, inputs=map(Path, inputs))
         self._columns: list[str] = []  # empty until this run has written the file
+        self._their_columns: list[str] = []
         self._rows: list[tuple[str, Row]] = []
+        self._added: dict[str, list[Cells]] = defaultdict(list)  # by the user, to each row of a point
 
     def read(self, wanted: Sequence[tuple[str, Row]], force: bool) -> dict[str, Row]:
-        """The rows there are for the `wanted` points, each given with the cells known beforehand.
+        """The results there are for the `wanted` points, each given with the columns that it has besides.
 
-        Anything else in the file is refused, unless `force`.
+        Any other row in the file is refused, unless `force`.
         """
         points = {point for point, _ in wanted}
+        ours = {*COLUMNS, *OWN_COLUMNS, *map(cell, wanted[0][1])}
         rows: dict[str, Row] = {}
         faults = []
         for line, found in self._records([row for _, row in wanted]):
             if fault := _fault(found, points):
                 faults.append((line, fault))
-            else:
-                rows[_point(found)] = {column: value_in(text) for column, text in _results(found).items()}
+                continue
+            rows[_point(found)] = result_in(found)
+            self._added[_point(found)].append(
+                {name: text for name, text in found.items() if name not in ours}
+            )
         if faults and not force:
             line, fault = faults[0]
             others = f" (and {len(faults) - 1:,} more)" if len(faults) > 1 else ""
@@ -75,17 +80,24 @@ class ResultsFile:
             self.write(self._rows)
             return
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(joined([self._cells(point, row)]))
+            file.write(joined([self._cells(point, row, {})]))
 
     def write(self, rows: Sequence[tuple[str, Row]]) -> None:
         """Replaces the file, all at once."""
         self._columns = columns_of([row for _, row in rows])
-        header = [*map(cell, self._columns), *OWN_COLUMNS]
-        write_whole(joined([header, *(self._cells(point, row) for point, row in rows)]), self.path)
+        self._their_columns = columns_of([cells for own in self._added.values() for cells in own])
+        added = {point: iter(own) for point, own in self._added.items()}
+        lines = [self._cells(point, row, next(added.get(point, iter(())), {})) for point, row in rows]
+        write_whole(
+            joined([[*map(cell, self._columns), *self._their_columns, *OWN_COLUMNS], *lines]), self.path
+        )
 
-    def _cells(self, point: str, row: Row) -> list[str]:
-        cells = {cell(column): cell(row.get(column)) for column in self._columns}
-        return [*cells.values(), str(FORMAT), build(), f"{point}-{_checksum(cells)}"]
+    def _cells(self, point: str, row: Row, added: Cells) -> list[str]:
+        return [
+            *(cell(row.get(column)) for column in self._columns),
+            *(added.get(column, "") for column in self._their_columns),
+            *(str(SWEEP.version), build(), f"{point}-{checksum(row)}"),
+        ]
 
     def _records(self, wanted: Sequence[Row]) -> Iterator[tuple[int, Cells]]:
         """Each line's number and its cells by column, of which a line that is no row has none."""
@@ -96,22 +108,23 @@ class ResultsFile:
             records = _split(text)
         except (ValueError, csv.Error):
             records = []
-        header = next((cells for _, cells in records if "sweep_format" in cells), None)
+        header = next((cells for _, cells in records if SWEEP.key in cells), None)
         if header is None:
             yield 0, {}
             return
+        names = _names(header, max(len(cells) for _, cells in records))
         unfinished = None if text.endswith(("\n", "\r")) else records[-1][0]
         for line, cells in records:
-            fits = len(cells) <= len(header) == len(set(header))
-            found = dict(zip(header, cells, strict=False)) if fits else {}
-            self._refuse_if_newer(found.get("sweep_format", ""))
+            found = dict(zip_longest(names, cells, fillvalue="")) if len(names) == len(set(names)) else {}
+            self._refuse_if_newer(found.get(SWEEP.key))
             if cells != header and not (line == unfinished and _is_cut_short(found, wanted)):
                 yield line, found
 
-    def _refuse_if_newer(self, version: str) -> None:
-        if version.isascii() and version.isdecimal() and float(version) > FORMAT:
-            cause = f"its format is {version[:9]}, and this simdist reads up to {FORMAT}; upgrade simdist"
-            raise self._refusal(cause)
+    def _refuse_if_newer(self, version: str | None) -> None:
+        try:
+            SWEEP.refuse_newer(version)
+        except ValueError as error:
+            raise self._refusal(str(error)) from None
 
     def _refusal(self, cause: str, line: int = 0) -> ScenarioError:
         return ScenarioError(Problem("", cause, f"{self.path}:{line}" if line else str(self.path)))
@@ -120,7 +133,7 @@ class ResultsFile:
 def _split(text: str) -> list[tuple[int, list[str]]]:
     """The lines that are not blank, as cells. No cell of ours spans lines, so a cut quotation harms one."""
     lines = io.StringIO(text, newline=None).readlines()
-    header = next((line for line in lines[:HEADER_WITHIN_LINES] if "sweep_format" in line), "")
+    header = next((line for line in lines[:HEADER_WITHIN_LINES] if SWEEP.key in line), "")
     delimiter = max(DELIMITERS, key=header.count)
     records = []
     for number, line in enumerate(lines, 1):
@@ -134,13 +147,18 @@ def _split(text: str) -> list[tuple[int, list[str]]]:
     return records
 
 
+def _names(header: Sequence[str], width: int) -> list[str]:
+    """A column without a name, such as pandas' index, gets the one that pandas would give it."""
+    return [name or f"Unnamed: {index}" for index, name in zip_longest(range(width), header)]
+
+
 def _fault(found: Cells, points: Collection[str]) -> str | None:
     if not all(found.get(column) for column in OWN_COLUMNS):
         return "holds something other than a sweep's results"
     if found["simdist"] != build():
         return f"computed by simdist {shown(found['simdist'])}, and this is {build()!r}"
-    if found["point"] != f"{_point(found)}-{_checksum(_results(found))}":
-        return "changed since it was written, perhaps by a spreadsheet"
+    if not has_checksum(result_in(found), found["point"].partition("-")[2]):
+        return "changed since it was written, or saved with fewer than six digits"
     if _point(found) not in points:
         return "not a point of this sweep: the scenario or one of its files has changed, or the grid lacks it"
     return None
@@ -148,7 +166,7 @@ def _fault(found: Cells, points: Collection[str]) -> str | None:
 
 def _is_cut_short(found: Cells, wanted: Sequence[Row]) -> bool:
     """Whether this is the start of a row that was being written, and not a line of the user's."""
-    if not found or len(found.get("point", "").partition("-")[2]) >= _CHECKSUM_DIGITS:
+    if not found or len(found.get("point", "").partition("-")[2]) >= CHECKSUM_DIGITS:
         return False
     column, start = next(iter(found.items()))
     return any(cell(row.get(column)).startswith(start) for row in wanted)
@@ -156,11 +174,3 @@ def _is_cut_short(found: Cells, wanted: Sequence[Row]) -> bool:
 
 def _point(found: Cells) -> str:
     return found["point"].partition("-")[0]
-
-
-def _results(found: Cells) -> Cells:
-    return {column: text for column, text in found.items() if column not in OWN_COLUMNS}
-
-
-def _checksum(cells: Cells) -> str:
-    return hashlib.sha256(json.dumps(cells).encode()).hexdigest()[:_CHECKSUM_DIGITS]

@@ -19,7 +19,7 @@ from simdist.scenario.schema import Scenario
 if TYPE_CHECKING:
     import pandas as pd
 
-_MEASURES = (
+MEASURES = (
     "step_s",
     "step_s_low",
     "step_s_high",
@@ -49,7 +49,7 @@ class Point:
 
     def to_row(self) -> dict[str, Any]:
         row: dict[str, Any] = {"gpus": self.gpus, "speedup": self.speedup, "efficiency": self.efficiency}
-        row |= {name: getattr(self.prediction, name) for name in _MEASURES}
+        row |= {name: getattr(self.prediction, name) for name in MEASURES}
         row |= {f"{cause}_s": seconds for cause, seconds in self.prediction.breakdown_s.items()}
         row |= self.prediction.run.to_row() if self.prediction.run else {}
         return row | {"warnings": " | ".join(self.prediction.warnings)}
@@ -199,22 +199,34 @@ def _blaming(choices: Mapping[str, str], scenario: Scenario) -> Iterator[None]:
 def _curve(
     scenario: Scenario, choices: Mapping[str, str], sizes: Sequence[int | None], fit: BaselineFit, exact: bool
 ) -> Curve:
-    results: list[Point | Skipped] = []
-    base = None
+    predictions, skipped = [], []
     for gpus in sizes:
         try:
             resolved = resolve(scenario if gpus is None else with_gpus(scenario, gpus))
-            prediction, _ = predict_resolved(resolved, fit, exact=exact)
+            predictions.append(predict_resolved(resolved, fit, exact=exact)[0])
         except LayoutError as error:
-            results.append(Skipped(gpus, error.problems))
-            continue
-        base = base or prediction
-        speedup = prediction.samples_per_s / base.samples_per_s
-        results.append(Point(prediction, speedup, efficiency=speedup * base.gpus / prediction.gpus))
-    points = [size.prediction for size in results if isinstance(size, Point)]
-    batches = [point.run.global_batch for point in points if point.run]
-    warnings = curve_warnings(scenario, points[-1].gpus, batches) if points and None not in sizes else []
-    return Curve(choices, tuple(_warned(size, warnings) for size in results))
+            skipped.append(Skipped(gpus, error.problems))
+    warned = predictions if None in sizes else with_curve_warnings(scenario, predictions)
+    return replace(curve_of(warned, skipped), choices=choices)
+
+
+def curve_of(predictions: Sequence[Prediction], skipped: Sequence[Skipped] = ()) -> Curve:
+    ordered = sorted(predictions, key=lambda one: one.gpus)
+
+    def point(one: Prediction) -> Point:
+        speedup = one.samples_per_s / ordered[0].samples_per_s
+        return Point(one, speedup, speedup * ordered[0].gpus / one.gpus)
+
+    sizes: list[Point | Skipped] = [*map(point, ordered), *skipped]
+    return Curve({}, tuple(sorted(sizes, key=lambda size: size.gpus or 0)))
+
+
+def with_curve_warnings(scenario: Scenario, predictions: Sequence[Prediction]) -> list[Prediction]:
+    if not predictions:
+        return []
+    batches = [one.run.global_batch for one in predictions if one.run]
+    warnings = curve_warnings(scenario, max(one.gpus for one in predictions), batches)
+    return [replace(one, warnings=(*one.warnings, *warnings)) for one in predictions]
 
 
 def curve_warnings(scenario: Scenario, most_gpus: int, global_batches: Iterable[int]) -> list[str]:
@@ -239,9 +251,3 @@ def _growing_batch(batches: set[int]) -> list[str]:
         f"The global batch grows from {min(batches):,} to {max(batches):,}, so these runs see the same data "
         "but are not the same training. Give training.global_batch to hold it."
     ]
-
-
-def _warned(size: Point | Skipped, warnings: list[str]) -> Point | Skipped:
-    if isinstance(size, Skipped):
-        return size
-    return replace(size, prediction=replace(size.prediction, warnings=(*size.prediction.warnings, *warnings)))

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +11,15 @@ from simdist.analysis.baselines import BaselineFit, fit_baselines
 from simdist.analysis.fingerprints import Files, digest_of, file_digest, files_in
 from simdist.analysis.grid import GPUS, Grid, Spot, label, make_grid
 from simdist.analysis.predict import predict_resolved
-from simdist.analysis.results_file import ResultsFile, Row, columns_of
+from simdist.analysis.result_cells import Row, result_in
+from simdist.analysis.results_file import ResultsFile, columns_of
 from simdist.analysis.scaling import Point, Skipped, curve_warnings
 from simdist.analysis.workers import Progress, Scheduler, pool
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import Source, load, located, to_mapping
 from simdist.scenario.schema import Scenario
-from simdist.scenario.sheets import cell, value_in
+from simdist.scenario.sheets import cell
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -85,9 +85,10 @@ class _Results:
         self.known: dict[int, Row] = {}
         if file:
             self._points = [_identity(grid.base, spot) for spot in grid.spots]
-            wanted = [self._entry(index, {GPUS: spot.gpus}) for index, spot in enumerate(grid.spots)]
+            of_a_curve = dict.fromkeys(_OF_A_CURVE if grid.curve_length else ())
+            wanted = [self._entry(i, {GPUS: spot.gpus} | of_a_curve) for i, spot in enumerate(grid.spots)]
             stored = file.read(wanted, force)
-            self.known = {index: _result_in(stored[p]) for index, p in enumerate(self._points) if p in stored}
+            self.known = {index: stored[p] for index, p in enumerate(self._points) if p in stored}
             file.keep([self._entry(index, result) for index, result in self.known.items()])
 
     def add(self, index: int, result: Row) -> None:
@@ -115,17 +116,12 @@ def _result_at(base: Scenario, fit: BaselineFit, spot: Spot) -> Row:
     # One point's failure, even one that is simdist's own fault, must not cost the others.
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         row = Skipped(spot.gpus, (Problem("", f"the simulation failed: {error}"),)).to_row()
-    return {column: value_in(cell(value)) for column, value in row.items() if column not in _OF_A_CURVE}
+    return result_in({column: cell(value) for column, value in row.items()})
 
 
 def _row(spot: Spot, result: Row) -> Row:
     labels = {f"compare.{question}": answer for question, answer in spot.answers.items()}
     return labels | {key: label(value) for key, value in spot.values.items()} | result
-
-
-def _result_in(row: Row) -> Row:
-    measures = dropwhile(lambda column: column != GPUS, row)
-    return {column: row[column] for column in measures if column not in _OF_A_CURVE}
 
 
 def _finished(grid: Grid, results: list[Row]) -> list[Row]:

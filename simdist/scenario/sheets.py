@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterable
 
@@ -11,7 +12,7 @@ _FORMULA = r'(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])'  # full-width signs count
 _BEFORE_FORMULA = re.compile(f"(^|;){_FORMULA}")  # in much of Europe, a semicolon starts a cell
 _GUARD = re.compile(f"(^|;)'{_FORMULA}")
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,30}")
-_FRACTION = re.compile(r"-?[0-9]+(\.[0-9]+|(\.[0-9]+)?e[-+][0-9]+)")
+_FRACTION = re.compile(r"-?[0-9]+([.,][0-9]+|([.,][0-9]+)?[eE][-+][0-9]{1,3})")
 
 
 def csv_text(records: Iterable[Iterable[object]]) -> str:
@@ -36,9 +37,11 @@ def cell(value: object) -> str:
 
 
 def value_in(text: str) -> Value:
-    """Undoes `cell`, to the last digit."""
-    if text in ("", "true", "false"):
-        return text == "true" if text else None
+    """Undoes `cell`, to the last digit. It also reads the spellings of spreadsheets and pandas."""
+    if text.lower() in ("", "true", "false"):
+        return text.lower() == "true" if text else None
     if _WHOLE.fullmatch(text):
         return int(text)
-    return float(text) if _FRACTION.fullmatch(text) else _GUARD.sub(r"\1", text)
+    if _FRACTION.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
+        return number
+    return _GUARD.sub(r"\1", text)

@@ -8,7 +8,7 @@ import pytest
 
 import simdist
 from simdist import ScenarioError
-from simdist.analysis import results_file, sweeping
+from simdist.analysis import result_cells, results_file, sweeping
 
 JOB = {"model": {"mlp": [512, 512, 10]}, "cluster": {"gpu": "v100-16gb-sxm", "nodes": 2, "gpus_per_node": 2}}
 TIMED = JOB | {"baselines": [{"step_s": 0.004, "set": {"cluster.nodes": 1, "cluster.gpus_per_node": 1}}]}
@@ -84,6 +84,7 @@ def test_a_comparison_multiplies_the_grid():
         ({"gpus": [0]}, "from 1 up"),
         ({"gpus": [2], "cluster.nodes": [1]}, "both cluster.nodes and gpus"),
         ({"baselines": [[]]}, "cannot be varied"),
+        ({"plan.deadline": ["1 h", "2 h"]}, "changes no prediction"),
         ({BATCH: range(1, 2000), "seed": range(2000)}, "at most 1,000,000"),
         ({}, "expected keys"),
     ],
@@ -186,8 +187,8 @@ def test_what_is_not_of_this_sweep_is_neither_mixed_in_nor_lost(
 
 
 def test_a_newer_format_is_refused_even_with_force(out):
-    out.write_text(before := "gpus,novelty,sweep_format\n8,x,2\n")
-    with pytest.raises(ScenarioError, match="its format is 2, and this simdist reads up to 1"):
+    out.write_text(before := "gpus,novelty,sweep_version\n8,x,2\n")
+    with pytest.raises(ScenarioError, match="version 2 of the sweep format"):
         simdist.sweep(JOB, GRID, out=out, force=True)
     assert out.read_text() == before
 
@@ -198,6 +199,71 @@ def test_a_file_saved_another_way_is_still_reused(out):
     with out.open("w", encoding="utf-16", newline="") as file:
         csv.writer(file, delimiter=";", quoting=csv.QUOTE_ALL).writerows([header, [], *reversed(rows)])
     assert predicted_anew(JOB, GRID, out) == 0
+
+
+def as_excel_saves(text):
+    """At its worst: six digits, and with a decimal comma."""
+    if text in ("true", "false"):
+        return text.upper()
+    try:
+        return f"{float(text):.6G}".replace(".", ",")
+    except ValueError:
+        return text
+
+
+def saved_by_excel(path):
+    records = [
+        [as_excel_saves(text) for text in cells] for cells in csv.reader(path.read_text().splitlines())
+    ]
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(records)
+
+
+def saved_by_pandas(path):
+    frame = pd.read_csv(path).astype({"gpus": float})
+    frame[frame.columns[::-1]].sort_values("step_s").to_csv(path)
+
+
+@pytest.mark.parametrize("save", [saved_by_excel, saved_by_pandas])
+def test_a_file_that_another_program_saved_is_resumed(out, save):
+    job, grid = (
+        JOB | {"run.samples": "1B", "price.gpu_hour": 2},
+        {LINK: ["1 Gb/s", None], BATCH: range(8, 14)},
+    )
+    simdist.sweep(job, grid | {"gpus": [3, 4]}, out=out)
+    save(out)
+    grown = grid | {"gpus": [1, 3, 4]}
+    assert predicted_anew(job, grown, out) == 12
+    pd.testing.assert_frame_equal(simdist.sweep(job, grown, out=out), simdist.sweep(job, grown), rtol=2e-5)
+
+
+def test_rounding_over_the_edge_of_a_digit_is_told_from_an_edit():
+    written = result_cells.checksum({"step_s": 0.123449996, "mfu": 0.567850004})
+    assert result_cells.has_checksum({"mfu": 0.56785, "step_s": 0.12345}, written)
+    assert not result_cells.has_checksum({"mfu": 0.56785, "step_s": 0.1236}, written)
+
+
+def test_every_column_of_a_prediction_is_saved():
+    curve = simdist.scaling_curve(JOB | {"run.samples": "1B"}, [1])
+    assert list(curve.drop(columns=["speedup", "efficiency"])) == list(result_cells.COLUMNS)
+
+
+def test_a_user_s_own_columns_stay_with_their_rows(out):
+    simdist.sweep(JOB, {BATCH: [8, 16]}, out=out)
+    frame = pd.read_csv(out).assign(note=["ask, then buy", "-5"], speedup=[1.5, None])
+    frame.to_csv(out, index=False)
+    assert predicted_anew(JOB, {BATCH: [4, 16, 8]}, out) == 1
+    kept = pd.read_csv(out, dtype=str, keep_default_na=False)[[BATCH, "note", "speedup"]]
+    assert kept.to_numpy().tolist() == [["4", "", ""], ["16", "-5", ""], ["8", "ask, then buy", "1.5"]]
+
+
+def test_results_are_read_and_plotted_whatever_the_build(out, monkeypatch):
+    swept = simdist.sweep(JOB, GRID, out=out)
+    monkeypatch.setattr(results_file, "build", lambda: "9.0+later")
+    with pytest.raises(ScenarioError, match="computed by simdist"):
+        simdist.sweep(JOB, GRID, out=out)
+    drawn = {y for trace in simdist.plot(pd.read_csv(out)).data for y in map(round, trace.y)}
+    assert drawn >= set(swept["samples_per_s"].dropna().round())
 
 
 def test_text_stays_text_in_the_file_and_resumes(out):

@@ -13,9 +13,9 @@ from simdist.analysis.reporting.allowance import allowance_for
 from simdist.analysis.reporting.assumptions import Assumption, settings_of
 from simdist.analysis.reporting.authorship import Authorship, of_job, of_option
 from simdist.analysis.reporting.headline import job_headline, plan_headline
-from simdist.analysis.reporting.sizes import curve_of, curve_through, sizes_around
+from simdist.analysis.reporting.sizes import curve_through, sizes_around
 from simdist.analysis.reporting.speeds import speeds_of
-from simdist.analysis.scaling import Curve, checked_sizes
+from simdist.analysis.scaling import Curve, checked_sizes, curve_of
 from simdist.analysis.workers import Progress, Scheduler, pool
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import override

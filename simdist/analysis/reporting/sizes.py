@@ -1,14 +1,13 @@
 """The scaling curve around the job that a report describes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from simdist.analysis.baselines import BaselineFit
 from simdist.analysis.explaining.case import Case
 from simdist.analysis.explaining.explanation import sized
 from simdist.analysis.predict import Prediction
-from simdist.analysis.scaling import Curve, Point, Skipped, curve_warnings
+from simdist.analysis.scaling import Curve, Skipped, curve_of, with_curve_warnings
 from simdist.analysis.workers import Pool, Progress
 from simdist.job.workers import workers_per_stage
 from simdist.scenario.errors import ScenarioError
@@ -40,21 +39,8 @@ def curve_through(
     others = [gpus for gpus in sizes if gpus != own.prediction.gpus]
     outcomes = [own.prediction, *running.map(partial(_at, written.scenario, written.fit), others, progress)]
     worked = [one for one in outcomes if isinstance(one, Prediction)]
-    batches = [one.run.global_batch for one in worked if one.run]
-    warnings = curve_warnings(written.scenario, max(one.gpus for one in worked), batches)
-    warned = [replace(one, warnings=(*one.warnings, *warnings)) for one in worked]
-    return curve_of(warned, [one for one in outcomes if isinstance(one, Skipped)])
-
-
-def curve_of(predictions: Sequence[Prediction], skipped: Sequence[Skipped] = ()) -> Curve:
-    base = min(predictions, key=lambda one: one.gpus)
-
-    def point(one: Prediction) -> Point:
-        speedup = one.samples_per_s / base.samples_per_s
-        return Point(one, speedup, speedup * base.gpus / one.gpus)
-
-    sizes: list[Point | Skipped] = [*map(point, predictions), *skipped]
-    return Curve({}, tuple(sorted(sizes, key=lambda size: size.gpus or 0)))
+    skipped = [one for one in outcomes if isinstance(one, Skipped)]
+    return curve_of(with_curve_warnings(written.scenario, worked), skipped)
 
 
 def _at(scenario: Scenario, fit: BaselineFit, gpus: int) -> Prediction | Skipped:
