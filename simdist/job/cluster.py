@@ -117,11 +117,12 @@ def _fill_measured_network(
     given: Network, gpu: Gpu, size: int, measured: Measurements, notes: Notes
 ) -> Network:
     curve = measured_links.wire_curve(measured, gpu)
-    if curve is None or measured_links.is_overruled(given, curve):
+    if curve is None or measured_links.is_overruled(given, curve, size):
         return _fill_network(given, gpu, size, notes)
     rate = None if given.bandwidth else measured_links.node_bytes_per_s(curve)  # a slow one means Ethernet
-    usual = _fill_network(given.model_copy(update={"achieved": rate}), gpu, curve.ranks_per_node, notes)
-    return measured_links.with_wire_rate(given, usual, curve, notes)
+    largest = max(size, curve.ranks_per_node)
+    usual = _fill_network(given.model_copy(update={"achieved": rate}), gpu, largest, notes)
+    return measured_links.with_wire_rate(given, usual, curve, size, notes)
 
 
 def _with_nics_shown(given: Network, matrix: Matrix, gpu: Gpu, size: int, notes: Notes) -> Network:

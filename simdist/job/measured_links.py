@@ -43,16 +43,24 @@ def node_bytes_per_s(curve: Curve) -> float:
     return share * point.size_bytes / point.seconds
 
 
-def with_wire_rate(given: Network, usual: Network, curve: Curve, notes: Notes) -> Network:
-    """`usual` is `given` with its defaults filled in."""
+def driven_share(curve: Curve, size: int, nics: int) -> float:
+    """Of the NICs that a node of `size` GPUs drives, the share that the curve's ranks did: one each."""
+    return min(curve.ranks_per_node / min(size, nics), 1.0)
+
+
+def with_wire_rate(given: Network, usual: Network, curve: Curve, size: int, notes: Notes) -> Network:
+    """`usual` is `given` with its defaults filled in, for nodes of `size` GPUs."""
     assert usual.nics
-    rate = node_bytes_per_s(curve)
+    measured = node_bytes_per_s(curve)
+    rate = measured / driven_share(curve, size, usual.nics)
     rated = usual.nics * given.bandwidth if given.bandwidth else rate
-    found = f"{format_rate(rate, bits=True)} a node"
+    found = f"{format_rate(measured, bits=True)} a node"
     if curve.ranks_per_node < usual.nics:
         found += f" with {counted(curve.ranks_per_node, 'GPU')} in use"
+    if rate > measured:
+        found += f", so {format_rate(min(rate, rated), bits=True)} with {size}"
     described = f"the {format_rate(rated, bits=True)} that the NICs are rated at"
-    if rate > TREE_GAIN * rated:
+    if measured > TREE_GAIN * rated:
         notes.refuse(KEY, f"it measured {found}, more than {described}; unset it to try another network")
     elif rate < rated / SURPRISE:
         notes.warn(
@@ -64,16 +72,20 @@ def with_wire_rate(given: Network, usual: Network, curve: Curve, notes: Notes) -
     return usual.model_copy(update={"bandwidth": float(bandwidth), "achieved": min(rate, rated)})
 
 
-def is_overruled(given: Network, curve: Curve) -> bool:
+def is_overruled(given: Network, curve: Curve, size: int) -> bool:
     """Whether the scenario gives another measured rate than the one that `with_wire_rate` would fill in."""
-    rate = min(node_bytes_per_s(curve), (given.nics or 1) * (given.bandwidth or math.inf))
+    nics = given.nics or 1
+    rate = min(
+        node_bytes_per_s(curve) / driven_share(curve, size, nics), nics * (given.bandwidth or math.inf)
+    )
     return given.achieved is not None and not math.isclose(given.achieved, rate, rel_tol=1e-6)
 
 
 def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[Curve]:
     """Takes a filled cluster. A rate given in the scenario overrules the curves of that kind of link."""
     wire, peers, inside = wire_curve(measured, gpu), measured.best_peers, cluster.interconnect
-    between = not is_overruled(cluster.network, wire) if wire else cluster.network.achieved is None
+    network, size = cluster.network, cluster.gpus_per_node or 1
+    between = not is_overruled(network, wire, size) if wire else network.achieved is None
     within = inside.bandwidth is None or bool(peers and math.isclose(inside.bandwidth, peers.bytes_per_s))
     return [curve for curve in measured.curves if (between if curve.nodes > 1 else within)]
 

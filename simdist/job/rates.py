@@ -74,7 +74,11 @@ def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
 
 def _as_measured(cluster: Cluster, gpu: Gpu, curve: Curve) -> ClusterSpec:
     """The part of the cluster that a curve was measured on, with no other job's traffic."""
-    quiet = cluster.network.model_copy(update={"other_traffic": 0.0})
+    network = cluster.network
+    assert cluster.gpus_per_node and network.nics
+    share = measured_links.driven_share(curve, cluster.gpus_per_node, network.nics)
+    driven = {"nics": round(network.nics * share), "achieved": network.achieved and network.achieved * share}
+    quiet = network.model_copy(update=driven | {"other_traffic": 0.0})
     update = {"nodes": curve.nodes, "gpus_per_node": curve.ranks_per_node, "network": quiet}
     return cluster_spec(cluster.model_copy(update=update), gpu)
 

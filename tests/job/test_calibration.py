@@ -216,6 +216,25 @@ def test_the_wires_rate_is_not_taken_from_an_all_reduce_that_may_have_been_a_tre
     assert network.achieved == pytest.approx(1e9, rel=0.01)
 
 
+@pytest.mark.parametrize("network", [{}, {"nics": 8}, {"nics": 8, "bandwidth": "200 Gb/s"}])
+def test_a_rate_from_one_gpu_a_node_is_one_nics(write, network):
+    one, eight = (
+        write(f"{size}.json", device=A100, curves=[curve(ranks_per_node=size, nodes=4, rate=size * 1e10)])
+        for size in (1, 8)
+    )
+    cluster = {"nodes": 4, "gpus_per_node": 8, "network": {"kind": "infiniband"} | network}
+    for transport in ("nccl", "rdma"):
+        scaled_s, measured_s = (
+            collective_time(cluster | {"calibration": path}, "all_reduce", 1e10, transport)
+            for path in (one, eight)
+        )
+        assert scaled_s == pytest.approx(measured_s, rel=0.1)
+    result = predict({"model": "gpt2", "cluster": cluster | {"calibration": one}})
+    assert result.scenario.cluster.network.achieved == pytest.approx(8e10, rel=0.01)
+    assert any("too few to drive 8 NICs" in warning for warning in result.warnings)
+    assert predict(result.to_dict()["scenario"]).step_s == result.step_s
+
+
 def test_a_file_without_a_kernel_model_draws_a_warning(write):
     warnings = gpt2(write(device=A100, compute=kernels(constants={}))).warnings
     assert any("No kernel model was fitted" in warning for warning in warnings)
