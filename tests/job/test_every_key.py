@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from simdist import predict
+from simdist import plan, predict, scaling_curve
 from simdist.scenario.keys import VALUE_TYPES
 from simdist.scenario.loading import load
 
@@ -35,6 +35,7 @@ OWNED = RUN | {"price.purchase": "100k", "price.kwh": 0.1}
 # key: a value, and the scenario in which to try it
 TRIALS = {
     "seed": (1, CNN | {"cluster.jitter": 0.1, "cluster.nodes": 1}),
+    "baselines": ([TIMED_ALONE], {}),
     "model.name": ("vgg16", CNN),
     "model.hf_config": (T5["model.hf_config"], {}),
     "model.profile": (str(ROOT / "scenarios/profiles/vgg16-v100.csv"), {}),
@@ -161,9 +162,21 @@ TRIALS = {
     "price.network_purchase": ("5k", OWNED),
     "price.server_share": (0.1, RENTED | SERVERS | {"sync.colocated": False}),
 }
+PLANNED = RENTED | CNN | {"training.global_batch": 64, "plan": {"layout": "written", "gpus": [4, 8]}}
+PLAN_TRIALS = {
+    "plan.deadline": ("1 h", PLANNED),
+    "plan.budget": (1, PLANNED),
+    "plan.machines": ({"H100": {"cluster.gpu": "h100-sxm", "price.gpu_hour": 1}}, PLANNED),
+    "plan.networks": ({"TCP": TCP}, PLANNED),
+    "plan.gpus": ([4], PLANNED),
+    "plan.max_gpus": (4, PLANNED | {"plan": {"layout": "written"}}),
+    "plan.layout": (
+        "best",
+        PLANNED | {"plan": {"layout": "written", "gpus": [4]}, "training.micro_batch": 1},
+    ),
+    "plan.batch": ("growing", PLANNED),
+}
 LABELS = {"name", "cluster.gpu.name", "cluster.gpu.year", "price.currency"}
-OTHER_SCENARIOS = {"compare", "baselines"}  # they describe further runs, and have tests of their own
-OTHER_SCENARIOS |= {key for key in VALUE_TYPES if key.startswith("plan.")}
 
 
 def outcome(scenario):
@@ -173,12 +186,35 @@ def outcome(scenario):
     return result.step_s, result.samples_per_s, result.memory_bytes, result.fits, *whole
 
 
-@pytest.mark.parametrize("key", [key for key in VALUE_TYPES if key not in LABELS | OTHER_SCENARIOS])
+def test_every_key_is_tried():
+    assert {*TRIALS, *PLAN_TRIALS, *LABELS, "compare"} == set(VALUE_TYPES)
+
+
+@pytest.mark.parametrize("key", TRIALS)
 def test_the_key_moves_a_result(key):
     value, context = TRIALS[key]
     before = load(BASE, context)
     after = load(before, {key: value})
     assert outcome(after) != pytest.approx(outcome(before), rel=1e-6)
+
+
+@pytest.mark.parametrize("key", PLAN_TRIALS)
+def test_the_key_moves_a_plan(key):
+    def options(scenario):
+        found = plan(scenario, workers=1)
+        return [(one.gpus, one.days, one.cost, one is found.recommended) for one in found.options]
+
+    value, context = PLAN_TRIALS[key]
+    before = load(BASE, context)
+    after = options(load(before, {key: value}))
+    assert after and after != options(before)
+
+
+def test_each_answer_of_a_comparison_is_a_result_of_its_own():
+    curves = scaling_curve(
+        load(BASE, {"compare": {"wire": {"usual": {}, "slow": TCP}}}), gpus=[8], compare=True
+    )
+    assert list(curves["step_s"]) == [predict(BASE).step_s, predict(load(BASE, TCP)).step_s]
 
 
 def test_labels_move_nothing():
