@@ -7,6 +7,8 @@ from simdist.analysis.interval import VALIDATED_GENERATIONS, VALIDATED_GPUS, Exp
 from simdist.analysis.trials import size_of
 from simdist.analysis.validation import shipped_runs
 from simdist.hardware.gpus import find_gpu
+from simdist.job.resolve import resolve
+from simdist.scenario.loading import load
 
 JOB = {
     "model": "vgg16",
@@ -66,4 +68,7 @@ def test_the_validated_range_is_what_the_shipped_tables_cover():
 def test_no_run_is_expected_to_outpace_its_loader():
     prediction = simdist.predict(JOB | {"input.samples_per_s": 5})
     assert prediction.samples_per_s_interval[1] == pytest.approx(4 * 5)
-    assert (prediction.bottleneck, prediction.breakdown_s["gradient_sync"]) == ("input", 0)
+    assert prediction.bottleneck == "input"
+    # The loader hides every wait for gradients, which leaves only their drag on the kernels beside them.
+    drag = resolve(load(JOB)).job.gradients.drag
+    assert prediction.breakdown_s["gradient_sync"] <= drag * prediction.breakdown_s["compute"]

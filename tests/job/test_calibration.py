@@ -1,5 +1,6 @@
 """What `cluster.calibration` does to a prediction. None of this needs PyTorch."""
 
+import errno
 import json
 import math
 import subprocess
@@ -304,11 +305,11 @@ def test_other_files_are_refused(tmp_path, content, cause):
 
 def test_a_failed_write_leaves_the_earlier_file(write, monkeypatch):
     def full_disk(descriptor):
-        raise OSError("no space left")
+        raise OSError(errno.ENOSPC, "no space left")
 
     path = Path(write(source="earlier"))
     monkeypatch.setattr("os.fsync", full_disk)
-    with pytest.raises(OSError, match="no space"):
+    with pytest.raises(ScenarioError, match="no space"):
         write_calibration(Calibration(source="later"), path)
     assert [read_calibration(one).source for one in path.parent.iterdir()] == ["earlier"]
 
