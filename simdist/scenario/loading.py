@@ -23,17 +23,25 @@ from simdist.scenario.values import shown
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
 OVERRIDES = "--set"  # where a problem with an override is said to be
+ARGUMENTS = "arguments"  # likewise, with one that a library call was given
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
-def load(source: Source, overrides: Mapping[str, Any] = _NOTHING, checks: Checks = _NOTHING) -> Scenario:
+def load(
+    source: Source,
+    overrides: Mapping[str, Any] = _NOTHING,
+    checks: Checks = _NOTHING,
+    *,
+    where: str = OVERRIDES,
+) -> Scenario:
     """The scenario in `source` with the dotted `overrides` laid over it; None unsets a key.
 
     `checks` look up names, by dotted key, so that an unknown name is reported beside every other fault.
+    A fault in the overrides is said to be at `where`.
     """
     if isinstance(source, Scenario) and not overrides and not checks:
         return source
-    return _build(Scenario, [_settings(source), Settings(overrides, OVERRIDES)], checks)
+    return _build(Scenario, [*_layers(source), Settings(overrides, where)], checks)
 
 
 def override(scenario: Scenario, changes: Mapping[str, Any]) -> Scenario:
@@ -63,7 +71,7 @@ def load_cluster(cluster: Mapping[str, Any] | str | Cluster, checks: Checks = _N
 
 def cluster_in(source: Source, overrides: Mapping[str, Any] = _NOTHING, checks: Checks = _NOTHING) -> Cluster:
     """The cluster of a scenario, which need not have a model."""
-    return _build(Cluster, [_settings(source), Settings(overrides, OVERRIDES)], checks, "cluster")
+    return _build(Cluster, [*_layers(source), Settings(overrides, OVERRIDES)], checks, "cluster")
 
 
 def to_mapping(scenario: Scenario) -> dict[str, Any]:
@@ -79,7 +87,7 @@ def located(source: Source, overrides: Mapping[str, Any] = _NOTHING) -> Iterator
     except ScenarioError as error:
         layers = [Settings({}), Settings(overrides, OVERRIDES)]
         with suppress(ScenarioError):  # the source itself may be the fault
-            layers[0] = _settings(source)
+            layers[:1] = _layers(source)
         raise type(error)(*(_locate(problem, layers) for problem in error.problems)) from None
 
 
@@ -100,6 +108,21 @@ def find_file(source: str | os.PathLike[str]) -> Path:
     else:
         cause = f"no such file or example; {suggest(name, shipped)}"
     raise ScenarioError(Problem("", cause, str(source)))
+
+
+def _layers(source: Source) -> list[Settings]:
+    """In `job | {"cluster.nodes": 4}`, a dotted key overrides a block before it, as `--set` does."""
+    if not isinstance(source, Mapping) or len({"." in str(key) for key in source}) < 2:
+        return [_settings(source)]
+    in_blocks: set[str] = set()
+    later = {}
+    for written, value in source.items():
+        keys = Settings({written: value}).values
+        if "." not in str(written):
+            in_blocks.update(keys)
+        elif any(is_within(earlier, key) for key in keys for earlier in in_blocks):
+            later[written] = value
+    return [_settings({key: value for key, value in source.items() if key not in later}), Settings(later)]
 
 
 def _settings(source: Source) -> Settings:
