@@ -7,6 +7,7 @@ from simdist import ScenarioError, predict
 from simdist.analysis.reporting import allowance
 from simdist.analysis.reporting.report import gather
 from simdist.scenario.loading import load
+from simdist.views.report import document
 from simdist.views.report.document import report_page
 from tests.support.link_files import SAMPLES
 
@@ -97,6 +98,25 @@ def test_a_slow_timed_run_leaves_one_prediction_throughout():
     assert {part.cause for part in study.explanation.parts} <= {
         c for c, s in expected.breakdown_s.items() if s
     }
+
+
+def test_one_timing_does_not_measure_several_speeds():
+    job = {"model": "resnet50", "cluster": {"gpu": "a100-80gb-sxm", "gpus_per_node": 4}}
+    found = report(job | {"baselines": [{"step_s": 3 * predict(job).step_s}]}, [1, 4])
+    fitted = [one.origin for one in found.study.speeds if one.value.startswith("fitted")]
+    assert len(fitted) > 1 and set(fitted) == {"derived"}
+    assert "Inferred from timings: speed of a GPU" in report_page(found)
+
+
+def test_a_profile_gives_its_batch_and_all_reduce_has_no_settings_of_servers():
+    found = origins(report({"model.profile": str(PROFILE), "cluster.gpu": "v100-16gb-sxm"}, [1, 2]))
+    assert (found["training.micro_batch"], found["sync.kind"]) == ("measured", "default")
+    assert "sync.colocated" not in found
+
+
+def test_the_library_blames_no_option_of_the_command():
+    with pytest.raises(ScenarioError, match=r"^arguments: plan\.deadline: 4 has no unit"):
+        document.report("plan-lab", deadline=4)
 
 
 def test_one_size_is_the_job_s_and_several_are_the_curve_s():

@@ -21,6 +21,7 @@ Origin = Literal["measured", "given", "preset", "chosen", "derived", "default"]
 
 ACHIEVED, PEER_RATE = "cluster.network.achieved", "cluster.interconnect.bandwidth"
 _MEASUREMENTS = (ACHIEVED, PEER_RATE, "cluster.calibration", "cluster.interconnect.topology")
+_OF_SERVERS = ("sync.colocated", "sync.server_replicas", "sync.mode", "sync.backup_workers")
 _NOT_SETTINGS = ("name", "baselines", "compare", "plan")
 
 
@@ -81,6 +82,8 @@ def _idle_sections(case: Case) -> list[str]:
         "cluster.network": not uses_network(case),
         "cluster.interconnect": is_alone and not (job.feed or case.filled.training.offload),
         "sync": is_alone,
+        **dict.fromkeys(_OF_SERVERS, case.filled.sync.kind != "ps"),
+        "sync.block_momentum": case.filled.sync.kind != "local-sgd",
         "input": job.feed is None,
         "price": case.prediction.run is None,
     }
@@ -103,6 +106,7 @@ def _from_files(case: Case) -> list[str]:
         "cluster.interconnect.p2p": peers and peers.p2p is not None,
         "cluster.network.bandwidth": cluster.network.achieved and not case.scenario.cluster.network.achieved,
         "training.precision": profile and profile.precision,
+        "training.micro_batch": profile and case.job.layout.micro_batch in profile.batches,
     }
     return [key for key, is_measured in found.items() if is_measured]
 

@@ -31,9 +31,12 @@ def speeds_of(case: Case, settings: Iterable[Assumption]) -> list[Assumption]:
     """What timed runs showed is laid over everything else, so it has the last word here too."""
     origins = {one.subject: one.origin for one in settings}
     speeds = {one.subject: one for one in (_gpu(case), *_links(case, origins), _data(case))}
-    for name, finding in case.prediction.factors.items():
+    factors = case.prediction.factors
+    # One timing cannot measure three things: the fit only shares it out among them.
+    origin: Origin = "measured" if len(factors) <= len(case.fit.runs) else "derived"
+    for name, finding in factors.items():
         speeds[_SUBJECTS[name]] = Assumption(
-            _SUBJECTS[name], f"fitted to timed runs: {finding.meaning}", "measured"
+            _SUBJECTS[name], f"fitted to timed runs: {finding.meaning}", origin
         )
     return list(speeds.values())
 

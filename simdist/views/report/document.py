@@ -8,7 +8,7 @@ from pathlib import Path
 from simdist.analysis.reporting.report import Report, Study, gather
 from simdist.analysis.workers import Progress, Scheduler
 from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import Source, load, located
+from simdist.scenario.loading import ARGUMENTS, Source, load, located
 from simdist.scenario.writing import write_whole
 from simdist.views.notes import notes
 from simdist.views.page import render
@@ -46,7 +46,9 @@ def report(
     """
     limits = {"plan.deadline": deadline, "plan.budget": budget}
     with located(source):
-        scenario = load(source, {key: one for key, one in limits.items() if one is not None}, NAME_CHECKS)
+        scenario = load(
+            source, {key: one for key, one in limits.items() if one is not None}, NAME_CHECKS, where=ARGUMENTS
+        )
         found = gather(scenario, [gpus] if isinstance(gpus, int) else gpus, workers, scheduler, progress)
     return Document(found.headline, report_page(found))
 

@@ -21,7 +21,7 @@ def trust(study: Study, is_planned: bool) -> Iterator[str]:
     own = study.explanation.prediction
     fast, slow = (as_fast(own.step_s / step_s - 1) for step_s in (own.step_s_low, own.step_s_high))
     yield (
-        f"A real run may be anything from {fast} to {slow}. That range is drawn to hold eight runs in ten, "
+        f"Expect a real run to be between {fast} and {slow}. That range is drawn to hold eight runs in ten, "
         "so one in ten is slower still."
     )
     yield (
@@ -47,7 +47,9 @@ def trust(study: Study, is_planned: bool) -> Iterator[str]:
 
 
 def _basis(study: Study) -> str:
-    measured = [one.subject for one in study.speeds if one.origin == "measured"]
-    if not measured:
-        return "No timing of this hardware went into them."
-    return f"Measured: {'; '.join(map(uncapitalised, measured))}."
+    def listed(origin: str) -> str:
+        return "; ".join(uncapitalised(one.subject) for one in study.speeds if one.origin == origin)
+
+    found = {"Measured": listed("measured"), "Inferred from timings": listed("derived")}
+    sentences = [f"{lead}: {subjects}." for lead, subjects in found.items() if subjects]
+    return " ".join(sentences) or "No timing of this hardware went into them."
