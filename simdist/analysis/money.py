@@ -25,13 +25,18 @@ class Ownership:
         if rent_per_hour <= self.electricity_per_hour:
             return None
         hours = self.purchase / (rent_per_hour - self.electricity_per_hour)
-        return BreakEven(hours, hours / self.lifetime_hours)
+        return BreakEven(hours, hours / self.lifetime_hours, self.utilisation)
 
 
 @dataclass(frozen=True)
 class BreakEven:
     hours: float  # of use
-    share_of_lifetime: float
+    share_of_lifetime: float  # and so the utilisation that it needs
+    utilisation: float  # that the machine gets
+
+    @property
+    def is_reached(self) -> bool:
+        return self.share_of_lifetime <= self.utilisation
 
 
 def rent_per_hour(price: Price, nodes: int, gpus_per_node: int, server_nodes: int) -> float | None:
@@ -77,4 +82,7 @@ def describe_break_even(point: BreakEven | None) -> str:
     hours = f"{format_number(point.hours)} hours of use"
     if point.share_of_lifetime > 1:
         return f"never pays: it would take {hours}, {format_number(point.share_of_lifetime)} lifetimes"
-    return f"pays after {hours}, {format_number(100 * point.share_of_lifetime)}% of the lifetime"
+    needed, given = (format_number(100 * share) for share in (point.share_of_lifetime, point.utilisation))
+    if not point.is_reached:
+        return f"never pays at your {given}% use: it needs {needed}% of the lifetime, or {hours}"
+    return f"pays after {hours}, {needed}% of the lifetime"

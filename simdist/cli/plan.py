@@ -26,6 +26,10 @@ Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each opti
 Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="OUT.html", help="Plot cost against time as a web page.")
 ]
+Output = Annotated[
+    Path | None,
+    typer.Option("-o", "--output", metavar="OUT.yaml", help="Write the recommended option as a scenario."),
+]
 
 
 def lifted(limits: Mapping[str, str | None]) -> dict[str, None]:
@@ -41,6 +45,7 @@ def plan(
     json: arguments.Json = False,
     csv: Csv = False,
     plot: Plot = None,
+    output: Output = None,
     force: outputs.Force = False,
     workers: arguments.Workers = None,
     scheduler: arguments.Scheduler = None,
@@ -55,6 +60,8 @@ def plan(
             raise refusal("--csv", "cannot be combined with --json")
         if plot:
             outputs.check_page(plot, force, file)
+        if output:
+            outputs.check_scenario(output, force, file)
         scenario = load(file, overrides, NAME_CHECKS)
         with located(file, overrides), progress_bar("Planning") as progress:
             result = simdist.plan(scenario, workers=workers, scheduler=scheduler, progress=progress)
@@ -66,3 +73,7 @@ def plan(
             from simdist.views.plan_plot import plan_page  # plotly is slow to load
 
             outputs.write(plot, plan_page(result))
+        if output:
+            if not result.recommended:
+                raise refusal("-o", f"no option qualifies, so {output} is not written")
+            outputs.write(output, result.recommended.found.to_yaml())

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from simdist.analysis.search.choice import KEYS
+from simdist.analysis.search.ranking import MOST_SIMULATIONS
 from simdist.analysis.search.searching import search as run_search
 from simdist.cli import arguments, outputs
 from simdist.cli.arguments import refusal
@@ -28,6 +29,9 @@ Keep = Annotated[
     typer.Option("--keep", metavar="KEY", help="Leave this key as the scenario has it. Repeatable."),
 ]
 Top = Annotated[int, typer.Option("--top", min=1, metavar="N", help="How many layouts to show.")]
+Simulations = Annotated[
+    int, typer.Option("--simulations", min=1, metavar="N", help="The most simulations for one result.")
+]
 Output = Annotated[
     Path | None, typer.Option("-o", "--output", metavar="OUT.yaml", help="Write the winner as a scenario.")
 ]
@@ -42,6 +46,7 @@ def search(
     assignments: arguments.Assignments = None,
     keep: Keep = None,
     top: Top = 5,
+    simulations: Simulations = MOST_SIMULATIONS,
     output: Output = None,
     force: outputs.Force = False,
     json: arguments.Json = False,
@@ -53,9 +58,7 @@ def search(
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
         if file is None and not overrides:
-            raise refusal(
-                "", "give a scenario file, an example (simdist list examples), or --model and --gpu"
-            )
+            raise refusal("", arguments.NO_SCENARIO)
         source: Source = {} if file is None else file
         scenario = load(source, overrides, NAME_CHECKS)
         if output:
@@ -66,6 +69,7 @@ def search(
                 sized,
                 top=top,
                 keep=_kept(keep or [], overrides),
+                simulations=simulations,
                 workers=workers,
                 scheduler=scheduler,
                 progress=progress,

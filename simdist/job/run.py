@@ -48,7 +48,7 @@ def _fill_run(scenario: Scenario, notes: Notes) -> Run:
     if run.failures_per_gpu_year is None:
         run = filled(run, failures_per_gpu_year=USUAL_FAILURES_PER_GPU_YEAR)
         notes.assumed["run.failures_per_gpu_year"] = (
-            f"{USUAL_FAILURES_PER_GPU_YEAR:.2g}, as Meta saw on H100s"
+            f"{USUAL_FAILURES_PER_GPU_YEAR:.3g}, as Meta saw on H100s"
         )
     if not run.failures_per_gpu_year:
         notes.unused("run", run, "restart_time", "without failures")

@@ -2,9 +2,11 @@
 
 import math
 
-from simdist.engine.ops import NO_GROUP, Block, Compute, Message, Piece, Transfer
+from simdist.engine.ops import NO_GROUP, Block, Channel, Compute, Ints, Message, Piece, Transfer
+from simdist.hardware.fabric import Fabric
 from simdist.hardware.host_traffic import host_copies, per_node
 from simdist.hardware.node import Link
+from simdist.job.job import Job
 from simdist.schedules.draft import Draft
 from simdist.schedules.pipeline import add_tied_exchange
 
@@ -32,23 +34,24 @@ def add_optimizer(draft: Draft) -> None:
 
 
 def _offload(draft: Draft, owned: float, host_bytes_per_s: float) -> None:
-    job, site, fabric = draft.job, draft.site, draft.site.fabric
-    group_of = (site.stage_of == draft.stage) + NO_GROUP
-    cpus = Link("the host's optimizer", None, host_bytes_per_s)
-    phases = (
-        (
-            "gradients to the host",
-            job.numerics.gradient_bytes,
-            lambda gpus: host_copies(fabric, gpus, outward=True),
-        ),
-        ("optimizer", job.update.fused_bytes_per_parameter, lambda gpus: {cpus: float(len(gpus))}),
-        (
-            "weights from the host",
-            job.numerics.value_bytes,
-            lambda gpus: host_copies(fabric, gpus, outward=False),
-        ),
-    )
-    for name, bytes_per_parameter, usage in phases:
-        channel = fabric.channel(name, group_of, per_node(fabric, group_of, usage))
+    group_of = (draft.site.stage_of == draft.stage) + NO_GROUP
+    channels = offload_channels(draft.site.fabric, group_of, host_bytes_per_s)
+    for (name, channel), bytes_per_parameter in zip(channels.items(), offload_bytes(draft.job), strict=True):
         draft.tail.append(Transfer(name, "optimizer", Message(channel, owned * bytes_per_parameter)))
     draft.tail[-1].signal = UPDATED
+
+
+def offload_channels(fabric: Fabric, group_of: Ints, host_bytes_per_s: float) -> dict[str, Channel]:
+    """The phases of an offloaded step, in order."""
+    cpus = Link("the host's optimizer", None, host_bytes_per_s)
+    phases = (
+        ("gradients to the host", lambda gpus: host_copies(fabric, gpus, outward=True)),
+        ("optimizer", lambda gpus: {cpus: float(len(gpus))}),
+        ("weights from the host", lambda gpus: host_copies(fabric, gpus, outward=False)),
+    )
+    return {name: fabric.channel(name, group_of, per_node(fabric, group_of, usage)) for name, usage in phases}
+
+
+def offload_bytes(job: Job) -> tuple[float, ...]:
+    """For each parameter, in each of those phases."""
+    return job.numerics.gradient_bytes, job.update.fused_bytes_per_parameter, job.numerics.value_bytes

@@ -7,9 +7,10 @@ from rich.text import Text
 
 from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.plan import Plan
-from simdist.analysis.planning.shortlist import outlook
-from simdist.analysis.whole_run import Figure
+from simdist.analysis.planning.shortlist import Outlook
+from simdist.analysis.search.found import LITTLE_SPARE
 from simdist.scenario.units import format_count, format_number
+from simdist.views.launch import arguments_view
 from simdist.views.terminal import Cell, Figures, labelled, text
 from simdist.views.whole_run import ranged, time_unit
 
@@ -27,6 +28,7 @@ def plan_view(plan: Plan, *, everything: bool = False) -> list[RenderableType | 
         Group(text(answer, "bold"), *map(text, rest)),
         Group(_table(plan, shown), *_legend(plan, shown)) if shown else None,
         labelled(layouts(plan)) if plan.options else None,
+        _arguments(plan),
         labelled(rows) if rows else None,
     ]
 
@@ -38,7 +40,16 @@ def layouts(plan: Plan) -> list[tuple[str, str]]:
         plan.cheapest_safe if plan.deadline_days else None,
         plan.fastest,
     ]
-    return [(option.label, option.layout) for option in dict.fromkeys(picks) if option]
+    rows = []
+    for option in filter(None, dict.fromkeys(picks)):
+        roomy = option.laid_out(option.alternatives.roomy)
+        rows += [(option.label, option.layout), *([("  with room", roomy.layout)] if roomy else [])]
+    return rows
+
+
+def _arguments(plan: Plan) -> RenderableType | None:
+    launch = plan.recommended.found.launch if plan.recommended else None
+    return arguments_view("The recommended layout", launch) if launch and launch.program else None
 
 
 def plan_notes(plan: Plan) -> list[tuple[str, str]]:
@@ -62,14 +73,15 @@ def _table(plan: Plan, shown: list[Option]) -> Figures:
 
     def row(option: Option) -> dict[str, Cell]:
         mark = ">" if option is recommended else "~" if option in too_close else " "
+        tight = " !" * option.found.has_little_spare
         cells: dict[str, Cell | None] = {
-            "  machine": f"{mark} {option.hardware}" + (f", {option.tenure}" if both_tenures else ""),
+            "  machine": f"{mark} {option.hardware}" + f", {option.tenure}" * both_tenures + tight,
             "GPUs": f"{option.gpus:,}",
             "batch": f"{option.run.global_batch:,}" if batches_differ else None,
             unit: ranged(option.days.times(per_day), format_number),
             f"cost, {plan.currency}" if plan.currency else "cost": ranged(option.cost, format_count),
-            "deadline": _outlook(option.days, plan.deadline_days),
-            "budget": _outlook(option.cost, plan.budget),
+            "deadline": _outlook(plan.meets_deadline(option)),
+            "budget": _outlook(plan.meets_budget(option)),
         }
         return {header: cell for header, cell in cells.items() if cell is not None}
 
@@ -77,16 +89,21 @@ def _table(plan: Plan, shown: list[Option]) -> Figures:
     return Figures(list(rows[0]), [list(cells.values()) for cells in rows], labels=1)
 
 
-def _outlook(figure: Figure, limit: float | None) -> Text | None:
-    word = outlook(figure, limit)
+def _outlook(word: Outlook | None) -> Text | None:
     return None if word is None else text(word, _OUTLOOK_STYLES[word])
 
 
 def _legend(plan: Plan, shown: list[Option]) -> list[Text]:
     marks = ["> recommended"] * bool(plan.recommended) + ["~ too close to call"] * bool(plan.too_close)
+    marks += [f"! under {LITTLE_SPARE:.0%} of the memory is spare"] * any(
+        o.found.has_little_spare for o in shown
+    )
     lines = ["; ".join([*marks, "80% intervals in brackets"]) + "."]
     if plan.deadline_days or plan.budget:
-        lines.append("Safe holds at the slow end too, likely as predicted, unlikely only at the fast end.")
+        lines.append(
+            "Safe: even a slow run with memory to spare meets the limit. Likely: the predicted run does. "
+            "Unlikely: only a fast run does."
+        )
     if hidden := len(plan.options) - len(shown):
         lines.append(f"--all adds {hidden} that another option beats on both time and cost.")
     return [text(" ".join(lines), "dim")]

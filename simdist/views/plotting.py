@@ -15,7 +15,7 @@ from simdist.views.breakdown_plot import breakdown_figure
 from simdist.views.frame_plot import frame_figure
 from simdist.views.memory_plot import memory_figure
 from simdist.views.plan_plot import plan_figure
-from simdist.views.search import place_name
+from simdist.views.search_table import place_name
 from simdist.views.timeline_plot import timeline_figure
 
 

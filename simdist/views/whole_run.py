@@ -1,5 +1,6 @@
 """The whole run for the terminal: of one prediction, or along curves."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 from rich.console import Group, RenderableType
@@ -46,7 +47,7 @@ def runs_table(curves: Sequence[Curve]) -> RenderableType | None:
             ranged(run.days.times(per_day), format_number),
             ranged(run.gpu_hours, format_count),
             f"{run.goodput:.1%}",
-            *(_cost(getattr(run, name), run.currency) for name in tenures),
+            *(cost_cell(getattr(run, name), run.currency) for name in tenures),
         ]
         for curve, prediction, run in found
     ]
@@ -65,7 +66,7 @@ def ranged(figure: Figure, spell: Callable[[float], str]) -> str:
     return f"{spell(figure.expected)} ({spell(figure.low)}–{spell(figure.high)})"
 
 
-def _cost(figure: Figure | None, currency: str | None) -> str:
+def cost_cell(figure: Figure | None, currency: str | None) -> str:
     return f"{ranged(figure, format_count)} {currency or ''}".rstrip() if figure else "-"
 
 
@@ -75,8 +76,16 @@ def _with_interval(figure: Figure, spell: Callable[[float], str]) -> str:
 
 def _goodput(run: WholeRun) -> str:
     lost = ", ".join(f"{cause} {share:.1%}" for cause, share in run.lost.items() if share >= 0.0005)
-    failures = f"{format_number(run.failures)} failures expected" if run.failures else "no failures"
-    return f"{run.goodput:.1%}, with {failures}" + (f"; {lost}" if lost else "")
+    kept = "over 99.9%" if 0.999 < run.goodput < 1 else f"{run.goodput:.1%}"
+    return f"{kept}, with {_failures(run.failures)}" + (f"; {lost}" if lost else "")
+
+
+def _failures(expected: float) -> str:
+    if expected >= 1:
+        return f"{format_number(expected)} failures expected"
+    chance = -math.expm1(-expected)
+    odds = f"{chance:.0%}" if chance >= 0.01 else "under 1%"
+    return f"a chance of {odds} that it fails" if expected else "no failures"
 
 
 def _checkpoints(run: WholeRun) -> str:

@@ -1,5 +1,8 @@
 import json
+import math
+import re
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from functools import cache
 
 import pytest
@@ -79,7 +82,7 @@ def test_a_deadline_that_only_the_prediction_meets_names_the_option_that_is_safe
     result = planned({}, deadline=f"{tight.days.expected * 1.01} days")
     assert (where(result.recommended), where(result.cheapest_safe)) == (("A100", 16), ("A100", 32))
     assert "It misses the deadline at the slow end" in said(result)
-    assert "holds there too is A100 (32 GPUs, rented)" in said(result)
+    assert "with memory to spare, is A100 (32 GPUs, rented)" in said(result)
     assert list(result.to_frame().meets_deadline[3:]) == ["no", "likely", "safe"]
     assert "It meets the deadline" in said(planned({}, deadline=f"{tight.days.high * 1.01} days"))
 
@@ -88,17 +91,87 @@ def test_a_budget_alone_asks_for_the_fastest():
     result = planned({}, budget=unlimited().options[4].cost.expected * 1.001)
     assert where(result.recommended) == where(result.fastest) == ("A100", 16)
     assert result.fastest_safe.cost.high <= result.budget < result.fastest.cost.high
-    assert f"The fastest that holds there too is {result.fastest_safe.label}" in said(result)
+    assert f"at the slow end, with memory to spare, is {result.fastest_safe.label}" in said(result)
 
 
 def test_why_nothing_qualifies_and_what_would():
     cheapest, fastest = unlimited().front[0], unlimited().front[-1]
-    late = planned({}, deadline=f"{fastest.days.expected / 1.99} days")
-    assert late.recommended is None and "would take 64 GPUs" in said(late)
+    late = planned({}, deadline=f"{fastest.days.expected / 1.9} days")
+    assert late.recommended is None and "would take about 64 GPUs" in said(late)
     assert "Nothing costs 1 EUR or less. The cheapest is V100 (8 GPUs" in said(planned({}, budget=1))
     both = planned({}, deadline=f"{fastest.days.expected * 1.01} days", budget=cheapest.cost.expected * 1.01)
     assert both.recommended is None and "each limit can be met alone" in said(both)
-    assert f"needs a budget of {fastest.cost.expected:,.0f} EUR" in said(both)
+    assert f"needs a budget of {math.ceil(fastest.cost.expected):,} EUR" in said(both)
+
+
+@pytest.mark.parametrize("samples", ["1M", "70M", "10B", "3T"])
+def test_the_limits_that_are_said_to_be_needed_hold_when_typed_back(samples):
+    one = {"run.samples": samples, "plan.gpus": [8]} | machines(V100={"price.gpu_hour": 1})
+    budget = re.search(r"It would take a budget of (\S+) EUR", said(planned(one, budget=0.001)))[1]
+    too_soon = planned(one, deadline=timedelta(seconds=1), budget=1e12)
+    deadline = re.search(r"The soonest deadline that holds is (.+?), for", said(too_soon))[1]
+    result = planned(one, deadline=deadline, budget=budget.replace(",", ""))
+    assert result.budget < 1.01 * result.recommended.cost.expected
+    assert result.deadline_days < 1.01 * result.recommended.days.expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (
+            {"training": {"global_batch": 512, "micro_batch": 64}},
+            "on 16, 32 GPUs: 512 .* plan.batch: growing",
+        ),
+        (
+            {"training": {"global_batch": 512, "micro_batch": 64}, "plan.layout": "best"},
+            "keeping training.micro_batch: 64. A larger training.global_batch",
+        ),
+        ({"plan.gpus": [8, 64]}, "V100 on 64 GPUs: plan.max_gpus is 32"),
+    ],
+)
+def test_sizes_that_were_skipped_come_first_when_nothing_is_in_time(changes, words):
+    result = planned(changes | machines(V100={"price.gpu_hour": 1}), deadline="1 h")
+    assert result.recommendation[0] == "Nothing finishes in 1 h, but larger sizes were skipped."
+    assert re.search(words, result.recommendation[1])
+
+
+def test_a_key_that_no_machine_keeps_is_warned_of():
+    (warning,) = planned({"price.gpu_hour": 9, "plan.gpus": [8]}).warnings
+    assert warning.startswith("The file's price.gpu_hour has no effect")
+
+
+def test_a_larger_size_for_little_more_money_is_offered_and_is_no_rival():
+    flat = {"cluster.preset": "dgx-a100", "price.gpu_hour": 1}
+    result = planned({"plan.gpus": [8, 16], "training.global_batch": 16384} | machines(A100=flat))
+    assert "more money, see A100 (16 GPUs" in said(result) and "Too close" not in said(result)
+
+
+def test_a_layout_with_little_memory_to_spare_is_priced_with_room_and_safe_only_so():
+    def on(memory_gib, **changes):
+        gpu = {"memory_gib": memory_gib, "mem_bw_gbs": 1500, "fp32_tflops": 19, "fp16_tflops": 300}
+        job = {"model": "resnet50", "cluster": {"gpu": gpu}, "training.micro_batch": 128, "price.gpu_hour": 1}
+        return plan(job | {"run.samples": "1B", "plan": {"gpus": [1], **changes}}, workers=1)
+
+    free = on(80).recommended
+    full_gib, deadline = free.prediction.memory_needed_bytes / 2**30 + 0.01, f"{free.days.high * 1.01} days"
+    tight = on(full_gib, deadline=deadline)
+    (row,), roomy = tight.to_rows(), tight.recommended.with_room
+    assert "full recomputation" in roomy.layout and roomy.cost.expected > 1.2 * free.cost.expected
+    assert (row["little_spare_memory"], row["roomy_cost"]) == (True, roomy.cost.expected)
+    assert (row["meets_deadline"], tight.cheapest_safe) == ("likely", None)
+    assert "only 10.2 MiB of a GPU's memory to spare" in said(tight)
+    assert f"at a cost of {roomy.cost.expected:,.0f} (" in said(tight)
+    assert on(full_gib, deadline="1 year").to_rows()[0]["meets_deadline"] == "safe"
+    assert on(full_gib, deadline="1 year", layout="written").to_rows()[0]["meets_deadline"] == "likely"
+
+
+def test_a_recommendation_that_rests_on_context_parallelism_says_so():
+    long = {
+        "model": {"layers": 1, "hidden": 1024, "heads": 1},
+        "training": {"global_batch": 1, "seq_len": 8192},
+    }
+    result = plan(LARGE | long | {"cluster": {"gpu": "a100-80gb-sxm"}, "plan": {"gpus": [2]}}, workers=1)
+    assert "optimistic about context parallelism" in said(result) and "Without that, it takes" in said(result)
 
 
 def test_more_gpus_are_not_advised_where_they_are_slower():
@@ -205,6 +278,14 @@ def test_the_lab_should_buy_only_if_the_box_has_work():
     offers = load("plan-lab").plan.machines
     idle = offers | {"own box": offers["own box"] | {"price.utilisation": 0.05}}
     assert where(plan(load("plan-lab", {"plan.machines": idle}), workers=1).recommended) == ("cloud A100", 8)
+
+
+def test_buying_is_held_against_the_cheapest_rental_and_the_use_that_it_gets():
+    offers = machines(box={"price.purchase": "80k"}, cloud={"price.gpu_hour": 1, "plan.gpus": [8, 32]})
+    result = planned({"plan.gpus": [8], "price.utilisation": 0.1} | offers, budget="1M")
+    assert where(result.recommended) == ("cloud", 32)
+    assert "cheapest rental, cloud (8 GPUs" in said(result) and "such runs" not in said(result)
+    assert "never pays at your 10% use: it needs 28.5% of the lifetime, or 10,000 hours" in said(result)
 
 
 def test_a_machine_with_both_prices_is_two_options():

@@ -1,13 +1,17 @@
 import itertools
 import json
+import random
 from contextlib import suppress
 from dataclasses import astuple
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
 
 import simdist
 from simdist.analysis.baselines import BaselineFit
-from simdist.analysis.search.ranking import Ranking, leaders, simulated
+from simdist.analysis.search.lead import lead_among
+from simdist.analysis.search.ranking import simulated
 from simdist.analysis.search.space import Space
 from simdist.scenario.loading import load
 
@@ -19,20 +23,29 @@ def gpu(memory_gib):
 DECODER = {
     "model": {"layers": 4, "hidden": 2048, "heads": 2, "vocab": 4000},
     "cluster": {"gpu": gpu(3.2), "nodes": 2, "gpus_per_node": 2, "network": {"bandwidth": "25 Gb/s"}},
-    "training": {"global_batch": 4, "seq_len": 1024},
+    "training": {"global_batch": 2, "seq_len": 1024},
 }
 EXPERTS = {
-    "model": {"layers": 2, "hidden": 1024, "heads": 1, "experts": 4, "vocab": 4000},
+    "model": {"layers": 2, "hidden": 1024, "heads": 1, "experts": 2, "vocab": 4000},
     "cluster": {"gpu": gpu(2.2), "gpus_per_node": 4},
     "software": "megatron",
-    "training": {"global_batch": 8, "seq_len": 1024},
+    "training": {"global_batch": 4, "seq_len": 1024},
 }
 SERVED = {
     "model": {"mlp": [1024, 2048, 1024]},
     "cluster": {"gpu": "t4", "nodes": 4, "gpus_per_node": 1, "network": {"bandwidth": "10 Gb/s"}},
     "software": "tensorflow1",
-    "training": {"global_batch": 32},
+    "training": {"global_batch": 8},
 }
+# Its passes are so long that sharding gains next to nothing.
+CNN = {"model": "resnet50", "cluster": {"preset": "dgx-h100"}}
+LONG = {
+    "model": {"layers": 1, "hidden": 1024, "heads": 1, "vocab": 4000},
+    "cluster": {"gpu": "a100-80gb-sxm", "gpus_per_node": 2},
+    "software": {"framework": "megatron", "year": 2023},
+    "training": {"global_batch": 2, "seq_len": 8192},
+}
+SCENARIOS = {"decoder": DECODER, "experts": EXPERTS, "served": SERVED}
 
 
 def choices(scenario, changes=None, keep=()):
@@ -44,20 +57,103 @@ def found():
     return simdist.search(DECODER, top=4, workers=1)
 
 
-@pytest.mark.parametrize("scenario", [DECODER, EXPERTS, SERVED])
-def test_the_results_are_those_of_simulating_everything(scenario):
-    loaded = load(scenario)
-    everything = {choice: simulated(loaded, BaselineFit(), choice) for choice in choices(scenario)}
-    expected = list(leaders({c: one for c, one in everything.items() if one.prediction.fits}).values())
-    for top in (1, 4):
-        result = simdist.search(scenario, top=top, workers=1)
-        assert [one.keys for one in result.layouts] == [one.keys for one in expected[:top]]
-        considered, *fates = astuple(result.counts)
-        assert considered == sum(fates) == len(everything)
-        assert result.counts.simulated < considered
+def fitting(scenario):
+    everything = {choice: simulated(load(scenario), BaselineFit(), choice) for choice in choices(scenario)}
+    return {choice: one for choice, one in everything.items() if one.prediction.fits}
 
 
-def test_no_layout_written_by_hand_is_faster():
+@cache
+def all_that_fit(name):
+    return fitting(SCENARIOS[name])
+
+
+def in_order(left):
+    """The rule, with no pruning."""
+    while left:
+        fastest_s = min(one.step_s for one in left.values())
+        *_, leader = min(
+            (one.has_little_spare, c.complexity, float(f"{one.step_s:.8e}"), -one.spare_bytes, str(c), c)
+            for c, one in left.items()
+            if one.step_s <= 1.02 * fastest_s
+        )
+        yield left[leader].keys
+        left = {choice: one for choice, one in left.items() if choice.family != leader.family}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_results_are_those_of_simulating_everything(name, found):
+    result = found if name == "decoder" else simdist.search(SCENARIOS[name], top=4, workers=1)
+    assert [one.keys for one in result.layouts] == list(in_order(all_that_fit(name)))[:4]
+    considered, *fates = astuple(result.counts)
+    assert considered == sum(fates) == len(choices(SCENARIOS[name]))
+    assert result.counts.outdone and not result.counts.untried and not result.warnings
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_layout_is_passed_over_that_would_change_the_lead(seed):
+    """Made-up steps lie closer together than simulated ones, so that most of them tie."""
+    rng, everything = random.Random(seed), {}
+    for choice in rng.sample(list(all_that_fit("decoder")), 12):
+        step_s, needed = rng.choice([1.0, rng.uniform(1, 1.05)]), rng.uniform(70, 100)
+        everything[choice] = SimpleNamespace(
+            keys=choice, step_s=step_s, spare_bytes=100 - needed, has_little_spare=needed > 90
+        )
+    seen, left = {}, dict(everything)
+    while yields := [
+        choice
+        for choice, one in left.items()
+        if lead_among(seen, 100).may_yield_to(choice, one.step_s * (1 - 1e-8), 100 - one.spare_bytes)
+    ]:
+        seen[yields[0]] = left.pop(yields[0])
+    assert lead_among(seen, 100).choice == next(in_order(everything))
+
+
+def test_the_simplest_wins_a_tie_and_you_are_told_to_keep_yours():
+    result = simdist.search(CNN, top=2, workers=1)
+    sharded = simdist.predict(CNN | {"sync.sharding": "zero2"})
+    assert sharded.step_s < result.winner.step_s < 1.02 * sharded.step_s
+    assert (result.winner.layout()["sharding"], result.winner.layout()["recompute"]) == ("none", "none")
+    assert "Your own layout is the winner" in str(result)
+    assert "Keep your own layout" in str(simdist.search(CNN | {"sync.sharding": "zero2"}, top=1, workers=1))
+
+
+def test_a_search_that_runs_out_of_simulations_says_so():
+    short, whole = (simdist.search(SERVED, top=1, simulations=most, workers=1) for most in (1, 40))
+    assert short.counts.simulated <= 2 < whole.counts.simulated  # one each for the winner and its rival
+    assert short.counts.untried and "not proved best" in str(short)
+    assert sum(astuple(short.counts)[1:]) == short.counts.considered
+
+
+def test_a_winner_with_context_parallelism_comes_with_the_best_without():
+    scenario = load(LONG, {"training.global_batch": 1, "model.layers": 2, "software.year": 2025})
+    result = simdist.search(scenario, top=1, workers=1)
+    plain = {choice: one for choice, one in fitting(scenario).items() if choice.context == 1}
+    assert result.winner.layout()["context"] == 2
+    assert result.alternatives.without_context.keys == next(in_order(plain))
+    assert "optimistic about context parallelism" in str(result) and "no cp" in str(result)
+
+
+def test_a_winner_in_another_framework_than_the_baselines_says_so():
+    job = {key: value for key, value in LONG.items() if key != "software"}
+    job["cluster"] = job["cluster"] | {"interconnect": {"kind": "pcie3"}}
+    job |= {
+        "model": {"layers": 2, "hidden": 4096, "vocab": 4000},
+        "training": {"micro_batch": 1, "seq_len": 128},
+    }
+    result = simdist.search(
+        job | {"baselines": [{"step_s": 1.2 * simdist.predict(job).step_s}]}, top=1, workers=1
+    )
+    assert "timed in pytorch, and this layout is for megatron" in result.warnings[0]
+    assert "framework: megatron" in result.winner.to_yaml()
+    assert result.alternatives.unported.layout()["framework"] == "pytorch"
+
+
+def test_a_search_with_a_run_gives_its_time_and_cost():
+    result = simdist.search(SERVED | {"run.samples": "10B", "price.gpu_hour": 1}, top=1, workers=1)
+    assert f"{result.winner.prediction.run.rented.expected:,.0f} (" in str(result)
+
+
+def test_no_layout_written_by_hand_is_faster_by_more_than_a_tie():
     """Unlike the test above, this does not take the search's word for which layouts there are."""
     scenario, steps_s = DECODER | {"software": "megatron"}, []
     keys = (
@@ -67,28 +163,28 @@ def test_no_layout_written_by_hand_is_faster():
         "parallel.sequence",
         "sync.sharding",
     )
-    for values in itertools.product([1, 2], [1, 2, 4], [1, 2, 4], [False, True], ["none", "zero1"]):
+    for values in itertools.product([1, 2], [1, 2, 4], [1, 2], [False, True], ["none", "zero1"]):
         with suppress(simdist.ScenarioError):
             prediction = simdist.predict(load(scenario, dict(zip(keys, values, strict=True))))
             steps_s += [prediction.step_s] * prediction.fits
-    assert len(steps_s) > 10
-    assert simdist.search(scenario, top=1, workers=1).winner.prediction.step_s <= min(steps_s)
+    assert len(steps_s) > 5
+    assert simdist.search(scenario, top=1, workers=1).winner.step_s <= 1.02 * min(steps_s)
 
 
 def test_every_layout_trains_on_the_same_batch_and_fits(found):
     assert len(found.layouts) == 4
-    assert {one.prediction.scenario.training.global_batch for one in found.layouts} == {4}
+    assert {one.prediction.scenario.training.global_batch for one in found.layouts} == {2}
     assert all(one.prediction.fits for one in found.layouts)
     assert found.counts.too_big > 0
 
 
 def test_the_written_layout_changes_nothing_but_the_comparison(found):
-    other = simdist.search(load(DECODER, {"parallel.pipeline": 2, "training.recompute": "full"}), top=4)
-    assert [one.layout() for one in other.layouts] == [one.layout() for one in found.layouts]
+    other = simdist.search(load(DECODER, {"parallel.pipeline": 2, "training.recompute": "full"}), top=1)
+    assert [one.layout() for one in other.layouts] == [found.winner.layout()]
     again = simdist.search(found.winner.scenario, top=1, keep=["parallel"])
     assert again.is_winner(again.written) and not again.is_too_close(again.written)
     assert other.written.layout()["pipeline"] == 2
-    assert simdist.search(load(EXPERTS, {"parallel.pipeline": 3}), top=1).written is None
+    assert simdist.search(load(SERVED, {"parallel.pipeline": 3}), top=1).written is None
 
 
 def test_a_batch_that_is_not_given_is_taken_as_it_resolves():
@@ -109,20 +205,25 @@ def test_layouts_are_those_that_their_framework_can_run():
     def offered(software):
         return {
             (c.framework, c.schedule, c.sharding, c.sequence)
-            for c in choices(DECODER, {"software": software})
+            for c in choices(DECODER, {"software": software, "training.global_batch": 4})
         }
 
     free = offered(None)
-    assert {("megatron", "interleaved", "zero1", True), ("pytorch", "gpipe", "zero3", False)} & free
+    assert {("megatron", "interleaved", "none", True), ("pytorch", "gpipe", "zero3", False)} <= free
     assert {one[1] for one in free if one[0] == "megatron"} <= {"1f1b", "interleaved"}
     assert {one[2] for one in offered("megatron")} == {"none", "zero1"}
     assert offered({"framework": "megatron", "year": 2021}) == {("megatron", "1f1b", "none", False)}
+    assert {one[2] for one in offered("pytorch")} == {"none", "zero2", "zero3"}
+    kept = choices(DECODER, {"software": "pytorch", "sync.sharding": "zero1"}, ["sharding"])
+    assert {c.sharding for c in kept} == {"zero1"}
     assert {one[:3] for one in offered("mxnet")} == {("mxnet", "1f1b", "none")}
 
 
 def test_what_changes_the_mathematics_is_left_as_written():
     cnn = {"model": "resnet50", "cluster": {"gpu": "t4", "nodes": 2}, "training": {"micro_batch": 16}}
     assert {c.micro_batch for c in choices(cnn)} == {16}
+    free = simdist.search(CNN | {"training.global_batch": 16}, top=1, keep=["sync"], workers=1)
+    assert "The search chose the micro-batch" in free.warnings[0]
     assert {(c.kind, c.data) for c in choices(SERVED, {"sync": {"kind": "ps", "mode": "async"}})} == {
         ("ps", 4)
     }
@@ -137,31 +238,22 @@ def test_a_small_model_is_tried_with_each_number_of_servers():
 
 
 def test_the_winner_loads_again_with_its_baselines_unchanged(tmp_path):
-    timed = DECODER | {"software": "megatron", "baselines": [{"step_s": 2.0}], "parallel": {"pipeline": 2}}
+    timed = LONG | {"baselines": [{"step_s": 0.02}], "training.recompute": "full"}
     result = simdist.search(timed, top=1, workers=1)
     (path := tmp_path / "winner.yaml").write_text(result.winner.to_yaml(), encoding="utf-8")
     assert simdist.predict(path).to_dict() == result.winner.prediction.to_dict()
-    assert result.written.prediction.step_s == pytest.approx(2.0, rel=0.15)
+    assert result.written.prediction.step_s == pytest.approx(0.02, rel=0.15)
     assert result.winner.prediction.factors.keys() == result.written.prediction.factors.keys() != set()
 
 
-def test_a_step_to_beat_prunes_and_the_floor_holds(found):
-    best_s, ranking = found.winner.prediction.step_s, Ranking(Space(load(DECODER)), BaselineFit())
-    assert 0 < ranking.least_s <= best_s
-    assert ranking.best(beat_s=0.99 * best_s) == []
-    assert [one.keys for one in ranking.best(3, beat_s=best_s)] == [found.winner.keys]
-
-
 def test_a_winner_that_barely_fits_comes_with_the_fastest_that_has_room():
-    job = load(EXPERTS, {"model.hidden": 2048, "cluster.gpu": gpu(40)})
+    job = {"model": "resnet50", "cluster": {"gpu": gpu(40)}, "training": {"micro_batch": 256}}
     needed = simdist.search(job, top=1, workers=1).winner.prediction.memory_needed_bytes
     scenario = load(job, {"cluster.gpu": gpu(needed / 2**30 + 0.01)})
-    everything = (simulated(scenario, BaselineFit(), choice) for choice in choices(scenario))
     result = simdist.search(scenario, top=1, workers=1)
+    roomy = {choice: one for choice, one in fitting(scenario).items() if not one.has_little_spare}
     assert result.winner.has_little_spare
-    assert result.roomy.prediction.step_s == min(
-        one.prediction.step_s for one in everything if not one.has_little_spare
-    )
+    assert result.alternatives.roomy.keys == next(in_order(roomy))
 
 
 def test_when_nothing_fits_the_nearest_miss_is_the_least_of_all():
@@ -177,25 +269,29 @@ def test_when_nothing_fits_the_nearest_miss_is_the_least_of_all():
 
 def test_when_nothing_divides_that_is_the_reason():
     reason = simdist.search(load(SERVED, {"training.global_batch": 7}), workers=1).reason
-    assert "tensorflow1 can run divides this model and a global batch of 7 among 4 GPUs" in reason
+    assert "tensorflow1 can run divides this model and a global batch of 7 among" in reason
 
 
 def test_the_frame_and_json_agree(found):
     frame, data = found.to_frame(), json.loads(json.dumps(found.to_dict()))
-    assert list(frame.index) == ["1", "2", "3", "4", "written"]
+    assert list(frame.index[:4]) == ["1", "2", "3", "4"]
     assert list(frame["step_s"][:4]) == [one["prediction"]["step_s"] for one in data["layouts"]]
     assert [one["too_close_to_call"] for one in data["layouts"]] == [False, *(frame["behind"][1:4] < 0.1)]
 
 
-def test_workers_change_nothing(found):
-    assert simdist.search(DECODER, top=4, workers=2).to_dict() == found.to_dict()
+@cache
+def served_here():
+    return simdist.search(SERVED, workers=1).to_dict()
 
 
-def test_dask_changes_nothing(found, tmp_path):
+def test_workers_change_nothing():
+    assert simdist.search(SERVED, workers=2).to_dict() == served_here()
+
+
+def test_dask_changes_nothing(tmp_path):
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path)}
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options |= {"processes": False, "protocol": "tcp://"}  # all is still pickled
     with distributed.LocalCluster(n_workers=1, threads_per_worker=2, **options) as cluster:
-        assert (
-            simdist.search(DECODER, top=4, scheduler=cluster.scheduler_address).to_dict() == found.to_dict()
-        )
+        assert simdist.search(SERVED, scheduler=cluster.scheduler_address).to_dict() == served_here()

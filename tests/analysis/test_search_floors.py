@@ -55,11 +55,14 @@ def test_screening_never_overstates_time_or_memory(seed):
             "model": drawn["model"] | {"layers": rng.choice([4, 6, 7])},
             "cluster": cluster,
             "software": drawn["software"],
-            "training": {"global_batch": 16, "seq_len": 2048},
+            "training": {"global_batch": 8, "seq_len": 2048},
         }
     )
     jobs = Jobs(scenario, BaselineFit())
-    for choice, needed_bytes, step_s in rng.sample(list(screen(Space(scenario).choices(), jobs)), 8):
+    choices = list(Space(scenario).choices())
+    meshes = {choice[:4] for choice in rng.sample(choices, 4)}  # of each, every layout is screened
+    screened = screen((choice for choice in choices if choice[:4] in meshes), jobs)
+    for choice, needed_bytes, step_s in rng.sample(list(screened), 8):
         prediction = simulated(scenario, BaselineFit(), choice).prediction
         assert needed_bytes <= prediction.memory_needed_bytes + 10
         assert step_s <= prediction.step_s * ROUNDING or (step_s == math.inf and not prediction.fits)
@@ -73,11 +76,24 @@ def test_screening_never_overstates_time_or_memory(seed):
         ("gpt3-175b", {"training.global_batch": 256}),
         ("mixtral-8x7b", {}),
         ("llama3-70b-fsdp", {}),
+        ("llama3-70b-fsdp", {"training.offload": True}),
     ],
 )
 def test_floors_are_close_enough_to_prune_with(example, changes):
     scenario = load(example, changes)
     assert close_floor_s(resolve(scenario).job) > 0.97 * simdist.predict(scenario).step_s
+
+
+@pytest.mark.parametrize(("pipeline", "share"), [(1, 0.95), (4, 0.7)])
+def test_an_offloaded_optimizer_counts_also_where_stages_share_a_host(pipeline, share):
+    scenario = {
+        "model": {"layers": 4, "hidden": 4096, "vocab": 4000},
+        "cluster": {"preset": "dgx-h100"},
+        "training": {"micro_batch": 1, "accumulation": 4, "seq_len": 128, "offload": True},
+        "parallel": {"pipeline": pipeline},
+    }
+    job, step_s = resolve(load(scenario)).job, simdist.predict(scenario).step_s
+    assert share * step_s < quick_floor_s(job) <= close_floor_s(job) * ROUNDING <= step_s * ROUNDING**2
 
 
 def test_replicas_that_share_a_nic_are_known_to_crowd_it():

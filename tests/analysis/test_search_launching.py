@@ -27,6 +27,18 @@ def test_megatron_gets_the_whole_layout():
     )
 
 
+def test_a_setting_that_was_timed_gets_its_flag_or_is_named():
+    tuned = {"sync": {"compression": "fp16", "bucket": "100 MB", "algorithm": "tree"}}
+    found = launch({"software": "megatron"} | tuned)
+    assert {"--ddp-bucket-size 25000000", "--grad-reduce-in-bf16"} <= set(found.arguments)
+    assert found.omitted == ("sync.algorithm",)
+    assert set(launch({"software": "pytorch"} | tuned).omitted) == {
+        "sync.compression.kind",
+        "sync.bucket",
+        "sync.algorithm",
+    }
+
+
 def test_megatron_is_told_of_stages_that_are_not_alike():
     """The head of a large vocabulary costs more than a block."""
     arguments = launch({"model.layers": 5, "parallel.pipeline": 2}).arguments

@@ -44,6 +44,9 @@ def test_owning_and_its_break_even():
     assert (run.break_even.hours, run.break_even.share_of_lifetime) == pytest.approx((4000, 0.4))
     at_that_use = predicted(OWNED, {"price.utilisation": 0.4, "price.node_hour": 26}).run
     assert at_that_use.owned == pytest.approx(at_that_use.rented)
+    assert run.break_even.is_reached
+    idle = str(predicted(OWNED, {"price.utilisation": 0.3, "price.node_hour": 26}))
+    assert "never pays at your 30% use: it needs 40%" in idle
     assert predicted(OWNED, {"price.node_hour": 0.9}).run.break_even is None
 
 
@@ -60,6 +63,11 @@ def test_owning_and_its_break_even():
 )
 def test_what_is_billed(changes, per_hour):
     assert predicted({"price.node_hour": 10}, changes).run.rent_per_hour == pytest.approx(per_hour)
+
+
+def test_a_short_run_gives_the_chance_of_a_failure():
+    shown = str(predicted({"run.checkpoint_time": "0.001 s", "run.tokens": "1B"}))
+    assert "over 99.9%, with a chance of under 1% that it fails" in shown
 
 
 def test_a_checkpoint_holds_the_trained_weights_and_their_optimizer_state():

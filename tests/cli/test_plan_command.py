@@ -31,6 +31,20 @@ def test_the_answer_comes_first_and_flags_replace_the_limits(simdist):
     assert chosen["cost"] == chosen["prediction"]["run"]["rented"] <= 100
 
 
+def test_the_recommended_option_is_handed_over(simdist):
+    job = "model: {layers: 2, hidden: 1024}\ncluster: {gpu: t4}\ntraining: {global_batch: 2, seq_len: 128}\n"
+    Path("p.yaml").write_text(
+        job + "run: {tokens: 1B}\nplan: {gpus: [2], machines: {a: {price.gpu_hour: 1}}}"
+    )
+    assert "global-batch-size 2" in simdist("plan p.yaml -o best.yaml").stdout.replace("_", "-")
+    (option,) = json.loads(simdist("plan p.yaml --json").stdout)["options"]
+    again = json.loads(simdist("predict best.yaml --json").stdout)
+    assert (again["step_s"], again["run"]) == (option["step_s"], option["prediction"]["run"])
+    assert "exists" in simdist("plan p.yaml -o best.yaml", 2).stderr
+    assert "no option qualifies" in simdist("plan p.yaml --deadline 1s -o late.yaml", 2).stderr
+    assert not Path("late.yaml").exists()
+
+
 def test_bad_limits_name_their_flag(simdist):
     assert simdist("plan plan-lab --deadline 30", 2).stderr.startswith("--deadline: 30 has no unit")
     assert simdist("plan plan-lab --budget 5,000", 2).stderr.startswith("--budget: ")

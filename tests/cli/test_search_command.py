@@ -5,12 +5,12 @@ import pytest
 
 JOB = """\
 name: "[bold]tiny"
-model: {layers: 4, hidden: 2048, heads: 2, vocab: 4000}
+model: {layers: 4, hidden: 2048, heads: 1, vocab: 4000}
 cluster:
   gpu: {memory_gib: 3.2, mem_bw_gbs: 1500, fp32_tflops: 19, fp16_tflops: 300}
   gpus_per_node: 4
 software: megatron
-training: {global_batch: 8, seq_len: 1024}
+training: {global_batch: 4, seq_len: 1024}
 """
 
 
@@ -21,10 +21,10 @@ def job(simdist):
 
 def test_the_winner_is_shown_and_written(simdist):
     shown = simdist("search job.yaml -o best.yaml --workers 1").stdout
-    for words in ("[bold]tiny", "8 (as given)", "simulated", "yours", "--global-batch-size 8"):
+    for words in ("[bold]tiny", "4 (as given)", "simulated", "yours", "--global-batch-size 4"):
         assert words in shown
     assert all(line in shown for line in Path("best.yaml").read_text().splitlines())
-    winner = json.loads(simdist("search job.yaml --json").stdout)["layouts"][0]
+    winner = json.loads(simdist("search job.yaml --json --top 1").stdout)["layouts"][0]
     assert json.loads(simdist("predict best.yaml --json").stdout) == winner["prediction"]
 
 

@@ -1,9 +1,11 @@
 """What one candidate comes to: an option for each way of paying for it, or the reason why it is none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from simdist.analysis.predict import Prediction
+from simdist.analysis.search.doubts import Alternatives
+from simdist.analysis.search.found import Found, layout_in_words
 from simdist.analysis.verdict import count_gpus
 from simdist.analysis.whole_run import Figure, WholeRun, columns
 from simdist.scenario.schema import Scenario
@@ -26,12 +28,42 @@ class Option(_Tried):
     """One machine, network and size, in a layout that fits in memory, rented or owned."""
 
     tenure: Tenure
-    layout: str
-    cost: Figure
-    run: WholeRun
-    prediction: Prediction
-    scenario: Scenario  # as it was tried, without its defaults filled in
+    found: Found
     searched: frozenset[str]  # the keys that the search chose
+    alternatives: Alternatives  # layouts to fall back on
+    warnings: tuple[str, ...]  # of the search
+
+    @property
+    def prediction(self) -> Prediction:
+        return self.found.prediction
+
+    @property
+    def scenario(self) -> Scenario:
+        """As it was tried, without its defaults filled in."""
+        return self.found.scenario
+
+    @property
+    def layout(self) -> str:
+        return layout_in_words(self.prediction.scenario)
+
+    @property
+    def run(self) -> WholeRun:
+        assert self.prediction.run
+        return self.prediction.run
+
+    @property
+    def cost(self) -> Figure:
+        cost = self.run.rented if self.tenure == "rented" else self.run.owned
+        assert cost
+        return cost
+
+    @property
+    def with_room(self) -> "Option | None":
+        """Itself if it has memory to spare, or else the same cluster in a layout that has."""
+        return self.laid_out(self.alternatives.roomy) if self.found.has_little_spare else self
+
+    def laid_out(self, found: Found | None) -> "Option | None":
+        return replace(self, found=found, alternatives=Alternatives()) if found else None
 
     @property
     def gpus(self) -> int:
@@ -52,6 +84,7 @@ class Option(_Tried):
         return f"{self.hardware} ({count_gpus(self.gpus)}, {self.tenure})"
 
     def to_row(self) -> dict[str, Any]:
+        roomy = self.laid_out(self.alternatives.roomy)
         return {
             "machine": self.machine,
             "network": self.network,
@@ -67,6 +100,10 @@ class Option(_Tried):
             "step_s": self.prediction.step_s,
             "mfu": self.prediction.mfu,
             "layout": self.layout,
+            "spare_memory_bytes": self.found.spare_bytes,
+            "little_spare_memory": self.found.has_little_spare,
+            "roomy_days": roomy and roomy.days.expected,
+            "roomy_cost": roomy and roomy.cost.expected,
         }
 
 
@@ -74,6 +111,7 @@ class Option(_Tried):
 class Rejected(_Tried):
     gpus: int
     reason: str
+    key: str  # of the scenario, which stood in the way
 
     def to_row(self) -> dict[str, Any]:
         return {"machine": self.machine, "network": self.network, "gpus": self.gpus, "skipped": self.reason}

@@ -2,22 +2,24 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from simdist.analysis.baselines import fit_baselines
 from simdist.analysis.planning import small_print
 from simdist.analysis.planning.advice import advice
-from simdist.analysis.planning.candidates import blaming, candidates
+from simdist.analysis.planning.candidates import candidates
+from simdist.analysis.planning.machines import blaming
 from simdist.analysis.planning.options import Option, Rejected
-from simdist.analysis.planning.shortlist import Shortlist, outlook
+from simdist.analysis.planning.shortlist import Shortlist
 from simdist.analysis.planning.trying import options_of
 from simdist.analysis.shown import Shown
 from simdist.analysis.workers import Progress, Scheduler, pool
 from simdist.job.notes import Notes
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.scenario.errors import LayoutError
-from simdist.scenario.loading import Source, load, located
+from simdist.scenario.loading import ARGUMENTS, Source, load, located
 from simdist.scenario.schema import Scenario
 from simdist.scenario.units import DAY_S
 
@@ -66,7 +68,10 @@ class Plan(Shown, Shortlist):
             **{pick: index.get(getattr(self, pick)) for pick in _PICKS},
             "front": [index[option] for option in self.front],
             "too_close": [index[option] for option in self.too_close],
-            "options": [row | {"prediction": option.prediction.to_dict()} for row, option in rows],
+            "options": [
+                row | {"launch": option.found.launch.to_dict(), "prediction": option.prediction.to_dict()}
+                for row, option in rows
+            ],
             "rejected": [rejected.to_row() for rejected in self.rejected],
             "findings": list(self.findings),
             "assumed": self.assumed,
@@ -78,8 +83,8 @@ class Plan(Shown, Shortlist):
         return [
             option.to_row()
             | {
-                "meets_deadline": outlook(option.days, self.deadline_days),
-                "meets_budget": outlook(option.cost, self.budget),
+                "meets_deadline": self.meets_deadline(option),
+                "meets_budget": self.meets_budget(option),
                 "on_front": option in self.front,
                 "recommended": option is recommended,
                 "too_close": option in too_close,
@@ -91,7 +96,7 @@ class Plan(Shown, Shortlist):
 def plan(
     source: Source,
     *,
-    deadline: str | None = None,
+    deadline: str | timedelta | None = None,
     budget: float | str | None = None,
     workers: int | None = None,
     scheduler: Scheduler = None,
@@ -101,11 +106,12 @@ def plan(
 
     The result is the same on any number of `workers`, and on a Dask `scheduler`.
     """
+    if isinstance(deadline, timedelta):
+        deadline = f"{deadline.total_seconds()} s"
     limits = {"plan.deadline": deadline, "plan.budget": budget}
     with located(source):
-        scenario = load(
-            source, {key: limit for key, limit in limits.items() if limit is not None}, NAME_CHECKS
-        )
+        given = {key: limit for key, limit in limits.items() if limit is not None}
+        scenario = load(source, given, NAME_CHECKS, where=ARGUMENTS)
         notes = Notes()
         tried = candidates(scenario, notes)
         for candidate in tried:  # a fault is worth knowing before the long wait

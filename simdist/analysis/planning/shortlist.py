@@ -15,12 +15,12 @@ Outlook = Literal["safe", "likely", "unlikely", "no"]
 SHARED_ERROR_MARGIN = 0.05
 
 
-def outlook(figure: Figure, limit: float | None) -> Outlook | None:
-    """Whether a limit holds at the top of the interval, at the prediction, only at the bottom, or not."""
+def _outlook(figure: Figure, with_room: Figure | None, limit: float | None) -> Outlook | None:
+    """Only a layout with memory to spare can be safe."""
     if limit is None:
         return None
     if figure.expected <= limit:
-        return "safe" if figure.high <= limit else "likely"
+        return "safe" if with_room and with_room.high <= limit else "likely"
     return "unlikely" if figure.low <= limit else "no"
 
 
@@ -40,6 +40,14 @@ class Shortlist:
 
     def qualifies(self, option: Option) -> bool:
         return self.in_time(option.days.expected) and self.affordable(option.cost.expected)
+
+    def meets_deadline(self, option: Option) -> Outlook | None:
+        roomy = option.with_room
+        return _outlook(option.days, roomy.days if roomy else None, self.deadline_days)
+
+    def meets_budget(self, option: Option) -> Outlook | None:
+        roomy = option.with_room
+        return _outlook(option.cost, roomy.cost if roomy else None, self.budget)
 
     @cached_property
     def front(self) -> list[Option]:
@@ -62,13 +70,15 @@ class Shortlist:
 
     @property
     def cheapest_safe(self) -> Option | None:
-        """That meets the deadline at the slow end of its interval."""
-        return cheapest_of(option for option in self.options if self.in_time(option.days.high))
+        """That meets the deadline at the slow end of its interval, in a layout with memory to spare."""
+        safe = (one for one in self.options if self.meets_deadline(one) in ("safe", None))
+        return min(safe, key=lambda one: _by_cost(one.with_room or one), default=None)
 
     @property
     def fastest_safe(self) -> Option | None:
-        """That qualifies, and stays within the budget at the slow end of its interval."""
-        return fastest_of(o for o in self.options if self.qualifies(o) and self.affordable(o.cost.high))
+        """That qualifies, and stays within the budget in the same way."""
+        safe = (o for o in self.options if self.qualifies(o) and self.meets_budget(o) in ("safe", None))
+        return min(safe, key=lambda one: _by_cost(one.with_room or one)[::-1], default=None)
 
     @property
     def goes_by_time(self) -> bool:

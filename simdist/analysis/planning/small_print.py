@@ -25,7 +25,7 @@ def findings(options: Sequence[Option]) -> list[str]:
 
 
 def warnings(options: Sequence[Option]) -> list[str]:
-    by_warning = _gathered(options, lambda option: option.prediction.warnings)
+    by_warning = _gathered(options, lambda option: (*option.warnings, *option.prediction.warnings))
     return [*_unlike_training(options), *(f"{scope} {text}".strip() for text, scope in by_warning.items())]
 
 

@@ -4,6 +4,7 @@ Each is the length of a chain of ops in which every one has to wait for the one 
 else used its links or its GPU. Sharing only ever slows an op, so the engine's step is no shorter.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 
@@ -69,15 +70,17 @@ def _filled_and_drained_s(times: StageTimes) -> float:
     job, stages = times.job, times.layout.pipeline
     closing_s = [times.summing_s(stage) + times.update_s(stage) for stage in range(stages)]
     least_s = arrives_s = returns_s = 0.0
+    soonest_s = math.inf
     for stage in range(stages):
         end_s = arrives_s + times.busy_s(stage)
+        soonest_s = min(soonest_s, end_s)
         returns_s += times.send_s["backward"][stage] * job.overlap_sends
         least_s = max(least_s, end_s + closing_s[stage])
         if not job.layout.defers_weight_gradients:  # or it ends with passes that nobody waits for
             least_s = max(least_s, end_s + returns_s + closing_s[0])
         arrives_s += times.pass_s["forward"][stage] + times.send_s["forward"][stage]
         returns_s += times.pass_s["backward"][stage]
-    return least_s
+    return max(least_s, soonest_s + times.hosts_s())
 
 
 def _walked_s(times: StageTimes) -> float:
@@ -103,7 +106,9 @@ def _walked_s(times: StageTimes) -> float:
                 came_s[kind, target, batch] = sent_s[kind][stage] = there_s
                 free_s[stage] = there_s if holds_up else free_s[stage]
                 woken.append(target % len(orders))
-    return max(
-        max(end_s + times.summing_s(stage), times.summed_s(stage, complete_s)) + times.update_s(stage)
+    summed_s = [
+        max(end_s + times.summing_s(stage), times.summed_s(stage, complete_s))
         for stage, end_s in enumerate(free_s)
-    )
+    ]
+    updated_s = (end_s + times.update_s(stage) for stage, end_s in enumerate(summed_s))
+    return max(*updated_s, min(summed_s) + times.hosts_s())

@@ -1,11 +1,14 @@
 """One layout among those that a search chooses from."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from simdist.scenario.keys import SECTIONS
 from simdist.scenario.schema import Framework, Recompute, Scenario, Schedule, Sharding
+
+_RECOMPUTES, _SHARDINGS = get_args(Recompute), get_args(Sharding)  # from the mildest up
 
 
 class Choice(NamedTuple):
@@ -33,20 +36,23 @@ class Choice(NamedTuple):
         return self[:4] + self[5:-2]
 
     @property
-    def family(self) -> tuple[int, int, int, int, bool, str]:
+    def family(self) -> Hashable:
         """What sets results apart: layouts that agree on this are variations on one idea."""
-        return self.tensor, self.context, self.pipeline, self.expert, self.sharding == "zero3", self.kind
+        return self.tensor, self.context > 1, self.pipeline, self.expert, self.sharding == "zero3", self.kind
 
-    def in_words(self) -> str:
-        degrees = {name: getattr(self, name) for name in ("tensor", "context", "pipeline", "expert", "data")}
-        words = {f"{name} {degree}": degree > 1 for name, degree in degrees.items()} | {
-            f"micro-batch {self.micro_batch}": True,
-            self.schedule: self.pipeline > 1,
-            self.sharding: self.sharding != "none",
-            f"{self.recompute} recomputation": self.recompute != "none",
-            "parameter servers": self.kind == "ps",
-        }
-        return ", ".join(word for word, applies in words.items() if applies)
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        """How many things it adds to plain data parallelism, and then how drastic those are."""
+        features = (
+            *(degree > 1 for degree in (self.tensor, self.context, self.pipeline, self.expert)),
+            self.schedule != "1f1b",
+            self.recompute != "none",
+            self.sharding != "none",
+            self.shard_group is not None,
+            self.kind == "ps",
+        )
+        levels = _RECOMPUTES.index(self.recompute), _SHARDINGS.index(self.sharding)
+        return sum(features), self.kind == "ps", self.context > 1, *levels
 
 
 KEYS = {

@@ -42,8 +42,10 @@ def _forced(scenario: Scenario, model: Architecture) -> dict[str, str]:
         reasons["training.recompute"] = "the model's activations are not known"
     if isinstance(model, Counted | Profile):
         reasons["training.micro_batch"] = "the model was timed at this size"
-    elif isinstance(model, ConvNet) and (training.micro_batch or not training.global_batch):
+    elif isinstance(model, ConvNet) and training.micro_batch:
         reasons["training.micro_batch"] = "any batch norm would see other samples"
+    elif isinstance(model, ConvNet) and not training.global_batch:
+        reasons["training.micro_batch"] = "the model's usual one, since no batch is given"
     return reasons
 
 

@@ -1,14 +1,17 @@
 """A layout as arguments for Megatron-LM or torchtitan, where they can run exactly that layout."""
 
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from simdist.analysis.search.choice import KEYS
 from simdist.job.job import Job
 from simdist.job.model import find_model
 from simdist.job.resolve import resolve
 from simdist.models.transformer import Transformer
 from simdist.scenario.schema import Scenario
+from simdist.scenario.settings import Settings
 
 MEGATRON, TORCHTITAN = "Megatron-LM", "torchtitan 0.2"  # from 0.4 on, torchtitan has no such flags
 
@@ -16,14 +19,29 @@ Flags = Iterator[tuple[str, object]]  # True and False put a flag in or leave it
 
 _TITAN_SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B", "interleaved": "Interleaved1F1B"}
 
+# The scenario's keys that the arguments stand for: always, in one program, or where a flag is given.
+_ALWAYS_COVERED = (
+    *KEYS,
+    "software.framework",
+    "software.year",
+    "parallel.tensor_overlap",
+    "parallel.split_experts",
+)
+_COVERED_BY = {MEGATRON: ["sync.overlap"], TORCHTITAN: ["software.compiled"]}
+_KEY_OF = {"grad-reduce-in-bf16": "sync.compression.kind", "ddp-bucket-size": "sync.bucket"}
+
 
 @dataclass(frozen=True)
 class Launch:
-    """Either a program and its arguments, or why there are none. They set the layout and the batch only."""
+    """Either a program and its arguments, or why there are none. They leave out model, data and precision."""
 
     program: str | None = None
     arguments: tuple[str, ...] = ()
     reason: str | None = None
+    omitted: tuple[str, ...] = ()  # keys that were set and timed, and that no argument stands for
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"arguments": list(self.arguments), "omitted": list(self.omitted)}
 
 
 class _CannotError(Exception):
@@ -31,7 +49,7 @@ class _CannotError(Exception):
 
 
 def launch_of(scenario: Scenario) -> Launch:
-    resolved = resolve(scenario)
+    written, resolved = scenario, resolve(scenario)
     scenario, framework = resolved.scenario, resolved.scenario.software.framework
     model = find_model(scenario.model)[1]
     if type(model) is not Transformer or model.shape.encoder or scenario.training.lora_rank:
@@ -41,11 +59,21 @@ def launch_of(scenario: Scenario) -> Launch:
         return Launch(reason=f"it was timed for {how}, and not for Megatron-LM or torchtitan")
     program, flags = (MEGATRON, _megatron) if framework == "megatron" else (TORCHTITAN, _torchtitan)
     try:
-        given = [(flag, value) for flag, value in flags(scenario, resolved.job) if value is not False]
+        given = {flag: value for flag, value in flags(scenario, resolved.job) if value is not False}
     except _CannotError as error:
         return Launch(reason=f"{program} {error}")
-    words = (f"--{flag}" if value is True else f"--{flag} {shlex.quote(str(value))}" for flag, value in given)
-    return Launch(program, tuple(words))
+    if written.sync.bucket is None:  # the program's own size was timed
+        given.pop("ddp-bucket-size", None)
+    words = (
+        f"--{flag}" + f" {shlex.quote(str(value))}" * (value is not True) for flag, value in given.items()
+    )
+    return Launch(program, tuple(words), omitted=_omitted(written, given, program))
+
+
+def _omitted(written: Scenario, flags: Collection[str], program: str) -> tuple[str, ...]:
+    covered = {*_ALWAYS_COVERED, *_COVERED_BY[program], *(_KEY_OF.get(flag) for flag in flags)}
+    tuning = written.model_dump(mode="json", include={"software", "parallel", "sync"}, exclude_defaults=True)
+    return tuple(key for key in Settings(tuning).values if key not in covered)
 
 
 def _megatron(scenario: Scenario, job: Job) -> Flags:
@@ -77,6 +105,10 @@ def _megatron(scenario: Scenario, job: Job) -> Flags:
     yield "use-distributed-optimizer", gradients.zero_stage == 1
     yield "overlap-grad-reduce", gradients.overlap
     yield "overlap-param-gather", gradients.overlap_gather and gradients.zero_stage == 1
+    if year >= 2024 and gradients.overlap and scenario.sync.bucket:  # it counts parameters
+        yield "ddp-bucket-size", max(round(gradients.bucket_bytes / job.numerics.gradient_bytes), 1)
+    halved = scenario.sync.compression.kind == "fp16" and scenario.training.precision == "bf16"
+    yield "grad-reduce-in-bf16", year >= 2025 and halved
 
 
 def _megatron_stages(job: Job, year: int) -> Flags:

@@ -1,19 +1,13 @@
 """What a search found."""
 
-import io
-import sys
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ruamel.yaml import YAML
-
-from simdist.analysis.predict import Prediction
-from simdist.analysis.search.launching import Launch, launch_of
+from simdist.analysis.search.doubts import Alternatives
+from simdist.analysis.search.found import Found
+from simdist.analysis.search.ranking import Counts
 from simdist.analysis.shown import Shown
 from simdist.scenario.errors import LayoutError, Problem
-from simdist.scenario.schema import Scenario
-from simdist.scenario.versions import SCENARIO
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,74 +15,21 @@ if TYPE_CHECKING:
 # Of the published layouts that are predicted to lie closer than this, fewer than four pairs in five really
 # come in the predicted order. See `Validation.orderings`; an accuracy test keeps this true.
 TOO_CLOSE = 0.10
-LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of predicted memory
-
-
-@dataclass(frozen=True)
-class Counts:
-    """The last four add up to the first."""
-
-    considered: int
-    too_big: int
-    too_slow: int  # their floors lie above what was found
-    refused: int
-    simulated: int
-
-
-@dataclass(frozen=True)
-class Found:
-    """One layout, simulated."""
-
-    keys: dict[str, Any]  # dotted; laid over the searched scenario, they make `scenario`. None unsets a key
-    scenario: Scenario
-    prediction: Prediction
-
-    @property
-    def spare_bytes(self) -> int:
-        return self.prediction.memory_capacity_bytes - self.prediction.memory_needed_bytes
-
-    @property
-    def has_little_spare(self) -> bool:
-        return self.spare_bytes < LITTLE_SPARE * self.prediction.memory_capacity_bytes
-
-    @cached_property
-    def launch(self) -> Launch:
-        return launch_of(self.scenario)
-
-    def layout(self) -> dict[str, Any]:
-        """As it resolves."""
-        scenario = self.prediction.scenario
-        parallel, training, sync = scenario.parallel, scenario.training, scenario.sync
-        return {
-            "framework": scenario.software.framework,
-            **parallel.model_dump(include={"tensor", "context", "pipeline", "expert"}),
-            "data": self.prediction.gpus // (parallel.tensor * parallel.context * parallel.pipeline),
-            **parallel.model_dump(include={"schedule", "virtual_stages", "sequence"}),
-            **training.model_dump(include={"micro_batch", "accumulation", "recompute"}),
-            **sync.model_dump(include={"kind", "sharding", "shard_group", "servers"}),
-        }
-
-    def to_yaml(self) -> str:
-        """A scenario file that gives this prediction. Paths are absolute."""
-        written = self.scenario.model_dump(mode="json", exclude_unset=True, exclude={"compare", "plan"})
-        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-        yaml.sort_base_mapping_type_on_output, yaml.width = False, sys.maxsize  # type: ignore[assignment]
-        yaml.dump(SCENARIO.stamp | written, text)
-        return text.getvalue()
 
 
 @dataclass(frozen=True, repr=False)
 class Search(Shown):
     """`layouts` is empty if nothing fits, and `reason` then says why."""
 
-    layouts: tuple[Found, ...]  # fastest first; each is the best with its degrees and way of synchronising
+    layouts: tuple[Found, ...]  # the best first; each is the best of its family
     rival: Found | None  # the best by servers or by all-reduce, whichever `layouts` has none of
-    roomy: Found | None  # the fastest with memory to spare, if none of `layouts` has much
+    alternatives: Alternatives  # to what is doubtful about the winner
     written: Found | None  # the scenario's own layout, if it works at this size
     global_batch: int
     global_batch_given: bool
     kept: dict[str, str]  # the keys that were not varied, and why
     counts: Counts
+    warnings: tuple[str, ...]  # about the search; the winner's prediction has its own
     reason: str | None
 
     @property
@@ -99,8 +40,8 @@ class Search(Shown):
         return self.layouts[0]
 
     def behind(self, other: Found) -> float:
-        """How much longer its step is than the winner's, as a share of that."""
-        return other.prediction.step_s / self.winner.prediction.step_s - 1
+        """How much longer its step is than the winner's, as a share of that. Negative if it lost a tie."""
+        return other.step_s / self.winner.step_s - 1
 
     def is_too_close(self, other: Found) -> bool:
         """Whether it may well be faster than the winner in a real run."""
@@ -115,8 +56,10 @@ class Search(Shown):
     def rows(self) -> dict[str, Found]:
         """Everything to compare, by its place or role. Empty if nothing fits."""
         rows = {str(place): one for place, one in enumerate(self.layouts, 1)}
-        others = {"rival": self.rival, "roomy": self.roomy, "written": self.written}
-        return rows | {role: one for role, one in others.items() if one and rows}
+        for role, one in self._others().items():
+            if one and rows and (one is self.written or one not in rows.values()):
+                rows[role] = one
+        return rows
 
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd  # slow to load
@@ -132,24 +75,25 @@ class Search(Shown):
         """As JSON values."""
         return {
             "layouts": list(map(self._as_dict, self.layouts)),
-            "rival": self.rival and self._as_dict(self.rival),
-            "roomy": self.roomy and self._as_dict(self.roomy),
-            "written": self.written and self._as_dict(self.written),
+            **{role: one and self._as_dict(one) for role, one in self._others().items()},
             "global_batch": self.global_batch,
             "global_batch_given": self.global_batch_given,
             "kept": self.kept,
             "counts": asdict(self.counts),
+            "warnings": list(self.warnings),
             "reason": self.reason,
         }
 
+    def _others(self) -> dict[str, Found | None]:
+        return {"rival": self.rival, **self.alternatives._asdict(), "written": self.written}
+
     def _as_dict(self, one: Found) -> dict[str, Any]:
-        launch = asdict(one.launch) | {"arguments": list(one.launch.arguments)}
         standing = self._standing(one) if self.layouts else {}
         return {
             "layout": one.layout(),
             "keys": one.keys,
             **standing,
-            "launch": launch,
+            "launch": one.launch.to_dict(),
             "prediction": one.prediction.to_dict(),
         }
 

@@ -30,11 +30,11 @@ class Space:
         self.scenario, self._plain = scenario, fill(_without_layout(scenario), Notes())
         self.global_batch = scenario.training.global_batch or fill(scenario, Notes()).layout.global_batch
         self.gpus, self._node_gpus = self._plain.layout.gpus, self._plain.scenario.cluster.gpus_per_node or 1
-        self._model, setting = self._plain.architecture, make_setting(self._plain)
-        layers = self._model.layers(setting)
+        self.model, setting = self._plain.architecture, make_setting(self._plain)
+        layers = self.model.layers(setting)
         self._layers = len(layers)
-        self._is_small = self._model.parameters(setting) <= MOST_PARAMETERS_WITH_SERVERS
-        self.gpu, self.reasons = self._plain.gpu, kept_keys(scenario, self._model, keep)
+        self._is_small = self.model.parameters(setting) <= MOST_PARAMETERS_WITH_SERVERS
+        self.gpu, self.reasons = self._plain.gpu, kept_keys(scenario, self.model, keep)
         self.kept = {key: kept_value(scenario, key) for key in self.reasons}
         self.refusal: ScenarioError | None = None  # the first conflict with the scenario's other keys
         self._software: dict[tuple[Any, ...], tuple[Framework, int] | None] = {}
@@ -66,9 +66,9 @@ class Space:
         """Of tensor, context and expert parallelism: those that the model divides by."""
         widest = max(WIDEST_TENSOR, self._node_gpus)
         tensors = [one for one in divisors(self.gpus) if one <= widest]
-        if not isinstance(self._model, Transformer):
-            return tensors if "tensor" in self._model.features else [1], [1], [1]
-        shape, tokens = self._model.shape, self._plain.scenario.training.seq_len or 1
+        if not isinstance(self.model, Transformer):
+            return tensors if "tensor" in self.model.features else [1], [1], [1]
+        shape, tokens = self.model.shape, self._plain.scenario.training.seq_len or 1
         # Ring attention needs a fused kernel, and deals each rank two pieces so that their work is equal.
         rings = self._plain.scenario.software.attention != "standard" and not shape.encoder
         contexts = range(2, tokens // FEWEST_CONTEXT_TOKENS + 1) if rings else ()
@@ -82,7 +82,7 @@ class Space:
         tensor, context, pipeline, _ = mesh
         data = self.gpus // (tensor * context * pipeline)
         batch = self.global_batch // data
-        recomputes = [one for one in get_args(Recompute) if one != "selective" or one in self._model.features]
+        recomputes = [one for one in get_args(Recompute) if one != "selective" or one in self.model.features]
         for micro_batch, schedule, sequence, recompute, sync in itertools.product(
             [size for size in self._options("training.micro_batch", divisors(batch)) if batch % size == 0],
             self._schedules(pipeline),
@@ -99,9 +99,7 @@ class Space:
             yield "1f1b", 1
             return
         dealt = (
-            divisors(self._layers - 2) + divisors(self._layers)
-            if isinstance(self._model, Transformer)
-            else []
+            divisors(self._layers - 2) + divisors(self._layers) if isinstance(self.model, Transformer) else []
         )
         even = {chunks // pipeline for chunks in dealt if chunks % pipeline == 0}
         for schedule, virtual in itertools.product(
@@ -112,7 +110,7 @@ class Space:
                 yield schedule, virtual
 
     def _sequences(self, tensor: int) -> list[bool]:
-        if tensor == 1 or "sequence" not in self._model.features:
+        if tensor == 1 or "sequence" not in self.model.features:
             return [False]
         return self._options(
             "parallel.sequence", [True] if self.scenario.parallel.tensor_overlap else [False, True]

@@ -71,10 +71,25 @@ class StageTimes:
         job, seconds = self.job, self.job.step_overhead_s
         if not (job.gradients.overlap_gather or gathers_every_pass(job)):
             seconds += sum(self.syncs[chunk].gather_s for chunk in self.chunks_of(stage))
-        if job.gradients.servers or job.update.host_bytes_per_s:
+        if job.gradients.servers:
             return seconds
-        owned = sum(map(self._owned, job.stage_layers(stage)))
+        owned = self._owned_by(stage)
+        if job.update.host_bytes_per_s:
+            return seconds + self._wires.offload_s(stage, owned)
         return seconds + owned * job.update.bytes_per_parameter / job.stream_bytes_per_s * self.paces[stage]
+
+    def hosts_s(self) -> float:
+        """The mean host's time in an offloaded optimizer. The stages of one node share their host."""
+        update = self.job.update
+        if not update.host_bytes_per_s:
+            return 0.0
+        parameters = self.layout.stage_gpus * sum(map(self._owned_by, range(self.layout.pipeline)))
+        return (
+            parameters / self.job.cluster.nodes * update.fused_bytes_per_parameter / update.host_bytes_per_s
+        )
+
+    def _owned_by(self, stage: int) -> float:
+        return sum(map(self._owned, self.job.stage_layers(stage)))
 
     def _owned_parameters(self, layer: TimedLayer) -> float:
         sharded, trained = self.job.gradients.zero_stage, (one for one in layer.tensors if one.trained)

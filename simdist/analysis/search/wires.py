@@ -12,6 +12,7 @@ from simdist.engine.ops import Channel, Message
 from simdist.hardware.fabric import ClusterSpec, Fabric
 from simdist.job.job import Job, Timed
 from simdist.models.layer import Exchange
+from simdist.schedules.optimizer import offload_bytes, offload_channels
 
 
 class Speed(NamedTuple):
@@ -33,6 +34,7 @@ class Network:
     def __init__(self, cluster: ClusterSpec) -> None:
         self.fabric = Fabric(cluster)
         self.speeds: Speeds = cache(self._speeds)
+        self.offload_rates = cache(self._offload_rates)
         self._collectives: list[Collectives] = []  # transports cannot be hashed
 
     def collectives(self, transport: Transport) -> Collectives:
@@ -41,6 +43,11 @@ class Network:
                 return known
         self._collectives.append(Collectives(self.fabric, transport))
         return self._collectives[-1]
+
+    def _offload_rates(self, gpus: int, stages: int, host_bytes_per_s: float) -> list[list[float]]:
+        """Seconds for a byte of each GPU's, by phase and then by stage."""
+        channels = offload_channels(self.fabric, np.arange(gpus) // (gpus // stages), host_bytes_per_s)
+        return [[own.seconds_per_byte for own in self.speeds(one, stages)] for one in channels.values()]
 
     def _speeds(self, channel: Channel, parts: int) -> list[Speed]:
         """A group moves at the rate of its fullest link."""
@@ -74,6 +81,15 @@ class Wires:
         return sum(
             work_s * pace + (max(self.seconds(self.inner(exchange)), beside_s * pace) if exchange else 0.0)
             for work_s, exchange, beside_s in timed.work
+        )
+
+    def offload_s(self, stage: int, owned: float) -> float:
+        """The step on the host, for the parameters that each GPU of a stage owns."""
+        layout, host_bytes_per_s = self.job.layout, self.job.update.host_bytes_per_s
+        assert host_bytes_per_s
+        rates = self.network.offload_rates(layout.gpus, layout.pipeline, host_bytes_per_s)
+        return owned * sum(
+            size * rate[stage] for size, rate in zip(offload_bytes(self.job), rates, strict=True)
         )
 
     def onward(self, chunk: int, direction: int) -> Message | None:

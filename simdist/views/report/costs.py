@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from simdist.analysis.money import describe_break_even
 from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.plan import Plan
-from simdist.analysis.planning.shortlist import outlook
 from simdist.analysis.predict import Prediction
 from simdist.analysis.reporting.report import Study
 from simdist.analysis.verdict import count_gpus
@@ -62,7 +61,8 @@ def _interruptions(run: WholeRun) -> str:
 def _on_prices(run: WholeRun) -> Iterator[str]:
     if run.ownership:
         purchase = money(run.ownership.purchase, run.currency)
-        yield f"The cost of owning is this run's part of a purchase of {purchase}, with any electricity."
+        power = "with" if run.ownership.electricity_per_hour else "without"
+        yield f"The cost of owning is this run's part of a purchase of {purchase}, {power} electricity."
     if run.rented and run.owned:
         yield f"Against renting, owning {describe_break_even(run.break_even)}."
     if not run.rented and not run.owned:
@@ -90,16 +90,16 @@ def _option(plan: Plan, option: Option) -> dict[str, str]:
         "Time": with_range(option.days, span),
         priced("Cost", plan.currency): with_range(option.cost, amount),
         "Up front": amount(option.purchase) if option.purchase else "",
-        "In time": _OUTLOOKS[outlook(option.days, plan.deadline_days)],
-        "In budget": _OUTLOOKS[outlook(option.cost, plan.budget)],
+        "In time": _OUTLOOKS[plan.meets_deadline(option)],
+        "In budget": _OUTLOOKS[plan.meets_budget(option)],
     }
 
 
 def _on_options(plan: Plan, studied: Option, shown: int) -> Iterator[str]:
     if plan.deadline_days or plan.budget:
         yield (
-            "Safe holds even for a slow run, at risk holds as predicted but not for a slow run, "
-            "and unlikely holds only for a fast one."
+            "Safe holds even for a slow run, with memory to spare. At risk holds as predicted, but is not "
+            "safe. Unlikely holds only for a fast run."
         )
     if hidden := len(plan.options) - shown:
         yield f"{hidden:,} more options are in the plot only, since another is both cheaper and faster."

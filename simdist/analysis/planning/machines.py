@@ -1,0 +1,132 @@
+"""A plan's machines and networks as scenarios, each checked and with its own prices."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from simdist.job.cluster import fill_cluster
+from simdist.job.notes import Notes
+from simdist.scenario.errors import LayoutError, Problem, ScenarioError
+from simdist.scenario.keys import is_within
+from simdist.scenario.loading import override
+from simdist.scenario.schema import Planning, Scenario
+from simdist.scenario.settings import Settings
+
+_PRICES = ("price.gpu_hour", "price.node_hour", "price.purchase")
+_OF_OWNING = ("price.lifetime", "price.utilisation", "price.power", "price.kwh")
+_SURCHARGES = ("price.network_node_hour", "price.network_purchase")
+_NOT_OF_A_MACHINE = {
+    "cluster.nodes": "the plan chooses the size; set plan.gpus instead",
+    "training.accumulation": "follows from the global batch, which the plan holds",
+    **dict.fromkeys(
+        ["run", "plan", "plan.deadline", "plan.budget", "plan.machines", "plan.networks", "plan.batch"],
+        "holds for the whole plan, not for one machine",
+    ),
+}
+
+
+def machines_of(written: Scenario, notes: Notes) -> dict[str, Scenario]:
+    """By name. Without `plan.machines`, the scenario's own."""
+    _check_keys(written.plan, notes)
+    machines = {name: _machine(written, name, notes) for name in written.plan.machines}
+    machines = machines or {_own_name(written): written}
+    _check_prices(machines, notes)
+    _warn_of_replaced_keys(written, machines, notes)
+    return machines
+
+
+def connected(name: str, machine: Scenario, network: str, notes: Notes) -> Scenario:
+    changes = dict(machine.plan.networks[network])
+    # Another kind or rate is another network, to which the machine's own measurements do not apply.
+    if "cluster.network.kind" in changes or "cluster.network.bandwidth" in changes:
+        changes = {"cluster.network": None} | changes
+    has_surcharge = any(key in changes for key in _SURCHARGES)
+    for key, is_due in zip(_SURCHARGES, (machine.price.is_rented, machine.price.purchase), strict=True):
+        if not is_due:
+            changes.pop(key, None)
+        elif has_surcharge and key not in changes:
+            notes.warn(f"{network} has no {key}, so it adds nothing to that price of {name}.")
+    return override(machine, changes)
+
+
+@contextmanager
+def blaming(plan: Planning, machine: str, network: str | None = None) -> Iterator[None]:
+    """Points each problem at the candidate that set its key, or else names the machine that led to it."""
+
+    def blame(problem: Problem) -> Problem:
+        for group, name in (("networks", network), ("machines", machine)):
+            if problem.key in getattr(plan, group).get(name, ()):
+                return Problem(f"plan.{group}.{name}.{problem.key}", problem.cause)
+        return replace(problem, cause=f"{problem.cause} (on {machine})") if plan.machines else problem
+
+    try:
+        yield
+    except LayoutError:
+        raise
+    except ScenarioError as error:
+        raise ScenarioError(*map(blame, error.problems)) from None
+
+
+def _check_keys(plan: Planning, notes: Notes) -> None:
+    for name, changes in plan.machines.items():
+        for key in changes:
+            if key in _NOT_OF_A_MACHINE:
+                notes.refuse(f"plan.machines.{name}.{key}", _NOT_OF_A_MACHINE[key])
+    for name, changes in plan.networks.items():
+        for key in changes:
+            if not is_within(key, "cluster.network") and key not in _SURCHARGES:
+                cause = f"a network sets only cluster.network, {' and '.join(_SURCHARGES)}"
+                notes.refuse(f"plan.networks.{name}.{key}", cause)
+    notes.stop_if_refused()
+
+
+def _machine(written: Scenario, name: str, notes: Notes) -> Scenario:
+    """Other hardware starts from nothing: the file's GPU, links and price would pass for its own."""
+    changes, own = written.plan.machines[name], _written_keys(written)
+    hardware = [key for key in changes if key == "cluster.preset" or is_within(key, "cluster.gpu")]
+    dropped: list[str] = []
+    if any(changes[key] != own.get(key) for key in hardware):
+        dropped = ["cluster", *_PRICES, "price.power"]
+        if lapsed := [key for key in own if _describes_links(key) and key not in changes]:
+            notes.warn(f"{name} is other hardware, so it does without the file's {', '.join(lapsed)}.")
+    elif any(key in changes for key in _PRICES):
+        dropped = list(_PRICES)
+    if not changes.get("price.purchase", "price.purchase" not in dropped and written.price.purchase):
+        dropped += _OF_OWNING  # the file may give them for the machines that are bought
+    with blaming(written.plan, name):
+        return override(written, dict.fromkeys(dropped) | changes)
+
+
+def _written_keys(scenario: Scenario) -> dict[str, Any]:
+    sections = scenario.model_dump(mode="json", exclude_unset=True, exclude={"plan", "baselines", "compare"})
+    return Settings(sections).values
+
+
+def _describes_links(key: str) -> bool:
+    named = ("cluster.preset", "cluster.gpu", "cluster.nodes", "cluster.gpus_per_node")
+    return is_within(key, "cluster") and not any(is_within(key, name) for name in named)
+
+
+def _own_name(scenario: Scenario) -> str:
+    return scenario.cluster.preset or fill_cluster(scenario.cluster, Notes())[1].name
+
+
+def _check_prices(machines: Mapping[str, Scenario], notes: Notes) -> None:
+    for name, machine in machines.items():
+        if not machine.price.is_rented and not machine.price.purchase:
+            key = f"plan.machines.{name}" if machine.plan.machines else "price"
+            notes.refuse(key, f"missing a price; give {', '.join(_PRICES[:-1])} or {_PRICES[-1]}")
+    by_currency = {(machine.price.currency or "").casefold(): name for name, machine in machines.items()}
+    if len(by_currency) > 1:
+        each = (f"{name} in {machines[name].price.currency or 'none'}" for name in by_currency.values())
+        notes.refuse("plan.machines", f"prices must be in one currency, not {' and '.join(each)}")
+    notes.stop_if_refused()
+
+
+def _warn_of_replaced_keys(written: Scenario, machines: Mapping[str, Scenario], notes: Notes) -> None:
+    """But not of the cluster: every file needs one, and machines are there to replace it."""
+    theirs = [_written_keys(machine) for machine in machines.values()]
+    for key, value in _written_keys(written).items():
+        if not is_within(key, "cluster") and all(keys.get(key) != value for keys in theirs):
+            notes.warn(f"The file's {key} has no effect on the plan: no machine of plan.machines keeps it.")

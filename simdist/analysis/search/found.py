@@ -1,0 +1,96 @@
+"""One layout, simulated: its room in memory, and how to say it, write it and launch it."""
+
+import io
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from simdist.analysis.baselines import BaselineFit
+from simdist.analysis.predict import Prediction, predict_resolved
+from simdist.analysis.search.launching import Launch, launch_of
+from simdist.job.resolve import resolve
+from simdist.scenario.loading import override
+from simdist.scenario.schema import Scenario
+from simdist.scenario.versions import SCENARIO
+
+LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of predicted memory
+
+
+def leaves_little(needed_bytes: float, capacity_bytes: float) -> bool:
+    return needed_bytes > (1 - LITTLE_SPARE) * capacity_bytes
+
+
+@dataclass(frozen=True)
+class Found:
+    keys: dict[str, Any]  # dotted; laid over the searched scenario, they make `scenario`. None unsets a key
+    scenario: Scenario
+    prediction: Prediction
+
+    @classmethod
+    def of(cls, scenario: Scenario, fit: BaselineFit, keys: dict[str, Any] | None = None) -> "Found":
+        """Without `keys`, the scenario's own layout."""
+        laid_out = override(scenario, keys) if keys else scenario
+        return cls(keys or {}, laid_out, predict_resolved(resolve(laid_out), fit)[0])
+
+    @property
+    def step_s(self) -> float:
+        return self.prediction.step_s
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.prediction.memory_capacity_bytes - self.prediction.memory_needed_bytes
+
+    @property
+    def has_little_spare(self) -> bool:
+        return leaves_little(self.prediction.memory_needed_bytes, self.prediction.memory_capacity_bytes)
+
+    @cached_property
+    def launch(self) -> Launch:
+        return launch_of(self.scenario)
+
+    def layout(self) -> dict[str, Any]:
+        """As it resolves."""
+        scenario = self.prediction.scenario
+        parallel, training, sync = scenario.parallel, scenario.training, scenario.sync
+        return {
+            "framework": scenario.software.framework,
+            **parallel.model_dump(include={"tensor", "context", "pipeline", "expert"}),
+            "data": self.prediction.gpus // (parallel.tensor * parallel.context * parallel.pipeline),
+            **parallel.model_dump(include={"schedule", "virtual_stages", "sequence"}),
+            **training.model_dump(include={"micro_batch", "accumulation", "recompute"}),
+            **sync.model_dump(include={"kind", "sharding", "shard_group", "servers"}),
+        }
+
+    def to_yaml(self) -> str:
+        """A scenario file that gives this prediction. Paths are absolute."""
+        written = self.scenario.model_dump(mode="json", exclude_unset=True, exclude={"compare", "plan"})
+        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+        yaml.sort_base_mapping_type_on_output, yaml.width = False, sys.maxsize  # type: ignore[assignment]
+        yaml.dump(SCENARIO.stamp | written, text)
+        return text.getvalue()
+
+
+def layout_in_words(scenario: Scenario) -> str:
+    """Takes a resolved scenario: `tensor 4 × pipeline 4 × data 8, 1f1b, micro-batch 1`."""
+    parallel, sync, training = scenario.parallel, scenario.sync, scenario.training
+    assert training.global_batch and training.micro_batch and training.accumulation
+    replicas = training.global_batch // (training.micro_batch * training.accumulation)
+    degrees = {name: getattr(parallel, name) for name in ("tensor", "context", "pipeline")}
+    split = [f"{name} {degree}" for name, degree in degrees.items() if degree > 1]
+    features = {
+        f"expert {parallel.expert}": parallel.expert > 1,
+        "sequence parallel": parallel.sequence and parallel.tensor > 1,
+        f"interleaved × {parallel.virtual_stages}": parallel.pipeline > 1
+        and parallel.schedule == "interleaved",
+        str(parallel.schedule): parallel.pipeline > 1 and parallel.schedule != "interleaved",
+        f"micro-batch {training.micro_batch}": True,
+        f"{training.recompute} recomputation": training.recompute != "none",
+        sync.sharding + f" in groups of {sync.shard_group}" * bool(sync.shard_group): sync.sharding != "none",
+        f"{sync.servers or ''} parameter servers".strip(): sync.kind == "ps",
+        "local SGD": sync.kind == "local-sgd",
+    }
+    mesh = " × ".join([*split, f"data {replicas}"])
+    return ", ".join([mesh, *(words for words, present in features.items() if present)])
