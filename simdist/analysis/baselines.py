@@ -1,9 +1,10 @@
 """Fits a few physical factors to the runs that the user has timed."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from simdist.analysis.draws import rough_step_s
 from simdist.analysis.factor_fit import FactorFitter, Timing
 from simdist.analysis.steady_state import steady_state
 from simdist.cost.constants import constants
@@ -13,6 +14,7 @@ from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import baseline_run
 from simdist.scenario.schema import Scenario
 from simdist.schedules.build import check_workers
+from simdist.schedules.conditions import has_chance_conditions
 
 UNKNOWN_MODEL_PRIOR = 4.0  # a parameter count says next to nothing about compute time
 MEASURED_LINK_PRIOR_SHARE = 0.5
@@ -38,6 +40,14 @@ class TimedRun:
     @property
     def gpus(self) -> int:
         return self.resolved.job.layout.gpus
+
+    @property
+    def rough_error(self) -> Callable[[Factors], float] | None:
+        """From one simulation, for a run whose prediction takes many."""
+        job = self.resolved.job
+        if not has_chance_conditions(job):
+            return None
+        return lambda factors: math.log(rough_step_s(adjusted(job, factors)) / self.step_s)
 
     def log_error(self, factors: Factors) -> float:
         return math.log(steady_state(adjusted(self.resolved.job, factors)).step_s / self.step_s)
@@ -96,7 +106,9 @@ def fit_runs(runs: Sequence[TimedRun]) -> BaselineFit:
     priors = {slot: _prior(slot[0], run.resolved, fitted) for run in runs for slot in slots_of(run.resolved)}
     slots = list(priors)
     timings = [
-        Timing(run.gpus, [slots.index(slot) for slot in slots_of(run.resolved)], run.log_error)
+        Timing(
+            run.gpus, [slots.index(slot) for slot in slots_of(run.resolved)], run.log_error, run.rough_error
+        )
         for run in runs
     ]
     found = FactorFitter(

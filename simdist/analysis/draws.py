@@ -12,7 +12,7 @@ from simdist.job.job import Job
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.schedules.alignment import aligned
 from simdist.schedules.build import Built, build, check_workers
-from simdist.schedules.conditions import Conditions, draw_conditions, ops_per_replica
+from simdist.schedules.conditions import Conditions, draw_conditions, like_the_worst, ops_per_replica
 
 MOST_OPS = 3_000_000  # of one replica in one step; each takes about a kilobyte
 MOST_EXACT_LAYER_PASSES = 20_000_000
@@ -68,6 +68,15 @@ def simulate_draws(given: Job, *, exact: bool = False) -> Iterator[Draw]:
         built = build(job, conditions)
         timeline = simulate(built.workload, exact=exact)
         yield Draw(given, job, conditions, built, timeline, moved + merged + built.warnings)
+
+
+def rough_step_s(given: Job) -> float:
+    """Of a synchronous job, from one draw in which every replica runs like the worst."""
+    job, _ = aligned(given)
+    draws, _ = draw_conditions(job, exact=False)
+    conditions = like_the_worst(job, draws[len(draws) // 2])
+    built = build(job, conditions)
+    return Draw(given, job, conditions, built, simulate(built.workload), []).step_s
 
 
 def _check_size(job: Job) -> None:

@@ -25,6 +25,7 @@ class Timing(NamedTuple):
     gpus: int
     columns: list[int]  # the factors that can matter to it: compute or the model first, then links outwards
     log_error: Callable[[Factors], float]  # of its predicted step time
+    rough_error: Callable[[Factors], float] | None = None  # a cheap stand-in, where that is dear
 
 
 class Fitted(NamedTuple):
@@ -40,11 +41,24 @@ class FactorFitter:
         """`priors` and `noise` are spreads of logarithms: each factor's, and that of a run's time."""
         self.names, self.prior, self.runs, self.noise = names, np.array(priors), runs, noise
         self._error = cache(self._log_error)
+        self._offsets = [0.0] * len(runs)  # what each stand-in misses
 
     def fit(self) -> Fitted:
+        self._correct_stand_ins(np.zeros(len(self.names)))
         position, curvature = min(map(self._descend, self._starts()), key=lambda found: self._cost(found[0]))
+        if any(run.rough_error for run in self.runs):
+            self._correct_stand_ins(position)
+            position, curvature = self._descend(position)
+            self._correct_stand_ins(position)
         doubts = np.sqrt(np.diag(np.linalg.inv(curvature))) / self.prior
         return Fitted(np.exp(position).tolist(), doubts.tolist(), np.expm1(self._errors(position)).tolist())
+
+    def _correct_stand_ins(self, position: Floats) -> None:
+        """Makes them exact here."""
+        for index, run in enumerate(self.runs):
+            if run.rough_error:
+                logs = position[run.columns].tolist()
+                self._offsets[index] = run.log_error(self._factors(run, logs)) - self._error(index, *logs)
 
     def _starts(self) -> list[Floats]:
         starts = [self._start(smallest_is_sound=False)]
@@ -110,7 +124,9 @@ class FactorFitter:
     def _errors(self, position: Floats, runs: Sequence[int] = ()) -> Floats:
         """Of these runs, or of all."""
         indices = runs or range(len(self.runs))
-        return np.array([self._error(i, *position[self.runs[i].columns].tolist()) for i in indices])
+        return np.array(
+            [self._error(i, *position[self.runs[i].columns].tolist()) + self._offsets[i] for i in indices]
+        )
 
     def _slopes(self, position: Floats) -> Floats:
         moved = [self._errors(self._moved(position, column, _DIFFERENCE)) for column in range(len(position))]
@@ -118,8 +134,12 @@ class FactorFitter:
 
     def _log_error(self, index: int, *logs: float) -> float:
         run = self.runs[index]
-        speeds = {self.names[column]: math.exp(log) for column, log in zip(run.columns, logs, strict=True)}
-        return run.log_error(Factors(**speeds))
+        return (run.rough_error or run.log_error)(self._factors(run, logs))
+
+    def _factors(self, run: Timing, logs: Sequence[float]) -> Factors:
+        return Factors(
+            **{self.names[column]: math.exp(log) for column, log in zip(run.columns, logs, strict=True)}
+        )
 
     @staticmethod
     def _moved(position: Floats, column: int, by: float) -> Floats:

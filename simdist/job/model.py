@@ -75,8 +75,8 @@ def check_features(scenario: Scenario, architecture: Architecture, notes: Notes)
         notes.warnings += architecture.caveats
         if scenario.model.tied and not architecture.shape.lm_head:
             notes.warn("model.tied has no effect without model.lm_head.")
-    if isinstance(architecture, Profile):
-        notes.unused("software", scenario.software, "compiled", "on measured times")
+    if isinstance(architecture, Profile) and scenario.software.compiled:
+        notes.warn("software.compiled fuses none of a profile's kernels; profile the compiled model instead.")
     for key in ("image_size", "seq_len", "target_len"):
         if getattr(architecture.habits, key) is None:
             notes.unused("training", training, key, "on this model")

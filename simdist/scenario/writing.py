@@ -59,7 +59,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _refusal(path, f"cannot write it: {error.strerror}") from None
+        raise _refusal(path, f"cannot write it: {error.strerror or error}") from None
 
 
 def _refusal(path: Path, cause: str) -> ScenarioError:

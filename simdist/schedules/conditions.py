@@ -55,7 +55,7 @@ def draw_conditions(job: Job, *, exact: bool) -> tuple[list[Conditions], list[st
         f"{replicas:,} replicas run under different conditions, too many to simulate apart; "
         "all are taken to run like the worst."
     )
-    return [_like_the_worst(job, draw) for draw in draws], [warning]
+    return [like_the_worst(job, draw) for draw in draws], [warning]
 
 
 def steps_overlap(job: Job) -> bool:
@@ -124,6 +124,11 @@ def _slowest_of_each(pace: Floats, ranks: int) -> Floats:
     return np.repeat(pace.reshape(-1, ranks, pace.shape[1]).max(axis=1), ranks, axis=0)
 
 
+def has_chance_conditions(job: Job) -> bool:
+    """Whether it is synchronous, and averaged over several draws."""
+    return not job.gradients.is_asynchronous and (job.unevenness.jitter > 0 or _network_wanders(job))
+
+
 def _network_wanders(job: Job) -> bool:
     return job.unevenness.network_variation > 0 and job.cluster.nodes + job.cluster.server_nodes > 1
 
@@ -168,7 +173,7 @@ def _distinct_replicas(job: Job, draw: Conditions) -> int:
     return len(np.unique(_by_replica(job, draw.pace), axis=0)) if job.unevenness.speeds else 1
 
 
-def _like_the_worst(job: Job, draw: Conditions) -> Conditions:
+def like_the_worst(job: Job, draw: Conditions) -> Conditions:
     layout = job.layout
     together = math.lcm(layout.lockstep, layout.groups("expert").span)
     replicas = _by_replica(job, _slowest_of_each(draw.pace, together))

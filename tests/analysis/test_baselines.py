@@ -180,3 +180,15 @@ def test_baselines_that_disagree_widen_the_interval():
 def test_an_impossible_timing_is_refused():
     with pytest.raises(simdist.ScenarioError, match="cannot be right"):
         simdist.predict(JOB | {"baselines": [{"samples_per_s": 1e-320}]})
+
+
+def test_a_run_with_jitter_is_reproduced_from_few_of_its_dear_predictions(monkeypatch):
+    job = {"model": "resnet50", "cluster": {"preset": "aws-p3.16xlarge", "nodes": 2, "jitter": 0.1}}
+    measured_s, dear = 1.25 * simdist.predict(job).step_s, []
+    monkeypatch.setattr(
+        "simdist.analysis.baselines.steady_state", lambda one: dear.append(one) or steady_state(one)
+    )
+    assert simdist.predict(job | {"baselines": [{"step_s": measured_s}]}).step_s == pytest.approx(
+        measured_s, rel=0.02
+    )
+    assert len(dear) == 3
