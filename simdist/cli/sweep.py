@@ -130,7 +130,8 @@ def _print(swept: Sweep, out: Path | None, csv: bool) -> None:
         show(*sweep_view(rows))
     skipped = sum(bool(row["skipped"]) for row in rows)
     if out:
-        remark(f"Wrote {out}: {len(rows):,} points, {swept.reused:,} reused, {skipped:,} skipped")
+        points = "1 point" if len(rows) == 1 else f"{len(rows):,} points"
+        remark(f"Wrote {out}: {points}, {swept.reused:,} reused, {skipped:,} skipped")
     if skipped == len(rows):
         remark("No point of the sweep works.")
         raise typer.Exit(BAD_INPUT)

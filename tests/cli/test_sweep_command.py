@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from simdist.analysis import sweeping
+from simdist.scenario.units import format_count, format_number
 
 SWEEP = "sweep --model alexnet --gpu v100-16gb-sxm --set cluster.nodes=2 --workers 1"
 
@@ -22,6 +23,16 @@ def test_the_table_shows_text_as_text_and_why_points_were_skipped(simdist):
     output = simdist(f"{SWEEP} --vary 'name=x[/bold]\x1b[2J' --gpus 8,12").stdout
     assert "x[/bold] [2J" in output and "\x1b" not in output
     assert "(1 of 2) cluster.gpus_per_node: 12 GPUs do not fill nodes of 8" in output
+
+
+def test_the_table_has_the_speed_up_and_the_whole_run(simdist):
+    command = f"{SWEEP} --set run.samples=10B --set price.currency=EUR --vary price.gpu_hour=1,3 --gpus 1,2"
+    dear = list(csv.DictReader(simdist(f"{command} --csv").stdout.splitlines()))[-1]
+    step, _, run = simdist(command).stdout.partition("The whole run")
+    assert f"{format_number(float(dear['speedup']))}×" in step
+    (line,) = (line for line in run.splitlines() if line.split()[:2] == ["3", "2"])
+    assert line.split()[2] == format_number(float(dear["days"]))
+    assert f" {format_count(float(dear['rented']))} (" in line and "EUR" in line
 
 
 @pytest.mark.parametrize(
