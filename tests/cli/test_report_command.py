@@ -38,6 +38,7 @@ def test_a_report_leads_with_the_decision_and_is_the_library_s(simdist):
         (f"{JOB} --gpus 1 --set run.samples=1M", "To see money, add a price", 5),
         (f"{JOB} --set sync.kind=ps --set sync.mode=async --gpus 2,4", "updates old", 4),
         (f"{JOB} {RUN} --set price.purchase=5k", "Against renting, owning pays after", 5),
+        (f"{JOB} {RUN} --set price.purchase=5k --gpus 1,2", "of 5,000, without electricity", 5),
         (f"{JOB} {RUN} --budget 1", "describes the option that comes nearest", 5),
         ("lm-out-of-memory --set plan.layout=written " + RUN, "none of these machines can run the job", 0),
     ],
