@@ -40,9 +40,9 @@ class Imported:
             for path, found in self.files.items()
         ]
 
-    def write(self, path: PathLike, force: bool = False) -> Written:
+    def save(self, out: PathLike, *, force: bool = False) -> Written:
         """Writes the scenario, and beside it the files that it needs. Only `force` replaces a file."""
-        return write_scenario(self.files, self.merged, Path(path), force)
+        return write_scenario(self.files, self.merged, Path(out), force)
 
 
 def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, Any] | None = None) -> Imported:

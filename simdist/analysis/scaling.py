@@ -96,15 +96,15 @@ class Curve:
         return verdict([point.prediction for point in self.points])
 
 
-def scaling_curve(source: Source, gpus: Iterable[int], compare: bool = False) -> "pd.DataFrame":
+def scaling_curve(scenario: Source, gpus: Iterable[int], *, compare: bool = False) -> "pd.DataFrame":
     """One row for each number of GPUs; with `compare`, for each combination of the `compare` block too.
 
     A size that cannot work has its reason in `skipped`. `attrs["verdict"]` says where scaling stops paying.
     """
     import pandas as pd
 
-    with located(source):
-        curves = scale(load(source, checks=NAME_CHECKS), gpus, compare=compare)
+    with located(scenario):
+        curves = scale(load(scenario, checks=NAME_CHECKS), gpus, compare=compare)
     frame = pd.DataFrame(to_rows(curves))
     frame.attrs["verdict"] = "\n".join(f"{c.label}: {c.verdict}" if compare else c.verdict for c in curves)
     return frame

@@ -15,9 +15,7 @@ from simdist.cli.calibration_output import deliver, drafts
 from simdist.cli.failure import reporting_failure
 from simdist.cli.progress import measuring, stopping_gently
 
-Output = Annotated[
-    Path, typer.Option("--output", "-o", metavar="FILE", help="The calibration file to write.")
-]
+Output = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The calibration file to write.")]
 RanksPerNode = Annotated[
     int | None,
     typer.Option("--ranks-per-node", metavar="N", help="Where host names do not tell the nodes apart."),
@@ -31,7 +29,7 @@ def kernels(
     context: typer.Context,
     device: DeviceName = "cuda",
     quick: Quick = False,
-    output: Output = Path("calibration.json"),
+    out: Output = Path("calibration.json"),
     force: outputs.Force = False,
 ) -> None:
     """Measure this machine, for cluster.calibration. On its own, it times the device's kernels."""
@@ -46,18 +44,18 @@ def kernels(
         if os.environ.get("WORLD_SIZE", "1") != "1":
             raise refusal("", "kernels are timed by one process; under torchrun, run `calibrate links`")
         opened = open_device(device)
-        outputs.check(output, force)
+        outputs.check(out, force)
         rivals = opened.rivals()
         with stopping_gently():
             calibration = calibrate_device(opened, quick=quick, progress=measuring)
-        deliver(calibration, output, force, [rivals] if rivals else [])
+        deliver(calibration, out, force, [rivals] if rivals else [])
 
 
 @app.command()
 def links(
     device: DeviceName = "cuda",
     quick: Quick = False,
-    output: Output = Path("links.json"),
+    out: Output = Path("links.json"),
     force: outputs.Force = False,
     ranks_per_node: RanksPerNode = None,
 ) -> None:
@@ -69,12 +67,12 @@ def links(
         opened = open_device(device)
         rivals = opened.rivals()
         with joined(opened) as rank, stopping_gently():
-            on_first_rank(lambda: outputs.check(output, force))
+            on_first_rank(lambda: outputs.check(out, force))
             sweep = partial(calibrate_links, opened, quick=quick, ranks_per_node=ranks_per_node)
             if rank == 0:
-                with drafts(output) as keep:
+                with drafts(out) as keep:
                     calibration = sweep(progress=measuring, keep=keep)
-                deliver(calibration, output, force, [rivals] if rivals and not opened.is_cpu else [])
+                deliver(calibration, out, force, [rivals] if rivals and not opened.is_cpu else [])
             elif not sweep().complete:
                 raise typer.Exit  # without failing, or torchrun would end rank 0 before it has written
 

@@ -18,7 +18,7 @@ _PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp
 _MODEL = "A name from `simdist list models`, or package.module:factory."
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL, show_default=False)]
-Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="CSV", help="[default: MODEL.csv]")]
+Output = Annotated[Path | None, typer.Option("--out", "-o", metavar="CSV", help="[default: MODEL.csv]")]
 Batches = Annotated[
     str | None, typer.Option("--batches", metavar="8,16,32", help="[default: up to the model's usual one]")
 ]

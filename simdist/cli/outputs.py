@@ -7,9 +7,7 @@ import typer
 
 from simdist.cli.failure import remark
 from simdist.scenario.loading import find_file
-from simdist.scenario.writing import check_output, check_suffix, write_whole
-
-_OUR_MARK, _MARK_WITHIN_BYTES = b'<meta name="generator" content="simdist ', 300
+from simdist.scenario.writing import check_output, check_suffix, is_our_page, write_whole
 
 Force = Annotated[bool, typer.Option("--force", help="Let the output replace a file that is there.")]
 
@@ -26,21 +24,9 @@ def check_scenario(path: Path, force: bool, *scenarios: str | None) -> None:
 def check_page(path: Path, force: bool, *scenarios: str | None) -> None:
     """A page that simdist wrote can be made again, so it is replaced unasked."""
     check_suffix(path, ".html", ".htm")
-    check(path, force or _is_our_page(path), *scenarios)
+    check(path, force or is_our_page(path), *scenarios)
 
 
 def write(path: Path, text: str) -> None:
     write_whole(text, path)
     remark(f"Wrote {path}")
-
-
-def _is_our_page(path: Path) -> bool:
-    """An empty file counts, since nothing would be lost."""
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as page:
-            start = page.read(_MARK_WITHIN_BYTES)
-    except OSError:
-        return False
-    return not start or _OUR_MARK in start

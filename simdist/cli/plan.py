@@ -28,7 +28,7 @@ Plot = Annotated[
 ]
 Output = Annotated[
     Path | None,
-    typer.Option("-o", "--output", metavar="OUT.yaml", help="Write the recommended option as a scenario."),
+    typer.Option("-o", "--out", metavar="OUT.yaml", help="Write the recommended option as a scenario."),
 ]
 
 

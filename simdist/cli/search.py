@@ -12,7 +12,6 @@ from simdist.cli import arguments, outputs
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
 from simdist.cli.progress import progress_bar
-from simdist.job.resizing import with_gpus
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.loading import Source, load, located
 from simdist.scenario.settings import Settings
@@ -33,7 +32,7 @@ Simulations = Annotated[
     int, typer.Option("--simulations", min=1, metavar="N", help="The most simulations for one result.")
 ]
 Output = Annotated[
-    Path | None, typer.Option("-o", "--output", metavar="OUT.yaml", help="Write the winner as a scenario.")
+    Path | None, typer.Option("-o", "--out", metavar="OUT.yaml", help="Write the winner as a scenario.")
 ]
 
 
@@ -64,9 +63,9 @@ def search(
         if output:
             outputs.check_scenario(output, force, file)
         with located(source, overrides), progress_bar("Searching") as progress:
-            sized = scenario if gpus is None else with_gpus(scenario, gpus)
             found = run_search(
-                sized,
+                scenario,
+                gpus=gpus,
                 top=top,
                 keep=_kept(keep or [], overrides),
                 simulations=simulations,

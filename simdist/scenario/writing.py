@@ -10,6 +10,8 @@ from pathlib import Path
 
 from simdist.scenario.errors import Problem, ScenarioError
 
+_OUR_MARK, _MARK_WITHIN_BYTES = b'<meta name="generator" content="simdist ', 300
+
 
 def check_suffix(path: Path, *suffixes: str) -> None:
     if path.suffix.lower() not in suffixes:
@@ -28,6 +30,18 @@ def check_output(path: Path, *, replace: bool, inputs: Iterable[Path] = ()) -> N
                 raise _refusal(path, "it exists; name another file, or pass --force to replace it")
             path.open("a").close()  # renaming a draft would get round a file's being read-only
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
+def is_our_page(path: Path) -> bool:
+    """An empty file counts, since nothing would be lost."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as page:
+            start = page.read(_MARK_WITHIN_BYTES)
+    except OSError:
+        return False
+    return not start or _OUR_MARK in start
 
 
 def write_whole(text: str, path: Path) -> None:

@@ -276,7 +276,7 @@ def test_the_frame_and_json_agree(found):
     frame, data = found.to_frame(), json.loads(json.dumps(found.to_dict()))
     assert list(frame.index[:4]) == ["1", "2", "3", "4"]
     assert list(frame["step_s"][:4]) == [one["prediction"]["step_s"] for one in data["layouts"]]
-    assert [one["too_close_to_call"] for one in data["layouts"]] == [False, *(frame["behind"][1:4] < 0.1)]
+    assert [one["too_close"] for one in data["layouts"]] == [False, *(frame["behind"][1:4] < 0.1)]
 
 
 @cache

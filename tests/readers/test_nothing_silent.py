@@ -213,7 +213,7 @@ def test_a_hypercube_is_no_all_gather(read):
 
 
 def test_a_network_that_was_timed_from_too_few_gpus(imported, tmp_path):
-    path = imported(nccl(2, 1, 20), given={"model": "gpt2"}).write(tmp_path / "a.yaml").paths[0]
+    path = imported(nccl(2, 1, 20), given={"model": "gpt2"}).save(tmp_path / "a.yaml").paths[0]
     for size in (1, 8):
         scenario = {"include": str(path), "cluster": {"gpus_per_node": size, "network": {"nics": 8}}}
         assert ("too few to drive 8 NICs" in said(predict(scenario))) == (size == 8)

@@ -66,7 +66,7 @@ def test_what_simdist_writes_is_stamped(tmp_path):
     assert predict(JOB).to_dict()["scenario"]["version"] == 1
     assert search(JOB, top=1, workers=1).winner.to_yaml().startswith("version: 1\n")
     assert profile_text([{"batch": 8}]) == "batch,profile_version\n8,1\n"
-    import_files(Path(__file__).parents[1] / "readers/samples/iperf3.txt").write(tmp_path / "a.yaml")
+    import_files(Path(__file__).parents[1] / "readers/samples/iperf3.txt").save(tmp_path / "a.yaml")
     assert "\nversion: 1\n" in (tmp_path / "a.yaml").read_text()
 
 

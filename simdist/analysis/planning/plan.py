@@ -94,7 +94,7 @@ class Plan(Shown, Shortlist):
 
 
 def plan(
-    source: Source,
+    scenario: Source,
     *,
     deadline: str | timedelta | None = None,
     budget: float | str | None = None,
@@ -109,18 +109,18 @@ def plan(
     if isinstance(deadline, timedelta):
         deadline = f"{deadline.total_seconds()} s"
     limits = {"plan.deadline": deadline, "plan.budget": budget}
-    with located(source):
+    with located(scenario):
         given = {key: limit for key, limit in limits.items() if limit is not None}
-        scenario = load(source, given, NAME_CHECKS, where=ARGUMENTS)
+        loaded = load(scenario, given, NAME_CHECKS, where=ARGUMENTS)
         notes = Notes()
-        tried = candidates(scenario, notes)
+        tried = candidates(loaded, notes)
         for candidate in tried:  # a fault is worth knowing before the long wait
-            with suppress(LayoutError), blaming(scenario.plan, candidate.machine, candidate.network):
+            with suppress(LayoutError), blaming(loaded.plan, candidate.machine, candidate.network):
                 resolve(candidate.scenario)
-        trying = partial(options_of, scenario.plan, fit_baselines(scenario))
+        trying = partial(options_of, loaded.plan, fit_baselines(loaded))
         with pool(workers, scheduler) as running:
             outcomes = [outcome for own in running.map(trying, tried, progress) for outcome in own]
-    return _judged(scenario, outcomes, notes)
+    return _judged(loaded, outcomes, notes)
 
 
 def _judged(scenario: Scenario, outcomes: list[Option | Rejected], notes: Notes) -> Plan:

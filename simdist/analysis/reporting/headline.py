@@ -5,13 +5,13 @@ from simdist.analysis.explaining.fixes import Fix
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.scaling import Curve
+from simdist.analysis.search.found import LITTLE_SPARE
 from simdist.analysis.verdict import count_gpus
 from simdist.scenario.units import format_number
 
 USEFUL = ("compute", "optimizer")
 WORTH_A_CHANGE = 0.1  # a smaller gain does not make the headline
 WORTH_A_WORD = 0.05  # as a gain, or as a share of the step
-NARROW_MEMORY = 0.1  # of what a GPU holds; a judgement
 
 
 def job_headline(found: Explanation, curve: Curve, *, tried_all: bool) -> str:
@@ -62,7 +62,7 @@ def useful_share(own: Prediction) -> float:
 
 def is_narrow(own: Prediction) -> bool:
     """Whether a small error in the memory needed would change whether the job fits."""
-    return abs(own.memory_needed_bytes / own.memory_capacity_bytes - 1) < NARROW_MEMORY
+    return abs(own.memory_needed_bytes / own.memory_capacity_bytes - 1) < LITTLE_SPARE
 
 
 def _fewer_and_no_slower(own: Prediction, curve: Curve) -> Prediction | None:

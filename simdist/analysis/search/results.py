@@ -100,6 +100,6 @@ class Search(Shown):
     def _standing(self, one: Found) -> dict[str, Any]:
         return {
             "behind": self.behind(one),
-            "too_close_to_call": self.is_too_close(one),
+            "too_close": self.is_too_close(one),
             "little_spare_memory": one.has_little_spare,
         }

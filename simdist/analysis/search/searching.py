@@ -10,6 +10,7 @@ from simdist.analysis.search.ranking import MOST_SIMULATIONS, Ranking
 from simdist.analysis.search.results import Search
 from simdist.analysis.search.space import Space
 from simdist.analysis.workers import Progress, Scheduler, pool
+from simdist.job.resizing import with_gpus
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import Source, load, located
@@ -19,6 +20,7 @@ from simdist.scenario.schema import Scenario
 def search(
     scenario: Source,
     *,
+    gpus: int | None = None,
     top: int = 5,
     keep: Collection[str] = (),
     simulations: int = MOST_SIMULATIONS,
@@ -31,11 +33,12 @@ def search(
     The best is the simplest of those within 2% of the fastest. The layout that the scenario has makes no
     difference, except in the dotted keys to `keep`. Each result takes at most so many `simulations`.
     """
-    for name, count in (("top", top), ("simulations", simulations)):
+    for name, count in (("gpus", 1 if gpus is None else gpus), ("top", top), ("simulations", simulations)):
         if isinstance(count, bool) or not isinstance(count, int) or count < 1:
             raise ScenarioError(Problem("", f"expected a whole number from 1 up, not {count!r}", name))
     with located(scenario), pool(workers, scheduler) as running:
         loaded = load(scenario, checks={} if isinstance(scenario, Scenario) else NAME_CHECKS)
+        loaded = loaded if gpus is None else with_gpus(loaded, gpus)
         space, fit = Space(loaded, keep), fit_baselines(loaded)
         ranking = Ranking(space, fit, simulations, running, progress)
         layouts = ranking.best(top)

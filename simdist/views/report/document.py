@@ -9,7 +9,7 @@ from simdist.analysis.reporting.report import Report, Study, gather
 from simdist.analysis.workers import Progress, Scheduler
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.loading import ARGUMENTS, Source, load, located
-from simdist.scenario.writing import write_whole
+from simdist.scenario.writing import check_output, is_our_page, write_whole
 from simdist.views.notes import notes
 from simdist.views.page import render
 from simdist.views.prediction import name_of
@@ -26,12 +26,15 @@ class Document:
     headline: str
     html: str = field(repr=False)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        write_whole(self.html, Path(path))
+    def save(self, out: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Only `force` replaces a file that is not a page of simdist's."""
+        path = Path(out)
+        check_output(path, replace=force or is_our_page(path))
+        write_whole(self.html, path)
 
 
 def report(
-    source: Source,
+    scenario: Source,
     *,
     gpus: int | Iterable[int] | None = None,
     deadline: str | None = None,
@@ -45,11 +48,14 @@ def report(
     `gpus` are the sizes of the plan or of the curve. One size alone is the job's.
     """
     limits = {"plan.deadline": deadline, "plan.budget": budget}
-    with located(source):
-        scenario = load(
-            source, {key: one for key, one in limits.items() if one is not None}, NAME_CHECKS, where=ARGUMENTS
+    with located(scenario):
+        loaded = load(
+            scenario,
+            {key: one for key, one in limits.items() if one is not None},
+            NAME_CHECKS,
+            where=ARGUMENTS,
         )
-        found = gather(scenario, [gpus] if isinstance(gpus, int) else gpus, workers, scheduler, progress)
+        found = gather(loaded, [gpus] if isinstance(gpus, int) else gpus, workers, scheduler, progress)
     return Document(found.headline, report_page(found))
 
 
