@@ -1,32 +1,23 @@
 """Sweeps collectives over the ranks that torchrun started, inside a node and between nodes."""
 
-import os
-import socket
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 import torch.distributed as dist
 
 from simdist.scenario.calibration import Calibration, Curve, FanIn, Operation, Point
-from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import TransportName
 from simdist_calibration.device import Device, is_out_of_memory
 from simdist_calibration.identity import describe, now
+from simdist_calibration.ranks import Team, teams_of, transport_of
 from simdist_calibration.timing import Effort, Progress, Work, measure, rounded
 
 VALUE_BYTES = 4
 SMALLEST_BYTES, GROWTH = 2**10, 4
 FEWEST_SIZES = 3
-
-_NOT_LAUNCHED = (
-    "links are measured between processes; start two or more, as in "
-    "`torchrun --nproc-per-node 8 -m simdist calibrate links`"
-)
 
 
 @dataclass(frozen=True)
@@ -38,48 +29,6 @@ class Plan:
 
 THOROUGH = Plan(Effort(warm_up_s=0.05, sample_s=0.03, samples=7), 0.2, {"nccl": 2**32, "gloo": 2**26})
 QUICK = Plan(Effort(warm_up_s=0.005, sample_s=0.01, samples=3), 0.05, {"nccl": 2**28, "gloo": 2**22})
-
-
-@dataclass(frozen=True)
-class Team:
-    """The first `nodes` × `ranks_per_node` ranks."""
-
-    nodes: int
-    ranks_per_node: int
-    group: Any
-    device: Device
-
-    @property
-    def size(self) -> int:
-        return self.nodes * self.ranks_per_node
-
-    def most(self, value: float) -> float:
-        shared = torch.tensor(value, dtype=torch.float64, device=self.device.torch_device)
-        dist.all_reduce(shared, dist.ReduceOp.MAX, self.group)
-        return float(shared)
-
-
-@contextmanager
-def joined(device: Device) -> Iterator[int]:
-    """Joins the job's other processes, and gives this one's rank."""
-    if os.environ.get("WORLD_SIZE", "1") == "1":
-        raise ScenarioError(Problem("", _NOT_LAUNCHED))
-    dist.init_process_group(_transport(device), device_id=None if device.is_cpu else device.torch_device)
-    yield dist.get_rank()
-    dist.destroy_process_group()  # not after a failure, when it would wait for ranks that are gone
-
-
-def on_first_rank(check: Callable[[], None]) -> None:
-    """If `check` refuses on rank 0, every rank does."""
-    problems: list[tuple[Problem, ...]] = [()]
-    if dist.get_rank() == 0:
-        try:
-            check()
-        except ScenarioError as error:
-            problems = [error.problems]
-    dist.broadcast_object_list(problems)
-    if problems[0]:
-        raise ScenarioError(*problems[0])
 
 
 def calibrate_links(
@@ -95,7 +44,7 @@ def calibrate_links(
     After an interruption, or the loss of a rank, the result holds those that were finished. NCCL may kill the
     process instead, so `keep` is given them after each sweep.
     """
-    teams, plan = _teams(device, ranks_per_node), QUICK if quick else THOROUGH
+    teams, plan = teams_of(device, ranks_per_node), QUICK if quick else THOROUGH
     sweeps = [(team, op) for team in teams for op in get_args(Operation)]
     curves: list[Curve] = []
     skipped: list[str] = []
@@ -130,40 +79,8 @@ def calibrate_links(
     return so_far(complete=False)
 
 
-def node_size(hosts: list[str], ranks_per_node: int | None) -> int:
-    """The ranks on each node, from every rank's host unless it is given."""
-    if ranks_per_node is not None:
-        if ranks_per_node < 1 or len(hosts) % ranks_per_node:
-            cause = f"{len(hosts)} ranks do not make nodes of {ranks_per_node}"
-            raise ScenarioError(Problem("", cause, "--ranks-per-node"))
-        return ranks_per_node
-    counts = Counter(hosts)
-    size = counts[hosts[0]]
-    if hosts != [host for host in counts for _ in range(size)]:
-        found = ", ".join(f"{count} on {host}" for host, count in counts.items())
-        raise ScenarioError(
-            Problem("", f"every host needs equally many ranks, numbered in a row; found {found}")
-        )
-    return size
-
-
-def _transport(device: Device) -> TransportName:
-    return "gloo" if device.is_cpu else "nccl"
-
-
-def _teams(device: Device, ranks_per_node: int | None) -> list[Team]:
-    """The first node alone, and then all the nodes."""
-    hosts = [""] * dist.get_world_size()
-    dist.all_gather_object(hosts, socket.gethostname())
-    size = node_size(hosts, ranks_per_node)
-    everyone = Team(len(hosts) // size, size, dist.group.WORLD, device)
-    if size in (1, len(hosts)):
-        return [everyone]
-    return [Team(1, size, dist.new_group(list(range(size))), device), everyone]
-
-
 def _sweep(team: Team, op: Operation, plan: Plan, skipped: list[str]) -> Iterator[Curve]:
-    transport, points, size_bytes = _transport(team.device), list[Point](), SMALLEST_BYTES
+    transport, points, size_bytes = transport_of(team.device), list[Point](), SMALLEST_BYTES
     while size_bytes <= plan.largest_bytes[transport]:
         point = _time(team, op, -(-size_bytes // (VALUE_BYTES * team.size)), plan.effort)
         if point is None:

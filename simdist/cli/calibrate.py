@@ -62,7 +62,8 @@ def links(
     """Under torchrun: time collectives inside and between nodes. Rank 0 writes the file."""
     with needing_torch():
         from simdist_calibration.device import open_device
-        from simdist_calibration.links import calibrate_links, joined, on_first_rank
+        from simdist_calibration.links import calibrate_links
+        from simdist_calibration.ranks import joined, on_first_rank
 
         opened = open_device(device)
         rivals = opened.rivals()

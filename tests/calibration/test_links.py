@@ -12,7 +12,7 @@ from simdist.scenario.calibration_file import read_calibration
 
 torch = pytest.importorskip("torch")
 
-from simdist_calibration.links import node_size
+from simdist_calibration.ranks import node_size
 
 ROOT = Path(__file__).parents[2]
 

@@ -20,9 +20,9 @@ from simdist_calibration.check.subjects import SUBJECTS, Keys, Size
 from simdist_calibration.check.trainings import trainings
 from simdist_calibration.device import open_device
 from simdist_calibration.identity import describe
-from simdist_calibration.links import joined
 from simdist_calibration.nets.building import set_math
 from simdist_calibration.nets.net import HALF_TYPES
+from simdist_calibration.ranks import joined
 
 T = TypeVar("T")
 

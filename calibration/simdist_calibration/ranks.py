@@ -1,0 +1,95 @@
+"""The ranks that torchrun started: joining them, and grouping them by node."""
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.schema import TransportName
+from simdist_calibration.device import Device
+
+_NOT_LAUNCHED = (
+    "links are measured between processes; start two or more, as in "
+    "`torchrun --nproc-per-node 8 -m simdist calibrate links`"
+)
+
+
+@dataclass(frozen=True)
+class Team:
+    """The first `nodes` × `ranks_per_node` ranks."""
+
+    nodes: int
+    ranks_per_node: int
+    group: Any
+    device: Device
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    def most(self, value: float) -> float:
+        shared = torch.tensor(value, dtype=torch.float64, device=self.device.torch_device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self.group)
+        return float(shared)
+
+
+@contextmanager
+def joined(device: Device) -> Iterator[int]:
+    """Joins the job's other processes, and gives this one's rank."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        raise ScenarioError(Problem("", _NOT_LAUNCHED))
+    dist.init_process_group(transport_of(device), device_id=None if device.is_cpu else device.torch_device)
+    yield dist.get_rank()
+    dist.destroy_process_group()  # not after a failure, when it would wait for ranks that are gone
+
+
+def on_first_rank(check: Callable[[], None]) -> None:
+    """If `check` refuses on rank 0, every rank does."""
+    problems: list[tuple[Problem, ...]] = [()]
+    if dist.get_rank() == 0:
+        try:
+            check()
+        except ScenarioError as error:
+            problems = [error.problems]
+    dist.broadcast_object_list(problems)
+    if problems[0]:
+        raise ScenarioError(*problems[0])
+
+
+def node_size(hosts: list[str], ranks_per_node: int | None) -> int:
+    """The ranks on each node, from every rank's host unless it is given."""
+    if ranks_per_node is not None:
+        if ranks_per_node < 1 or len(hosts) % ranks_per_node:
+            cause = f"{len(hosts)} ranks do not make nodes of {ranks_per_node}"
+            raise ScenarioError(Problem("", cause, "--ranks-per-node"))
+        return ranks_per_node
+    counts = Counter(hosts)
+    size = counts[hosts[0]]
+    if hosts != [host for host in counts for _ in range(size)]:
+        found = ", ".join(f"{count} on {host}" for host, count in counts.items())
+        raise ScenarioError(
+            Problem("", f"every host needs equally many ranks, numbered in a row; found {found}")
+        )
+    return size
+
+
+def transport_of(device: Device) -> TransportName:
+    return "gloo" if device.is_cpu else "nccl"
+
+
+def teams_of(device: Device, ranks_per_node: int | None) -> list[Team]:
+    """The first node alone, and then all the nodes."""
+    hosts = [""] * dist.get_world_size()
+    dist.all_gather_object(hosts, socket.gethostname())
+    size = node_size(hosts, ranks_per_node)
+    everyone = Team(len(hosts) // size, size, dist.group.WORLD, device)
+    if size in (1, len(hosts)):
+        return [everyone]
+    return [Team(1, size, dist.new_group(list(range(size))), device), everyone]
