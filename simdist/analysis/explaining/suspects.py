@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from simdist.analysis.explaining.case import Case, Changes
 from simdist.analysis.explaining.parts import ranks_in_words
+from simdist.analysis.steady_state import steady_state
 from simdist.cost.constants import constants
 from simdist.hardware.node import PEER_ISLAND
 from simdist.job.factors import Factors, adjusted
@@ -25,6 +27,19 @@ class Suspect:
     passes: bool = True  # it may strike one run and spare another
     factor: str | None = None  # the baselines' factor that says the same
     cure: tuple[str, Changes] | None = None  # a run that would be rid of it
+
+
+class Fault(NamedTuple):
+    """A suspect that is this many times as slow as it should be."""
+
+    suspect: Suspect
+    slowness: float
+
+    def afflict(self, job: Job) -> Job:
+        return self.suspect.afflict(job, self.slowness)
+
+    def step_s(self, case: Case) -> float:
+        return steady_state(self.afflict(case.job)).step_s
 
 
 def suspects_in(case: Case) -> Iterator[Suspect]:
