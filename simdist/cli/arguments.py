@@ -1,6 +1,6 @@
 """Options that commands share, and how their text is read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -9,8 +9,6 @@ from simdist.scenario.document import parse
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import tidy_key
 from simdist.scenario.loading import OVERRIDES
-
-NO_SCENARIO = "give a scenario file, an example (simdist list examples), or --model and --gpu"
 
 File = Annotated[
     str | None,
@@ -27,6 +25,9 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key; null unsets it. Repeatable."),
 ]
+Compare = Annotated[bool, typer.Option("--compare", help="Run every combination of the compare block.")]
+Deadline = Annotated[str | None, typer.Option("--deadline", metavar="TIME", help="Such as 30days, or none.")]
+Budget = Annotated[str | None, typer.Option("--budget", metavar="AMOUNT", help="Such as 2.5M, or none.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Workers = Annotated[
     int | None,
@@ -41,6 +42,11 @@ def refusal(option: str, cause: str) -> ScenarioError:
     return ScenarioError(Problem("", cause, option))
 
 
+def check_one_format(*, json: bool, csv: bool) -> None:
+    if json and csv:
+        raise refusal("--csv", "cannot be combined with --json")
+
+
 def read_overrides(named: dict[str, str | None], assignments: Iterable[str] | None) -> dict[str, Any]:
     """The keys given by options of their own, then by `--set`. The last word on a key holds."""
     overrides: dict[str, Any] = {key: name for key, name in named.items() if name is not None}
@@ -48,11 +54,16 @@ def read_overrides(named: dict[str, str | None], assignments: Iterable[str] | No
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise refusal(OVERRIDES, f"expected KEY=VALUE, such as cluster.nodes=4, not {assignment!r}")
-        overrides[tidy_key(key)] = _read_assigned(key, value.strip())
+        overrides[tidy_key(key)] = read_value(key, value.strip())
     return overrides
 
 
-def _read_assigned(key: str, value: str) -> Any:
+def lifted(limits: Mapping[str, str | None]) -> dict[str, None]:
+    """Overrides that unset each limit that was given as `none`."""
+    return {key: None for key, limit in limits.items() if limit and limit.lower() == "none"}
+
+
+def read_value(key: str, value: str) -> Any:
     if not value:  # more often an empty shell variable than a wish
         raise ScenarioError(Problem(key, "no value after `=`; write null to unset a key", OVERRIDES))
     if value.lower() in ("null", "~"):
@@ -65,11 +76,19 @@ def _read_assigned(key: str, value: str) -> Any:
         raise ScenarioError(*(Problem(key, p.cause, OVERRIDES) for p in error.problems)) from None
 
 
-def read_gpu_counts(counts: str) -> list[int]:
-    words = counts.replace(",", " ").split()
+def read_words(listed: str | None) -> list[str]:
+    return (listed or "").replace(",", " ").split()
+
+
+def read_counts(listed: str, option: str, example: str) -> list[int]:
+    words = read_words(listed)
     # A leading zero is what is left of a thousands separator: 1,024 must not mean 1 and 24.
     if not words or not all(word.isascii() and word.isdecimal() and word[0] != "0" for word in words):
-        raise refusal("--gpus", f"expected whole numbers from 1 up, such as 1,8,1024, not {counts!r}")
+        raise refusal(option, f"expected whole numbers from 1 up, such as {example}, not {listed!r}")
     if max(map(len, words)) > 9:
-        raise refusal("--gpus", "more GPUs than have ever been made")
+        raise refusal(option, "expected numbers below a billion")
     return [int(word) for word in words]
+
+
+def read_gpu_counts(counts: str) -> list[int]:
+    return read_counts(counts, "--gpus", "1,8,1024")

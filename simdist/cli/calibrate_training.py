@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from simdist.cli import arguments, outputs
-from simdist.cli.arguments import refusal
+from simdist.cli.arguments import read_words, refusal
 from simdist.cli.calibrate_options import DeviceName, Quick, needing_torch
 from simdist.cli.calibration_output import deliver_profile
 from simdist.cli.progress import stopping_gently
@@ -77,13 +77,11 @@ def check(
         from simdist_calibration.check.command import Request, run_checks
 
         overrides = arguments.read_overrides({}, assignments)
-        request = Request(files, _words(models), _words(strategies), _read_precision(precision), overrides)
+        request = Request(
+            files, read_words(models), read_words(strategies), _read_precision(precision), overrides
+        )
         with stopping_gently():
             run_checks(request, device, quick=quick, json=json)
-
-
-def _words(listed: str | None) -> list[str]:
-    return (listed or "").replace(",", " ").split()
 
 
 def _read_precision(name: str) -> Precision:
@@ -93,8 +91,4 @@ def _read_precision(name: str) -> Precision:
 
 
 def _read_batches(listed: str | None) -> list[int]:
-    words = _words(listed)
-    # A leading zero is what is left of a thousands separator.
-    if not all(word.isdecimal() and word[0] != "0" and len(word) < 10 for word in words):
-        raise refusal("--batches", f"expected whole numbers from 1 up, such as 8,16,32, not {listed!r}")
-    return sorted(set(map(int, words)))
+    return sorted(set(arguments.read_counts(listed, "--batches", "8,16,32"))) if listed else []

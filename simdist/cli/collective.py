@@ -10,11 +10,12 @@ from simdist.analysis.verdict import count_gpus
 from simdist.cli import arguments
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
+from simdist.cli.given import source_of
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.resizing import resized
 from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import Source, cluster_in, located
+from simdist.scenario.loading import cluster_in, located
 from simdist.scenario.units import parse_size
 from simdist.views.collectives import collective_view
 from simdist.views.export import as_json
@@ -47,7 +48,7 @@ def collective(
         if file is None and not overrides:
             raise refusal("", "give a scenario file, --gpu or --preset")
         sizes_bytes = _USUAL_SIZES if sizes is None else _read_sizes(sizes)
-        source: Source = {} if file is None else file
+        source = source_of(file)
         cluster = cluster_in(source, overrides, NAME_CHECKS)
         with located(source, overrides):
             cluster = cluster if gpus is None else resized(cluster, _read_one_count(gpus))

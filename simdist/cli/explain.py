@@ -9,8 +9,8 @@ import typer
 from simdist.cli import arguments, outputs
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import remark, reporting_failure
-from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import Source, load, located
+from simdist.cli.given import job_keys, loaded, source_of
+from simdist.scenario.loading import located
 from simdist.views.export import as_json
 from simdist.views.prediction import name_of
 from simdist.views.terminal import show
@@ -59,16 +59,14 @@ def explain(
     from simdist.analysis.explaining.explanation import explain_case
     from simdist.views.explanation import explanation_view
 
-    named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
+    named = job_keys(model, gpu, preset)
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
         target = None if efficiency is None else _read_share(efficiency)
-        if not files and not overrides:
-            raise refusal("", arguments.NO_SCENARIO)
         _check_outputs(files or [], trace, plot, force)
-        sources: Sequence[Source] = files or [{}]
-        *first, case = _cases(sources, [None] if gpus is None else arguments.read_gpu_counts(gpus), overrides)
-        with located(sources[-1], overrides):
+        given: Sequence[str | None] = files or [None]
+        *first, case = _cases(given, [None] if gpus is None else arguments.read_gpu_counts(gpus), overrides)
+        with located(source_of(given[-1]), overrides):
             found = explain_case(case, next(iter(first), None), target)
         _write_timeline(found, trace, plot)
         if json:
@@ -80,23 +78,22 @@ def explain(
 
 
 def _cases(
-    sources: Sequence[Source], sizes: Sequence[int | None], overrides: Mapping[str, Any]
+    files: Sequence[str | None], sizes: Sequence[int | None], overrides: Mapping[str, Any]
 ) -> list["Case"]:
     """One, or two. With two files and two sizes, each file has its own."""
     from simdist.analysis.explaining.explanation import case_of, sized
 
-    if len(sources) > 2 or len(sizes) > 2:
+    if len(files) > 2 or len(sizes) > 2:
         raise refusal(
             "--gpus" * (len(sizes) > 2),
             "a difference is explained between two; for more, use `simdist predict`",
         )
     cases = []
-    for index, source in enumerate(sources):
-        with located(source, overrides):
-            written = case_of(load(source, overrides, NAME_CHECKS))
-            cases += [
-                sized(written, size) for size in (sizes if len(sources) == 1 else [sizes[index % len(sizes)]])
-            ]
+    for index, file in enumerate(files):
+        own_sizes = sizes if len(files) == 1 else [sizes[index % len(sizes)]]
+        with loaded(file, overrides) as scenario:
+            written = case_of(scenario)
+            cases += [sized(written, size) for size in own_sizes]
     return cases
 
 

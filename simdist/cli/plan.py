@@ -1,6 +1,5 @@
 """`simdist plan`."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -10,17 +9,14 @@ import simdist
 from simdist.cli import arguments, outputs
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
+from simdist.cli.given import loaded
 from simdist.cli.progress import progress_bar
-from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import load, located
 from simdist.views.export import as_csv, as_json
 from simdist.views.terminal import show
 
 File = Annotated[
     str, typer.Argument(metavar="FILE", help="A scenario with a plan, or the name of an example.")
 ]
-Deadline = Annotated[str | None, typer.Option("--deadline", metavar="TIME", help="Such as 30days, or none.")]
-Budget = Annotated[str | None, typer.Option("--budget", metavar="AMOUNT", help="Such as 2.5M, or none.")]
 Everything = Annotated[bool, typer.Option("--all", help="List every option, not only the front.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each option.")]
 Plot = Annotated[
@@ -32,14 +28,10 @@ Output = Annotated[
 ]
 
 
-def lifted(limits: Mapping[str, str | None]) -> dict[str, None]:
-    return {key: None for key, limit in limits.items() if limit and limit.lower() == "none"}
-
-
 def plan(
     file: File,
-    deadline: Deadline = None,
-    budget: Budget = None,
+    deadline: arguments.Deadline = None,
+    budget: arguments.Budget = None,
     assignments: arguments.Assignments = None,
     everything: Everything = False,
     json: arguments.Json = False,
@@ -55,15 +47,13 @@ def plan(
 
     named = {"plan.deadline": deadline, "plan.budget": budget}
     with reporting_failure(named):
-        overrides = arguments.read_overrides(named, assignments) | lifted(named)
-        if json and csv:
-            raise refusal("--csv", "cannot be combined with --json")
+        overrides = arguments.read_overrides(named, assignments) | arguments.lifted(named)
+        arguments.check_one_format(json=json, csv=csv)
         if plot:
             outputs.check_page(plot, force, file)
         if output:
             outputs.check_scenario(output, force, file)
-        scenario = load(file, overrides, NAME_CHECKS)
-        with located(file, overrides), progress_bar("Planning") as progress:
+        with loaded(file, overrides) as scenario, progress_bar("Planning") as progress:
             result = simdist.plan(scenario, workers=workers, scheduler=scheduler, progress=progress)
         if json or csv:
             print(as_json(result.to_dict()) if json else as_csv(result.to_rows()), end="")

@@ -8,11 +8,9 @@ import typer
 
 from simdist.analysis.scaling import Curve, scale, to_dicts, to_rows
 from simdist.cli import arguments, outputs
-from simdist.cli.arguments import refusal
 from simdist.cli.failure import remark, reporting_failure
-from simdist.job.resolve import NAME_CHECKS
+from simdist.cli.given import job_keys, loaded
 from simdist.scenario.errors import ScenarioError
-from simdist.scenario.loading import Source, load, located
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
 from simdist.views.curves import comparison_view, curve_view
@@ -23,7 +21,6 @@ from simdist.views.terminal import show
 _PLOTTED_HALVINGS = 6
 
 Gpus = Annotated[str | None, typer.Option("--gpus", metavar="1,2,4", help="The sizes of a scaling curve.")]
-Compare = Annotated[bool, typer.Option("--compare", help="Run every combination of the compare block.")]
 Exact = Annotated[bool, typer.Option("--exact", help="Simulate every rank, folding none. Slower.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each size.")]
 Plot = Annotated[
@@ -38,7 +35,7 @@ def predict(
     preset: arguments.Preset = None,
     gpus: Gpus = None,
     assignments: arguments.Assignments = None,
-    compare: Compare = False,
+    compare: arguments.Compare = False,
     exact: Exact = False,
     json: arguments.Json = False,
     csv: Csv = False,
@@ -46,16 +43,14 @@ def predict(
     force: outputs.Force = False,
 ) -> None:
     """Predict step time, throughput and memory, at one size or along a curve."""
-    named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
+    named = job_keys(model, gpu, preset)
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
-        _check_options(file, overrides, json and csv)
+        arguments.check_one_format(json=json, csv=csv)
         if plot:
             outputs.check_page(plot, force, file)
-        source: Source = {} if file is None else file
-        scenario = load(source, overrides, NAME_CHECKS)
-        with located(source, overrides):
+        with loaded(file, overrides) as scenario:
             curves = scale(scenario, sizes, compare=compare, exact=exact)
             _print(curves, json=json, csv=csv, as_list=compare or sizes is not None)
             _refuse_if_nothing_works(curves)
@@ -65,13 +60,6 @@ def predict(
                 )
                 _write_plot(plotted, plot)
         _remark_on_comparison(scenario, overrides, compare)
-
-
-def _check_options(file: str | None, overrides: Mapping[str, Any], two_formats: bool) -> None:
-    if file is None and not overrides:
-        raise refusal("", arguments.NO_SCENARIO)
-    if two_formats:
-        raise refusal("--csv", "cannot be combined with --json")
 
 
 def _print(curves: Sequence[Curve], *, json: bool, csv: bool, as_list: bool) -> None:

@@ -7,12 +7,9 @@ import typer
 
 import simdist
 from simdist.cli import arguments, outputs
-from simdist.cli.arguments import refusal
 from simdist.cli.failure import remark, reporting_failure
-from simdist.cli.plan import Budget, Deadline, lifted
+from simdist.cli.given import job_keys, loaded
 from simdist.cli.progress import progress_bar
-from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import Source, load, located
 from simdist.views.terminal import show, text
 
 Out = Annotated[Path, typer.Option("-o", "--out", metavar="OUT.html", help="The web page to write.")]
@@ -29,8 +26,8 @@ def report(
     gpu: arguments.Gpu = None,
     preset: arguments.Preset = None,
     gpus: Gpus = None,
-    deadline: Deadline = None,
-    budget: Budget = None,
+    deadline: arguments.Deadline = None,
+    budget: arguments.Budget = None,
     assignments: arguments.Assignments = None,
     force: outputs.Force = False,
     workers: arguments.Workers = None,
@@ -38,16 +35,12 @@ def report(
 ) -> None:
     """Write a page to send or print: the recommendation, the evidence and the assumptions."""
     limits = {"plan.deadline": deadline, "plan.budget": budget}
-    named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset} | limits
+    named = job_keys(model, gpu, preset) | limits
     with reporting_failure(named):
-        overrides = arguments.read_overrides(named, assignments) | lifted(limits)
+        overrides = arguments.read_overrides(named, assignments) | arguments.lifted(limits)
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
-        if file is None and not overrides:
-            raise refusal("", arguments.NO_SCENARIO)
         outputs.check_page(out, force, file)
-        source: Source = {} if file is None else file
-        scenario = load(source, overrides, NAME_CHECKS)
-        with located(source, overrides), progress_bar("Simulating") as progress:
+        with loaded(file, overrides) as scenario, progress_bar("Simulating") as progress:
             found = simdist.report(
                 scenario, gpus=sizes, workers=workers, scheduler=scheduler, progress=progress
             )

@@ -9,11 +9,9 @@ from simdist.analysis.search.choice import KEYS
 from simdist.analysis.search.ranking import MOST_SIMULATIONS
 from simdist.analysis.search.searching import search as run_search
 from simdist.cli import arguments, outputs
-from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
+from simdist.cli.given import job_keys, loaded
 from simdist.cli.progress import progress_bar
-from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import Source, load, located
 from simdist.scenario.settings import Settings
 from simdist.views.export import as_json
 from simdist.views.search import search_view
@@ -53,16 +51,12 @@ def search(
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Find the fastest layouts that fit, for a model, a cluster and a global batch."""
-    named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
+    named = job_keys(model, gpu, preset)
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
-        if file is None and not overrides:
-            raise refusal("", arguments.NO_SCENARIO)
-        source: Source = {} if file is None else file
-        scenario = load(source, overrides, NAME_CHECKS)
         if output:
             outputs.check_scenario(output, force, file)
-        with located(source, overrides), progress_bar("Searching") as progress:
+        with loaded(file, overrides) as scenario, progress_bar("Searching") as progress:
             found = run_search(
                 scenario,
                 gpus=gpus,
@@ -75,7 +69,7 @@ def search(
             )
         if json:
             print(as_json(found.to_dict()), end="")
-        winner = found.winner
+        winner = found.winner  # refuses if there is none, though only after the JSON has said why
         if not json:
             show(*search_view(found))
         if output:

@@ -13,12 +13,10 @@ from simdist.analysis.sweeping import Sweep, run_sweep
 from simdist.cli import arguments
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import BAD_INPUT, remark, reporting_failure
-from simdist.cli.predict import Compare
+from simdist.cli.given import job_keys, loaded
 from simdist.cli.progress import progress_bar
-from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import tidy_key
-from simdist.scenario.loading import Source, load, located
 from simdist.views.export import as_csv
 from simdist.views.sweep import notes_view, sweep_view
 from simdist.views.terminal import show
@@ -45,7 +43,7 @@ def sweep(
     file: arguments.File = None,
     vary: Vary = None,
     gpus: Gpus = None,
-    compare: Compare = False,
+    compare: arguments.Compare = False,
     model: arguments.Model = None,
     gpu: arguments.Gpu = None,
     preset: arguments.Preset = None,
@@ -57,17 +55,13 @@ def sweep(
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Predict every combination of the values given for some keys."""
-    named = {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
+    named = job_keys(model, gpu, preset)
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
-        if file is None and not overrides:
-            raise refusal("", arguments.NO_SCENARIO)
         if not (vary or compare) and gpus is None:
             raise refusal("", "say what to vary, as in --vary training.micro_batch=16,32,64")
         values = _read_varied([*(vary or ()), *([] if gpus is None else [f"{GPUS}={gpus}"])])
-        source: Source = {} if file is None else file
-        scenario = load(source, overrides, NAME_CHECKS)
-        with located(source, overrides):
+        with loaded(file, overrides) as scenario:
             grid = make_grid(scenario, values, compare, VARY)
             with _saying_how_to_resume(out), progress_bar("Predicting") as progress:
                 swept = run_sweep(grid, out, force, workers, scheduler, progress)
@@ -103,11 +97,7 @@ def _read_values(key: str, values: str) -> list[Any]:
         raise refusal(VARY, "one value is empty; write null to unset the key")
     if any(re.match(r"0\d\d\b", word) for word in words[1:]):  # 1,024 must not mean 1 and 24
         raise refusal(VARY, f"commas part the values, so write {values!r} without thousands separators")
-    return [_read_value(key, word) for word in words]
-
-
-def _read_value(key: str, word: str) -> Any:
-    return arguments.read_overrides({}, [f"{key}={word}"])[key]
+    return [arguments.read_value(key, word) for word in words]
 
 
 @contextmanager

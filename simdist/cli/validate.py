@@ -39,8 +39,7 @@ def validate(
     from simdist.views.validation_plot import validation_page
 
     with reporting_failure():
-        if json and csv:
-            raise arguments.refusal("--csv", "cannot be combined with --json")
+        arguments.check_one_format(json=json, csv=csv)
         if plot:
             outputs.check_page(plot, force, str(table) if table and table.is_file() else None)
         with progress_bar("Predicting") as progress:
