@@ -7,6 +7,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from simdist.scenario.schema import Scenario, Section
 
+_FILE_KEYS = ["version", "include"]  # they describe the file, so the schema lacks them
+
 # What other tools call our keys, where the spelling alone would point to the wrong one.
 _OTHER_NAMES = {
     "batch": "training.micro_batch or training.global_batch",
@@ -88,7 +90,8 @@ def why_unknown(key: str) -> str:
 
 
 def _guess(section: str, name: str) -> str | None:
-    if sibling := _nearest(name, keys_of(section), cutoff=0.6):
+    siblings = keys_of(section) + ([] if section else _FILE_KEYS)
+    if (sibling := _nearest(name, siblings, cutoff=0.6)) and sibling != name:
         return f"{section}.{sibling}".lstrip(".")
     if nearest := _nearest(name, map(_last, KEYS), cutoff=0.75):
         return _nearest(f"{section}.{name}", [key for key in KEYS if _last(key) == nearest], cutoff=0)

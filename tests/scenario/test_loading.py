@@ -155,6 +155,8 @@ compare:
         ({"cluster.gpu": "t4", "cluster.gpu.sms": 40}, "either a name or a datasheet"),
         ({"training.precision": "bf-61"}, "did you mean bf16"),
         ({"training.batch_size": 8}, "training.micro_batch or training.global_batch"),
+        ({"verison": 1}, "did you mean version"),
+        ({"inlcude": "base.yaml"}, "did you mean include"),
         ({"training": "fast"}, "expected a block of keys"),
         ({"sync.overlap": 2}, "expected true or false"),
         ({"sync": "ps", "sync.kind": "ps"}, "given twice"),
