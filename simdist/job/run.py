@@ -1,9 +1,10 @@
 """Resolves the `run` and `price` blocks, which change what a whole run takes and leave the step alone."""
 
 from simdist.hardware.gpus import Gpu
+from simdist.hardware.presets import find_preset
 from simdist.job.notes import Notes, filled
 from simdist.job.sync import server_nodes
-from simdist.scenario.schema import Price, Run, Scenario
+from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Price, Run, Scenario
 from simdist.scenario.units import DAY_S, YEAR_S, format_number, format_rate, format_span
 
 # Meta's Llama 3 report counts 419 unplanned stops in 54 days on 16,384 H100s.
@@ -73,6 +74,8 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
         if price != Price(currency=price.currency):
             notes.warn("price has no effect without gpu_hour, node_hour or purchase.")
         return price
+    if (price.node_hour or price.purchase) and not gpu.is_cpu and _may_leave_gpus_idle(scenario.cluster):
+        notes.warn("A price per node pays for the whole machine, however few of its GPUs the job uses.")
     if server_nodes(scenario) and price.server_share is None:
         price = filled(price, server_share=1.0)
         notes.assumed["price.server_share"] = "1, a server's node costs what a worker's does"
@@ -82,6 +85,14 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
         return _fill_ownership(price, gpu, scenario.cluster.gpus_per_node or 1, notes)
     notes.unused("price", price, "lifetime utilisation power kwh network_purchase", "without price.purchase")
     return price
+
+
+def _may_leave_gpus_idle(cluster: Cluster) -> bool:
+    """Only a preset says how many GPUs the machine has; without one, a small lone node may be part of one."""
+    used = cluster.gpus_per_node or 1
+    if cluster.preset:
+        return bool(used < find_preset(cluster.preset).cluster["gpus_per_node"])
+    return cluster.nodes == 1 and used < USUAL_GPUS_PER_NODE
 
 
 def _fill_ownership(price: Price, gpu: Gpu, gpus_per_node: int, notes: Notes) -> Price:

@@ -65,6 +65,21 @@ def test_what_is_billed(changes, per_hour):
     assert predicted({"price.node_hour": 10}, changes).run.rent_per_hour == pytest.approx(per_hour)
 
 
+@pytest.mark.parametrize(
+    ("changes", "is_said"),
+    [
+        ({"price.node_hour": 10, "cluster.gpus_per_node": 2}, True),
+        ({"price.purchase": 1000, "cluster.gpus_per_node": 2}, True),
+        ({"price.gpu_hour": 2, "cluster.gpus_per_node": 2}, False),
+        ({"price.node_hour": 10}, False),
+        ({"price.node_hour": 10, "cluster": {"preset": None, "gpu": "t4", "gpus_per_node": 2}}, True),
+    ],
+)
+def test_paying_for_idle_gpus_is_said(changes, is_said):
+    result = predicted({"cluster.nodes": 1}, changes)
+    assert any("pays for the whole machine" in warning for warning in result.warnings) == is_said
+
+
 def test_a_short_run_gives_the_chance_of_a_failure():
     shown = str(predicted({"run.checkpoint_time": "0.001 s", "run.tokens": "1B"}))
     assert "over 99.9%, with a chance of under 1% that it fails" in shown
