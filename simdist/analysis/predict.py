@@ -105,6 +105,8 @@ def predict_job(
     low, high = bounds(exposed, constants("uncertainty", "default"), UNVALIDATED_WIDENING if untried else 1.0)
     samples_per_s = resolved.samples_per_step / state.step_s
     flops_per_gpu = resolved.flops_per_sample * samples_per_s / job.layout.gpus or None
+    # A CPU has no datasheet, only rates that some kernels reached.
+    peak_flops = None if job.gpu.is_cpu else job.gpu.peak_flops(training.precision or "fp32")
     tokens = training.seq_len if resolved.counts_tokens else None
     memory = MemoryUse.of(job)
     links = [BusiestLink(name, share) for (_, name), share in state.utilisation.items() if share]
@@ -120,7 +122,7 @@ def predict_job(
         samples_per_s=samples_per_s,
         tokens_per_s=tokens and samples_per_s * tokens,
         tflops_per_gpu=flops_per_gpu and flops_per_gpu / 1e12,
-        mfu=flops_per_gpu and flops_per_gpu / job.gpu.peak_flops(training.precision or "fp32"),
+        mfu=flops_per_gpu and peak_flops and flops_per_gpu / peak_flops,
         breakdown_s=state.breakdown_s,
         bottleneck=_bottleneck(state.breakdown_s),
         busiest_link=max(links, key=lambda link: round(link.utilisation, 9), default=None),

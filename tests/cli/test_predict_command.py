@@ -131,3 +131,8 @@ def test_a_prediction_loads_no_slow_library():
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert loaded & {"simpy", "pandas", "plotly", "scipy", "torch"} == {"simpy"}
+
+
+def test_a_cpu_has_no_share_of_a_peak(simdist):
+    printed = simdist("predict --model resnet50 --gpu cpu").stdout
+    assert "TFLOP/s" in printed and "of peak" not in printed
