@@ -20,7 +20,7 @@ from simdist.scenario.tables import DELIMITERS, HEADER_WITHIN_LINES
 from simdist.scenario.text import read_text
 from simdist.scenario.values import shown
 from simdist.scenario.versions import SWEEP
-from simdist.scenario.writing import check_output, check_suffix, write_whole, writing
+from simdist.scenario.writing import HOW_TO_FORCE, check_output, check_suffix, write_whole, writing
 
 OWN_COLUMNS = (SWEEP.key, "simdist", "point")
 MAX_BYTES = 2**31
@@ -66,7 +66,7 @@ class ResultsFile:
             line, fault = faults[0]
             others = f" (and {len(faults) - 1:,} more)" if len(faults) > 1 else ""
             kept = f", keeping the points that still hold ({len(rows):,})" if rows else ""
-            advice = f"name another file, or use --force to overwrite it{kept}"
+            advice = f"name another file, or overwrite it with {HOW_TO_FORCE}{kept}"
             raise self._refusal(f"{fault}{others}; {advice}", line)
         return rows
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from simdist.scenario.errors import Problem, ScenarioError
 
+HOW_TO_FORCE = "--force (in Python, force=True)"
 _OUR_MARK, _MARK_WITHIN_BYTES = b'<meta name="generator" content="simdist ', 300
 
 
@@ -27,7 +28,7 @@ def check_output(path: Path, *, replace: bool, inputs: Iterable[Path] = ()) -> N
             if not path.is_file():
                 raise _refusal(path, "not a file; name another")
             if not replace:
-                raise _refusal(path, "it exists; name another file, or pass --force to replace it")
+                raise _refusal(path, f"it exists; name another file, or replace it with {HOW_TO_FORCE}")
             path.open("a").close()  # renaming a draft would get round a file's being read-only
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
