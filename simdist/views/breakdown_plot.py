@@ -7,9 +7,8 @@ import plotly.graph_objects as go
 from simdist.analysis.predict import Prediction
 from simdist.analysis.verdict import count_gpus
 from simdist.scenario.units import format_duration
-from simdist.views.page import COLOURS, label
+from simdist.views.page import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, label
 
-BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, _ = COLOURS
 CAUSES = {
     "compute": ("computing", BLUE),
     "optimizer": ("updating the weights", GREEN),

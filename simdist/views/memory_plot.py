@@ -3,11 +3,10 @@
 import plotly.graph_objects as go
 
 from simdist.analysis.predict import Prediction
-from simdist.views.page import COLOURS
+from simdist.views.page import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION
 from simdist.views.prediction import memory
 
 _GIB = 2**30
-BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, _ = COLOURS
 _PARTS = {
     "weights": ("weights", BLUE),
     "gradients": ("gradients", VERMILION),

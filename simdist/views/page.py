@@ -13,6 +13,7 @@ from simdist import __version__
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, _ = COLOURS
 
 _TEMPLATES = Environment(
     loader=PackageLoader("simdist.views"),

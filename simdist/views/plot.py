@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from simdist.analysis.scaling import Curve
+from simdist.analysis.verdict import count_gpus
 from simdist.scenario.units import format_duration, format_number
 from simdist.views.notes import notes
 from simdist.views.page import COLOURS, label, page, table_rows
@@ -128,7 +129,7 @@ def _ideal(rows: Sequence[Row]) -> go.Scatter:
 def _hover(row: Row) -> str:
     efficiency = f", {row['efficiency']:.0%} efficiency" if "efficiency" in row else ""
     return (
-        f"{row['gpus']:,.0f} GPUs: {format_number(row['samples_per_s'])} samples/s<br>"
+        f"{count_gpus(int(row['gpus']))}: {format_number(row['samples_per_s'])} samples/s<br>"
         f"{format_duration(row['step_s'])} a step{efficiency}<br>"
         f"largest loss: {row['bottleneck'].replace('_', ' ')}"
     )

@@ -11,14 +11,13 @@ import plotly.graph_objects as go
 
 from simdist.analysis.tracks import Event, Levels, Tracks
 from simdist.engine.ops import MAIN
-from simdist.views.page import COLOURS, label
+from simdist.views.page import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, label
 
 MOST_RANKS, MOST_LINKS = 4, 3
 SLOTS = 200  # across the figure; what is shorter than one is drawn by the share of it that it fills
 _ROW_PIXELS, _ROW_HEIGHT = 24, 0.8
 _LINK = "link in use"
 
-BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, _ = COLOURS
 _COLOURS = {
     "forward": SKY,
     "backward": BLUE,
