@@ -11,6 +11,7 @@ from simdist.analysis.draws import Draw
 from simdist.engine.ops import MAIN, Block, Channel, Compute, Message
 from simdist.engine.timeline import ActorLog, Span, Way
 from simdist.hardware.node import Link
+from simdist.job.job import Job
 
 MOST_RANKS = 64
 MOST_STEPS = 3  # where steps overlap; otherwise there is one
@@ -111,23 +112,11 @@ class _Recorder:
         return Rank(f"{stage}rank {self.draw.given_rank(log)}", log.count)
 
     def _events(self, log: ActorLog, stream: str, span: Span) -> Iterator[Event]:
-        op, job = span.op, self.draw.job
+        op = span.op
         if not isinstance(op, Compute):
             self._flow(log, op.message, span.start, span.end)
-            gradients = job.gradients
-            by_nccl = gradients.transport.access.name == "NCCL" and not (
-                gradients.servers or gradients.through_host
-            )
-            is_collective = {"model_traffic": not job.gpu.is_cpu, "gradient_sync": by_nccl}.get(op.cause)
-            yield Event(
-                log.actor,
-                stream,
-                op.name,
-                op.cause,
-                "collective" if is_collective else "transfer",
-                span.start,
-                span.end,
-            )
+            kind = _message_kind(self.draw.job, op.cause)
+            yield Event(log.actor, stream, op.name, op.cause, kind, span.start, span.end)
             return
         worked_until = span.end - span.stalled_s
         if len(op.block.pieces) > 1 and self.in_pieces:
@@ -148,7 +137,7 @@ class _Recorder:
             for _, message, beside_s in pieces
         ]
         crowding, now = max(span.messages_s, 0.0) / (sum(exposed) or 1.0), span.start
-        kind: Kind = "transfer" if self.draw.job.gpu.is_cpu else "collective"
+        kind = _message_kind(self.draw.job, "model_traffic")
         for (work_s, message, beside_s), exposed_s in zip(pieces, exposed, strict=True):
             sent_at, worked_until = now + work_s * stretch, now + (work_s + beside_s) * stretch
             yield Event(log.actor, MAIN, op.name, op.cause, "kernel", now, worked_until)
@@ -179,6 +168,16 @@ class _Recorder:
             place = f"node {fabric.node_of(number)}{_direction(link)}"
             loads.setdefault((link.name, place), list(zip(times, levels, strict=True)))
         return loads
+
+
+def _message_kind(job: Job, cause: str) -> Kind:
+    gradients = job.gradients
+    by_nccl = {
+        "model_traffic": not job.gpu.is_cpu,
+        "gradient_sync": gradients.transport.access.name == "NCCL"
+        and not (gradients.servers or gradients.through_host),
+    }
+    return "collective" if by_nccl.get(cause) else "transfer"
 
 
 def _totals(block: Block) -> list[Message]:
