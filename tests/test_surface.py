@@ -53,7 +53,7 @@ RESULTS = {
     "run warnings assumed scenario to_dict",
     "explanation": "prediction summary healthy efficiency parts limit fixes to_dict",
     "part": "cause resource seconds busy",
-    "fix": "action price changes gain prediction",
+    "fix": "action kind changes gain prediction",
     "search": "winner layouts warnings to_frame to_dict",
     "layout": "prediction scenario keys to_yaml",
     "plan": "recommendation recommended cheapest fastest front options warnings to_frame to_dict",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from simdist.analysis.draws import rough_step_s
 from simdist.analysis.factor_fit import FactorFitter, Timing
+from simdist.analysis.memory import MemoryUse
 from simdist.analysis.steady_state import steady_state
 from simdist.cost.constants import constants
 from simdist.job.factors import Factors, adjusted
@@ -18,6 +19,7 @@ from simdist.schedules.conditions import has_chance_conditions
 
 UNKNOWN_MODEL_PRIOR = 4.0  # a parameter count says next to nothing about compute time
 MEASURED_LINK_PRIOR_SHARE = 0.5
+FAR_TOO_LARGE = 1.25  # times a GPU's memory, which is more than the estimate's error
 SHORTEST_STEP_S, LONGEST_STEP_S = 1e-6, 1e7
 
 
@@ -48,6 +50,12 @@ class TimedRun:
         if not has_chance_conditions(job):
             return None
         return lambda factors: math.log(rough_step_s(adjusted(job, factors)) / self.step_s)
+
+    @property
+    def cannot_have_fitted(self) -> bool:
+        """It ran, so if it is far too large as described, the description lacks something."""
+        memory = MemoryUse.of(self.resolved.job)
+        return memory.needed_bytes > FAR_TOO_LARGE * memory.capacity_bytes
 
     def log_error(self, factors: Factors) -> float:
         return math.log(steady_state(adjusted(self.resolved.job, factors)).step_s / self.step_s)

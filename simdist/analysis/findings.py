@@ -42,9 +42,13 @@ def findings(fit: BaselineFit, resolved: Resolved, job: Job) -> dict[str, Findin
 
 
 def baseline_warnings(fit: BaselineFit, resolved: Resolved) -> list[str]:
-    warnings = [
+    warnings = undescribed_runs(fit) + [
         f"No plausible machine explains baseline {number}: the best fit is {abs(misfit):.0%} too "
-        f"{'slow' if misfit > 0 else 'fast'}. Check its `set`, and whether something else held that run up."
+        + (
+            "slow. Check its `set`."
+            if misfit > 0
+            else "fast. Check its `set`, and what else may have held it up."
+        )
         for number, misfit in enumerate(fit.misfits, 1)
         if abs(misfit) > TOLERATED_MISFIT
     ]
@@ -66,6 +70,15 @@ def baseline_warnings(fit: BaselineFit, resolved: Resolved) -> list[str]:
             "No baseline ran on this GPU, so the model is taken to speed up as a large matrix product does."
         )
     return list(dict.fromkeys(warnings))
+
+
+def undescribed_runs(fit: BaselineFit) -> list[str]:
+    return [
+        f"Baseline {number} ran, but as described it would not fit in memory, so a setting is missing. "
+        "Give the run's sync.sharding, training.recompute or training.lora_rank before trusting any figure."
+        for number, run in enumerate(fit.runs, 1)
+        if run.cannot_have_fitted
+    ]
 
 
 def _says_something(estimate: Estimate) -> bool:

@@ -128,10 +128,10 @@ def _diagnosis(found: Diagnosis) -> list[RenderableType]:
 def _fixes(found: Explanation) -> list[RenderableType | None]:
     unit = "tokens/s" if found.prediction.tokens_per_s else "samples/s"
     shown = [fix for fix in found.fixes if fix.helps or not found.prediction.fits]
-    rows = [(*_outcome(fix), fix.price, _with_options(fix.action, fix.changes)) for fix in shown]
+    rows = [(*_outcome(fix), fix.kind, _with_options(fix.action, fix.changes)) for fix in shown]
     idle = "; ".join(f"{fix.action} ({gain_in_words(fix.gain)})" for fix in found.fixes if fix not in shown)
     return [
-        wrapping(["gain", unit, "changes", "each fix alone"], rows, "rrlw") if rows else None,
+        wrapping(["gain", unit, "kind", "each fix alone"], rows, "rrlw") if rows else None,
         labelled([("no help alone", idle)]) if idle else None,
         _stack(found.in_turn, [unit, "settings, one on top of another"]),
         _stack(found.after_hardware, [unit, "settings that help once the hardware has changed"]),

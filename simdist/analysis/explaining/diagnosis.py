@@ -71,6 +71,8 @@ def diagnose(runs: Sequence[TimedRun]) -> tuple[tuple[Diagnosis, ...], Reading |
         for run in judged:
             if run.resolved.scenario.model.parameters and not smaller:  # nothing is known of its speed
                 continue
+            if run.cannot_have_fitted:  # any fault found would be an artefact of the missing setting
+                continue
             case = Case(run.resolved.scenario, fit)
             diagnosis, expected = _described(run, case, runs), case.prediction
             if run.step_s > max(NOTABLE_SHORTFALL * expected.step_s, expected.step_s_high * (not smaller)):

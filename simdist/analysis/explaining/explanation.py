@@ -16,6 +16,7 @@ from simdist.analysis.explaining.parts import Part, parts_of
 from simdist.analysis.explaining.references import Reference, references_for
 from simdist.analysis.explaining.remedy import Remedy
 from simdist.analysis.explaining.targets import Need, needs_for
+from simdist.analysis.findings import undescribed_runs
 from simdist.analysis.predict import Prediction
 from simdist.analysis.shown import Shown
 from simdist.analysis.steady_state import collector_paused
@@ -152,7 +153,7 @@ def explain_case(
         else None,
         _draw=draw,
     )
-    return replace(found, summary=tuple(sentences.summary(found)))
+    return replace(found, summary=(*undescribed_runs(case.fit), *sentences.summary(found)))
 
 
 def _as_diagnosed(

@@ -8,7 +8,7 @@ from simdist.analysis.baselines import Estimate
 from simdist.analysis.explaining.case import Case, Changes
 from simdist.analysis.explaining.memory_remedies import memory_remedies_for
 from simdist.analysis.explaining.remedies import remedies_for
-from simdist.analysis.explaining.remedy import Price, Remedy
+from simdist.analysis.explaining.remedy import Kind, Remedy
 from simdist.analysis.predict import Prediction
 from simdist.scenario.errors import ScenarioError
 
@@ -24,7 +24,7 @@ _REPAIRS = {
 @dataclass(frozen=True)
 class Fix:
     action: str
-    price: Price
+    kind: Kind
     changes: dict[str, Any]  # for `--set`; empty if only the baselines show what it changes
     gain: float  # in throughput: 0.25 is a quarter more
     prediction: Prediction
@@ -38,7 +38,7 @@ class Fix:
         measures = ("gpus", "step_s", "samples_per_s", "memory_bytes", "warnings")
         own = {
             "action": self.action,
-            "price": self.price,
+            "kind": self.kind,
             "changes": self.changes,
             "gain": self.gain,
             "is_repair": self.is_repair,
@@ -51,20 +51,22 @@ def fixes_for(case: Case, only: list[Remedy] | None = None) -> list[Fix]:
     usual = remedies_for if case.prediction.fits else memory_remedies_for
     fixes = filter(None, (_priced(case, remedy) for remedy in (usual(case) if only is None else only)))
     if not case.prediction.fits:
-        return sorted(fixes, key=lambda fix: (fix.prediction.gpus, fix.price != "setting", -fix.gain))
+        return sorted(fixes, key=lambda fix: (fix.prediction.gpus, fix.kind != "setting", -fix.gain))
     priced = [*_repairs(case), *fixes]
-    return sorted(priced, key=lambda fix: (-round(fix.gain, 2), get_args(Price).index(fix.price)))
+    return sorted(
+        priced, key=lambda fix: (-round(fix.gain, 2), not fix.is_repair, get_args(Kind).index(fix.kind))
+    )
 
 
 def settings_in_turn(case: Case, fixes: list[Fix]) -> list[Fix]:
     """The best free fix, and then each other one that still helps."""
-    first = next((fix for fix in fixes if fix.price == "setting"), None)
+    first = next((fix for fix in fixes if fix.kind == "setting"), None)
     return _on_top_of(first, case, fixes) if first and first.helps else []
 
 
 def settings_after_hardware(case: Case, fixes: list[Fix]) -> list[Fix]:
     """The best hardware, and then each free fix that was no help before it."""
-    first = next((fix for fix in fixes if fix.price == "hardware" and fix.changes), None)
+    first = next((fix for fix in fixes if fix.kind == "hardware" and fix.changes), None)
     return _on_top_of(first, case, [fix for fix in fixes if not fix.helps]) if first and first.helps else []
 
 
@@ -75,13 +77,13 @@ def _on_top_of(first: Fix, case: Case, fixes: list[Fix]) -> list[Fix]:
     taken = [first]
     # One that was hidden at its first turn may not be at its second.
     for action in [
-        fix.action for fix in fixes if fix.price == "setting" and fix.prediction.gpus == case.prediction.gpus
+        fix.action for fix in fixes if fix.kind == "setting" and fix.prediction.gpus == case.prediction.gpus
     ] * 2:
         changes = taken[-1].changes
         again = next((one for one in remedies_for(case.changed(changes)) if one.action == action), None)
         if again is None or any(one.action == action for one in taken):
             continue
-        both = _priced(case, Remedy(action, _merged(changes, again.changes), first.price))
+        both = _priced(case, Remedy(action, _merged(changes, again.changes), first.kind))
         if both and 1 + both.gain >= (1 + taken[-1].gain) * (1 + WORTHWHILE_GAIN):
             taken.append(both)
     return taken if len(taken) > 1 else []
@@ -98,7 +100,7 @@ def _priced(case: Case, remedy: Remedy) -> Fix | None:
     if variant is None or not variant.fits:
         return None
     try:
-        return Fix(remedy.action, remedy.price, changes, _gain(case, variant), variant.prediction)
+        return Fix(remedy.action, remedy.kind, changes, _gain(case, variant), variant.prediction)
     except ScenarioError:  # too large to simulate
         return None
 

@@ -13,7 +13,7 @@ def memory_remedies_for(case: Case) -> list[Remedy]:
     """The first rung of each ladder that fits. Until one is free, the same on top of more savings."""
     found, beside = _first_that_fit(case, Remedy("", {})), Remedy("", {})
     for saving in (Remedy("Recompute every layer", {"training.recompute": "full"}), rebatched(case, 1)):
-        if not any(one.price == "setting" for one in found) and case.needed(saving.changes):
+        if not any(one.kind == "setting" for one in found) and case.needed(saving.changes):
             beside = _both(beside, saving)
             found += _first_that_fit(case, beside)
     return found
@@ -33,7 +33,7 @@ def _both(first: Remedy, second: Remedy) -> Remedy:
         f"{first.action}; {second.action[0].lower()}{second.action[1:]}" if first.action else second.action
     )
     return Remedy(
-        action, {**first.changes, **second.changes}, second.price if first.price == "setting" else first.price
+        action, {**first.changes, **second.changes}, second.kind if first.kind == "setting" else first.kind
     )
 
 

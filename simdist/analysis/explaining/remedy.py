@@ -7,15 +7,15 @@ from typing import Literal
 
 from simdist.analysis.explaining.case import Case, Changes
 
-# A setting is free; the others cost money, or may change what the training converges to.
-Price = Literal["setting", "hardware", "mathematics"]
+# Of a change. A setting is free; the others cost money, or may change what the training converges to.
+Kind = Literal["setting", "hardware", "mathematics"]
 
 
 @dataclass(frozen=True)
 class Remedy:
     action: str
     changes: Changes
-    price: Price = "setting"
+    kind: Kind = "setting"
 
 
 Remedies = Iterator[Remedy]

@@ -93,17 +93,17 @@ def _advice(found: "Explanation") -> Iterator[str]:
     helpful = [fix for fix in found.fixes if fix.gain >= _WORTH_A_WORD]
     if repair := next((fix for fix in helpful if fix.is_repair), None):
         yield f"Before anything else, {_priced(repair)}."
-    if free := next((fix for fix in helpful if fix.price == "setting"), None):
+    if free := next((fix for fix in helpful if fix.kind == "setting"), None):
         yield f"The best free fix: {_priced(free)}."
     if found.in_turn and found.in_turn[-1].gain >= _WORTH_A_WORD:
         free = found.in_turn[-1]
         yield f"Together, these free fixes give {gain_in_words(free.gain)}: {_actions(found.in_turn)}."
     so_far = [fix.gain for fix in (free, repair) if fix] + [0.0] * found.healthy
     to_beat = (1 + max(so_far)) * (1 + _MUCH_MORE) if so_far else 1.0
-    better = [fix for fix in helpful if 1 + fix.gain >= to_beat and fix.price != "setting"]
-    if best := next((fix for fix in better if fix.price == "hardware"), None) or next(iter(better), None):
+    better = [fix for fix in helpful if 1 + fix.gain >= to_beat and fix.kind != "setting"]
+    if best := next((fix for fix in better if fix.kind == "hardware"), None) or next(iter(better), None):
         lead = "For more" if so_far else "No setting helps much. Instead"
-        yield f"{lead}, {_priced(best)}.{_CATCHES[best.price]}"
+        yield f"{lead}, {_priced(best)}.{_CATCHES[best.kind]}"
         if found.after_hardware and found.after_hardware[0] is best:
             gain = gain_in_words(found.after_hardware[-1].gain)
             yield f"Then these help too, for {gain} in all: {_actions(found.after_hardware[1:])}."
@@ -128,7 +128,7 @@ def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
         f"The largest part is the {part}, at {largest}."
     )
     if fixes:
-        yield f"To make it fit, {_priced(fixes[0])}.{_CATCHES[fixes[0].price]}"
+        yield f"To make it fit, {_priced(fixes[0])}.{_CATCHES[fixes[0].kind]}"
     else:
         yield "Nothing that simdist tried makes it fit; `simdist search` tries whole layouts."
 

@@ -1,7 +1,7 @@
 """What a practitioner would try against traffic that is exposed."""
 
 from simdist.analysis.explaining.case import Case
-from simdist.analysis.explaining.remedy import Price, Remedies, Remedy, batches, relaid
+from simdist.analysis.explaining.remedy import Kind, Remedies, Remedy, batches, relaid
 from simdist.scenario.units import format_rate
 
 USUAL_BUCKET = "25 MiB"
@@ -75,14 +75,14 @@ def _servers(case: Case) -> Remedies:
     if not servers:
         return
     if servers.count and servers.count < nodes:
-        price: Price = "setting" if sync.colocated else "hardware"
+        kind: Kind = "setting" if sync.colocated else "hardware"
         yield Remedy(
             f"Shard the weights over {nodes} servers",
             {"sync.servers": nodes, "sync.placement": "split"},
-            price,
+            kind,
         )
         if sync.server_replicas == 1 and nodes >= 4:
-            yield Remedy("Replicate the servers twice", {"sync.server_replicas": 2}, price)
+            yield Remedy("Replicate the servers twice", {"sync.server_replicas": 2}, kind)
     if sync.placement != "split" and (servers.count or nodes) > 1:
         yield Remedy("Split each tensor among all servers", {"sync.placement": "split"})
     if sync.transport != "rdma" and case.filled.cluster.network.kind != "ethernet":

@@ -5,7 +5,7 @@ from typing import NamedTuple, get_args
 from simdist.analysis.explaining.case import Case
 from simdist.analysis.explaining.memory_remedies import memory_remedies_for
 from simdist.analysis.explaining.remedies import remedies_for
-from simdist.analysis.explaining.remedy import Price, Remedy
+from simdist.analysis.explaining.remedy import Kind, Remedy
 from simdist.job.workers import workers_per_stage
 
 FEW_WORKERS = 16  # up to here, everything is tried
@@ -23,7 +23,7 @@ def allowance_for(case: Case) -> Allowance:
         return Allowance()
     remedies = remedies_for(case) if case.fits else memory_remedies_for(case)
     tried, left_out, spare = [], [], MOST_WORKERS_IN_ALL
-    for remedy in sorted(remedies, key=lambda one: get_args(Price).index(one.price)):
+    for remedy in sorted(remedies, key=lambda one: get_args(Kind).index(one.kind)):
         variant = case.if_possible(remedy.changes)
         if variant is None or not variant.fits:
             continue

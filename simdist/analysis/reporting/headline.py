@@ -22,7 +22,7 @@ def job_headline(found: Explanation, curve: Curve, *, tried_all: bool) -> str:
     if any(one.candidates for one in found.diagnoses):
         return "Find the fault before you buy more: a timed run was slower than its hardware should be."
     worthwhile = [fix for fix in (*found.fixes, *found.in_turn) if fix.gain >= WORTH_A_CHANGE]
-    free = _best([fix for fix in worthwhile if fix.price == "setting"])
+    free = _best([fix for fix in worthwhile if fix.kind == "setting"])
     if fewer := _fewer_and_no_slower(own, curve):
         gain = fewer.samples_per_s / own.samples_per_s - 1
         if not free or 1 + free.gain < (1 + gain) * (1 + WORTH_A_CHANGE):
@@ -35,7 +35,7 @@ def job_headline(found: Explanation, curve: Curve, *, tried_all: bool) -> str:
     if found.healthy:
         return f"Go ahead: the job fits on {count_gpus(own.gpus)}, and nothing unusual holds it back."
     lead = f"The job fits, but its GPUs do no useful work for {1 - useful_share(own):.0%} of the time"
-    if bought := _best([fix for fix in worthwhile if fix.price == "hardware"]):
+    if bought := _best([fix for fix in worthwhile if fix.kind == "hardware"]):
         return f"{lead}. Get a price for other hardware, on which it would run {as_fast(bought.gain)}."
     if not tried_all:
         return f"{lead}. Look further before you order: only some remedies were tried."

@@ -159,7 +159,7 @@ def fixes(study: Study) -> Section:
 
 def _fix(fix: Fix, action: str) -> Row:
     run = fix.prediction.run
-    cells = [action, _TAKES[fix.price], gain_in_words(fix.gain), *([span(run.days.expected)] if run else [])]
+    cells = [action, _TAKES[fix.kind], gain_in_words(fix.gain), *([span(run.days.expected)] if run else [])]
     return Row(cells, aside=as_options(fix.changes))
 
 

@@ -29,7 +29,7 @@ def job_reasons(study: Study) -> list[str]:
 
 def plan_reasons(plan: Plan, study: Study) -> list[str]:
     """A plan tries layouts, and no other setting."""
-    free = (fix for fix in study.explanation.fixes if fix.price == "setting" and fix.gain >= WORTH_A_CHANGE)
+    free = (fix for fix in study.explanation.fixes if fix.kind == "setting" and fix.gain >= WORTH_A_CHANGE)
     if not (fix := next(free, None)):
         return list(plan.recommendation)
     more = f"Not counted here: {uncapitalised(fix.action)}, and the job below would run {as_fast(fix.gain)}."
@@ -65,7 +65,7 @@ def _best_fixes(found: Explanation) -> Iterator[str]:
     fits = found.prediction.fits
     to_beat = 0.0 if fits else -math.inf
     for price, lead in _LEADS.items():
-        alone = [fix for fix in found.fixes if fix.price == price][:1]
+        alone = [fix for fix in found.fixes if fix.kind == price][:1]
         taken = found.in_turn if price == "setting" and found.in_turn else alone
         if not taken or taken[-1].gain < to_beat + WORTH_A_WORD:
             continue

@@ -83,7 +83,7 @@ def test_distbelief_speech_peaks_early_and_the_image_net_has_diminishing_returns
     assert 12 < image[81] < 81 / 2
     assert (
         f"parallelism to {peak},"
-        in next(one for one in explain("distbelief").fixes if one.price == "setting").action
+        in next(one for one in explain("distbelief").fixes if one.kind == "setting").action
     )
 
 
@@ -122,7 +122,7 @@ def test_the_language_model_fits_in_each_of_three_ways():
         fix(found, words) for words in ("micro-batches of 64", "Shorten", "among 2 GPUs")
     )
     assert not found.prediction.fits and all(one.prediction.fits for one in found.fixes)
-    assert (smaller.price, shorter.price, two.price) == ("setting", "mathematics", "hardware")
+    assert (smaller.kind, shorter.kind, two.kind) == ("setting", "mathematics", "hardware")
     assert -0.1 < min(smaller.gain, shorter.gain) <= max(smaller.gain, shorter.gain) < 0 < 0.5 < two.gain
 
 

@@ -86,7 +86,7 @@ def test_on_any_layout_the_parts_add_up_and_free_fixes_keep_the_mathematics(seed
         training, sync = scenario.training, scenario.sync
         return training.global_batch, training.precision, sync.mode, sync.compression, sync.backup_workers
 
-    for fix in (fix for fix in found.fixes if fix.price == "setting"):
+    for fix in (fix for fix in found.fixes if fix.kind == "setting"):
         assert mathematics(fix.prediction.scenario) == mathematics(found.prediction.scenario)
     json.dumps(found.to_dict(), allow_nan=False)
 
@@ -166,7 +166,7 @@ def test_tcp_is_named_where_faster_cards_stop_helping():
 
 def test_savings_of_memory_are_stacked_before_gpus_are_added():
     best = explain({"model": "llama2-13b", "cluster.preset": "aws-p4d.24xlarge"}).fixes[0]
-    assert (best.price, best.changes) == ("setting", {"training.recompute": "full", "sync.sharding": "zero3"})
+    assert (best.kind, best.changes) == ("setting", {"training.recompute": "full", "sync.sharding": "zero3"})
 
 
 def test_a_link_is_the_same_link_in_a_difference_whether_or_not_all_nodes_have_servers():
@@ -179,6 +179,14 @@ def test_a_link_is_the_same_link_in_a_difference_whether_or_not_all_nodes_have_s
         part.resource.removesuffix(ON_A_SERVER) for part in explain(job, gpus=4, against=2).difference.parts
     ]
     assert len(set(names)) == len(names)
+
+
+def test_a_baseline_that_cannot_have_fitted_asks_for_the_missing_setting_and_blames_nothing():
+    job = {"model": "llama3-8b", "cluster.preset": "dgx-h100", "baselines": [{"step_s": 60}]}
+    found = explain(job)
+    assert "a setting is missing" in found.summary[0] and not found.diagnoses
+    assert found.summary[0] in predict(job).warnings
+    assert not any("is missing" in one for one in predict(job | {"sync.sharding": "zero3"}).warnings)
 
 
 def test_experiments_skip_sizes_at_which_the_layout_cannot_run():
