@@ -5,7 +5,7 @@ import gc
 import pytest
 
 import simdist
-from simdist.analysis import steady_state
+from simdist.analysis import draws
 from simdist.engine.folding import fold
 from simdist.schedules import alignment
 from tests.support.ideal import GB, cluster, no_overheads, scenario
@@ -17,13 +17,13 @@ LOADER = {"samples_per_s": 1e-3, "shared": True}
 @pytest.fixture(autouse=True)
 def _few_classes(monkeypatch):
     """Fails at once where a job would take minutes."""
-    simulate = steady_state.simulate
+    simulate = draws.simulate
 
     def checked(workload, *, exact):
         assert exact or len(fold(workload).actors) <= 32
         return simulate(workload, exact=exact)
 
-    monkeypatch.setattr(steady_state, "simulate", checked)
+    monkeypatch.setattr(draws, "simulate", checked)
     with no_overheads():
         yield
 

@@ -258,7 +258,7 @@ def test_an_unlisted_gpu_has_a_way_on(name, choice):
 
 def test_a_neighbouring_folder_is_named_by_a_relative_path(imported, tmp_path):
     both = imported(sample("topology.txt"), given={"model": "gpt2", "cluster.gpu": "a100-80gb-sxm"})
-    path = both.write(tmp_path / "out" / "s.yaml").paths[0]
+    path = both.save(tmp_path / "out" / "s.yaml").paths[0]
     assert '"../a.log"' in path.read_text()
     assert (tmp_path / "a.log").samefile(load(path).cluster.interconnect.topology)
 
