@@ -1,5 +1,6 @@
 # Should a lab buy one four-GPU box, or rent? The prices are illustrative: put in your own quotes.
 #   simdist plan plan-lab --plot plan.html
+#   simdist plan plan-lab --budget 500      # too little to buy the box, so it rents
 name: ResNet-50 on ImageNet, one box or the cloud
 model: resnet50
 cluster: {gpu: rtx4090, gpus_per_node: 4}
@@ -14,7 +15,7 @@ plan:
   machines:
     own box:
       plan.gpus: [4]
-      # It has work a third of the time. At a twentieth, the cloud wins.
+      # It has work a third of the time. At a twentieth, the cloud wins. If you have it already, the purchase is 0.
       price: {purchase: 14k, lifetime: 3 years, utilisation: 0.33, power: 2.2 kW, kwh: 0.2}
     cloud T4: {cluster.preset: aws-g4dn.12xlarge, price.node_hour: 3.9}
     cloud A100: {cluster.preset: aws-p4d.24xlarge, price.node_hour: 22}

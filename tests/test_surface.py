@@ -55,9 +55,10 @@ RESULTS = {
     "part": "cause resource seconds busy",
     "fix": "action kind changes gain prediction",
     "search": "winner layouts warnings to_frame to_dict",
-    "layout": "prediction scenario keys to_yaml",
-    "plan": "recommendation recommended cheapest fastest front options warnings to_frame to_dict",
-    "option": "machine network gpus days cost prediction scenario",
+    "layout": "prediction scenario keys launch to_yaml",
+    "plan": "summary recommended cheapest fastest cheapest_safe fastest_safe front options warnings "
+    "to_frame to_dict",
+    "option": "machine network gpus days cost outlay prediction scenario to_yaml",
     "run": "days gpu_hours to_dict",
     "figure": "expected low high",
     "report": "headline html save",

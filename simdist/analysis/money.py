@@ -49,7 +49,7 @@ def rent_per_hour(price: Price, nodes: int, gpus_per_node: int, server_nodes: in
 
 def ownership(price: Price, nodes: int, server_nodes: int) -> Ownership | None:
     """Takes a filled price."""
-    if not price.purchase:
+    if price.purchase is None:
         return None
     assert price.lifetime and price.utilisation
     billed = _billed(price, nodes, server_nodes)
@@ -79,6 +79,8 @@ def describe_break_even(point: BreakEven | None) -> str:
     """What follows the name of the thing that is owned."""
     if point is None:
         return "never pays: its electricity alone costs more than the rent"
+    if not point.hours:
+        return "pays from the first hour"
     hours = f"{format_number(point.hours)} hours of use"
     if point.share_of_lifetime > 1:
         return f"never pays: it would take {hours}, {format_number(point.share_of_lifetime)} lifetimes"

@@ -17,7 +17,7 @@ from simdist.views.terminal import show
 File = Annotated[
     str, typer.Argument(metavar="FILE", help="A scenario with a plan, or the name of an example.")
 ]
-Everything = Annotated[bool, typer.Option("--all", help="List every option, not only the front.")]
+Everything = Annotated[bool, typer.Option("--all", help="List every option, not only the best.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each option.")]
 Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="OUT.html", help="Plot cost against time as a web page.")
@@ -66,4 +66,4 @@ def plan(
         if output:
             if not result.recommended:
                 raise refusal("-o", f"no option qualifies, so {output} is not written")
-            outputs.write(output, result.recommended.found.to_yaml())
+            outputs.write(output, result.recommended.to_yaml(output.parent))

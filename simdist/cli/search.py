@@ -73,7 +73,7 @@ def search(
         if not json:
             show(*search_view(found))
         if output:
-            outputs.write(output, winner.to_yaml())
+            outputs.write(output, winner.to_yaml(output.parent))
 
 
 def _kept(keep: list[str], overrides: dict[str, Any]) -> list[str]:

@@ -70,7 +70,7 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
     price = scenario.price
     if price.gpu_hour and price.node_hour:
         notes.refuse("price.node_hour", "give one rent: gpu_hour or node_hour")
-    if not price.is_rented and not price.purchase:
+    if not price.is_rented and not price.is_owned:
         if price != Price(currency=price.currency):
             notes.warn("price has no effect without gpu_hour, node_hour or purchase.")
         return price
@@ -81,7 +81,7 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
         notes.assumed["price.server_share"] = "1, a server's node costs what a worker's does"
     if not price.is_rented:
         notes.unused("price", price, "network_node_hour", "without a rent")
-    if price.purchase:
+    if price.is_owned:
         return _fill_ownership(price, gpu, scenario.cluster.gpus_per_node or 1, notes)
     notes.unused("price", price, "lifetime utilisation power kwh network_purchase", "without price.purchase")
     return price
@@ -101,7 +101,11 @@ def _fill_ownership(price: Price, gpu: Gpu, gpus_per_node: int, notes: Notes) ->
     if price.utilisation is None:
         notes.assumed["price.utilisation"] = "1, never idle"
     price = filled(price, lifetime=USUAL_LIFETIME_S, utilisation=1.0)
-    if price.kwh is None:
+    if not price.purchase and not price.kwh:
+        notes.refuse("price.purchase", "with 0, electricity is the only cost; give a price.kwh above 0")
+    elif not price.purchase and price.power == 0:
+        notes.refuse("price.power", "must be above 0 with a purchase of 0, or the run would cost nothing")
+    elif price.kwh is None:
         notes.warn("Electricity is left out of the cost of owning; give price.kwh.")
     elif price.power is None and gpu.tdp_w is None:
         notes.refuse("price.kwh", f"needs price.power, since {gpu.name} has no power limit on record")

@@ -1,7 +1,6 @@
 """A merged scenario as YAML, with a comment that says where each value came from."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,13 +8,13 @@ from typing import Any
 
 from simdist.readers.merging import Entry, Merged
 from simdist.scenario.keys import KEYS
+from simdist.scenario.paths import portable
 from simdist.scenario.schema import Scenario
-from simdist.scenario.settings import PATH_KEYS, nested
+from simdist.scenario.settings import nested
 from simdist.scenario.versions import SCENARIO
 
 WIDTH = 100
 COMMENT_COLUMN = 40
-MOST_LEVELS_UP = 2  # a file that is further off is no part of the same project
 
 _PLAIN = re.compile(r"(?!null$)\w[\w./+-]*( [\w./+-]+)*", re.ASCII | re.IGNORECASE)
 
@@ -23,7 +22,7 @@ _PLAIN = re.compile(r"(?!null$)\w[\w./+-]*( [\w./+-]+)*", re.ASCII | re.IGNORECA
 def scenario_text(merged: Merged, folder: Path) -> str:
     """`folder` is where the text will be saved."""
     entries = {
-        key: Entry(_portable(key, value, folder), origin)
+        key: Entry(portable(key, value, folder), origin)
         for key, (value, origin) in sorted(merged.entries.items(), key=lambda item: _place_of(item[0]))
     }
     lines = ["# Written by `simdist import`. Edit it, or name it under `include` in a scenario of yours."]
@@ -70,19 +69,3 @@ def _flow(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_flow, value))}]"
     return value if isinstance(value, str) and _PLAIN.fullmatch(value) else json.dumps(value)
-
-
-def _portable(key: str, value: Any, folder: Path) -> Any:
-    """Paths in or near the folder become relative, so that they survive a move together."""
-    if key == "cluster.calibration":
-        return [_relative(path, folder) for path in value]
-    return _relative(value, folder) if key in PATH_KEYS else value
-
-
-def _relative(path: str, folder: Path) -> str:
-    whole, folder = Path(path).resolve(), folder.resolve()
-    near = [folder, *folder.parents[:-1][:MOST_LEVELS_UP]]
-    if not any(map(whole.is_relative_to, near)):
-        return whole.as_posix()
-    relative = Path(os.path.relpath(whole, folder)).as_posix()
-    return f"./{relative}" if relative.startswith("~") else relative

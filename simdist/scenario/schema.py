@@ -230,7 +230,7 @@ class Price(Section):
     currency: str | None = None
     gpu_hour: Annotated[Money, Field(gt=0)] | None = None
     node_hour: Annotated[Money, Field(gt=0)] | None = None
-    purchase: Annotated[Money, Field(gt=0)] | None = None
+    purchase: Money | None = None
     lifetime: Annotated[Span, Field(ge=1)] | None = None
     utilisation: Annotated[Spread, Field(ge=0.001)] | None = None
     power: Annotated[Power, Field(le=1e9)] | None = None
@@ -242,6 +242,10 @@ class Price(Section):
     @property
     def is_rented(self) -> bool:
         return bool(self.gpu_hour or self.node_hour)
+
+    @property
+    def is_owned(self) -> bool:
+        return self.purchase is not None
 
 
 class Planning(Section):

@@ -18,9 +18,9 @@ _OUTLOOK_STYLES = {"safe": "green", "likely": "yellow", "unlikely": "red", "no":
 
 
 def plan_view(plan: Plan, *, everything: bool = False) -> list[RenderableType | None]:
-    """The table holds the front and the close calls, unless `everything` is asked for."""
-    answer, *rest = plan.recommendation
-    shown = [option for option in plan.options if everything or option in (*plan.front, *plan.too_close)]
+    """The table holds the notable options, unless `everything` is asked for."""
+    answer, *rest = plan.summary
+    shown = [option for option in plan.options if everything or option in plan.notable]
     shown.sort(key=lambda option: option.days.expected, reverse=True)
     rows = plan_notes(plan)
     return [
@@ -34,11 +34,12 @@ def plan_view(plan: Plan, *, everything: bool = False) -> list[RenderableType | 
 
 
 def layouts(plan: Plan) -> list[tuple[str, str]]:
-    """Of the options that the recommendation rests on."""
+    """Of the options that the summary rests on."""
     picks = [
         plan.recommended or plan.cheapest,
         plan.cheapest_safe if plan.deadline_days else None,
         plan.fastest,
+        plan.cheapest_rental if plan.recommended and plan.recommended.tenure == "owned" else None,
     ]
     rows = []
     for option in filter(None, dict.fromkeys(picks)):
@@ -69,17 +70,20 @@ def _table(plan: Plan, shown: list[Option]) -> Figures:
     recommended, too_close = plan.recommended, plan.too_close
     unit, per_day = time_unit(option.run for option in shown)
     both_tenures = len({option.tenure for option in plan.options}) > 1
+    any_bought = any(option.purchase for option in shown)
     batches_differ = len({option.run.global_batch for option in plan.options}) > 1
 
     def row(option: Option) -> dict[str, Cell]:
         mark = ">" if option is recommended else "~" if option in too_close else " "
         tight = " !" * option.found.has_little_spare
+        purchase = format_count(option.purchase) if option.purchase else ""
         cells: dict[str, Cell | None] = {
             "  machine": f"{mark} {option.hardware}" + f", {option.tenure}" * both_tenures + tight,
             "GPUs": f"{option.gpus:,}",
             "batch": f"{option.run.global_batch:,}" if batches_differ else None,
             unit: ranged(option.days.times(per_day), format_number),
             f"cost, {plan.currency}" if plan.currency else "cost": ranged(option.cost, format_count),
+            "up front": purchase if any_bought else None,
             "deadline": _outlook(plan.meets_deadline(option)),
             "budget": _outlook(plan.meets_budget(option)),
         }
@@ -104,6 +108,8 @@ def _legend(plan: Plan, shown: list[Option]) -> list[Text]:
             "Safe: even a slow run with memory to spare meets the limit. Likely: the predicted run does. "
             "Unlikely: only a fast run does."
         )
+    if plan.budget and any(option.purchase for option in shown):
+        lines.append("The budget has to cover the whole purchase, and this run's electricity.")
     if hidden := len(plan.options) - len(shown):
         lines.append(f"--all adds {hidden} that another option beats on both time and cost.")
     return [text(" ".join(lines), "dim")]

@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 
 from simdist.analysis.money import format_money
 from simdist.analysis.planning.options import Option
+from simdist.analysis.planning.phrases import up_front
 from simdist.analysis.planning.plan import Plan
 from simdist.scenario.units import DAY_S, format_count, format_number, format_span
 from simdist.views.page import COLOURS, label, page, table_rows
@@ -27,7 +28,7 @@ def plan_page(plan: Plan) -> str:
         "Predicted, not measured: 80% of real runs fall along each option's stroke, since a slower run is a "
         "dearer one. Numbers are GPUs. Both axes are logarithmic."
     )
-    answer, *rest = plan.recommendation
+    answer, *rest = plan.summary
     below = f"<p><b>{escape(answer)}</b> {escape(' '.join(rest))}</p>"
     below += f'<table class="notes">{table_rows(layouts(plan))}</table>'
     below += f'<table class="notes">{table_rows(plan_notes(plan))}</table>'
@@ -43,7 +44,7 @@ def plan_figure(plan: Plan) -> go.Figure:
     unit, per_day = time_unit(option.run for option in plan.options)
     plot = go.Figure([_front(plan.front, per_day)])
     for (hardware, tenure), options in series.items():
-        plot.add_traces(_series(options, f"{hardware}, {tenure}", colours[hardware], per_day))
+        plot.add_traces(_series(plan, options, f"{hardware}, {tenure}", colours[hardware], per_day))
     if plan.recommended:
         plot.add_trace(_ring(plan.recommended, per_day))
     _draw_limits(plot, plan, per_day)
@@ -75,7 +76,7 @@ def _front(front: Sequence[Option], per_day: int) -> go.Scatter:
     return go.Scatter(**_at(front, per_day), name="the front", mode="lines", line=line, hoverinfo="skip")
 
 
-def _series(options: Sequence[Option], name: str, colour: str, per_day: int) -> list[go.Scatter]:
+def _series(plan: Plan, options: Sequence[Option], name: str, colour: str, per_day: int) -> list[go.Scatter]:
     intervals = go.Scatter(
         x=[time for option in options for time in (*option.days.times(per_day)[1:], None)],
         y=[cost for option in options for cost in (option.cost.low, option.cost.high, None)],
@@ -91,7 +92,7 @@ def _series(options: Sequence[Option], name: str, colour: str, per_day: int) -> 
         name=label(name),
         legendgroup=label(name),
         mode="markers+text",
-        marker={"color": colour, "size": 9, "symbol": _SYMBOLS[options[0].tenure]},
+        marker={"color": colour, "size": 9, "symbol": [_symbol(plan, option) for option in options]},
         text=[f"{option.gpus:,}\N{EN SPACE}" for option in options],
         textposition="middle left",
         textfont={"color": colour, "size": 11},
@@ -99,6 +100,15 @@ def _series(options: Sequence[Option], name: str, colour: str, per_day: int) -> 
         hoverinfo="text",
     )
     return [intervals, points]
+
+
+def _symbol(plan: Plan, option: Option) -> str:
+    return _SYMBOLS[option.tenure] + "-open" * _is_too_dear_to_buy(plan, option)
+
+
+def _is_too_dear_to_buy(plan: Plan, option: Option) -> bool:
+    """Its place on the axis of cost does not show that."""
+    return bool(option.purchase) and not plan.affordable(option.outlay.expected)
 
 
 def _ring(option: Option, per_day: int) -> go.Scatter:
@@ -109,7 +119,7 @@ def _ring(option: Option, per_day: int) -> go.Scatter:
 
 
 def _hover(option: Option) -> str:
-    cost = format_money(option.cost.expected, option.run.currency)
+    cost = format_money(option.cost.expected, option.run.currency) + up_front(option)
     lines = [option.label, f"{format_span(option.days.expected * DAY_S)} for {cost}", option.layout]
     return "<br>".join(map(label, lines))
 
@@ -123,7 +133,9 @@ def _draw_limits(plot: go.Figure, plan: Plan, per_day: int) -> None:
         side = "right" if plan.cheapest else "left"  # with nothing in time, the line is at the left edge
         plot.add_annotation(**place, text=words, showarrow=False, xanchor=side, yanchor="bottom")
     if plan.budget:
+        hollow = any(_is_too_dear_to_buy(plan, option) for option in plan.options)
         words = label(f"budget, {format_money(plan.budget, plan.currency)}")
+        words += "; a hollow square is over it with its purchase" * hollow
         plot.add_hline(plan.budget, line=_LIMIT)
         place = {"y": math.log10(plan.budget), "x": 1, "xref": "paper"}
         plot.add_annotation(**place, text=words, showarrow=False, xanchor="right", yanchor="bottom")

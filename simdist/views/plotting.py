@@ -29,7 +29,7 @@ def _layouts_figure(search: Search) -> go.Figure:
 
 def _cost_figure(plan: Plan) -> go.Figure:
     if not plan.options:
-        raise _refusal(" ".join(plan.recommendation))
+        raise _refusal(" ".join(plan.summary))
     return plan_figure(plan)
 
 

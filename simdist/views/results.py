@@ -50,7 +50,7 @@ def headline(result: object) -> str:
         case Search():
             words = result.reason or headline(result.winner.prediction)
         case Plan():
-            words = result.recommendation[0]
+            words = result.summary[0]
         case _:
             words = as_text(result).partition("\n")[0]
     return printable(words)

@@ -24,6 +24,7 @@ def run_view(run: WholeRun) -> RenderableType:
         rows.append(("rented", _with_interval(run.rented, money)))
     if run.owned and run.ownership:
         bought = f", as its part of a purchase of {money(run.ownership.purchase)}"
+        bought = bought if run.ownership.purchase else ", for electricity"
         rows.append(("owned", _with_interval(run.owned, money) + bought))
     if run.rented and run.owned:
         rows.append(("break-even", f"owning {describe_break_even(run.break_even)}"))

@@ -54,7 +54,7 @@ def where(option):
 
 
 def said(result):
-    return " ".join(result.recommendation)
+    return " ".join(result.summary)
 
 
 def test_the_front_is_what_nothing_beats_on_both_time_and_cost():
@@ -98,7 +98,7 @@ def test_why_nothing_qualifies_and_what_would():
     cheapest, fastest = unlimited().front[0], unlimited().front[-1]
     late = planned({}, deadline=f"{fastest.days.expected / 1.9} days")
     assert late.recommended is None and "would take about 64 GPUs" in said(late)
-    assert "Nothing costs 1 EUR or less. The cheapest is V100 (8 GPUs" in said(planned({}, budget=1))
+    assert "Nothing can be paid for with 1 EUR. The nearest is V100 (8 GPUs" in said(planned({}, budget=1))
     both = planned({}, deadline=f"{fastest.days.expected * 1.01} days", budget=cheapest.cost.expected * 1.01)
     assert both.recommended is None and "each limit can be met alone" in said(both)
     assert f"needs a budget of {math.ceil(fastest.cost.expected):,} EUR" in said(both)
@@ -131,8 +131,8 @@ def test_the_limits_that_are_said_to_be_needed_hold_when_typed_back(samples):
 )
 def test_sizes_that_were_skipped_come_first_when_nothing_is_in_time(changes, words):
     result = planned(changes | machines(V100={"price.gpu_hour": 1}), deadline="1 h")
-    assert result.recommendation[0] == "Nothing finishes in 1 h, but larger sizes were skipped."
-    assert re.search(words, result.recommendation[1])
+    assert result.summary[0] == "Nothing finishes in 1 h, but larger sizes were skipped."
+    assert re.search(words, result.summary[1])
 
 
 def test_a_key_that_no_machine_keeps_is_warned_of():
@@ -250,7 +250,7 @@ def test_baselines_are_fitted_to_the_scenario_as_written():
 
 def test_only_what_fits_is_an_option_and_a_search_finds_a_layout_that_does():
     written, searched = plan(load(LARGE, {"plan.layout": "written"}), workers=1), plan(LARGE, workers=1)
-    assert not written.options and "does not fit in memory" in written.recommendation[0]
+    assert not written.options and "does not fit in memory" in written.summary[0]
     assert [(one.gpus, one.reason) for one in searched.rejected] == [(1, "no layout fits in memory")]
     assert searched.recommended.gpus == 4 and searched.recommended.prediction.fits
 
@@ -273,8 +273,8 @@ def test_a_layout_key_that_a_machine_sets_is_kept_in_the_search():
 def test_the_lab_should_buy_only_if_the_box_has_work():
     busy = plan("plan-lab", workers=1)
     assert (busy.recommended.machine, busy.recommended.purchase) == ("own box", 14_000)
-    assert "with 14,000 USD up front" in busy.recommendation[0] and "pays after" in said(busy)
-    assert "The purchase itself is over the budget" in said(plan("plan-lab", budget=500, workers=1))
+    assert "with 14,000 USD up front" in busy.summary[0] and "pays after" in said(busy)
+    assert plan("plan-lab", budget=500, workers=1).recommended.tenure == "rented"
     offers = load("plan-lab").plan.machines
     idle = offers | {"own box": offers["own box"] | {"price.utilisation": 0.05}}
     assert where(plan(load("plan-lab", {"plan.machines": idle}), workers=1).recommended) == ("cloud A100", 8)
@@ -286,6 +286,62 @@ def test_buying_is_held_against_the_cheapest_rental_and_the_use_that_it_gets():
     assert where(result.recommended) == ("cloud", 32)
     assert "cheapest rental, cloud (8 GPUs" in said(result) and "such runs" not in said(result)
     assert "never pays at your 10% use: it needs 28.5% of the lifetime, or 10,000 hours" in said(result)
+
+
+def buy_or_rent(purchase="80k", **limits):
+    """The box draws 2 kW, so its electricity is 1 EUR an hour."""
+    box = {"price": {"purchase": purchase, "power": "2 kW", "kwh": 0.5}}
+    return planned({"plan.gpus": [8]} | machines(box=box, cloud={"price.gpu_hour": 1}), **limits)
+
+
+@pytest.mark.parametrize("deadline", [None, "1 year"])
+def test_a_budget_has_to_cover_the_purchase_and_the_electricity(deadline):
+    box, cloud = buy_or_rent().options
+    assert box.outlay == pytest.approx([80_000 + hours for hours in box.run.hours])
+    assert box.cost.expected < cloud.cost.expected == cloud.outlay.expected
+    short = buy_or_rent(deadline=deadline, budget=80_000 + box.run.hours.low - 1)
+    picks = short.recommended, short.cheapest, short.fastest, short.cheapest_safe, short.fastest_safe
+    assert {pick.machine for pick in picks} == {"cloud"}
+    assert [row["meets_budget"] for row in short.to_rows()] == ["no", "safe"]
+    assert f"Buying is over the budget: it would take {box.outlay.expected:,.0f} EUR" in said(short)
+    enough = buy_or_rent(deadline=deadline, budget=box.outlay.expected + 1)
+    assert enough.recommended.machine == "box" and enough.meets_budget(enough.recommended) == "likely"
+    assert f"breaks the budget at the slow end, {box.outlay.high:,.0f} EUR with the purchase" in said(enough)
+
+
+def test_the_budget_that_is_needed_is_the_least_that_has_to_be_spent():
+    cloud = buy_or_rent().options[1]
+    assert f"a budget of {math.ceil(cloud.cost.expected):,} EUR, for cloud" in said(buy_or_rent(budget=1))
+    only_box = planned({"plan.gpus": [8]} | machines(box={"price.purchase": "80k"}), budget="20k")
+    assert only_box.recommended is None and "It would take a budget of 80,000 EUR" in said(only_box)
+
+
+def test_a_recommended_purchase_comes_with_the_cheapest_rental_that_qualifies():
+    result = buy_or_rent()
+    box, cloud = result.options
+    assert (result.recommended, result.front, result.notable) == (box, [box], {box, cloud})
+    assert "The cheapest rental that qualifies is cloud (8 GPUs, rented): " in said(result)
+    assert "No rental qualifies." in said(buy_or_rent(100, budget=cloud.cost.expected / 2))
+
+
+def test_a_small_difference_in_cost_is_never_given_without_the_purchase():
+    box = {"cluster.preset": "dgx-a100", "price.purchase": "100k"}
+    rival = {"cluster.preset": "dgx-h100", "price.purchase": "100k", "plan.gpus": [8]}
+    job = {"plan.gpus": [8, 16], "training.global_batch": 16384}
+    slow, _, fast = planned(job | machines(A100=box, H100=rival)).options
+    rival["price.purchase"] = price = round(105_000 * slow.days.expected / fast.days.expected)
+    words = said(planned(job | machines(A100=box, H100=rival)))
+    assert re.search(r"For 200,000 EUR up front and [\d.]+% more a run, see A100 \(16 GPUs", words)
+    assert re.search(rf"5% dearer in [^,]+, with {price:,} EUR up front", words)
+
+
+def test_hardware_that_is_already_owned_costs_its_electricity():
+    result = buy_or_rent(0, budget="20k")
+    box = result.recommended
+    assert (box.machine, box.purchase) == ("box", 0)
+    assert box.cost == box.outlay == pytest.approx(box.run.hours)
+    assert "That cost is its electricity" in said(result) and "up front" not in said(result)
+    assert "The cheapest rental that qualifies is cloud" in said(result) and "pays" not in said(result)
 
 
 def test_a_machine_with_both_prices_is_two_options():
@@ -317,6 +373,8 @@ def test_a_limit_that_is_just_met_holds():
         (machines(a={"plan.budget": 2}), "holds for the whole plan"),
         (machines(a={"price.gpu_hour": 1, "parallel.context": 2}), "plan.machines.a.parallel.context"),
         ({"plan.networks": {"a": {"price.gpu_hour": 2}}}, "a network sets only"),
+        (machines(a={"price.purchase": 0}), "plan.machines.a.price.purchase: with 0, electricity"),
+        (machines(a={"price": {"purchase": 0, "kwh": 1, "power": "0 W"}}), "plan.machines.a.price.power"),
         ({"plan.gpus": [64]}, "none of the sizes"),
         ({"plan.deadline": 30}, "no unit"),
     ],

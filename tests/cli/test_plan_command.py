@@ -3,6 +3,8 @@ import io
 import json
 from pathlib import Path
 
+import pytest
+
 import simdist as library
 from simdist.views.plan_plot import plan_figure
 
@@ -45,6 +47,37 @@ def test_the_recommended_option_is_handed_over(simdist):
     assert not Path("late.yaml").exists()
 
 
+@pytest.mark.parametrize("command", ["plan", "search"])
+def test_a_written_scenario_can_be_moved_with_its_files_and_swept(simdist, command):
+    Path("project/out").mkdir(parents=True)
+    shape = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 512}
+    shape |= {"model_type": "llama", "vocab_size": 999}
+    for name in ("config", "timed"):
+        Path(f"project/{name}.json").write_text(json.dumps(shape))
+    Path("project/p.yaml").write_text(
+        "model: {hf_config: config.json}\ncluster: {gpu: t4, gpus_per_node: 1}\n"
+        "training: {global_batch: 4, seq_len: 128}\n"
+        "run: {tokens: 20B}\nprice: {gpu_hour: 0.5}\nplan: {gpus: [1]}\n"
+        "baselines: [{step_s: 0.02, set: {model.hf_config: timed.json}}]\n"
+    )
+    simdist(f"{command} project/p.yaml -o project/out/best.yaml")
+    Path("project").rename("moved")
+    written = Path("moved/out/best.yaml").read_text()
+    assert "../config.json" in written and "../timed.json" in written and "{tokens: 20000000000}" in written
+    swept = simdist("sweep moved/out/best.yaml --vary training.micro_batch=1,2 --csv").stdout
+    assert [float(row["step_s"]) > 0 for row in csv.DictReader(io.StringIO(swept))] == [True, True]
+
+
+def test_a_purchase_that_is_over_the_budget_is_shown_so_everywhere(simdist):
+    lines = simdist("plan plan-lab --budget 500").stdout.splitlines()
+    assert any(line.startswith("> cloud") for line in lines)
+    assert any(line.startswith("  own box") and "14k" in line and line.endswith("no") for line in lines)
+    box = plan_figure(library.plan("plan-lab", budget=500, workers=1)).data[2]
+    assert box.marker.symbol == ("square-open",) and "14,000 USD up front" in box.hovertext[0]
+    assert library.report("plan-lab", budget=500, workers=1).headline.startswith("Choose cloud")
+    assert "owned), with 14,000 USD up front" in library.report("plan-lab", workers=1).headline
+
+
 def test_bad_limits_name_their_flag(simdist):
     assert simdist("plan plan-lab --deadline 30", 2).stderr.startswith("--deadline: 30 has no unit")
     assert simdist("plan plan-lab --budget 5,000", 2).stderr.startswith("--budget: ")
@@ -69,13 +102,13 @@ def test_a_plan_without_options_says_why_in_every_form(simdist):
 
 
 def test_the_figure_has_the_front_the_intervals_and_both_limits():
-    result = library.plan("plan-lab", budget=100, workers=1)
+    result = library.plan("plan-lab", budget=15_000, workers=1)
     figure, box = plan_figure(result), result.recommended
     front, interval = figure.data[:2]
     assert list(front.y) == [option.cost.expected for option in result.front]
     assert (interval.x[:2], interval.y[:2]) == (box.run.hours[1:], box.cost[1:])
     deadline, budget = figure.layout.shapes
-    assert (deadline.x0, budget.y0) == (12, 100)
+    assert (deadline.x0, budget.y0) == (12, 15_000)
 
 
 def test_predict_gives_the_whole_run_in_every_form(simdist):

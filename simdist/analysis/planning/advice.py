@@ -1,15 +1,14 @@
-"""The recommendation, as sentences for the person who signs the order."""
+"""A plan's summary, as sentences for the person who signs the order."""
 
-import math
 from collections.abc import Iterator, Sequence
 
-from simdist.analysis.money import describe_break_even
 from simdist.analysis.planning.options import Option, Rejected
-from simdist.analysis.planning.phrases import described, figures, money, more, span
+from simdist.analysis.planning.owning import basis_of_cost, rent_or_buy
+from simdist.analysis.planning.phrases import described, figures, money, more, slow_outlay, span, up_front
 from simdist.analysis.planning.shortfall import why_no_options, why_none_qualifies
 from simdist.analysis.planning.shortlist import Shortlist, cheapest_of, fastest_of
 from simdist.analysis.search.doubts import CONTEXT_DOUBT
-from simdist.scenario.units import format_number, format_size
+from simdist.scenario.units import format_size
 
 MOST_RIVALS_NAMED = 4
 
@@ -22,7 +21,7 @@ def advice(shortlist: Shortlist, rejected: Sequence[Rejected]) -> list[str]:
         return list(why_none_qualifies(shortlist, rejected))
     parts = (
         _answer,
-        _purchase,
+        basis_of_cost,
         _slow_end,
         _memory,
         _context,
@@ -30,29 +29,19 @@ def advice(shortlist: Shortlist, rejected: Sequence[Rejected]) -> list[str]:
         _bargain,
         _rivals,
         _other_end,
-        _break_even,
+        rent_or_buy,
     )
     return [sentence for part in parts for sentence in part(shortlist, best)]
 
 
 def _answer(shortlist: Shortlist, best: Option) -> Iterator[str]:
     if shortlist.deadline_days:
-        yield f"The cheapest that finishes in {span(shortlist.deadline_days)} is {described(best)}."
+        within = f" within a budget of {money(shortlist.budget, best)}" if shortlist.budget else ""
+        yield f"The cheapest that finishes in {span(shortlist.deadline_days)}{within} is {described(best)}."
     elif shortlist.budget:
         yield f"The fastest within a budget of {money(shortlist.budget, best)} is {described(best)}."
     else:
         yield f"The cheapest is {described(best)}."
-
-
-def _purchase(shortlist: Shortlist, best: Option) -> Iterator[str]:
-    if not (best.purchase and best.run.ownership):
-        return
-    owned = best.run.ownership
-    over = "" if shortlist.affordable(best.purchase) else " The purchase itself is over the budget."
-    yield (
-        "That cost is this run's part of owning it, if the GPUs have work for "
-        f"{format_number(100 * owned.utilisation)}% of {span(owned.lifetime_hours / 24)}.{over}"
-    )
 
 
 def _slow_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
@@ -60,8 +49,8 @@ def _slow_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
         verb = "meets" if shortlist.in_time(best.days.high) else "misses"
         yield f"It {verb} the deadline at the slow end of its 80% interval, {span(best.days.high)}."
     if shortlist.budget:
-        verb = "stays within" if shortlist.affordable(best.cost.high) else "breaks"
-        yield f"It {verb} the budget at the slow end, {money(best.cost.high, best)}."
+        verb = "stays within" if shortlist.affordable(best.outlay.high) else "breaks"
+        yield f"It {verb} the budget at the slow end, {slow_outlay(best)}."
 
 
 def _memory(shortlist: Shortlist, best: Option) -> Iterator[str]:
@@ -87,7 +76,7 @@ def _context(shortlist: Shortlist, best: Option) -> Iterator[str]:
 
 def _broken_limits(shortlist: Shortlist, option: Option) -> str:
     broken = ["misses the deadline"] * (not shortlist.in_time(option.days.expected))
-    broken += ["is over the budget"] * (not shortlist.affordable(option.cost.expected))
+    broken += ["is over the budget"] * (not shortlist.affordable(option.outlay.expected))
     return f", which {' and '.join(broken)}" if broken else ""
 
 
@@ -97,7 +86,7 @@ def _safer(shortlist: Shortlist, best: Option) -> Iterator[str]:
         return
     roomy = best.with_room
     late = not (roomy and shortlist.in_time(max(best.days.high, roomy.days.high)))
-    dear = not (roomy and shortlist.affordable(max(best.cost.high, roomy.cost.high)))
+    dear = not (roomy and shortlist.affordable(max(best.outlay.high, roomy.outlay.high)))
     limits = (
         (shortlist.deadline_days and late, shortlist.cheapest_safe, "cheapest", "meets the deadline"),
         (shortlist.budget and dear, shortlist.fastest_safe, "fastest", "stays within the budget"),
@@ -117,8 +106,13 @@ def _bargain(shortlist: Shortlist, best: Option) -> Iterator[str]:
         return
     if shortlist.goes_by_time:
         yield f"For {more(other.days.expected, best.days.expected)} more time, see {described(other)}."
+        return
+    dearer = more(other.cost.expected, best.cost.expected)
+    if other.purchase:
+        price = f"{money(other.purchase, other)} up front and {dearer} more a run"
+        yield f"For {price}, see {described(other, with_purchase=False)}."
     else:
-        yield f"For {more(other.cost.expected, best.cost.expected)} more money, see {described(other)}."
+        yield f"For {dearer} more money, see {described(other)}."
 
 
 def _better_size(shortlist: Shortlist, best: Option) -> Option | None:
@@ -140,7 +134,8 @@ def _rivals(shortlist: Shortlist, best: Option) -> Iterator[str]:
     nearest = {_kind(best): best}
     for other in shortlist.too_close:
         nearest.setdefault(_kind(other), other)
-    if rivals := [f"{other.label}, {gap(other)}" for other in nearest.values() if other is not best]:
+    others = [other for other in nearest.values() if other is not best]
+    if rivals := [f"{other.label}, {gap(other)}{up_front(other)}" for other in others]:
         named, rest = rivals[:MOST_RIVALS_NAMED], rivals[MOST_RIVALS_NAMED:]
         named += [f"and {len(rest)} more"] if len(rest) > 1 else rest
         yield f"Too close to call: {'; '.join(named)}."
@@ -153,23 +148,5 @@ def _kind(option: Option) -> tuple[str, str]:
 def _other_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
     fastest = shortlist.fastest
     if fastest and fastest not in (best, _better_size(shortlist, best)):
-        risk = "" if shortlist.affordable(fastest.cost.high) else ", over the budget at the slow end"
+        risk = "" if shortlist.affordable(fastest.outlay.high) else ", over the budget at the slow end"
         yield f"The fastest{' within the budget' * bool(shortlist.budget)} is {described(fastest)}{risk}."
-
-
-def _break_even(shortlist: Shortlist, best: Option) -> Iterator[str]:
-    """Against the cheapest rental that qualifies, since a dearer one would flatter buying."""
-    qualified = list(filter(shortlist.qualifies, shortlist.options))
-    owned, rented = (
-        cheapest_of(one for one in qualified if one.tenure == way) for way in ("owned", "rented")
-    )
-    owned = best if best.tenure == "owned" else owned
-    if not (owned and rented and owned.run.ownership):
-        return
-    hours = owned.run.hours.expected
-    point = owned.run.ownership.break_even(rented.cost.expected / hours)
-    runs = f", or {math.ceil(point.hours / hours):,} such runs" if point and point.is_reached else ""
-    yield (
-        f"Against the cheapest rental, {rented.label} at {money(rented.cost.expected, rented)} a run, "
-        f"{owned.label} {describe_break_even(point)}{runs}."
-    )

@@ -42,7 +42,7 @@ def connected(name: str, machine: Scenario, network: str, notes: Notes) -> Scena
     if "cluster.network.kind" in changes or "cluster.network.bandwidth" in changes:
         changes = {"cluster.network": None} | changes
     has_surcharge = any(key in changes for key in _SURCHARGES)
-    for key, is_due in zip(_SURCHARGES, (machine.price.is_rented, machine.price.purchase), strict=True):
+    for key, is_due in zip(_SURCHARGES, (machine.price.is_rented, machine.price.is_owned), strict=True):
         if not is_due:
             changes.pop(key, None)
         elif has_surcharge and key not in changes:
@@ -92,7 +92,7 @@ def _machine(written: Scenario, name: str, notes: Notes) -> Scenario:
             notes.warn(f"{name} is other hardware, so it does without the file's {', '.join(lapsed)}.")
     elif any(key in changes for key in _PRICES):
         dropped = list(_PRICES)
-    if not changes.get("price.purchase", "price.purchase" not in dropped and written.price.purchase):
+    if changes.get("price.purchase", None if "price.purchase" in dropped else written.price.purchase) is None:
         dropped += _OF_OWNING  # the file may give them for the machines that are bought
     with blaming(written.plan, name):
         return override(written, dict.fromkeys(dropped) | changes)
@@ -114,7 +114,7 @@ def _own_name(scenario: Scenario) -> str:
 
 def _check_prices(machines: Mapping[str, Scenario], notes: Notes) -> None:
     for name, machine in machines.items():
-        if not machine.price.is_rented and not machine.price.purchase:
+        if not machine.price.is_rented and not machine.price.is_owned:
             key = f"plan.machines.{name}" if machine.plan.machines else "price"
             notes.refuse(key, f"missing a price; give {', '.join(_PRICES[:-1])} or {_PRICES[-1]}")
     by_currency = {(machine.price.currency or "").casefold(): name for name, machine in machines.items()}

@@ -1,6 +1,7 @@
 """What one candidate comes to: an option for each way of paying for it, or the reason why it is none."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from simdist.analysis.predict import Prediction
@@ -58,6 +59,15 @@ class Option(_Tried):
         return cost
 
     @property
+    def outlay(self) -> Figure:
+        """The money that is spent by the run's end: the rent, or the whole purchase and the electricity."""
+        if self.tenure == "rented":
+            return self.cost
+        owned = self.run.ownership
+        assert owned
+        return Figure(*(owned.purchase + hours * owned.electricity_per_hour for hours in self.run.hours))
+
+    @property
     def with_room(self) -> "Option | None":
         """Itself if it has memory to spare, or else the same cluster in a layout that has."""
         return self.laid_out(self.alternatives.roomy) if self.found.has_little_spare else self
@@ -83,6 +93,10 @@ class Option(_Tried):
         """`H100 with RoCE (512 GPUs, rented)`."""
         return f"{self.hardware} ({count_gpus(self.gpus)}, {self.tenure})"
 
+    def to_yaml(self, folder: str | Path | None = None) -> str:
+        """As `Found.to_yaml`."""
+        return self.found.to_yaml(folder)
+
     def to_row(self) -> dict[str, Any]:
         roomy = self.laid_out(self.alternatives.roomy)
         return {
@@ -94,6 +108,7 @@ class Option(_Tried):
             **columns("cost", self.cost),
             "currency": self.run.currency,
             "purchase": self.purchase,
+            **columns("outlay", self.outlay),
             "gpu_hours": self.run.gpu_hours.expected,
             "goodput": self.run.goodput,
             "global_batch": self.run.global_batch,

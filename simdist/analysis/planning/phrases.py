@@ -7,9 +7,9 @@ from simdist.analysis.planning.options import Option
 from simdist.scenario.units import DAY_S, format_number, format_span, parse_span
 
 
-def described(option: Option) -> str:
+def described(option: Option, *, with_purchase: bool = True) -> str:
     mark = " in a layout with little memory to spare" * option.found.has_little_spare
-    return f"{option.label}{mark}: {figures(option)}{up_front(option)}"
+    return f"{option.label}{mark}: {figures(option)}{up_front(option) * with_purchase}"
 
 
 def figures(option: Option) -> str:
@@ -23,6 +23,10 @@ def figures(option: Option) -> str:
 
 def up_front(option: Option) -> str:
     return f", with {money(option.purchase, option)} up front" if option.purchase else ""
+
+
+def slow_outlay(option: Option) -> str:
+    return money(option.outlay.high, option) + " with the purchase" * bool(option.purchase)
 
 
 def span(days: float) -> str:

@@ -35,7 +35,7 @@ class Plan(Shown, Shortlist):
 
     name: str | None
     rejected: tuple[Rejected, ...]
-    recommendation: tuple[str, ...]  # sentences; the first is the answer
+    summary: tuple[str, ...]  # sentences; the first is the answer
     findings: tuple[str, ...]  # what the baselines showed
     assumed: dict[str, str]
     warnings: tuple[str, ...]
@@ -64,7 +64,7 @@ class Plan(Shown, Shortlist):
             "deadline_days": self.deadline_days,
             "budget": self.budget,
             "currency": self.currency,
-            "recommendation": list(self.recommendation),
+            "summary": list(self.summary),
             **{pick: index.get(getattr(self, pick)) for pick in _PICKS},
             "front": [index[option] for option in self.front],
             "too_close": [index[option] for option in self.too_close],
@@ -134,7 +134,7 @@ def _judged(scenario: Scenario, outcomes: list[Option | Rejected], notes: Notes)
         budget=budget,
         name=scenario.name,
         rejected=rejected,
-        recommendation=tuple(advice(shortlist, rejected)),
+        summary=tuple(advice(shortlist, rejected)),
         findings=tuple(small_print.findings(options)),
         assumed=notes.assumed | small_print.assumptions(options),
         warnings=(*dict.fromkeys(notes.warnings), *small_print.warnings(options)),

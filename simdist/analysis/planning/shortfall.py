@@ -5,7 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from simdist.analysis.planning.options import Option, Rejected
-from simdist.analysis.planning.phrases import ample_money, ample_span, described, money, span, up_front
+from simdist.analysis.planning.phrases import (
+    ample_money,
+    ample_span,
+    described,
+    money,
+    slow_outlay,
+    span,
+    up_front,
+)
 from simdist.analysis.planning.shortlist import Shortlist
 from simdist.analysis.verdict import count_gpus
 
@@ -22,7 +30,7 @@ def why_no_options(rejected: Sequence[Rejected]) -> str:
 
 
 def why_none_qualifies(shortlist: Shortlist, rejected: Sequence[Rejected]) -> Iterator[str]:
-    cheapest, fastest = shortlist.front[0], shortlist.front[-1]
+    cheapest, fastest = min(shortlist.options, key=lambda one: one.outlay.expected), shortlist.front[-1]
     deadline_days, budget = shortlist.deadline_days, shortlist.budget
     in_time, affordable = shortlist.cheapest, shortlist.fastest
     if deadline_days and budget and in_time and affordable:
@@ -35,10 +43,10 @@ def why_none_qualifies(shortlist: Shortlist, rejected: Sequence[Rejected]) -> It
         yield f"The fastest{' that was tried' * bool(skipped)} is {described(fastest)}."
         yield _what_would_be_in_time(shortlist, fastest, fastest.days.expected / deadline_days)
     if budget and not affordable:
-        yield f"Nothing costs {money(budget, cheapest)} or less. The cheapest is {described(cheapest)}."
+        yield f"Nothing can be paid for with {money(budget, cheapest)}. The nearest is {described(cheapest)}."
     if budget and in_time:
         lead = "It would take" if in_time is cheapest else "The deadline needs"
-        yield f"{lead} a budget of {ample_money(in_time.cost.expected, in_time)}, for {_briefly(in_time)}."
+        yield f"{lead} a budget of {ample_money(in_time.outlay.expected, in_time)}, for {_briefly(in_time)}."
     if deadline_days and affordable:
         lead = (
             "The soonest deadline that holds is"
@@ -72,6 +80,6 @@ def _what_would_be_in_time(shortlist: Shortlist, fastest: Option, shortfall: flo
 
 
 def _briefly(option: Option) -> str:
-    slow_end = f"{span(option.days.high)} and costs {money(option.cost.high, option)}"
+    slow_end = f"{span(option.days.high)} and costs {slow_outlay(option)}"
     tight = ", and its layout may run out of memory" * option.found.has_little_spare
     return f"{option.label}{up_front(option)}. At the slow end, that takes {slow_end}{tight}"

@@ -26,7 +26,7 @@ def _outlook(figure: Figure, with_room: Figure | None, limit: float | None) -> O
 
 @dataclass(frozen=True)
 class Shortlist:
-    """A limit of None holds for every option."""
+    """Options are compared by cost, and the budget limits their outlay. A limit of None always holds."""
 
     options: tuple[Option, ...]
     deadline_days: float | None
@@ -35,11 +35,11 @@ class Shortlist:
     def in_time(self, days: float) -> bool:
         return self.deadline_days is None or days <= self.deadline_days
 
-    def affordable(self, cost: float) -> bool:
-        return self.budget is None or cost <= self.budget
+    def affordable(self, outlay: float) -> bool:
+        return self.budget is None or outlay <= self.budget
 
     def qualifies(self, option: Option) -> bool:
-        return self.in_time(option.days.expected) and self.affordable(option.cost.expected)
+        return self.in_time(option.days.expected) and self.affordable(option.outlay.expected)
 
     def meets_deadline(self, option: Option) -> Outlook | None:
         roomy = option.with_room
@@ -47,32 +47,41 @@ class Shortlist:
 
     def meets_budget(self, option: Option) -> Outlook | None:
         roomy = option.with_room
-        return _outlook(option.cost, roomy.cost if roomy else None, self.budget)
+        return _outlook(option.outlay, roomy.outlay if roomy else None, self.budget)
 
     @cached_property
     def front(self) -> list[Option]:
         """Those that no other beats on both time and cost, from the cheapest to the fastest."""
-        front: list[Option] = []
-        for option in sorted(self.options, key=_by_cost):
-            if not front or option.days.expected < front[-1].days.expected:
-                front.append(option)
-        return front
+        return _front_of(self.options)
+
+    @cached_property
+    def notable(self) -> set[Option]:
+        """Those worth a row. An option that cannot be paid for hides none that can."""
+        payable = (option for option in self.options if self.affordable(option.outlay.expected))
+        picks = self.cheapest, self.cheapest_safe, self.fastest_safe, self.cheapest_rental
+        return {*self.front, *_front_of(payable), *self.too_close, *filter(None, picks)}
 
     @property
     def cheapest(self) -> Option | None:
-        """That meets the deadline."""
-        return cheapest_of(option for option in self.options if self.in_time(option.days.expected))
+        """That meets the deadline: within the budget, or else over it by the least."""
+        in_time = (option for option in self.options if self.in_time(option.days.expected))
+        return min(in_time, key=self._by_budget_then_cost, default=None)
+
+    @property
+    def cheapest_rental(self) -> Option | None:
+        """That qualifies."""
+        return cheapest_of(one for one in self.options if one.tenure == "rented" and self.qualifies(one))
 
     @property
     def fastest(self) -> Option | None:
         """Within the budget."""
-        return fastest_of(option for option in self.options if self.affordable(option.cost.expected))
+        return fastest_of(option for option in self.options if self.affordable(option.outlay.expected))
 
     @property
     def cheapest_safe(self) -> Option | None:
         """That meets the deadline at the slow end of its interval, in a layout with memory to spare."""
         safe = (one for one in self.options if self.meets_deadline(one) in ("safe", None))
-        return min(safe, key=lambda one: _by_cost(one.with_room or one), default=None)
+        return min(safe, key=lambda one: self._by_budget_then_cost(one.with_room or one), default=None)
 
     @property
     def fastest_safe(self) -> Option | None:
@@ -104,6 +113,18 @@ class Shortlist:
             and math.log(figure(option).expected / figure(best).expected) <= _margin(best, option)
         ]
         return sorted(close, key=lambda option: figure(option).expected)
+
+    def _by_budget_then_cost(self, option: Option) -> tuple[float, ...]:
+        excess = max(option.outlay.expected - (self.budget or math.inf), 0.0)
+        return excess, *_by_cost(option)
+
+
+def _front_of(options: Iterable[Option]) -> list[Option]:
+    front: list[Option] = []
+    for option in sorted(options, key=_by_cost):
+        if not front or option.days.expected < front[-1].days.expected:
+            front.append(option)
+    return front
 
 
 def cheapest_of(options: Iterable[Option]) -> Option | None:

@@ -32,7 +32,7 @@ def options_of(plan: Planning, fit: BaselineFit, candidate: Candidate) -> list[O
     except LayoutError as error:
         reason = "; ".join(problem.cause for problem in error.problems)
         return [Rejected(candidate.machine, candidate.network, candidate.gpus, reason, error.problems[0].key)]
-    paid: dict[Tenure, object] = {"rented": scenario.price.is_rented, "owned": scenario.price.purchase}
+    paid: dict[Tenure, bool] = {"rented": scenario.price.is_rented, "owned": scenario.price.is_owned}
     return [Option(candidate.machine, candidate.network, tenure, *tried) for tenure in paid if paid[tenure]]
 
 

@@ -2,6 +2,7 @@
 
 from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.explaining.fixes import Fix
+from simdist.analysis.planning.phrases import up_front
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.scaling import Curve
@@ -49,11 +50,11 @@ def plan_headline(found: Plan) -> str:
         limits = ["the deadline"] * bool(found.deadline_days) + ["the budget"] * bool(found.budget)
         return f"Do not order yet: no option meets {'both ' * (len(limits) > 1)}{' and '.join(limits)}."
     risks = ["miss the deadline"] * (not found.in_time(best.days.high))
-    risks += ["break the budget"] * (not found.affordable(best.cost.high))
+    risks += ["break the budget"] * (not found.affordable(best.outlay.high))
     catch = f", but a slow run would {' and '.join(risks)}" if risks else ""
     doubts = ["It only just fits in GPU memory, so try it first."] * is_narrow(best.prediction)
     doubts += ["Its lead is too small to be sure of."] * bool(found.too_close)
-    return " ".join([f"Choose {best.label}{catch}.", *doubts])
+    return " ".join([f"Choose {best.label}{up_front(best)}{catch}.", *doubts])
 
 
 def useful_share(own: Prediction) -> float:

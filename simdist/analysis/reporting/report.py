@@ -98,7 +98,7 @@ def _nearest(found: Plan) -> Option:
     """The option that breaks its worse limit by the least."""
 
     def excess(option: Option) -> float:
-        limits = (option.days, found.deadline_days), (option.cost, found.budget)
+        limits = (option.days, found.deadline_days), (option.outlay, found.budget)
         return max(figure.expected / limit for figure, limit in limits if limit)
 
     return min(found.options, key=excess)

@@ -79,7 +79,7 @@ def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
     """The dotted keys that turn `scenario` into this layout. None unsets a key."""
     keys = {key: getattr(choice, field) for key, field in KEYS.items()}
     keys |= {key: None for key, value in keys.items() if value == _default(key)}
-    keys["training.accumulation"] = choice.micro_batches
+    keys["training.accumulation"] = None  # it follows, and would pin the micro-batch
     keys["training.global_batch"] = choice.data * choice.micro_batch * choice.micro_batches
     if choice.pipeline == 1:
         keys |= dict.fromkeys(["parallel.schedule", "parallel.virtual_stages"])

@@ -1,20 +1,17 @@
 """One layout, simulated: its room in memory, and how to say it, write it and launch it."""
 
-import io
-import sys
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
-
-from ruamel.yaml import YAML
 
 from simdist.analysis.baselines import BaselineFit
 from simdist.analysis.predict import Prediction, predict_resolved
 from simdist.analysis.search.launching import Launch, launch_of
 from simdist.job.resolve import resolve
+from simdist.scenario.dumping import job_as_yaml
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Scenario
-from simdist.scenario.versions import SCENARIO
 
 LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of predicted memory
 
@@ -64,13 +61,9 @@ class Found:
             **sync.model_dump(include={"kind", "sharding", "shard_group", "servers"}),
         }
 
-    def to_yaml(self) -> str:
-        """A scenario file that gives this prediction. Paths are absolute."""
-        written = self.scenario.model_dump(mode="json", exclude_unset=True, exclude={"compare", "plan"})
-        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-        yaml.sort_base_mapping_type_on_output, yaml.width = False, sys.maxsize  # type: ignore[assignment]
-        yaml.dump(SCENARIO.stamp | written, text)
-        return text.getvalue()
+    def to_yaml(self, folder: str | Path | None = None) -> str:
+        """A scenario file that gives this prediction. Paths near the `folder` that it is for are relative."""
+        return job_as_yaml(self.scenario, None if folder is None else Path(folder))
 
 
 def layout_in_words(scenario: Scenario) -> str:

@@ -59,7 +59,9 @@ def _interruptions(run: WholeRun) -> str:
 
 
 def _on_prices(run: WholeRun) -> Iterator[str]:
-    if run.ownership:
+    if run.ownership and not run.ownership.purchase:
+        yield "The cost of owning is this run's electricity, since there is nothing to buy."
+    elif run.ownership:
         purchase = money(run.ownership.purchase, run.currency)
         power = "with" if run.ownership.electricity_per_hour else "without"
         yield f"The cost of owning is this run's part of a purchase of {purchase}, {power} electricity."
@@ -73,7 +75,7 @@ def plan_costs(plan: Plan, studied: Option | None) -> Section:
     skipped = [f"Left out: {words}." for kind, words in plan_notes(plan) if kind == "skipped"]
     if not studied:
         return Section("What was tried?", "Each candidate had to be left out.", notes=skipped)
-    notable = {*plan.front, *plan.too_close, studied}
+    notable = {*plan.notable, studied}
     shown = [option for option in plan.options if len(plan.options) <= MOST_OPTIONS or option in notable]
     shown.sort(key=lambda option: option.cost.expected)
     table = table_of([_option(plan, one) for one in shown], [one is studied for one in shown], ["Machine"])
@@ -100,6 +102,10 @@ def _on_options(plan: Plan, studied: Option, shown: int) -> Iterator[str]:
         yield (
             "Safe holds even for a slow run, with memory to spare. At risk holds as predicted, but is not "
             "safe. Unlikely holds only for a fast run."
+        )
+    if any(option.purchase for option in plan.options):
+        yield "The cost of an owned machine is this run's part of owning it." + (
+            " The budget has to cover the whole purchase, and this run's electricity." * bool(plan.budget)
         )
     if hidden := len(plan.options) - shown:
         yield f"{hidden:,} more options are in the plot only, since another is both cheaper and faster."

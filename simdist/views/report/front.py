@@ -35,7 +35,7 @@ class Front(NamedTuple):
 def front_of(report: Report) -> Front:
     study, plan = report.study, report.plan
     if not study:
-        return Front("", report.headline, plan.recommendation if plan else ())
+        return Front("", report.headline, plan.summary if plan else ())
     own = study.explanation.prediction
     why = plan_reasons(plan, study) if plan else job_reasons(study)
     tiles = _tiles(own, report.option)
@@ -83,7 +83,7 @@ def _of_run(run: WholeRun, option: Option | None) -> Iterator[Tile]:
     for tenure, cost in costs.items():
         if cost:
             yield Tile(f"It costs, {tenure}", money(cost.expected, run.currency), between(cost, amount))
-    if costs.get("owned") and run.ownership:
+    if costs.get("owned") and run.ownership and run.ownership.purchase:
         yield Tile("To pay up front", money(run.ownership.purchase, run.currency), "the purchase")
     if not any(costs.values()):
         yield Tile("GPU-hours", amount(run.gpu_hours.expected), between(run.gpu_hours, amount))

@@ -31,9 +31,9 @@ def plan_reasons(plan: Plan, study: Study) -> list[str]:
     """A plan tries layouts, and no other setting."""
     free = (fix for fix in study.explanation.fixes if fix.kind == "setting" and fix.gain >= WORTH_A_CHANGE)
     if not (fix := next(free, None)):
-        return list(plan.recommendation)
+        return list(plan.summary)
     more = f"Not counted here: {uncapitalised(fix.action)}, and the job below would run {as_fast(fix.gain)}."
-    return [*plan.recommendation, more]
+    return [*plan.summary, more]
 
 
 def _shortfalls(found: Explanation) -> Iterator[str]:
