@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from simdist.analysis import calibration
+from simdist.job import kernel_fit
 from simdist_calibration.device import Device
 
 Work = Callable[[], object]
 Progress = Callable[[Sequence[Any]], Iterable[Any]]  # gives the items back, and shows how far it has got
 
-NOISY_SPREAD = calibration.NOISY_SPREAD
+NOISY_SPREAD = kernel_fit.NOISY_SPREAD
 MOST_COPIES = 32
 MOST_QUEUED = 100  # CUDA's queue holds about a thousand kernels, and one call may launch several
 

@@ -3,11 +3,9 @@
 from statistics import median
 
 from simdist.analysis.collectives import collective_table
+from simdist.job.kernel_fit import NOISY_SHARE, NOISY_SPREAD, POOR_FIT
 from simdist.scenario.calibration import Calibration, Curve
 
-NOISY_SPREAD = 0.1  # a timing that spreads more than this deserves a warning
-NOISY_SHARE = 0.2  # of the timings; a few are always disturbed
-POOR_FIT = 0.1
 STAND_IN = {"memory_gib": 80, "mem_bw_gbs": 3000, "fp32_tflops": 60}  # for a GPU that is not listed
 
 

@@ -26,6 +26,7 @@ class Written:
     missing: tuple[str, ...]  # keys without which nothing can be predicted
     problems: tuple[str, ...] = ()  # whatever else stands in the way
     gpus: int | None = None  # of the scenario, if it is ready
+    is_timed: bool = False  # it is ready, and has a baseline
 
 
 def write_scenario(files: Files, merged: Merged, path: Path, force: bool) -> Written:
@@ -91,4 +92,4 @@ def _readiness(paths: tuple[Path, ...], values: Mapping[str, Any]) -> Written:
             resolve(baseline_run(scenario, index))
     except ScenarioError as error:
         return Written(paths, (), tuple(map(str, error.problems)))
-    return Written(paths, (), (), gpus)
+    return Written(paths, (), (), gpus, bool(scenario.baselines))

@@ -8,10 +8,11 @@ from typing import Any
 
 from simdist.analysis.import_models import model_warnings
 from simdist.analysis.import_output import Written, write_scenario
+from simdist.analysis.import_sockets import merge_minding_sockets
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import NAME_CHECKS
 from simdist.readers.found import Found
-from simdist.readers.merging import Merged, merge
+from simdist.readers.merging import Merged
 from simdist.readers.together import read_together
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.loading import OVERRIDES, load
@@ -50,8 +51,7 @@ def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, An
     given = _checked(settings or {})
     hints = {key: value for key, value in given.items() if value is not None}
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files = read_together(map(Path, listed), hints)
-    merged = merge(files, given)
+    files, merged = merge_minding_sockets(read_together(map(Path, listed), hints), given)
     merged.warnings += model_warnings(files, merged)
     return Imported(files, merged)
 

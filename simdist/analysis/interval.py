@@ -8,7 +8,9 @@ from statistics import fmean
 from simdist.analysis.baselines import BaselineFit, Estimate, is_measured
 from simdist.analysis.steady_state import LOADER, SteadyState
 from simdist.hardware.node import WIRE
+from simdist.job.calibration import measurements_of
 from simdist.job.job import Job
+from simdist.job.kernel_fit import KernelFit
 from simdist.job.resolve import Resolved
 
 EIGHTY_PERCENT = 1.2816  # standard deviations on each side
@@ -44,6 +46,7 @@ class Exposure:
     calibrated: bool = False  # the kernel model was fitted on this GPU, in this precision
     unsettled: float = 0.0  # a spread that the baselines leave
     floor: float = 0.0  # the share of the step that the loader, or a NIC at its rating, needs in any case
+    kernel_spread: float = 0.0  # the least that a poor or noisy calibration leaves of compute time
 
 
 def exposure(resolved: Resolved, job: Job, state: SteadyState, fit: BaselineFit) -> Exposure:
@@ -66,7 +69,16 @@ def exposure(resolved: Resolved, job: Job, state: SteadyState, fit: BaselineFit)
         unsettled = math.hypot(unsettled, compute.doubt * compute.prior)
     at_rating = job.cluster.node.nic_bytes_per_s / job.rated_nic_bytes_per_s
     floor = max(state.utilisation.get(LOADER, 0.0), state.utilisation.get(("network", WIRE), 0.0) * at_rating)
-    return Exposure(links, shares["host"], bool(sizes), doublings, _is_calibrated(resolved), unsettled, floor)
+    calibrated = _is_calibrated(resolved)
+    kernel_spread = _kernel_fit(resolved).least_spread if calibrated else 0.0
+    return Exposure(
+        links, shares["host"], bool(sizes), doublings, calibrated, unsettled, floor, kernel_spread
+    )
+
+
+def _kernel_fit(resolved: Resolved) -> KernelFit:
+    scenario = resolved.scenario
+    return KernelFit.of(measurements_of(scenario.cluster).compute, scenario.training.precision)
 
 
 def _doubt(name: str, resolved: Resolved, estimates: Mapping[str, Estimate]) -> float:
@@ -82,7 +94,7 @@ def bounds(exposed: Exposure, fitted: Mapping[str, float], widening: float = 1.0
         compute = fitted["blind_spread"]
         if exposed.calibrated:
             compute = CALIBRATED_SHARE * compute + (1 - CALIBRATED_SHARE) * fitted["anchored_spread"]
-        common = [compute, fitted["host_spread"] * exposed.host]
+        common = [max(compute, exposed.kernel_spread), fitted["host_spread"] * exposed.host]
 
     def side(sign: int) -> float:
         terms = [EIGHTY_PERCENT * spread for spread in (*common, exposed.unsettled)]

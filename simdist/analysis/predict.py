@@ -113,7 +113,7 @@ def predict_job(
     mean_staleness, worst_staleness = state.staleness or (None, None)
     run = whole_run(resolved, Figure(1.0, low, high).times(state.step_s))
     prediction = Prediction(
-        name=resolved.scenario.name,
+        name=resolved.scenario.name or resolved.model_title,
         gpus=job.layout.gpus,
         parameters=resolved.parameters,
         step_s=state.step_s,

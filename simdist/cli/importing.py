@@ -47,7 +47,7 @@ def import_(
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
     """
     from simdist.analysis.importing import import_files  # no other command needs the readers
-    from simdist.views.importing import findings_view, next_command, outcome_view
+    from simdist.views.importing import findings_view, next_commands, outcome_view
 
     with reporting_failure():
         imported = import_files(files, arguments.read_overrides({}, assignments))
@@ -63,9 +63,8 @@ def import_(
     elif written:
         show(*findings_view(imported), outcome_view(imported, written))
         typed = [*files, *(word for one in assignments or () for word in ("--set", one))]
-        # Printed plainly, so that it can be copied however narrow the terminal is.
-        print(
-            f"\nNext: {printable(next_command(written, [*typed, *(['-o', str(output)] if output else [])]))}"
-        )
+        commands = next_commands(written, [*typed, *(["-o", str(output)] if output else [])])
+        # Printed plainly, so that they can be copied however narrow the terminal is.
+        print("\nNext: " + "\n      ".join(map(printable, commands)))
     else:
         show(*findings_view(imported), text(_NOTHING_WRITTEN))

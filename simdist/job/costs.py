@@ -5,6 +5,7 @@ from simdist.cost.device import kernel_constants
 from simdist.cost.memory import OPTIMIZER_STATES
 from simdist.hardware.gpus import Gpu
 from simdist.job.calibration import measurements_of
+from simdist.job.kernel_fit import KernelFit
 from simdist.job.notes import Notes
 from simdist.scenario.calibration_file import KEY
 from simdist.scenario.schema import Optimizer, Scenario
@@ -36,6 +37,11 @@ def software_costs(scenario: Scenario, gpu: Gpu, notes: Notes) -> dict[str, floa
         notes.warn(f"{KEY} has no timings in {precision}, so those kernels are not calibrated.")
     elif tuning.sustained:
         fitted["sustained_speed"] = 1.0
+    if faults := KernelFit.of(measured.compute, precision).faults:
+        notes.warn(
+            f"{KEY} is unreliable in {precision}: {', and '.join(faults)}. Compute times that come from it "
+            "are rough; calibrate again on an idle machine, or give a baseline."
+        )
     if scenario.software.framework == "pytorch":  # others launch and update in their own ways
         fitted["launch_s"] = measured.compute.launch_s or fitted["launch_s"]
         if seconds := measured.compute.optimizer_s_per_parameter.get(optimizer):

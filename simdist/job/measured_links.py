@@ -1,6 +1,7 @@
 """What measured copies and collectives say of a cluster's links, where the scenario leaves it open."""
 
 import math
+from decimal import ROUND_CEILING, Context
 
 from simdist.cost.collectives import bus_factor
 from simdist.hardware.gpus import Gpu
@@ -68,8 +69,13 @@ def with_wire_rate(given: Network, usual: Network, curve: Curve, size: int, note
         )
     if "cluster.network" in notes.assumed:
         notes.assumed["cluster.network"] = f"{usual.kind}, measured at {found}"
-    bandwidth = given.bandwidth or math.ceil(rate / usual.nics)
-    return usual.model_copy(update={"bandwidth": float(bandwidth), "achieved": min(rate, rated)})
+    bandwidth = given.bandwidth or _rating_for(rate / usual.nics)
+    return usual.model_copy(update={"bandwidth": bandwidth, "achieved": min(rate, rated)})
+
+
+def _rating_for(bytes_per_s: float) -> float:
+    """Three digits in bits, as a person would write it. Rounded up, since a rating caps what is achieved."""
+    return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(math.ceil(bytes_per_s * 8))) / 8
 
 
 def is_overruled(given: Network, curve: Curve, size: int) -> bool:

@@ -23,6 +23,7 @@ from simdist.job.workers import workers_per_stage
 from simdist.models.catalog import model_name
 from simdist.models.layer import Layer, Setting
 from simdist.models.profile import Profile
+from simdist.models.transformer import Transformer
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import keeping_baselines
 from simdist.scenario.schema import Input, Planning, Scenario
@@ -43,6 +44,7 @@ class Resolved:
     counts_tokens: bool
     measured_here: bool  # a profile gives the compute time, for this GPU, precision and batch
     notes: Notes
+    model_title: str | None = None
 
     @property
     def samples_per_step(self) -> float:
@@ -90,8 +92,9 @@ def resolve(given: Scenario) -> Resolved:
     scenario = fill_run_and_price(scenario, gpu, counts_tokens, notes)
     # A comparison's answers, or a plan's, would mean something else on top of the defaults filled in now.
     scenario = keeping_baselines(given, scenario).model_copy(update={"compare": {}, "plan": Planning()})
+    title = architecture.title if isinstance(architecture, Transformer) else None
     return Resolved(
-        job, scenario, parameters, _flops(filled, setting, layers), counts_tokens, measured_here, notes
+        job, scenario, parameters, _flops(filled, setting, layers), counts_tokens, measured_here, notes, title
     )
 
 

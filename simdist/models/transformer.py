@@ -23,6 +23,7 @@ class Transformer:
     habits: Habits
     idle_parameters: int = 0  # held, but neither run nor trained: a vision tower beside a language model
     caveats: tuple[str, ...] = ()
+    title: str | None = None  # what its configuration file calls it
 
     @property
     def features(self) -> frozenset[Feature]:

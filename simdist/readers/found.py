@@ -27,3 +27,4 @@ class Found:
     calibration: Calibration | None = None  # becomes a file of `cluster.calibration`
     profile: str | None = None  # the text of a CSV for `model.profile`
     warnings: tuple[str, ...] = ()
+    on_sockets: bool = False  # NCCL says that it used TCP between nodes

@@ -32,7 +32,7 @@ def node_rate(file: SourceFile, nic_bytes_per_s: float, warnings: list[str]) -> 
     if nics is None:
         warnings.append(
             "It timed one NIC, which is taken as the whole node's rate. If training uses several, import it "
-            "with --set cluster.network.nics=N."
+            "with --set cluster.network.nics=N --force."
         )
     elif nics > 1:
         warnings.append(f"It timed one NIC; all {nics} are taken to reach that rate at once.")

@@ -32,6 +32,7 @@ class Merged:
     entries: dict[str, Entry] = field(default_factory=dict)
     baselines: list[Entry] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    comments: list[str] = field(default_factory=list)  # warnings that the scenario must carry with it
 
     @property
     def values(self) -> dict[str, Any]:
@@ -121,7 +122,7 @@ def _take_size_of_largest_run(
         )
         merged.warnings.append(
             f"{reason}, so the run in {origin} is taken to fill {counted(nodes, 'node')} of {used}; "
-            f"`--set {NODE_SIZE}=N` says otherwise."
+            f"`--set {NODE_SIZE}=N --force` says otherwise."
         )
 
 

@@ -121,7 +121,8 @@ def ranks_per_node(run: Run, ranks: int, given: int | None, doubts: list[str]) -
     size = min(fitting, key=lambda size: (size > USUAL_GPUS_PER_NODE, abs(size - USUAL_GPUS_PER_NODE)))
     doubts.append(
         f"The log does not show how its {ranks} ranks fall on nodes, so it is taken as "
-        f"{counted(ranks // size, 'node')} of {size}. If not, import it with --set cluster.gpus_per_node=N."
+        f"{counted(ranks // size, 'node')} of {size}. If not, import it with "
+        "--set cluster.gpus_per_node=N --force."
     )
     return size
 

@@ -77,7 +77,8 @@ def read(file: SourceFile) -> Found:
     summary = tuple(_summary(facts, evident=bool(evident)))
     if not batch:
         warning = (
-            "The graph does not show its batch, so it gives no profile; add --set training.micro_batch=N."
+            "The graph does not show its batch, so it gives no profile; "
+            "add --set training.micro_batch=N --force."
         )
         return Found("pipedream-graph", summary, facts, warnings=(warning,))
     warning = "The graph does not name its GPU, so its times are used as they are on any."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,6 +28,8 @@ SHORTEST_STEP_S, LONGEST_STEP_S = 1e-6, 1e7
 
 _SCENARIO = re.compile(r"^(model|cluster|baselines|include)(\.[\w.]+)?:(\s|$)", re.MULTILINE)
 _WEB_PAGE = re.compile(r"\s*<(!doctype html|html)", re.IGNORECASE)
+# With NCCL_DEBUG=INFO, any log may have these.
+_ON_SOCKETS = ("Using network Socket", "Using internal Network Socket", "via NET/Socket")
 _SMALLEST_SCENARIO = {"model": "gpt2", "cluster.gpu": "cpu"}
 
 
@@ -68,7 +71,7 @@ def read_file(path: Path, given: Mapping[str, Any] | None = None) -> Found:
         raise file.refusal(_why_unknown(file))
     found = reader.read(file)
     _check(found, file)
-    return found
+    return replace(found, on_sockets=any(mark in file.text for mark in _ON_SOCKETS))
 
 
 def _why_unknown(file: SourceFile) -> str:

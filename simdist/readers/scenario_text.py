@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,10 @@ def scenario_text(merged: Merged, folder: Path) -> str:
         for key, (value, origin) in sorted(merged.entries.items(), key=lambda item: _place_of(item[0]))
     }
     lines = ["# Written by `simdist import`. Edit it, or name it under `include` in a scenario of yours."]
+    for comment in merged.comments:
+        lines += textwrap.wrap(
+            _printable(comment), WIDTH, initial_indent="# Warning: ", subsequent_indent="#   "
+        )
     lines.append(f"{SCENARIO.key}: {SCENARIO.version}")
     lines += _block(nested(entries), "")
     if merged.baselines:
@@ -62,7 +67,11 @@ def _baseline(entry: Entry) -> Iterator[str]:
 
 
 def _commented(line: str, origin: str) -> str:
-    return f"{line:<{COMMENT_COLUMN - 2}}  # {''.join(filter(str.isprintable, Path(origin).name))}"
+    return f"{line:<{COMMENT_COLUMN - 2}}  # {_printable(Path(origin).name)}"
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
 
 
 def _flow(value: Any) -> str:

@@ -124,5 +124,5 @@ def _gaps(found: Found, hints: Mapping[str, Any]) -> Iterator[str]:
     if gaps:
         yield (
             f"It does not show {' or '.join(gaps)}, so its baseline will be read as a run of the scenario as "
-            f"written. `{' '.join(gaps.values())}` settles that."
+            f"written. `{' '.join(gaps.values())} --force` settles that."
         )

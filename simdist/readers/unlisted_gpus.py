@@ -21,8 +21,8 @@ def unlisted_gpu(name: str) -> str:
     nearest = " or ".join(_nearest(name.lower()))
     choice = f"the nearest ({nearest})" if nearest else "one of `simdist list gpus`"
     return (
-        f"Its GPU, {shown(name)}, is no single built-in one. Name {choice} with `--set cluster.gpu=NAME`, "
-        "or give its datasheet's figures as cluster.gpu."
+        f"Its GPU, {shown(name)}, is no single built-in one. Name {choice} with "
+        "`--set cluster.gpu=NAME --force`, or give its datasheet's figures as cluster.gpu."
     )
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from simdist.scenario.units import Duration, Large, Power, Rate, Size, Span
+from simdist.scenario.units import Duration, Large, NetworkRate, Power, Rate, Size, Span
 
 USUAL_GPUS_PER_NODE, MOST_IN_A_NODE = 8, 128  # the limit is on NICs too
 MOST_BASELINES = 32
@@ -107,9 +107,9 @@ class Network(Section):
     shorthand = "kind"
 
     kind: NetworkKind | None = None
-    bandwidth: Annotated[Rate, Field(gt=0)] | None = None
+    bandwidth: Annotated[NetworkRate, Field(gt=0)] | None = None
     nics: Annotated[Count, Field(le=MOST_IN_A_NODE)] | None = None
-    achieved: Annotated[Rate, Field(gt=0)] | None = None
+    achieved: Annotated[NetworkRate, Field(gt=0)] | None = None
     latency: Duration | None = None
     oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
     nodes_per_leaf: Count = 16

@@ -202,6 +202,13 @@ def _write_rate(bytes_per_s: float) -> str:
     return _exactly(bytes_per_s, in_bits if is_network_speed else in_bytes | in_bits)
 
 
+def _write_network_rate(bytes_per_s: float) -> str:
+    """`20.8 Gb/s` rather than `2.6 GB/s`: a fraction is no sign that bytes were meant."""
+    written, in_bits = _write_rate(bytes_per_s), format_rate(bytes_per_s, bits=True)
+    is_exact = in_bits.endswith("Gb/s") and parse_rate(in_bits) == bytes_per_s
+    return in_bits if "." in written and is_exact else written
+
+
 def _write_size(size_bytes: float) -> str:
     return _exactly(size_bytes, _BYTES)
 
@@ -220,6 +227,9 @@ def _write_power(watts: float) -> str:
 
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Rate = Annotated[_Amount, BeforeValidator(parse_rate), PlainSerializer(_write_rate, when_used="json")]
+NetworkRate = Annotated[
+    _Amount, BeforeValidator(parse_rate), PlainSerializer(_write_network_rate, when_used="json")
+]
 Size = Annotated[_Amount, BeforeValidator(parse_size), PlainSerializer(_write_size, when_used="json")]
 Duration = Annotated[
     _Amount, BeforeValidator(parse_duration), PlainSerializer(_write_duration, when_used="json")

@@ -34,10 +34,12 @@ def outcome_view(imported: Imported, written: Written) -> RenderableType:
     )
 
 
-def next_command(written: Written, import_arguments: Sequence[str]) -> str:
+def next_commands(written: Written, import_arguments: Sequence[str]) -> list[str]:
     """What is missing must go into the file: baselines are read against it before any option applies."""
     if written.missing:
         completing = [word for key in written.missing for word in ("--set", f"{key}=NAME")]
-        return shlex.join(["simdist", "import", *import_arguments, *completing, "--force"])
+        return [shlex.join(["simdist", "import", *import_arguments, *completing, "--force"])]
     curve = ["--gpus", ",".join(str(written.gpus * times) for times in (1, 2, 4))] if written.gpus else []
-    return shlex.join(["simdist", "predict", str(written.paths[0]), *curve])
+    scenario = str(written.paths[0])
+    explaining = [shlex.join(["simdist", "explain", scenario])] if written.is_timed else []
+    return [*explaining, shlex.join(["simdist", "predict", scenario, *curve])]

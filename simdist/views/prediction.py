@@ -34,8 +34,7 @@ def title(prediction: Prediction) -> str:
 
 def name_of(prediction: Prediction) -> str:
     model = prediction.scenario.model
-    file = Path(model.profile or model.hf_config or "Your model")
-    return prediction.name or model.name or (file.parent.name if file.name == "config.json" else file.name)
+    return prediction.name or model.name or Path(model.profile or "Your model").name
 
 
 def small_print(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -40,7 +41,10 @@ def test_several_files_make_one_scenario_that_predicts(simdist):
     output = simdist("import nccl.log trainer.log config.json ds.json --set training.seq_len=512").output
     assert written() == {"imported.yaml", "imported-nccl.json"}
     assert "hf_config: config.json" in Path("imported.yaml").read_text()
-    (run,) = json.loads(simdist(output.partition("Next: simdist ")[2] + " --json").stdout)[:1]
+    explaining, predicting = output.partition("Next: ")[2].splitlines()
+    assert explaining == "simdist explain imported.yaml"
+    (run,) = json.loads(simdist(predicting.partition("simdist ")[2] + " --json").stdout)[:1]
+    assert run["name"] == "t5"
     assert run["scenario"]["sync"]["sharding"] == "zero2"
     assert run["scenario"]["cluster"]["calibration"] == [str(Path("imported-nccl.json").resolve())]
     assert run["scenario"]["baselines"][0]["step_s"] == 0.5
@@ -53,6 +57,34 @@ def test_what_is_missing_is_said_with_the_command_that_adds_it(simdist):
     assert json.loads(simdist("predict imported.yaml --json").stdout)["samples_per_s"] == pytest.approx(
         1000, rel=0.05
     )
+
+
+def test_explain_is_suggested_only_for_a_timed_run(simdist):
+    assert "simdist explain" not in simdist("import nccl.log config.json").output
+
+
+def test_advice_to_import_again_works_as_printed(simdist):
+    command = "import nccl.log trainer.log config.json"
+    (advice,) = re.findall(r"`(--set training.seq_len=S[^`]*)`", words(simdist(command)))
+    simdist(f"{command} {advice.replace('=S', '=512')}")
+    assert load("imported.yaml").training.seq_len == 512
+
+
+@pytest.mark.parametrize(
+    ("named", "title"),
+    [
+        ("google/flan-t5-base", "flan-t5-base"),
+        ("C:\\models\\my-t5\\", "my-t5"),
+        ("out/checkpoint-500", "t5"),
+        ("./", "t5"),
+        (7, "t5"),
+    ],
+)
+def test_a_configuration_titles_its_model(simdist, named, title):
+    config = Path("config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"_name_or_path": named}))
+    output = simdist("predict --set model.hf_config=config.json --set cluster.gpu=h100-sxm --gpus 1").output
+    assert output.startswith(f"{title} (")
 
 
 def test_json_prints_the_facts_and_writes_only_when_asked(simdist):

@@ -325,3 +325,28 @@ def test_predicting_on_nvswitch_loads_no_slow_library(write):
         subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).strip()
         == b"set()"
     )
+
+
+def timed_kernels(error, spread, precision="bf16"):
+    timing = {"kernel": "product", "precision": precision, "shape": "", "seconds": 1e-3, "spread": spread}
+    return kernels(timings=[timing | {"error": error * sign} for sign in (1, -1, 1)])
+
+
+@pytest.mark.parametrize(
+    ("error", "spread", "said", "stretch"),
+    [(0.42, 0.0, "by 42% at the median", 1.95), (0.0, 0.4, "3 of 3 timings vary", 1.41)],
+)
+def test_a_poor_or_noisy_kernel_fit_is_warned_of_and_widens_the_interval(write, error, spread, said, stretch):
+    result = gpt2(write(device=A100, compute=timed_kernels(error, spread)))
+    assert any(said in warning for warning in result.warnings)
+    assert result.step_s_high / result.step_s == pytest.approx(stretch, rel=0.02)
+    assert result.step_s / result.step_s_low == pytest.approx(stretch, rel=0.02)
+
+
+@pytest.mark.parametrize("compute", [timed_kernels(0.04, 0.02), timed_kernels(0.42, 0.4, "fp32")])
+def test_a_fit_that_is_sound_in_the_precision_used_costs_nothing(write, compute):
+    result, plain = (
+        gpt2(write(device=A100, compute=compute)),
+        gpt2(write("b.json", device=A100, compute=kernels())),
+    )
+    assert (result.warnings, result.step_s_high) == (plain.warnings, plain.step_s_high)

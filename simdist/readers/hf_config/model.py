@@ -1,7 +1,8 @@
 """Finds the model that a `config.json` describes, inside a multimodal wrapper if need be."""
 
+import re
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from simdist.models.transformer import Transformer
@@ -16,12 +17,14 @@ _TEXT_BLOCKS = ("text_config", "llm_config", "language_config")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _SHARED_WITH_TEXT = ("tie_word_embeddings", "quantization_config", "architectures", "id2label", "num_labels")
 _MAIN_SIZES = ("layers", "hidden", "heads", "vocab")
+_TELLING_NAME = re.compile(r"(?!checkpoint-\d+$|[0-9a-f]{40}$|config\.json$)\w[\w.+ -]{0,79}")
 
 
 def load_model(path: Path) -> Transformer:
     """For `model.hf_config`: the file, or the folder that holds it."""
     try:
-        return model_in(open_source(path / "config.json" if _is_folder(path) else path))
+        file = open_source(path / "config.json" if _is_folder(path) else path)
+        return replace(model_in(file), title=_title(file))
     except ScenarioError as error:
         raise ScenarioError(*(Problem("model.hf_config", str(one)) for one in error.problems)) from None
 
@@ -42,6 +45,13 @@ def model_in(file: SourceFile) -> Transformer:
         "its time and activations are left out. Count each image's tokens in training.seq_len."
     )
     return replace(model, idle_parameters=parameters, caveats=(caveat, *model.caveats))
+
+
+def _title(file: SourceFile) -> str:
+    """The last part of `_name_or_path`, unless that is only a checkpoint's or a download's folder."""
+    named = file.json.get("_name_or_path")
+    last = PureWindowsPath(named).name if isinstance(named, str) else ""  # splits at either kind of slash
+    return last if _TELLING_NAME.fullmatch(last) else _model_type(file)
 
 
 def _is_folder(path: Path) -> bool:

@@ -50,7 +50,9 @@ def _run(text: str, file: SourceFile) -> Timed:
             f"It has no progress bar, so the timing includes warm-up, evaluation and checkpoints.{resumed}"
         )
     if not {"training.seq_len", "training.image_size"} & set(file.given):
-        warnings.append("It does not say how long the sequences were; `--set training.seq_len=S` does.")
+        warnings.append(
+            "It does not say how long the sequences were; `--set training.seq_len=S --force` does."
+        )
     facts = {
         "steps": steps,
         "trained_parameters": whole(last(rf"Number of trainable parameters = ({NUMBER})", text)),

@@ -63,6 +63,6 @@ def _run(text: str, gpus: int | None, gpu_rate: float) -> Timed:
         )
     warning = (
         "It gives one GPU's rate and ends before the total; "
-        "`--set cluster.nodes=N --set cluster.gpus_per_node=M` says how many there were."
+        "`--set cluster.nodes=N --set cluster.gpus_per_node=M --force` says how many there were."
     )
     return replace(run, step_s=micro_batch and micro_batch / gpu_rate, warnings=(warning,))

@@ -101,7 +101,7 @@ def _workers(
         return nodes, (f"One worker's rate is multiplied by the {nodes} nodes given.",) * (nodes > 1)
     # A line that is the same to the last digit is one worker's, logged twice.
     printing = median_high(Counter(reading.step for reading in set(readings)).values())
-    settles = "`--set cluster.nodes=N` says how many there were"
+    settles = "`--set cluster.nodes=N --force` says how many there were"
     if printing > 1:
         return printing, (f"{printing} workers print here, and their rates are added up; {settles}.",)
     if store:

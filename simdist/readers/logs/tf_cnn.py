@@ -76,7 +76,9 @@ def _run(text: str, file: SourceFile) -> Timed:
     if workers <= 1:  # early versions call one worker's batch global
         workers = file.given.get("cluster.nodes") or (max(round(total / worker_rate), 1) if total else 0)
     if not workers:
-        warning = "It shows one worker and no total; `--set cluster.nodes=N` says how many there were."
+        warning = (
+            "It shows one worker and no total; `--set cluster.nodes=N --force` says how many there were."
+        )
         step_s = micro_batch and micro_batch * listed / worker_rate
         return replace(run, step_s=step_s, gpus=None, batch=None, warnings=(warning,))
     return _of_workers(replace(run, nodes=workers), worker_rate, listed, workers)

@@ -49,7 +49,7 @@ _SCHEDULE = r"pipeline schedule (\w+)"
 _SCHEDULES = {"GPipe": "gpipe", "1F1B": "1f1b", "Interleaved1F1B": "interleaved"}
 _NO_STEP_TIME = (
     "It gives only tokens/s for each GPU, which is no baseline. Import more of the log, or pass "
-    "`--set training.micro_batch=B --set training.seq_len=S`, and any `parallel` keys."
+    "`--set training.micro_batch=B --set training.seq_len=S --force`, and any `parallel` keys."
 )
 
 

@@ -64,7 +64,7 @@ def why_no_profile(rank: Rank) -> str | None:
     if not rank.gradients:
         return "autograd stores no parameter's gradient in it"
     if not rank.batch:
-        return "its shapes do not show the batch; add --set training.micro_batch=N"
+        return "its shapes do not show the batch; add --set training.micro_batch=N --force"
     return None
 
 
