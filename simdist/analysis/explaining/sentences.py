@@ -27,7 +27,9 @@ def summary(found: "Explanation") -> Iterator[str]:
     if found.difference:
         yield _difference(found.difference)
     yield _pace(found)
-    yield from map(_diagnosis, [one for one in found.diagnoses if one.candidates] or found.diagnoses[-1:])
+    short = [one for one in found.diagnoses if one.candidates]
+    is_mendable = any(fix.is_repair and fix.helps for fix in found.fixes)  # then nothing is as it should be
+    yield from map(_diagnosis, short or (() if is_mendable else found.diagnoses[-1:]))
     if found.assumed_fault:
         yield f"What follows takes the fault to be in {found.assumed_fault}."
     elif any(one.candidates for one in found.diagnoses):

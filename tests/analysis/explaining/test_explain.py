@@ -152,7 +152,8 @@ def test_an_offloaded_optimizer_is_not_useful_work():
 
 
 def test_a_network_below_its_rating_is_mended_before_one_is_bought():
-    summary = explain(RESNET | {"cluster.network.achieved": "1 Gb/s"}).summary
+    job = RESNET | {"cluster.network.achieved": "1 Gb/s"}
+    summary = explain(job | {"baselines": [{"step_s": predict(job).step_s}]}).summary
     assert summary[2].startswith("Before anything else, bring the network up to its rating")
     assert not any("network cards" in sentence for sentence in summary)
 
