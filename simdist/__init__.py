@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from simdist.analysis.collectives import collective_time
 from simdist.analysis.predict import Prediction, predict
 from simdist.analysis.scaling import scaling_curve
-from simdist.analysis.sweeping import sweep
 from simdist.engine.errors import SimulationError
 from simdist.scenario.errors import ScenarioError
 
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from simdist.analysis.importing import import_files
     from simdist.analysis.planning.plan import plan
     from simdist.analysis.search.searching import search
+    from simdist.analysis.sweeping import sweep
     from simdist.analysis.validation import validate
     from simdist.views.plotting import plot
     from simdist.views.report.document import report
@@ -52,6 +52,7 @@ _LAZY = {
     "plot": "simdist.views.plotting",
     "report": "simdist.views.report.document",
     "search": "simdist.analysis.search.searching",
+    "sweep": "simdist.analysis.sweeping",
     "validate": "simdist.analysis.validation",
 }
 

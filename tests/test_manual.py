@@ -10,7 +10,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from simdist.cli.app import app
+from simdist.cli.app import application
 from simdist.scenario.document import parse
 
 ROOT = Path(__file__).parents[1]
@@ -43,13 +43,13 @@ def blocks(page, *languages):
 
 
 def run(arguments):
-    result = CliRunner().invoke(app, shlex.split(arguments, comments=True), catch_exceptions=False)
+    result = CliRunner().invoke(application(), shlex.split(arguments, comments=True), catch_exceptions=False)
     assert result.exit_code == 0, f"simdist {arguments}\n{result.output}"
     return result.output
 
 
 def only_parse(arguments):
-    command, words = typer.main.get_command(app), shlex.split(arguments, comments=True)
+    command, words = typer.main.get_command(application()), shlex.split(arguments, comments=True)
     while words and words[0] in getattr(command, "commands", ()):
         command = command.commands[words.pop(0)]
     command.make_context("simdist", words)

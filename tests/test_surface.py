@@ -8,7 +8,7 @@ import pytest
 import typer
 
 import simdist
-from simdist.cli.app import app
+from simdist.cli.app import application
 
 SPREAD = "workers scheduler progress"
 FUNCTIONS = {
@@ -92,7 +92,7 @@ def options_by_command(command, name=""):
 
 
 def test_the_commands_and_their_options():
-    found = dict(options_by_command(typer.main.get_command(app)))
+    found = dict(options_by_command(typer.main.get_command(application())))
     assert found == {name: set(options.split()) for name, options in COMMANDS.items()}
 
 

@@ -2,41 +2,47 @@
 
 import io
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from simdist import __version__
-from simdist.cli import calibrate
-from simdist.cli.collective import collective
-from simdist.cli.explain import explain
-from simdist.cli.importing import import_
-from simdist.cli.listing import list_built_ins
-from simdist.cli.plan import plan
-from simdist.cli.predict import predict
-from simdist.cli.report import report
-from simdist.cli.search import search
-from simdist.cli.sweep import sweep
-from simdist.cli.validate import validate
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command()(predict)
-app.command()(explain)
-app.command()(sweep)
-app.command()(search)
-app.command()(plan)
-app.command()(report)
-app.command()(collective)
-app.command()(validate)
-app.command("import")(import_)
-app.add_typer(calibrate.app, name="calibrate")
-app.command("list")(list_built_ins)
+# By name: its module in this package, and its function or group there.
+COMMANDS = {
+    "predict": ("predict", "predict"),
+    "explain": ("explain", "explain"),
+    "sweep": ("sweep", "sweep"),
+    "search": ("search", "search"),
+    "plan": ("plan", "plan"),
+    "report": ("report", "report"),
+    "collective": ("collective", "collective"),
+    "validate": ("validate", "validate"),
+    "import": ("importing", "import_"),
+    "calibrate": ("calibrate", "app"),
+    "list": ("listing", "list_built_ins"),
+}
+
+
+def application(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name in names:
+        module, attribute = COMMANDS[name]
+        command = getattr(import_module(f"simdist.cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -45,7 +51,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -57,4 +62,5 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every console has × and ■
-    app(prog_name="simdist")
+    named = [word for word in sys.argv[1:2] if word in COMMANDS]  # it need not wait for the others to load
+    application(named or COMMANDS)(prog_name="simdist")

@@ -356,6 +356,10 @@ def test_the_result_does_not_depend_on_where_it_is_computed():
     assert len({json.dumps(result.to_dict(), allow_nan=False) for result in results}) == 1
 
 
+def test_dask_changes_nothing(dask_address):
+    assert plan(SMALL, scheduler=dask_address).to_dict() == unlimited().to_dict()
+
+
 def test_a_limit_that_is_just_met_holds():
     option = unlimited().options[0]
     assert Shortlist((option,), option.days.expected, option.cost.expected).recommended is option

@@ -288,10 +288,5 @@ def test_workers_change_nothing():
     assert simdist.search(SERVED, workers=2).to_dict() == served_here()
 
 
-def test_dask_changes_nothing(tmp_path):
-    distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path)}
-    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    options |= {"processes": False, "protocol": "tcp://"}  # all is still pickled
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=2, **options) as cluster:
-        assert simdist.search(SERVED, scheduler=cluster.scheduler_address).to_dict() == served_here()
+def test_dask_changes_nothing(dask_address):
+    assert simdist.search(SERVED, scheduler=dask_address).to_dict() == served_here()

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 import simdist
-from simdist.cli.app import app
+from simdist.cli.app import application
 
 BASE = {"model.name": "alexnet", "cluster.gpu": "k80", "cluster.gpus_per_node": 1, "training.micro_batch": 64}
 
@@ -95,27 +95,27 @@ def test_what_describes_a_row_does_not_move_its_prediction(table):
     ],
 )
 def test_a_bad_table_exits_with_its_cause(table, change, complaint):
-    result = CliRunner().invoke(app, ["validate", str(table(row("a", 1) | change))])
+    result = CliRunner().invoke(application(), ["validate", str(table(row("a", 1) | change))])
     assert result.exit_code == 2
     assert complaint in " ".join(result.output.split())
 
 
 def test_the_command_prints_scores_and_plots_them(table, tmp_path):
     path, page = str(table(row("<b>lab</b>", 1 / 1.2))), tmp_path / "out.html"
-    shown = CliRunner().invoke(app, ["validate", path, "--plot", str(page)])
+    shown = CliRunner().invoke(application(), ["validate", path, "--plot", str(page)])
     assert "<b>lab</b>" in shown.output
     assert "+20.0%" in shown.output
     assert "blind: 20.0% typical error" in page.read_text()
     assert "<b>lab" not in page.read_text()
-    result = json.loads(CliRunner().invoke(app, ["validate", path, "--json"]).stdout)
+    result = json.loads(CliRunner().invoke(application(), ["validate", path, "--json"]).stdout)
     assert (result["blind"], result["pilot"]) == (pytest.approx(0.2), None)
 
 
 def test_the_command_fails_only_if_every_run_is_refused(table):
     broken = row("a", 1) | {"cluster.gpu": "k8O"}
-    result = CliRunner().invoke(app, ["validate", str(table(broken))])
+    result = CliRunner().invoke(application(), ["validate", str(table(broken))])
     assert (result.exit_code, "every run was refused" in result.output) == (2, True)
-    assert CliRunner().invoke(app, ["validate", str(table(broken, row("b", 1)))]).exit_code == 0
+    assert CliRunner().invoke(application(), ["validate", str(table(broken, row("b", 1)))]).exit_code == 0
 
 
 def test_refused_rows_flatter_no_score(table):

@@ -3,7 +3,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from simdist.cli.app import app
+from simdist.cli.app import application
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def simdist(tmp_path, monkeypatch):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
     def run(arguments, status=0):
-        result = CliRunner().invoke(app, shlex.split(arguments), catch_exceptions=False)
+        result = CliRunner().invoke(application(), shlex.split(arguments), catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result
 
