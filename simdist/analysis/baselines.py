@@ -97,7 +97,7 @@ def slots_of(resolved: Resolved) -> list[Slot]:
     if job.cluster.node.gpus > 1:
         links = inside.kind, inside.topology, inside.bandwidth, inside.p2p, inside.lanes
         slots.append(("interconnect", (job.gpu, *links)))
-    if job.cluster.nodes + job.cluster.server_nodes > 1:
+    if job.cluster.has_network:
         slots.append(("network", (network.kind, network.bandwidth, network.achieved)))
     return slots
 

@@ -8,7 +8,7 @@ from simdist.analysis.findings import Finding, baseline_warnings, findings
 from simdist.analysis.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
 from simdist.analysis.memory import MemoryUse
 from simdist.analysis.shown import Shown
-from simdist.analysis.steady_state import steady_state
+from simdist.analysis.steady_state import SteadyState, steady_state
 from simdist.analysis.whole_run import Figure, WholeRun, whole_run
 from simdist.cost.constants import constants
 from simdist.job.factors import adjusted
@@ -92,14 +92,13 @@ def predict_resolved(
 ) -> tuple[Prediction, Exposure]:
     """With baselines that are fitted already. Also returns what the prediction's error depends on."""
     job = adjusted(resolved.job, fit.factors_for(resolved))
-    return predict_job(resolved, fit, job, exact=exact)
+    return predict_simulated(resolved, fit, job, steady_state(job, exact=exact))
 
 
-def predict_job(
-    resolved: Resolved, fit: BaselineFit, job: Job, *, exact: bool = False
+def predict_simulated(
+    resolved: Resolved, fit: BaselineFit, job: Job, state: SteadyState
 ) -> tuple[Prediction, Exposure]:
-    """`job` is the resolved one with the factors applied."""
-    state = steady_state(job, exact=exact)
+    """`job` is the resolved one with the factors applied, and `state` is its simulation."""
     training = resolved.scenario.training
     exposed, untried = exposure(resolved, job, state, fit), unvalidated(resolved)
     low, high = bounds(exposed, constants("uncertainty", "default"), UNVALIDATED_WIDENING if untried else 1.0)

@@ -2,7 +2,7 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
@@ -45,7 +45,11 @@ def collector_paused() -> Iterator[None]:
 
 @collector_paused()
 def steady_state(job: Job, *, exact: bool = False) -> SteadyState:
-    runs = list(map(_measure, simulate_draws(job, exact=exact)))
+    return mean_of(simulate_draws(job, exact=exact))
+
+
+def mean_of(draws: Iterable[Draw]) -> SteadyState:
+    runs = list(map(_measure, draws))
     return SteadyState(
         step_s=fmean(run.step_s for run in runs),
         breakdown_s={cause: fmean(run.breakdown_s[cause] for run in runs) for cause in CAUSES},

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from simdist.analysis.predict import Prediction
+from simdist.analysis.words import capitalised
 from simdist.scenario.units import counted, format_number
 from simdist.schedules.feed import LOADER_LINK
 
@@ -36,7 +37,7 @@ def verdict(predictions: Sequence[Prediction]) -> str:
     sentence = _judge(fitting)
     if too_large := [f"{prediction.gpus:,}" for prediction in predictions if not prediction.fits]:
         sentence += f"; it does not fit in memory on {', '.join(too_large)}"
-    return f"{sentence[0].upper()}{sentence[1:]}."
+    return f"{capitalised(sentence)}."
 
 
 def count_gpus(gpus: int) -> str:

@@ -23,6 +23,10 @@ class ClusterSpec:
         return self.nodes * self.node.gpus
 
     @property
+    def has_network(self) -> bool:
+        return self.nodes + self.server_nodes > 1
+
+    @property
     def has_thin_spine(self) -> bool:
         return self.oversubscription > 1 and self.nodes + self.server_nodes > self.nodes_per_leaf
 

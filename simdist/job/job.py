@@ -159,5 +159,9 @@ class Job:
     def layers(self) -> list[TimedLayer]:
         return [layer for chunk in self.chunks for layer in chunk]
 
+    def optimizer_shards(self, expert: bool) -> int:
+        """The GPUs that divide the updating of one copy of those parameters."""
+        return self.layout.shards(expert).size if self.gradients.zero_stage else 1
+
     def stage_layers(self, stage: int) -> list[TimedLayer]:
         return [layer for chunk in self.chunks[stage :: self.layout.pipeline] for layer in chunk]

@@ -130,7 +130,7 @@ def has_chance_conditions(job: Job) -> bool:
 
 
 def _network_wanders(job: Job) -> bool:
-    return job.unevenness.network_variation > 0 and job.cluster.nodes + job.cluster.server_nodes > 1
+    return job.unevenness.network_variation > 0 and job.cluster.has_network
 
 
 def _nic_speeds(job: Job, rng: np.random.Generator, count: int) -> list[Floats | float]:

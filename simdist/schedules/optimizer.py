@@ -21,9 +21,7 @@ def add_optimizer(draft: Draft) -> None:
     tensors = [
         tensor for layer in job.stage_layers(draft.stage) for tensor in layer.tensors if tensor.trained
     ]
-    shards = {
-        expert: job.layout.shards(expert).size if job.gradients.zero_stage else 1 for expert in (False, True)
-    }
+    shards = {expert: job.optimizer_shards(expert) for expert in (False, True)}
     owned = sum(tensor.size / shards[tensor.expert] for tensor in tensors)
     if update.host_bytes_per_s:
         _offload(draft, owned, update.host_bytes_per_s)

@@ -9,6 +9,7 @@ from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.search.results import Search
 from simdist.analysis.verdict import count_gpus
+from simdist.analysis.words import capitalised
 from simdist.scenario.units import format_duration
 from simdist.views.explanation import explanation_view
 from simdist.views.markup import html_of
@@ -57,4 +58,4 @@ def headline(result: object) -> str:
 
 
 def _sentence(words: str) -> str:
-    return f"{words[0].upper()}{words[1:]}."
+    return f"{capitalised(words)}."

@@ -6,8 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from simdist.analysis.baselines import BaselineFit
+from simdist.analysis.draws import Draw, simulate_draws
 from simdist.analysis.memory import MemoryUse
-from simdist.analysis.predict import Prediction, predict_job
+from simdist.analysis.predict import Prediction, predict_simulated
+from simdist.analysis.steady_state import mean_of, steady_state
 from simdist.job.defaults import fill
 from simdist.job.factors import adjusted
 from simdist.job.job import Job
@@ -37,7 +39,12 @@ _ALONE: Changes = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+def batches(micro_batch: int, accumulation: int) -> Changes:
+    keys = {"micro_batch": micro_batch, "accumulation": accumulation, "global_batch": None}
+    return {f"training.{key}": value for key, value in keys.items()}
+
+
+@dataclass(eq=False)
 class Case:
     """`fit` comes from the scenario as it was written, so a variant never rewrites the baselines."""
 
@@ -57,7 +64,13 @@ class Case:
 
     @cached_property
     def prediction(self) -> Prediction:
-        return predict_job(self.resolved, self.fit, self.job)[0]
+        return predict_simulated(self.resolved, self.fit, self.job, steady_state(self.job))[0]
+
+    def simulate(self) -> list[Draw]:
+        """Its draws, which are too large to keep. The prediction then needs no simulation of its own."""
+        draws = list(simulate_draws(self.job))
+        self.prediction = predict_simulated(self.resolved, self.fit, self.job, mean_of(draws))[0]
+        return draws
 
     @property
     def rate(self) -> float:
@@ -89,8 +102,7 @@ class Case:
     @property
     def ideal_step_s(self) -> float:
         """Of the lone GPU, if it updated no more of the weights than a sharded optimizer leaves it."""
-        alone, job = self.alone.prediction, self.job
-        shards = job.layout.shards(expert=False).size if job.gradients.zero_stage else 1
+        alone, shards = self.alone.prediction, self.job.optimizer_shards(expert=False)
         return alone.step_s - alone.breakdown_s["optimizer"] * (1 - 1 / shards)
 
     @property
@@ -111,13 +123,8 @@ class Case:
     def on_gpus(self, gpus: int) -> "Case | None":
         """With each replica's batch as it is now. None if the layout does not work at that size."""
         layout = self.resolved.job.layout
-        batch = {
-            "global_batch": None,
-            "micro_batch": layout.micro_batch,
-            "accumulation": layout.micro_batches,
-        }
         try:
-            weak = self.changed({f"training.{key}": value for key, value in batch.items()})
+            weak = self.changed(batches(layout.micro_batch, layout.micro_batches))
             return replace(self, scenario=with_gpus(weak.scenario, gpus))
         except ScenarioError:
             return None

@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from simdist.analysis.explaining.case import Case
-from simdist.analysis.explaining.remedy import batches
+from simdist.analysis.explaining.case import Case, batches
 from simdist.analysis.explaining.suspects import Fault
 from simdist.analysis.verdict import count_gpus
 from simdist.scenario.errors import ScenarioError

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from simdist.analysis.baselines import fit_baselines
-from simdist.analysis.draws import Draw, simulate_draws
+from simdist.analysis.draws import Draw
 from simdist.analysis.explaining import sentences
 from simdist.analysis.explaining.case import Case
 from simdist.analysis.explaining.diagnosis import Diagnosis, Reading, diagnose
@@ -148,9 +148,7 @@ def explain_case(
         assumed_fault=assumed_fault,
         needs=tuple(needs_for(case, efficiency)) if efficiency else (),
         target_efficiency=efficiency,
-        difference=difference(against.prediction, _dissected(against)[0], prediction, parts)
-        if against
-        else None,
+        difference=_difference_from(against, prediction, parts) if against else None,
         _draw=draw,
     )
     return replace(found, summary=(*undescribed_runs(case.fit), *sentences.summary(found)))
@@ -173,8 +171,13 @@ def _as_diagnosed(
     return faulty, against, reading.name
 
 
+def _difference_from(before: Case, after: Prediction, after_parts: list[Part]) -> Difference:
+    before_parts, _ = _dissected(before)
+    return difference(before.prediction, before_parts, after, after_parts)
+
+
 @collector_paused()
 def _dissected(case: Case) -> tuple[list[Part], Draw]:
     """Also gives the draw whose step is the most typical."""
-    draws, own = list(simulate_draws(case.job)), case.prediction
+    draws, own = case.simulate(), case.prediction
     return parts_of(draws, own.breakdown_s), min(draws, key=lambda draw: abs(draw.step_s - own.step_s))

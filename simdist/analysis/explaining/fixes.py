@@ -35,15 +35,19 @@ class Fix:
         return self.gain >= WORTHWHILE_GAIN
 
     def to_dict(self) -> dict[str, Any]:
-        measures = ("gpus", "step_s", "samples_per_s", "memory_bytes", "warnings")
-        own = {
+        after = self.prediction
+        return {
             "action": self.action,
             "kind": self.kind,
             "changes": self.changes,
             "gain": self.gain,
             "is_repair": self.is_repair,
+            "gpus": after.gpus,
+            "step_s": after.step_s,
+            "samples_per_s": after.samples_per_s,
+            "memory_bytes": after.memory_bytes,
+            "warnings": list(after.warnings),
         }
-        return own | {key: value for key, value in self.prediction.to_dict().items() if key in measures}
 
 
 def fixes_for(case: Case, only: list[Remedy] | None = None) -> list[Fix]:
@@ -119,7 +123,7 @@ def _repairs(case: Case) -> Iterator[Fix]:
             yield repair(_REPAIRS[name], replace(case, fit=replace(case.fit, estimates=estimates)), {})
     network, cluster = case.filled.cluster.network, case.job.cluster
     rated = (network.nics or 1) * (network.bandwidth or 0.0)
-    if cluster.nodes + cluster.server_nodes > 1 and (network.achieved or rated) < _AILING * rated:
+    if cluster.has_network and (network.achieved or rated) < _AILING * rated:
         changes = case.needed(case.on_network())
         yield repair("Bring the network up to its rating", case.changed(changes), changes)
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from simdist.analysis.explaining.case import Case, Changes
-from simdist.analysis.explaining.remedy import Remedies, Remedy, batches, rebatched, relaid
+from simdist.analysis.explaining.case import Case, Changes, batches
+from simdist.analysis.explaining.remedy import Remedies, Remedy, rebatched, relaid
+from simdist.analysis.words import uncapitalised
 
 USUAL_LORA_RANK = 16
 _MOST_DOUBLINGS = 6
@@ -29,9 +30,7 @@ def _first_that_fit(case: Case, beside: Remedy) -> list[Remedy]:
 
 
 def _both(first: Remedy, second: Remedy) -> Remedy:
-    action = (
-        f"{first.action}; {second.action[0].lower()}{second.action[1:]}" if first.action else second.action
-    )
+    action = f"{first.action}; {uncapitalised(second.action)}" if first.action else second.action
     return Remedy(
         action, {**first.changes, **second.changes}, second.kind if first.kind == "setting" else first.kind
     )

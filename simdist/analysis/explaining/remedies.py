@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from simdist.analysis.explaining.case import Case
+from simdist.analysis.explaining.case import Case, batches
 from simdist.analysis.explaining.parts import ranks_in_words
-from simdist.analysis.explaining.remedy import Remedies, Remedy, batches, rebatched, relaid
+from simdist.analysis.explaining.remedy import Remedies, Remedy, rebatched, relaid
 from simdist.analysis.explaining.traffic_remedies import for_gradients, for_model_traffic
 from simdist.job.software import NEWEST_YEAR, usual_attention
 from simdist.scenario.schema import is_32_bit

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from simdist.analysis.explaining.case import Case, Changes
+from simdist.analysis.explaining.case import Case, Changes, batches
 
 # Of a change. A setting is free; the others cost money, or may change what the training converges to.
 Kind = Literal["setting", "hardware", "mathematics"]
@@ -19,11 +19,6 @@ class Remedy:
 
 
 Remedies = Iterator[Remedy]
-
-
-def batches(micro_batch: int, accumulation: int) -> Changes:
-    keys = {"micro_batch": micro_batch, "accumulation": accumulation, "global_batch": None}
-    return {f"training.{key}": value for key, value in keys.items()}
 
 
 def relaid(case: Case, changes: Changes) -> Changes:

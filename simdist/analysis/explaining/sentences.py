@@ -9,6 +9,7 @@ from simdist.analysis.explaining.fixes import Fix
 from simdist.analysis.explaining.parts import MESSAGE_DELAY, Part
 from simdist.analysis.predict import Prediction
 from simdist.analysis.verdict import CAUSE_NAMES, count_gpus
+from simdist.analysis.words import capitalised, uncapitalised
 from simdist.scenario.units import format_duration, format_number, format_size
 
 if TYPE_CHECKING:
@@ -114,11 +115,11 @@ def _advice(found: "Explanation") -> Iterator[str]:
 
 
 def _priced(fix: Fix) -> str:
-    return f"{_lower(fix.action)} ({gain_in_words(fix.gain)})"
+    return f"{uncapitalised(fix.action)} ({gain_in_words(fix.gain)})"
 
 
 def _actions(fixes: tuple[Fix, ...]) -> str:
-    return "; ".join(_lower(fix.action) for fix in fixes)
+    return "; ".join(uncapitalised(fix.action) for fix in fixes)
 
 
 def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
@@ -161,7 +162,7 @@ def _diagnosis(found: Diagnosis) -> str:
         )
     sentence += f" The likeliest fault is in {_either(best)}."
     if found.experiments:
-        sentence += f" To tell the candidates apart, first {_lower(found.experiments[0].action)}."
+        sentence += f" To tell the candidates apart, first {uncapitalised(found.experiments[0].action)}."
     return sentence
 
 
@@ -174,7 +175,7 @@ def _difference(found: Difference) -> str:
         else ("the second", "the first")
     )
     pace = f"{format_number(ratio)}× as fast as" if ratio >= 1 else f"{format_number(1 / ratio)}× slower than"
-    sentence = f"{this[0].upper()}{this[1:]} is {'as fast as' if abs(ratio - 1) < 0.005 else pace} {that}"
+    sentence = f"{capitalised(this)} is {'as fast as' if abs(ratio - 1) < 0.005 else pace} {that}"
     sentence += f", with {format_number(after.gpus / before.gpus)}× the GPUs" * by_size
     gap_s = sum(part.seconds for part in found.parts)
     if abs(gap_s) < _WORTH_A_WORD * after.step_s:
@@ -189,7 +190,3 @@ def _difference(found: Difference) -> str:
 
 def _either(names: list[str]) -> str:
     return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
-
-
-def _lower(action: str) -> str:
-    return action[0].lower() + action[1:]

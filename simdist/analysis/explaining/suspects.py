@@ -63,7 +63,7 @@ def suspects_in(case: Case) -> Iterator[Suspect]:
             factor=name,
         )
 
-    if cluster.nodes + cluster.server_nodes > 1:
+    if cluster.has_network:
         yield factor(
             "network",
             "the network",

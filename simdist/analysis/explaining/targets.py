@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from simdist.analysis.explaining.case import Case, Changes
-from simdist.analysis.explaining.remedy import batches
+from simdist.analysis.explaining.case import Case, Changes, batches
 from simdist.analysis.explaining.solving import TOLERANCE, crossing, least_whole
 from simdist.analysis.verdict import CAUSE_NAMES
 from simdist.scenario.errors import ScenarioError
@@ -32,7 +31,7 @@ def needs_for(case: Case, efficiency: float) -> list[Need]:
     """Each with everything else as it is."""
     cluster = case.job.cluster
     target_s = case.resolved.samples_per_step / (efficiency * case.job.layout.gpus * case.ideal_samples_per_s)
-    if cluster.nodes + cluster.server_nodes > 1:
+    if cluster.has_network:
         links = [*_network(case, target_s)]
     elif cluster.node.gpus > 1:
         inside = _Link(

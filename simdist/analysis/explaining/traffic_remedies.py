@@ -1,7 +1,7 @@
 """What a practitioner would try against traffic that is exposed."""
 
-from simdist.analysis.explaining.case import Case
-from simdist.analysis.explaining.remedy import Kind, Remedies, Remedy, batches, relaid
+from simdist.analysis.explaining.case import Case, batches
+from simdist.analysis.explaining.remedy import Kind, Remedies, Remedy, relaid
 from simdist.scenario.units import format_rate
 
 USUAL_BUCKET = "25 MiB"
@@ -118,7 +118,7 @@ def _fewer_bytes(case: Case) -> Remedies:
 
 def _links(case: Case) -> Remedies:
     cluster = case.job.cluster
-    if cluster.nodes + cluster.server_nodes > 1:
+    if cluster.has_network:
         yield from _network(case)
         yield from _fewer_gpus(case)
     if cluster.node.gpus > 1 and case.scenario.cluster.interconnect.p2p is False:

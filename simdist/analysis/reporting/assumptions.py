@@ -63,7 +63,7 @@ def timed_profile(case: Case) -> Profile | None:
 
 
 def uses_network(case: Case) -> bool:
-    return case.job.cluster.nodes + case.job.cluster.server_nodes > 1
+    return case.job.cluster.has_network
 
 
 def _flat(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

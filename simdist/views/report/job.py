@@ -11,6 +11,7 @@ from simdist.analysis.reporting.headline import is_narrow, useful_share
 from simdist.analysis.reporting.report import Study
 from simdist.analysis.scaling import Curve, Point
 from simdist.analysis.verdict import count_gpus
+from simdist.analysis.words import capitalised, uncapitalised
 from simdist.scenario.units import format_duration, format_number, format_rate
 from simdist.views import plot
 from simdist.views.breakdown_plot import CAUSES, breakdown_figure
@@ -25,11 +26,9 @@ from simdist.views.report.pieces import (
     Section,
     Table,
     amount,
-    capitalised,
     rate,
     span,
     table_of,
-    uncapitalised,
     with_range,
 )
 from simdist.views.timeline_plot import timeline_figure

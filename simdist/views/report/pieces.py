@@ -75,11 +75,3 @@ def priced(header: str, currency: str | None) -> str:
 def rate(prediction: Prediction) -> Figure:
     """Samples a second, with their interval."""
     return Figure(prediction.samples_per_s, *prediction.samples_per_s_interval)
-
-
-def capitalised(words: str) -> str:
-    return f"{words[0].upper()}{words[1:]}"
-
-
-def uncapitalised(words: str) -> str:
-    return f"{words[0].lower()}{words[1:]}"

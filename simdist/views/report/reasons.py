@@ -8,9 +8,10 @@ from simdist.analysis.planning.plan import Plan
 from simdist.analysis.reporting.headline import USEFUL, WORTH_A_CHANGE, WORTH_A_WORD, as_fast, useful_share
 from simdist.analysis.reporting.report import Study
 from simdist.analysis.verdict import count_gpus
+from simdist.analysis.words import uncapitalised
 from simdist.views.breakdown_plot import CAUSES
 from simdist.views.prediction import memory
-from simdist.views.report.pieces import amount, uncapitalised
+from simdist.views.report.pieces import amount
 
 _LEADS = {
     "setting": "By settings alone",
