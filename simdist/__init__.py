@@ -11,12 +11,12 @@ from simdist.scenario.errors import ScenarioError
 
 if TYPE_CHECKING:
     from simdist.analysis.explaining.explanation import explain
-    from simdist.analysis.importing import import_files
+    from simdist.analysis.importing.imported import import_files
     from simdist.analysis.planning.plan import plan
     from simdist.analysis.search.searching import search
-    from simdist.analysis.sweeping import sweep
-    from simdist.analysis.validation import validate
-    from simdist.views.plotting import plot
+    from simdist.analysis.sweeping.sweep import sweep
+    from simdist.analysis.validating.validation import validate
+    from simdist.views.figures.plot import plot
     from simdist.views.report.document import report
     from simdist.views.sliders import explore
     from simdist_calibration.machine import calibrate
@@ -47,13 +47,13 @@ _LAZY = {
     "calibrate": "simdist_calibration.machine",
     "explain": "simdist.analysis.explaining.explanation",
     "explore": "simdist.views.sliders",
-    "import_files": "simdist.analysis.importing",
+    "import_files": "simdist.analysis.importing.imported",
     "plan": "simdist.analysis.planning.plan",
-    "plot": "simdist.views.plotting",
+    "plot": "simdist.views.figures.plot",
     "report": "simdist.views.report.document",
     "search": "simdist.analysis.search.searching",
-    "sweep": "simdist.analysis.sweeping",
-    "validate": "simdist.analysis.validation",
+    "sweep": "simdist.analysis.sweeping.sweep",
+    "validate": "simdist.analysis.validating.validation",
 }
 
 

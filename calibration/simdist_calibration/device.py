@@ -11,7 +11,7 @@ import torch
 
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import Precision
-from simdist.scenario.units import format_size
+from simdist.scenario.words import format_size
 
 _FASTEST_CLOCK_HZ = 3e9  # a GPU waits by counting cycles, so it waits at least as long as it is asked to
 _USUAL_CPU_CACHE_BYTES = 32 * 2**20

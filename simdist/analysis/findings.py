@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from simdist.analysis.baselines import BaselineFit, Estimate, slots_of
 from simdist.job.job import Job
 from simdist.job.resolve import Resolved
-from simdist.scenario.units import format_duration, format_rate
+from simdist.scenario.words import format_duration, format_rate
 
 NOTABLE_CHANGE = 0.02  # a factor that moved less than this, and stays in doubt, says nothing
 INFORMED_DOUBT = 0.7

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from simdist.scenario.schema import Price
-from simdist.scenario.units import HOUR_S, format_count, format_number
+from simdist.scenario.units import HOUR_S
+from simdist.scenario.words import format_count, format_number
 
 
 @dataclass(frozen=True)

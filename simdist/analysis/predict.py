@@ -16,8 +16,8 @@ from simdist.job.job import Job
 from simdist.job.resolve import NAME_CHECKS, Resolved, resolve
 from simdist.scenario.loading import Source, load, located, to_mapping
 from simdist.scenario.schema import Scenario
-from simdist.scenario.units import format_size
 from simdist.scenario.versions import SCENARIO
+from simdist.scenario.words import format_size
 
 USUAL_OPTIMIZER_SHARE = 0.1
 DOES_NOT_FIT = "The run does not fit"

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from simdist.analysis.predict import Prediction
-from simdist.analysis.words import capitalised
-from simdist.scenario.units import counted, format_number
+from simdist.scenario.words import capitalised, count_gpus, format_number
 from simdist.schedules.feed import LOADER_LINK
 
 # More GPUs pay while each added one brings at least this share of what one of the first did.
@@ -38,10 +37,6 @@ def verdict(predictions: Sequence[Prediction]) -> str:
     if too_large := [f"{prediction.gpus:,}" for prediction in predictions if not prediction.fits]:
         sentence += f"; it does not fit in memory on {', '.join(too_large)}"
     return f"{capitalised(sentence)}."
-
-
-def count_gpus(gpus: int) -> str:
-    return counted(gpus, "GPU")
 
 
 def _judge(curve: Sequence[Prediction]) -> str:

@@ -10,7 +10,8 @@ from simdist.cost.memory import OPTIMIZER_STATES
 from simdist.job.resolve import Resolved
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.scenario.schema import Run
-from simdist.scenario.units import DAY_S, HOUR_S, YEAR_S, format_span
+from simdist.scenario.units import DAY_S, HOUR_S, YEAR_S
+from simdist.scenario.words import format_span
 
 POOR_GOODPUT = 0.8
 HOPELESS_GOODPUT = 1e-6

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from simdist.analysis.collectives import collective_table
-from simdist.analysis.verdict import count_gpus
 from simdist.cli import arguments
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
@@ -17,6 +16,7 @@ from simdist.job.resizing import resized
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.loading import cluster_in, located
 from simdist.scenario.units import parse_size
+from simdist.scenario.words import count_gpus
 from simdist.views.collectives import collective_view
 from simdist.views.export import as_json
 from simdist.views.terminal import show

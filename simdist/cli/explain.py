@@ -123,8 +123,8 @@ def _write_timeline(found: "Explanation", trace: Path | None, plot: Path | None)
 
         outputs.write(trace, chrome_trace(found.timeline))
     if plot:
+        from simdist.views.figures.timeline import timeline_figure
         from simdist.views.page import page, table_rows  # plotly is slow to load
-        from simdist.views.timeline_plot import timeline_figure
 
         below = f"<table>{table_rows([('', sentence) for sentence in found.summary])}</table>"
         figure = timeline_figure(found.timeline)

@@ -8,7 +8,7 @@ import typer
 
 from simdist.engine.errors import SimulationError
 from simdist.scenario.errors import Problem, ScenarioError
-from simdist.views.terminal import printable
+from simdist.scenario.words import printable
 
 BAD_INPUT = 2
 FAILED_SIMULATION = 1

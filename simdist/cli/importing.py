@@ -7,8 +7,9 @@ import typer
 
 from simdist.cli import arguments
 from simdist.cli.failure import remark, reporting_failure
+from simdist.scenario.words import printable
 from simdist.views.export import as_json
-from simdist.views.terminal import printable, show, text
+from simdist.views.terminal import show, text
 
 USUAL_OUTPUT = Path("imported.yaml")
 _NOTHING_WRITTEN = "None of this can go into a scenario yet, so nothing was written."
@@ -46,7 +47,7 @@ def import_(
 
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
     """
-    from simdist.analysis.importing import import_files  # no other command needs the readers
+    from simdist.analysis.importing.imported import import_files  # no other command needs the readers
     from simdist.views.importing import findings_view, next_commands, outcome_view
 
     with reporting_failure():

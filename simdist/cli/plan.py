@@ -60,7 +60,7 @@ def plan(
         else:
             show(*plan_view(result, everything=everything))
         if plot:
-            from simdist.views.plan_plot import plan_page  # plotly is slow to load
+            from simdist.views.figures.plan import plan_page  # plotly is slow to load
 
             outputs.write(plot, plan_page(result))
         if output:

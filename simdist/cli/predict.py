@@ -91,7 +91,7 @@ def _halvings(curves: Sequence[Curve]) -> list[int]:
 
 
 def _write_plot(curves: Sequence[Curve], path: Path) -> None:
-    from simdist.views.plot import plot_page  # plotly is slow to load
+    from simdist.views.figures.curves import plot_page  # plotly is slow to load
 
     outputs.write(path, plot_page(curves, _name(curves)))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
-from simdist.analysis.workers import Progress
+from simdist.analysis.pooling.workers import Progress
 
 T = TypeVar("T")
 

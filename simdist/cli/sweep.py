@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from simdist.analysis.grid import GPUS, make_grid
-from simdist.analysis.sweeping import Sweep, run_sweep
+from simdist.analysis.sweeping.grid import GPUS, make_grid
+from simdist.analysis.sweeping.sweep import Sweep, run_sweep
 from simdist.cli import arguments
 from simdist.cli.arguments import refusal
 from simdist.cli.failure import BAD_INPUT, remark, reporting_failure

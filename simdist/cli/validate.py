@@ -34,9 +34,9 @@ def validate(
 ) -> None:
     """Score predictions against measured runs."""
     # pandas and plotly are slow to load.
-    from simdist.analysis.validation import validate as score
+    from simdist.analysis.validating.validation import validate as score
+    from simdist.views.figures.validation import validation_page
     from simdist.views.validation import validation_view
-    from simdist.views.validation_plot import validation_page
 
     with reporting_failure():
         arguments.check_one_format(json=json, csv=csv)

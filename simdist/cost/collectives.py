@@ -7,7 +7,8 @@ from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from simdist.cost.prices import Method, Price
-from simdist.cost.transports import Correction, Transport, machines_part
+from simdist.cost.protocols import Correction, machines_part
+from simdist.cost.transports import Transport
 from simdist.engine.ops import Message
 from simdist.hardware import traffic
 from simdist.hardware.fabric import Fabric

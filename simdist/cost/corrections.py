@@ -9,7 +9,7 @@ import numpy as np
 
 from simdist.cost.collectives import Collectives
 from simdist.cost.prices import Price
-from simdist.cost.transports import Correction
+from simdist.cost.protocols import Correction
 from simdist.engine.ops import Floats
 from simdist.hardware.groups import Groups
 from simdist.scenario.calibration import Curve

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from simdist.cost.transports import Correction, Overheads, Protocol
+from simdist.cost.protocols import Correction, Overheads, Protocol
 from simdist.hardware.traffic import Traffic
 
 

@@ -3,66 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from simdist.cost.constants import constants, read_table
+from simdist.cost.constants import constants
+from simdist.cost.nccl import nccl_overheads, nccl_protocols
+from simdist.cost.protocols import Correction, Medium, Overheads, Protocol
 from simdist.hardware.node import Access
-from simdist.scenario.schema import NetworkKind, TransportName
+from simdist.scenario.schema import TransportName
 
 STANDARD_MTU = 1500
-RANK_COUNT_SPREAD = 0.1  # about the log error of a price on a typical machine, which varies with the ranks
-
-
-@dataclass(frozen=True)
-class Protocol:
-    """One way to run a collective: its share of the bandwidth, and its delays in seconds."""
-
-    efficiency: float
-    base_s: float
-    local_hop_s: float
-    network_hop_s: float
-    network_efficiency: float = 1.0  # what is left of `efficiency` once it crosses the network
-
-
-@dataclass(frozen=True)
-class Overheads:
-    """What a library's collectives cost under any protocol. The tables in `data/` explain each."""
-
-    local_chunk_s: float = 0.0
-    network_chunk_s: float = 0.0
-    peer_s: float = 0.0
-    all_to_all_efficiency: float = 1.0
-    copy_bytes_per_s: float = math.inf  # of a rank's own part, from its input to its output
-
-
-@dataclass(frozen=True)
-class Correction:
-    """What one collective was measured to cost on these ranks, beside what its protocol assumes."""
-
-    op: str
-    nodes: int
-    ranks_per_node: int
-    delay_scale: float = 1.0  # of the software's delay at the start and on each hop
-    ramp: float = 0.0  # in √s: filling its pipeline takes ramp × √(time on the wire)
-    efficiency: float = 1.0
-    # What those three leave unexplained, such as a change of protocol: a factor at each measured size.
-    sizes_bytes: tuple[float, ...] = ()
-    residuals: tuple[float, ...] = ()
-
-    def residual(self, size_bytes: float) -> float:
-        """Straight between the measured sizes on a log scale, and level beyond them."""
-        if not self.residuals:
-            return 1.0
-        return float(np.interp(math.log(max(size_bytes, 1e-9)), np.log(self.sizes_bytes), self.residuals))
-
-
-def machines_part(departure: float) -> float:
-    """Of a measured time over the usual one, the factor that should hold for other numbers of GPUs in a node.
-
-    A small departure is most likely the library's tuning for those ranks, and a large one is the machine's.
-    """
-    squared = math.log(departure) ** 2
-    return math.pow(departure, squared / (squared + RANK_COUNT_SPREAD**2))
 
 
 @dataclass(frozen=True)
@@ -72,7 +19,7 @@ class Transport:
     message_s: float
     drag: float
     server_bytes_per_s: float
-    overheads: Overheads = Overheads()
+    overheads: Overheads
     fan_in_efficiency: float = 1.0
     scatters_by_all_reduce: bool = False  # a reduce-scatter sums everything everywhere, and keeps a part
     sends_on_request: bool = False  # nothing leaves until the receiver has asked for it
@@ -88,34 +35,6 @@ class Transport:
         return min(alike, key=distance, default=None)
 
 
-@dataclass(frozen=True)
-class Medium:
-    """What a transport's costs depend on."""
-
-    interconnect: str
-    network: NetworkKind
-    latency_s: float
-    mtu: int
-    in_switch: bool
-    memory_bytes_per_s: float = math.inf  # of a GPU
-    generation: str = ""
-    corrections: tuple[tuple[TransportName, Correction], ...] = ()
-
-
-# NCCL 2.30's own estimates, for its LL, LL128 and Simple protocols. Delays are in µs.
-_LL, _LL128, _SIMPLE = range(3)
-_NCCL_EFFICIENCY = (0.5, 0.92, 1.0)
-_NCCL_DELAYS = {
-    "ring": {
-        "base": (6.6, 14, 8.4),
-        "nvlink": (0.6, 1.9, 3.4),
-        "pcie": (1, 2.5, 5.7),
-        "network": (2.7, 4, 14),
-    },
-    "tree": {"base": (6.8, 14, 8.4), "nvlink": (0.6, 1.25, 4), "pcie": (1, 1.9, 4), "network": (5, 8.5, 14)},
-}
-_NCCL_IN_SWITCH_US, _NCCL_IN_SWITCH_NETWORK_US = 25.0, 19.5
-
 _LABELS = {"nccl": "NCCL", "gloo": "Gloo", "grpc": "gRPC", "mpi": "MPI", "zmq": "ZeroMQ", "rdma": "RDMA"}
 _TCP_ONLY = ("gloo", "grpc", "zmq")
 
@@ -123,7 +42,7 @@ _TCP_ONLY = ("gloo", "grpc", "zmq")
 def make_transport(name: TransportName, medium: Medium) -> Transport:
     fitted = constants("transports", name)
     if name == "nccl":
-        protocols, overheads = _nccl_protocols(medium, fitted), _nccl_overheads(medium, fitted)
+        protocols, overheads = nccl_protocols(medium, fitted), nccl_overheads(medium, fitted)
     else:
         protocols, overheads = _plain_protocols(medium, fitted), Overheads()
     access = _access(name, medium, fitted)
@@ -141,13 +60,6 @@ def make_transport(name: TransportName, medium: Medium) -> Transport:
     )
     send = transport.correction("send_recv", nodes=2, ranks=2)
     return replace(transport, message_s=transport.message_s * send.delay_scale) if send else transport
-
-
-def interconnect_constants(kind: str, generation: str) -> dict[str, float]:
-    """NVLink's constants go with its generation, however it is wired."""
-    row = f"nvlink-{generation}"
-    measured = not kind.startswith("pcie") and row in read_table("links")["values"]
-    return constants("links", row if measured else kind)
 
 
 def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Access:
@@ -178,45 +90,3 @@ def _plain_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tupl
     plain = Protocol(efficiency, message_s, message_s, message_s, over_network)
     tree = replace(plain, efficiency=efficiency * fitted["tree_efficiency"])
     return {"ring": (plain,), "direct": (plain,), "tree": (tree,)}
-
-
-def _nccl_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tuple[Protocol, ...]]:
-    inside = interconnect_constants(medium.interconnect, medium.generation)
-    network = constants("links", medium.network)
-    local = "pcie" if medium.interconnect.startswith("pcie") else "nvlink"
-
-    def network_hop_s(estimate_us: float) -> float:
-        return estimate_us * 1e-6 * network["hop_scale"] + network["stack_s"]
-
-    def protocol(algorithm: str, which: int, efficiency: float = 1.0) -> Protocol:
-        delays_us = {name: row[which] for name, row in _NCCL_DELAYS[algorithm].items()}
-        return Protocol(
-            _NCCL_EFFICIENCY[which] * fitted["efficiency"] * efficiency,
-            delays_us["base"] * 1e-6 * inside["launch_scale"],
-            delays_us[local] * 1e-6 * inside["hop_scale"],
-            network_hop_s(delays_us["network"]),
-            1.0 if which == _SIMPLE else network["low_latency_efficiency"],
-        )
-
-    # LL128 relies on NVLink's 128-byte stores, and sends between pairs never use it.
-    allowed = (_LL, _LL128, _SIMPLE) if local == "nvlink" else (_LL, _SIMPLE)
-    protocols = {
-        "ring": tuple(protocol("ring", which) for which in allowed),
-        "tree": tuple(protocol("tree", which, fitted["tree_efficiency"]) for which in allowed),
-        "direct": (protocol("ring", _LL), protocol("ring", _SIMPLE)),
-    }
-    if medium.in_switch:
-        delays = _NCCL_IN_SWITCH_US * 1e-6, 0.0, network_hop_s(_NCCL_IN_SWITCH_NETWORK_US)
-        protocols["in-switch"] = (Protocol(fitted["efficiency"] * fitted["in_switch_efficiency"], *delays),)
-    return protocols
-
-
-def _nccl_overheads(medium: Medium, fitted: dict[str, float]) -> Overheads:
-    network = constants("links", medium.network)
-    return Overheads(
-        local_chunk_s=interconnect_constants(medium.interconnect, medium.generation)["chunk_s"],
-        network_chunk_s=network["chunk_s"],
-        peer_s=network["peer_s"],
-        all_to_all_efficiency=network["all_to_all_efficiency"],
-        copy_bytes_per_s=medium.memory_bytes_per_s * fitted["copy_share"],
-    )

@@ -13,7 +13,7 @@ from simdist.job.calibration import Measurements, calibrated_gpu, measurements_o
 from simdist.job.notes import Notes, filled
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Interconnect, Network, NetworkKind
-from simdist.scenario.units import format_rate
+from simdist.scenario.words import format_rate
 
 MOST_GPUS = 2**21
 

@@ -9,7 +9,7 @@ from simdist.job.kernel_fit import KernelFit
 from simdist.job.notes import Notes
 from simdist.scenario.calibration_file import KEY
 from simdist.scenario.schema import Optimizer, Scenario
-from simdist.scenario.units import counted
+from simdist.scenario.words import counted
 
 # A CPU's kernels are timed as training calls them, and there is no queue for a host to fill or wait on.
 _ON_A_CPU = {

@@ -7,7 +7,7 @@ from simdist.job.notes import Notes, filled
 from simdist.models.layer import Axis
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.scenario.schema import Parallel, Scenario, Schedule, Training
-from simdist.scenario.units import counted
+from simdist.scenario.words import counted
 
 FILLING_MICRO_BATCHES = 4  # per stage, which leaves a bubble of under a fifth
 MOST_PASSES = 500_000  # forward passes of one replica's stages in one step

@@ -10,7 +10,7 @@ from simdist.job.notes import Notes, filled
 from simdist.scenario.calibration import Curve
 from simdist.scenario.calibration_file import KEY
 from simdist.scenario.schema import Cluster, Interconnect, Network, TransportName
-from simdist.scenario.units import counted, format_rate
+from simdist.scenario.words import counted, format_rate
 
 TREE_GAIN = 2.0  # a tree over two nodes loads the network half as much as the ring that bus rates assume
 FAIR_SHARE = 0.5  # the most of a busy core that the system gives to a second thread

@@ -7,7 +7,8 @@ from functools import lru_cache
 from simdist.cost.collectives import Collectives
 from simdist.cost.constants import constants
 from simdist.cost.corrections import fit_correction
-from simdist.cost.transports import Correction, Medium, interconnect_constants, make_transport
+from simdist.cost.protocols import Correction, Medium, interconnect_constants
+from simdist.cost.transports import make_transport
 from simdist.hardware.fabric import ClusterSpec, Fabric
 from simdist.hardware.gpus import Gpu
 from simdist.hardware.node import NodeSpec

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from simdist.cost.transports import Medium, make_transport
+from simdist.cost.protocols import Medium
+from simdist.cost.transports import make_transport
 from simdist.hardware.fabric import ClusterSpec
 from simdist.hardware.gpus import find_gpu
 from simdist.hardware.presets import find_preset

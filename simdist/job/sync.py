@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from simdist.cost.compression import Codec
 from simdist.cost.constants import constants
-from simdist.cost.transports import Medium, make_transport
+from simdist.cost.protocols import Medium
+from simdist.cost.transports import make_transport
 from simdist.hardware.gpus import Gpu
 from simdist.job.job import Gradients, Servers
 from simdist.job.layout import Layout

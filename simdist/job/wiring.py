@@ -7,11 +7,11 @@ from simdist.hardware.gpus import Gpu
 from simdist.hardware.matrix import Matrix, matrix_topology
 from simdist.hardware.topology import Topology, Wiring, regular_topology
 from simdist.job.notes import Notes
+from simdist.readers.links.topology import read_matrix
 from simdist.readers.source import open_source
-from simdist.readers.topology import read_matrix
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import Cluster, Interconnect, InterconnectKind
-from simdist.scenario.units import format_rate
+from simdist.scenario.words import format_rate
 
 KEY = "cluster.interconnect.topology"
 WIRINGS: dict[InterconnectKind | None, Wiring] = {

@@ -11,7 +11,7 @@ from simdist.scenario.keys import is_within
 from simdist.scenario.loading import OVERRIDES
 from simdist.scenario.schema import MOST_BASELINES, USUAL_GPUS_PER_NODE
 from simdist.scenario.settings import Settings, changed
-from simdist.scenario.units import counted
+from simdist.scenario.words import counted
 
 NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
 _MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")

@@ -12,7 +12,7 @@ from simdist.models.profile import ALIASING
 from simdist.readers.found import Found
 from simdist.readers.profile_text import profile_text
 from simdist.readers.source import SourceFile
-from simdist.scenario.units import format_count, format_duration
+from simdist.scenario.words import format_count, format_duration
 
 VALUE_BYTES = 4  # the profiler counts every value as a float
 

@@ -6,18 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from simdist.readers import (
-    deepspeed,
-    hf_config,
-    ib_write_bw,
-    iperf3,
-    nccl_tests,
-    p2p,
-    pipedream,
-    topology,
-    trace,
-)
+from simdist.readers import deepspeed, hf_config, pipedream, trace
 from simdist.readers.found import Found
+from simdist.readers.links import ib_write_bw, iperf3, nccl_tests, p2p, topology
 from simdist.readers.logs import hf_trainer, horovod, megatron, mxnet, tf_cnn, torchtitan
 from simdist.readers.source import SourceFile, open_source
 from simdist.scenario.calibration import KIND as CALIBRATION

@@ -13,6 +13,7 @@ from simdist.scenario.paths import portable
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import nested
 from simdist.scenario.versions import SCENARIO
+from simdist.scenario.words import printable
 
 WIDTH = 100
 COMMENT_COLUMN = 40
@@ -29,7 +30,7 @@ def scenario_text(merged: Merged, folder: Path) -> str:
     lines = ["# Written by `simdist import`. Edit it, or name it under `include` in a scenario of yours."]
     for comment in merged.comments:
         lines += textwrap.wrap(
-            _printable(comment), WIDTH, initial_indent="# Warning: ", subsequent_indent="#   "
+            printable(comment), WIDTH, initial_indent="# Warning: ", subsequent_indent="#   "
         )
     lines.append(f"{SCENARIO.key}: {SCENARIO.version}")
     lines += _block(nested(entries), "")
@@ -67,11 +68,7 @@ def _baseline(entry: Entry) -> Iterator[str]:
 
 
 def _commented(line: str, origin: str) -> str:
-    return f"{line:<{COMMENT_COLUMN - 2}}  # {_printable(Path(origin).name)}"
-
-
-def _printable(text: str) -> str:
-    return "".join(filter(str.isprintable, text))
+    return f"{line:<{COMMENT_COLUMN - 2}}  # {printable(Path(origin).name)}"
 
 
 def _flow(value: Any) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.text import decode, read_at_most, read_bytes
-from simdist.scenario.units import format_size
+from simdist.scenario.words import format_size
 
 MAX_BYTES = 2 * 2**30  # as saved, and once unpacked
 MAX_EXPANSION = 200  # profiler traces shrink about 20 times

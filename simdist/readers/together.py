@@ -11,12 +11,12 @@ from typing import Any
 from simdist.cost.collectives import bus_factor
 from simdist.hardware.presets import find_preset
 from simdist.readers.found import Found
-from simdist.readers.links import ACHIEVED, NICS
+from simdist.readers.links.common import ACHIEVED, NICS
 from simdist.readers.merging import NODE_SIZE, NODES, Files, node_size
 from simdist.readers.recognise import read_file
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import load_cluster
-from simdist.scenario.units import counted, format_rate
+from simdist.scenario.words import counted, format_rate
 
 SAME_RATE = 0.1  # two tests of one link agree this well
 

@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Iterable
 
+from simdist.scenario.words import printable
+
 Value = str | float | bool | None
 
 _FORMULA = r'(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])'  # full-width signs count in East Asia
@@ -31,8 +33,7 @@ def cell(value: object) -> str:
         return str(value).lower()
     if not isinstance(value, str):
         return "" if value is None else str(value)
-    if not value.isprintable():
-        value = "".join(letter if letter.isprintable() else " " for letter in value)
+    value = printable(value)
     return _BEFORE_FORMULA.sub(r"\1'", " ".join(value.split()))
 
 

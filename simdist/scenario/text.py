@@ -5,7 +5,7 @@ import io
 import re
 from pathlib import Path
 
-from simdist.scenario.units import format_size
+from simdist.scenario.words import format_size
 
 _CHUNK_BYTES = 2**20
 _SAMPLE_BYTES = 2**16

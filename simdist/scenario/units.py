@@ -1,4 +1,4 @@
-"""Rates, sizes and times: read with their units, and written the way people read them."""
+"""Rates, sizes and times: read with their units, and written so that they read back the same."""
 
 import math
 import re
@@ -15,19 +15,19 @@ _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([^\d
 _DATA_UNIT = re.compile(r"(|[kmgtp]i?|kilo|mega|giga|tera)(b|bits?|bytes?)?", re.IGNORECASE)
 _PER_SECOND = re.compile(r"(/s|/sec|/second|ps)$", re.IGNORECASE)
 
-_DECIMAL = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
-_BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50}
-_PREFIXES = {prefix.lower(): prefix for prefix in _DECIMAL | _BINARY}
+DECIMAL = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
+BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50}
+_PREFIXES = {prefix.lower(): prefix for prefix in DECIMAL | BINARY}
 _PREFIXES |= {"kilo": "k", "mega": "M", "giga": "G", "tera": "T"}
 
-_BYTES = {f"{prefix}B": Decimal(scale) for prefix, scale in (_DECIMAL | _BINARY).items()}
-_BITS = {f"{prefix}b": Decimal(scale) / 8 for prefix, scale in (_DECIMAL | _BINARY).items()}
+_BYTES = {f"{prefix}B": Decimal(scale) for prefix, scale in (DECIMAL | BINARY).items()}
+_BITS = {f"{prefix}b": Decimal(scale) / 8 for prefix, scale in (DECIMAL | BINARY).items()}
 _TIMES = {"ns": Decimal("1e-9"), "us": Decimal("1e-6"), "ms": Decimal("1e-3"), "s": Decimal(1)}
 _TIMES |= {"min": Decimal(60), "h": Decimal(3600)}
 _TIME_SPELLINGS = {"\u00b5s": "us", "\u03bcs": "us", "usec": "us", "msec": "ms", "sec": "s", "seconds": "s"}
 
 HOUR_S, DAY_S, YEAR_S = 3600, 86_400, 31_557_600  # a year of 365.25 days
-_SPANS = {"s": 1, "min": 60, "h": HOUR_S, "days": DAY_S, "years": YEAR_S}
+SPANS = {"s": 1, "min": 60, "h": HOUR_S, "days": DAY_S, "years": YEAR_S}
 _SPAN_SPELLINGS = {
     "ms": Decimal("1e-3"),
     "s sec secs second seconds": Decimal(1),
@@ -142,50 +142,6 @@ def _read_data_unit(unit: str, as_written: str, choices: str) -> tuple[str, bool
     return prefix, None if careless or not noun else noun == "b"
 
 
-def format_rate(bytes_per_s: float, bits: bool = False) -> str:
-    """`12.5 GB/s`, or with `bits`, `100 Gb/s`."""
-    return _scaled(bytes_per_s * 8, _DECIMAL, " {}b/s") if bits else _scaled(bytes_per_s, _DECIMAL, " {}B/s")
-
-
-def format_size(size_bytes: float, binary: bool = False) -> str:
-    """`553 MB`, or with `binary`, as GPU memory is counted, `528 MiB`."""
-    return _scaled(size_bytes, {"": 1} | _BINARY if binary else _DECIMAL, " {}B")
-
-
-def format_duration(seconds: float) -> str:
-    """`278 ms`, `1.52 s`."""
-    scales = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1}
-    return _scaled(seconds, scales, " {}") if seconds else "0 s"
-
-
-def format_span(seconds: float) -> str:
-    """`45 s`, `1.5 h`, `28.4 days`, `4 years`."""
-    span = _scaled(seconds, _SPANS, " {}")
-    return {"1 days": "1 day", "1 years": "1 year"}.get(span, span)
-
-
-def format_count(count: float) -> str:
-    """`950`, `138M`, `70.6B`."""
-    return _scaled(count, {"": 1, "k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}, "{}")
-
-
-def counted(count: int, noun: str) -> str:
-    """`1 node`, `2,048 GPUs`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def format_number(value: float) -> str:
-    """Three significant digits, or every whole digit: `0.0123`, `7.5`, `12,346`."""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def _scaled(value: float, scales: Mapping[str, float], suffix: str) -> str:
-    """`value` in the largest of the ascending `scales` that it reaches once rounded."""
-    reached = [name for name, scale in scales.items() if abs(value) >= 0.9995 * scale]
-    name = reached[-1] if reached else next(iter(scales))
-    return format_number(value / scales[name]) + suffix.format(name)
-
-
 def _exactly(value: float, scales: Mapping[str, Decimal]) -> str:
     """The shortest spelling of `value` that reads back as the same float."""
     exact = Decimal(repr(float(value)))
@@ -204,8 +160,9 @@ def _write_rate(bytes_per_s: float) -> str:
 
 def _write_network_rate(bytes_per_s: float) -> str:
     """`20.8 Gb/s` rather than `2.6 GB/s`: a fraction is no sign that bytes were meant."""
-    written, in_bits = _write_rate(bytes_per_s), format_rate(bytes_per_s, bits=True)
-    is_exact = in_bits.endswith("Gb/s") and parse_rate(in_bits) == bytes_per_s
+    written, gigabits = _write_rate(bytes_per_s), bytes_per_s * 8 / 1e9
+    in_bits = f"{gigabits:.3g} Gb/s"
+    is_exact = 1 <= gigabits < 1000 and parse_rate(in_bits) == bytes_per_s
     return in_bits if "." in written and is_exact else written
 
 
@@ -218,7 +175,7 @@ def _write_duration(seconds: float) -> str:
 
 
 def _write_span(seconds: float) -> str:
-    return _exactly(seconds, {unit: Decimal(scale) for unit, scale in _SPANS.items()})
+    return _exactly(seconds, {unit: Decimal(scale) for unit, scale in SPANS.items()})
 
 
 def _write_power(watts: float) -> str:

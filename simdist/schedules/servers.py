@@ -11,7 +11,7 @@ from simdist.engine.ops import Channel, Earlier, Message, Signal, Transfer
 from simdist.job.job import Servers
 from simdist.models.layer import Tensor
 from simdist.scenario.errors import LayoutError, Problem
-from simdist.scenario.units import counted
+from simdist.scenario.words import counted
 from simdist.schedules.buckets import (
     PRIORITY_SLICES,
     Bucket,

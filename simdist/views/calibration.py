@@ -8,7 +8,7 @@ from rich.console import RenderableType
 
 from simdist.cost.collectives import bus_factor
 from simdist.scenario.calibration import Calibration, Compute, Copy, Curve
-from simdist.scenario.units import format_duration, format_rate, format_size
+from simdist.scenario.words import format_duration, format_rate, format_size
 from simdist.views.terminal import Figures, labelled, text
 
 

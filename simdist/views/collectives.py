@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from rich.console import RenderableType
 
 from simdist.analysis.collectives import CollectiveTiming
-from simdist.scenario.units import format_duration, format_number, format_size
+from simdist.scenario.words import format_duration, format_number, format_size
 from simdist.views.prediction import small_print
 from simdist.views.terminal import Figures, text
 

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from simdist.analysis.scaling import Curve, Point, Skipped
-from simdist.scenario.units import format_count, format_duration, format_number
+from simdist.scenario.words import format_count, format_duration, format_number
 from simdist.views.notes import notes
 from simdist.views.prediction import memory, title
 from simdist.views.terminal import Cell, Figures, labelled, text

@@ -16,11 +16,10 @@ from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.explaining.fixes import Fix
 from simdist.analysis.explaining.parts import Part
 from simdist.analysis.explaining.sentences import gain_in_words
-from simdist.analysis.verdict import count_gpus
-from simdist.scenario.units import format_duration, format_number
+from simdist.scenario.words import count_gpus, format_duration, format_number, printable
 from simdist.views.notes import unseen_warnings
 from simdist.views.prediction import small_print, title
-from simdist.views.terminal import Figures, labelled, printable, text, wrapping
+from simdist.views.terminal import Figures, labelled, text, wrapping
 
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=[kMGT]i?[bB](/s)?$)")
 _LEAST_SHOWN = 0.01  # of a step

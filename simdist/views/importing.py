@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from simdist.analysis.import_output import Written
-from simdist.analysis.importing import Imported
+from simdist.analysis.importing.imported import Imported
+from simdist.analysis.importing.output import Written
 from simdist.views.terminal import labelled, text
 
 _MISSING = {

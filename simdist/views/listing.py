@@ -9,7 +9,7 @@ from simdist.hardware.presets import PRESETS
 from simdist.models.catalog import describe_models
 from simdist.scenario.examples import examples
 from simdist.scenario.loading import load
-from simdist.scenario.units import format_count, format_number, format_rate
+from simdist.scenario.words import format_count, format_number, format_rate
 from simdist.views.prediction import memory
 from simdist.views.terminal import Figures, labelled, text
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from simdist.analysis.predict import DOES_NOT_FIT, Prediction
 from simdist.analysis.scaling import Curve, Point, Skipped
-from simdist.analysis.verdict import count_gpus
+from simdist.scenario.words import count_gpus
 
 Run = tuple[Curve, Point | Skipped]
 S = TypeVar("S", Point, Skipped)

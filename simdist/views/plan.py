@@ -9,7 +9,7 @@ from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.planning.shortlist import Outlook
 from simdist.analysis.search.found import LITTLE_SPARE
-from simdist.scenario.units import format_count, format_number
+from simdist.scenario.words import format_count, format_number
 from simdist.views.launch import arguments_view
 from simdist.views.terminal import Cell, Figures, labelled, text
 from simdist.views.whole_run import ranged, time_unit

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from simdist.analysis.findings import Finding
 from simdist.analysis.predict import Prediction
-from simdist.analysis.verdict import count_gpus, verdict
-from simdist.scenario.units import format_count, format_duration, format_number, format_size
+from simdist.analysis.verdict import verdict
+from simdist.scenario.words import count_gpus, format_count, format_duration, format_number, format_size
 from simdist.views.notes import unseen_warnings
 from simdist.views.terminal import Cell, Figures, labelled, text
 from simdist.views.whole_run import run_view

@@ -8,15 +8,13 @@ from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.search.results import Search
-from simdist.analysis.verdict import count_gpus
-from simdist.analysis.words import capitalised
-from simdist.scenario.units import format_duration
+from simdist.scenario.words import capitalised, count_gpus, format_duration, printable
 from simdist.views.explanation import explanation_view
 from simdist.views.markup import html_of
 from simdist.views.plan import plan_view
 from simdist.views.prediction import name_of, prediction_view
 from simdist.views.search import search_view
-from simdist.views.terminal import plain, printable, text
+from simdist.views.terminal import plain, text
 
 Paragraphs = list[RenderableType | None]
 

@@ -8,8 +8,7 @@ from simdist.analysis.search.doubts import CONTEXT_DOUBT
 from simdist.analysis.search.found import LITTLE_SPARE, Found
 from simdist.analysis.search.lead import TIE
 from simdist.analysis.search.results import TOO_CLOSE, Search
-from simdist.analysis.verdict import count_gpus
-from simdist.scenario.units import format_duration
+from simdist.scenario.words import count_gpus, format_duration
 from simdist.views.launch import arguments_view, verbatim
 from simdist.views.notes import unseen_warnings
 from simdist.views.prediction import memory, small_print, title

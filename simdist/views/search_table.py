@@ -7,7 +7,7 @@ from rich.text import Text
 
 from simdist.analysis.search.found import Found
 from simdist.analysis.search.results import Search
-from simdist.scenario.units import format_duration
+from simdist.scenario.words import format_duration
 from simdist.views.prediction import memory
 from simdist.views.terminal import Figures, text
 

@@ -16,9 +16,9 @@ from simdist.scenario.extras import require
 from simdist.scenario.loading import Source, load, located
 from simdist.scenario.schema import Scenario
 from simdist.views.curves import curve_view
+from simdist.views.figures.curves import figure
 from simdist.views.markup import html_of
 from simdist.views.notes import notes
-from simdist.views.plot import figure
 from simdist.views.terminal import labelled, text
 
 if TYPE_CHECKING:

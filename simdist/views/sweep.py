@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 
 from simdist.analysis.predict import DOES_NOT_FIT
 from simdist.analysis.whole_run import Figure
-from simdist.scenario.units import format_count, format_duration, format_number
+from simdist.scenario.words import format_count, format_duration, format_number
 from simdist.views.prediction import memory
 from simdist.views.terminal import Cell, Figures, labelled, text
 from simdist.views.whole_run import cost_cell, ranged

@@ -9,15 +9,12 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
+from simdist.scenario.words import printable
+
 Cell = str | Text
 
 _ANY_WIDTH = 10_000
 _PLAIN_WIDTH = 100
-
-
-def printable(words: str) -> str:
-    """Text from a user's file, without the control characters that a terminal would obey."""
-    return "".join(letter if letter.isprintable() else " " for letter in words)
 
 
 def text(words: str, style: str = "") -> Text:

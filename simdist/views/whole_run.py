@@ -8,7 +8,8 @@ from rich.console import Group, RenderableType
 from simdist.analysis.money import describe_break_even, format_money
 from simdist.analysis.scaling import Curve
 from simdist.analysis.whole_run import Figure, WholeRun
-from simdist.scenario.units import DAY_S, format_count, format_number, format_span
+from simdist.scenario.units import DAY_S
+from simdist.scenario.words import format_count, format_number, format_span
 from simdist.views.terminal import Cell, Figures, labelled, text
 
 

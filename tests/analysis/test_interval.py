@@ -4,8 +4,8 @@ import pytest
 
 import simdist
 from simdist.analysis.interval import VALIDATED_GENERATIONS, VALIDATED_GPUS, Exposure, Link, bounds
-from simdist.analysis.trials import size_of
-from simdist.analysis.validation import shipped_runs
+from simdist.analysis.validating.trials import size_of
+from simdist.analysis.validating.validation import shipped_runs
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import resolve
 from simdist.scenario.loading import load

@@ -8,7 +8,8 @@ import pytest
 
 import simdist
 from simdist import ScenarioError
-from simdist.analysis import result_cells, results_file, sweeping
+from simdist.analysis.sweeping import result_cells, results_file
+from simdist.analysis.sweeping import sweep as sweeping
 
 JOB = {"model": {"mlp": [512, 512, 10]}, "cluster": {"gpu": "v100-16gb-sxm", "nodes": 2, "gpus_per_node": 2}}
 TIMED = JOB | {"baselines": [{"step_s": 0.004, "set": {"cluster.nodes": 1, "cluster.gpus_per_node": 1}}]}

@@ -4,7 +4,8 @@ import pytest
 
 from simdist import ScenarioError, predict, scaling_curve
 from simdist.scenario.loading import load
-from simdist.scenario.units import format_span, parse_power, parse_span
+from simdist.scenario.units import parse_power, parse_span
+from simdist.scenario.words import format_span
 
 JOB = {
     "model": "gpt2",

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from simdist import ScenarioError, SimulationError
-from simdist.analysis import parcels, workers
-from simdist.analysis.parcels import Packer
-from simdist.analysis.workers import pool
+from simdist.analysis.pooling import parcels, workers
+from simdist.analysis.pooling.parcels import Packer
+from simdist.analysis.pooling.workers import pool
 
 
 def worker_processes(parent):
@@ -73,7 +73,7 @@ def test_a_script_needs_no_guard_and_leaves_no_process(tmp_path, ending):
     script = tmp_path / "script.py"
     script.write_text(
         "import signal, time\n"
-        "from simdist.analysis.workers import pool\n"
+        "from simdist.analysis.pooling.workers import pool\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "print('started', flush=True)\n"
         "with pool(2) as running:\n"

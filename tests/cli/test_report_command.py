@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import simdist as library
-from simdist.scenario.units import format_duration
-from simdist.views.breakdown_plot import breakdown_figure
-from simdist.views.memory_plot import memory_figure
+from simdist.scenario.words import format_duration
+from simdist.views.figures.breakdown import breakdown_figure
+from simdist.views.figures.memory import memory_figure
 
 JOB = "--model alexnet --gpu t4 --set cluster.gpus_per_node=2 --workers 1"
 RUN = "--set run.samples=100M --set price.gpu_hour=1"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from simdist.analysis import sweeping
-from simdist.scenario.units import format_count, format_number
+from simdist.analysis.sweeping import sweep as sweeping
+from simdist.scenario.words import format_count, format_number
 
 SWEEP = "sweep --model alexnet --gpu v100-16gb-sxm --set cluster.nodes=2 --workers 1"
 

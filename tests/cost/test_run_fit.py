@@ -1,9 +1,9 @@
 import pytest
 
 import simdist
-from simdist.analysis.runs import Run
-from simdist.analysis.validation import HELD_OUT, shipped_runs
-from simdist.analysis.workers import pool
+from simdist.analysis.pooling.workers import pool
+from simdist.analysis.validating.runs import Run
+from simdist.analysis.validating.validation import HELD_OUT, shipped_runs
 from simdist.cost.constants import constants, trying
 from simdist_calibration.fitting.runs import Case, RunFit, fitted_runs
 

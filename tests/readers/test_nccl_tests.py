@@ -6,8 +6,8 @@ import pytest
 
 from simdist import ScenarioError, collective_time
 from simdist.analysis.collectives import collective_table
-from simdist.readers import nccl_tests
-from simdist.readers.nccl_rows import read_runs
+from simdist.readers.links import nccl_tests
+from simdist.readers.links.nccl_rows import read_runs
 from simdist.readers.recognise import read_file
 from simdist.readers.source import SourceFile, open_source
 from tests.support.link_files import cluster_of, real_files, sample

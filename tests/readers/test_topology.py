@@ -8,7 +8,7 @@ from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.rates import cluster_spec
 from simdist.job.resizing import resized
-from simdist.readers import topology
+from simdist.readers.links import topology
 from simdist.readers.recognise import read_file
 from simdist.readers.source import SourceFile
 from simdist.scenario.loading import load_cluster

@@ -1,7 +1,7 @@
 import pytest
 
 import simdist
-from simdist.analysis.runs import read_runs
+from simdist.analysis.validating.runs import read_runs
 from simdist.models.profile_table import read_profile
 from simdist.scenario.loading import load
 

@@ -83,15 +83,3 @@ def test_any_value_is_written_so_that_it_reads_back_exactly(kind):
 def test_usual_values_keep_their_spelling(kind, text):
     adapter = TypeAdapter(kind)
     assert adapter.dump_python(adapter.validate_python(text), mode="json") == text
-
-
-def test_formats_for_people():
-    assert units.format_rate(12.5e9) == "12.5 GB/s"
-    assert units.format_rate(12.5e9, bits=True) == "100 Gb/s"
-    assert units.format_size(553_430_176) == "553 MB"
-    assert units.format_size(999_999) == "1 MB"
-    assert units.format_size(16 * 1024**3, binary=True) == "16 GiB"
-    assert units.format_duration(0.27849) == "278 ms"
-    assert units.format_duration(4321.0) == "4,321 s"
-    assert units.format_duration(0) == "0 s"
-    assert units.format_count(70_553_706_496) == "70.6B"

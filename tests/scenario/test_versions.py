@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from simdist import ScenarioError, predict, search, sweep
-from simdist.analysis.importing import import_files
+from simdist.analysis.importing.imported import import_files
 from simdist.models.kernel_text import read_kernels
 from simdist.models.profile_table import read_profile
 from simdist.readers.profile_text import profile_text

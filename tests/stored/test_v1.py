@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from simdist import plan, plot
-from simdist.analysis import results_file
-from simdist.analysis.runs import read_runs
+from simdist.analysis.sweeping import results_file
+from simdist.analysis.validating.runs import read_runs
 from simdist.job.calibration import measurements_of
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.models.kernels import Attention, Conv, Matmul, Pointwise

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from simdist import explain
-from simdist.views.timeline_plot import timeline_figure
+from simdist.views.figures.timeline import timeline_figure
 from simdist.views.trace import chrome_trace
 
 CLUSTER = {"preset": "aws-p3.16xlarge", "nodes": 2}

@@ -8,8 +8,8 @@ from simdist.analysis.scaling import Curve, Point, Skipped, to_rows
 from simdist.scenario.errors import Problem
 from simdist.views.curves import comparison_view, curve_view
 from simdist.views.export import as_csv
+from simdist.views.figures.curves import figure, plot_page
 from simdist.views.notes import notes
-from simdist.views.plot import figure, plot_page
 from simdist.views.prediction import prediction_view
 from simdist.views.terminal import show
 

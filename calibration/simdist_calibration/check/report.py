@@ -5,7 +5,7 @@ from statistics import mean
 
 from rich.console import RenderableType
 
-from simdist.scenario.units import format_duration
+from simdist.scenario.words import format_duration
 from simdist.views.prediction import memory, small_print
 from simdist.views.terminal import Figures, text
 from simdist_calibration.check.comparison import Comparison

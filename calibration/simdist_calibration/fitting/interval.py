@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from simdist.analysis.interval import bounds
-from simdist.analysis.trials import blind_trials, run_trials, scaling_trials
+from simdist.analysis.validating.trials import blind_trials, run_trials, scaling_trials
 from simdist.cost.constants import constants, read_table
 from simdist_calibration.fitting.runs import fitted_runs
 from simdist_calibration.fitting.solver import Vector

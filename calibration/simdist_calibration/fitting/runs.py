@@ -15,11 +15,11 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from simdist.analysis.baselines import TimedRun
-from simdist.analysis.runs import Run
+from simdist.analysis.pooling.workers import Pool, pool
 from simdist.analysis.steady_state import steady_state
-from simdist.analysis.trials import scaling_trials
-from simdist.analysis.validation import HELD_OUT, shipped_runs
-from simdist.analysis.workers import Pool, pool
+from simdist.analysis.validating.runs import Run
+from simdist.analysis.validating.trials import scaling_trials
+from simdist.analysis.validating.validation import HELD_OUT, shipped_runs
 from simdist.cost.constants import Key, constants, read_table, trying
 from simdist.job.factors import Factors, adjusted
 from simdist.job.resolve import resolve

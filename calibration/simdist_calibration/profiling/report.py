@@ -3,7 +3,7 @@
 from rich.console import RenderableType
 
 from simdist.models.profile import Timing
-from simdist.scenario.units import format_duration, format_number
+from simdist.scenario.words import format_duration, format_number
 from simdist.views.prediction import memory, small_print
 from simdist.views.terminal import Figures, text
 from simdist_calibration.profiling.batches import Profiling

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from simdist.analysis.explaining.case import Case, batches
 from simdist.analysis.explaining.suspects import Fault
-from simdist.analysis.verdict import count_gpus
 from simdist.scenario.errors import ScenarioError
+from simdist.scenario.words import count_gpus
 
 TOLD_APART = 1.15  # by a measurement whose two outcomes differ this much
 MOST_EXPERIMENTS = 3

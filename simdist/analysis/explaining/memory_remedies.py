@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from simdist.analysis.explaining.case import Case, Changes, batches
 from simdist.analysis.explaining.remedy import Remedies, Remedy, rebatched, relaid
-from simdist.analysis.words import uncapitalised
+from simdist.scenario.words import uncapitalised
 
 USUAL_LORA_RANK = 16
 _MOST_DOUBLINGS = 6

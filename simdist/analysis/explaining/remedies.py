@@ -9,7 +9,7 @@ from simdist.analysis.explaining.remedy import Remedies, Remedy, rebatched, rela
 from simdist.analysis.explaining.traffic_remedies import for_gradients, for_model_traffic
 from simdist.job.software import NEWEST_YEAR, usual_attention
 from simdist.scenario.schema import is_32_bit
-from simdist.scenario.units import format_number
+from simdist.scenario.words import format_number
 
 NOTABLE_SHARE = 0.02  # of the step; a smaller loss is not worth a remedy
 

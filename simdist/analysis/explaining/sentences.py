@@ -8,9 +8,15 @@ from simdist.analysis.explaining.difference import Difference
 from simdist.analysis.explaining.fixes import Fix
 from simdist.analysis.explaining.parts import MESSAGE_DELAY, Part
 from simdist.analysis.predict import Prediction
-from simdist.analysis.verdict import CAUSE_NAMES, count_gpus
-from simdist.analysis.words import capitalised, uncapitalised
-from simdist.scenario.units import format_duration, format_number, format_size
+from simdist.analysis.verdict import CAUSE_NAMES
+from simdist.scenario.words import (
+    capitalised,
+    count_gpus,
+    format_duration,
+    format_number,
+    format_size,
+    uncapitalised,
+)
 
 if TYPE_CHECKING:
     from simdist.analysis.explaining.explanation import Explanation

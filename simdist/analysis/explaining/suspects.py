@@ -11,7 +11,7 @@ from simdist.cost.constants import constants
 from simdist.hardware.node import PEER_ISLAND
 from simdist.job.factors import Factors, adjusted
 from simdist.job.job import Feed, Job
-from simdist.scenario.units import format_duration, format_number, format_rate
+from simdist.scenario.words import format_duration, format_number, format_rate
 
 # Spreads of the logarithm of a slowness, where none was fitted. They are judgements.
 _ONE_GPU_SPREAD, _WIDE_SPREAD = 0.3, 1.0

@@ -9,7 +9,7 @@ from simdist.analysis.explaining.case import Case, Changes, batches
 from simdist.analysis.explaining.solving import TOLERANCE, crossing, least_whole
 from simdist.analysis.verdict import CAUSE_NAMES
 from simdist.scenario.errors import ScenarioError
-from simdist.scenario.units import format_rate
+from simdist.scenario.words import format_rate
 
 NEARLY_UNLIMITED = 0.95  # a network stops mattering once it gives this share of an unlimited one's throughput
 _SLOWEST_BYTES_PER_S, _FASTEST_BYTES_PER_S = 1e5, 1e13

@@ -2,7 +2,7 @@
 
 from simdist.analysis.explaining.case import Case, batches
 from simdist.analysis.explaining.remedy import Kind, Remedies, Remedy, relaid
-from simdist.scenario.units import format_rate
+from simdist.scenario.words import format_rate
 
 USUAL_BUCKET = "25 MiB"
 _SMALL_BUCKET_BYTES, _LARGE_BUCKET_BYTES = 2**20, 100e6

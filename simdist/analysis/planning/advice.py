@@ -8,7 +8,7 @@ from simdist.analysis.planning.phrases import described, figures, money, more, s
 from simdist.analysis.planning.shortfall import why_no_options, why_none_qualifies
 from simdist.analysis.planning.shortlist import Shortlist, cheapest_of, fastest_of
 from simdist.analysis.search.doubts import CONTEXT_DOUBT
-from simdist.scenario.units import format_size
+from simdist.scenario.words import format_size
 
 MOST_RIVALS_NAMED = 4
 

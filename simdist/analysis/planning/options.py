@@ -7,9 +7,9 @@ from typing import Any, Literal
 from simdist.analysis.predict import Prediction
 from simdist.analysis.search.doubts import Alternatives
 from simdist.analysis.search.found import Found, layout_in_words
-from simdist.analysis.verdict import count_gpus
 from simdist.analysis.whole_run import Figure, WholeRun, columns
 from simdist.scenario.schema import Scenario
+from simdist.scenario.words import count_gpus
 
 Tenure = Literal["rented", "owned"]
 

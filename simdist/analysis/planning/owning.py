@@ -7,7 +7,7 @@ from simdist.analysis.money import describe_break_even
 from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.phrases import described, money, span
 from simdist.analysis.planning.shortlist import Shortlist, cheapest_of
-from simdist.scenario.units import format_number
+from simdist.scenario.words import format_number
 
 
 def basis_of_cost(shortlist: Shortlist, best: Option) -> Iterator[str]:

@@ -4,7 +4,8 @@ import math
 
 from simdist.analysis.money import format_money
 from simdist.analysis.planning.options import Option
-from simdist.scenario.units import DAY_S, format_number, format_span, parse_span
+from simdist.scenario.units import DAY_S, parse_span
+from simdist.scenario.words import format_number, format_span
 
 
 def described(option: Option, *, with_purchase: bool = True) -> str:

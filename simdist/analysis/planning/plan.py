@@ -14,8 +14,8 @@ from simdist.analysis.planning.machines import blaming
 from simdist.analysis.planning.options import Option, Rejected
 from simdist.analysis.planning.shortlist import Shortlist
 from simdist.analysis.planning.trying import options_of
+from simdist.analysis.pooling.workers import Progress, Scheduler, pool
 from simdist.analysis.shown import Shown
-from simdist.analysis.workers import Progress, Scheduler, pool
 from simdist.job.notes import Notes
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.scenario.errors import LayoutError

@@ -15,7 +15,7 @@ from simdist.analysis.planning.phrases import (
     up_front,
 )
 from simdist.analysis.planning.shortlist import Shortlist
-from simdist.analysis.verdict import count_gpus
+from simdist.scenario.words import count_gpus
 
 _REMEDIES = {
     "training.global_batch": "A larger training.global_batch, or plan.batch: growing, may let them in.",

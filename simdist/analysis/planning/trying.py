@@ -14,7 +14,7 @@ from simdist.analysis.search.ranking import Ranking
 from simdist.analysis.search.space import Space
 from simdist.scenario.errors import LayoutError, Problem
 from simdist.scenario.schema import Planning, Scenario
-from simdist.scenario.units import format_size
+from simdist.scenario.words import format_size
 
 
 class _LaidOut(NamedTuple):

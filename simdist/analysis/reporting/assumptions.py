@@ -15,7 +15,7 @@ from simdist.models.profile import Profile
 from simdist.scenario.keys import VALUE_TYPES, is_within
 from simdist.scenario.loading import to_mapping
 from simdist.scenario.settings import PATH_KEYS, Settings
-from simdist.scenario.units import format_count
+from simdist.scenario.words import format_count
 
 Origin = Literal["measured", "given", "preset", "chosen", "derived", "default"]
 

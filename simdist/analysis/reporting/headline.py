@@ -7,8 +7,7 @@ from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.scaling import Curve
 from simdist.analysis.search.found import LITTLE_SPARE
-from simdist.analysis.verdict import count_gpus
-from simdist.scenario.units import format_number
+from simdist.scenario.words import count_gpus, format_number
 
 USEFUL = ("compute", "optimizer")
 WORTH_A_CHANGE = 0.1  # a smaller gain does not make the headline

@@ -9,6 +9,7 @@ from simdist.analysis.explaining.explanation import Explanation, explain_case, s
 from simdist.analysis.interval import unvalidated
 from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.plan import Plan, plan
+from simdist.analysis.pooling.workers import Progress, Scheduler, pool
 from simdist.analysis.reporting.allowance import allowance_for
 from simdist.analysis.reporting.assumptions import Assumption, settings_of
 from simdist.analysis.reporting.authorship import Authorship, of_job, of_option
@@ -16,7 +17,6 @@ from simdist.analysis.reporting.headline import job_headline, plan_headline
 from simdist.analysis.reporting.sizes import curve_through, sizes_around
 from simdist.analysis.reporting.speeds import speeds_of
 from simdist.analysis.scaling import Curve, checked_sizes, curve_of
-from simdist.analysis.workers import Progress, Scheduler, pool
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Scenario

@@ -6,9 +6,9 @@ from functools import partial
 from simdist.analysis.baselines import BaselineFit
 from simdist.analysis.explaining.case import Case
 from simdist.analysis.explaining.explanation import sized
+from simdist.analysis.pooling.workers import Pool, Progress
 from simdist.analysis.predict import Prediction
 from simdist.analysis.scaling import Curve, Skipped, curve_of, with_curve_warnings
-from simdist.analysis.workers import Pool, Progress
 from simdist.job.workers import workers_per_stage
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.schema import Scenario

@@ -13,7 +13,7 @@ from simdist.analysis.reporting.assumptions import (
 )
 from simdist.job.calibration import measurements_of
 from simdist.job.measured_links import curves_in_force
-from simdist.scenario.units import format_number, format_rate
+from simdist.scenario.words import format_number, format_rate
 
 GPU, INSIDE, NETWORK = "Speed of a GPU", "Speed between a machine's GPUs", "Speed between machines"
 _SUBJECTS = {

@@ -8,7 +8,7 @@ from simdist.analysis.search.jobs import least_needed_bytes
 from simdist.analysis.search.ranking import Ranking
 from simdist.job.resolve import resolve
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
-from simdist.scenario.units import format_size
+from simdist.scenario.words import format_size
 
 MEMORY = "cluster.gpu"  # the key of the problem, when nothing fits
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from simdist.analysis.baselines import BaselineFit
+from simdist.analysis.pooling.workers import Pool, Progress
 from simdist.analysis.search.bounds import close_floor_s, quick_floor_s
 from simdist.analysis.search.choice import Choice, keys_of
 from simdist.analysis.search.found import Found
@@ -14,7 +15,6 @@ from simdist.analysis.search.jobs import Jobs, least_needed_bytes
 from simdist.analysis.search.lead import Lead, lead_among
 from simdist.analysis.search.screening import screen
 from simdist.analysis.search.space import Space
-from simdist.analysis.workers import Pool, Progress
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.schema import Scenario
 

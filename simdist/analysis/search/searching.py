@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from simdist.analysis.baselines import BaselineFit, fit_baselines
+from simdist.analysis.pooling.workers import Progress, Scheduler, pool
 from simdist.analysis.search.doubts import Alternatives, alternatives, search_warnings
 from simdist.analysis.search.found import Found
 from simdist.analysis.search.misses import why_nothing_in_full
 from simdist.analysis.search.ranking import MOST_SIMULATIONS, Ranking
 from simdist.analysis.search.results import Search
 from simdist.analysis.search.space import Space
-from simdist.analysis.workers import Progress, Scheduler, pool
 from simdist.job.resizing import with_gpus
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import Problem, ScenarioError

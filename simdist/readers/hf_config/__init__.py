@@ -7,7 +7,7 @@ from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransf
 from simdist.readers.found import Found
 from simdist.readers.hf_config.model import model_in
 from simdist.readers.source import SourceFile
-from simdist.scenario.units import format_count
+from simdist.scenario.words import format_count
 
 
 def recognises(file: SourceFile) -> bool:

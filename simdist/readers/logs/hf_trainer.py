@@ -9,7 +9,7 @@ from simdist.readers.logs.progress_bars import BAR, Bar, training_bar
 from simdist.readers.logs.readings import NUMBER, WHOLE, last, number, sections, whole
 from simdist.readers.logs.timed import Timed, found_in
 from simdist.readers.source import SourceFile
-from simdist.scenario.units import format_duration
+from simdist.scenario.words import format_duration
 
 AGREEMENT = 1.25  # warm-up, evaluation and checkpoints seldom add more to a whole run
 

@@ -14,7 +14,7 @@ from simdist.readers.source import SourceFile
 from simdist.readers.unlisted_gpus import unlisted_gpu
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.keys import SECTIONS
-from simdist.scenario.units import counted, format_duration, format_number
+from simdist.scenario.words import counted, format_duration, format_number
 
 KIND = "training-log"
 SAME_RUN_SPREAD = 1.1  # runs further apart than this differed in something that the log does not show

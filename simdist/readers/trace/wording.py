@@ -8,7 +8,7 @@ from simdist.readers.trace.rank import Rank
 from simdist.readers.trace.scenario import loader_settings, why_no_profile
 from simdist.readers.trace.steps import is_update
 from simdist.readers.unlisted_gpus import unlisted_gpu
-from simdist.scenario.units import format_duration, format_size
+from simdist.scenario.words import format_duration, format_size
 
 NOTABLE_SHARE = 0.15  # of a step
 UNEVEN_STEPS = 1.5  # the longest over the shortest

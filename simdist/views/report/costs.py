@@ -7,12 +7,11 @@ from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.reporting.report import Study
-from simdist.analysis.verdict import count_gpus
 from simdist.analysis.whole_run import WholeRun
-from simdist.scenario.units import format_number
-from simdist.views.cost_plot import cost_figure
+from simdist.scenario.words import count_gpus, format_number
+from simdist.views.figures.cost import cost_figure
+from simdist.views.figures.plan import plan_figure
 from simdist.views.plan import plan_notes
-from simdist.views.plan_plot import plan_figure
 from simdist.views.report.pieces import Plot, Section, amount, money, priced, span, table_of, with_range
 
 MOST_OPTIONS = 24  # past it, those that are beaten on both time and cost are only counted

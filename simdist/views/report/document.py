@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from simdist.analysis.pooling.workers import Progress, Scheduler
 from simdist.analysis.reporting.report import Report, Study, gather
-from simdist.analysis.workers import Progress, Scheduler
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.loading import ARGUMENTS, Source, load, located
 from simdist.scenario.writing import check_output, is_our_page, write_whole

@@ -7,10 +7,9 @@ from simdist.analysis.planning.options import Option
 from simdist.analysis.predict import Prediction
 from simdist.analysis.reporting.headline import useful_share
 from simdist.analysis.reporting.report import Report
-from simdist.analysis.verdict import count_gpus
 from simdist.analysis.whole_run import Figure, WholeRun
 from simdist.scenario.schema import Datasheet
-from simdist.scenario.units import format_count, format_duration
+from simdist.scenario.words import count_gpus, format_count, format_duration
 from simdist.views.prediction import memory
 from simdist.views.report.pieces import amount, between, money, rate, span
 from simdist.views.report.reasons import job_reasons, plan_reasons

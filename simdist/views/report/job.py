@@ -10,14 +10,20 @@ from simdist.analysis.predict import Prediction
 from simdist.analysis.reporting.headline import is_narrow, useful_share
 from simdist.analysis.reporting.report import Study
 from simdist.analysis.scaling import Curve, Point
-from simdist.analysis.verdict import count_gpus
-from simdist.analysis.words import capitalised, uncapitalised
-from simdist.scenario.units import format_duration, format_number, format_rate
-from simdist.views import plot
-from simdist.views.breakdown_plot import CAUSES, breakdown_figure
-from simdist.views.cost_plot import ring
+from simdist.scenario.words import (
+    capitalised,
+    count_gpus,
+    format_duration,
+    format_number,
+    format_rate,
+    uncapitalised,
+)
 from simdist.views.explanation import as_options, with_the_rest
-from simdist.views.memory_plot import memory_figure
+from simdist.views.figures import curves
+from simdist.views.figures.breakdown import CAUSES, breakdown_figure
+from simdist.views.figures.cost import ring
+from simdist.views.figures.memory import memory_figure
+from simdist.views.figures.timeline import timeline_figure
 from simdist.views.notes import notes
 from simdist.views.prediction import memory
 from simdist.views.report.pieces import (
@@ -31,7 +37,6 @@ from simdist.views.report.pieces import (
     table_of,
     with_range,
 )
-from simdist.views.timeline_plot import timeline_figure
 
 _TAKES = {"setting": "only a setting", "hardware": "may cost money", "mathematics": "may affect learning"}
 
@@ -41,7 +46,7 @@ def scaling(study: Study, plan: Plan | None) -> Section:
     skipped = [f"Left out: {words}." for kind, words in notes([curve]) if kind == "skipped"]
     if len(curve.points) == 1:
         return Section(title, "No other size that was tried works, so there is no curve.", notes=skipped)
-    figure = plot.figure([curve]).update_layout(height=380, margin_t=40, yaxis_title="samples a second")
+    figure = curves.figure([curve]).update_layout(height=380, margin_t=40, yaxis_title="samples a second")
     figure.add_trace(ring([own.gpus], [own.samples_per_s]))
     caption = "The band is the range of real runs. On the dashed line, twice the GPUs are twice as fast. "
     caption += "Both axes are logarithmic."

@@ -8,7 +8,8 @@ import plotly.graph_objects as go
 from simdist.analysis.money import format_money
 from simdist.analysis.predict import Prediction
 from simdist.analysis.whole_run import Figure
-from simdist.scenario.units import DAY_S, format_count, format_number, format_span
+from simdist.scenario.units import DAY_S
+from simdist.scenario.words import format_count, format_number, format_span
 
 
 class Plot(NamedTuple):

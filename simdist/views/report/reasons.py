@@ -7,9 +7,8 @@ from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.reporting.headline import USEFUL, WORTH_A_CHANGE, WORTH_A_WORD, as_fast, useful_share
 from simdist.analysis.reporting.report import Study
-from simdist.analysis.verdict import count_gpus
-from simdist.analysis.words import uncapitalised
-from simdist.views.breakdown_plot import CAUSES
+from simdist.scenario.words import count_gpus, uncapitalised
+from simdist.views.figures.breakdown import CAUSES
 from simdist.views.prediction import memory
 from simdist.views.report.pieces import amount
 

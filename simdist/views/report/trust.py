@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from simdist.analysis.reporting.headline import as_fast
 from simdist.analysis.reporting.report import Study
-from simdist.analysis.words import uncapitalised
+from simdist.scenario.words import uncapitalised
 
 
 def certainty(study: Study) -> str:

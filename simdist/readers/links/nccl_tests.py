@@ -5,14 +5,14 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from simdist.readers import nccl_shape
 from simdist.readers.found import Found
-from simdist.readers.links import measured_on
-from simdist.readers.nccl_rows import Run, is_part_of_log, read_runs
+from simdist.readers.links import nccl_shape
+from simdist.readers.links.common import measured_on
+from simdist.readers.links.nccl_rows import Run, is_part_of_log, read_runs
 from simdist.readers.source import SourceFile
 from simdist.scenario.calibration import MOST_NODES, Calibration, Curve, Operation, Point
 from simdist.scenario.schema import MOST_IN_A_NODE
-from simdist.scenario.units import counted, format_rate, format_size
+from simdist.scenario.words import counted, format_rate, format_size
 
 SPIKE = 2.5  # a size that takes this many times as long as the next larger ones was disturbed
 LEAST_TOP_BYTES = 2**20  # below this, times are all latency

@@ -10,12 +10,12 @@ from simdist.hardware.presets import find_preset
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.readers.found import Found
-from simdist.readers.links import NICS
+from simdist.readers.links.common import NICS
 from simdist.readers.merging import Entry, Files, Merged, merge
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.loading import OVERRIDES, load, load_cluster
 from simdist.scenario.schema import Network
-from simdist.scenario.units import format_rate
+from simdist.scenario.words import format_rate
 
 KIND, BANDWIDTH = "cluster.network.kind", "cluster.network.bandwidth"
 

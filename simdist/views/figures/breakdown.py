@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import plotly.graph_objects as go
 
 from simdist.analysis.predict import Prediction
-from simdist.analysis.verdict import count_gpus
-from simdist.scenario.units import format_duration
+from simdist.scenario.words import count_gpus, format_duration
 from simdist.views.page import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, label
 
 CAUSES = {

@@ -4,10 +4,10 @@ import re
 from statistics import median
 
 from simdist.readers.found import Found
-from simdist.readers.iperf3_trials import BEGINS, LINE, Trial, documents, json_tests, text_tests
-from simdist.readers.links import node_rate
+from simdist.readers.links.common import node_rate
+from simdist.readers.links.iperf3_trials import BEGINS, LINE, Trial, documents, json_tests, text_tests
 from simdist.readers.source import SourceFile, value_at
-from simdist.scenario.units import counted, format_rate
+from simdist.scenario.words import counted, format_rate
 
 UDP_DEFAULT_BYTES_PER_S = 1.1e6 / 8  # of each stream, with a margin
 FULL_LOSS = 0.01  # a path that drops this share of a UDP run was full

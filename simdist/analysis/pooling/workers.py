@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from simdist.analysis.crews import Crew, LocalCrew, WorkerDied, usable_cores
-from simdist.analysis.parcels import Packer, unpack
-from simdist.analysis.remote_crew import remote_crew
+from simdist.analysis.pooling.crews import Crew, LocalCrew, WorkerDied, usable_cores
+from simdist.analysis.pooling.parcels import Packer, unpack
+from simdist.analysis.pooling.remote_crew import remote_crew
 from simdist.scenario.errors import Problem, ScenarioError
 
 if TYPE_CHECKING:

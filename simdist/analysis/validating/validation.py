@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from simdist.analysis.runs import Run, read_runs
-from simdist.analysis.trials import Outcome, Trial, blind_trials, run_trials, scaling_trials
-from simdist.analysis.workers import Progress, Scheduler
+from simdist.analysis.pooling.workers import Progress, Scheduler
+from simdist.analysis.validating.runs import Run, read_runs
+from simdist.analysis.validating.trials import Outcome, Trial, blind_trials, run_trials, scaling_trials
 
 SHIPPED = Path(__file__).parent / "data"
 FEWEST_LAYOUTS = 4  # in a series that regret is scored on

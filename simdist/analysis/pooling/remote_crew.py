@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
-from simdist.analysis.crews import DIED, WorkerDied
+from simdist.analysis.pooling.crews import DIED, WorkerDied
 from simdist.scenario.errors import Problem, ScenarioError
 
 _CONNECT_TIMEOUT_S = 10

@@ -8,9 +8,9 @@ from typing import Literal
 
 from simdist.analysis.baselines import BaselineFit, TimedRun, fit_runs
 from simdist.analysis.interval import Exposure
+from simdist.analysis.pooling.workers import Progress, Scheduler, pool
 from simdist.analysis.predict import predict_resolved
-from simdist.analysis.runs import Run
-from simdist.analysis.workers import Progress, Scheduler, pool
+from simdist.analysis.validating.runs import Run
 from simdist.engine.errors import SimulationError
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes

@@ -8,9 +8,9 @@ from statistics import median
 from typing import Any
 
 from simdist.readers.found import Found
-from simdist.readers.links import node_rate
+from simdist.readers.links.common import node_rate
 from simdist.readers.source import SourceFile
-from simdist.scenario.units import format_rate, format_size
+from simdist.scenario.words import format_rate, format_size
 
 FULL_RATE_BYTES = 2**16  # smaller messages are limited by their number, not by the wire
 

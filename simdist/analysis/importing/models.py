@@ -11,7 +11,7 @@ from simdist.readers.found import Found
 from simdist.readers.merging import Files, Merged, is_of_model
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.loading import OVERRIDES, load
-from simdist.scenario.units import format_count
+from simdist.scenario.words import format_count
 
 SAME_SIZE = 0.02  # vocabularies are padded, and tools count biases and tied weights in their own ways
 

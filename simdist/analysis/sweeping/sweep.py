@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from simdist.analysis.baselines import BaselineFit, fit_baselines
 from simdist.analysis.fingerprints import Files, digest_of, file_digest, files_in
-from simdist.analysis.grid import GPUS, Grid, Spot, label, make_grid
+from simdist.analysis.pooling.workers import Progress, Scheduler, pool
 from simdist.analysis.predict import predict_resolved
-from simdist.analysis.result_cells import Row, result_in
-from simdist.analysis.results_file import ResultsFile, columns_of
 from simdist.analysis.scaling import Point, Skipped, curve_warnings
-from simdist.analysis.workers import Progress, Scheduler, pool
+from simdist.analysis.sweeping.grid import GPUS, Grid, Spot, label, make_grid
+from simdist.analysis.sweeping.result_cells import Row, result_in
+from simdist.analysis.sweeping.results_file import ResultsFile, columns_of
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import Source, load, located, to_mapping

@@ -6,10 +6,10 @@ from statistics import median
 from typing import Any
 
 from simdist.readers.found import Found
-from simdist.readers.links import measured_on
+from simdist.readers.links.common import measured_on
 from simdist.readers.source import SourceFile
 from simdist.scenario.calibration import Calibration, Copy
-from simdist.scenario.units import format_rate
+from simdist.scenario.words import format_rate
 
 Table = dict[tuple[int, int], float]  # between different GPUs
 

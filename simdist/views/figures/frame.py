@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from simdist.analysis.grid import GPUS
+from simdist.analysis.sweeping.grid import GPUS
 from simdist.scenario.errors import Problem, ScenarioError
-from simdist.views.plot import Line, lines_figure
+from simdist.views.figures.curves import Line, lines_figure
 
 MOST_PANELS = 12
 _NEEDED = (GPUS, "samples_per_s", "step_s", "step_s_low", "step_s_high", "fits", "bottleneck")

@@ -9,7 +9,7 @@ from simdist.hardware.matrix import Matrix, Reach
 from simdist.readers.found import Found
 from simdist.readers.source import SourceFile
 from simdist.scenario.schema import MOST_IN_A_NODE
-from simdist.scenario.units import counted
+from simdist.scenario.words import counted
 
 MOST_NVLINKS = 18  # that any GPU has
 

@@ -11,8 +11,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from simdist.analysis.scaling import Curve
-from simdist.analysis.verdict import count_gpus
-from simdist.scenario.units import format_duration, format_number
+from simdist.scenario.words import count_gpus, format_duration, format_number
 from simdist.views.notes import notes
 from simdist.views.page import COLOURS, label, page, table_rows
 

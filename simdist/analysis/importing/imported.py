@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from simdist.analysis.import_models import model_warnings
-from simdist.analysis.import_output import Written, write_scenario
-from simdist.analysis.import_sockets import merge_minding_sockets
+from simdist.analysis.importing.models import model_warnings
+from simdist.analysis.importing.output import Written, write_scenario
+from simdist.analysis.importing.sockets import merge_minding_sockets
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import NAME_CHECKS
 from simdist.readers.found import Found

@@ -11,12 +11,12 @@ from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.search.results import Search
 from simdist.scenario.errors import Problem, ScenarioError
-from simdist.views.breakdown_plot import breakdown_figure
-from simdist.views.frame_plot import frame_figure
-from simdist.views.memory_plot import memory_figure
-from simdist.views.plan_plot import plan_figure
+from simdist.views.figures.breakdown import breakdown_figure
+from simdist.views.figures.frame import frame_figure
+from simdist.views.figures.memory import memory_figure
+from simdist.views.figures.plan import plan_figure
+from simdist.views.figures.timeline import timeline_figure
 from simdist.views.search_table import place_name
-from simdist.views.timeline_plot import timeline_figure
 
 
 def _layouts_figure(search: Search) -> go.Figure:

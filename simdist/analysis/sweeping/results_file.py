@@ -13,7 +13,14 @@ from itertools import zip_longest
 from pathlib import Path
 
 from simdist.analysis.fingerprints import build
-from simdist.analysis.result_cells import CHECKSUM_DIGITS, COLUMNS, Row, checksum, has_checksum, result_in
+from simdist.analysis.sweeping.result_cells import (
+    CHECKSUM_DIGITS,
+    COLUMNS,
+    Row,
+    checksum,
+    has_checksum,
+    result_in,
+)
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.sheets import cell, joined
 from simdist.scenario.tables import DELIMITERS, HEADER_WITHIN_LINES

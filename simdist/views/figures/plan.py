@@ -13,7 +13,8 @@ from simdist.analysis.money import format_money
 from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.phrases import up_front
 from simdist.analysis.planning.plan import Plan
-from simdist.scenario.units import DAY_S, format_count, format_number, format_span
+from simdist.scenario.units import DAY_S
+from simdist.scenario.words import format_count, format_number, format_span
 from simdist.views.page import COLOURS, label, page, table_rows
 from simdist.views.plan import layouts, plan_notes
 from simdist.views.whole_run import time_unit

@@ -8,10 +8,10 @@ import re
 from collections import Counter
 from typing import cast, get_args
 
-from simdist.readers.nccl_rows import BUS_STEP_BYTES_PER_S, Rank, Row, Run
+from simdist.readers.links.nccl_rows import BUS_STEP_BYTES_PER_S, Rank, Row, Run
 from simdist.scenario.calibration import Operation
 from simdist.scenario.schema import MOST_IN_A_NODE, USUAL_GPUS_PER_NODE
-from simdist.scenario.units import counted
+from simdist.scenario.words import counted
 
 _OPS = (*get_args(Operation), "reduce", "scatter", "gather", "hypercube")
 _SPELLINGS = {op.replace("_", ""): op for op in _OPS} | {"alltoallv": "alltoallv", "bcast": "broadcast"}

@@ -6,8 +6,8 @@ import plotly.graph_objects as go
 
 from simdist.analysis.predict import Prediction
 from simdist.analysis.whole_run import WholeRun
+from simdist.views.figures.plan import log_axis
 from simdist.views.page import COLOURS
-from simdist.views.plan_plot import log_axis
 from simdist.views.whole_run import time_unit
 
 

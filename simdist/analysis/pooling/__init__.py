@@ -1,0 +1,1 @@
+"""The one way to spread work over cores and machines."""

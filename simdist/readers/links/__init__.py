@@ -1,0 +1,1 @@
+"""Readers of link tests and topologies."""
