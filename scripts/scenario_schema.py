@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from simdist.scenario.keys import KEYS, SECTIONS, VALUE_TYPES, parent
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import CANDIDATE_KEYS, INCLUDE
-from simdist.scenario.units import parse_count
+from simdist.scenario.units import parse_count, parse_share
 from simdist.scenario.values import SYNONYMS
 from simdist.scenario.versions import SCENARIO
 
@@ -24,10 +24,12 @@ _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}  # pydant
 _NUMBER = r"\d[\d.,_ ]*([eE][-+]?\d+)?|\.\d+"
 _WITH_UNIT = {"type": "string", "pattern": rf"^({_NUMBER}) *[^\d.,_ ][^\d.,]*$"}
 _LARGE = {"type": "string", "pattern": rf"^({_NUMBER}) ?[kKmMbBtT]?$"}
+_SHARE = {"type": "string", "pattern": rf"^({_NUMBER}) ?%?$"}
 _NUMERAL = {"type": "string", "pattern": rf"^({_NUMBER})$"}  # some YAML readers take 1e9 for text
+_SUFFIXED = {parse_count: _LARGE, parse_share: _SHARE}
 _TRUTH = {"anyOf": [{"type": "boolean"}, {"enum": ["yes", "no", "on", "off"]}]}
 _TEXT = {"type": ["string", "number"]}
-_PATHS = {"type": ["string", "array"], "items": {"type": "string"}}
+_TEXTS = {"type": ["string", "array"], "items": {"type": "string"}}
 _CHANGES = {"$ref": "#/definitions/changes"}
 _TIMING = {"anyOf": [{"type": ["number", "null"], "exclusiveMinimum": 0}, _NUMERAL]}
 _BASELINE = {
@@ -39,12 +41,12 @@ _BASELINE = {
 _NAMED_CHANGES = {"type": "object", "additionalProperties": _CHANGES}
 _ONLY_AT_THE_TOP = {
     SCENARIO.key: {"type": "integer", "minimum": 1, "maximum": SCENARIO.version},
-    INCLUDE: _PATHS,
+    INCLUDE: _TEXTS,
     "baselines": {"type": "array", "items": _BASELINE},
     "compare": {"type": "object", "additionalProperties": _NAMED_CHANGES},
 }
 _READ_APART = _ONLY_AT_THE_TOP | dict.fromkeys(CANDIDATE_KEYS, _NAMED_CHANGES)
-_READ_APART |= {"cluster.calibration": _PATHS}
+_READ_APART |= {"cluster.calibration": _TEXTS, "plan.keep": _TEXTS}
 
 
 def documented() -> dict[str, tuple[str, str]]:
@@ -118,12 +120,21 @@ def _value_forms(key: str) -> list[Json]:
     form = written.get("anyOf", [written])[0]
     if form["type"] == "string":
         return [_WITH_UNIT]
-    form = {_BOUNDS.get(word, word): value for word, value in form.items()}
-    return [form, _LARGE if _takes_suffixes(annotation) else _NUMERAL] if kind in (int, float) else [form]
+    if kind not in (int, float) and get_origin(kind) is not dict:
+        return [_translated(form)]
+    as_text = next((text for read, text in _SUFFIXED.items() if _is_read_by(annotation, read)), _NUMERAL)
+    if kind in (int, float):
+        return [_translated(form), as_text]
+    return [form | {"additionalProperties": {"anyOf": [_translated(form["additionalProperties"]), as_text]}}]
 
 
-def _takes_suffixes(annotation: Any) -> bool:
-    return getattr(annotation, "func", None) is parse_count or any(map(_takes_suffixes, get_args(annotation)))
+def _translated(form: Json) -> Json:
+    return {_BOUNDS.get(word, word): value for word, value in form.items()}
+
+
+def _is_read_by(annotation: Any, read: object) -> bool:
+    inner = get_args(annotation)
+    return getattr(annotation, "func", None) is read or any(_is_read_by(one, read) for one in inner)
 
 
 if __name__ == "__main__":

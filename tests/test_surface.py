@@ -12,7 +12,7 @@ from simdist.cli.app import application
 
 SPREAD = "workers scheduler progress"
 FUNCTIONS = {
-    "predict": "scenario * exact",
+    "predict": "scenario * gpus exact",
     "scaling_curve": "scenario gpus * compare",
     "explain": "scenario * gpus against efficiency",
     "sweep": f"scenario vary * out force compare {SPREAD}",
@@ -22,7 +22,7 @@ FUNCTIONS = {
     "import_files": "paths settings",
     "validate": f"table * {SPREAD}",
     "collective_time": "cluster op size_bytes transport",
-    "calibrate": "out * device quick",
+    "calibrate": "out * device quick force",
     "plot": "result kind",
     "explore": "scenario gpus",
 }
@@ -33,8 +33,8 @@ COMMANDS = {
     "": "--version",
     "predict": f"{JOB} --compare --exact --json --csv --plot --force",
     "explain": f"{JOB} --efficiency --trace --plot --force --json",
-    "sweep": f"{JOB} --vary --compare --csv {OUT} {CORES}",
-    "search": f"{JOB} --keep --top --simulations --json {OUT} {CORES}",
+    "sweep": f"{JOB} --vary --compare --json --csv {OUT} {CORES}",
+    "search": f"{JOB} --keep --top --simulations --json --csv {OUT} {CORES}",
     "plan": f"--deadline --budget --set --all --json --csv --plot {OUT} {CORES}",
     "report": f"{JOB} --deadline --budget {OUT} {CORES}",
     "collective": "--gpu --preset --gpus --set --op --sizes --transport --json",
@@ -55,7 +55,7 @@ RESULTS = {
     "part": "cause resource seconds busy",
     "fix": "action kind changes gain prediction",
     "search": "winner layouts warnings to_frame to_dict",
-    "layout": "prediction scenario keys launch to_yaml",
+    "layout": "prediction scenario changes launch to_yaml",
     "plan": "summary recommended cheapest fastest cheapest_safe fastest_safe front options warnings "
     "to_frame to_dict",
     "option": "machine network gpus days cost outlay prediction scenario to_yaml",
@@ -63,7 +63,7 @@ RESULTS = {
     "figure": "expected low high",
     "report": "headline html save",
     "import": "to_dicts save",
-    "validation": "runs summary by_mode by_source worst to_dict",
+    "validation": "scores by_mode by_source worst to_frame to_dict",
     "calibration": "path warnings",
 }
 MANUAL = (Path(__file__).parents[1] / "docs" / "library.md").read_text(encoding="utf-8")
@@ -142,7 +142,7 @@ def key_paths(value, path):
         for item in value:
             yield from key_paths(item, path)
     elif isinstance(value, dict) and not re.search(
-        r"\.(scenario|prediction|before|assumed|change[ds]|keys|kept|factors|samples_per_s)$", path
+        r"\.(scenario|prediction|before|assumed|change[ds]|kept|factors|samples_per_s)$", path
     ):
         for key, item in value.items():
             yield from key_paths(item, f"{path}.{key}")
@@ -152,6 +152,7 @@ def printed_keys(results):
     for kind in ("prediction", "explanation", "search", "plan", "validation"):
         yield from key_paths(results[kind].to_dict(), kind)
     frames = {"curve": results["curve"], "sweep": results["sweep"], "plan": results["plan"].to_frame()}
+    frames |= {"search": results["search"].to_frame().reset_index()}
     yield from (f"{kind}.csv.{column}" for kind, frame in frames.items() for column in frame.columns)
 
 

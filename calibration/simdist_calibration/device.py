@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 from simdist.scenario.schema import Precision
 from simdist.scenario.words import format_size
 
 _FASTEST_CLOCK_HZ = 3e9  # a GPU waits by counting cycles, so it waits at least as long as it is asked to
 _USUAL_CPU_CACHE_BYTES = 32 * 2**20
 _IDLE_GPU_BYTES = 1.5 * 2**30  # this process's own context, and a desktop
+_THE_CPU = '--device cpu (in Python, device="cpu")'
 _RETRY = "If another job was running, the timings are too slow; calibrate again without it."
 
 
@@ -169,13 +170,13 @@ def open_device(name: str = "cuda") -> Device:
     if kind == "cpu" and not colon:
         return Cpu()
     if kind != "cuda" or (colon and not number.isdecimal()):
-        raise _refusal(f"expected cuda, cuda:N or cpu, not {name!r}")
+        raise refusal("--device", f"expected cuda, cuda:N or cpu, not {name!r}")
     if not torch.cuda.is_available():
         lack = "finds no CUDA GPU" if torch.version.cuda else "was built without CUDA"
-        raise _refusal(f"PyTorch {torch.__version__} {lack}; pass --device cpu to measure the CPU instead")
+        raise refusal("--device", f"PyTorch {torch.__version__} {lack}; to measure the CPU, pass {_THE_CPU}")
     index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
-        raise _refusal(f"there is no cuda:{index}; the last GPU here is cuda:{count - 1}")
+        raise refusal("--device", f"there is no cuda:{index}; the last GPU here is cuda:{count - 1}")
     return Cuda(index)
 
 
@@ -184,10 +185,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
     worded = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return worded or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
-
-
-def _refusal(cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, "--device"))
 
 
 def _lines(path: Path) -> list[str]:

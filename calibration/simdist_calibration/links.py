@@ -8,8 +8,8 @@ from typing import get_args
 import torch
 import torch.distributed as dist
 
-from simdist.scenario.calibration import Calibration, Curve, FanIn, Operation, Point
-from simdist.scenario.schema import TransportName
+from simdist.scenario.calibration import Calibration, Curve, FanIn, Point
+from simdist.scenario.schema import Collective, TransportName
 from simdist_calibration.device import Device, is_out_of_memory
 from simdist_calibration.identity import describe, now
 from simdist_calibration.ranks import Team, teams_of, transport_of
@@ -45,7 +45,7 @@ def calibrate_links(
     process instead, so `keep` is given them after each sweep.
     """
     teams, plan = teams_of(device, ranks_per_node), QUICK if quick else THOROUGH
-    sweeps = [(team, op) for team in teams for op in get_args(Operation)]
+    sweeps = [(team, op) for team in teams for op in get_args(Collective)]
     curves: list[Curve] = []
     skipped: list[str] = []
     measured = describe(device)
@@ -79,7 +79,7 @@ def calibrate_links(
     return so_far(complete=False)
 
 
-def _sweep(team: Team, op: Operation, plan: Plan, skipped: list[str]) -> Iterator[Curve]:
+def _sweep(team: Team, op: Collective, plan: Plan, skipped: list[str]) -> Iterator[Curve]:
     transport, points, size_bytes = transport_of(team.device), list[Point](), SMALLEST_BYTES
     while size_bytes <= plan.largest_bytes[transport]:
         point = _time(team, op, -(-size_bytes // (VALUE_BYTES * team.size)), plan.effort)
@@ -95,7 +95,7 @@ def _sweep(team: Team, op: Operation, plan: Plan, skipped: list[str]) -> Iterato
         yield Curve(transport=transport, op=op, points=tuple(points), **layout)
 
 
-def _time(team: Team, op: Operation, values_per_rank: int, effort: Effort) -> Point | None:
+def _time(team: Team, op: Collective, values_per_rank: int, effort: Effort) -> Point | None:
     """Gives None, on every rank, if any of them lacks the memory."""
     try:
         work = _collective(team, op, values_per_rank)
@@ -132,7 +132,7 @@ def _fan_in(team: Team, plan: Plan) -> FanIn:
     return FanIn(transport="gloo", senders=len(senders), bytes_per_s=rate)
 
 
-def _collective(team: Team, op: Operation, values_per_rank: int) -> Work:
+def _collective(team: Team, op: Collective, values_per_rank: int) -> Work:
     """Sized as nccl-tests sizes it: by the larger of its input and its output."""
     # Zeros, since a sum that is repeated in place would overflow.
     whole, other = torch.zeros(2, values_per_rank * team.size, device=team.device.torch_device)
@@ -144,7 +144,7 @@ def _collective(team: Team, op: Operation, values_per_rank: int) -> Work:
         for request in dist.batch_isend_irecv([receive, send]):
             request.wait()
 
-    works: dict[Operation, Work] = {
+    works: dict[Collective, Work] = {
         "all_reduce": lambda: dist.all_reduce(whole, group=group),
         "all_gather": lambda: _all_gather(whole, part, group=group),
         "reduce_scatter": lambda: _reduce_scatter(part, whole, group=group),

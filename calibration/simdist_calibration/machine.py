@@ -17,7 +17,6 @@ from simdist.views.calibration import calibration_view
 from simdist.views.results import view_of
 from simdist.views.terminal import text
 
-_NO_GPU = "PyTorch finds no CUDA GPU, so this measured the CPU. It says nothing about any GPU."
 _INCOMPLETE = "The measurement was cut short; the file holds what was done."
 
 
@@ -31,37 +30,33 @@ class Calibrated(Shown):
 
 
 def calibrate(
-    out: str | os.PathLike[str] = "calibration.json", *, device: str | None = None, quick: bool = False
+    out: str | os.PathLike[str] = "calibration.json",
+    *,
+    device: str = "cuda",
+    quick: bool = False,
+    force: bool = False,
 ) -> Calibrated:
-    """Times the kernels of `device` (`cuda`, `cuda:N` or `cpu`): by default the GPU, or without one the CPU.
+    """Times the kernels of `device`: `cuda`, `cuda:N` or `cpu`.
 
-    No file is ever replaced: if `out` exists, it writes `calibration-2.json`, and so on.
+    Only `force` replaces `out`, and a measurement that was cut short goes beside it even then.
     """
     require("torch")
-    import torch
-
     from simdist_calibration.device import open_device
     from simdist_calibration.kernels.survey import calibrate_device
 
-    falls_back = device is None and not torch.cuda.is_available()
-    opened = open_device("cpu" if falls_back else device or "cuda")
+    opened = open_device(device)
     wanted = Path(out).expanduser().absolute()  # so that it still holds after a change of folder
-    check_output(unused(wanted), replace=False)
+    check_output(wanted, replace=force)
     rivals = opened.rivals()
     calibration = calibrate_device(opened, quick=quick)
     if not calibration.compute:
         raise ScenarioError(Problem("", "; ".join(["nothing was measured", *calibration.skipped[:1]])))
-    path = unused(wanted)
+    path = wanted if force and calibration.complete else unused(wanted)
     write_calibration(calibration, path)
-    warnings = [_NO_GPU * falls_back, _INCOMPLETE * (not calibration.complete), rivals, *doubts(calibration)]
+    warnings = [_INCOMPLETE * (not calibration.complete), rivals, *doubts(calibration)]
     return Calibrated(path, calibration, tuple(filter(None, warnings)))
 
 
 @view_of.register
 def _view(found: Calibrated) -> list[RenderableType | None]:
-    others = [warning for warning in found.warnings if warning != _NO_GPU]
-    return [
-        text(_NO_GPU, "bold red") if _NO_GPU in found.warnings else None,
-        *calibration_view(found.calibration, {}, others),
-        text(f"Wrote {found.path.name}."),
-    ]
+    return [*calibration_view(found.calibration, {}, found.warnings), text(f"Wrote {found.path.name}.")]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import Problem, ScenarioError, refusal
 from simdist.scenario.schema import TransportName
 from simdist_calibration.device import Device
 
@@ -40,10 +40,15 @@ class Team:
         return float(shared)
 
 
+def world_size() -> int:
+    """As torchrun set it."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 @contextmanager
 def joined(device: Device) -> Iterator[int]:
     """Joins the job's other processes, and gives this one's rank."""
-    if os.environ.get("WORLD_SIZE", "1") == "1":
+    if world_size() == 1:
         raise ScenarioError(Problem("", _NOT_LAUNCHED))
     dist.init_process_group(transport_of(device), device_id=None if device.is_cpu else device.torch_device)
     yield dist.get_rank()
@@ -68,7 +73,7 @@ def node_size(hosts: list[str], ranks_per_node: int | None) -> int:
     if ranks_per_node is not None:
         if ranks_per_node < 1 or len(hosts) % ranks_per_node:
             cause = f"{len(hosts)} ranks do not make nodes of {ranks_per_node}"
-            raise ScenarioError(Problem("", cause, "--ranks-per-node"))
+            raise refusal("--ranks-per-node", cause)
         return ranks_per_node
     counts = Counter(hosts)
     size = counts[hosts[0]]

@@ -9,18 +9,19 @@ from simdist.analysis.factor_fit import FactorFitter, Timing
 from simdist.analysis.memory import MemoryUse
 from simdist.analysis.steady_state import steady_state
 from simdist.cost.constants import constants
+from simdist.job.calibration import measurements_of
 from simdist.job.factors import Factors, adjusted
+from simdist.job.measured_links import scaled_up_curve
 from simdist.job.resolve import Resolved, resolve
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import baseline_run
-from simdist.scenario.schema import Scenario
+from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S, Scenario
 from simdist.schedules.build import check_workers
 from simdist.schedules.conditions import has_chance_conditions
 
 UNKNOWN_MODEL_PRIOR = 4.0  # a parameter count says next to nothing about compute time
 MEASURED_LINK_PRIOR_SHARE = 0.5
 FAR_TOO_LARGE = 1.25  # times a GPU's memory, which is more than the estimate's error
-SHORTEST_STEP_S, LONGEST_STEP_S = 1e-6, 1e7
 
 
 Slot = tuple[str, Hashable]  # a factor, and the hardware that it describes
@@ -137,17 +138,15 @@ def _timed_run(scenario: Scenario, index: int) -> TimedRun:
         raise ScenarioError(*(Problem(f"baselines.{index + 1}", cause) for cause in causes)) from None
 
 
-def is_measured(name: str, scenario: Scenario) -> bool:
-    """Whether the scenario gives a measured rate for the link that this factor describes."""
-    cluster = scenario.cluster
-    return bool(
-        {"network": cluster.network.achieved, "interconnect": cluster.interconnect.bandwidth}.get(name)
-    )
+def is_measured(name: str, resolved: Resolved) -> bool:
+    """Whether the link that this factor describes has a measured rate. One that was scaled up is a guess."""
+    cluster = resolved.scenario.cluster
+    if name == "network" and cluster.network.achieved:
+        return scaled_up_curve(cluster, measurements_of(cluster), resolved.job.gpu) is None
+    return name == "interconnect" and bool(cluster.interconnect.bandwidth)
 
 
 def _prior(name: str, resolved: Resolved, fitted: dict[str, float]) -> float:
     if name == "model":
         return UNKNOWN_MODEL_PRIOR
-    return fitted[f"{name}_prior"] * (
-        MEASURED_LINK_PRIOR_SHARE if is_measured(name, resolved.scenario) else 1
-    )
+    return fitted[f"{name}_prior"] * (MEASURED_LINK_PRIOR_SHARE if is_measured(name, resolved) else 1)

@@ -3,7 +3,7 @@
 from statistics import median
 
 from simdist.analysis.collectives import collective_table
-from simdist.job.kernel_fit import NOISY_SHARE, NOISY_SPREAD, POOR_FIT
+from simdist.job.kernel_fit import KernelFit
 from simdist.scenario.calibration import Calibration, Curve
 
 STAND_IN = {"memory_gib": 80, "mem_bw_gbs": 3000, "fp32_tflops": 60}  # for a GPU that is not listed
@@ -30,14 +30,10 @@ def doubts(calibration: Calibration) -> list[str]:
     timings = calibration.compute.timings if calibration.compute else ()
     points = [point for curve in calibration.curves for point in curve.points]
     spreads = [one.spread for part in (timings, calibration.copies, points) for one in part]
-    noisy = sum(spread > NOISY_SPREAD for spread in spreads)
-    found = []
-    if noisy > NOISY_SHARE * len(spreads):
-        found.append(
-            f"{noisy} of {len(spreads)} timings vary by more than {NOISY_SPREAD:.0%}. "
-            "If something else was using the machine, calibrate again when it is idle."
-        )
     errors = [abs(timing.error) for timing in timings if timing.error is not None]
-    if errors and median(errors) > POOR_FIT:
-        found.append(f"The kernel model follows this device only to {median(errors):.0%}, at the median.")
-    return found
+    if not (faults := KernelFit(errors, spreads).faults):
+        return []
+    return [
+        f"This calibration is doubtful: {', and '.join(faults)}. "
+        "If something else was using the machine, calibrate again when it is idle."
+    ]

@@ -1,14 +1,15 @@
 """What should nccl-tests show on this cluster?"""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
-from typing import Any, cast, get_args
+from typing import Any
 
 import numpy as np
 
-from simdist.cost.collectives import Collective, Collectives, bus_factor
+from simdist.cost.collectives import Collectives, bus_factor
 from simdist.cost.transports import make_transport
 from simdist.engine.ops import MAIN, Transfer, Workload
 from simdist.engine.simulation import simulate
@@ -17,9 +18,10 @@ from simdist.hardware.groups import Groups
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.rates import cluster_spec, medium_of
-from simdist.scenario.errors import suggest
 from simdist.scenario.loading import load_cluster
-from simdist.scenario.schema import Cluster, TransportName
+from simdist.scenario.schema import Cluster, Collective, TransportName
+from simdist.scenario.units import parse_size
+from simdist.scenario.values import read_value
 
 ClusterSource = Mapping[str, Any] | str | Cluster
 
@@ -33,7 +35,9 @@ class CollectiveTiming:
     algorithm: str
 
 
-def collective_time(cluster: ClusterSource, op: str, size_bytes: float, transport: str = "nccl") -> float:
+def collective_time(
+    cluster: ClusterSource, op: str, size_bytes: float | str, transport: str = "nccl"
+) -> float:
     """Seconds for one collective over all the GPUs of `cluster`, sized as nccl-tests sizes it.
 
     The GPUs start together and the network is quiet: jitter, slow GPUs and variation play no part.
@@ -42,14 +46,34 @@ def collective_time(cluster: ClusterSource, op: str, size_bytes: float, transpor
 
 
 def collective_table(
-    cluster: ClusterSource, op: str, sizes: Iterable[float], transport: str = "nccl"
+    cluster: ClusterSource, op: str, sizes: Iterable[float | str], transport: str = "nccl"
 ) -> list[CollectiveTiming]:
-    notes, sizes = Notes(), list(sizes)
+    notes = Notes()
     filled, gpu = fill_cluster(load_cluster(cluster), notes)
-    _check(op, sizes, transport, filled, notes)
-    fabric = Fabric(cluster_spec(filled, gpu))
-    collectives = Collectives(fabric, make_transport(cast(TransportName, transport), medium_of(filled, gpu)))
-    return [_time(collectives, cast(Collective, op), float(size_bytes)) for size_bytes in sizes]
+    operation = _read("op", lambda: read_value(op, Collective), notes)
+    name = _read("transport", lambda: read_value(transport, TransportName), notes)
+    sizes_bytes = [_read("size_bytes", partial(_bytes_in, size), notes) for size in sizes]
+    if name == "copy" and filled.nodes > 1:
+        notes.refuse("transport", "plain copies cannot leave a node")
+    notes.stop_if_refused()
+    collectives = Collectives(Fabric(cluster_spec(filled, gpu)), make_transport(name, medium_of(filled, gpu)))
+    return [_time(collectives, operation, size_bytes) for size_bytes in sizes_bytes]
+
+
+def _read(key: str, reader: Callable[[], Any], notes: Notes) -> Any:
+    try:
+        return reader()
+    except ValueError as error:
+        notes.refuse(key, str(error))
+        return None
+
+
+def _bytes_in(size: object) -> float:
+    if isinstance(size, str):
+        return parse_size(size)
+    if isinstance(size, bool) or not isinstance(size, Real) or not 0 <= float(size) < math.inf:
+        raise ValueError(f"{size!r} is not a number of bytes")
+    return float(size)
 
 
 def _time(collectives: Collectives, op: Collective, size_bytes: float) -> CollectiveTiming:
@@ -63,18 +87,3 @@ def _time(collectives: Collectives, op: Collective, size_bytes: float) -> Collec
     ).end
     rate = size_bytes / seconds if seconds else 0.0
     return CollectiveTiming(size_bytes, seconds, rate, rate * bus_factor(op, gpus), lowered.algorithm)
-
-
-def _check(op: str, sizes: list[float], transport: str, cluster: Cluster, notes: Notes) -> None:
-    for key, value, choices in (
-        ("op", op, get_args(Collective)),
-        ("transport", transport, get_args(TransportName)),
-    ):
-        if value not in choices:
-            notes.refuse(key, f"unknown {key} {value!r}; {suggest(str(value), choices)}")
-    for size in sizes:
-        if isinstance(size, bool) or not isinstance(size, Real) or not 0 <= size < math.inf:
-            notes.refuse("size_bytes", f"{size!r} is not a number of bytes")
-    if transport == "copy" and cluster.nodes > 1:
-        notes.refuse("transport", "plain copies cannot leave a node")
-    notes.stop_if_refused()

@@ -82,7 +82,7 @@ def _kernel_fit(resolved: Resolved) -> KernelFit:
 
 
 def _doubt(name: str, resolved: Resolved, estimates: Mapping[str, Estimate]) -> float:
-    return 0.0 if is_measured(name, resolved.scenario) else estimates.get(name, Estimate()).doubt
+    return 0.0 if is_measured(name, resolved) else estimates.get(name, Estimate()).doubt
 
 
 def bounds(exposed: Exposure, fitted: Mapping[str, float], widening: float = 1.0) -> tuple[float, float]:

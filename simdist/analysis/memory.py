@@ -23,7 +23,7 @@ class MemoryUse:
     @classmethod
     def of(cls, job: Job) -> "MemoryUse":
         by_part = {part: round(size_bytes) for part, size_bytes in peak_memory(job).items()}
-        needed = needed_bytes(sum(by_part.values()), job.layout.gpus)
+        needed = needed_bytes(sum(by_part.values()), job.gpu, job.layout.gpus)
         return cls(by_part, round(needed), round(job.gpu.memory_bytes))
 
     @property

@@ -5,6 +5,7 @@ from typing import Any
 
 from simdist.analysis.baselines import BaselineFit, fit_baselines
 from simdist.analysis.findings import Finding, baseline_warnings, findings
+from simdist.analysis.given import at_size, opened
 from simdist.analysis.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
 from simdist.analysis.memory import MemoryUse
 from simdist.analysis.shown import Shown
@@ -13,8 +14,8 @@ from simdist.analysis.whole_run import Figure, WholeRun, whole_run
 from simdist.cost.constants import constants
 from simdist.job.factors import adjusted
 from simdist.job.job import Job
-from simdist.job.resolve import NAME_CHECKS, Resolved, resolve
-from simdist.scenario.loading import Source, load, located, to_mapping
+from simdist.job.resolve import Resolved, resolve
+from simdist.scenario.loading import Source, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.versions import SCENARIO
 from simdist.scenario.words import format_size
@@ -77,14 +78,14 @@ class Prediction(Shown):
         }
 
 
-def predict(scenario: Source, *, exact: bool = False) -> Prediction:
+def predict(scenario: Source, *, gpus: int | None = None, exact: bool = False) -> Prediction:
     """Predicts a scenario: a path, the name of a shipped example, or a mapping.
 
-    In `exact` mode every rank is simulated, and nothing is folded. Bad input raises `ScenarioError`.
+    `gpus` replaces its size. In `exact` mode every rank is simulated, and nothing is folded. Bad input raises
+    `ScenarioError`.
     """
-    with located(scenario):
-        loaded = load(scenario, checks={} if isinstance(scenario, Scenario) else NAME_CHECKS)
-        return predict_resolved(resolve(loaded), fit_baselines(loaded), exact=exact)[0]
+    with opened(scenario) as written:
+        return predict_resolved(resolve(at_size(written, gpus)), fit_baselines(written), exact=exact)[0]
 
 
 def predict_resolved(

@@ -1,19 +1,18 @@
 """One scenario at several sizes, and under every combination of its `compare` block."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from simdist.analysis.baselines import BaselineFit, fit_baselines
+from simdist.analysis.given import at_size, checked_sizes, opened
 from simdist.analysis.predict import Prediction, predict_resolved
+from simdist.analysis.variants import answer_columns, answered, blaming, combinations
 from simdist.analysis.verdict import verdict
-from simdist.job.resizing import resized, with_gpus
-from simdist.job.resolve import NAME_CHECKS, resolve
-from simdist.scenario.errors import LayoutError, Problem, ScenarioError
-from simdist.scenario.loading import Source, load, located, override
+from simdist.job.resizing import resized
+from simdist.job.resolve import resolve
+from simdist.scenario.errors import LayoutError, Problem, in_one_line
+from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
 
 if TYPE_CHECKING:
@@ -27,6 +26,7 @@ MEASURES = (
     "tokens_per_s",
     "mfu",
     "memory_bytes",
+    "memory_needed_bytes",
     "fits",
     "bottleneck",
 )
@@ -64,7 +64,7 @@ class Skipped:
 
     @property
     def reason(self) -> str:
-        return "; ".join(str(replace(problem, where="")) for problem in self.problems)
+        return in_one_line(self.problems)
 
     def to_dict(self) -> dict[str, Any]:
         return {"gpus": self.gpus, "skipped": self.reason}
@@ -103,8 +103,8 @@ def scaling_curve(scenario: Source, gpus: Iterable[int], *, compare: bool = Fals
     """
     import pandas as pd
 
-    with located(scenario):
-        curves = scale(load(scenario, checks=NAME_CHECKS), gpus, compare=compare)
+    with opened(scenario) as written:
+        curves = scale(written, gpus, compare=compare)
     frame = pd.DataFrame(to_rows(curves))
     frame.attrs["verdict"] = "\n".join(f"{c.label}: {c.verdict}" if compare else c.verdict for c in curves)
     return frame
@@ -127,7 +127,8 @@ def answered_curve(
     *,
     exact: bool = False,
 ) -> Curve:
-    with _blaming(choices, scenario):
+    answers = {f"compare.{q}.{answer}": scenario.compare[q][answer] for q, answer in choices.items()}
+    with blaming(answers, f"comparing {', '.join(choices.values())}" if choices else ""):
         return _curve(answered(scenario, choices), choices, sizes, fit, exact)
 
 
@@ -144,56 +145,7 @@ def to_rows(curves: Iterable[Curve]) -> list[dict[str, Any]]:
     """Every size of every curve as a flat row. All rows have the same columns."""
     rows = [(curve.choices, size.to_row()) for curve in curves for size in curve.sizes]
     blank = dict.fromkeys([*max((row for _, row in rows), key=len), "skipped"])
-    return [
-        {f"compare.{question}" if question in blank else question: a for question, a in choices.items()}
-        | blank
-        | row
-        for choices, row in rows
-    ]
-
-
-def checked_sizes(gpus: Iterable[object]) -> list[int]:
-    given = list(gpus) if isinstance(gpus, Iterable) else []
-    sizes = [int(n) for n in given if isinstance(n, Integral) and not isinstance(n, bool)]
-    if not sizes or len(sizes) < len(given) or min(sizes) < 1:
-        raise ScenarioError(Problem("", "expected whole numbers from 1 up, such as [1, 2, 4]", "gpus"))
-    return sorted(set(sizes))
-
-
-def questions_of(scenario: Scenario) -> Mapping[str, Iterable[str]]:
-    """Each with its answers."""
-    if not scenario.compare:
-        cause = "missing; add a block such as `compare: {strategy: {ring: {}, servers: {sync.kind: ps}}}`"
-        raise ScenarioError(Problem("compare", cause))
-    return scenario.compare
-
-
-def combinations(scenario: Scenario) -> list[dict[str, str]]:
-    questions = questions_of(scenario)
-    return [dict(zip(questions, picked, strict=True)) for picked in product(*questions.values())]
-
-
-def answered(scenario: Scenario, choices: Mapping[str, str]) -> Scenario:
-    """The scenario under these answers. A later question has the last word on a key."""
-    for question, answer in choices.items():
-        scenario = override(scenario, scenario.compare[question][answer])
-    return scenario
-
-
-@contextmanager
-def _blaming(choices: Mapping[str, str], scenario: Scenario) -> Iterator[None]:
-    """Points each problem at the answer that set its key, or else names the answers that led to it."""
-
-    def blame(problem: Problem) -> Problem:
-        for question, answer in reversed(list(choices.items())):
-            if problem.key in scenario.compare[question][answer]:
-                return Problem(f"compare.{question}.{answer}.{problem.key}", problem.cause)
-        return replace(problem, cause=f"{problem.cause} (comparing {', '.join(choices.values())})")
-
-    try:
-        yield
-    except ScenarioError as error:
-        raise ScenarioError(*(map(blame, error.problems) if choices else error.problems)) from None
+    return [answer_columns(choices) | blank | row for choices, row in rows]
 
 
 def _curve(
@@ -202,7 +154,7 @@ def _curve(
     predictions, skipped = [], []
     for gpus in sizes:
         try:
-            resolved = resolve(scenario if gpus is None else with_gpus(scenario, gpus))
+            resolved = resolve(at_size(scenario, gpus))
             predictions.append(predict_resolved(resolved, fit, exact=exact)[0])
         except LayoutError as error:
             skipped.append(Skipped(gpus, error.problems))
@@ -214,11 +166,16 @@ def curve_of(predictions: Sequence[Prediction], skipped: Sequence[Skipped] = ())
     ordered = sorted(predictions, key=lambda one: one.gpus)
 
     def point(one: Prediction) -> Point:
-        speedup = one.samples_per_s / ordered[0].samples_per_s
-        return Point(one, speedup, speedup * ordered[0].gpus / one.gpus)
+        return Point(one, *gain(ordered[0].gpus, ordered[0].samples_per_s, one.gpus, one.samples_per_s))
 
     sizes: list[Point | Skipped] = [*map(point, ordered), *skipped]
     return Curve({}, tuple(sorted(sizes, key=lambda size: size.gpus or 0)))
+
+
+def gain(first_gpus: int, first_rate: float, gpus: int, rate: float) -> tuple[float, float]:
+    """The speed-up over a curve's first size, and the efficiency."""
+    speedup = rate / first_rate
+    return speedup, speedup * first_gpus / gpus
 
 
 def with_curve_warnings(scenario: Scenario, predictions: Sequence[Prediction]) -> list[Prediction]:

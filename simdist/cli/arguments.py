@@ -1,12 +1,12 @@
 """Options that commands share, and how their text is read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
 from simdist.scenario.document import parse
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import Problem, ScenarioError, refusal
 from simdist.scenario.keys import tidy_key
 from simdist.scenario.loading import OVERRIDES
 
@@ -19,7 +19,7 @@ Model = Annotated[
 ]
 Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="A GPU from `simdist list gpus`.")]
 Preset = Annotated[
-    str | None, typer.Option("--preset", metavar="NAME", help="A machine from `simdist list machines`.")
+    str | None, typer.Option("--preset", metavar="NAME", help="A machine from `simdist list presets`.")
 ]
 Assignments = Annotated[
     list[str] | None,
@@ -38,10 +38,6 @@ Scheduler = Annotated[
 ]
 
 
-def refusal(option: str, cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, option))
-
-
 def check_one_format(*, json: bool, csv: bool) -> None:
     if json and csv:
         raise refusal("--csv", "cannot be combined with --json")
@@ -56,11 +52,6 @@ def read_overrides(named: dict[str, str | None], assignments: Iterable[str] | No
             raise refusal(OVERRIDES, f"expected KEY=VALUE, such as cluster.nodes=4, not {assignment!r}")
         overrides[tidy_key(key)] = read_value(key, value.strip())
     return overrides
-
-
-def lifted(limits: Mapping[str, str | None]) -> dict[str, None]:
-    """Overrides that unset each limit that was given as `none`."""
-    return {key: None for key, limit in limits.items() if limit and limit.lower() == "none"}
 
 
 def read_value(key: str, value: str) -> Any:

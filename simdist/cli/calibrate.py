@@ -1,6 +1,5 @@
 """`simdist calibrate`. Each command imports what measures as it runs, so that no other one loads PyTorch."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,12 +7,12 @@ from typing import Annotated
 import typer
 
 from simdist.cli import outputs
-from simdist.cli.arguments import refusal
 from simdist.cli.calibrate_options import DeviceName, Quick, needing_torch
 from simdist.cli.calibrate_training import check, model
 from simdist.cli.calibration_output import deliver, drafts
 from simdist.cli.failure import reporting_failure
 from simdist.cli.progress import measuring, stopping_gently
+from simdist.scenario.errors import refusal
 
 Output = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The calibration file to write.")]
 RanksPerNode = Annotated[
@@ -40,8 +39,9 @@ def kernels(
     with needing_torch():
         from simdist_calibration.device import open_device
         from simdist_calibration.kernels.survey import calibrate_device
+        from simdist_calibration.ranks import world_size
 
-        if os.environ.get("WORLD_SIZE", "1") != "1":
+        if world_size() > 1:
             raise refusal("", "kernels are timed by one process; under torchrun, run `calibrate links`")
         opened = open_device(device)
         outputs.check(out, force)

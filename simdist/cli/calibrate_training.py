@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from simdist.cli import arguments, outputs
-from simdist.cli.arguments import read_words, refusal
+from simdist.cli.arguments import read_words
 from simdist.cli.calibrate_options import DeviceName, Quick, needing_torch
 from simdist.cli.calibration_output import deliver_profile
 from simdist.cli.progress import stopping_gently
-from simdist.scenario.errors import suggest
+from simdist.scenario.errors import refusal, suggest
 from simdist.scenario.schema import Precision
 
 _PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "bf16"}

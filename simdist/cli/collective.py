@@ -7,13 +7,13 @@ import typer
 
 from simdist.analysis.collectives import collective_table
 from simdist.cli import arguments
-from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
 from simdist.cli.given import source_of
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.resizing import resized
 from simdist.job.resolve import NAME_CHECKS
+from simdist.scenario.errors import refusal
 from simdist.scenario.loading import cluster_in, located
 from simdist.scenario.units import parse_size
 from simdist.scenario.words import count_gpus

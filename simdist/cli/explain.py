@@ -2,22 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from simdist.analysis.explaining.case import Case
+from simdist.analysis.explaining.explanation import Explanation, case_of, explain_case, sized
+from simdist.analysis.given import checked_share
 from simdist.cli import arguments, outputs
-from simdist.cli.arguments import refusal
 from simdist.cli.failure import remark, reporting_failure
 from simdist.cli.given import job_keys, loaded, source_of
+from simdist.scenario.errors import refusal
 from simdist.scenario.loading import located
+from simdist.views.explanation import explanation_view
 from simdist.views.export import as_json
 from simdist.views.prediction import name_of
 from simdist.views.terminal import show
-
-if TYPE_CHECKING:
-    from simdist.analysis.explaining.case import Case
-    from simdist.analysis.explaining.explanation import Explanation
 
 Files = Annotated[
     list[str] | None,
@@ -56,13 +56,10 @@ def explain(
     json: arguments.Json = False,
 ) -> None:
     """Say why a job is slow, and simulate each fix."""
-    from simdist.analysis.explaining.explanation import explain_case
-    from simdist.views.explanation import explanation_view
-
     named = job_keys(model, gpu, preset)
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
-        target = None if efficiency is None else _read_share(efficiency)
+        target = None if efficiency is None else checked_share(efficiency, "--efficiency")
         _check_outputs(files or [], trace, plot, force)
         given: Sequence[str | None] = files or [None]
         *first, case = _cases(given, [None] if gpus is None else arguments.read_gpu_counts(gpus), overrides)
@@ -79,10 +76,8 @@ def explain(
 
 def _cases(
     files: Sequence[str | None], sizes: Sequence[int | None], overrides: Mapping[str, Any]
-) -> list["Case"]:
+) -> list[Case]:
     """One, or two. With two files and two sizes, each file has its own."""
-    from simdist.analysis.explaining.explanation import case_of, sized
-
     if len(files) > 2 or len(sizes) > 2:
         raise refusal(
             "--gpus" * (len(sizes) > 2),
@@ -97,17 +92,6 @@ def _cases(
     return cases
 
 
-def _read_share(written: str) -> float:
-    number, percent = written.strip().removesuffix("%"), written.strip().endswith("%")
-    try:
-        share = float(number) / (100 if percent else 1)
-    except ValueError:
-        share = 0.0
-    if not 0 < share < 1:
-        raise refusal("--efficiency", f"expected a share below 100%, such as 90% or 0.9, not {written!r}")
-    return share
-
-
 def _check_outputs(files: Sequence[str], trace: Path | None, plot: Path | None, force: bool) -> None:
     if trace and plot and trace.resolve() == plot.resolve():
         raise refusal("--trace", f"{trace} is also the file of --plot")
@@ -117,7 +101,7 @@ def _check_outputs(files: Sequence[str], trace: Path | None, plot: Path | None, 
         outputs.check_page(plot, force, *files)
 
 
-def _write_timeline(found: "Explanation", trace: Path | None, plot: Path | None) -> None:
+def _write_timeline(found: Explanation, trace: Path | None, plot: Path | None) -> None:
     if trace:
         from simdist.views.trace import chrome_trace
 

@@ -1,12 +1,12 @@
 """The scenario that a command was given: a file, options, or both."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from simdist.cli.arguments import refusal
-from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import Source, load, located
+from simdist.analysis.given import opened
+from simdist.scenario.errors import refusal
+from simdist.scenario.loading import OVERRIDES, Source
 from simdist.scenario.schema import Scenario
 
 
@@ -19,11 +19,7 @@ def source_of(file: str | None) -> Source:
     return {} if file is None else file
 
 
-@contextmanager
-def loaded(file: str | None, overrides: Mapping[str, Any]) -> Iterator[Scenario]:
-    """A fault that the block finds in the scenario is reported at the line or the option that it is from."""
+def loaded(file: str | None, overrides: Mapping[str, Any]) -> AbstractContextManager[Scenario]:
     if file is None and not overrides:
         raise refusal("", "give a scenario file, an example (simdist list examples), or --model and --gpu")
-    scenario = load(source_of(file), overrides, NAME_CHECKS)
-    with located(source_of(file), overrides):
-        yield scenario
+    return opened(source_of(file), overrides, OVERRIDES)

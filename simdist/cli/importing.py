@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from simdist.analysis.importing.imported import import_files
 from simdist.cli import arguments
 from simdist.cli.failure import remark, reporting_failure
 from simdist.scenario.words import printable
 from simdist.views.export import as_json
+from simdist.views.importing import findings_view, next_commands, outcome_view
 from simdist.views.terminal import show, text
 
 USUAL_OUTPUT = Path("imported.yaml")
@@ -47,9 +49,6 @@ def import_(
 
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
     """
-    from simdist.analysis.importing.imported import import_files  # no other command needs the readers
-    from simdist.views.importing import findings_view, next_commands, outcome_view
-
     with reporting_failure():
         imported = import_files(files, arguments.read_overrides({}, assignments))
         is_wanted = not imported.is_empty and (output is not None or not json)

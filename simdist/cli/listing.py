@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
-from simdist.scenario.errors import suggest
+from simdist.scenario.errors import refusal, suggest
 from simdist.views.listing import LISTS
 from simdist.views.terminal import show
 
@@ -16,7 +15,7 @@ Kind = Annotated[
 
 
 def list_built_ins(kind: Kind = None) -> None:
-    """List the built-in models, GPUs, machines and examples."""
+    """List the built-in models, GPUs, presets and examples."""
     with reporting_failure():
         if kind is not None and kind.lower() not in LISTS:
             raise refusal("", f"there is no list of {kind!r}; {suggest(kind, LISTS)}")

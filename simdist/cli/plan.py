@@ -6,12 +6,15 @@ from typing import Annotated
 import typer
 
 import simdist
+from simdist.analysis.given import limits
+from simdist.analysis.search.kept import keeping
 from simdist.cli import arguments, outputs
-from simdist.cli.arguments import refusal
 from simdist.cli.failure import reporting_failure
 from simdist.cli.given import loaded
 from simdist.cli.progress import progress_bar
+from simdist.scenario.errors import refusal
 from simdist.views.export import as_csv, as_json
+from simdist.views.plan import plan_view
 from simdist.views.terminal import show
 
 File = Annotated[
@@ -43,18 +46,18 @@ def plan(
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Find the cheapest cluster that meets a deadline, and the fastest within a budget."""
-    from simdist.views.plan import plan_view  # other commands need not wait for the search to load
-
     named = {"plan.deadline": deadline, "plan.budget": budget}
     with reporting_failure(named):
-        overrides = arguments.read_overrides(named, assignments) | arguments.lifted(named)
+        overrides = arguments.read_overrides(named, assignments) | limits(deadline, budget)
         arguments.check_one_format(json=json, csv=csv)
         if plot:
             outputs.check_page(plot, force, file)
         if output:
             outputs.check_scenario(output, force, file)
         with loaded(file, overrides) as scenario, progress_bar("Planning") as progress:
-            result = simdist.plan(scenario, workers=workers, scheduler=scheduler, progress=progress)
+            result = simdist.plan(
+                keeping(scenario, overrides), workers=workers, scheduler=scheduler, progress=progress
+            )
         if json or csv:
             print(as_json(result.to_dict()) if json else as_csv(result.to_rows()), end="")
         else:

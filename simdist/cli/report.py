@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 import simdist
+from simdist.analysis.given import limits
+from simdist.analysis.search.kept import keeping
 from simdist.cli import arguments, outputs
 from simdist.cli.failure import remark, reporting_failure
 from simdist.cli.given import job_keys, loaded
@@ -34,15 +36,18 @@ def report(
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Write a page to send or print: the recommendation, the evidence and the assumptions."""
-    limits = {"plan.deadline": deadline, "plan.budget": budget}
-    named = job_keys(model, gpu, preset) | limits
+    named = job_keys(model, gpu, preset) | {"plan.deadline": deadline, "plan.budget": budget}
     with reporting_failure(named):
-        overrides = arguments.read_overrides(named, assignments) | arguments.lifted(limits)
+        overrides = arguments.read_overrides(named, assignments) | limits(deadline, budget)
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
         outputs.check_page(out, force, file)
         with loaded(file, overrides) as scenario, progress_bar("Simulating") as progress:
             found = simdist.report(
-                scenario, gpus=sizes, workers=workers, scheduler=scheduler, progress=progress
+                keeping(scenario, overrides) if scenario.plan.model_fields_set else scenario,
+                gpus=sizes,
+                workers=workers,
+                scheduler=scheduler,
+                progress=progress,
             )
         show(text(found.headline, "bold"))
         outputs.write(out, found.html)

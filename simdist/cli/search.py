@@ -1,19 +1,18 @@
 """`simdist search`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from simdist.analysis.search.choice import KEYS
+from simdist.analysis.search.kept import layout_keys_in
 from simdist.analysis.search.ranking import MOST_SIMULATIONS
 from simdist.analysis.search.searching import search as run_search
 from simdist.cli import arguments, outputs
 from simdist.cli.failure import reporting_failure
 from simdist.cli.given import job_keys, loaded
 from simdist.cli.progress import progress_bar
-from simdist.scenario.settings import Settings
-from simdist.views.export import as_json
+from simdist.views.export import as_csv, as_json
 from simdist.views.search import search_view
 from simdist.views.terminal import show
 
@@ -29,6 +28,7 @@ Top = Annotated[int, typer.Option("--top", min=1, metavar="N", help="How many la
 Simulations = Annotated[
     int, typer.Option("--simulations", min=1, metavar="N", help="The most simulations for one result.")
 ]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each layout.")]
 Output = Annotated[
     Path | None, typer.Option("-o", "--out", metavar="OUT.yaml", help="Write the winner as a scenario.")
 ]
@@ -47,6 +47,7 @@ def search(
     output: Output = None,
     force: outputs.Force = False,
     json: arguments.Json = False,
+    csv: Csv = False,
     workers: arguments.Workers = None,
     scheduler: arguments.Scheduler = None,
 ) -> None:
@@ -54,6 +55,7 @@ def search(
     named = job_keys(model, gpu, preset)
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
+        arguments.check_one_format(json=json, csv=csv)
         if output:
             outputs.check_scenario(output, force, file)
         with loaded(file, overrides) as scenario, progress_bar("Searching") as progress:
@@ -61,7 +63,7 @@ def search(
                 scenario,
                 gpus=gpus,
                 top=top,
-                keep=_kept(keep or [], overrides),
+                keep=[*arguments.read_words(",".join(keep or ())), *layout_keys_in(overrides)],
                 simulations=simulations,
                 workers=workers,
                 scheduler=scheduler,
@@ -70,13 +72,9 @@ def search(
         if json:
             print(as_json(found.to_dict()), end="")
         winner = found.winner  # refuses if there is none, though only after the JSON has said why
-        if not json:
+        if csv:
+            print(as_csv(found.to_rows()), end="")
+        elif not json:
             show(*search_view(found))
         if output:
             outputs.write(output, winner.to_yaml(output.parent))
-
-
-def _kept(keep: list[str], overrides: dict[str, Any]) -> list[str]:
-    """What is set on the command line is meant to hold, so it is kept too."""
-    just_set = [key for key, value in Settings(overrides).values.items() if key in KEYS and value is not None]
-    return [word for words in keep for word in words.split(",")] + just_set

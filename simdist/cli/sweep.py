@@ -11,13 +11,12 @@ import typer
 from simdist.analysis.sweeping.grid import GPUS, make_grid
 from simdist.analysis.sweeping.sweep import Sweep, run_sweep
 from simdist.cli import arguments
-from simdist.cli.arguments import refusal
 from simdist.cli.failure import BAD_INPUT, remark, reporting_failure
 from simdist.cli.given import job_keys, loaded
 from simdist.cli.progress import progress_bar
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import Problem, ScenarioError, refusal
 from simdist.scenario.keys import tidy_key
-from simdist.views.export import as_csv
+from simdist.views.export import as_csv, as_json
 from simdist.views.sweep import notes_view, sweep_view
 from simdist.views.terminal import show
 
@@ -50,6 +49,7 @@ def sweep(
     assignments: arguments.Assignments = None,
     out: Out = None,
     force: Force = False,
+    json: arguments.Json = False,
     csv: Csv = False,
     workers: arguments.Workers = None,
     scheduler: arguments.Scheduler = None,
@@ -58,6 +58,7 @@ def sweep(
     named = job_keys(model, gpu, preset)
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
+        arguments.check_one_format(json=json, csv=csv)
         if not (vary or compare) and gpus is None:
             raise refusal("", "say what to vary, as in --vary training.micro_batch=16,32,64")
         values = _read_varied([*(vary or ()), *([] if gpus is None else [f"{GPUS}={gpus}"])])
@@ -65,7 +66,7 @@ def sweep(
             grid = make_grid(scenario, values, compare, VARY)
             with _saying_how_to_resume(out), progress_bar("Predicting") as progress:
                 swept = run_sweep(grid, out, force, workers, scheduler, progress)
-    _print(swept, out, csv)
+    _print(swept, out, json=json, csv=csv)
 
 
 def _read_varied(options: Iterable[str]) -> dict[str, list[Any]]:
@@ -110,11 +111,11 @@ def _saying_how_to_resume(out: Path | None) -> Iterator[None]:
         raise
 
 
-def _print(swept: Sweep, out: Path | None, csv: bool) -> None:
+def _print(swept: Sweep, out: Path | None, *, json: bool, csv: bool) -> None:
     rows = swept.rows
-    if csv:
-        print(as_csv(rows), end="")
-    if csv or out:
+    if json or csv:
+        print(as_json(rows) if json else as_csv(rows), end="")
+    if json or csv or out:
         show(notes_view(rows), stderr=True)
     else:
         show(*sweep_view(rows))

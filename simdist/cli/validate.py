@@ -8,6 +8,7 @@ import typer
 from simdist.cli import arguments, outputs
 from simdist.cli.failure import reporting_failure
 from simdist.cli.progress import progress_bar
+from simdist.scenario.errors import refusal
 from simdist.views.export import as_csv, as_json
 from simdist.views.terminal import show
 
@@ -53,4 +54,4 @@ def validate(
         if plot:
             outputs.write(plot, validation_page(validation))
         if (validation.runs["refusal"] != "").all():
-            raise arguments.refusal(str(table), "every run was refused, so nothing was scored")
+            raise refusal(table, "every run was refused, so nothing was scored")

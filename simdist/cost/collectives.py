@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from simdist.cost.prices import Method, Price
 from simdist.cost.protocols import Correction, machines_part
@@ -14,9 +14,7 @@ from simdist.hardware import traffic
 from simdist.hardware.fabric import Fabric
 from simdist.hardware.groups import Groups
 from simdist.hardware.traffic import Traffic
-from simdist.scenario.schema import Algorithm
-
-Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
+from simdist.scenario.schema import Algorithm, Collective
 
 
 def bus_factor(op: Collective, ranks: int) -> float:

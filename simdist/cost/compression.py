@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from simdist.cost.collectives import Collective
 from simdist.models.layer import Tensor
+from simdist.scenario.schema import Collective
 
 INDEX_BYTES = 4
 SCALE_BYTES = 4  # one per quantised tensor

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from simdist.hardware.gpus import Gpu
 from simdist.scenario.schema import Optimizer
 
 OPTIMIZER_STATES: dict[Optimizer, int] = {"sgd": 0, "momentum": 1, "adam": 2, "lamb": 2}
@@ -36,6 +37,7 @@ class Numerics:
         }
 
 
-def needed_bytes(allocated_bytes: float, gpus: int) -> float:
-    """What has to be on the card for tensors of this size to be allocated."""
-    return allocated_bytes * (1 + ALLOCATOR_SLACK) + RUNTIME_BYTES + COMMUNICATION_BYTES * (gpus > 1)
+def needed_bytes(allocated_bytes: float, device: Gpu, gpus: int) -> float:
+    """What has to be on the device for tensors of this size to be allocated."""
+    of_cuda = 0 if device.is_cpu else RUNTIME_BYTES + COMMUNICATION_BYTES * (gpus > 1)
+    return allocated_bytes * (1 + ALLOCATOR_SLACK) + of_cuda

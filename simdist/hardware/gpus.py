@@ -63,6 +63,11 @@ class Gpu:
         return bool(self.fp16_flops) and self.generation not in ("pascal", "volta", "turing")
 
     @property
+    def refuses_peer_copies(self) -> bool:
+        """Over PCIe, as GeForce cards do since Turing. Those are named `rtx` and a number."""
+        return re.match(r"rtx\d", self.name) is not None
+
+    @property
     def is_hopper_or_later(self) -> bool:
         return self.generation in ("hopper", "blackwell")
 

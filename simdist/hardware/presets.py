@@ -25,4 +25,4 @@ def find_preset(name: str) -> Preset:
     for known, preset in PRESETS.items():
         if letters(known) == letters(name):
             return preset
-    raise ScenarioError(Problem("cluster.preset", f"unknown machine {name!r}; {suggest(name, PRESETS)}"))
+    raise ScenarioError(Problem("cluster.preset", f"unknown preset {name!r}; {suggest(name, PRESETS)}"))

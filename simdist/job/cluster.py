@@ -104,9 +104,8 @@ def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -
         )
     if not on_nvlink and int(kind[-1]) > gpu.pcie_gen and not gpu.is_cpu:
         notes.warn(f"{gpu.name} is a PCIe {gpu.pcie_gen} device; it is simulated on {kind} as asked.")
-    # NVIDIA's drivers refuse peer-to-peer over PCIe on GeForce cards since Turing.
-    geforce = gpu.name in ("rtx2080ti", "rtx3090", "rtx4090") and not on_nvlink and not given.bandwidth
-    return filled(given, kind=kind, p2p=not geforce, lanes=16, **_usual_counts(size))
+    p2p = on_nvlink or bool(given.bandwidth) or not gpu.refuses_peer_copies
+    return filled(given, kind=kind, p2p=p2p, lanes=16, **_usual_counts(size))
 
 
 def _usual_counts(size: int) -> dict[str, int]:

@@ -96,6 +96,17 @@ def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[
     return [curve for curve in measured.curves if (between if curve.nodes > 1 else within)]
 
 
+def scaled_up_curve(cluster: Cluster, measured: Measurements, gpu: Gpu) -> Curve | None:
+    """Takes a filled cluster. The curve that gave the network's rate, if it drove only some of the NICs."""
+    wire = wire_curve(measured, gpu)
+    is_short = wire and wire.ranks_per_node < _drivers(cluster)
+    return wire if is_short and wire in curves_in_force(cluster, measured, gpu) else None
+
+
+def _drivers(cluster: Cluster) -> int:
+    return min(cluster.gpus_per_node or 1, cluster.network.nics or 1)
+
+
 def transport_as_measured(cluster: Cluster, gpu: Gpu, name: TransportName) -> dict[str, float]:
     """The fields of a `Transport` that were measured beside its curves. Takes a filled cluster."""
     measured, fields = measurements_of(cluster), {}
@@ -118,11 +129,10 @@ def warn_of_conflicts(cluster: Cluster, measured: Measurements, gpu: Gpu, notes:
         notes.warn(
             f"The scenario gives a measured rate itself, so {KEY}'s curves for that link are left out."
         )
-    wire, drivers = wire_curve(measured, gpu), min(cluster.gpus_per_node or 1, cluster.network.nics or 1)
-    if wire and wire in curves and wire.ranks_per_node < drivers and cluster.nodes > 1:
+    if cluster.nodes > 1 and (wire := scaled_up_curve(cluster, measured, gpu)):
         notes.warn(
             f"{KEY} timed the network from {counted(wire.ranks_per_node, 'GPU')} a node, too few to drive "
-            f"{drivers} NICs, so its rate with all of them is a guess; measure with every GPU."
+            f"{_drivers(cluster)} NICs, so its rate with all of them is a guess; measure with every GPU."
         )
     is_measured = any(c.nodes == 1 for c in curves) or (peers and peers.bytes_per_s == inside.bandwidth)
     if is_measured and inside.kind != gpu.usual_interconnect:

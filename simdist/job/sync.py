@@ -14,7 +14,7 @@ from simdist.job.notes import Notes, filled
 from simdist.job.software import Traits
 from simdist.job.sync_checks import check_sync
 from simdist.scenario.errors import LayoutError, Problem
-from simdist.scenario.schema import Compression, Scenario, Sync, TransportName
+from simdist.scenario.schema import Compression, Scenario, Sync, TransportName, zero_stage_of
 
 
 def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Sync:
@@ -92,7 +92,7 @@ def make_gradients(
         every_pass=sync.every_pass,
         copy_efficiency=constants("transports", "copy")["efficiency"],
         through_host=sync.local_reduce == "cpu",
-        zero_stage=0 if sync.sharding == "none" else int(sync.sharding[-1]),
+        zero_stage=zero_stage_of(sync.sharding),
         prefetch=(sync.prefetch or 0) if sync.overlap else 0,
         overlap_gather=traits.overlap_gather and bool(sync.overlap),
         period=sync.period if sync.kind == "local-sgd" else None,

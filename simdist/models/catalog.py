@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from simdist.models.cnns import CNNS
-from simdist.models.layer import Architecture, Habits, Setting
+from simdist.models.layer import Architecture, Habits
 from simdist.models.others import OTHER_MODELS
 from simdist.models.shape import Shape
 from simdist.models.transformer import MASKED_SHARE, Transformer
@@ -73,6 +74,7 @@ _OTHER_NAMES = {
     "gpt3": "gpt3-175b",
     **{f"llama3.1-{size}": f"llama3-{size}" for size in ("8b", "70b", "405b")},
 }
+_FILE_KEYS = {".json": "model.hf_config", ".csv": "model.profile"}
 # What a hub's name adds to a model's, without changing its shape.
 _HUB_AFFIXES = re.compile(r"^[\w-]+/(meta-)?|^meta-|(-(hf|chat|instruct|uncased|v0\.1))+$")
 
@@ -83,7 +85,9 @@ def model_name(name: str) -> str:
     bare = letters(_HUB_AFFIXES.sub("", name.lower()))
     found = names.get(name) or next((names[one] for one in names if letters(one) == bare), None)
     if found is None:
-        raise ScenarioError(Problem("model.name", f"unknown model {name!r}; {suggest(name, MODELS)}"))
+        key = _FILE_KEYS.get(PurePath(name).suffix.lower())
+        hint = f"give a file as {key}, as in --set {key}=FILE" if key else suggest(name, MODELS)
+        raise ScenarioError(Problem("model.name", f"unknown model {name!r}; {hint}"))
     return found
 
 
@@ -91,7 +95,6 @@ def describe_models() -> list[dict[str, Any]]:
     rows = []
     for name, model in MODELS.items():
         side, tokens = model.habits.image_size, model.habits.seq_len
-        setting = Setting(micro_batch=1, image_size=side or 0, seq_len=tokens or 0)
         sample = f"{side} × {side} images" if side else f"{tokens:,} tokens" if tokens else "vectors"
-        rows.append({"name": name, "parameters": model.parameters(setting), "input": sample})
+        rows.append({"name": name, "parameters": model.parameters(model.habits.one_sample), "input": sample})
     return rows

@@ -106,6 +106,10 @@ class Habits:
     seq_len: int | None = None
     target_len: int | None = None
 
+    @property
+    def one_sample(self) -> Setting:
+        return Setting(micro_batch=1, image_size=self.image_size or 0, seq_len=self.seq_len or 0)
+
 
 Feature = Literal["tensor", "context", "expert", "sequence", "lora", "selective", "attention"]
 

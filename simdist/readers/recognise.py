@@ -14,8 +14,7 @@ from simdist.readers.source import SourceFile, open_source
 from simdist.scenario.calibration import KIND as CALIBRATION
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.loading import load
-
-SHORTEST_STEP_S, LONGEST_STEP_S = 1e-6, 1e7
+from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S
 
 _SCENARIO = re.compile(r"^(model|cluster|baselines|include)(\.[\w.]+)?:(\s|$)", re.MULTILINE)
 _WEB_PAGE = re.compile(r"\s*<(!doctype html|html)", re.IGNORECASE)

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import ScenarioError, refusal
 from simdist.scenario.text import decode, read_at_most, read_bytes
 from simdist.scenario.words import format_size
 
@@ -53,7 +53,7 @@ class SourceFile:
         return self._parsed[1]
 
     def refusal(self, cause: str) -> ScenarioError:
-        return ScenarioError(Problem("", cause, str(self.path)))
+        return refusal(self.path, cause)
 
     @cached_property
     def _parsed(self) -> tuple[Any, str | None]:
@@ -77,7 +77,7 @@ def open_source(path: Path, given: Mapping[str, Any] | None = None) -> SourceFil
     try:
         file = SourceFile(path, decode(_unpacked(read_bytes(path, MAX_BYTES))), given or {})
     except ValueError as error:
-        raise ScenarioError(Problem("", str(error), str(path))) from None
+        raise refusal(path, str(error)) from None
     _ = file.json  # a JSON file that is cut short must not pass for a log
     return file
 

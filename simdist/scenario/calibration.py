@@ -4,12 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from simdist.scenario.schema import MOST_IN_A_NODE, Count, Datasheet, Optimizer, Precision, TransportName
+from simdist.scenario.schema import (
+    MOST_IN_A_NODE,
+    Collective,
+    Count,
+    Datasheet,
+    Optimizer,
+    Precision,
+    TransportName,
+)
 
 KIND = "simdist-calibration"
 MOST_NODES = 2**14
 
-Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Seconds = Annotated[Number, Field(ge=1e-15, le=1e5)]
 Rate = Annotated[Number, Field(ge=1, le=1e15)]
@@ -69,7 +76,7 @@ class Curve(Record):
     """One collective over all of these ranks, at one size or more."""
 
     transport: TransportName
-    op: Operation
+    op: Collective
     nodes: Annotated[Count, Field(le=MOST_NODES)]
     ranks_per_node: Annotated[Count, Field(le=MOST_IN_A_NODE)]
     points: Annotated[tuple[Point, ...], Field(min_length=1)]

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import Problem, ScenarioError, refusal
 from simdist.scenario.text import read_text
 
 MAX_BYTES = 2**20
@@ -38,12 +38,12 @@ def read_document(path: Path) -> Block:
     try:
         text = read_text(path, MAX_BYTES)
     except ValueError as error:
-        raise _refusal(str(error), str(path)) from None
+        raise refusal(str(path), str(error)) from None
     document = parse(text, str(path))
     if document is None:
-        raise _refusal("the file is empty; a scenario needs a model and a cluster", str(path))
+        raise refusal(str(path), "the file is empty; a scenario needs a model and a cluster")
     if not isinstance(document, Block):
-        raise _refusal("not a scenario: expected lines of `key: value`, such as `model: vgg16`", str(path))
+        raise refusal(str(path), "not a scenario: expected lines of `key: value`, such as `model: vgg16`")
     return document
 
 
@@ -56,9 +56,9 @@ def parse(text: str, origin: str) -> Any:
     except MarkedYAMLError as error:
         raise _syntax_error(error, text, origin) from None
     except (YAMLError, AssertionError, ValueError, OverflowError):  # ruamel on odd directives and escapes
-        raise _refusal("not valid YAML text", origin) from None
+        raise refusal(origin, "not valid YAML text") from None
     except RecursionError:
-        raise _refusal(_TOO_DEEP, origin) from None
+        raise refusal(origin, _TOO_DEEP) from None
     builder = _Builder(origin)
     value = None if root is None else builder.build(root)
     if builder.duplicates:
@@ -77,15 +77,15 @@ class _Builder:
     def build(self, node: Node, path: tuple[str, ...] = (), depth: int = 0) -> Any:
         self.values_left -= 1
         if self.values_left < 0:
-            raise _refusal(f"more than {MAX_VALUES:,} values once aliases are expanded", self.origin)
+            raise refusal(self.origin, f"more than {MAX_VALUES:,} values once aliases are expanded")
         if depth > MAX_DEPTH:
-            raise _refusal(_TOO_DEEP, self._place(node))
+            raise refusal(self._place(node), _TOO_DEEP)
         if isinstance(node, MappingNode):
             return self._block(node, path, depth + 1)
         if isinstance(node, SequenceNode):
             if number := _grouped_number(node.value):
                 cause = f"{number} may be one number or two; drop the comma, or put a space after it"
-                raise _refusal(cause, self._place(node))
+                raise refusal(self._place(node), cause)
             return [self.build(item, path, depth + 1) for item in node.value]
         return None if node.tag == _NULL else _text(node)
 
@@ -93,7 +93,7 @@ class _Builder:
         block, merged = Block(), []
         for key_node, value_node in _with_whole_numbers(node.value):
             if not isinstance(key_node, ScalarNode):
-                raise _refusal("a key must be a word, not a list or a mapping", self._place(key_node))
+                raise refusal(self._place(key_node), "a key must be a word, not a list or a mapping")
             key, place = _text(key_node), self._place(key_node)
             if key_node.tag == _MERGE:
                 merged += self._merged(value_node, path, depth)
@@ -111,7 +111,7 @@ class _Builder:
         value = self.build(node, path, depth)
         blocks = value if isinstance(value, list) else [value]
         if not all(isinstance(block, Block) for block in blocks):
-            raise _refusal("`<<` merges mappings only", self._place(node))
+            raise refusal(self._place(node), "`<<` merges mappings only")
         return blocks
 
     def _place(self, node: Node) -> str:
@@ -161,8 +161,4 @@ def _syntax_error(error: MarkedYAMLError, text: str, origin: str) -> ScenarioErr
         problem = "a second document begins; a file holds one scenario"
     elif error.context_mark and error.context_mark.line + 1 != line:
         problem += f", {error.context} from line {error.context_mark.line + 1}"
-    return _refusal(f"not valid YAML: {problem}", f"{origin}:{min(line, len(text.splitlines()))}")
-
-
-def _refusal(cause: str, where: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, where))
+    return refusal(f"{origin}:{min(line, len(text.splitlines()))}", f"not valid YAML: {problem}")

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,16 @@ class ScenarioError(ValueError):
 
 class LayoutError(ScenarioError):
     """The numbers do not multiply out at this size; another number of GPUs may work."""
+
+
+def refusal(where: object, cause: str) -> ScenarioError:
+    """For a fault that is no key's: `where` is a file, an option or an argument."""
+    return ScenarioError(Problem("", cause, str(where)))
+
+
+def in_one_line(problems: Iterable[Problem]) -> str:
+    """For a table's cell, so without where they were written."""
+    return "; ".join(str(replace(problem, where="")) for problem in problems)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from simdist.scenario.baselines import rebased
 from simdist.scenario.document import Block, read_document
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import Problem, ScenarioError, refusal
 from simdist.scenario.keys import is_within, tidy_key
 from simdist.scenario.settings import INCLUDE, Settings, changed
 from simdist.scenario.versions import SCENARIO
@@ -29,7 +29,7 @@ def own_settings(document: Mapping[Any, Any], origin: str = "", folder: Path = P
         try:
             SCENARIO.check(value)
         except ValueError as error:
-            raise ScenarioError(Problem("", str(error), rest.places.get(key, origin))) from None
+            raise refusal(rest.places.get(key, origin), str(error)) from None
     return Settings(rest, origin, folder)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from simdist.scenario.baselines import rebased, run_values
 from simdist.scenario.document import read_document
-from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.scenario.errors import Problem, ScenarioError, refusal, suggest
 from simdist.scenario.examples import examples
 from simdist.scenario.including import own_settings, with_includes
 from simdist.scenario.keys import is_within, parent
@@ -80,12 +80,14 @@ def to_mapping(scenario: Scenario) -> dict[str, Any]:
 
 
 @contextmanager
-def located(source: Source, overrides: Mapping[str, Any] = _NOTHING) -> Iterator[None]:
+def located(
+    source: Source, overrides: Mapping[str, Any] = _NOTHING, where: str = OVERRIDES
+) -> Iterator[None]:
     """Says where each problem raised in the block was written, going by its key."""
     try:
         yield
     except ScenarioError as error:
-        layers = [Settings({}), Settings(overrides, OVERRIDES)]
+        layers = [Settings({}), Settings(overrides, where)]
         with suppress(ScenarioError):  # the source itself may be the fault
             layers[:1] = _layers(source)
         raise type(error)(*(_locate(problem, layers) for problem in error.problems)) from None
@@ -107,7 +109,7 @@ def find_file(source: str | os.PathLike[str]) -> Path:
         cause = "no such file"
     else:
         cause = f"no such file or example; {suggest(name, shipped)}"
-    raise ScenarioError(Problem("", cause, str(source)))
+    raise refusal(source, cause)
 
 
 def _layers(source: Source) -> list[Settings]:

@@ -1,18 +1,19 @@
 """The keys of a scenario. `None` means "not given": the job's resolver fills it in."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from simdist.scenario.units import Duration, Large, NetworkRate, Power, Rate, Size, Span
+from simdist.scenario.units import Duration, Large, NetworkRate, Power, Rate, Ratio, Size, Span
 
 USUAL_GPUS_PER_NODE, MOST_IN_A_NODE = 8, 128  # the limit is on NICs too
 MOST_BASELINES = 32
+SHORTEST_STEP_S, LONGEST_STEP_S = 1e-6, 1e7  # that a timed run can have
 
 Count = Annotated[int, Field(strict=True, ge=1, le=10**9)]
 Whole = Annotated[int, Field(strict=True, ge=0, le=10**9)]
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
-Spread = Annotated[float, Field(strict=True, ge=0, le=1)]
+Share = Annotated[Ratio, Field(le=1)]
 Amount = Annotated[Large, Field(ge=1, le=1e18)]
 Money = Annotated[Large, Field(ge=0, le=1e15)]
 Changes = dict[str, Any]  # dotted keys to set
@@ -25,6 +26,7 @@ Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble-1p", "zero-bubbl
 InterconnectKind = Literal["pcie3", "pcie4", "pcie5", "nvlink-bridge", "nvlink-mesh", "nvswitch"]
 NetworkKind = Literal["ethernet", "infiniband", "roce", "efa", "omnipath", "slingshot"]
 TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 Algorithm = Literal["auto", "ring", "tree", "two-level", "in-switch"]
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
 Placement = Literal["round-robin", "balanced", "split"]
@@ -33,6 +35,10 @@ Framework = Literal["pytorch", "megatron", "deepspeed", "tensorflow1", "tensorfl
 
 def is_32_bit(precision: Precision | None) -> bool:
     return precision in ("fp32", "tf32")
+
+
+def zero_stage_of(sharding: Sharding) -> int:
+    return get_args(Sharding).index(sharding)
 
 
 def bytes_per_value(precision: Precision | None) -> int:
@@ -114,8 +120,8 @@ class Network(Section):
     oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
     nodes_per_leaf: Count = 16
     mtu: Annotated[Count, Field(ge=576, le=65535)] | None = None
-    variation: Spread = 0.0
-    other_traffic: Annotated[Spread, Field(lt=1)] = 0.0
+    variation: Share = 0.0
+    other_traffic: Annotated[Share, Field(lt=1)] = 0.0
 
 
 class Cluster(Section):
@@ -127,11 +133,11 @@ class Cluster(Section):
     gpus_per_node: Annotated[Count, Field(le=MOST_IN_A_NODE)] | None = None
     interconnect: Interconnect = Interconnect()
     network: Network = Network()
-    slow_gpus: dict[Annotated[int, Field(ge=0)], Annotated[Positive, Field(ge=0.01, le=1)]] = Field(
+    slow_gpus: dict[Annotated[int, Field(ge=0)], Annotated[Share, Field(ge=0.01)]] = Field(
         default_factory=dict
     )
     shared_gpus: tuple[Whole, ...] = ()
-    jitter: Spread | None = None
+    jitter: Share | None = None
     calibration: tuple[str, ...] = ()
 
 
@@ -175,7 +181,7 @@ class Compression(Section):
     shorthand = "kind"
 
     kind: Literal["none", "fp16", "int8", "1bit", "topk", "powersgd"] = "none"
-    ratio: Annotated[Positive, Field(le=1)] | None = None
+    ratio: Annotated[Share, Field(gt=0)] | None = None
     rank: Count | None = None
 
 
@@ -232,12 +238,12 @@ class Price(Section):
     node_hour: Annotated[Money, Field(gt=0)] | None = None
     purchase: Money | None = None
     lifetime: Annotated[Span, Field(ge=1)] | None = None
-    utilisation: Annotated[Spread, Field(ge=0.001)] | None = None
+    utilisation: Annotated[Share, Field(ge=0.001)] | None = None
     power: Annotated[Power, Field(le=1e9)] | None = None
     kwh: Money | None = None
     network_node_hour: Money | None = None
     network_purchase: Money | None = None
-    server_share: Annotated[float, Field(strict=True, ge=0, le=100)] | None = None
+    server_share: Annotated[Ratio, Field(le=100)] | None = None
 
     @property
     def is_rented(self) -> bool:
@@ -256,6 +262,7 @@ class Planning(Section):
     gpus: Annotated[tuple[Count, ...], Field(min_length=1)] | None = None
     max_gpus: Count | None = None
     layout: Literal["best", "written"] = "best"
+    keep: tuple[str, ...] = ()
     batch: Literal["fixed", "growing"] = "fixed"
 
 

@@ -63,7 +63,7 @@ class Settings:
     def _add_includes(self, value: Any, place: str) -> None:
         self.places[INCLUDE] = place
         try:
-            self.includes += [] if value is None else map(self._included, _listed_paths(value))
+            self.includes += [] if value is None else map(self._included, _listed(value))
         except ValueError as error:
             self.problems.append(Problem(INCLUDE, str(error), place))
 
@@ -100,7 +100,9 @@ class Settings:
                 )
             return [self._read_baseline(f"{key}.{n}", entry, place) for n, entry in enumerate(value, 1)]
         if key == "cluster.calibration":
-            return [self._absolute(path) for path in _listed_paths(value)]
+            return [self._absolute(path) for path in _listed(value)]
+        if key == "plan.keep":
+            return _listed(value)
         value = read_value(value, VALUE_TYPES[key])
         if key in PATH_KEYS:
             return self._absolute(value)
@@ -170,8 +172,8 @@ class Settings:
         return answer.values
 
 
-def _listed_paths(value: Any) -> list[str]:
-    """One path, or a list."""
+def _listed(value: Any) -> list[str]:
+    """One word or path, or a list."""
     return list(read_value(value if isinstance(value, list | tuple) else [value], tuple[str, ...]))
 
 

@@ -202,4 +202,12 @@ def parse_count(value: object) -> object:
     return float(Decimal(found[1]) * 1000 ** ("KMBT".index(found[2]) + 1)) if found else value
 
 
+def parse_share(value: object) -> object:
+    """`60%` and `0.6` as numbers. Anything else is left for the schema to judge."""
+    text = typed(value.strip()) if isinstance(value, str) else ""
+    found = re.fullmatch(r"(-?(?:\d+\.?\d*|\.\d+)) ?(%?)", text, re.ASCII)
+    return float(Decimal(found[1]) / (100 if found[2] else 1)) if found else value
+
+
+Ratio = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False), BeforeValidator(parse_share)]
 Large = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(parse_count)]

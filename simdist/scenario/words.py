@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from simdist.scenario.units import BINARY, DECIMAL, SPANS
+from simdist.scenario.units import BINARY, DAY_S, DECIMAL, SPANS
 
 
 def format_rate(bytes_per_s: float, bits: bool = False) -> str:
@@ -25,6 +25,10 @@ def format_span(seconds: float) -> str:
     """`45 s`, `1.5 h`, `28.4 days`, `4 years`."""
     span = _scaled(seconds, SPANS, " {}")
     return {"1 days": "1 day", "1 years": "1 year"}.get(span, span)
+
+
+def format_days(days: float) -> str:
+    return format_span(days * DAY_S)
 
 
 def format_count(count: float) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 
 HOW_TO_FORCE = "--force (in Python, force=True)"
 _OUR_MARK, _MARK_WITHIN_BYTES = b'<meta name="generator" content="simdist ', 300
@@ -16,7 +16,7 @@ _OUR_MARK, _MARK_WITHIN_BYTES = b'<meta name="generator" content="simdist ', 300
 
 def check_suffix(path: Path, *suffixes: str) -> None:
     if path.suffix.lower() not in suffixes:
-        raise _refusal(path, f"expected a name that ends in {suffixes[0]}")
+        raise refusal(path, f"expected a name that ends in {suffixes[0]}")
 
 
 def check_output(path: Path, *, replace: bool, inputs: Iterable[Path] = ()) -> None:
@@ -24,11 +24,11 @@ def check_output(path: Path, *, replace: bool, inputs: Iterable[Path] = ()) -> N
     with writing(path):
         if path.exists():
             if any(source.exists() and path.samefile(source) for source in inputs):
-                raise _refusal(path, "it is one of the inputs; name another file")
+                raise refusal(path, "it is one of the inputs; name another file")
             if not path.is_file():
-                raise _refusal(path, "not a file; name another")
+                raise refusal(path, "not a file; name another")
             if not replace:
-                raise _refusal(path, f"it exists; name another file, or replace it with {HOW_TO_FORCE}")
+                raise refusal(path, f"it exists; name another file, or replace it with {HOW_TO_FORCE}")
             path.open("a").close()  # renaming a draft would get round a file's being read-only
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
@@ -74,8 +74,4 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _refusal(path, f"cannot write it: {error.strerror or error}") from None
-
-
-def _refusal(path: Path, cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, str(path)))
+        raise refusal(path, f"cannot write it: {error.strerror or error}") from None

@@ -5,10 +5,11 @@ from functools import cache
 
 import numpy as np
 
-from simdist.cost.collectives import Collective, bus_factor
+from simdist.cost.collectives import bus_factor
 from simdist.engine.ops import Channel, Message
 from simdist.hardware.groups import Groups
 from simdist.hardware.host_traffic import host_ring, hosts_of
+from simdist.scenario.schema import Collective
 from simdist.schedules.buckets import (
     Bucket,
     bucket_limit,

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from simdist.cost.collectives import Collective
 from simdist.engine.ops import Earlier, Message, Signal
 from simdist.job.job import Job
 from simdist.models.layer import Tensor
+from simdist.scenario.schema import Collective
 from simdist.schedules.buckets import Bucket, bucket_limit, fill_buckets, when_ready
 from simdist.schedules.draft import Draft, Pass
 from simdist.schedules.optimizer import UPDATED, add_optimizer

@@ -21,6 +21,12 @@ def findings_view(imported: Imported) -> Iterator[RenderableType]:
         yield Group(text(f"{path}: {found.kind}", "bold"), labelled(rows))
 
 
+def imported_view(imported: Imported) -> list[RenderableType | None]:
+    """Before anything is saved."""
+    warnings = [("warning", warning) for warning in imported.merged.warnings]
+    return [*findings_view(imported), labelled(warnings) if warnings else None]
+
+
 def outcome_view(imported: Imported, written: Written) -> RenderableType:
     scenario = str(written.paths[0])
     return labelled(

@@ -35,9 +35,9 @@ def _gpu_row(gpu: Gpu) -> list[str]:
     ]
 
 
-def _machines() -> RenderableType:
+def _presets() -> RenderableType:
     rows = [(name, preset.description) for name, preset in PRESETS.items()]
-    return Group(text("machine (cluster.preset)", "bold"), labelled(rows, style=""))
+    return Group(text("preset (cluster.preset)", "bold"), labelled(rows, style=""))
 
 
 def _examples() -> RenderableType:
@@ -48,6 +48,6 @@ def _examples() -> RenderableType:
 LISTS: dict[str, Callable[[], RenderableType]] = {
     "models": _models,
     "gpus": _gpus,
-    "machines": _machines,
+    "presets": _presets,
     "examples": _examples,
 }

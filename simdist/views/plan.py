@@ -14,6 +14,10 @@ from simdist.views.launch import arguments_view
 from simdist.views.terminal import Cell, Figures, labelled, text
 from simdist.views.whole_run import ranged, time_unit
 
+OUTLOOKS_EXPLAINED = (
+    "Safe: even a slow run with memory to spare meets the limit. Likely: the predicted run does. "
+    "Unlikely: only a fast run does."
+)
 _OUTLOOK_STYLES = {"safe": "green", "likely": "yellow", "unlikely": "red", "no": "dim"}
 
 
@@ -68,7 +72,7 @@ def plan_notes(plan: Plan) -> list[tuple[str, str]]:
 
 def _table(plan: Plan, shown: list[Option]) -> Figures:
     recommended, too_close = plan.recommended, plan.too_close
-    unit, per_day = time_unit(option.run for option in shown)
+    unit, per_day = time_unit(option.days.expected for option in shown)
     both_tenures = len({option.tenure for option in plan.options}) > 1
     any_bought = any(option.purchase for option in shown)
     batches_differ = len({option.run.global_batch for option in plan.options}) > 1
@@ -104,10 +108,7 @@ def _legend(plan: Plan, shown: list[Option]) -> list[Text]:
     )
     lines = ["; ".join([*marks, "80% intervals in brackets"]) + "."]
     if plan.deadline_days or plan.budget:
-        lines.append(
-            "Safe: even a slow run with memory to spare meets the limit. Likely: the predicted run does. "
-            "Unlikely: only a fast run does."
-        )
+        lines.append(OUTLOOKS_EXPLAINED)
     if plan.budget and any(option.purchase for option in shown):
         lines.append("The budget has to cover the whole purchase, and this run's electricity.")
     if hidden := len(plan.options) - len(shown):

@@ -5,16 +5,20 @@ from functools import singledispatch
 from rich.console import RenderableType
 
 from simdist.analysis.explaining.explanation import Explanation
+from simdist.analysis.importing.imported import Imported
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.search.results import Search
-from simdist.scenario.words import capitalised, count_gpus, format_duration, printable
+from simdist.analysis.validating.validation import Validation
+from simdist.scenario.words import capitalised, count_gpus, counted, format_duration, printable
 from simdist.views.explanation import explanation_view
+from simdist.views.importing import imported_view
 from simdist.views.markup import html_of
 from simdist.views.plan import plan_view
 from simdist.views.prediction import name_of, prediction_view
 from simdist.views.search import search_view
 from simdist.views.terminal import plain, text
+from simdist.views.validation import validation_view
 
 Paragraphs = list[RenderableType | None]
 
@@ -34,6 +38,8 @@ def view_of(result: object) -> Paragraphs:
 
 view_of.register(Prediction, prediction_view)
 view_of.register(Explanation, explanation_view)
+view_of.register(Validation, validation_view)
+view_of.register(Imported, imported_view)
 view_of.register(Plan, lambda plan: plan_view(plan, everything=True))
 view_of.register(
     Search, lambda found: [text(_sentence(found.reason))] if found.reason else search_view(found)
@@ -50,6 +56,10 @@ def headline(result: object) -> str:
             words = result.reason or headline(result.winner.prediction)
         case Plan():
             words = result.summary[0]
+        case Validation():
+            words = counted(len(result.runs), "prediction")
+        case Imported():
+            words = ", ".join(path.name for path in result.files)
         case _:
             words = as_text(result).partition("\n")[0]
     return printable(words)

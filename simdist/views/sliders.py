@@ -8,12 +8,13 @@ import plotly.graph_objects as go
 from rich.console import RenderableType
 
 from simdist.analysis.baselines import fit_baselines
-from simdist.analysis.scaling import Curve, answered_curve, checked_sizes, questions_of
+from simdist.analysis.given import checked_sizes, opened
+from simdist.analysis.scaling import Curve, answered_curve
+from simdist.analysis.variants import questions_of
 from simdist.engine.errors import SimulationError
-from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.extras import require
-from simdist.scenario.loading import Source, load, located
+from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
 from simdist.views.curves import curve_view
 from simdist.views.figures.curves import figure
@@ -30,8 +31,8 @@ _SIZE = {"width": 860, "height": 420, "margin_t": 40}  # a widget's figure does 
 def explore(scenario: Source, gpus: Iterable[int]) -> "ipywidgets.VBox":
     """A widget with a slider for each question of the `compare` block, over the curve that they pick."""
     require("notebooks")
-    with located(scenario):
-        return _Explorer(load(scenario, checks=NAME_CHECKS), checked_sizes(gpus)).widget
+    with opened(scenario) as written:
+        return _Explorer(written, checked_sizes(gpus)).widget
 
 
 class _Explorer:

@@ -13,7 +13,7 @@ from simdist.analysis.whole_run import Figure
 from simdist.scenario.words import format_count, format_duration, format_number
 from simdist.views.prediction import memory
 from simdist.views.terminal import Cell, Figures, labelled, text
-from simdist.views.whole_run import cost_cell, ranged
+from simdist.views.whole_run import cost_cell, ranged, time_unit
 
 Row = Mapping[str, Any]
 Columns = dict[str, Callable[[Row], str]]  # by header
@@ -72,7 +72,7 @@ def _step_columns(is_curve: bool) -> Columns:
         "samples/s": lambda row: format_number(row["samples_per_s"]),
         "80% of runs": _rate_interval,
         **(along_curves if is_curve else {}),
-        "allocated": lambda row: memory(row["memory_bytes"]),
+        "memory": lambda row: memory(row["memory_needed_bytes"]),
         "bottleneck": lambda row: row["bottleneck"].replace("_", " "),
     }
 
@@ -86,7 +86,7 @@ def _runs(rows: Sequence[Row], varied: Sequence[str]) -> RenderableType | None:
     runs = [row for row in rows if row.get("days")]
     if not runs:
         return None
-    unit, per_day = ("hours", 24) if min(row["days"] for row in runs) < 1 else ("days", 1)
+    unit, per_day = time_unit(row["days"] for row in runs)
     columns: Columns = {
         unit: lambda row: ranged(_figure(row, "days").times(per_day), format_number),
         "GPU-hours": lambda row: ranged(_figure(row, "gpu_hours"), format_count),

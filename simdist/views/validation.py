@@ -31,8 +31,8 @@ def validation_view(validation: Validation) -> list[RenderableType | None]:
 
 
 def other_scores(validation: Validation) -> list[tuple[str, str]]:
-    summary = validation.summary()
-    scores = ((name, words, summary[key]) for key, (name, words) in _OTHER_SCORES.items())
+    scored = validation.scores()
+    scores = ((name, words, scored[key]) for key, (name, words) in _OTHER_SCORES.items())
     return [(name, words.format(_share(score))) for name, words, score in scores if score is not None]
 
 

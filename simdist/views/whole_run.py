@@ -40,7 +40,7 @@ def runs_table(curves: Sequence[Curve]) -> RenderableType | None:
     ]
     if not found:
         return None
-    unit, per_day = time_unit(run for *_, run in found)
+    unit, per_day = time_unit(run.days.expected for *_, run in found)
     tenures = [name for name in ("rented", "owned") if any(getattr(run, name) for *_, run in found)]
     rows: list[list[Cell]] = [
         [
@@ -58,9 +58,9 @@ def runs_table(curves: Sequence[Curve]) -> RenderableType | None:
     return Group(text("The whole run, with 80% intervals", "bold"), table)
 
 
-def time_unit(runs: Iterable[WholeRun]) -> tuple[str, int]:
+def time_unit(days: Iterable[float]) -> tuple[str, int]:
     """For a column or an axis: its name, and how many make a day."""
-    return ("hours", 24) if min((run.days.expected for run in runs), default=1) < 1 else ("days", 1)
+    return ("hours", 24) if min(days, default=1) < 1 else ("days", 1)
 
 
 def ranged(figure: Figure, spell: Callable[[float], str]) -> str:

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.accuracy
 
 def test_the_published_runs_are_predicted_no_worse():
     validation = simdist.validate()
-    scores, runs = validation.summary(), validation.runs
+    scores, runs = validation.scores(), validation.runs
     scores["vtrain"] = runs.query("source == 'vtrain' and gpus > 8")["error"].abs().mean()
     ceilings = {
         "anchored": 0.098,

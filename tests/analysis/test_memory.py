@@ -2,6 +2,7 @@
 
 import pytest
 
+import simdist
 from simdist import predict
 from simdist.analysis.memory import peak_memory
 from simdist.job.resolve import resolve
@@ -167,3 +168,12 @@ def test_logits_are_known_by_what_a_layer_holds_and_not_by_its_name(tmp_path):
     profile.write_text("name,forward_s,backward_s,param_bytes,output_bytes,batch\nhead,1,2,400,800,8\n")
     assert logits({"profile": str(profile)}) == 0
     assert logits({"layers": 1, "hidden": 128, "lm_head": False}) == 0
+
+
+def test_a_cpu_keeps_nothing_for_cuda():
+    on_cpus, on_gpus = (
+        simdist.predict({"model": "resnet18", "cluster": {"gpu": gpu, "nodes": 2, "gpus_per_node": 1}})
+        for gpu in ("cpu", "t4")
+    )
+    assert on_cpus.memory_needed_bytes == pytest.approx(1.04 * on_cpus.memory_bytes)
+    assert on_gpus.memory_needed_bytes == pytest.approx(1.04 * on_gpus.memory_bytes + 1.2 * 2**30)

@@ -46,7 +46,7 @@ def test_speedup_is_against_the_smallest_size_that_works(scenario):
 
 def test_a_comparison_is_every_combination_predicted_as_if_written_out(scenario):
     table = simdist.scaling_curve(scenario | {"compare": COMPARE}, [2], compare=True)
-    assert list(zip(table.strategy, table.nodes, strict=True)) == [
+    assert list(zip(table["compare.strategy"], table["compare.nodes"], strict=True)) == [
         ("ring", "thin"),
         ("ring", "fat"),
         ("pipeline", "thin"),
@@ -56,12 +56,7 @@ def test_a_comparison_is_every_combination_predicted_as_if_written_out(scenario)
     assert table.step_s[2] == simdist.predict(written_out).step_s
 
 
-def test_a_question_named_like_a_column_does_not_hide_it(scenario):
-    table = simdist.scaling_curve(scenario | {"compare": {"gpus": {"old": {}}}}, [2], compare=True)
-    assert (table["compare.gpus"][0], table["gpus"][0]) == ("old", 2)
-
-
-@pytest.mark.parametrize("gpus", [[], [0], [1.5], [True], "1,2", 8])
+@pytest.mark.parametrize("gpus", [[], [0], [1.5], [True], "1,2", None])
 def test_sizes_must_be_whole_numbers(scenario, gpus):
     with pytest.raises(simdist.ScenarioError, match="whole numbers"):
         simdist.scaling_curve(scenario, gpus)

@@ -76,14 +76,14 @@ def in_order(left):
             for c, one in left.items()
             if one.step_s <= 1.02 * fastest_s
         )
-        yield left[leader].keys
+        yield left[leader].changes
         left = {choice: one for choice, one in left.items() if choice.family != leader.family}
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_results_are_those_of_simulating_everything(name, found):
     result = found if name == "decoder" else simdist.search(SCENARIOS[name], top=4, workers=1)
-    assert [one.keys for one in result.layouts] == list(in_order(all_that_fit(name)))[:4]
+    assert [one.changes for one in result.layouts] == list(in_order(all_that_fit(name)))[:4]
     considered, *fates = astuple(result.counts)
     assert considered == sum(fates) == len(choices(SCENARIOS[name]))
     assert result.counts.outdone and not result.counts.untried and not result.warnings
@@ -129,7 +129,7 @@ def test_a_winner_with_context_parallelism_comes_with_the_best_without():
     result = simdist.search(scenario, top=1, workers=1)
     plain = {choice: one for choice, one in fitting(scenario).items() if choice.context == 1}
     assert result.winner.layout()["context"] == 2
-    assert result.alternatives.without_context.keys == next(in_order(plain))
+    assert result.alternatives.without_context.changes == next(in_order(plain))
     assert "optimistic about context parallelism" in str(result) and "no cp" in str(result)
 
 
@@ -253,7 +253,7 @@ def test_a_winner_that_barely_fits_comes_with_the_fastest_that_has_room():
     result = simdist.search(scenario, top=1, workers=1)
     roomy = {choice: one for choice, one in fitting(scenario).items() if not one.has_little_spare}
     assert result.winner.has_little_spare
-    assert result.alternatives.roomy.keys == next(in_order(roomy))
+    assert result.alternatives.roomy.changes == next(in_order(roomy))
 
 
 def test_when_nothing_fits_the_nearest_miss_is_the_least_of_all():

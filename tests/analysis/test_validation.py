@@ -37,13 +37,13 @@ def table(tmp_path):
 def test_typical_error_is_the_mean_of_the_sources_medians(table):
     many = [row("large", 1 / (1 + error)) for error in (0.1, 0.1, -0.1, 0.9, 0.0)]
     validation = simdist.validate(table(*many, row("small", 1 / 1.3)), workers=1)
-    assert validation.summary()["blind"] == pytest.approx((0.1 + 0.3) / 2)
+    assert validation.scores()["blind"] == pytest.approx((0.1 + 0.3) / 2)
     assert validation.worst(1)["where"].item() == "runs.csv:5"
 
 
 def test_a_refused_row_counts_as_wholly_wrong(table):
     validation = simdist.validate(table(row("a", 1), row("b", 1) | {"parallel.pipeline": 3}), workers=1)
-    assert validation.summary()["blind"] == pytest.approx(0.5)
+    assert validation.scores()["blind"] == pytest.approx(0.5)
     assert "cannot be divided by pipeline 3" in validation.runs["refusal"].iloc[1]
 
 
@@ -51,7 +51,7 @@ def test_regret_is_how_much_slower_the_predicted_best_really_is(table):
     layouts = [row("a", 1, "s", training__micro_batch=batch) for batch in (8, 16, 32)]
     tempting = row("a", 10, "s", training__micro_batch=256)
     rates = [one["training.micro_batch"] / one["measured.step_s"] for one in (*layouts, tempting)]
-    regret = simdist.validate(table(*layouts, tempting), workers=1).summary()["regret"]
+    regret = simdist.validate(table(*layouts, tempting), workers=1).scores()["regret"]
     assert regret == pytest.approx(max(rates) / rates[-1] - 1)
 
 
@@ -62,7 +62,7 @@ def test_memory_is_scored_on_allocated_rows_alone(table):
         row("a", 1) | {"measured.memory_gib": gib * 9, "measured.memory_kind": "reserved"},
         row("a", 1) | {"measured.step_s": "", "measured.oom": "true"},
     ]
-    summary = simdist.validate(table(*rows), workers=1).summary()
+    summary = simdist.validate(table(*rows), workers=1).scores()
     assert summary["memory"] == pytest.approx(0.25)
     assert (summary["finished_said_to_fit"], summary["failed_said_not_to_fit"]) == (1, 0)
 
@@ -123,7 +123,7 @@ def test_refused_rows_flatter_no_score(table):
     memory = {"measured.memory_gib": 1, "measured.memory_kind": "allocated"}
     layouts = [row("a", 1, "s", training__micro_batch=batch) for batch in (8, 16, 32)]
     rows = *layouts, row("a", 1, "s") | broken | memory, row("b", 1) | broken | {"measured.oom": 1}
-    summary = simdist.validate(table(*rows), workers=1).summary()
+    summary = simdist.validate(table(*rows), workers=1).scores()
     assert [summary[score] for score in ("memory", "regret", "failed_said_not_to_fit")] == [1, 1, 0]
     assert summary["anchored"] is None
 

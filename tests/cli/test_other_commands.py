@@ -41,9 +41,9 @@ def test_a_collective_reads_a_file_with_only_a_cluster(simdist):
         ("", "give a scenario file"),
         ("--gpu t4 --sizes 1000", "--sizes: 1000 has no unit"),
         ("--gpu t4 --gpus 2,4", "one number"),
-        ("--gpu t4 --op all_reduse", "--op: unknown op 'all_reduse'; did you mean all_reduce?"),
+        ("--gpu t4 --op all_reduse", "--op: 'all_reduse' is not a valid choice; did you mean all_reduce?"),
         ("--gpu t4 --transport ncl", "nccl"),
-        ("--preset dgx-h10", "--preset: unknown machine"),
+        ("--preset dgx-h10", "--preset: unknown preset"),
     ],
 )
 def test_a_bad_collective_exits_with_2(simdist, arguments, message):

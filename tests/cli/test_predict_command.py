@@ -55,7 +55,7 @@ def test_a_curve_lists_the_sizes_that_cannot_work(simdist):
 
 def test_a_comparison_as_csv(simdist, job):
     rows = csv.DictReader(simdist("predict job.yaml --gpus 1,4 --compare --csv").stdout.splitlines())
-    runs = [(row["strategy"], row["gpus"]) for row in rows]
+    runs = [(row["compare.strategy"], row["gpus"]) for row in rows]
     assert runs == [("ring", "1"), ("ring", "4"), ("servers", "1"), ("servers", "4")]
 
 

@@ -14,9 +14,10 @@ from simdist import ScenarioError, collective_time, predict
 from simdist.cost.collectives import bus_factor
 from simdist.cost.constants import constants
 from simdist.job.resolve import resolve
-from simdist.scenario.calibration import Calibration, Operation
+from simdist.scenario.calibration import Calibration
 from simdist.scenario.calibration_file import read_calibration, write_calibration
 from simdist.scenario.loading import load
+from simdist.scenario.schema import Collective
 
 A100 = {"name": "NVIDIA A100-SXM4-80GB", "listed_as": "a100-80gb-sxm"}
 CPU = {"name": "Some CPU", "listed_as": "cpu", "threads": 4}
@@ -138,7 +139,7 @@ def test_paths_are_relative_to_the_scenario_and_the_result_loads_again(write, tm
     assert again | {"assumed": None} == first | {"assumed": None}
 
 
-@pytest.mark.parametrize("op", get_args(Operation))
+@pytest.mark.parametrize("op", get_args(Collective))
 @pytest.mark.parametrize(
     ("device", "transport", "nodes", "size", "rate"),
     [
@@ -234,6 +235,22 @@ def test_a_rate_from_one_gpu_a_node_is_one_nics(write, network):
     assert result.scenario.cluster.network.achieved == pytest.approx(8e10, rel=0.01)
     assert any("too few to drive 8 NICs" in warning for warning in result.warnings)
     assert predict(result.to_dict()["scenario"]).step_s == result.step_s
+
+
+def test_a_rate_that_was_scaled_up_leaves_the_interval_as_wide_as_no_measurement(write):
+    def width(**cluster):
+        network = {"kind": "infiniband", "bandwidth": "10 Gb/s", "nics": 8}
+        cluster |= {"gpu": "a100-80gb-sxm", "nodes": 4, "gpus_per_node": 8, "network": network}
+        result = predict({"model": "vgg16", "cluster": cluster, "training.micro_batch": 4})
+        return result.step_s_high / result.step_s_low
+
+    scaled, measured = (
+        width(
+            calibration=write(f"{size}.json", curves=[curve(ranks_per_node=size, nodes=4, rate=size * 1.1e9)])
+        )
+        for size in (1, 8)
+    )
+    assert scaled == pytest.approx(width(), rel=0.05) and measured < 0.9 * scaled
 
 
 def test_a_file_without_a_kernel_model_draws_a_warning(write):

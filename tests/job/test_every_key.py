@@ -174,6 +174,10 @@ PLAN_TRIALS = {
         "best",
         PLANNED | {"plan": {"layout": "written", "gpus": [4]}, "training.micro_batch": 1},
     ),
+    "plan.keep": (
+        ["micro_batch"],
+        PLANNED | {"model": "gpt2", "plan": {"gpus": [4]}, "training.micro_batch": 1},
+    ),
     "plan.batch": ("growing", PLANNED),
 }
 LABELS = {"name", "cluster.gpu.name", "cluster.gpu.year", "price.currency"}

@@ -63,11 +63,11 @@ def test_a_notebook_runs_and_its_controls_change_its_figure(execute, path, tmp_p
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
-def test_calibrating_says_that_it_measured_a_cpu_and_replaces_no_file(execute, tmp_path):
+def test_calibrating_leaves_a_full_calibration_alone(execute, tmp_path):
     (tmp_path / "calibration.json").write_text("mine")
     outputs, _ = execute(MEASURE_LITTLE, *code_of(CALIBRATING))
     measured, predicted, *_ = (html for html in shown(outputs, "text/html") if "<table" in html)
-    assert "this measured the CPU" in measured and "Wrote calibration-2.json" in measured
+    assert "Wrote quick-calibration.json" in measured
     assert "1 thread" in predicted
     assert len(shown(outputs, FIGURE)[0]["data"][1]["y"]) == 5
     assert (tmp_path / "calibration.json").read_text() == "mine"

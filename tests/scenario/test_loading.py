@@ -147,7 +147,7 @@ compare:
         ({"cluster.nodes": "1.000"}, "ambiguous"),
         ({"cluster.nodes": "1,024"}, "without separators"),
         ({"cluster.nodes": [1, 2]}, "expected a single value, not a list"),
-        ({"cluster.jitter": "5%"}, "expected a plain number"),
+        ({"cluster.jitter": "5 s"}, "expected a plain number"),
         ({"input.samples_per_s": float("inf")}, "finite"),
         ({"cluster.slow_gpus": {"first": 0.5}}, "expected a whole number, not 'first'"),
         ({"cluster.slow_gpus.3": 0.5}, "cluster.slow_gpus is set as a whole"),

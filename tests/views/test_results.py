@@ -80,7 +80,7 @@ def test_a_curve_is_plotted_from_its_rows_even_if_filtered():
     job = JOB | {"compare": {"sync": {"ring": {}, "<b>ps": {"sync.kind": "ps"}}}}
     curves = simdist.scaling_curve(job, [1, 2, 3, 4], compare=True)  # the batch does not divide among 3
     assert [trace.name for trace in simdist.plot(curves).data[2:]] == ["ring", "&lt;b&gt;ps", "ideal scaling"]
-    ring = curves[curves["sync"] == "ring"]
+    ring = curves[curves["compare.sync"] == "ring"]
     band, line, _ideal = simdist.plot(ring).data
     assert (line.x, list(line.y)) == ((1, 2, 4), list(ring["samples_per_s"].dropna()))
     assert (band.y[1], band.y[-2]) == pytest.approx(simdist.predict(JOB).samples_per_s_interval)

@@ -92,7 +92,7 @@ def test_a_user_s_text_stays_text(point, shown):
 def test_a_spreadsheet_finds_no_formula(point):
     rows = to_rows([Curve({"@q": " =1+1"}, (Skipped(1, (Problem("", "-x"),)), point(2)))])
     skipped, worked = csv.DictReader(as_csv(rows).splitlines())
-    assert (skipped["'@q"], skipped["skipped"], skipped["step_s"]) == ("'=1+1", "'-x", "")
+    assert (skipped["compare.@q"], skipped["skipped"], skipped["step_s"]) == ("'=1+1", "'-x", "")
     assert (worked["samples_per_s"], worked["fits"]) == ("200.0", "true")
 
 

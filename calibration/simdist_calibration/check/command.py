@@ -10,7 +10,7 @@ from typing import TypeVar
 from simdist.job.calibration import is_same_device
 from simdist.scenario.calibration import MeasuredDevice
 from simdist.scenario.calibration_file import read_calibration
-from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.scenario.errors import Problem, ScenarioError, refusal, suggest
 from simdist.scenario.schema import Precision
 from simdist.views.export import as_json
 from simdist.views.terminal import show
@@ -22,7 +22,7 @@ from simdist_calibration.device import open_device
 from simdist_calibration.identity import describe
 from simdist_calibration.nets.building import set_math
 from simdist_calibration.nets.net import HALF_TYPES
-from simdist_calibration.ranks import joined
+from simdist_calibration.ranks import joined, world_size
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def run_checks(request: Request, device_name: str, *, quick: bool, json: bool) -
     set_math(request.precision, device)
     size: Size = "tiny" if quick else "cpu" if device.is_cpu else "gpu"
     subjects = _chosen(SUBJECTS, request.models, "--models")
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    ranks = world_size()
     shared_keys = _shared_keys(request, ranks)
     chosen = _chosen(trainings(ranks, on_cpu=device.is_cpu), request.strategies, "--strategies")
     # Before joining, so that a node that lacks a file does not leave the others waiting.
@@ -64,7 +64,7 @@ def _compare_devices(paths: Sequence[Path], here: MeasuredDevice) -> Iterator[st
         calibration = read_calibration(str(path))
         there = calibration.device
         if there and not is_same_device(there, here):
-            raise ScenarioError(Problem("", f"measured on {there.name}, but this is {here.name}", str(path)))
+            raise refusal(path, f"measured on {there.name}, but this is {here.name}")
         if there and calibration.compute and there.threads != here.threads:
             yield f"{path} was measured with {there.threads} threads, but this run has {here.threads}."
         if not calibration.complete:
@@ -75,13 +75,13 @@ def _chosen(known: Mapping[str, T], names: Sequence[str], option: str) -> dict[s
     for name in names:
         if name not in known:
             hint = "the others need torchrun" if "alone" in known else suggest(name, known)
-            raise ScenarioError(Problem("", f"{name!r} is not one of {', '.join(known)}; {hint}", option))
+            raise refusal(option, f"{name!r} is not one of {', '.join(known)}; {hint}")
     return {name: known[name] for name in names or known}
 
 
 def _shared_keys(request: Request, ranks: int) -> Keys:
     if ranks > 1 and request.precision in HALF_TYPES:
-        raise ScenarioError(Problem("", "distributed training is checked in fp32 or tf32", "--precision"))
+        raise refusal("--precision", "distributed training is checked in fp32 or tf32")
     for key in request.overrides:
         if not key.startswith("cluster."):
             raise ScenarioError(
@@ -89,7 +89,7 @@ def _shared_keys(request: Request, ranks: int) -> Keys:
             )
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if ranks % per_node:
-        raise ScenarioError(Problem("", f"{ranks} ranks do not make nodes of {per_node}", "torchrun"))
+        raise refusal("torchrun", f"{ranks} ranks do not make nodes of {per_node}")
     return {
         "cluster.calibration": [str(path) for path in request.calibrations],
         **request.overrides,

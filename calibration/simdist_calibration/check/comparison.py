@@ -12,7 +12,7 @@ from torch import distributed
 from simdist.analysis.predict import predict
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.models.profile import Timing
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 from simdist.scenario.loading import load
 from simdist.scenario.schema import Scenario
 from simdist_calibration.check.memory import start_watched
@@ -80,7 +80,7 @@ class Checking:
             return True
         if distributed.is_initialized():  # the other ranks are inside a collective, and cannot skip with us
             cause = f"the {model} ran out of memory; name the others, or pass --quick"
-            raise ScenarioError(Problem("", cause, "--models"))
+            raise refusal("--models", cause)
         return False
 
     def _compare(self, model: str, strategy: str, keys: Keys, profile: Path, training: Training) -> None:

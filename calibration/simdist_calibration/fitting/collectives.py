@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from simdist.analysis.collectives import collective_time
-from simdist.cost.collectives import Collective, Collectives
+from simdist.cost.collectives import Collectives
 from simdist.cost.constants import Key, constants, read_table
 from simdist.cost.transports import make_transport
 from simdist.hardware.fabric import Fabric
@@ -20,7 +20,7 @@ from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.rates import cluster_spec, medium_of
 from simdist.scenario.loading import load_cluster
-from simdist.scenario.schema import Cluster, TransportName
+from simdist.scenario.schema import Cluster, Collective, TransportName
 from simdist_calibration.fitting.solver import Vector, fit, listed_keys
 from simdist_calibration.fitting.store import save
 

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 from simdist.job.model import find_model
 from simdist.models.layer import Setting
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 from simdist.scenario.schema import Model, Precision, Training
 from simdist_calibration.device import Device
 from simdist_calibration.nets.built_in import built_in_net
@@ -44,6 +44,6 @@ def set_math(precision: Precision, device: Device) -> None:
     """As a training script would. Left alone, cuDNN takes fp32 to mean tf32."""
     if precision not in device.precisions:
         cause = f"{device.name} has no {precision} units; it has {', '.join(device.precisions)}"
-        raise ScenarioError(Problem("", cause, "--precision"))
+        raise refusal("--precision", cause)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
     torch.backends.cudnn.benchmark = True

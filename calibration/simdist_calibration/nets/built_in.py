@@ -13,7 +13,7 @@ from simdist.models.convnet import COLOURS, ConvNet
 from simdist.models.layer import Architecture, Setting
 from simdist.models.mlp import Mlp
 from simdist.models.transformer import Transformer
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 from simdist_calibration.nets.convnet import convnet_layers
 from simdist_calibration.nets.net import Batch, Net
 from simdist_calibration.nets.transformer import predicted_tokens, transformer_layers
@@ -32,7 +32,7 @@ def built_in_net(name: str, model: Architecture, setting: Setting) -> Net:
         layers, batch = _transformer(model, setting)
     else:
         cause = f"{name} has no faithful PyTorch version here; give your own as package.module:factory"
-        raise ScenarioError(Problem("", cause, "MODEL"))
+        raise refusal("MODEL", cause)
     named = OrderedDict((f"{index} {label}", layer) for index, (label, layer) in enumerate(layers))
     return Net(name, nn.Sequential(named), named, batch, _cross_entropy)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 from simdist_calibration.nets.net import Batch, Net, tensors_in
 
 CONTRACT = "(module, inputs), where inputs(batch_size) makes the arguments of one forward pass"
@@ -21,14 +21,16 @@ def factory_net(name: str) -> Net:
     match _call(name, _find(name)):
         case (nn.Module() as module, inputs) if callable(inputs):
             if not any(parameter.requires_grad for parameter in module.parameters()):
-                raise _refusal(f"the module from {name} has no parameters to train")
+                raise refusal("MODEL", f"the module from {name} has no parameters to train")
             return Net(
                 name, module, find_layers(module), lambda size: Batch(_call(name, inputs, size)), _loss
             )
         case (nn.Module(), inputs):
-            raise _refusal(f"{name}'s second value is a {type(inputs).__name__}; it must return {CONTRACT}")
+            raise refusal(
+                "MODEL", f"{name}'s second value is a {type(inputs).__name__}; it must return {CONTRACT}"
+            )
         case other:
-            raise _refusal(f"{name} returned {type(other).__name__}; it must return {CONTRACT}")
+            raise refusal("MODEL", f"{name} returned {type(other).__name__}; it must return {CONTRACT}")
 
 
 def find_layers(root: nn.Module) -> dict[str, nn.Module]:
@@ -60,7 +62,7 @@ def _call(name: str, function: Callable[..., Any], *arguments: object) -> Any:
         raise
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        raise _refusal(f"{name} failed at {frame.filename}:{frame.lineno}: {error!r}") from None
+        raise refusal("MODEL", f"{name} failed at {frame.filename}:{frame.lineno}: {error!r}") from None
 
 
 def _find(name: str) -> Callable[[], Any]:
@@ -70,9 +72,9 @@ def _find(name: str) -> Callable[[], Any]:
     try:
         factory: Callable[[], Any] | None = getattr(importlib.import_module(module), function, None)
     except (ImportError, ValueError, TypeError) as error:
-        raise _refusal(f"cannot import {module!r} (name it as in `my.nets:small`): {error}") from None
+        raise refusal("MODEL", f"cannot import {module!r} (name it as in `my.nets:small`): {error}") from None
     if not callable(factory):
-        raise _refusal(f"{module} has no function {function!r}")
+        raise refusal("MODEL", f"{module} has no function {function!r}")
     return factory
 
 
@@ -80,10 +82,6 @@ def _loss(output: object, _targets: None) -> Tensor:
     """The module's own, if it returns a scalar; otherwise the mean of all its outputs."""
     outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
     if not outputs:
-        raise _refusal("the module returns no tensor that has a gradient")
+        raise refusal("MODEL", "the module returns no tensor that has a gradient")
     first, *others = [tensor for tensor in outputs if tensor.ndim == 0][:1] or [one.mean() for one in outputs]
     return sum(others, first)
-
-
-def _refusal(cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, "MODEL"))

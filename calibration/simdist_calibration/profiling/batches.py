@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from simdist.models.profile import Timing
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 from simdist_calibration.device import Device, is_out_of_memory
 from simdist_calibration.nets.net import Net
 from simdist_calibration.profiling.capture import capture
@@ -49,7 +49,7 @@ class Profiling:
                 self.warnings += sorted(warnings)
         except RuntimeError as error:
             cause = f"it cannot run on the meta device, where tensors hold no values: {_gist(error)}"
-            raise _refusal(cause) from None
+            raise refusal("MODEL", cause) from None
 
     def _keep(self, batch: int, layers: list[Timing]) -> bool:
         """Batches are interpolated row by row, so all must have the same layers."""
@@ -75,8 +75,8 @@ def _built_on(device: Device, build: Callable[[torch.device], Net]) -> Net:
         return build(device.torch_device)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise _refusal(
-                f"its weights do not fit on {device.name}; --shapes-only needs no memory"
+            raise refusal(
+                "MODEL", f"its weights do not fit on {device.name}; --shapes-only needs no memory"
             ) from None
         raise
 
@@ -87,7 +87,3 @@ def _outline(layers: list[Timing]) -> list[tuple[str, float]]:
 
 def _gist(error: BaseException) -> str:
     return str(error).partition("\n")[0]
-
-
-def _refusal(cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, "MODEL"))

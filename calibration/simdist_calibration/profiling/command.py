@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from simdist.models.catalog import MODELS, model_name
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 from simdist.scenario.schema import Model, Precision, Training
 from simdist.views.terminal import show
 from simdist_calibration.device import Device, open_device
@@ -51,7 +51,7 @@ def profile_model(request: Request, device_name: str | None, *, quick: bool) -> 
     where = f"on {device.name}" if device else "by shape"
     show(*profile_view(f"{request.model} in {request.precision}, {where}", profiling))
     if complete and not profiling.layers:
-        raise ScenarioError(Problem("", "none could be run; try smaller ones, or --shapes-only", "--batches"))
+        raise refusal("--batches", "none could be run; try smaller ones, or --shapes-only")
     return profile_csv(profiling.layers, _labels(request, device)) if profiling.layers else "", complete
 
 
@@ -61,7 +61,7 @@ def _batches(request: Request) -> list[int]:
     for size in ("seq_len", "image_size"):
         if getattr(request, size) and not getattr(habits, size, None):
             option = "--" + size.replace("_", "-")
-            raise ScenarioError(Problem("", f"it does not apply to {request.model}", option))
+            raise refusal(option, f"it does not apply to {request.model}")
     usual = habits.micro_batch if habits else FACTORY_BATCH
     return request.batches or sorted({max(usual // part, 1) for part in (4, 2, 1)})
 

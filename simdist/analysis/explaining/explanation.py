@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 from simdist.analysis.baselines import fit_baselines
@@ -17,14 +18,13 @@ from simdist.analysis.explaining.references import Reference, references_for
 from simdist.analysis.explaining.remedy import Remedy
 from simdist.analysis.explaining.targets import Need, needs_for
 from simdist.analysis.findings import undescribed_runs
+from simdist.analysis.given import at_size, checked_share, opened
 from simdist.analysis.predict import Prediction
 from simdist.analysis.shown import Shown
 from simdist.analysis.steady_state import collector_paused
 from simdist.analysis.tracks import Tracks, tracks_of
-from simdist.job.resizing import with_gpus
-from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.loading import Source, load, located
+from simdist.scenario.loading import Source, located
+from simdist.scenario.schema import Scenario
 
 _SAME_STEP = 0.05
 
@@ -80,34 +80,32 @@ def explain(
     *,
     gpus: int | None = None,
     against: Source | int | None = None,
-    efficiency: float | None = None,
+    efficiency: float | str | None = None,
 ) -> Explanation:
     """Says where a scenario's step goes and what limits it, and simulates each fix that applies.
 
     `against` is another scenario, or another number of GPUs, whose difference from this one is explained.
     With an `efficiency` such as 0.9, it finds the least bandwidth and the least batch that reach it.
     """
-    with located(scenario):
-        written = case_of(scenario)
+    target = None if efficiency is None else checked_share(efficiency, "efficiency")
+    with opened(scenario) as loaded:
+        written = case_of(loaded)
         case = sized(written, gpus)
-        if against is None or isinstance(against, int):
-            return explain_case(case, None if against is None else sized(written, against), efficiency)
-    with located(against):
-        other = sized(case_of(against), gpus)
+        if against is None or isinstance(against, int | Integral):
+            return explain_case(case, None if against is None else sized(written, against), target)
+    with opened(against) as loaded:
+        other = sized(case_of(loaded), gpus)
     with located(scenario):
-        return explain_case(case, other, efficiency)
+        return explain_case(case, other, target)
 
 
-def case_of(source: Source) -> Case:
-    loaded = load(source, checks=NAME_CHECKS)
-    return Case(loaded, fit_baselines(loaded))
+def case_of(scenario: Scenario) -> Case:
+    return Case(scenario, fit_baselines(scenario))
 
 
 def sized(case: Case, gpus: int | None) -> Case:
     """Raises `ScenarioError` if the case cannot run at that size."""
-    if isinstance(gpus, bool) or not isinstance(gpus, int | None):
-        raise ScenarioError(Problem("", f"expected a whole number, not {gpus!r}", "gpus"))
-    resized = case if gpus is None else Case(with_gpus(case.scenario, gpus), case.fit)
+    resized = case if gpus is None else Case(at_size(case.scenario, gpus), case.fit)
     resized.check()
     return resized
 
@@ -124,10 +122,6 @@ def explain_case(
 
     Given `only` some remedies, it tries each of those alone.
     """
-    if efficiency is not None and not (isinstance(efficiency, int | float) and 0 < efficiency < 1):
-        raise ScenarioError(
-            Problem("", f"expected a share between 0 and 1, not {efficiency!r}", "efficiency")
-        )
     diagnoses, reading = diagnose(case.fit.runs)
     case, against, assumed_fault = _as_diagnosed(case, against, None if as_fitted else reading)
     (parts, draw), prediction = _dissected(case), case.prediction

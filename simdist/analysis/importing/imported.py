@@ -9,6 +9,7 @@ from typing import Any
 from simdist.analysis.importing.models import model_warnings
 from simdist.analysis.importing.output import Written, write_scenario
 from simdist.analysis.importing.sockets import merge_minding_sockets
+from simdist.analysis.shown import Shown
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import NAME_CHECKS
 from simdist.readers.found import Found
@@ -21,8 +22,8 @@ from simdist.scenario.settings import Settings
 PathLike = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class Imported:
+@dataclass(frozen=True, repr=False)
+class Imported(Shown):
     files: dict[Path, Found]
     merged: Merged
 

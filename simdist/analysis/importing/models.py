@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from simdist.job.model import find_model
-from simdist.models.layer import Setting
 from simdist.models.transformer import Transformer
 from simdist.readers.found import Found
 from simdist.readers.merging import Files, Merged, is_of_model
@@ -75,7 +74,7 @@ def _figures(keys: Mapping[str, Any]) -> dict[str, int]:
     except ScenarioError:
         return {}
     habits = model.habits
-    setting = Setting(micro_batch=1, image_size=habits.image_size or 0, seq_len=habits.seq_len or 0)
+    setting = habits.one_sample
     figures = {"parameters": model.parameters(setting)}
     if isinstance(model, Transformer):
         figures |= {name: getattr(model.shape, name) for name in (*_EXACT, "vocab")}

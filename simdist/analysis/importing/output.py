@@ -11,7 +11,7 @@ from simdist.readers.merging import Entry, Files, Merged
 from simdist.readers.scenario_text import scenario_text
 from simdist.scenario.calibration_file import KEY as CALIBRATION
 from simdist.scenario.calibration_file import write_calibration
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import ScenarioError, refusal
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import baseline_run, load
 from simdist.scenario.settings import PATH_KEYS
@@ -34,7 +34,7 @@ def write_scenario(files: Files, merged: Merged, path: Path, force: bool) -> Wri
     for source, found in files.items():
         if PATH_KEYS & set(found.settings) and not source.is_file():
             cause = "the scenario must name this file, so save it first in place of piping it"
-            raise ScenarioError(Problem("", cause, str(source)))
+            raise refusal(source, cause)
     inputs = [*files, *_paths_in(merged.values)]
     merged, writers = _with_companions(files, merged, path)
     writers[path] = partial(write_whole, scenario_text(merged, path.resolve().parent))

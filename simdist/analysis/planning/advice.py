@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from simdist.analysis.planning.options import Option, Rejected
 from simdist.analysis.planning.owning import basis_of_cost, rent_or_buy
-from simdist.analysis.planning.phrases import described, figures, money, more, slow_outlay, span, up_front
+from simdist.analysis.planning.phrases import described, figures, money, more, slow_outlay, up_front
 from simdist.analysis.planning.shortfall import why_no_options, why_none_qualifies
 from simdist.analysis.planning.shortlist import Shortlist, cheapest_of, fastest_of
 from simdist.analysis.search.doubts import CONTEXT_DOUBT
-from simdist.scenario.words import format_size
+from simdist.scenario.words import format_days, format_size
 
 MOST_RIVALS_NAMED = 4
 
@@ -37,7 +37,8 @@ def advice(shortlist: Shortlist, rejected: Sequence[Rejected]) -> list[str]:
 def _answer(shortlist: Shortlist, best: Option) -> Iterator[str]:
     if shortlist.deadline_days:
         within = f" within a budget of {money(shortlist.budget, best)}" if shortlist.budget else ""
-        yield f"The cheapest that finishes in {span(shortlist.deadline_days)}{within} is {described(best)}."
+        deadline = format_days(shortlist.deadline_days)
+        yield f"The cheapest that finishes in {deadline}{within} is {described(best)}."
     elif shortlist.budget:
         yield f"The fastest within a budget of {money(shortlist.budget, best)} is {described(best)}."
     else:
@@ -47,7 +48,7 @@ def _answer(shortlist: Shortlist, best: Option) -> Iterator[str]:
 def _slow_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
     if shortlist.deadline_days:
         verb = "meets" if shortlist.in_time(best.days.high) else "misses"
-        yield f"It {verb} the deadline at the slow end of its 80% interval, {span(best.days.high)}."
+        yield f"It {verb} the deadline at the slow end of its 80% interval, {format_days(best.days.high)}."
     if shortlist.budget:
         verb = "stays within" if shortlist.affordable(best.outlay.high) else "breaks"
         yield f"It {verb} the budget at the slow end, {slow_outlay(best)}."
@@ -129,7 +130,7 @@ def _rivals(shortlist: Shortlist, best: Option) -> Iterator[str]:
         days, cost = other.days.expected, other.cost.expected
         if shortlist.goes_by_time:
             return f"{more(days, best.days.expected)} slower at a cost of {money(cost, other)}"
-        return f"{more(cost, best.cost.expected)} dearer in {span(days)}"
+        return f"{more(cost, best.cost.expected)} dearer in {format_days(days)}"
 
     nearest = {_kind(best): best}
     for other in shortlist.too_close:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from simdist.analysis.planning.machines import blaming, connected, machines_of
+from simdist.analysis.search.kept import keys_named
 from simdist.job.cluster import fill_cluster
 from simdist.job.defaults import fill
 from simdist.job.notes import Notes
@@ -34,10 +35,16 @@ def candidates(scenario: Scenario, notes: Notes) -> list[Candidate]:
         raise ScenarioError(
             Problem("run", "missing; a plan needs the run's length, as in `run: {tokens: 2T}`")
         )
+    for name in scenario.plan.keep:
+        try:
+            keys_named(name)
+        except ScenarioError as error:
+            notes.refuse("plan.keep", error.problems[0].cause)
     written = scenario.model_copy(update={"compare": {}})
     machines = machines_of(written, notes)
     if any("layout" not in machine.plan.model_fields_set for machine in machines.values()):
-        notes.assumed["plan.layout"] = "best, whatever layout the file has"
+        but = f", but for {', '.join(scenario.plan.keep)}" if scenario.plan.keep else ""
+        notes.assumed["plan.layout"] = f"best, whatever layout the file has{but}"
     found = [
         Candidate(name, network, gpus, _with_batch(wired, written, gpus, notes))
         for name, machine in machines.items()

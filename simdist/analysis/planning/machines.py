@@ -1,13 +1,12 @@
 """A plan's machines and networks as scenarios, each checked and with its own prices."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
+from simdist.analysis import variants
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
-from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Planning, Scenario
@@ -20,7 +19,16 @@ _NOT_OF_A_MACHINE = {
     "cluster.nodes": "the plan chooses the size; set plan.gpus instead",
     "training.accumulation": "follows from the global batch, which the plan holds",
     **dict.fromkeys(
-        ["run", "plan", "plan.deadline", "plan.budget", "plan.machines", "plan.networks", "plan.batch"],
+        [
+            "run",
+            "plan",
+            "plan.deadline",
+            "plan.budget",
+            "plan.machines",
+            "plan.networks",
+            "plan.batch",
+            "plan.keep",
+        ],
         "holds for the whole plan, not for one machine",
     ),
 }
@@ -50,22 +58,13 @@ def connected(name: str, machine: Scenario, network: str, notes: Notes) -> Scena
     return override(machine, changes)
 
 
-@contextmanager
-def blaming(plan: Planning, machine: str, network: str | None = None) -> Iterator[None]:
+def blaming(plan: Planning, machine: str, network: str | None = None) -> AbstractContextManager[None]:
     """Points each problem at the candidate that set its key, or else names the machine that led to it."""
-
-    def blame(problem: Problem) -> Problem:
-        for group, name in (("networks", network), ("machines", machine)):
-            if problem.key in getattr(plan, group).get(name, ()):
-                return Problem(f"plan.{group}.{name}.{problem.key}", problem.cause)
-        return replace(problem, cause=f"{problem.cause} (on {machine})") if plan.machines else problem
-
-    try:
-        yield
-    except LayoutError:
-        raise
-    except ScenarioError as error:
-        raise ScenarioError(*map(blame, error.problems)) from None
+    candidates = {
+        f"plan.machines.{machine}": plan.machines.get(machine, {}),
+        f"plan.networks.{network}": plan.networks.get(network or "", {}),
+    }
+    return variants.blaming(candidates, f"on {machine}" if plan.machines else "")
 
 
 def _check_keys(plan: Planning, notes: Notes) -> None:

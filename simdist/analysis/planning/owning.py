@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from simdist.analysis.money import describe_break_even
 from simdist.analysis.planning.options import Option
-from simdist.analysis.planning.phrases import described, money, span
+from simdist.analysis.planning.phrases import described, money
 from simdist.analysis.planning.shortlist import Shortlist, cheapest_of
-from simdist.scenario.words import format_number
+from simdist.scenario.words import format_days, format_number
 
 
 def basis_of_cost(shortlist: Shortlist, best: Option) -> Iterator[str]:
@@ -16,7 +16,7 @@ def basis_of_cost(shortlist: Shortlist, best: Option) -> Iterator[str]:
     elif best.purchase and (owned := best.run.ownership):
         yield (
             "That cost is this run's part of owning it, if the GPUs have work for "
-            f"{format_number(100 * owned.utilisation)}% of {span(owned.lifetime_hours / 24)}."
+            f"{format_number(100 * owned.utilisation)}% of {format_days(owned.lifetime_hours / 24)}."
         )
 
 

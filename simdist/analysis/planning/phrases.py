@@ -5,7 +5,7 @@ import math
 from simdist.analysis.money import format_money
 from simdist.analysis.planning.options import Option
 from simdist.scenario.units import DAY_S, parse_span
-from simdist.scenario.words import format_number, format_span
+from simdist.scenario.words import format_days, format_number, format_span
 
 
 def described(option: Option, *, with_purchase: bool = True) -> str:
@@ -17,7 +17,7 @@ def figures(option: Option) -> str:
     """`3 days (2.7 days to 3.4 days) at a cost of 900 EUR (810 to 1,020)`."""
     days, cost = option.days, option.cost
     return (
-        f"{span(days.expected)} ({span(days.low)} to {span(days.high)}) "
+        f"{format_days(days.expected)} ({format_days(days.low)} to {format_days(days.high)}) "
         f"at a cost of {money(cost.expected, option)} ({format_money(cost.low)} to {format_money(cost.high)})"
     )
 
@@ -30,10 +30,6 @@ def slow_outlay(option: Option) -> str:
     return money(option.outlay.high, option) + " with the purchase" * bool(option.purchase)
 
 
-def span(days: float) -> str:
-    return format_span(days * DAY_S)
-
-
 def money(amount: float, like: Option) -> str:
     return format_money(amount, like.run.currency)
 
@@ -44,7 +40,7 @@ def more(larger: float, smaller: float) -> str:
 
 def ample_span(days: float) -> str:
     """Rounded up, so that it holds when it is given as a deadline."""
-    unit_s = parse_span(f"1 {span(days).split()[-1]}")
+    unit_s = parse_span(f"1 {format_days(days).split()[-1]}")
     return format_span(_rounded_up(days * DAY_S / unit_s) * unit_s)
 
 

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from simdist.analysis.baselines import fit_baselines
+from simdist.analysis.given import Budget, Deadline, limits, opened
 from simdist.analysis.planning import small_print
 from simdist.analysis.planning.advice import advice
 from simdist.analysis.planning.candidates import candidates
@@ -17,9 +17,9 @@ from simdist.analysis.planning.trying import options_of
 from simdist.analysis.pooling.workers import Progress, Scheduler, pool
 from simdist.analysis.shown import Shown
 from simdist.job.notes import Notes
-from simdist.job.resolve import NAME_CHECKS, resolve
+from simdist.job.resolve import resolve
 from simdist.scenario.errors import LayoutError
-from simdist.scenario.loading import ARGUMENTS, Source, load, located
+from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
 from simdist.scenario.units import DAY_S
 
@@ -96,8 +96,8 @@ class Plan(Shown, Shortlist):
 def plan(
     scenario: Source,
     *,
-    deadline: str | timedelta | None = None,
-    budget: float | str | None = None,
+    deadline: Deadline = None,
+    budget: Budget = None,
     workers: int | None = None,
     scheduler: Scheduler = None,
     progress: Progress | None = None,
@@ -106,12 +106,7 @@ def plan(
 
     The result is the same on any number of `workers`, and on a Dask `scheduler`.
     """
-    if isinstance(deadline, timedelta):
-        deadline = f"{deadline.total_seconds()} s"
-    limits = {"plan.deadline": deadline, "plan.budget": budget}
-    with located(scenario):
-        given = {key: limit for key, limit in limits.items() if limit is not None}
-        loaded = load(scenario, given, NAME_CHECKS, where=ARGUMENTS)
+    with opened(scenario, limits(deadline, budget)) as loaded:
         notes = Notes()
         tried = candidates(loaded, notes)
         for candidate in tried:  # a fault is worth knowing before the long wait

@@ -11,11 +11,10 @@ from simdist.analysis.planning.phrases import (
     described,
     money,
     slow_outlay,
-    span,
     up_front,
 )
 from simdist.analysis.planning.shortlist import Shortlist
-from simdist.scenario.words import count_gpus
+from simdist.scenario.words import count_gpus, format_days
 
 _REMEDIES = {
     "training.global_batch": "A larger training.global_batch, or plan.batch: growing, may let them in.",
@@ -34,11 +33,12 @@ def why_none_qualifies(shortlist: Shortlist, rejected: Sequence[Rejected]) -> It
     deadline_days, budget = shortlist.deadline_days, shortlist.budget
     in_time, affordable = shortlist.cheapest, shortlist.fastest
     if deadline_days and budget and in_time and affordable:
-        limits = f"{span(deadline_days)} within a budget of {money(budget, cheapest)}"
+        limits = f"{format_days(deadline_days)} within a budget of {money(budget, cheapest)}"
         yield f"Nothing finishes in {limits}, though each limit can be met alone."
     if deadline_days and not in_time:
         skipped = list(_larger_sizes_skipped(shortlist, rejected))
-        yield f"Nothing finishes in {span(deadline_days)}{', but larger sizes were skipped' * bool(skipped)}."
+        but = ", but larger sizes were skipped" * bool(skipped)
+        yield f"Nothing finishes in {format_days(deadline_days)}{but}."
         yield from skipped
         yield f"The fastest{' that was tried' * bool(skipped)} is {described(fastest)}."
         yield _what_would_be_in_time(shortlist, fastest, fastest.days.expected / deadline_days)
@@ -80,6 +80,6 @@ def _what_would_be_in_time(shortlist: Shortlist, fastest: Option, shortfall: flo
 
 
 def _briefly(option: Option) -> str:
-    slow_end = f"{span(option.days.high)} and costs {slow_outlay(option)}"
+    slow_end = f"{format_days(option.days.high)} and costs {slow_outlay(option)}"
     tight = ", and its layout may run out of memory" * option.found.has_little_spare
     return f"{option.label}{up_front(option)}. At the slow end, that takes {slow_end}{tight}"

@@ -27,7 +27,8 @@ class _LaidOut(NamedTuple):
 def options_of(plan: Planning, fit: BaselineFit, candidate: Candidate) -> list[Option | Rejected]:
     try:
         with blaming(plan, candidate.machine, candidate.network):
-            scenario, kept = candidate.scenario, plan.machines.get(candidate.machine, {}).keys() & KEYS
+            scenario = candidate.scenario
+            kept = {*plan.keep, *(plan.machines.get(candidate.machine, {}).keys() & KEYS)}
             tried = _best(scenario, fit, kept) if scenario.plan.layout == "best" else _written(scenario, fit)
     except LayoutError as error:
         reason = "; ".join(problem.cause for problem in error.problems)

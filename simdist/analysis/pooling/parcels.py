@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from simdist.analysis.fingerprints import Files, build, file_digest
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import ScenarioError, refusal
 
 
 class Packer:
@@ -71,4 +71,4 @@ _loaded = lru_cache(maxsize=1)(pickle.loads)
 
 
 def _refusal(fault: str) -> ScenarioError:
-    return ScenarioError(Problem("", f"a worker on {socket.gethostname()} {fault}", "scheduler"))
+    return refusal("scheduler", f"a worker on {socket.gethostname()} {fault}")

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from simdist.analysis.pooling.crews import DIED, WorkerDied
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 
 _CONNECT_TIMEOUT_S = 10
 
@@ -29,7 +29,9 @@ class RemoteCrew:
         try:
             yield
         except ImportError as error:
-            raise _refusal(f"a worker needs the same simdist as this machine, and says: {error}") from None
+            raise refusal(
+                "scheduler", f"a worker needs the same simdist as this machine, and says: {error}"
+            ) from None
         except BrokenExecutor:
             raise WorkerDied(DIED) from None
         except Exception as error:
@@ -59,7 +61,9 @@ def remote_crew(scheduler: object) -> RemoteCrew:
             return RemoteCrew(client.get_executor(pure=False), opened.pop_all())
     if hasattr(scheduler, "get_executor"):
         return RemoteCrew(scheduler.get_executor(pure=False))
-    raise _refusal(f"expected a Dask scheduler's address, a Dask client or an executor, not {scheduler!r}")
+    raise refusal(
+        "scheduler", f"expected a Dask scheduler's address, a Dask client or an executor, not {scheduler!r}"
+    )
 
 
 @contextmanager
@@ -80,15 +84,15 @@ def _client(address: str) -> Any:
     try:
         distributed: Any = import_module("distributed")
     except ImportError:
-        raise _refusal('needs Dask, here and on the workers: pip install "dask[distributed]"') from None
+        raise refusal(
+            "scheduler", 'needs Dask, here and on the workers: pip install "dask[distributed]"'
+        ) from None
     try:
         distributed.comm.get_address_host_port(address)  # a client made with a bad one hangs as Python exits
         return distributed.Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except OSError:
-        raise _refusal(f"no Dask scheduler answers at {address}") from None
+        raise refusal("scheduler", f"no Dask scheduler answers at {address}") from None
     except (ValueError, TypeError, RuntimeError) as error:
-        raise _refusal(f"expected an address such as tcp://HOST:8786, not {address!r} ({error})") from None
-
-
-def _refusal(cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, "scheduler"))
+        raise refusal(
+            "scheduler", f"expected an address such as tcp://HOST:8786, not {address!r} ({error})"
+        ) from None

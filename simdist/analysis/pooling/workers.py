@@ -11,13 +11,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from simdist.analysis.given import checked_count
 from simdist.analysis.pooling.crews import Crew, LocalCrew, WorkerDied, usable_cores
 from simdist.analysis.pooling.parcels import Packer, unpack
 from simdist.analysis.pooling.remote_crew import remote_crew
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -40,13 +40,9 @@ def pool(workers: int | None = None, scheduler: Scheduler = None) -> Iterator["P
     By default, work starts in this process and moves to all cores once there proves to be enough of it.
     What is started here is stopped here, however the block ends. A client or an executor is left open.
     """
-    if workers is not None and (
-        isinstance(workers, bool) or not isinstance(workers, Integral) or workers < 1
-    ):
-        raise ScenarioError(Problem("", f"expected a whole number from 1 up, not {workers!r}", "workers"))
     if workers is not None and scheduler is not None:
-        raise ScenarioError(Problem("", "cannot be combined with a scheduler, which has its own", "workers"))
-    running = Pool(workers, scheduler)
+        raise refusal("workers", "cannot be combined with a scheduler, which has its own")
+    running = Pool(None if workers is None else checked_count(workers, "workers"), scheduler)
     try:
         yield running
     finally:

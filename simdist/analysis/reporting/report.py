@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from simdist.analysis.baselines import fit_baselines
 from simdist.analysis.explaining.case import Case
-from simdist.analysis.explaining.explanation import Explanation, explain_case, sized
+from simdist.analysis.explaining.explanation import Explanation, case_of, explain_case, sized
+from simdist.analysis.given import checked_sizes
 from simdist.analysis.interval import unvalidated
 from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.plan import Plan, plan
@@ -16,7 +17,7 @@ from simdist.analysis.reporting.authorship import Authorship, of_job, of_option
 from simdist.analysis.reporting.headline import job_headline, plan_headline
 from simdist.analysis.reporting.sizes import curve_through, sizes_around
 from simdist.analysis.reporting.speeds import speeds_of
-from simdist.analysis.scaling import Curve, checked_sizes, curve_of
+from simdist.analysis.scaling import Curve, curve_of
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Scenario
@@ -45,7 +46,7 @@ class Report:
 
 def gather(
     scenario: Scenario,
-    gpus: Iterable[int] | None = None,
+    gpus: int | Iterable[int] | None = None,
     workers: int | None = None,
     scheduler: Scheduler = None,
     progress: Progress | None = None,
@@ -55,7 +56,7 @@ def gather(
     if scenario.plan.model_fields_set:
         scenario = override(scenario, {"plan.gpus": sizes}) if sizes else scenario
         return _of_plan(scenario, plan(scenario, workers=workers, scheduler=scheduler, progress=progress))
-    written = Case(scenario, fit_baselines(scenario))
+    written = case_of(scenario)
     case = _described(written, sizes)
     with pool(workers, scheduler) as running:
         curve = curve_through(

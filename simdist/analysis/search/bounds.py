@@ -57,7 +57,7 @@ def _unpiped_s(times: StageTimes) -> float:
     streams_s = max(sync.stream_s - sync.gather_s * gathers_late, sync.across_s)
     # While they run, the GPU is in a collective of its own, or idle, or working 1 + drag times as slowly.
     inner_s = busy_s - passes * times.paces[0] * sum(work.seconds for one in timed for work in one.work)
-    drag = gradients.transport.drag * gradients.overlap
+    drag = gradients.drag
     dragged_s = busy_s + (streams_s - inner_s) * drag / (1 + drag)
     late_s = max(times.gathered_s(0) - times.pass_s["forward"][0], 0.0)
     return max(

@@ -1,6 +1,6 @@
 """One layout, simulated: its room in memory, and how to say it, write it and launch it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,15 +22,15 @@ def leaves_little(needed_bytes: float, capacity_bytes: float) -> bool:
 
 @dataclass(frozen=True)
 class Found:
-    keys: dict[str, Any]  # dotted; laid over the searched scenario, they make `scenario`. None unsets a key
-    scenario: Scenario
+    changes: dict[str, Any]  # dotted keys that make `scenario` of the searched one. None unsets a key
+    scenario: Scenario = field(repr=False)
     prediction: Prediction
 
     @classmethod
-    def of(cls, scenario: Scenario, fit: BaselineFit, keys: dict[str, Any] | None = None) -> "Found":
-        """Without `keys`, the scenario's own layout."""
-        laid_out = override(scenario, keys) if keys else scenario
-        return cls(keys or {}, laid_out, predict_resolved(resolve(laid_out), fit)[0])
+    def of(cls, scenario: Scenario, fit: BaselineFit, changes: dict[str, Any] | None = None) -> "Found":
+        """Without `changes`, the scenario's own layout."""
+        laid_out = override(scenario, changes) if changes else scenario
+        return cls(changes or {}, laid_out, predict_resolved(resolve(laid_out), fit)[0])
 
     @property
     def step_s(self) -> float:

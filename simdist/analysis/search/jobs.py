@@ -42,4 +42,4 @@ def least_needed_bytes(job: Job, stages: Iterable[int]) -> float:
             job, layout=replace(layout, micro_batches=min(layout.micro_batches, 2 * layout.pipeline))
         )
     allocated = max((sum(stage_memory(job, stage).values()) for stage in stages), default=0.0)
-    return needed_bytes(allocated, layout.gpus)
+    return needed_bytes(allocated, job.gpu, layout.gpus)

@@ -1,6 +1,6 @@
 """The layout keys that a search leaves as the scenario has them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from simdist.analysis.search.choice import KEYS
@@ -10,17 +10,32 @@ from simdist.models.convnet import ConvNet
 from simdist.models.counted import Counted
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
-from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.scenario.errors import refusal, suggest
 from simdist.scenario.keys import is_within, tidy_key
+from simdist.scenario.loading import override
 from simdist.scenario.schema import Scenario
+from simdist.scenario.settings import Settings
 
 _UNSET = {"parallel.schedule": "1f1b", "parallel.virtual_stages": 1}  # without a pipeline
 
 
 def kept_keys(scenario: Scenario, model: Architecture, keep: Collection[str]) -> dict[str, str]:
     """Those that `keep` names, and those that cannot change without changing the training; each with why."""
-    asked = {key: "as asked" for name in ([keep] if isinstance(keep, str) else keep) for key in _named(name)}
+    asked = {
+        key: "as asked" for name in ([keep] if isinstance(keep, str) else keep) for key in keys_named(name)
+    }
     return _forced(scenario, model) | asked
+
+
+def layout_keys_in(overrides: Mapping[str, Any]) -> list[str]:
+    """What is set on the command line is meant to hold, so commands keep it."""
+    return [key for key, value in Settings(overrides).values.items() if key in KEYS and value is not None]
+
+
+def keeping(scenario: Scenario, overrides: Mapping[str, Any]) -> Scenario:
+    """With a plan that leaves the layout keys among these overrides as they are."""
+    keys = list(dict.fromkeys([*scenario.plan.keep, *layout_keys_in(overrides)]))
+    return override(scenario, {"plan.keep": keys}) if keys else scenario
 
 
 def kept_value(scenario: Scenario, key: str) -> Any:
@@ -49,10 +64,10 @@ def _forced(scenario: Scenario, model: Architecture) -> dict[str, str]:
     return reasons
 
 
-def _named(name: str) -> list[str]:
+def keys_named(name: str) -> list[str]:
     """A dotted key, its last word, or a whole section."""
     word = tidy_key(name)
     if keys := [key for key, field in KEYS.items() if word == field or is_within(key, word)]:
         return keys
     cause = f"{name!r} is not a key that the search varies; {suggest(word, KEYS)}"
-    raise ScenarioError(Problem("", cause, "--keep"))
+    raise refusal("--keep", cause)

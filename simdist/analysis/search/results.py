@@ -61,15 +61,20 @@ class Search(Shown):
                 rows[role] = one
         return rows
 
+    def to_rows(self) -> list[dict[str, Any]]:
+        names = "step_s", "step_s_low", "step_s_high", "samples_per_s", "mfu", "memory_needed_bytes", "fits"
+        return [
+            {"place": place, **one.layout()}
+            | {name: getattr(one.prediction, name) for name in names}
+            | self._standing(one)
+            for place, one in self.rows().items()
+        ]
+
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd  # slow to load
 
-        names = "step_s", "step_s_low", "step_s_high", "samples_per_s", "mfu", "memory_needed_bytes", "fits"
-        rows = [
-            one.layout() | {name: getattr(one.prediction, name) for name in names} | self._standing(one)
-            for one in self.rows().values()
-        ]
-        return pd.DataFrame(rows, index=pd.Index(list(self.rows()), name="place"))
+        rows = self.to_rows()
+        return pd.DataFrame(rows, columns=list(rows[0]) if rows else ["place"]).set_index("place")
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON values."""
@@ -91,7 +96,7 @@ class Search(Shown):
         standing = self._standing(one) if self.layouts else {}
         return {
             "layout": one.layout(),
-            "keys": one.keys,
+            "changes": one.changes,
             **standing,
             "launch": one.launch.to_dict(),
             "prediction": one.prediction.to_dict(),

@@ -19,7 +19,7 @@ from simdist.analysis.search.wires import Wires
 from simdist.cost.memory import needed_bytes
 from simdist.job.job import Job
 from simdist.job.stages import like_blocks
-from simdist.scenario.schema import Schedule
+from simdist.scenario.schema import Schedule, zero_stage_of
 from simdist.schedules.conditions import draw_conditions, steps_overlap
 from simdist.schedules.orders import ORDERS, Position
 
@@ -61,7 +61,9 @@ def screen(choices: Iterable[Choice], jobs: Jobs) -> Iterator[Screened]:
                 layers = _Layers(Wires(job, jobs.networks(job.cluster)), pace)
             key = choice[:4], choice.sharding, choice.shard_group, choice.kind, choice.framework
             held[key] = held.get(key) or layers.held(choice)
-            needed = needed_bytes(layers.least_bytes(choice, held[key]), layers.job.layout.gpus)
+            needed = needed_bytes(
+                layers.least_bytes(choice, held[key]), layers.job.gpu, layers.job.layout.gpus
+            )
             fits = needed <= layers.job.gpu.memory_bytes
             if not fits:
                 too_big[choice.without_batch] = needed
@@ -124,7 +126,7 @@ class _Layers:
     def held(self, choice: Choice) -> _Held:
         shard_group = choice.shard_group or choice.data
         layout = replace(self.job.layout, pipeline=choice.pipeline, data=choice.data, shard_group=shard_group)
-        zero_stage = 0 if choice.sharding == "none" else int(choice.sharding[-1])
+        zero_stage = zero_stage_of(choice.sharding)
         job = replace(self.job, layout=layout, gradients=replace(self.job.gradients, zero_stage=zero_stage))
         parts = self.layers[:1], self.layers[1:2], self.layers[:-1]
         return _Held(*(sum(model_memory(job, Counter(part)).values()) for part in parts))

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from simdist.analysis.baselines import BaselineFit, fit_baselines
+from simdist.analysis.given import at_size, checked_count, opened
 from simdist.analysis.pooling.workers import Progress, Scheduler, pool
 from simdist.analysis.search.doubts import Alternatives, alternatives, search_warnings
 from simdist.analysis.search.found import Found
@@ -10,10 +11,8 @@ from simdist.analysis.search.misses import why_nothing_in_full
 from simdist.analysis.search.ranking import MOST_SIMULATIONS, Ranking
 from simdist.analysis.search.results import Search
 from simdist.analysis.search.space import Space
-from simdist.job.resizing import with_gpus
-from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.loading import Source, load, located
+from simdist.scenario.errors import ScenarioError
+from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
 
 
@@ -33,12 +32,9 @@ def search(
     The best is the simplest of those within 2% of the fastest. The layout that the scenario has makes no
     difference, except in the dotted keys to `keep`. Each result takes at most so many `simulations`.
     """
-    for name, count in (("gpus", 1 if gpus is None else gpus), ("top", top), ("simulations", simulations)):
-        if isinstance(count, bool) or not isinstance(count, int) or count < 1:
-            raise ScenarioError(Problem("", f"expected a whole number from 1 up, not {count!r}", name))
-    with located(scenario), pool(workers, scheduler) as running:
-        loaded = load(scenario, checks={} if isinstance(scenario, Scenario) else NAME_CHECKS)
-        loaded = loaded if gpus is None else with_gpus(loaded, gpus)
+    top, simulations = checked_count(top, "top"), checked_count(simulations, "simulations")
+    with opened(scenario) as written, pool(workers, scheduler) as running:
+        loaded = at_size(written, gpus)
         space, fit = Space(loaded, keep), fit_baselines(loaded)
         ranking = Ranking(space, fit, simulations, running, progress)
         layouts = ranking.best(top)

@@ -92,8 +92,7 @@ class StageTimes:
         return sum(map(self._owned, self.job.stage_layers(stage)))
 
     def _owned_parameters(self, layer: TimedLayer) -> float:
-        sharded, trained = self.job.gradients.zero_stage, (one for one in layer.tensors if one.trained)
-        return sum(one.size / (self.layout.shards(one.expert).size if sharded else 1) for one in trained)
+        return sum(one.size / self.job.optimizer_shards(one.expert) for one in layer.tensors if one.trained)
 
     def _chunk_costs(self, chunk: int, pace: float) -> tuple[dict[Kind, float], ChunkSync]:
         layers = self.job.chunks[chunk]

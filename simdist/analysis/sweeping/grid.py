@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any
 
-from simdist.analysis import scaling
-from simdist.job.resizing import with_gpus
+from simdist.analysis import variants
+from simdist.analysis.given import at_size, checked_sizes
 from simdist.job.resolve import NAME_CHECKS, resolve
-from simdist.scenario.errors import LayoutError, Problem, ScenarioError
+from simdist.scenario.errors import LayoutError, Problem, ScenarioError, refusal
 from simdist.scenario.keys import is_within, tidy_key
 from simdist.scenario.loading import load
 from simdist.scenario.schema import Scenario
@@ -32,9 +32,9 @@ class Spot:
 
     def scenario(self, base: Scenario) -> Scenario:
         """The values are set together, since one may be valid only beside another."""
-        answered = scaling.answered(base, self.answers).model_copy(update={"compare": {}})
+        answered = variants.answered(base, self.answers).model_copy(update={"compare": {}})
         changed = load(answered, self.changes, NAME_CHECKS)
-        return changed if self.gpus is None else with_gpus(changed, self.gpus)
+        return at_size(changed, self.gpus)
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,16 @@ class Grid:
 def make_grid(base: Scenario, vary: Mapping[str, Iterable[Any]], compare: bool, where: str) -> Grid:
     """Refuses a key or a value that no point could use. Faults in `vary` are said to be at `where`."""
     if not isinstance(vary, Mapping) or not (vary or compare):
-        raise ScenarioError(Problem("", "expected keys, each with the values to try", where))
+        raise refusal(where, "expected keys, each with the values to try")
     given = {tidy_key(key): _listed(key, values, where) for key, values in vary.items()}
     if len(given) < len(vary):
-        raise ScenarioError(Problem("", "one key is given twice", where))
-    sizes = scaling.checked_sizes(given.pop(GPUS)) if GPUS in given else None
+        raise refusal(where, "one key is given twice")
+    sizes = checked_sizes(given.pop(GPUS)) if GPUS in given else None
     axes = _read_axes(given, where)
-    answers = scaling.combinations(base) if compare else [{}]
+    answers = variants.combinations(base) if compare else [{}]
     _refuse_clashes(base if compare else None, axes, sizes is not None, where)
     if (count := len(answers) * math.prod(map(len, axes.values())) * len(sizes or [0])) > MOST_POINTS:
-        raise ScenarioError(Problem("", f"{count:,} points; a sweep takes at most {MOST_POINTS:,}", where))
+        raise refusal(where, f"{count:,} points; a sweep takes at most {MOST_POINTS:,}")
     spots = list(_spots(answers, axes, sizes or (None,)))
     _refuse_useless_values(base, spots, where)
     return Grid(base, spots, len(sizes) if sizes else None)

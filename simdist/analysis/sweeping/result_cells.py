@@ -21,7 +21,7 @@ _OF_A_RUN = """steps global_batch days days_low days_high gpu_hours gpu_hours_lo
     failures checkpoint_s checkpoint_interval_s best_interval_s best_goodput currency rented rented_low
     rented_high owned owned_low owned_high purchase break_even_hours break_even_share"""
 COLUMNS = ("gpus", *MEASURES, *(f"{cause}_s" for cause in CAUSES), *_OF_A_RUN.split(), "warnings", "skipped")
-_WHOLE = ("gpus", "memory_bytes", "steps", "global_batch")
+_WHOLE = ("gpus", "memory_bytes", "memory_needed_bytes", "steps", "global_batch")
 _ROUNDING = 6e-6  # a little more than keeping six digits can move a number
 _MOST_READINGS = 4096
 

@@ -21,7 +21,7 @@ from simdist.analysis.sweeping.result_cells import (
     has_checksum,
     result_in,
 )
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import ScenarioError, refusal
 from simdist.scenario.sheets import cell, joined
 from simdist.scenario.tables import DELIMITERS, HEADER_WITHIN_LINES
 from simdist.scenario.text import read_text
@@ -134,7 +134,7 @@ class ResultsFile:
             raise self._refusal(str(error)) from None
 
     def _refusal(self, cause: str, line: int = 0) -> ScenarioError:
-        return ScenarioError(Problem("", cause, f"{self.path}:{line}" if line else str(self.path)))
+        return refusal(f"{self.path}:{line}" if line else str(self.path), cause)
 
 
 def _split(text: str) -> list[tuple[int, list[str]]]:

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from simdist.analysis.baselines import BaselineFit, fit_baselines
 from simdist.analysis.fingerprints import Files, digest_of, file_digest, files_in
+from simdist.analysis.given import opened
 from simdist.analysis.pooling.workers import Progress, Scheduler, pool
 from simdist.analysis.predict import predict_resolved
-from simdist.analysis.scaling import Point, Skipped, curve_warnings
+from simdist.analysis.scaling import Point, Skipped, curve_warnings, gain
 from simdist.analysis.sweeping.grid import GPUS, Grid, Spot, label, make_grid
 from simdist.analysis.sweeping.result_cells import Row, result_in
 from simdist.analysis.sweeping.results_file import ResultsFile, columns_of
-from simdist.job.resolve import NAME_CHECKS, resolve
-from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.loading import Source, load, located, to_mapping
+from simdist.analysis.variants import answer_columns
+from simdist.job.resolve import resolve
+from simdist.scenario.errors import Problem, ScenarioError, in_one_line, refusal
+from simdist.scenario.loading import Source, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.sheets import cell
 
@@ -51,8 +53,8 @@ def sweep(
     """
     import pandas as pd
 
-    with located(scenario):
-        grid = make_grid(load(scenario, checks=NAME_CHECKS), vary, compare, "vary")
+    with opened(scenario) as written:
+        grid = make_grid(written, vary, compare, "vary")
         path = None if out is None else Path(out)
         return pd.DataFrame(run_sweep(grid, path, force, workers, scheduler, progress).rows)
 
@@ -120,8 +122,7 @@ def _result_at(base: Scenario, fit: BaselineFit, spot: Spot) -> Row:
 
 
 def _row(spot: Spot, result: Row) -> Row:
-    labels = {f"compare.{question}": answer for question, answer in spot.answers.items()}
-    return labels | {key: label(value) for key, value in spot.values.items()} | result
+    return answer_columns(spot.answers) | {key: label(value) for key, value in spot.values.items()} | result
 
 
 def _finished(grid: Grid, results: list[Row]) -> list[Row]:
@@ -145,8 +146,9 @@ def _curve(base: Scenario, first: Spot, results: list[Row]) -> list[Row]:
     warnings = " | ".join(curve_warnings(scenario, working[-1][GPUS], batches)) or None
 
     def completed(row: Row) -> Row:
-        speedup = row["samples_per_s"] / working[0]["samples_per_s"]
-        efficiency = speedup * working[0][GPUS] / row[GPUS]
+        speedup, efficiency = gain(
+            working[0][GPUS], working[0]["samples_per_s"], row[GPUS], row["samples_per_s"]
+        )
         return (
             {GPUS: row[GPUS], "speedup": speedup, "efficiency": efficiency}
             | row
@@ -161,7 +163,7 @@ def _identity(base: Scenario, spot: Spot) -> str:
     try:
         described: object = to_mapping(spot.scenario(base)) | {"name": None}
     except ScenarioError as error:
-        described = [spot.gpus, Skipped(spot.gpus, error.problems).reason]
+        described = [spot.gpus, in_one_line(error.problems)]
     return "p" + digest_of(described)[:16]  # the letter keeps a spreadsheet from reading a number
 
 
@@ -173,4 +175,4 @@ def _inputs(grid: Grid) -> Files:
 def _check_unchanged(inputs: Files) -> None:
     for path, digest in inputs.items():
         if file_digest(path) != digest:
-            raise ScenarioError(Problem("", "changed while the sweep was running", path))
+            raise refusal(path, "changed while the sweep was running")

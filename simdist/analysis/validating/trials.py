@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from simdist.analysis.baselines import BaselineFit, TimedRun, fit_runs
@@ -15,7 +15,7 @@ from simdist.engine.errors import SimulationError
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.resolve import resolve
-from simdist.scenario.errors import ScenarioError
+from simdist.scenario.errors import ScenarioError, in_one_line
 from simdist.scenario.loading import cluster_in, load
 
 Mode = Literal["anchored", "pilot", "blind"]
@@ -96,7 +96,8 @@ def run_trial(trial: Trial) -> list[Outcome]:
         fit = fit_runs(timed)
     except ScenarioError as error:
         return [
-            _refused(trial.mode, run, f"its baseline is refused: {_one_line(error)}") for run in trial.scored
+            _refused(trial.mode, run, f"its baseline is refused: {in_one_line(error.problems)}")
+            for run in trial.scored
         ]
     return [_outcome(trial.mode, run, fit) for run in trial.scored]
 
@@ -107,7 +108,7 @@ def _outcome(mode: Mode, run: Run, fit: BaselineFit) -> Outcome:
         prediction, exposure = predict_resolved(resolved, fit)
         measured_s = TimedRun.of(resolved, run.step_s, run.samples_per_s).step_s if run.is_timed else math.nan
     except ScenarioError as error:
-        return _refused(mode, run, _one_line(error))
+        return _refused(mode, run, in_one_line(error.problems))
     except SimulationError as error:
         return _refused(mode, run, str(error))
     return Outcome(
@@ -127,7 +128,3 @@ def _outcome(mode: Mode, run: Run, fit: BaselineFit) -> Outcome:
 
 def _refused(mode: Mode, run: Run, why: str) -> Outcome:
     return Outcome(mode, run, size_of(run)[0], why)
-
-
-def _one_line(error: ScenarioError) -> str:
-    return "; ".join(str(replace(problem, where="")) for problem in error.problems)

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from simdist.analysis.pooling.workers import Progress, Scheduler
+from simdist.analysis.shown import Shown
 from simdist.analysis.validating.runs import Run, read_runs
 from simdist.analysis.validating.trials import Outcome, Trial, blind_trials, run_trials, scaling_trials
 
@@ -29,8 +30,8 @@ HELD_OUT = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Validation:
+@dataclass(frozen=True, repr=False)
+class Validation(Shown):
     """`runs` has a row for each run in each mode. `error` is predicted over measured step time, less 1."""
 
     runs: pd.DataFrame
@@ -81,7 +82,7 @@ class Validation:
     def worst(self, count: int = 10) -> pd.DataFrame:
         return self._timed.sort_values("miss", ascending=False, kind="stable").head(count)
 
-    def summary(self) -> dict[str, Any]:
+    def scores(self) -> dict[str, Any]:
         """The headline figures; None where the tables have nothing to score."""
         blind = self.runs.query("mode == 'blind'")
         finished, failed = blind.query("not out_of_memory"), blind.query("out_of_memory")
@@ -97,19 +98,23 @@ class Validation:
         known = {name: None if pd.isna(figure) else float(figure) for name, figure in figures.items()}
         return known | {"refused": int((self.runs["refusal"] != "").sum())}
 
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each run in each mode."""
+        return self.runs.drop(columns=["timed", "has_memory"])
+
     def to_dict(self) -> dict[str, Any]:
-        """The summary, and each table as a list of rows, with None for what is missing."""
+        """The scores, and each table as a list of rows, with None for what is missing."""
         tables = {
             "modes": self.by_mode(),
             "sources": self.by_source(),
             "regrets": self.regrets(),
-            "runs": self.runs,
+            "runs": self.to_frame(),
         }
         rows = {
             name: table.astype(object).where(table.notna(), None).to_dict("records")
             for name, table in tables.items()
         }
-        return self.summary() | rows
+        return self.scores() | rows
 
     @property
     def _timed(self) -> pd.DataFrame:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from simdist.models.layer import Setting
 from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
 from simdist.readers.found import Found
 from simdist.readers.hf_config.model import model_in
@@ -25,7 +24,7 @@ def read(file: SourceFile) -> Found:
 
 def _facts(model: Transformer) -> dict[str, Any]:
     shape, habits = model.shape, model.habits
-    setting = Setting(micro_batch=1, image_size=habits.image_size or 0, seq_len=habits.seq_len or 0)
+    setting = habits.one_sample
     facts = {"parameters": model.parameters(setting)}
     facts |= {
         name: getattr(shape, name) for name in ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn")

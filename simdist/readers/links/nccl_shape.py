@@ -9,15 +9,14 @@ from collections import Counter
 from typing import cast, get_args
 
 from simdist.readers.links.nccl_rows import BUS_STEP_BYTES_PER_S, Rank, Row, Run
-from simdist.scenario.calibration import Operation
-from simdist.scenario.schema import MOST_IN_A_NODE, USUAL_GPUS_PER_NODE
+from simdist.scenario.schema import MOST_IN_A_NODE, USUAL_GPUS_PER_NODE, Collective
 from simdist.scenario.words import counted
 
-_OPS = (*get_args(Operation), "reduce", "scatter", "gather", "hypercube")
+_OPS = (*get_args(Collective), "reduce", "scatter", "gather", "hypercube")
 _SPELLINGS = {op.replace("_", ""): op for op in _OPS} | {"alltoallv": "alltoallv", "bcast": "broadcast"}
 
 
-def find_op(run: Run, file_name: str, doubts: list[str]) -> Operation:
+def find_op(run: Run, file_name: str, doubts: list[str]) -> Collective:
     choices = _ops_that_fit(run)
     named = [_SPELLINGS.get(program.replace("_", "").lower()) for program in reversed(run.programs)]
     letters = re.sub("[^a-z]", "", file_name.lower())
@@ -25,18 +24,18 @@ def find_op(run: Run, file_name: str, doubts: list[str]) -> Operation:
     op = next((op for op in named + in_name if op in choices), None)
     if op is None:
         op, *others = choices
-        if rival := next((other for other in others if other in get_args(Operation)), None):
+        if rival := next((other for other in others if other in get_args(Collective)), None):
             doubts.append(
                 f"The log does not name its collective, and {op} and {rival} print alike. It is read as "
                 f"{op}; if it is not, put {rival} in the file's name."
             )
-    if op not in get_args(Operation):
+    if op not in get_args(Collective):
         raise ValueError(f"it times {op}, which simdist does not price; run all_reduce_perf")
     if "bytes" in run.header and op not in ("all_reduce", "broadcast"):
         raise ValueError(
             f"so old a layout counts the sizes of {op} in more than one way; run all_reduce_perf"
         )
-    return cast(Operation, op)
+    return cast(Collective, op)
 
 
 def _ops_that_fit(run: Run) -> list[str]:
@@ -67,7 +66,7 @@ def _ops_that_fit(run: Run) -> list[str]:
     return ["all_reduce"] + ["send_recv"] * (is_pairwise is None)
 
 
-def count_ranks(run: Run, op: Operation, doubts: list[str]) -> int:
+def count_ranks(run: Run, op: Collective, doubts: list[str]) -> int:
     """Rank lines go missing, so the table is asked first."""
     row, listed = _clearest(run), _first_group(run)
     is_split = len(listed) < len(run.ranks)

@@ -10,8 +10,8 @@ from simdist.readers.links import nccl_shape
 from simdist.readers.links.common import measured_on
 from simdist.readers.links.nccl_rows import Run, is_part_of_log, read_runs
 from simdist.readers.source import SourceFile
-from simdist.scenario.calibration import MOST_NODES, Calibration, Curve, Operation, Point
-from simdist.scenario.schema import MOST_IN_A_NODE
+from simdist.scenario.calibration import MOST_NODES, Calibration, Curve, Point
+from simdist.scenario.schema import MOST_IN_A_NODE, Collective
 from simdist.scenario.words import counted, format_rate, format_size
 
 SPIKE = 2.5  # a size that takes this many times as long as the next larger ones was disturbed
@@ -106,7 +106,7 @@ def _faults(run: Run) -> list[str]:
     return faults
 
 
-def _facts(run: Run, op: Operation) -> dict[str, Any]:
+def _facts(run: Run, op: Collective) -> dict[str, Any]:
     largest = max(run.rows, key=lambda row: row.size_bytes)
     average = run.find(r"Avg bus bandwidth\s*:\s*(\d{1,6}\.?\d*)")
     return {

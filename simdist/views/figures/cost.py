@@ -16,7 +16,7 @@ def cost_figure(predictions: Sequence[Prediction], marked_gpus: int) -> go.Figur
     runs = [(one, one.run) for one in predictions if one.run]
     first = runs[0][1]
     kinds = [kind for kind in ("rented", "owned") if getattr(first, kind)] or ["gpu_hours"]
-    unit, per_day = time_unit(run for _, run in runs)
+    unit, per_day = time_unit(run.days.expected for _, run in runs)
     figure = go.Figure()
     for kind, colour in zip(kinds, COLOURS, strict=False):
         figure.add_traces(_series(runs, kind, colour, per_day))

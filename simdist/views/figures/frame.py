@@ -9,7 +9,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from simdist.analysis.sweeping.grid import GPUS
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 from simdist.views.figures.curves import Line, lines_figure
 
 MOST_PANELS = 12
@@ -23,30 +23,32 @@ def frame_figure(frame: pd.DataFrame) -> go.Figure:
     is_curve = "speedup" in frame and frame[GPUS].nunique() > 1
     along = GPUS if is_curve or not varied else varied.pop()
     if frame.duplicated([*varied, along]).any():
-        raise _refusal(f"several rows are of one point; put a column that tells them apart before {GPUS}")
+        raise refusal(
+            "plot", f"several rows are of one point; put a column that tells them apart before {GPUS}"
+        )
     rows: dict[tuple[str, ...], list[Mapping[str, Any]]] = defaultdict(list)
     for row in working:
         rows[tuple(_named(key, row[key]) for key in varied)].append(row)
     if (panels := len({names[1:] for names in rows})) > MOST_PANELS:
-        raise _refusal(f"that would be {panels:,} panels, and {MOST_PANELS} fit; select some rows first")
+        raise refusal(
+            "plot", f"that would be {panels:,} panels, and {MOST_PANELS} fit; select some rows first"
+        )
     lines = [Line(names, own) for names, own in rows.items()]
     return lines_figure(lines, along, list(dict.fromkeys(frame[along])))
 
 
 def _working_rows(frame: pd.DataFrame) -> list[dict[Any, Any]]:
     if "skipped" in frame and len(frame) and frame["skipped"].notna().all():
-        raise _refusal(f"no point works: {frame['skipped'].iloc[0]}")
+        raise refusal("plot", f"no point works: {frame['skipped'].iloc[0]}")
     if missing := [column for column in _NEEDED if column not in frame]:
-        raise _refusal(f"expected a frame from scaling_curve or sweep; this one lacks {', '.join(missing)}")
+        raise refusal(
+            "plot", f"expected a frame from scaling_curve or sweep; this one lacks {', '.join(missing)}"
+        )
     if frame.empty:
-        raise _refusal("the frame has no rows")
+        raise refusal("plot", "the frame has no rows")
     return frame.dropna(subset="step_s").to_dict("records")
 
 
 def _named(key: str, value: object) -> str:
     """A word speaks for itself, but a number does not."""
     return value if isinstance(value, str) else f"{key} = {str(value).lower()}"
-
-
-def _refusal(cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, "plot"))

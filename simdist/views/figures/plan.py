@@ -15,6 +15,7 @@ from simdist.analysis.planning.phrases import up_front
 from simdist.analysis.planning.plan import Plan
 from simdist.scenario.units import DAY_S
 from simdist.scenario.words import format_count, format_number, format_span
+from simdist.views.figures.cost import ring
 from simdist.views.page import COLOURS, label, page, table_rows
 from simdist.views.plan import layouts, plan_notes
 from simdist.views.whole_run import time_unit
@@ -42,12 +43,12 @@ def plan_figure(plan: Plan) -> go.Figure:
     for option in plan.options:
         series[option.hardware, option.tenure].append(option)
     colours = dict(zip(dict.fromkeys(hardware for hardware, _ in series), cycle(COLOURS)))
-    unit, per_day = time_unit(option.run for option in plan.options)
+    unit, per_day = time_unit(option.days.expected for option in plan.options)
     plot = go.Figure([_front(plan.front, per_day)])
     for (hardware, tenure), options in series.items():
         plot.add_traces(_series(plan, options, f"{hardware}, {tenure}", colours[hardware], per_day))
     if plan.recommended:
-        plot.add_trace(_ring(plan.recommended, per_day))
+        plot.add_trace(ring(**_at([plan.recommended], per_day), name="recommended"))
     _draw_limits(plot, plan, per_day)
     times = [value * per_day for option in plan.options for value in option.days]
     costs = [value for option in plan.options for value in option.cost]
@@ -110,13 +111,6 @@ def _symbol(plan: Plan, option: Option) -> str:
 def _is_too_dear_to_buy(plan: Plan, option: Option) -> bool:
     """Its place on the axis of cost does not show that."""
     return bool(option.purchase) and not plan.affordable(option.outlay.expected)
-
-
-def _ring(option: Option, per_day: int) -> go.Scatter:
-    marker = {"symbol": "circle-open", "size": 20, "color": "black", "line": {"width": 2}}
-    return go.Scatter(
-        **_at([option], per_day), name="recommended", mode="markers", marker=marker, hoverinfo="skip"
-    )
 
 
 def _hover(option: Option) -> str:

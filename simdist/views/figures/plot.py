@@ -10,7 +10,7 @@ from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.search.results import Search
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.scenario.errors import refusal
 from simdist.views.figures.breakdown import breakdown_figure
 from simdist.views.figures.frame import frame_figure
 from simdist.views.figures.memory import memory_figure
@@ -29,7 +29,7 @@ def _layouts_figure(search: Search) -> go.Figure:
 
 def _cost_figure(plan: Plan) -> go.Figure:
     if not plan.options:
-        raise _refusal(" ".join(plan.summary))
+        raise refusal("plot", " ".join(plan.summary))
     return plan_figure(plan)
 
 
@@ -57,13 +57,9 @@ def plot(
     name = type(result).__name__
     figures = next((own for of, own in _FIGURES.items() if isinstance(result, of)), None)
     if figures is None:
-        raise _refusal(
-            f"expected what predict, scaling_curve, sweep, explain, search or plan gave, not a {name}"
+        raise refusal(
+            "plot", f"expected what predict, scaling_curve, sweep, explain, search or plan gave, not a {name}"
         )
     if kind not in (None, *figures):
-        raise _refusal(f"this {name} has no {kind!r} figure; choose from {', '.join(figures)}")
+        raise refusal("plot", f"this {name} has no {kind!r} figure; choose from {', '.join(figures)}")
     return figures[kind or next(iter(figures))](result)
-
-
-def _refusal(cause: str) -> ScenarioError:
-    return ScenarioError(Problem("", cause, "plot"))

@@ -8,11 +8,11 @@ from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.reporting.report import Study
 from simdist.analysis.whole_run import WholeRun
-from simdist.scenario.words import count_gpus, format_number
+from simdist.scenario.words import count_gpus, format_days, format_number
 from simdist.views.figures.cost import cost_figure
 from simdist.views.figures.plan import plan_figure
-from simdist.views.plan import plan_notes
-from simdist.views.report.pieces import Plot, Section, amount, money, priced, span, table_of, with_range
+from simdist.views.plan import OUTLOOKS_EXPLAINED, plan_notes
+from simdist.views.report.pieces import Plot, Section, amount, money, priced, table_of, with_range
 
 MOST_OPTIONS = 24  # past it, those that are beaten on both time and cost are only counted
 _TITLE = "What does it cost, and how long does it take?"
@@ -20,7 +20,6 @@ _CAPTION = (
     "Lower is cheaper, and further left is sooner. Numbers are GPUs. Each stroke is the range of real runs: "
     "a slower run is also a dearer one. Both axes are logarithmic."
 )
-_OUTLOOKS = {"safe": "safe", "likely": "at risk", "unlikely": "unlikely", "no": "no", None: ""}
 
 
 def job_costs(study: Study) -> Section:
@@ -32,7 +31,7 @@ def job_costs(study: Study) -> Section:
         )
     sizes = [point.prediction for point in study.curve.points]
     takes = "the run takes" if own.fits else "if it did fit, the run would take"
-    lead = f"On {count_gpus(own.gpus)}, {takes} {span(run.days.expected)}. {_interruptions(run)}"
+    lead = f"On {count_gpus(own.gpus)}, {takes} {format_days(run.days.expected)}. {_interruptions(run)}"
     table = table_of(
         [_size(one, one.run) for one in sizes if one.run], [one.gpus == own.gpus for one in sizes]
     )
@@ -44,7 +43,7 @@ def job_costs(study: Study) -> Section:
 def _size(own: Prediction, run: WholeRun) -> dict[str, str]:
     return {
         "GPUs": f"{own.gpus:,}" + " (does not fit)" * (not own.fits),
-        "Time": with_range(run.days, span),
+        "Time": with_range(run.days, format_days),
         "GPU-hours": amount(run.gpu_hours.expected),
         priced("Rented", run.currency): with_range(run.rented, amount),
         priced("Owned", run.currency): with_range(run.owned, amount),
@@ -78,7 +77,8 @@ def plan_costs(plan: Plan, studied: Option | None) -> Section:
     shown = [option for option in plan.options if len(plan.options) <= MOST_OPTIONS or option in notable]
     shown.sort(key=lambda option: option.cost.expected)
     table = table_of([_option(plan, one) for one in shown], [one is studied for one in shown], ["Machine"])
-    lead = f"On {studied.label}, the run takes {span(studied.days.expected)}. {_interruptions(studied.run)}"
+    days = format_days(studied.days.expected)
+    lead = f"On {studied.label}, the run takes {days}. {_interruptions(studied.run)}"
     caption = f"{_CAPTION} The front joins the options that no other beats on both."
     plot = Plot("cost", plan_figure(plan).update_layout(height=480), caption)
     return Section(_TITLE, lead, plot, [table], [*_on_options(plan, studied, len(shown)), *skipped])
@@ -88,20 +88,17 @@ def _option(plan: Plan, option: Option) -> dict[str, str]:
     return {
         "Machine": f"{option.hardware}, {option.tenure}",
         "GPUs": f"{option.gpus:,}",
-        "Time": with_range(option.days, span),
+        "Time": with_range(option.days, format_days),
         priced("Cost", plan.currency): with_range(option.cost, amount),
         "Up front": amount(option.purchase) if option.purchase else "",
-        "In time": _OUTLOOKS[plan.meets_deadline(option)],
-        "In budget": _OUTLOOKS[plan.meets_budget(option)],
+        "In time": plan.meets_deadline(option) or "",
+        "In budget": plan.meets_budget(option) or "",
     }
 
 
 def _on_options(plan: Plan, studied: Option, shown: int) -> Iterator[str]:
     if plan.deadline_days or plan.budget:
-        yield (
-            "Safe holds even for a slow run, with memory to spare. At risk holds as predicted, but is not "
-            "safe. Unlikely holds only for a fast run."
-        )
+        yield OUTLOOKS_EXPLAINED
     if any(option.purchase for option in plan.options):
         yield "The cost of an owned machine is this run's part of owning it." + (
             " The budget has to cover the whole purchase, and this run's electricity." * bool(plan.budget)

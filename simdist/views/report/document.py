@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from simdist.analysis.given import Budget, Deadline, limits, opened
 from simdist.analysis.pooling.workers import Progress, Scheduler
 from simdist.analysis.reporting.report import Report, Study, gather
-from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.loading import ARGUMENTS, Source, load, located
+from simdist.scenario.loading import Source
 from simdist.scenario.writing import check_output, is_our_page, write_whole
 from simdist.views.notes import notes
 from simdist.views.page import render
@@ -37,8 +37,8 @@ def report(
     scenario: Source,
     *,
     gpus: int | Iterable[int] | None = None,
-    deadline: str | None = None,
-    budget: float | str | None = None,
+    deadline: Deadline = None,
+    budget: Budget = None,
     workers: int | None = None,
     scheduler: Scheduler = None,
     progress: Progress | None = None,
@@ -47,15 +47,8 @@ def report(
 
     `gpus` are the sizes of the plan or of the curve. One size alone is the job's.
     """
-    limits = {"plan.deadline": deadline, "plan.budget": budget}
-    with located(scenario):
-        loaded = load(
-            scenario,
-            {key: one for key, one in limits.items() if one is not None},
-            NAME_CHECKS,
-            where=ARGUMENTS,
-        )
-        found = gather(loaded, [gpus] if isinstance(gpus, int) else gpus, workers, scheduler, progress)
+    with opened(scenario, limits(deadline, budget)) as loaded:
+        found = gather(loaded, gpus, workers, scheduler, progress)
     return Document(found.headline, report_page(found))
 
 

@@ -9,9 +9,9 @@ from simdist.analysis.reporting.headline import useful_share
 from simdist.analysis.reporting.report import Report
 from simdist.analysis.whole_run import Figure, WholeRun
 from simdist.scenario.schema import Datasheet
-from simdist.scenario.words import count_gpus, format_count, format_duration
+from simdist.scenario.words import count_gpus, format_count, format_days, format_duration
 from simdist.views.prediction import memory
-from simdist.views.report.pieces import amount, between, money, rate, span
+from simdist.views.report.pieces import amount, between, money, rate
 from simdist.views.report.reasons import job_reasons, plan_reasons
 from simdist.views.report.trust import certainty
 
@@ -77,7 +77,7 @@ def _tiles(own: Prediction, option: Option | None) -> list[Tile]:
 
 
 def _of_run(run: WholeRun, option: Option | None) -> Iterator[Tile]:
-    yield Tile("The whole run takes", span(run.days.expected), between(run.days, span))
+    yield Tile("The whole run takes", format_days(run.days.expected), between(run.days, format_days))
     costs = {option.tenure: option.cost} if option else {"rented": run.rented, "owned": run.owned}
     for tenure, cost in costs.items():
         if cost:

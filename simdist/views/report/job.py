@@ -13,6 +13,7 @@ from simdist.analysis.scaling import Curve, Point
 from simdist.scenario.words import (
     capitalised,
     count_gpus,
+    format_days,
     format_duration,
     format_number,
     format_rate,
@@ -33,7 +34,6 @@ from simdist.views.report.pieces import (
     Table,
     amount,
     rate,
-    span,
     table_of,
     with_range,
 )
@@ -163,7 +163,12 @@ def fixes(study: Study) -> Section:
 
 def _fix(fix: Fix, action: str) -> Row:
     run = fix.prediction.run
-    cells = [action, _TAKES[fix.kind], gain_in_words(fix.gain), *([span(run.days.expected)] if run else [])]
+    cells = [
+        action,
+        _TAKES[fix.kind],
+        gain_in_words(fix.gain),
+        *([format_days(run.days.expected)] if run else []),
+    ]
     return Row(cells, aside=as_options(fix.changes))
 
 

@@ -8,8 +8,7 @@ import plotly.graph_objects as go
 from simdist.analysis.money import format_money
 from simdist.analysis.predict import Prediction
 from simdist.analysis.whole_run import Figure
-from simdist.scenario.units import DAY_S
-from simdist.scenario.words import format_count, format_number, format_span
+from simdist.scenario.words import format_count, format_number
 
 
 class Plot(NamedTuple):
@@ -54,10 +53,6 @@ def between(figure: Figure, spell: Callable[[float], str]) -> str:
 
 def with_range(figure: Figure | None, spell: Callable[[float], str]) -> str:
     return f"{spell(figure.expected)} ({between(figure, spell)})" if figure else ""
-
-
-def span(days: float) -> str:
-    return format_span(days * DAY_S)
 
 
 def amount(value: float) -> str:

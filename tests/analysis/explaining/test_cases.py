@@ -19,7 +19,7 @@ def fix(found, words):
 
 def rates(name, first, second, gpus):
     curve = scaling_curve(name, gpus, compare=True)
-    return curve.set_index([first, second, "gpus"]).samples_per_s.sort_index()
+    return curve.set_index([f"compare.{first}", f"compare.{second}", "gpus"]).samples_per_s.sort_index()
 
 
 def test_the_detector_loses_to_four_separate_things_and_to_its_first_server():

@@ -7,6 +7,7 @@ from simdist.analysis.draws import simulate_draws
 from simdist.analysis.explaining.explanation import _dissected, case_of
 from simdist.analysis.explaining.parts import ON_A_SERVER, _Blamer
 from simdist.analysis.explaining.solving import least_whole
+from simdist.scenario.loading import load
 from tests.support import ideal
 from tests.support.ideal import GB
 from tests.support.layouts import random_scenario
@@ -79,7 +80,10 @@ def test_each_fix_is_what_predict_gives_with_its_changes():
 
 @pytest.mark.parametrize("seed", range(12))
 def test_on_any_layout_the_parts_add_up_and_free_fixes_keep_the_mathematics(seed):
-    found, draw = explain(random_scenario(seed)), next(simulate_draws(case_of(random_scenario(seed)).job))
+    found, draw = (
+        explain(random_scenario(seed)),
+        next(simulate_draws(case_of(load(random_scenario(seed))).job)),
+    )
     assert sum(seconds for _, _, seconds in _Blamer(draw).blame()) == pytest.approx(draw.step_s)
 
     def mathematics(scenario):
@@ -138,7 +142,7 @@ def test_ranks_keep_their_numbers_where_stages_are_padded():
     cluster = {"preset": "dgx-h100", "nodes": 25, "slow_gpus": {150: 0.5}}
     training = {"micro_batch": 8, "accumulation": 128}
     parts, draw = _dissected(
-        case_of({"model": model, "cluster": cluster, "parallel.pipeline": 8, "training": training})
+        case_of(load({"model": model, "cluster": cluster, "parallel.pipeline": 8, "training": training}))
     )
     assert draw.job.layout.gpus > 200 > max(map(draw.given_rank, draw.timeline.actors))
     assert "rank 150 at 50% of full speed" in {part.resource for part in parts}
