@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from simdist.analysis.collectives import collective_time
+from simdist.analysis.given import override
 from simdist.analysis.predict import Prediction, predict
 from simdist.analysis.scaling import scaling_curve
 from simdist.engine.errors import SimulationError
@@ -32,6 +33,7 @@ __all__ = [
     "explain",
     "explore",
     "import_files",
+    "override",
     "plan",
     "plot",
     "predict",

@@ -13,6 +13,7 @@ from simdist.cli.app import application
 SPREAD = "workers scheduler progress"
 FUNCTIONS = {
     "predict": "scenario * gpus exact",
+    "override": "scenario changes",
     "scaling_curve": "scenario gpus * compare",
     "explain": "scenario * gpus against efficiency",
     "sweep": f"scenario vary * out force compare {SPREAD}",
@@ -55,11 +56,12 @@ RESULTS = {
     "part": "cause resource seconds busy",
     "fix": "action kind changes gain prediction",
     "search": "winner layouts warnings to_frame to_dict",
-    "layout": "prediction scenario changes launch to_yaml",
+    "layout": "prediction scenario changes launch to_yaml save",
+    "launch": "program arguments reason omitted",
     "plan": "summary recommended cheapest fastest cheapest_safe fastest_safe front options warnings "
     "to_frame to_dict",
-    "option": "machine network gpus days cost outlay prediction scenario to_yaml",
-    "run": "days gpu_hours to_dict",
+    "option": "machine network gpus days cost outlay prediction scenario launch to_yaml save",
+    "run": "days gpu_hours rented owned to_dict",
     "figure": "expected low high",
     "report": "headline html save",
     "import": "to_dicts save",
@@ -115,6 +117,7 @@ def results(tmp_path_factory):
         "fix": why.fixes[0],
         "search": search,
         "layout": search.winner,
+        "launch": search.winner.launch,
         "plan": plan,
         "option": plan.recommended,
         "run": why.prediction.run,

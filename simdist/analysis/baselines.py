@@ -99,7 +99,10 @@ def slots_of(resolved: Resolved) -> list[Slot]:
         links = inside.kind, inside.topology, inside.bandwidth, inside.p2p, inside.lanes
         slots.append(("interconnect", (job.gpu, *links)))
     if job.cluster.has_network:
-        slots.append(("network", (network.kind, network.bandwidth, network.achieved)))
+        # Where a rate was measured, another rating alone changes nothing.
+        slots.append(
+            ("network", (network.kind, network.achieved or network.bandwidth, bool(network.achieved)))
+        )
     return slots
 
 

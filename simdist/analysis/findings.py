@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from simdist.analysis.baselines import BaselineFit, Estimate, slots_of
+from simdist.analysis.baselines import BaselineFit, Estimate, is_measured, slots_of
 from simdist.job.job import Job
 from simdist.job.resolve import Resolved
 from simdist.scenario.words import format_duration, format_rate
@@ -12,6 +12,7 @@ NOTABLE_CHANGE = 0.02  # a factor that moved less than this, and stays in doubt,
 INFORMED_DOUBT = 0.7
 IMPLAUSIBLE_SPREADS = 4.0
 TOLERATED_MISFIT = 0.05
+FASTER_THAN_MEASURED = 1.25
 
 _SUBJECTS = {
     "compute": "the GPUs' speed",
@@ -57,13 +58,20 @@ def baseline_warnings(fit: BaselineFit, resolved: Resolved) -> list[str]:
         if name in used and name not in applied and _says_something(estimate):
             warnings.append(
                 f"What the baselines showed about {_SUBJECTS[name]} lapses: that hardware has changed. "
-                f"The old ran at {estimate.speed:.2g} times the usual speed; the new is taken to be usual."
+                f"The old ran at {estimate.speed:.0%} of the usual speed; the new is taken to be usual."
             )
         elif abs(math.log(estimate.speed)) > IMPLAUSIBLE_SPREADS * estimate.prior:
             warnings.append(
                 f"The baselines only fit with {_SUBJECTS[name]} at {estimate.speed:.2g} times the usual "
                 "speed, which is not plausible. Check that each `set` gives the run's GPUs and batch, "
-                "that step_s is in seconds, and that samples_per_s is the whole job's."
+                "that step_s is in seconds, and that samples_per_s is the whole job's. "
+                "If so, `simdist explain` weighs other faults."
+            )
+        elif name in applied and estimate.speed > FASTER_THAN_MEASURED and is_measured(name, resolved):
+            warnings.append(
+                f"The baselines only fit with {_SUBJECTS[name]} {estimate.speed - 1:.0%} faster than it was "
+                "measured to be, so the runs probably sent less than simdist assumes. If their gradients "
+                "travelled in 16 bits, say so in the file: `sync.compression: fp16`."
             )
     if "model" in applied and all(run.resolved.job.gpu != resolved.job.gpu for run in fit.runs):
         warnings.append(
@@ -75,7 +83,8 @@ def baseline_warnings(fit: BaselineFit, resolved: Resolved) -> list[str]:
 def undescribed_runs(fit: BaselineFit) -> list[str]:
     return [
         f"Baseline {number} ran, but as described it would not fit in memory, so a setting is missing. "
-        "Give the run's sync.sharding, training.recompute or training.lora_rank before trusting any figure."
+        "Give the run's sync.sharding, training.recompute or training.lora_rank before trusting any figure: "
+        "in the file or when importing, since --set leaves baselines as they are."
         for number, run in enumerate(fit.runs, 1)
         if run.cannot_have_fitted
     ]

@@ -12,6 +12,7 @@ from simdist.scenario.errors import refusal
 from simdist.scenario.loading import ARGUMENTS, Source, load, located
 from simdist.scenario.schema import Scenario
 from simdist.scenario.units import parse_share
+from simdist.scenario.values import shown
 
 Deadline = str | timedelta | None
 Budget = float | str | None
@@ -27,6 +28,14 @@ def opened(
     is_checked = isinstance(source, Scenario) and not (overrides or source.compare or source.plan.machines)
     with located(source, overrides, where):
         yield load(source, overrides, {} if is_checked else NAME_CHECKS, where=where)
+
+
+def override(scenario: Source, changes: Mapping[str, Any]) -> Scenario:
+    """The scenario with dotted keys changed, as by `--set`: its baselines keep describing the past."""
+    if not isinstance(changes, Mapping):
+        raise refusal("changes", f"expected a mapping of dotted keys, not {shown(changes)}")
+    with opened(scenario, changes) as changed:
+        return changed
 
 
 def at_size(scenario: Scenario, gpus: int | None) -> Scenario:

@@ -52,7 +52,7 @@ def import_(
     with reporting_failure():
         imported = import_files(files, arguments.read_overrides({}, assignments))
         is_wanted = not imported.is_empty and (output is not None or not json)
-        written = imported.save(output or USUAL_OUTPUT, force=force) if is_wanted else None
+        written = imported.write(output or USUAL_OUTPUT, force=force) if is_wanted else None
     if json:
         facts = imported.to_dicts()
         print(as_json(facts[0] if len(files) == 1 else facts), end="")

@@ -9,7 +9,7 @@ import simdist
 from simdist.analysis.given import limits
 from simdist.analysis.search.kept import keeping
 from simdist.cli import arguments, outputs
-from simdist.cli.failure import reporting_failure
+from simdist.cli.failure import remark, reporting_failure
 from simdist.cli.given import loaded
 from simdist.cli.progress import progress_bar
 from simdist.scenario.errors import refusal
@@ -69,4 +69,4 @@ def plan(
         if output:
             if not result.recommended:
                 raise refusal("-o", f"no option qualifies, so {output} is not written")
-            outputs.write(output, result.recommended.to_yaml(output.parent))
+            remark(f"Wrote {result.recommended.save(output, force=force)}")

@@ -9,7 +9,7 @@ from simdist.analysis.search.kept import layout_keys_in
 from simdist.analysis.search.ranking import MOST_SIMULATIONS
 from simdist.analysis.search.searching import search as run_search
 from simdist.cli import arguments, outputs
-from simdist.cli.failure import reporting_failure
+from simdist.cli.failure import remark, reporting_failure
 from simdist.cli.given import job_keys, loaded
 from simdist.cli.progress import progress_bar
 from simdist.views.export import as_csv, as_json
@@ -77,4 +77,4 @@ def search(
         elif not json:
             show(*search_view(found))
         if output:
-            outputs.write(output, winner.to_yaml(output.parent))
+            remark(f"Wrote {winner.save(output, force=force)}")

@@ -11,7 +11,7 @@ from simdist.job.software import NEWEST_YEAR
 from simdist.job.timing import LayerTimer
 from simdist.models.layer import Setting
 from simdist.models.profile import Profile
-from simdist.scenario.schema import bytes_per_value, is_32_bit
+from simdist.scenario.schema import bytes_per_value, is_32_bit, zero_stage_of
 
 
 def make_setting(filled: Filled) -> Setting:
@@ -51,7 +51,8 @@ def make_numerics(filled: Filled) -> Numerics:
     if is_32_bit(training.precision):
         return Numerics(4, 4, 4, states)
     if traits.master_weights or training.offload:
-        gradient_bytes = traits.fp16_gradient_bytes if training.precision == "fp16" else 4
+        is_sharded = traits.shards_narrow_gradients and zero_stage_of(filled.scenario.sync.sharding) >= 2
+        gradient_bytes = traits.fp16_gradient_bytes if training.precision == "fp16" or is_sharded else 4
         if gradient_bytes == 2:
             return Numerics(2, 2, 2, 4 + states + 4 * traits.widens_gradients)
         return Numerics(2, 2, 4, 4 + states, 2 * traits.keeps_narrow_gradients)
@@ -77,6 +78,13 @@ def make_layer_timer(
             if not _shards_by_layer(filled):  # a profile has its own casts, but not FSDP's copies
                 forward_bytes = backward_bytes = 0
         notes.warnings += architecture.warnings(setting)
+    elif (
+        filled.traits.brings_no_model and "attention" in architecture.features and layout.data == layout.gpus
+    ):
+        notes.warn(
+            f"{software.framework} is timed with Megatron's fused kernels, as in the published runs. Hugging "
+            "Face's model code is slower and needs more memory; for that, set software: pytorch."
+        )
     driven = {"per-node": scenario.cluster.gpus_per_node, "per-job": layout.gpus}.get(str(software.launcher))
     channels_last = software.compiled or filled.traits.channels_last
     speed = fitted["kernel_speed"] * fitted["sustained_speed"]

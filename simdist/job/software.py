@@ -18,8 +18,10 @@ class Traits:
 
     newest: int = NEWEST_YEAR  # the year of its last release
     fused_kernels: bool = False  # hand-fused norms, softmax and activations, without a compiler
+    brings_no_model: bool = False  # but it was checked on Megatron's, whose kernels it is given
     master_weights: bool = False  # 16-bit weights with a 32-bit copy, and not a cast in every pass
     fp16_gradient_bytes: int = 4  # the type that gradients are summed and reduced in, under fp16
+    shards_narrow_gradients: bool = False  # from ZeRO-2 on, that type also holds under bf16
     widens_gradients: bool = False  # 16-bit gradients also have a 32-bit copy for the optimizer
     keeps_narrow_gradients: bool = False  # 32-bit sums of gradients do not replace the 16-bit ones
     channels_last: bool = True  # images are laid out as tensor cores want them, without a compiler

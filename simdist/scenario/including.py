@@ -16,6 +16,7 @@ from simdist.scenario.versions import SCENARIO
 
 MAX_DEPTH = 8
 CALIBRATION = "cluster.calibration"
+_NAMING_A_GPU = ("cluster.gpu", "cluster.preset")
 
 
 def own_settings(document: Mapping[Any, Any], origin: str = "", folder: Path = Path()) -> Settings:
@@ -80,14 +81,24 @@ def _laid_under(lower: Settings, upper: Settings) -> Settings:
 
 
 def _pinned(lower: Mapping[str, Any], both: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """An included file's baselines keep that file's keys, and take only the rest from the including one."""
+    """An included file's baselines keep its keys. Only a fragment's take the rest from the includer."""
     own = {key: value for key, value in lower.items() if key != CALIBRATION}
-    if any(is_within(key, "model") for key in own):
+    if _has(own, "model"):
         own["model"] = None
+    has_gpu = _has(lower, *_NAMING_A_GPU) or (CALIBRATION in lower and not _has(both, *_NAMING_A_GPU))
+    timed = dict(lower) if has_gpu and _has(own, "model") else changed(both, own)
+    # More measurements of the machine hold for its past too, but dropping some asks what would change.
+    timed[CALIBRATION] = both.get(CALIBRATION) or lower.get(CALIBRATION)
     return [
         {**spelled_out, "set": {**written["set"], **spelled_out["set"]}}
-        for written, spelled_out in zip(lower["baselines"], rebased(changed(both, own), both), strict=True)
+        for written, spelled_out in zip(
+            lower["baselines"], rebased(timed | {"baselines": lower["baselines"]}, both), strict=True
+        )
     ]
+
+
+def _has(values: Mapping[str, Any], *sections: str) -> bool:
+    return any(is_within(key, section) for key in values for section in sections)
 
 
 def _renumbered(key: str, shift: int) -> str:

@@ -77,8 +77,8 @@ def _difference(found: Difference) -> Group:
 
     before, after = found.before, found.after
     rows = [("first", f"on {count_gpus(before.gpus)}", format_duration(found.before_s))]
-    if found.gpus_s:
-        rows.append(("ideal", f"going to {count_gpus(after.gpus)}", signed(found.gpus_s)))
+    if found.resizing_s:
+        rows.append(("ideal", f"going to {count_gpus(after.gpus)}", signed(found.resizing_s)))
     for part in with_the_rest(found.parts, after.step_s):
         rows.append((part.cause.replace("_", " "), part.resource, signed(part.seconds)))
     rows.append(("second", f"on {count_gpus(after.gpus)}", format_duration(after.step_s)))
@@ -110,7 +110,7 @@ def _references(found: Explanation) -> Figures:
 
 
 def _diagnosis(found: Diagnosis) -> list[RenderableType]:
-    rows = [(one.weight, f"{one.name}: {one.claim}", one.check) for one in found.candidates]
+    rows = [(one.likelihood, f"{one.name}: {one.claim}", one.check) for one in found.candidates]
     tables = [
         wrapping(["candidate", f"for the shortfall of baseline {found.baseline}", "look with"], rows, "lww")
     ]

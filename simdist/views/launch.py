@@ -1,5 +1,8 @@
 """What is handed over to be copied: a scenario, or a program's arguments."""
 
+import re
+import shlex
+
 from rich.console import Group
 from rich.text import Text
 
@@ -9,7 +12,7 @@ from simdist.views.terminal import text
 
 def arguments_view(whose: str, launch: Launch) -> Group:
     """Takes a launch that has arguments."""
-    *first, last = launch.arguments
+    *first, last = re.split(r" (?=--)", shlex.join(launch.arguments))
     heading = f"{whose} for {launch.program}, beside your arguments for model, data and precision:"
     omitted = [text(f"Timed, but yours to set: {', '.join(launch.omitted)}.")] * bool(launch.omitted)
     return Group(verbatim(heading, [*(f"{flag} \\" for flag in first), last]), *omitted)

@@ -88,8 +88,8 @@ def _table(plan: Plan, shown: list[Option]) -> Figures:
             unit: ranged(option.days.times(per_day), format_number),
             f"cost, {plan.currency}" if plan.currency else "cost": ranged(option.cost, format_count),
             "up front": purchase if any_bought else None,
-            "deadline": _outlook(plan.meets_deadline(option)),
-            "budget": _outlook(plan.meets_budget(option)),
+            "deadline": _outlook(plan.deadline_outlook(option)),
+            "budget": _outlook(plan.budget_outlook(option)),
         }
         return {header: cell for header, cell in cells.items() if cell is not None}
 

@@ -38,7 +38,7 @@ def _legend(search: Search) -> Iterator[Text]:
         "s: with sequence parallelism": any(one["sequence"] and one["tensor"] > 1 for one in layouts),
         "virtual: interleaved stages": any(one["schedule"] == "interleaved" for one in layouts),
         "/n: replicas in a shard group": any(one["shard_group"] for one in layouts),
-        "ps: parameter servers": any(one["kind"] == "ps" for one in layouts),
+        "ps: parameter servers": any(one["sync"] == "ps" for one in layouts),
     }
     if used := [mark for mark, is_used in marks.items() if is_used]:
         yield text("; ".join(used), "dim")
@@ -66,7 +66,7 @@ def _layout(one: Found) -> dict[str, str]:
         "micro": str(layout["micro_batch"]),
         "schedule": f"{layout['virtual_stages']} virtual" if schedule == "interleaved" else schedule,
         "sync": {"ps": servers, "allreduce": sharding.replace("none", "")}.get(
-            layout["kind"], layout["kind"]
+            layout["sync"], layout["sync"]
         ),
         "recompute": layout["recompute"].replace("none", ""),
     }

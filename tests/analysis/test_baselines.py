@@ -192,3 +192,16 @@ def test_a_run_with_jitter_is_reproduced_from_few_of_its_dear_predictions(monkey
         measured_s, rel=0.02
     )
     assert len(dear) == 3
+
+
+def test_a_run_that_outpaces_the_measured_network_draws_a_warning():
+    job = {"model": "vgg16", "cluster": {"gpu": "v100-16gb-sxm", "nodes": 2}}
+    job["cluster"]["network"] = {"kind": "infiniband", "bandwidth": "100 Gb/s", "achieved": "2 Gb/s"}
+    sizes = [{"cluster.nodes": 1}, {}]
+    halved = job | {"sync.compression": "fp16"}
+    timed = {"baselines": [{"step_s": simdist.predict(halved | one).step_s, "set": one} for one in sizes]}
+    result = simdist.predict(job | timed)
+    assert any("faster than it was measured" in warning for warning in result.warnings)
+    assert not simdist.predict(halved | timed).warnings
+    rerated = simdist.override(job | timed, {"cluster.network.bandwidth": "400 Gb/s"})
+    assert simdist.predict(rerated).step_s == pytest.approx(result.step_s)

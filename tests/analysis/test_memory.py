@@ -177,3 +177,10 @@ def test_a_cpu_keeps_nothing_for_cuda():
     )
     assert on_cpus.memory_needed_bytes == pytest.approx(1.04 * on_cpus.memory_bytes)
     assert on_gpus.memory_needed_bytes == pytest.approx(1.04 * on_gpus.memory_bytes + 1.2 * 2**30)
+
+
+def test_deepspeed_shards_gradients_in_16_bits_and_says_whose_kernels_it_has():
+    job = {"model": "llama2-7b", "cluster.gpu": "a100-80gb-sxm", "software": "deepspeed"}
+    result = simdist.predict(job | {"sync.sharding": "zero2", "training.precision": "bf16"})
+    assert result.memory_by_part["gradients"] == pytest.approx(2 * result.parameters / 8, rel=1e-3)
+    assert any("Megatron's fused kernels" in warning for warning in result.warnings)

@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -83,7 +84,7 @@ def test_a_deadline_that_only_the_prediction_meets_names_the_option_that_is_safe
     assert (where(result.recommended), where(result.cheapest_safe)) == (("A100", 16), ("A100", 32))
     assert "It misses the deadline at the slow end" in said(result)
     assert "with memory to spare, is A100 (32 GPUs, rented)" in said(result)
-    assert list(result.to_frame().meets_deadline[3:]) == ["no", "likely", "safe"]
+    assert list(result.to_frame().deadline_outlook[3:]) == ["no", "likely", "safe"]
     assert "It meets the deadline" in said(planned({}, deadline=f"{tight.days.high * 1.01} days"))
 
 
@@ -158,11 +159,11 @@ def test_a_layout_with_little_memory_to_spare_is_priced_with_room_and_safe_only_
     (row,), roomy = tight.to_rows(), tight.recommended.with_room
     assert "full recomputation" in roomy.layout and roomy.cost.expected > 1.2 * free.cost.expected
     assert (row["little_spare_memory"], row["roomy_cost"]) == (True, roomy.cost.expected)
-    assert (row["meets_deadline"], tight.cheapest_safe) == ("likely", None)
+    assert (row["deadline_outlook"], tight.cheapest_safe) == ("likely", None)
     assert "only 10.2 MiB of a GPU's memory to spare" in said(tight)
     assert f"at a cost of {roomy.cost.expected:,.0f} (" in said(tight)
-    assert on(full_gib, deadline="1 year").to_rows()[0]["meets_deadline"] == "safe"
-    assert on(full_gib, deadline="1 year", layout="written").to_rows()[0]["meets_deadline"] == "likely"
+    assert on(full_gib, deadline="1 year").to_rows()[0]["deadline_outlook"] == "safe"
+    assert on(full_gib, deadline="1 year", layout="written").to_rows()[0]["deadline_outlook"] == "likely"
 
 
 def test_a_recommendation_that_rests_on_context_parallelism_says_so():
@@ -302,10 +303,10 @@ def test_a_budget_has_to_cover_the_purchase_and_the_electricity(deadline):
     short = buy_or_rent(deadline=deadline, budget=80_000 + box.run.hours.low - 1)
     picks = short.recommended, short.cheapest, short.fastest, short.cheapest_safe, short.fastest_safe
     assert {pick.machine for pick in picks} == {"cloud"}
-    assert [row["meets_budget"] for row in short.to_rows()] == ["no", "safe"]
+    assert [row["budget_outlook"] for row in short.to_rows()] == ["no", "safe"]
     assert f"Buying is over the budget: it would take {box.outlay.expected:,.0f} EUR" in said(short)
     enough = buy_or_rent(deadline=deadline, budget=box.outlay.expected + 1)
-    assert enough.recommended.machine == "box" and enough.meets_budget(enough.recommended) == "likely"
+    assert enough.recommended.machine == "box" and enough.budget_outlook(enough.recommended) == "likely"
     assert f"breaks the budget at the slow end, {box.outlay.high:,.0f} EUR with the purchase" in said(enough)
 
 
@@ -386,3 +387,26 @@ def test_a_limit_that_is_just_met_holds():
 def test_refusals(changes, problem):
     with pytest.raises(ScenarioError, match=problem):
         planned(changes)
+
+
+def test_a_machine_known_by_its_calibration_is_not_the_files_gpu():
+    own = {
+        "cluster.calibration": Path(__file__).parents[1] / "stored/v1/calibration.json",
+        "price.gpu_hour": 1,
+    }
+    job = {"model": {"mlp": [64, 64]}, "cluster": "dgx-a100", "run.samples": "1M", "training.global_batch": 8}
+    (option,) = plan(
+        job | machines(mine=own) | {"plan.gpus": [1], "plan.layout": "written"}, workers=1
+    ).options
+    assert option.scenario.cluster.preset is None and option.prediction.mfu is None  # a CPU has no peak
+
+
+def test_a_plan_keeps_the_layout_keys_that_it_is_told_to():
+    def tensor(**keys):
+        return plan(
+            LARGE | {"parallel.tensor": 2} | keys, workers=1
+        ).recommended.prediction.scenario.parallel.tensor
+
+    assert tensor(**{"plan.keep": "tensor"}) == 2 != tensor()
+    with pytest.raises(ScenarioError, match=r"plan\.keep: .*did you mean parallel\.tensor"):
+        tensor(**{"plan.keep": ["parallel.tenser"]})

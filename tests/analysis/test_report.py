@@ -202,3 +202,9 @@ def test_a_plan_says_when_its_deadline_is_at_risk_or_out_of_reach():
         "Do not order yet: no option meets the deadline.",
         fastest.gpus,
     )
+
+
+def test_a_headline_to_buy_says_what_renting_the_one_run_costs():
+    price = {"gpu_hour": 2, "purchase": 3000, "kwh": 0.2}
+    found = report(SMALL | {"run.samples": "1M", "price": price, "plan": {"gpus": [2], "layout": "written"}})
+    assert found.plan.recommended.tenure == "owned" and "only if you keep it busy" in found.headline

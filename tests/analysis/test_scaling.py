@@ -56,7 +56,7 @@ def test_a_comparison_is_every_combination_predicted_as_if_written_out(scenario)
     assert table.step_s[2] == simdist.predict(written_out).step_s
 
 
-@pytest.mark.parametrize("gpus", [[], [0], [1.5], [True], "1,2", None])
+@pytest.mark.parametrize("gpus", [[], [0], [1.5], [True], "1,2", 2.5])
 def test_sizes_must_be_whole_numbers(scenario, gpus):
     with pytest.raises(simdist.ScenarioError, match="whole numbers"):
         simdist.scaling_curve(scenario, gpus)

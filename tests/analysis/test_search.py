@@ -96,7 +96,7 @@ def test_no_layout_is_passed_over_that_would_change_the_lead(seed):
     for choice in rng.sample(list(all_that_fit("decoder")), 12):
         step_s, needed = rng.choice([1.0, rng.uniform(1, 1.05)]), rng.uniform(70, 100)
         everything[choice] = SimpleNamespace(
-            keys=choice, step_s=step_s, spare_bytes=100 - needed, has_little_spare=needed > 90
+            changes=choice, step_s=step_s, spare_bytes=100 - needed, has_little_spare=needed > 90
         )
     seen, left = {}, dict(everything)
     while yields := [
@@ -233,7 +233,7 @@ def test_what_changes_the_mathematics_is_left_as_written():
 def test_a_small_model_is_tried_with_each_number_of_servers():
     assert {c.servers for c in choices(SERVED)} == {None, 1, 2, 4}
     result = simdist.search(SERVED | {"sync": {"kind": "ps", "transport": "zmq"}}, top=1, workers=1)
-    syncs = {one.layout()["kind"]: one.prediction.scenario.sync for one in (result.winner, result.rival)}
+    syncs = {one.layout()["sync"]: one.prediction.scenario.sync for one in (result.winner, result.rival)}
     assert (syncs["ps"].transport, syncs["ps"].servers, syncs["allreduce"].transport) == ("zmq", 4, "nccl")
 
 

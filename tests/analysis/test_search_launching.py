@@ -30,7 +30,7 @@ def test_megatron_gets_the_whole_layout():
 def test_a_setting_that_was_timed_gets_its_flag_or_is_named():
     tuned = {"sync": {"compression": "fp16", "bucket": "100 MB", "algorithm": "tree"}}
     found = launch({"software": "megatron"} | tuned)
-    assert {"--ddp-bucket-size 25000000", "--grad-reduce-in-bf16"} <= set(found.arguments)
+    assert found.arguments[-3:] == ("--ddp-bucket-size", "25000000", "--grad-reduce-in-bf16")
     assert found.omitted == ("sync.algorithm",)
     assert set(launch({"software": "pytorch"} | tuned).omitted) == {
         "sync.compression.kind",
@@ -42,13 +42,14 @@ def test_a_setting_that_was_timed_gets_its_flag_or_is_named():
 def test_megatron_is_told_of_stages_that_are_not_alike():
     """The head of a large vocabulary costs more than a block."""
     arguments = launch({"model.layers": 5, "parallel.pipeline": 2}).arguments
-    assert "--pipeline-model-parallel-layout 'Etttt|tL'" in [one.replace("t*4", "tttt") for one in arguments]
+    assert arguments[arguments.index("--pipeline-model-parallel-layout") + 1] == "Et*4|tL"
 
 
 def test_torchtitan_counts_a_pipelines_batch_as_local():
     parallel = {"tensor": 2, "sequence": True, "pipeline": 2, "virtual_stages": 4}
     found = launch(TITAN | {"parallel": parallel, "sync.shard_group": 2})
-    flags = dict(one.removeprefix("--").removeprefix("parallelism.").split() for one in found.arguments)
+    names = (one.removeprefix("--").removeprefix("parallelism.") for one in found.arguments[::2])
+    flags = dict(zip(names, found.arguments[1::2], strict=True))
     assert flags == {
         "data_parallel_shard_degree": "2",
         "data_parallel_replicate_degree": "4",

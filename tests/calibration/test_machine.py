@@ -32,3 +32,13 @@ def test_a_path_that_cannot_be_written_is_refused_before_measuring(monkeypatch, 
     monkeypatch.delattr(survey.Survey, "tasks")
     with pytest.raises(simdist.ScenarioError, match="cannot write"):
         simdist.calibrate(tmp_path / "no-such-folder" / "cpu.json", device="cpu")
+
+
+def test_as_the_command_it_neither_replaces_a_file_nor_falls_back_on_the_cpu(monkeypatch, tmp_path):
+    (out := tmp_path / "mine.json").write_text("mine")
+    with pytest.raises(simdist.ScenarioError, match="force=True"):
+        simdist.calibrate(out, device="cpu")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(simdist.ScenarioError, match='device="cpu"'):
+        simdist.calibrate(out, force=True)
+    assert out.read_text() == "mine"

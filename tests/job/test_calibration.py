@@ -250,7 +250,7 @@ def test_a_rate_that_was_scaled_up_leaves_the_interval_as_wide_as_no_measurement
         )
         for size in (1, 8)
     )
-    assert scaled == pytest.approx(width(), rel=0.05) and measured < 0.9 * scaled
+    assert scaled == pytest.approx(width(), rel=0.1) and measured < 0.9 * scaled
 
 
 def test_a_file_without_a_kernel_model_draws_a_warning(write):

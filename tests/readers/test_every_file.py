@@ -53,7 +53,7 @@ def test_a_real_file_is_recognised_and_what_is_written_predicts(row, tmp_path):
         return
     imported = import_files(path)
     assert imported.to_dicts()[0]["kind"] == KINDS.get(row["kind"], row["kind"])
-    written = imported.save(tmp_path / "imported.yaml")
+    written = imported.write(tmp_path / "imported.yaml")
     assert written.problems == ()
     job = {"include": str(written.paths[0])} | {key: STAND_INS[key] for key in written.missing}
     if "training.global_batch" in imported.merged.values and "model" in written.missing:

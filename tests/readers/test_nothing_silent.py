@@ -213,7 +213,7 @@ def test_a_hypercube_is_no_all_gather(read):
 
 
 def test_a_network_that_was_timed_from_too_few_gpus(imported, tmp_path):
-    path = imported(nccl(2, 1, 20), given={"model": "gpt2"}).save(tmp_path / "a.yaml").paths[0]
+    path = imported(nccl(2, 1, 20), given={"model": "gpt2"}).save(tmp_path / "a.yaml")
     for size in (1, 8):
         scenario = {"include": str(path), "cluster": {"gpus_per_node": size, "network": {"nics": 8}}}
         assert ("too few to drive 8 NICs" in said(predict(scenario))) == (size == 8)
@@ -258,7 +258,7 @@ def test_an_unlisted_gpu_has_a_way_on(name, choice):
 
 def test_a_neighbouring_folder_is_named_by_a_relative_path(imported, tmp_path):
     both = imported(sample("topology.txt"), given={"model": "gpt2", "cluster.gpu": "a100-80gb-sxm"})
-    path = both.save(tmp_path / "out" / "s.yaml").paths[0]
+    path = both.save(tmp_path / "out" / "s.yaml")
     assert '"../a.log"' in path.read_text()
     assert (tmp_path / "a.log").samefile(load(path).cluster.interconnect.topology)
 

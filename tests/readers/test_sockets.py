@@ -21,7 +21,7 @@ def log(tmp_path):
 
 
 def saved(imported, tmp_path):
-    path = imported.save(tmp_path / "a.yaml").paths[0]
+    path = imported.save(tmp_path / "a.yaml")
     return path, resolve(load(path)).scenario
 
 

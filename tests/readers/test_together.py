@@ -40,7 +40,7 @@ def test_a_topologys_ports_are_not_counted_for_tcp():
 @pytest.mark.parametrize("link_test", [IB, IPERF], ids=["ib_write_bw", "iperf3"])
 def test_one_links_rate_does_not_displace_a_curve(link_test, tmp_path):
     imported = import_files([NCCL, link_test], {"model": "gpt2"})
-    cluster = load(imported.save(tmp_path / "a.yaml").paths[0]).cluster
+    cluster = load(imported.save(tmp_path / "a.yaml")).cluster
     point = imported.files[NCCL].calibration.curves[0].points[-1]
     assert collective_time(cluster, "all_reduce", point.size_bytes) == pytest.approx(point.seconds)
     assert "sets nothing" in imported.files[link_test].warnings[0]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from simdist import ScenarioError, predict
+from simdist import ScenarioError, override, predict
 from simdist.scenario.loading import baseline_run, load
 
 
@@ -50,7 +50,7 @@ def test_an_included_baseline_keeps_the_keys_of_its_file(write):
     write("past.yaml", "model: {layers: 2, hidden: 256}\ncluster.gpu: t4\nbaselines: [{step_s: 1}]")
     job = write("job.yaml", "include: past.yaml\nmodel: gpt2\ncluster.gpu: a10\ntraining.seq_len: 64")
     run = baseline_run(load(job), 0)
-    assert (run.model.name, run.model.layers, run.cluster.gpu, run.training.seq_len) == (None, 2, "t4", 64)
+    assert (run.model.name, run.model.layers, run.cluster.gpu, run.training.seq_len) == (None, 2, "t4", None)
 
 
 def test_the_resolved_scenario_stands_alone(write):
@@ -90,3 +90,17 @@ def test_an_example_is_included_by_name_unless_a_file_has_that_name(write, tmp_p
     assert "cannot be read" in refusal({"include": "resnet50.yaml"})
     write("resnet50", "model: alexnet\ncluster: {gpu: t4}")
     assert load(varied).model.name == "alexnet"
+
+
+def test_including_a_whole_scenario_changes_it_as_an_override_does(write):
+    past = write("past.yaml", "model: vgg16\ncluster: {gpu: t4, nodes: 2}\nbaselines: [{step_s: 3}]")
+    changes = {"sync.compression": "fp16", "training.micro_batch": 16}
+    included = load({"include": past} | changes)
+    assert baseline_run(included, 0) == baseline_run(load(past), 0)
+    assert predict(included).step_s == predict(override(past, changes)).step_s < 0.7 * predict(past).step_s
+
+
+def test_a_fragments_baselines_take_the_rest_from_the_including_file(write):
+    log = write("log.yaml", "cluster.gpu: t4\nbaselines: [{step_s: 3}]")
+    run = baseline_run(load({"include": log, "model": "vgg16", "sync.compression": "fp16"}), 0)
+    assert (run.model.name, run.sync.compression.kind) == ("vgg16", "fp16")

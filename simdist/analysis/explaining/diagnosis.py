@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from simdist.analysis.baselines import BaselineFit, TimedRun, fit_runs
 from simdist.analysis.explaining.case import Case
@@ -18,7 +18,7 @@ MOST_SLOWNESS = 300.0
 _FEWEST_STANDING = 3
 _LIKELY_SPREADS, _CAME_AND_WENT_SPREADS, _POSSIBLE_SPREADS = 2.0, 2.5, 4.0
 
-Weight = Literal["likely", "possible", "unlikely", "ruled out"]
+Likelihood = Literal["likely", "possible", "unlikely", "ruled out"]
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,10 @@ class Candidate:
     """One fault that would account for the whole shortfall."""
 
     name: str
-    weight: Weight
+    likelihood: Likelihood
     claim: str
     check: str
+    changes: dict[str, Any] = field(default_factory=dict)  # that say it in a scenario, where any can
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Diagnosis:
     gpus: int
     measured_samples_per_s: float
     expected_samples_per_s: float
-    expected_interval: tuple[float, float]
+    expected_samples_per_s_low: float
+    expected_samples_per_s_high: float
     anchored_on: tuple[int, ...]  # the smaller baselines that the expectation was fitted to
     candidates: tuple[Candidate, ...] = ()  # the likeliest first
     experiments: tuple[Experiment, ...] = ()
@@ -86,12 +88,14 @@ def _described(run: TimedRun, case: Case, runs: Sequence[TimedRun]) -> Diagnosis
     def number(one: TimedRun) -> int:
         return next(index for index, other in enumerate(runs, 1) if other is one)
 
+    low, high = case.prediction.samples_per_s_interval
     return Diagnosis(
         baseline=number(run),
         gpus=run.gpus,
         measured_samples_per_s=run.resolved.samples_per_step / run.step_s,
         expected_samples_per_s=case.prediction.samples_per_s,
-        expected_interval=case.prediction.samples_per_s_interval,
+        expected_samples_per_s_low=low,
+        expected_samples_per_s_high=high,
         anchored_on=tuple(sorted(map(number, case.fit.runs))),
     )
 
@@ -131,13 +135,15 @@ def _weigh(
     if fault is None:
         claim = f"not enough even at {MOST_SLOWNESS:.0f} times as slow"
         return _Weighed(math.inf, Candidate(suspect.name, "ruled out", claim, suspect.check), None)
-    claim, spreads = suspect.claim(fault.slowness), math.log(fault.slowness) / suspect.spread
+    claim = suspect.claim(fault.slowness)
+    spreads = math.log(fault.slowness) / suspect.spread + suspect.rarity
     for number, other in others:
         if fault.step_s(Case(other.resolved.scenario, fit)) > NOTABLE_SHORTFALL * other.step_s:
             claim += f", though not when baseline {number} ran"
             spreads += _CAME_AND_WENT_SPREADS if suspect.passes else _POSSIBLE_SPREADS
             break
-    weight: Weight = (
+    likelihood: Likelihood = (
         "likely" if spreads <= _LIKELY_SPREADS else "possible" if spreads <= _POSSIBLE_SPREADS else "unlikely"
     )
-    return _Weighed(spreads, Candidate(suspect.name, weight, claim, suspect.check), fault)
+    changes = dict(suspect.as_keys(fault.slowness)) if suspect.as_keys else {}
+    return _Weighed(spreads, Candidate(suspect.name, likelihood, claim, suspect.check, changes), fault)

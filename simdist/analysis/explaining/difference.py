@@ -15,21 +15,21 @@ from simdist.scenario.settings import Settings
 class Difference:
     """All times are for the samples of one step of `after`.
 
-    `before_s`, `gpus_s` and the parts sum to that step.
+    `before_s`, `resizing_s` and the parts sum to that step.
     """
 
     before: Prediction
     after: Prediction
     changed: dict[str, tuple[Any, Any]]  # the dotted keys that resolve differently
     before_s: float
-    gpus_s: float  # what the other number of GPUs would change if each worked as before
+    resizing_s: float  # what the other number of GPUs would change if each worked as before
     parts: tuple[Part, ...]  # what each adds, largest in size first
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "changed": {key: list(values) for key, values in self.changed.items()},
             "before_s": self.before_s,
-            "gpus_s": self.gpus_s,
+            "resizing_s": self.resizing_s,
             "parts": [asdict(part) for part in self.parts],
             "before": self.before.to_dict(),
         }

@@ -34,7 +34,7 @@ def _experiments(case: Case, faults: Sequence[Fault]) -> Iterator[Experiment]:
             if variant and variant.fits:
                 rates = {
                     one.suspect.name: variant.prediction.samples_per_s
-                    if one is cured
+                    if one in cured
                     else _samples_per_s(one, variant)
                     for one in faults
                 }
@@ -43,21 +43,23 @@ def _experiments(case: Case, faults: Sequence[Fault]) -> Iterator[Experiment]:
             continue
 
 
-def _cures(case: Case, faults: Sequence[Fault]) -> Iterator[tuple[str, Case | None, Fault]]:
-    for fault in faults:
-        if fault.suspect.cure:
-            action, changes = fault.suspect.cure
-            yield action, case.if_possible(changes), fault
+def _cures(case: Case, faults: Sequence[Fault]) -> Iterator[tuple[str, Case | None, list[Fault]]]:
+    for action, changes in dict(fault.suspect.cure for fault in faults if fault.suspect.cure).items():
+        yield (
+            action,
+            case.if_possible(changes),
+            [one for one in faults if one.suspect.cure == (action, changes)],
+        )
 
 
-def _variants(case: Case) -> Iterator[tuple[str, Case | None, None]]:
+def _variants(case: Case) -> Iterator[tuple[str, Case | None, list[Fault]]]:
     layout, node = case.job.layout, case.job.cluster.node.gpus
     beside = ", beside the other job" * bool(case.shared_ranks)
     for gpus in dict.fromkeys((layout.gpus // layout.data, node, node // 2)):
         if 0 < gpus < layout.gpus:
-            yield f"Run on {count_gpus(gpus)}{beside}", case.on_gpus(gpus), None
+            yield f"Run on {count_gpus(gpus)}{beside}", case.on_gpus(gpus), []
     for size in filter(None, (2 * layout.micro_batch, layout.micro_batch // 2)):
-        yield f"Run with micro-batches of {size}", case.if_possible(batches(size, layout.micro_batches)), None
+        yield f"Run with micro-batches of {size}", case.if_possible(batches(size, layout.micro_batches)), []
 
 
 def _samples_per_s(fault: Fault, case: Case) -> float:

@@ -45,6 +45,7 @@ class Explanation(Shown):
     after_hardware: tuple[Fix, ...]  # likewise, the best hardware and the settings that it uncovers
     diagnoses: tuple[Diagnosis, ...]  # of the baselines, smallest first
     assumed_fault: str | None  # the candidate that all the rest takes to be true
+    departs_from_fit: bool  # that is not what `predict` makes of the baselines
     needs: tuple[Need, ...]
     target_efficiency: float | None
     difference: Difference | None
@@ -140,6 +141,7 @@ def explain_case(
         after_hardware=tuple(settings_after_hardware(case, combined)),
         diagnoses=diagnoses,
         assumed_fault=assumed_fault,
+        departs_from_fit=case.fault is not None,
         needs=tuple(needs_for(case, efficiency)) if efficiency else (),
         target_efficiency=efficiency,
         difference=_difference_from(against, prediction, parts) if against else None,

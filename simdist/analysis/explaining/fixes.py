@@ -14,6 +14,8 @@ from simdist.scenario.errors import ScenarioError
 
 WORTHWHILE_GAIN = 0.02
 _AILING = 0.8  # of the usual speed
+_REPAIRS_LEAD = 0.05
+_SOCKETS = "On an RDMA network, first see whether NCCL_DEBUG=INFO shows NET/Socket: a fallback to TCP."
 _REPAIRS = {
     "compute": "Bring the GPUs up to their usual speed",
     "interconnect": "Bring the links between a node's GPUs up to their usual rate",
@@ -28,7 +30,7 @@ class Fix:
     changes: dict[str, Any]  # for `--set`; empty if only the baselines show what it changes
     gain: float  # in throughput: 0.25 is a quarter more
     prediction: Prediction
-    is_repair: bool = False  # it mends what was measured to be slower than it should be
+    hint: str = ""  # where to look first
 
     @property
     def helps(self) -> bool:
@@ -41,7 +43,6 @@ class Fix:
             "kind": self.kind,
             "changes": self.changes,
             "gain": self.gain,
-            "is_repair": self.is_repair,
             "gpus": after.gpus,
             "step_s": after.step_s,
             "samples_per_s": after.samples_per_s,
@@ -56,10 +57,13 @@ def fixes_for(case: Case, only: list[Remedy] | None = None) -> list[Fix]:
     fixes = filter(None, (_priced(case, remedy) for remedy in (usual(case) if only is None else only)))
     if not case.prediction.fits:
         return sorted(fixes, key=lambda fix: (fix.prediction.gpus, fix.kind != "setting", -fix.gain))
-    priced = [*_repairs(case), *fixes]
-    return sorted(
-        priced, key=lambda fix: (-round(fix.gain, 2), not fix.is_repair, get_args(Kind).index(fix.kind))
-    )
+    return sorted([*_repairs(case), *fixes], key=_merit)
+
+
+def _merit(fix: Fix) -> tuple[float, int]:
+    """New hardware is credited with the repair too, so it has to be clearly better to come first."""
+    lead = (1 + fix.gain) * _REPAIRS_LEAD * (fix.kind == "repair")
+    return -round(fix.gain + lead, 2), get_args(Kind).index(fix.kind)
 
 
 def settings_in_turn(case: Case, fixes: list[Fix]) -> list[Fix]:
@@ -70,7 +74,7 @@ def settings_in_turn(case: Case, fixes: list[Fix]) -> list[Fix]:
 
 def settings_after_hardware(case: Case, fixes: list[Fix]) -> list[Fix]:
     """The best hardware, and then each free fix that was no help before it."""
-    first = next((fix for fix in fixes if fix.kind == "hardware" and fix.changes), None)
+    first = next((fix for fix in fixes if fix.kind in ("repair", "hardware") and fix.changes), None)
     return _on_top_of(first, case, [fix for fix in fixes if not fix.helps]) if first and first.helps else []
 
 
@@ -110,9 +114,12 @@ def _priced(case: Case, remedy: Remedy) -> Fix | None:
 
 
 def _repairs(case: Case) -> Iterator[Fix]:
-    def repair(action: str, mended: Case, changes: Changes) -> Fix:
-        return Fix(action, "hardware", dict(changes), _gain(case, mended), mended.prediction, is_repair=True)
+    def repair(action: str, mended: Case, changes: Changes, part: str = "") -> Fix:
+        has_rdma = network.kind != "ethernet" and case.filled.sync.transport == "nccl"
+        hint = _SOCKETS if part == "network" and has_rdma else ""
+        return Fix(action, "repair", dict(changes), _gain(case, mended), mended.prediction, hint)
 
+    network, cluster = case.filled.cluster.network, case.job.cluster
     if case.fault:
         yield repair("Find and mend the fault", replace(case, fault=None), {})
     for name, estimate in case.fit.estimates_for(case.resolved).items():
@@ -120,12 +127,11 @@ def _repairs(case: Case) -> Iterator[Fix]:
             estimates = {
                 slot: Estimate() if slot[0] == name else own for slot, own in case.fit.estimates.items()
             }
-            yield repair(_REPAIRS[name], replace(case, fit=replace(case.fit, estimates=estimates)), {})
-    network, cluster = case.filled.cluster.network, case.job.cluster
+            yield repair(_REPAIRS[name], replace(case, fit=replace(case.fit, estimates=estimates)), {}, name)
     rated = (network.nics or 1) * (network.bandwidth or 0.0)
     if cluster.has_network and (network.achieved or rated) < _AILING * rated:
         changes = case.needed(case.on_network())
-        yield repair("Bring the network up to its rating", case.changed(changes), changes)
+        yield repair("Bring the network up to its rating", case.changed(changes), changes, "network")
 
 
 def _gain(case: Case, variant: Case) -> float:

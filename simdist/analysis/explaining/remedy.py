@@ -7,8 +7,9 @@ from typing import Literal
 
 from simdist.analysis.explaining.case import Case, Changes, batches
 
-# Of a change. A setting is free; the others cost money, or may change what the training converges to.
-Kind = Literal["setting", "hardware", "mathematics"]
+# Of a change. A repair mends what was measured to be slower than it should be, and a setting is free. The
+# others cost money, or may change what the training converges to.
+Kind = Literal["repair", "setting", "hardware", "mathematics"]
 
 
 @dataclass(frozen=True)

@@ -35,10 +35,13 @@ def summary(found: "Explanation") -> Iterator[str]:
         yield _difference(found.difference)
     yield _pace(found)
     short = [one for one in found.diagnoses if one.candidates]
-    is_mendable = any(fix.is_repair and fix.helps for fix in found.fixes)  # then nothing is as it should be
+    is_mendable = any(
+        fix.kind == "repair" and fix.helps for fix in found.fixes
+    )  # then nothing is as it should be
     yield from map(_diagnosis, short or (() if is_mendable else found.diagnoses[-1:]))
     if found.assumed_fault:
-        yield f"What follows takes the fault to be in {found.assumed_fault}."
+        yield f"What follows takes the fault to be in {found.assumed_fault}, which is a guess until you look."
+        yield from _other_commands(short[-1]) if found.departs_from_fit else ()
     elif any(one.candidates for one in found.diagnoses):
         yield "What follows rests on simdist's best fit to the baselines, which may blame the wrong part."
     if not found.prediction.fits:
@@ -53,6 +56,12 @@ def gain_in_words(gain: float) -> str:
     return (
         f"{format_number(1 + gain)}×" if gain >= 1 else f"{gain:+.0%}".replace("-0%", "+0%").replace("-", "−")
     )
+
+
+def _other_commands(found: Diagnosis) -> Iterator[str]:
+    keys = ", ".join(f"{key}: {str(value).lower()}" for key, value in found.candidates[0].changes.items())
+    until = f", until the scenario's file has {keys}" if keys else ""
+    yield f"Other commands blame another part, and so give other gains{until}."
 
 
 def _pace(found: "Explanation") -> str:
@@ -100,8 +109,8 @@ def _cost(part: Part, own: Prediction) -> str:
 def _advice(found: "Explanation") -> Iterator[str]:
     """A repair comes first, since whatever is bought would be credited with it."""
     helpful = [fix for fix in found.fixes if fix.gain >= _WORTH_A_WORD]
-    if repair := next((fix for fix in helpful if fix.is_repair), None):
-        yield f"Before anything else, {_priced(repair)}."
+    if repair := next((fix for fix in helpful if fix.kind == "repair"), None):
+        yield f"Before anything else, {_priced(repair)}. {repair.hint}".strip()
     if free := next((fix for fix in helpful if fix.kind == "setting"), None):
         yield f"The best free fix: {_priced(free)}."
     if found.in_turn and found.in_turn[-1].gain >= _WORTH_A_WORD:
@@ -109,7 +118,7 @@ def _advice(found: "Explanation") -> Iterator[str]:
         yield f"Together, these free fixes give {gain_in_words(free.gain)}: {_actions(found.in_turn)}."
     so_far = [fix.gain for fix in (free, repair) if fix] + [0.0] * found.healthy
     to_beat = (1 + max(so_far)) * (1 + _MUCH_MORE) if so_far else 1.0
-    better = [fix for fix in helpful if 1 + fix.gain >= to_beat and fix.kind != "setting"]
+    better = [fix for fix in helpful if 1 + fix.gain >= to_beat and fix.kind not in ("repair", "setting")]
     if best := next((fix for fix in better if fix.kind == "hardware"), None) or next(iter(better), None):
         lead = "For more" if so_far else "No setting helps much. Instead"
         yield f"{lead}, {_priced(best)}.{_CATCHES[best.kind]}"
@@ -144,7 +153,7 @@ def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
 
 def _diagnosis(found: Diagnosis) -> str:
     measured, expected = found.measured_samples_per_s, found.expected_samples_per_s
-    low, high = map(format_number, found.expected_interval)
+    low, high = map(format_number, (found.expected_samples_per_s_low, found.expected_samples_per_s_high))
     smaller = (
         "the smaller ones"
         if len(found.anchored_on) > 1
@@ -156,13 +165,13 @@ def _diagnosis(found: Diagnosis) -> str:
         f"{basis}its hardware should give {format_number(expected)} ({low} to {high})"
     )
     if not found.candidates:
-        is_fast = measured > found.expected_interval[1]
+        is_fast = measured > found.expected_samples_per_s_high
         return (
             f"{sentence}, so it is {'faster than expected' if is_fast else 'about as fast as it should be'}."
         )
     sentence += f", so it is {1 - measured / expected:.0%} short."
-    best = [one.name for one in found.candidates if one.weight == found.candidates[0].weight]
-    if found.candidates[0].weight not in ("likely", "possible"):
+    best = [one.name for one in found.candidates if one.likelihood == found.candidates[0].likelihood]
+    if found.candidates[0].likelihood not in ("likely", "possible"):
         return (
             f"{sentence} No one plausible fault accounts for that; check that the baseline describes its run."
         )

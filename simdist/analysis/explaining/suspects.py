@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from simdist.analysis.baselines import is_measured
 from simdist.analysis.explaining.case import Case, Changes
 from simdist.analysis.explaining.parts import ranks_in_words
 from simdist.analysis.steady_state import steady_state
@@ -15,6 +16,7 @@ from simdist.scenario.words import format_duration, format_number, format_rate
 
 # Spreads of the logarithm of a slowness, where none was fitted. They are judgements.
 _ONE_GPU_SPREAD, _WIDE_SPREAD = 0.3, 1.0
+_SHARED_LOADER_SPREADS = 1.5  # most jobs have nothing of the kind
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Suspect:
     passes: bool = True  # it may strike one run and spare another
     factor: str | None = None  # the baselines' factor that says the same
     cure: tuple[str, Changes] | None = None  # a run that would be rid of it
+    as_keys: Callable[[float], Changes] | None = None  # that slowness, as a scenario would say it
+    rarity: float = 0.0  # in spreads: how surprising it is however mild
 
 
 class Fault(NamedTuple):
@@ -67,7 +71,9 @@ def suspects_in(case: Case) -> Iterator[Suspect]:
         yield factor(
             "network",
             "the network",
-            "iperf3 or nccl-tests between two nodes",
+            "the NICs' counters during the run, since it was faster when measured"
+            if is_measured("network", case.resolved)
+            else "iperf3 or nccl-tests between two nodes",
             lambda slowness: f"delivers {format_rate(job.node_bytes_per_s / slowness, bits=True)} a node",
         )
     if cluster.node.gpus > 1:
@@ -86,7 +92,9 @@ def suspects_in(case: Case) -> Iterator[Suspect]:
             "a profiler trace, for logging or copies to the host in each step",
             lambda slowness: f"lasts {format_duration(job.step_overhead_s * slowness)}",
         )
-    yield _loader(case.prediction.samples_per_s / cluster.nodes)
+    yield _loader(case.prediction.samples_per_s / cluster.nodes, shared=False)
+    if cluster.nodes > 1:
+        yield _loader(case.prediction.samples_per_s, shared=True)
     if job.layout.gpus > 1:
         yield _slow_gpus(case.shared_ranks, job)
 
@@ -97,6 +105,10 @@ def _at_share(verb: str, whole: str) -> Callable[[float], str]:
 
 def _share(slowness: float) -> str:
     return f"{100 / slowness:.2g}%" if slowness > 10 else f"{1 / slowness:.0%}"
+
+
+def _rounded(figure: float) -> float:
+    return float(f"{figure:.3g}")
 
 
 def _staged_copies() -> Suspect:
@@ -115,18 +127,26 @@ def _staged_copies() -> Suspect:
     )
 
 
-def _loader(enough_per_s: float) -> Suspect:
+def _loader(enough_per_s: float, shared: bool) -> Suspect:
     def afflict(job: Job, slowness: float) -> Job:
         feed = job.feed or Feed(None, 0.0, prefetch=True, shared=False, rpc=None)
-        return replace(job, feed=replace(feed, samples_per_s=enough_per_s / slowness, shared=False))
+        return replace(job, feed=replace(feed, samples_per_s=enough_per_s / slowness, shared=shared))
 
+    whose = "in all" if shared else "a node"
     return Suspect(
-        "the loader",
+        "a loader or storage that all nodes share" if shared else "the loader",
         _WIDE_SPREAD,
-        "the loader on its own, with no model",
+        "the loaders of all nodes at once, with no model"
+        if shared
+        else "the loader on its own, with no model",
         afflict,
-        lambda slowness: f"supplies {format_number(enough_per_s / slowness)} samples/s a node",
+        lambda slowness: f"supplies {format_number(enough_per_s / slowness)} samples/s {whose}",
         cure=("Run on synthetic data", {"input": None}),
+        as_keys=lambda slowness: {
+            "input.samples_per_s": _rounded(enough_per_s / slowness),
+            "input.shared": shared,
+        },
+        rarity=_SHARED_LOADER_SPREADS * shared,
     )
 
 
@@ -142,7 +162,14 @@ def _slow_gpus(shared: set[int], job: Job) -> Suspect:
 
     if not shared:
         check = "nvidia-smi on every node, for a low clock or another process"
-        return Suspect("one GPU", _ONE_GPU_SPREAD, check, afflict, _at_share("computes", "the others' speed"))
+        return Suspect(
+            "one GPU",
+            _ONE_GPU_SPREAD,
+            check,
+            afflict,
+            _at_share("computes", "the others' speed"),
+            as_keys=lambda slowness: {"cluster.slow_gpus": dict.fromkeys(ranks, _rounded(1 / slowness))},
+        )
     return Suspect(
         f"the other job on {ranks_in_words(ranks)}",
         _WIDE_SPREAD,

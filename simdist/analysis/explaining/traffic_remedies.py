@@ -132,8 +132,9 @@ def _network(case: Case) -> Remedies:
     assert network.bandwidth
     faster = next((rate for rate in _NIC_GBPS if rate * 1e9 / 8 >= 2 * network.bandwidth), None)
     if faster:
+        each = f", {network.nics} in each node" * (network.nics != 1)
         yield Remedy(
-            f"Use {faster} Gb/s network cards", case.on_network(bandwidth=f"{faster} Gb/s"), "hardware"
+            f"Use {faster} Gb/s network cards{each}", case.on_network(bandwidth=f"{faster} Gb/s"), "hardware"
         )
     if network.kind == "ethernet":
         rdma = {"sync.transport": "rdma"} if case.filled.sync.transport in ("grpc", "zmq", "gloo") else {}

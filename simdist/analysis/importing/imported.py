@@ -42,9 +42,13 @@ class Imported(Shown):
             for path, found in self.files.items()
         ]
 
-    def save(self, out: PathLike, *, force: bool = False) -> Written:
+    def save(self, out: PathLike, *, force: bool = False) -> Path:
         """Writes the scenario, and beside it the files that it needs. Only `force` replaces a file."""
-        return write_scenario(self.files, self.merged, Path(out), force)
+        return self.write(Path(out), force=force).paths[0]
+
+    def write(self, out: Path, *, force: bool = False) -> Written:
+        """As `save`, and tells how ready the scenario is."""
+        return write_scenario(self.files, self.merged, out, force)
 
 
 def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, Any] | None = None) -> Imported:

@@ -1,15 +1,17 @@
 """A plan's machines and networks as scenarios, each checked and with its own prices."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from simdist.analysis import variants
+from simdist.job.calibration import measurements_of
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
+from simdist.scenario.calibration_file import KEY as CALIBRATION
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import override
-from simdist.scenario.schema import Planning, Scenario
+from simdist.scenario.schema import Cluster, Planning, Scenario
 from simdist.scenario.settings import Settings
 
 _PRICES = ("price.gpu_hour", "price.node_hour", "price.purchase")
@@ -85,7 +87,8 @@ def _machine(written: Scenario, name: str, notes: Notes) -> Scenario:
     changes, own = written.plan.machines[name], _written_keys(written)
     hardware = [key for key in changes if key == "cluster.preset" or is_within(key, "cluster.gpu")]
     dropped: list[str] = []
-    if any(changes[key] != own.get(key) for key in hardware):
+    is_other = any(changes[key] != own.get(key) for key in hardware)
+    if is_other or (not hardware and _is_of_another_device(changes.get(CALIBRATION), written)):
         dropped = ["cluster", *_PRICES, "price.power"]
         if lapsed := [key for key in own if _describes_links(key) and key not in changes]:
             notes.warn(f"{name} is other hardware, so it does without the file's {', '.join(lapsed)}.")
@@ -95,6 +98,14 @@ def _machine(written: Scenario, name: str, notes: Notes) -> Scenario:
         dropped += _OF_OWNING  # the file may give them for the machines that are bought
     with blaming(written.plan, name):
         return override(written, dict.fromkeys(dropped) | changes)
+
+
+def _is_of_another_device(files: Sequence[str] | None, written: Scenario) -> bool:
+    """A machine that is known only by its calibration must not pass for the file's GPU."""
+    if not files or not measurements_of(Cluster(calibration=tuple(files))).device:
+        return False
+    cluster, _ = fill_cluster(written.cluster, Notes())
+    return measurements_of(cluster.model_copy(update={"calibration": tuple(files)})).device is None
 
 
 def _written_keys(scenario: Scenario) -> dict[str, Any]:

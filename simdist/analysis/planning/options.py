@@ -1,5 +1,6 @@
 """What one candidate comes to: an option for each way of paying for it, or the reason why it is none."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 from simdist.analysis.predict import Prediction
 from simdist.analysis.search.doubts import Alternatives
 from simdist.analysis.search.found import Found, layout_in_words
+from simdist.analysis.search.launching import Launch
 from simdist.analysis.whole_run import Figure, WholeRun, columns
 from simdist.scenario.schema import Scenario
 from simdist.scenario.words import count_gpus
@@ -93,9 +95,15 @@ class Option(_Tried):
         """`H100 with RoCE (512 GPUs, rented)`."""
         return f"{self.hardware} ({count_gpus(self.gpus)}, {self.tenure})"
 
-    def to_yaml(self, folder: str | Path | None = None) -> str:
-        """As `Found.to_yaml`."""
-        return self.found.to_yaml(folder)
+    @property
+    def launch(self) -> Launch:
+        return self.found.launch
+
+    def to_yaml(self) -> str:
+        return self.found.to_yaml()
+
+    def save(self, out: str | os.PathLike[str], *, force: bool = False) -> Path:
+        return self.found.save(out, force=force)
 
     def to_row(self) -> dict[str, Any]:
         roomy = self.laid_out(self.alternatives.roomy)
@@ -114,7 +122,7 @@ class Option(_Tried):
             "global_batch": self.run.global_batch,
             "step_s": self.prediction.step_s,
             "mfu": self.prediction.mfu,
-            "layout": self.layout,
+            "layout_summary": self.layout,
             "spare_memory_bytes": self.found.spare_bytes,
             "little_spare_memory": self.found.has_little_spare,
             "roomy_days": roomy and roomy.days.expected,

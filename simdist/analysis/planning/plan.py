@@ -68,11 +68,8 @@ class Plan(Shown, Shortlist):
             **{pick: index.get(getattr(self, pick)) for pick in _PICKS},
             "front": [index[option] for option in self.front],
             "too_close": [index[option] for option in self.too_close],
-            "options": [
-                row | {"launch": option.found.launch.to_dict(), "prediction": option.prediction.to_dict()}
-                for row, option in rows
-            ],
-            "rejected": [rejected.to_row() for rejected in self.rejected],
+            "options": [row | option.found.to_dict() for row, option in rows],
+            "skipped": [rejected.to_row() for rejected in self.rejected],
             "findings": list(self.findings),
             "assumed": self.assumed,
             "warnings": list(self.warnings),
@@ -83,8 +80,8 @@ class Plan(Shown, Shortlist):
         return [
             option.to_row()
             | {
-                "meets_deadline": self.meets_deadline(option),
-                "meets_budget": self.meets_budget(option),
+                "deadline_outlook": self.deadline_outlook(option),
+                "budget_outlook": self.budget_outlook(option),
                 "on_front": option in self.front,
                 "recommended": option is recommended,
                 "too_close": option in too_close,

@@ -41,11 +41,11 @@ class Shortlist:
     def qualifies(self, option: Option) -> bool:
         return self.in_time(option.days.expected) and self.affordable(option.outlay.expected)
 
-    def meets_deadline(self, option: Option) -> Outlook | None:
+    def deadline_outlook(self, option: Option) -> Outlook | None:
         roomy = option.with_room
         return _outlook(option.days, roomy.days if roomy else None, self.deadline_days)
 
-    def meets_budget(self, option: Option) -> Outlook | None:
+    def budget_outlook(self, option: Option) -> Outlook | None:
         roomy = option.with_room
         return _outlook(option.outlay, roomy.outlay if roomy else None, self.budget)
 
@@ -80,13 +80,13 @@ class Shortlist:
     @property
     def cheapest_safe(self) -> Option | None:
         """That meets the deadline at the slow end of its interval, in a layout with memory to spare."""
-        safe = (one for one in self.options if self.meets_deadline(one) in ("safe", None))
+        safe = (one for one in self.options if self.deadline_outlook(one) in ("safe", None))
         return min(safe, key=lambda one: self._by_budget_then_cost(one.with_room or one), default=None)
 
     @property
     def fastest_safe(self) -> Option | None:
         """That qualifies, and stays within the budget in the same way."""
-        safe = (o for o in self.options if self.qualifies(o) and self.meets_budget(o) in ("safe", None))
+        safe = (o for o in self.options if self.qualifies(o) and self.budget_outlook(o) in ("safe", None))
         return min(safe, key=lambda one: _by_cost(one.with_room or one)[::-1], default=None)
 
     @property

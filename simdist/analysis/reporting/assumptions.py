@@ -15,7 +15,7 @@ from simdist.models.profile import Profile
 from simdist.scenario.keys import VALUE_TYPES, is_within
 from simdist.scenario.loading import to_mapping
 from simdist.scenario.settings import PATH_KEYS, Settings
-from simdist.scenario.words import format_count
+from simdist.scenario.words import format_count, format_rate
 
 Origin = Literal["measured", "given", "preset", "chosen", "derived", "default"]
 
@@ -44,6 +44,8 @@ def settings_of(case: Case, authorship: Authorship) -> list[Assumption]:
     origins |= dict.fromkeys(authorship.chosen, "chosen")
     if case.filled.cluster.gpu is None:  # a calibration names it
         values["cluster.gpu"], origins["cluster.gpu"] = case.job.gpu.name, "measured"
+    if achieved := case.filled.cluster.network.achieved:  # from a curve, it has all a float's digits
+        values[ACHIEVED] = format_rate(achieved, bits=True)
     if timed_profile(case):
         origins["model.profile"] = "measured"
     values |= {

@@ -2,7 +2,8 @@
 
 from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.explaining.fixes import Fix
-from simdist.analysis.planning.phrases import up_front
+from simdist.analysis.planning.options import Option
+from simdist.analysis.planning.phrases import money, up_front
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.scaling import Curve
@@ -22,6 +23,8 @@ def job_headline(found: Explanation, curve: Curve, *, tried_all: bool) -> str:
     if any(one.candidates for one in found.diagnoses):
         return "Find the fault before you buy more: a timed run was slower than its hardware should be."
     worthwhile = [fix for fix in (*found.fixes, *found.in_turn) if fix.gain >= WORTH_A_CHANGE]
+    if repair := _best([fix for fix in worthwhile if fix.kind == "repair"]):
+        return f"{repair.action} before you buy more: the job would run {as_fast(repair.gain)}."
     free = _best([fix for fix in worthwhile if fix.kind == "setting"])
     if fewer := _fewer_and_no_slower(own, curve):
         gain = fewer.samples_per_s / own.samples_per_s - 1
@@ -52,8 +55,18 @@ def plan_headline(found: Plan) -> str:
     risks += ["break the budget"] * (not found.affordable(best.outlay.high))
     catch = f", but a slow run would {' and '.join(risks)}" if risks else ""
     doubts = ["It only just fits in GPU memory, so try it first."] * is_narrow(best.prediction)
+    doubts += _if_kept_busy(found, best)
     doubts += ["Its lead is too small to be sure of."] * bool(found.too_close)
     return " ".join([f"Choose {best.label}{up_front(best)}{catch}.", *doubts])
+
+
+def _if_kept_busy(found: Plan, best: Option) -> list[str]:
+    """A purchase is cheap for each run only if many others share its price."""
+    rental = found.cheapest_rental
+    if not (best.purchase and rental and rental.outlay.expected < best.outlay.expected):
+        return []
+    rent = money(rental.cost.expected, rental)
+    return [f"That pays only if you keep it busy: renting does this one run for {rent}."]
 
 
 def useful_share(own: Prediction) -> float:

@@ -1,5 +1,6 @@
 """One layout, simulated: its room in memory, and how to say it, write it and launch it."""
 
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from simdist.job.resolve import resolve
 from simdist.scenario.dumping import job_as_yaml
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Scenario
+from simdist.scenario.writing import check_output, check_suffix, write_whole
 
 LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of predicted memory
 
@@ -58,12 +60,29 @@ class Found:
             "data": self.prediction.gpus // (parallel.tensor * parallel.context * parallel.pipeline),
             **parallel.model_dump(include={"schedule", "virtual_stages", "sequence"}),
             **training.model_dump(include={"micro_batch", "accumulation", "recompute"}),
-            **sync.model_dump(include={"kind", "sharding", "shard_group", "servers"}),
+            "sync": sync.kind,
+            **sync.model_dump(include={"sharding", "shard_group", "servers"}),
         }
 
-    def to_yaml(self, folder: str | Path | None = None) -> str:
-        """A scenario file that gives this prediction. Paths near the `folder` that it is for are relative."""
-        return job_as_yaml(self.scenario, None if folder is None else Path(folder))
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "layout": self.layout(),
+            "changes": self.changes,
+            "launch": self.launch.to_dict(),
+            "prediction": self.prediction.to_dict(),
+        }
+
+    def to_yaml(self) -> str:
+        """A scenario that gives this prediction."""
+        return job_as_yaml(self.scenario, None)
+
+    def save(self, out: str | os.PathLike[str], *, force: bool = False) -> Path:
+        """Writes that scenario, with the paths near it made relative. Only `force` replaces a file."""
+        path = Path(out)
+        check_suffix(path, ".yaml", ".yml")
+        check_output(path, replace=force)
+        write_whole(job_as_yaml(self.scenario, path.parent), path)
+        return path
 
 
 def layout_in_words(scenario: Scenario) -> str:

@@ -1,6 +1,5 @@
 """A layout as arguments for Megatron-LM or torchtitan, where they can run exactly that layout."""
 
-import shlex
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -36,7 +35,7 @@ class Launch:
     """Either a program and its arguments, or why there are none. They leave out model, data and precision."""
 
     program: str | None = None
-    arguments: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()  # word by word, unquoted
     reason: str | None = None
     omitted: tuple[str, ...] = ()  # keys that were set and timed, and that no argument stands for
 
@@ -53,7 +52,10 @@ def launch_of(scenario: Scenario) -> Launch:
     scenario, framework = resolved.scenario, resolved.scenario.software.framework
     model = find_model(scenario.model)[1]
     if type(model) is not Transformer or model.shape.encoder or scenario.training.lora_rank:
-        return Launch(reason="Megatron-LM's and torchtitan's arguments are given for pretraining a decoder")
+        reason = "Megatron-LM's and torchtitan's arguments are given for pretraining a decoder"
+        if written.software.framework == "megatron":
+            reason += "; to search for another framework, set software.framework"
+        return Launch(reason=reason)
     if framework not in ("megatron", "pytorch") or scenario.sync.kind != "allreduce":
         how = framework if scenario.sync.kind == "allreduce" else f"sync.kind: {scenario.sync.kind}"
         return Launch(reason=f"it was timed for {how}, and not for Megatron-LM or torchtitan")
@@ -65,7 +67,7 @@ def launch_of(scenario: Scenario) -> Launch:
     if written.sync.bucket is None:  # the program's own size was timed
         given.pop("ddp-bucket-size", None)
     words = (
-        f"--{flag}" + f" {shlex.quote(str(value))}" * (value is not True) for flag, value in given.items()
+        word for flag, value in given.items() for word in (f"--{flag}", *[str(value)] * (value is not True))
     )
     return Launch(program, tuple(words), omitted=_omitted(written, given, program))
 

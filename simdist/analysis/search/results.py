@@ -93,14 +93,7 @@ class Search(Shown):
         return {"rival": self.rival, **self.alternatives._asdict(), "written": self.written}
 
     def _as_dict(self, one: Found) -> dict[str, Any]:
-        standing = self._standing(one) if self.layouts else {}
-        return {
-            "layout": one.layout(),
-            "changes": one.changes,
-            **standing,
-            "launch": one.launch.to_dict(),
-            "prediction": one.prediction.to_dict(),
-        }
+        return one.to_dict() | (self._standing(one) if self.layouts else {})
 
     def _standing(self, one: Found) -> dict[str, Any]:
         return {

@@ -38,7 +38,7 @@ def search(
         space, fit = Space(loaded, keep), fit_baselines(loaded)
         ranking = Ranking(space, fit, simulations, running, progress)
         layouts = ranking.best(top)
-        kinds = {one.layout()["kind"] for one in layouts}
+        kinds = {one.layout()["sync"] for one in layouts}
         rival = ranking.pick(lambda choice: choice.kind not in kinds) if layouts else None
         instead = alternatives(ranking, layouts[0]) if layouts else Alternatives()
         return Search(

@@ -138,7 +138,7 @@ def _runtime_s(text: str) -> float | None:
 
 def _settings(text: str) -> dict[str, Any]:
     """From the arguments that the example scripts print, and from what DeepSpeed prints."""
-    stage = last(r"zero_optimization_stage \.* *(\d)", text)
+    stage = last(r"(?:zero_optimization_stage \.*|Creating \S+ ZeRO stage) *(\d)", text)
     return {
         "software.framework": "deepspeed" if stage else None,
         "software.compiled": last(r"\b(torch_compile)=True", text) and True,

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from simdist.analysis.predict import Prediction
 from simdist.analysis.whole_run import WholeRun
-from simdist.views.figures.plan import log_axis
+from simdist.views.figures.plan import log_axis, ring
 from simdist.views.page import COLOURS
 from simdist.views.whole_run import time_unit
 
@@ -34,11 +34,6 @@ def cost_figure(predictions: Sequence[Prediction], marked_gpus: int) -> go.Figur
         xaxis=log_axis(unit, [value * per_day for _, run in runs for value in run.days], None),
         yaxis=log_axis("GPU-hours" if kinds == ["gpu_hours"] else money, costs, None),
     )
-
-
-def ring(x: Sequence[float], y: Sequence[float], name: str = "this job") -> go.Scatter:
-    marker = {"symbol": "circle-open", "size": 22, "color": "black", "line": {"width": 2}}
-    return go.Scatter(x=x, y=y, name=name, mode="markers", marker=marker, hoverinfo="skip")
 
 
 def _series(

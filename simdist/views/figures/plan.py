@@ -15,7 +15,6 @@ from simdist.analysis.planning.phrases import up_front
 from simdist.analysis.planning.plan import Plan
 from simdist.scenario.units import DAY_S
 from simdist.scenario.words import format_count, format_number, format_span
-from simdist.views.figures.cost import ring
 from simdist.views.page import COLOURS, label, page, table_rows
 from simdist.views.plan import layouts, plan_notes
 from simdist.views.whole_run import time_unit
@@ -134,6 +133,11 @@ def _draw_limits(plot: go.Figure, plan: Plan, per_day: int) -> None:
         plot.add_hline(plan.budget, line=_LIMIT)
         place = {"y": math.log10(plan.budget), "x": 1, "xref": "paper"}
         plot.add_annotation(**place, text=words, showarrow=False, xanchor="right", yanchor="bottom")
+
+
+def ring(x: Sequence[float], y: Sequence[float], name: str = "this job") -> go.Scatter:
+    marker = {"symbol": "circle-open", "size": 22, "color": "black", "line": {"width": 2}}
+    return go.Scatter(x=x, y=y, name=name, mode="markers", marker=marker, hoverinfo="skip")
 
 
 def log_axis(title: str, values: Sequence[float], limit: float | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ ORIGINS: dict[Origin, str] = {
     "derived": "worked out from other figures",
     "default": "simdist's own guess at what is usual",
 }
-_MONEY = ("price.gpu_hour", "price.node_hour", "price.purchase")
+_MONEY = ("price.gpu_hour", "price.node_hour", "price.purchase", "price.kwh")
 _LEADING = {
     "model.name": "Model",
     "cluster.gpu": "GPU",
@@ -37,6 +37,8 @@ _LEADING = {
     "price.purchase": "Price of a machine",
     "price.lifetime": "Its lifetime",
     "price.utilisation": "The share of that in which it has work",
+    "price.kwh": "Price of electricity for a kWh",
+    "price.power": "Power that a machine draws",
 }
 
 

@@ -91,8 +91,8 @@ def _option(plan: Plan, option: Option) -> dict[str, str]:
         "Time": with_range(option.days, format_days),
         priced("Cost", plan.currency): with_range(option.cost, amount),
         "Up front": amount(option.purchase) if option.purchase else "",
-        "In time": plan.meets_deadline(option) or "",
-        "In budget": plan.meets_budget(option) or "",
+        "In time": plan.deadline_outlook(option) or "",
+        "In budget": plan.budget_outlook(option) or "",
     }
 
 

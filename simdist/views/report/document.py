@@ -26,11 +26,12 @@ class Document:
     headline: str
     html: str = field(repr=False)
 
-    def save(self, out: str | os.PathLike[str], *, force: bool = False) -> None:
+    def save(self, out: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Only `force` replaces a file that is not a page of simdist's."""
         path = Path(out)
         check_output(path, replace=force or is_our_page(path))
         write_whole(self.html, path)
+        return path
 
 
 def report(

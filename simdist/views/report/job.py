@@ -22,8 +22,8 @@ from simdist.scenario.words import (
 from simdist.views.explanation import as_options, with_the_rest
 from simdist.views.figures import curves
 from simdist.views.figures.breakdown import CAUSES, breakdown_figure
-from simdist.views.figures.cost import ring
 from simdist.views.figures.memory import memory_figure
+from simdist.views.figures.plan import ring
 from simdist.views.figures.timeline import timeline_figure
 from simdist.views.notes import notes
 from simdist.views.prediction import memory
@@ -38,7 +38,12 @@ from simdist.views.report.pieces import (
     with_range,
 )
 
-_TAKES = {"setting": "only a setting", "hardware": "may cost money", "mathematics": "may affect learning"}
+_TAKES = {
+    "repair": "finding the fault",
+    "setting": "only a setting",
+    "hardware": "may cost money",
+    "mathematics": "may affect learning",
+}
 
 
 def scaling(study: Study, plan: Plan | None) -> Section:
@@ -179,7 +184,8 @@ def faults(found: Explanation) -> Iterator[Section]:
             measured, expected = amount(one.measured_samples_per_s), amount(one.expected_samples_per_s)
             lead = f"On {count_gpus(one.gpus)} it reached {measured} samples a second, and not {expected}."
             rows = [
-                Row([f"{capitalised(c.name)}: {c.claim}", c.weight], aside=c.check) for c in one.candidates
+                Row([f"{capitalised(c.name)}: {c.claim}", c.likelihood], aside=c.check)
+                for c in one.candidates
             ]
             table = Table(["Suspect, and how to check it", "Verdict"], rows, ["Verdict"])
             yield Section(f"Why was timed run {one.baseline} slow?", lead, tables=[table])

@@ -13,6 +13,7 @@ from simdist.views.prediction import memory
 from simdist.views.report.pieces import amount
 
 _LEADS = {
+    "repair": "By a repair",
     "setting": "By settings alone",
     "hardware": "At some expense",
     "mathematics": "At some risk to how well the model learns",
@@ -71,7 +72,8 @@ def _best_fixes(found: Explanation) -> Iterator[str]:
             continue
         best, actions = taken[-1], [fix.action for fix in taken]
         outcome = f"{'run' if fits else 'fit, and run'} {as_fast(best.gain)}"
-        yield f"{lead}: {'; '.join(map(uncapitalised, actions))}. The job would {outcome}."
+        steps = "; ".join(map(uncapitalised, actions))
+        yield f"{lead}: {steps}. The job would {outcome}. {best.hint}".strip()
         to_beat = best.gain
 
 

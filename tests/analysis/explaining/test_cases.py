@@ -43,7 +43,7 @@ def test_the_tiny_model_has_several_candidates_and_a_measurement_that_parts_them
     found = explain("tiny-on-16-k80s")
     on_eight, on_sixteen = found.diagnoses
     assert not on_eight.candidates and on_sixteen.expected_samples_per_s > 195_000
-    standing = [one.name for one in on_sixteen.candidates if one.weight in ("likely", "possible")]
+    standing = [one.name for one in on_sixteen.candidates if one.likelihood in ("likely", "possible")]
     assert {"the other job on ranks 0–7", "copies past CUDA's limit of eight peers"} <= set(standing)
     assert "all GPUs" not in standing
     assert any(

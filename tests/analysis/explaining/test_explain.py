@@ -97,7 +97,7 @@ def test_on_any_layout_the_parts_add_up_and_free_fixes_keep_the_mathematics(seed
 
 def test_a_difference_adds_up(two_layers):
     change = explain(two_layers(ideal.cluster(4), sync={"overlap": False}), against=2).difference
-    assert (change.before_s, change.gpus_s) == pytest.approx((8, -4))  # of four samples
+    assert (change.before_s, change.resizing_s) == pytest.approx((8, -4))  # of four samples
     assert (change.parts[0].resource, change.parts[0].seconds) == ("the network card", pytest.approx(0.5))
     assert 8 - 4 + sum(part.seconds for part in change.parts) == pytest.approx(change.after.step_s)
     assert change.changed["cluster.nodes"] == (2, 4)
@@ -217,7 +217,7 @@ def test_the_limit_and_the_first_fix_follow_the_likeliest_fault(fault, culprit, 
     baselines = [{"step_s": predict(RESNET | fault | size).step_s, "set": size} for size in sizes]
     found = explain(RESNET | {"baselines": baselines[:: 1 if "network" in culprit else 2]})
     assert (found.assumed_fault, found.limit.resource) == (culprit, limit)
-    repair = next(fix for fix in found.fixes if fix.is_repair)
+    repair = next(fix for fix in found.fixes if fix.kind == "repair")
     assert repair.prediction.step_s == pytest.approx(predict(RESNET).step_s, rel=0.03)
 
 
@@ -235,7 +235,7 @@ def test_a_planted_fault_is_a_candidate_and_its_experiments_come_true(fault, cul
     assert not sound.candidates
     assert short.expected_samples_per_s == pytest.approx(predict(RESNET).samples_per_s, rel=0.01)
     found = next(one for one in short.candidates if one.name == culprit)
-    assert found.weight in ("likely", "possible") and found.claim.startswith(claim)
+    assert found.likelihood in ("likely", "possible") and found.claim.startswith(claim)
     doubled = next(one for one in short.experiments if one.action == "Run with micro-batches of 128")
     really = predict(RESNET | fault | {"training.micro_batch": 128}).samples_per_s
     assert doubled.samples_per_s[culprit] == pytest.approx(really, rel=0.03)
@@ -245,3 +245,23 @@ def test_a_planted_fault_is_a_candidate_and_its_experiments_come_true(fault, cul
 def test_bad_options_are_refused(options):
     with pytest.raises(ScenarioError):
         explain(RESNET, **options)
+
+
+def test_a_rate_that_stays_flat_on_a_measured_network_is_blamed_on_a_shared_loader():
+    job = RESNET | {"cluster.network.achieved": "20 Gb/s"}
+    starved = job | {"input": {"samples_per_s": 1400, "shared": True}}
+    sizes = [{"cluster.nodes": 1}, {}]
+    timed = job | {"baselines": [{"step_s": predict(starved | size).step_s, "set": size} for size in sizes]}
+    found = explain(timed)
+    first = found.diagnoses[-1].candidates[0]
+    assert first.name == found.assumed_fault == "a loader or storage that all nodes share"
+    assert first.changes == {"input.samples_per_s": pytest.approx(1400, rel=0.02), "input.shared": True}
+    assert any("until the scenario's file has input.samples_per_s" in words for words in found.summary)
+    assert predict(timed | first.changes).bottleneck == "input"
+
+
+def test_a_repair_comes_before_hardware_that_gains_no_more():
+    network = {"kind": "infiniband", "bandwidth": "200 Gb/s", "nics": 8, "achieved": "5 Gb/s"}
+    found = explain({"model": "vgg16", "cluster": {"gpu": "a100-80gb-sxm", "nodes": 2, "network": network}})
+    assert [fix.kind for fix in found.fixes[:2]] == ["repair", "hardware"]
+    assert any("NET/Socket" in words for words in found.summary)
