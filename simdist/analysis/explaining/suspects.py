@@ -108,7 +108,7 @@ def _share(slowness: float) -> str:
 
 
 def _rounded(figure: float) -> float:
-    return float(f"{figure:.3g}")
+    return round(figure) if figure >= 100 else float(f"{figure:.3g}")
 
 
 def _staged_copies() -> Suspect:
@@ -134,9 +134,9 @@ def _loader(enough_per_s: float, shared: bool) -> Suspect:
 
     whose = "in all" if shared else "a node"
     return Suspect(
-        "a loader or storage that all nodes share" if shared else "the loader",
+        "a shared loader" if shared else "the loader",
         _WIDE_SPREAD,
-        "the loaders of all nodes at once, with no model"
+        "all nodes' loaders at once, for shared storage"
         if shared
         else "the loader on its own, with no model",
         afflict,

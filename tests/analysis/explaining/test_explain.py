@@ -254,7 +254,7 @@ def test_a_rate_that_stays_flat_on_a_measured_network_is_blamed_on_a_shared_load
     timed = job | {"baselines": [{"step_s": predict(starved | size).step_s, "set": size} for size in sizes]}
     found = explain(timed)
     first = found.diagnoses[-1].candidates[0]
-    assert first.name == found.assumed_fault == "a loader or storage that all nodes share"
+    assert first.name == found.assumed_fault == "a shared loader"
     assert first.changes == {"input.samples_per_s": pytest.approx(1400, rel=0.02), "input.shared": True}
     assert any("until the scenario's file has input.samples_per_s" in words for words in found.summary)
     assert predict(timed | first.changes).bottleneck == "input"
