@@ -9,6 +9,7 @@ from simdist.analysis.reporting.report import gather
 from simdist.scenario.loading import load
 from simdist.views.report import document
 from simdist.views.report.document import report_page
+from simdist.views.report.reasons import job_reasons
 from tests.support.link_files import SAMPLES
 
 PROFILE = Path(__file__).parents[2] / "scenarios" / "profiles" / "vgg16-v100.csv"
@@ -208,3 +209,13 @@ def test_a_headline_to_buy_says_what_renting_the_one_run_costs():
     price = {"gpu_hour": 2, "purchase": 3000, "kwh": 0.2}
     found = report(SMALL | {"run.samples": "1M", "price": price, "plan": {"gpus": [2], "layout": "written"}})
     assert found.plan.recommended.tenure == "owned" and "only if you keep it busy" in found.headline
+
+
+def test_a_slow_network_is_to_be_mended_first_and_a_setting_serves_meanwhile():
+    network = {"kind": "infiniband", "bandwidth": "200 Gb/s", "achieved": "1 Gb/s"}
+    found = report(
+        {"model": "gpt2", "cluster": {"gpu": "a100-80gb-sxm", "nodes": 2, "network": network}}, [8, 16]
+    )
+    assert found.headline.startswith("Bring the network up to its rating before you buy more")
+    leads = [reason.partition(":")[0] for reason in job_reasons(found.study)]
+    assert leads[1:3] == ["By a repair", "By settings alone"]

@@ -243,6 +243,14 @@ def test_the_trainer_without_a_progress_bar(read):
     assert timing(read(json.dumps({"train_batch_size": 8, "log_history": [results]}))) == (0.5, 64, None)
 
 
+@pytest.mark.parametrize(
+    "line", ["zero_optimization_stage ...... 2", "Creating torch.bfloat16 ZeRO stage 2 optimizer"]
+)
+def test_deepspeeds_stage_is_read_from_the_trainers_log(read, line):
+    settings = read(f"{line}\n{sample('hf-trainer')}").settings
+    assert (settings["software.framework"], settings["sync.sharding"]) == ("deepspeed", "zero2")
+
+
 def test_an_early_trainer_calls_steps_samples(read):
     assert timing(read("{'train_runtime': 80.0, 'train_samples_per_second': 0.25}")) == (4, None, None)
 

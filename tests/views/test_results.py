@@ -11,6 +11,7 @@ import pytest
 
 import simdist
 from simdist import ScenarioError
+from tests.support.link_files import SAMPLES
 
 NAME = "<script>$1</script> [bold]$2"
 JOB = {
@@ -49,6 +50,21 @@ def test_jupyter_shows_what_print_does_as_tables_and_a_name_stays_text(call):
 @pytest.mark.parametrize("call", CALLS)
 def test_a_repr_is_one_short_line(call):
     assert re.fullmatch(r"<(Prediction|Explanation|Search|Plan): .{20,200}>", repr(result(call)))
+
+
+def test_an_import_and_a_validation_print_as_their_commands_do(tmp_path):
+    imported = simdist.import_files(SAMPLES / "iperf3.txt")
+    assert repr(imported) == "<Imported: iperf3.txt>" and "found" in str(imported)
+    (table := tmp_path / "runs.csv").write_text("model.name,cluster.gpu,measured.step_s\nalexnet,t4,0.6\n")
+    validation = simdist.validate(table, workers=1)
+    assert repr(validation) == "<Validation: 1 prediction>" and "typical error" in validation._repr_html_()
+
+
+def test_a_layout_saves_a_scenario_that_gives_its_prediction_and_replaces_none(tmp_path):
+    winner = result("search").winner
+    assert simdist.predict(path := winner.save(tmp_path / "best.yaml")).step_s == winner.prediction.step_s
+    with pytest.raises(ScenarioError, match="it exists"):
+        winner.save(path)
 
 
 def test_a_search_that_found_nothing_says_why():

@@ -62,19 +62,19 @@ def _obstacle(found: Explanation) -> str:
 
 
 def _best_fixes(found: Explanation) -> Iterator[str]:
-    """The best at each price, if it beats those at a lower one."""
+    """The best at each price, if it beats those at a lower one. A repair does not hide a setting."""
     fits = found.prediction.fits
-    to_beat = 0.0 if fits else -math.inf
+    to_beat = least = 0.0 if fits else -math.inf
     for price, lead in _LEADS.items():
         alone = [fix for fix in found.fixes if fix.kind == price][:1]
         taken = found.in_turn if price == "setting" and found.in_turn else alone
-        if not taken or taken[-1].gain < to_beat + WORTH_A_WORD:
+        if not taken or taken[-1].gain < (least if price == "setting" else to_beat) + WORTH_A_WORD:
             continue
         best, actions = taken[-1], [fix.action for fix in taken]
         outcome = f"{'run' if fits else 'fit, and run'} {as_fast(best.gain)}"
         steps = "; ".join(map(uncapitalised, actions))
         yield f"{lead}: {steps}. The job would {outcome}. {best.hint}".strip()
-        to_beat = best.gain
+        to_beat = max(to_beat, best.gain)
 
 
 def _no_way_to_fit(study: Study) -> Iterator[str]:
