@@ -20,7 +20,8 @@ from simdist.scenario.versions import SCENARIO
 DOCS = Path(__file__).parents[1] / "docs"
 Json = dict[str, Any]
 
-_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}  # pydantic leaves some untranslated
+# Pydantic leaves a bound untranslated where it narrows another.
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _NUMBER = r"\d[\d.,_ ]*([eE][-+]?\d+)?|\.\d+"
 _WITH_UNIT = {"type": "string", "pattern": rf"^({_NUMBER}) *[^\d.,_ ][^\d.,]*$"}
 _LARGE = {"type": "string", "pattern": rf"^({_NUMBER}) ?[kKmMbBtT]?$"}
@@ -129,7 +130,8 @@ def _value_forms(key: str) -> list[Json]:
 
 
 def _translated(form: Json) -> Json:
-    return {_BOUNDS.get(word, word): value for word, value in form.items()}
+    narrowed = {_BOUNDS[word]: value for word, value in form.items() if word in _BOUNDS}
+    return {word: value for word, value in form.items() if word not in _BOUNDS} | narrowed
 
 
 def _is_read_by(annotation: Any, read: object) -> bool:

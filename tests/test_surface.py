@@ -58,8 +58,8 @@ RESULTS = {
     "search": "winner layouts warnings to_frame to_dict",
     "layout": "prediction scenario changes launch to_yaml save",
     "launch": "program arguments reason omitted",
-    "plan": "summary recommended cheapest fastest cheapest_safe fastest_safe front options warnings "
-    "to_frame to_dict",
+    "plan": "summary recommended cheapest fastest cheapest_safe fastest_safe front too_close options "
+    "warnings to_frame to_dict",
     "option": "machine network gpus days cost outlay prediction scenario launch to_yaml save",
     "run": "days gpu_hours rented owned to_dict",
     "figure": "expected low high",

@@ -68,16 +68,24 @@ def baseline_warnings(fit: BaselineFit, resolved: Resolved) -> list[str]:
                 "If so, `simdist explain` weighs other faults."
             )
         elif name in applied and estimate.speed > FASTER_THAN_MEASURED and is_measured(name, resolved):
-            warnings.append(
-                f"The baselines only fit with {_SUBJECTS[name]} {estimate.speed - 1:.0%} faster than it was "
-                "measured to be, so the runs probably sent less than simdist assumes. If their gradients "
-                "travelled in 16 bits, say so in the file: `sync.compression: fp16`."
-            )
+            warnings.append(_faster_than_measured(name, estimate.speed, fit))
     if "model" in applied and all(run.resolved.job.gpu != resolved.job.gpu for run in fit.runs):
         warnings.append(
             "No baseline ran on this GPU, so the model is taken to speed up as a large matrix product does."
         )
     return list(dict.fromkeys(warnings))
+
+
+def _faster_than_measured(name: str, speed: float, fit: BaselineFit) -> str:
+    are_wide = all(
+        run.resolved.job.numerics.gradient_bytes == 4
+        and run.resolved.scenario.sync.compression.kind == "none"
+        for run in fit.runs
+    )
+    return (
+        f"The baselines only fit with {_SUBJECTS[name]} {speed - 1:.0%} faster than it was measured to be, "
+        "so the runs probably sent less than simdist assumes."
+    ) + " If their gradients travelled in 16 bits, say so in the file: `sync.compression: fp16`." * are_wide
 
 
 def undescribed_runs(fit: BaselineFit) -> list[str]:

@@ -33,7 +33,8 @@ def opened(
 def override(scenario: Source, changes: Mapping[str, Any]) -> Scenario:
     """The scenario with dotted keys changed, as by `--set`: its baselines keep describing the past."""
     if not isinstance(changes, Mapping):
-        raise refusal("changes", f"expected a mapping of dotted keys, not {shown(changes)}")
+        hint = "; no key stands for a repair of what only the baselines show" * (changes is None)
+        raise refusal("changes", f"expected a mapping of dotted keys, not {shown(changes)}{hint}")
     with opened(scenario, changes) as changed:
         return changed
 

@@ -1,13 +1,15 @@
 """`include`: other files' keys, lying under a scenario's own."""
 
-from collections.abc import Mapping
-from copy import copy
-from dataclasses import replace
-from functools import reduce
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 from simdist.scenario.baselines import rebased
+from simdist.scenario.calibration_file import KEY as CALIBRATION
+from simdist.scenario.calibration_file import read_calibration
 from simdist.scenario.document import Block, read_document
 from simdist.scenario.errors import Problem, ScenarioError, refusal
 from simdist.scenario.keys import is_within, tidy_key
@@ -15,8 +17,6 @@ from simdist.scenario.settings import INCLUDE, Settings, changed
 from simdist.scenario.versions import SCENARIO
 
 MAX_DEPTH = 8
-CALIBRATION = "cluster.calibration"
-_NAMING_A_GPU = ("cluster.gpu", "cluster.preset")
 
 
 def own_settings(document: Mapping[Any, Any], origin: str = "", folder: Path = Path()) -> Settings:
@@ -34,22 +34,61 @@ def own_settings(document: Mapping[Any, Any], origin: str = "", folder: Path = P
     return Settings(rest, origin, folder)
 
 
+@dataclass(eq=False)
+class _File:
+    own: Settings
+    included: list["_File"]
+
+    def chains(self, seen: set["_File"]) -> Iterator[list["_File"]]:
+        """Each file once, in the order in which their keys are laid, followed by those that include it."""
+        seen.add(self)
+        for file in self.included:
+            if file not in seen:
+                yield from ([*chain, self] for chain in file.chains(seen))
+        yield [self]
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """Its keys over those that it includes."""
+        return reduce(_laid_over, (chain[0].own.values for chain in self.chains(set())), {})
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it could be predicted on its own."""
+        has_device = _has(self.values, "cluster.gpu", "cluster.preset")
+        with suppress(ScenarioError):  # reported if the job uses that file
+            has_device = has_device or any(
+                read_calibration(one).device for one in self.values.get(CALIBRATION, ())
+            )
+        return has_device and _has(self.values, "model")
+
+
 def with_includes(settings: Settings, path: Path | None = None) -> Settings:
     """`settings`, which were read from `path`, over the files that they include."""
-    return _expanded(settings, (path.resolve(),) if path else (), set())
+    if not settings.includes:
+        return settings
+    top = _opened(settings, (path.resolve(),) if path else (), {})
+    merged, baselines, keeps_baselines = Settings({}, settings.origin), list[dict[str, Any]](), True
+    for chain in reversed(list(top.chains(set()))):  # the top's baselines and places come first
+        own, shift = chain[0].own, len(baselines)
+        merged.places = {_renumbered(key, shift): place for key, place in own.places.items()} | merged.places
+        merged.problems[:0] = [replace(p, key=_renumbered(p.key, shift)) for p in own.problems]
+        keeps_baselines = keeps_baselines and own.values.get("baselines", ()) is not None
+        if keeps_baselines:
+            baselines += _pinned(chain)
+    merged.values = changed(top.values, {"baselines": baselines or None})
+    return merged
 
 
-def _expanded(settings: Settings, within: tuple[Path, ...], seen: set[Path]) -> Settings:
-    layers = []
+def _opened(settings: Settings, within: tuple[Path, ...], known: dict[Path, _File]) -> _File:
     for path in settings.includes:
         if path in within:
             raise _refusal(settings, f"{path} includes itself, directly or through other files")
         if len(within) > MAX_DEPTH:
             raise _refusal(settings, f"files include each other more than {MAX_DEPTH} deep")
-        if path not in seen:  # or its baselines would count twice
-            seen.add(path)
-            layers.append(_expanded(_read(path, settings), (*within, path), seen))
-    return reduce(_laid_under, [*layers, settings])
+        if path not in known:
+            known[path] = _opened(_read(path, settings), (*within, path), known)
+    return _File(settings, [known[path] for path in settings.includes])
 
 
 def _read(path: Path, including: Settings) -> Settings:
@@ -64,37 +103,30 @@ def _refusal(settings: Settings, cause: str) -> ScenarioError:
     return ScenarioError(Problem(INCLUDE, cause, settings.places[INCLUDE]))
 
 
-def _laid_under(lower: Settings, upper: Settings) -> Settings:
-    both = copy(upper)
-    both.includes = []
-    both.values = changed(lower.values, upper.values)
-    if lower.values.get(CALIBRATION) and upper.values.get(CALIBRATION):
-        both.values[CALIBRATION] = [*lower.values[CALIBRATION], *upper.values[CALIBRATION]]
-    own_baselines = upper.values.get("baselines") or []
-    if lower.values.get("baselines") and "baselines" in both.values:
-        both.values["baselines"] = [*own_baselines, *_pinned(lower.values, both.values)]
-    both.values |= {key: None for key, value in upper.values.items() if value is None}
-    shift = len(own_baselines)
-    both.places = {_renumbered(key, shift): place for key, place in lower.places.items()} | upper.places
-    both.problems = [*(replace(p, key=_renumbered(p.key, shift)) for p in lower.problems), *upper.problems]
+def _laid_over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Calibrations add up."""
+    both = changed(lower, upper)
+    if lower.get(CALIBRATION) and upper.get(CALIBRATION):
+        both[CALIBRATION] = list(dict.fromkeys([*lower[CALIBRATION], *upper[CALIBRATION]]))
     return both
 
 
-def _pinned(lower: Mapping[str, Any], both: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """An included file's baselines keep its keys. Only a fragment's take the rest from the includer."""
-    own = {key: value for key, value in lower.items() if key != CALIBRATION}
-    if _has(own, "model"):
-        own["model"] = None
-    has_gpu = _has(lower, *_NAMING_A_GPU) or (CALIBRATION in lower and not _has(both, *_NAMING_A_GPU))
-    timed = dict(lower) if has_gpu and _has(own, "model") else changed(both, own)
-    # More measurements of the machine hold for its past too, but dropping some asks what would change.
-    timed[CALIBRATION] = both.get(CALIBRATION) or lower.get(CALIBRATION)
-    return [
-        {**spelled_out, "set": {**written["set"], **spelled_out["set"]}}
-        for written, spelled_out in zip(
-            lower["baselines"], rebased(timed | {"baselines": lower["baselines"]}, both), strict=True
-        )
-    ]
+def _pinned(chain: list[_File]) -> list[dict[str, Any]]:
+    """The first file's baselines, spelled out against the last, so that they describe the same runs there."""
+    written: list[dict[str, Any]] = chain[0].own.values.get("baselines", [])
+    if len(chain) == 1 or not written:
+        return written
+    spelled_out = rebased(_as_timed(chain) | {"baselines": written}, chain[-1].values)
+    return [one | {"set": one["set"] | full["set"]} for one, full in zip(written, spelled_out, strict=True)]
+
+
+def _as_timed(chain: list[_File]) -> dict[str, Any]:
+    """A whole scenario's keys. A fragment takes what it lacks from the file that includes it."""
+    file, *including = chain
+    if file.is_whole or not including:
+        return file.values
+    own_model = {"model": None} if _has(file.values, "model") else {}
+    return _laid_over(_as_timed(including), own_model | file.values)
 
 
 def _has(values: Mapping[str, Any], *sections: str) -> bool:

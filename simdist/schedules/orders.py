@@ -1,4 +1,4 @@
-"""The order in which a pipeline stage runs its passes. A new schedule is one function here."""
+"""The order in which a pipeline stage runs its passes. Each schedule is a function in `ORDERS`."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple

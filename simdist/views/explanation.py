@@ -127,7 +127,7 @@ def _diagnosis(found: Diagnosis) -> list[RenderableType]:
 def _fixes(found: Explanation) -> list[RenderableType | None]:
     unit = "tokens/s" if found.prediction.tokens_per_s else "samples/s"
     shown = [fix for fix in found.fixes if fix.helps or not found.prediction.fits]
-    rows = [(*_outcome(fix), fix.kind, _with_options(fix.action, fix.changes)) for fix in shown]
+    rows = [(*_outcome(fix), fix.kind, _with_options(fix.action, fix.changes or {})) for fix in shown]
     idle = "; ".join(f"{fix.action} ({gain_in_words(fix.gain)})" for fix in found.fixes if fix not in shown)
     return [
         wrapping(["gain", unit, "kind", "each fix alone"], rows, "rrlw") if rows else None,
@@ -139,7 +139,7 @@ def _fixes(found: Explanation) -> list[RenderableType | None]:
 
 def _stack(fixes: Sequence[Fix], headers: list[str]) -> Table | None:
     rows = [
-        (*_outcome(fix), _with_options(fix.action, fix.changes if fix is fixes[-1] else {})) for fix in fixes
+        (*_outcome(fix), _with_options(fix.action, (fix is fixes[-1] and fix.changes) or {})) for fix in fixes
     ]
     return wrapping(["gain", *headers], rows, "rrw") if rows else None
 

@@ -1,5 +1,6 @@
 import pytest
 
+from simdist.cost.constants import read_table
 from simdist.hardware.gpus import find_gpu, gpu_names, identify_gpu
 from simdist.scenario.errors import ScenarioError
 
@@ -56,3 +57,7 @@ def test_a_name_that_is_not_one_built_in_gpu_is_never_guessed(written, message):
 )
 def test_a_devices_figures_settle_what_its_name_leaves_open(device, name):
     assert identify_gpu(*device) == name
+
+
+def test_every_gpus_generation_has_constants():
+    assert {find_gpu(name).generation for name in gpu_names()} <= set(read_table("kernels")["values"])

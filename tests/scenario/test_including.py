@@ -1,5 +1,7 @@
 """`include` lays a scenario over other files."""
 
+from pathlib import Path
+
 import pytest
 
 from simdist import ScenarioError, override, predict
@@ -104,3 +106,32 @@ def test_a_fragments_baselines_take_the_rest_from_the_including_file(write):
     log = write("log.yaml", "cluster.gpu: t4\nbaselines: [{step_s: 3}]")
     run = baseline_run(load({"include": log, "model": "vgg16", "sync.compression": "fp16"}), 0)
     assert (run.model.name, run.sync.compression.kind) == ("vgg16", "fp16")
+
+
+PAST = "model: vgg16\ncluster: {gpu: t4, nodes: 2}\nbaselines: [{step_s: 3}]"
+
+
+@pytest.mark.parametrize(
+    "order", [("past", "half"), ("half", "past"), ("halved", "again"), ("again", "halved")]
+)
+def test_no_other_file_rewrites_a_whole_scenarios_runs(write, order):
+    texts = {
+        "past": PAST,
+        "half": "sync.compression: fp16",
+        "halved": "include: past.yaml\nsync.compression: fp16",
+        "again": "include: past.yaml\nbaselines: [{step_s: 3.1}]",
+    }
+    paths = {name: write(f"{name}.yaml", text) for name, text in texts.items()}
+    job = load({"include": [paths[name] for name in order]})
+    assert job.sync.compression.kind == "fp16" and len(job.baselines) == 1 + ("again" in order)
+    assert all(
+        baseline_run(job, n) == baseline_run(load(paths["past"]), 0) for n in range(len(job.baselines))
+    )
+
+
+def test_a_run_keeps_its_calibration_and_the_device_that_it_names(write):
+    measured = Path(__file__).parents[1] / "stored" / "v1" / "calibration.json"
+    past = write("past.yaml", f"model: vgg16\ncluster.calibration: {measured}\nbaselines: [{{step_s: 3}}]")
+    job = load({"include": past, "cluster.gpu": "t4", "cluster.calibration": "newer.json"})
+    assert len(job.cluster.calibration) == 2
+    assert baseline_run(job, 0) == baseline_run(load(past), 0)

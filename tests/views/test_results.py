@@ -62,7 +62,8 @@ def test_an_import_and_a_validation_print_as_their_commands_do(tmp_path):
 
 def test_a_layout_saves_a_scenario_that_gives_its_prediction_and_replaces_none(tmp_path):
     winner = result("search").winner
-    assert simdist.predict(path := winner.save(tmp_path / "best.yaml")).step_s == winner.prediction.step_s
+    path = winner.save(tmp_path / "best.yaml")
+    assert simdist.predict(path).step_s == winner.prediction.step_s
     with pytest.raises(ScenarioError, match="it exists"):
         winner.save(path)
 

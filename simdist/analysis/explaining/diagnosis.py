@@ -121,7 +121,8 @@ def _investigated(
     if not plausible:
         return diagnosis, None
     likeliest = standing[0]
-    return diagnosis, Reading(likeliest.suspect.name, likeliest.suspect.factor, case.fit, likeliest.afflict)
+    suspect = likeliest.suspect
+    return diagnosis, Reading(suspect.name, suspect.factor, case.fit, likeliest.afflict)
 
 
 def _fault(suspect: Suspect, case: Case, step_s: float) -> Fault | None:
@@ -145,5 +146,4 @@ def _weigh(
     likelihood: Likelihood = (
         "likely" if spreads <= _LIKELY_SPREADS else "possible" if spreads <= _POSSIBLE_SPREADS else "unlikely"
     )
-    changes = dict(suspect.as_keys(fault.slowness)) if suspect.as_keys else {}
-    return _Weighed(spreads, Candidate(suspect.name, likelihood, claim, suspect.check, changes), fault)
+    return _Weighed(spreads, Candidate(suspect.name, likelihood, claim, suspect.check, fault.changes), fault)

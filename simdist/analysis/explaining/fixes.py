@@ -27,7 +27,7 @@ _REPAIRS = {
 class Fix:
     action: str
     kind: Kind
-    changes: dict[str, Any]  # for `--set`; empty if only the baselines show what it changes
+    changes: dict[str, Any] | None  # for `--set`; None if it mends what only the baselines show
     gain: float  # in throughput: 0.25 is a quarter more
     prediction: Prediction
     hint: str = ""  # where to look first
@@ -43,6 +43,7 @@ class Fix:
             "kind": self.kind,
             "changes": self.changes,
             "gain": self.gain,
+            "hint": self.hint,
             "gpus": after.gpus,
             "step_s": after.step_s,
             "samples_per_s": after.samples_per_s,
@@ -87,7 +88,7 @@ def _on_top_of(first: Fix, case: Case, fixes: list[Fix]) -> list[Fix]:
     for action in [
         fix.action for fix in fixes if fix.kind == "setting" and fix.prediction.gpus == case.prediction.gpus
     ] * 2:
-        changes = taken[-1].changes
+        changes = taken[-1].changes or {}
         again = next((one for one in remedies_for(case.changed(changes)) if one.action == action), None)
         if again is None or any(one.action == action for one in taken):
             continue
@@ -105,7 +106,8 @@ def _merged(first: Changes, then: Changes) -> Changes:
 def _priced(case: Case, remedy: Remedy) -> Fix | None:
     changes = case.needed(remedy.changes)
     variant = case.if_possible(changes)
-    if variant is None or not variant.fits:
+    # Without changes, it aims at an assumed fault, which no key of the scenario can reach.
+    if not changes or variant is None or not variant.fits:
         return None
     try:
         return Fix(remedy.action, remedy.kind, changes, _gain(case, variant), variant.prediction)
@@ -117,7 +119,7 @@ def _repairs(case: Case) -> Iterator[Fix]:
     def repair(action: str, mended: Case, changes: Changes, part: str = "") -> Fix:
         has_rdma = network.kind != "ethernet" and case.filled.sync.transport == "nccl"
         hint = _SOCKETS if part == "network" and has_rdma else ""
-        return Fix(action, "repair", dict(changes), _gain(case, mended), mended.prediction, hint)
+        return Fix(action, "repair", dict(changes) or None, _gain(case, mended), mended.prediction, hint)
 
     network, cluster = case.filled.cluster.network, case.job.cluster
     if case.fault:

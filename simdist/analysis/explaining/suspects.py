@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from simdist.analysis.baselines import is_measured
 from simdist.analysis.explaining.case import Case, Changes
@@ -38,6 +38,10 @@ class Fault(NamedTuple):
 
     suspect: Suspect
     slowness: float
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return dict(self.suspect.as_keys(self.slowness)) if self.suspect.as_keys else {}
 
     def afflict(self, job: Job) -> Job:
         return self.suspect.afflict(job, self.slowness)

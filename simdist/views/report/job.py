@@ -39,7 +39,7 @@ from simdist.views.report.pieces import (
 )
 
 _TAKES = {
-    "repair": "finding the fault",
+    "repair": "a repair",
     "setting": "only a setting",
     "hardware": "may cost money",
     "mathematics": "may affect learning",
@@ -163,6 +163,8 @@ def fixes(study: Study) -> Section:
     runs = ["The run takes"] * bool(found.prediction.run)
     table = Table(["Change", "What it takes", "Speed", *runs], rows, ["Speed", *runs])
     lead = "Each row was simulated by itself, so the gains do not add up. The figures above include none."
+    if suspects := [one.candidates[0].name for one in found.diagnoses if one.candidates]:
+        lead += f" They rest on a best fit, which may blame another part: check {suspects[-1]} first."
     return Section(title, lead, tables=[table], notes=small_print)
 
 
@@ -174,7 +176,7 @@ def _fix(fix: Fix, action: str) -> Row:
         gain_in_words(fix.gain),
         *([format_days(run.days.expected)] if run else []),
     ]
-    return Row(cells, aside=as_options(fix.changes))
+    return Row(cells, aside=as_options(fix.changes or {}))
 
 
 def faults(found: Explanation) -> Iterator[Section]:

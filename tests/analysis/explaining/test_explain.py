@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from simdist import ScenarioError, explain, predict
+from simdist import ScenarioError, explain, override, predict
 from simdist.analysis.draws import simulate_draws
 from simdist.analysis.explaining.explanation import _dissected, case_of
 from simdist.analysis.explaining.parts import ON_A_SERVER, _Blamer
@@ -258,6 +258,10 @@ def test_a_rate_that_stays_flat_on_a_measured_network_is_blamed_on_a_shared_load
     assert first.changes == {"input.samples_per_s": pytest.approx(1400, rel=0.02), "input.shared": True}
     assert any("until the scenario's file has input.samples_per_s" in words for words in found.summary)
     assert predict(timed | first.changes).bottleneck == "input"
+    repair, *others = found.fixes
+    assert not any("pipeline of its own" in fix.action for fix in others)  # it could not be priced
+    with pytest.raises(ScenarioError, match="no key stands for a repair"):
+        override(timed, repair.changes)
 
 
 def test_a_repair_comes_before_hardware_that_gains_no_more():
