@@ -80,6 +80,7 @@ def test_torchtitan_counts_a_pipelines_batch_as_local():
         (TITAN | {"model.layers": 5, "parallel.pipeline": 2}, "stages of 4, 1 blocks"),
         ({"software": "deepspeed"}, "timed for deepspeed"),
         ({"model": "bert-base", "training.seq_len": 128}, "a decoder"),
+        ({"training.lora_rank": 8, "parallel.tensor": 2}, "set software.framework"),
     ],
 )
 def test_no_arguments_are_given_that_would_run_another_layout(changes, reason):

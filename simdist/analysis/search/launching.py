@@ -53,7 +53,7 @@ def launch_of(scenario: Scenario) -> Launch:
     model = find_model(scenario.model)[1]
     if type(model) is not Transformer or model.shape.encoder or scenario.training.lora_rank:
         reason = "Megatron-LM's and torchtitan's arguments are given for pretraining a decoder"
-        if written.software.framework == "megatron":
+        if framework == "megatron":
             reason += "; to search for another framework, set software.framework"
         return Launch(reason=reason)
     if framework not in ("megatron", "pytorch") or scenario.sync.kind != "allreduce":
