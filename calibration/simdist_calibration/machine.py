@@ -12,7 +12,7 @@ from simdist.scenario.calibration import Calibration
 from simdist.scenario.calibration_file import write_calibration
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.extras import require
-from simdist.scenario.writing import check_output, unused
+from simdist.scenario.writing import check_output, place_for_measurement
 from simdist.views.calibration import calibration_view
 from simdist.views.results import view_of
 from simdist.views.terminal import text
@@ -51,7 +51,7 @@ def calibrate(
     calibration = calibrate_device(opened, quick=quick)
     if not calibration.compute:
         raise ScenarioError(Problem("", "; ".join(["nothing was measured", *calibration.skipped[:1]])))
-    path = wanted if force and calibration.complete else unused(wanted)
+    path = place_for_measurement(wanted, force=force, complete=calibration.complete)
     write_calibration(calibration, path)
     warnings = [_INCOMPLETE * (not calibration.complete), rivals, *doubts(calibration)]
     return Calibrated(path, calibration, tuple(filter(None, warnings)))

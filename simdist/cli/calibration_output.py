@@ -10,7 +10,7 @@ from simdist.analysis.calibration import curve_misfits, doubts
 from simdist.cli.failure import remark
 from simdist.scenario.calibration import Calibration
 from simdist.scenario.calibration_file import write_calibration
-from simdist.scenario.writing import unused, write_whole
+from simdist.scenario.writing import place_for_measurement, unused, write_whole
 from simdist.views.calibration import calibration_view
 from simdist.views.terminal import show
 
@@ -30,7 +30,7 @@ def deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequenc
     if not (calibration.compute or calibration.curves):
         remark("; ".join(["Nothing was measured, so nothing was written", *calibration.skipped[:1]]))
         raise typer.Exit(INCOMPLETE)
-    path = path if force and calibration.complete else unused(path)
+    path = place_for_measurement(path, force=force, complete=calibration.complete)
     write_calibration(calibration, path)
     misfits = curve_misfits(calibration, str(path))
     show(*calibration_view(calibration, misfits, [*warnings, *doubts(calibration)]))
@@ -42,7 +42,7 @@ def deliver_profile(table: str, path: Path, force: bool, *, complete: bool) -> N
     if not table:
         remark("Nothing was measured, so nothing was written")
         raise typer.Exit(INCOMPLETE)
-    path = path if force and complete else unused(path)
+    path = place_for_measurement(path, force=force, complete=complete)
     write_whole(table, path)
     _announce(path, "model.profile", complete=complete)
 

@@ -12,7 +12,7 @@ from simdist.scenario.calibration_file import KEY as CALIBRATION
 from simdist.scenario.calibration_file import read_calibration
 from simdist.scenario.document import Block, read_document
 from simdist.scenario.errors import Problem, ScenarioError, refusal
-from simdist.scenario.keys import is_within, tidy_key
+from simdist.scenario.keys import any_within, tidy_key
 from simdist.scenario.settings import INCLUDE, Settings, changed
 from simdist.scenario.versions import SCENARIO
 
@@ -55,12 +55,12 @@ class _File:
     @property
     def is_whole(self) -> bool:
         """Whether it could be predicted on its own."""
-        has_device = _has(self.values, "cluster.gpu", "cluster.preset")
+        has_device = any_within(self.values, "cluster.gpu", "cluster.preset")
         with suppress(ScenarioError):  # reported if the job uses that file
             has_device = has_device or any(
                 read_calibration(one).device for one in self.values.get(CALIBRATION, ())
             )
-        return has_device and _has(self.values, "model")
+        return has_device and any_within(self.values, "model")
 
 
 def with_includes(settings: Settings, path: Path | None = None) -> Settings:
@@ -125,12 +125,8 @@ def _as_timed(chain: list[_File]) -> dict[str, Any]:
     file, *including = chain
     if file.is_whole or not including:
         return file.values
-    own_model = {"model": None} if _has(file.values, "model") else {}
+    own_model = {"model": None} if any_within(file.values, "model") else {}
     return _laid_over(_as_timed(including), own_model | file.values)
-
-
-def _has(values: Mapping[str, Any], *sections: str) -> bool:
-    return any(is_within(key, section) for key in values for section in sections)
 
 
 def _renumbered(key: str, shift: int) -> str:

@@ -64,6 +64,10 @@ def parent(key: str) -> str:
     return key.rpartition(".")[0]
 
 
+def any_within(keys: Iterable[str], *sections: str) -> bool:
+    return any(is_within(key, section) for key in keys for section in sections)
+
+
 def is_within(key: str, section: str) -> bool:
     return key == section or key.startswith(f"{section}.")
 

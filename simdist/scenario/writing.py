@@ -11,6 +11,7 @@ from pathlib import Path
 from simdist.scenario.errors import refusal
 
 HOW_TO_FORCE = "--force (in Python, force=True)"
+SCENARIO_SUFFIXES = (".yaml", ".yml")
 _OUR_MARK, _MARK_WITHIN_BYTES = b'<meta name="generator" content="simdist ', 300
 
 
@@ -31,6 +32,17 @@ def check_output(path: Path, *, replace: bool, inputs: Iterable[Path] = ()) -> N
                 raise refusal(path, f"it exists; name another file, or replace it with {HOW_TO_FORCE}")
             path.open("a").close()  # renaming a draft would get round a file's being read-only
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
+def check_scenario_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
+    check_suffix(path, *SCENARIO_SUFFIXES)
+    check_output(path, replace=force, inputs=inputs)
+
+
+def check_page_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
+    """A page that simdist wrote can be made again, so it is replaced unasked."""
+    check_suffix(path, ".html", ".htm")
+    check_output(path, replace=force or is_our_page(path), inputs=inputs)
 
 
 def is_our_page(path: Path) -> bool:
@@ -66,6 +78,11 @@ def unused(path: Path) -> Path:
     """`path`, or the first numbered name beside it that no file has."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
     return next(one for one in itertools.chain([path], numbered) if not one.exists())
+
+
+def place_for_measurement(path: Path, *, force: bool, complete: bool) -> Path:
+    """One that was cut short never replaces a file, but goes beside it."""
+    return path if force and complete else unused(path)
 
 
 @contextmanager

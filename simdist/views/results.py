@@ -9,8 +9,7 @@ from simdist.analysis.importing.imported import Imported
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
 from simdist.analysis.search.results import Search
-from simdist.analysis.validating.validation import Validation
-from simdist.scenario.words import capitalised, count_gpus, counted, format_duration, printable
+from simdist.scenario.words import capitalised, count_gpus, format_duration, printable
 from simdist.views.explanation import explanation_view
 from simdist.views.importing import imported_view
 from simdist.views.markup import html_of
@@ -18,7 +17,6 @@ from simdist.views.plan import plan_view
 from simdist.views.prediction import name_of, prediction_view
 from simdist.views.search import search_view
 from simdist.views.terminal import plain, text
-from simdist.views.validation import validation_view
 
 Paragraphs = list[RenderableType | None]
 
@@ -33,12 +31,17 @@ def as_html(result: object) -> str:
 
 @singledispatch
 def view_of(result: object) -> Paragraphs:
+    # A validation is not registered, or printing any other result would wait for pandas to load.
+    from simdist.analysis.validating.validation import Validation
+    from simdist.views.validation import validation_view
+
+    if isinstance(result, Validation):
+        return validation_view(result)
     raise NotImplementedError(f"{type(result).__name__} has no view")
 
 
 view_of.register(Prediction, prediction_view)
 view_of.register(Explanation, explanation_view)
-view_of.register(Validation, validation_view)
 view_of.register(Imported, imported_view)
 view_of.register(Plan, lambda plan: plan_view(plan, everything=True))
 view_of.register(
@@ -56,8 +59,6 @@ def headline(result: object) -> str:
             words = result.reason or headline(result.winner.prediction)
         case Plan():
             words = result.summary[0]
-        case Validation():
-            words = counted(len(result.runs), "prediction")
         case Imported():
             words = ", ".join(path.name for path in result.files)
         case _:

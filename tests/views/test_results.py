@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import cache
 from html import unescape
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -58,6 +59,11 @@ def test_an_import_and_a_validation_print_as_their_commands_do(tmp_path):
     (table := tmp_path / "runs.csv").write_text("model.name,cluster.gpu,measured.step_s\nalexnet,t4,0.6\n")
     validation = simdist.validate(table, workers=1)
     assert repr(validation) == "<Validation: 1 prediction>" and "typical error" in validation._repr_html_()
+
+
+def test_printing_a_prediction_does_not_load_pandas():
+    script = "import sys, simdist; str(simdist.predict('resnet50')); assert 'pandas' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_a_layout_saves_a_scenario_that_gives_its_prediction_and_replaces_none(tmp_path):

@@ -105,9 +105,10 @@ def _merged(first: Changes, then: Changes) -> Changes:
 
 def _priced(case: Case, remedy: Remedy) -> Fix | None:
     changes = case.needed(remedy.changes)
+    if not changes:  # it aims at an assumed fault, which no key of the scenario can reach
+        return None
     variant = case.if_possible(changes)
-    # Without changes, it aims at an assumed fault, which no key of the scenario can reach.
-    if not changes or variant is None or not variant.fits:
+    if variant is None or not variant.fits:
         return None
     try:
         return Fix(remedy.action, remedy.kind, changes, _gain(case, variant), variant.prediction)

@@ -35,9 +35,8 @@ def summary(found: "Explanation") -> Iterator[str]:
         yield _difference(found.difference)
     yield _pace(found)
     short = [one for one in found.diagnoses if one.candidates]
-    is_mendable = any(
-        fix.kind == "repair" and fix.helps for fix in found.fixes
-    )  # then nothing is as it should be
+    # If a repair would help, nothing is as fast as it should be.
+    is_mendable = any(fix.kind == "repair" and fix.helps for fix in found.fixes)
     yield from map(_diagnosis, short or (() if is_mendable else found.diagnoses[-1:]))
     if found.assumed_fault:
         yield f"What follows takes the fault to be in {found.assumed_fault}, which is a guess until you look."

@@ -12,10 +12,10 @@ from simdist.readers.scenario_text import scenario_text
 from simdist.scenario.calibration_file import KEY as CALIBRATION
 from simdist.scenario.calibration_file import write_calibration
 from simdist.scenario.errors import ScenarioError, refusal
-from simdist.scenario.keys import is_within
+from simdist.scenario.keys import any_within
 from simdist.scenario.loading import baseline_run, load
 from simdist.scenario.settings import PATH_KEYS
-from simdist.scenario.writing import check_output, check_suffix, write_whole, writing
+from simdist.scenario.writing import SCENARIO_SUFFIXES, check_output, check_suffix, write_whole, writing
 
 Writer = Callable[[Path], None]
 
@@ -30,7 +30,7 @@ class Written:
 
 
 def write_scenario(files: Files, merged: Merged, path: Path, force: bool) -> Written:
-    check_suffix(path, ".yaml", ".yml")
+    check_suffix(path, *SCENARIO_SUFFIXES)
     for source, found in files.items():
         if PATH_KEYS & set(found.settings) and not source.is_file():
             cause = "the scenario must name this file, so save it first in place of piping it"
@@ -78,11 +78,7 @@ def _companion(scenario: Path, source: Path, suffix: str, taken: Iterable[Path])
 
 def _readiness(paths: tuple[Path, ...], values: Mapping[str, Any]) -> Written:
     needed = {"model": ("model",), "cluster.gpu": ("cluster.gpu", "cluster.preset")}
-    missing = tuple(
-        need
-        for need, ways in needed.items()
-        if not any(is_within(key, way) for key in values for way in ways)
-    )
+    missing = tuple(need for need, ways in needed.items() if not any_within(values, *ways))
     if missing:
         return Written(paths, missing)
     try:

@@ -13,7 +13,7 @@ from simdist.job.resolve import resolve
 from simdist.scenario.dumping import job_as_yaml
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Scenario
-from simdist.scenario.writing import check_output, check_suffix, write_whole
+from simdist.scenario.writing import check_scenario_output, write_whole
 
 LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of predicted memory
 
@@ -79,8 +79,7 @@ class Found:
     def save(self, out: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Writes that scenario, with the paths near it made relative. Only `force` replaces a file."""
         path = Path(out)
-        check_suffix(path, ".yaml", ".yml")
-        check_output(path, replace=force)
+        check_scenario_output(path, force=force)
         write_whole(job_as_yaml(self.scenario, path.parent), path)
         return path
 

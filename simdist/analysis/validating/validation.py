@@ -12,6 +12,7 @@ from simdist.analysis.pooling.workers import Progress, Scheduler
 from simdist.analysis.shown import Shown
 from simdist.analysis.validating.runs import Run, read_runs
 from simdist.analysis.validating.trials import Outcome, Trial, blind_trials, run_trials, scaling_trials
+from simdist.scenario.words import counted
 
 SHIPPED = Path(__file__).parent / "data"
 FEWEST_LAYOUTS = 4  # in a series that regret is scored on
@@ -35,6 +36,9 @@ class Validation(Shown):
     """`runs` has a row for each run in each mode. `error` is predicted over measured step time, less 1."""
 
     runs: pd.DataFrame
+
+    def __repr__(self) -> str:
+        return f"<Validation: {counted(len(self.runs), 'prediction')}>"
 
     def by_source(self) -> pd.DataFrame:
         """Median absolute and signed errors, and the share of runs inside their intervals."""

@@ -9,7 +9,7 @@ from simdist.analysis.given import Budget, Deadline, limits, opened
 from simdist.analysis.pooling.workers import Progress, Scheduler
 from simdist.analysis.reporting.report import Report, Study, gather
 from simdist.scenario.loading import Source
-from simdist.scenario.writing import check_output, check_suffix, is_our_page, write_whole
+from simdist.scenario.writing import check_page_output, write_whole
 from simdist.views.notes import notes
 from simdist.views.page import render
 from simdist.views.prediction import name_of
@@ -29,8 +29,7 @@ class Document:
     def save(self, out: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Only `force` replaces a file that is not a page of simdist's."""
         path = Path(out)
-        check_suffix(path, ".html", ".htm")
-        check_output(path, replace=force or is_our_page(path))
+        check_page_output(path, force=force)
         write_whole(self.html, path)
         return path
 
