@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from simdist.analysis.critical_path import CriticalPath
+from simdist.analysis.limit import CAUSE_NAMES
 from simdist.engine.ops import MAIN, Compute
 from simdist.engine.timeline import ActorLog, Span, Timeline
-
-CAUSES = ("compute", "optimizer", "host", "input", "gradient_sync", "model_traffic", "bubble", "straggler")
 
 # In its own ops: working, slow, dragged by traffic, waiting for launches, or in a layer's messages.
 Manner = Literal["work", "slow", "drag", "launch", "messages", "idle"]
@@ -22,7 +21,7 @@ class Ledger:
         self._paths: dict[tuple[Span, float], CriticalPath] = {}
 
     def seconds_by_cause(self, log: ActorLog, steps: range) -> dict[str, float]:
-        parts = dict.fromkeys(CAUSES, 0.0)
+        parts = dict.fromkeys(CAUSE_NAMES, 0.0)
         for cause, seconds, _, _ in self.charges(log, steps):
             parts[cause] += seconds
         return parts

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import fmean
 
-from simdist.analysis.baselines import BaselineFit, Estimate, is_measured
+from simdist.analysis.baselines.factors import is_measured
+from simdist.analysis.baselines.fit import BaselineFit, Estimate
+from simdist.analysis.baselines.remainders import Carried
 from simdist.analysis.steady_state import LOADER, SteadyState
 from simdist.hardware.node import WIRE
 from simdist.job.calibration import measurements_of
@@ -16,6 +17,8 @@ from simdist.job.resolve import Resolved
 EIGHTY_PERCENT = 1.2816  # standard deviations on each side
 UNVALIDATED_WIDENING = 1.5  # a judgement, since there is nothing to fit it to
 CALIBRATED_SHARE = 0.6  # of the way from a baseline's spread of compute to a blind one; a judgement too
+# How much of the unexplained time may come or go: in the timed job, and more with each step away from it.
+UNEXPLAINED_DOUBT, UNEXPLAINED_DOUBT_PER_STEP = 0.25, 0.25  # judgements
 
 # What the shipped tables of runs cover.
 VALIDATED_GPUS = 3072
@@ -47,10 +50,14 @@ class Exposure:
     unsettled: float = 0.0  # a spread that the baselines leave
     floor: float = 0.0  # the share of the step that the loader, or a NIC at its rating, needs in any case
     kernel_spread: float = 0.0  # the least that a poor or noisy calibration leaves of compute time
+    unexplained_less: float = 0.0  # shares of the step by which unexplained time may fall or rise
+    unexplained_more: float = 0.0
 
 
-def exposure(resolved: Resolved, job: Job, state: SteadyState, fit: BaselineFit) -> Exposure:
-    """`job` is the resolved one with the factors applied, and `state` is its simulation."""
+def exposure(
+    resolved: Resolved, job: Job, state: SteadyState, fit: BaselineFit, inherited: Carried
+) -> Exposure:
+    """`job` is the resolved one with the factors applied, and `state` includes what it `inherited`."""
     shares = {cause: seconds / state.step_s for cause, seconds in state.breakdown_s.items()}
     traffic = shares["gradient_sync"] + shares["model_traffic"]
     busy = {name: state.busiest(name) for name in ("interconnect", "network")}
@@ -59,21 +66,33 @@ def exposure(resolved: Resolved, job: Job, state: SteadyState, fit: BaselineFit)
         name: Link(traffic * own / all_busy, own, _doubt(name, resolved, estimates))
         for name, own in busy.items()
     }
+    if inherited.distance == 0 and not inherited.unexplained_s:
+        links = {}  # this very job was timed on them
     sizes = [run.gpus for run in fit.runs if _computes_alike(run.resolved, resolved)]
     if resolved.measured_here:
         sizes.append(1)
     doublings = min((abs(math.log2(resolved.job.layout.gpus / size)) for size in sizes), default=0.0)
     # What the baselines leave open: their disagreement, and compute that only ever ran beside traffic.
-    unsettled = math.sqrt(fmean(math.log1p(misfit) ** 2 for misfit in fit.misfits or [0.0]))
+    unsettled = math.hypot(inherited.scatter, inherited.misfit * min(inherited.distance, 1.0))
     if (compute := estimates.get("compute")) and sizes and min(sizes) > resolved.job.layout.gpus:
         unsettled = math.hypot(unsettled, compute.doubt * compute.prior)
     at_rating = job.cluster.node.nic_bytes_per_s / job.rated_nic_bytes_per_s
     floor = max(state.utilisation.get(LOADER, 0.0), state.utilisation.get(("network", WIRE), 0.0) * at_rating)
     calibrated = _is_calibrated(resolved)
     kernel_spread = _kernel_fit(resolved).least_spread if calibrated else 0.0
+    less, more = _unexplained_doubts(inherited, state.step_s)
     return Exposure(
-        links, shares["host"], bool(sizes), doublings, calibrated, unsettled, floor, kernel_spread
+        links, shares["host"], bool(sizes), doublings, calibrated, unsettled, floor, kernel_spread, less, more
     )
+
+
+def _unexplained_doubts(inherited: Carried, step_s: float) -> tuple[float, float]:
+    """What was left behind, as another size's or another model's, may be there after all."""
+    doubt = min(UNEXPLAINED_DOUBT + UNEXPLAINED_DOUBT_PER_STEP * inherited.distance, 1.0)
+    own_s, by_work_s = inherited.unexplained_s, inherited.unexplained_s - inherited.per_step_s
+    less_s = max(doubt * own_s, by_work_s)
+    more_s = max(doubt * own_s, -by_work_s, inherited.left_behind * (step_s - own_s))
+    return less_s / step_s, more_s / step_s
 
 
 def _kernel_fit(resolved: Resolved) -> KernelFit:
@@ -98,6 +117,7 @@ def bounds(exposed: Exposure, fitted: Mapping[str, float], widening: float = 1.0
 
     def side(sign: int) -> float:
         terms = [EIGHTY_PERCENT * spread for spread in (*common, exposed.unsettled)]
+        terms.append(math.log1p(exposed.unexplained_more if sign > 0 else -exposed.unexplained_less))
         for name, link in exposed.links.items():
             known = fitted["measured_link_share"]
             spread = fitted[f"{name}_spread"] * (known + (1 - known) * link.doubt)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from simdist.cost.memory import needed_bytes
 from simdist.job.job import Job, TimedLayer
+from simdist.scenario.schema import Scenario
 from simdist.schedules.draft import stage_order
 from simdist.schedules.sharding import gathers_every_pass
 
@@ -27,8 +28,13 @@ class MemoryUse:
         return cls(by_part, round(needed), round(job.gpu.memory_bytes))
 
     @property
-    def fits(self) -> bool:
-        return self.needed_bytes <= self.capacity_bytes
+    def is_too_large(self) -> bool:
+        return self.needed_bytes > self.capacity_bytes
+
+
+def fits(scenario: Scenario, memory: MemoryUse) -> bool | None:
+    """None if that cannot be known: a parameter count gives the weights, but not the activations."""
+    return None if scenario.model.parameters and not memory.is_too_large else not memory.is_too_large
 
 
 def peak_memory(job: Job) -> dict[str, float]:

@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from simdist.analysis.baselines import BaselineFit, fit_baselines
-from simdist.analysis.findings import Finding, baseline_warnings, findings
+from simdist.analysis.baselines.findings import Finding, baseline_warnings, findings
 from simdist.analysis.given import at_size, opened
 from simdist.analysis.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
-from simdist.analysis.memory import MemoryUse
+from simdist.analysis.limit import bottleneck
+from simdist.analysis.memory import MemoryUse, fits
 from simdist.analysis.shown import Shown
 from simdist.analysis.steady_state import SteadyState, steady_state
 from simdist.analysis.whole_run import Figure, WholeRun, whole_run
@@ -20,7 +21,6 @@ from simdist.scenario.schema import Scenario
 from simdist.scenario.versions import SCENARIO
 from simdist.scenario.words import format_size
 
-USUAL_OPTIMIZER_SHARE = 0.1
 DOES_NOT_FIT = "The run does not fit"
 
 
@@ -51,7 +51,7 @@ class Prediction(Shown):
     memory_by_part: dict[str, int]
     memory_needed_bytes: int
     memory_capacity_bytes: int
-    fits: bool
+    fits: bool | None  # None where the activations are not known
     staleness: float | None
     staleness_worst: float | None
     server_bytes: tuple[float, ...]
@@ -60,6 +60,11 @@ class Prediction(Shown):
     warnings: tuple[str, ...]
     assumed: dict[str, str]
     scenario: Scenario
+
+    @property
+    def is_too_large(self) -> bool:
+        """Whether it is known not to fit."""
+        return self.fits is False
 
     @property
     def samples_per_s_interval(self) -> tuple[float, float]:
@@ -97,11 +102,12 @@ def predict_resolved(
 
 
 def predict_simulated(
-    resolved: Resolved, fit: BaselineFit, job: Job, state: SteadyState
+    resolved: Resolved, fit: BaselineFit, job: Job, simulated: SteadyState
 ) -> tuple[Prediction, Exposure]:
-    """`job` is the resolved one with the factors applied, and `state` is its simulation."""
-    training = resolved.scenario.training
-    exposed, untried = exposure(resolved, job, state, fit), unvalidated(resolved)
+    """`job` is the resolved one with the factors applied, and `simulated` is its steady state."""
+    training, inherited = resolved.scenario.training, fit.carried_to(resolved)
+    state = simulated.stretched(inherited.scale, inherited.unexplained_s)
+    exposed, untried = exposure(resolved, job, state, fit, inherited), unvalidated(resolved)
     low, high = bounds(exposed, constants("uncertainty", "default"), UNVALIDATED_WIDENING if untried else 1.0)
     samples_per_s = resolved.samples_per_step / state.step_s
     flops_per_gpu = resolved.flops_per_sample * samples_per_s / job.layout.gpus or None
@@ -124,13 +130,13 @@ def predict_simulated(
         tflops_per_gpu=flops_per_gpu and flops_per_gpu / 1e12,
         mfu=flops_per_gpu and peak_flops and flops_per_gpu / peak_flops,
         breakdown_s=state.breakdown_s,
-        bottleneck=_bottleneck(state.breakdown_s),
+        bottleneck=bottleneck(state.breakdown_s),
         busiest_link=max(links, key=lambda link: round(link.utilisation, 9), default=None),
         memory_bytes=sum(memory.by_part.values()),
         memory_by_part=memory.by_part,
         memory_needed_bytes=memory.needed_bytes,
         memory_capacity_bytes=memory.capacity_bytes,
-        fits=memory.fits,
+        fits=fits(resolved.scenario, memory),
         staleness=mean_staleness,
         staleness_worst=worst_staleness,
         server_bytes=state.server_bytes,
@@ -139,8 +145,8 @@ def predict_simulated(
         warnings=(
             *resolved.notes.warnings,
             *state.warnings,
-            *baseline_warnings(fit, resolved),
-            *_memory_warning(memory),
+            *baseline_warnings(fit, resolved, inherited),
+            *_memory_warning(resolved.scenario, memory),
             *_range_warning(untried),
             *(run.warnings if run else ()),
         ),
@@ -148,15 +154,6 @@ def predict_simulated(
         scenario=resolved.scenario,
     )
     return prediction, exposed
-
-
-def _bottleneck(breakdown_s: dict[str, float]) -> str:
-    """Every step needs an optimizer, so that counts as lost time only beyond its usual share."""
-    lost_s = breakdown_s | {
-        "optimizer": breakdown_s["optimizer"] - USUAL_OPTIMIZER_SHARE * sum(breakdown_s.values())
-    }
-    causes = [cause for cause, seconds in lost_s.items() if seconds > 0 and cause != "compute"]
-    return max(causes, key=lost_s.__getitem__, default="none")
 
 
 def _range_warning(untried: list[str]) -> list[str]:
@@ -167,8 +164,13 @@ def _range_warning(untried: list[str]) -> list[str]:
     ]
 
 
-def _memory_warning(memory: MemoryUse) -> list[str]:
-    if memory.fits:
+def _memory_warning(scenario: Scenario, memory: MemoryUse) -> list[str]:
+    if fits(scenario, memory) is None:
+        return [
+            "Whether the job fits in memory is not known: a parameter count does not give the activations. "
+            "Give the model's shape, its config.json or a profile to find out."
+        ]
+    if not memory.is_too_large:
         return []
     excess = format_size(memory.needed_bytes - memory.capacity_bytes, binary=True)
     capacity = format_size(memory.capacity_bytes, binary=True)

@@ -4,13 +4,14 @@ import gc
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
 
-from simdist.analysis.breakdown import CAUSES, Ledger
+from simdist.analysis.breakdown import Ledger
 from simdist.analysis.draws import Draw, simulate_draws
+from simdist.analysis.limit import CAUSE_NAMES
 from simdist.job.job import Job
 from simdist.job.workers import worker_of
 from simdist.schedules.feed import LOADER_LINK
@@ -29,6 +30,17 @@ class SteadyState:
 
     def busiest(self, part: str) -> float:
         return max((share for (own, _), share in self.utilisation.items() if own == part), default=0.0)
+
+    def stretched(self, scale: float, unexplained_s: float) -> "SteadyState":
+        """With every part of the step scaled, and then time added that no simulated op accounts for."""
+        if scale == 1 and not unexplained_s:
+            return self
+        step_s = scale * self.step_s + unexplained_s
+        parts_s = {cause: scale * seconds for cause, seconds in self.breakdown_s.items()}
+        busy = {link: share * scale * self.step_s / step_s for link, share in self.utilisation.items()}
+        return replace(
+            self, step_s=step_s, breakdown_s=parts_s | {"unexplained": unexplained_s}, utilisation=busy
+        )
 
 
 @contextmanager
@@ -52,7 +64,7 @@ def mean_of(draws: Iterable[Draw]) -> SteadyState:
     runs = list(map(_measure, draws))
     return SteadyState(
         step_s=fmean(run.step_s for run in runs),
-        breakdown_s={cause: fmean(run.breakdown_s[cause] for run in runs) for cause in CAUSES},
+        breakdown_s={cause: fmean(run.breakdown_s[cause] for run in runs) for cause in CAUSE_NAMES},
         utilisation={
             name: fmean(run.utilisation.get(name, 0.0) for run in runs) for name in runs[0].utilisation
         },
@@ -64,7 +76,7 @@ def mean_of(draws: Iterable[Draw]) -> SteadyState:
 
 def _measure(draw: Draw) -> SteadyState:
     timeline, step_s = draw.timeline, draw.step_s
-    ledger, parts = Ledger(timeline), dict.fromkeys(CAUSES, 0.0)
+    ledger, parts = Ledger(timeline), dict.fromkeys(CAUSE_NAMES, 0.0)
     for log in timeline.actors:
         own = ledger.seconds_by_cause(log, draw.measured_steps(log))
         window_s = sum(own.values())

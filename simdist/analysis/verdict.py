@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from simdist.analysis.limit import CAUSE_NAMES, losses_s
 from simdist.analysis.predict import Prediction
 from simdist.scenario.words import capitalised, count_gpus, format_number
 from simdist.schedules.feed import LOADER_LINK
@@ -13,28 +14,17 @@ _NEGLIGIBLE = 0.02
 _VERY_BUSY = 0.5
 _LARGE_LOSS = 0.25
 
-CAUSE_NAMES = {
-    "compute": "compute",
-    "optimizer": "the optimizer",
-    "host": "host overhead",
-    "input": "the input pipeline",
-    "gradient_sync": "gradient sync",
-    "model_traffic": "model-parallel traffic",
-    "bubble": "the pipeline bubble",
-    "straggler": "stragglers",
-}
-
 
 def verdict(predictions: Sequence[Prediction]) -> str:
     """Judges predictions of one job, smallest first. Only those that fit count, if any does."""
     if not predictions:
         return "The layout works at none of these sizes."
-    fitting = [prediction for prediction in predictions if prediction.fits]
+    fitting = [prediction for prediction in predictions if not prediction.is_too_large]
     if not fitting:
         lead = "It does not fit in memory" + (" at any size" if len(predictions) > 1 else "")
         return f"{lead}; if it did, {_judge(predictions)}."
     sentence = _judge(fitting)
-    if too_large := [f"{prediction.gpus:,}" for prediction in predictions if not prediction.fits]:
+    if too_large := [f"{prediction.gpus:,}" for prediction in predictions if prediction.is_too_large]:
         sentence += f"; it does not fit in memory on {', '.join(too_large)}"
     return f"{capitalised(sentence)}."
 
@@ -61,7 +51,7 @@ def _pays_throughout(first: Prediction, last: Prediction) -> str:
     efficiency = _gain(first, last) * first.gpus / last.gpus
     sentence = f"scaling still pays at {_reached(first, last)}, {efficiency:.0%} of ideal"
     if efficiency <= _NEARLY_IDEAL:
-        return f"{sentence}; the main loss is {_limit(first, last)}"
+        return f"{sentence}; the main loss is {_main_loss(first, last)}"
     always_slow = last.breakdown_s.get(last.bottleneck, 0) > _LARGE_LOSS * last.step_s
     return f"{sentence}, but {_one_size(last)}" if always_slow else sentence
 
@@ -70,7 +60,7 @@ def _stops_paying(first: Prediction, knee: Prediction, beyond: Sequence[Predicti
     after, last = beyond[0], beyond[-1]
     place = count_gpus(knee.gpus) if knee is first else _reached(first, knee)
     place = f"after {place}" if after.gpus <= 2 * knee.gpus else f"somewhere after {place}"
-    reason = f"{after.gpus:,} are {_faster(knee, after)}, limited by {_limit(knee, after)}"
+    reason = f"{after.gpus:,} are {_faster(knee, after)}, limited by {_main_loss(knee, after)}"
     fastest = max(beyond, key=lambda point: point.samples_per_s)
     if fastest is not after and _gain(knee, fastest) > 1 + _NEGLIGIBLE:
         return f"scaling pays poorly {place}: {reason}; {fastest.gpus:,} reach {_times(first, fastest)}"
@@ -83,17 +73,12 @@ def _reached(first: Prediction, point: Prediction) -> str:
     return f"{count_gpus(point.gpus)} ({_times(first, point)} the rate of {first.gpus:,})"
 
 
-def _limit(smaller: Prediction, larger: Prediction) -> str:
-    """The cause whose cost per sample grew most; a loss that the smaller size has too limits nothing."""
-
-    def gpu_seconds_per_sample(point: Prediction, cause: str) -> float:
-        return point.breakdown_s[cause] / point.step_s * point.gpus / point.samples_per_s
-
-    def growth(cause: str) -> float:
-        return gpu_seconds_per_sample(larger, cause) - gpu_seconds_per_sample(smaller, cause)
-
-    cause = max(larger.breakdown_s, key=growth)
-    return "less efficient compute" if cause == "compute" else _describe(cause, larger)
+def _main_loss(smaller: Prediction, larger: Prediction) -> str:
+    """The larger job's bottleneck, unless all its losses are too small to account for its poor scaling."""
+    inefficiency = 1 - _gain(smaller, larger) * smaller.gpus / larger.gpus
+    if sum(losses_s(larger.breakdown_s).values()) / larger.step_s < inefficiency / 2:
+        return "the smaller share of the work that each GPU has"
+    return _describe(larger.bottleneck, larger)
 
 
 def _describe(cause: str, point: Prediction) -> str:

@@ -1,6 +1,6 @@
 """Figures and phrases, the way people read them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from simdist.scenario.units import BINARY, DAY_S, DECIMAL, SPANS
 
@@ -43,6 +43,22 @@ def counted(count: int, noun: str) -> str:
 
 def count_gpus(gpus: int) -> str:
     return counted(gpus, "GPU")
+
+
+def ranks_in_words(ranks: Iterable[int]) -> str:
+    """`rank 3`, `ranks 0–7`, or `ranks 1, 4, 9 and 2 more`."""
+    first, *rest = sorted(ranks)
+    if not rest:
+        return f"rank {first}"
+    if rest[-1] - first == len(rest):
+        return f"ranks {first}–{rest[-1]}"
+    more = f" and {len(rest) - 2} more" if len(rest) > 2 else ""
+    return f"ranks {', '.join(map(str, [first, *rest[:2]]))}{more}"
+
+
+def either(names: Sequence[str]) -> str:
+    """`a, b or c`."""
+    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def format_number(value: float) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from simdist.analysis.predict import Prediction
 from simdist.analysis.scaling import Curve, Point, Skipped
 from simdist.scenario.words import format_count, format_duration, format_number
 from simdist.views.notes import notes
@@ -13,7 +14,12 @@ from simdist.views.prediction import memory, title
 from simdist.views.terminal import Cell, Figures, labelled, text
 from simdist.views.whole_run import runs_table
 
-_SHORT_CAUSES = {"optimizer": "optim.", "gradient_sync": "sync", "model_traffic": "traffic"}
+_SHORT_CAUSES = {
+    "optimizer": "optim.",
+    "gradient_sync": "sync",
+    "model_traffic": "traffic",
+    "unexplained": "unexpl.",
+}
 _SHARE_WORTH_A_COLUMN = 0.02
 
 
@@ -74,7 +80,7 @@ def _row(size: Point | Skipped, causes: Sequence[str]) -> list[Cell]:
         "–".join(map(format_count, prediction.samples_per_s_interval)),
         f"{format_number(size.speedup)}×",
         f"{size.efficiency:.0%}",
-        _marked(memory(prediction.memory_needed_bytes), prediction.fits),
+        _marked(">" * (prediction.fits is None) + memory(prediction.memory_needed_bytes), prediction),
         *(f"{prediction.breakdown_s[cause] / prediction.step_s:.0%}" for cause in causes),
     ]
 
@@ -88,11 +94,11 @@ def _size_headers(curves: Sequence[Curve]) -> list[str]:
 def _throughput(size: Point | Skipped) -> Text:
     if isinstance(size, Skipped):
         return text("-", "dim")
-    return _marked(format_number(size.prediction.samples_per_s), size.prediction.fits)
+    return _marked(format_number(size.prediction.samples_per_s), size.prediction)
 
 
-def _marked(figure: str, fits: bool) -> Text:
-    return text(figure) if fits else text(f"*{figure}", "red")
+def _marked(figure: str, prediction: Prediction) -> Text:
+    return text(f"*{figure}", "red") if prediction.is_too_large else text(figure)
 
 
 def _spread(curves: Sequence[Curve]) -> Text:
@@ -106,7 +112,7 @@ def _spread(curves: Sequence[Curve]) -> Text:
 
 
 def _legend(curves: Sequence[Curve]) -> list[Text]:
-    all_fit = all(point.prediction.fits for curve in curves for point in curve.points)
+    all_fit = not any(point.prediction.is_too_large for curve in curves for point in curve.points)
     return [] if all_fit else [text("* does not fit in GPU memory", "red")]
 
 

@@ -98,7 +98,7 @@ def _references(found: Explanation) -> Figures:
     each_alone = found.references[0].samples_per_s
     rows = [
         (
-            one.name + " (would not fit)" * (not one.fits),
+            one.name + " (would not fit)" * (one.fits is False),
             f"{one.gpus:,}",
             format_duration(one.step_s),
             format_number(one.samples_per_s),
@@ -126,7 +126,7 @@ def _diagnosis(found: Diagnosis) -> list[RenderableType]:
 
 def _fixes(found: Explanation) -> list[RenderableType | None]:
     unit = "tokens/s" if found.prediction.tokens_per_s else "samples/s"
-    shown = [fix for fix in found.fixes if fix.helps or not found.prediction.fits]
+    shown = [fix for fix in found.fixes if fix.helps or found.prediction.is_too_large]
     rows = [(*_outcome(fix), fix.kind, _with_options(fix.action, fix.changes or {})) for fix in shown]
     idle = "; ".join(f"{fix.action} ({gain_in_words(fix.gain)})" for fix in found.fixes if fix not in shown)
     return [

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from simdist.analysis.findings import Finding
+from simdist.analysis.baselines.findings import Finding
 from simdist.analysis.predict import Prediction
 from simdist.analysis.verdict import verdict
 from simdist.scenario.words import count_gpus, format_count, format_duration, format_number, format_size
@@ -112,6 +112,10 @@ def _share(name: str, amount: str, fraction: float) -> list[Cell]:
 
 def _fit(prediction: Prediction) -> Text:
     needed, capacity = prediction.memory_needed_bytes, prediction.memory_capacity_bytes
+    if prediction.fits is None:
+        return text(
+            f"May not fit: needs {memory(needed)} of {memory(capacity)} before activations.", "yellow"
+        )
     if prediction.fits:
         return text(f"Fits: needs {memory(needed)} of {memory(capacity)}.", "green")
     return text(f"Over by {memory(needed - capacity)}: needs {memory(needed)} of {memory(capacity)}.", "red")

@@ -72,7 +72,7 @@ def _on_your_layout(search: Search) -> Iterator[str]:
         yield "The scenario's own layout does not work on this cluster."
     elif search.is_winner(yours):
         yield "Your own layout is the winner."
-    elif yours.prediction.fits and yours.step_s * (1 + TIE) < search.winner.step_s:
+    elif not yours.prediction.is_too_large and yours.step_s * (1 + TIE) < search.winner.step_s:
         yield "Your own layout is faster, but is not among those searched; --keep KEY takes its values in."
     elif search.behind(yours) <= TIE and not yours.has_little_spare:
         yield f"Keep your own layout: it is within {TIE:.0%} of the winner."

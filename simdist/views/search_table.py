@@ -74,11 +74,11 @@ def _layout(one: Found) -> dict[str, str]:
 
 def _figures(search: Search, one: Found) -> dict[str, str]:
     prediction = one.prediction
-    mark = "no fit:" if not prediction.fits else "!" * one.has_little_spare
+    mark = "no fit:" if prediction.is_too_large else "!" * one.has_little_spare
     behind = f"{'≈ ' * search.is_too_close(one)}{search.behind(one):+.1%}"
     return {
         "step": format_duration(prediction.step_s),
-        "behind": behind if prediction.fits and not search.is_winner(one) else "",
+        "behind": behind if not prediction.is_too_large and not search.is_winner(one) else "",
         "MFU": f"{prediction.mfu:.0%}" if prediction.mfu else "",
         "memory": f"{mark} {memory(prediction.memory_needed_bytes)}".strip(),
     }

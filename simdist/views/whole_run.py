@@ -45,7 +45,7 @@ def runs_table(curves: Sequence[Curve]) -> RenderableType | None:
     rows: list[list[Cell]] = [
         [
             *curve.choices.values(),
-            f"{prediction.gpus:,}" if prediction.fits else text(f"*{prediction.gpus:,}", "red"),
+            text(f"*{prediction.gpus:,}", "red") if prediction.is_too_large else f"{prediction.gpus:,}",
             ranged(run.days.times(per_day), format_number),
             ranged(run.gpu_hours, format_count),
             f"{run.goodput:.1%}",

@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from simdist.analysis.verdict import CAUSE_NAMES, verdict
+from simdist.analysis.limit import CAUSE_NAMES
+from simdist.analysis.verdict import verdict
 
 
 def run(gpus, fits=True, link_busy_s=0.0, compute=1.0, **losses):
@@ -11,7 +12,7 @@ def run(gpus, fits=True, link_busy_s=0.0, compute=1.0, **losses):
     step_s = sum(breakdown.values())
     return SimpleNamespace(
         gpus=gpus,
-        fits=fits,
+        is_too_large=not fits,
         step_s=step_s,
         samples_per_s=100 * gpus / step_s,
         breakdown_s=breakdown,

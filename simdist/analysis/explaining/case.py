@@ -1,6 +1,6 @@
 """A scenario under study, and the variants of it that are tried."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -50,7 +50,7 @@ class Case:
 
     scenario: Scenario
     fit: BaselineFit
-    fault: Callable[[Job], Job] | None = None  # what a diagnosis takes to be wrong, beyond the fit
+    resizing: Changes = field(default_factory=dict)  # what made `scenario` of the one that was written
     _variants: dict[str, "Case"] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -59,8 +59,7 @@ class Case:
 
     @cached_property
     def job(self) -> Job:
-        job = adjusted(self.resolved.job, self.fit.factors_for(self.resolved))
-        return self.fault(job) if self.fault else job
+        return adjusted(self.resolved.job, self.fit.factors_for(self.resolved))
 
     @cached_property
     def prediction(self) -> Prediction:
@@ -77,10 +76,6 @@ class Case:
         """In tokens where there are any, since a variant may have shorter samples."""
         return self.prediction.tokens_per_s or self.prediction.samples_per_s
 
-    @property
-    def shared_ranks(self) -> set[int]:
-        return {rank for rank in self.filled.cluster.shared_gpus if rank < self.resolved.job.layout.gpus}
-
     def check(self) -> None:
         """Raises `ScenarioError` if simdist refuses the settings."""
         check_workers(self.job)
@@ -90,9 +85,9 @@ class Case:
         return self.resolved.scenario
 
     @property
-    def fits(self) -> bool:
-        """Without simulating."""
-        return MemoryUse.of(self.resolved.job).fits
+    def is_too_large(self) -> bool:
+        """Whether it is known not to fit in memory, without simulating."""
+        return MemoryUse.of(self.resolved.job).is_too_large
 
     @cached_property
     def alone(self) -> "Case":

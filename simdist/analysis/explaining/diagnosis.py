@@ -1,29 +1,22 @@
-"""How far the timed runs are from what their hardware should give, and which part is at fault."""
+"""Sets each timed run against what its hardware should give, and words the suspects for any shortfall."""
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, get_args
 
-from simdist.analysis.baselines import BaselineFit, TimedRun, fit_runs
+from simdist.analysis.baselines import BaselineFit, TimedRun
+from simdist.analysis.baselines.factors import Slot, factors_among, subject_of
+from simdist.analysis.baselines.shortfalls import Shortfall, Suspect
 from simdist.analysis.explaining.case import Case
 from simdist.analysis.explaining.experiments import Experiment, telling_experiments
-from simdist.analysis.explaining.solving import crossing
-from simdist.analysis.explaining.suspects import Fault, Suspect, suspects_in
-from simdist.job.job import Job
-
-NOTABLE_SHORTFALL = 1.1  # a run that takes this many times as long as it should is looked into
-MOST_SLOWNESS = 300.0
-_FEWEST_STANDING = 3
-_LIKELY_SPREADS, _CAME_AND_WENT_SPREADS, _POSSIBLE_SPREADS = 2.0, 2.5, 4.0
+from simdist.job.factors import adjusted
 
 Likelihood = Literal["likely", "possible", "unlikely", "ruled out"]
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One fault that would account for the whole shortfall."""
+    """One fault that would account for the whole shortfall. Only one that the runs point to is `likely`."""
 
     name: str
     likelihood: Likelihood
@@ -42,108 +35,69 @@ class Diagnosis:
     expected_samples_per_s: float
     expected_samples_per_s_low: float
     expected_samples_per_s_high: float
-    anchored_on: tuple[int, ...]  # the smaller baselines that the expectation was fitted to
-    candidates: tuple[Candidate, ...] = ()  # the likeliest first
+    anchored_on: tuple[int, ...]  # the other baselines that the expectation rests on
+    candidates: tuple[Candidate, ...] = ()
     experiments: tuple[Experiment, ...] = ()
 
-
-class Reading(NamedTuple):
-    """The likeliest account of a shortfall: the fit to the smaller runs, and one fault."""
-
-    name: str
-    factor: str | None  # that a fit to all the runs could have blamed instead
-    fit: BaselineFit
-    fault: Callable[[Job], Job]
+    @property
+    def culprit(self) -> Candidate | None:
+        """The candidate that the runs point to, if they point to one."""
+        return next((one for one in self.candidates if one.likelihood == "likely"), None)
 
 
-class _Weighed(NamedTuple):
-    spreads: float  # how surprising the fault would be
-    candidate: Candidate
-    fault: Fault | None  # None if it is ruled out
+def diagnose(fit: BaselineFit, shortfalls: Collection[Shortfall]) -> Iterator[Diagnosis]:
+    """Smallest run first. One that cannot have fitted in memory as described is not judged."""
+    short = {one.run: one for one in shortfalls}
+    for run in sorted(fit.runs, key=lambda one: one.gpus):
+        smaller = [other for other in fit.runs if other.gpus < run.gpus]
+        if run in short:
+            yield _investigated(short[run], fit, [other for other in fit.runs if other not in short])
+        elif not run.cannot_have_fitted and (smaller or not run.resolved.scenario.model.parameters):
+            known = {slot for other in smaller for slot in other.slots}
+            left = tuple(one for one in fit.remainders if one.run.gpus < run.gpus)
+            anchored = replace(_restricted(fit, known, smaller), remainders=left)
+            yield _described(run, fit, Case(run.resolved.scenario, anchored))
 
 
-def diagnose(runs: Sequence[TimedRun]) -> tuple[tuple[Diagnosis, ...], Reading | None]:
-    """Goes from the smallest run up, expecting of each what the smaller ones promise.
-
-    The reading is of the largest that falls short.
-    """
-    smaller, diagnoses, reading = list[TimedRun](), [], None
-    for _, same_size in itertools.groupby(sorted(runs, key=lambda run: run.gpus), key=lambda run: run.gpus):
-        fit, judged = fit_runs(smaller), list(same_size)
-        for run in judged:
-            if run.resolved.scenario.model.parameters and not smaller:  # nothing is known of its speed
-                continue
-            if run.cannot_have_fitted:  # any fault found would be an artefact of the missing setting
-                continue
-            case = Case(run.resolved.scenario, fit)
-            diagnosis, expected = _described(run, case, runs), case.prediction
-            if run.step_s > max(NOTABLE_SHORTFALL * expected.step_s, expected.step_s_high * (not smaller)):
-                diagnosis, reading = _investigated(diagnosis, run, case, runs)
-            diagnoses.append(diagnosis)
-        smaller += judged
-    return tuple(diagnoses), reading
+def _restricted(fit: BaselineFit, slots: Collection[Slot], runs: list[TimedRun]) -> BaselineFit:
+    return BaselineFit(tuple(runs), {slot: one for slot, one in fit.estimates.items() if slot in slots})
 
 
-def _described(run: TimedRun, case: Case, runs: Sequence[TimedRun]) -> Diagnosis:
-    def number(one: TimedRun) -> int:
-        return next(index for index, other in enumerate(runs, 1) if other is one)
-
-    low, high = case.prediction.samples_per_s_interval
+def _described(run: TimedRun, fit: BaselineFit, sound: Case, expected_s: float | None = None) -> Diagnosis:
+    expected = sound.prediction
+    rate = run.resolved.samples_per_step / (expected_s or expected.step_s)
+    low, high = (bound * rate / expected.samples_per_s for bound in expected.samples_per_s_interval)
     return Diagnosis(
-        baseline=number(run),
+        baseline=fit.runs.index(run) + 1,
         gpus=run.gpus,
         measured_samples_per_s=run.resolved.samples_per_step / run.step_s,
-        expected_samples_per_s=case.prediction.samples_per_s,
+        expected_samples_per_s=rate,
         expected_samples_per_s_low=low,
         expected_samples_per_s_high=high,
-        anchored_on=tuple(sorted(map(number, case.fit.runs))),
+        anchored_on=tuple(fit.runs.index(other) + 1 for other in sound.fit.runs),
     )
 
 
-def _investigated(
-    diagnosis: Diagnosis, run: TimedRun, case: Case, runs: Sequence[TimedRun]
-) -> tuple[Diagnosis, Reading | None]:
-    others = [(number, other) for number, other in enumerate(runs, 1) if other is not run]
-    weighed = sorted(
-        (
-            _weigh(suspect, _fault(suspect, case, run.step_s), case.fit, others)
-            for suspect in suspects_in(case)
-        ),
-        key=lambda one: one.spreads,
+def _investigated(shortfall: Shortfall, fit: BaselineFit, sound_runs: list[TimedRun]) -> Diagnosis:
+    run = shortfall.run
+    sound = Case(run.resolved.scenario, _restricted(fit, shortfall.sound, sound_runs))
+    candidates = [_candidate(suspect, shortfall, fit) for suspect in shortfall.suspects]
+    return replace(
+        _described(run, fit, sound, shortfall.expected_s),
+        candidates=tuple(sorted(candidates, key=lambda one: get_args(Likelihood).index(one.likelihood))),
+        experiments=telling_experiments(sound, shortfall),
     )
-    plausible = sum(one.spreads <= _POSSIBLE_SPREADS for one in weighed)
-    standing = [one.fault for one in weighed if one.fault][: max(plausible, _FEWEST_STANDING)]
-    diagnosis = replace(
-        diagnosis,
-        candidates=tuple(one.candidate for one in weighed),
-        experiments=telling_experiments(case, standing),
-    )
-    if not plausible:
-        return diagnosis, None
-    likeliest = standing[0]
-    suspect = likeliest.suspect
-    return diagnosis, Reading(suspect.name, suspect.factor, case.fit, likeliest.afflict)
 
 
-def _fault(suspect: Suspect, case: Case, step_s: float) -> Fault | None:
-    slowness = crossing(lambda tried: Fault(suspect, tried).step_s(case), step_s, 1.0, MOST_SLOWNESS)
-    return None if slowness is None else Fault(suspect, slowness)
-
-
-def _weigh(
-    suspect: Suspect, fault: Fault | None, fit: BaselineFit, others: Sequence[tuple[int, TimedRun]]
-) -> _Weighed:
-    if fault is None:
-        claim = f"not enough even at {MOST_SLOWNESS:.0f} times as slow"
-        return _Weighed(math.inf, Candidate(suspect.name, "ruled out", claim, suspect.check), None)
-    claim = suspect.claim(fault.slowness)
-    spreads = math.log(fault.slowness) / suspect.spread + suspect.rarity
-    for number, other in others:
-        if fault.step_s(Case(other.resolved.scenario, fit)) > NOTABLE_SHORTFALL * other.step_s:
-            claim += f", though not when baseline {number} ran"
-            spreads += _CAME_AND_WENT_SPREADS if suspect.passes else _POSSIBLE_SPREADS
-            break
-    likelihood: Likelihood = (
-        "likely" if spreads <= _LIKELY_SPREADS else "possible" if spreads <= _POSSIBLE_SPREADS else "unlikely"
-    )
-    return _Weighed(spreads, Candidate(suspect.name, likelihood, claim, suspect.check, fault.changes), fault)
+def _candidate(suspect: Suspect, shortfall: Shortfall, fit: BaselineFit) -> Candidate:
+    (slot, speed, against), run = suspect, shortfall.run
+    name, factor = subject_of(slot.name, run.resolved), slot.factor
+    if speed is None:
+        return Candidate(name, "ruled out", "however slow, it would not cost this much", factor.check)
+    job = adjusted(run.resolved.job, factors_among({**shortfall.sound, slot: speed}, run.slots))
+    claim = factor.claim(speed, job)
+    likelihood: Likelihood = "likely" if slot == shortfall.charged else "possible"
+    if against:
+        number = next(n for n, other in enumerate(fit.runs, 1) if not other.differences(against.setup))
+        claim, likelihood = f"{claim}, which baseline {number} does not bear out", "unlikely"
+    return Candidate(name, likelihood, claim, factor.check, factor.as_keys(speed, job))

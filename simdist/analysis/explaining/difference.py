@@ -8,6 +8,7 @@ from typing import Any
 from simdist.analysis.explaining.parts import ON_A_SERVER, Part
 from simdist.analysis.predict import Prediction
 from simdist.scenario.loading import to_mapping
+from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
 
 
@@ -50,7 +51,12 @@ def difference(
         (Part(*key, seconds) for key, seconds in added.items()), key=lambda part: -abs(part.seconds)
     )
     return Difference(
-        before, after, _changed_keys(before, after), before_s, ideal_s - before_s, tuple(changes)
+        before,
+        after,
+        _changed_keys(before.scenario, after.scenario),
+        before_s,
+        ideal_s - before_s,
+        tuple(changes),
     )
 
 
@@ -59,7 +65,12 @@ def _rate(own: Prediction, other: Prediction) -> float:
     return own.tokens_per_s if own.tokens_per_s and other.tokens_per_s else own.samples_per_s
 
 
-def _changed_keys(*predictions: Prediction) -> dict[str, tuple[Any, Any]]:
-    old, new = (Settings(to_mapping(prediction.scenario)).values for prediction in predictions)
+def changes_between(first: Scenario, second: Scenario) -> dict[str, Any]:
+    """The dotted keys that make the second job of the first."""
+    return {key: new for key, (_, new) in _changed_keys(first, second).items()}
+
+
+def _changed_keys(*scenarios: Scenario) -> dict[str, tuple[Any, Any]]:
+    old, new = (Settings(to_mapping(scenario)).values for scenario in scenarios)
     keys = (key for key in old | new if key not in ("name", "baselines", "compare"))
     return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}

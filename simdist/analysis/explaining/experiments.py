@@ -1,17 +1,19 @@
 """The runs that would tell apart the faults that could each account for a shortfall."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from simdist.analysis.baselines.factors import shared_ranks, subject_of
+from simdist.analysis.baselines.runs import setup_of
+from simdist.analysis.baselines.shortfalls import Shortfall, Suspect
 from simdist.analysis.explaining.case import Case, batches
-from simdist.analysis.explaining.suspects import Fault
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.words import count_gpus
 
 TOLD_APART = 1.15  # by a measurement whose two outcomes differ this much
 MOST_EXPERIMENTS = 3
+_CULPRIT_WEIGHT = 10
 
 
 @dataclass(frozen=True)
@@ -20,54 +22,57 @@ class Experiment:
     samples_per_s: dict[str, float]  # if each candidate were the fault
 
 
-def telling_experiments(case: Case, faults: Sequence[Fault]) -> tuple[Experiment, ...]:
-    """`faults` come with the likeliest first."""
-    return tuple(_most_telling(list(_experiments(case, faults))))
+def telling_experiments(case: Case, shortfall: Shortfall) -> tuple[Experiment, ...]:
+    """The most telling first. `case` is the run that fell short."""
+    return tuple(_most_telling(list(_experiments(case, shortfall)), shortfall.charged is not None))
 
 
-def _experiments(case: Case, faults: Sequence[Fault]) -> Iterator[Experiment]:
-    """The cheapest first."""
-    if len(faults) < 2:
+def _experiments(case: Case, shortfall: Shortfall) -> Iterator[Experiment]:
+    """The cheapest first. None repeats a run that was timed already."""
+    suspects = shortfall.standing
+    if len(suspects) < 2:
         return
-    for action, variant, cured in (*_cures(case, faults), *_variants(case)):
+    for action, variant, cured in (*_cures(case, suspects), *_variants(case)):
         try:
-            if variant and variant.fits:
-                rates = {
-                    one.suspect.name: variant.prediction.samples_per_s
-                    if one in cured
-                    else _samples_per_s(one, variant)
-                    for one in faults
-                }
-                yield Experiment(action, rates)
+            if not variant or variant.is_too_large or (not cured and _is_timed(variant, shortfall)):
+                continue
+            rates = {
+                subject_of(one.slot.name, case.resolved): variant.resolved.samples_per_step
+                / shortfall.step_s(variant.resolved, None if one in cured else one)
+                for one in suspects
+            }
         except ScenarioError:  # the layout does not work like that
             continue
+        yield Experiment(action, rates)
 
 
-def _cures(case: Case, faults: Sequence[Fault]) -> Iterator[tuple[str, Case | None, list[Fault]]]:
-    for action, changes in dict(fault.suspect.cure for fault in faults if fault.suspect.cure).items():
-        yield (
-            action,
-            case.if_possible(changes),
-            [one for one in faults if one.suspect.cure == (action, changes)],
-        )
+def _is_timed(variant: Case, shortfall: Shortfall) -> bool:
+    setup = setup_of(variant.resolved)
+    return any(not run.differences(setup) for run in shortfall.others)
 
 
-def _variants(case: Case) -> Iterator[tuple[str, Case | None, list[Fault]]]:
+def _cures(case: Case, suspects: Sequence[Suspect]) -> Iterator[tuple[str, Case | None, list[Suspect]]]:
+    for action, changes in dict(filter(None, (one.slot.factor.cure for one in suspects))).items():
+        cured = [one for one in suspects if one.slot.factor.cure == (action, changes)]
+        yield action, case.if_possible(changes), cured
+
+
+def _variants(case: Case) -> Iterator[tuple[str, Case | None, list[Suspect]]]:
     layout, node = case.job.layout, case.job.cluster.node.gpus
-    beside = ", beside the other job" * bool(case.shared_ranks)
+    beside = ", beside the other job" * bool(shared_ranks(case.resolved))
     for gpus in dict.fromkeys((layout.gpus // layout.data, node, node // 2)):
         if 0 < gpus < layout.gpus:
             yield f"Run on {count_gpus(gpus)}{beside}", case.on_gpus(gpus), []
     for size in filter(None, (2 * layout.micro_batch, layout.micro_batch // 2)):
         yield f"Run with micro-batches of {size}", case.if_possible(batches(size, layout.micro_batches)), []
+    if layout.micro_batch == 1 and (tokens := (case.filled.training.seq_len or 0) // 2):
+        yield f"Run with sequences of {tokens:,} tokens", case.if_possible({"training.seq_len": tokens}), []
+    passes = 2 * layout.micro_batches
+    yield f"Run with {passes} micro-batches a step", case.if_possible(batches(layout.micro_batch, passes)), []
 
 
-def _samples_per_s(fault: Fault, case: Case) -> float:
-    return case.resolved.samples_per_step / fault.step_s(case)
-
-
-def _most_telling(experiments: list[Experiment]) -> Iterator[Experiment]:
-    """Each in turn best separates the candidates that those before it leave together, the likeliest first."""
+def _most_telling(experiments: list[Experiment], has_culprit: bool) -> Iterator[Experiment]:
+    """Each best separates the candidates that those before it leave together. A culprit is the first."""
     apart: set[tuple[int, int]] = set()
 
     def separated(experiment: Experiment) -> set[tuple[int, int]]:
@@ -78,7 +83,9 @@ def _most_telling(experiments: list[Experiment]) -> Iterator[Experiment]:
 
     for _ in range(MOST_EXPERIMENTS):
         best = max(
-            experiments, key=lambda one: math.fsum((i * j) ** -2 for i, j in separated(one)), default=None
+            experiments,
+            key=lambda one: sum(_CULPRIT_WEIGHT if has_culprit and i == 1 else 1 for i, _ in separated(one)),
+            default=None,
         )
         if best is None or not separated(best):
             return

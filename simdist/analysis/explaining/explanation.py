@@ -6,18 +6,18 @@ from numbers import Integral
 from typing import Any
 
 from simdist.analysis.baselines import fit_baselines
+from simdist.analysis.baselines.findings import undescribed_runs
 from simdist.analysis.draws import Draw
 from simdist.analysis.explaining import sentences
 from simdist.analysis.explaining.case import Case
-from simdist.analysis.explaining.diagnosis import Diagnosis, Reading, diagnose
-from simdist.analysis.explaining.difference import Difference, difference
+from simdist.analysis.explaining.diagnosis import Diagnosis, diagnose
+from simdist.analysis.explaining.difference import Difference, changes_between, difference
 from simdist.analysis.explaining.fixes import Fix, fixes_for, settings_after_hardware, settings_in_turn
-from simdist.analysis.explaining.limit import limit_among
-from simdist.analysis.explaining.parts import Part, parts_of
+from simdist.analysis.explaining.parts import UNEXPLAINED, Part, limit_among, loses_little, parts_of
 from simdist.analysis.explaining.references import Reference, references_for
+from simdist.analysis.explaining.regression import Regression, regression_of
 from simdist.analysis.explaining.remedy import Remedy
 from simdist.analysis.explaining.targets import Need, needs_for
-from simdist.analysis.findings import undescribed_runs
 from simdist.analysis.given import at_size, checked_share, opened
 from simdist.analysis.predict import Prediction
 from simdist.analysis.shown import Shown
@@ -26,8 +26,6 @@ from simdist.analysis.tracks import Tracks, tracks_of
 from simdist.scenario.loading import Source, located
 from simdist.scenario.schema import Scenario
 
-_SAME_STEP = 0.05
-
 
 @dataclass(frozen=True, repr=False)
 class Explanation(Shown):
@@ -35,7 +33,8 @@ class Explanation(Shown):
 
     prediction: Prediction
     summary: tuple[str, ...]
-    healthy: bool
+    loses_little: bool
+    has_fault: bool  # a timed run fell short, and not merely for want of a faster loader
     efficiency: float  # against one GPU alone, at the same micro-batch
     parts: tuple[Part, ...]  # where the step goes, largest first
     limit: Part
@@ -44,12 +43,20 @@ class Explanation(Shown):
     in_turn: tuple[Fix, ...]  # the settings that add to each other; each includes those before it
     after_hardware: tuple[Fix, ...]  # likewise, the best hardware and the settings that it uncovers
     diagnoses: tuple[Diagnosis, ...]  # of the baselines, smallest first
-    assumed_fault: str | None  # the candidate that all the rest takes to be true
-    departs_from_fit: bool  # that is not what `predict` makes of the baselines
     needs: tuple[Need, ...]
     target_efficiency: float | None
     difference: Difference | None
     _draw: Draw = field(repr=False, compare=False)
+
+    @property
+    def healthy(self) -> bool:
+        return bool(self.prediction.fits) and self.loses_little and not self.has_fault
+
+    @property
+    def assumed_fault(self) -> str | None:
+        """What the largest run that fell short is charged to, if the runs show it."""
+        short = [one for one in self.diagnoses if one.candidates]
+        return short[-1].culprit.name if short and short[-1].culprit else None
 
     @cached_property
     def timeline(self) -> Tracks:
@@ -106,7 +113,8 @@ def case_of(scenario: Scenario) -> Case:
 
 def sized(case: Case, gpus: int | None) -> Case:
     """Raises `ScenarioError` if the case cannot run at that size."""
-    resized = case if gpus is None else Case(at_size(case.scenario, gpus), case.fit)
+    scenario = at_size(case.scenario, gpus)
+    resized = case if gpus is None else Case(scenario, case.fit, changes_between(case.scenario, scenario))
     resized.check()
     return resized
 
@@ -116,58 +124,48 @@ def explain_case(
     against: Case | None = None,
     efficiency: float | None = None,
     *,
-    as_fitted: bool = False,
     only: list[Remedy] | None = None,
 ) -> Explanation:
-    """`as_fitted` keeps to `predict`'s reading of the baselines, even where another fault is likelier.
-
-    Given `only` some remedies, it tries each of those alone.
-    """
-    diagnoses, reading = diagnose(case.fit.runs)
-    case, against, assumed_fault = _as_diagnosed(case, against, None if as_fitted else reading)
+    """Given `only` some remedies, it tries each of those alone."""
     (parts, draw), prediction = _dissected(case), case.prediction
-    limit, fixes = limit_among(parts, prediction.step_s), fixes_for(case, only)
+    fixes, shortfalls = fixes_for(case, only), list(filter(None, map(case.fit.shortfall_of, case.fit.runs)))
+    if regression := regression_of(case, against) if against else None:
+        fixes = regression.among(fixes, case)
+        shortfalls.append(regression.shortfall)
     combined = fixes if only is None else []
     found = Explanation(
         prediction=prediction,
         summary=(),
-        healthy=prediction.fits and limit.cause == "compute" and not any(one.candidates for one in diagnoses),
+        loses_little=loses_little(parts, prediction.breakdown_s),
+        has_fault=any(not one.charged or one.charged.name != "loader" for one in shortfalls),
         efficiency=case.efficiency,
         parts=tuple(parts),
-        limit=limit,
+        limit=limit_among(parts, prediction.breakdown_s),
         references=tuple(references_for(case)),
-        fixes=tuple(fixes),
-        in_turn=tuple(settings_in_turn(case, combined)),
-        after_hardware=tuple(settings_after_hardware(case, combined)),
-        diagnoses=diagnoses,
-        assumed_fault=assumed_fault,
-        departs_from_fit=case.fault is not None,
+        fixes=_as_written(fixes, case),
+        in_turn=_as_written(settings_in_turn(case, combined), case),
+        after_hardware=_as_written(settings_after_hardware(case, combined), case),
+        diagnoses=tuple(diagnose(case.fit, shortfalls)),
         needs=tuple(needs_for(case, efficiency)) if efficiency else (),
         target_efficiency=efficiency,
-        difference=_difference_from(against, prediction, parts) if against else None,
+        difference=_difference_from(against, prediction, parts, regression) if against else None,
         _draw=draw,
     )
     return replace(found, summary=(*undescribed_runs(case.fit), *sentences.summary(found)))
 
 
-def _as_diagnosed(
-    case: Case, against: Case | None, reading: Reading | None
-) -> tuple[Case, Case | None, str | None]:
-    """The fit knows only a few factors. A likelier fault that gives the same step takes its place."""
-    if reading is None:
-        return case, against, None
-    speeds = {name: estimate.speed for name, estimate in case.fit.estimates_for(case.resolved).items()}
-    if reading.factor and reading.factor == min(speeds, key=speeds.__getitem__, default=None):
-        return case, against, reading.name
-    faulty = Case(case.scenario, reading.fit, reading.fault)
-    if abs(faulty.prediction.step_s / case.prediction.step_s - 1) > _SAME_STEP:
-        return case, against, None
-    if against and against.fit is case.fit:
-        against = Case(against.scenario, reading.fit, reading.fault)
-    return faulty, against, reading.name
+def _as_written(fixes: list[Fix], case: Case) -> tuple[Fix, ...]:
+    """With changes that hold for the scenario as it was written, at its own size."""
+    return tuple(replace(fix, changes=fix.changes and {**case.resizing, **fix.changes}) for fix in fixes)
 
 
-def _difference_from(before: Case, after: Prediction, after_parts: list[Part]) -> Difference:
+def _difference_from(
+    before: Case, after: Prediction, after_parts: list[Part], regression: Regression | None
+) -> Difference:
+    if regression and not regression.shortfall.charged:  # two fits would differ wherever that was cheapest
+        after_parts, _ = _dissected(regression.as_before)
+        lost_s = after.step_s - regression.as_before.prediction.step_s
+        after_parts.append(Part("unexplained", UNEXPLAINED, lost_s))
     before_parts, _ = _dissected(before)
     return difference(before.prediction, before_parts, after, after_parts)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from simdist.analysis.baselines import Estimate
+from simdist.analysis.baselines.factors import slots_of
 from simdist.analysis.explaining.case import Case, Changes
 from simdist.analysis.explaining.memory_remedies import memory_remedies_for
 from simdist.analysis.explaining.remedies import remedies_for
@@ -16,11 +16,7 @@ WORTHWHILE_GAIN = 0.02
 _AILING = 0.8  # of the usual speed
 _REPAIRS_LEAD = 0.05
 _SOCKETS = "On an RDMA network, first see whether NCCL_DEBUG=INFO shows NET/Socket: a fallback to TCP."
-_REPAIRS = {
-    "compute": "Bring the GPUs up to their usual speed",
-    "interconnect": "Bring the links between a node's GPUs up to their usual rate",
-    "network": "Bring the network up to its usual rate",
-}
+_LEAST_CREDIT = 0.01  # of a step
 
 
 @dataclass(frozen=True)
@@ -35,6 +31,12 @@ class Fix:
     @property
     def helps(self) -> bool:
         return self.gain >= WORTHWHILE_GAIN
+
+    @property
+    def merit(self) -> tuple[float, int]:
+        """Less is better. New hardware is credited with a repair too, so it must gain clearly more."""
+        lead = (1 + self.gain) * _REPAIRS_LEAD * (self.kind == "repair")
+        return -round(self.gain + lead, 2), get_args(Kind).index(self.kind)
 
     def to_dict(self) -> dict[str, Any]:
         after = self.prediction
@@ -54,17 +56,11 @@ class Fix:
 
 def fixes_for(case: Case, only: list[Remedy] | None = None) -> list[Fix]:
     """Best first. For a job that does not fit in memory, they are the ways to make it, cheapest first."""
-    usual = remedies_for if case.prediction.fits else memory_remedies_for
+    usual = memory_remedies_for if case.is_too_large else remedies_for
     fixes = filter(None, (_priced(case, remedy) for remedy in (usual(case) if only is None else only)))
-    if not case.prediction.fits:
+    if case.is_too_large:
         return sorted(fixes, key=lambda fix: (fix.prediction.gpus, fix.kind != "setting", -fix.gain))
-    return sorted([*_repairs(case), *fixes], key=_merit)
-
-
-def _merit(fix: Fix) -> tuple[float, int]:
-    """New hardware is credited with the repair too, so it has to be clearly better to come first."""
-    lead = (1 + fix.gain) * _REPAIRS_LEAD * (fix.kind == "repair")
-    return -round(fix.gain + lead, 2), get_args(Kind).index(fix.kind)
+    return sorted([*_repairs(case), *fixes], key=lambda fix: fix.merit)
 
 
 def settings_in_turn(case: Case, fixes: list[Fix]) -> list[Fix]:
@@ -81,7 +77,7 @@ def settings_after_hardware(case: Case, fixes: list[Fix]) -> list[Fix]:
 
 def _on_top_of(first: Fix, case: Case, fixes: list[Fix]) -> list[Fix]:
     """Each entry includes those before it. Empty if nothing adds to the first."""
-    if not case.prediction.fits:
+    if case.is_too_large:
         return []
     taken = [first]
     # One that was hidden at its first turn may not be at its second.
@@ -105,10 +101,8 @@ def _merged(first: Changes, then: Changes) -> Changes:
 
 def _priced(case: Case, remedy: Remedy) -> Fix | None:
     changes = case.needed(remedy.changes)
-    if not changes:  # it aims at an assumed fault, which no key of the scenario can reach
-        return None
-    variant = case.if_possible(changes)
-    if variant is None or not variant.fits:
+    variant = case.if_possible(changes) if changes else None
+    if variant is None or not _is_safe(variant, case):
         return None
     try:
         return Fix(remedy.action, remedy.kind, changes, _gain(case, variant), variant.prediction)
@@ -116,25 +110,32 @@ def _priced(case: Case, remedy: Remedy) -> Fix | None:
         return None
 
 
-def _repairs(case: Case) -> Iterator[Fix]:
-    def repair(action: str, mended: Case, changes: Changes, part: str = "") -> Fix:
-        has_rdma = network.kind != "ethernet" and case.filled.sync.transport == "nccl"
-        hint = _SOCKETS if part == "network" and has_rdma else ""
-        return Fix(action, "repair", dict(changes) or None, _gain(case, mended), mended.prediction, hint)
+def _is_safe(variant: Case, case: Case) -> bool:
+    """Whether it fits in memory, and is not credited with removing time that nothing explains."""
+    if variant.is_too_large:
+        return False
+    if case.filled.model.parameters and variant.job.layout.micro_batch > case.job.layout.micro_batch:
+        return False  # it needs more for activations, whose size is not known
+    own, other = (case.fit.carried_to(one.resolved).left_behind for one in (case, variant))
+    return other < own + _LEAST_CREDIT or case.is_too_large
 
-    network, cluster = case.filled.cluster.network, case.job.cluster
-    if case.fault:
-        yield repair("Find and mend the fault", replace(case, fault=None), {})
-    for name, estimate in case.fit.estimates_for(case.resolved).items():
-        if name in _REPAIRS and estimate.speed < _AILING:
-            estimates = {
-                slot: Estimate() if slot[0] == name else own for slot, own in case.fit.estimates.items()
-            }
-            yield repair(_REPAIRS[name], replace(case, fit=replace(case.fit, estimates=estimates)), {}, name)
+
+def _repairs(case: Case) -> Iterator[Fix]:
+    """Of what was measured to be slow: by runs that differ, or as the network's achieved rate."""
+    network = case.filled.cluster.network
+    hint = _SOCKETS if network.kind != "ethernet" and case.filled.sync.transport == "nccl" else ""
+    for slot in slots_of(case.resolved):
+        estimate, action = case.fit.estimates.get(slot), slot.factor.repair
+        if action and estimate and estimate.is_shown and (slot.factor.is_rare or estimate.speed < _AILING):
+            mended = replace(case, fit=case.fit.without(slot))
+            if (gain := _gain(case, mended)) >= 0:
+                yield Fix(action, "repair", None, gain, mended.prediction, hint * (slot.name == "network"))
     rated = (network.nics or 1) * (network.bandwidth or 0.0)
-    if cluster.has_network and (network.achieved or rated) < _AILING * rated:
-        changes = case.needed(case.on_network())
-        yield repair("Bring the network up to its rating", case.changed(changes), changes, "network")
+    is_short = case.job.cluster.has_network and (network.achieved or rated) < _AILING * rated
+    if is_short and (
+        fix := _priced(case, Remedy("Bring the network up to its rating", case.on_network(), "repair"))
+    ):
+        yield replace(fix, hint=hint)
 
 
 def _gain(case: Case, variant: Case) -> float:

@@ -22,7 +22,7 @@ def memory_remedies_for(case: Case) -> list[Remedy]:
 
 def _first_that_fit(case: Case, beside: Remedy) -> list[Remedy]:
     def fits(remedy: Remedy) -> bool:
-        return bool((variant := case.if_possible(remedy.changes)) and variant.fits)
+        return bool((variant := case.if_possible(remedy.changes)) and not variant.is_too_large)
 
     base = case.changed(beside.changes)
     firsts = (next(filter(fits, (_both(beside, rung) for rung in ladder(base))), None) for ladder in _LADDERS)

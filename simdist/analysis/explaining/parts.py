@@ -1,19 +1,22 @@
 """Splits each cause of a step's time by the resource that is to blame."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 from simdist.analysis.breakdown import Ledger, Manner
 from simdist.analysis.draws import Draw
+from simdist.analysis.limit import NO_LOSS, bottleneck, losses_s
 from simdist.engine.ops import MAIN, Block, Compute, Message
 from simdist.engine.timeline import ActorLog, Span
 from simdist.hardware.node import WIRE, Node
+from simdist.scenario.words import ranks_in_words
 from simdist.schedules.conditions import usual_pace
 
 UNEVENNESS = "unevenness among GPUs and hosts"
 ON_A_SERVER = " on a server's node"
+UNEXPLAINED = "time that the timed runs do not explain"
 MESSAGE_DELAY = "the fixed delay of each message"
 OWN_WORK = {
     "compute": "the forward and backward passes",
@@ -21,6 +24,8 @@ OWN_WORK = {
     "host": "the host's work between steps",
     "gradient_sync": "encoding and averaging gradients",
 }
+HEALTHY_LOSS = 0.1  # of the step, beyond what any job spends
+USUAL_UNEVENNESS = 0.15  # of the step
 _QUEUED = 1.05  # a message that took this many times as long as on free links had to share them
 
 Blame = tuple[str, float | None]  # a resource, and the share of the step in which it is busy
@@ -47,26 +52,34 @@ def parts_of(draws: Sequence[Draw], breakdown_s: dict[str, float]) -> list[Part]
     kept = {key: part_s for key, part_s in seconds.items() if part_s > 0 and breakdown_s[key[0]]}
     for (cause, _), part_s in kept.items():
         totals[cause] += part_s
-    parts = (
-        Part(*key, part_s / totals[key[0]] * breakdown_s[key[0]], _mean(list(busy[key].values())))
+    simulated = 1 - breakdown_s["unexplained"] / sum(breakdown_s.values())
+    parts = [
+        Part(*key, part_s / totals[key[0]] * breakdown_s[key[0]], _mean(list(busy[key].values()), simulated))
         for key, part_s in kept.items()
-    )
+    ]
+    parts += [Part("unexplained", UNEXPLAINED, breakdown_s["unexplained"])] * (simulated < 1)
     return sorted(parts, key=lambda part: -part.seconds)
 
 
-def _mean(shares: list[float]) -> float | None:
-    return min(sum(shares) / len(shares), 1.0) if shares else None
+def limit_among(parts: Sequence[Part], breakdown_s: dict[str, float]) -> Part:
+    """The main resource of the prediction's bottleneck, with all the time that it takes. Else the GPUs."""
+    if (cause := bottleneck(breakdown_s)) == NO_LOSS:
+        return Part("compute", "the GPUs", sum(breakdown_s.values()), 1.0)
+    worst = max((part for part in parts if part.cause == cause), key=lambda part: part.seconds)
+    return replace(worst, seconds=sum(part.seconds for part in parts if part.resource == worst.resource))
 
 
-def ranks_in_words(ranks: Iterable[int]) -> str:
-    """`rank 3`, `ranks 0–7`, or `ranks 1, 4, 9 and 2 more`."""
-    first, *rest = sorted(ranks)
-    if not rest:
-        return f"rank {first}"
-    if rest[-1] - first == len(rest):
-        return f"ranks {first}–{rest[-1]}"
-    more = f" and {len(rest) - 2} more" if len(rest) > 2 else ""
-    return f"ranks {', '.join(map(str, [first, *rest[:2]]))}{more}"
+def loses_little(parts: Sequence[Part], breakdown_s: dict[str, float]) -> bool:
+    """Whether a job loses at most a tenth of its step, beyond the unevenness of any cluster."""
+    step_s = sum(breakdown_s.values())
+    usual_s = min(
+        sum(part.seconds for part in parts if part.resource == UNEVENNESS), USUAL_UNEVENNESS * step_s
+    )
+    return sum(losses_s(breakdown_s).values()) - usual_s <= HEALTHY_LOSS * step_s
+
+
+def _mean(shares: list[float], scale: float) -> float | None:
+    return scale * min(sum(shares) / len(shares), 1.0) if shares else None
 
 
 class _Blamer:

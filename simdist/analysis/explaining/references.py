@@ -12,7 +12,7 @@ class Reference:
     gpus: int
     step_s: float
     samples_per_s: float
-    fits: bool
+    fits: bool | None
 
 
 def references_for(case: Case) -> Iterator[Reference]:
@@ -20,7 +20,9 @@ def references_for(case: Case) -> Iterator[Reference]:
     job, layout = case.job, case.job.layout
     if layout.gpus == 1 and not job.gradients.servers:
         return
-    yield Reference("one GPU alone", 1, case.ideal_step_s, case.ideal_samples_per_s, case.alone.fits)
+    yield Reference(
+        "one GPU alone", 1, case.ideal_step_s, case.ideal_samples_per_s, case.alone.prediction.fits
+    )
     steps: dict[str, Case | None] = {}
     if job.gradients.servers and layout.data > 1 and (replica := case.on_gpus(layout.gpus // layout.data)):
         one_server = {"sync.servers": 1, "sync.server_replicas": None, "sync.backup_workers": None}

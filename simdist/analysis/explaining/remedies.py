@@ -3,23 +3,30 @@
 import math
 from collections.abc import Callable
 
+from simdist.analysis.baselines.factors import shared_ranks
 from simdist.analysis.explaining.case import Case, batches
-from simdist.analysis.explaining.parts import ranks_in_words
 from simdist.analysis.explaining.remedy import Remedies, Remedy, rebatched, relaid
-from simdist.analysis.explaining.traffic_remedies import for_gradients, for_model_traffic
+from simdist.analysis.explaining.traffic_remedies import (
+    for_gradients,
+    for_host_links,
+    for_links,
+    for_model_traffic,
+    for_sharding,
+)
 from simdist.job.software import NEWEST_YEAR, usual_attention
 from simdist.scenario.schema import is_32_bit
-from simdist.scenario.words import format_number
+from simdist.scenario.words import format_number, ranks_in_words
 
 NOTABLE_SHARE = 0.02  # of the step; a smaller loss is not worth a remedy
+_ENDLESS_SAMPLES_PER_S = 1e12
 
 
 def remedies_for(case: Case) -> list[Remedy]:
-    """Those that aim at a notable part of the step, and those that undo a known mistake."""
+    """Those that could shorten a notable part of the step, and those that undo a known mistake."""
     found, prediction = [*_mistakes(case)], case.prediction
-    for cause, seconds in prediction.breakdown_s.items():
-        if seconds > NOTABLE_SHARE * prediction.step_s:
-            found += _BY_CAUSE[cause](case)
+    for remedies, causes in _CAUSES_WITHIN_REACH.items():
+        if sum(prediction.breakdown_s[cause] for cause in causes) > NOTABLE_SHARE * prediction.step_s:
+            found += remedies(case)
     return list({remedy.action: remedy for remedy in found}.values())
 
 
@@ -39,7 +46,7 @@ def _mistakes(case: Case) -> Remedies:
             action = "Drop the in-graph master, and run one process for each GPU"
         nccl = {"sync.transport": "nccl"} if scenario.sync.transport == "copy" else {}
         yield Remedy(action + ", with NCCL" * bool(nccl), {"software.launcher": "per-gpu", **nccl})
-    shared, slow = case.shared_ranks, [rank for rank in cluster.slow_gpus if rank < job.layout.gpus]
+    shared, slow = shared_ranks(case.resolved), [rank for rank in cluster.slow_gpus if rank < job.layout.gpus]
     if shared:
         yield Remedy(f"Move the other job off {ranks_in_words(shared)}", {"cluster.shared_gpus": None})
     if slow:
@@ -50,21 +57,27 @@ def _mistakes(case: Case) -> Remedies:
 
 
 def _input(case: Case) -> Remedies:
-    given, cluster = case.filled.input, case.job.cluster
-    if not given.samples_per_s:
+    feed, cluster = case.job.feed, case.job.cluster
+    if not (feed and feed.samples_per_s):
         return
-    each_per_s = case.alone.changed({"input": None}).prediction.samples_per_s
-    enough = math.ceil(each_per_s * (cluster.gpus if given.shared else cluster.node.gpus))
-    if enough > given.samples_per_s:
+    never_short = case.changed({"input.samples_per_s": _ENDLESS_SAMPLES_PER_S, "input.prefetch": True})
+    enough = math.ceil(
+        never_short.alone.prediction.samples_per_s * (cluster.gpus if feed.shared else cluster.node.gpus)
+    )
+    if enough > feed.samples_per_s:
         action = f"Load {format_number(enough)} samples/s, with more workers, faster storage or less decoding"
-        yield Remedy(action, {"input.samples_per_s": enough}, "hardware")
+        shared = {"input.shared": True} if feed.shared else {}
+        yield Remedy(action, {"input.samples_per_s": enough, **shared}, "hardware")
 
 
-def _host(case: Case) -> Remedies:
-    software = case.filled.software
-    if software.framework in ("pytorch", "tensorflow2") and not software.compiled:
+def _compiling(case: Case) -> Remedies:
+    if not (case.filled.software.compiled or _is_opaque(case)):
         yield Remedy("Compile the model", {"software.compiled": True})
-    yield from _larger_batches(case)
+
+
+def _is_opaque(case: Case) -> bool:
+    """Whether nothing is known of how its kernels would change."""
+    return bool(case.filled.model.parameters) or not case.resolved.flops_per_sample
 
 
 def _larger_batches(case: Case) -> Remedies:
@@ -75,25 +88,25 @@ def _larger_batches(case: Case) -> Remedies:
         yield rebatched(case, 2 * size)
     larger = (rebatched(case, size * merged) for merged in range(passes, 2, -1) if passes % merged == 0)
     if largest := next(
-        (one for one in larger if (tried := case.if_possible(one.changes)) and tried.fits), None
+        (one for one in larger if (tried := case.if_possible(one.changes)) and not tried.is_too_large), None
     ):
         yield largest
 
 
 def _compute(case: Case) -> Remedies:
     scenario, gpu = case.filled, case.job.gpu
-    training, is_measured = scenario.training, bool(scenario.model.profile or scenario.model.parameters)
-    if is_measured:  # nothing is known of how its kernels would change
+    training = scenario.training
+    if _is_opaque(case):
         return
     if training.precision == "fp32" and gpu.tf32_flops:
         yield Remedy("Allow TF32 in products", {"training.precision": "tf32"}, "mathematics")
     if is_32_bit(training.precision) and (narrow := case.resolved.job.gpu.mixed_precision):
         yield Remedy(f"Train in {narrow} mixed precision", {"training.precision": narrow}, "mathematics")
-    elif (
-        scenario.software.attention == "standard"
-        and (fused := usual_attention(gpu, NEWEST_YEAR)) != "standard"
-    ):
-        yield Remedy("Use FlashAttention", {"software.attention": fused})
+    elif scenario.software.attention and (best := usual_attention(gpu, NEWEST_YEAR)) != "standard":
+        if scenario.software.attention != best:
+            yield Remedy(f"Use FlashAttention {best[-1]}", {"software.attention": best})
+        if gpu.fp8_flops and training.precision != "fp8":
+            yield Remedy("Run the linear layers in fp8", {"training.precision": "fp8"}, "mathematics")
     for less in {"full": ("selective", "none"), "selective": ("none",)}.get(training.recompute, ()):
         yield Remedy(
             f"Recompute {'nothing' if less == 'none' else 'selectively'}", {"training.recompute": less}
@@ -106,7 +119,6 @@ def _optimizer(case: Case) -> Remedies:
         yield Remedy("Keep the optimizer on the GPUs", {"training.offload": False})
     elif scenario.sync.sharding == "none" and case.job.layout.data > 1:
         yield Remedy("Shard the optimizer (ZeRO-1)", {"sync.sharding": "zero1"})
-    yield from _larger_batches(case)
 
 
 def _bubble(case: Case) -> Remedies:
@@ -134,13 +146,17 @@ def _stragglers(case: Case) -> Remedies:
         )
 
 
-_BY_CAUSE: dict[str, Callable[[Case], Remedies]] = {
-    "compute": _compute,
-    "optimizer": _optimizer,
-    "host": _host,
-    "input": _input,
-    "gradient_sync": for_gradients,
-    "model_traffic": for_model_traffic,
-    "bubble": _bubble,
-    "straggler": _stragglers,
+_CAUSES_WITHIN_REACH: dict[Callable[[Case], Remedies], tuple[str, ...]] = {
+    _compute: ("compute",),
+    _compiling: ("compute", "host"),
+    _larger_batches: ("compute", "optimizer", "host", "gradient_sync", "model_traffic"),
+    _optimizer: ("optimizer",),
+    _input: ("input",),
+    for_gradients: ("gradient_sync",),
+    for_sharding: ("compute", "gradient_sync"),
+    for_model_traffic: ("compute", "host", "model_traffic"),
+    for_links: ("gradient_sync", "model_traffic"),
+    for_host_links: ("optimizer", "input", "gradient_sync", "model_traffic"),
+    _bubble: ("bubble",),
+    _stragglers: ("straggler",),
 }

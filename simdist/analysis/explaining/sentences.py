@@ -7,11 +7,12 @@ from simdist.analysis.explaining.diagnosis import Diagnosis
 from simdist.analysis.explaining.difference import Difference
 from simdist.analysis.explaining.fixes import Fix
 from simdist.analysis.explaining.parts import MESSAGE_DELAY, Part
+from simdist.analysis.limit import CAUSE_NAMES, useful_share
 from simdist.analysis.predict import Prediction
-from simdist.analysis.verdict import CAUSE_NAMES
 from simdist.scenario.words import (
     capitalised,
     count_gpus,
+    either,
     format_duration,
     format_number,
     format_size,
@@ -34,20 +35,21 @@ def summary(found: "Explanation") -> Iterator[str]:
     if found.difference:
         yield _difference(found.difference)
     yield _pace(found)
-    short = [one for one in found.diagnoses if one.candidates]
+    # Of the runs that fell short in the same way, the largest speaks for all.
+    short = {one.culprit and one.culprit.name: one for one in found.diagnoses if one.candidates}
     # If a repair would help, nothing is as fast as it should be.
     is_mendable = any(fix.kind == "repair" and fix.helps for fix in found.fixes)
-    yield from map(_diagnosis, short or (() if is_mendable else found.diagnoses[-1:]))
-    if found.assumed_fault:
-        yield f"What follows takes the fault to be in {found.assumed_fault}, which is a guess until you look."
-        yield from _other_commands(short[-1]) if found.departs_from_fit else ()
-    elif any(one.candidates for one in found.diagnoses):
-        yield "What follows rests on simdist's best fit to the baselines, which may blame the wrong part."
-    if not found.prediction.fits:
+    yield from map(_diagnosis, short.values() or (() if is_mendable else found.diagnoses[-1:]))
+    if found.prediction.is_too_large:
         yield from _memory(found.prediction, found.fixes)
         return
-    yield _limit(found) if found.limit.cause != "compute" else _no_limit(found)
-    yield from _advice(found)
+    yield _no_limit(found) if found.loses_little else _limit(found)
+    if found.limit.cause == "unexplained" and None in short and not is_mendable:
+        yield "No gain can be promised until its cause is known. Add the next measurement as a baseline."
+    else:
+        yield from _advice(found)
+    if found.prediction.fits is None:
+        yield "Whether it fits in memory is not known, since a parameter count does not give the activations."
 
 
 def gain_in_words(gain: float) -> str:
@@ -57,12 +59,6 @@ def gain_in_words(gain: float) -> str:
     )
 
 
-def _other_commands(found: Diagnosis) -> Iterator[str]:
-    keys = ", ".join(f"{key}: {str(value).lower()}" for key, value in found.candidates[0].changes.items())
-    until = f", until the scenario's file has {keys}" if keys else ""
-    yield f"Other commands blame another part, and so give other gains{until}."
-
-
 def _pace(found: "Explanation") -> str:
     own = found.prediction
     pace = f"A step takes {format_duration(own.step_s)} on {count_gpus(own.gpus)}"
@@ -70,7 +66,9 @@ def _pace(found: "Explanation") -> str:
     pace += f" ({format_number(own.tokens_per_s)} tokens/s)" if own.tokens_per_s else ""
     if not found.references:
         return f"{pace}."
-    beaten = [one for one in found.references if one.samples_per_s > own.samples_per_s and one.fits]
+    beaten = [
+        one for one in found.references if one.samples_per_s > own.samples_per_s and one.fits is not False
+    ]
     if fastest := max(beaten, key=lambda one: one.samples_per_s, default=None):
         return f"{pace}, which is slower than {fastest.name} ({format_number(fastest.samples_per_s)})."
     return f"{pace}, or {found.efficiency:.0%} of what as many GPUs would do apart."
@@ -79,7 +77,7 @@ def _pace(found: "Explanation") -> str:
 def _no_limit(found: "Explanation") -> str:
     own = found.prediction
     lead = "This job is healthy" if found.healthy else "Little time is lost"
-    sentence = f"{lead}: the GPUs do useful work for {found.limit.seconds / own.step_s:.0%} of the step"
+    sentence = f"{lead}: the GPUs do useful work for {useful_share(own.breakdown_s):.0%} of the step"
     if (uneven := own.breakdown_s["straggler"] / own.step_s) > _WORTH_A_WORD:
         sentence += f", and wait for the slowest for {uneven:.0%}"
     return f"{sentence}."
@@ -87,7 +85,7 @@ def _no_limit(found: "Explanation") -> str:
 
 def _limit(found: "Explanation") -> str:
     limit, own = found.limit, found.prediction
-    dominates = limit.seconds > 2 * _WORTH_A_WORD * own.step_s
+    dominates = own.breakdown_s[limit.cause] > 2 * _WORTH_A_WORD * own.step_s
     sentence = f"{'The limit' if dominates else 'The losses are spread out. The largest'} is {limit.resource}"
     if limit.busy is not None:
         sentence += f", busy for {limit.busy:.0%} of the step"
@@ -125,7 +123,7 @@ def _advice(found: "Explanation") -> Iterator[str]:
             gain = gain_in_words(found.after_hardware[-1].gain)
             yield f"Then these help too, for {gain} in all: {_actions(found.after_hardware[1:])}."
     elif not so_far:
-        yield f"No fix that simdist knows of gains {_WORTH_A_WORD:.0%} alone."
+        yield f"No fix that simdist tried gains {_WORTH_A_WORD:.0%} alone."
 
 
 def _priced(fix: Fix) -> str:
@@ -154,9 +152,7 @@ def _diagnosis(found: Diagnosis) -> str:
     measured, expected = found.measured_samples_per_s, found.expected_samples_per_s
     low, high = map(format_number, (found.expected_samples_per_s_low, found.expected_samples_per_s_high))
     smaller = (
-        "the smaller ones"
-        if len(found.anchored_on) > 1
-        else "".join(f"baseline {n}" for n in found.anchored_on)
+        "the others" if len(found.anchored_on) > 1 else "".join(f"baseline {n}" for n in found.anchored_on)
     )
     basis = smaller and f"going by {smaller}, "
     sentence = (
@@ -169,14 +165,15 @@ def _diagnosis(found: Diagnosis) -> str:
             f"{sentence}, so it is {'faster than expected' if is_fast else 'about as fast as it should be'}."
         )
     sentence += f", so it is {1 - measured / expected:.0%} short."
-    best = [one.name for one in found.candidates if one.likelihood == found.candidates[0].likelihood]
-    if found.candidates[0].likelihood not in ("likely", "possible"):
-        return (
-            f"{sentence} No one plausible fault accounts for that; check that the baseline describes its run."
-        )
-    sentence += f" The likeliest fault is in {_either(best)}."
+    if culprit := found.culprit:
+        sentence += f" The runs point to {culprit.name}, which {culprit.claim}."
+    elif possible := [one.name for one in found.candidates if one.likelihood == "possible"]:
+        sentence += f" The timed runs cannot tell why: it could be {either(possible)}."
+    else:
+        sentence += " No one fault accounts for all the runs; check that each baseline describes its run."
     if found.experiments:
-        sentence += f" To tell the candidates apart, first {uncapitalised(found.experiments[0].action)}."
+        lead = "To rule out the other suspects" if culprit else "To tell these apart"
+        sentence += f" {lead}, first {uncapitalised(found.experiments[0].action)}."
     return sentence
 
 
@@ -196,11 +193,9 @@ def _difference(found: Difference) -> str:
         return f"{sentence}."
     main = max(found.parts, key=lambda part: part.seconds * gap_s)
     gap = f"{format_duration(abs(gap_s))} {'more' if gap_s > 0 else 'less'}"
+    if main.cause == "unexplained":
+        return f"{sentence}. It takes {gap} for the same work, and the timed runs do not show where."
     return (
         f"{sentence}. For the same work{' on as many GPUs' * by_size}, it takes {gap}, most of all in "
         f"{CAUSE_NAMES[main.cause]}: {format_duration(abs(main.seconds))} for {main.resource}."
     )
-
-
-def _either(names: list[str]) -> str:
-    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from simdist.analysis.explaining.case import Case, Changes, batches
-from simdist.analysis.explaining.solving import TOLERANCE, crossing, least_whole
-from simdist.analysis.verdict import CAUSE_NAMES
+from simdist.analysis.limit import CAUSE_NAMES
+from simdist.analysis.solving import TOLERANCE, crossing, least_whole
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.words import format_rate
 
@@ -62,7 +62,7 @@ def _network(case: Case, target_s: float) -> Iterator[Need]:
 
 
 def _loader(case: Case, target_s: float) -> Iterator[Need]:
-    if now := case.filled.input.samples_per_s:
+    if now := case.job.feed and case.job.feed.samples_per_s:
         slowness = crossing(
             lambda slowness: case.changed({"input.samples_per_s": 1 / slowness}).prediction.step_s,
             target_s,
@@ -87,7 +87,8 @@ class _Link:
         if best.step_s > target_s:
             limit = f"an unlimited one gives {self._efficiency(self.unlimited):.0%}"
             return Need(
-                self.subject, f"none suffices: {limit}, and loses most to {CAUSE_NAMES[best.bottleneck]}"
+                self.subject,
+                f"none suffices: {limit}, and loses most to {CAUSE_NAMES.get(best.bottleneck, 'compute')}",
             )
         bounds = 1 / _FASTEST_BYTES_PER_S, 1 / _SLOWEST_BYTES_PER_S
         slowness = crossing(lambda slowness: self._at(1 / slowness).prediction.step_s, target_s, *bounds)
@@ -132,5 +133,5 @@ def _batch(case: Case, target: float, subject: str, now: int, keys: Callable[[in
     variant = case.changed(keys(least))
     answer = f"{least:,}, for a global batch of {variant.job.layout.global_batch:,}"
     return Need(
-        subject, answer + ", but that does not fit in memory" * (not variant.fits), case.needed(keys(least))
+        subject, answer + ", but that does not fit in memory" * variant.is_too_large, case.needed(keys(least))
     )

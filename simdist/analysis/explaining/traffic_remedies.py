@@ -2,13 +2,19 @@
 
 from simdist.analysis.explaining.case import Case, batches
 from simdist.analysis.explaining.remedy import Kind, Remedies, Remedy, relaid
+from simdist.scenario.schema import Sharding, zero_stage_of
 from simdist.scenario.words import format_rate
 
 USUAL_BUCKET = "25 MiB"
 _SMALL_BUCKET_BYTES, _LARGE_BUCKET_BYTES = 2**20, 100e6
 _NIC_GBPS = (10, 25, 100, 200, 400, 800, 1600)
 _SLOWEST_INFINIBAND_GBPS = 100
-_ACCUMULATION = 4
+_ACCUMULATION, _AMPLE_PREFETCH = 4, 2
+_LESS_SHARDING: dict[Sharding, str] = {
+    "zero2": "Keep the weights whole (ZeRO-2)",
+    "zero1": "Shard only the optimizer (ZeRO-1)",
+    "none": "Shard nothing",
+}
 _SERVER_KEYS = (
     "kind",
     "transport",
@@ -29,7 +35,6 @@ def for_gradients(case: Case) -> Remedies:
     yield from _servers(case) if sync.kind == "ps" else _all_reduce(case) if sync.kind == "allreduce" else ()
     yield from _fewer_messages(case)
     yield from _fewer_bytes(case)
-    yield from _links(case)
 
 
 def for_model_traffic(case: Case) -> Remedies:
@@ -38,6 +43,8 @@ def for_model_traffic(case: Case) -> Remedies:
         yield Remedy(
             "Overlap tensor-parallel traffic", {"parallel.tensor_overlap": True, "parallel.sequence": None}
         )
+    if tensor > 1 and not parallel.sequence:
+        yield Remedy("Turn sequence parallelism on", {"parallel.sequence": True})
     if tensor % 2 == 0:
         less = min(tensor // 2, max(case.job.cluster.node.gpus, 2))
         lower = f"Lower tensor parallelism to {less}"
@@ -47,22 +54,29 @@ def for_model_traffic(case: Case) -> Remedies:
     for axis in ("context", "expert"):
         if (degree := getattr(parallel, axis)) % 2 == 0:
             yield Remedy(f"Halve {axis} parallelism", relaid(case, {f"parallel.{axis}": degree // 2}))
-    yield from _links(case)
 
 
 def _all_reduce(case: Case) -> Remedies:
-    sync, layout = case.filled.sync, case.job.layout
+    sync = case.filled.sync
     if sync.transport not in ("nccl", "copy") and not case.job.gpu.is_cpu:
         yield Remedy("Reduce with NCCL", {"sync.transport": "nccl", "sync.local_reduce": None})
     if sync.algorithm != "auto":
         yield Remedy("Let the library choose the algorithm", {"sync.algorithm": None})
     if sync.every_pass:
         yield Remedy("Synchronise only after the last micro-batch", {"sync.every_pass": False})
+
+
+def for_sharding(case: Case) -> Remedies:
+    sync, layout = case.filled.sync, case.job.layout
     in_node = case.job.cluster.node.gpus // layout.lockstep
     if sync.sharding != "none" and 1 < in_node < layout.shard_group:
         yield Remedy("Shard inside each node only (HSDP)", {"sync.shard_group": in_node})
-    if sync.sharding in ("zero2", "zero3"):
-        yield Remedy("Shard only the optimizer (ZeRO-1)", {"sync.sharding": "zero1", "sync.prefetch": None})
+    if sync.sharding == "zero3" and sync.prefetch is not None and sync.prefetch < _AMPLE_PREFETCH:
+        yield Remedy(f"Gather {_AMPLE_PREFETCH} layers ahead", {"sync.prefetch": _AMPLE_PREFETCH})
+    for less, action in _LESS_SHARDING.items():
+        if zero_stage_of(less) < zero_stage_of(sync.sharding):
+            whole = {"sync.shard_group": None} if less == "none" else {}
+            yield Remedy(action, {"sync.sharding": less, "sync.prefetch": None, **whole})
 
 
 def _servers(case: Case) -> Remedies:
@@ -116,13 +130,16 @@ def _fewer_bytes(case: Case) -> Remedies:
         yield Remedy("Average only now and then, with block momentum", local, "mathematics")
 
 
-def _links(case: Case) -> Remedies:
+def for_links(case: Case) -> Remedies:
     cluster = case.job.cluster
     if cluster.has_network:
         yield from _network(case)
         yield from _fewer_gpus(case)
     if cluster.node.gpus > 1 and case.scenario.cluster.interconnect.p2p is False:
         yield Remedy("Enable peer-to-peer copies", {"cluster.interconnect.p2p": True}, "hardware")
+
+
+def for_host_links(case: Case) -> Remedies:
     if case.filled.cluster.interconnect.lanes != 16:
         yield Remedy("Give each GPU 16 PCIe lanes", {"cluster.interconnect.lanes": 16}, "hardware")
 

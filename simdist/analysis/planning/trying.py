@@ -39,7 +39,7 @@ def options_of(plan: Planning, fit: BaselineFit, candidate: Candidate) -> list[O
 
 def _written(scenario: Scenario, fit: BaselineFit) -> _LaidOut:
     found = Found.of(scenario, fit)
-    if not found.prediction.fits:
+    if found.prediction.is_too_large:
         sizes = found.prediction.memory_needed_bytes, found.prediction.memory_capacity_bytes
         needed, capacity = (format_size(size, binary=True) for size in sizes)
         raise LayoutError(Problem(MEMORY, f"it does not fit in memory: a GPU needs {needed} of {capacity}"))

@@ -21,11 +21,11 @@ def allowance_for(case: Case) -> Allowance:
     """Settings come first, since they are free to take."""
     if _asynchronous_workers(case) <= FEW_WORKERS:
         return Allowance()
-    remedies = remedies_for(case) if case.fits else memory_remedies_for(case)
+    remedies = memory_remedies_for(case) if case.is_too_large else remedies_for(case)
     tried, left_out, spare = [], [], MOST_WORKERS_IN_ALL
     for remedy in sorted(remedies, key=lambda one: get_args(Kind).index(one.kind)):
         variant = case.if_possible(remedy.changes)
-        if variant is None or not variant.fits:
+        if variant is None or variant.is_too_large:
             continue
         if (workers := _asynchronous_workers(variant)) <= spare:
             tried.append(remedy)

@@ -2,6 +2,7 @@
 
 from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.explaining.fixes import Fix
+from simdist.analysis.limit import useful_share
 from simdist.analysis.planning.options import Option
 from simdist.analysis.planning.phrases import money, up_front
 from simdist.analysis.planning.plan import Plan
@@ -10,17 +11,17 @@ from simdist.analysis.scaling import Curve
 from simdist.analysis.search.found import LITTLE_SPARE
 from simdist.scenario.words import count_gpus, format_number
 
-USEFUL = ("compute", "optimizer")
 WORTH_A_CHANGE = 0.1  # a smaller gain does not make the headline
 WORTH_A_WORD = 0.05  # as a gain, or as a share of the step
+_UNKNOWN_MEMORY = "a parameter count does not say whether the job fits in GPU memory"
 
 
 def job_headline(found: Explanation, curve: Curve, *, tried_all: bool) -> str:
     own = found.prediction
-    if not own.fits:
+    if own.is_too_large:
         verb = "probably does" if is_narrow(own) else "does"
         return f"Do not order this as it stands: the job {verb} not fit in GPU memory."
-    if any(one.candidates for one in found.diagnoses):
+    if found.has_fault:
         return "Find the fault before you buy more: a timed run was slower than its hardware should be."
     worthwhile = [fix for fix in (*found.fixes, *found.in_turn) if fix.gain >= WORTH_A_CHANGE]
     if repair := _best([fix for fix in worthwhile if fix.kind == "repair"]):
@@ -33,16 +34,19 @@ def job_headline(found: Explanation, curve: Curve, *, tried_all: bool) -> str:
             return f"Do not pay for {own.gpus:,} GPUs as things stand: {fewer.gpus:,} would run {pace}."
     if free:
         return f"Change the settings first: at no cost, the job would run {as_fast(free.gain)}."
+    if own.fits is None:
+        return f"Try it before you order: {_UNKNOWN_MEMORY}."
     if is_narrow(own):
         return "Try it before you order: the job only just fits in GPU memory."
     if found.healthy:
         return f"Go ahead: the job fits on {count_gpus(own.gpus)}, and nothing unusual holds it back."
-    lead = f"The job fits, but its GPUs do no useful work for {1 - useful_share(own):.0%} of the time"
+    wasted = 1 - useful_share(own.breakdown_s)
+    lead = f"The job fits, but its GPUs do no useful work for {wasted:.0%} of the time"
     if bought := _best([fix for fix in worthwhile if fix.kind == "hardware"]):
         return f"{lead}. Get a price for other hardware, on which it would run {as_fast(bought.gain)}."
     if not tried_all:
         return f"{lead}. Look further before you order: only some remedies were tried."
-    return f"{lead}. Budget for that: no simple change of settings or hardware wins much back."
+    return f"{lead}. Budget for that: no change that was tried wins much back."
 
 
 def plan_headline(found: Plan) -> str:
@@ -55,6 +59,7 @@ def plan_headline(found: Plan) -> str:
     risks += ["break the budget"] * (not found.affordable(best.outlay.high))
     catch = f", but a slow run would {' and '.join(risks)}" if risks else ""
     doubts = ["It only just fits in GPU memory, so try it first."] * is_narrow(best.prediction)
+    doubts += [f"Try it first: {_UNKNOWN_MEMORY}."] * (best.prediction.fits is None)
     doubts += _if_kept_busy(found, best)
     doubts += ["Its lead is too small to be sure of."] * bool(found.too_close)
     return " ".join([f"Choose {best.label}{up_front(best)}{catch}.", *doubts])
@@ -69,19 +74,17 @@ def _if_kept_busy(found: Plan, best: Option) -> list[str]:
     return [f"That pays only if you keep it busy: renting does this one run for {rent}."]
 
 
-def useful_share(own: Prediction) -> float:
-    return sum(own.breakdown_s[cause] for cause in USEFUL) / own.step_s
-
-
 def is_narrow(own: Prediction) -> bool:
     """Whether a small error in the memory needed would change whether the job fits."""
-    return abs(own.memory_needed_bytes / own.memory_capacity_bytes - 1) < LITTLE_SPARE
+    return (
+        own.fits is not None and abs(own.memory_needed_bytes / own.memory_capacity_bytes - 1) < LITTLE_SPARE
+    )
 
 
 def _fewer_and_no_slower(own: Prediction, curve: Curve) -> Prediction | None:
     """The smallest that is about as fast as any smaller size gets."""
     smaller = (point.prediction for point in curve.points if point.gpus < own.gpus)
-    rivals = [one for one in smaller if one.fits and one.samples_per_s >= own.samples_per_s]
+    rivals = [one for one in smaller if not one.is_too_large and one.samples_per_s >= own.samples_per_s]
     fastest = max((one.samples_per_s for one in rivals), default=0.0)
     return next((one for one in rivals if one.samples_per_s * (1 + WORTH_A_WORD) >= fastest), None)
 

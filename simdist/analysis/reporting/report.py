@@ -119,7 +119,7 @@ def _same_hardware(found: Plan, option: Option) -> Curve:
 
 def _study(case: Case, curve: Curve, authorship: Authorship) -> Study:
     allowed = allowance_for(case)
-    found = explain_case(case, as_fitted=True, only=allowed.remedies)
+    found = explain_case(case, only=allowed.remedies)
     settings = settings_of(case, authorship)
     speeds = speeds_of(case, settings)
     return Study(

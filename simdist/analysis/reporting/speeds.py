@@ -16,6 +16,7 @@ from simdist.job.measured_links import curves_in_force
 from simdist.scenario.words import format_number, format_rate
 
 GPU, INSIDE, NETWORK = "Speed of a GPU", "Speed between a machine's GPUs", "Speed between machines"
+DATA = "Supply of data"
 _SUBJECTS = {
     "compute": GPU,
     "model": GPU,
@@ -24,6 +25,9 @@ _SUBJECTS = {
     "launch": "Speed of the CPU",
     "overhead": "Pause between steps",
     "evenness": "Evenness of the GPUs",
+    "transport": "Speed of the transport",
+    "loader": DATA,
+    "shared_loader": DATA,
 }
 
 
@@ -31,13 +35,12 @@ def speeds_of(case: Case, settings: Iterable[Assumption]) -> list[Assumption]:
     """What timed runs showed is laid over everything else, so it has the last word here too."""
     origins = {one.subject: one.origin for one in settings}
     speeds = {one.subject: one for one in (_gpu(case), *_links(case, origins), _data(case))}
-    factors = case.prediction.factors
-    # One timing cannot measure three things: the fit only shares it out among them.
-    origin: Origin = "measured" if len(factors) <= len(case.fit.runs) else "derived"
-    for name, finding in factors.items():
-        speeds[_SUBJECTS[name]] = Assumption(
-            _SUBJECTS[name], f"fitted to timed runs: {finding.meaning}", origin
-        )
+    estimates = case.fit.estimates_for(case.resolved)
+    for name, finding in case.prediction.factors.items():
+        # One timing cannot measure three things: the fit only shares it out among them.
+        is_measured = estimates[name].is_shown or len(case.prediction.factors) <= len(case.fit.runs)
+        words = f"fitted to timed runs: {finding.meaning}"
+        speeds[_SUBJECTS[name]] = Assumption(_SUBJECTS[name], words, "measured" if is_measured else "derived")
     return list(speeds.values())
 
 
@@ -71,8 +74,8 @@ def _links(case: Case, origins: Mapping[str, Origin]) -> Iterator[Assumption]:
 
 
 def _data(case: Case) -> Assumption:
-    loader, subject = case.filled.input, "Supply of data"
+    loader = case.filled.input
     if loader.samples_per_s is None:
-        return Assumption(subject, "storage and loading always keep up", "default")
+        return Assumption(DATA, "storage and loading always keep up", "default")
     whose = "the whole job" if loader.shared else "each machine"
-    return Assumption(subject, f"{format_number(loader.samples_per_s)} samples a second for {whose}", "given")
+    return Assumption(DATA, f"{format_number(loader.samples_per_s)} samples a second for {whose}", "given")

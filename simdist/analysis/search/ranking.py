@@ -148,7 +148,7 @@ class Ranking:
         result = self._ahead.pop(choice)
         if isinstance(result, ScenarioError):
             self.jobs.refused[choice] = result
-        elif result.prediction.fits:
+        elif not result.prediction.is_too_large:
             self._found[choice] = result
         if self._progress:
             self._progress(self._considered - sum(map(is_open, self._waiting)), self._considered)

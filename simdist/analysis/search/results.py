@@ -45,7 +45,9 @@ class Search(Shown):
 
     def is_too_close(self, other: Found) -> bool:
         """Whether it may well be faster than the winner in a real run."""
-        return not self.is_winner(other) and other.prediction.fits and self.behind(other) < TOO_CLOSE
+        return (
+            not self.is_winner(other) and not other.prediction.is_too_large and self.behind(other) < TOO_CLOSE
+        )
 
     def is_winner(self, other: Found) -> bool:
         """Or the same layout in other words."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from itertools import islice, product
 from typing import Any
 
-from simdist.analysis.breakdown import CAUSES
+from simdist.analysis.limit import CAUSE_NAMES
 from simdist.analysis.scaling import MEASURES
 from simdist.scenario.sheets import Value, value_in
 
@@ -20,7 +20,14 @@ CHECKSUM_DIGITS = 8
 _OF_A_RUN = """steps global_batch days days_low days_high gpu_hours gpu_hours_low gpu_hours_high goodput
     failures checkpoint_s checkpoint_interval_s best_interval_s best_goodput currency rented rented_low
     rented_high owned owned_low owned_high purchase break_even_hours break_even_share"""
-COLUMNS = ("gpus", *MEASURES, *(f"{cause}_s" for cause in CAUSES), *_OF_A_RUN.split(), "warnings", "skipped")
+COLUMNS = (
+    "gpus",
+    *MEASURES,
+    *(f"{cause}_s" for cause in CAUSE_NAMES),
+    *_OF_A_RUN.split(),
+    "warnings",
+    "skipped",
+)
 _WHOLE = ("gpus", "memory_bytes", "memory_needed_bytes", "steps", "global_batch")
 _ROUNDING = 6e-6  # a little more than keeping six digits can move a number
 _MOST_READINGS = 4096

@@ -121,7 +121,7 @@ def _outcome(mode: Mode, run: Run, fit: BaselineFit) -> Outcome:
         high_s=prediction.step_s_high,
         samples_per_s=prediction.samples_per_s,
         memory_bytes=prediction.memory_bytes,
-        fits=prediction.fits,
+        fits=not prediction.is_too_large,
         exposure=exposure,
     )
 

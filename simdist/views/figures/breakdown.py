@@ -17,6 +17,7 @@ CAUSES = {
     "model_traffic": ("exchanging partial results", ORANGE),
     "bubble": ("idle in the pipeline", SKY),
     "straggler": ("waiting for the slowest GPU", "#555555"),
+    "unexplained": ("unexplained", "#F0E442"),
 }
 _LEAST_DRAWN, _LEAST_LABELLED = 0.002, 0.05  # of a step
 _ROW_PIXELS = 32
@@ -26,7 +27,7 @@ def breakdown_figure(predictions: Prediction | Sequence[Prediction], names: Sequ
     """In shares of each step. A bar is called by its number of GPUs, unless `names` are given."""
     rows = [predictions] if isinstance(predictions, Prediction) else list(predictions)
     titles = [
-        f"{label(name)}{'' if row.fits else ' (does not fit)'}: {format_duration(row.step_s)} "
+        f"{label(name)}{' (does not fit)' * row.is_too_large}: {format_duration(row.step_s)} "
         for name, row in zip(names or [count_gpus(row.gpus) for row in rows], rows, strict=True)
     ]
     bars = [_bar(cause, rows) for cause in CAUSES]

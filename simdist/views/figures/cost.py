@@ -56,7 +56,7 @@ def _series(
         marker={
             "color": colour,
             "size": 9,
-            "symbol": ["circle" if one.fits else "circle-open" for one, _ in runs],
+            "symbol": ["circle-open" if one.is_too_large else "circle" for one, _ in runs],
         },
         text=[f"{one.gpus:,}\N{EM SPACE}" for one, _ in runs],
         textposition="middle left",

@@ -28,7 +28,7 @@ class Line(NamedTuple):
 
 
 def plot_page(curves: Sequence[Curve], title: str) -> str:
-    all_fit = all(point.prediction.fits for curve in curves for point in curve.points)
+    all_fit = not any(point.prediction.is_too_large for curve in curves for point in curve.points)
     if len(curves) == 1:
         verdicts = f"<p>{escape(curves[0].verdict)}</p>"
     else:
@@ -89,7 +89,7 @@ def _line(line: Line, along: str, colour: str, mark: Mark) -> go.Scatter:
         name=label(_name(line)),
         mode="lines+markers",
         line={"color": colour},
-        marker={"size": size, "symbol": [shape if row["fits"] else f"{shape}-open" for row in line.rows]},
+        marker={"size": size, "symbol": [shape + "-open" * (row["fits"] is False) for row in line.rows]},
         hovertext=[_hover(row) for row in line.rows],
         hoverinfo="text+name",
     )

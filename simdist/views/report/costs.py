@@ -30,19 +30,19 @@ def job_costs(study: Study) -> Section:
             _TITLE, f"To see this, add the length of the run and a price to the scenario, as in {how}."
         )
     sizes = [point.prediction for point in study.curve.points]
-    takes = "the run takes" if own.fits else "if it did fit, the run would take"
+    takes = "if it did fit, the run would take" if own.is_too_large else "the run takes"
     lead = f"On {count_gpus(own.gpus)}, {takes} {format_days(run.days.expected)}. {_interruptions(run)}"
     table = table_of(
         [_size(one, one.run) for one in sizes if one.run], [one.gpus == own.gpus for one in sizes]
     )
-    hollow = "" if all(one.fits for one in sizes) else " A hollow point does not fit in memory."
+    hollow = " A hollow point does not fit in memory." * any(one.is_too_large for one in sizes)
     plot = Plot("cost", cost_figure(sizes, own.gpus), _CAPTION + hollow)
     return Section(_TITLE, lead, plot, [table], list(_on_prices(run)))
 
 
 def _size(own: Prediction, run: WholeRun) -> dict[str, str]:
     return {
-        "GPUs": f"{own.gpus:,}" + " (does not fit)" * (not own.fits),
+        "GPUs": f"{own.gpus:,}" + " (does not fit)" * own.is_too_large,
         "Time": with_range(run.days, format_days),
         "GPU-hours": amount(run.gpu_hours.expected),
         priced("Rented", run.currency): with_range(run.rented, amount),

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from simdist.analysis.limit import useful_share
 from simdist.analysis.planning.options import Option
 from simdist.analysis.predict import Prediction
-from simdist.analysis.reporting.headline import useful_share
 from simdist.analysis.reporting.report import Report
 from simdist.analysis.whole_run import Figure, WholeRun
 from simdist.scenario.schema import Datasheet
@@ -55,6 +55,8 @@ def _subject(own: Prediction) -> str:
 def _proviso(report: Report, own: Prediction) -> str:
     if report.plan and report.option and not report.plan.recommended:
         return f"The rest of this report describes the option that comes nearest: {report.option.label}."
+    if own.fits is None:
+        return "These figures hold only if the job fits in memory, which is not known."
     return "" if own.fits else "These figures are what the job would do if it did fit."
 
 
@@ -69,10 +71,12 @@ def _tiles(own: Prediction, option: Option | None) -> list[Tile]:
     of_step = [
         Tile(f"{unit} a second", amount(speed.expected), between(speed, amount)),
         Tile("One training step", format_duration(own.step_s), between(step, format_duration)),
-        Tile("Useful work", f"{useful_share(own):.0%}", "of the GPUs' time"),
+        Tile("Useful work", f"{useful_share(own.breakdown_s):.0%}", "of the GPUs' time"),
     ]
-    holds = f"{'fits in' if own.fits else 'does not fit in'} {memory(own.memory_capacity_bytes)}"
-    fullness = Tile("Memory on a GPU", memory(own.memory_needed_bytes), holds)
+    holds = {True: "fits in {}", False: "does not fit in {}", None: "of {}, before activations"}[own.fits]
+    fullness = Tile(
+        "Memory on a GPU", memory(own.memory_needed_bytes), holds.format(memory(own.memory_capacity_bytes))
+    )
     return [*of_run, *of_step[: max(len(of_step) - len(of_run), 0)], fullness]
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.explaining.fixes import Fix
 from simdist.analysis.explaining.sentences import gain_in_words
+from simdist.analysis.limit import useful_share
 from simdist.analysis.planning.plan import Plan
 from simdist.analysis.predict import Prediction
-from simdist.analysis.reporting.headline import is_narrow, useful_share
+from simdist.analysis.reporting.headline import is_narrow
 from simdist.analysis.reporting.report import Study
 from simdist.analysis.scaling import Curve, Point
 from simdist.scenario.words import (
@@ -38,6 +39,7 @@ from simdist.views.report.pieces import (
     with_range,
 )
 
+_MEMORY_NOTES = {True: "", False: ", too much", None: " and activations"}
 _TAKES = {
     "repair": "a repair",
     "setting": "only a setting",
@@ -55,7 +57,7 @@ def scaling(study: Study, plan: Plan | None) -> Section:
     figure.add_trace(ring([own.gpus], [own.samples_per_s]))
     caption = "The band is the range of real runs. On the dashed line, twice the GPUs are twice as fast. "
     caption += "Both axes are logarithmic."
-    if not all(point.prediction.fits for point in curve.points):
+    if any(point.prediction.is_too_large for point in curve.points):
         caption += " A hollow point does not fit in memory."
     if plan:
         offered = [option.prediction for option in plan.options]
@@ -77,7 +79,7 @@ def _size(point: Point) -> dict[str, str]:
         "Speed-up": f"{format_number(point.speedup)}×",
         "Of ideal": f"{point.efficiency:.0%}",
         "Samples in a step": f"{own.scenario.training.global_batch:,}",
-        "Memory": memory(own.memory_needed_bytes) + ", too much" * (not own.fits),
+        "Memory": memory(own.memory_needed_bytes) + _MEMORY_NOTES[own.fits],
     }
 
 
@@ -95,7 +97,7 @@ def _along(curve: Curve, own: Prediction) -> Iterator[str]:
 
 def breakdown(study: Study) -> Section:
     own = study.explanation.prediction
-    lead = f"On {count_gpus(own.gpus)}, {useful_share(own):.0%} of a step is useful work: "
+    lead = f"On {count_gpus(own.gpus)}, {useful_share(own.breakdown_s):.0%} of a step is useful work: "
     lead += "computing, and updating the weights."
     figure = breakdown_figure([point.prediction for point in study.curve.points])
     caption = (
@@ -118,8 +120,9 @@ def breakdown(study: Study) -> Section:
 
 def fullness(own: Prediction) -> Section:
     needed, capacity = own.memory_needed_bytes, own.memory_capacity_bytes
-    lead = "Yes." if own.fits else "No."
-    lead += f" The fullest GPU needs {memory(needed)} of its {memory(capacity)}."
+    lead = {True: "Yes.", False: "No.", None: "That is not known."}[own.fits]
+    lead += f" The fullest GPU needs {memory(needed)} of its {memory(capacity)}"
+    lead += ", and room for activations, which a parameter count does not give." if own.fits is None else "."
     if is_narrow(own):
         lead += " The margin is narrow, so try it before you rely on that."
     caption = "At the peak. Activations are the results that the model keeps until it has learnt from them."
@@ -128,6 +131,8 @@ def fullness(own: Prediction) -> Section:
 
 def timeline(found: Explanation) -> Section:
     lead = "Time runs from left to right. A gap in a GPU's computing is time that is paid for and not used."
+    if unexplained_s := found.prediction.breakdown_s["unexplained"]:
+        lead += f" The {format_duration(unexplained_s)} that the timed runs do not explain are not drawn."
     if found.prediction.staleness is not None:
         lead += (
             " These workers do not wait for each other, so on average each works from weights that are "
@@ -142,7 +147,7 @@ def timeline(found: Explanation) -> Section:
 
 
 def fixes(study: Study) -> Section:
-    found, fits = study.explanation, study.explanation.prediction.fits
+    found, fits = study.explanation, not study.explanation.prediction.is_too_large
     title = "What would make it faster?" if fits else "What would make it fit?"
     shown = [fix for fix in found.fixes if fix.helps or not fits]
     idle = [f"{fix.action} ({gain_in_words(fix.gain)})" for fix in found.fixes if fix not in shown]
@@ -154,8 +159,7 @@ def fixes(study: Study) -> Section:
             "The command “simdist explain” tries them all, and their combinations."
         )
     if not shown:
-        none = "Nothing that was tried" if study.left_out else "simdist knows of no single change that"
-        return Section(title, f"{none} would.", notes=small_print)
+        return Section(title, "Nothing that was tried would.", notes=small_print)
     rows = [_fix(fix, fix.action) for fix in shown]
     if found.in_turn:
         together = "Together: " + "; ".join(uncapitalised(fix.action) for fix in found.in_turn)
@@ -163,8 +167,8 @@ def fixes(study: Study) -> Section:
     runs = ["The run takes"] * bool(found.prediction.run)
     table = Table(["Change", "What it takes", "Speed", *runs], rows, ["Speed", *runs])
     lead = "Each row was simulated by itself, so the gains do not add up. The figures above include none."
-    if suspects := [one.candidates[0].name for one in found.diagnoses if one.candidates]:
-        lead += f" They rest on a best fit, which may blame another part: check {suspects[-1]} first."
+    if found.prediction.breakdown_s["unexplained"] and found.has_fault:
+        lead += " None is credited with removing the unexplained time."
     return Section(title, lead, tables=[table], notes=small_print)
 
 
@@ -189,5 +193,7 @@ def faults(found: Explanation) -> Iterator[Section]:
                 Row([f"{capitalised(c.name)}: {c.claim}", c.likelihood], aside=c.check)
                 for c in one.candidates
             ]
+            if one.experiments:
+                lead += f" To tell the suspects apart, first {uncapitalised(one.experiments[0].action)}."
             table = Table(["Suspect, and how to check it", "Verdict"], rows, ["Verdict"])
             yield Section(f"Why was timed run {one.baseline} slow?", lead, tables=[table])

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 
 from simdist.analysis.explaining.explanation import Explanation
+from simdist.analysis.limit import useful_share
 from simdist.analysis.planning.plan import Plan
-from simdist.analysis.reporting.headline import USEFUL, WORTH_A_CHANGE, WORTH_A_WORD, as_fast, useful_share
+from simdist.analysis.reporting.headline import WORTH_A_CHANGE, WORTH_A_WORD, as_fast
 from simdist.analysis.reporting.report import Study
 from simdist.scenario.words import count_gpus, uncapitalised
 from simdist.views.figures.breakdown import CAUSES
@@ -22,9 +23,8 @@ _LEADS = {
 
 def job_reasons(study: Study) -> list[str]:
     found = study.explanation
-    if found.prediction.fits and (shortfalls := list(_shortfalls(found))):
-        caveat = "Until the fault is found, the figures below rest on simdist's best fit to the timed runs."
-        return [*shortfalls, caveat]
+    if found.has_fault and not found.prediction.is_too_large:
+        return [*_shortfalls(found), _obstacle(found)]
     return [_obstacle(found), *_best_fixes(found), *_no_way_to_fit(study), *_next_size(study)]
 
 
@@ -40,30 +40,31 @@ def plan_reasons(plan: Plan, study: Study) -> list[str]:
 def _shortfalls(found: Explanation) -> Iterator[str]:
     for one in found.diagnoses:
         if one.candidates:
+            cause = f"The runs point to {one.culprit.name}." if one.culprit else "The runs cannot tell why."
             yield (
                 f"The timed run on {count_gpus(one.gpus)} reached {amount(one.measured_samples_per_s)} "
-                f"samples a second, where {amount(one.expected_samples_per_s)} was to be expected. "
-                f"The first suspect is {one.candidates[0].name}."
+                f"samples a second, where {amount(one.expected_samples_per_s)} was to be expected. {cause}"
             )
 
 
 def _obstacle(found: Explanation) -> str:
-    own = found.prediction
-    if not own.fits:
+    own, limit = found.prediction, found.limit
+    if own.is_too_large:
         needed, capacity = memory(own.memory_needed_bytes), memory(own.memory_capacity_bytes)
         return f"A GPU would need {needed}, and has {capacity}."
-    words = f"Useful work fills {useful_share(own):.0%} of the time."
-    losses = [part for part in found.parts if part.cause not in USEFUL]
-    if not losses or losses[0].seconds < WORTH_A_WORD * own.step_s:
+    words = f"Useful work fills {useful_share(own.breakdown_s):.0%} of the time."
+    share = own.breakdown_s.get(own.bottleneck, 0.0) / own.step_s
+    if share < WORTH_A_WORD:
         return words
-    worst = losses[0]
-    share, doing = worst.seconds / own.step_s, CAUSES[worst.cause][0]
-    return f"{words} The largest single loss, {share:.0%}, is spent {doing}, because of {worst.resource}."
+    if limit.cause == "unexplained":
+        return f"{words} The largest loss, {share:.0%}, is unexplained."
+    doing = CAUSES[limit.cause][0]
+    return f"{words} The largest loss, {share:.0%}, is spent {doing}, mostly because of {limit.resource}."
 
 
 def _best_fixes(found: Explanation) -> Iterator[str]:
     """The best at each price, if it beats those at a lower one. A repair does not hide a setting."""
-    fits = found.prediction.fits
+    fits = not found.prediction.is_too_large
     to_beat = least = 0.0 if fits else -math.inf
     for price, lead in _LEADS.items():
         alone = [fix for fix in found.fixes if fix.kind == price][:1]
@@ -78,14 +79,14 @@ def _best_fixes(found: Explanation) -> Iterator[str]:
 
 
 def _no_way_to_fit(study: Study) -> Iterator[str]:
-    if not (study.explanation.prediction.fits or study.explanation.fixes or study.left_out):
+    if study.explanation.prediction.is_too_large and not (study.explanation.fixes or study.left_out):
         yield "No single change makes it fit. The command “simdist search” tries many together."
 
 
 def _next_size(study: Study) -> Iterator[str]:
     own = study.explanation.prediction
     larger = (point.prediction for point in study.curve.points if point.gpus > own.gpus)
-    if own.fits and (more := next((one for one in larger if one.fits), None)):
+    if not own.is_too_large and (more := next((one for one in larger if not one.is_too_large), None)):
         gain = more.samples_per_s / own.samples_per_s - 1
         extra = (more.gpus / own.gpus) / (1 + gain) - 1
         price = f"{extra:.0%} more" if extra >= 0.005 else "no more"

@@ -6,7 +6,7 @@ from simdist import ScenarioError, explain, override, predict
 from simdist.analysis.draws import simulate_draws
 from simdist.analysis.explaining.explanation import _dissected, case_of
 from simdist.analysis.explaining.parts import ON_A_SERVER, _Blamer
-from simdist.analysis.explaining.solving import least_whole
+from simdist.analysis.solving import least_whole
 from simdist.scenario.loading import load
 from tests.support import ideal
 from tests.support.ideal import GB
