@@ -46,7 +46,7 @@ def calibrate(
 
     opened = open_device(device)
     wanted = Path(out).expanduser().absolute()  # so that it still holds after a change of folder
-    check_output(wanted, replace=force)
+    check_output(wanted, replace=force, inputs=())
     rivals = opened.rivals()
     calibration = calibrate_device(opened, quick=quick)
     if not calibration.compute:

@@ -13,6 +13,7 @@ from simdist.cli.calibration_output import deliver, drafts
 from simdist.cli.failure import reporting_failure
 from simdist.cli.progress import measuring, stopping_gently
 from simdist.scenario.errors import refusal
+from simdist.scenario.writing import check_output
 
 Output = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The calibration file to write.")]
 RanksPerNode = Annotated[
@@ -44,7 +45,7 @@ def kernels(
         if world_size() > 1:
             raise refusal("", "kernels are timed by one process; under torchrun, run `calibrate links`")
         opened = open_device(device)
-        outputs.check(out, force)
+        check_output(out, replace=force, inputs=())
         rivals = opened.rivals()
         with stopping_gently():
             calibration = calibrate_device(opened, quick=quick, progress=measuring)
@@ -68,7 +69,7 @@ def links(
         opened = open_device(device)
         rivals = opened.rivals()
         with joined(opened) as rank, stopping_gently():
-            on_first_rank(lambda: outputs.check(out, force))
+            on_first_rank(lambda: check_output(out, replace=force, inputs=()))
             sweep = partial(calibrate_links, opened, quick=quick, ranks_per_node=ranks_per_node)
             if rank == 0:
                 with drafts(out) as keep:

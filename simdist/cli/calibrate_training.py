@@ -13,6 +13,7 @@ from simdist.cli.calibration_output import deliver_profile
 from simdist.cli.progress import stopping_gently
 from simdist.scenario.errors import refusal, suggest
 from simdist.scenario.schema import Precision
+from simdist.scenario.writing import check_output
 
 _PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "bf16"}
 _MODEL = "A name from `simdist list models`, or package.module:factory."
@@ -56,7 +57,7 @@ def model(
 
         request = Request(name, _read_batches(batches), _read_precision(precision), seq_len, image_size)
         path = output or Path(re.sub(r"[^\w.-]", "-", name) + ".csv")
-        outputs.check(path, force)
+        check_output(path, replace=force, inputs=request.files)
         with stopping_gently():
             table, complete = profile_model(request, None if shapes_only else device, quick=quick)
         deliver_profile(table, path, force, complete=complete)

@@ -1,6 +1,6 @@
 """`simdist explain`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +13,9 @@ from simdist.cli import arguments, outputs
 from simdist.cli.failure import remark, reporting_failure
 from simdist.cli.given import job_keys, loaded, source_of
 from simdist.scenario.errors import refusal
-from simdist.scenario.loading import located
+from simdist.scenario.loading import input_files, located
+from simdist.scenario.schema import Scenario
+from simdist.scenario.writing import check_output, check_page_output
 from simdist.views.explanation import explanation_view
 from simdist.views.export import as_json
 from simdist.views.prediction import name_of
@@ -60,9 +62,12 @@ def explain(
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
         target = None if efficiency is None else checked_share(efficiency, "--efficiency")
-        _check_outputs(files or [], trace, plot, force)
         given: Sequence[str | None] = files or [None]
-        *first, case = _cases(given, [None] if gpus is None else arguments.read_gpu_counts(gpus), overrides)
+        sizes: Sequence[int | None] = [None] if gpus is None else arguments.read_gpu_counts(gpus)
+        _refuse_more_than_two(given, sizes)
+        scenarios = [_scenario(file, overrides) for file in given]
+        _check_outputs(input_files(*scenarios), trace, plot, force)
+        *first, case = _cases(given, scenarios, sizes, overrides)
         with located(source_of(given[-1]), overrides):
             found = explain_case(case, next(iter(first), None), target)
         _write_timeline(found, trace, plot)
@@ -74,31 +79,42 @@ def explain(
             remark("Explained as written; the compare block is for `simdist predict --compare`.")
 
 
-def _cases(
-    files: Sequence[str | None], sizes: Sequence[int | None], overrides: Mapping[str, Any]
-) -> list[Case]:
-    """One, or two. With two files and two sizes, each file has its own."""
+def _refuse_more_than_two(files: Sequence[str | None], sizes: Sequence[int | None]) -> None:
     if len(files) > 2 or len(sizes) > 2:
         raise refusal(
             "--gpus" * (len(sizes) > 2),
             "a difference is explained between two; for more, use `simdist predict`",
         )
+
+
+def _scenario(file: str | None, overrides: Mapping[str, Any]) -> Scenario:
+    with loaded(file, overrides) as scenario:
+        return scenario
+
+
+def _cases(
+    files: Sequence[str | None],
+    scenarios: Sequence[Scenario],
+    sizes: Sequence[int | None],
+    overrides: Mapping[str, Any],
+) -> list[Case]:
+    """One, or two. With two files and two sizes, each file has its own."""
     cases = []
-    for index, file in enumerate(files):
+    for index, (file, scenario) in enumerate(zip(files, scenarios, strict=True)):
         own_sizes = sizes if len(files) == 1 else [sizes[index % len(sizes)]]
-        with loaded(file, overrides) as scenario:
+        with located(source_of(file), overrides):
             written = case_of(scenario)
             cases += [sized(written, size) for size in own_sizes]
     return cases
 
 
-def _check_outputs(files: Sequence[str], trace: Path | None, plot: Path | None, force: bool) -> None:
+def _check_outputs(inputs: Collection[Path], trace: Path | None, plot: Path | None, force: bool) -> None:
     if trace and plot and trace.resolve() == plot.resolve():
         raise refusal("--trace", f"{trace} is also the file of --plot")
     if trace:
-        outputs.check(trace, force, *files)
+        check_output(trace, replace=force, inputs=inputs)
     if plot:
-        outputs.check_page(plot, force, *files)
+        check_page_output(plot, force=force, inputs=inputs)
 
 
 def _write_timeline(found: Explanation, trace: Path | None, plot: Path | None) -> None:

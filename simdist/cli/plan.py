@@ -13,6 +13,8 @@ from simdist.cli.failure import remark, reporting_failure
 from simdist.cli.given import loaded
 from simdist.cli.progress import progress_bar
 from simdist.scenario.errors import refusal
+from simdist.scenario.loading import input_files
+from simdist.scenario.writing import check_page_output, check_scenario_output
 from simdist.views.export import as_csv, as_json
 from simdist.views.plan import plan_view
 from simdist.views.terminal import show
@@ -50,11 +52,11 @@ def plan(
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments) | limits(deadline, budget)
         arguments.check_one_format(json=json, csv=csv)
-        if plot:
-            outputs.check_page(plot, force, file)
-        if output:
-            outputs.check_scenario(output, force, file)
         with loaded(file, overrides) as scenario, progress_bar("Planning") as progress:
+            if plot:
+                check_page_output(plot, force=force, inputs=input_files(scenario))
+            if output:
+                check_scenario_output(output, force=force, inputs=input_files(scenario))
             result = simdist.plan(
                 keeping(scenario, overrides), workers=workers, scheduler=scheduler, progress=progress
             )

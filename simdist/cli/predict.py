@@ -11,8 +11,10 @@ from simdist.cli import arguments, outputs
 from simdist.cli.failure import remark, reporting_failure
 from simdist.cli.given import job_keys, loaded
 from simdist.scenario.errors import ScenarioError
+from simdist.scenario.loading import input_files
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
+from simdist.scenario.writing import check_page_output
 from simdist.views.curves import comparison_view, curve_view
 from simdist.views.export import as_csv, as_json
 from simdist.views.prediction import name_of, prediction_view
@@ -48,9 +50,9 @@ def predict(
         overrides = arguments.read_overrides(named, assignments)
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
         arguments.check_one_format(json=json, csv=csv)
-        if plot:
-            outputs.check_page(plot, force, file)
         with loaded(file, overrides) as scenario:
+            if plot:
+                check_page_output(plot, force=force, inputs=input_files(scenario))
             curves = scale(scenario, sizes, compare=compare, exact=exact)
             _print(curves, json=json, csv=csv, as_list=compare or sizes is not None)
             _refuse_if_nothing_works(curves)

@@ -12,6 +12,8 @@ from simdist.cli import arguments, outputs
 from simdist.cli.failure import remark, reporting_failure
 from simdist.cli.given import job_keys, loaded
 from simdist.cli.progress import progress_bar
+from simdist.scenario.loading import input_files
+from simdist.scenario.writing import check_page_output
 from simdist.views.terminal import show, text
 
 Out = Annotated[Path, typer.Option("-o", "--out", metavar="OUT.html", help="The web page to write.")]
@@ -40,8 +42,8 @@ def report(
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments) | limits(deadline, budget)
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
-        outputs.check_page(out, force, file)
         with loaded(file, overrides) as scenario, progress_bar("Simulating") as progress:
+            check_page_output(out, force=force, inputs=input_files(scenario))
             found = simdist.report(
                 keeping(scenario, overrides) if scenario.plan.model_fields_set else scenario,
                 gpus=sizes,

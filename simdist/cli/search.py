@@ -12,6 +12,8 @@ from simdist.cli import arguments, outputs
 from simdist.cli.failure import remark, reporting_failure
 from simdist.cli.given import job_keys, loaded
 from simdist.cli.progress import progress_bar
+from simdist.scenario.loading import input_files
+from simdist.scenario.writing import check_scenario_output
 from simdist.views.export import as_csv, as_json
 from simdist.views.search import search_view
 from simdist.views.terminal import show
@@ -56,9 +58,9 @@ def search(
     with reporting_failure(named):
         overrides = arguments.read_overrides(named, assignments)
         arguments.check_one_format(json=json, csv=csv)
-        if output:
-            outputs.check_scenario(output, force, file)
         with loaded(file, overrides) as scenario, progress_bar("Searching") as progress:
+            if output:
+                check_scenario_output(output, force=force, inputs=input_files(scenario))
             found = run_search(
                 scenario,
                 gpus=gpus,

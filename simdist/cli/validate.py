@@ -9,6 +9,7 @@ from simdist.cli import arguments, outputs
 from simdist.cli.failure import reporting_failure
 from simdist.cli.progress import progress_bar
 from simdist.scenario.errors import refusal
+from simdist.scenario.writing import check_page_output
 from simdist.views.export import as_csv, as_json
 from simdist.views.terminal import show
 
@@ -35,16 +36,19 @@ def validate(
 ) -> None:
     """Score predictions against measured runs."""
     # pandas and plotly are slow to load.
-    from simdist.analysis.validating.validation import validate as score
+    from simdist.analysis.validating.trials import run_trials
+    from simdist.analysis.validating.validation import scored, trials_for
     from simdist.views.figures.validation import validation_page
     from simdist.views.validation import validation_view
 
     with reporting_failure():
         arguments.check_one_format(json=json, csv=csv)
+        trials = trials_for(table)
         if plot:
-            outputs.check_page(plot, force, str(table) if table and table.is_file() else None)
+            named = {path for trial in trials for run in trial.scored for path in run.files}
+            check_page_output(plot, force=force, inputs=[table, *named] if table else ())
         with progress_bar("Predicting") as progress:
-            validation = score(table, workers=workers, scheduler=scheduler, progress=progress)
+            validation = scored(run_trials(trials, workers, scheduler, progress), shipped=table is None)
         if json:
             print(as_json(validation.to_dict()), end="")
         elif csv:

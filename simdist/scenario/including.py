@@ -19,6 +19,13 @@ from simdist.scenario.versions import SCENARIO
 MAX_DEPTH = 8
 
 
+def settings_in(path: Path) -> Settings:
+    """The file's own keys, without those that it includes."""
+    settings = own_settings(read_document(path), str(path), path.parent)
+    settings.files.add(path.resolve())
+    return settings
+
+
 def own_settings(document: Mapping[Any, Any], origin: str = "", folder: Path = Path()) -> Settings:
     """The keys of a whole scenario. Its `version` is checked first, and is no setting."""
     rest = Block()
@@ -73,6 +80,7 @@ def with_includes(settings: Settings, path: Path | None = None) -> Settings:
         own, shift = chain[0].own, len(baselines)
         merged.places = {_renumbered(key, shift): place for key, place in own.places.items()} | merged.places
         merged.problems[:0] = [replace(p, key=_renumbered(p.key, shift)) for p in own.problems]
+        merged.files |= own.files
         keeps_baselines = keeps_baselines and own.values.get("baselines", ()) is not None
         if keeps_baselines:
             baselines += _pinned(chain)
@@ -93,7 +101,7 @@ def _opened(settings: Settings, within: tuple[Path, ...], known: dict[Path, _Fil
 
 def _read(path: Path, including: Settings) -> Settings:
     try:
-        return own_settings(read_document(path), str(path), path.parent)
+        return settings_in(path)
     except ScenarioError as error:  # a fault of the whole file is best shown where the file is named
         of_the_file = Problem(INCLUDE, str(error), including.places[INCLUDE])
         raise ScenarioError(*(of_the_file if p.where == str(path) else p for p in error.problems)) from None

@@ -10,10 +10,10 @@ from types import MappingProxyType
 from typing import Any
 
 from simdist.scenario.baselines import rebased, run_values
-from simdist.scenario.document import read_document
 from simdist.scenario.errors import Problem, ScenarioError, refusal, suggest
 from simdist.scenario.examples import examples
-from simdist.scenario.including import own_settings, with_includes
+from simdist.scenario.including import own_settings, settings_in, with_includes
+from simdist.scenario.input_files import InputFiles
 from simdist.scenario.keys import is_within, parent
 from simdist.scenario.schema import Baseline, Cluster, Scenario
 from simdist.scenario.settings import INCLUDE, Settings, changed
@@ -74,6 +74,14 @@ def cluster_in(source: Source, overrides: Mapping[str, Any] = _NOTHING, checks: 
     return _build(Cluster, [*_layers(source), Settings(overrides, OVERRIDES)], checks, "cluster")
 
 
+def input_files(*scenarios: Scenario) -> frozenset[Path]:
+    """Every file that the scenarios were read from or name, even in a baseline, a variant or a replaced key.
+
+    A changed or resolved copy of a scenario has the files of the original too.
+    """
+    return frozenset(path for scenario in scenarios for path in _settings(scenario).files)
+
+
 def to_mapping(scenario: Scenario) -> dict[str, Any]:
     """Every key as JSON values. It loads again to an equal scenario."""
     return scenario.model_dump(mode="json")
@@ -129,13 +137,15 @@ def _layers(source: Source) -> list[Settings]:
 
 def _settings(source: Source) -> Settings:
     if isinstance(source, Scenario):
-        return Settings(source.model_dump(mode="json", exclude_unset=True))
+        settings = Settings(source.model_dump(mode="json", exclude_unset=True))
+        settings.files.update(source._input_files)
+        return settings
     if isinstance(source, Mapping):
         return with_includes(own_settings(source))
     if not isinstance(source, str | os.PathLike):
         raise ScenarioError(Problem("", f"a scenario is a path or a mapping, not {shown(source)}"))
     path = find_file(source)
-    return with_includes(own_settings(read_document(path), str(path), path.parent), path)
+    return with_includes(settings_in(path), path)
 
 
 def _build(schema: type[S], layers: list[Settings], checks: Checks, prefix: str = "") -> S:
@@ -153,6 +163,8 @@ def _build(schema: type[S], layers: list[Settings], checks: Checks, prefix: str 
         problems += [problem for problem in error.problems if not _follows_from(problem, problems)]
     if problems:
         raise ScenarioError(*sorted((_locate(problem, layers) for problem in problems), key=_reading_order))
+    if isinstance(section, Scenario):
+        section._input_files = InputFiles(path for layer in layers for path in layer.files)
     return section
 
 

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool, model_validator
 
+from simdist.scenario.input_files import InputFiles
 from simdist.scenario.units import Duration, Large, NetworkRate, Power, Rate, Ratio, Size, Span
 
 USUAL_GPUS_PER_NODE, MOST_IN_A_NODE = 8, 128  # the limit is on NICs too
@@ -292,3 +293,5 @@ class Scenario(Section):
     baselines: Annotated[tuple[Baseline, ...], Field(max_length=MOST_BASELINES)] = ()
     # question -> answer -> the dotted keys that the answer sets
     compare: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)
+
+    _input_files: InputFiles = PrivateAttr(default_factory=InputFiles)  # see `loading.input_files`

@@ -32,6 +32,7 @@ class Settings:
         self.places: dict[str, str] = {}
         self.problems: list[Problem] = []
         self.includes: list[Path] = []
+        self.files: set[Path] = set()  # those that it was read from, and those that any of its keys names
         self.origin = origin
         self._folder = folder
         self._add_block("", mapping, origin)
@@ -105,14 +106,18 @@ class Settings:
             return _listed(value)
         value = read_value(value, VALUE_TYPES[key])
         if key in PATH_KEYS:
-            return self._absolute(value)
+            value = self._absolute(value)
+        if key == "model.hf_config":  # it may name the model's folder
+            self.files.add(Path(value, "config.json"))
         return value.lower() if key in _CATALOG_KEYS else value
 
     def _absolute(self, path: str) -> str:
         try:
-            return str((self._folder / Path(path).expanduser()).resolve())
+            absolute = (self._folder / Path(path).expanduser()).resolve()
         except (OSError, RuntimeError, ValueError):
             raise ValueError(f"{shown(path)} is not a usable path") from None
+        self.files.add(absolute)
+        return str(absolute)
 
     def _read_baseline(self, prefix: str, entry: Any, place: str) -> dict[str, Any]:
         written = entry if isinstance(entry, Mapping) else {}
@@ -169,6 +174,7 @@ class Settings:
         answer = Settings(changes, place, self._folder)
         self.places |= {f"{prefix}.{key}": where for key, where in answer.places.items()}
         self.problems += [Problem(f"{prefix}.{p.key}", p.cause, p.where) for p in answer.problems]
+        self.files |= answer.files
         return answer.values
 
 

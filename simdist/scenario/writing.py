@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from simdist.scenario.errors import refusal
@@ -20,26 +20,39 @@ def check_suffix(path: Path, *suffixes: str) -> None:
         raise refusal(path, f"expected a name that ends in {suffixes[0]}")
 
 
-def check_output(path: Path, *, replace: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuses a file that could not or must not be written. One of the `inputs` is never replaced."""
+def check_output(path: Path, *, replace: bool, inputs: Iterable[Path]) -> None:
+    """Refuses a file that could not or must not be written. None of `inputs` is replaced, under any name."""
     with writing(path):
-        if path.exists():
-            if any(source.exists() and path.samefile(source) for source in inputs):
+        if (target := _target(path)).exists():
+            status = path.stat()  # fails for `absent/../job.yaml`, which only seems to lead there
+            if any(_is_same_file(status, source) for source in inputs):
                 raise refusal(path, "it is one of the inputs; name another file")
             if not path.is_file():
                 raise refusal(path, "not a file; name another")
             if not replace:
                 raise refusal(path, f"it exists; name another file, or replace it with {HOW_TO_FORCE}")
             path.open("a").close()  # renaming a draft would get round a file's being read-only
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        tempfile.TemporaryFile(dir=target.parent).close()
 
 
-def check_scenario_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
+def _target(path: Path) -> Path:
+    """The file that is written, so that a link stays a link."""
+    return Path(os.path.realpath(path))
+
+
+def _is_same_file(status: os.stat_result, path: Path) -> bool:
+    try:
+        return os.path.samestat(status, path.stat())
+    except OSError:
+        return False
+
+
+def check_scenario_output(path: Path, *, force: bool, inputs: Iterable[Path]) -> None:
     check_suffix(path, *SCENARIO_SUFFIXES)
     check_output(path, replace=force, inputs=inputs)
 
 
-def check_page_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
+def check_page_output(path: Path, *, force: bool, inputs: Iterable[Path]) -> None:
     """A page that simdist wrote can be made again, so it is replaced unasked."""
     check_suffix(path, ".html", ".htm")
     check_output(path, replace=force or is_our_page(path), inputs=inputs)
@@ -60,7 +73,7 @@ def is_our_page(path: Path) -> bool:
 def write_whole(text: str, path: Path) -> None:
     """Either the whole file takes the place of `path`, or `path` is untouched."""
     with writing(path):
-        target = path.resolve()  # a link stays a link
+        target = _target(path)
         draft = target.with_name(f".{target.name}.{os.getpid()}")
         try:
             with draft.open("w", encoding="utf-8", errors="replace") as file:
@@ -72,6 +85,30 @@ def write_whole(text: str, path: Path) -> None:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, holder: str) -> Iterator[None]:
+    """Keeps `path` for the block, or refuses it while another `holder` has it.
+
+    The lock is the system's, so it ends with its process. A lock file that is left behind blocks nothing.
+    """
+    from filelock import FileLock, Timeout  # slow to load
+
+    target = _target(path)
+    lock_file = target.with_name(f".{target.name}.lock")
+    with ExitStack() as stack:
+        with writing(path):
+            try:
+                stack.enter_context(FileLock(lock_file, blocking=False))
+            except Timeout:
+                cause = f"another {holder} is writing it; wait for that to end, or name another file"
+                raise refusal(path, cause) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, releasing it removes it
+                lock_file.unlink()
 
 
 def unused(path: Path) -> Path:

@@ -171,3 +171,9 @@ def test_a_fault_in_a_factory_is_shown_by_its_own_line(simdist, tmp_path):
     (tmp_path / "faulty_nets.py").write_text("def small():\n    return Nett(), None\n")
     error = simdist("calibrate model faulty_nets:small --device cpu --quick", status=2).stderr
     assert "faulty_nets.py:2: NameError" in error
+
+
+def test_a_profile_never_replaces_the_code_that_it_measures(simdist):
+    Path("kept_net.py").write_text(code := "def small(): ...\n")
+    result = simdist("calibrate model kept_net:small --device cpu -o kept_net.py --force", status=2)
+    assert "inputs" in result.stderr and Path("kept_net.py").read_text() == code

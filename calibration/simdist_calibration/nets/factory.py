@@ -1,6 +1,6 @@
 """A user's own module, named as `package.module:factory`."""
 
-import importlib
+import importlib.util
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -31,6 +31,16 @@ def factory_net(name: str) -> Net:
             )
         case other:
             raise refusal("MODEL", f"{name} returned {type(other).__name__}; it must return {CONTRACT}")
+
+
+def factory_files(name: str) -> list[Path]:
+    """The file of the factory's module, if there is one."""
+    _import_from_here()
+    try:
+        spec = importlib.util.find_spec(name.partition(":")[0])
+    except (ImportError, ValueError):  # building the net will say why
+        return []
+    return [Path(spec.origin)] if spec and spec.origin else []
 
 
 def find_layers(root: nn.Module) -> dict[str, nn.Module]:
@@ -65,10 +75,14 @@ def _call(name: str, function: Callable[..., Any], *arguments: object) -> Any:
         raise refusal("MODEL", f"{name} failed at {frame.filename}:{frame.lineno}: {error!r}") from None
 
 
-def _find(name: str) -> Callable[[], Any]:
-    module, _, function = name.partition(":")
+def _import_from_here() -> None:
     if str(Path.cwd()) not in sys.path:  # as `python -m` would have it
         sys.path.insert(0, str(Path.cwd()))
+
+
+def _find(name: str) -> Callable[[], Any]:
+    module, _, function = name.partition(":")
+    _import_from_here()
     try:
         factory: Callable[[], Any] | None = getattr(importlib.import_module(module), function, None)
     except (ImportError, ValueError, TypeError) as error:

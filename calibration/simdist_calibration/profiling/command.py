@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -12,6 +13,7 @@ from simdist.views.terminal import show
 from simdist_calibration.device import Device, open_device
 from simdist_calibration.identity import listed_name
 from simdist_calibration.nets.building import described_net, own_net, set_math
+from simdist_calibration.nets.factory import factory_files
 from simdist_calibration.nets.net import Net
 from simdist_calibration.profiling.batches import Profiling
 from simdist_calibration.profiling.report import profile_view
@@ -28,6 +30,11 @@ class Request:
     precision: Precision
     seq_len: int | None = None
     image_size: int | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's own code, which the profile must not replace."""
+        return factory_files(self.model) if ":" in self.model else []
 
     def build(self, place: torch.device) -> Net:
         if ":" in self.model:

@@ -26,6 +26,7 @@ PathLike = str | os.PathLike[str]
 class Imported(Shown):
     files: dict[Path, Found]
     merged: Merged
+    inputs: frozenset[Path]  # absolute: the files, and those that the settings name
 
     @property
     def is_empty(self) -> bool:
@@ -43,12 +44,12 @@ class Imported(Shown):
         ]
 
     def save(self, out: PathLike, *, force: bool = False) -> Path:
-        """Writes the scenario, and beside it the files that it needs. Only `force` replaces a file."""
+        """Writes the scenario, and beside it the files that it needs. `force` replaces any but an input."""
         return self.write(Path(out), force=force).paths[0]
 
     def write(self, out: Path, *, force: bool = False) -> Written:
         """As `save`, and tells how ready the scenario is."""
-        return write_scenario(self.files, self.merged, out, force)
+        return write_scenario(self.files, self.merged, out, force, self.inputs)
 
 
 def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, Any] | None = None) -> Imported:
@@ -58,7 +59,7 @@ def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, An
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     files, merged = merge_minding_sockets(read_together(map(Path, listed), hints), given)
     merged.warnings += model_warnings(files, merged)
-    return Imported(files, merged)
+    return Imported(files, merged, frozenset(map(Path.resolve, files)).union(Settings(given).files))
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Saves what was imported: a scenario, and beside it the files that it names."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,13 +29,14 @@ class Written:
     is_timed: bool = False  # it is ready, and has a baseline
 
 
-def write_scenario(files: Files, merged: Merged, path: Path, force: bool) -> Written:
+def write_scenario(
+    files: Files, merged: Merged, path: Path, force: bool, inputs: Collection[Path]
+) -> Written:
     check_suffix(path, *SCENARIO_SUFFIXES)
     for source, found in files.items():
         if PATH_KEYS & set(found.settings) and not source.is_file():
             cause = "the scenario must name this file, so save it first in place of piping it"
             raise refusal(source, cause)
-    inputs = [*files, *_paths_in(merged.values)]
     merged, writers = _with_companions(files, merged, path)
     writers[path] = partial(write_whole, scenario_text(merged, path.resolve().parent))
     with writing(path):
@@ -45,10 +46,6 @@ def write_scenario(files: Files, merged: Merged, path: Path, force: bool) -> Wri
     for target, write in writers.items():
         write(target)
     return _readiness(tuple(reversed(writers)), merged.values)
-
-
-def _paths_in(values: Mapping[str, Any]) -> list[Path]:
-    return [*map(Path, values.get(CALIBRATION, ())), *(Path(values[key]) for key in PATH_KEYS & set(values))]
 
 
 def _with_companions(files: Files, merged: Merged, path: Path) -> tuple[Merged, dict[Path, Writer]]:

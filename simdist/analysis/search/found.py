@@ -11,7 +11,7 @@ from simdist.analysis.predict import Prediction, predict_resolved
 from simdist.analysis.search.launching import Launch, launch_of
 from simdist.job.resolve import resolve
 from simdist.scenario.dumping import job_as_yaml
-from simdist.scenario.loading import override
+from simdist.scenario.loading import input_files, override
 from simdist.scenario.schema import Scenario
 from simdist.scenario.writing import check_scenario_output, write_whole
 
@@ -77,9 +77,9 @@ class Found:
         return job_as_yaml(self.scenario, None)
 
     def save(self, out: str | os.PathLike[str], *, force: bool = False) -> Path:
-        """Writes that scenario, with the paths near it made relative. Only `force` replaces a file."""
+        """Writes that scenario, with the paths near it made relative. `force` replaces any but an input."""
         path = Path(out)
-        check_scenario_output(path, force=force)
+        check_scenario_output(path, force=force, inputs=input_files(self.scenario))
         write_whole(job_as_yaml(self.scenario, path.parent), path)
         return path
 

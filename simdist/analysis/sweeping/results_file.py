@@ -8,7 +8,7 @@ Columns that the user adds are carried along.
 import csv
 import io
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
@@ -42,11 +42,11 @@ def columns_of(rows: Sequence[Row]) -> list[str]:
 
 
 class ResultsFile:
-    def __init__(self, path: Path, inputs: Collection[str]) -> None:
+    def __init__(self, path: Path, inputs: Iterable[Path]) -> None:
         """Refuses, before any work is done, a file that could not or must not be written."""
         self.path = path
         check_suffix(path, ".csv")
-        check_output(path, replace=True, inputs=map(Path, inputs))
+        check_output(path, replace=True, inputs=inputs)
         self._columns: list[str] = []  # empty until this run has written the file
         self._their_columns: list[str] = []
         self._rows: list[tuple[str, Row]] = []

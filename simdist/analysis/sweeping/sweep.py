@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,9 +20,11 @@ from simdist.analysis.sweeping.results_file import ResultsFile, columns_of
 from simdist.analysis.variants import answer_columns
 from simdist.job.resolve import resolve
 from simdist.scenario.errors import Problem, ScenarioError, in_one_line, refusal
-from simdist.scenario.loading import Source, to_mapping
+from simdist.scenario.loading import Source, input_files, to_mapping
 from simdist.scenario.schema import Scenario
+from simdist.scenario.settings import Settings
 from simdist.scenario.sheets import cell
+from simdist.scenario.writing import locked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +52,7 @@ def sweep(
     """A row for each combination of the values in `vary`, whose keys are dotted keys or `gpus`.
 
     A point that cannot work has its reason in `skipped`. Given `out`, a CSV file, each point is saved as it
-    finishes, and those already there are reused.
+    finishes, and those already there are reused. It is refused while another sweep writes it.
     """
     import pandas as pd
 
@@ -67,16 +70,20 @@ def run_sweep(
     scheduler: Scheduler,
     progress: Progress | None,
 ) -> Sweep:
-    inputs = _inputs(grid)
-    results = _Results(grid, ResultsFile(out, inputs) if out else None, force)
-    missing = [index for index in range(len(grid.spots)) if index not in results.known]
-    if missing:
-        with pool(workers, scheduler) as running:
-            predict = partial(_result_at, grid.base, fit_baselines(grid.base))
-            for task, result in running.as_finished(predict, (grid.spots[i] for i in missing), progress):
-                _check_unchanged(inputs)
-                results.add(missing[task], result)
-    return Sweep(results.finish(), reused=len(grid.spots) - len(missing))
+    changes = list({repr(item): item for spot in grid.spots for item in spot.changes.items()}.values())
+    digests = files_in([to_mapping(grid.base), *changes])
+    inputs = input_files(grid.base).union(*(Settings({key: value}).files for key, value in changes))
+    file = ResultsFile(out, inputs) if out else None
+    with locked(out, "sweep") if out else nullcontext():
+        results = _Results(grid, file, force)
+        missing = [index for index in range(len(grid.spots)) if index not in results.known]
+        if missing:
+            with pool(workers, scheduler) as running:
+                predict = partial(_result_at, grid.base, fit_baselines(grid.base))
+                for task, result in running.as_finished(predict, (grid.spots[i] for i in missing), progress):
+                    _check_unchanged(digests)
+                    results.add(missing[task], result)
+        return Sweep(results.finish(), reused=len(grid.spots) - len(missing))
 
 
 class _Results:
@@ -167,12 +174,7 @@ def _identity(base: Scenario, spot: Spot) -> str:
     return "p" + digest_of(described)[:16]  # the letter keeps a spreadsheet from reading a number
 
 
-def _inputs(grid: Grid) -> Files:
-    changes = {repr(item): item for spot in grid.spots for item in spot.changes.items()}
-    return files_in([to_mapping(grid.base), *changes.values()])
-
-
-def _check_unchanged(inputs: Files) -> None:
-    for path, digest in inputs.items():
+def _check_unchanged(digests: Files) -> None:
+    for path, digest in digests.items():
         if file_digest(path) != digest:
             raise refusal(path, "changed while the sweep was running")

@@ -37,6 +37,11 @@ class Run:
     def is_timed(self) -> bool:
         return bool(self.step_s or self.samples_per_s)
 
+    @property
+    def files(self) -> set[Path]:
+        """Those that its scenario names."""
+        return Settings(self.values).files
+
 
 def read_runs(path: Path) -> list[Run]:
     table = read_table(path, "", required=(), telling=MEASUREMENTS, remarks=DESCRIPTIONS)

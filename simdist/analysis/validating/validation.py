@@ -1,6 +1,7 @@
 """Scores predictions against measured runs: the shipped, published ones, or the user's own."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -135,8 +136,12 @@ def validate(
     progress: Progress | None = None,
 ) -> Validation:
     """Predicts every run of a table, or of the shipped ones: on all cores, `workers`, or a `scheduler`."""
-    outcomes = run_trials(trials_for(table), workers, scheduler, progress)
-    return Validation(pd.DataFrame([_row(outcome, shipped=table is None) for outcome in outcomes]))
+    return scored(run_trials(trials_for(table), workers, scheduler, progress), shipped=table is None)
+
+
+def scored(outcomes: Iterable[Outcome], *, shipped: bool) -> Validation:
+    """Of runs that are not `shipped`, every one counts as held out."""
+    return Validation(pd.DataFrame([_row(outcome, shipped=shipped) for outcome in outcomes]))
 
 
 def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:

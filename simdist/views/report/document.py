@@ -8,7 +8,7 @@ from pathlib import Path
 from simdist.analysis.given import Budget, Deadline, limits, opened
 from simdist.analysis.pooling.workers import Progress, Scheduler
 from simdist.analysis.reporting.report import Report, Study, gather
-from simdist.scenario.loading import Source
+from simdist.scenario.loading import Source, input_files
 from simdist.scenario.writing import check_page_output, write_whole
 from simdist.views.notes import notes
 from simdist.views.page import render
@@ -25,11 +25,12 @@ class Document:
 
     headline: str
     html: str = field(repr=False)
+    inputs: frozenset[Path] = field(repr=False, compare=False)
 
     def save(self, out: str | os.PathLike[str], *, force: bool = False) -> Path:
-        """Only `force` replaces a file that is not a page of simdist's."""
+        """Only `force` replaces a file that is not a page of simdist's, and nothing replaces an input."""
         path = Path(out)
-        check_page_output(path, force=force)
+        check_page_output(path, force=force, inputs=self.inputs)
         write_whole(self.html, path)
         return path
 
@@ -50,7 +51,7 @@ def report(
     """
     with opened(scenario, limits(deadline, budget)) as loaded:
         found = gather(loaded, gpus, workers, scheduler, progress)
-    return Document(found.headline, report_page(found))
+    return Document(found.headline, report_page(found), input_files(loaded))
 
 
 def report_page(found: Report) -> str:
