@@ -19,6 +19,7 @@ from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.rates import cluster_spec, medium_of
 from simdist.scenario.loading import load_cluster
+from simdist.scenario.readings import MESSAGE_SIZE, settled
 from simdist.scenario.schema import Cluster, Collective, TransportName
 from simdist.scenario.units import parse_size
 from simdist.scenario.values import read_value
@@ -70,7 +71,7 @@ def _read(key: str, reader: Callable[[], Any], notes: Notes) -> Any:
 
 def _bytes_in(size: object) -> float:
     if isinstance(size, str):
-        return parse_size(size)
+        return parse_size(settled(MESSAGE_SIZE, size))
     if isinstance(size, bool) or not isinstance(size, Real) or not 0 <= float(size) < math.inf:
         raise ValueError(f"{size!r} is not a number of bytes")
     return float(size)

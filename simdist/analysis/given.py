@@ -46,7 +46,7 @@ def at_size(scenario: Scenario, gpus: int | None) -> Scenario:
 def limits(deadline: Deadline, budget: Budget) -> dict[str, Any]:
     """The keys of a plan that these replace. `none` lifts a limit."""
     if isinstance(deadline, timedelta):
-        deadline = f"{deadline.total_seconds()} s"
+        deadline = f"{deadline.total_seconds():f} s"
     given = {"plan.deadline": deadline, "plan.budget": budget}
     return {key: None if str(one).lower() == "none" else one for key, one in given.items() if one is not None}
 

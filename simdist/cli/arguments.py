@@ -1,6 +1,7 @@
 """Options that commands share, and how their text is read."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +10,7 @@ from simdist.scenario.document import parse
 from simdist.scenario.errors import Problem, ScenarioError, refusal
 from simdist.scenario.keys import tidy_key
 from simdist.scenario.loading import OVERRIDES
+from simdist.scenario.numerals import check_list
 
 File = Annotated[
     str | None,
@@ -71,6 +73,14 @@ def read_words(listed: str | None) -> list[str]:
     return (listed or "").replace(",", " ").split()
 
 
+def check_values(items: Sequence[str], option: str) -> None:
+    """Refuses an option's list, split at its commas, if it could also be read as other numbers."""
+    try:
+        check_list(items)
+    except ValueError as error:
+        raise refusal(option, str(error)) from None
+
+
 def read_counts(listed: str, option: str, example: str) -> list[int]:
     words = read_words(listed)
     # A leading zero is what is left of a thousands separator: 1,024 must not mean 1 and 24.
@@ -78,6 +88,7 @@ def read_counts(listed: str, option: str, example: str) -> list[int]:
         raise refusal(option, f"expected whole numbers from 1 up, such as {example}, not {listed!r}")
     if max(map(len, words)) > 9:
         raise refusal(option, "expected numbers below a billion")
+    check_values(re.split(r",|(?<=\d) +(?=\d)", listed), option)  # a space may stand for a comma
     return [int(word) for word in words]
 
 

@@ -15,6 +15,8 @@ from simdist.job.resizing import resized
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import refusal
 from simdist.scenario.loading import cluster_in, located
+from simdist.scenario.numerals import check_list
+from simdist.scenario.readings import MESSAGE_SIZE, settled
 from simdist.scenario.units import parse_size
 from simdist.scenario.words import count_gpus
 from simdist.views.collectives import collective_view
@@ -64,7 +66,8 @@ def collective(
 
 def _read_sizes(sizes: str) -> list[float]:
     try:
-        return [parse_size(size) for size in sizes.split(",")]
+        check_list(listed := sizes.split(","))
+        return [parse_size(settled(MESSAGE_SIZE, size)) for size in listed]
     except ValueError as error:
         raise refusal("--sizes", str(error)) from None
 

@@ -93,11 +93,10 @@ def _read_values(key: str, values: str) -> list[Any]:
             words.append("")
         else:
             words[-1] += piece
+    arguments.check_values(words, VARY)
     words = [word.strip() for word in words]
     if not all(words):
         raise refusal(VARY, "one value is empty; write null to unset the key")
-    if any(re.match(r"0\d\d\b", word) for word in words[1:]):  # 1,024 must not mean 1 and 24
-        raise refusal(VARY, f"commas part the values, so write {values!r} without thousands separators")
     return [arguments.read_value(key, word) for word in words]
 
 

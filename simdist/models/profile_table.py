@@ -120,7 +120,7 @@ def _cell_faults(row: Row) -> Iterator[Problem]:
         return
     for column in _number_columns(row):
         try:
-            value = row.number(column)
+            value = row.number(column) if column.endswith("_s") else row.number(column, float.is_integer)
         except ValueError as error:
             yield Problem(KEY, str(error), row.where)
             continue

@@ -9,6 +9,7 @@ from typing import Any
 from simdist.readers.found import Found
 from simdist.readers.left_out import left_out
 from simdist.readers.source import SourceFile, value_at
+from simdist.scenario.readings import unmistakable
 from simdist.scenario.values import shown
 
 KIND = "deepspeed-config"
@@ -144,11 +145,12 @@ def _sync(config: _Config, stage: int | None) -> dict[str, Any]:
     overlap = config.flag(_OVERLAP)
     elements = config.count(_BUCKET)
     element_bytes = 4 if _precision(config) == "fp32" else 2
+    bucket = f"{elements * element_bytes / 1e6:.12g} MB" if elements and stage < 3 else None
     group = config.written("zero_optimization.mics_shard_size")
     return {
         "sync.sharding": f"zero{stage}",
         "sync.overlap": stage == 3 if overlap is None else overlap,  # DeepSpeed's default
-        "sync.bucket": f"{elements * element_bytes / 1e6:.12g} MB" if elements and stage < 3 else None,
+        "sync.bucket": unmistakable("sync.bucket", bucket),
         "sync.shard_group": group if type(group) is int and group > 0 else None,
     }
 

@@ -12,6 +12,7 @@ from simdist.models.profile import ALIASING
 from simdist.readers.found import Found
 from simdist.readers.profile_text import profile_text
 from simdist.readers.source import SourceFile
+from simdist.scenario.readings import unmistakable
 from simdist.scenario.words import format_count, format_duration
 
 VALUE_BYTES = 4  # the profiler counts every value as a float
@@ -177,4 +178,5 @@ def _summary(facts: dict[str, Any], *, evident: bool) -> Iterator[str]:
         # A wait says that the loader fell behind this one run, and not what a node's loaders can supply.
         yield f"It also waited {format_duration(input_s)} for its loader, which is left out."
         if batch:
-            yield f"To count that, set input.samples_per_s={batch / input_s:.4g} and input.prefetch=false."
+            rate = unmistakable("input.samples_per_s", f"{batch / input_s:.4g}")
+            yield f"To count that, set input.samples_per_s={rate} and input.prefetch=false."

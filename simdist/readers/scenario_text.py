@@ -10,6 +10,7 @@ from typing import Any
 from simdist.readers.merging import Entry, Merged
 from simdist.scenario.keys import KEYS
 from simdist.scenario.paths import portable
+from simdist.scenario.readings import unmistakable
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import nested
 from simdist.scenario.versions import SCENARIO
@@ -24,7 +25,7 @@ _PLAIN = re.compile(r"(?!null$)\w[\w./+-]*( [\w./+-]+)*", re.ASCII | re.IGNORECA
 def scenario_text(merged: Merged, folder: Path) -> str:
     """`folder` is where the text will be saved."""
     entries = {
-        key: Entry(portable(key, value, folder), origin)
+        key: Entry(unmistakable(key, portable(key, value, folder), is_stored=True), origin)
         for key, (value, origin) in sorted(merged.entries.items(), key=lambda item: _place_of(item[0]))
     }
     lines = ["# Written by `simdist import`. Edit it, or name it under `include` in a scenario of yours."]
@@ -59,7 +60,7 @@ def _baseline(entry: Entry) -> Iterator[str]:
         return
     line = "    set: {"
     for index, (key, value) in enumerate(entry.value["set"].items()):
-        pair = f"{key}: {_flow(value)},"
+        pair = f"{key}: {_flow(unmistakable(key, value, is_stored=True))},"
         if index and len(line) + len(pair) >= WIDTH:
             yield line
             line = " " * len("    set: ")

@@ -5,7 +5,6 @@ No tag is ever constructed, so nothing in a file can run.
 """
 
 import itertools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from simdist.scenario.errors import Problem, ScenarioError, refusal
+from simdist.scenario.numerals import check_list, two_readings
 from simdist.scenario.text import read_text
 
 MAX_BYTES = 2**20
@@ -83,9 +83,10 @@ class _Builder:
         if isinstance(node, MappingNode):
             return self._block(node, path, depth + 1)
         if isinstance(node, SequenceNode):
-            if number := _grouped_number(node.value):
-                cause = f"{number} may be one number or two; drop the comma, or put a space after it"
-                raise refusal(self._place(node), cause)
+            try:
+                check_list(_as_listed(node.value))
+            except ValueError as error:
+                raise refusal(self._place(node), str(error)) from None
             return [self.build(item, path, depth + 1) for item in node.value]
         return None if node.tag == _NULL else _text(node)
 
@@ -101,7 +102,9 @@ class _Builder:
             if key in block:
                 cause = f"given twice; first at {block.places[key]}"
                 self.duplicates.append(Problem(".".join((*path, key)), cause, place))
-            block[key], block.places[key] = self.build(value_node, (*path, key), depth), place
+            value = self.build(value_node, (*path, key), depth)
+            block[key] = float(value) if _is_json_fraction(key_node, value_node) else value
+            block.places[key] = place
         for other in merged:
             block.update({key: value for key, value in other.items() if key not in block})
             block.places = other.places | block.places
@@ -130,12 +133,19 @@ def _with_whole_numbers(pairs: Sequence[tuple[Node, Node]]) -> list[tuple[Node, 
     return joined
 
 
-def _grouped_number(items: Sequence[Node]) -> str | None:
-    """The `2,560` of `[440, 2,560]`, in a list whose other commas have spaces after them."""
-    pairs = list(itertools.pairwise(items))
-    tight = [f"{left.value},{right.value}" for left, right in pairs if _parted_by_a_comma(left, right)]
-    suspect = r"\d{1,3},\d{3}" if len(tight) < len(pairs) else r"\d{1,3},0\d\d"
-    return next((number for number in tight if re.fullmatch(suspect, number)), None)
+def _as_listed(items: Sequence[Node]) -> list[str]:
+    """The scalars of a list, each after a space unless it touches the comma and the digit before it."""
+    return [
+        " " * (not before or not _parted_by_a_comma(before, item)) + item.value
+        for before, item in itertools.pairwise([None, *items])
+        if isinstance(item, ScalarNode)
+    ]
+
+
+def _is_json_fraction(key: ScalarNode, value: Node) -> bool:
+    """In `"samples_per_s": 1.234`, the point is a decimal point: programs that write JSON have no other."""
+    readings = isinstance(value, ScalarNode) and not value.style and two_readings(value.value)
+    return bool(key.style == '"' and readings and readings.is_as_programs_write and not readings.unit)
 
 
 def _parted_by_a_comma(left: Node, right: Node) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from simdist.scenario.paths import portable
+from simdist.scenario.readings import unmistakable
 from simdist.scenario.schema import Scenario
 from simdist.scenario.versions import SCENARIO
 
@@ -30,4 +31,5 @@ def _as_typed(key: str, value: Any, folder: Path | None) -> Any:
         return {name: _as_typed(prefix + name, inner, folder) for name, inner in value.items()}
     if isinstance(value, float) and value.is_integer():
         return int(value)
+    value = unmistakable(key, value, is_stored=True)
     return portable(key, value, folder) if folder else value

@@ -38,7 +38,8 @@ def own_settings(document: Mapping[Any, Any], origin: str = "", folder: Path = P
             SCENARIO.check(value)
         except ValueError as error:
             raise refusal(rest.places.get(key, origin), str(error)) from None
-    return Settings(rest, origin, folder)
+    has_version = len(rest) < len(document)  # as every scenario that simdist writes has
+    return Settings(rest, origin, folder, is_stored=has_version)
 
 
 @dataclass(eq=False)

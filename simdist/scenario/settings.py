@@ -10,31 +10,35 @@ from simdist.scenario.document import Block
 from simdist.scenario.errors import Problem
 from simdist.scenario.examples import examples
 from simdist.scenario.keys import SECTIONS, VALUE_TYPES, is_within, keys_of, parent, tidy_key, why_unknown
+from simdist.scenario.readings import SENSIBLE, settled
 from simdist.scenario.schema import Section
-from simdist.scenario.values import read_value, refuse_grouped, shown
+from simdist.scenario.values import read_value, shown
 
 INCLUDE = "include"  # not in the schema: it is gone once the files are read
 
 PATH_KEYS = {"model.hf_config", "model.profile", "cluster.interconnect.topology"}
 CANDIDATE_KEYS = ("plan.machines", "plan.networks")
-_LARGE_KEYS = {"run.tokens", "run.samples", "run.dataset_samples"}
-_LARGE_KEYS |= {"price.purchase", "price.network_purchase", "plan.budget"}
 _ONLY_AT_THE_TOP = {"compare", "baselines", INCLUDE}
 _CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}
 _WAYS_TO_NAME_A_MODEL = {"model.name", "model.hf_config", "model.profile", "model.mlp", "model.parameters"}
 
 
 class Settings:
-    """The keys that one source sets (to None where it unsets them), where it does, and its faults."""
+    """The keys that one source sets (to None where it unsets them), where it does, and its faults.
 
-    def __init__(self, mapping: Mapping[Any, Any], origin: str = "", folder: Path = Path()) -> None:
+    `is_stored` says that simdist may have written the source, which settles how its numbers are read.
+    """
+
+    def __init__(
+        self, mapping: Mapping[Any, Any], origin: str = "", folder: Path = Path(), *, is_stored: bool = False
+    ) -> None:
         self.values: dict[str, Any] = {}
         self.places: dict[str, str] = {}
         self.problems: list[Problem] = []
         self.includes: list[Path] = []
         self.files: set[Path] = set()  # those that it was read from, and those that any of its keys names
         self.origin = origin
-        self._folder = folder
+        self._folder, self._is_stored = folder, is_stored
         self._add_block("", mapping, origin)
 
     def _add_block(self, prefix: str, block: Mapping[Any, Any], place: str) -> None:
@@ -92,8 +96,6 @@ class Settings:
             return self._read_comparison(value, place)
         if key in CANDIDATE_KEYS:
             return self._read_candidates(key, value, place)
-        if key in _LARGE_KEYS:
-            refuse_grouped(value)
         if key == "baselines":
             if not isinstance(value, list | tuple):
                 raise ValueError(
@@ -104,6 +106,8 @@ class Settings:
             return [self._absolute(path) for path in _listed(value)]
         if key == "plan.keep":
             return _listed(value)
+        if VALUE_TYPES[key] is float or key in SENSIBLE:
+            value = settled(key, value, is_stored=self._is_stored)
         value = read_value(value, VALUE_TYPES[key])
         if key in PATH_KEYS:
             value = self._absolute(value)
@@ -132,14 +136,18 @@ class Settings:
             )
             return read
         try:
-            number = read_value(given[timing], float)
-        except ValueError:
-            number = None
-        if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < math.inf:
-            cause = f"expected a plain number above 0, not {shown(given[timing])}"
-            self.problems.append(Problem(f"{prefix}.{timing}", cause, place))
+            return read | {timing: self._read_timing(timing, given[timing])}
+        except ValueError as error:
+            self.problems.append(Problem(f"{prefix}.{timing}", str(error), place))
             return read
-        return read | {timing: number}
+
+    def _read_timing(self, name: str, value: Any) -> float:
+        number = settled(f"baselines.{name}", value, is_stored=self._is_stored)
+        with suppress(ValueError):
+            number = read_value(number, float)
+        if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < math.inf:
+            raise ValueError(f"expected a plain number above 0, not {shown(value)}")
+        return number
 
     def _read_comparison(self, questions: Any, place: str) -> dict[str, dict[str, dict[str, Any]]]:
         if not isinstance(questions, Mapping):
@@ -171,7 +179,7 @@ class Settings:
             cause = "expected the keys to set (not compare, baselines or include), such as {sync.kind: ps}"
             self.problems.append(Problem(prefix, cause, place))
             return {}
-        answer = Settings(changes, place, self._folder)
+        answer = Settings(changes, place, self._folder, is_stored=self._is_stored)
         self.places |= {f"{prefix}.{key}": where for key, where in answer.places.items()}
         self.problems += [Problem(f"{prefix}.{p.key}", p.cause, p.where) for p in answer.problems]
         self.files |= answer.files

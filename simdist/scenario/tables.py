@@ -2,15 +2,18 @@
 
 import csv
 import io
+import math
 import re
 from bisect import bisect
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import tidy_key
 from simdist.scenario.numerals import decimal_marks, plain
+from simdist.scenario.readings import settled
 from simdist.scenario.text import read_text
 from simdist.scenario.versions import Format
 
@@ -30,25 +33,36 @@ class Row:
     decimal_mark: str | None  # None where the file's numbers leave it open
     part: int = 0  # how many times the header was repeated above it
 
-    def number(self, column: str) -> float:
-        """The cell as a finite number. Raises `ValueError` with a cause that is fit to show."""
+    def number(self, column: str, is_sensible: Callable[[float], bool] = math.isfinite) -> float:
+        """The cell as a finite number. Raises `ValueError` with a cause that is fit to show.
+
+        The file's decimal mark settles `1.250` only if what it gives `is_sensible`.
+        """
         if not self.cells[column]:
             raise ValueError(f"{column} is empty")
         text = self._plain(column, self.decimal_mark)
         if not _NUMBER.fullmatch(text) or abs(float(text)) == float("inf"):
             raise ValueError(f"{column} is {self.cells[column]!r}, which is not a plain number")
-        return float(text)
+        return float(text if is_sensible(float(text)) else self._plain(column, None))
 
     def quantity(self, column: str) -> str:
         """A number with its unit. A spreadsheet leaves such text as typed, whatever its own decimal mark."""
         by_point = self.decimal_mark == "." and "," not in self.cells[column]
-        return self._plain(column, "." if by_point else None)
+        text = self._plain(column, "." if by_point else None)
+        with _naming(column):
+            return str(settled(column, text, is_stored=True))
 
     def _plain(self, column: str, decimal_mark: str | None) -> str:
-        try:
+        with _naming(column):
             return plain(self.cells[column], decimal_mark)
-        except ValueError as error:
-            raise ValueError(f"{column} is unclear: {error}") from None
+
+
+@contextmanager
+def _naming(column: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{column} is unclear: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
-from simdist.scenario.numerals import typed
+from simdist.scenario.numerals import two_readings, typed
 
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([^\d.,]*)", re.ASCII)
 _DATA_UNIT = re.compile(r"(|[kmgtp]i?|kilo|mega|giga|tera)(b|bits?|bytes?)?", re.IGNORECASE)
@@ -143,11 +143,12 @@ def _read_data_unit(unit: str, as_written: str, choices: str) -> tuple[str, bool
 
 
 def _exactly(value: float, scales: Mapping[str, Decimal]) -> str:
-    """The shortest spelling of `value` that reads back as the same float."""
+    """The shortest spelling of `value` that reads back as the same float, at any key."""
     exact = Decimal(repr(float(value)))
     numbers = {unit: (exact / scale).normalize() for unit, scale in scales.items()}
     spellings = [f"{n:f} {unit}" for unit, n in numbers.items() if float(n * scales[unit]) == value]
-    return min(spellings, key=lambda text: (text.startswith("0."), len(text.split()[0])))
+    shortest = min(spellings, key=lambda text: (text.startswith("0."), len(text.split()[0])))
+    return readings.fraction + readings.unit if (readings := two_readings(shortest)) else shortest
 
 
 def _write_rate(bytes_per_s: float) -> str:

@@ -10,10 +10,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from simdist.scenario.errors import suggest
 from simdist.scenario.keys import alternatives
-from simdist.scenario.numerals import typed
+from simdist.scenario.numerals import plain, typed
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
-_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # 1.000 is a thousand in much of the world
 _OTHER_WORDS = {"fsdp": "zero3", "ddp": "allreduce", "amp": "fp16", "hogwild": "async"}
 SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "adamw": "adam", "ib": "infiniband"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -89,14 +88,8 @@ def _read_truth(value: object) -> bool:
     return _TRUTH[word]
 
 
-def refuse_grouped(value: object) -> None:
-    if isinstance(value, str) and _GROUPED.fullmatch(value.strip()):
-        raise ValueError(f"{shown(value)} is ambiguous; write a whole number without separators")
-
-
 def _read_whole(value: object) -> int:
-    refuse_grouped(value)
-    number = _read_number(value)
+    number = _read_number(plain(value.strip(), None) if isinstance(value, str) else value)
     if isinstance(number, float) and number.is_integer():
         return int(number)
     if type(number) is not int:

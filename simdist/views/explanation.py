@@ -16,6 +16,7 @@ from simdist.analysis.explaining.explanation import Explanation
 from simdist.analysis.explaining.fixes import Fix
 from simdist.analysis.explaining.parts import Part
 from simdist.analysis.explaining.sentences import gain_in_words
+from simdist.scenario.readings import unmistakable
 from simdist.scenario.words import count_gpus, format_duration, format_number, printable
 from simdist.views.notes import unseen_warnings
 from simdist.views.prediction import small_print, title
@@ -42,8 +43,9 @@ def explanation_view(found: Explanation) -> list[RenderableType | None]:
 
 def as_options(changes: Mapping[str, Any]) -> str:
     """As they would be typed."""
+    clear = {key: unmistakable(key, value) for key, value in changes.items()}
     written = (
-        f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in clear.items()
     )
     # Without spaces, so that no option is wrapped in the middle.
     return " ".join(shlex.quote(f"--set={_BEFORE_UNIT.sub('', assignment)}") for assignment in written)

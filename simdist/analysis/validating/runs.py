@@ -1,12 +1,14 @@
 """Tables of measured runs: a scenario a row, in dotted keys, with what was observed."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from simdist.scenario.document import parse
 from simdist.scenario.errors import Problem, ScenarioError, suggest
 from simdist.scenario.keys import KEYS, VALUE_TYPES, why_unknown
+from simdist.scenario.readings import is_sensible
 from simdist.scenario.settings import PATH_KEYS, Settings
 from simdist.scenario.tables import Row, read_table
 from simdist.scenario.values import read_value
@@ -111,4 +113,8 @@ def _value(row: Row, column: str) -> Any:
         return parse(row.cells[column], row.where)
     if VALUE_TYPES.get(column) not in (int, float):
         return row.cells[column]
-    return row.quantity(column) if row.cells[column][-1].isalpha() else row.number(column)
+    if row.cells[column][-1].isalpha():
+        return row.quantity(column)
+    return row.number(
+        column, float.is_integer if VALUE_TYPES[column] is int else partial(is_sensible, column)
+    )

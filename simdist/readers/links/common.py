@@ -7,6 +7,7 @@ from simdist.hardware.gpus import identify_gpu
 from simdist.readers.source import SourceFile
 from simdist.readers.unlisted_gpus import unlisted_gpu
 from simdist.scenario.calibration import MeasuredDevice
+from simdist.scenario.readings import unmistakable
 from simdist.scenario.values import shown
 
 ACHIEVED, NICS = "cluster.network.achieved", "cluster.network.nics"
@@ -38,4 +39,4 @@ def node_rate(file: SourceFile, nic_bytes_per_s: float, warnings: list[str]) -> 
         warnings.append(f"It timed one NIC; all {nics} are taken to reach that rate at once.")
     megabits = nic_bytes_per_s * (nics or 1) * 8e-6
     rate = f"{megabits / 1000:.4g} Gb/s" if megabits >= 1000 else f"{megabits:.4g} Mb/s"
-    return {ACHIEVED: rate, NICS: nics or 1}
+    return {ACHIEVED: unmistakable(ACHIEVED, rate), NICS: nics or 1}
