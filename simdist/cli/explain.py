@@ -1,5 +1,6 @@
 """`simdist explain`."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -109,7 +110,7 @@ def _cases(
 
 
 def _check_outputs(inputs: Collection[Path], trace: Path | None, plot: Path | None, force: bool) -> None:
-    if trace and plot and trace.resolve() == plot.resolve():
+    if trace and plot and os.path.realpath(trace) == os.path.realpath(plot):
         raise refusal("--trace", f"{trace} is also the file of --plot")
     if trace:
         check_output(trace, replace=force, inputs=inputs)

@@ -47,7 +47,7 @@ _SMALL = Sensible(most="999")
 _SHARE = Sensible(parse_share, most="1")
 _HOURLY = Sensible(parse_count, most="999")  # clouds quote three decimals
 _PAUSE = Sensible(parse_span, most="1 day")
-_PURCHASE = Sensible(parse_count, "100", "100M")
+_PURCHASE = Sensible(parse_count, "1000", "100M")
 
 MESSAGE_SIZE = "size_bytes"  # of a collective; it is no key of a scenario
 
@@ -96,7 +96,7 @@ SENSIBLE = {
     "price.power": Sensible(parse_power, "20 W", "200 kW"),
     "price.server_share": Sensible(parse_share, most="10"),
     "plan.deadline": Sensible(parse_span, most="5 years"),
-    "plan.budget": Sensible(parse_count, most="10B"),
+    "plan.budget": Sensible(parse_count, "1000", "10B"),
     MESSAGE_SIZE: Sensible(parse_size, most="100 GB"),
 }
 

@@ -131,7 +131,12 @@ def test_a_stored_file_opens_as_it_was_written(saved):
 
 @pytest.mark.parametrize(
     "edit",
-    [{"input.samples_per_s": "2.500"}, {"cluster.gpu.mem_bw_gbs": "2.039"}, {"price.power": "1.275 W"}],
+    [
+        {"input.samples_per_s": "2.500"},
+        {"cluster.gpu.mem_bw_gbs": "2.039"},
+        {"price.power": "1.275 W"},
+        {"plan.budget": "12.345"},
+    ],
 )
 def test_what_a_person_adds_to_a_stored_file_is_still_questioned(saved, edit):
     with pytest.raises(simdist.ScenarioError, match="ambiguous"):
