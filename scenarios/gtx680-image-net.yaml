@@ -4,7 +4,7 @@
 name: A locally connected image net on 12 GTX 680s
 model: distbelief-image
 cluster:
-  gpu: {name: GTX 680 with 4 GB, memory_gib: 4, mem_bw_gbs: 192, fp32_tflops: 3.09, pcie_gen: 3}
+  gpu: {name: GTX 680 with 4 GB, memory_gib: 4, mem_bw_gbs: 192, fp32_tflops: 3.09, generation: kepler, sms: 8}
   nodes: 3
   gpus_per_node: 4
   network: {kind: infiniband, bandwidth: 56 Gb/s}

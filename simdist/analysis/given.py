@@ -8,8 +8,9 @@ from typing import Any, TypeGuard
 
 from simdist.job.resizing import with_gpus
 from simdist.job.resolve import NAME_CHECKS
+from simdist.job.what_if import what_if
 from simdist.scenario.errors import refusal
-from simdist.scenario.loading import ARGUMENTS, Source, load, located
+from simdist.scenario.loading import ARGUMENTS, Source, located
 from simdist.scenario.schema import Scenario
 from simdist.scenario.units import parse_share
 from simdist.scenario.values import shown
@@ -27,11 +28,14 @@ def opened(
     # Resolving a scenario looks up its own names, but not those of its variants.
     is_checked = isinstance(source, Scenario) and not (overrides or source.compare or source.plan.machines)
     with located(source, overrides, where):
-        yield load(source, overrides, {} if is_checked else NAME_CHECKS, where=where)
+        yield what_if(source, overrides, {} if is_checked else NAME_CHECKS, where)
 
 
 def override(scenario: Source, changes: Mapping[str, Any]) -> Scenario:
-    """The scenario with dotted keys changed, as by `--set`: its baselines keep describing the past."""
+    """The scenario with dotted keys changed, as by `--set`: its baselines keep describing the past.
+
+    What it assumed before is kept. Where a default has to follow, a prediction's `warnings` say so.
+    """
     if not isinstance(changes, Mapping):
         hint = "; no key stands for a repair of what only the baselines show" * (changes is None)
         raise refusal("changes", f"expected a mapping of dotted keys, not {shown(changes)}{hint}")

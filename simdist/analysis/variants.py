@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
 
+from simdist.job.what_if import what_if
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
-from simdist.scenario.loading import override
 from simdist.scenario.schema import Scenario
 
 
@@ -26,7 +26,7 @@ def combinations(scenario: Scenario) -> list[dict[str, str]]:
 def answered(scenario: Scenario, choices: Mapping[str, str]) -> Scenario:
     """The scenario under these answers. A later question has the last word on a key."""
     for question, answer in choices.items():
-        scenario = override(scenario, scenario.compare[question][answer])
+        scenario = what_if(scenario, scenario.compare[question][answer])
     return scenario
 
 

@@ -13,8 +13,9 @@ from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.resizing import resized
 from simdist.job.resolve import NAME_CHECKS
+from simdist.job.what_if import cluster_what_if
 from simdist.scenario.errors import refusal
-from simdist.scenario.loading import cluster_in, located
+from simdist.scenario.loading import located
 from simdist.scenario.units import parse_size
 from simdist.scenario.words import count_gpus
 from simdist.views.collectives import collective_view
@@ -49,7 +50,7 @@ def collective(
             raise refusal("", "give a scenario file, --gpu or --preset")
         sizes_bytes = _USUAL_SIZES if sizes is None else _read_sizes(sizes)
         source = source_of(file)
-        cluster = cluster_in(source, overrides, NAME_CHECKS)
+        cluster = cluster_what_if(source, overrides, NAME_CHECKS)
         with located(source, overrides):
             cluster = cluster if gpus is None else resized(cluster, _read_one_count(gpus))
             timings = collective_table(cluster, op, sizes_bytes, transport)

@@ -27,10 +27,7 @@ class Cores:
     @classmethod
     def of(cls, gpu: Gpu, precision: Precision, fitted: dict[str, float]) -> "Cores":
         peak = gpu.peak_flops(precision)
-        # A 16-bit rate of only twice the 32-bit one is either vector units working on pairs (a P100)
-        # or, where there is a TF32 rate too, tensor cores that are held to half speed (a GeForce).
-        modest = gpu.peak_flops("fp16") < 3 * gpu.fp32_flops
-        has_tensor_cores = gpu.tf32_flops is not None or not modest
+        has_tensor_cores = gpu.tf32_flops is not None or not gpu.modest_fp16
         tensor = has_tensor_cores and precision != "fp32" and gpu.native_flops(precision) is not None
         unit = "tensor" if tensor else "vector"
         full_clock_w = fitted[f"{unit}_joules_per_flop"] * gpu.peak_flops("fp16" if tensor else "fp32")
@@ -39,7 +36,7 @@ class Cores:
         return cls(
             tensor=tensor,
             sms=gpu.sms,
-            flops=peak * clock * (2 if tensor and modest else 1),
+            flops=peak * clock * (gpu.tensor_headroom(precision) if tensor else 1),
             ceiling_flops=peak,
             efficiency=fitted["fp8_efficiency" if tensor and precision == "fp8" else f"{unit}_efficiency"],
             tiles=_priced_tiles(fitted[f"{unit}_load_cost"]),

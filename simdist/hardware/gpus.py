@@ -3,17 +3,18 @@
 import csv
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 from simdist.scenario.errors import Problem, ScenarioError, suggest
-from simdist.scenario.schema import Datasheet, InterconnectKind, NetworkKind, Precision
+from simdist.scenario.schema import Datasheet, Generation, InterconnectKind, NetworkKind, Precision
 from simdist.scenario.values import letters
 
 MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
 
+_LEAST_TENSOR_OVER_FP32 = {"tf32": 2, "fp16": 4, "bf16": 4, "fp8": 8}  # on any die that has tensor cores
 _BRANDS = re.compile(r"\b(nvidia|tesla|geforce|amd|instinct|hbm\d?e?)\b")
 _VARIANT = re.compile(r"(?<![a-z0-9])(?:(\d{1,4}) ?gi?b?|(sxm|pcie)\d?)\b")
 
@@ -39,6 +40,7 @@ class Gpu:
     tf32_flops: float | None
     fp16_flops: float | None
     fp8_flops: float | None
+    modest_fp16: bool | None  # see `has_modest_fp16`; None if only a user's figures tell
     sms: int
     pcie_gen: int
     nvlink_bytes_per_s: float | None
@@ -96,6 +98,14 @@ class Gpu:
         fallback = self.fp16_flops if precision == "fp8" else None
         return self.native_flops(precision) or fallback or self.fp32_flops
 
+    def tensor_headroom(self, precision: Precision) -> float:
+        """What the tensor cores could do, over the peak that they are held to."""
+        if self.modest_fp16 is not None:
+            return 2.0 if self.modest_fp16 else 1.0
+        # A step from 2 to 1 would make a higher figure slower.
+        least_flops = _LEAST_TENSOR_OVER_FP32[precision] * self.fp32_flops
+        return min(max(least_flops / self.peak_flops(precision), 1.0), 2.0)
+
 
 @cache
 def _rows() -> dict[str, dict[str, str]]:
@@ -111,7 +121,7 @@ def gpu_names() -> list[str]:
 def find_gpu(gpu: str | Datasheet) -> Gpu:
     """The built-in GPU of this name, or one made from a user's datasheet."""
     if isinstance(gpu, Datasheet):
-        return _from_row(_complete(gpu))
+        return _from_datasheet(gpu)
     match gpus_called(gpu):
         case [name]:
             return _from_row(_rows()[name])
@@ -168,24 +178,47 @@ def _family(name: str) -> str:
     return letters(_VARIANT.sub("", _BRANDS.sub("", name)))
 
 
-def _complete(sheet: Datasheet) -> dict[str, Any]:
-    """A user's figures, with the gaps filled from the most similar built-in GPU."""
+def has_modest_fp16(fp16_rate: float | None, fp32_rate: float) -> bool:
+    """Whether a device's 16-bit rate is only about twice its 32-bit one, or less.
 
-    def distance(row: dict[str, str]) -> float:
-        theirs = float(row["fp16_tflops"] or row["fp32_tflops"]), float(row["mem_bw_gbs"])
-        ours = sheet.fp16_tflops or sheet.fp32_tflops, sheet.mem_bw_gbs
-        return sum(max(a / b, b / a) for a, b in zip(theirs, ours, strict=True))
+    That is vector units working on pairs (a P100) or, where there is a TF32 rate too, tensor cores that are
+    held to half speed (a GeForce).
+    """
+    return (fp16_rate or 0.0) < 3 * fp32_rate
 
-    like = min((row for row in _rows().values() if row["generation"] != "cpu"), key=distance)
-    pcie_gen = sheet.pcie_gen or like["pcie_gen"] or 5
-    return {
-        **like,
-        **sheet.model_dump(),
+
+def _from_datasheet(sheet: Datasheet) -> Gpu:
+    """The gaps are filled from the generation's fastest built-in GPU, with NVLink or without like this one.
+
+    No figure's size has a say in that, or raising it could make a job slower.
+    """
+    generation, has_nvlink = (
+        sheet.generation or _usual_generation(sheet),
+        bool(sheet.nvlink_gbs_per_direction),
+    )
+    like = max(
+        (gpu for gpu in map(find_gpu, _rows()) if gpu.generation == generation),
+        key=lambda gpu: (gpu.usual_interconnect.startswith("nv") == has_nvlink, gpu.peak_flops("fp16")),
+    )
+    pcie_gen = sheet.pcie_gen or like.pcie_gen
+    row = sheet.model_dump() | {
         "gpu": sheet.name,
-        "sms": sheet.sms or like["sms"],
+        "generation": generation,
+        "sms": sheet.sms or like.sms,
         "pcie_gen": pcie_gen,
-        "interconnect": "nvswitch" if sheet.nvlink_gbs_per_direction else f"pcie{pcie_gen}",
+        "interconnect": "nvswitch" if has_nvlink else f"pcie{pcie_gen}",
+        "network": like.usual_network,
+        "network_gbps": like.usual_nic_bytes_per_s * 8 / 1e9,
+        "nics": like.usual_nics,
     }
+    return replace(_from_row(row), modest_fp16=like.modest_fp16 or None)
+
+
+def _usual_generation(sheet: Datasheet) -> Generation:
+    """By the units that it lists."""
+    if sheet.fp8_tflops:
+        return "hopper"
+    return "ampere" if sheet.fp16_tflops or sheet.tf32_tflops else "pascal"
 
 
 def _from_row(row: dict[str, Any]) -> Gpu:
@@ -204,6 +237,7 @@ def _from_row(row: dict[str, Any]) -> Gpu:
         tf32_flops=scaled("tf32_tflops", 1e12),
         fp16_flops=scaled("fp16_tflops", 1e12),
         fp8_flops=scaled("fp8_tflops", 1e12),
+        modest_fp16=has_modest_fp16(float(row["fp16_tflops"] or 0), float(row["fp32_tflops"])),
         sms=int(row["sms"] or sibling["sms"]),
         pcie_gen=int(row["pcie_gen"] or sibling["pcie_gen"]),
         nvlink_bytes_per_s=scaled("nvlink_gbs_per_direction", 1e9),

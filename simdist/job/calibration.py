@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from simdist.cost.constants import read_table
-from simdist.hardware.gpus import Gpu, Tuning, find_gpu, gpu_names
+from simdist.hardware.gpus import Gpu, Tuning, find_gpu, gpu_names, has_modest_fp16
 from simdist.job.notes import Notes
 from simdist.scenario.calibration import Calibration, Compute, Copy, Curve, FanIn, MeasuredDevice
 from simdist.scenario.calibration_file import KEY, faulty, read_calibration
@@ -76,8 +76,11 @@ def calibrated_gpu(cluster: Cluster, measured: Measurements) -> Gpu:
 
 
 def tuned_gpu(device: MeasuredDevice, compute: Compute) -> Gpu:
-    gpu = find_gpu(device.listed_as or compute.datasheet or device.name)
-    if sheet := compute.datasheet:
+    sheet = compute.datasheet
+    if sheet and not device.listed_as:
+        sheet = sheet.model_copy(update={"generation": compute.generation})
+    gpu = find_gpu(device.listed_as or sheet or device.name)
+    if sheet:
         figures = find_gpu(sheet) if gpu.is_cpu else gpu
         gpu = replace(
             gpu,
@@ -85,6 +88,7 @@ def tuned_gpu(device: MeasuredDevice, compute: Compute) -> Gpu:
             memory_bytes=figures.memory_bytes,
             memory_bytes_per_s=figures.memory_bytes_per_s,
             fp32_flops=figures.fp32_flops,
+            modest_fp16=has_modest_fp16(gpu.fp16_flops, figures.fp32_flops),  # as the constants were fitted
             sms=figures.sms,
         )
     fitted = compute.constants.items()

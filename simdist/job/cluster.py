@@ -12,19 +12,20 @@ from simdist.job import measured_links, wiring
 from simdist.job.calibration import Measurements, calibrated_gpu, measurements_of
 from simdist.job.notes import Notes, filled
 from simdist.scenario.loading import load_cluster
-from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Interconnect, Network, NetworkKind
+from simdist.scenario.schema import (
+    USUAL_GPUS_PER_NODE,
+    Cluster,
+    Datasheet,
+    Interconnect,
+    Network,
+    NetworkKind,
+)
 from simdist.scenario.words import format_rate
 
 MOST_GPUS = 2**21
 
-_USUAL_NIC_GBPS = {
-    "ethernet": 25,
-    "infiniband": 100,
-    "roce": 100,
-    "efa": 100,
-    "omnipath": 100,
-    "slingshot": 200,
-}
+_PLAIN_ETHERNET_BYTES_PER_S = 25e9 / 8  # a network no faster is taken to be Ethernet
+_OVER_ETHERNET = ("ethernet", "roce")
 
 
 def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
@@ -35,6 +36,8 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
         cluster = cluster.model_copy(update={"gpu": find_gpu(cluster.gpu).name})
     measured = measurements_of(cluster, notes)
     gpu = calibrated_gpu(cluster, measured)
+    if isinstance(cluster.gpu, Datasheet):
+        cluster = cluster.model_copy(update={"gpu": _fill_datasheet(cluster.gpu, gpu, notes)})
     measured_size = max((curve.ranks_per_node for curve in measured.curves), default=None)
     matrix = wiring.matrix_of(cluster.interconnect)
     known_size = matrix.gpus if matrix else measured_size
@@ -64,17 +67,23 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     return cluster, gpu
 
 
+def _fill_datasheet(given: Datasheet, gpu: Gpu, notes: Notes) -> Datasheet:
+    if given.generation is None:
+        notes.assumed["cluster.gpu.generation"] = gpu.generation
+    return filled(given, generation=gpu.generation, sms=gpu.sms, pcie_gen=gpu.pcie_gen)
+
+
 @cache
 def _preset_cluster(name: str) -> Cluster:
     return load_cluster(find_preset(name).cluster)
 
 
 def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
-    """A rate belongs to its kind of link, so another kind does not inherit the preset's."""
+    """Another kind of interconnect, or another network, does not inherit the preset's rate."""
     inside, network = dict(preset.interconnect), dict(preset.network)
     if cluster.interconnect.kind not in (None, preset.interconnect.kind):
         del inside["bandwidth"]
-    if cluster.network.kind not in (None, preset.network.kind):
+    if is_another_network(cluster.network, preset.network.kind):
         del network["bandwidth"], network["nics"]
     size = preset.gpus_per_node
     if cluster.interconnect.topology:
@@ -104,7 +113,7 @@ def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -
         )
     if not on_nvlink and int(kind[-1]) > gpu.pcie_gen and not gpu.is_cpu:
         notes.warn(f"{gpu.name} is a PCIe {gpu.pcie_gen} device; it is simulated on {kind} as asked.")
-    p2p = on_nvlink or bool(given.bandwidth) or not gpu.refuses_peer_copies
+    p2p = on_nvlink or not gpu.refuses_peer_copies
     return filled(given, kind=kind, p2p=p2p, lanes=16, **_usual_counts(size))
 
 
@@ -134,24 +143,41 @@ def _with_nics_shown(given: Network, matrix: Matrix, gpu: Gpu, size: int, notes:
 
 
 def _network_kind(given: Network, gpu: Gpu) -> NetworkKind:
-    slow = (given.bandwidth or given.achieved or math.inf) <= 25e9 / 8
+    slow = (given.bandwidth or given.achieved or math.inf) <= _PLAIN_ETHERNET_BYTES_PER_S
     return given.kind or ("ethernet" if slow else gpu.usual_network)
+
+
+def is_another_network(given: Network, kind: NetworkKind | None) -> bool:
+    """Whether `given` has another kind and a rate too, and so takes nothing from a network of `kind`."""
+    return given.kind not in (None, kind) and bool(given.bandwidth or given.achieved)
+
+
+def warn_of_unlikely_rate(given: Network, network: Network, notes: Notes) -> None:
+    """Another kind alone keeps the machine's rate, though no such NIC may be sold. `network` is filled."""
+    assert network.bandwidth
+    is_assumed = not (given.bandwidth or network.achieved)
+    if is_assumed and network.bandwidth <= _PLAIN_ETHERNET_BYTES_PER_S and network.kind not in _OVER_ETHERNET:
+        notes.warn(
+            f"The NICs are taken to run at this machine's usual {format_rate(network.bandwidth, bits=True)}, "
+            f"which is slow for {network.kind}; give cluster.network.bandwidth."
+        )
 
 
 def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:
     kind = _network_kind(given, gpu)
-    if kind == gpu.usual_network:
-        rate, nics = gpu.usual_nic_bytes_per_s, math.ceil(gpu.usual_nics * min(size / USUAL_GPUS_PER_NODE, 1))
-    else:
-        rate, nics = _USUAL_NIC_GBPS[kind] * 1e9 / 8, 1
-    # Someone who gives a NIC's speed and no count means one NIC.
-    nics = given.nics or (1 if given.bandwidth else nics)
+    usual_nics = math.ceil(gpu.usual_nics * min(size / USUAL_GPUS_PER_NODE, 1))
+    # Someone who gives a NIC's speed and no count means one NIC, and so does a rate measured over TCP.
+    beside_fabric = bool(given.achieved) and kind == "ethernet" != gpu.usual_network
+    nics = given.nics or (1 if given.bandwidth or beside_fabric else usual_nics)
+    rate = _PLAIN_ETHERNET_BYTES_PER_S if beside_fabric else gpu.usual_nic_bytes_per_s
     rate = max(rate, (given.achieved or 0.0) / nics)
     latency_s = constants("links", kind)["latency_s"]
     network = filled(given, kind=kind, bandwidth=rate, nics=nics, latency=latency_s, mtu=STANDARD_MTU)
     assert network.bandwidth
     if None in (given.kind, given.bandwidth):
         notes.assumed["cluster.network"] = f"{kind}, {nics} × {format_rate(network.bandwidth, bits=True)}"
+    elif given.nics is None and nics != usual_nics:
+        notes.assumed["cluster.network.nics"] = str(nics)
     if network.achieved and network.achieved > nics * network.bandwidth:
         rated = format_rate(nics * network.bandwidth, bits=True)
         notes.refuse("cluster.network.achieved", f"more than the {rated} that the node's NICs are rated at")

@@ -7,7 +7,7 @@ from simdist.job.defaults import Filled
 from simdist.job.job import Update
 from simdist.job.notes import Notes
 from simdist.job.profile_scale import profile_scale
-from simdist.job.software import NEWEST_YEAR
+from simdist.job.software import NEWEST_YEAR, timed_attention
 from simdist.job.timing import LayerTimer
 from simdist.models.layer import Setting
 from simdist.models.profile import Profile
@@ -91,7 +91,9 @@ def make_layer_timer(
     age = max(NEWEST_YEAR - (software.year or NEWEST_YEAR), 0)
     traffic = fitted["pointwise_traffic"] * (1 + fitted["yearly_pointwise_growth"] * age)
     return LayerTimer(
-        timer=KernelTimer.of(filled.gpu, precision, software.attention or "standard", channels_last),
+        timer=KernelTimer.of(
+            filled.gpu, precision, timed_attention(software.attention, filled.gpu), channels_last
+        ),
         layout=layout,
         kernel_speed=speed,
         quantized_speed=speed * (fitted["fp8_speed"] if precision == "fp8" and filled.gpu.fp8_flops else 1),

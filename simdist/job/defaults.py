@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 from simdist.hardware.gpus import Gpu
-from simdist.job.cluster import fill_cluster
+from simdist.job.cluster import fill_cluster, warn_of_unlikely_rate
 from simdist.job.layout import Layout, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
-from simdist.job.software import NEWEST_YEAR, Traits, traits_of, usual_attention
-from simdist.job.sync import fill_sync, in_process, server_nodes
+from simdist.job.software import NEWEST_YEAR, Traits, timed_attention, traits_of, usual_attention
+from simdist.job.sync import fill_sync, in_process, uses_network
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
+from simdist.scenario.keys import NETWORK, is_within
 from simdist.scenario.schema import (
     Framework,
     Parallel,
@@ -36,6 +37,17 @@ class Filled:
 
 
 def fill(given: Scenario, notes: Notes) -> Filled:
+    """Raises `ScenarioError` for what is refused, and `LayoutError` if only this size is at fault."""
+    scenario, architecture, gpu, traits = fill_unsized(given, notes)
+    notes.stop_if_refused()
+    layout = make_layout(scenario, architecture.habits.micro_batch)
+    scenario = with_batch(scenario, layout)
+    _note_assumptions(given, scenario, notes)
+    return Filled(scenario, architecture, gpu, traits, layout)
+
+
+def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture, Gpu, Traits]:
+    """Fills in every key but the batch's, which needs a layout that works. Conflicts are left in `notes`."""
     model, architecture = find_model(given.model)
     cluster, gpu = fill_cluster(given.cluster, notes)
     check_features(given, architecture, notes)
@@ -55,13 +67,20 @@ def fill(given: Scenario, notes: Notes) -> Filled:
             "software": filled(given.software, framework=framework, year=year),
         }
     )
-    notes.stop_if_refused()
-    layout = make_layout(scenario, architecture.habits.micro_batch)
-    training = _fill_training(given.training, architecture, gpu, layout, notes)
+    training = _fill_training(given.training, architecture, gpu, notes)
     software = _fill_software(scenario, architecture, gpu, traits, notes)
-    scenario = scenario.model_copy(update={"training": training, "software": software})
-    _note_assumptions(given, scenario, notes)
-    return Filled(scenario, architecture, gpu, traits, layout)
+    return scenario.model_copy(update={"training": training, "software": software}), architecture, gpu, traits
+
+
+def with_batch(scenario: Scenario, layout: Layout) -> Scenario:
+    """`scenario`, with the batch that `layout` trains on."""
+    training = filled(
+        scenario.training,
+        micro_batch=layout.micro_batch,
+        accumulation=layout.micro_batches,
+        global_batch=layout.global_batch,
+    )
+    return scenario.model_copy(update={"training": training})
 
 
 def _with_expert_split(parallel: Parallel, architecture: Architecture, notes: Notes) -> Parallel:
@@ -92,7 +111,7 @@ def _fill_software(
     software = filled(software, launcher="per-node" if one_process else "per-gpu")
     if "attention" not in architecture.features:
         return software
-    if software.attention == "flash3" and usual_attention(gpu, NEWEST_YEAR) != "flash3":
+    if software.attention not in (None, timed_attention(software.attention, gpu)):
         notes.warn(f"flash3 needs Hopper or later; on {gpu.name} it is timed as flash2.")
     wide = is_32_bit(scenario.training.precision)
     fused = software.attention not in (None, "standard")
@@ -101,9 +120,7 @@ def _fill_software(
     return filled(software, attention="standard" if wide else usual_attention(gpu, year))
 
 
-def _fill_training(
-    given: Training, architecture: Architecture, gpu: Gpu, layout: Layout, notes: Notes
-) -> Training:
+def _fill_training(given: Training, architecture: Architecture, gpu: Gpu, notes: Notes) -> Training:
     habits = architecture.habits
     precision = given.precision or _usual_precision(architecture, gpu)
     if not gpu.native_flops(precision) or (precision == "bf16" and not gpu.has_bf16):
@@ -111,9 +128,6 @@ def _fill_training(
         notes.warn(f"{gpu.name} has no {precision} units on record; products are timed at its {rate} rate.")
     return filled(
         given,
-        micro_batch=layout.micro_batch,
-        accumulation=layout.micro_batches,
-        global_batch=layout.global_batch,
         image_size=habits.image_size,
         seq_len=habits.seq_len,
         target_len=habits.target_len,
@@ -145,5 +159,7 @@ def _note_assumptions(given: Scenario, scenario: Scenario, notes: Notes) -> None
         value = getattr(getattr(scenario, section), name)
         if value is not None and getattr(getattr(given, section), name) is None:
             notes.assumed[key] = str(value)
-    if scenario.cluster.nodes == 1 and not server_nodes(scenario):
-        notes.assumed.pop("cluster.network", None)
+    if uses_network(scenario):
+        warn_of_unlikely_rate(given.cluster.network, scenario.cluster.network, notes)
+    else:
+        notes.assumed = {key: text for key, text in notes.assumed.items() if not is_within(key, NETWORK)}

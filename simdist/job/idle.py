@@ -16,7 +16,8 @@ def warn_of_idle_keys(scenario: Scenario, job: Job, notes: Notes) -> None:
     idle = *_in_cluster(scenario.cluster, job), *_in_sync(scenario.sync, job), *_in_input(scenario.input, job)
     for key, reason in idle:
         notes.warn(f"{key} has no effect {reason}.")
-    if scenario.sync.transport == "rdma" and scenario.cluster.network.kind == "ethernet":
+    on_ethernet = job.cluster.has_network and scenario.cluster.network.kind == "ethernet"
+    if on_ethernet and scenario.sync.transport == "rdma":
         notes.warn("On ethernet, sync.transport: rdma is held to TCP's limits; RDMA over Ethernet is roce.")
 
 

@@ -18,6 +18,7 @@ from simdist.job.layout import Layout
 from simdist.job.notes import Notes
 from simdist.job.rates import cluster_spec, medium_of
 from simdist.job.run import fill_run_and_price
+from simdist.job.side_effects import note_side_effects
 from simdist.job.sync import make_gradients, server_nodes
 from simdist.job.timing import model_flops
 from simdist.job.workers import workers_per_stage
@@ -86,6 +87,7 @@ def resolve(given: Scenario) -> Resolved:
         rated_nic_bytes_per_s=scenario.cluster.network.bandwidth or 0.0,
     )
     warn_of_idle_keys(scenario, job, notes)
+    note_side_effects(scenario, notes)
     architecture = filled.architecture
     parameters, counts_tokens = architecture.parameters(setting), bool(architecture.habits.seq_len)
     profile = architecture if isinstance(architecture, Profile) and not architecture.captured else None

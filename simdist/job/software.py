@@ -49,6 +49,12 @@ def traits_of(framework: Framework, year: int = NEWEST_YEAR) -> Traits:
     return Traits(**merged)
 
 
+def timed_attention(asked: AttentionKernel | None, gpu: Gpu) -> AttentionKernel:
+    """The kernel that stands in for the one asked for, which may need a later GPU."""
+    lacks_it = asked == "flash3" and usual_attention(gpu, NEWEST_YEAR) != "flash3"
+    return "flash2" if lacks_it else asked or "standard"
+
+
 def usual_attention(gpu: Gpu, year: int) -> AttentionKernel:
     """FlashAttention came out in 2022, its second version in 2023, and its third, for Hopper, in 2024."""
     if year < 2022 or not gpu.has_bf16:  # like bf16, it needs Ampere

@@ -49,6 +49,11 @@ def server_nodes(scenario: Scenario) -> int:
     return (sync.servers or scenario.cluster.nodes) * sync.server_replicas
 
 
+def uses_network(scenario: Scenario) -> bool:
+    """Whether the job spans more than one node, dedicated servers included."""
+    return scenario.cluster.nodes > 1 or server_nodes(scenario) > 0
+
+
 def make_gradients(
     scenario: Scenario,
     gpu: Gpu,
@@ -61,7 +66,7 @@ def make_gradients(
     """Takes a filled scenario. `value_bytes` is the size of the framework's own gradients."""
     sync, compression = scenario.sync, scenario.sync.compression
     assert sync.transport
-    if sync.transport == "copy" and (scenario.cluster.nodes > 1 or server_nodes(scenario)):
+    if sync.transport == "copy" and uses_network(scenario):
         raise LayoutError(
             Problem("sync.transport", "plain copies cannot leave a node; choose nccl, mpi or grpc")
         )

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from simdist.scenario.schema import Scenario, Section
 
+NETWORK = "cluster.network"
 _FILE_KEYS = ["version", "include"]  # they describe the file, so the schema lacks them
 
 # What other tools call our keys, where the spelling alone would point to the wrong one.

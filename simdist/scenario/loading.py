@@ -14,6 +14,7 @@ from simdist.scenario.document import read_document
 from simdist.scenario.errors import Problem, ScenarioError, refusal, suggest
 from simdist.scenario.examples import examples
 from simdist.scenario.including import own_settings, with_includes
+from simdist.scenario.inferred import is_named
 from simdist.scenario.keys import is_within, parent
 from simdist.scenario.schema import Baseline, Cluster, Scenario
 from simdist.scenario.settings import INCLUDE, Settings, changed
@@ -41,12 +42,32 @@ def load(
     """
     if isinstance(source, Scenario) and not overrides and not checks:
         return source
-    return _build(Scenario, [*_layers(source), Settings(overrides, where)], checks)
+    changes = Settings(overrides, where)
+    loaded = _build(Scenario, [*_layers(source), changes], checks)
+    earlier = source.side_effects if isinstance(source, Scenario) else ()
+    return loaded.with_side_effects(tuple(one for one in earlier if not is_named(one.key, changes.values)))
+
+
+def load_before_and_after(
+    source: Source, overrides: Mapping[str, Any], checks: Checks, where: str
+) -> tuple[Scenario | None, Scenario]:
+    """As `load`, without and with the overrides. The first is None if only they make `source` a scenario."""
+    if isinstance(source, Scenario):
+        return source, load(source, overrides, checks, where=where)
+    layers = _layers(source)  # once, since a pipe cannot be read again
+    after = _build(Scenario, [*layers, Settings(overrides, where)], checks)
+    try:
+        return _build(Scenario, layers, _NOTHING) if overrides else after, after
+    except ScenarioError:
+        return None, after
 
 
 def override(scenario: Scenario, changes: Mapping[str, Any]) -> Scenario:
-    """`scenario` with dotted keys changed. A block or a shorthand changes only the keys that it names."""
-    return _build(Scenario, [_settings(scenario), Settings(changes)], _NOTHING)
+    """`scenario` as if it had been written with these dotted keys, so that every default follows them.
+
+    A block or a shorthand changes only the keys that it names. `simdist.job.what_if` keeps the defaults.
+    """
+    return load(scenario, changes, where="")
 
 
 def keeping_baselines(before: Scenario, after: Scenario) -> Scenario:

@@ -1,8 +1,9 @@
 """The keys of a scenario. `None` means "not given": the job's resolver fills it in."""
 
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool, model_validator
 
 from simdist.scenario.units import Duration, Large, NetworkRate, Power, Rate, Ratio, Size, Span
 
@@ -23,6 +24,9 @@ Optimizer = Literal["sgd", "momentum", "adam", "lamb"]
 Recompute = Literal["none", "selective", "full"]
 AttentionKernel = Literal["standard", "flash1", "flash2", "flash3"]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble-1p", "zero-bubble-2p"]
+Generation = Literal[
+    "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna"
+]
 InterconnectKind = Literal["pcie3", "pcie4", "pcie5", "nvlink-bridge", "nvlink-mesh", "nvswitch"]
 NetworkKind = Literal["ethernet", "infiniband", "roce", "efa", "omnipath", "slingshot"]
 TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
@@ -90,6 +94,7 @@ class Datasheet(Section):
     tf32_tflops: Positive | None = None
     fp16_tflops: Positive | None = None
     fp8_tflops: Positive | None = None
+    generation: Generation | None = None
     year: Count | None = None
     sms: Count | None = None
     pcie_gen: Literal[3, 4, 5] | None = None
@@ -276,6 +281,20 @@ class Baseline(BaseModel):
     set: dict[str, Any] = Field(default_factory=dict)
 
 
+class SideEffect(NamedTuple):
+    """A default that changes of the `causes` moved. If `old` equals `new`, it was kept from moving."""
+
+    key: str
+    old: Any
+    new: Any
+    causes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _History:
+    side_effects: tuple[SideEffect, ...] = field(default=(), compare=False)  # equal keys make equal scenarios
+
+
 class Scenario(Section):
     name: str | None = None
     seed: Whole = 0
@@ -292,3 +311,20 @@ class Scenario(Section):
     baselines: Annotated[tuple[Baseline, ...], Field(max_length=MOST_BASELINES)] = ()
     # question -> answer -> the dotted keys that the answer sets
     compare: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)
+
+    _history: _History = PrivateAttr(default_factory=_History)
+
+    @property
+    def side_effects(self) -> tuple[SideEffect, ...]:
+        """Of the what-ifs that led here. They are no keys: copies have them, and files do not."""
+        return self._history.side_effects
+
+    def has_kept(self, key: str) -> bool:
+        """Whether `key` is set only because a what-if kept its default."""
+        return any(one.key == key and one.old == one.new for one in self.side_effects)
+
+    def with_side_effects(self, side_effects: tuple[SideEffect, ...]) -> "Scenario":
+        """A copy that has these in place of its own."""
+        copy = self.model_copy()
+        copy._history = _History(side_effects)
+        return copy

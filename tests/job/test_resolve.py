@@ -98,8 +98,8 @@ def test_only_what_was_not_given_is_listed_as_assumed():
             {"gpu": "m40", "gpus_per_node": 4, "interconnect.bandwidth": 13e9},
         ),
         ({"network.bandwidth": "10 Gb/s"}, {"network.kind": "infiniband", "network.bandwidth": 10 * GBIT}),
-        # A rate belongs to its kind of link.
-        ({"network": "ethernet"}, {"network.bandwidth": 10 * GBIT}),
+        ({"network": "ethernet"}, {"network.bandwidth": 100 * GBIT}),
+        # A measured rate belongs to its kind of link.
         ({"interconnect": "pcie4"}, {"interconnect.bandwidth": None, "interconnect.gpus_per_switch": 4}),
     ],
 )

@@ -16,6 +16,7 @@ from simdist.job.job import Job
 from simdist.job.notes import Notes
 from simdist.job.resizing import with_gpus
 from simdist.job.resolve import Resolved, resolve
+from simdist.job.what_if import what_if
 from simdist.scenario.calibration_file import read_calibration
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.loading import override, to_mapping
@@ -117,7 +118,7 @@ class Case:
     def changed(self, changes: Changes) -> "Case":
         key = repr(sorted(changes.items()))
         if key not in self._variants:
-            self._variants[key] = replace(self, scenario=override(self.scenario, changes))
+            self._variants[key] = replace(self, scenario=what_if(self.scenario, changes))
         return self._variants[key]
 
     def on_gpus(self, gpus: int) -> "Case | None":
@@ -159,7 +160,7 @@ class Case:
 
     def _outcome(self, changes: Changes) -> Scenario | None:
         try:
-            return fill(override(self._without_baselines, changes), Notes()).scenario
+            return fill(what_if(self._without_baselines, changes), Notes()).scenario
         except ScenarioError:
             return None
 

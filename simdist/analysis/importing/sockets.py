@@ -88,7 +88,7 @@ def _keep_rating(merged: Merged) -> None:
     if "cluster.network" not in notes.assumed:
         return
     if network.kind == "ethernet":  # usual for the GPU, but this machine has RDMA
-        network = _filled_network(keys | {KIND: "infiniband"}, notes)
+        network = _filled_network({BANDWIDTH: "100 Gb/s"} | keys | {KIND: "infiniband"}, notes)
     assert network.bandwidth
     rating = format_rate(network.bandwidth, bits=True)
     usual = {KIND: network.kind, BANDWIDTH: rating, NICS: network.nics}

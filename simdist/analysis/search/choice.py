@@ -81,6 +81,8 @@ def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
     keys |= {key: None for key, value in keys.items() if value == _default(key)}
     keys["training.accumulation"] = None  # it follows, and would pin the micro-batch
     keys["training.global_batch"] = choice.data * choice.micro_batch * choice.micro_batches
+    if scenario.software.framework is None or scenario.has_kept("software.framework"):
+        keys["software.framework"] = None  # the user named none, so it follows the layout
     if choice.pipeline == 1:
         keys |= dict.fromkeys(["parallel.schedule", "parallel.virtual_stages"])
     if choice.tensor == 1:

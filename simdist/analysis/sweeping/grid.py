@@ -9,9 +9,10 @@ from typing import Any
 from simdist.analysis import variants
 from simdist.analysis.given import at_size, checked_sizes
 from simdist.job.resolve import NAME_CHECKS, resolve
+from simdist.job.what_if import what_if
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError, refusal
 from simdist.scenario.keys import is_within, tidy_key
-from simdist.scenario.loading import load
+from simdist.scenario.loading import OVERRIDES
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import INCLUDE, Settings
 from simdist.scenario.values import shown
@@ -33,7 +34,7 @@ class Spot:
     def scenario(self, base: Scenario) -> Scenario:
         """The values are set together, since one may be valid only beside another."""
         answered = variants.answered(base, self.answers).model_copy(update={"compare": {}})
-        changed = load(answered, self.changes, NAME_CHECKS)
+        changed = what_if(answered, self.changes, NAME_CHECKS, OVERRIDES)
         return at_size(changed, self.gpus)
 
 
