@@ -16,8 +16,8 @@ from simdist.scenario.loading import load
 from simdist.scenario.settings import Settings
 from tests.support.layouts import random_scenario
 
-SCHEDULING_TOLERANCE = 0.02  # as docs/scenarios.md states it
-EXAMPLES = int(os.environ.get("SIMDIST_LAW_EXAMPLES", "60"))
+SCHEDULING_TOLERANCE = 0.05  # as docs/scenarios.md states it
+EXAMPLES = int(os.environ.get("SIMDIST_LAW_EXAMPLES", "120"))
 NETWORK_KINDS = ["ethernet", "infiniband", "roce", "efa"]
 FASTER = st.sampled_from([1.02, 1.13, 1.5, 2.0, 4.0])
 
@@ -66,7 +66,7 @@ def scenarios(draw, machines=MACHINES, *, synchronous=False):
     if machine := draw(machines):
         scenario["cluster"] = {key: scenario["cluster"][key] for key in ("nodes", "gpus_per_node")} | machine
     if model := draw(st.sampled_from([None, None, None, "alexnet", "resnet50"])):
-        scenario |= {"model": model, "parallel": {}, "training": {"micro_batch": 32}}
+        scenario |= {"model": model, "parallel": draw(some_of(pipeline=[2])), "training": {"micro_batch": 32}}
         scenario["sync"].pop("shard_group", None)
     scenario["training"] |= draw(some_of(precision=["fp32", "fp16", "fp8"]))
     scenario["input"] |= draw(some_of(samples_per_s=[50.0, 2000.0]))

@@ -30,13 +30,14 @@ class Cores:
         has_tensor_cores = gpu.tf32_flops is not None or not gpu.modest_fp16
         tensor = has_tensor_cores and precision != "fp32" and gpu.native_flops(precision) is not None
         unit = "tensor" if tensor else "vector"
-        full_clock_w = fitted[f"{unit}_joules_per_flop"] * gpu.peak_flops("fp16" if tensor else "fp32")
+        load_flops = gpu.tensor_load_flops(precision) if tensor else gpu.fp32_flops
+        full_clock_w = fitted[f"{unit}_joules_per_flop"] * load_flops
         # Voltage falls with the clock, so power goes about as the clock's square.
         clock = min(1.0, math.sqrt((gpu.tdp_w or math.inf) / full_clock_w))
         return cls(
             tensor=tensor,
             sms=gpu.sms,
-            flops=peak * clock * (gpu.tensor_headroom(precision) if tensor else 1),
+            flops=(gpu.tensor_flops(precision) if tensor else peak) * clock,
             ceiling_flops=peak,
             efficiency=fitted["fp8_efficiency" if tensor and precision == "fp8" else f"{unit}_efficiency"],
             tiles=_priced_tiles(fitted[f"{unit}_load_cost"]),

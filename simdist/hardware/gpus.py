@@ -14,7 +14,8 @@ from simdist.scenario.values import letters
 
 MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
 
-_LEAST_TENSOR_OVER_FP32 = {"tf32": 2, "fp16": 4, "bf16": 4, "fp8": 8}  # on any die that has tensor cores
+_LEAST_TENSOR_OVER_FP32 = 4  # in 16 bits, on any die that has tensor cores
+_SPEED_OVER_FP16 = {"tf32": 0.5, "fp16": 1.0, "bf16": 1.0, "fp8": 2.0}
 _BRANDS = re.compile(r"\b(nvidia|tesla|geforce|amd|instinct|hbm\d?e?)\b")
 _VARIANT = re.compile(r"(?<![a-z0-9])(?:(\d{1,4}) ?gi?b?|(sxm|pcie)\d?)\b")
 
@@ -98,13 +99,21 @@ class Gpu:
         fallback = self.fp16_flops if precision == "fp8" else None
         return self.native_flops(precision) or fallback or self.fp32_flops
 
-    def tensor_headroom(self, precision: Precision) -> float:
-        """What the tensor cores could do, over the peak that they are held to."""
+    def tensor_flops(self, precision: Precision) -> float:
+        """What the tensor cores could do, which on a GeForce is twice the peak that they are held to."""
+        peak = self.peak_flops(precision)
         if self.modest_fp16 is not None:
-            return 2.0 if self.modest_fp16 else 1.0
-        # A step from 2 to 1 would make a higher figure slower.
-        least_flops = _LEAST_TENSOR_OVER_FP32[precision] * self.fp32_flops
-        return min(max(least_flops / self.peak_flops(precision), 1.0), 2.0)
+            return peak * (2 if self.modest_fp16 else 1)
+        # No step from twice to once, across which a higher figure would be slower.
+        return min(
+            max(peak, _LEAST_TENSOR_OVER_FP32 * _SPEED_OVER_FP16[precision] * self.fp32_flops), 2 * peak
+        )
+
+    def tensor_load_flops(self, precision: Precision) -> float:
+        """The 16-bit rate at which the tensor cores draw as much power as in this precision."""
+        if self.modest_fp16 is not None:
+            return self.peak_flops("fp16")
+        return self.tensor_flops(precision) / _SPEED_OVER_FP16[precision]  # a user's figures need not agree
 
 
 @cache
@@ -187,19 +196,19 @@ def has_modest_fp16(fp16_rate: float | None, fp32_rate: float) -> bool:
     return (fp16_rate or 0.0) < 3 * fp32_rate
 
 
-def _from_datasheet(sheet: Datasheet) -> Gpu:
-    """The gaps are filled from the generation's fastest built-in GPU, with NVLink or without like this one.
-
-    No figure's size has a say in that, or raising it could make a job slower.
-    """
-    generation, has_nvlink = (
-        sheet.generation or _usual_generation(sheet),
-        bool(sheet.nvlink_gbs_per_direction),
-    )
-    like = max(
+def typical_gpu(generation: str, has_nvlink: bool = True) -> Gpu:
+    """The generation's fastest built-in GPU, by preference one that is sold with NVLink, or one without."""
+    return max(
         (gpu for gpu in map(find_gpu, _rows()) if gpu.generation == generation),
         key=lambda gpu: (gpu.usual_interconnect.startswith("nv") == has_nvlink, gpu.peak_flops("fp16")),
     )
+
+
+def _from_datasheet(sheet: Datasheet) -> Gpu:
+    """A typical GPU fills the gaps. No figure's size has a say in which, or raising it could slow a job."""
+    generation = sheet.generation or _usual_generation(sheet)
+    has_nvlink = bool(sheet.nvlink_gbs_per_direction)
+    like = typical_gpu(generation, has_nvlink)
     pcie_gen = sheet.pcie_gen or like.pcie_gen
     row = sheet.model_dump() | {
         "gpu": sheet.name,

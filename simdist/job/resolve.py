@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from simdist.cost.protocols import Medium
-from simdist.cost.transports import make_transport
+from simdist.cost.transports import Transport, make_transport
 from simdist.hardware.fabric import ClusterSpec
-from simdist.hardware.gpus import find_gpu
+from simdist.hardware.gpus import find_gpu, typical_gpu
 from simdist.hardware.presets import find_preset
 from simdist.job import stages
 from simdist.job.compute import make_layer_timer, make_numerics, make_setting, make_update
 from simdist.job.costs import software_costs
 from simdist.job.defaults import Filled, fill
 from simdist.job.idle import warn_of_idle_keys
-from simdist.job.job import Feed, Job, Unevenness
+from simdist.job.job import Feed, Job, TimedLayer, Unevenness
 from simdist.job.layout import Layout
 from simdist.job.notes import Notes
 from simdist.job.rates import cluster_spec, medium_of
@@ -28,7 +29,7 @@ from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import keeping_baselines
-from simdist.scenario.schema import Input, Planning, Scenario
+from simdist.scenario.schema import Datasheet, Input, Planning, Scenario
 
 NAME_CHECKS: dict[str, Callable[[str], object]] = {
     "model.name": model_name,
@@ -66,14 +67,16 @@ def resolve(given: Scenario) -> Resolved:
     timer = make_layer_timer(filled, setting, numerics, fitted, notes)
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario))
     medium = medium_of(scenario.cluster, gpu)
+    model_transport = make_transport("gloo" if gpu.is_cpu else "nccl", medium)
+    send_s_per_byte = _seconds_per_sent_byte(cluster, layout, model_transport)
     job = Job(
         cluster=cluster,
         gpu=gpu,
         stream_bytes_per_s=gpu.memory_bytes_per_s * timer.timer.fitted["memory_efficiency"],
         layout=layout,
-        chunks=stages.cut(timer.time(layers), layout.chunks, _seconds_per_sent_byte(cluster, layout)),
+        chunks=_chunks(filled, timer.time(layers), send_s_per_byte, fitted),
         numerics=numerics,
-        model_transport=make_transport("gloo" if gpu.is_cpu else "nccl", medium),
+        model_transport=model_transport,
         overlap_sends=filled.traits.overlap_sends or layout.defers_weight_gradients,
         send_overhead_s=fitted["send_overhead_s"],
         gradients=make_gradients(
@@ -99,6 +102,19 @@ def resolve(given: Scenario) -> Resolved:
     return Resolved(
         job, scenario, parameters, _flops(filled, setting, layers), counts_tokens, measured_here, notes, title
     )
+
+
+def _chunks(
+    filled: Filled, layers: list[TimedLayer], send_s_per_byte: float, fitted: dict[str, float]
+) -> tuple[tuple[TimedLayer, ...], ...]:
+    """A datasheet's pipeline is cut as on a typical GPU, so that changing a figure moves no layer."""
+    layout, weighed = filled.layout, layers
+    if layout.chunks > 1 and isinstance(filled.scenario.cluster.gpu, Datasheet):
+        typical = replace(filled, gpu=typical_gpu(filled.gpu.generation))
+        timer = make_layer_timer(typical, make_setting(filled), make_numerics(filled), fitted, Notes())
+        weighed = timer.time([one.layer for one in layers])
+    chunks, rest = stages.cut(weighed, layout.chunks, send_s_per_byte), iter(layers)
+    return tuple(tuple(islice(rest, len(chunk))) for chunk in chunks)
 
 
 def _feed(filled: Filled, setting: Setting, medium: Medium) -> Feed | None:
@@ -127,11 +143,12 @@ def _unevenness(scenario: Scenario, layout: Layout, fitted: dict[str, float], no
     return Unevenness(speeds, cluster.jitter or 0.0, *usual, cluster.network.variation, scenario.seed)
 
 
-def _seconds_per_sent_byte(cluster: ClusterSpec, layout: Layout) -> float:
+def _seconds_per_sent_byte(cluster: ClusterSpec, layout: Layout, transport: Transport) -> float:
     """Roughly, on the slowest link between stages; only for choosing where to cut."""
     node = cluster.node
     if cluster.nodes > 1:
-        return min(layout.stage_gpus, node.gpus) / (node.nics * node.nic_bytes_per_s)
+        node_bytes_per_s = min(node.nics * node.nic_bytes_per_s, transport.access.node_bytes_per_s)
+        return min(layout.stage_gpus, node.gpus) / node_bytes_per_s
     return 1 / (node.pcie_bytes_per_s if node.wiring in ("none", "bridge") else node.nvlink_bytes_per_s)
 
 

@@ -53,6 +53,18 @@ def test_a_higher_figure_on_a_datasheet_changes_no_default_and_is_no_slower(figu
     assert after.step_s <= before.step_s
 
 
+def test_a_higher_figure_moves_no_layer_of_a_pipeline():
+    deep = CUSTOM | {"parallel": {"pipeline": 4, "virtual_stages": 5}}
+    jobs = (resolve(override(deep, {"cluster.gpu.mem_bw_gbs": rate})).job for rate in range(900, 2000, 100))
+    assert len({tuple(map(len, job.chunks)) for job in jobs}) == 1
+
+
+def test_nics_that_tcp_cannot_fill_do_not_move_a_pipelines_cut():
+    job = H100 | {"model": "resnet50", "parallel.pipeline": 2, KIND: "ethernet", NICS: 3}
+    slow, fast = (predict(job | {RATE: rate}) for rate in ("100 Gb/s", "800 Gb/s"))
+    assert fast.step_s <= slow.step_s * 1.001
+
+
 @pytest.mark.parametrize("name", ["a100-80gb-sxm", "h100-sxm", "rtx3090", "titan-xp"])
 def test_the_datasheet_of_a_built_in_gpu_is_about_as_fast(name):
     gpu = find_gpu(name)
