@@ -83,7 +83,8 @@ def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
     inside, network = dict(preset.interconnect), dict(preset.network)
     if cluster.interconnect.kind not in (None, preset.interconnect.kind):
         del inside["bandwidth"]
-    if is_another_network(cluster.network, preset.network.kind):
+    is_measured_on_another = cluster.calibration and cluster.network.kind not in (None, preset.network.kind)
+    if is_measured_on_another or is_another_network(cluster.network, preset.network.kind):
         del network["bandwidth"], network["nics"]
     size = preset.gpus_per_node
     if cluster.interconnect.topology:
@@ -134,9 +135,11 @@ def _fill_measured_network(
 
 
 def _with_nics_shown(given: Network, matrix: Matrix, gpu: Gpu, size: int, notes: Notes) -> Network:
-    """A matrix lists the ports that can do RDMA, so it does not say how many TCP uses."""
-    if given.nics or not matrix.nics or _network_kind(given, gpu) == "ethernet":
+    """A matrix lists the ports that can do RDMA, so TCP is taken to have one of its own."""
+    if given.nics or not matrix.nics:
         return given
+    if _network_kind(given, gpu) == "ethernet":
+        return filled(given, nics=1)
     nics = len(matrix.near_nics(min(size, matrix.gpus)))
     notes.assumed["cluster.network.nics"] = f"{nics}, the topology's nearest to the GPUs"
     return filled(given, nics=nics)

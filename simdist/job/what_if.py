@@ -66,9 +66,7 @@ def _kept(before: Scenario, after: Scenario, named: Changes) -> Changes:
     """The defaults that the change would flip, as they are without the keys that flip them."""
     open_keys = [key for key in swayed_by(named) if not is_named(key, named) and value_at(after, key) is None]
     sources = {source for key in open_keys for source in INFERRED_FROM[key]}
-    if not all(isinstance(one.cluster.gpu, Datasheet) for one in (before, after)):  # another GPU, or the same
-        sources = {source for source in sources if parent(source) != "cluster.gpu"}
-    undone = {key: value_at(before, key) for key in sources if value_at(before, key) != value_at(after, key)}
+    undone = {key: value_at(before, key) for key in sources if _would_flip(key, before, after)}
     if not (undone and (earlier := _assumed(with_values(after, undone))) and (now := _assumed(after))):
         return {}
     if _describes_another_network(after, named, earlier.scenario):
@@ -82,6 +80,16 @@ def _kept(before: Scenario, after: Scenario, named: Changes) -> Changes:
         if tried and len(tried.problems) <= len(now.problems):  # else it has to follow
             kept[key], now = value, tried
     return {key: as_written(key, value) for key, value in kept.items()}
+
+
+def _would_flip(source: str, before: Scenario, after: Scenario) -> bool:
+    """Whether this key changed, in a way that no default should follow."""
+    if value_at(before, source) == value_at(after, source):
+        return False
+    if parent(source) == "cluster.gpu":  # a datasheet in place of a name is another GPU
+        return all(isinstance(one.cluster.gpu, Datasheet) for one in (before, after))
+    # Unsetting a network's key asks for the usual network again.
+    return parent(source) != NETWORK or value_at(after, source) is not None
 
 
 def _describes_another_network(after: Scenario, named: Changes, earlier: Scenario) -> bool:

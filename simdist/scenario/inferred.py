@@ -13,6 +13,7 @@ _DEGREES = ("parallel.tensor", "parallel.pipeline", "parallel.context", "paralle
 INFERRED_FROM = {
     "cluster.gpu.generation": _UNITS,
     "cluster.gpu.sms": _SOLD_WITH,
+    "cluster.gpu.pcie_gen": _SOLD_WITH,
     "cluster.network.kind": (*_SOLD_WITH, *_NETWORK),
     "cluster.network.nics": (*_SOLD_WITH, *_NETWORK),
     "cluster.network.bandwidth": (*_SOLD_WITH, *_NETWORK),

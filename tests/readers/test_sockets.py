@@ -29,7 +29,7 @@ def saved(imported, tmp_path):
     ("others", "given", "expected"),
     [
         ([], {"cluster.preset": "dgx-h100"}, ("infiniband", 8, 400)),
-        ([], {KIND: "roce"}, ("roce", 1, 100)),
+        ([], {KIND: "roce"}, ("roce", 8, 400)),
         ([], {KIND: "infiniband", "cluster.network.bandwidth": "200 Gb/s"}, ("infiniband", 1, 200)),
         ([TOPOLOGY], {}, ("infiniband", 4, 400)),
     ],
