@@ -28,12 +28,14 @@ class Sensible:
     parse: Callable[[str], Any] = str
     least: str | None = None
     most: str | None = None
+    most_unless_round: str | None = None  # 230.125 is a fraction, though 195.000 may be thousands
 
     def is_too_small(self, text: str) -> bool:
         return self.least is not None and self._amount(text) < self._amount(self.least)
 
     def is_too_large(self, text: str) -> bool:
-        return self.most is not None and self._amount(text) > self._amount(self.most)
+        most = self.most if text.endswith("0") else self.most_unless_round or self.most
+        return most is not None and self._amount(text) > self._amount(most)
 
     def _amount(self, text: str) -> float:
         try:
@@ -46,6 +48,7 @@ _ANY = Sensible()  # for counts, and any other key without a row: both readings 
 _SMALL = Sensible(most="999")
 _SHARE = Sensible(parse_share, most="1")
 _HOURLY = Sensible(parse_count, most="999")  # clouds quote three decimals
+_SAMPLE_RATE = Sensible(most_unless_round="99999")
 _PAUSE = Sensible(parse_span, most="1 day")
 _PURCHASE = Sensible(parse_count, "1000", "100M")
 
@@ -72,10 +75,10 @@ SENSIBLE = {
     "cluster.jitter": _SHARE,
     "sync.bucket": Sensible(parse_size, most="10 GB"),
     "sync.compression.ratio": _SHARE,
-    "input.samples_per_s": _ANY,
+    "input.samples_per_s": _SAMPLE_RATE,
     "input.sample_size": Sensible(parse_size, most="1 GB"),
     "baselines.step_s": _SMALL,
-    "baselines.samples_per_s": _ANY,
+    "baselines.samples_per_s": _SAMPLE_RATE,
     "run.tokens": Sensible(parse_count, "10k", "100T"),
     "run.samples": Sensible(parse_count, "1000", "100B"),
     "run.dataset_samples": Sensible(parse_count, "1000", "100B"),

@@ -1,10 +1,13 @@
 """The keys of a scenario. `None` means "not given": the job's resolver fills it in."""
 
-from typing import Annotated, Any, ClassVar, Literal, get_args
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool, model_validator
 
-from simdist.scenario.input_files import InputFiles
 from simdist.scenario.units import Duration, Large, NetworkRate, Power, Rate, Ratio, Size, Span
 
 USUAL_GPUS_PER_NODE, MOST_IN_A_NODE = 8, 128  # the limit is on NICs too
@@ -24,6 +27,9 @@ Optimizer = Literal["sgd", "momentum", "adam", "lamb"]
 Recompute = Literal["none", "selective", "full"]
 AttentionKernel = Literal["standard", "flash1", "flash2", "flash3"]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble-1p", "zero-bubble-2p"]
+Generation = Literal[
+    "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna"
+]
 InterconnectKind = Literal["pcie3", "pcie4", "pcie5", "nvlink-bridge", "nvlink-mesh", "nvswitch"]
 NetworkKind = Literal["ethernet", "infiniband", "roce", "efa", "omnipath", "slingshot"]
 TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
@@ -91,6 +97,7 @@ class Datasheet(Section):
     tf32_tflops: Positive | None = None
     fp16_tflops: Positive | None = None
     fp8_tflops: Positive | None = None
+    generation: Generation | None = None
     year: Count | None = None
     sms: Count | None = None
     pcie_gen: Literal[3, 4, 5] | None = None
@@ -277,6 +284,24 @@ class Baseline(BaseModel):
     set: dict[str, Any] = Field(default_factory=dict)
 
 
+class SideEffect(NamedTuple):
+    """A default that changes of the `causes` moved. If `old` equals `new`, it was kept from moving."""
+
+    key: str
+    old: Any
+    new: Any
+    causes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _History:
+    """How a scenario came about. Copies have it and files do not, and it plays no part in equality."""
+
+    side_effects: tuple[SideEffect, ...] = field(default=(), compare=False)
+    # As bytes, since a remote worker must have every path that its work names, and needs none of these.
+    input_files: frozenset[bytes] = field(default=frozenset(), compare=False)
+
+
 class Scenario(Section):
     name: str | None = None
     seed: Whole = 0
@@ -294,4 +319,31 @@ class Scenario(Section):
     # question -> answer -> the dotted keys that the answer sets
     compare: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)
 
-    _input_files: InputFiles = PrivateAttr(default_factory=InputFiles)  # see `loading.input_files`
+    _history: _History = PrivateAttr(default_factory=_History)
+
+    @property
+    def side_effects(self) -> tuple[SideEffect, ...]:
+        """Of the what-ifs that led here."""
+        return self._history.side_effects
+
+    def has_kept(self, key: str) -> bool:
+        """Whether `key` is set only because a what-if kept its default."""
+        return any(one.key == key and one.old == one.new for one in self.side_effects)
+
+    @property
+    def input_files(self) -> list[Path]:
+        """Those that it, or the scenario that it is a changed copy of, was read from."""
+        return [Path(os.fsdecode(path)) for path in self._history.input_files]
+
+    def with_side_effects(self, side_effects: tuple[SideEffect, ...]) -> Self:
+        """A copy that has these in place of its own."""
+        return self._with_history(side_effects=side_effects)
+
+    def read_from(self, paths: Iterable[Path]) -> Self:
+        """A copy whose input files are these."""
+        return self._with_history(input_files=frozenset(map(os.fsencode, paths)))
+
+    def _with_history(self, **changes: Any) -> Self:
+        copy = self.model_copy()
+        copy._history = replace(self._history, **changes)
+        return copy

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from simdist.cost.constants import constants
+from simdist.hardware.gpus import Gpu
 from simdist.hardware.node import PEER_ISLAND
 from simdist.job.calibration import measurements_of
 from simdist.job.factors import Factors
@@ -91,6 +92,11 @@ def shared_ranks(resolved: Resolved) -> frozenset[int]:
     )
 
 
+def chip_of(resolved: Resolved) -> Gpu:
+    """The job's GPU, less what has no bearing on its speed."""
+    return replace(resolved.job.gpu, memory_bytes=0.0)
+
+
 def _network(resolved: Resolved) -> Hashable:
     """Where a rate was measured, another rating alone changes nothing."""
     network = resolved.scenario.cluster.network
@@ -101,7 +107,7 @@ def _network(resolved: Resolved) -> Hashable:
 def _interconnect(resolved: Resolved) -> Hashable:
     inside, job = resolved.scenario.cluster.interconnect, resolved.job
     links = inside.kind, inside.topology, inside.bandwidth, inside.p2p, inside.lanes
-    return job.cluster.node.gpus > 1 and (job.gpu, *links)
+    return job.cluster.node.gpus > 1 and (chip_of(resolved), *links)
 
 
 def _transport(resolved: Resolved) -> Hashable:
@@ -208,7 +214,7 @@ FACTORS = {
     ),
     "compute": Factor(
         "all GPUs",
-        lambda own: not own.scenario.model.parameters and (own.job.gpu, own.scenario.model),
+        lambda own: not own.scenario.model.parameters and (chip_of(own), own.scenario.model),
         _at_share("compute", "the expected speed"),
         "a profiler trace, for the kernels that run; nvidia-smi -q -d CLOCK,PERFORMANCE",
         can_break=True,
@@ -221,14 +227,14 @@ FACTORS = {
     ),
     "launch": Factor(
         "the host",
-        lambda own: own.job.gpu,
+        lambda own: chip_of(own),
         _at_share("launches kernels", "the usual rate"),
         "top, for a training process that fills one core",
         shown_by=("training.micro_batch", "software.launcher"),
     ),
     "overhead": Factor(
         "a pause between steps",
-        lambda own: own.job.step_overhead_s and own.job.gpu,
+        lambda own: own.job.step_overhead_s and chip_of(own),
         lambda speed, job: f"lasts {format_duration(job.step_overhead_s)}",
         "a profiler trace, for logging or copies to the host in each step",
         shown_by=_BATCH,
@@ -236,7 +242,7 @@ FACTORS = {
     ),
     "evenness": Factor(
         "the wait for the slowest GPU",
-        lambda own: own.job.layout.gpus > 1 and own.job.unevenness.usual_spread and own.job.gpu,
+        lambda own: own.job.layout.gpus > 1 and own.job.unevenness.usual_spread and chip_of(own),
         lambda speed, job: f"is {1 / speed:.0%} as long as usual",
     ),
     "one_gpu": Factor(

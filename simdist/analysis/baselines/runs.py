@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from simdist.analysis.baselines.factors import LOADERS, Slot, Speeds, factors_among, slots_of
+from simdist.analysis.baselines.factors import LOADERS, Slot, Speeds, chip_of, factors_among, slots_of
 from simdist.analysis.draws import rough_step_s
 from simdist.analysis.memory import MemoryUse
 from simdist.analysis.solving import crossing
@@ -96,7 +96,7 @@ class TimedRun:
     def does_the_work_of(self, other: Resolved) -> bool:
         """Whether that job trains the same model on the same kind of GPU."""
         own = self.resolved
-        return own.scenario.model == other.scenario.model and own.job.gpu == other.job.gpu
+        return own.scenario.model == other.scenario.model and chip_of(own) == chip_of(other)
 
     def scaled_to(self, other: Resolved, seconds: float) -> float:
         """Seconds of its step, as they grow with the work that each GPU of a job of its model does."""

@@ -37,4 +37,4 @@ def of_option(written: Scenario, option: Option) -> Authorship:
 
 def set_keys(scenario: Scenario) -> dict[str, Any]:
     values = Settings(scenario.model_dump(mode="json", exclude_unset=True)).values
-    return {key: value for key, value in values.items() if value is not None}
+    return {key: value for key, value in values.items() if value is not None and not scenario.has_kept(key)}
