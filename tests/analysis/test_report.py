@@ -78,9 +78,11 @@ def test_a_calibration_a_topology_and_a_baseline_are_measurements(tmp_path):
     assert origins(other_precision)["Speed of a GPU"] == "default"
 
     alone = {"model": "alexnet", "cluster": {"gpu": "t4", "gpus_per_node": 1}}
-    timed = report(alone | {"baselines": [{"step_s": 3 * predict(alone).step_s}]})
+    timed, slow = (
+        report(alone | {"baselines": [{"step_s": times * predict(alone).step_s}]}) for times in (1.1, 3)
+    )
     assert origins(timed)["Speed of a GPU"] == "measured"
-    assert timed.headline.startswith("Find the fault")
+    assert origins(slow)["Speed of a GPU"] == "default" and slow.headline.startswith("Find the fault")
 
 
 @pytest.mark.parametrize(("gpu", "origin"), [("v100-16gb-sxm", "measured"), ("t4", "derived")])
@@ -103,7 +105,7 @@ def test_a_slow_timed_run_leaves_one_prediction_throughout():
 
 def test_one_timing_does_not_measure_several_speeds():
     job = {"model": "resnet50", "cluster": {"gpu": "a100-80gb-sxm", "gpus_per_node": 4}}
-    found = report(job | {"baselines": [{"step_s": 3 * predict(job).step_s}]}, [1, 4])
+    found = report(job | {"baselines": [{"step_s": predict(job).step_s / 2}]}, [1, 4])
     fitted = [one.origin for one in found.study.speeds if one.value.startswith("fitted")]
     assert len(fitted) > 1 and set(fitted) == {"derived"}
     assert "Inferred from timings: speed of a GPU" in report_page(found)

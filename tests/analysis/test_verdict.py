@@ -46,13 +46,14 @@ CASES = {
         [run(1), run(8), run(9, gradient_sync=0.25), run(64, gradient_sync=0.25)],
         "Scaling still pays at 64 GPUs (51.2× the rate of 1), 80% of ideal; the main loss is gradient sync.",
     ),
-    "a constant loss is not the limit": (
+    "the limit is the larger job's bottleneck": (
         [run(4, bubble=3), run(8, bubble=3, input=2)],
-        "Scaling stops paying after 4 GPUs: 8 are only 33% faster, limited by the input pipeline.",
+        "Scaling stops paying after 4 GPUs: 8 are only 33% faster, limited by the pipeline bubble.",
     ),
     "compute itself": (
         [run(1), run(2, compute=2)],
-        "Scaling stops paying after 1 GPU: 2 are no faster, limited by less efficient compute.",
+        "Scaling stops paying after 1 GPU: 2 are no faster, limited by the smaller share of the work "
+        "that each GPU has.",
     ),
     "one size": ([run(4, bubble=1)], "On 4 GPUs, 50% of the step goes to the pipeline bubble."),
     "one size, no loss": ([run(1)], "On 1 GPU, almost no time is lost."),

@@ -21,6 +21,16 @@ KINDS = {
     "ib_write_bw": "ib-write-bw",
     "kineto-trace": "trace",
 }
+# Not what they seem, or of a kind that simdist does not read. None may be mistaken for something else.
+REFUSED = (
+    "lookalike",
+    "trainer-config/",
+    "rocm-smi-topo/",
+    "nemo2_",
+    "qwen3-next",
+    "qwen3.5",
+    "devstral-small-2",
+)
 MUTANTS = 60
 
 STAND_INS = {"model": "gpt2", "cluster.gpu": "a100-80gb-sxm"}
@@ -47,7 +57,7 @@ RATES = ("step_s", "samples_per_s", "bytes_per_s", "peak_bus_bytes_per_s", "min_
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["file"])
 def test_a_real_file_is_recognised_and_what_is_written_predicts(row, tmp_path):
     path = INDEX.parent / row["file"]
-    if "lookalike" in path.name:
+    if any(name in row["file"] for name in REFUSED):
         with pytest.raises(ScenarioError, match=re.escape(path.name)):
             import_files(path)
         return

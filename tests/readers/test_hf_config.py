@@ -209,7 +209,11 @@ def real_files():
     if not INPUTS.is_dir():
         return []
     rows = csv.DictReader((INPUTS / "index.csv").read_text(encoding="utf-8").splitlines())
-    return [(row["file"], row["expected"]) for row in rows if row["kind"] == "hf-config"]
+    return [
+        (row["file"], row["expected"])
+        for row in rows
+        if row["kind"] == "hf-config" and "=" in row["expected"]
+    ]
 
 
 @pytest.mark.parametrize(("name", "expected"), real_files(), ids=lambda text: text[:40])

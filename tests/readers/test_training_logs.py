@@ -272,7 +272,8 @@ def test_the_trainers_bar_is_told_from_others_without_the_header(read):
         ("megatron_2021", (1.3804, 4 / 1.3804, 16)),
         ("megatron_deepspeed", (75.25, 27.215, None)),
         ("megatron_176b", (106.25, 19.276, None)),
-        ("hf_trainer", (57.45, 64 / 57.45, 16)),
+        ("hf_trainer_2025", (3.66, 24 / 3.66, 24)),
+        ("hf_trainer_zero3", (57.45, 64 / 57.45, 16)),
         ("torchtitan", (None, None, None)),
     ],
 )

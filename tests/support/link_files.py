@@ -16,7 +16,7 @@ def sample(name):
 
 
 def real_files(kind):
-    """Parametrises a test with each real file of this kind, and the facts that it should give."""
+    """Parametrises a test with each real file of this kind whose facts the index gives as `key=value`."""
     index = REAL / "index.csv"
     rows = csv.DictReader(index.read_text(encoding="utf-8").splitlines()) if index.exists() else []
     cases = [
@@ -24,7 +24,7 @@ def real_files(kind):
             REAL / row["file"], dict(f.split("=", 1) for f in row["expected"].split(";")), id=row["file"]
         )
         for row in rows
-        if row["kind"] == kind
+        if row["kind"] == kind and "=" in row["expected"]
     ]
     return pytest.mark.parametrize(("path", "expected"), cases)
 

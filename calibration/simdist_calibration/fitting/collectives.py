@@ -19,6 +19,8 @@ from simdist.hardware.groups import Groups
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
 from simdist.job.rates import cluster_spec, medium_of
+from simdist.job.resolve import NAME_CHECKS
+from simdist.scenario.errors import ScenarioError
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import Cluster, Collective, TransportName
 from simdist_calibration.fitting.solver import Vector, fit, listed_keys
@@ -72,12 +74,19 @@ def refit(folder: Path) -> None:
 
 
 def read_setups(folder: Path) -> list[Setup]:
+    """The timings by cluster. Those of hardware that simdist cannot describe are left out, and counted."""
     by_cells: dict[tuple[tuple[str, str], ...], list[Timing]] = defaultdict(list)
     for row in csv.DictReader((folder / "collectives.csv").read_text(encoding="utf-8").splitlines()):
         source, series, op, size, seconds = map(row.pop, ("source", "series", "op", "bytes", "seconds"))
         timing = Timing(source, series, cast(Collective, op), float(size), float(seconds))
         by_cells[tuple(row.items())].append(timing)
-    return [_setup(dict(cells), timings) for cells, timings in by_cells.items()]
+    setups = []
+    for cells, timings in by_cells.items():
+        try:
+            setups.append(_setup(dict(cells), timings))
+        except ScenarioError as error:
+            print(f"Left out {len(timings)} timings of {timings[0].source}: {error}")
+    return setups
 
 
 def errors(setups: Sequence[Setup]) -> pd.DataFrame:
@@ -133,7 +142,7 @@ class Bench:
 def _setup(cells: dict[str, str], timings: list[Timing]) -> Setup:
     transport = cast(TransportName, cells.pop("transport"))
     given = {column.removeprefix("cluster."): cell for column, cell in cells.items() if cell}
-    return Setup(load_cluster(given), transport, timings)
+    return Setup(load_cluster(given, NAME_CHECKS), transport, timings)
 
 
 def _fitted_keys() -> list[Key]:

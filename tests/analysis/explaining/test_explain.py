@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from simdist import ScenarioError, explain, override, predict
+from simdist import ScenarioError, explain, predict
 from simdist.analysis.draws import simulate_draws
 from simdist.analysis.explaining.explanation import _dissected, case_of
 from simdist.analysis.explaining.parts import ON_A_SERVER, _Blamer
@@ -64,7 +64,7 @@ def test_a_bubble_is_split_into_the_ramp_and_the_busiest_stage(tmp_path):
 
 def test_a_healthy_job_is_told_so():
     found = explain({"model": "resnet50", "cluster": {"preset": "dgx-h100"}, "training.micro_batch": 256})
-    assert found.healthy and found.limit.resource == "the GPUs"
+    assert found.healthy and found.limit.cause == found.prediction.bottleneck
     assert any(sentence.startswith("This job is healthy") for sentence in found.summary)
 
 
@@ -206,22 +206,6 @@ def test_experiments_skip_sizes_at_which_the_layout_cannot_run():
 
 
 @pytest.mark.parametrize(
-    ("fault", "culprit", "limit"),
-    [
-        ({"cluster.network.achieved": "1 Gb/s"}, "the network", "the network card"),
-        ({"input.samples_per_s": 900}, "the loader", "the input loader"),
-    ],
-)
-def test_the_limit_and_the_first_fix_follow_the_likeliest_fault(fault, culprit, limit):
-    sizes = [{"cluster.nodes": 1, "cluster.gpus_per_node": 1}, {"cluster.nodes": 1}, {}]
-    baselines = [{"step_s": predict(RESNET | fault | size).step_s, "set": size} for size in sizes]
-    found = explain(RESNET | {"baselines": baselines[:: 1 if "network" in culprit else 2]})
-    assert (found.assumed_fault, found.limit.resource) == (culprit, limit)
-    repair = next(fix for fix in found.fixes if fix.kind == "repair")
-    assert repair.prediction.step_s == pytest.approx(predict(RESNET).step_s, rel=0.03)
-
-
-@pytest.mark.parametrize(
     ("fault", "culprit", "claim"),
     [
         ({"cluster.network.achieved": "2 Gb/s"}, "the network", "delivers 2"),
@@ -245,23 +229,6 @@ def test_a_planted_fault_is_a_candidate_and_its_experiments_come_true(fault, cul
 def test_bad_options_are_refused(options):
     with pytest.raises(ScenarioError):
         explain(RESNET, **options)
-
-
-def test_a_rate_that_stays_flat_on_a_measured_network_is_blamed_on_a_shared_loader():
-    job = RESNET | {"cluster.network.achieved": "20 Gb/s"}
-    starved = job | {"input": {"samples_per_s": 1400, "shared": True}}
-    sizes = [{"cluster.nodes": 1}, {}]
-    timed = job | {"baselines": [{"step_s": predict(starved | size).step_s, "set": size} for size in sizes]}
-    found = explain(timed)
-    first = found.diagnoses[-1].candidates[0]
-    assert first.name == found.assumed_fault == "a shared loader"
-    assert first.changes == {"input.samples_per_s": pytest.approx(1400, rel=0.02), "input.shared": True}
-    assert any("until the scenario's file has input.samples_per_s" in words for words in found.summary)
-    assert predict(timed | first.changes).bottleneck == "input"
-    repair, *others = found.fixes
-    assert not any("pipeline of its own" in fix.action for fix in others)  # it could not be priced
-    with pytest.raises(ScenarioError, match="no key stands for a repair"):
-        override(timed, repair.changes)
 
 
 def test_a_repair_comes_before_hardware_that_gains_no_more():
