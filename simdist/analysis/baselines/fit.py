@@ -150,10 +150,11 @@ def _estimates(jobs: Sequence[TimedRun]) -> dict[Slot, Estimate]:
     if (worst := max(guessed.values())) <= _ordinary_slowness():
         return estimates
     unshown = {slot: speed for slot, speed in kept.items() if not estimates[slot].is_shown}
-    if any(job.simulated_s(kept) > NOTABLE_SHORTFALL * job.simulated_s(unshown) for job in jobs):
+    shows_a_fault = any(job.simulated_s(kept) > NOTABLE_SHORTFALL * job.simulated_s(unshown) for job in jobs)
+    others = [job for job in jobs if NOTABLE_SHORTFALL * guessed[job] < worst]
+    if shows_a_fault or min(jobs, key=lambda job: job.gpus) not in others:
         return {slot: estimates[slot] for slot in kept}
-    # The slowest runs showed nothing, and would only bend the other factors.
-    return _estimates([job for job in jobs if NOTABLE_SHORTFALL * guessed[job] < worst])
+    return _estimates(others)  # the slow runs showed nothing, and would only bend what the smallest did
 
 
 def _is_a_guess(slot: Slot, estimate: Estimate) -> bool:

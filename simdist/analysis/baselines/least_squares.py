@@ -18,7 +18,7 @@ TAIL_FREEDOM = 3.0  # of the Student's t that lets a part be broken
 _COST_OF_A_KNOWN_LOADER = 2.0  # whose rate the scenario gives, or a pair of runs isolates
 _COST_OF_A_HIDDEN_LOADER = 20.0  # more than any one broken link
 _GIVEN_LOADER_SPREAD = 0.3
-_COST_OF_A_SLOW_HOST = 9.0  # a milder one lies within reach of any descent
+_COST_OF_A_SLOW_HOST = 4.0  # a milder one lies within reach of any descent
 
 _LINKS, _OF_THE_HOST = ("interconnect", "network"), ("launch", "overhead")
 _DIFFERENCE = -0.05
@@ -41,7 +41,7 @@ def best_fit(runs: Sequence[TimedRun]) -> Solution:
     fitter = _Fitter(runs)
     best = min(map(fitter.descend, fitter.starts()), key=lambda found: found.cost)
     for slot in dict.fromkeys(slot for run in runs for slot in run.slots):
-        if fitter.price_of(slot) < best.cost:
+        if 2 * fitter.price_of(slot) < best.cost:  # or its own misfit would leave little to gain
             best = min([best, *map(fitter.descend, fitter.starts_with(slot))], key=lambda found: found.cost)
     if any(has_chance_conditions(run.resolved.job) for run in runs):
         return _Fitter(runs, near=best.speeds).descend(best.speeds)
@@ -78,7 +78,10 @@ class _Fitter:
     def starts(self) -> list[Speeds]:
         """Traffic that overlap hides has no slope to follow, so a descent has to start where it shows."""
         starts = [self._inside_out(sound) for sound in (0, min(run.gpus for run in self.runs), math.inf)]
-        return [start for index, start in enumerate(starts) if start not in starts[:index]]
+        by_slow_links = {
+            tuple(start[slot] < 1 for slot in start if slot.name in _LINKS): start for start in starts
+        }
+        return list(by_slow_links.values())
 
     def starts_with(self, suspect: Slot) -> Iterator[Speeds]:
         """It accounts for the slowest run, with the GPUs as usual, or as fast as the best run shows."""
