@@ -150,7 +150,7 @@ _CAUSES_WITHIN_REACH: dict[Callable[[Case], Remedies], tuple[str, ...]] = {
     _compute: ("compute",),
     _compiling: ("compute", "host"),
     _larger_batches: ("compute", "optimizer", "host", "gradient_sync", "model_traffic"),
-    _optimizer: ("optimizer",),
+    _optimizer: ("optimizer", "gradient_sync"),
     _input: ("input",),
     for_gradients: ("gradient_sync",),
     for_sharding: ("compute", "gradient_sync"),

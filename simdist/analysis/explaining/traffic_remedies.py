@@ -8,7 +8,7 @@ from simdist.scenario.words import format_rate
 USUAL_BUCKET = "25 MiB"
 _SMALL_BUCKET_BYTES, _LARGE_BUCKET_BYTES = 2**20, 100e6
 _NIC_GBPS = (10, 25, 100, 200, 400, 800, 1600)
-_SLOWEST_INFINIBAND_GBPS = 100
+_SLOWEST_INFINIBAND_GBPS, _JUMBO_MTU = 100, 9000
 _ACCUMULATION, _AMPLE_PREFETCH = 4, 2
 _LESS_SHARDING: dict[Sharding, str] = {
     "zero2": "Keep the weights whole (ZeRO-2)",
@@ -107,6 +107,8 @@ def _fewer_messages(case: Case) -> Remedies:
     sync, job = case.filled.sync, case.job
     if sync.overlap is False:
         yield Remedy("Overlap gradient traffic with the backward pass", {"sync.overlap": True})
+    elif not sync.priority and sync.mode == "sync":
+        yield Remedy("Send first what the next forward pass needs first", {"sync.priority": True})
     if sync.bucket is not None and not _SMALL_BUCKET_BYTES <= sync.bucket <= _LARGE_BUCKET_BYTES:
         yield Remedy(f"Send gradients in buckets of {USUAL_BUCKET}", {"sync.bucket": USUAL_BUCKET})
     if sync.local_reduce in ("cpu", "none") and sync.mode == "sync" and job.cluster.node.gpus > 1:
@@ -154,6 +156,8 @@ def _network(case: Case) -> Remedies:
             f"Use {faster} Gb/s network cards{each}", case.on_network(bandwidth=f"{faster} Gb/s"), "hardware"
         )
     if network.kind == "ethernet":
+        if (network.mtu or 0) < _JUMBO_MTU:
+            yield Remedy("Use jumbo frames, if every switch allows them", {"cluster.network.mtu": _JUMBO_MTU})
         rdma = {"sync.transport": "rdma"} if case.filled.sync.transport in ("grpc", "zmq", "gloo") else {}
         action = f"Use RDMA (RoCE) in place of TCP, still at {format_rate(network.bandwidth, bits=True)}"
         yield Remedy(action, case.on_network(kind="roce", mtu=None) | rdma, "hardware")
