@@ -15,7 +15,7 @@ CAUSE_NAMES = {
     "model_traffic": "model-parallel traffic",
     "bubble": "the pipeline bubble",
     "straggler": "stragglers",
-    "unexplained": "a loss that the timed runs do not explain",
+    "unexplained": "time that the timed runs do not explain",
 }
 
 

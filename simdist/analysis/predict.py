@@ -146,7 +146,7 @@ def predict_simulated(
             *resolved.notes.warnings,
             *state.warnings,
             *baseline_warnings(fit, resolved, inherited),
-            *_memory_warning(resolved.scenario, memory),
+            *_memory_warning(memory),
             *_range_warning(untried),
             *(run.warnings if run else ()),
         ),
@@ -164,12 +164,7 @@ def _range_warning(untried: list[str]) -> list[str]:
     ]
 
 
-def _memory_warning(scenario: Scenario, memory: MemoryUse) -> list[str]:
-    if fits(scenario, memory) is None:
-        return [
-            "Whether the job fits in memory is not known: a parameter count does not give the activations. "
-            "Give the model's shape, its config.json or a profile to find out."
-        ]
+def _memory_warning(memory: MemoryUse) -> list[str]:
     if not memory.is_too_large:
         return []
     excess = format_size(memory.needed_bytes - memory.capacity_bytes, binary=True)

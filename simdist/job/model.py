@@ -69,7 +69,7 @@ def check_features(scenario: Scenario, architecture: Architecture, notes: Notes)
     if isinstance(architecture, Counted):
         notes.warn(
             "Only the parameter count is known: gradients are taken to appear evenly through the backward "
-            "pass, and memory leaves out the activations."
+            "pass, and memory leaves out the activations, so whether the job fits is not known."
         )
     if isinstance(architecture, Transformer):
         notes.warnings += architecture.caveats

@@ -7,7 +7,7 @@ from functools import cache
 
 from simdist.analysis.breakdown import Ledger, Manner
 from simdist.analysis.draws import Draw
-from simdist.analysis.limit import NO_LOSS, bottleneck, losses_s
+from simdist.analysis.limit import CAUSE_NAMES, NO_LOSS, bottleneck, losses_s
 from simdist.engine.ops import MAIN, Block, Compute, Message
 from simdist.engine.timeline import ActorLog, Span
 from simdist.hardware.node import WIRE, Node
@@ -16,7 +16,7 @@ from simdist.schedules.conditions import usual_pace
 
 UNEVENNESS = "unevenness among GPUs and hosts"
 ON_A_SERVER = " on a server's node"
-UNEXPLAINED = "time that the timed runs do not explain"
+UNEXPLAINED = CAUSE_NAMES["unexplained"]
 MESSAGE_DELAY = "the fixed delay of each message"
 OWN_WORK = {
     "compute": "the forward and backward passes",

@@ -52,4 +52,6 @@ def _basis(study: Study) -> str:
 
     found = {"Measured": listed("measured"), "Inferred from timings": listed("derived")}
     sentences = [f"{lead}: {subjects}." for lead, subjects in found.items() if subjects]
+    if study.explanation.prediction.breakdown_s["unexplained"]:
+        sentences.append("They include time that a timed run took, and that nothing explains.")
     return " ".join(sentences) or "No timing of this hardware went into them."
