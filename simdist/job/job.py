@@ -119,7 +119,7 @@ class Feed:
 class Unevenness:
     speeds: dict[int, float]  # by rank, where it is not 1
     jitter: float
-    usual_spread: float  # of GPUs' speeds; this and the next stand in where no jitter is given
+    usual_spread: float  # of GPUs' speeds; jitter comes on top of this and the next
     usual_delay_s: float  # the mean of a process's chance delays in a step
     network_variation: float
     seed: int

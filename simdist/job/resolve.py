@@ -11,7 +11,7 @@ from simdist.hardware.presets import find_preset
 from simdist.job import stages
 from simdist.job.compute import make_layer_timer, make_numerics, make_setting, make_update
 from simdist.job.costs import software_costs
-from simdist.job.defaults import Filled, fill
+from simdist.job.defaults import ASYNCHRONOUS_JITTER, Filled, fill
 from simdist.job.idle import warn_of_idle_keys
 from simdist.job.job import Feed, Job, Unevenness
 from simdist.job.layout import Layout
@@ -121,8 +121,14 @@ def _unevenness(scenario: Scenario, layout: Layout, fitted: dict[str, float], no
     if absent := sorted(rank for rank in speeds if rank >= layout.gpus):
         notes.warn(f"The job has no rank {absent[0]}, so slow or shared GPUs from there on are left out.")
     speeds = {rank: speed for rank, speed in speeds.items() if rank < layout.gpus and speed != 1}
-    usual = (fitted["gpu_spread"], fitted["host_noise_s"]) if cluster.jitter is None else (0.0, 0.0)
-    return Unevenness(speeds, cluster.jitter or 0.0, *usual, cluster.network.variation, scenario.seed)
+    jitter, usual = cluster.jitter or 0.0, (fitted["gpu_spread"], fitted["host_noise_s"])
+    if cluster.jitter == 0:  # asks for perfectly even GPUs
+        usual = 0.0, 0.0
+    elif scenario.sync.mode != "sync":  # no step waits for the slowest GPU: their unevenness is all jitter
+        if jitter < ASYNCHRONOUS_JITTER:
+            notes.warn(f"Asynchronous workers vary by {ASYNCHRONOUS_JITTER:.0%} or more, unless jitter is 0.")
+        jitter, usual = max(jitter, ASYNCHRONOUS_JITTER), (0.0, 0.0)
+    return Unevenness(speeds, jitter, *usual, cluster.network.variation, scenario.seed)
 
 
 def _seconds_per_sent_byte(cluster: ClusterSpec, layout: Layout) -> float:

@@ -1,5 +1,6 @@
 """The chance conditions that a job is simulated under: how fast each GPU and each NIC happens to be."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -37,16 +38,14 @@ def draw_conditions(job: Job, *, exact: bool) -> tuple[list[Conditions], list[st
     rng = np.random.default_rng(job.unevenness.seed)
     if job.gradients.is_asynchronous:
         return _asynchronous_draws(job, rng), []
-    uneven, ops = job.unevenness, ops_per_replica(job)
-    most = MOST_DRAWS if uneven.jitter else NETWORK_DRAWS if _network_wanders(job) else 1
-    count = min(max(OP_BUDGET // (8 * ops), FEWEST_DRAWS), most)
-    if job.gradients.servers and uneven.jitter:  # each worker then has flows of its own, which are dear
-        count = min(count, max(SERVED_WORKER_DRAWS // workers_per_stage(job), FEWEST_DRAWS))
-    paces = _paces(job, rng, count)
+    ops, nic_speeds = ops_per_replica(job), _nic_speeds(job, rng, _affordable_draws(job, NETWORK_DRAWS))
+    count = _jitter_draws(job) if job.unevenness.jitter else 1
+    count = len(nic_speeds) * max(count // len(nic_speeds), 1)  # so that jitter leaves the network as it is
+    paces = _paces(job, _balanced_noise(job, rng, count))
     steps = {"warm_up": 2, "steps": 4, "max_steps": 5} if steps_overlap(job) else {}
     draws = [
         Conditions(_without_dropped_workers(job, paces[:, [draw]]), nic_speed, **steps)
-        for draw, nic_speed in enumerate(_nic_speeds(job, rng, count))
+        for draw, nic_speed in zip(range(count), itertools.cycle(nic_speeds))
     ]
     replicas = _distinct_replicas(job, draws[0])
     if exact or replicas <= 2 or replicas * ops * count <= OP_BUDGET:
@@ -71,6 +70,16 @@ def ops_per_replica(job: Job) -> int:
     return 8 * layers + layout.micro_batches * (8 * layers if by_layer else 4 * layout.chunks)
 
 
+def _affordable_draws(job: Job, most: int) -> int:
+    return min(max(OP_BUDGET // (8 * ops_per_replica(job)), FEWEST_DRAWS), most)
+
+
+def _jitter_draws(job: Job) -> int:
+    # Under jitter each worker of a server has flows of its own, which are dear.
+    served = SERVED_WORKER_DRAWS // workers_per_stage(job) if job.gradients.servers else MOST_DRAWS
+    return min(_affordable_draws(job, MOST_DRAWS), max(served, FEWEST_DRAWS))
+
+
 def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
     workers = int(worker_of(job)[-1]) + 1
     if workers > MOST_ASYNCHRONOUS_WORKERS:
@@ -80,25 +89,39 @@ def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
     warm_up, measured = 2, min(max(256 // workers, 4 if job.gradients.is_bounded else 2), MOST_MEASURED_STEPS)
     steps = warm_up + measured
     return [
-        Conditions(_paces(job, rng, steps), nic_speed, warm_up, steps, 4 * steps)
-        for nic_speed in _nic_speeds(job, rng, FEWEST_DRAWS if _network_wanders(job) else 1)
+        Conditions(_paces(job, _free_noise(job, rng, steps)), nic_speed, warm_up, steps, 4 * steps)
+        for nic_speed in _nic_speeds(job, rng, FEWEST_DRAWS)
     ]
 
 
-def _paces(job: Job, rng: np.random.Generator, count: int) -> Floats:
-    """By rank and draw. Ranks that exchange activations in every layer keep their slowest one's pace."""
+def _free_noise(job: Job, rng: np.random.Generator, steps: int) -> Floats:
+    """By rank and step, with a mean of 1 over the whole job."""
+    noise = rng.lognormal(0.0, job.unevenness.jitter, (job.layout.gpus, steps))
+    return noise / float(noise.mean())
+
+
+def _balanced_noise(job: Job, rng: np.random.Generator, draws: int) -> Floats:
+    """By rank and draw. Each rank's own mean is 1, so no luck of the draw lets jitter speed a step."""
+    shape = job.layout.gpus, draws
+    if not job.unevenness.jitter:
+        return np.ones(shape)
+    # Between averagings, local SGD evens out the noise of a whole period.
+    spread = job.unevenness.jitter / math.sqrt(job.gradients.period or 1)
+    # Taking out a rank's mean takes one draw's worth of its variance, which is added beforehand.
+    noise = rng.lognormal(0.0, spread * math.sqrt(draws / (draws - 1)), shape)
+    return np.asarray(noise / noise.mean(axis=1, keepdims=True))
+
+
+def _paces(job: Job, noise: Floats) -> Floats:
+    """Shaped like `noise`. Ranks that exchange activations in every layer keep their slowest one's pace."""
     layout, uneven = job.layout, job.unevenness
-    pace = np.full((layout.gpus, count), _slowest_chip(job))
-    if uneven.jitter:
-        # Between averagings, local SGD evens out the noise of a whole period.
-        pace = rng.lognormal(0.0, uneven.jitter / math.sqrt(job.gradients.period or 1), pace.shape)
-        pace /= pace.mean()
+    pace = noise * _slowest_chip(job)
     pace[list(uneven.speeds)] /= np.array(list(uneven.speeds.values()))[:, None]
     return _slowest_of_each(pace + _longest_delay(job), layout.lockstep)
 
 
 def usual_pace(job: Job) -> float:
-    """A step waits for the slowest GPU. Without a given jitter, all run as slowly as that one likely does."""
+    """A step waits for the slowest GPU. Before any jitter, all run as slowly as that one likely does."""
     return _slowest_chip(job) + _longest_delay(job)
 
 
@@ -139,7 +162,7 @@ def _nic_speeds(job: Job, rng: np.random.Generator, count: int) -> list[Floats |
     The slowest NIC matters most. Many draws are sorted by it into strata, and a typical one stands for each.
     """
     if not _network_wanders(job):
-        return [1.0] * count
+        return [1.0]
     shape = count * DRAWS_PER_STRATUM, job.cluster.nodes + job.cluster.server_nodes
     slowdowns = np.exp(np.abs(rng.normal(0.0, job.unevenness.network_variation / _HALF_NORMAL_SPREAD, shape)))
     worst = slowdowns.max(axis=1)

@@ -20,7 +20,7 @@ def runs(monkeypatch):
         return last[exact][1]
 
     monkeypatch.setattr(draws, "simulate", recording)
-    monkeypatch.setattr(conditions, "MOST_DRAWS", 1)
+    monkeypatch.setattr(conditions, "MOST_DRAWS", 2)
     monkeypatch.setattr(conditions, "MOST_MEASURED_STEPS", 2)
     monkeypatch.setattr(buckets, "PRIORITY_SLICES", 4)
     return last

@@ -20,7 +20,7 @@ from simdist.cost.memory import needed_bytes
 from simdist.job.job import Job
 from simdist.job.stages import like_blocks
 from simdist.scenario.schema import Schedule, zero_stage_of
-from simdist.schedules.conditions import draw_conditions, steps_overlap
+from simdist.schedules.conditions import steps_overlap, usual_pace
 from simdist.schedules.orders import ORDERS, Position
 
 _JITTER_SPREADS = 6  # a pace this far below the mean is drawn once in a billion
@@ -151,7 +151,5 @@ def _most_in_flight(schedule: Schedule, stages: int, virtual_stages: int, micro_
 def _least_pace(job: Job) -> float:
     """In any layout. The hosts' usual delays are left out, as their share depends on the step."""
     uneven = job.unevenness
-    if uneven.jitter:
-        return math.exp(-_JITTER_SPREADS * uneven.jitter - uneven.jitter**2)
-    steady = replace(uneven, usual_delay_s=0.0, speeds={}, network_variation=0.0)
-    return float(draw_conditions(replace(job, unevenness=steady), exact=True)[0][0].pace.min())
+    steady = usual_pace(replace(job, unevenness=replace(uneven, usual_delay_s=0.0)))
+    return steady * math.exp(-_JITTER_SPREADS * uneven.jitter - uneven.jitter**2)
