@@ -1,14 +1,17 @@
 """What a caller gave: a scenario, and the arguments that several calls share."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any, TypeGuard
 
 from simdist.job.resizing import with_gpus
 from simdist.job.resolve import NAME_CHECKS
 from simdist.scenario.errors import refusal
+from simdist.scenario.limits import PREDICTIONS
 from simdist.scenario.loading import ARGUMENTS, Source, load, located
 from simdist.scenario.schema import Scenario
 from simdist.scenario.units import parse_share
@@ -59,7 +62,9 @@ def checked_count(count: object, name: str) -> int:
 
 def checked_sizes(gpus: object) -> list[int]:
     """One number of GPUs or several, smallest first."""
-    given = list(gpus) if isinstance(gpus, Iterable) else [gpus]
+    given = list(islice(gpus, PREDICTIONS.most + 1)) if isinstance(gpus, Iterable) else [gpus]
+    if len(given) > PREDICTIONS.most:
+        raise PREDICTIONS.refusal(math.inf, "", where="gpus")
     sizes = [int(size) for size in given if _is_count(size)]
     if not given or len(sizes) < len(given):
         raise refusal("gpus", "expected whole numbers from 1 up, such as [1, 2, 4]")

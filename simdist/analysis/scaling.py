@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from simdist.analysis.baselines import BaselineFit, fit_baselines
+from simdist.analysis.draws import check_repeats
 from simdist.analysis.given import at_size, checked_sizes, opened
 from simdist.analysis.predict import Prediction, predict_resolved
 from simdist.analysis.variants import answer_columns, answered, blaming, combinations
@@ -115,8 +116,10 @@ def scale(
 ) -> list[Curve]:
     """The curve over `gpus`, or over the one size as written; with `compare`, one for each combination."""
     sizes = [None] if gpus is None else checked_sizes(gpus)
-    fit, every = fit_baselines(scenario), combinations(scenario) if compare else [{}]
-    return [answered_curve(scenario, choices, sizes, fit, exact=exact) for choices in every]
+    every, fit = combinations(scenario, len(sizes)) if compare else [{}], fit_baselines(scenario)
+    return [
+        answered_curve(scenario, choices, sizes, fit, exact=exact, curves=len(every)) for choices in every
+    ]
 
 
 def answered_curve(
@@ -126,10 +129,12 @@ def answered_curve(
     fit: BaselineFit,
     *,
     exact: bool = False,
+    curves: int = 1,
 ) -> Curve:
+    """One of so many `curves`, which are refused if together they would be too much work."""
     answers = {f"compare.{q}.{answer}": scenario.compare[q][answer] for q, answer in choices.items()}
     with blaming(answers, f"comparing {', '.join(choices.values())}" if choices else ""):
-        return _curve(answered(scenario, choices), choices, sizes, fit, exact)
+        return _curve(answered(scenario, choices), choices, sizes, fit, exact, curves)
 
 
 def to_dicts(curves: Iterable[Curve]) -> list[dict[str, Any]]:
@@ -149,12 +154,18 @@ def to_rows(curves: Iterable[Curve]) -> list[dict[str, Any]]:
 
 
 def _curve(
-    scenario: Scenario, choices: Mapping[str, str], sizes: Sequence[int | None], fit: BaselineFit, exact: bool
+    scenario: Scenario,
+    choices: Mapping[str, str],
+    sizes: Sequence[int | None],
+    fit: BaselineFit,
+    exact: bool,
+    curves: int,
 ) -> Curve:
     predictions, skipped = [], []
     for gpus in sizes:
         try:
             resolved = resolve(at_size(scenario, gpus))
+            check_repeats(resolved.job, len(sizes) * curves)
             predictions.append(predict_resolved(resolved, fit, exact=exact)[0])
         except LayoutError as error:
             skipped.append(Skipped(gpus, error.problems))

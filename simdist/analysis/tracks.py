@@ -109,7 +109,7 @@ class _Recorder:
 
     def _rank(self, log: ActorLog) -> Rank:
         stage = f"stage {log.program}, " * (self.draw.job.layout.pipeline > 1)
-        return Rank(f"{stage}rank {self.draw.given_rank(log)}", log.count)
+        return Rank(f"{stage}rank {log.actor}", log.count)
 
     def _events(self, log: ActorLog, stream: str, span: Span) -> Iterator[Event]:
         op = span.op

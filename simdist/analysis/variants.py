@@ -1,16 +1,18 @@
 """Named changes to a scenario: the answers of a `compare` block, and a plan's machines and networks."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+import math
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
 
+from simdist.scenario import limits
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Scenario
 
 
-def questions_of(scenario: Scenario) -> Mapping[str, Iterable[str]]:
+def questions_of(scenario: Scenario) -> Mapping[str, Collection[str]]:
     """Each with its answers."""
     if not scenario.compare:
         cause = "missing; add a block such as `compare: {strategy: {ring: {}, servers: {sync.kind: ps}}}`"
@@ -18,8 +20,12 @@ def questions_of(scenario: Scenario) -> Mapping[str, Iterable[str]]:
     return scenario.compare
 
 
-def combinations(scenario: Scenario) -> list[dict[str, str]]:
+def combinations(
+    scenario: Scenario, times: int = 1, limit: limits.Limit = limits.PREDICTIONS
+) -> list[dict[str, str]]:
+    """Every way to answer all the questions. Refuses more than `limit`, where each counts so many `times`."""
     questions = questions_of(scenario)
+    limit.check(times * math.prod(map(len, questions.values())), "compare", "every combination is predicted")
     return [dict(zip(questions, picked, strict=True)) for picked in product(*questions.values())]
 
 

@@ -4,15 +4,21 @@ Classes come from colour refinement. Two things keep one colour only while they 
 way, to the same numbers of things of every colour. They then do the same at every instant.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from simdist.engine.errors import TooIrregularError
 from simdist.engine.ops import NO_GROUP, Channel, Floats, Ints, Loads, Workload
 
 Colours = NDArray[np.uint64]
+
+OP_S = 5e-6  # to simulate one op that shares no link, on a typical core
+REFINED_LOAD_S = 30e-9  # for one load, in one round of refinement
+USUAL_ROUNDS = 6  # more mean that a difference is creeping along a chain of neighbours
 
 
 @dataclass(frozen=True)
@@ -27,14 +33,17 @@ class Folded:
     shares: list[dict[int, float]]  # by group class: the share of each link's time that a byte/s takes
 
 
-def fold(workload: Workload, *, exact: bool = False) -> Folded:
-    """The classes of `workload`. In exact mode everything is a class of its own."""
+def fold(workload: Workload, *, exact: bool = False, within_s: float = math.inf) -> Folded:
+    """The classes of `workload`. In exact mode everything is a class of its own.
+
+    Raises `TooIrregularError` once it is clear that finding and simulating them cannot be done `within_s`.
+    """
     graph = _Graph(workload)
     if exact:
         sizes = len(workload.program_of), len(graph.delay_s), len(workload.capacity)
         actors, groups, links = (_Classes(np.arange(size)) for size in sizes)
     else:
-        actors, groups, links = map(_Classes, graph.refine())
+        actors, groups, links = map(_Classes, graph.refine(within_s))
 
     def classes_of(groups_by_actor: dict[Channel, Ints]) -> dict[Channel, list[int]]:
         with_none = np.append(groups.of, NO_GROUP)
@@ -48,6 +57,11 @@ def fold(workload: Workload, *, exact: bool = False) -> Folded:
         delay_s=graph.delay_s[groups.first].tolist(),
         shares=_shares(graph.loads, groups, links, workload.capacity),
     )
+
+
+def least_s(workload: Workload) -> float:
+    """How long it takes to simulate if all the actors of each program are alike."""
+    return sum(len(ops) for program in workload.programs for ops in program.values()) * workload.steps * OP_S
 
 
 class _Classes:
@@ -66,14 +80,15 @@ class _Graph:
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        channels = workload.channels
+        channels = [workload.stand_ins.get(named, named) for named in workload.channels]
         sizes = [len(channel.delay_s) for channel in channels]
         offsets = dict(zip(channels, np.cumsum([0, *sizes]), strict=False))
+        by_name = list(zip(workload.channels, channels, strict=True))
         self.channel_of = np.repeat(np.arange(len(channels)), sizes)
         self.delay_s = _joined([channel.delay_s for channel in channels], float)
-        self.member_of = {c: _shifted(c.member_of, offsets[c]) for c in channels}
+        self.member_of = {named: _shifted(c.member_of, offsets[c]) for named, c in by_name}
         self.listener_of = {
-            c: _shifted(c.listener_of, offsets[c]) for c in channels if c.listener_of is not None
+            named: _shifted(c.listener_of, offsets[c]) for named, c in by_name if c.listener_of is not None
         }
         self.loads = Loads(
             _joined([c.loads.group + offsets[c] for c in channels], int),
@@ -81,7 +96,7 @@ class _Graph:
             _joined([c.loads.weight for c in channels], float),
         )
 
-    def refine(self) -> tuple[Colours, Colours, Colours]:
+    def refine(self, within_s: float) -> tuple[Colours, Colours, Colours]:
         """The stable colours of actors, groups and links."""
         workload, loads = self.workload, self.loads
         actors = _hash(workload.program_of, workload.start_s, *workload.pace.T)
@@ -90,13 +105,17 @@ class _Graph:
         load_label = _hash(loads.weight) | np.uint64(1)
         actor, group, role = self._memberships()
         role_label = _hash(role) | np.uint64(1)
-        classes = 0
+        classes, rounds, actor_s = 0, 0, least_s(workload) / max(len(workload.programs), 1)
         while True:
             links = _recolour(links, loads.link, groups[loads.group] * load_label)
             groups = _recolour(groups, loads.group, links[loads.link] * load_label)
             groups = _recolour(groups, group, actors[actor] * role_label)
             actors = _recolour(actors, actor, groups[group] * role_label)
-            classes, before = _distinct(actors) + _distinct(groups), classes
+            unlike, rounds = _distinct(actors), rounds + 1
+            refining_s = max(rounds - USUAL_ROUNDS, 0) * len(loads.link) * REFINED_LOAD_S
+            if refining_s + unlike * actor_s > within_s:
+                raise TooIrregularError
+            classes, before = unlike + _distinct(groups), classes
             if classes == before:
                 return actors, groups, links
 

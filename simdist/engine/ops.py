@@ -1,7 +1,7 @@
 """What the engine runs: actors, each with a program of ops on streams, joined by channels."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -112,3 +112,4 @@ class Workload:
     start_s: Floats  # by actor
     steps: int = 1  # the run ends when every actor has done this many
     max_steps: int = 1  # the most that a fast actor does meanwhile
+    stand_ins: Mapping[Channel, Channel] = field(default_factory=dict)  # for channels that the ops name

@@ -14,9 +14,9 @@ from simdist.engine.stream import Process, Stream
 from simdist.engine.timeline import ActorLog, Timeline, Way
 
 
-def simulate(workload: Workload, *, exact: bool = False) -> Timeline:
-    """Simulates `workload`. Exact mode folds nothing, and runs every block piece by piece."""
-    return _Simulation(workload, fold(workload, exact=exact), coast=not exact).run()
+def simulate(workload: Workload, *, exact: bool = False, folded: Folded | None = None) -> Timeline:
+    """Simulates `workload`, which may be `folded` already. Exact mode folds nothing, and never coasts."""
+    return _Simulation(workload, folded or fold(workload, exact=exact), coast=not exact).run()
 
 
 class _Simulation:

@@ -7,6 +7,7 @@ import numpy as np
 
 from simdist.engine.ops import Channel, Floats, Ints, Loads
 from simdist.hardware.node import WIRE, Link, Node, NodeSpec, Usage
+from simdist.scenario import limits
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class ClusterSpec:
     def has_thin_spine(self) -> bool:
         return self.oversubscription > 1 and self.nodes + self.server_nodes > self.nodes_per_leaf
 
+    @property
+    def sharing_gpus(self) -> int:
+        """How many consecutive GPUs have a way out in common."""
+        return self.node.gpus * (self.nodes_per_leaf if self.has_thin_spine else 1)
+
 
 @dataclass(frozen=True)
 class Placed:
@@ -50,6 +56,7 @@ class Fabric:
         self.channels: list[Channel] = []
         self._nodes = spec.nodes + spec.server_nodes
         self._links: dict[Link, int] = {}  # each has a number for every node
+        self._entries = 0  # in all the channels' arrays
 
     def channel(
         self,
@@ -61,6 +68,9 @@ class Fabric:
         listener_of: Ints | None = None,
     ) -> Channel:
         """A channel whose `remote` groups cross the network."""
+        placed = list(placed)
+        self._entries += len(member_of) + sum(len(part.usage) * len(part.group) for part in placed)
+        self._check_size()
         delay_s = np.zeros(int(member_of.max()) + 1)
         if remote is not None:
             delay_s[remote] = self.spec.latency_s
@@ -90,6 +100,7 @@ class Fabric:
 
     def capacities(self, nic_speed: Floats | float = 1.0) -> Floats:
         """Every link's rate, with each node's NICs at `nic_speed` of their own."""
+        self._check_size()
         rates = np.empty((len(self._links), self._nodes))
         for link, row in self._links.items():
             rates[row] = link.bytes_per_s * (nic_speed if link.name == WIRE else 1.0)
@@ -100,6 +111,10 @@ class Fabric:
 
     def node_of(self, number: int) -> int:
         return number % self._nodes
+
+    def _check_size(self) -> None:
+        hint = "fewer GPUs, stages or servers would have fewer"
+        limits.WIRING.check(self._entries + len(self._links) * self._nodes, "cluster.nodes", hint)
 
     def _loads(self, placed: Placed) -> Loads:
         usage = {link: weight for link, weight in placed.usage.items() if weight > 0}

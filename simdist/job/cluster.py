@@ -11,11 +11,10 @@ from simdist.hardware.presets import find_preset
 from simdist.job import measured_links, wiring
 from simdist.job.calibration import Measurements, calibrated_gpu, measurements_of
 from simdist.job.notes import Notes, filled
+from simdist.scenario import limits
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Interconnect, Network, NetworkKind
 from simdist.scenario.words import format_rate
-
-MOST_GPUS = 2**21
 
 _USUAL_NIC_GBPS = {
     "ethernet": 25,
@@ -39,10 +38,7 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     matrix = wiring.matrix_of(cluster.interconnect)
     known_size = matrix.gpus if matrix else measured_size
     size = cluster.gpus_per_node or known_size or (1 if gpu.is_cpu else USUAL_GPUS_PER_NODE)
-    if cluster.nodes * size > MOST_GPUS:
-        notes.refuse(
-            "cluster.nodes", f"{cluster.nodes * size:,} GPUs; at most {MOST_GPUS:,} can be simulated"
-        )
+    limits.GPUS.check(cluster.nodes * size, "cluster.nodes")
     if cluster.gpus_per_node is None and not (cluster.preset or matrix or gpu.is_cpu):
         notes.assumed["cluster.gpus_per_node"] = str(size)
     inside = measured_links.with_peer_copies(cluster.interconnect, measured)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from simdist.hardware.gpus import Gpu
 from simdist.job.cluster import fill_cluster
-from simdist.job.layout import Layout, fill_parallel, make_layout
+from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
 from simdist.job.software import NEWEST_YEAR, Traits, traits_of, usual_attention
@@ -56,6 +56,11 @@ def fill(given: Scenario, notes: Notes) -> Filled:
         }
     )
     notes.stop_if_refused()
+    if given.training.accumulation is None:  # one that agrees with the batch shows that it is meant
+        seq_len = architecture.habits.seq_len and (given.training.seq_len or architecture.habits.seq_len)
+        check_batch_is_in_samples(
+            given.training.global_batch, seq_len, cluster.nodes * (cluster.gpus_per_node or 1)
+        )
     layout = make_layout(scenario, architecture.habits.micro_batch)
     training = _fill_training(given.training, architecture, gpu, layout, notes)
     software = _fill_software(scenario, architecture, gpu, traits, notes)

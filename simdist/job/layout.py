@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from simdist.hardware.groups import Groups
 from simdist.job.notes import Notes, filled
 from simdist.models.layer import Axis
-from simdist.scenario.errors import LayoutError, Problem
+from simdist.scenario import limits
+from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.schema import Parallel, Scenario, Schedule, Training
 from simdist.scenario.words import counted
 
 FILLING_MICRO_BATCHES = 4  # per stage, which leaves a bubble of under a fifth
-MOST_PASSES = 500_000  # forward passes of one replica's stages in one step
+TOKEN_LIKE_BATCH, TOKEN_LIKE_PER_GPU = 250_000, 32  # no language model trains on so many samples in a step
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,10 @@ def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
     )
     if problems := _problems(layout):
         raise LayoutError(*problems)
+    limits.STAGES.check(
+        layout.chunks, "parallel.virtual_stages" if layout.virtual_stages > 1 else "parallel.pipeline"
+    )
+    limits.PASSES.check(layout.chunks * layout.micro_batches, "training.accumulation", many_passes(layout))
     return layout
 
 
@@ -158,9 +163,19 @@ def _problems(layout: Layout) -> list[Problem]:
     elif layout.shard_group * layout.lockstep % layout.replicas(expert=True).stride:
         cause = f"a shard group's {layout.shard_group * layout.lockstep} GPUs must hold whole expert groups"
         problems.append(Problem("sync.shard_group", cause))
-    if layout.chunks * layout.micro_batches > MOST_PASSES:
-        passes = f"{layout.micro_batches:,} micro-batches through {layout.chunks} stages"
-        problems.append(
-            Problem("training.accumulation", f"{passes} are more than {MOST_PASSES:,} passes a step")
-        )
     return problems
+
+
+def many_passes(layout: Layout) -> str:
+    """Says where a step's micro-batches come from, for refusing so many."""
+    return f"a global batch of {layout.global_batch:,} makes {layout.micro_batches:,} micro-batches a replica"
+
+
+def check_batch_is_in_samples(batch: int | None, seq_len: int | None, gpus: int) -> None:
+    """Papers give a language model's global batch in tokens. Refuses one that can only be such a figure."""
+    if batch and seq_len and batch >= max(TOKEN_LIKE_BATCH, TOKEN_LIKE_PER_GPU * gpus):
+        cause = (
+            f"it counts samples, and {batch:,} looks like tokens; "
+            f"at {seq_len:,} tokens a sample, that is {max(round(batch / seq_len), 1):,}"
+        )
+        raise ScenarioError(Problem("training.global_batch", cause))

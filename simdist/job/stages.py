@@ -4,10 +4,14 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from simdist.engine.ops import Floats
 from simdist.job.job import TimedLayer
+from simdist.scenario import limits
 from simdist.scenario.errors import Problem, ScenarioError
+
+CELLS_AT_ONCE = 2**17  # of the table of chunks, which would be quadratic in the layers as a whole
 
 
 def cut(
@@ -44,19 +48,25 @@ def balance(work_s: Floats, cut_s: Floats, chunks: int) -> list[int]:
     bound_s = (np.diff(before[even]) + edge[even[:-1]] + edge[even[1:]]).max()
     ends = np.arange(len(before))
     longest = (np.searchsorted(before, before + bound_s * (1 + 1e-9), side="right") - 1 - ends).max()
-    starts = ends[:, None] - np.arange(1, longest + 1)
-    cost = np.where(starts >= 0, (before + edge)[:, None] - (before - edge)[np.maximum(starts, 0)], np.inf)
+    limits.CUTS.check(len(work_s) * int(longest) * chunks, "parallel.pipeline")
+    # A chunk costs what its end closes, less what its start opens. Row i is for ends at i, shortest first.
+    closes, padded = (before + edge)[:, None], np.zeros((2, longest + len(work_s)))
+    opens, so_far = sliding_window_view(padded, longest, axis=1)[:, :, ::-1]
+    padded[0, longest:] = (before - edge)[:-1]
+    height = max(CELLS_AT_ONCE // longest, 1)
 
-    def best(costs: Floats, combine: Callable[[Floats, Floats], Floats]) -> tuple[float, list[int]]:
-        totals, choices = np.where(ends == 0, 0.0, np.inf), []
-        for _ in range(chunks):
-            options = combine(totals[np.maximum(starts, 0)], costs)
-            choices.append(starts[ends, options.argmin(axis=1)])
-            totals = options.min(axis=1)
+    def best(extend: Callable[[Floats, Floats], Floats]) -> tuple[float, list[int]]:
+        totals, lengths = np.where(ends == 0, 0.0, np.inf), np.empty((chunks, len(ends)), np.int32)
+        for chunk in range(chunks):
+            padded[1, :longest], padded[1, longest:] = np.inf, totals[:-1]
+            for first in range(0, len(ends), height):
+                rows = slice(first, first + height)
+                options = extend(so_far[rows], closes[rows] - opens[rows])
+                totals[rows], lengths[chunk, rows] = options.min(axis=1), options.argmin(axis=1) + 1
         cuts = [len(work_s)]
-        for choice in choices[:0:-1]:
-            cuts.append(int(choice[cuts[-1]]))
+        for length in lengths[:0:-1]:
+            cuts.append(cuts[-1] - int(length[cuts[-1]]))
         return totals[-1], cuts[:0:-1]
 
-    slowest_s, _ = best(cost, np.maximum)
-    return best(np.where(cost <= slowest_s * (1 + 1e-9), cost**2, np.inf), np.add)[1]
+    slowest_s = best(np.maximum)[0] * (1 + 1e-9)
+    return best(lambda total, cost: np.where(cost <= slowest_s, total + cost**2, np.inf))[1]

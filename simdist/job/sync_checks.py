@@ -1,15 +1,16 @@
 """What a `sync` block cannot combine, what it sets in vain, and where it changes the mathematics."""
 
 from simdist.job.notes import Notes
+from simdist.scenario import limits
 from simdist.scenario.schema import Scenario, Sync
 
-MOST_SERVERS = 4096
 _SERVER_KEYS = "servers colocated server_replicas placement backup_workers"
 _SPEED_ONLY = "simdist predicts speed, not convergence"
 
 
 def check_sync(scenario: Scenario, by_layer: bool, notes: Notes) -> None:
     """`by_layer` is whether sharded weights are gathered for each layer in every pass."""
+    limits.SERVERS.check((scenario.sync.servers or 1) * scenario.sync.server_replicas, "sync.servers")
     _refuse_conflicts(scenario, notes)
     _warn_of_unused_keys(scenario.sync, by_layer, notes)
     _warn_of_changed_mathematics(scenario.sync, notes)
@@ -46,11 +47,6 @@ def _refuse_conflicts(scenario: Scenario, notes: Notes) -> None:
         ),
         ("sync.every_pass", sync.every_pass and parallel.pipeline > 1, "a pipeline synchronises once a step"),
         ("sync.every_pass", sync.every_pass and sync.kind != "allreduce", "it needs sync.kind: allreduce"),
-        (
-            "sync.servers",
-            (sync.servers or 1) * sync.server_replicas > MOST_SERVERS,
-            f"at most {MOST_SERVERS:,}",
-        ),
         ("parallel.expert", served and parallel.expert > 1, "parameter servers for experts are not modelled"),
         (
             "training.offload",

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from simdist.models.kernels import Matmul, Pointwise
 from simdist.models.layer import Exchange, Feature, Habits, Layer, Setting, Step, Tensor
+from simdist.scenario import limits
 from simdist.scenario.errors import Problem, ScenarioError
 
 
@@ -16,6 +17,9 @@ class Mlp:
     widths: tuple[int, ...]
     habits: Habits = Habits(micro_batch=256, optimizer="momentum")  # noqa: RUF009 (frozen)
     features: frozenset[Feature] = frozenset({"tensor"})
+
+    def __post_init__(self) -> None:
+        limits.LAYERS.check(len(self.widths) - 1, "model.mlp")
 
     def parameters(self, setting: Setting) -> int:
         return sum((inputs + 1) * units for inputs, units in pairwise(self.widths))

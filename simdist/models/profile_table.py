@@ -1,5 +1,6 @@
 """Reads a profile from its CSV, and finds the faults in one."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from simdist.models.kernel_text import read_kernels
 from simdist.models.kernels import Kernel
 from simdist.models.profile import Profile, Timing
+from simdist.scenario import limits
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import Precision
 from simdist.scenario.tables import Row, read_table
@@ -23,7 +25,13 @@ MOST_PROBLEMS = 20
 
 def read_profile(path: Path) -> Profile:
     """Read a CSV of per-layer times. Raises `ScenarioError` with the faults of the whole file."""
-    rows = read_table(path, KEY, COLUMNS, remarks=("name",), versioned=PROFILE).rows
+    rows = read_table(
+        path, KEY, COLUMNS, remarks=("name",), versioned=PROFILE, most_rows=limits.PROFILE_ROWS.most
+    ).rows
+    tensors = sum(row.cells.get(GRADIENTS_COLUMN, "").count(" ") + 1 for row in rows)
+    limits.TENSORS.check(tensors, KEY, where=str(path))
+    layers = max(Counter(row.cells["batch"] for row in rows).values())
+    limits.LAYERS.check(layers, KEY, where=str(path))
     _refuse([*_label_faults(rows), *(problem for row in rows for problem in _cell_faults(row))])
     _refuse([problem for row in rows for problem in _list_faults(row)])
     by_batch: dict[int, list[Row]] = {}

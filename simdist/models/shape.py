@@ -4,9 +4,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
-from simdist.scenario.errors import Problem, ScenarioError
-
-MOST_LAYERS = 10_000
+from simdist.scenario import limits
 
 Norm = Literal["layer", "unbiased", "bare", "rms"]  # the first three are layer norms, with ever fewer weights
 Positioning = Literal["learned", "rotary", "bias"]  # a bias on the scores is ALiBi's or T5's
@@ -82,8 +80,7 @@ class Shape:
     @lru_cache(maxsize=16)  # noqa: B019 (a search asks thousands of times, and shapes are small)
     def blocks(self) -> tuple["Shape", ...]:
         """Each block as a shape of its own, with one window and one kind of MLP."""
-        if self.layers > MOST_LAYERS:
-            raise ScenarioError(Problem("model.layers", f"at most {MOST_LAYERS:,} layers can be simulated"))
+        limits.BLOCKS.check(self.layers, "model.layers")
         kinds = [(self.windows[i % len(self.windows)], self._is_dense(i)) for i in range(self.layers)]
         shapes = {kind: self._block(*kind) for kind in set(kinds)}
         return tuple(shapes[kind] for kind in kinds)

@@ -64,6 +64,7 @@ def read_table(
     telling: Collection[str] = (),
     remarks: Collection[str] = (),
     versioned: Format | None = None,
+    most_rows: int | None = None,
 ) -> Table:
     """The rows below the header, which is the line that names most of the `required` and `telling` columns.
 
@@ -73,6 +74,8 @@ def read_table(
     """
     try:
         text = read_text(path, MAX_BYTES)
+        if most_rows and text.count("\n") > most_rows:
+            raise ValueError(f"has more than {most_rows:,} lines, which is the most that simdist reads")
         delimiter, header_line, columns = _find_header(text, (*required, *telling), versioned)
         records = list(_records(text, delimiter, header_line))
         if versioned:

@@ -78,11 +78,9 @@ def hold_next_forward(draft: Draft, arrivals: Iterable[tuple[Bucket, Signal]]) -
         forwards[chunk].wait_at(layer, Earlier(signal))
 
 
-def by_priority(
-    buckets: list[Bucket], seconds: Callable[[Bucket], float], parts: int = PRIORITY_SLICES
-) -> list[Bucket]:
+def by_priority(buckets: list[Bucket], seconds: Callable[[Bucket], float]) -> list[Bucket]:
     """Slices of the buckets, ordered so that a free link takes the ready one that is needed first."""
-    largest = sum(bucket.size for bucket in buckets) / parts
+    largest = sum(bucket.size for bucket in buckets) / PRIORITY_SLICES
     slices = [
         replace(bucket, share=1 / count)
         for bucket in buckets

@@ -26,7 +26,7 @@ class Built:
     workload: Workload
     fabric: Fabric
     server_bytes: tuple[float, ...]  # what each parameter server receives in a step
-    warnings: list[str]
+    waves: int  # in which a worker's gradients leave for them, unless some are joined
 
 
 def check_workers(job: Job) -> None:
@@ -43,11 +43,13 @@ def check_workers(job: Job) -> None:
         )
 
 
-def build(job: Job, conditions: Conditions) -> Built:
+def build(job: Job, conditions: Conditions, most_waves: int | None = None) -> Built:
+    """The job's workload in one draw. `most_waves` joins neighbouring gradients on their way to servers."""
     site = Site(job, conditions)
-    strategy = _strategy(site)
+    strategy = _strategy(site, most_waves)
     programs = [_program(Draft(site, stage), strategy) for stage in range(job.layout.pipeline)]
-    server_bytes = tuple(strategy.received_bytes.values()) if isinstance(strategy, ParameterServers) else ()
+    servers = strategy if isinstance(strategy, ParameterServers) else None
+    server_bytes = tuple(servers.received_bytes.values()) if servers else ()
     workload = Workload(
         programs=programs,
         program_of=site.stage_of,
@@ -58,13 +60,13 @@ def build(job: Job, conditions: Conditions) -> Built:
         max_steps=conditions.max_steps,
         start_s=_starts(job, server_bytes),
     )
-    return Built(workload, site.fabric, server_bytes, site.warnings)
+    return Built(workload, site.fabric, server_bytes, servers.waves if servers else 0)
 
 
-def _strategy(site: Site) -> Strategy:
+def _strategy(site: Site, most_waves: int | None) -> Strategy:
     gradients = site.job.gradients
     if gradients.servers:
-        return ParameterServers(site, gradients.servers)
+        return ParameterServers(site, gradients.servers, most_waves)
     if gradients.zero_stage:
         return Sharding(site)
     return LocalSgd(site) if gradients.period else AllReduce(site)

@@ -2,17 +2,17 @@
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from simdist.engine.ops import Floats
 from simdist.job.job import Job
 from simdist.job.workers import worker_of, workers_per_stage
-from simdist.scenario.errors import LayoutError, Problem
+from simdist.scenario import limits
 
-OP_BUDGET = 250_000  # over all draws; past it, only the worst replica is told apart
-MOST_ASYNCHRONOUS_WORKERS = 1024
+DRAWN_OPS = 31_250  # one replica's, over all draws: a dear job gets fewer draws
+DRAWN_PACES = 2**20  # and so does a large one, whose slowest GPU varies little
 FEWEST_DRAWS, MOST_DRAWS = 4, 32
 NETWORK_DRAWS, DRAWS_PER_STRATUM = 6, 32
 SERVED_WORKER_DRAWS = 64  # workers × draws
@@ -33,28 +33,23 @@ class Conditions:
     max_steps: int = 1
 
 
-def draw_conditions(job: Job, *, exact: bool) -> tuple[list[Conditions], list[str]]:
-    """The draws to average over, and a warning for each approximation."""
+def draw_conditions(job: Job) -> list[Conditions]:
+    """The draws to average over. Raises `LayoutError` if they would be too large."""
+    if has_chance_conditions(job):
+        key = "cluster.jitter" if job.unevenness.jitter else "cluster.network.variation"
+        limits.GPUS_UNDER_CHANCE.check(job.layout.gpus, key)
     rng = np.random.default_rng(job.unevenness.seed)
     if job.gradients.is_asynchronous:
-        return _asynchronous_draws(job, rng), []
-    ops, nic_speeds = ops_per_replica(job), _nic_speeds(job, rng, _affordable_draws(job, NETWORK_DRAWS))
+        return _asynchronous_draws(job, rng)
+    nic_speeds = _nic_speeds(job, rng, _affordable_draws(job, NETWORK_DRAWS))
     count = _jitter_draws(job) if job.unevenness.jitter else 1
     count = len(nic_speeds) * max(count // len(nic_speeds), 1)  # so that jitter leaves the network as it is
     paces = _paces(job, _balanced_noise(job, rng, count))
     steps = {"warm_up": 2, "steps": 4, "max_steps": 5} if steps_overlap(job) else {}
-    draws = [
+    return [
         Conditions(_without_dropped_workers(job, paces[:, [draw]]), nic_speed, **steps)
         for draw, nic_speed in zip(range(count), itertools.cycle(nic_speeds))
     ]
-    replicas = _distinct_replicas(job, draws[0])
-    if exact or replicas <= 2 or replicas * ops * count <= OP_BUDGET:
-        return draws, []
-    warning = (
-        f"{replicas:,} replicas run under different conditions, too many to simulate apart; "
-        "all are taken to run like the worst."
-    )
-    return [like_the_worst(job, draw) for draw in draws], [warning]
 
 
 def steps_overlap(job: Job) -> bool:
@@ -71,7 +66,8 @@ def ops_per_replica(job: Job) -> int:
 
 
 def _affordable_draws(job: Job, most: int) -> int:
-    return min(max(OP_BUDGET // (8 * ops_per_replica(job)), FEWEST_DRAWS), most)
+    affordable = min(DRAWN_OPS // ops_per_replica(job), DRAWN_PACES // job.layout.gpus)
+    return min(max(affordable, FEWEST_DRAWS), most)
 
 
 def _jitter_draws(job: Job) -> int:
@@ -82,9 +78,7 @@ def _jitter_draws(job: Job) -> int:
 
 def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
     workers = int(worker_of(job)[-1]) + 1
-    if workers > MOST_ASYNCHRONOUS_WORKERS:
-        cause = f"{workers:,} asynchronous workers; at most {MOST_ASYNCHRONOUS_WORKERS:,} can be simulated"
-        raise LayoutError(Problem("sync.mode", cause))
+    limits.ASYNCHRONOUS_WORKERS.check(workers, "sync.mode")
     # Many workers average out in few steps, unless a bound ties them all to the slowest.
     warm_up, measured = 2, min(max(256 // workers, 4 if job.gradients.is_bounded else 2), MOST_MEASURED_STEPS)
     steps = warm_up + measured
@@ -178,29 +172,3 @@ def _without_dropped_workers(job: Job, pace: Floats) -> Floats:
     slowest = np.zeros(workers_per_stage(job))
     np.maximum.at(slowest, worker_of(job), pace[:, 0])
     return pace.clip(max=float(np.sort(slowest)[-dropped - 1]))
-
-
-def _by_replica(job: Job, pace: Floats) -> Floats:
-    layout = job.layout
-    return pace[:: layout.lockstep, 0].reshape(layout.pipeline, layout.data).T
-
-
-def _talks_as_one(job: Job) -> bool:
-    """Whether every collective takes in every GPU, so that a slow NIC holds all of them back alike."""
-    return job.layout.shard_group == job.layout.gpus and job.layout.expert == 1
-
-
-def _distinct_replicas(job: Job, draw: Conditions) -> int:
-    if job.unevenness.jitter or (job.unevenness.network_variation and not _talks_as_one(job)):
-        return job.layout.data
-    return len(np.unique(_by_replica(job, draw.pace), axis=0)) if job.unevenness.speeds else 1
-
-
-def like_the_worst(job: Job, draw: Conditions) -> Conditions:
-    layout = job.layout
-    together = math.lcm(layout.lockstep, layout.groups("expert").span)
-    replicas = _by_replica(job, _slowest_of_each(draw.pace, together))
-    # A pipeline runs at its slowest stage's pace, and fills and drains at each stage's own.
-    worst = replicas[np.argmax(replicas.max(axis=1) * (layout.micro_batches - 1) + replicas.sum(axis=1))]
-    nic_speed = draw.nic_speed if _talks_as_one(job) else float(np.min(draw.nic_speed))
-    return replace(draw, pace=np.repeat(worst, layout.stage_gpus)[:, None], nic_speed=nic_speed)

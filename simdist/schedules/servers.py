@@ -9,11 +9,8 @@ import numpy as np
 
 from simdist.engine.ops import Channel, Earlier, Message, Signal, Transfer
 from simdist.job.job import Servers
-from simdist.models.layer import Tensor
-from simdist.scenario.errors import LayoutError, Problem
-from simdist.scenario.words import counted
+from simdist.scenario import limits
 from simdist.schedules.buckets import (
-    PRIORITY_SLICES,
     Bucket,
     bucket_limit,
     by_priority,
@@ -27,29 +24,35 @@ from simdist.schedules.placement import place
 from simdist.schedules.server_links import ServerLinks
 from simdist.schedules.site import Site, wait
 
-FLOW_BUDGET = 12_000  # pushes and pulls in one simulation; past it, neighbouring tensors travel together
-MOST_CONNECTIONS = 300_000  # between the hosts of workers and of servers
 
-
-@dataclass(frozen=True)
+@dataclass
 class _Load:
-    """What one wave of gradients has for one set of servers."""
+    """What some waves of gradients have for one set of servers."""
 
-    values: float
-    pushed_bytes: float
-    pulled_bytes: float
-    messages: float
+    values: float = 0.0
+    pushed_bytes: float = 0.0
+    pulled_bytes: float = 0.0
+    messages: float = 0.0
+    trips: int = 0
 
 
 class ParameterServers:
-    def __init__(self, site: Site, servers: Servers) -> None:
-        self.site, self.job, self.servers = site, site.job, servers
+    """With `most_waves`, neighbouring waves wait for each other and travel together, which is no faster."""
+
+    def __init__(self, site: Site, servers: Servers, most_waves: int | None) -> None:
+        self.site, self.job, self.servers, self.most_waves = site, site.job, servers, most_waves
+        self.waves = 0  # of the stage that has most, before any are joined
         # By the stage that owns the server, its replica, and its number.
         self.received_bytes: dict[tuple[int, int, int], float] = defaultdict(float)
 
     def add_to(self, draft: Draft) -> None:
         stage = _Stage(draft, self.servers)
-        arrivals = [(wave, stage.exchange(wave)) for wave in stage.waves()]
+        waves = stage.waves()
+        self.waves = max(self.waves, len(waves))
+        arrivals = []
+        for together in _joined(waves, self.most_waves):
+            arrived = stage.exchange(together)
+            arrivals += [(wave, arrived) for wave in together]
         if self.job.gradients.priority:
             hold_next_forward(draft, arrivals)
         else:
@@ -85,73 +88,48 @@ class _Stage:
             replace(bucket, tensors=tuple(replace(tensor) for tensor in bucket.tensors))
             for bucket in fill_buckets(draft.gradient_passes(last_only=True), bucket_limit(draft))
         ]
-        self.tensors = [tensor for bucket in self.buckets for tensor in bucket.tensors][::-1]
-        homes = place([tensor.size for tensor in self.tensors], self.links.count, servers.placement)
-        self.home_of = dict(zip(map(id, self.tensors), homes, strict=True))
-        self.whole = self._loads(self.tensors)
+        tensors = [tensor for bucket in self.buckets for tensor in bucket.tensors][::-1]
+        homes = place([tensor.size for tensor in tensors], self.links.count, servers.placement)
+        self.home_of = dict(zip(map(id, tensors), homes, strict=True))
+        self.whole = self._loads(self.buckets)
         hosts = sum(len(hosts.node) for hosts in self.links.hosts)
-        if max(hosts * len(self.whole), self.links.cohorts * self.links.count) > MOST_CONNECTIONS:
-            cause = f"{hosts:,} hosts talking to {self.links.count:,} servers are too many to simulate"
-            raise LayoutError(
-                Problem("sync.servers", f"{cause}; sync.placement: split or sync.mode: sync may do")
-            )
+        connections = max(hosts * len(self.whole), self.links.cohorts * self.links.count)
+        limits.CONNECTIONS.check(
+            connections, "sync.servers", "sync.placement: split or sync.mode: sync may do"
+        )
 
     def waves(self) -> list[Bucket]:
         waves = self.buckets
         if not self.job.gradients.bucket_bytes:
             layers = itertools.groupby(waves, key=lambda bucket: (bucket.source, bucket.boundary))
             waves = [_merged(list(same_layer)) for _, same_layer in layers]
-        runs = self.links.cohorts * self.draft.site.conditions.steps * 2
-        waves = self._within_budget(waves, runs)
-        return self._prioritised(waves, runs) if self.job.gradients.priority else waves
+        return by_priority(waves, self._seconds) if self.job.gradients.priority else waves
 
-    def _prioritised(self, waves: list[Bucket], runs: int) -> list[Bucket]:
-        homes = max((len(self._loads(wave.tensors)) for wave in waves), default=1)
-        slices = min(max(FLOW_BUDGET // (runs * homes), 1), PRIORITY_SLICES)
-        if slices < PRIORITY_SLICES:
-            self.draft.site.warnings.append(
-                "To keep the simulation short, sync.priority orders coarser slices than usual."
-            )
-        return by_priority(waves, self._seconds, slices)
-
-    def _within_budget(self, waves: list[Bucket], runs: int) -> list[Bucket]:
-        if runs * sum(len(self._loads(wave.tensors)) for wave in waves) <= FLOW_BUDGET:
-            return waves
-        count = max(FLOW_BUDGET // (runs * len(self.whole)), 1)
-        if count < len(waves):
-            self.draft.site.warnings.append(
-                f"To simulate {self.links.cohorts} separate workers, each one's gradients leave in "
-                f"{counted(count, 'wave')} instead of {len(waves)}; "
-                "overlap with the backward pass is approximate."
-            )
-        before = np.cumsum([0, *(wave.size for wave in waves)])
-        parts = itertools.groupby(range(len(waves)), key=lambda index: before[index] * count // before[-1])
-        return [_merged([waves[index] for index in part]) for _, part in parts]
-
-    def exchange(self, wave: Bucket) -> Signal:
-        """Sends a wave out and brings its weights back. Returns the signal of their arrival."""
-        draft, links, loads = self.draft, self.links, self._loads(wave.tensors, wave.share)
+    def exchange(self, waves: list[Bucket]) -> Signal:
+        """Sends waves out together, and brings their weights back. Returns the signal of their arrival."""
+        draft, links, loads = self.draft, self.links, self._loads(waves)
         transport = self.job.gradients.transport
         efficiency = transport.fan_in_efficiency if links.workers > 1 else 1.0
 
-        def send(stream: str, channel: Channel, size_bytes: float, messages: float, *after: Signal) -> Signal:
-            message = Message(channel, size_bytes / efficiency, messages * transport.message_s, 1)
+        def send(stream: str, channel: Channel, size_bytes: float, load: _Load, *after: Signal) -> Signal:
+            message = Message(
+                channel, size_bytes / efficiency, load.messages * transport.message_s, load.trips
+            )
             return draft.send(stream, stream, [message], after)
 
         pushed_bytes = sum(load.pushed_bytes for load in loads.values())
         outward = Message(links.to_host, pushed_bytes)
-        on_host = draft.send("to the host", "to the host", [outward], [when_ready(draft, wave)])
+        ready = [when_ready(draft, wave) for wave in waves]
+        on_host = draft.send("to the host", "to the host", [outward], ready)
         pulled = []
         for home, load in loads.items():
             name = "all servers" if len(home) > 1 else f"server {home[0]}"
             push = links.push(home, self.whole[home].values / self.whole[home].pushed_bytes)
-            applied = send(f"push to {name}", push, load.pushed_bytes, load.messages, on_host)
+            applied = send(f"push to {name}", push, load.pushed_bytes, load, on_host)
             if self.servers.synchronous:
                 update = Message(links.update(home), load.values, trips=2 * (self.servers.replicas - 1))
                 applied = draft.send(f"update on {name}", "update", [update], [applied])
-            pulled.append(
-                send(f"pull from {name}", links.pull(home), load.pulled_bytes, load.messages, applied)
-            )
+            pulled.append(send(f"pull from {name}", links.pull(home), load.pulled_bytes, load, applied))
         inward = Message(links.from_host, sum(load.pulled_bytes for load in loads.values()))
         return draft.send("from the host", "from the host", [inward], pulled)
 
@@ -162,19 +140,20 @@ class _Stage:
             each[home] += load.pushed_bytes / len(home)
         return np.outer([hosts.copies.sum() for hosts in self.links.hosts], each)
 
-    def _loads(self, tensors: Sequence[Tensor], share: float = 1.0) -> dict[range, _Load]:
-        by_home = defaultdict(list)
-        for tensor in tensors:
-            by_home[self.home_of[id(tensor)]].append(tensor)
-        return {
-            home: _Load(
-                values=share * sum(map(self.codec.values, held)),
-                pushed_bytes=share * sum(map(self.codec.pushed_bytes, held)),
-                pulled_bytes=share * sum(map(self.codec.pulled_bytes, held)),
-                messages=1 if self.job.gradients.bucket_bytes else max(share * len(held), 1),
-            )
-            for home, held in by_home.items()
-        }
+    def _loads(self, waves: Sequence[Bucket]) -> dict[range, _Load]:
+        loads: dict[range, _Load] = defaultdict(_Load)
+        for wave in waves:
+            by_home = defaultdict(list)
+            for tensor in wave.tensors:
+                by_home[self.home_of[id(tensor)]].append(tensor)
+            for home, held in by_home.items():
+                load, share = loads[home], wave.share
+                load.values += share * sum(map(self.codec.values, held))
+                load.pushed_bytes += share * sum(map(self.codec.pushed_bytes, held))
+                load.pulled_bytes += share * sum(map(self.codec.pulled_bytes, held))
+                load.messages += 1 if self.job.gradients.bucket_bytes else max(share * len(held), 1)
+                load.trips += 1
+        return loads
 
     def _seconds(self, wave: Bucket) -> float:
         """Roughly, for ordering by priority: the busier of a worker's and a server's NIC."""
@@ -184,7 +163,14 @@ class _Stage:
 
 
 def _merged(buckets: list[Bucket]) -> Bucket:
-    """One wave that leaves when half of its values are ready: some would leave sooner, and some later."""
-    ready = np.cumsum([bucket.size for bucket in buckets])
-    middle = buckets[int(np.searchsorted(ready, ready[-1] / 2))]
-    return replace(middle, tensors=tuple(tensor for bucket in buckets for tensor in bucket.tensors))
+    """One wave, of buckets that are ready at the same time."""
+    return replace(buckets[0], tensors=tuple(tensor for bucket in buckets for tensor in bucket.tensors))
+
+
+def _joined(waves: list[Bucket], most: int | None) -> list[list[Bucket]]:
+    """In at most so many runs of like size."""
+    if most is None:
+        return [[wave] for wave in waves]
+    before = np.cumsum([0, *(wave.size * wave.share for wave in waves)])
+    runs = itertools.groupby(range(len(waves)), key=lambda index: before[index] * most // before[-1])
+    return [[waves[index] for index in run] for _, run in runs]

@@ -20,7 +20,6 @@ class Site:
         self.gradient_collectives = Collectives(self.fabric, job.gradients.transport)
         self.rank = np.arange(job.layout.gpus)
         self.stage_of = self.rank // job.layout.stage_gpus
-        self.warnings: list[str] = []
         self.block = cache(self._block)
         self.barrier = cache(lambda: Message(self.fabric.channel("everyone", np.zeros_like(self.rank))))
         self._pieces = cache(self._lower)

@@ -1,5 +1,7 @@
 """On any layout: no deadlock, a timeline that could have happened, and the same one folded or not."""
 
+import math
+
 import pytest
 
 import simdist
@@ -15,11 +17,12 @@ def runs(monkeypatch):
     """The last workload and timeline of each mode. Fewer draws, steps and slices only save time."""
     last = {}
 
-    def recording(workload, *, exact):
-        last[exact] = workload, simulate(workload, exact=exact)
+    def recording(workload, *, exact=False, folded=None):
+        last[exact] = workload, simulate(workload, exact=exact, folded=folded)
         return last[exact][1]
 
     monkeypatch.setattr(draws, "simulate", recording)
+    monkeypatch.setattr(draws, "QUICK_S", math.inf)
     monkeypatch.setattr(conditions, "MOST_DRAWS", 2)
     monkeypatch.setattr(conditions, "MOST_MEASURED_STEPS", 2)
     monkeypatch.setattr(buckets, "PRIORITY_SLICES", 4)
@@ -29,7 +32,7 @@ def runs(monkeypatch):
 @pytest.mark.parametrize("seed", range(200))
 def test_folded_equals_exact_and_passes_the_audit(runs, seed):
     folded, exact = (simdist.predict(random_scenario(seed), exact=mode) for mode in (False, True))
-    assert folded.warnings == exact.warnings  # none is large enough to be approximated
+    assert folded.warnings == exact.warnings
     assert folded.step_s == pytest.approx(exact.step_s, rel=1e-6)
     assert sum(folded.breakdown_s.values()) == pytest.approx(folded.step_s)
     assert folded.breakdown_s["compute"] == pytest.approx(exact.breakdown_s["compute"], rel=1e-6)

@@ -1,6 +1,7 @@
 """Where a pipeline is cut."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -33,6 +34,15 @@ def test_balancing_finds_what_brute_force_finds():
         cuts = balance(work_s, cut_s, chunks)
         assert len(set(cuts) & set(range(1, layers))) == chunks - 1
         assert badness(chunk_costs(work_s, cut_s, cuts)) == best
+
+
+def test_cutting_takes_little_memory_however_many_layers():
+    tracemalloc.start()
+    cuts = balance(np.ones(6000), np.zeros(5999), 3)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert cuts == [2000, 4000]
+    assert peak_bytes < 10e6  # a table of all the chunks would take 96 MB
 
 
 def blocks_by_chunk(model, parallel):

@@ -1,9 +1,8 @@
-"""Slow GPUs, jitter and wandering links, and what approximating them costs."""
+"""Slow GPUs, jitter and wandering links."""
 
 import numpy as np
 import pytest
 
-from simdist.schedules import conditions
 from tests.schedules.rig import COMPUTE_S, FREE_NETWORK, near
 
 pytestmark = pytest.mark.usefixtures("ideal_software")
@@ -41,22 +40,3 @@ def test_a_ring_goes_at_the_rate_of_the_worst_wandering_link(run):
 def test_the_seed_fixes_the_noise(run, noise):
     first, again, other = (run({noise: 0.2, "seed": seed}).step_s for seed in (1, 1, 2))
     assert first == again != other
-
-
-@pytest.mark.parametrize(
-    ("changes", "error"),
-    [
-        ({"cluster.slow_gpus": {0: 0.9, 5: 0.7, 10: 0.8}}, 1e-6),
-        (PIPELINE | {"cluster.slow_gpus": {0: 0.9, 5: 0.7, 10: 0.8}}, 0.01),
-        ({"cluster.jitter": 0.1}, 1e-6),
-        (PIPELINE | {"cluster.jitter": 0.1}, 0.01),
-        (PIPELINE | {"cluster.network.variation": 0.2}, 0.03),
-        ({"cluster.jitter": 0.1, "sync.sharding": "zero3"}, 0.01),
-    ],
-)
-def test_the_worst_replica_stands_in_for_the_rest(run, monkeypatch, changes, error):
-    monkeypatch.setattr(conditions, "OP_BUDGET", 1)
-    approximate, exact = (run(changes | {"cluster.nodes": 16}, exact) for exact in (False, True))
-    assert approximate.step_s == pytest.approx(exact.step_s, rel=error)
-    assert any("like the worst" in warning for warning in approximate.warnings)
-    assert not any("like the worst" in warning for warning in exact.warnings)

@@ -5,14 +5,14 @@ import pytest
 import simdist
 
 RESNET = {"model": "resnet50", "cluster.preset": "dgx-1-v100"}
-BOUNDED = {"sync": {"kind": "ps", "mode": "bounded", "staleness": 0, "bucket": "1 GB"}}
+BOUNDED = {"sync": {"kind": "ps", "mode": "bounded", "staleness": 0}, "cluster.network.bandwidth": "100 Gb/s"}
 JOBS = {
     "256 GPUs": RESNET | {"cluster.nodes": 32},
     "one GPU": RESNET | {"cluster.gpus_per_node": 1},
     "one slow GPU": RESNET | {"cluster.slow_gpus": {3: 0.5}},
     "a wandering network": RESNET | {"cluster.nodes": 2, "cluster.network.variation": 0.3},
     "a pipeline": RESNET | {"model": "gpt2", "parallel.pipeline": 4},
-    "bounded staleness": RESNET | BOUNDED | {"cluster.gpus_per_node": 4, "training.micro_batch": 512},
+    "bounded staleness": RESNET | BOUNDED | {"cluster.gpus_per_node": 4, "training.micro_batch": 8192},
 }
 
 

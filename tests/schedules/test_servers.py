@@ -2,7 +2,6 @@
 
 import pytest
 
-from simdist.schedules import servers
 from simdist.schedules.placement import place
 from tests.schedules.rig import COMPUTE_S, FREE_NETWORK, GB, near, on_the_rig, pinned
 
@@ -157,22 +156,6 @@ def test_slicing_for_priority_does_not_pay_for_every_tensor_in_every_slice():
     with pinned("transports", message_s=1.0):
         result = on_the_rig({"mlp": [8, 8]}, changes)
     assert result.step_s == near(64 + 1)  # a message for each slice, and the last one's pull
-
-
-def test_past_the_budget_layers_travel_together_with_a_warning(run, monkeypatch):
-    monkeypatch.setattr(servers, "FLOW_BUDGET", 4)
-    result = run(DEDICATED | {"sync.overlap": True})
-    assert result.step_s == near(1 + 0.5 + 4 + 2)
-    assert any("2 waves instead of 4" in warning for warning in result.warnings)
-
-
-def test_priority_keeps_to_the_budget_too(run, monkeypatch):
-    monkeypatch.setattr(servers, "FLOW_BUDGET", 16)
-    changes = DEDICATED | FREE_NETWORK | {"sync.overlap": True, "sync.priority": True}
-    with pinned("transports", message_s=1.0):
-        result = run(changes, **ONE_LAYER)
-    assert result.step_s == near(COMPUTE_S + 2 + 1)  # two slices
-    assert any("coarser slices" in warning for warning in result.warnings)
 
 
 def test_each_stage_of_a_pipeline_has_servers_among_its_own_nodes(run):

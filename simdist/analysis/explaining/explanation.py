@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from simdist.analysis.baselines import fit_baselines
-from simdist.analysis.draws import Draw
+from simdist.analysis.draws import Draw, check_repeats
 from simdist.analysis.explaining import sentences
 from simdist.analysis.explaining.case import Case
 from simdist.analysis.explaining.diagnosis import Diagnosis, Reading, diagnose
@@ -123,6 +123,7 @@ def explain_case(
 
     Given `only` some remedies, it tries each of those alone.
     """
+    check_repeats(case.job, 60 if only is None else len(only))  # fixes, and their combinations
     diagnoses, reading = diagnose(case.fit.runs)
     case, against, assumed_fault = _as_diagnosed(case, against, None if as_fitted else reading)
     (parts, draw), prediction = _dissected(case), case.prediction

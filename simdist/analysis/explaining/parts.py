@@ -168,7 +168,7 @@ class _Blamer:
             / max(lateness, 1e-9),
             1.0,
         )
-        speeds = self.draw.given.unevenness.speeds
+        speeds = self.job.unevenness.speeds
         ranks = ranks_in_words(slow for slow, other in speeds.items() if other == speed)
         return [
             ((f"{ranks} at {speed:.0%} of full speed", self._working(span.actor)), own),

@@ -1,5 +1,6 @@
 """A `plan` block spelled out: every machine on every network at every size."""
 
+import math
 from dataclasses import dataclass
 
 from simdist.analysis.planning.machines import blaming, connected, machines_of
@@ -8,11 +9,10 @@ from simdist.job.cluster import fill_cluster
 from simdist.job.defaults import fill
 from simdist.job.notes import Notes
 from simdist.job.resizing import with_gpus
+from simdist.scenario import limits
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Run, Scenario
-
-MOST_CANDIDATES = 2000
 
 
 @dataclass(frozen=True)
@@ -41,21 +41,28 @@ def candidates(scenario: Scenario, notes: Notes) -> list[Candidate]:
         except ScenarioError as error:
             notes.refuse("plan.keep", error.problems[0].cause)
     written = scenario.model_copy(update={"compare": {}})
+    limits.PLAN_VARIANTS.check(len(written.plan.machines), "plan.machines")
+    limits.PLAN_VARIANTS.check(len(written.plan.networks), "plan.networks")
     machines = machines_of(written, notes)
     if any("layout" not in machine.plan.model_fields_set for machine in machines.values()):
         but = f", but for {', '.join(scenario.plan.keep)}" if scenario.plan.keep else ""
         notes.assumed["plan.layout"] = f"best, whatever layout the file has{but}"
+    sizes = []
+    for name, machine in machines.items():
+        sizes += [(name, gpus) for gpus in _sizes(name, machine, written, notes)]
+        if len(sizes) > limits.PLAN_CANDIDATES.most:
+            raise limits.PLAN_CANDIDATES.refusal(math.inf, "plan")
+    count = sum(
+        len(machines[name].plan.networks) if _needs_network(machines[name], gpus) else 1
+        for name, gpus in sizes
+    )
+    limits.PLAN_CANDIDATES.check(count, "plan")
     found = [
         Candidate(name, network, gpus, _with_batch(wired, written, gpus, notes))
-        for name, machine in machines.items()
-        for gpus in _sizes(name, machine, written, notes)
-        for network, wired in _networks(name, machine, gpus, notes).items()
+        for name, gpus in sizes
+        for network, wired in _networks(name, machines[name], gpus, notes).items()
     ]
     notes.stop_if_refused()
-    if len(found) > MOST_CANDIDATES:
-        raise ScenarioError(
-            Problem("plan", f"{len(found):,} candidates; at most {MOST_CANDIDATES:,} are tried")
-        )
     return found
 
 
@@ -78,10 +85,14 @@ def _sizes(name: str, machine: Scenario, written: Scenario, notes: Notes) -> lis
     return sorted({node << doublings for doublings in range(nodes.bit_length())} | {nodes * node or most})
 
 
-def _networks(name: str, machine: Scenario, gpus: int, notes: Notes) -> dict[str | None, Scenario]:
-    """One node is tried once, unless it has servers to reach."""
+def _needs_network(machine: Scenario, gpus: int) -> bool:
+    """Whether the plan has networks to try here. One node is tried once, unless it has servers to reach."""
     alone = gpus <= _node_gpus(machine) and (machine.sync.kind != "ps" or machine.sync.colocated)
-    if alone or not machine.plan.networks:
+    return bool(machine.plan.networks) and not alone
+
+
+def _networks(name: str, machine: Scenario, gpus: int, notes: Notes) -> dict[str | None, Scenario]:
+    if not _needs_network(machine, gpus):
         return {None: machine}
     return {network: connected(name, machine, network, notes) for network in machine.plan.networks}
 

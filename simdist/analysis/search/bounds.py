@@ -14,7 +14,6 @@ from simdist.analysis.search.stages import KINDS, StageTimes
 from simdist.analysis.search.wires import Network, Wires
 from simdist.hardware.fabric import ClusterSpec
 from simdist.job.job import Job
-from simdist.schedules.alignment import aligned
 from simdist.schedules.conditions import steps_overlap
 from simdist.schedules.draft import stage_order
 from simdist.schedules.sharding import gathers_every_pass
@@ -24,7 +23,7 @@ Networks = Callable[[ClusterSpec], Network]
 
 def quick_floor_s(job: Job, networks: Networks = Network) -> float:
     """In time that does not grow with the micro-batches."""
-    times = StageTimes(_wires(job, networks))
+    times = StageTimes(Wires(job, networks(job.cluster)))
     if steps_overlap(job):
         # Whichever GPU ends the warm-up last still has all its work to do in each measured step.
         return min(map(times.busy_s, range(job.layout.pipeline)))
@@ -35,16 +34,11 @@ def close_floor_s(job: Job, networks: Networks = Network) -> float:
     """Follows every pass of every stage, and counts the crowding that is certain."""
     if steps_overlap(job):
         return quick_floor_s(job, networks)
-    wires = _wires(job, networks)
+    wires = Wires(job, networks(job.cluster))
     traffic = traffic_of(wires)
     times = StageTimes(Wires(wires.job, wires.network, in_unison(wires, traffic)))
     chain_s = _unpiped_s(times) if job.layout.pipeline == 1 else _walked_s(times)
     return max(chain_s, busiest_link_s(wires, traffic))
-
-
-def _wires(job: Job, networks: Networks) -> Wires:
-    simulated = aligned(job)[0]
-    return Wires(simulated, networks(simulated.cluster))
 
 
 def _unpiped_s(times: StageTimes) -> float:

@@ -8,8 +8,11 @@ import numpy as np
 
 from simdist.analysis.search.gradients import step_messages
 from simdist.analysis.search.wires import Speed, Speeds, Wires
+from simdist.engine.errors import TooIrregularError
 from simdist.engine.folding import fold
 from simdist.engine.ops import Channel, Floats, Message, Workload
+
+_FOLDING_S = 0.02  # stages that do not line up with the network take longer, and hardly fold
 
 Traffic = dict[Channel, Floats]  # the bytes that each group of a stage sends in one step, by stage
 
@@ -48,7 +51,11 @@ def in_unison(wires: Wires, traffic: Traffic) -> Speeds | None:
         return None
     stage_of, network = np.arange(layout.gpus) // layout.stage_gpus, wires.network
     pace, start_s = np.ones((layout.gpus, 1)), np.zeros(layout.gpus)
-    folded = fold(Workload([], stage_of, pace, list(traffic), network.fabric.capacities(), start_s))
+    workload = Workload([], stage_of, pace, list(traffic), network.fabric.capacities(), start_s)
+    try:
+        folded = fold(workload, within_s=_FOLDING_S)
+    except TooIrregularError:
+        return None
 
     # Any one replica's chain is a floor, so that of the most crowded is taken.
     classes = {rank: index for index, rank in enumerate(folded.actors)}

@@ -33,7 +33,9 @@ def alternatives(ranking: Ranking, winner: Found) -> Alternatives:
 def search_warnings(ranking: Ranking, winner: Found) -> Iterator[str]:
     """They hold no figure of one size, so that a plan says each once."""
     space, layout = ranking.space, winner.layout()
-    if ranking.counts.untried:
+    if ranking.counts.untried and ranking.is_spent:
+        yield "The layout is not proved best: with so many micro-batches, few layouts were simulated."
+    elif ranking.counts.untried:
         yield (
             f"The layout is not proved best: the search stopped after {ranking.simulations:,} simulations "
             "for one result. `simdist search --simulations N` goes further."

@@ -15,12 +15,14 @@ from simdist.analysis.search.jobs import Jobs, least_needed_bytes
 from simdist.analysis.search.lead import Lead, lead_among
 from simdist.analysis.search.screening import screen
 from simdist.analysis.search.space import Space
+from simdist.scenario import limits
 from simdist.scenario.errors import ScenarioError
 from simdist.scenario.schema import Scenario
 
 MOST_SIMULATIONS = 40  # for one result, by default
 
 _ROUNDED = 1 - 1e-8  # a floor that is exact may add up to a little more than the engine's figure
+_WALKED_SHARE = 0.1  # what a close floor costs, of a simulation
 _SCREENED, _QUICK, _CLOSE = range(3)  # which floor a layout has
 
 Among = Callable[[Choice], bool]
@@ -69,12 +71,18 @@ class Ranking:
         self._found: dict[Choice, Found] = {}
         self._ahead: dict[Choice, Found | ScenarioError] = {}  # simulated beside another, in case
         self._left_open: set[Choice] = set()
+        self._passes_left = float(limits.SEARCHED_PASSES.most)
 
     @property
     def counts(self) -> Counts:
         untried = sum(entry.choice in self._left_open for entry in self._waiting)
         rest = len(self._waiting) - untried, untried, len(self.jobs.refused), len(self._found)
         return Counts(self._considered, self._considered - sum(rest), *rest)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has simulated as many passes as a search may. It then stops at the first that fits."""
+        return self._passes_left <= 0
 
     def best(self, top: int) -> list[Found]:
         """The best layout, then the best of the other families, and so on."""
@@ -99,11 +107,12 @@ class Ranking:
             lead = lead_among(found, self.space.gpu.memory_bytes, roomy=roomy)
             if (entry := self._next(lead, is_open)) is None:
                 break
-            if done < self.simulations:
+            if done < self.simulations and not (self.is_spent and lead.choice):
                 self._simulate(entry.choice, is_open)
             else:
                 heapq.heappush(self._waiting, entry)
                 self._left_open.update(one.choice for one in filter(is_open, self._waiting))
+                break
         return lead.choice
 
     def _next(self, lead: Lead, is_open: Callable[[_Entry], bool]) -> _Entry | None:
@@ -113,7 +122,7 @@ class Ranking:
             entry = heapq.heappop(self._waiting)
             if not is_open(entry):
                 passed.append(entry)  # another lead may reopen it
-            elif entry.level < _CLOSE:
+            elif entry.level < (_QUICK if self.is_spent else _CLOSE):
                 self._refine(entry)
             else:
                 ready = entry
@@ -129,6 +138,7 @@ class Ranking:
         least_bytes = max(entry.least_bytes, least_needed_bytes(job, stages) * _ROUNDED)
         if least_bytes > job.gpu.memory_bytes:
             return
+        self._passes_left -= 0 if first else _WALKED_SHARE * _passes(entry.choice)
         try:
             floor_s = (quick_floor_s if first else close_floor_s)(job, self.jobs.networks) * _ROUNDED
         except ScenarioError as error:
@@ -146,12 +156,17 @@ class Ranking:
             task = partial(simulated, self.space.scenario, self.jobs.fit)
             self._ahead |= zip(batch, self._pool.map(task, batch), strict=True)
         result = self._ahead.pop(choice)
+        self._passes_left -= _passes(choice)
         if isinstance(result, ScenarioError):
             self.jobs.refused[choice] = result
         elif result.prediction.fits:
             self._found[choice] = result
         if self._progress:
             self._progress(self._considered - sum(map(is_open, self._waiting)), self._considered)
+
+
+def _passes(choice: Choice) -> int:
+    return choice.pipeline * choice.virtual_stages * choice.micro_batches
 
 
 def simulated(scenario: Scenario, fit: BaselineFit, choice: Choice) -> Found | ScenarioError:

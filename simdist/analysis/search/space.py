@@ -11,16 +11,20 @@ from simdist.analysis.search.choice import Choice, sketched
 from simdist.analysis.search.kept import kept_keys, kept_value
 from simdist.job.compute import make_setting
 from simdist.job.defaults import fill
+from simdist.job.layout import check_batch_is_in_samples
 from simdist.job.notes import Notes
 from simdist.models.transformer import Transformer
+from simdist.scenario import limits
 from simdist.scenario.errors import LayoutError, ScenarioError
 from simdist.scenario.schema import Framework, Parallel, Recompute, Scenario, Sharding
 
 WIDEST_TENSOR = 16  # or a whole node, if that is more
 FEWEST_CONTEXT_TOKENS = 1024  # on one GPU
 MOST_PARAMETERS_WITH_SERVERS = 2e9
+FEWEST_COUNTED_LAYERS = 100  # a layout of fewer is no cheaper to screen
 
 Mesh = tuple[int, int, int, int]  # tensor, context, pipeline, expert
+Axes = tuple[list[Any], ...]  # on one mesh: micro-batches, schedules, sequence, recomputation and syncs
 
 
 class Space:
@@ -30,6 +34,9 @@ class Space:
         self.scenario, self._plain = scenario, fill(_without_layout(scenario), Notes())
         self.global_batch = scenario.training.global_batch or fill(scenario, Notes()).layout.global_batch
         self.gpus, self._node_gpus = self._plain.layout.gpus, self._plain.scenario.cluster.gpus_per_node or 1
+        tokens = self._plain.architecture.habits.seq_len and self._plain.scenario.training.seq_len
+        check_batch_is_in_samples(scenario.training.global_batch, tokens, self.gpus)
+        limits.SEARCHED_SAMPLES.check(self.global_batch / self.gpus, "training.global_batch")
         self.model, setting = self._plain.architecture, make_setting(self._plain)
         layers = self.model.layers(setting)
         self._layers = len(layers)
@@ -40,8 +47,16 @@ class Space:
         self._software: dict[tuple[Any, ...], tuple[Framework, int] | None] = {}
 
     def choices(self) -> Iterator[Choice]:
-        kept = frozenset(self.kept)
-        for choice in itertools.chain.from_iterable(map(self._on_mesh, self._meshes())):
+        """Raises `ScenarioError` before the first, if there are too many to screen."""
+        kept, axes, count = frozenset(self.kept), {}, 0
+        for mesh in self._meshes():
+            axes[mesh] = self._axes(mesh)
+            count += math.prod(map(len, axes[mesh]))
+            if count * max(self._layers, FEWEST_COUNTED_LAYERS) > limits.SEARCHED_LAYERS.most:
+                raise limits.SEARCHED_LAYERS.refusal(
+                    math.inf, "", "keep some of the layout's keys as they are"
+                )
+        for choice in itertools.chain.from_iterable(itertools.starmap(self._on_mesh, axes.items())):
             if software := self._software_for(choice):
                 choice = choice._replace(framework=software[0])
                 if can_run(choice, software[1], self._layers - 2, kept):
@@ -78,18 +93,23 @@ class Space:
             divisors(shape.experts),
         )
 
-    def _on_mesh(self, mesh: Mesh) -> Iterator[Choice]:
+    def _axes(self, mesh: Mesh) -> Axes:
         tensor, context, pipeline, _ = mesh
         data = self.gpus // (tensor * context * pipeline)
         batch = self.global_batch // data
         recomputes = [one for one in get_args(Recompute) if one != "selective" or one in self.model.features]
-        for micro_batch, schedule, sequence, recompute, sync in itertools.product(
+        return (
             [size for size in self._options("training.micro_batch", divisors(batch)) if batch % size == 0],
-            self._schedules(pipeline),
+            list(self._schedules(pipeline)),
             self._sequences(tensor),
             self._options("training.recompute", recomputes),
-            self._syncs(mesh, data),
-        ):
+            list(self._syncs(mesh, data)),
+        )
+
+    def _on_mesh(self, mesh: Mesh, axes: Axes) -> Iterator[Choice]:
+        data = self.gpus // math.prod(mesh[:3])
+        batch = self.global_batch // data
+        for micro_batch, schedule, sequence, recompute, sync in itertools.product(*axes):
             keys = *mesh, micro_batch, *schedule, sequence, recompute, *sync
             yield Choice._make((*keys, data, batch // micro_batch, "other"))  # its framework comes later
 

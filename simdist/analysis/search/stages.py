@@ -117,7 +117,7 @@ def _paces(job: Job) -> list[float]:
 
     A longest chain is convex in the paces, so at their mean it is no longer than its own mean.
     """
-    layout, draws = job.layout, draw_conditions(job, exact=False)[0]
+    layout, draws = job.layout, draw_conditions(job)
     if steps_overlap(job):
         return [min(float(draw.pace.min()) for draw in draws)] * layout.pipeline
     replicas = (draw.pace[:: layout.lockstep, 0].reshape(layout.pipeline, -1) for draw in draws)

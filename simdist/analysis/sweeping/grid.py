@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from itertools import combinations, islice, product
 from typing import Any
 
 from simdist.analysis import variants
 from simdist.analysis.given import at_size, checked_sizes
 from simdist.job.resolve import NAME_CHECKS, resolve
+from simdist.scenario import limits
 from simdist.scenario.errors import LayoutError, Problem, ScenarioError, refusal
 from simdist.scenario.keys import is_within, tidy_key
 from simdist.scenario.loading import load
@@ -17,7 +18,6 @@ from simdist.scenario.settings import INCLUDE, Settings
 from simdist.scenario.values import shown
 
 GPUS = "gpus"
-MOST_POINTS = 1_000_000
 _FIXED = ("baselines", "compare", INCLUDE)
 
 
@@ -54,11 +54,11 @@ def make_grid(base: Scenario, vary: Mapping[str, Iterable[Any]], compare: bool, 
     if len(given) < len(vary):
         raise refusal(where, "one key is given twice")
     sizes = checked_sizes(given.pop(GPUS)) if GPUS in given else None
+    points = math.prod(map(len, given.values())) * len(sizes or [0])
+    limits.SWEEP_POINTS.check(points, "", where=where)
     axes = _read_axes(given, where)
-    answers = variants.combinations(base) if compare else [{}]
+    answers = variants.combinations(base, points, limits.SWEEP_POINTS) if compare else [{}]
     _refuse_clashes(base if compare else None, axes, sizes is not None, where)
-    if (count := len(answers) * math.prod(map(len, axes.values())) * len(sizes or [0])) > MOST_POINTS:
-        raise refusal(where, f"{count:,} points; a sweep takes at most {MOST_POINTS:,}")
     spots = list(_spots(answers, axes, sizes or (None,)))
     _refuse_useless_values(base, spots, where)
     return Grid(base, spots, len(sizes) if sizes else None)
@@ -89,7 +89,9 @@ def _spots(answers: Sequence[Mapping[str, str]], axes: _Axes, sizes: Sequence[in
 
 def _listed(key: str, values: object, where: str) -> list[Any]:
     is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-    listed = list(values) if is_list else []  # type: ignore[call-overload]
+    listed = list(islice(values, limits.SWEEP_POINTS.most + 1)) if is_list else []  # type: ignore[call-overload]
+    if len(listed) > limits.SWEEP_POINTS.most:
+        raise limits.SWEEP_POINTS.refusal(math.inf, str(key), where=where)
     if not listed:
         given = "none" if is_list else shown(values)
         raise ScenarioError(Problem(str(key), f"expected a list of values to try, not {given}", where))

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from simdist.models.catalog import encoder_habits, language_habits
 from simdist.models.layer import Habits
-from simdist.models.shape import MOST_LAYERS, Latent, Shape, Style
+from simdist.models.shape import Latent, Shape, Style
 from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
 from simdist.readers.hf_config.config import Config
+from simdist.scenario import limits
 from simdist.scenario.values import shown
 
 LONGEST_PRETRAINING = 8192  # tokens; a longer context was added afterwards, and is seldom trained in full
@@ -68,8 +69,8 @@ def block_shape(config: Config) -> Shape:
 
 
 def _layers(config: Config, name: str) -> int:
-    if config.size(name) > MOST_LAYERS:
-        raise config.unexpected(name, f"at most {MOST_LAYERS:,}")
+    if config.size(name) > limits.BLOCKS.most:
+        raise config.unexpected(name, f"at most {limits.BLOCKS.most:,}")
     return config.size(name)
 
 
@@ -95,7 +96,7 @@ def _windows(config: Config) -> tuple[int, ...]:
         return (0,)
     if types:
         return tuple(window * _HAS_WINDOW[one] for one in types)
-    if period := min(config.amount("full_every"), MOST_LAYERS):
+    if period := min(config.amount("full_every"), limits.BLOCKS.most):
         windowed = (window,) * (period - 1)
         return (0, *windowed) if config.flag("full_first") else (*windowed, 0)
     first = config.amount("first_windowed")
@@ -108,7 +109,7 @@ def _with_experts(shape: Shape, config: Config) -> Shape:
     if not 0 < config.amount("top_k") <= experts:
         raise config.unexpected("top_k", f"from 1 to the {experts} experts")
     width = config.size_or("expert_ffn", shape.ffn)
-    leading = range(min(config.amount("leading_dense"), MOST_LAYERS))
+    leading = range(min(config.amount("leading_dense"), limits.BLOCKS.most))
     return replace(
         shape,
         experts=experts,

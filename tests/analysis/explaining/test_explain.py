@@ -137,14 +137,13 @@ def test_two_stragglers_that_hide_each_other_are_mended_together():
     assert set(best.changes) == {"cluster.slow_gpus", "cluster.shared_gpus"} and best.gain > 0.7
 
 
-def test_ranks_keep_their_numbers_where_stages_are_padded():
+def test_a_slow_gpu_is_named_where_stages_do_not_line_up_with_nodes():
     model = {"layers": 8, "hidden": 1024, "heads": 16, "vocab": 3000}
     cluster = {"preset": "dgx-h100", "nodes": 25, "slow_gpus": {150: 0.5}}
     training = {"micro_batch": 8, "accumulation": 128}
-    parts, draw = _dissected(
+    parts, _ = _dissected(
         case_of(load({"model": model, "cluster": cluster, "parallel.pipeline": 8, "training": training}))
     )
-    assert draw.job.layout.gpus > 200 > max(map(draw.given_rank, draw.timeline.actors))
     assert "rank 150 at 50% of full speed" in {part.resource for part in parts}
 
 
