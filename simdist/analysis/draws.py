@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import harmonic_mean
+from statistics import fmean, harmonic_mean
 
 from simdist.engine.effort import effort
 from simdist.engine.errors import TooIrregularError
@@ -75,6 +75,15 @@ class Draw:
 
 def simulate_draws(job: Job, *, exact: bool = False) -> Iterator[Draw]:
     """Each within 3% of exact mode's. Raises `ScenarioError` if that would be too much work."""
+    draws = _simulated(job, exact)
+    if not job.unevenness.jitter or job.gradients.is_asynchronous:
+        return draws
+    # Jitter can put replicas that share a link out of step, which spares them. No step may count on that.
+    steady = _simulated(replace(job, unevenness=replace(job.unevenness, jitter=0.0)), exact)
+    return iter(max(list(draws), list(steady), key=lambda own: fmean(draw.step_s for draw in own)))
+
+
+def _simulated(job: Job, exact: bool) -> Iterator[Draw]:
     draws = _checked_draws(job)
     simulator = _Simulator(job, draws)
     shortcut = simulator.in_fewer_waves if job.gradients.is_asynchronous else simulator.like_the_worst
@@ -197,7 +206,10 @@ class _Simulator:
 
 
 def _agrees(upper: Draw, lower_s: float) -> bool:
-    return math.isclose(upper.step_s, max(lower_s, upper.link_s), rel_tol=AGREEMENT)
+    gradients = upper.job.gradients
+    # The lower bound of synchronous servers keeps most workers in step, and so can itself be a little slow.
+    above = AGREEMENT / 2 if gradients.servers and not gradients.is_asynchronous else AGREEMENT
+    return -AGREEMENT <= upper.step_s / max(lower_s, upper.link_s) - 1 <= above
 
 
 def _passes_to_blame(job: Job) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Workloads that cost no more than one replica, and whose steps lie on either side of the whole job's."""
+"""Workloads that cost about as much as one replica, and whose steps lie on either side of the whole job's."""
 
 import math
 from dataclasses import replace
@@ -18,7 +18,7 @@ NEAR_ENOUGH = 0.005  # to the worst replica
 
 
 class Bounds:
-    """For one draw. Each bound has one replica's paces, and moves all the replicas in step.
+    """For one draw. Each bound keeps one replica's paces, and does away with what tells the others apart.
 
     A *unit* is a replica, or those that an expert group makes meet in every layer. Unless the `worst` unit is
     given, it is guessed.
@@ -43,10 +43,16 @@ class Bounds:
 
     def lower(self) -> Built:
         """One replica, with no other's messages in its way. Collectives that it joins keep their size."""
-        if self.job.gradients.is_asynchronous:  # rates add up, so the mean rate stands for all
-            pace = 1 / (1 / self._paces).mean(axis=1)
-        else:
-            pace = self._paces[:, self._unit]
+        gradients, workload = self.job.gradients, self._built.workload
+        servers = gradients.servers
+        if servers and servers.synchronous and servers.placement == "split" and self.job.layout.pipeline == 1:
+            # All workers pull at once, whatever their paces. So the others stay, as fast as the fastest.
+            # That would be no bound with whole tensors, where workers gain by reaching a server in turn.
+            paces = np.full_like(self._rank_paces, self._paces.min())
+            paces[:, self._unit] = self._rank_paces[:, self._unit]
+            return replace(self._built, workload=replace(workload, pace=paces.reshape(-1, 1)))
+        # The rates of asynchronous workers add up, so their mean stands for all.
+        pace = 1 / (1 / self._paces).mean(axis=1) if gradients.is_asynchronous else self._paces[:, self._unit]
         senders = np.zeros(self._rank_paces.shape, bool)
         senders[np.arange(len(pace)), self._unit, self._rank_paces[:, self._unit].argmax(axis=1)] = True
         return self._in_step(pace, senders.ravel())

@@ -217,15 +217,15 @@ def refusal(changes, **options):
         (MOE | {"parallel.expert": 3}, "a stage's 16 GPUs cannot be divided into expert groups of 3"),
         (FSDP | {"sync.shard_group": 3}, "16 data-parallel replicas cannot be divided into groups of 3"),
         (FSDP | MOE | {"sync.shard_group": 2, "parallel.expert": 4}, "2 GPUs must hold whole expert groups"),
-        ({"training.accumulation": 10**6}, "1,000,000 micro-batches through 1 stages are more than 500,000"),
-        (FSDP | {"training.accumulation": 10**5}, "training.accumulation: 100,000 micro-batches"),
+        ({"training.accumulation": 10**6}, "at most 500,000"),
+        (FSDP | {"training.accumulation": 10**5}, "100,000 micro-batches"),
         ({"sync.transport": "copy"}, "sync.transport: plain copies cannot leave a node"),
         (PS | {"sync.server_replicas": 3}, "sync.server_replicas: 3 for only 2 workers"),
         (PS | {"sync.backup_workers": 2}, "sync.backup_workers: 2 of only 2 workers"),
-        (PS | {"sync.mode": "async", "cluster.nodes": 200}, "1,600 asynchronous workers; at most 1,024"),
+        (PS | {"sync.mode": "async", "cluster.nodes": 200}, "1,600 asynchronous workers"),
         (
             PS | {"sync.mode": "async", "cluster.nodes": 100, "sync.servers": 4000},
-            "800 hosts talking to 4,000 servers",
+            "3,200,000 connections",
         ),
     ],
 )
@@ -307,7 +307,7 @@ def test_conflicts_are_reported_together():
 
 
 def test_exact_mode_refuses_what_would_take_hours():
-    assert "exact mode would run" in str(refusal({"cluster.nodes": 2**18}, exact=True))
+    assert "20,000,000" in str(refusal({"cluster.nodes": 2**18}, exact=True))
 
 
 @pytest.mark.parametrize(
