@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from simdist.hardware.gpus import Gpu
 from simdist.job.cluster import fill_cluster, warn_of_unlikely_rate
-from simdist.job.layout import Layout, fill_parallel, make_layout
+from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
 from simdist.job.software import NEWEST_YEAR, Traits, timed_attention, traits_of, usual_attention
@@ -40,6 +40,11 @@ def fill(given: Scenario, notes: Notes) -> Filled:
     """Raises `ScenarioError` for what is refused, and `LayoutError` if only this size is at fault."""
     scenario, architecture, gpu, traits = fill_unsized(given, notes)
     notes.stop_if_refused()
+    if given.training.accumulation is None:  # one that agrees with the batch shows that it is meant
+        cluster, seq_len = scenario.cluster, architecture.habits.seq_len and scenario.training.seq_len
+        check_batch_is_in_samples(
+            given.training.global_batch, seq_len, cluster.nodes * (cluster.gpus_per_node or 1)
+        )
     layout = make_layout(scenario, architecture.habits.micro_batch)
     scenario = with_batch(scenario, layout)
     _note_assumptions(given, scenario, notes)

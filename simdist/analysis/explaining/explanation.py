@@ -7,7 +7,7 @@ from typing import Any
 
 from simdist.analysis.baselines import fit_baselines
 from simdist.analysis.baselines.findings import undescribed_runs
-from simdist.analysis.draws import Draw
+from simdist.analysis.draws import Draw, check_repeats
 from simdist.analysis.explaining import sentences
 from simdist.analysis.explaining.case import Case
 from simdist.analysis.explaining.diagnosis import Diagnosis, diagnose
@@ -25,6 +25,8 @@ from simdist.analysis.steady_state import collector_paused
 from simdist.analysis.tracks import Tracks, tracks_of
 from simdist.scenario.loading import Source, located
 from simdist.scenario.schema import Scenario
+
+_PREDICTIONS = 60  # that an explanation may take: of its fixes, and their combinations
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,6 +129,7 @@ def explain_case(
     only: list[Remedy] | None = None,
 ) -> Explanation:
     """Given `only` some remedies, it tries each of those alone."""
+    check_repeats(case.job, _PREDICTIONS if only is None else len(only))
     (parts, draw), prediction = _dissected(case), case.prediction
     fixes, shortfalls = fixes_for(case, only), list(filter(None, map(case.fit.shortfall_of, case.fit.runs)))
     if regression := regression_of(case, against) if against else None:
