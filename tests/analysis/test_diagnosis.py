@@ -290,6 +290,13 @@ def test_a_counted_model_is_searched_and_drawn_though_its_memory_is_unknown():
     assert not any("open" in str(trace.marker.symbol) for trace in figure.data)
 
 
+def test_unexplained_time_does_not_keep_a_search_from_proving_its_winner():
+    job = {"model": "gpt2-xl", "cluster.preset": "dgx-a100", "training.global_batch": 64}
+    slow = simdist.search(slowed(job, 4), top=1, workers=1, simulations=20)
+    assert not any("not proved" in words for words in slow.warnings)
+    assert slow.winner.prediction.breakdown_s["unexplained"] == approx(3 * predict(job).step_s, rel=0.02)
+
+
 def test_compiling_is_tried_where_the_host_is_no_limit():
     studied = gather(override("plan-lab", {}), workers=1).study.explanation
     fix = next(fix for fix in studied.fixes if fix.changes == {"software.compiled": True})

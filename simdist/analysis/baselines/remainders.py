@@ -90,6 +90,14 @@ def carried(remainders: Sequence[Remainder], resolved: Resolved) -> Carried:
     )
 
 
+def least_carried(remainders: Sequence[Remainder], resolved: Resolved) -> Carried:
+    """No layout of this job inherits less time, whichever run it is most like."""
+    alike = [one for one in remainders if one.run.does_the_work_of(resolved)]
+    alike.sort(key=lambda one: one.run.scaled_to(resolved, one.unexplained_s), reverse=True)
+    least = carried(list({one.run.gpus: one for one in alike}.values()), resolved)
+    return Carried(min([1.0, *(one.scale for one in alike)]), least.unexplained_s)
+
+
 def _nearest(remainders: Sequence[Remainder], resolved: Resolved) -> list[tuple[Remainder, float, float]]:
     """Each with its weight and its distance: the likest at each size, interpolated between sizes."""
     setup, by_doublings = setup_of(resolved), defaultdict(list)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from simdist.analysis.baselines import BaselineFit
+from simdist.analysis.baselines.remainders import Carried, least_carried
 from simdist.analysis.memory import stage_memory
 from simdist.analysis.search.bounds import Networks
 from simdist.analysis.search.choice import Choice, sketched
@@ -23,6 +24,7 @@ class Jobs:
     fit: BaselineFit
     networks: Networks = field(default_factory=lambda: cache(Network))
     refused: dict[Choice, ScenarioError] = field(default_factory=dict)
+    _inherited: Carried | None = None  # known once any layout has resolved
 
     def job(self, choice: Choice) -> Job | None:
         """None if it is refused."""
@@ -31,7 +33,13 @@ class Jobs:
         except ScenarioError as error:
             self.refused[choice] = error
             return None
+        self._inherited = self._inherited or least_carried(self.fit.remainders, resolved)
         return adjusted(resolved.job, self.fit.factors_for(resolved))
+
+    def least_step_s(self, simulated_s: float) -> float:
+        """A floor on a layout's predicted step, given one on its simulated step."""
+        assert self._inherited
+        return self._inherited.scale * simulated_s + self._inherited.unexplained_s
 
 
 def least_needed_bytes(job: Job, stages: Iterable[int]) -> float:

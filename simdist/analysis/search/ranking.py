@@ -64,7 +64,7 @@ class Ranking:
         self.screened = list(screen(space.choices(), self.jobs))
         self._considered = len(self.screened) + len(self.jobs.refused)
         self._waiting = sorted(  # and so a heap
-            _Entry(one.step_s * _ROUNDED, number, _SCREENED, one.choice, one.needed_bytes * _ROUNDED)
+            _Entry(self._least_s(one.step_s), number, _SCREENED, one.choice, one.needed_bytes * _ROUNDED)
             for number, one in enumerate(self.screened)
             if one.needed_bytes <= space.gpu.memory_bytes
         )
@@ -140,12 +140,15 @@ class Ranking:
             return
         self._passes_left -= 0 if first else _WALKED_SHARE * _passes(entry.choice)
         try:
-            floor_s = (quick_floor_s if first else close_floor_s)(job, self.jobs.networks) * _ROUNDED
+            floor_s = self._least_s((quick_floor_s if first else close_floor_s)(job, self.jobs.networks))
         except ScenarioError as error:
             self.jobs.refused[entry.choice] = error
             return
         closer = _Entry(max(entry.least_s, floor_s), entry.number, entry.level + 1, entry.choice, least_bytes)
         heapq.heappush(self._waiting, closer)
+
+    def _least_s(self, floor_s: float) -> float:
+        return self.jobs.least_step_s(floor_s) * _ROUNDED
 
     def _simulate(self, choice: Choice, is_open: Callable[[_Entry], bool]) -> None:
         """Idle workers take the next in line. Those count only in their turn, so workers change nothing."""
