@@ -31,7 +31,7 @@ def useful_share(breakdown_s: Mapping[str, float]) -> float:
     return sum(breakdown_s[cause] for cause in USEFUL) / sum(breakdown_s.values())
 
 
-def bottleneck(breakdown_s: Mapping[str, float]) -> str:
-    """The cause that loses most time, or `none` if none is lost."""
-    lost_s = losses_s(breakdown_s)
+def bottleneck(breakdown_s: Mapping[str, float], excused_s: float = 0.0) -> str:
+    """The cause that loses most time, or `none` if none is lost. `excused_s` of `straggler` do not count."""
+    lost_s = losses_s({**breakdown_s, "straggler": breakdown_s["straggler"] - excused_s})
     return max(lost_s, key=lost_s.__getitem__, default=NO_LOSS)

@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from simdist.analysis.baselines import BaselineFit, fit_baselines
+from simdist.analysis.baselines.factors import FACTORS
 from simdist.analysis.baselines.findings import Finding, baseline_warnings, findings
 from simdist.analysis.given import at_size, opened
 from simdist.analysis.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
-from simdist.analysis.limit import bottleneck
+from simdist.analysis.limit import USEFUL, bottleneck
 from simdist.analysis.memory import MemoryUse, fits
 from simdist.analysis.shown import Shown
 from simdist.analysis.steady_state import SteadyState, steady_state
@@ -20,6 +21,7 @@ from simdist.scenario.loading import Source, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.versions import SCENARIO
 from simdist.scenario.words import format_size
+from simdist.schedules.conditions import usual_pace
 
 DOES_NOT_FIT = "The run does not fit"
 
@@ -130,7 +132,7 @@ def predict_simulated(
         tflops_per_gpu=flops_per_gpu and flops_per_gpu / 1e12,
         mfu=flops_per_gpu and peak_flops and flops_per_gpu / peak_flops,
         breakdown_s=state.breakdown_s,
-        bottleneck=bottleneck(state.breakdown_s),
+        bottleneck=bottleneck(state.breakdown_s, _excused_s(resolved, fit, job, state)),
         busiest_link=max(links, key=lambda link: round(link.utilisation, 9), default=None),
         memory_bytes=sum(memory.by_part.values()),
         memory_by_part=memory.by_part,
@@ -154,6 +156,13 @@ def predict_simulated(
         scenario=resolved.scenario,
     )
     return prediction, exposed
+
+
+def _excused_s(resolved: Resolved, fit: BaselineFit, job: Job, state: SteadyState) -> float:
+    """The unevenness that any cluster is assumed to have must not hide a link that runs showed to be slow."""
+    if not any(FACTORS[name].is_link and one.is_ailing for name, one in fit.estimates_for(resolved).items()):
+        return 0.0
+    return (usual_pace(job) - 1) * sum(state.breakdown_s[cause] for cause in USEFUL)
 
 
 def _range_warning(untried: list[str]) -> list[str]:

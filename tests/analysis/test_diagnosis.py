@@ -309,3 +309,72 @@ def test_a_run_too_large_for_one_gpu_is_not_told_to_shard():
     )
     (hint,) = (warning for warning in found.warnings if "a setting is missing" in warning)
     assert "training.lora_rank" in hint and "sync.sharding" not in hint
+
+
+@pytest.mark.parametrize("rating", ["99 Gb/s", "25 Gb/s"])
+def test_a_lower_rating_does_not_mend_a_slow_network(rating):
+    scenario = timed(
+        TWO_NODES | {"cluster.network": {"kind": "roce", "bandwidth": "100 Gb/s"}}, (0.2, ONE_NODE), (0.6, {})
+    )
+    assert predict(override(scenario, {"cluster.network.bandwidth": rating})).step_s == approx(0.6, rel=0.01)
+
+
+@pytest.mark.parametrize("change", [{"cluster.gpu.mem_bw_gbs": 890}, {"cluster.gpu.name": "mine"}])
+def test_a_what_if_on_a_datasheet_keeps_what_the_runs_showed(change):
+    job = {"model": "resnet50", "cluster.gpu": {"memory_gib": 32, "mem_bw_gbs": 900, "fp32_tflops": 15}}
+    assert predict(override(timed(job, (0.6, {})), change)).step_s == approx(0.6, rel=0.01)
+
+
+def test_a_run_that_outpaces_the_given_loader_shows_only_that_it_keeps_up():
+    scenario = timed(RESNET | {"input.samples_per_s": 1000}, (predict(RESNET).step_s, {}))
+    for change in ({"training.precision": "fp16"}, {"input.samples_per_s": 1200}):
+        truth = predict(RESNET | {"training.precision": change.get("training.precision")})
+        assert predict(override(scenario, change)).step_s == approx(truth.step_s, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        (0.4, {"model.parameters": "700M"}),
+        (0.33, {"training.micro_batch": 8}),
+        (0.19, {"model": "resnet50", "cluster.gpus_per_node": 1, "training.micro_batch": 64}),
+    ],
+)
+def test_a_counted_model_has_a_speed_of_its_own_at_each_count_and_micro_batch(other):
+    job = {"model.parameters": "340M", "cluster.preset": "aws-p3.16xlarge", "training.micro_batch": 16}
+    found = explain(timed(job, (0.5, {}), other))
+    assert found.prediction.step_s == approx(0.5) and not any(one.candidates for one in found.diagnoses)
+
+
+@pytest.mark.parametrize("times", [1.5, 3])
+def test_one_slow_size_among_healthy_ones_keeps_its_loss_and_no_loader_is_invented(times):
+    job = {"model": "gpt2", "cluster.preset": "dgx-a100", "cluster.nodes": 4, "training.micro_batch": 8}
+    scenario = planted(job, {}, ONE_NODE, {"cluster.nodes": 2})
+    scenario["baselines"] += slowed(job, times)["baselines"]
+    assert predict(scenario).breakdown_s["input"] == 0
+    assert predict(scenario).bottleneck in ("unexplained", "gradient_sync")
+    assert not predict(scenario, gpus=16).breakdown_s["unexplained"]
+
+
+def test_a_mildly_slow_network_is_the_limit_though_usual_unevenness_takes_longer():
+    job = {
+        "model": "bert-large",
+        "cluster.preset": "dgx-a100",
+        "cluster.nodes": 2,
+        "training.micro_batch": 16,
+    }
+    found = explain(timed(job, (predict(job | ONE_NODE).step_s, ONE_NODE), (1.15 * predict(job).step_s, {})))
+    assert (found.assumed_fault, found.limit.cause) == ("the network", "gradient_sync")
+
+
+def test_naming_a_models_own_shape_changes_nothing():
+    scenario = slowed({"model": "gpt2", "cluster.preset": "dgx-a100"}, 3)
+    assert predict(override(scenario, {"model.layers": 12})).step_s == approx(predict(scenario).step_s)
+
+
+def test_a_transport_that_was_timed_to_be_faster_is_offered_and_faster_cards_are_not_credited():
+    gloo = {"sync.transport": "gloo"}
+    gloo_s = predict(TWO_NODES | gloo).step_s
+    found = explain(timed(TWO_NODES, (1.6 * gloo_s, {}), (gloo_s, gloo)))
+    assert next(fix.gain for fix in found.fixes if fix.changes == gloo) == approx(0.6)
+    assert all(fix.gain < 0.05 for fix in found.fixes if "network cards" in fix.action)

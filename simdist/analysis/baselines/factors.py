@@ -1,21 +1,22 @@
 """Each thing that timed runs can show to be slower, or faster, than simdist assumes."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from simdist.cost.constants import constants
-from simdist.hardware.gpus import Gpu
 from simdist.hardware.node import PEER_ISLAND
 from simdist.job.calibration import measurements_of
 from simdist.job.factors import Factors
 from simdist.job.job import Job
 from simdist.job.measured_links import scaled_up_curve
 from simdist.job.resolve import Resolved
+from simdist.scenario.schema import Datasheet
 from simdist.scenario.words import format_duration, format_number, format_rate, ranks_in_words
 
 MEASURED_LINK_SPREAD_SHARE = 0.5
+ENDLESS_SAMPLES_PER_S = 1e12
 
 SIZE_KEYS = ("cluster.nodes", "cluster.gpus_per_node")
 # Settings that change how much a job sends for each sample, or how much of that it waits for.
@@ -36,6 +37,9 @@ class Factor:
     is_rare: bool = False  # most jobs have nothing of the kind, so the fit leaves it out until it must
     can_break: bool = False  # it is sometimes many times slower than its spread suggests
     is_link: bool = False
+    rating: Callable[[Resolved], float | None] = lambda own: None  # a figure of what it describes
+    # Its speed at a new rating, from that at an old one: (speed, old, new). None if it lapses.
+    rerated: Callable[[float, float, float], float | None] = lambda speed, old, new: None
     repair: str = ""
     cure: tuple[str, Mapping[str, Any]] | None = None  # a run that would be rid of it
     as_keys: Callable[[float, Job], dict[str, Any]] = field(default=lambda speed, job: {})
@@ -46,10 +50,24 @@ class Slot(NamedTuple):
 
     name: str
     of: Hashable
+    rating: float | None
 
     @property
     def factor(self) -> Factor:
         return FACTORS[self.name]
+
+    def nearest_among(self, slots: Iterable["Slot"]) -> "Slot | None":
+        """Itself, or else the one that differs from it least, and only in its rating."""
+        rating = self.rating
+        alike = [slot for slot in slots if slot == self or (slot[:2] == self[:2] and slot.rating and rating)]
+        return min(alike, key=lambda slot: abs(math.log((slot.rating or 1) / (rating or 1))), default=None)
+
+    def speed_in(self, speeds: "Speeds") -> float | None:
+        """What was found of it, even at another rating. None if it is usual."""
+        if self in speeds:
+            return speeds[self]
+        near = self.nearest_among(speeds)
+        return self.factor.rerated(speeds[near], near.rating or 1, self.rating or 1) if near else None
 
 
 Speeds = Mapping[Slot, float]
@@ -57,12 +75,13 @@ Speeds = Mapping[Slot, float]
 
 def slots_of(resolved: Resolved) -> list[Slot]:
     """The factors that can matter to a job, in the order of `FACTORS`."""
-    return [Slot(name, of) for name, factor in FACTORS.items() if (of := factor.describes(resolved))]
+    described = ((name, factor.describes(resolved), factor.rating) for name, factor in FACTORS.items())
+    return [Slot(name, of, rating(resolved)) for name, of, rating in described if of]
 
 
 def factors_among(speeds: Speeds, slots: list[Slot]) -> Factors:
     """Those of `speeds` that describe a job with these slots. The rest are usual."""
-    return Factors(**{slot.name: speeds[slot] for slot in slots if slot in speeds})
+    return Factors(**{slot.name: speed for slot in slots if (speed := slot.speed_in(speeds))})
 
 
 def subject_of(name: str, resolved: Resolved) -> str:
@@ -92,22 +111,44 @@ def shared_ranks(resolved: Resolved) -> frozenset[int]:
     )
 
 
-def chip_of(resolved: Resolved) -> Gpu:
-    """The job's GPU, less what has no bearing on its speed."""
-    return replace(resolved.job.gpu, memory_bytes=0.0)
+def chip_of(resolved: Resolved) -> Hashable:
+    """What decides how well a GPU's kernels run. A what-if on a datasheet's figure leaves it as it is."""
+    gpu = resolved.job.gpu
+    figures = gpu.fp32_flops, gpu.fp16_flops, gpu.memory_bytes_per_s
+    return gpu.generation, gpu.tunings, not isinstance(resolved.scenario.cluster.gpu, Datasheet) and figures
+
+
+def family_of(resolved: Resolved) -> Hashable:
+    """What names a job's model, whatever its shape keys then change."""
+    model = resolved.scenario.model
+    return model.name, model.hf_config, model.profile, bool(model.mlp), bool(model.parameters)
 
 
 def _network(resolved: Resolved) -> Hashable:
+    network = resolved.scenario.cluster.network
+    return resolved.job.cluster.has_network and (network.kind, bool(network.achieved))
+
+
+def _network_rate(resolved: Resolved) -> float | None:
     """Where a rate was measured, another rating alone changes nothing."""
     network = resolved.scenario.cluster.network
-    rate = network.achieved or network.bandwidth
-    return resolved.job.cluster.has_network and (network.kind, rate, bool(network.achieved))
+    return network.achieved or network.bandwidth
 
 
 def _interconnect(resolved: Resolved) -> Hashable:
-    inside, job = resolved.scenario.cluster.interconnect, resolved.job
-    links = inside.kind, inside.topology, inside.bandwidth, inside.p2p, inside.lanes
-    return job.cluster.node.gpus > 1 and (chip_of(resolved), *links)
+    inside = resolved.scenario.cluster.interconnect
+    links = inside.kind, inside.topology, inside.p2p, inside.lanes
+    return resolved.job.cluster.node.gpus > 1 and (chip_of(resolved), *links)
+
+
+def _rate_that_stays(rate: float, old: float, new: float) -> float | None:
+    """A lower rating never beats what was measured, and a higher one never falls short of it."""
+    return rate if (rate < new) == (new < old) else None
+
+
+def _rerated_link(speed: float, old: float, new: float) -> float | None:
+    rate = _rate_that_stays(speed * old, old, new)
+    return rate and rate / new
 
 
 def _transport(resolved: Resolved) -> Hashable:
@@ -122,8 +163,11 @@ def _staged_copies(resolved: Resolved) -> Hashable:
 
 
 def _loader(resolved: Resolved) -> Hashable:
-    given = resolved.scenario.input
-    return resolved.scenario.model, given.samples_per_s, given.sample_size
+    return family_of(resolved), resolved.scenario.input.sample_size
+
+
+def _loader_rate(resolved: Resolved) -> float | None:
+    return resolved.scenario.input.samples_per_s
 
 
 def _shared_loader(resolved: Resolved) -> Hashable:
@@ -144,6 +188,8 @@ def _delivery(speed: float, job: Job) -> str:
 
 
 def _supply(rate: float, job: Job) -> str:
+    if rate == ENDLESS_SAMPLES_PER_S:
+        return "is faster than input.samples_per_s says, and is taken to keep up"
     return (
         f"supplies {format_number(rate)} samples/s {'in all' if job.feed and job.feed.shared else 'a node'}"
     )
@@ -188,6 +234,8 @@ FACTORS = {
         shown_by=(*_TRAFFIC, *SIZE_KEYS, "cluster.network"),
         can_break=True,
         is_link=True,
+        rating=_network_rate,
+        rerated=_rerated_link,
         repair="Bring the network up to its usual rate",
     ),
     "interconnect": Factor(
@@ -198,6 +246,8 @@ FACTORS = {
         shown_by=(*_TRAFFIC, "cluster.gpus_per_node", "cluster.interconnect"),
         can_break=True,
         is_link=True,
+        rating=lambda own: own.scenario.cluster.interconnect.bandwidth,
+        rerated=_rerated_link,
         repair="Bring the links between a node's GPUs up to their usual rate",
     ),
     "transport": Factor(
@@ -210,11 +260,13 @@ FACTORS = {
         can_break=True,
         is_rare=True,
         is_link=True,
+        rating=_network_rate,
+        rerated=lambda speed, old, new: min(speed * old / new, max(speed, 1.0)),  # no card mends software
         repair="Bring this transport up to its usual rate",
     ),
     "compute": Factor(
         "all GPUs",
-        lambda own: not own.scenario.model.parameters and (chip_of(own), own.scenario.model),
+        lambda own: not own.scenario.model.parameters and (chip_of(own), family_of(own)),
         _at_share("compute", "the expected speed"),
         "a profiler trace, for the kernels that run; nvidia-smi -q -d CLOCK,PERFORMANCE",
         can_break=True,
@@ -224,10 +276,12 @@ FACTORS = {
         lambda own: bool(own.scenario.model.parameters),
         lambda speed, job: f"computes for {format_duration(sum(layer.seconds for layer in job.layers))}",
         spread=4.0,  # a parameter count says next to nothing about compute time
+        rating=lambda own: own.parameters * own.job.layout.micro_batch,
+        rerated=lambda speed, old, new: speed,
     ),
     "launch": Factor(
         "the host",
-        lambda own: chip_of(own),
+        chip_of,
         _at_share("launches kernels", "the usual rate"),
         "top, for a training process that fills one core",
         shown_by=("training.micro_batch", "software.launcher"),
@@ -262,6 +316,8 @@ FACTORS = {
         shown_by=("input",),
         spread=math.inf,
         is_rare=True,
+        rating=_loader_rate,
+        rerated=_rate_that_stays,
         cure=_SYNTHETIC_DATA,
         as_keys=_loader_keys,
     ),
@@ -273,6 +329,8 @@ FACTORS = {
         spread=math.inf,
         is_rare=True,
         repair="Give each node a loader, and storage, that keep up",
+        rating=_loader_rate,
+        rerated=_rate_that_stays,
         cure=_SYNTHETIC_DATA,
         as_keys=_loader_keys,
     ),

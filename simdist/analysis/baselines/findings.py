@@ -15,7 +15,7 @@ from simdist.scenario.words import either, format_duration
 NOTABLE_CHANGE = 0.02  # a factor that moved less than this, and stays in doubt, says nothing
 INFORMED_DOUBT = 0.7
 IMPLAUSIBLE_SPREADS = 4.0
-TOLERATED_MISFIT = 0.05
+TOLERATED_MISFIT = 0.1
 FASTER_THAN_MEASURED = 1.25
 
 _CHECK_THE_RUN = (
@@ -104,10 +104,10 @@ def _of_runs(fit: BaselineFit, resolved: Resolved) -> Iterator[str]:
 
 def _of_factors(fit: BaselineFit, resolved: Resolved) -> Iterator[str]:
     used, applied = {slot.name for slot in slots_of(resolved)}, fit.estimates_for(resolved)
-    for (name, _), estimate in fit.estimates.items():
+    for (name, *_), estimate in fit.estimates.items():
         subject = FACTORS[name].subject
         if name in used and name not in applied and _says_something(estimate):
-            yield f"What the baselines showed about {subject} lapses: they were timed on another set-up."
+            yield f"What the baselines showed about {subject} lapses: the hardware or the model changed."
         elif math.log(estimate.speed) > IMPLAUSIBLE_SPREADS * estimate.prior:
             yield (
                 f"The baselines only fit with {subject} at {estimate.speed:.2g} times the usual speed, which "
@@ -115,6 +115,8 @@ def _of_factors(fit: BaselineFit, resolved: Resolved) -> Iterator[str]:
             )
         elif name in applied and estimate.speed > FASTER_THAN_MEASURED and is_measured(name, resolved):
             yield _faster_than_measured(subject, estimate.speed, fit)
+    if "model" in applied and all(run.resolved.parameters != resolved.parameters for run in fit.runs):
+        yield "No baseline has this many parameters, so the model's work is taken to grow with the count."
     if "model" in applied and all(run.resolved.job.gpu != resolved.job.gpu for run in fit.runs):
         yield "No baseline ran on this GPU, so the model is taken to speed up as a large matrix product does."
 

@@ -23,6 +23,10 @@ from simdist.job.resolve import Resolved
 from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.schema import Scenario
 
+MOST_FITTED_JOBS = 8  # more would add little but time, since each keeps its own remainder
+AILING = 0.8  # of the usual speed
+_CONTRADICTION = 1.2  # between two runs' misfits
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -30,6 +34,11 @@ class Estimate:
     prior: float = 1.0  # the spread of its logarithm before the baselines
     doubt: float = 1.0  # the share of that spread that they leave
     is_shown: bool = False  # runs that differ measured it; any other is only a correction of simdist's error
+
+    @property
+    def is_ailing(self) -> bool:
+        """Whether it was measured to be well below its usual speed."""
+        return self.is_shown and self.speed < AILING
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,11 @@ class BaselineFit:
 
     def estimates_for(self, resolved: Resolved) -> dict[str, Estimate]:
         """By factor, those that describe this job's hardware and model."""
-        slots = slots_of(resolved) if self.estimates else ()
-        return {slot.name: self.estimates[slot] for slot in slots if slot in self.estimates}
+        speeds, own = self.speeds, {}
+        for slot in slots_of(resolved) if speeds else ():
+            if (speed := slot.speed_in(speeds)) and (near := slot.nearest_among(speeds)):
+                own[slot.name] = replace(self.estimates[near], speed=speed)
+        return own
 
     def factors_for(self, resolved: Resolved) -> Factors:
         """Raises `ScenarioError` if the model is only a count, and no run gives its speed."""
@@ -139,7 +151,11 @@ def _estimates(jobs: Sequence[TimedRun]) -> dict[Slot, Estimate]:
     """The best fit, less any guess that would blame one factor for a large loss."""
     if _are_slow_alike(jobs):
         return {}
-    found = best_fit(jobs)
+    found = best_fit(_spread_out(jobs))
+    slowness = {job: job.step_s / job.simulated_s(found.speeds) for job in jobs}
+    if (most := max(slowness.values())) > RUN_TO_RUN and most > _CONTRADICTION * min(slowness.values()):
+        # No machine gives all these times. A compromise would spread one run's loss over the others.
+        return _estimates([job for job in jobs if slowness[job] < math.sqrt(most)])
     spreads = {slot: spread_of(slot.name, job.resolved) for job in jobs for slot in job.slots}
     estimates = {
         slot: Estimate(speed, spreads[slot], found.doubts[slot], slot.factor.is_rare or is_shown(slot, jobs))
@@ -155,6 +171,15 @@ def _estimates(jobs: Sequence[TimedRun]) -> dict[Slot, Estimate]:
     if shows_a_fault or min(jobs, key=lambda job: job.gpus) not in others:
         return {slot: estimates[slot] for slot in kept}
     return _estimates(others)  # the slow runs showed nothing, and would only bend what the smallest did
+
+
+def _spread_out(jobs: Sequence[TimedRun]) -> list[TimedRun]:
+    """A few from the smallest to the largest, and any other that is the first with some factor."""
+    ordered = sorted(jobs, key=lambda job: job.gpus)
+    taken = {round(turn * (len(jobs) - 1) / (MOST_FITTED_JOBS - 1)) for turn in range(MOST_FITTED_JOBS)}
+    first_with = {slot: index for index, job in reversed(list(enumerate(ordered))) for slot in job.slots}
+    taken.update(index for slot, index in first_with.items() if not slot.factor.is_rare)
+    return [job for job in jobs if ordered.index(job) in taken]
 
 
 def _is_a_guess(slot: Slot, estimate: Estimate) -> bool:

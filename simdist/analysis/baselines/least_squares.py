@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simdist.analysis.baselines.factors import LOADERS, Slot, Speeds, spread_of
-from simdist.analysis.baselines.runs import MOST_SLOWNESS, NOTABLE_SHORTFALL, TimedRun, is_shown
+from simdist.analysis.baselines.factors import ENDLESS_SAMPLES_PER_S, LOADERS, Slot, Speeds, spread_of
+from simdist.analysis.baselines.runs import MOST_SLOWNESS, NOTABLE_SHORTFALL, RUN_TO_RUN, TimedRun, is_shown
 from simdist.cost.constants import constants
 from simdist.engine.ops import Floats
 from simdist.schedules.conditions import has_chance_conditions
@@ -42,10 +42,11 @@ def best_fit(runs: Sequence[TimedRun]) -> Solution:
     best = min(map(fitter.descend, fitter.starts()), key=lambda found: found.cost)
     for slot in dict.fromkeys(slot for run in runs for slot in run.slots):
         if 2 * fitter.price_of(slot) < best.cost:  # or its own misfit would leave little to gain
-            best = min([best, *map(fitter.descend, fitter.starts_with(slot))], key=lambda found: found.cost)
+            tried = filter(fitter.is_borne_out, map(fitter.descend, fitter.starts_with(slot)))
+            best = min([best, *tried], key=lambda found: found.cost)
     if any(has_chance_conditions(run.resolved.job) for run in runs):
-        return _Fitter(runs, near=best.speeds).descend(best.speeds)
-    return best
+        best = _Fitter(runs, near=best.speeds).descend(best.speeds)
+    return fitter.without_idle_loaders(best)
 
 
 class _Fitter:
@@ -75,6 +76,26 @@ class _Fitter:
             return _COST_OF_A_KNOWN_LOADER
         return _COST_OF_A_HIDDEN_LOADER if len(self.runs) > 1 else math.inf
 
+    def is_borne_out(self, found: Solution) -> bool:
+        """Whether no run is notably off, and any loader that nothing points to holds several runs back."""
+        hidden = (slot for slot in found.speeds if self.price_of(slot) == _COST_OF_A_HIDDEN_LOADER)
+        return all(self._held_back(found.speeds, slot) > 1 for slot in hidden) and all(
+            abs(self._error(run, found.speeds)) < math.log(NOTABLE_SHORTFALL) for run in self.runs
+        )
+
+    def without_idle_loaders(self, found: Solution) -> Solution:
+        """A loader that held no run back is only known to be faster than they were, so it is no limit."""
+        idle = [
+            slot for slot in found.speeds if slot.name in LOADERS and not self._held_back(found.speeds, slot)
+        ]
+        return found._replace(speeds=found.speeds | dict.fromkeys(idle, ENDLESS_SAMPLES_PER_S))
+
+    def _held_back(self, speeds: Speeds, loader: Slot) -> int:
+        endless = {**speeds, loader: ENDLESS_SAMPLES_PER_S}
+        return sum(
+            self._error(run, speeds) - self._error(run, endless) > math.log(RUN_TO_RUN) for run in self.runs
+        )
+
     def starts(self) -> list[Speeds]:
         """Traffic that overlap hides has no slope to follow, so a descent has to start where it shows."""
         starts = [self._inside_out(sound) for sound in (0, min(run.gpus for run in self.runs), math.inf)]
@@ -88,7 +109,8 @@ class _Fitter:
         for sound in (self.usual, self._with_work_from(self.usual, [max(self.runs, key=self._blind_error)])):
             own = [run for run in self.runs if suspect in run.slots]
             worst = min(own, key=lambda run: self._error(run, sound))
-            if speed := worst.speed_to_take(worst.step_s, suspect, sound):
+            own_rate = worst.resolved.samples_per_step / worst.step_s if suspect in self.given_rates else None
+            if speed := worst.speed_to_take(worst.step_s, suspect, sound) or own_rate:
                 yield {**sound, suspect: speed}
 
     def descend(self, start: Speeds) -> Solution:
@@ -109,10 +131,8 @@ class _Fitter:
             return np.array(list(map(self._surprise, slots, origin + moves)))
 
         def slopes(moves: Floats) -> Floats:
-            steps = np.eye(len(slots)) * _DIFFERENCE
-            of_misfits = (
-                np.transpose([misfits(moves + step) - misfits(moves) for step in steps]) / _DIFFERENCE
-            )
+            steps, here = np.eye(len(slots)) * _DIFFERENCE, misfits(moves)
+            of_misfits = np.transpose([misfits(moves + step) - here for step in steps]) / _DIFFERENCE
             return np.vstack([of_misfits, np.diag(surprises(moves + 1e-6) - surprises(moves)) / 1e-6])
 
         def residuals(moves: Floats) -> Floats:

@@ -14,9 +14,6 @@ from simdist.analysis.baselines.shortfalls import Shortfall
 from simdist.job.resolve import Resolved
 
 SCALE_KEPT_PER_DOUBLING = 0.5  # beyond the timed sizes: a misfit of the factors is mostly one run's own
-LAPSED_SHARE = (
-    0.5  # of an unexplained loss, that the interval allows where it does not carry over; a judgement
-)
 
 
 class Remainder(NamedTuple):
@@ -70,7 +67,7 @@ def carried(remainders: Sequence[Remainder], resolved: Resolved) -> Carried:
     """
     alike = [one for one in remainders if one.run.does_the_work_of(resolved)]
     if not alike:
-        return Carried(left_behind=max((one.excess for one in remainders), default=0.0) * LAPSED_SHARE)
+        return Carried(left_behind=max((one.excess for one in remainders), default=0.0))
     nearest = _nearest(alike, resolved)
     slow = [
         (one, weight, one.shortfall.share_in(resolved)) for one, weight, _ in nearest if one.unexplained_s
@@ -83,7 +80,7 @@ def carried(remainders: Sequence[Remainder], resolved: Resolved) -> Carried:
             weight * share * one.run.scaled_to(resolved, one.unexplained_s) for one, weight, share in slow
         ),
         per_step_s=sum(weight * share * one.unexplained_s for one, weight, share in slow),
-        left_behind=sum(weight * (1 - share) * one.excess for one, weight, share in slow) * LAPSED_SHARE,
+        left_behind=sum(weight * (1 - share) * one.excess for one, weight, share in slow),
         distance=min(distance for *_, distance in nearest),
         scatter=max(one.scatter for one, *_ in nearest),
         misfit=math.sqrt(fmean(math.log(one.scale) ** 2 for one in alike)),

@@ -6,8 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from simdist.analysis.baselines.factors import LOADERS, Slot, Speeds, chip_of, factors_among, slots_of
-from simdist.analysis.draws import rough_step_s
+from simdist.analysis.baselines.factors import (
+    LOADERS,
+    Slot,
+    Speeds,
+    chip_of,
+    factors_among,
+    family_of,
+    slots_of,
+)
+from simdist.analysis.draws import check_repeats, rough_step_s
 from simdist.analysis.memory import MemoryUse
 from simdist.analysis.solving import crossing
 from simdist.analysis.steady_state import steady_state
@@ -17,7 +25,6 @@ from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import baseline_run
 from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S, Scenario, Section
-from simdist.schedules.build import check_workers
 from simdist.schedules.conditions import has_chance_conditions
 
 RUN_TO_RUN = 1.03  # two timings of one job that differ by less are the same
@@ -25,6 +32,8 @@ NOTABLE_SHORTFALL = 1.1  # a run that takes this many times as long as it should
 MOST_SLOWNESS = 8000.0
 FAR_TOO_LARGE = 1.25  # times a GPU's memory, which is more than the estimate's error
 
+_NEAR_IN_SIZE = 1.5
+_SIMULATIONS_TO_FIT = 30  # of each run, about
 _OF_A_STEP = ("model", "cluster", "software", "training", "parallel", "sync", "input")
 # They make one run slower than another whatever the links and the host do.
 _CONFOUNDING = ("model", "cluster.gpu", "cluster.slow_gpus", "cluster.shared_gpus", "input")
@@ -93,10 +102,15 @@ class TimedRun:
         """The keys that both jobs have, with other values."""
         return [key for key, value in self.setup.items() if other.get(key, value) != value]
 
+    def is_of(self, job: Resolved) -> bool:
+        """Whether it is a timing of that very job."""
+        return not self.differences(setup_of(job))
+
     def does_the_work_of(self, other: Resolved) -> bool:
-        """Whether that job trains the same model on the same kind of GPU."""
+        """Whether that job trains a model of this family and about this size, on this kind of GPU."""
         own = self.resolved
-        return own.scenario.model == other.scenario.model and chip_of(own) == chip_of(other)
+        is_near = 1 / _NEAR_IN_SIZE < own.parameters / other.parameters < _NEAR_IN_SIZE
+        return is_near and family_of(own) == family_of(other) and chip_of(own) == chip_of(other)
 
     def scaled_to(self, other: Resolved, seconds: float) -> float:
         """Seconds of its step, as they grow with the work that each GPU of a job of its model does."""
@@ -136,7 +150,7 @@ def timed_run(scenario: Scenario, index: int) -> TimedRun:
     baseline = scenario.baselines[index]
     try:
         resolved = resolve(baseline_run(scenario, index))
-        check_workers(resolved.job)
+        check_repeats(resolved.job, _SIMULATIONS_TO_FIT)
         return TimedRun.of(resolved, baseline.step_s, baseline.samples_per_s)
     except ScenarioError as error:  # never a LayoutError: no other size would mend it
         causes = (f"in the run that this baseline describes, {replace(p, where='')}" for p in error.problems)
@@ -147,7 +161,7 @@ def repeats_among(runs: Sequence[TimedRun]) -> list[list[TimedRun]]:
     """The runs of each distinct job."""
     groups: list[list[TimedRun]] = []
     for run in runs:
-        if same := next((group for group in groups if not run.differences(group[0].setup)), None):
+        if same := next((group for group in groups if run.is_of(group[0].resolved)), None):
             same.append(run)
         else:
             groups.append([run])

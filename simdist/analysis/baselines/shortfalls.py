@@ -15,6 +15,12 @@ from simdist.job.resolve import Resolved
 _LOADER_COST = 8.0  # in squared deviations, whatever its rate: like GPUs at half their speed. A judgement
 
 
+def _is_kept(slot: Slot, slots: list[Slot]) -> bool:
+    """A link that is only rated lower is no cure."""
+    near = slot.nearest_among(slots)
+    return near is not None and (near.rating or 0) <= (slot.rating or 0)
+
+
 class Suspect(NamedTuple):
     """One factor, made just slow enough to account for a whole shortfall."""
 
@@ -60,7 +66,9 @@ class Shortfall:
         """The chance that another job has this fault too: none if it lacks that link, or that GPU."""
         slots, is_smaller = slots_of(other), other.job.layout.gpus < self.run.gpus
         lacking = {
-            slot for slot in self.run.slots if slot not in slots and (slot.factor.is_link or is_smaller)
+            slot
+            for slot in self.run.slots
+            if not _is_kept(slot, slots) and (slot.factor.is_link or is_smaller)
         }
         if not lacking:
             return 1.0

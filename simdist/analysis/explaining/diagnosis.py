@@ -50,10 +50,10 @@ def diagnose(fit: BaselineFit, shortfalls: Collection[Shortfall]) -> Iterator[Di
     short = {one.run: one for one in shortfalls}
     for run in sorted(fit.runs, key=lambda one: one.gpus):
         smaller = [other for other in fit.runs if other.gpus < run.gpus]
+        known = {slot for other in smaller for slot in other.slots}
         if run in short:
             yield _investigated(short[run], fit, [other for other in fit.runs if other not in short])
-        elif not run.cannot_have_fitted and (smaller or not run.resolved.scenario.model.parameters):
-            known = {slot for other in smaller for slot in other.slots}
+        elif not run.cannot_have_fitted and all(slot in known for slot in run.slots if slot.name == "model"):
             left = tuple(one for one in fit.remainders if one.run.gpus < run.gpus)
             anchored = replace(_restricted(fit, known, smaller), remainders=left)
             yield _described(run, fit, Case(run.resolved.scenario, anchored))
@@ -98,6 +98,6 @@ def _candidate(suspect: Suspect, shortfall: Shortfall, fit: BaselineFit) -> Cand
     claim = factor.claim(speed, job)
     likelihood: Likelihood = "likely" if slot == shortfall.charged else "possible"
     if against:
-        number = next(n for n, other in enumerate(fit.runs, 1) if not other.differences(against.setup))
+        number = next(n for n, other in enumerate(fit.runs, 1) if other.is_of(against.resolved))
         claim, likelihood = f"{claim}, which baseline {number} does not bear out", "unlikely"
     return Candidate(name, likelihood, claim, factor.check, factor.as_keys(speed, job))

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from simdist.analysis.baselines.factors import shared_ranks, subject_of
-from simdist.analysis.baselines.runs import setup_of
 from simdist.analysis.baselines.shortfalls import Shortfall, Suspect
 from simdist.analysis.explaining.case import Case, batches
 from simdist.scenario.errors import ScenarioError
@@ -34,7 +33,11 @@ def _experiments(case: Case, shortfall: Shortfall) -> Iterator[Experiment]:
         return
     for action, variant, cured in (*_cures(case, suspects), *_variants(case)):
         try:
-            if not variant or variant.is_too_large or (not cured and _is_timed(variant, shortfall)):
+            if (
+                not variant
+                or variant.is_too_large
+                or (not cured and any(run.is_of(variant.resolved) for run in shortfall.others))
+            ):
                 continue
             rates = {
                 subject_of(one.slot.name, case.resolved): variant.resolved.samples_per_step
@@ -44,11 +47,6 @@ def _experiments(case: Case, shortfall: Shortfall) -> Iterator[Experiment]:
         except ScenarioError:  # the layout does not work like that
             continue
         yield Experiment(action, rates)
-
-
-def _is_timed(variant: Case, shortfall: Shortfall) -> bool:
-    setup = setup_of(variant.resolved)
-    return any(not run.differences(setup) for run in shortfall.others)
 
 
 def _cures(case: Case, suspects: Sequence[Suspect]) -> Iterator[tuple[str, Case | None, list[Suspect]]]:

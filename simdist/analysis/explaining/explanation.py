@@ -133,7 +133,7 @@ def explain_case(
     (parts, draw), prediction = _dissected(case), case.prediction
     fixes, shortfalls = fixes_for(case, only), list(filter(None, map(case.fit.shortfall_of, case.fit.runs)))
     if regression := regression_of(case, against) if against else None:
-        fixes = regression.among(fixes, case)
+        fixes = regression.among(fixes)
         shortfalls.append(regression.shortfall)
     combined = fixes if only is None else []
     found = Explanation(
@@ -143,7 +143,7 @@ def explain_case(
         has_fault=any(not one.charged or one.charged.name != "loader" for one in shortfalls),
         efficiency=case.efficiency,
         parts=tuple(parts),
-        limit=limit_among(parts, prediction.breakdown_s),
+        limit=limit_among(parts, prediction.bottleneck),
         references=tuple(references_for(case)),
         fixes=_as_written(fixes, case),
         in_turn=_as_written(settings_in_turn(case, combined), case),

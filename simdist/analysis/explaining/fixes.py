@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from simdist.analysis.baselines.factors import slots_of
+from simdist.analysis.baselines.fit import AILING
 from simdist.analysis.explaining.case import Case, Changes
 from simdist.analysis.explaining.memory_remedies import memory_remedies_for
 from simdist.analysis.explaining.remedies import remedies_for
@@ -13,7 +14,6 @@ from simdist.analysis.predict import Prediction
 from simdist.scenario.errors import ScenarioError
 
 WORTHWHILE_GAIN = 0.02
-_AILING = 0.8  # of the usual speed
 _REPAIRS_LEAD = 0.05
 _SOCKETS = "On an RDMA network, first see whether NCCL_DEBUG=INFO shows NET/Socket: a fallback to TCP."
 _LEAST_CREDIT = 0.01  # of a step
@@ -126,12 +126,12 @@ def _repairs(case: Case) -> Iterator[Fix]:
     hint = _SOCKETS if network.kind != "ethernet" and case.filled.sync.transport == "nccl" else ""
     for slot in slots_of(case.resolved):
         estimate, action = case.fit.estimates.get(slot), slot.factor.repair
-        if action and estimate and estimate.is_shown and (slot.factor.is_rare or estimate.speed < _AILING):
+        if action and estimate and (slot.factor.is_rare or estimate.is_ailing):
             mended = replace(case, fit=case.fit.without(slot))
             if (gain := _gain(case, mended)) >= 0:
                 yield Fix(action, "repair", None, gain, mended.prediction, hint * (slot.name == "network"))
     rated = (network.nics or 1) * (network.bandwidth or 0.0)
-    is_short = case.job.cluster.has_network and (network.achieved or rated) < _AILING * rated
+    is_short = case.job.cluster.has_network and (network.achieved or rated) < AILING * rated
     if is_short and (
         fix := _priced(case, Remedy("Bring the network up to its rating", case.on_network(), "repair"))
     ):

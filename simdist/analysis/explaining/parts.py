@@ -7,7 +7,7 @@ from functools import cache
 
 from simdist.analysis.breakdown import Ledger, Manner
 from simdist.analysis.draws import Draw
-from simdist.analysis.limit import CAUSE_NAMES, NO_LOSS, bottleneck, losses_s
+from simdist.analysis.limit import CAUSE_NAMES, NO_LOSS, losses_s
 from simdist.engine.ops import MAIN, Block, Compute, Message
 from simdist.engine.timeline import ActorLog, Span
 from simdist.hardware.node import WIRE, Node
@@ -61,10 +61,10 @@ def parts_of(draws: Sequence[Draw], breakdown_s: dict[str, float]) -> list[Part]
     return sorted(parts, key=lambda part: -part.seconds)
 
 
-def limit_among(parts: Sequence[Part], breakdown_s: dict[str, float]) -> Part:
+def limit_among(parts: Sequence[Part], cause: str) -> Part:
     """The main resource of the prediction's bottleneck, with all the time that it takes. Else the GPUs."""
-    if (cause := bottleneck(breakdown_s)) == NO_LOSS:
-        return Part("compute", "the GPUs", sum(breakdown_s.values()), 1.0)
+    if cause == NO_LOSS:
+        return Part("compute", "the GPUs", sum(part.seconds for part in parts), 1.0)
     worst = max((part for part in parts if part.cause == cause), key=lambda part: part.seconds)
     return replace(worst, seconds=sum(part.seconds for part in parts if part.resource == worst.resource))
 

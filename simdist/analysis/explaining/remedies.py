@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from simdist.analysis.baselines.factors import shared_ranks
+from simdist.analysis.baselines.factors import ENDLESS_SAMPLES_PER_S, shared_ranks
 from simdist.analysis.explaining.case import Case, batches
 from simdist.analysis.explaining.remedy import Remedies, Remedy, rebatched, relaid
 from simdist.analysis.explaining.traffic_remedies import (
@@ -18,7 +18,6 @@ from simdist.scenario.schema import is_32_bit
 from simdist.scenario.words import format_number, ranks_in_words
 
 NOTABLE_SHARE = 0.02  # of the step; a smaller loss is not worth a remedy
-_ENDLESS_SAMPLES_PER_S = 1e12
 
 
 def remedies_for(case: Case) -> list[Remedy]:
@@ -60,7 +59,7 @@ def _input(case: Case) -> Remedies:
     feed, cluster = case.job.feed, case.job.cluster
     if not (feed and feed.samples_per_s):
         return
-    never_short = case.changed({"input.samples_per_s": _ENDLESS_SAMPLES_PER_S, "input.prefetch": True})
+    never_short = case.changed({"input.samples_per_s": ENDLESS_SAMPLES_PER_S, "input.prefetch": True})
     enough = math.ceil(
         never_short.alone.prediction.samples_per_s * (cluster.gpus if feed.shared else cluster.node.gpus)
     )

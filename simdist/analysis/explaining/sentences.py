@@ -44,7 +44,7 @@ def summary(found: "Explanation") -> Iterator[str]:
         yield from _memory(found.prediction, found.fixes)
         return
     yield _no_limit(found) if found.loses_little else _limit(found)
-    if found.limit.cause == "unexplained" and None in short and not is_mendable:
+    if found.limit.cause == "unexplained" and None in short and not (is_mendable or found.loses_little):
         yield "No gain can be promised until its cause is known. Add the next measurement as a baseline."
     else:
         yield from _advice(found)
@@ -70,7 +70,8 @@ def _pace(found: "Explanation") -> str:
         one for one in found.references if one.samples_per_s > own.samples_per_s and one.fits is not False
     ]
     if fastest := max(beaten, key=lambda one: one.samples_per_s, default=None):
-        return f"{pace}, which is slower than {fastest.name} ({format_number(fastest.samples_per_s)})."
+        alike = " with the same batch for each replica"
+        return f"{pace}, which is slower than {fastest.name} ({format_number(fastest.samples_per_s)}){alike}."
     return f"{pace}, or {found.efficiency:.0%} of what as many GPUs would do apart."
 
 
@@ -113,7 +114,9 @@ def _advice(found: "Explanation") -> Iterator[str]:
     if found.in_turn and found.in_turn[-1].gain >= _WORTH_A_WORD:
         free = found.in_turn[-1]
         yield f"Together, these free fixes give {gain_in_words(free.gain)}: {_actions(found.in_turn)}."
-    so_far = [fix.gain for fix in (free, repair) if fix] + [0.0] * found.healthy
+    so_far = [fix.gain for fix in (free, repair) if fix] + [0.0] * (
+        found.loses_little and not found.has_fault
+    )
     to_beat = (1 + max(so_far)) * (1 + _MUCH_MORE) if so_far else 1.0
     better = [fix for fix in helpful if 1 + fix.gain >= to_beat and fix.kind not in ("repair", "setting")]
     if best := next((fix for fix in better if fix.kind == "hardware"), None) or next(iter(better), None):
@@ -157,20 +160,25 @@ def _diagnosis(found: Diagnosis) -> str:
     basis = smaller and f"going by {smaller}, "
     sentence = (
         f"Baseline {found.baseline} ran at {format_number(measured)} samples/s on {count_gpus(found.gpus)}; "
-        f"{basis}its hardware should give {format_number(expected)} ({low} to {high})"
+        f"{basis}it should reach {format_number(expected)}"
     )
     if not found.candidates:
-        is_fast = measured > found.expected_samples_per_s_high
-        return (
-            f"{sentence}, so it is {'faster than expected' if is_fast else 'about as fast as it should be'}."
-        )
+        verdict = "about as fast as it should be"
+        if measured > found.expected_samples_per_s_high:
+            verdict = "faster than expected"
+        elif measured < found.expected_samples_per_s_low:
+            verdict = "a little slow, though by no more than simdist may be wrong"
+        return f"{sentence} ({low} to {high}), so it is {verdict}."
     sentence += f", so it is {1 - measured / expected:.0%} short."
     if culprit := found.culprit:
         sentence += f" The runs point to {culprit.name}, which {culprit.claim}."
-    elif possible := [one.name for one in found.candidates if one.likelihood == "possible"]:
+    elif len(possible := [one.name for one in found.candidates if one.likelihood == "possible"]) > 1:
         sentence += f" The timed runs cannot tell why: it could be {either(possible)}."
     else:
-        sentence += " No one fault accounts for all the runs; check that each baseline describes its run."
+        but = f", unless it is {possible[0]}" if possible else ""
+        return (
+            f"{sentence} No usual fault accounts for that{but}. Check that each baseline describes its run."
+        )
     if found.experiments:
         lead = "To rule out the other suspects" if culprit else "To tell these apart"
         sentence += f" {lead}, first {uncapitalised(found.experiments[0].action)}."

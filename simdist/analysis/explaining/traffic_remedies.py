@@ -60,6 +60,9 @@ def _all_reduce(case: Case) -> Remedies:
     sync = case.filled.sync
     if sync.transport not in ("nccl", "copy") and not case.job.gpu.is_cpu:
         yield Remedy("Reduce with NCCL", {"sync.transport": "nccl", "sync.local_reduce": None})
+    for transport in dict.fromkeys(run.resolved.scenario.sync.transport for run in case.fit.runs):
+        if transport not in (sync.transport, "nccl"):
+            yield Remedy(f"Reduce with {transport}, as a timed run did", {"sync.transport": transport})
     if sync.algorithm != "auto":
         yield Remedy("Let the library choose the algorithm", {"sync.algorithm": None})
     if sync.every_pass:
