@@ -182,9 +182,10 @@ class _Simulator:
 
     def exactly(self, conditions: Conditions) -> Draw:
         job, layout = self.job, self.job.layout
-        limits.EXACT_LAYER_PASSES.check(layout.stage_gpus * layout.micro_batches * len(job.layers), "")
+        copies = self.draws * layout.stage_gpus
+        limits.EXACT_LAYER_PASSES.check(copies * layout.micro_batches * len(job.layers), "")
         built = build(job, conditions)
-        limits.OPS.check(layout.stage_gpus * least_s(built.workload) / OP_S, "", "leave out exact mode")
+        limits.OPS.check(copies * least_s(built.workload) / OP_S, "", "leave out exact mode")
         self._affordable(built)  # exact mode can only take longer
         return Draw(job, conditions, built, simulate(built.workload, exact=True))
 
