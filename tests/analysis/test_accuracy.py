@@ -13,8 +13,8 @@ def test_the_published_runs_are_predicted_no_worse():
     scores, runs = validation.scores(), validation.runs
     scores["vtrain"] = runs.query("source == 'vtrain' and gpus > 8")["error"].abs().mean()
     ceilings = {
-        "anchored": 0.098,
-        "pilot": 0.087,
+        "anchored": 0.097,
+        "pilot": 0.085,
         "blind": 0.091,
         "regret": 0.048,
         "memory": 0.03,
