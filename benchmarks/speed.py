@@ -17,7 +17,7 @@ from typing import Any
 import simpy
 
 import simdist
-from simdist.scenario.examples import examples
+from simdist.scenario.settings import examples
 
 Scenario = dict[str, Any]
 

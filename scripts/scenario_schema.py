@@ -10,12 +10,12 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import TypeAdapter
 
+from simdist.files.versions import SCENARIO
 from simdist.scenario.keys import KEYS, SECTIONS, VALUE_TYPES, parent
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import CANDIDATE_KEYS, INCLUDE
-from simdist.scenario.units import parse_count, parse_share
 from simdist.scenario.values import SYNONYMS
-from simdist.scenario.versions import SCENARIO
+from simdist.units import parse_count, parse_share
 
 DOCS = Path(__file__).parents[1] / "docs"
 Json = dict[str, Any]

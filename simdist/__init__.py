@@ -3,26 +3,27 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from simdist.analysis.collectives import collective_time
-from simdist.analysis.given import override
-from simdist.analysis.predict import Prediction, predict
-from simdist.analysis.scaling import scaling_curve
-from simdist.engine.errors import SimulationError
-from simdist.scenario.errors import ScenarioError
+from simdist.errors import ScenarioError, SimulationError
+from simdist.files.versions import RELEASE
+from simdist.prediction.arguments import override
+from simdist.prediction.collectives import collective_time
+from simdist.prediction.display import Displayed
+from simdist.prediction.predict import Prediction, predict
+from simdist.studies.scaling import scaling_curve
 
 if TYPE_CHECKING:
-    from simdist.analysis.explaining.explanation import explain
-    from simdist.analysis.importing.imported import import_files
-    from simdist.analysis.planning.plan import plan
-    from simdist.analysis.search.searching import search
-    from simdist.analysis.sweeping.sweep import sweep
-    from simdist.analysis.validating.validation import validate
+    from simdist.importing.import_files import import_files
+    from simdist.studies.explain.explanation import explain
+    from simdist.studies.plan.plan import plan
+    from simdist.studies.search.search import search
+    from simdist.studies.sweep import sweep
+    from simdist.studies.validate.validation import validate
     from simdist.views.figures.plot import plot
     from simdist.views.report.document import report
     from simdist.views.sliders import explore
     from simdist_calibration.machine import calibrate
 
-__version__ = "0.1.0"
+__version__ = RELEASE
 __all__ = [
     "Prediction",
     "ScenarioError",
@@ -47,16 +48,17 @@ __all__ = [
 # Loaded on first use, so that a prediction waits for none of them, nor for pandas, plotly or rich.
 _LAZY = {
     "calibrate": "simdist_calibration.machine",
-    "explain": "simdist.analysis.explaining.explanation",
+    "explain": "simdist.studies.explain.explanation",
     "explore": "simdist.views.sliders",
-    "import_files": "simdist.analysis.importing.imported",
-    "plan": "simdist.analysis.planning.plan",
+    "import_files": "simdist.importing.import_files",
+    "plan": "simdist.studies.plan.plan",
     "plot": "simdist.views.figures.plot",
     "report": "simdist.views.report.document",
-    "search": "simdist.analysis.search.searching",
-    "sweep": "simdist.analysis.sweeping.sweep",
-    "validate": "simdist.analysis.validating.validation",
+    "search": "simdist.studies.search.search",
+    "sweep": "simdist.studies.sweep",
+    "validate": "simdist.studies.validate.validation",
 }
+Displayed.views = lambda: import_module("simdist.views.results")
 
 
 def __getattr__(name: str) -> object:

@@ -7,13 +7,13 @@ from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from simdist import ScenarioError, explain, override, plan, predict
-from simdist.analysis.reporting.report import gather
 from simdist.hardware.gpus import gpu_names
 from simdist.hardware.presets import PRESETS
 from simdist.job.resolve import resolve
-from simdist.scenario.dotted import as_written, differences, value_at
+from simdist.scenario.keys import as_written, differences, value_at
 from simdist.scenario.loading import load
 from simdist.scenario.settings import Settings
+from simdist.studies.report.report import gather
 from tests.support.layouts import random_scenario
 
 SCHEDULING_TOLERANCE = 0.05  # as docs/scenarios.md states it

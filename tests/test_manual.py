@@ -11,7 +11,7 @@ import typer
 from typer.testing import CliRunner
 
 from simdist.cli.app import application
-from simdist.scenario.document import parse
+from simdist.files.yaml_reader import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,7 +62,7 @@ def _in_a_users_folder(tmp_path, monkeypatch):
     for name, content in USERS_FILES.items():
         Path(name).write_text(content)
     for name, sample in USERS_LOGS.items():
-        shutil.copy(ROOT / "tests" / "readers" / "samples" / sample, name)
+        shutil.copy(ROOT / "tests" / "importing" / "samples" / sample, name)
 
 
 def pages_with(pattern, *languages):

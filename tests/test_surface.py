@@ -123,7 +123,7 @@ def results(tmp_path_factory):
         "run": why.prediction.run,
         "figure": plan.recommended.cost,
         "report": simdist.report(job, workers=1),
-        "import": simdist.import_files(Path(__file__).parent / "readers" / "samples" / "iperf3.txt"),
+        "import": simdist.import_files(Path(__file__).parent / "importing" / "samples" / "iperf3.txt"),
         "validation": simdist.validate(table, workers=1),
         "calibration": Calibrated(Path(), Calibration(), ()),
         "curve": simdist.scaling_curve(job, [1, 2]),

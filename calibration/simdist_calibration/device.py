@@ -5,13 +5,16 @@ import platform
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
 
 import torch
 
-from simdist.scenario.errors import refusal
+from simdist.errors import refusal
+from simdist.formatting import format_size
+from simdist.hardware.gpus import find_gpu, identify_gpu
+from simdist.scenario.calibration import MeasuredDevice
 from simdist.scenario.schema import Precision
-from simdist.scenario.words import format_size
 
 _FASTEST_CLOCK_HZ = 3e9  # a GPU waits by counting cycles, so it waits at least as long as it is asked to
 _USUAL_CPU_CACHE_BYTES = 32 * 2**20
@@ -20,7 +23,21 @@ _THE_CPU = '--device cpu (in Python, device="cpu")'
 _RETRY = "If another job was running, the timings are too slow; calibrate again without it."
 
 
-class Device(ABC):
+# Each generation's first compute capability, newest first.
+_GENERATIONS = (
+    ((10, 0), "blackwell"),
+    ((9, 0), "hopper"),
+    ((8, 9), "ada"),
+    ((8, 0), "ampere"),
+    ((7, 5), "turing"),
+    ((7, 0), "volta"),
+    ((6, 0), "pascal"),
+    ((5, 0), "maxwell"),
+    ((0, 0), "kepler"),
+)
+
+
+class DeviceUnderTest(ABC):
     """Where tensors go, and the clock that times work on them."""
 
     torch_device: torch.device
@@ -65,7 +82,7 @@ class Device(ABC):
         return {"torch": str(torch.__version__), "system": f"{platform.system()} {platform.release()}"}
 
 
-class Cuda(Device):
+class Cuda(DeviceUnderTest):
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
         self.torch_device = torch.device("cuda", index)
@@ -123,7 +140,7 @@ class Cuda(Device):
         }
 
 
-class Cpu(Device):
+class CpuUnderTest(DeviceUnderTest):
     """Its work is done by the time a call returns, so there is nothing to wait for or to hold."""
 
     def __init__(self) -> None:
@@ -161,14 +178,14 @@ class Cpu(Device):
         return super().versions() | {"instructions": torch.backends.cpu.get_cpu_capability()}
 
 
-def open_device(name: str = "cuda") -> Device:
+def open_device(name: str = "cuda") -> DeviceUnderTest:
     """`cpu`, `cuda` or `cuda:N`. Under torchrun, plain `cuda` is the GPU of this process's local rank.
 
     It never falls back on the CPU: a missing GPU raises a `ScenarioError` that names the flag.
     """
     kind, colon, number = name.strip().lower().partition(":")
     if kind == "cpu" and not colon:
-        return Cpu()
+        return CpuUnderTest()
     if kind != "cuda" or (colon and not number.isdecimal()):
         raise refusal("--device", f"expected cuda, cuda:N or cpu, not {name!r}")
     if not torch.cuda.is_available():
@@ -207,3 +224,28 @@ def _cpu_cache_bytes() -> int:
     files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     sizes = [int(line[:-1]) * 2**10 for path in files for line in _lines(path) if line.endswith("K")]
     return max(sizes, default=_USUAL_CPU_CACHE_BYTES)
+
+
+def describe(device: DeviceUnderTest) -> MeasuredDevice:
+    threads = device.processors if device.is_cpu else None
+    return MeasuredDevice(
+        name=device.name, listed_as=listed_name(device), threads=threads, versions=device.versions()
+    )
+
+
+def listed_name(device: DeviceUnderTest) -> str | None:
+    """The name in `simdist list gpus`. A slice of a GPU, or a variant with other figures, has none."""
+    return "cpu" if device.is_cpu else identify_gpu(device.name, device.memory_bytes, device.processors)
+
+
+def generation_of(device: DeviceUnderTest) -> str:
+    if listed := listed_name(device):
+        return find_gpu(listed).generation
+    assert isinstance(device, Cuda)
+    if "amd" in device.name.lower():  # ROCm answers as CUDA, with capabilities of its own
+        return "cdna"
+    return next(name for first, name in _GENERATIONS if device.capability >= first)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

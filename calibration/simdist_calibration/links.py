@@ -8,10 +8,9 @@ from typing import get_args
 import torch
 import torch.distributed as dist
 
-from simdist.scenario.calibration import Calibration, Curve, FanIn, Point
+from simdist.scenario.calibration import Calibration, FanIn, MeasuredCurve, MeasuredPoint
 from simdist.scenario.schema import Collective, TransportName
-from simdist_calibration.device import Device, is_out_of_memory
-from simdist_calibration.identity import describe, now
+from simdist_calibration.device import DeviceUnderTest, describe, is_out_of_memory, now
 from simdist_calibration.ranks import Team, teams_of, transport_of
 from simdist_calibration.timing import Effort, Progress, Work, measure, rounded
 
@@ -21,18 +20,18 @@ FEWEST_SIZES = 3
 
 
 @dataclass(frozen=True)
-class Plan:
+class LinkSweep:
     effort: Effort
     longest_s: float  # a sweep ends at the first size that takes this long
     largest_bytes: dict[TransportName, int]
 
 
-THOROUGH = Plan(Effort(warm_up_s=0.05, sample_s=0.03, samples=7), 0.2, {"nccl": 2**32, "gloo": 2**26})
-QUICK = Plan(Effort(warm_up_s=0.005, sample_s=0.01, samples=3), 0.05, {"nccl": 2**28, "gloo": 2**22})
+THOROUGH = LinkSweep(Effort(warm_up_s=0.05, sample_s=0.03, samples=7), 0.2, {"nccl": 2**32, "gloo": 2**26})
+QUICK = LinkSweep(Effort(warm_up_s=0.005, sample_s=0.01, samples=3), 0.05, {"nccl": 2**28, "gloo": 2**22})
 
 
 def calibrate_links(
-    device: Device,
+    device: DeviceUnderTest,
     *,
     quick: bool = False,
     ranks_per_node: int | None = None,
@@ -46,7 +45,7 @@ def calibrate_links(
     """
     teams, plan = teams_of(device, ranks_per_node), QUICK if quick else THOROUGH
     sweeps = [(team, op) for team in teams for op in get_args(Collective)]
-    curves: list[Curve] = []
+    curves: list[MeasuredCurve] = []
     skipped: list[str] = []
     measured = describe(device)
     if not device.is_cpu:
@@ -79,8 +78,8 @@ def calibrate_links(
     return so_far(complete=False)
 
 
-def _sweep(team: Team, op: Collective, plan: Plan, skipped: list[str]) -> Iterator[Curve]:
-    transport, points, size_bytes = transport_of(team.device), list[Point](), SMALLEST_BYTES
+def _sweep(team: Team, op: Collective, plan: LinkSweep, skipped: list[str]) -> Iterator[MeasuredCurve]:
+    transport, points, size_bytes = transport_of(team.device), list[MeasuredPoint](), SMALLEST_BYTES
     while size_bytes <= plan.largest_bytes[transport]:
         point = _time(team, op, -(-size_bytes // (VALUE_BYTES * team.size)), plan.effort)
         if point is None:
@@ -92,10 +91,10 @@ def _sweep(team: Team, op: Collective, plan: Plan, skipped: list[str]) -> Iterat
         size_bytes *= GROWTH
     if len(points) >= FEWEST_SIZES:
         layout = {"nodes": team.nodes, "ranks_per_node": team.ranks_per_node}
-        yield Curve(transport=transport, op=op, points=tuple(points), **layout)
+        yield MeasuredCurve(transport=transport, op=op, points=tuple(points), **layout)
 
 
-def _time(team: Team, op: Collective, values_per_rank: int, effort: Effort) -> Point | None:
+def _time(team: Team, op: Collective, values_per_rank: int, effort: Effort) -> MeasuredPoint | None:
     """Gives None, on every rank, if any of them lacks the memory."""
     try:
         work = _collective(team, op, values_per_rank)
@@ -108,7 +107,7 @@ def _time(team: Team, op: Collective, values_per_rank: int, effort: Effort) -> P
     wall_s, cpu_s = time.perf_counter(), time.process_time()
     seconds, spread = measure(work, team.device, effort, hide_launches=True, agree=team.most)
     cores = (time.process_time() - cpu_s) / (time.perf_counter() - wall_s)
-    return Point(
+    return MeasuredPoint(
         size_bytes=values_per_rank * team.size * VALUE_BYTES,
         seconds=rounded(seconds),
         spread=round(spread, 3),
@@ -116,7 +115,7 @@ def _time(team: Team, op: Collective, values_per_rank: int, effort: Effort) -> P
     )
 
 
-def _fan_in(team: Team, plan: Plan) -> FanIn:
+def _fan_in(team: Team, plan: LinkSweep) -> FanIn:
     rank, senders = dist.get_rank(), range(team.ranks_per_node, team.size, team.ranks_per_node)
     peers = senders if rank == 0 else [0] * (rank in senders)
     size_bytes = plan.largest_bytes["gloo"] // GROWTH**2

@@ -6,13 +6,11 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from simdist.analysis.calibration import doubts
-from simdist.analysis.shown import Shown
-from simdist.scenario.calibration import Calibration
-from simdist.scenario.calibration_file import write_calibration
-from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.extras import require
-from simdist.scenario.writing import check_output, place_for_measurement
+from simdist.errors import Problem, ScenarioError, require
+from simdist.files.writing import check_output, place_for_measurement
+from simdist.prediction.collectives import doubts
+from simdist.prediction.display import Displayed
+from simdist.scenario.calibration import Calibration, write_calibration
 from simdist.views.calibration import calibration_view
 from simdist.views.results import view_of
 from simdist.views.terminal import text
@@ -21,7 +19,7 @@ _INCOMPLETE = "The measurement was cut short; the file holds what was done."
 
 
 @dataclass(frozen=True, repr=False)
-class Calibrated(Shown):
+class Calibrated(Displayed):
     """What `calibrate` found. `path` is for `cluster.calibration`."""
 
     path: Path

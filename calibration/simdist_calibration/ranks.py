@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from simdist.scenario.errors import Problem, ScenarioError, refusal
+from simdist.errors import Problem, ScenarioError, refusal
 from simdist.scenario.schema import TransportName
-from simdist_calibration.device import Device
+from simdist_calibration.device import DeviceUnderTest
 
 _NOT_LAUNCHED = (
     "links are measured between processes; start two or more, as in "
@@ -28,7 +28,7 @@ class Team:
     nodes: int
     ranks_per_node: int
     group: Any
-    device: Device
+    device: DeviceUnderTest
 
     @property
     def size(self) -> int:
@@ -46,7 +46,7 @@ def world_size() -> int:
 
 
 @contextmanager
-def joined(device: Device) -> Iterator[int]:
+def joined(device: DeviceUnderTest) -> Iterator[int]:
     """Joins the job's other processes, and gives this one's rank."""
     if world_size() == 1:
         raise ScenarioError(Problem("", _NOT_LAUNCHED))
@@ -85,11 +85,11 @@ def node_size(hosts: list[str], ranks_per_node: int | None) -> int:
     return size
 
 
-def transport_of(device: Device) -> TransportName:
+def transport_of(device: DeviceUnderTest) -> TransportName:
     return "gloo" if device.is_cpu else "nccl"
 
 
-def teams_of(device: Device, ranks_per_node: int | None) -> list[Team]:
+def teams_of(device: DeviceUnderTest, ranks_per_node: int | None) -> list[Team]:
     """The first node alone, and then all the nodes."""
     hosts = [""] * dist.get_world_size()
     dist.all_gather_object(hosts, socket.gethostname())

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from simdist.job import kernel_fit
-from simdist_calibration.device import Device
+from simdist.job import calibration
+from simdist_calibration.device import DeviceUnderTest
 
 Work = Callable[[], object]
 Progress = Callable[[Sequence[Any]], Iterable[Any]]  # gives the items back, and shows how far it has got
 
-NOISY_SPREAD = kernel_fit.NOISY_SPREAD
+NOISY_SPREAD = calibration.NOISY_SPREAD
 MOST_COPIES = 32
 MOST_QUEUED = 100  # CUDA's queue holds about a thousand kernels, and one call may launch several
 
@@ -41,7 +41,7 @@ QUICK = Effort(warm_up_s=0.01, sample_s=0.004, samples=5)
 
 def measure(
     work: Work | Sequence[Work],
-    device: Device,
+    device: DeviceUnderTest,
     effort: Effort = THOROUGH,
     *,
     hide_launches: bool = False,
@@ -70,7 +70,7 @@ def measure(
     return Timing.of(samples_s)
 
 
-def rotating(make: Callable[[], Work], size_bytes: float, device: Device) -> list[Work]:
+def rotating(make: Callable[[], Work], size_bytes: float, device: DeviceUnderTest) -> list[Work]:
     """Copies of a work that touches `size_bytes`: enough that each has left the cache before its next turn.
 
     Work too small for `MOST_COPIES` to manage that would be in the cache in training too.
@@ -84,7 +84,7 @@ def rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _run(turns: Iterator[Work], calls: int, device: Device, head_start_s: float = 0.0) -> float:
+def _run(turns: Iterator[Work], calls: int, device: DeviceUnderTest, head_start_s: float = 0.0) -> float:
     if head_start_s:
         device.hold(head_start_s)
     stop = device.start_clock()
@@ -93,7 +93,9 @@ def _run(turns: Iterator[Work], calls: int, device: Device, head_start_s: float 
     return stop()
 
 
-def _warm_up(turns: Iterator[Work], device: Device, seconds: float, agree: Callable[[float], float]) -> float:
+def _warm_up(
+    turns: Iterator[Work], device: DeviceUnderTest, seconds: float, agree: Callable[[float], float]
+) -> float:
     """Works for `seconds`, and gives a first estimate of one call."""
     calls, spent_s = 1, 0.0
     while True:
@@ -104,7 +106,7 @@ def _warm_up(turns: Iterator[Work], device: Device, seconds: float, agree: Calla
         calls = min(2 * calls, math.ceil(calls * (seconds - spent_s) / last_s)) if last_s else 2 * calls
 
 
-def _launching_s(turns: Iterator[Work], calls: int, device: Device) -> float:
+def _launching_s(turns: Iterator[Work], calls: int, device: DeviceUnderTest) -> float:
     """The host's time to queue these calls."""
     start = time.perf_counter()
     for work in itertools.islice(turns, calls):

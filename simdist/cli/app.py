@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from simdist import __version__
+from simdist.files.versions import RELEASE
 
 # By name: its module in this package, and its function or group there.
 COMMANDS = {
@@ -47,7 +47,7 @@ def application(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"simdist {__version__}")
+        print(f"simdist {RELEASE}")
         raise typer.Exit
 
 

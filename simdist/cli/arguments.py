@@ -1,16 +1,22 @@
-"""Options that commands share, and how their text is read."""
+"""What commands share: their options, the scenario that they are given, and the files that they write."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from simdist.scenario.document import parse
-from simdist.scenario.errors import Problem, ScenarioError, refusal
-from simdist.scenario.keys import tidy_key
-from simdist.scenario.loading import OVERRIDES
-from simdist.scenario.numerals import check_list
+from simdist.cli.running import remark
+from simdist.errors import Problem, ScenarioError, refusal
+from simdist.files.writing import write_whole
+from simdist.files.yaml_reader import parse
+from simdist.formatting import tidy_key
+from simdist.prediction.arguments import opened
+from simdist.scenario.loading import OVERRIDES, Source
+from simdist.scenario.schema import Scenario
+from simdist.units import check_list
 
 File = Annotated[
     str | None,
@@ -38,6 +44,8 @@ Workers = Annotated[
 Scheduler = Annotated[
     str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
 ]
+
+Force = Annotated[bool, typer.Option("--force", help="Let the output replace any file but an input.")]
 
 
 def check_one_format(*, json: bool, csv: bool) -> None:
@@ -94,3 +102,23 @@ def read_counts(listed: str, option: str, example: str) -> list[int]:
 
 def read_gpu_counts(counts: str) -> list[int]:
     return read_counts(counts, "--gpus", "1,8,1024")
+
+
+def job_keys(model: str | None, gpu: str | None, preset: str | None) -> dict[str, str | None]:
+    """The keys that --model, --gpu and --preset stand for."""
+    return {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
+
+
+def source_of(file: str | None) -> Source:
+    return {} if file is None else file
+
+
+def loaded(file: str | None, overrides: Mapping[str, Any]) -> AbstractContextManager[Scenario]:
+    if file is None and not overrides:
+        raise refusal("", "give a scenario file, an example (simdist list examples), or --model and --gpu")
+    return opened(source_of(file), overrides, OVERRIDES)
+
+
+def write(path: Path, text: str) -> None:
+    write_whole(text, path)
+    remark(f"Wrote {path}")

@@ -1,19 +1,52 @@
 """`simdist calibrate`. Each command imports what measures as it runs, so that no other one loads PyTorch."""
 
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from simdist.cli import outputs
-from simdist.cli.calibrate_options import DeviceName, Quick, needing_torch
-from simdist.cli.calibrate_training import check, model
-from simdist.cli.calibration_output import deliver, drafts
-from simdist.cli.failure import reporting_failure
-from simdist.cli.progress import measuring, stopping_gently
-from simdist.scenario.errors import refusal
-from simdist.scenario.writing import check_output
+from simdist.cli import arguments
+from simdist.cli.arguments import read_words
+from simdist.cli.running import measuring, remark, reporting_failure, stopping_gently
+from simdist.errors import refusal, require, suggest
+from simdist.files.writing import check_output, place_for_measurement, unused, write_whole
+from simdist.prediction.collectives import curve_misfits, doubts
+from simdist.scenario.calibration import Calibration, write_calibration
+from simdist.scenario.schema import Precision
+from simdist.views.calibration import calibration_view
+from simdist.views.terminal import show
+
+DeviceName = Annotated[str, typer.Option("--device", metavar="NAME", help="cuda, cuda:N or cpu.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Measure less, and more briefly.")]
+
+_PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "bf16"}
+_MODEL = "A name from `simdist list models`, or package.module:factory."
+
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL, show_default=False)]
+ProfileOutput = Annotated[
+    Path | None, typer.Option("--out", "-o", metavar="CSV", help="[default: MODEL.csv]")
+]
+Batches = Annotated[
+    str | None, typer.Option("--batches", metavar="8,16,32", help="[default: up to the model's usual one]")
+]
+PrecisionName = Annotated[str, typer.Option("--precision", metavar="NAME", help="fp32, tf32, fp16 or bf16.")]
+SeqLen = Annotated[int | None, typer.Option("--seq-len", min=1, metavar="N", help="Tokens in a sample.")]
+ImageSize = Annotated[int | None, typer.Option("--image-size", min=1, metavar="N", help="An image's side.")]
+ShapesOnly = Annotated[
+    bool, typer.Option("--shapes-only", help="Capture kernels for simdist to time. It needs no device.")
+]
+Calibrations = Annotated[
+    list[Path], typer.Argument(metavar="FILE...", help="From `simdist calibrate`, and from its `links`.")
+]
+Models = Annotated[str | None, typer.Option("--models", metavar="A,B", help="Of cnn, transformer and mlp.")]
+Strategies = Annotated[
+    str | None,
+    typer.Option("--strategies", metavar="A,B", help="Under torchrun: of ddp, fsdp, gpipe, 1f1b and ps."),
+]
 
 Output = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The calibration file to write.")]
 RanksPerNode = Annotated[
@@ -23,6 +56,77 @@ RanksPerNode = Annotated[
 
 app = typer.Typer(rich_markup_mode=None)
 
+INCOMPLETE = 130  # as a shell reports Ctrl-C
+
+
+@contextmanager
+def needing_torch() -> Iterator[None]:
+    """Wraps a command's body, which imports from `simdist_calibration` only once it is inside.
+
+    Like `reporting_failure`, it turns a `ScenarioError` into one line and exit status 2.
+    """
+    with reporting_failure():
+        require("torch")
+        yield
+
+
+def model(
+    name: ModelName,
+    output: ProfileOutput = None,
+    batches: Batches = None,
+    precision: PrecisionName = "fp32",
+    seq_len: SeqLen = None,
+    image_size: ImageSize = None,
+    shapes_only: ShapesOnly = False,
+    device: DeviceName = "cuda",
+    quick: Quick = False,
+    force: arguments.Force = False,
+) -> None:
+    """Time a model layer by layer, for model.profile."""
+    with needing_torch():
+        from simdist_calibration.profiling.command import ProfileRequest, profile_model
+
+        request = ProfileRequest(
+            name, _read_batches(batches), _read_precision(precision), seq_len, image_size
+        )
+        path = output or Path(re.sub(r"[^\w.-]", "-", name) + ".csv")
+        check_output(path, replace=force, inputs=request.files)
+        with stopping_gently():
+            table, complete = profile_model(request, None if shapes_only else device, quick=quick)
+        deliver_profile(table, path, force, complete=complete)
+
+
+def check(
+    files: Calibrations,
+    models: Models = None,
+    strategies: Strategies = None,
+    precision: PrecisionName = "fp32",
+    assignments: arguments.Assignments = None,
+    device: DeviceName = "cuda",
+    quick: Quick = False,
+    json: arguments.Json = False,
+) -> None:
+    """Train real models, and compare them with their predictions. Under torchrun, across its ranks."""
+    with needing_torch():
+        from simdist_calibration.check.command import CheckRequest, run_checks
+
+        overrides = arguments.read_overrides({}, assignments)
+        request = CheckRequest(
+            files, read_words(models), read_words(strategies), _read_precision(precision), overrides
+        )
+        with stopping_gently():
+            run_checks(request, device, quick=quick, json=json)
+
+
+def _read_precision(name: str) -> Precision:
+    if name not in _PRECISIONS:
+        raise refusal("--precision", f"cannot train in {name!r}; {suggest(name, _PRECISIONS)}")
+    return _PRECISIONS[name]
+
+
+def _read_batches(listed: str | None) -> list[int]:
+    return sorted(set(arguments.read_counts(listed, "--batches", "8,16,32"))) if listed else []
+
 
 @app.callback(invoke_without_command=True)
 def kernels(
@@ -30,7 +134,7 @@ def kernels(
     device: DeviceName = "cuda",
     quick: Quick = False,
     out: Output = Path("calibration.json"),
-    force: outputs.Force = False,
+    force: arguments.Force = False,
 ) -> None:
     """Measure this machine, for cluster.calibration. On its own, it times the device's kernels."""
     if context.invoked_subcommand:
@@ -57,7 +161,7 @@ def links(
     device: DeviceName = "cuda",
     quick: Quick = False,
     out: Output = Path("links.json"),
-    force: outputs.Force = False,
+    force: arguments.Force = False,
     ranks_per_node: RanksPerNode = None,
 ) -> None:
     """Under torchrun: time collectives inside and between nodes. Rank 0 writes the file."""
@@ -88,3 +192,40 @@ def _refuse_early_options(context: typer.Context) -> None:
 
 app.command()(model)
 app.command()(check)
+
+
+@contextmanager
+def drafts(path: Path) -> Iterator[Callable[[Calibration], None]]:
+    """Saves work in progress beside `path`. It is left there only if the block does not end normally."""
+    draft = unused(path.with_stem(f"{path.stem}-draft"))
+    yield lambda calibration: write_calibration(calibration, draft)
+    draft.unlink(missing_ok=True)
+
+
+def deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequence[str] = ()) -> None:
+    """An incomplete calibration never replaces a file, and ends the command with `INCOMPLETE`."""
+    if not (calibration.compute or calibration.curves):
+        remark("; ".join(["Nothing was measured, so nothing was written", *calibration.skipped[:1]]))
+        raise typer.Exit(INCOMPLETE)
+    path = place_for_measurement(path, force=force, complete=calibration.complete)
+    write_calibration(calibration, path)
+    misfits = curve_misfits(calibration, str(path))
+    show(*calibration_view(calibration, misfits, [*warnings, *doubts(calibration)]))
+    _announce(path, "cluster.calibration", complete=calibration.complete)
+
+
+def deliver_profile(table: str, path: Path, force: bool, *, complete: bool) -> None:
+    """As `deliver`, for the text of a profile."""
+    if not table:
+        remark("Nothing was measured, so nothing was written")
+        raise typer.Exit(INCOMPLETE)
+    path = place_for_measurement(path, force=force, complete=complete)
+    write_whole(table, path)
+    _announce(path, "model.profile", complete=complete)
+
+
+def _announce(path: Path, key: str, *, complete: bool) -> None:
+    if not complete:
+        remark(f"Interrupted. Wrote what was measured to {path}")
+        raise typer.Exit(INCOMPLETE)
+    remark(f"Wrote {path}; name it in a scenario as {key}")

@@ -5,24 +5,21 @@ from typing import Annotated
 
 import typer
 
-from simdist.analysis.collectives import collective_table
 from simdist.cli import arguments
-from simdist.cli.failure import reporting_failure
-from simdist.cli.given import source_of
+from simdist.cli.arguments import source_of
+from simdist.cli.running import reporting_failure
+from simdist.errors import refusal
+from simdist.formatting import count_gpus
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
-from simdist.job.resizing import resized
 from simdist.job.resolve import NAME_CHECKS
-from simdist.job.what_if import cluster_what_if
-from simdist.scenario.errors import refusal
+from simdist.job.what_if import cluster_what_if, resized
+from simdist.prediction.collectives import collective_table
 from simdist.scenario.loading import located
-from simdist.scenario.numerals import check_list
-from simdist.scenario.readings import MESSAGE_SIZE, settled
-from simdist.scenario.units import parse_size
-from simdist.scenario.words import count_gpus
-from simdist.views.collectives import collective_view
-from simdist.views.export import as_json
-from simdist.views.terminal import show
+from simdist.scenario.values import MESSAGE_SIZE, settled
+from simdist.units import check_list, parse_size
+from simdist.views.calibration import collective_view
+from simdist.views.terminal import as_json, show
 
 _USUAL_SIZES = [2.0**power for power in range(10, 33, 2)]
 _OPS = "all_reduce, all_gather, reduce_scatter, all_to_all, broadcast or send_recv."

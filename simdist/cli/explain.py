@@ -7,20 +7,19 @@ from typing import Annotated, Any
 
 import typer
 
-from simdist.analysis.explaining.case import Case
-from simdist.analysis.explaining.explanation import Explanation, case_of, explain_case, sized
-from simdist.analysis.given import checked_share
-from simdist.cli import arguments, outputs
-from simdist.cli.failure import remark, reporting_failure
-from simdist.cli.given import job_keys, loaded, source_of
-from simdist.scenario.errors import refusal
+from simdist.cli import arguments
+from simdist.cli.arguments import job_keys, loaded, source_of
+from simdist.cli.running import remark, reporting_failure
+from simdist.errors import refusal
+from simdist.files.writing import check_output, check_page_output
+from simdist.prediction.arguments import checked_share
 from simdist.scenario.loading import input_files, located
 from simdist.scenario.schema import Scenario
-from simdist.scenario.writing import check_output, check_page_output
+from simdist.studies.explain.case import Case
+from simdist.studies.explain.explanation import Explanation, case_of, explain_case, sized
 from simdist.views.explanation import explanation_view
-from simdist.views.export import as_json
 from simdist.views.prediction import name_of
-from simdist.views.terminal import show
+from simdist.views.terminal import as_json, show
 
 Files = Annotated[
     list[str] | None,
@@ -55,7 +54,7 @@ def explain(
     efficiency: Efficiency = None,
     trace: Trace = None,
     plot: Plot = None,
-    force: outputs.Force = False,
+    force: arguments.Force = False,
     json: arguments.Json = False,
 ) -> None:
     """Say why a job is slow, and simulate each fix."""
@@ -120,14 +119,17 @@ def _check_outputs(inputs: Collection[Path], trace: Path | None, plot: Path | No
 
 def _write_timeline(found: Explanation, trace: Path | None, plot: Path | None) -> None:
     if trace:
-        from simdist.views.trace import chrome_trace
+        from simdist.views.chrome_trace import chrome_trace
 
-        outputs.write(trace, chrome_trace(found.timeline))
+        arguments.write(trace, chrome_trace(found.timeline))
     if plot:
         from simdist.views.figures.timeline import timeline_figure
-        from simdist.views.page import page, table_rows  # plotly is slow to load
+        from simdist.views.page import (
+            page,
+            table_rows,  # plotly is slow to load
+        )
 
         below = f"<table>{table_rows([('', sentence) for sentence in found.summary])}</table>"
         figure = timeline_figure(found.timeline)
         html = page(name_of(found.prediction), "The simulated timeline", figure, "timeline", below)
-        outputs.write(plot, html)
+        arguments.write(plot, html)

@@ -5,13 +5,12 @@ from typing import Annotated
 
 import typer
 
-from simdist.analysis.importing.imported import import_files
 from simdist.cli import arguments
-from simdist.cli.failure import remark, reporting_failure
-from simdist.scenario.words import printable
-from simdist.views.export import as_json
+from simdist.cli.running import remark, reporting_failure
+from simdist.formatting import printable
+from simdist.importing.import_files import import_files
 from simdist.views.importing import findings_view, next_commands, outcome_view
-from simdist.views.terminal import show, text
+from simdist.views.terminal import as_json, show, text
 
 USUAL_OUTPUT = Path("imported.yaml")
 _NOTHING_WRITTEN = "None of this can go into a scenario yet, so nothing was written."

@@ -1,13 +1,60 @@
 """`simdist list`."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
+from rich.console import Group, RenderableType
 
-from simdist.cli.failure import reporting_failure
-from simdist.scenario.errors import refusal, suggest
-from simdist.views.listing import LISTS
-from simdist.views.terminal import show
+from simdist.cli.running import reporting_failure
+from simdist.errors import refusal, suggest
+from simdist.formatting import format_count, format_number, format_rate
+from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
+from simdist.hardware.presets import PRESETS
+from simdist.models.catalog import describe_models
+from simdist.scenario.loading import load
+from simdist.scenario.settings import examples
+from simdist.views.prediction import memory
+from simdist.views.terminal import Figures, labelled, show, text
+
+
+def _models() -> RenderableType:
+    rows = [[model["name"], model["input"], format_count(model["parameters"])] for model in describe_models()]
+    return Figures(["model", "input", "parameters"], rows, labels=2)
+
+
+def _gpus() -> RenderableType:
+    headers = ["GPU", "usual link", "memory", "bandwidth", "fp32 TFLOP/s", "fp16 TFLOP/s"]
+    return Figures(headers, [_gpu_row(find_gpu(name)) for name in gpu_names()], labels=2)
+
+
+def _gpu_row(gpu: Gpu) -> list[str]:
+    peaks = [format_number(flops / 1e12) if flops else "-" for flops in (gpu.fp32_flops, gpu.fp16_flops)]
+    return [
+        gpu.name,
+        gpu.usual_interconnect,
+        memory(gpu.memory_bytes),
+        format_rate(gpu.memory_bytes_per_s),
+        *peaks,
+    ]
+
+
+def _presets() -> RenderableType:
+    rows = [(name, preset.description) for name, preset in PRESETS.items()]
+    return Group(text("preset (cluster.preset)", "bold"), labelled(rows, style=""))
+
+
+def _examples() -> RenderableType:
+    rows = [(name, load(path).name or "") for name, path in examples().items()]
+    return Group(text("example (simdist predict NAME)", "bold"), labelled(rows, style=""))
+
+
+LISTS: dict[str, Callable[[], RenderableType]] = {
+    "models": _models,
+    "gpus": _gpus,
+    "presets": _presets,
+    "examples": _examples,
+}
 
 Kind = Annotated[
     str | None, typer.Argument(metavar="|".join(LISTS), help="By default, all.", show_default=False)

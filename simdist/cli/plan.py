@@ -6,18 +6,16 @@ from typing import Annotated
 import typer
 
 import simdist
-from simdist.analysis.given import limits
-from simdist.analysis.search.kept import keeping
-from simdist.cli import arguments, outputs
-from simdist.cli.failure import remark, reporting_failure
-from simdist.cli.given import loaded
-from simdist.cli.progress import progress_bar
-from simdist.scenario.errors import refusal
+from simdist.cli import arguments
+from simdist.cli.arguments import loaded
+from simdist.cli.running import progress_bar, remark, reporting_failure
+from simdist.errors import refusal
+from simdist.files.writing import check_page_output, check_scenario_output
+from simdist.prediction.arguments import limits
 from simdist.scenario.loading import input_files
-from simdist.scenario.writing import check_page_output, check_scenario_output
-from simdist.views.export import as_csv, as_json
+from simdist.studies.search.choice import keeping
 from simdist.views.plan import plan_view
-from simdist.views.terminal import show
+from simdist.views.terminal import as_csv, as_json, show
 
 File = Annotated[
     str, typer.Argument(metavar="FILE", help="A scenario with a plan, or the name of an example.")
@@ -43,7 +41,7 @@ def plan(
     csv: Csv = False,
     plot: Plot = None,
     output: Output = None,
-    force: outputs.Force = False,
+    force: arguments.Force = False,
     workers: arguments.Workers = None,
     scheduler: arguments.Scheduler = None,
 ) -> None:
@@ -65,9 +63,9 @@ def plan(
         else:
             show(*plan_view(result, everything=everything))
         if plot:
-            from simdist.views.figures.plan import plan_page  # plotly is slow to load
+            from simdist.views.figures.cost import plan_page  # plotly is slow to load
 
-            outputs.write(plot, plan_page(result))
+            arguments.write(plot, plan_page(result))
         if output:
             if not result.recommended:
                 raise refusal("-o", f"no option qualifies, so {output} is not written")

@@ -6,19 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from simdist.analysis.scaling import Curve, scale, to_dicts, to_rows
-from simdist.cli import arguments, outputs
-from simdist.cli.failure import remark, reporting_failure
-from simdist.cli.given import job_keys, loaded
-from simdist.scenario.errors import ScenarioError
+from simdist.cli import arguments
+from simdist.cli.arguments import job_keys, loaded
+from simdist.cli.running import remark, reporting_failure
+from simdist.errors import ScenarioError
+from simdist.files.writing import check_page_output
 from simdist.scenario.loading import input_files
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
-from simdist.scenario.writing import check_page_output
+from simdist.studies.scaling import Curve, scale, to_dicts, to_rows
 from simdist.views.curves import comparison_view, curve_view
-from simdist.views.export import as_csv, as_json
 from simdist.views.prediction import name_of, prediction_view
-from simdist.views.terminal import show
+from simdist.views.terminal import as_csv, as_json, show
 
 _PLOTTED_HALVINGS = 6
 
@@ -42,7 +41,7 @@ def predict(
     json: arguments.Json = False,
     csv: Csv = False,
     plot: Plot = None,
-    force: outputs.Force = False,
+    force: arguments.Force = False,
 ) -> None:
     """Predict step time, throughput and memory, at one size or along a curve."""
     named = job_keys(model, gpu, preset)
@@ -95,7 +94,7 @@ def _halvings(curves: Sequence[Curve]) -> list[int]:
 def _write_plot(curves: Sequence[Curve], path: Path) -> None:
     from simdist.views.figures.curves import plot_page  # plotly is slow to load
 
-    outputs.write(path, plot_page(curves, _name(curves)))
+    arguments.write(path, plot_page(curves, _name(curves)))
 
 
 def _name(curves: Sequence[Curve]) -> str:

@@ -6,14 +6,13 @@ from typing import Annotated
 import typer
 
 import simdist
-from simdist.analysis.given import limits
-from simdist.analysis.search.kept import keeping
-from simdist.cli import arguments, outputs
-from simdist.cli.failure import remark, reporting_failure
-from simdist.cli.given import job_keys, loaded
-from simdist.cli.progress import progress_bar
+from simdist.cli import arguments
+from simdist.cli.arguments import job_keys, loaded
+from simdist.cli.running import progress_bar, remark, reporting_failure
+from simdist.files.writing import check_page_output
+from simdist.prediction.arguments import limits
 from simdist.scenario.loading import input_files
-from simdist.scenario.writing import check_page_output
+from simdist.studies.search.choice import keeping
 from simdist.views.terminal import show, text
 
 Out = Annotated[Path, typer.Option("-o", "--out", metavar="OUT.html", help="The web page to write.")]
@@ -33,7 +32,7 @@ def report(
     deadline: arguments.Deadline = None,
     budget: arguments.Budget = None,
     assignments: arguments.Assignments = None,
-    force: outputs.Force = False,
+    force: arguments.Force = False,
     workers: arguments.Workers = None,
     scheduler: arguments.Scheduler = None,
 ) -> None:
@@ -52,6 +51,6 @@ def report(
                 progress=progress,
             )
         show(text(found.headline, "bold"))
-        outputs.write(out, found.html)
+        arguments.write(out, found.html)
         if scenario.compare:
             remark("Reported as written; the compare block is for `simdist predict --compare`.")

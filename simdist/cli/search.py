@@ -5,18 +5,16 @@ from typing import Annotated
 
 import typer
 
-from simdist.analysis.search.kept import layout_keys_in
-from simdist.analysis.search.ranking import MOST_SIMULATIONS
-from simdist.analysis.search.searching import search as run_search
-from simdist.cli import arguments, outputs
-from simdist.cli.failure import remark, reporting_failure
-from simdist.cli.given import job_keys, loaded
-from simdist.cli.progress import progress_bar
+from simdist.cli import arguments
+from simdist.cli.arguments import job_keys, loaded
+from simdist.cli.running import progress_bar, remark, reporting_failure
+from simdist.files.writing import check_scenario_output
 from simdist.scenario.loading import input_files
-from simdist.scenario.writing import check_scenario_output
-from simdist.views.export import as_csv, as_json
+from simdist.studies.search.branch_and_bound import MOST_SIMULATIONS
+from simdist.studies.search.choice import layout_keys_in
+from simdist.studies.search.search import search as run_search
 from simdist.views.search import search_view
-from simdist.views.terminal import show
+from simdist.views.terminal import as_csv, as_json, show
 
 Gpus = Annotated[
     int | None,
@@ -47,7 +45,7 @@ def search(
     top: Top = 5,
     simulations: Simulations = MOST_SIMULATIONS,
     output: Output = None,
-    force: outputs.Force = False,
+    force: arguments.Force = False,
     json: arguments.Json = False,
     csv: Csv = False,
     workers: arguments.Workers = None,

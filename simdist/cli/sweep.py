@@ -8,17 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
-from simdist.analysis.sweeping.grid import GPUS, make_grid
-from simdist.analysis.sweeping.sweep import Sweep, run_sweep
 from simdist.cli import arguments
-from simdist.cli.failure import BAD_INPUT, remark, reporting_failure
-from simdist.cli.given import job_keys, loaded
-from simdist.cli.progress import progress_bar
-from simdist.scenario.errors import Problem, ScenarioError, refusal
-from simdist.scenario.keys import tidy_key
-from simdist.views.export import as_csv, as_json
-from simdist.views.sweep import notes_view, sweep_view
-from simdist.views.terminal import show
+from simdist.cli.arguments import job_keys, loaded
+from simdist.cli.running import BAD_INPUT, progress_bar, remark, reporting_failure
+from simdist.errors import Problem, ScenarioError, refusal
+from simdist.formatting import tidy_key
+from simdist.studies.grid import GPUS, make_grid
+from simdist.studies.sweep import Sweep, run_sweep
+from simdist.views.curves import notes_view, sweep_view
+from simdist.views.terminal import as_csv, as_json, show
 
 VARY = "--vary"
 _PIECES = re.compile(r"""(?<![^\s,:\[{])("(\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)  # a quotation is one piece

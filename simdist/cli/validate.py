@@ -5,13 +5,11 @@ from typing import Annotated
 
 import typer
 
-from simdist.cli import arguments, outputs
-from simdist.cli.failure import reporting_failure
-from simdist.cli.progress import progress_bar
-from simdist.scenario.errors import refusal
-from simdist.scenario.writing import check_page_output
-from simdist.views.export import as_csv, as_json
-from simdist.views.terminal import show
+from simdist.cli import arguments
+from simdist.cli.running import progress_bar, reporting_failure
+from simdist.errors import refusal
+from simdist.files.writing import check_page_output
+from simdist.views.terminal import as_csv, as_json, show
 
 Table = Annotated[
     Path | None,
@@ -30,14 +28,13 @@ def validate(
     json: arguments.Json = False,
     csv: Csv = False,
     plot: Plot = None,
-    force: outputs.Force = False,
+    force: arguments.Force = False,
     workers: arguments.Workers = None,
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Score predictions against measured runs."""
     # pandas and plotly are slow to load.
-    from simdist.analysis.validating.trials import run_trials
-    from simdist.analysis.validating.validation import scored, trials_for
+    from simdist.studies.validate.validation import run_trials, scored, trials_for
     from simdist.views.figures.validation import validation_page
     from simdist.views.validation import validation_view
 
@@ -56,6 +53,6 @@ def validate(
         else:
             show(*validation_view(validation))
         if plot:
-            outputs.write(plot, validation_page(validation))
+            arguments.write(plot, validation_page(validation))
         if (validation.runs["refusal"] != "").all():
             raise refusal(table, "every run was refused, so nothing was scored")

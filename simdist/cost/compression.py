@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from simdist.models.layer import Tensor
+from simdist.models.layer import Parameter
 from simdist.scenario.schema import Collective
 
 INDEX_BYTES = 4
@@ -33,10 +33,10 @@ class Codec:
     sparse_passes: int = 0  # with sparse gradients, the micro-batches whose rows an embedding sends
     coding_traffic: float = 1.0  # unfused kernels move this many times the least; a cast is one kernel
 
-    def payload(self, tensors: Sequence[Tensor]) -> Payload:
+    def payload(self, tensors: Sequence[Parameter]) -> Payload:
         return Payload(*map(sum, zip(*map(self._payload, tensors), strict=True)))
 
-    def collectives(self, tensors: Sequence[Tensor], ranks: int) -> list[tuple[Collective, float]]:
+    def collectives(self, tensors: Sequence[Parameter], ranks: int) -> list[tuple[Collective, float]]:
         """What gives every rank the sum, with sizes as nccl-tests counts them."""
         payload = self.payload(tensors)
         steps: list[tuple[Collective, float]] = [
@@ -48,14 +48,14 @@ class Codec:
         ]
         return [(op, size_bytes) for op, size_bytes in steps if size_bytes]
 
-    def pushed_bytes(self, tensor: Tensor) -> float:
+    def pushed_bytes(self, tensor: Parameter) -> float:
         return sum(self._payload(tensor))
 
-    def pulled_bytes(self, tensor: Tensor) -> float:
+    def pulled_bytes(self, tensor: Parameter) -> float:
         """Servers send back weights, which are not compressed beyond 16 bits."""
         return self.values(tensor) * (min(self.value_bytes, 2) if self.kind == "fp16" else self.value_bytes)
 
-    def coding_bytes(self, tensors: Sequence[Tensor]) -> float:
+    def coding_bytes(self, tensors: Sequence[Parameter]) -> float:
         if self.kind == "fp16" and self.value_bytes <= 2:
             return 0.0
         return (
@@ -64,17 +64,17 @@ class Codec:
             * sum(map(self.values, tensors))
         )
 
-    def values(self, tensor: Tensor) -> int:
+    def values(self, tensor: Parameter) -> int:
         """How many of the tensor's values a worker has a gradient for."""
         rows = self._sparse_rows(tensor)
         return tensor.size if rows is None else rows * tensor.size // tensor.shape[0]
 
-    def _sparse_rows(self, tensor: Tensor) -> int | None:
+    def _sparse_rows(self, tensor: Parameter) -> int | None:
         if not self.sparse_passes or tensor.rows_used is None:
             return None
         return min(tensor.rows_used * self.sparse_passes, tensor.shape[0])
 
-    def _payload(self, tensor: Tensor) -> Payload:
+    def _payload(self, tensor: Parameter) -> Payload:
         size, rows = tensor.size, tensor.shape[0]
         if (sparse_rows := self._sparse_rows(tensor)) is not None:
             return Payload(indexed=self.pulled_bytes(tensor) + sparse_rows * INDEX_BYTES)

@@ -24,7 +24,7 @@ class Holder(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Link:
+class LiveLink:
     """Either free, or held by one stream that counts on its whole rate, or shared by pooled flows."""
 
     number: int
@@ -36,13 +36,13 @@ class Link:
 class Route:
     """The links that a group's messages cross, and the share of each that a byte per second takes."""
 
-    shares: dict[Link, float]
+    shares: dict[LiveLink, float]
     seconds_per_byte: float  # when it has them to itself
-    pool: "Pool | None" = None
+    pool: "FairShare | None" = None
     slot: int = 0
 
 
-def are_free(links: Iterable[Link]) -> bool:
+def are_free(links: Iterable[LiveLink]) -> bool:
     for link in links:  # noqa: SIM110 (a generator would double the cost of the hottest check)
         if link.flows or link.holder:
             return False
@@ -56,15 +56,15 @@ def build_routes(env: simpy.Environment, shares: Sequence[dict[int, float]]) -> 
         for number, share in links.items():
             users[number][route] = share
     routes = [Route({}, max(links.values(), default=0.0)) for links in shares]
-    on_link: dict[Link, list[Route]] = {}
+    on_link: dict[LiveLink, list[Route]] = {}
     for number in _links_that_can_fill(users):
-        link = Link(number)
+        link = LiveLink(number)
         on_link[link] = [routes[route] for route in users[number]]
         for route, share in users[number].items():
             routes[route].shares[link] = share
     for start in routes:
         if start.pool is None:
-            Pool(env, _reachable(start, on_link))
+            FairShare(env, _reachable(start, on_link))
     return routes
 
 
@@ -82,7 +82,7 @@ def _links_that_can_fill(users: dict[int, dict[int, float]]) -> list[int]:
     return [link for rivals in kept.values() for link in rivals]
 
 
-def _reachable(start: Route, unvisited: dict[Link, list[Route]]) -> list[Route]:
+def _reachable(start: Route, unvisited: dict[LiveLink, list[Route]]) -> list[Route]:
     found, frontier = {start: None}, [start]
     while frontier:
         for link in frontier.pop().shares:
@@ -101,7 +101,7 @@ class _EndOfInstant(simpy.Event):
         env.schedule(self, EventPriority(NORMAL + 1))
 
 
-class Pool:
+class FairShare:
     """Flows that share links fairly.
 
     Flows on one route move at one rate, so each route keeps an odometer, and a flow ends when the
@@ -185,7 +185,7 @@ class Pool:
 
     @cached_property
     def _entries(self) -> tuple[np.ndarray, np.ndarray, Floats]:
-        index: dict[Link, int] = {}
+        index: dict[LiveLink, int] = {}
         slot, link, share = zip(
             *(
                 (route.slot, index.setdefault(link, len(index)), share)

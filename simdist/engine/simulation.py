@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import simpy
 
-from simdist.engine.errors import SimulationError
 from simdist.engine.folding import Folded, fold
 from simdist.engine.network import build_routes
 from simdist.engine.ops import MAIN, NO_GROUP, Op, Workload
-from simdist.engine.state import Actor, Group
-from simdist.engine.stream import Process, Stream
+from simdist.engine.stream import Actor, Group, Process, Stream
 from simdist.engine.timeline import ActorLog, Timeline, Way
+from simdist.errors import SimulationError
 
 
 def simulate(workload: Workload, *, exact: bool = False, folded: Folded | None = None) -> Timeline:

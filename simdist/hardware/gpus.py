@@ -8,9 +8,9 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from simdist.scenario.errors import Problem, ScenarioError, suggest
+from simdist.errors import Problem, ScenarioError, suggest
+from simdist.formatting import letters
 from simdist.scenario.schema import Datasheet, Generation, InterconnectKind, NetworkKind, Precision
-from simdist.scenario.values import letters
 
 MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
 

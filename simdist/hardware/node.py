@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+import networkx as nx
 
 from simdist.hardware.topology import Branch, Topology, Vertex, Wiring
 
-if TYPE_CHECKING:
-    from simdist.hardware.mesh import Hop, Mesh
-
 WIRE = "the network card"
 PEER_ISLAND = 9  # without NVSwitch, CUDA gives a GPU direct access to eight peers at most
+
+Hop = tuple[int, int]  # from one GPU to another
 
 
 class Link(NamedTuple):
@@ -173,7 +174,6 @@ class Node:
 
     @cached_property
     def _mesh(self) -> "Mesh":
-        from simdist.hardware.mesh import Mesh  # networkx is slow to load
 
         spec = self.spec
         in_use = (pair for pair in spec.topology.pairs if pair[1] < spec.gpus)
@@ -192,3 +192,36 @@ def _link(name: str, hop: tuple[Vertex, Vertex], bytes_per_s: float) -> Link:
 
 def _usage(path: Iterable[Link]) -> Usage:
     return {link: 1.0 for link in path if link.bytes_per_s < math.inf}
+
+
+class Mesh:
+    def __init__(self, pairs: Iterable[tuple[int, int, float]]) -> None:
+        """Takes each pair of GPUs with the rate between them."""
+        self._graph: nx.DiGraph[int] = nx.DiGraph()
+        for one, other, bytes_per_s in pairs:
+            self._graph.add_edges_from([(one, other), (other, one)], bytes_per_s=bytes_per_s)
+        self._island = {gpu: part for part in nx.weakly_connected_components(self._graph) for gpu in part}
+
+    def joins(self, source: int, target: int) -> bool:
+        return target in self._island.get(source, ())
+
+    def bytes_per_s(self, hop: Hop) -> float:
+        return float(self._graph.edges[hop]["bytes_per_s"])
+
+    def route(self, source: int, target: int) -> list[Hop]:
+        """By the fewest hops, then the widest links, then the longest stride first, to spread the load."""
+
+        def merit(hops: list[Hop]) -> tuple[list[float], list[int]]:
+            return sorted(map(self.bytes_per_s, hops)), [abs(one - other) for one, other in hops]
+
+        paths = sorted(nx.all_shortest_paths(self._graph, source, target))
+        return max((list(itertools.pairwise(path)) for path in paths), key=merit)
+
+    def rings(self, gpus: Sequence[int]) -> tuple[list[Hop], float] | None:
+        """The hops that rings among `gpus` share, and their joint rate; None if no ring can be closed."""
+        inside = set(gpus)
+        hops = [hop for hop in self._graph.edges if inside.issuperset(hop)]
+        among = nx.from_edgelist(hops)
+        if len(among) < len(gpus) or not nx.is_biconnected(among):
+            return None
+        return hops, min(sum(self.bytes_per_s((gpu, peer)) for peer in among[gpu]) for gpu in among)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
-from simdist.scenario.errors import Problem, ScenarioError, suggest
-from simdist.scenario.values import letters
+from simdist.errors import Problem, ScenarioError, suggest
+from simdist.formatting import letters
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,42 @@
 """Merges the files of `cluster.calibration` into what is known of one machine."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 from simdist.cost.constants import read_table
+from simdist.errors import Problem, ScenarioError
 from simdist.hardware.gpus import Gpu, Tuning, find_gpu, gpu_names, has_modest_fp16
 from simdist.job.notes import Notes
-from simdist.scenario.calibration import Calibration, Compute, Copy, Curve, FanIn, MeasuredDevice
-from simdist.scenario.calibration_file import KEY, faulty, read_calibration
-from simdist.scenario.errors import Problem, ScenarioError
-from simdist.scenario.schema import Cluster, Datasheet
+from simdist.scenario.calibration import (
+    KEY,
+    Calibration,
+    Copy,
+    FanIn,
+    MeasuredCompute,
+    MeasuredCurve,
+    MeasuredDevice,
+    faulty,
+    read_calibration,
+)
+from simdist.scenario.schema import Cluster, Datasheet, Precision
 
 NVLINK_OVER_PCIE = 1.5  # GPUs that copy to each other this much faster than to their host have NVLink
+
+NOISY_SPREAD = 0.1  # a timing that spreads more than this deserves a warning
+NOISY_SHARE = 0.2  # of the timings; a few are always disturbed
+POOR_FIT = 0.1
+QUARTILE = 0.6745  # of a normal distribution, in standard deviations
 
 
 @dataclass(frozen=True)
 class Measurements:
     device: MeasuredDevice | None = None
-    compute: Compute | None = None
+    compute: MeasuredCompute | None = None
     copies: tuple[Copy, ...] = ()
-    curves: tuple[Curve, ...] = ()
+    curves: tuple[MeasuredCurve, ...] = ()
     fan_in: FanIn | None = None
 
     @property
@@ -41,7 +57,7 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
     notes = notes or Notes()
     files = {path: _checked(read_calibration(path), path) for path in cluster.calibration}
     device = _device_in_use(cluster.gpu, list(files.values()))
-    compute, fan_in, copies, curves = None, None, dict[object, Copy](), dict[object, Curve]()
+    compute, fan_in, copies, curves = None, None, dict[object, Copy](), dict[object, MeasuredCurve]()
     for path in cluster.calibration:
         file, name = files[path], Path(path).name
         if file.device and not (device and is_same_device(file.device, device)):
@@ -75,7 +91,7 @@ def calibrated_gpu(cluster: Cluster, measured: Measurements) -> Gpu:
     raise ScenarioError(Problem("cluster.gpu", cause + unhelpful * bool(cluster.calibration)))
 
 
-def tuned_gpu(device: MeasuredDevice, compute: Compute) -> Gpu:
+def tuned_gpu(device: MeasuredDevice, compute: MeasuredCompute) -> Gpu:
     sheet = compute.datasheet
     if sheet and not device.listed_as:
         sheet = sheet.model_copy(update={"generation": compute.generation})
@@ -140,3 +156,38 @@ def _checked(file: Calibration, path: str) -> Calibration:
             if not low <= value <= high:
                 raise faulty(path, f"{key}: must be from {low:g} to {high:g}, not {value:g}")
     return file
+
+
+@dataclass(frozen=True)
+class KernelFit:
+    errors: Sequence[float]  # without their signs
+    spreads: Sequence[float]
+
+    @classmethod
+    def of(cls, compute: MeasuredCompute | None, precision: Precision | None) -> "KernelFit":
+        is_fitted = compute and precision in compute.constants
+        timings = (
+            [one for one in compute.timings if one.precision == precision] if compute and is_fitted else []
+        )
+        errors = [abs(one.error) for one in timings if one.error is not None]
+        return cls(errors, [one.spread for one in timings])
+
+    @property
+    def faults(self) -> list[str]:
+        found = []
+        if self.errors and median(self.errors) > POOR_FIT:
+            found.append(
+                f"its kernel model misses its own timings by {median(self.errors):.0%} at the median"
+            )
+        noisy = sum(spread > NOISY_SPREAD for spread in self.spreads)
+        if noisy > NOISY_SHARE * len(self.spreads):
+            found.append(f"{noisy} of {len(self.spreads)} timings vary by more than {NOISY_SPREAD:.0%}")
+        return found
+
+    @property
+    def least_spread(self) -> float:
+        """Of compute time, as a log ratio. Small errors cancel over a step, but a faulty fit's may not."""
+        if not self.faults:
+            return 0.0
+        misfit, noise = median(self.errors or [0.0]), median(self.spreads) / 2
+        return math.hypot(math.log1p(misfit), math.log1p(noise)) / QUARTILE

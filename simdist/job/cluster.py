@@ -5,9 +5,10 @@ from functools import cache
 
 from simdist.cost.constants import constants
 from simdist.cost.transports import STANDARD_MTU
+from simdist.formatting import format_rate
 from simdist.hardware.gpus import Gpu, find_gpu
-from simdist.hardware.matrix import Matrix
 from simdist.hardware.presets import find_preset
+from simdist.hardware.topology import Matrix
 from simdist.job import measured_links, wiring
 from simdist.job.calibration import Measurements, calibrated_gpu, measurements_of
 from simdist.job.notes import Notes, filled
@@ -21,7 +22,6 @@ from simdist.scenario.schema import (
     Network,
     NetworkKind,
 )
-from simdist.scenario.words import format_rate
 
 _PLAIN_ETHERNET_BYTES_PER_S = 25e9 / 8  # a network no faster is taken to be Ethernet
 _OVER_ETHERNET = ("ethernet", "roce")

@@ -4,31 +4,23 @@ from dataclasses import dataclass
 
 from simdist.hardware.gpus import Gpu
 from simdist.job.cluster import fill_cluster, warn_of_unlikely_rate
+from simdist.job.framework_traits import NEWEST_YEAR, Traits, timed_attention, traits_of, usual_attention
 from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
-from simdist.job.software import NEWEST_YEAR, Traits, timed_attention, traits_of, usual_attention
 from simdist.job.sync import fill_sync, in_process, uses_network
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
 from simdist.scenario.keys import NETWORK, is_within
-from simdist.scenario.schema import (
-    Framework,
-    Parallel,
-    Precision,
-    Scenario,
-    Software,
-    Training,
-    is_32_bit,
-)
+from simdist.scenario.schema import Framework, Parallel, Precision, Scenario, Software, Training, is_32_bit
 
 ASYNCHRONOUS_JITTER = 0.05  # without any, workers would stay in a lockstep that real ones never keep
 NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
 
 
 @dataclass(frozen=True)
-class Filled:
+class CompletedScenario:
     scenario: Scenario
     architecture: Architecture
     gpu: Gpu
@@ -36,19 +28,22 @@ class Filled:
     layout: Layout
 
 
-def fill(given: Scenario, notes: Notes) -> Filled:
+def fill(given: Scenario, notes: Notes) -> CompletedScenario:
     """Raises `ScenarioError` for what is refused, and `LayoutError` if only this size is at fault."""
     scenario, architecture, gpu, traits = fill_unsized(given, notes)
     notes.stop_if_refused()
     if given.training.accumulation is None:  # one that agrees with the batch shows that it is meant
-        cluster, seq_len = scenario.cluster, architecture.habits.seq_len and scenario.training.seq_len
+        cluster, seq_len = (
+            scenario.cluster,
+            architecture.training_defaults.seq_len and scenario.training.seq_len,
+        )
         check_batch_is_in_samples(
             given.training.global_batch, seq_len, cluster.nodes * (cluster.gpus_per_node or 1)
         )
-    layout = make_layout(scenario, architecture.habits.micro_batch)
+    layout = make_layout(scenario, architecture.training_defaults.micro_batch)
     scenario = with_batch(scenario, layout)
     _note_assumptions(given, scenario, notes)
-    return Filled(scenario, architecture, gpu, traits, layout)
+    return CompletedScenario(scenario, architecture, gpu, traits, layout)
 
 
 def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture, Gpu, Traits]:
@@ -126,25 +121,25 @@ def _fill_software(
 
 
 def _fill_training(given: Training, architecture: Architecture, gpu: Gpu, notes: Notes) -> Training:
-    habits = architecture.habits
+    training_defaults = architecture.training_defaults
     precision = given.precision or _usual_precision(architecture, gpu)
     if not gpu.native_flops(precision) or (precision == "bf16" and not gpu.has_bf16):
         rate = "16-bit" if gpu.peak_flops(precision) > gpu.fp32_flops else "fp32"
         notes.warn(f"{gpu.name} has no {precision} units on record; products are timed at its {rate} rate.")
     return filled(
         given,
-        image_size=habits.image_size,
-        seq_len=habits.seq_len,
-        target_len=habits.target_len,
+        image_size=training_defaults.image_size,
+        seq_len=training_defaults.seq_len,
+        target_len=training_defaults.target_len,
         precision=precision,
-        optimizer=habits.optimizer,
+        optimizer=training_defaults.optimizer,
     )
 
 
 def _usual_precision(architecture: Architecture, gpu: Gpu) -> Precision:
     if isinstance(architecture, Profile):
         return architecture.precision or "fp32"
-    if architecture.habits.mixed_precision and gpu.mixed_precision:
+    if architecture.training_defaults.mixed_precision and gpu.mixed_precision:
         return gpu.mixed_precision
     return "tf32" if gpu.tf32_flops else "fp32"
 

@@ -5,7 +5,7 @@ from functools import cache
 
 from simdist.cost.transports import Transport
 from simdist.hardware.node import NodeSpec
-from simdist.job.job import Feed, Job, Timed, TimedLayer, Unevenness, Work
+from simdist.job.job import Feed, Job, TimedLayer, TimedPass, Unevenness, Work
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ def _feed(feed: Feed | None, factors: Factors) -> Feed | None:
 
 
 def _chunks(job: Job, factors: Factors) -> tuple[tuple[TimedLayer, ...], ...]:
-    def faster(timed: Timed) -> Timed:
+    def faster(timed: TimedPass) -> TimedPass:
         speed = factors.compute * factors.model
         work = tuple(
             Work(seconds / speed, exchange, beside_s / speed) for seconds, exchange, beside_s in timed.work
         )
-        return Timed(work, timed.launch_s / factors.launch)
+        return TimedPass(work, timed.launch_s / factors.launch)
 
     @cache
     def layer(one: TimedLayer) -> TimedLayer:

@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from simdist.cost.compression import Codec
 from simdist.cost.memory import Numerics
 from simdist.cost.transports import Transport
+from simdist.engine.ops import Ints
 from simdist.hardware.fabric import ClusterSpec
 from simdist.hardware.gpus import Gpu
 from simdist.job.layout import Layout
-from simdist.models.layer import Exchange, Layer, Tensor
+from simdist.models.layer import Exchange, Layer, Parameter
 from simdist.scenario.schema import Algorithm, Placement
 
 
@@ -23,7 +26,7 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Timed:
+class TimedPass:
     """One direction of one layer."""
 
     work: tuple[Work, ...]
@@ -39,10 +42,10 @@ class TimedLayer:
     """Where a schedule puts off the weight gradients, `backward` leaves them to `weights`."""
 
     layer: Layer
-    tensors: tuple[Tensor, ...]  # those that this layer's GPU holds
-    forward: Timed
-    backward: Timed
-    weights: Timed
+    tensors: tuple[Parameter, ...]  # those that this layer's GPU holds
+    forward: TimedPass
+    backward: TimedPass
+    weights: TimedPass
 
     @cached_property
     def seconds(self) -> float:
@@ -165,3 +168,17 @@ class Job:
 
     def stage_layers(self, stage: int) -> list[TimedLayer]:
         return [layer for chunk in self.chunks[stage :: self.layout.pipeline] for layer in chunk]
+
+
+def worker_of(job: Job) -> Ints:
+    """By rank. A worker is a node's part of a stage if that sums its own gradients, and else a replica's."""
+    layout, node_gpus, servers = job.layout, job.cluster.node.gpus, job.gradients.servers
+    rank = np.arange(layout.gpus)
+    if not servers or servers.local_reduce == "none" or node_gpus % layout.lockstep:
+        return rank // layout.lockstep
+    starts_worker = (rank % node_gpus == 0) | (rank % layout.stage_gpus == 0)
+    return np.asarray(np.cumsum(starts_worker) - 1)
+
+
+def workers_per_stage(job: Job) -> int:
+    return int(worker_of(job)[job.layout.stage_gpus - 1]) + 1

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from simdist.errors import LayoutError, Problem, ScenarioError
+from simdist.formatting import counted
 from simdist.hardware.groups import Groups
 from simdist.job.notes import Notes, filled
 from simdist.models.layer import Axis
 from simdist.scenario import limits
-from simdist.scenario.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.schema import Parallel, Scenario, Schedule, Training
-from simdist.scenario.words import counted
 
 FILLING_MICRO_BATCHES = 4  # per stage, which leaves a bubble of under a fifth
 TOKEN_LIKE_BATCH, TOKEN_LIKE_PER_GPU = 250_000, 32  # no language model trains on so many samples in a step

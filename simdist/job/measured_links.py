@@ -4,13 +4,12 @@ import math
 from decimal import ROUND_CEILING, Context
 
 from simdist.cost.collectives import bus_factor
+from simdist.formatting import counted, format_rate
 from simdist.hardware.gpus import Gpu
 from simdist.job.calibration import Measurements, measurements_of
 from simdist.job.notes import Notes, filled
-from simdist.scenario.calibration import Curve
-from simdist.scenario.calibration_file import KEY
+from simdist.scenario.calibration import KEY, MeasuredCurve
 from simdist.scenario.schema import Cluster, Interconnect, Network, TransportName
-from simdist.scenario.words import counted, format_rate
 
 TREE_GAIN = 2.0  # a tree over two nodes loads the network half as much as the ring that bus rates assume
 FAIR_SHARE = 0.5  # the most of a busy core that the system gives to a second thread
@@ -24,7 +23,7 @@ def with_peer_copies(given: Interconnect, measured: Measurements) -> Interconnec
     return filled(given, bandwidth=peers.bytes_per_s, p2p=peers.p2p)
 
 
-def wire_curve(measured: Measurements, gpu: Gpu) -> Curve | None:
+def wire_curve(measured: Measurements, gpu: Gpu) -> MeasuredCurve | None:
     """The curve that drew most from the network. Beside GPUs, only NCCL can be trusted to fill it."""
     curves = [c for c in measured.curves if c.nodes > 1 and (gpu.is_cpu or c.transport == "nccl")]
     curves.sort(key=node_bytes_per_s, reverse=True)
@@ -35,7 +34,7 @@ def wire_curve(measured: Measurements, gpu: Gpu) -> Curve | None:
     return next(iter(sure or curves), None)
 
 
-def node_bytes_per_s(curve: Curve) -> float:
+def node_bytes_per_s(curve: MeasuredCurve) -> float:
     """What each node's NICs carried at the largest size."""
     point = max(curve.points, key=lambda point: point.size_bytes)
     share = bus_factor(curve.op, curve.ranks)
@@ -44,12 +43,12 @@ def node_bytes_per_s(curve: Curve) -> float:
     return share * point.size_bytes / point.seconds
 
 
-def driven_share(curve: Curve, size: int, nics: int) -> float:
+def driven_share(curve: MeasuredCurve, size: int, nics: int) -> float:
     """Of the NICs that a node of `size` GPUs drives, the share that the curve's ranks did: one each."""
     return min(curve.ranks_per_node / min(size, nics), 1.0)
 
 
-def with_wire_rate(given: Network, usual: Network, curve: Curve, size: int, notes: Notes) -> Network:
+def with_wire_rate(given: Network, usual: Network, curve: MeasuredCurve, size: int, notes: Notes) -> Network:
     """`usual` is `given` with its defaults filled in, for nodes of `size` GPUs."""
     assert usual.nics
     measured = node_bytes_per_s(curve)
@@ -78,7 +77,7 @@ def _rating_for(bytes_per_s: float) -> float:
     return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(math.ceil(bytes_per_s * 8))) / 8
 
 
-def is_overruled(given: Network, curve: Curve, size: int) -> bool:
+def is_overruled(given: Network, curve: MeasuredCurve, size: int) -> bool:
     """Whether the scenario gives another measured rate than the one that `with_wire_rate` would fill in."""
     nics = given.nics or 1
     rate = min(
@@ -87,7 +86,7 @@ def is_overruled(given: Network, curve: Curve, size: int) -> bool:
     return given.achieved is not None and not math.isclose(given.achieved, rate, rel_tol=1e-6)
 
 
-def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[Curve]:
+def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[MeasuredCurve]:
     """Takes a filled cluster. A rate given in the scenario overrules the curves of that kind of link."""
     wire, peers, inside = wire_curve(measured, gpu), measured.best_peers, cluster.interconnect
     network, size = cluster.network, cluster.gpus_per_node or 1
@@ -96,7 +95,7 @@ def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[
     return [curve for curve in measured.curves if (between if curve.nodes > 1 else within)]
 
 
-def scaled_up_curve(cluster: Cluster, measured: Measurements, gpu: Gpu) -> Curve | None:
+def scaled_up_curve(cluster: Cluster, measured: Measurements, gpu: Gpu) -> MeasuredCurve | None:
     """Takes a filled cluster. The curve that gave the network's rate, if it drove only some of the NICs."""
     wire = wire_curve(measured, gpu)
     is_short = wire and wire.ranks_per_node < _drivers(cluster)

@@ -2,21 +2,23 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from simdist.job.notes import Notes
-from simdist.job.shape import SHAPE_KEYS, fill_shape, reshaped, shape_of
+from simdist.errors import Problem, ScenarioError
+from simdist.job.notes import Notes, filled
 from simdist.models.catalog import MODELS, language_habits, model_name
-from simdist.models.counted import Counted
+from simdist.models.fully_connected import Counted, Mlp
+from simdist.models.hf_models import load_model
 from simdist.models.layer import Architecture, Feature
-from simdist.models.mlp import Mlp
-from simdist.models.profile import Profile
-from simdist.models.profile_table import read_profile
+from simdist.models.profile import Profile, read_profile
 from simdist.models.transformer import Transformer
-from simdist.readers.hf_config.model import load_model
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.models.transformer_shape import Shape
 from simdist.scenario.schema import Model, Scenario
 
 _SOURCES = ("name", "hf_config", "profile", "mlp", "parameters")
+
+USUAL_TOP_K = 2
+SHAPE_KEYS = tuple(key for key in Model.model_fields if key in Shape.__dataclass_fields__)
 
 
 def find_model(model: Model) -> tuple[Model, Architecture]:
@@ -78,5 +80,65 @@ def check_features(scenario: Scenario, architecture: Architecture, notes: Notes)
     if isinstance(architecture, Profile) and scenario.software.compiled:
         notes.warn("software.compiled fuses none of a profile's kernels; profile the compiled model instead.")
     for key in ("image_size", "seq_len", "target_len"):
-        if getattr(architecture.habits, key) is None:
+        if getattr(architecture.training_defaults, key) is None:
             notes.unused("training", training, key, "on this model")
+
+
+def fill_shape(model: Model) -> Model:
+    if not (model.layers and model.hidden):
+        cause = "missing; give a name, hf_config, profile or mlp, or a shape with at least layers and hidden"
+        raise ScenarioError(Problem("model", cause))
+    heads = model.heads or max(model.hidden // (model.head_dim or 128), 1)
+    return filled(
+        model,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=model.head_dim or _head_dim(model.hidden, heads),
+        ffn=-(-8 * model.hidden // (3 * 256)) * 256 if model.gated else 4 * model.hidden,
+        gated=False,
+        vocab=50_257,
+        tied=not model.gated and model.lm_head is not False,
+        lm_head=True,
+        experts=1,
+        top_k=min(model.experts or 1, USUAL_TOP_K),
+    )
+
+
+def shape_of(model: Model) -> Shape:
+    """Takes a filled block."""
+    return _checked(Shape(**{key: getattr(model, key) for key in SHAPE_KEYS}))
+
+
+def reshaped(model: Transformer, changes: dict[str, Any]) -> Shape:
+    """A model's shape with some keys changed; what followed from them follows still."""
+    if fixed := [key for key in changes if key in model.fixed_keys]:
+        raise ScenarioError(*(Problem(f"model.{key}", "it does not apply to this model") for key in fixed))
+    shape = model.shape
+    new = replace(shape, **changes)
+    following: dict[str, Any] = {}
+    if shape.kv_heads == shape.heads:
+        following["kv_heads"] = new.heads
+    if shape.ffn == 4 * shape.hidden:
+        following["ffn"] = 4 * new.hidden
+    if shape.head_dim * shape.heads == shape.hidden and not shape.latent and "head_dim" not in changes:
+        following["head_dim"] = _head_dim(new.hidden, new.heads)
+    following["top_k"] = min(new.experts, shape.top_k if shape.experts > 1 else USUAL_TOP_K)
+    return _checked(replace(shape, **following | changes))
+
+
+def _head_dim(hidden: int, heads: int) -> int:
+    if hidden % heads:
+        cause = f"{heads} heads do not divide a hidden size of {hidden}; give heads or head_dim"
+        raise ScenarioError(Problem("model.heads", cause))
+    return hidden // heads
+
+
+def _checked(shape: Shape) -> Shape:
+    problems = []
+    if shape.heads % shape.kv_heads:
+        problems.append(Problem("model.kv_heads", f"{shape.kv_heads} does not divide {shape.heads} heads"))
+    if shape.top_k > shape.experts:
+        problems.append(Problem("model.top_k", f"{shape.top_k} is more than the {shape.experts} experts"))
+    if problems:
+        raise ScenarioError(*problems)
+    return shape

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.errors import Problem, ScenarioError
 from simdist.scenario.schema import Section
 
 S = TypeVar("S", bound=Section)

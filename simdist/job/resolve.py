@@ -6,28 +6,26 @@ from itertools import islice
 
 from simdist.cost.protocols import Medium
 from simdist.cost.transports import Transport, make_transport
+from simdist.errors import Problem, ScenarioError
 from simdist.hardware.fabric import ClusterSpec
 from simdist.hardware.gpus import find_gpu, typical_gpu
 from simdist.hardware.presets import find_preset
 from simdist.job import stages
-from simdist.job.compute import make_layer_timer, make_numerics, make_setting, make_update
-from simdist.job.costs import software_costs
-from simdist.job.defaults import ASYNCHRONOUS_JITTER, Filled, fill
-from simdist.job.idle import warn_of_idle_keys
-from simdist.job.job import Feed, Job, TimedLayer, Unevenness
+from simdist.job.defaults import ASYNCHRONOUS_JITTER, CompletedScenario, fill
+from simdist.job.framework_costs import software_costs
+from simdist.job.job import Feed, Job, TimedLayer, Unevenness, workers_per_stage
+from simdist.job.layer_times import make_layer_timer, make_numerics, make_setting, make_update, model_flops
 from simdist.job.layout import Layout
 from simdist.job.notes import Notes
-from simdist.job.rates import cluster_spec, medium_of
 from simdist.job.run import fill_run_and_price
-from simdist.job.side_effects import note_side_effects
 from simdist.job.sync import make_gradients, server_nodes
-from simdist.job.timing import model_flops
-from simdist.job.workers import workers_per_stage
+from simdist.job.unused_keys import warn_of_idle_keys
+from simdist.job.what_if import note_side_effects
+from simdist.job.wiring import cluster_spec, medium_of
 from simdist.models.catalog import model_name
-from simdist.models.layer import Layer, Setting
+from simdist.models.layer import Layer, LayerConfig
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
-from simdist.scenario.errors import Problem, ScenarioError
 from simdist.scenario.loading import keeping_baselines
 from simdist.scenario.schema import Datasheet, Input, Planning, Scenario
 
@@ -92,7 +90,7 @@ def resolve(given: Scenario) -> Resolved:
     warn_of_idle_keys(scenario, job, notes)
     note_side_effects(scenario, notes)
     architecture = filled.architecture
-    parameters, counts_tokens = architecture.parameters(setting), bool(architecture.habits.seq_len)
+    parameters, counts_tokens = architecture.parameters(setting), bool(architecture.training_defaults.seq_len)
     profile = architecture if isinstance(architecture, Profile) and not architecture.captured else None
     measured_here = profile is not None and timer.measured_scale == 1 and not profile.warnings(setting)
     scenario = fill_run_and_price(scenario, gpu, counts_tokens, notes)
@@ -105,7 +103,7 @@ def resolve(given: Scenario) -> Resolved:
 
 
 def _chunks(
-    filled: Filled, layers: list[TimedLayer], send_s_per_byte: float, fitted: dict[str, float]
+    filled: CompletedScenario, layers: list[TimedLayer], send_s_per_byte: float, fitted: dict[str, float]
 ) -> tuple[tuple[TimedLayer, ...], ...]:
     """A datasheet's pipeline is cut as on a typical GPU, so that changing a figure moves no layer."""
     layout, weighed = filled.layout, layers
@@ -117,7 +115,7 @@ def _chunks(
     return tuple(tuple(islice(rest, len(chunk))) for chunk in chunks)
 
 
-def _feed(filled: Filled, setting: Setting, medium: Medium) -> Feed | None:
+def _feed(filled: CompletedScenario, setting: LayerConfig, medium: Medium) -> Feed | None:
     """Without an `input` block, the data is synthetic: already on the GPUs."""
     given = filled.scenario.input
     if given == Input():
@@ -158,7 +156,7 @@ def _seconds_per_sent_byte(cluster: ClusterSpec, layout: Layout, transport: Tran
     return 1 / (node.pcie_bytes_per_s if node.wiring in ("none", "bridge") else node.nvlink_bytes_per_s)
 
 
-def _flops(filled: Filled, setting: Setting, layers: tuple[Layer, ...]) -> float:
+def _flops(filled: CompletedScenario, setting: LayerConfig, layers: tuple[Layer, ...]) -> float:
     if filled.scenario.model.parameters:
         return 0.0
     if setting.recompute != "none":

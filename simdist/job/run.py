@@ -1,12 +1,12 @@
 """Resolves the `run` and `price` blocks, which change what a whole run takes and leave the step alone."""
 
+from simdist.formatting import format_number, format_rate, format_span
 from simdist.hardware.gpus import Gpu
 from simdist.hardware.presets import find_preset
 from simdist.job.notes import Notes, filled
 from simdist.job.sync import server_nodes
 from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Price, Run, Scenario
-from simdist.scenario.units import DAY_S, YEAR_S
-from simdist.scenario.words import format_number, format_rate, format_span
+from simdist.units import DAY_S, YEAR_S
 
 # Meta's Llama 3 report counts 419 unplanned stops in 54 days on 16,384 H100s.
 USUAL_FAILURES_PER_GPU_YEAR = 419 / (16_384 * 54 * DAY_S / YEAR_S)

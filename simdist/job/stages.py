@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from simdist.engine.ops import Floats
+from simdist.errors import Problem, ScenarioError
 from simdist.job.job import TimedLayer
 from simdist.scenario import limits
-from simdist.scenario.errors import Problem, ScenarioError
 
 CELLS_AT_ONCE = 2**17  # of the table of chunks, which would be quadratic in the layers as a whole
 

@@ -1,25 +1,54 @@
-"""A what-if changes what the user changed. A guessed default is kept, and one that must follow is noted."""
+"""A scenario with other keys or other GPUs. A guessed default is kept, and one that must follow is noted."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from simdist.job.cluster import is_another_network
-from simdist.job.defaults import fill_unsized, with_batch
+from simdist.errors import LayoutError, Problem, ScenarioError
+from simdist.job.cluster import fill_cluster, is_another_network
+from simdist.job.defaults import fill, fill_unsized, with_batch
 from simdist.job.layout import make_layout
 from simdist.job.notes import Notes
-from simdist.job.side_effects import side_effects
-from simdist.scenario.dotted import as_written, value_at, with_values
-from simdist.scenario.errors import LayoutError, Problem, ScenarioError
-from simdist.scenario.inferred import INFERRED_FROM, is_named, swayed_by
-from simdist.scenario.keys import NETWORK, parent
-from simdist.scenario.loading import Source, cluster_in, load, load_before_and_after, override
-from simdist.scenario.schema import Changes, Cluster, Datasheet, Model, Network, Scenario
+from simdist.job.sync import uses_network
+from simdist.scenario.baselines import INFERRED_FROM, NOT_OF_A_RUN, is_named, swayed_by
+from simdist.scenario.keys import (
+    NETWORK,
+    any_within,
+    as_written,
+    differences,
+    is_within,
+    parent,
+    value_at,
+    with_values,
+)
+from simdist.scenario.loading import (
+    Source,
+    cluster_in,
+    keeping_baselines,
+    load,
+    load_before_and_after,
+    override,
+)
+from simdist.scenario.schema import (
+    USUAL_GPUS_PER_NODE,
+    Changes,
+    Cluster,
+    Datasheet,
+    Model,
+    Network,
+    Scenario,
+    SideEffect,
+)
 from simdist.scenario.settings import Settings
 from simdist.scenario.validation import Checks
 
 _ANY_MODEL = Model(name="gpt2")  # no default of a cluster depends on it
+
+# Under the same model and layout, these are only what the GPUs and the batch's other keys multiply out to.
+_PRODUCTS = ("training.global_batch", "training.accumulation")
+_FACTORS = ("cluster.nodes", "cluster.gpus_per_node", "training.micro_batch", *_PRODUCTS)
 
 
 class _Assumed(NamedTuple):
@@ -105,7 +134,7 @@ def _assumed(scenario: Scenario) -> _Assumed | None:
     except ScenarioError:
         return None
     with suppress(LayoutError):
-        filled = with_batch(filled, make_layout(filled, architecture.habits.micro_batch))
+        filled = with_batch(filled, make_layout(filled, architecture.training_defaults.micro_batch))
     return _Assumed(filled, notes.problems)
 
 
@@ -128,3 +157,81 @@ def _spelled_out(scenario: Scenario, changes: Changes) -> Changes:
         return changes | dict.fromkeys(open_keys) | _kept(job, override(job, changes), changes)
     except ScenarioError:  # fitting the baselines says which one is at fault
         return changes
+
+
+def side_effects(
+    given: Scenario, old: Scenario, new: Scenario, named: Collection[str], kept: Collection[str]
+) -> tuple[SideEffect, ...]:
+    """Those of `given`, and then of changing its `named` keys. Filled in, it was `old` and is now `new`."""
+    moved = {
+        key: (one, other) for key, one, other in differences(old, new) if not is_named(key, NOT_OF_A_RUN)
+    }
+    causes = tuple(name for name in named if any_within(moved, name) or is_named(name, moved)) or tuple(named)
+    is_product = any_within(causes, *_FACTORS) and not any_within(causes, "model", "parallel")
+    followed = {
+        key: values
+        for key, values in moved.items()
+        if not (is_named(key, named) or any_within(named, key))
+        and value_at(given, key) is None
+        and not (is_product and key in _PRODUCTS)
+        and (None not in values or is_within(key, "cluster"))  # elsewhere, unset means "does not apply"
+    }
+    effects = {effect.key: effect for effect in given.side_effects if not is_named(effect.key, named)}
+    for key, (one, other) in ({key: (value_at(new, key),) * 2 for key in kept} | followed).items():
+        first = effects.get(key, SideEffect(key, one, other, ()))
+        effects[key] = SideEffect(key, first.old, other, tuple(dict.fromkeys(first.causes + causes)))
+    return tuple(effects.values())
+
+
+def note_side_effects(scenario: Scenario, notes: Notes) -> None:
+    """Takes a filled scenario. Leaves out those that another size or layout has since undone or idled."""
+    followed = defaultdict(list)
+    for key, old, new, causes in scenario.side_effects:
+        if value_at(scenario, key) != new or (is_within(key, NETWORK) and not uses_network(scenario)):
+            continue
+        if old == new:
+            notes.assumed[key] = f"{_in_words(key, new)}, as before the change"
+        else:
+            followed[causes].append(f"{key} from {_in_words(key, old)} to {_in_words(key, new)}")
+    for causes, changes in followed.items():
+        notes.warn(f"Changing {' and '.join(causes)} also changed what is assumed: {'; '.join(changes)}.")
+
+
+def _in_words(key: str, value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "unset", True: "true", False: "false"}[value]
+    return str(as_written(key, value))
+
+
+def with_gpus(scenario: Scenario, gpus: int) -> Scenario:
+    """The scenario on `gpus` workers. A given global batch stays fixed; otherwise the accumulation does."""
+    training = scenario.training
+    if training.global_batch and training.accumulation:
+        _check_batches_agree(scenario)
+        if training.micro_batch:
+            training = training.model_copy(update={"accumulation": None})
+    update = {"cluster": resized(scenario.cluster, gpus), "training": training}
+    return keeping_baselines(scenario, scenario.model_copy(update=update))
+
+
+def resized(cluster: Cluster, gpus: int) -> Cluster:
+    """Whole nodes, or a part of one."""
+    whole, _ = fill_cluster(cluster, Notes())
+    size = whole.gpus_per_node or 1
+    if gpus < 1 or (gpus > size and gpus % size):
+        raise LayoutError(Problem("cluster.gpus_per_node", f"{gpus} GPUs do not fill nodes of {size}"))
+    if gpus >= size:
+        return cluster.model_copy(update={"nodes": gpus // size})
+    tree = {key: getattr(whole.interconnect, key) for key in ("gpus_per_switch", "gpus_per_socket")}
+    if size > USUAL_GPUS_PER_NODE:  # a smaller node would be assumed to be wired otherwise
+        tree["kind"] = whole.interconnect.kind
+    interconnect = cluster.interconnect.model_copy(update=tree)
+    return cluster.model_copy(update={"nodes": 1, "gpus_per_node": gpus, "interconnect": interconnect})
+
+
+def _check_batches_agree(scenario: Scenario) -> None:
+    try:
+        fill(scenario, Notes())
+    except LayoutError as error:
+        if error.problems[0].key == "training.accumulation":
+            raise ScenarioError(*error.problems) from None

@@ -5,20 +5,47 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from simdist.errors import Problem, ScenarioError, suggest
+from simdist.formatting import letters
 from simdist.models.cnns import CNNS
-from simdist.models.layer import Architecture, Habits
-from simdist.models.others import OTHER_MODELS
-from simdist.models.shape import Shape
+from simdist.models.fully_connected import Mlp
+from simdist.models.layer import Architecture, TrainingDefaults
+from simdist.models.locally_connected import LocallyConnected
+from simdist.models.lstm import LstmLanguageModel
 from simdist.models.transformer import MASKED_SHARE, Transformer
-from simdist.scenario.errors import Problem, ScenarioError, suggest
-from simdist.scenario.values import letters
+from simdist.models.transformer_shape import Shape
+
+OTHER_MODELS: dict[str, Architecture] = {
+    # The two nets of Dean et al., "Large Scale Distributed Deep Networks" (2012). Batch sizes are assumed.
+    "distbelief-speech": Mlp(
+        (440, 2560, 2560, 2560, 2560, 8192), TrainingDefaults(micro_batch=200, optimizer="sgd")
+    ),
+    # Every size here is assumed, so that the total is the 1.7B parameters that they report.
+    "distbelief-image": LocallyConnected(
+        image_size=100,
+        stages=3,
+        maps=36,
+        window=10,
+        pool_window=5,
+        summary_size=8,
+        classes=21_000,
+        training_defaults=TrainingDefaults(micro_batch=96, optimizer="sgd"),
+    ),
+    # Assumed: a vocabulary so large that the logits, not the weights, overflow a 12 GB GPU.
+    "lstm-lm": LstmLanguageModel(
+        vocab=200_000,
+        hidden=1024,
+        depth=2,
+        training_defaults=TrainingDefaults(micro_batch=128, optimizer="sgd", seq_len=35),
+    ),
+}
 
 
-def language_habits(seq_len: int, micro_batch: int = 1) -> Habits:
-    return Habits(micro_batch, "adam", mixed_precision=True, seq_len=seq_len)
+def language_habits(seq_len: int, micro_batch: int = 1) -> TrainingDefaults:
+    return TrainingDefaults(micro_batch, "adam", mixed_precision=True, seq_len=seq_len)
 
 
-def encoder_habits() -> Habits:
+def encoder_habits() -> TrainingDefaults:
     return language_habits(128, micro_batch=32)
 
 
@@ -94,7 +121,13 @@ def model_name(name: str) -> str:
 def describe_models() -> list[dict[str, Any]]:
     rows = []
     for name, model in MODELS.items():
-        side, tokens = model.habits.image_size, model.habits.seq_len
+        side, tokens = model.training_defaults.image_size, model.training_defaults.seq_len
         sample = f"{side} × {side} images" if side else f"{tokens:,} tokens" if tokens else "vectors"
-        rows.append({"name": name, "parameters": model.parameters(model.habits.one_sample), "input": sample})
+        rows.append(
+            {
+                "name": name,
+                "parameters": model.parameters(model.training_defaults.one_sample),
+                "input": sample,
+            }
+        )
     return rows

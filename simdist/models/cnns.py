@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from simdist.models.convnet import Block, ConvNet, Maps, Pair, concat
-from simdist.models.layer import Architecture, Habits
+from simdist.models.convnet import ConvBlock, ConvNet, Maps, Pair, concat
+from simdist.models.layer import Architecture, TrainingDefaults
 
 CLASSES = 1000
 
@@ -17,31 +17,31 @@ def _classify(x: Maps) -> Maps:
     return x.linear(CLASSES).loss()
 
 
-def _alexnet() -> Iterator[Block]:
+def _alexnet() -> Iterator[ConvBlock]:
     def conv(x: Maps, filters: int, window: int, stride: int = 1) -> Maps:
         return x.conv(filters, window, stride, pad=min(window // 2, 2), bias=True).relu()
 
-    yield Block("conv1", lambda x: conv(x, 64, 11, stride=4).max_pool(3, 2))
-    yield Block("conv2", lambda x: conv(x, 192, 5).max_pool(3, 2))
-    yield Block("conv3", conv, (384, 3))
-    yield Block("conv4", conv, (256, 3))
-    yield Block("conv5", lambda x: conv(x, 256, 3).max_pool(3, 2))
-    yield Block("fc6", lambda x: x.average_pool(6).dropout().linear(4096).relu())
-    yield Block("fc7", lambda x: x.dropout().linear(4096).relu())
-    yield Block("fc8", _classify)
+    yield ConvBlock("conv1", lambda x: conv(x, 64, 11, stride=4).max_pool(3, 2))
+    yield ConvBlock("conv2", lambda x: conv(x, 192, 5).max_pool(3, 2))
+    yield ConvBlock("conv3", conv, (384, 3))
+    yield ConvBlock("conv4", conv, (256, 3))
+    yield ConvBlock("conv5", lambda x: conv(x, 256, 3).max_pool(3, 2))
+    yield ConvBlock("fc6", lambda x: x.average_pool(6).dropout().linear(4096).relu())
+    yield ConvBlock("fc7", lambda x: x.dropout().linear(4096).relu())
+    yield ConvBlock("fc8", _classify)
 
 
-def _vgg(*depths: int) -> Iterator[Block]:
+def _vgg(*depths: int) -> Iterator[ConvBlock]:
     def conv(x: Maps, filters: int, pooled: bool) -> Maps:
         x = x.conv(filters, 3, pad=1, bias=True).relu()
         return x.max_pool(2, 2) if pooled else x
 
     for stage, (filters, depth) in enumerate(zip((64, 128, 256, 512, 512), depths, strict=True), 1):
         for index in range(1, depth + 1):
-            yield Block(f"conv{stage}_{index}", conv, (filters, index == depth))
-    yield Block("fc6", lambda x: x.average_pool(7).linear(4096).relu().dropout())
-    yield Block("fc7", lambda x: x.linear(4096).relu().dropout())
-    yield Block("fc8", _classify)
+            yield ConvBlock(f"conv{stage}_{index}", conv, (filters, index == depth))
+    yield ConvBlock("fc6", lambda x: x.average_pool(7).linear(4096).relu().dropout())
+    yield ConvBlock("fc7", lambda x: x.linear(4096).relu().dropout())
+    yield ConvBlock("fc8", _classify)
 
 
 def _basic(x: Maps, width: int, stride: int) -> Maps:
@@ -59,12 +59,12 @@ def _residual(x: Maps, branch: Maps, stride: int) -> Maps:
     return branch.add(x).relu()
 
 
-def _resnet(block: Callable[[Maps, int, int], Maps], *depths: int) -> Iterator[Block]:
-    yield Block("stem", lambda x: _unit(x, 64, 7, 2, 3).max_pool(3, 2, 1))
+def _resnet(block: Callable[[Maps, int, int], Maps], *depths: int) -> Iterator[ConvBlock]:
+    yield ConvBlock("stem", lambda x: _unit(x, 64, 7, 2, 3).max_pool(3, 2, 1))
     for stage, (width, depth) in enumerate(zip((64, 128, 256, 512), depths, strict=True), 1):
-        yield Block(f"stage{stage} entry", block, (width, 1 if stage == 1 else 2))
-        yield from [Block(f"stage{stage} block", block, (width, 1))] * (depth - 1)
-    yield Block("fc", lambda x: _classify(x.average_pool(1)))
+        yield ConvBlock(f"stage{stage} entry", block, (width, 1 if stage == 1 else 2))
+        yield from [ConvBlock(f"stage{stage} block", block, (width, 1))] * (depth - 1)
+    yield ConvBlock("fc", lambda x: _classify(x.average_pool(1)))
 
 
 def _googlenet_module(x: Maps, point: int, into_a: int, a: int, into_b: int, b: int, pooled: int) -> Maps:
@@ -77,24 +77,24 @@ def _googlenet_module(x: Maps, point: int, into_a: int, a: int, into_b: int, b: 
     )
 
 
-def _googlenet() -> Iterator[Block]:
+def _googlenet() -> Iterator[ConvBlock]:
     def halve(x: Maps, window: int = 3) -> Maps:
         return x.max_pool(window, 2, ceil=True)
 
     module = _googlenet_module
-    yield Block("conv1", lambda x: halve(_unit(x, 64, 7, 2, 3)))
-    yield Block("conv2", _unit, (64,))
-    yield Block("conv3", lambda x: halve(_unit(x, 192, 3, pad=1)))
-    yield Block("inception3a", module, (64, 96, 128, 16, 32, 32))
-    yield Block("inception3b", lambda x: halve(module(x, 128, 128, 192, 32, 96, 64)))
-    yield Block("inception4a", module, (192, 96, 208, 16, 48, 64))
-    yield Block("inception4b", module, (160, 112, 224, 24, 64, 64))
-    yield Block("inception4c", module, (128, 128, 256, 24, 64, 64))
-    yield Block("inception4d", module, (112, 144, 288, 32, 64, 64))
-    yield Block("inception4e", lambda x: halve(module(x, 256, 160, 320, 32, 128, 128), 2))
-    yield Block("inception5a", module, (256, 160, 320, 32, 128, 128))
-    yield Block("inception5b", module, (384, 192, 384, 48, 128, 128))
-    yield Block("fc", lambda x: _classify(x.average_pool(1).dropout()))
+    yield ConvBlock("conv1", lambda x: halve(_unit(x, 64, 7, 2, 3)))
+    yield ConvBlock("conv2", _unit, (64,))
+    yield ConvBlock("conv3", lambda x: halve(_unit(x, 192, 3, pad=1)))
+    yield ConvBlock("inception3a", module, (64, 96, 128, 16, 32, 32))
+    yield ConvBlock("inception3b", lambda x: halve(module(x, 128, 128, 192, 32, 96, 64)))
+    yield ConvBlock("inception4a", module, (192, 96, 208, 16, 48, 64))
+    yield ConvBlock("inception4b", module, (160, 112, 224, 24, 64, 64))
+    yield ConvBlock("inception4c", module, (128, 128, 256, 24, 64, 64))
+    yield ConvBlock("inception4d", module, (112, 144, 288, 32, 64, 64))
+    yield ConvBlock("inception4e", lambda x: halve(module(x, 256, 160, 320, 32, 128, 128), 2))
+    yield ConvBlock("inception5a", module, (256, 160, 320, 32, 128, 128))
+    yield ConvBlock("inception5b", module, (384, 192, 384, 48, 128, 128))
+    yield ConvBlock("fc", lambda x: _classify(x.average_pool(1).dropout()))
 
 
 def _across(x: Maps, filters: int, length: int = 7) -> Maps:
@@ -151,25 +151,25 @@ def _inception_e(x: Maps) -> Maps:
     )
 
 
-def _inception3() -> Iterator[Block]:
-    yield Block("conv1a", _unit, (32, 3, 2))
-    yield Block("conv2a", _unit, (32, 3))
-    yield Block("conv2b", lambda x: _unit(x, 64, 3, pad=1).max_pool(3, 2))
-    yield Block("conv3b", _unit, (80,))
-    yield Block("conv4a", lambda x: _unit(x, 192, 3).max_pool(3, 2))
+def _inception3() -> Iterator[ConvBlock]:
+    yield ConvBlock("conv1a", _unit, (32, 3, 2))
+    yield ConvBlock("conv2a", _unit, (32, 3))
+    yield ConvBlock("conv2b", lambda x: _unit(x, 64, 3, pad=1).max_pool(3, 2))
+    yield ConvBlock("conv3b", _unit, (80,))
+    yield ConvBlock("conv4a", lambda x: _unit(x, 192, 3).max_pool(3, 2))
     for letter, pooled in zip("bcd", (32, 64, 64), strict=True):
-        yield Block(f"mixed5{letter}", _inception_a, (pooled,))
-    yield Block("mixed6a", _inception_b)
+        yield ConvBlock(f"mixed5{letter}", _inception_a, (pooled,))
+    yield ConvBlock("mixed6a", _inception_b)
     for letter, width in zip("bcde", (128, 160, 160, 192), strict=True):
-        yield Block(f"mixed6{letter}", _inception_c, (width,))
-    yield Block("mixed7a", _inception_d)
-    yield Block("mixed7b", _inception_e)
-    yield Block("mixed7c", _inception_e)
-    yield Block("fc", lambda x: _classify(x.average_pool(1).dropout()))
+        yield ConvBlock(f"mixed6{letter}", _inception_c, (width,))
+    yield ConvBlock("mixed7a", _inception_d)
+    yield ConvBlock("mixed7b", _inception_e)
+    yield ConvBlock("mixed7c", _inception_e)
+    yield ConvBlock("fc", lambda x: _classify(x.average_pool(1).dropout()))
 
 
-def _net(blocks: Callable[[], Iterable[Block]], micro_batch: int = 64, image_size: int = 224) -> ConvNet:
-    return ConvNet(blocks, Habits(micro_batch, "momentum", image_size=image_size))
+def _net(blocks: Callable[[], Iterable[ConvBlock]], micro_batch: int = 64, image_size: int = 224) -> ConvNet:
+    return ConvNet(blocks, TrainingDefaults(micro_batch, "momentum", image_size=image_size))
 
 
 CNNS: dict[str, Architecture] = {

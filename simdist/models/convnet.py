@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from simdist.errors import Problem, ScenarioError
 from simdist.models.kernels import Conv, Kernel, Matmul, Pointwise
-from simdist.models.layer import Feature, Habits, Layer, Setting, Tensor
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults
 
 Pair = tuple[int, int]
 Shape = tuple[int, Pair]  # channels, image
@@ -47,7 +47,7 @@ LOSS = Sweeping(Sweeps(2, 4, (2, 3)), fused=Sweeps(2, 2, (1, 1)))
 
 
 @dataclass(slots=True)
-class Pass:
+class ConvKernels:
     """The kernels of one direction. Memory-bound ones are pooled, since only their totals matter."""
 
     products: list[Kernel] = field(default_factory=list)
@@ -67,10 +67,10 @@ class Pass:
 class Tape:
     """What one block has done so far."""
 
-    setting: Setting
-    forward: Pass = field(default_factory=Pass)
-    backward: Pass = field(default_factory=Pass)
-    tensors: list[Tensor] = field(default_factory=list)
+    setting: LayerConfig
+    forward: ConvKernels = field(default_factory=ConvKernels)
+    backward: ConvKernels = field(default_factory=ConvKernels)
+    tensors: list[Parameter] = field(default_factory=list)
     saved: set["Maps"] = field(default_factory=set)
     side_bytes: int = 0  # masks and indices
 
@@ -98,7 +98,7 @@ class Maps:
         tape.backward.products.append(Conv(*shape, "weights"))
         if self.needs_gradient:
             tape.backward.products.append(Conv(*shape, "input"))
-        tape.tensors.append(Tensor((filters, self.channels, *window)))
+        tape.tensors.append(Parameter((filters, self.channels, *window)))
         tape.saved.add(self)
         output = Maps(tape, filters, conv.output)
         return output._biased() if bias else output
@@ -109,12 +109,12 @@ class Maps:
         product = Matmul(tape.setting.micro_batch, width, features)
         tape.forward.products.append(product)
         tape.backward.products += product.operand_gradient(), product.input_gradient()
-        tape.tensors.append(Tensor((width, features)))
+        tape.tensors.append(Parameter((width, features)))
         tape.saved.add(self)
         return Maps(tape, width, (1, 1))._biased()
 
     def norm(self) -> "Maps":
-        self.tape.tensors += [Tensor((self.channels,))] * 2
+        self.tape.tensors += [Parameter((self.channels,))] * 2
         self.tape.saved.add(self)
         return Maps(self.tape, self.channels, self.image)._swept(NORM)
 
@@ -159,7 +159,7 @@ class Maps:
         return self._swept(LOSS)
 
     def _biased(self) -> "Maps":
-        self.tape.tensors.append(Tensor((self.channels,)))
+        self.tape.tensors.append(Parameter((self.channels,)))
         return self._swept(BIAS)
 
     def _pooled(self, image: Pair) -> "Maps":
@@ -180,7 +180,7 @@ def concat(first: Maps, *others: Maps) -> Maps:
     return first.join(*others)
 
 
-class Block(NamedTuple):
+class ConvBlock(NamedTuple):
     """One layer of a net: `build(maps, *arguments)`. Equal blocks on equal inputs are traced once."""
 
     name: str
@@ -192,19 +192,19 @@ class Block(NamedTuple):
 class ConvNet:
     """An image classifier, as a sequence of blocks."""
 
-    blocks: Callable[[], Iterable[Block]]
-    habits: Habits
+    blocks: Callable[[], Iterable[ConvBlock]]
+    training_defaults: TrainingDefaults
     features: frozenset[Feature] = frozenset()
 
-    def parameters(self, setting: Setting) -> int:
+    def parameters(self, setting: LayerConfig) -> int:
         return sum(tensor.size for layer in self.layers(setting) for tensor in layer.tensors)
 
-    def sample_bytes(self, setting: Setting) -> float:
+    def sample_bytes(self, setting: LayerConfig) -> float:
         return 4.0 * COLOURS * setting.image_size**2  # loaders hand over normalised 32-bit pixels
 
-    def layers(self, setting: Setting) -> tuple[Layer, ...]:
+    def layers(self, setting: LayerConfig) -> tuple[Layer, ...]:
         shape: Shape = COLOURS, _pair(setting.image_size)
-        traced: dict[tuple[Block, Shape], tuple[Layer, Shape]] = {}
+        traced: dict[tuple[ConvBlock, Shape], tuple[Layer, Shape]] = {}
         layers: list[Layer] = []
         for block in self.blocks():
             key = block, shape
@@ -215,7 +215,7 @@ class ConvNet:
         return tuple(layers)
 
 
-def _trace(block: Block, source: Maps) -> tuple[Layer, Shape]:
+def _trace(block: ConvBlock, source: Maps) -> tuple[Layer, Shape]:
     tape = source.tape
     output = block.build(source, *block.arguments)
     tape.backward.products.reverse()

@@ -31,7 +31,7 @@ def kernels_of(steps: Iterable[Step]) -> tuple[Kernel, ...]:
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class Parameter:
     """One GPU's part of a parameter tensor."""
 
     shape: tuple[int, ...]
@@ -55,7 +55,7 @@ class Layer:
     name: str
     forward: tuple[Step, ...]
     backward: tuple[Step, ...]
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Parameter, ...]
     output_bytes: float
     saved_bytes: float  # held from the forward pass until the backward pass
     working_bytes: float = 0.0  # needed on top of that while this layer runs
@@ -72,7 +72,7 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class LayerConfig:
     """How a model is run: all that its layers depend on."""
 
     micro_batch: int
@@ -96,7 +96,7 @@ class Setting:
 
 
 @dataclass(frozen=True, slots=True)
-class Habits:
+class TrainingDefaults:
     """How a model is usually trained. An input size is `None` where the model has no such thing."""
 
     micro_batch: int
@@ -107,8 +107,8 @@ class Habits:
     target_len: int | None = None
 
     @property
-    def one_sample(self) -> Setting:
-        return Setting(micro_batch=1, image_size=self.image_size or 0, seq_len=self.seq_len or 0)
+    def one_sample(self) -> LayerConfig:
+        return LayerConfig(micro_batch=1, image_size=self.image_size or 0, seq_len=self.seq_len or 0)
 
 
 Feature = Literal["tensor", "context", "expert", "sequence", "lora", "selective", "attention"]
@@ -118,17 +118,17 @@ class Architecture(Protocol):
     """A model, before it is told how it will be run."""
 
     @property
-    def habits(self) -> Habits: ...
+    def training_defaults(self) -> TrainingDefaults: ...
 
     @property
     def features(self) -> frozenset[Feature]:
         """The optional settings that `layers` honours; the others are refused before it is called."""
 
-    def parameters(self, setting: Setting) -> int:
+    def parameters(self, setting: LayerConfig) -> int:
         """The whole model's parameter count, without padding or adapters."""
 
-    def sample_bytes(self, setting: Setting) -> float:
+    def sample_bytes(self, setting: LayerConfig) -> float:
         """What one sample weighs on its way to the GPU."""
 
-    def layers(self, setting: Setting) -> tuple[Layer, ...]:
+    def layers(self, setting: LayerConfig) -> tuple[Layer, ...]:
         """The layers in forward order. Raises `ScenarioError` if the setting cannot work."""

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from simdist.errors import Problem, ScenarioError
+from simdist.models.fully_connected import dense_layer
 from simdist.models.kernels import Matmul, Pointwise
-from simdist.models.layer import Exchange, Feature, Habits, Layer, Setting, Step, Tensor
-from simdist.models.mlp import dense_layer
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.models.layer import Exchange, Feature, Layer, LayerConfig, Parameter, Step, TrainingDefaults
 
 COLOURS = 3
 
@@ -46,16 +46,18 @@ class LocallyConnected:
     pool_window: int  # of the pooling, and of the normalisation
     summary_size: int  # the side to which the last stage is averaged for the classifier
     classes: int
-    habits: Habits
+    training_defaults: TrainingDefaults
     features: frozenset[Feature] = frozenset({"tensor"})
 
-    def parameters(self, setting: Setting) -> int:
-        return sum(tensor.size for layer in self.layers(Setting(micro_batch=1)) for tensor in layer.tensors)
+    def parameters(self, setting: LayerConfig) -> int:
+        return sum(
+            tensor.size for layer in self.layers(LayerConfig(micro_batch=1)) for tensor in layer.tensors
+        )
 
-    def sample_bytes(self, setting: Setting) -> float:
+    def sample_bytes(self, setting: LayerConfig) -> float:
         return 4.0 * COLOURS * self.image_size**2
 
-    def layers(self, setting: Setting) -> tuple[Layer, ...]:
+    def layers(self, setting: LayerConfig) -> tuple[Layer, ...]:
         if setting.tensor > (positions := self._side(self.stages) ** 2):
             cause = f"{setting.tensor} machines cannot share the last stage's {positions} positions"
             raise ScenarioError(Problem("parallel.tensor", cause))
@@ -65,7 +67,7 @@ class LocallyConnected:
     def _side(self, stage: int) -> int:
         return self.image_size - stage * (self.window - 1)
 
-    def _stage(self, number: int, setting: Setting) -> Layer:
+    def _stage(self, number: int, setting: LayerConfig) -> Layer:
         first = number == 1
         channels = COLOURS if first else self.maps
         below, region = (Region.of(self._side(stage), setting.tensor) for stage in (number - 1, number))
@@ -86,7 +88,7 @@ class LocallyConnected:
             name=f"stage{number}",
             forward=(*patches, filtering, *pooling * 2),  # normalising costs what pooling does
             backward=(*unpooling * 2, *input_gradient, filtering.operand_gradient()),
-            tensors=(Tensor((region.positions, self.maps, filtering.k)),),
+            tensors=(Parameter((region.positions, self.maps, filtering.k)),),
             output_bytes=output_bytes,
             saved_bytes=input_bytes + 2 * output_bytes,
             working_bytes=input_bytes + output_bytes,

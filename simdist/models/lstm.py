@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from simdist.errors import Problem, ScenarioError
 from simdist.models.kernels import Matmul, Pointwise
-from simdist.models.layer import Feature, Habits, Layer, Setting, Tensor
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults
 
 GATES = 4
 TOKEN_BYTES = 8
@@ -18,17 +18,17 @@ class LstmLanguageModel:
     vocab: int
     hidden: int
     depth: int
-    habits: Habits
+    training_defaults: TrainingDefaults
     features: frozenset[Feature] = frozenset()
 
-    def parameters(self, setting: Setting) -> int:
+    def parameters(self, setting: LayerConfig) -> int:
         cell = 2 * GATES * self.hidden * (self.hidden + 1)
         return self.vocab * (2 * self.hidden + 1) + self.depth * cell
 
-    def sample_bytes(self, setting: Setting) -> float:
+    def sample_bytes(self, setting: LayerConfig) -> float:
         return TOKEN_BYTES * setting.seq_len
 
-    def layers(self, setting: Setting) -> tuple[Layer, ...]:
+    def layers(self, setting: LayerConfig) -> tuple[Layer, ...]:
         if setting.seq_len > LONGEST_UNROLL:
             cause = f"an LSTM can be unrolled for at most {LONGEST_UNROLL:,} steps, not {setting.seq_len:,}"
             raise ScenarioError(Problem("training.seq_len", cause))
@@ -45,12 +45,12 @@ class LstmLanguageModel:
             name="embedding",
             forward=(Pointwise(2 * state_bytes),),
             backward=(Pointwise(3 * state_bytes, launches=2),),
-            tensors=(Tensor((self.vocab, self.hidden), rows_used=min(tokens, self.vocab)),),
+            tensors=(Parameter((self.vocab, self.hidden), rows_used=min(tokens, self.vocab)),),
             output_bytes=state_bytes,
             saved_bytes=TOKEN_BYTES * tokens,
         )
 
-    def _cell(self, setting: Setting, state_bytes: int) -> Layer:
+    def _cell(self, setting: LayerConfig, state_bytes: int) -> Layer:
         """As cuDNN runs it: only the product with the previous state has to go step by step."""
         steps, width = setting.seq_len, GATES * self.hidden
         all_steps = Matmul(setting.micro_batch * steps, width, self.hidden)
@@ -65,7 +65,7 @@ class LstmLanguageModel:
                 all_steps.input_gradient(),
                 *[all_steps.operand_gradient()] * 2,
             ),
-            tensors=(*[Tensor((width, self.hidden))] * 2, *[Tensor((width,))] * 2),
+            tensors=(*[Parameter((width, self.hidden))] * 2, *[Parameter((width,))] * 2),
             output_bytes=state_bytes,
             saved_bytes=(GATES + 2) * state_bytes,  # the gates, the cell state and the input
             working_bytes=GATES * state_bytes,
@@ -81,7 +81,7 @@ class LstmLanguageModel:
                 product.input_gradient(),
                 product.operand_gradient(),
             ),
-            tensors=(Tensor((self.vocab, self.hidden)), Tensor((self.vocab,))),
+            tensors=(Parameter((self.vocab, self.hidden)), Parameter((self.vocab,))),
             output_bytes=0.0,
             saved_bytes=state_bytes + logit_bytes,  # the log-probabilities
             working_bytes=2 * logit_bytes,  # their gradient, and the logits'

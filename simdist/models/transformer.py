@@ -1,17 +1,15 @@
-"""Decoders and encoders, by shape."""
+"""Decoders and encoders by shape: their blocks, and the layers before and after those."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from simdist.models.blocks import stack
-from simdist.models.ends import embedding, head
+from simdist.errors import Problem, ScenarioError
 from simdist.models.kernels import Matmul, Pointwise
-from simdist.models.layer import Feature, Habits, Layer, Setting, Tensor
-from simdist.models.shape import Shape
-from simdist.models.shard import Shard
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.models.layer import Exchange, Feature, Layer, LayerConfig, Parameter, Step, TrainingDefaults
+from simdist.models.transformer_blocks import stack
+from simdist.models.transformer_shape import Shape, Shard, Stretch
 
 VOCAB_MULTIPLE = 128  # Megatron pads each tensor rank's part of the vocabulary to this
 MASKED_SHARE = 0.15  # of an encoder's tokens are predicted
@@ -20,7 +18,7 @@ MASKED_SHARE = 0.15  # of an encoder's tokens are predicted
 @dataclass(frozen=True)
 class Transformer:
     shape: Shape
-    habits: Habits
+    training_defaults: TrainingDefaults
     idle_parameters: int = 0  # held, but neither run nor trained: a vision tower beside a language model
     caveats: tuple[str, ...] = ()
     title: str | None = None  # what its configuration file calls it
@@ -37,44 +35,44 @@ class Transformer:
         """The shape keys that mean nothing here."""
         return ("kv_heads", "head_dim") if self.shape.latent else ()
 
-    def parameters(self, setting: Setting) -> int:
+    def parameters(self, setting: LayerConfig) -> int:
         return sum(tensor.size * count for tensor, count in self._whole_tensors(setting))
 
-    def active_parameters(self, setting: Setting) -> int:
+    def active_parameters(self, setting: LayerConfig) -> int:
         """Without the experts that a token does not visit."""
         routed = sum(tensor.size * count for tensor, count in self._whole_tensors(setting) if tensor.expert)
         unvisited = routed // self.shape.experts * (self.shape.experts - self.shape.top_k)
         return self.parameters(setting) - unvisited
 
-    def sample_bytes(self, setting: Setting) -> float:
+    def sample_bytes(self, setting: LayerConfig) -> float:
         return 16.0 * setting.seq_len  # 64-bit tokens and labels
 
-    def layers(self, setting: Setting) -> tuple[Layer, ...]:
+    def layers(self, setting: LayerConfig) -> tuple[Layer, ...]:
         self._check(setting)
         multiple = VOCAB_MULTIPLE if setting.tensor > 1 else 8
         return self._layers(setting, math.ceil(self.shape.vocab / setting.tensor / multiple) * multiple)
 
     @lru_cache(maxsize=1024)  # noqa: B019 (a search's layouts share a few hundred settings)
-    def _layers(self, setting: Setting, words: int) -> tuple[Layer, ...]:
+    def _layers(self, setting: LayerConfig, words: int) -> tuple[Layer, ...]:
         shard = Shard(self.shape, setting)
         return (self._embedding(shard, words), *stack(self.shape, setting), head(shard, words))
 
     def _embedding(self, shard: Shard, words: int) -> Layer:
         layer = embedding(shard, words)
-        idle = [Tensor((self.idle_parameters,), trained=False)] if self.idle_parameters else []
+        idle = [Parameter((self.idle_parameters,), trained=False)] if self.idle_parameters else []
         return replace(layer, tensors=(*layer.tensors, *idle))
 
-    def _lengths(self, setting: Setting) -> tuple[int, ...]:
+    def _lengths(self, setting: LayerConfig) -> tuple[int, ...]:
         """The tokens of one sample in each stack of blocks."""
         return (setting.seq_len,)
 
-    def _whole_tensors(self, setting: Setting) -> list[tuple[Tensor, int]]:
+    def _whole_tensors(self, setting: LayerConfig) -> list[tuple[Parameter, int]]:
         """Unsharded and unpadded, each with the number of layers that have one."""
-        alone = Setting(1, image_size=setting.image_size, seq_len=setting.seq_len)
+        alone = LayerConfig(1, image_size=setting.image_size, seq_len=setting.seq_len)
         layers = Counter(self._layers(alone, self.shape.vocab))
         return [(one, count) for layer, count in layers.items() for one in layer.tensors if not one.tied]
 
-    def _check(self, setting: Setting) -> None:
+    def _check(self, setting: LayerConfig) -> None:
         shape, tensor, problems = self.shape, setting.tensor, []
         if shape.heads % tensor or (shape.kv_heads % tensor and tensor % shape.kv_heads):
             heads = f"{shape.heads} heads" + f" ({shape.kv_heads} for keys)" * (shape.kv_heads != shape.heads)
@@ -97,14 +95,14 @@ class EncoderDecoder(Transformer):
 
     decoder_layers: int
 
-    def sample_bytes(self, setting: Setting) -> float:
+    def sample_bytes(self, setting: LayerConfig) -> float:
         return 8.0 * (setting.seq_len + setting.target_len)
 
-    def _lengths(self, setting: Setting) -> tuple[int, ...]:
+    def _lengths(self, setting: LayerConfig) -> tuple[int, ...]:
         return setting.seq_len, setting.target_len
 
     @lru_cache(maxsize=1024)  # noqa: B019 (a search's layouts share a few hundred settings)
-    def _layers(self, setting: Setting, words: int) -> tuple[Layer, ...]:
+    def _layers(self, setting: LayerConfig, words: int) -> tuple[Layer, ...]:
         source = Shard(self.shape, setting)
         shape = replace(self.shape, layers=self.decoder_layers, encoder=False)
         target = Shard(shape, replace(setting, seq_len=setting.target_len))
@@ -129,17 +127,17 @@ class VisionTransformer(Transformer):
     def fixed_keys(self) -> tuple[str, ...]:
         return "vocab", "tied", "lm_head"
 
-    def sample_bytes(self, setting: Setting) -> float:
+    def sample_bytes(self, setting: LayerConfig) -> float:
         return 4.0 * self.channels * setting.image_size**2
 
-    def _lengths(self, setting: Setting) -> tuple[int]:
+    def _lengths(self, setting: LayerConfig) -> tuple[int]:
         if setting.image_size < self.patch:
             cause = f"{setting.image_size} pixels are fewer than a patch's {self.patch}"
             raise ScenarioError(Problem("training.image_size", cause))
         return ((setting.image_size // self.patch) ** 2 + 1,)
 
     @lru_cache(maxsize=1024)  # noqa: B019 (a search's layouts share a few hundred settings)
-    def _layers(self, setting: Setting, words: int) -> tuple[Layer, ...]:
+    def _layers(self, setting: LayerConfig, words: int) -> tuple[Layer, ...]:
         return super()._layers(replace(setting, seq_len=self._lengths(setting)[0]), words)
 
     def _embedding(self, shard: Shard, words: int) -> Layer:
@@ -151,7 +149,104 @@ class VisionTransformer(Transformer):
             name="embedding",
             forward=(patches, placing),
             backward=(placing, patches.operand_gradient()) if shard.trained else (),
-            tensors=tuple(Tensor(shape, shard.trained) for shape in shapes),
+            tensors=tuple(Parameter(shape, shard.trained) for shape in shapes),
             output_bytes=shard.full_bytes / setting.tensor,
             saved_bytes=patches.m * patches.k * setting.value_bytes,
         )
+
+
+def embedding(shard: Shard, words: int) -> Layer:
+    shape, setting, trained = shard.shape, shard.setting, shard.trained
+    looked_up = None if shape.tied and shape.lm_head else shard.tokens
+    table = Parameter((words, shape.embedding_dim or shape.hidden), trained, rows_used=looked_up)
+    # The gradient is a dense table, zeroed and then scattered into.
+    scatter = Pointwise(table.size * setting.value_bytes + 3 * shard.full_bytes, launches=4)
+    widen = _projection(shard, shape.embedding_dim, shape.hidden) if shape.embedding_dim else Stretch()
+    lookup = Pointwise(2 * shard.full_bytes + 3 * shard.stream_bytes, launches=4)
+    return Layer(
+        name="embedding",
+        forward=(lookup, *shard.combine(), *widen.forward),
+        backward=(*widen.backward, *shard.gather(), scatter) if trained else (),
+        tensors=(table, *_positions(shard), *widen.tensors),
+        output_bytes=shard.full_bytes / setting.tensor,
+        saved_bytes=shard.stream_bytes / 2 * shard.dropout + widen.saved_bytes,
+    )
+
+
+def head(shard: Shard, words: int) -> Layer:
+    shape, stream_bytes = shard.shape, shard.stream_bytes
+    norm = Stretch([Pointwise(2 * stream_bytes)], [Pointwise(3 * stream_bytes, launches=2)], 2 * stream_bytes)
+    norm.tensors = shard.stream_norm().tensors * shape.outer_norms
+    parts, logit_bytes, working_copies = [norm, _classifier(shard)], 0.0, 0.0
+    if shape.embedding_dim:
+        parts.append(_projection(shard, shape.hidden, shape.embedding_dim))
+    if shape.lm_head:
+        if shape.head_transform:
+            parts += [_projection(shard, shape.hidden, shape.hidden), shard.stream_norm()]
+        scores, logit_bytes, working_copies = _scores(shard, words)
+        parts.append(scores)
+    whole = Stretch.chain(parts)
+    return Layer(
+        name="head",
+        forward=tuple(whole.forward),
+        backward=tuple(whole.backward),
+        tensors=tuple(whole.tensors),
+        output_bytes=logit_bytes,
+        saved_bytes=whole.saved_bytes,
+        working_bytes=working_copies * logit_bytes,
+        holds_logits=shape.lm_head,
+    )
+
+
+def _positions(shard: Shard) -> list[Parameter]:
+    shape = shard.shape
+    if shard.style.positioning != "learned":
+        return []
+    rows = max(shape.positions, shard.setting.seq_len) + shape.extra_positions
+    return [Parameter((rows, shape.hidden), shard.trained)]
+
+
+def _projection(shard: Shard, inputs: int, outputs: int) -> Stretch:
+    """A layer on the residual stream, which every tensor rank holds whole."""
+    setting = shard.setting
+    product = Matmul(math.ceil(shard.tokens / (setting.tensor if setting.sequence else 1)), outputs, inputs)
+    backward: list[Step] = [product.input_gradient(), *[product.operand_gradient()] * shard.trained]
+    saved_bytes = product.m * inputs * setting.value_bytes
+    return Stretch([product], backward, saved_bytes, [Parameter((outputs, inputs), shard.trained)])
+
+
+def _classifier(shard: Shard) -> Stretch:
+    """A pooler and a classifier see one token of each sample, which takes no time to speak of."""
+    shape = shard.shape
+    widths = filter(None, (shape.hidden * shape.pooler, shape.classes))
+    shapes = [one for width in widths for one in ((width, shape.hidden), (width,))]
+    return Stretch(tensors=[Parameter(one, shard.trained) for one in shapes])
+
+
+def _scores(shard: Shard, words: int) -> tuple[Stretch, float, float]:
+    """The logits and their loss, the logits' size, and the copies of them in use at once."""
+    shape, setting = shard.shape, shard.setting
+    passes, launches, saved, working = _loss(shard)
+    tokens = math.ceil(shard.tokens * shape.scored_share)
+    product = Matmul(tokens, words, shape.embedding_dim or shape.hidden)
+    logit_bytes = product.m * product.n * setting.value_bytes
+    loss = Pointwise(passes * logit_bytes, launches)
+    forward = [*shard.gather(), product, loss]
+    if setting.tensor > 1:
+        forward.append(Exchange("tensor", "all_reduce", 3 * 4.0 * tokens))
+    gradients = [product.input_gradient(), *[product.operand_gradient()] * shard.trained]
+    tensors = [Parameter((words, product.k), shard.trained, tied=shape.tied)]
+    tensors += [Parameter((words,), shard.trained)] * shape.head_bias
+    part = Stretch(forward, [loss, *gradients, *shard.combine()], saved * logit_bytes, tensors)
+    return part, logit_bytes, working
+
+
+def _loss(shard: Shard) -> tuple[float, int, float, float]:
+    """Passes over the logits each way, kernels each way, and copies of the logits saved and in use."""
+    shape, setting = shard.shape, shard.setting
+    wide = 4 / setting.value_bytes
+    if setting.fused_attention and not (shape.gated or shape.encoder):  # flash-attn brings a fused loss too
+        return 2, 2, 1, 1
+    if setting.compiled:  # a 32-bit softmax, which its gradient overwrites
+        return 6, 4, wide, 1
+    return 10, 8, wide, 1 + 2 * wide  # a cast, a softmax, and a gradient of each

@@ -1,9 +1,9 @@
-"""The schema as a table of dotted keys, and what to tell someone who wrote a key that is not in it."""
+"""The schema as a table of dotted keys: their values, and what to say of a key that is not in it."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from simdist.scenario.schema import Scenario, Section
 
@@ -25,6 +25,8 @@ _OTHER_NAMES = {
     "zero": "sync.sharding",
     "fsdp": "sync.sharding",
 }
+
+S = TypeVar("S", bound=Section)
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:
@@ -54,11 +56,6 @@ def _is_section(allowed: Any) -> bool:
 SECTIONS: dict[str, type[Section]] = {key: kind for key, kind in _walk(Scenario, "") if _is_section(kind)}
 VALUE_TYPES: dict[str, Any] = {key: kind for key, kind in _walk(Scenario, "") if not _is_section(kind)}
 KEYS = list(SECTIONS | VALUE_TYPES)
-
-
-def tidy_key(key: object) -> str:
-    """`Training. Micro-Batch` as `training.micro_batch`."""
-    return ".".join("_".join(part.replace("-", " ").split()) for part in str(key).lower().split("."))
 
 
 def parent(key: str) -> str:
@@ -109,3 +106,36 @@ def _nearest(word: str, choices: Iterable[str], cutoff: float) -> str | None:
 
 def _last(key: str) -> str:
     return key.rpartition(".")[2]
+
+
+def value_at(section: Section, key: str) -> Any:
+    """None also where no block holds the key, as with a datasheet's beside a GPU's name."""
+    value: Any = section
+    for name in key.split("."):
+        value = getattr(value, name, None)
+    return value
+
+
+def with_values(section: S, values: Mapping[str, Any]) -> S:
+    """A copy with these values, which are not checked."""
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        inner = with_values(getattr(section, name), {rest: value}) if rest else value
+        section = section.model_copy(update={name: inner})
+    return section
+
+
+def differences(old: Section, new: Section, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each key whose value differs, with both values."""
+    for name, one in vars(old).items():
+        other = getattr(new, name)
+        if isinstance(one, Section) and isinstance(other, Section):
+            yield from differences(one, other, f"{prefix}{name}.")
+        elif one != other:
+            yield prefix + name, one, other
+
+
+def as_written(key: str, value: Any) -> Any:
+    """The value of a key in a block as a file would give it, such as a rate with its unit."""
+    block, _, name = key.rpartition(".")
+    return SECTIONS[block].model_construct(**{name: value}).model_dump(mode="json", include={name})[name]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from simdist.scenario.errors import LayoutError, Problem, ScenarioError
+from simdist.errors import LayoutError, Problem, ScenarioError
 
 
 @dataclass(frozen=True)

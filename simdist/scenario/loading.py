@@ -1,7 +1,9 @@
 """From a file, an example's name or a mapping to a checked `Scenario`, and back."""
 
+import io
 import os
 import stat
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -9,22 +11,26 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from simdist.scenario.baselines import rebased, run_values
-from simdist.scenario.errors import Problem, ScenarioError, refusal, suggest
-from simdist.scenario.examples import examples
-from simdist.scenario.including import own_settings, settings_in, with_includes
-from simdist.scenario.inferred import is_named
+from ruamel.yaml import YAML
+
+from simdist.errors import Problem, ScenarioError, refusal, suggest
+from simdist.files.versions import SCENARIO
+from simdist.formatting import shown
+from simdist.scenario.baselines import is_named, rebased, run_values
+from simdist.scenario.includes import own_settings, settings_in, with_includes
 from simdist.scenario.keys import is_within, parent
 from simdist.scenario.schema import Baseline, Cluster, Scenario
-from simdist.scenario.settings import INCLUDE, Settings, changed
+from simdist.scenario.settings import INCLUDE, PATH_KEYS, Settings, changed, examples
 from simdist.scenario.validation import Checks, S, comparison_problems, validate
-from simdist.scenario.values import shown
+from simdist.scenario.values import unmistakable
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
 OVERRIDES = "--set"  # where a problem with an override is said to be
 ARGUMENTS = "arguments"  # likewise, with one that a library call was given
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+MOST_LEVELS_UP = 2  # a file that is further off is no part of the same project
 
 
 def load(
@@ -207,3 +213,41 @@ def _locate(problem: Problem, layers: list[Settings]) -> Problem:
 def _reading_order(problem: Problem) -> tuple[bool, int]:
     line = problem.where.rpartition(":")[2]
     return (False, int(line)) if line.isdecimal() else (True, 0)
+
+
+def job_as_yaml(scenario: Scenario, folder: Path | None) -> str:
+    """Without its `compare` and `plan`. Paths are absolute unless a `folder` says where it will be saved."""
+    written = scenario.model_dump(mode="json", exclude_unset=True, exclude={"compare", "plan"})
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.sort_base_mapping_type_on_output, yaml.width = False, sys.maxsize  # type: ignore[assignment]
+    yaml.dump(SCENARIO.stamp | _as_typed("", written, folder), text)
+    return text.getvalue()
+
+
+def _as_typed(key: str, value: Any, folder: Path | None) -> Any:
+    """As a person would write it."""
+    if key == "baselines":
+        return [_as_typed("", entry, folder) for entry in value]
+    if isinstance(value, dict):
+        prefix = "" if key in ("", "set") else f"{key}."  # a baseline's keys start from the top again
+        return {name: _as_typed(prefix + name, inner, folder) for name, inner in value.items()}
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    value = unmistakable(key, value, is_stored=True)
+    return portable(key, value, folder) if folder else value
+
+
+def portable(key: str, value: Any, folder: Path) -> Any:
+    """Paths in or near the folder become relative, so that they survive a move together."""
+    if value and key == "cluster.calibration":
+        return [_relative(path, folder) for path in value]
+    return _relative(value, folder) if value and key in PATH_KEYS else value
+
+
+def _relative(path: str, folder: Path) -> str:
+    whole, folder = Path(path).resolve(), folder.resolve()
+    near = [folder, *folder.parents[:-1][:MOST_LEVELS_UP]]
+    if not any(map(whole.is_relative_to, near)):
+        return whole.as_posix()
+    relative = Path(os.path.relpath(whole, folder)).as_posix()
+    return f"./{relative}" if relative.startswith("~") else relative

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool, model_validator
 
-from simdist.scenario.units import Duration, Large, NetworkRate, Power, Rate, Ratio, Size, Span
+from simdist.units import Duration, Large, NetworkRate, Power, Rate, Ratio, Size, Span
 
 USUAL_GPUS_PER_NODE, MOST_IN_A_NODE = 8, 128  # the limit is on NICs too
 MOST_BASELINES = 32

@@ -6,13 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from simdist.scenario.document import Block
-from simdist.scenario.errors import Problem
-from simdist.scenario.examples import examples
-from simdist.scenario.keys import SECTIONS, VALUE_TYPES, is_within, keys_of, parent, tidy_key, why_unknown
-from simdist.scenario.readings import SENSIBLE, settled
+from simdist.errors import Problem
+from simdist.files.yaml_reader import LocatedMapping
+from simdist.formatting import shown, tidy_key
+from simdist.scenario.keys import SECTIONS, VALUE_TYPES, is_within, keys_of, parent, why_unknown
 from simdist.scenario.schema import Section
-from simdist.scenario.values import read_value, shown
+from simdist.scenario.values import SENSIBLE, read_value, settled
 
 INCLUDE = "include"  # not in the schema: it is gone once the files are read
 
@@ -21,6 +20,8 @@ CANDIDATE_KEYS = ("plan.machines", "plan.networks")
 _ONLY_AT_THE_TOP = {"compare", "baselines", INCLUDE}
 _CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}
 _WAYS_TO_NAME_A_MODEL = {"model.name", "model.hf_config", "model.profile", "model.mlp", "model.parameters"}
+
+_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 class Settings:
@@ -192,7 +193,7 @@ def _listed(value: Any) -> list[str]:
 
 
 def _place_in(block: Mapping[Any, Any], key: Any, otherwise: str) -> str:
-    return block.places.get(key, otherwise) if isinstance(block, Block) else otherwise
+    return block.places.get(key, otherwise) if isinstance(block, LocatedMapping) else otherwise
 
 
 def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -219,3 +220,10 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         block_of(section).setdefault(name, value)
     return blocks[""]
+
+
+def examples() -> dict[str, Path]:
+    """Each example's file, by its name."""
+    in_wheel, in_checkout = _PACKAGE / "examples", _PACKAGE.parent / "scenarios"
+    folder = in_wheel if in_wheel.is_dir() else in_checkout
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from simdist.scenario.errors import Problem, ScenarioError
+from simdist.errors import Problem, ScenarioError
+from simdist.formatting import shown
 from simdist.scenario.keys import KEYS, parent
 from simdist.scenario.schema import Scenario, Section
 from simdist.scenario.settings import CANDIDATE_KEYS, changed, nested
-from simdist.scenario.values import shown
 
 Checks = Mapping[str, Callable[[str], object]]
 S = TypeVar("S", bound=Section)

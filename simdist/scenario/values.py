@@ -3,14 +3,29 @@
 Ranges and units are the schema's business.
 """
 
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
-from simdist.scenario.errors import suggest
+from simdist.errors import suggest
+from simdist.formatting import shown
 from simdist.scenario.keys import alternatives
-from simdist.scenario.numerals import plain, typed
+from simdist.units import (
+    Readings,
+    parse_count,
+    parse_duration,
+    parse_power,
+    parse_rate,
+    parse_share,
+    parse_size,
+    parse_span,
+    plain,
+    two_readings,
+    typed,
+)
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _OTHER_WORDS = {"fsdp": "zero3", "ddp": "allreduce", "amp": "fp16", "hogwild": "async"}
@@ -32,23 +47,6 @@ def read_value(value: Any, kind: Any) -> Any:
     if origin is Literal:
         return _read_choice(value, arguments)
     return _SCALAR_READERS[kind](value)
-
-
-def shown(value: object) -> str:
-    """A value as an error message quotes it: short, and with control characters escaped."""
-    if isinstance(value, Mapping):
-        return "a mapping"
-    if isinstance(value, list | tuple):
-        return "a list"
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def letters(name: str) -> str:
-    """What every spelling of a name has in common: `ResNet-50` gives `resnet50`."""
-    return "".join(filter(str.isalnum, name.lower()))
 
 
 def _read_list(value: object, item_kind: Any) -> list[Any]:
@@ -110,3 +108,136 @@ def _read_text(value: object) -> str:
 
 
 _SCALAR_READERS = {bool: _read_truth, int: _read_whole, float: _read_number, str: _read_text}
+
+
+# It is a fraction where its key could not sensibly be the thousands, as with `step_s: 1.250`. Otherwise it is
+# refused with both readings. A number that Python has already read is never in doubt.
+
+
+@dataclass(frozen=True)
+class Sensible:
+    """Generous bounds on what people have. They choose between readings, and refuse no clear number."""
+
+    parse: Callable[[str], Any] = str
+    least: str | None = None
+    most: str | None = None
+    most_unless_round: str | None = None  # 230.125 is a fraction, though 195.000 may be thousands
+
+    def is_too_small(self, text: str) -> bool:
+        return self.least is not None and self._amount(text) < self._amount(self.least)
+
+    def is_too_large(self, text: str) -> bool:
+        most = self.most if text.endswith("0") else self.most_unless_round or self.most
+        return most is not None and self._amount(text) > self._amount(most)
+
+    def _amount(self, text: str) -> float:
+        try:
+            return float(self.parse(text))
+        except ValueError:  # beyond every limit, or with a wrong unit, which the schema will say
+            return math.inf
+
+
+_ANY = Sensible()  # for counts, and any other key without a row: both readings stand
+_SMALL = Sensible(most="999")
+_SHARE = Sensible(parse_share, most="1")
+_HOURLY = Sensible(parse_count, most="999")  # clouds quote three decimals
+_SAMPLE_RATE = Sensible(most_unless_round="99999")
+_PAUSE = Sensible(parse_span, most="1 day")
+_PURCHASE = Sensible(parse_count, "1000", "100M")
+
+MESSAGE_SIZE = "size_bytes"  # of a collective; it is no key of a scenario
+
+SENSIBLE = {
+    "model.parameters": Sensible(parse_count, "10k", "3T"),
+    "cluster.gpu.memory_gib": Sensible(most="2048"),
+    "cluster.gpu.mem_bw_gbs": Sensible(least="20", most="25000"),
+    "cluster.gpu.fp32_tflops": _SMALL,
+    "cluster.gpu.tf32_tflops": Sensible(least="3", most="3000"),
+    "cluster.gpu.fp16_tflops": Sensible(least="3", most="6000"),
+    "cluster.gpu.fp8_tflops": Sensible(least="20", most="20000"),
+    "cluster.gpu.nvlink_gbs_per_direction": Sensible(least="10", most="4000"),
+    "cluster.gpu.tdp_w": Sensible(least="5", most="5000"),
+    "cluster.interconnect.bandwidth": Sensible(parse_rate, "100 MB/s", "4 TB/s"),
+    "cluster.network.bandwidth": Sensible(parse_rate, most="3.2 Tb/s"),
+    "cluster.network.achieved": Sensible(parse_rate, most="6.4 Tb/s"),
+    "cluster.network.latency": Sensible(parse_duration, most="1 s"),
+    "cluster.network.oversubscription": _SMALL,
+    "cluster.network.variation": _SHARE,
+    "cluster.network.other_traffic": _SHARE,
+    "cluster.slow_gpus": _SHARE,
+    "cluster.jitter": _SHARE,
+    "sync.bucket": Sensible(parse_size, most="10 GB"),
+    "sync.compression.ratio": _SHARE,
+    "input.samples_per_s": _SAMPLE_RATE,
+    "input.sample_size": Sensible(parse_size, most="1 GB"),
+    "baselines.step_s": _SMALL,
+    "baselines.samples_per_s": _SAMPLE_RATE,
+    "run.tokens": Sensible(parse_count, "10k", "100T"),
+    "run.samples": Sensible(parse_count, "1000", "100B"),
+    "run.dataset_samples": Sensible(parse_count, "1000", "100B"),
+    "run.epochs": Sensible(most="2000"),
+    "run.checkpoint_time": _PAUSE,
+    "run.restart_time": _PAUSE,
+    "run.checkpoint_interval": Sensible(parse_span, most="30 days"),
+    "run.storage_rate": Sensible(parse_rate, most="5 TB/s"),
+    "run.failures_per_gpu_year": _SMALL,
+    "price.gpu_hour": _HOURLY,
+    "price.node_hour": _HOURLY,
+    "price.network_node_hour": _HOURLY,
+    "price.kwh": _HOURLY,
+    "price.purchase": _PURCHASE,
+    "price.network_purchase": _PURCHASE,
+    "price.lifetime": Sensible(parse_span, most="20 years"),
+    "price.utilisation": _SHARE,
+    "price.power": Sensible(parse_power, "20 W", "200 kW"),
+    "price.server_share": Sensible(parse_share, most="10"),
+    "plan.deadline": Sensible(parse_span, most="5 years"),
+    "plan.budget": Sensible(parse_count, "1000", "10B"),
+    MESSAGE_SIZE: Sensible(parse_size, most="100 GB"),
+}
+
+
+def settled(key: str, value: Any, *, is_stored: bool = False) -> Any:
+    """`value`, in a form that leaves no doubt at `key`. Raises `ValueError` if it has two readings there.
+
+    `is_stored` says that a program may have written it: `1.234` is then a fraction, if that is sensible.
+    """
+    if isinstance(value, Mapping):
+        return {name: settled(key, item, is_stored=is_stored) for name, item in value.items()}
+    if not isinstance(value, str) or not (readings := _in_doubt(key, value)):
+        return value
+    if not (is_stored and _is_stored_fraction(key, readings)):
+        raise readings.refusal()
+    return readings.fraction + readings.unit
+
+
+def unmistakable(key: str, value: Any, *, is_stored: bool = False) -> Any:
+    """What to write for `value` so that `settled` takes it: `value` itself, or text such as `1.2340`."""
+    readings = _in_doubt(key, str(value)) if key in SENSIBLE else None
+    if not readings or (is_stored and _is_stored_fraction(key, readings)):
+        return value
+    return readings.fraction + readings.unit
+
+
+def is_sensible(key: str, number: float) -> bool:
+    """Whether the fraction that a table's decimal mark gives could be what was meant at `key`."""
+    return key not in SENSIBLE or not SENSIBLE[key].is_too_small(str(number))
+
+
+def _in_doubt(key: str, text: str) -> Readings | None:
+    readings = two_readings(text.strip())
+    if (
+        readings
+        and "." in readings.number
+        and SENSIBLE.get(key, _ANY).is_too_large(readings.whole + readings.unit)
+    ):
+        return None
+    return readings
+
+
+def _is_stored_fraction(key: str, readings: Readings) -> bool:
+    return (
+        key in SENSIBLE
+        and readings.is_as_programs_write
+        and not SENSIBLE[key].is_too_small(readings.fraction + readings.unit)
+    )

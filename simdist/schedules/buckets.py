@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from simdist.engine.ops import Earlier, Signal
-from simdist.models.layer import Tensor
-from simdist.schedules.draft import Draft, Pass
+from simdist.models.layer import Parameter
+from simdist.schedules.program_builder import Pass, ProgramBuilder
 
 PRIORITY_SLICES = 64  # of a stage's gradients: an urgent bucket waits for one slice at most
 
@@ -17,7 +17,7 @@ PRIORITY_SLICES = 64  # of a stage's gradients: an urgent bucket waits for one s
 class Bucket:
     """Complete when `source` reaches `boundary`. It stands for `share` of each of its tensors."""
 
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Parameter, ...]
     source: Pass
     boundary: int
     share: float = 1.0
@@ -39,7 +39,7 @@ class Bucket:
 def fill_buckets(passes: Iterable[Pass], limit: float) -> Iterator[Bucket]:
     """In the order in which gradients appear. A bucket closes at `limit` values, or when its pass ends."""
     for one in passes:
-        held: dict[bool, list[Tensor]] = {False: [], True: []}  # experts have other replicas than the rest
+        held: dict[bool, list[Parameter]] = {False: [], True: []}  # experts have other replicas than the rest
         sizes, boundaries = dict.fromkeys(held, 0), dict.fromkeys(held, 0)
         for boundary, layer in enumerate(one.layers, 1):
             for tensor in reversed(layer.tensors):
@@ -53,26 +53,26 @@ def fill_buckets(passes: Iterable[Pass], limit: float) -> Iterator[Bucket]:
         yield from (Bucket(tuple(held[kind]), one, boundaries[kind]) for kind in held if held[kind])
 
 
-def bucket_limit(draft: Draft) -> float:
-    return draft.job.gradients.bucket_bytes / draft.job.numerics.gradient_bytes
+def bucket_limit(builder: ProgramBuilder) -> float:
+    return builder.job.gradients.bucket_bytes / builder.job.numerics.gradient_bytes
 
 
-def when_ready(draft: Draft, bucket: Bucket, *, last: Pass | None = None) -> Signal:
+def when_ready(builder: ProgramBuilder, bucket: Bucket, *, last: Pass | None = None) -> Signal:
     """When the bucket may leave, encoded: at once with overlap, and otherwise when pass `last` ends."""
-    gradients, last = draft.job.gradients, last or draft.passes[-1]
+    gradients, last = builder.job.gradients, last or builder.passes[-1]
     one, boundary = (bucket.source, bucket.boundary) if gradients.overlap else (last, len(last.layers))
     coding_bytes = gradients.codec.coding_bytes(bucket.tensors) * bucket.share
     if not coding_bytes:
         return one.reached(boundary)
     one.insert(
-        boundary, draft.site.streaming("encode gradients", "gradient_sync", coding_bytes, signal=bucket)
+        boundary, builder.context.streaming("encode gradients", "gradient_sync", coding_bytes, signal=bucket)
     )
     return bucket
 
 
-def hold_next_forward(draft: Draft, arrivals: Iterable[tuple[Bucket, Signal]]) -> None:
+def hold_next_forward(builder: ProgramBuilder, arrivals: Iterable[tuple[Bucket, Signal]]) -> None:
     """Lets the next step begin, and holds each layer until its weights have arrived."""
-    forwards = draft.first_forwards()
+    forwards = builder.first_forwards()
     for bucket, signal in arrivals:
         chunk, layer = bucket.first_layer
         forwards[chunk].wait_at(layer, Earlier(signal))

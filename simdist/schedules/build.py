@@ -5,20 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from simdist.engine.ops import Block, Compute, Floats, Program, Transfer, Workload
+from simdist.errors import LayoutError, Problem
 from simdist.hardware.fabric import Fabric
-from simdist.job.job import Job
-from simdist.job.workers import worker_of, workers_per_stage
-from simdist.scenario.errors import LayoutError, Problem
+from simdist.job.job import Job, worker_of, workers_per_stage
 from simdist.schedules.allreduce import AllReduce, LocalSgd
-from simdist.schedules.conditions import Conditions, steps_overlap
-from simdist.schedules.draft import Draft
-from simdist.schedules.feed import add_feed
+from simdist.schedules.input_feed import add_feed
+from simdist.schedules.parameter_servers import ParameterServers
 from simdist.schedules.pipeline import add_sends
-from simdist.schedules.servers import ParameterServers
+from simdist.schedules.program_builder import BuildContext, ProgramBuilder
 from simdist.schedules.sharding import Sharding
-from simdist.schedules.site import Site
+from simdist.schedules.variation import Conditions, steps_overlap
 
-Strategy = AllReduce | Sharding | ParameterServers
+SyncStrategy = AllReduce | Sharding | ParameterServers
 
 
 @dataclass(frozen=True)
@@ -45,43 +43,43 @@ def check_workers(job: Job) -> None:
 
 def build(job: Job, conditions: Conditions, most_waves: int | None = None) -> Built:
     """The job's workload in one draw. `most_waves` joins neighbouring gradients on their way to servers."""
-    site = Site(job, conditions)
-    strategy = _strategy(site, most_waves)
-    programs = [_program(Draft(site, stage), strategy) for stage in range(job.layout.pipeline)]
+    context = BuildContext(job, conditions)
+    strategy = _strategy(context, most_waves)
+    programs = [_program(ProgramBuilder(context, stage), strategy) for stage in range(job.layout.pipeline)]
     servers = strategy if isinstance(strategy, ParameterServers) else None
     server_bytes = tuple(servers.received_bytes.values()) if servers else ()
     workload = Workload(
         programs=programs,
-        program_of=site.stage_of,
+        program_of=context.stage_of,
         pace=conditions.pace,
-        channels=site.fabric.channels,
-        capacity=site.fabric.capacities(conditions.nic_speed),
+        channels=context.fabric.channels,
+        capacity=context.fabric.capacities(conditions.nic_speed),
         steps=conditions.steps,
         max_steps=conditions.max_steps,
         start_s=_starts(job, server_bytes),
     )
-    return Built(workload, site.fabric, server_bytes, servers.waves if servers else 0)
+    return Built(workload, context.fabric, server_bytes, servers.waves if servers else 0)
 
 
-def _strategy(site: Site, most_waves: int | None) -> Strategy:
-    gradients = site.job.gradients
+def _strategy(context: BuildContext, most_waves: int | None) -> SyncStrategy:
+    gradients = context.job.gradients
     if gradients.servers:
-        return ParameterServers(site, gradients.servers, most_waves)
+        return ParameterServers(context, gradients.servers, most_waves)
     if gradients.zero_stage:
-        return Sharding(site)
-    return LocalSgd(site) if gradients.period else AllReduce(site)
+        return Sharding(context)
+    return LocalSgd(context) if gradients.period else AllReduce(context)
 
 
-def _program(draft: Draft, strategy: Strategy) -> Program:
-    job = draft.job
-    add_sends(draft)
-    strategy.add_to(draft)
-    draft.tail.append(Compute("between steps", "host", Block((), job.step_overhead_s), drains=True))
+def _program(builder: ProgramBuilder, strategy: SyncStrategy) -> Program:
+    job = builder.job
+    add_sends(builder)
+    strategy.add_to(builder)
+    builder.tail.append(Compute("between steps", "host", Block((), job.step_overhead_s), drains=True))
     if job.feed:
-        add_feed(draft, job.feed)
+        add_feed(builder, job.feed)
     if not steps_overlap(job):
-        draft.tail.append(Transfer("end of step", "straggler", draft.site.barrier()))
-    return draft.program()
+        builder.tail.append(Transfer("end of step", "straggler", builder.context.barrier()))
+    return builder.program()
 
 
 def _starts(job: Job, server_bytes: tuple[float, ...]) -> Floats:

@@ -3,24 +3,23 @@
 from functools import cache
 
 from simdist.engine.ops import Message, Transfer
-from simdist.schedules.draft import Draft, Pass
-from simdist.schedules.site import wait
+from simdist.schedules.program_builder import Pass, ProgramBuilder, wait
 
 
-def add_sends(draft: Draft) -> None:
+def add_sends(builder: ProgramBuilder) -> None:
     """Activations go on to the next chunk, and their gradients back."""
-    job, last = draft.job, draft.job.layout.chunks - 1
+    job, last = builder.job, builder.job.layout.chunks - 1
     if not last:
         return
 
     @cache
     def message(chunk: int, direction: int) -> Message:
         return _to_neighbour(
-            draft, direction, job.chunks[min(chunk, chunk + direction)][-1].layer.output_bytes
+            builder, direction, job.chunks[min(chunk, chunk + direction)][-1].layer.output_bytes
         )
 
     on_request = job.model_transport.sends_on_request and job.overlap_sends
-    for previous, one in zip([None, *draft.passes], draft.passes, strict=False):
+    for previous, one in zip([None, *builder.passes], builder.passes, strict=False):
         kind, chunk, micro_batch = one.action
         if kind == "weights":
             continue
@@ -28,41 +27,43 @@ def add_sends(draft: Draft) -> None:
         if chunk != first_chunk:
             one.wait_at(0, (kind, chunk, micro_batch))
             if on_request:
-                _request(draft, one, previous, -direction)
+                _request(builder, one, previous, -direction)
         if chunk != last_chunk:
             name = f"send {kind} {micro_batch} of chunk {chunk}"
             arrived = kind, chunk + direction, micro_batch
             send = Transfer(name, "model_traffic", message(chunk, direction), signal=arrived)
             if job.overlap_sends:
-                send.after = (draft.end_of(one), *[("wanted", *arrived)] * on_request)
-                draft.streams[f"send {kind}"].append(send)
+                send.after = (builder.end_of(one), *[("wanted", *arrived)] * on_request)
+                builder.streams[f"send {kind}"].append(send)
             else:
                 one.insert(len(one.layers), send)
 
 
-def _request(draft: Draft, one: Pass, previous: Pass | None, direction: int) -> None:
+def _request(builder: ProgramBuilder, one: Pass, previous: Pass | None, direction: int) -> None:
     """A stage asks for a pass's input only when it has nothing else to do, so the transfer is exposed."""
     kind, chunk, micro_batch = one.action
-    layout, after = draft.job.layout, [draft.end_of(previous)] if previous else []
-    message = draft.site.model_collectives.send(layout.lockstep, direction * layout.stage_gpus, 0.0)
+    layout, after = builder.job.layout, [builder.end_of(previous)] if previous else []
+    message = builder.context.model_collectives.send(layout.lockstep, direction * layout.stage_gpus, 0.0)
     name, signal = f"ask for {kind} {micro_batch} of chunk {chunk}", ("wanted", kind, chunk, micro_batch)
     request = Transfer(name, "model_traffic", message, after, signal)
-    draft.streams[f"ask for {kind}"].append(request)
+    builder.streams[f"ask for {kind}"].append(request)
 
 
-def add_tied_exchange(draft: Draft) -> None:
+def add_tied_exchange(builder: ProgramBuilder) -> None:
     """The first and last stages each hold a tied embedding, and swap its gradients."""
-    job, last = draft.job, draft.job.layout.pipeline - 1
+    job, last = builder.job, builder.job.layout.pipeline - 1
     tied = sum(tensor.size for tensor in job.chunks[-1][-1].tensors if tensor.tied and tensor.trained)
-    if tied and draft.stage in (0, last):
-        direction = -1 if draft.stage == 0 else 1  # the short way round
-        message = _to_neighbour(draft, direction, tied * job.numerics.gradient_bytes)
+    if tied and builder.stage in (0, last):
+        direction = -1 if builder.stage == 0 else 1  # the short way round
+        message = _to_neighbour(builder, direction, tied * job.numerics.gradient_bytes)
         name = "swap tied gradients"
-        draft.tail.append(Transfer(name, "gradient_sync", message, signal=(name, direction)))
-        draft.tail.append(wait(name, "gradient_sync", (name, -direction)))
+        builder.tail.append(Transfer(name, "gradient_sync", message, signal=(name, direction)))
+        builder.tail.append(wait(name, "gradient_sync", (name, -direction)))
 
 
-def _to_neighbour(draft: Draft, direction: int, size_bytes: float) -> Message:
-    layout = draft.job.layout
-    message = draft.site.model_collectives.send(layout.lockstep, direction * layout.stage_gpus, size_bytes)
-    return message._replace(latency_s=message.latency_s + draft.job.send_overhead_s)
+def _to_neighbour(builder: ProgramBuilder, direction: int, size_bytes: float) -> Message:
+    layout = builder.job.layout
+    message = builder.context.model_collectives.send(
+        layout.lockstep, direction * layout.stage_gpus, size_bytes
+    )
+    return message._replace(latency_s=message.latency_s + builder.job.send_overhead_s)

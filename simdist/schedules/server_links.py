@@ -10,20 +10,19 @@ import numpy as np
 
 from simdist.engine.ops import NO_GROUP, Channel, Floats, Ints
 from simdist.hardware.fabric import Placed
-from simdist.hardware.host_traffic import Hosts, host_ring, hosts_of, with_servers
 from simdist.hardware.node import Link
-from simdist.job.job import Servers
-from simdist.job.workers import worker_of
-from simdist.schedules.hosts import SUMMING_TRAFFIC, gathering
-from simdist.schedules.site import Site
+from simdist.hardware.traffic import Hosts, host_ring, hosts_of, with_servers
+from simdist.job.job import Servers, worker_of
+from simdist.schedules.host_copies import SUMMING_TRAFFIC, gathering
+from simdist.schedules.program_builder import BuildContext
 
 
 class ServerLinks:
-    def __init__(self, site: Site, servers: Servers, stage: int) -> None:
-        self.site, self.servers, self.stage = site, servers, stage
-        self.job, self.fabric = site.job, site.fabric
+    def __init__(self, context: BuildContext, servers: Servers, stage: int) -> None:
+        self.context, self.servers, self.stage = context, servers, stage
+        self.job, self.fabric = context.job, context.fabric
         self.access = self.job.gradients.transport.access
-        self.in_stage = site.stage_of == stage
+        self.in_stage = context.stage_of == stage
         worker = worker_of(self.job)[self.in_stage]
         worker -= worker[0]
         self.workers = int(worker[-1]) + 1
@@ -37,8 +36,8 @@ class ServerLinks:
         self.hosts = self._hosts_by_replica(replica_of_cohort)
         self.nodes = self._server_nodes(worker)  # by replica and server
         self.count = self.nodes.shape[1]
-        self.to_host = gathering(site, self.cohort_of, servers.local_reduce, outward=True)
-        self.from_host = gathering(site, self.cohort_of, servers.local_reduce, outward=False)
+        self.to_host = gathering(context, self.cohort_of, servers.local_reduce, outward=True)
+        self.from_host = gathering(context, self.cohort_of, servers.local_reduce, outward=False)
         self.push, self.pull, self.update = cache(self._push), cache(self._pull), cache(self._update)
 
     def _push(self, home: range, values_per_byte: float) -> Channel:
@@ -107,7 +106,7 @@ class ServerLinks:
         if not self.servers.synchronous:
             return np.arange(self.workers)
         pace = np.zeros(self.workers)
-        np.maximum.at(pace, worker, self.site.conditions.pace[self.in_stage, 0])
+        np.maximum.at(pace, worker, self.context.conditions.pace[self.in_stage, 0])
         return np.unique(self.replica_of + 1j * pace, return_inverse=True)[1]
 
     def _hosts_by_replica(self, replica_of_cohort: Ints) -> list[Hosts]:

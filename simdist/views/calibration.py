@@ -1,4 +1,4 @@
-"""What `simdist calibrate` found."""
+"""What `simdist calibrate` found, and a collective's times as nccl-tests lays them out."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,17 @@ from statistics import median
 from rich.console import RenderableType
 
 from simdist.cost.collectives import bus_factor
-from simdist.scenario.calibration import Calibration, Compute, Copy, Curve
-from simdist.scenario.words import format_duration, format_rate, format_size
+from simdist.formatting import format_duration, format_number, format_rate, format_size
+from simdist.prediction.collectives import CollectiveTiming
+from simdist.scenario.calibration import Calibration, Copy, MeasuredCompute, MeasuredCurve
+from simdist.views.prediction import small_print
 from simdist.views.terminal import Figures, labelled, text
+
+_HEADERS = ("size", "time", "algbw (GB/s)", "busbw (GB/s)", "algorithm")
 
 
 def calibration_view(
-    calibration: Calibration, misfits: Mapping[Curve, float], warnings: Sequence[str]
+    calibration: Calibration, misfits: Mapping[MeasuredCurve, float], warnings: Sequence[str]
 ) -> list[RenderableType | None]:
     compute, device, curves = calibration.compute, calibration.device, calibration.curves
     title = device and device.name + (
@@ -33,7 +37,7 @@ def calibration_view(
     ]
 
 
-def _kernel_table(compute: Compute) -> Figures:
+def _kernel_table(compute: MeasuredCompute) -> Figures:
     groups = defaultdict(list)
     for timing in compute.timings:
         groups[timing.kernel, timing.precision].append(timing)
@@ -45,7 +49,7 @@ def _kernel_table(compute: Compute) -> Figures:
     return Figures(("kernel", "precision", "shapes", "spread", "fit: median error", "worst"), rows, labels=2)
 
 
-def _host_figures(compute: Compute) -> list[tuple[str, str]]:
+def _host_figures(compute: MeasuredCompute) -> list[tuple[str, str]]:
     figures = [("launch", f"{format_duration(compute.launch_s)} a kernel")] if compute.launch_s else []
     for name, seconds in compute.optimizer_s_per_parameter.items():
         figures.append((f"optimizer {name}", f"{format_duration(seconds * 1e6)} a million parameters"))
@@ -61,8 +65,8 @@ def _copy_figures(copies: Sequence[Copy]) -> list[tuple[str, str]]:
     return figures
 
 
-def _curve_table(curves: Sequence[Curve], misfits: Mapping[Curve, float]) -> Figures:
-    def row(curve: Curve) -> list[str]:
+def _curve_table(curves: Sequence[MeasuredCurve], misfits: Mapping[MeasuredCurve, float]) -> Figures:
+    def row(curve: MeasuredCurve) -> list[str]:
         first, *_, last = curve.points
         bus_rate = bus_factor(curve.op, curve.ranks) * last.size_bytes / last.seconds
         return [
@@ -79,3 +83,19 @@ def _curve_table(curves: Sequence[Curve], misfits: Mapping[Curve, float]) -> Fig
         map(row, curves),
         labels=1,
     )
+
+
+def collective_view(
+    title: str, timings: Sequence[CollectiveTiming], assumed: Mapping[str, str], warnings: Sequence[str]
+) -> list[RenderableType | None]:
+    return [text(title, "bold"), Figures(_HEADERS, map(_row, timings)), small_print(assumed, warnings)]
+
+
+def _row(timing: CollectiveTiming) -> list[str]:
+    return [
+        format_size(timing.size_bytes, binary=timing.size_bytes % 1000 != 0),
+        format_duration(timing.seconds),
+        format_number(timing.algorithm_bytes_per_s / 1e9),
+        format_number(timing.bus_bytes_per_s / 1e9),
+        timing.algorithm,
+    ]

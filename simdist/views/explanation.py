@@ -10,16 +10,15 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from simdist.analysis.explaining.diagnosis import Diagnosis
-from simdist.analysis.explaining.difference import Difference
-from simdist.analysis.explaining.explanation import Explanation
-from simdist.analysis.explaining.fixes import Fix
-from simdist.analysis.explaining.parts import Part
-from simdist.analysis.explaining.sentences import gain_in_words
-from simdist.scenario.readings import unmistakable
-from simdist.scenario.words import count_gpus, format_duration, format_number, printable
-from simdist.views.notes import unseen_warnings
-from simdist.views.prediction import small_print, title
+from simdist.formatting import count_gpus, format_duration, format_number, printable
+from simdist.scenario.values import unmistakable
+from simdist.studies.explain.diagnosis import Diagnosis
+from simdist.studies.explain.difference import Difference
+from simdist.studies.explain.explanation import Explanation
+from simdist.studies.explain.fixes import Fix
+from simdist.studies.explain.parts import Part
+from simdist.studies.explain.summary import gain_in_words
+from simdist.views.prediction import small_print, title, unseen_warnings
 from simdist.views.terminal import Figures, labelled, text, wrapping
 
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=[kMGT]i?[bB](/s)?$)")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from simdist.analysis.importing.imported import Imported
-from simdist.analysis.importing.output import Written
+from simdist.importing.import_files import Imported
+from simdist.importing.saving import SavedImport
 from simdist.views.terminal import labelled, text
 
 _MISSING = {
@@ -27,7 +27,7 @@ def imported_view(imported: Imported) -> list[RenderableType | None]:
     return [*findings_view(imported), labelled(warnings) if warnings else None]
 
 
-def outcome_view(imported: Imported, written: Written) -> RenderableType:
+def outcome_view(imported: Imported, written: SavedImport) -> RenderableType:
     scenario = str(written.paths[0])
     return labelled(
         [
@@ -40,7 +40,7 @@ def outcome_view(imported: Imported, written: Written) -> RenderableType:
     )
 
 
-def next_commands(written: Written, import_arguments: Sequence[str]) -> list[str]:
+def next_commands(written: SavedImport, import_arguments: Sequence[str]) -> list[str]:
     """What is missing must go into the file: baselines are read against it before any option applies."""
     if written.missing:
         completing = [word for key in written.missing for word in ("--set", f"{key}=NAME")]

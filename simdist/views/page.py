@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from simdist import __version__
+from simdist.files.versions import RELEASE
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -27,7 +27,7 @@ _TEMPLATES.filters["plain"] = lambda figure: json.loads(figure.to_json())
 
 def render(template: str, **values: Any) -> str:
     """A file of `templates/` that extends `page.html`."""
-    return _TEMPLATES.get_template(template).render(plotly=get_plotlyjs(), version=__version__, **values)
+    return _TEMPLATES.get_template(template).render(plotly=get_plotlyjs(), version=RELEASE, **values)
 
 
 def page(title: str, caption: str, plot: go.Figure, plot_id: str, below: str) -> str:

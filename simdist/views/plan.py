@@ -5,14 +5,12 @@ from collections import defaultdict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from simdist.analysis.planning.options import Option
-from simdist.analysis.planning.plan import Plan
-from simdist.analysis.planning.shortlist import Outlook
-from simdist.analysis.search.found import LITTLE_SPARE
-from simdist.scenario.words import format_count, format_number
-from simdist.views.launch import arguments_view
-from simdist.views.terminal import Cell, Figures, labelled, text
-from simdist.views.whole_run import ranged, time_unit
+from simdist.formatting import format_count, format_number
+from simdist.studies.plan.options import Option, Outlook
+from simdist.studies.plan.plan import Plan
+from simdist.studies.search.ranked_layout import LITTLE_SPARE
+from simdist.views.prediction import ranged, time_unit
+from simdist.views.terminal import Cell, Figures, arguments_view, labelled, text
 
 OUTLOOKS_EXPLAINED = (
     "Safe: even a slow run with memory to spare meets the limit. Likely: the predicted run does. "

@@ -7,19 +7,17 @@ from typing import TYPE_CHECKING
 import plotly.graph_objects as go
 from rich.console import RenderableType
 
-from simdist.analysis.baselines import fit_baselines
-from simdist.analysis.given import checked_sizes, opened
-from simdist.analysis.scaling import Curve, answered_curve
-from simdist.analysis.variants import questions_of
-from simdist.engine.errors import SimulationError
-from simdist.scenario.errors import ScenarioError
-from simdist.scenario.extras import require
+from simdist.errors import ScenarioError, SimulationError, require
+from simdist.prediction.arguments import checked_sizes, opened
+from simdist.prediction.baselines.fit import fit_baselines
 from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
+from simdist.studies.grid import questions_of
+from simdist.studies.scaling import Curve, answered_curve
 from simdist.views.curves import curve_view
 from simdist.views.figures.curves import figure
-from simdist.views.markup import html_of
-from simdist.views.notes import notes
+from simdist.views.prediction import notes
+from simdist.views.results import html_of
 from simdist.views.terminal import labelled, text
 
 if TYPE_CHECKING:

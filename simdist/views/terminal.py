@@ -1,15 +1,21 @@
-"""The pieces that terminal output is made of. Nothing passes through rich's markup."""
+"""What output is made of: terminal text that never passes through rich's markup, JSON and CSV."""
 
 import io
-from collections.abc import Iterable, Sequence
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rich import box
-from rich.console import Console, ConsoleOptions, JustifyMethod, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderableType, RenderResult
 from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from simdist.scenario.words import printable
+from simdist.files.tables import csv_text
+from simdist.formatting import printable
+from simdist.studies.search.launch import Launch
 
 Cell = str | Text
 
@@ -77,3 +83,26 @@ def _print(console: Console, paragraphs: Iterable[RenderableType | None]) -> Non
         if index:
             console.line()
         console.print(paragraph, crop=False)
+
+
+def as_json(result: object) -> str:
+    return json.dumps(result, indent=2, allow_nan=False) + "\n"
+
+
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Rows that all have the same columns. Text is never left for a spreadsheet to run."""
+    return csv_text([rows[0], *(row.values() for row in rows)])
+
+
+def arguments_view(whose: str, launch: Launch) -> Group:
+    """Takes a launch that has arguments."""
+    *first, last = re.split(r" (?=--)", shlex.join(launch.arguments))
+    heading = f"{whose} for {launch.program}, beside your arguments for model, data and precision:"
+    omitted = [text(f"Timed, but yours to set: {', '.join(launch.omitted)}.")] * bool(launch.omitted)
+    return Group(verbatim(heading, [*(f"{flag} \\" for flag in first), last]), *omitted)
+
+
+def verbatim(heading: str, lines: list[str]) -> Group:
+    """Never wrapped, so that it can be copied."""
+    kept = (Text(text(f"  {line}").plain, no_wrap=True, overflow="ignore") for line in lines)
+    return Group(text(heading, "dim"), *kept)

@@ -5,8 +5,8 @@ from typing import Any
 import pandas as pd
 from rich.console import Group, RenderableType
 
-from simdist.analysis.validating.validation import Validation
-from simdist.scenario.words import format_duration
+from simdist.formatting import format_duration
+from simdist.studies.validate.validation import Validation
 from simdist.views.terminal import Figures, labelled, text
 
 _MOST_REFUSALS = 10

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from simdist.scenario.calibration import Calibration, MeasuredDevice
-from simdist.scenario.calibration_file import write_calibration
+from simdist.scenario.calibration import Calibration, MeasuredDevice, write_calibration
 
 torch = pytest.importorskip("torch")
 
@@ -44,15 +43,15 @@ def test_one_device_trains_each_model(simdist):
 
 
 def test_the_peak_counts_what_is_held_and_what_a_step_adds_but_not_the_start():
-    from simdist_calibration.check.memory import start_watched
-    from simdist_calibration.device import Cpu
+    from simdist_calibration.check.command import start_watched
+    from simdist_calibration.device import CpuUnderTest
 
     def start():
         torch.empty(10**6)
         held = torch.empty(1000)
         return lambda: (held, torch.empty(500))
 
-    assert start_watched(start, Cpu())[1] == 4 * 1500
+    assert start_watched(start, CpuUnderTest())[1] == 4 * 1500
 
 
 @pytest.mark.parametrize(("failure", "status"), [(torch.cuda.OutOfMemoryError, 0), (KeyboardInterrupt, 130)])

@@ -12,20 +12,17 @@ from simdist.cost.kernels import KernelTimer
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import resolve
 from simdist.models.layer import kernels_of
-from simdist.scenario.calibration import Calibration
-from simdist.scenario.calibration_file import read_calibration, write_calibration
+from simdist.scenario.calibration import Calibration, read_calibration, write_calibration
 from simdist.scenario.loading import load
 
 torch = pytest.importorskip("torch")
 
 from torch.utils.flop_counter import FlopCounterMode
 
-from simdist_calibration.device import open_device
-from simdist_calibration.identity import describe
+from simdist_calibration.device import describe, open_device
 from simdist_calibration.kernels import survey
-from simdist_calibration.kernels.cases import cases_for
-from simdist_calibration.kernels.fit import Timed
-from simdist_calibration.kernels.shapes import ON_A_GPU, Shapes
+from simdist_calibration.kernels.cases import ON_A_GPU, Shapes, cases_for
+from simdist_calibration.kernels.survey import TimedCase
 from simdist_calibration.timing import THOROUGH, Effort, Timing
 from tests.calibration.simulated_cuda import SimulatedGpu
 
@@ -150,7 +147,7 @@ def test_the_fit_recovers_a_gpu_from_its_kernels(monkeypatch, tmp_path, name):
     measured = survey.Survey(cuda, ON_A_GPU, THOROUGH)
     for case in cases_for(cuda, ON_A_GPU):
         timer = KernelTimer.of(true, case.precision, case.attention, case.channels_last)
-        measured.timed.append(Timed(case, Timing(sum(map(timer.seconds, case.kernels)), 0.0)))
+        measured.timed.append(TimedCase(case, Timing(sum(map(timer.seconds, case.kernels)), 0.0)))
     device = describe(cuda)
     compute = measured.fitted(device, measured.unfitted(device))
     write_calibration(Calibration(device=device, compute=compute), tmp_path / "gpu.json")

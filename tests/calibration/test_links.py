@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from simdist import ScenarioError, collective_time
-from simdist.scenario.calibration_file import read_calibration
+from simdist.scenario.calibration import read_calibration
 
 torch = pytest.importorskip("torch")
 

@@ -7,7 +7,7 @@ pytest.importorskip("torch")
 import simdist
 from simdist.cost.kernels import KernelTimer
 from simdist.hardware.gpus import find_gpu
-from simdist_calibration.kernels import host, survey
+from simdist_calibration.kernels import survey
 from simdist_calibration.timing import Timing
 from tests.calibration.simulated_cuda import SimulatedGpu
 
@@ -19,8 +19,8 @@ def test_it_takes_the_gpu_if_there_is_one(monkeypatch, tmp_path):
 
     SimulatedGpu().install(monkeypatch, "Tesla T4", sms=40, gib=15, capability=(7, 5))
     monkeypatch.setattr(survey.Survey, "_measure", timed)
-    monkeypatch.setattr(host, "OPTIMIZERS", ())
-    monkeypatch.setattr(host, "copy_routes", lambda device: [])
+    monkeypatch.setattr(survey, "OPTIMIZERS", ())
+    monkeypatch.setattr(survey, "copy_routes", lambda device: [])
     measured = simdist.calibrate(tmp_path / "gpu.json", quick=True)
     assert str(measured).startswith("Tesla T4") and not measured.warnings
     job = {"model": "resnet18", "cluster.gpus_per_node": 1}

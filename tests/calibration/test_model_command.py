@@ -8,8 +8,8 @@ import pytest
 
 from simdist import ScenarioError, predict
 from simdist.models.kernels import Attention, Matmul
-from simdist.models.layer import Setting
-from simdist.models.profile_table import read_profile
+from simdist.models.layer import LayerConfig
+from simdist.models.profile import read_profile
 
 torch = pytest.importorskip("torch")
 
@@ -55,7 +55,7 @@ def test_times_go_to_the_layers_that_took_them_in_running_order(simdist, exact_c
 
 
 def test_what_the_hooks_cost_is_shown_and_not_scaled_away(simdist, exact_clock, monkeypatch):
-    from simdist_calibration.profiling.walk import Walk
+    from simdist_calibration.profiling.layers import Walk
 
     leave = Walk._leave
     monkeypatch.setattr(Walk, "_leave", lambda *arguments: time.sleep(2.9) or leave(*arguments))
@@ -113,14 +113,14 @@ def test_captured_shapes_are_timed_for_any_gpu_much_as_the_description_is(simdis
 
 def test_attention_is_found_inside_pytorchs_own_layers(simdist):
     assert "warning" not in simdist(f"{OWN}:encoder --shapes-only --batches 2 -o net.csv").stdout
-    layers = read_profile(Path("net.csv")).layers(Setting(2))
+    layers = read_profile(Path("net.csv")).layers(LayerConfig(2))
     assert [layer.name for layer in layers] == ["layers.0", "layers.1", "layers.2"]
     assert Attention(2, 4, 4, 10, 10, 16, causal=False) in layers[0].forward
 
 
 def test_only_one_of_a_captured_layers_two_backward_products_is_its_weight_gradient(simdist):
     simdist(f"{OWN}:encoder --shapes-only --batches 2 -o net.csv")
-    last = read_profile(Path("net.csv")).layers(Setting(2))[-1]
+    last = read_profile(Path("net.csv")).layers(LayerConfig(2))[-1]
     products = [kernel.weight_gradient for kernel in last.backward if isinstance(kernel, Matmul)]
     assert products.count(True) == products.count(False) == 4
 
@@ -129,7 +129,7 @@ def test_operations_that_are_not_understood_draw_a_warning(simdist):
     printed = words(simdist(f"{OWN}:odd --shapes-only --batches 2 -o net.csv").stdout)
     assert "linalg_inv_ex is not understood" in printed
     assert "convolutions are timed as products" in printed
-    assert Matmul(2 * 4 * 4, 1, 9, batch=8) in read_profile(Path("net.csv")).layers(Setting(2))[0].forward
+    assert Matmul(2 * 4 * 4, 1, 9, batch=8) in read_profile(Path("net.csv")).layers(LayerConfig(2))[0].forward
 
 
 @pytest.mark.parametrize(
@@ -159,11 +159,13 @@ def test_refusals(simdist, arguments, cause):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_on_a_gpu_the_layers_sum_to_the_pass():
     from simdist_calibration.device import open_device
-    from simdist_calibration.profiling.command import Request
-    from simdist_calibration.profiling.times import THOROUGH, time_layers
+    from simdist_calibration.profiling.command import ProfileRequest
+    from simdist_calibration.profiling.layers import THOROUGH, time_layers
 
     device = open_device()
-    timed = time_layers(Request("resnet50", [], "fp32").build(device.torch_device), 32, device, THOROUGH)
+    timed = time_layers(
+        ProfileRequest("resnet50", [], "fp32").build(device.torch_device), 32, device, THOROUGH
+    )
     assert timed.layers_s == pytest.approx(timed.pass_s, rel=0.05)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from simdist.models.catalog import MODELS
 from simdist.models.kernels import Attention
-from simdist.models.layer import Setting
+from simdist.models.layer import LayerConfig
 
 torch = pytest.importorskip("torch")
 built_in_net = pytest.importorskip("simdist_calibration.nets.built_in").built_in_net
@@ -15,8 +15,11 @@ capture = pytest.importorskip("simdist_calibration.profiling.capture").capture
 
 def captured(name, batch=4):
     model = MODELS[name]
-    sizes = {"image_size": model.habits.image_size or 0, "seq_len": model.habits.seq_len or 0}
-    setting = Setting(batch, fused_attention=True, **sizes)
+    sizes = {
+        "image_size": model.training_defaults.image_size or 0,
+        "seq_len": model.training_defaults.seq_len or 0,
+    }
+    setting = LayerConfig(batch, fused_attention=True, **sizes)
     with torch.device("meta"):
         net = built_in_net(name, model, setting)
     return net, capture(net, batch), model.layers(setting)
@@ -56,6 +59,6 @@ def test_a_small_version_really_trains(name):
     if name != "googlenet":
         small = {"layers": 1, "hidden": 32, "heads": 4, "kv_heads": 2, "head_dim": 8, "ffn": 48, "vocab": 50}
         model = replace(model, shape=replace(model.shape, **small))
-    net = built_in_net(name, model, Setting(2, image_size=32, seq_len=12))
+    net = built_in_net(name, model, LayerConfig(2, image_size=32, seq_len=12))
     net.backward(net.forward(net.batch(2)))
     assert all(parameter.grad.isfinite().all() for parameter in net.module.parameters())

@@ -6,8 +6,7 @@ from simdist import ScenarioError
 
 torch = pytest.importorskip("torch")
 
-from simdist_calibration.device import open_device
-from simdist_calibration.identity import generation_of, listed_name
+from simdist_calibration.device import generation_of, listed_name, open_device
 from simdist_calibration.timing import THOROUGH, Effort, Timing, measure, rotating
 from tests.calibration.simulated_cuda import SimulatedGpu
 

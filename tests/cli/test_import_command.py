@@ -11,7 +11,7 @@ import pytest
 from simdist import predict
 from simdist.scenario.loading import baseline_run, load
 
-SAMPLES = Path(__file__).parents[1] / "readers" / "samples"
+SAMPLES = Path(__file__).parents[1] / "importing" / "samples"
 NAMES = {
     "nccl.log": "nccl_tests.txt",
     "train.log": "log-horovod.txt",

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import simdist as library
-from simdist.analysis.pooling.parcels import Packer, unpack
 from simdist.scenario.loading import input_files, load
+from simdist.workers import Packer, unpack
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs links")
 
@@ -102,7 +102,7 @@ def test_a_path_through_a_folder_that_is_none_replaces_nothing(simdist, spelling
         "sweep --gpu cpu --model gpt2 --vary model.profile=timed.csv -o timed.csv",
         "sweep --gpu cpu --model gpt2 --vary 'model=alexnet,{hf_config: tiny}' -o link.csv",
         "import tiny/config.json -o link.yaml",
-        f"import {STORED.parents[1]}/readers/samples/iperf3.txt --set model.hf_config=tiny -o link.yaml",
+        f"import {STORED.parents[1]}/importing/samples/iperf3.txt --set model.hf_config=tiny -o link.yaml",
     ],
 )
 def test_files_that_only_the_arguments_name(simdist, command):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from simdist import collective_time
-from simdist.scenario.examples import examples
+from simdist.scenario.settings import examples
 
 
 def test_the_version_is_the_package_s(simdist):

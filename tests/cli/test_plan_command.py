@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import simdist as library
-from simdist.views.figures.plan import plan_figure
+from simdist.views.figures.cost import plan_figure
 
 HOSTILE = """
 name: "<script>x</script>"

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 import simdist as library
-from simdist.scenario.words import format_duration
-from simdist.views.figures.breakdown import breakdown_figure
-from simdist.views.figures.memory import memory_figure
+from simdist.formatting import format_duration
+from simdist.views.figures.breakdown import breakdown_figure, memory_figure
 
 JOB = "--model alexnet --gpu t4 --set cluster.gpus_per_node=2 --workers 1"
 RUN = "--set run.samples=100M --set price.gpu_hour=1"

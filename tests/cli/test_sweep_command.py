@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from simdist.analysis.sweeping import sweep as sweeping
-from simdist.scenario.words import format_count, format_number
+from simdist.formatting import format_count, format_number
+from simdist.studies import sweep as sweeping
 
 SWEEP = "sweep --model alexnet --gpu v100-16gb-sxm --set cluster.nodes=2 --workers 1"
 

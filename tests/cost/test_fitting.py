@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from simdist.cost.constants import constants
-from simdist_calibration.fitting.solver import fit
-from simdist_calibration.fitting.store import with_value
+from simdist_calibration.fitting.solver import fit, with_value
 
 TABLE = """# A title.
 

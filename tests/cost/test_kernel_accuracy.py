@@ -8,8 +8,7 @@ import pytest
 
 import simdist
 from simdist.models.catalog import MODELS
-from simdist_calibration.fitting.kernel_tables import read_timings
-from simdist_calibration.fitting.kernels import errors, summary
+from simdist_calibration.fitting.kernels import errors, read_timings, summary
 
 BESIDE_CHECKOUT = Path(__file__).parents[3] / "shared" / "measured" / "kernels"
 TABLES = Path(os.environ.get("SIMDIST_KERNEL_TABLES", BESIDE_CHECKOUT))
@@ -35,7 +34,7 @@ def test_median_errors_get_no_worse(scored, table, overall, worst_source):
 def test_whole_predictions_of_one_gpu_steps_get_no_worse():
     errors = []
     for row in pd.read_csv(TABLES / "steps.csv").query(f"model in {list(MODELS)}").itertuples():
-        size = "image_size" if MODELS[row.model].habits.image_size else "seq_len"
+        size = "image_size" if MODELS[row.model].training_defaults.image_size else "seq_len"
         frameworks = {"pytorch": "pytorch", "tensorflow": "tensorflow1", "torch7": "other"}
         scenario = {
             "model": row.model,

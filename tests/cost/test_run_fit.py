@@ -1,11 +1,11 @@
 import pytest
 
 import simdist
-from simdist.analysis.pooling.workers import pool
-from simdist.analysis.validating.runs import Run
-from simdist.analysis.validating.validation import HELD_OUT, shipped_runs
 from simdist.cost.constants import constants, trying
-from simdist_calibration.fitting.runs import Case, RunFit, fitted_runs
+from simdist.studies.validate.runs import MeasuredRun
+from simdist.studies.validate.validation import HELD_OUT, shipped_runs
+from simdist.workers import pool
+from simdist_calibration.fitting.runs import FittedRuns, RunFit, fitted_runs
 
 SPEED = ("frameworks", "pytorch", "kernel_speed")
 
@@ -17,13 +17,13 @@ def timed(batch):
         "cluster.gpus_per_node": 1,
         "training.micro_batch": batch,
     }
-    return Run("", "lab", "", "", values, simdist.predict(values).step_s, None, None, False)
+    return MeasuredRun("", "lab", "", "", values, simdist.predict(values).step_s, None, None, False)
 
 
 def test_a_planted_constant_is_found_and_an_idle_one_is_left_alone():
     planted = constants(*SPEED[:2])[SPEED[2]] * 0.93
     with trying({SPEED: planted}):
-        cases = [Case((timed(batch),)) for batch in (2048, 4096, 8192)]
+        cases = [FittedRuns((timed(batch),)) for batch in (2048, 4096, 8192)]
     with pool(1) as running:
         found = RunFit([SPEED, ("frameworks", "mxnet", "kernel_speed")], cases, running).solve()
     assert found == {SPEED: pytest.approx(planted, rel=0.005)}

@@ -5,10 +5,9 @@ from statistics import median
 
 import pytest
 
-from simdist.analysis.collectives import collective_table
-from simdist.scenario.calibration import Calibration, Curve, Point
-from simdist.scenario.calibration_file import write_calibration
-from simdist_calibration.fitting.collectives import Setup
+from simdist.prediction.collectives import collective_table
+from simdist.scenario.calibration import Calibration, MeasuredCurve, MeasuredPoint, write_calibration
+from simdist_calibration.fitting.collectives import TimedCluster
 from tests.cost.test_collective_accuracy import TABLES, fitted_setups
 
 pytestmark = pytest.mark.skipif(not TABLES.is_dir(), reason="the published collective timings are not here")
@@ -22,16 +21,16 @@ def machines(between_nodes):
             rows = [row for row in timings if (row.source, row.op) == (source, op)]
             if len(rows) > 2 and (cluster.nodes > 1) == between_nodes and cluster.nodes <= 64:
                 machine = cluster.model_copy(update={"nodes" if between_nodes else "gpus_per_node": 1})
-                found[source, repr(machine), transport, op].append(Setup(cluster, transport, rows))
+                found[source, repr(machine), transport, op].append(TimedCluster(cluster, transport, rows))
     return [
         sorted(runs, key=lambda run: run.cluster.nodes * run.cluster.gpus_per_node) for runs in found.values()
     ]
 
 
 def save(run, path):
-    points = [Point(size_bytes=row.size_bytes, seconds=row.seconds) for row in run.timings]
+    points = [MeasuredPoint(size_bytes=row.size_bytes, seconds=row.seconds) for row in run.timings]
     ranks = {"nodes": run.cluster.nodes, "ranks_per_node": run.cluster.gpus_per_node}
-    curve = Curve(transport=run.transport, op=run.timings[0].op, points=points, **ranks)
+    curve = MeasuredCurve(transport=run.transport, op=run.timings[0].op, points=points, **ranks)
     write_calibration(Calibration(curves=[curve]), path)
     return str(path)
 

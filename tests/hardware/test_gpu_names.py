@@ -1,8 +1,8 @@
 import pytest
 
 from simdist.cost.constants import read_table
+from simdist.errors import ScenarioError
 from simdist.hardware.gpus import find_gpu, gpu_names, identify_gpu
-from simdist.scenario.errors import ScenarioError
 
 
 @pytest.mark.parametrize(

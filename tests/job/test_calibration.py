@@ -14,8 +14,7 @@ from simdist import ScenarioError, collective_time, predict
 from simdist.cost.collectives import bus_factor
 from simdist.cost.constants import constants
 from simdist.job.resolve import resolve
-from simdist.scenario.calibration import Calibration
-from simdist.scenario.calibration_file import read_calibration, write_calibration
+from simdist.scenario.calibration import Calibration, read_calibration, write_calibration
 from simdist.scenario.loading import load
 from simdist.scenario.schema import Collective
 

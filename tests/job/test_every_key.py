@@ -13,7 +13,7 @@ SHAPE = {"layers": 4, "hidden": 1024, "heads": 8}
 BASE = {"model": SHAPE, "cluster": {"gpu": "a100-80gb-sxm", "nodes": 2, "gpus_per_node": 4}}
 
 CNN = {"model": "alexnet"}
-T5 = {"model.hf_config": str(ROOT / "tests/readers/samples/hf_config_t5.json")}
+T5 = {"model.hf_config": str(ROOT / "tests/importing/samples/hf_config_t5.json")}
 EXPERTS = {"model.experts": 4}
 SHEET = {"cluster.gpu": {"memory_gib": 40, "mem_bw_gbs": 1500, "fp32_tflops": 20, "fp16_tflops": 300}}
 PCIE = {"cluster.interconnect": "pcie3", "cluster.nodes": 1, "cluster.gpus_per_node": 8}
@@ -71,7 +71,7 @@ TRIALS = {
     "cluster.interconnect.kind": ("pcie4", {}),
     "cluster.interconnect.bandwidth": ("5 GB/s", {}),
     "cluster.interconnect.p2p": (False, {}),
-    "cluster.interconnect.topology": (str(ROOT / "tests/readers/samples/topology.txt"), {}),
+    "cluster.interconnect.topology": (str(ROOT / "tests/importing/samples/topology.txt"), {}),
     "cluster.interconnect.lanes": (4, PCIE),
     "cluster.interconnect.gpus_per_switch": (1, PCIE | {"cluster.interconnect.p2p": False}),
     "cluster.interconnect.gpus_per_socket": (8, PCIE),

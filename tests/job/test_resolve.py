@@ -3,9 +3,9 @@
 import pytest
 
 from simdist import ScenarioError, predict
-from simdist.job.resizing import with_gpus
+from simdist.errors import LayoutError
 from simdist.job.resolve import resolve
-from simdist.scenario.errors import LayoutError
+from simdist.job.what_if import with_gpus
 from simdist.scenario.loading import load
 from tests.schedules.rig import write_profile
 

@@ -6,11 +6,11 @@ import pytest
 
 import simdist
 from simdist import override, predict
-from simdist.analysis.baselines import fit_baselines
-from simdist.analysis.given import opened
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import resolve
-from simdist.scenario.dotted import differences
+from simdist.prediction.arguments import opened
+from simdist.prediction.baselines.fit import fit_baselines
+from simdist.scenario.keys import differences
 from simdist.scenario.loading import load
 
 KIND, RATE, NICS, ACHIEVED, LATENCY = (

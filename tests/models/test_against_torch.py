@@ -3,9 +3,9 @@
 import pytest
 
 from simdist.models.cnns import CNNS
-from simdist.models.layer import Habits, Setting
+from simdist.models.fully_connected import Mlp
+from simdist.models.layer import LayerConfig, TrainingDefaults
 from simdist.models.lstm import LstmLanguageModel
-from simdist.models.mlp import Mlp
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -84,20 +84,20 @@ def assert_alike(layers, net, samples):
 @pytest.mark.parametrize("image_size", [224, 161])
 @pytest.mark.parametrize("build", [resnet50, vgg16])
 def test_cnn(build, image_size):
-    layers = CNNS[build.__name__].layers(Setting(micro_batch=8, image_size=image_size))
+    layers = CNNS[build.__name__].layers(LayerConfig(micro_batch=8, image_size=image_size))
     with torch.device("meta"):
         assert_alike(layers, build(), torch.empty(8, 3, image_size, image_size))
 
 
 def test_mlp():
     net = nn.Sequential(nn.Linear(44, 256), nn.ReLU(), nn.Linear(256, 99), nn.ReLU(), nn.Linear(99, 10))
-    assert_alike(Mlp((44, 256, 99, 10)).layers(Setting(micro_batch=32)), net, torch.ones(32, 44))
+    assert_alike(Mlp((44, 256, 99, 10)).layers(LayerConfig(micro_batch=32)), net, torch.ones(32, 44))
 
 
 def test_lstm_tensors():
-    model = LstmLanguageModel(vocab=500, hidden=16, depth=2, habits=Habits(1, "sgd"))
+    model = LstmLanguageModel(vocab=500, hidden=16, depth=2, training_defaults=TrainingDefaults(1, "sgd"))
     net = nn.ModuleList([nn.Embedding(500, 16), nn.LSTM(16, 16, num_layers=2), nn.Linear(16, 500)])
-    setting = Setting(micro_batch=4, seq_len=7)
+    setting = LayerConfig(micro_batch=4, seq_len=7)
     shapes = [tensor.shape for layer in model.layers(setting) for tensor in layer.tensors]
     assert shapes == [tuple(parameter.shape) for parameter in net.parameters()]
     assert model.parameters(setting) == sum(parameter.numel() for parameter in net.parameters())

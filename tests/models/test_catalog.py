@@ -1,7 +1,7 @@
 import pytest
 
+from simdist.errors import ScenarioError
 from simdist.models.catalog import model_name
-from simdist.scenario.errors import ScenarioError
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from simdist.errors import ScenarioError
 from simdist.models.cnns import CNNS
 from simdist.models.kernels import Conv, Pointwise
-from simdist.models.layer import Setting
-from simdist.scenario.errors import ScenarioError
+from simdist.models.layer import LayerConfig
 
 # As torchvision documents them: parameters, and billions of multiply-adds for one image.
 # Its Inception v3 has 27,161,264 parameters, of which 3,326,696 are in the auxiliary head.
@@ -22,7 +22,7 @@ TORCHVISION = {
     "googlenet": (6_624_904, 1.50),
 }
 RESNET = CNNS["resnet50"]
-SETTING = Setting(micro_batch=2, image_size=224)
+SETTING = LayerConfig(micro_batch=2, image_size=224)
 
 
 def flops(steps):
@@ -32,7 +32,7 @@ def flops(steps):
 @pytest.mark.parametrize("name", CNNS)
 def test_size_is_torchvisions(name):
     model, (parameters, multiply_adds) = CNNS[name], TORCHVISION[name]
-    setting = Setting(micro_batch=1, image_size=model.habits.image_size)
+    setting = LayerConfig(micro_batch=1, image_size=model.training_defaults.image_size)
     assert model.parameters(setting) == parameters
     forward = sum(flops(layer.forward) for layer in model.layers(setting))
     assert forward / 2e9 == pytest.approx(multiply_adds, abs=0.005)

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
+from simdist.errors import ScenarioError
 from simdist.models.cnns import CNNS
 from simdist.models.kernels import Measured
-from simdist.models.layer import Setting
-from simdist.models.profile_table import read_profile
-from simdist.scenario.errors import ScenarioError
+from simdist.models.layer import LayerConfig
+from simdist.models.profile import read_profile
 
 SHIPPED = Path(__file__).parents[2] / "scenarios" / "profiles"
 HEADER = "batch,forward_s,backward_s,param_bytes,output_bytes"
@@ -24,7 +24,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("name", ["vgg16", "resnet50"])
 def test_a_shipped_profile_agrees_with_the_built_in_model(name):
-    profile, setting = read_profile(SHIPPED / f"{name}-v100.csv"), Setting(128, image_size=224)
+    profile, setting = read_profile(SHIPPED / f"{name}-v100.csv"), LayerConfig(128, image_size=224)
     assert (profile.gpu, profile.precision, profile.batches) == ("v100-16gb-sxm", "fp32", (128,))
     assert profile.parameters(setting) == CNNS[name].parameters(setting)
     saved, true = (sum(layer.saved_bytes for layer in m.layers(setting)) for m in (profile, CNNS[name]))
@@ -32,12 +32,12 @@ def test_a_shipped_profile_agrees_with_the_built_in_model(name):
 
 
 def test_a_cut_after_a_row_without_activations_costs_its_input():
-    layers = {layer.name: layer for layer in read_profile(SHIPPED / "vgg16-v100.csv").layers(Setting(64))}
+    layers = {layer.name: layer for layer in read_profile(SHIPPED / "vgg16-v100.csv").layers(LayerConfig(64))}
     assert layers["size 31"].output_bytes == 64 * 512 * 7 * 7 * 4
 
 
 def test_only_a_layer_with_parameters_has_a_weight_gradient(read):
-    dense, plain = read("8,1,4,400,80", "8,1,3,0,80").layers(Setting(8))
+    dense, plain = read("8,1,4,400,80", "8,1,3,0,80").layers(LayerConfig(8))
     assert dense.backward == (Measured(2), Measured(2, weight_gradient=True))
     assert (plain.backward, plain.tensors) == ((Measured(3),), ())
 
@@ -47,21 +47,21 @@ def test_only_a_layer_with_parameters_has_a_weight_gradient(read):
 )
 def test_batches_are_interpolated_and_beyond_them_scaled(read, batch, seconds, warned):
     profile = read("32,6,1,400,320", "8,3,1,400,80")
-    (layer,) = profile.layers(Setting(batch))
+    (layer,) = profile.layers(LayerConfig(batch))
     assert (layer.forward[0].seconds, layer.output_bytes) == pytest.approx((seconds, 10 * batch))
-    assert len(profile.warnings(Setting(batch))) == warned
-    assert profile.habits.micro_batch == 32
+    assert len(profile.warnings(LayerConfig(batch))) == warned
+    assert profile.training_defaults.micro_batch == 32
 
 
 def test_one_batch_is_scaled_with_a_warning(read):
-    assert "only at batch 8" in read("8,3,1,400,80").warnings(Setting(16))[0]
+    assert "only at batch 8" in read("8,3,1,400,80").warnings(LayerConfig(16))[0]
 
 
 @pytest.mark.parametrize(
     ("precision", "parameters", "output"), [("", 100, 80), ("fp32", 100, 40), ("BF16", 200, 80)]
 )
 def test_bytes_are_in_the_files_precision(read, precision, parameters, output):
-    profile, setting = read(f"8,1,1,400,80,{precision}", extra=",precision"), Setting(8, value_bytes=2)
+    profile, setting = read(f"8,1,1,400,80,{precision}", extra=",precision"), LayerConfig(8, value_bytes=2)
     assert (profile.parameters(setting), profile.layers(setting)[0].output_bytes) == (parameters, output)
 
 
@@ -88,7 +88,7 @@ def test_every_fault_is_named_with_its_line(read, extra, rows, faults):
 
 
 def test_listed_gradients_become_tensors_and_the_rest_is_frozen(read):
-    (layer,) = read("8,1,2,400,80,40 240", extra=",gradient_bytes").layers(Setting(8))
+    (layer,) = read("8,1,2,400,80,40 240", extra=",gradient_bytes").layers(LayerConfig(8))
     assert [(tensor.size, tensor.trained) for tensor in layer.tensors] == [
         (30, False),
         (60, True),
@@ -98,7 +98,7 @@ def test_listed_gradients_become_tensors_and_the_rest_is_frozen(read):
 
 def test_measured_activations_are_interpolated(read):
     profile = read("2,1,2,4,80,200,20", "6,1,2,4,80,600,60", extra=",saved_bytes,working_bytes")
-    (layer,) = profile.layers(Setting(3))
+    (layer,) = profile.layers(LayerConfig(3))
     assert (layer.saved_bytes, layer.working_bytes) == (300, 30)
 
 
@@ -125,5 +125,5 @@ def test_faults_in_the_optional_columns(read, row, extra, cause):
 def test_outputs_that_ignore_the_batch_draw_a_warning(tmp_path):
     path = tmp_path / "fixed.csv"
     path.write_text("forward_s,backward_s,param_bytes,output_bytes,batch\n1,2,400,640,8\n1,2,400,640,16\n")
-    (warning,) = read_profile(path).warnings(Setting(micro_batch=8))
+    (warning,) = read_profile(path).warnings(LayerConfig(micro_batch=8))
     assert "same at every batch" in warning

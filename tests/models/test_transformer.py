@@ -4,7 +4,7 @@ import pytest
 
 from simdist.job.resolve import resolve
 from simdist.models.catalog import MODELS
-from simdist.models.layer import Exchange, Setting
+from simdist.models.layer import Exchange, LayerConfig
 from simdist.models.transformer import Transformer
 from simdist.scenario.loading import load
 
@@ -76,7 +76,7 @@ def test_a_layout_neither_makes_nor_loses_flops(changes):
 
 
 def exchanges(name, **setting):
-    block = MODELS[name].layers(Setting(micro_batch=1, value_bytes=2, seq_len=1024, **setting))[1]
+    block = MODELS[name].layers(LayerConfig(micro_batch=1, value_bytes=2, seq_len=1024, **setting))[1]
     return [
         [(step.op, step.size_bytes) for step in steps if isinstance(step, Exchange)]
         for steps in (block.forward, block.backward)
@@ -108,7 +108,7 @@ def test_each_token_travels_to_two_experts_and_back():
 
 
 def test_the_vocabulary_is_padded_to_divide_among_tensor_ranks():
-    embedding = MODELS["gpt3-175b"].layers(Setting(micro_batch=1, seq_len=2048, tensor=8))[0]
+    embedding = MODELS["gpt3-175b"].layers(LayerConfig(micro_batch=1, seq_len=2048, tensor=8))[0]
     assert embedding.tensors[0].shape == (51_200 // 8, 12_288)
 
 

@@ -4,19 +4,19 @@ from dataclasses import replace
 
 import pytest
 
-from simdist.job.timing import model_flops
+from simdist.errors import ScenarioError
+from simdist.job.layer_times import model_flops
 from simdist.models.catalog import language_habits
 from simdist.models.kernels import Attention
-from simdist.models.layer import Exchange, Setting, kernels_of
-from simdist.models.shape import LLAMA_STYLE, Latent, Shape
+from simdist.models.layer import Exchange, LayerConfig, kernels_of
 from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
-from simdist.scenario.errors import ScenarioError
+from simdist.models.transformer_shape import LLAMA_STYLE, Latent, Shape
 
 HIDDEN, HEADS, FFN, VOCAB, TOKENS = 64, 4, 96, 256, 32
 PLAIN = Shape(2, HIDDEN, HEADS, HEADS, 16, FFN, VOCAB, gated=True, tied=False)
 LATENT = replace(PLAIN, head_dim=24, latent=Latent(query_rank=40, kv_rank=32, rotary_dim=8, value_dim=16))
 HABITS = language_habits(TOKENS)
-SETTING = Setting(micro_batch=1, seq_len=TOKENS, fused_attention=True)
+SETTING = LayerConfig(micro_batch=1, seq_len=TOKENS, fused_attention=True)
 BLOCK_WEIGHTS = 4 * HIDDEN**2 + 3 * HIDDEN * FFN
 
 
@@ -85,11 +85,11 @@ def test_a_decoder_attends_to_its_encoder_and_passes_its_output_on():
 
 def test_a_vision_transformer_has_a_token_for_each_patch_and_one_more():
     model = VisionTransformer(replace(PLAIN, encoder=True, lm_head=False), HABITS, patch=8, channels=3)
-    layers = model.layers(Setting(micro_batch=1, image_size=32))
+    layers = model.layers(LayerConfig(micro_batch=1, image_size=32))
     patching = 4 * 16 * 3 * 8**2 * HIDDEN  # the image needs no gradient
     assert model_flops(layers) == patching + 6 * 2 * 17 * (BLOCK_WEIGHTS + 2 * 17 * HIDDEN)
     with pytest.raises(ScenarioError, match="fewer than a patch"):
-        model.layers(Setting(micro_batch=1, image_size=7))
+        model.layers(LayerConfig(micro_batch=1, image_size=7))
 
 
 def test_a_vision_tower_is_held_but_not_trained():

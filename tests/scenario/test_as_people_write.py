@@ -1,9 +1,9 @@
 import pytest
 
 import simdist
-from simdist.analysis.validating.runs import read_runs
-from simdist.models.profile_table import read_profile
+from simdist.models.profile import read_profile
 from simdist.scenario.loading import load
+from simdist.studies.validate.runs import read_runs
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from simdist.scenario.errors import LayoutError, Problem, ScenarioError
-from simdist.scenario.examples import examples
+from simdist.errors import LayoutError, Problem, ScenarioError
 from simdist.scenario.loading import load, load_cluster, located, override, to_mapping
+from simdist.scenario.settings import examples
 
 SMALL = {"model": "vgg16", "cluster": {"gpu": "t4"}}
 DATASHEET = {"memory_gib": 16, "mem_bw_gbs": 900, "fp32_tflops": 15.7}

@@ -10,17 +10,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import simdist
-from simdist.analysis.given import limits
-from simdist.analysis.validating.runs import read_runs
 from simdist.cli.arguments import read_counts, read_overrides
-from simdist.models.profile_table import read_profile
-from simdist.readers.merging import Entry, Merged
-from simdist.readers.scenario_text import scenario_text
-from simdist.scenario.dumping import job_as_yaml
+from simdist.importing.merging import Entry, Merged
+from simdist.importing.saving import scenario_text
+from simdist.models.profile import read_profile
+from simdist.prediction.arguments import limits
 from simdist.scenario.keys import VALUE_TYPES
-from simdist.scenario.loading import baseline_run, load, to_mapping
-from simdist.scenario.readings import SENSIBLE
+from simdist.scenario.loading import baseline_run, job_as_yaml, load, to_mapping
 from simdist.scenario.settings import Settings
+from simdist.scenario.values import SENSIBLE
+from simdist.studies.validate.runs import read_runs
 from simdist.views.explanation import as_options
 
 SHEET = {"cluster.gpu.memory_gib": 80, "cluster.gpu.mem_bw_gbs": 3000, "cluster.gpu.fp32_tflops": 60}

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from simdist.scenario import units
-from simdist.scenario.units import parse_duration, parse_rate, parse_size
+from simdist import units
+from simdist.units import parse_duration, parse_rate, parse_size
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,14 @@ import pytest
 
 import simdist
 from simdist.cost.compression import Codec
-from simdist.models.layer import Tensor
+from simdist.models.layer import Parameter
 from tests.schedules.rig import COMPUTE_S, FREE_NETWORK, GB, near, on_the_rig, pinned
 
 pytestmark = pytest.mark.usefixtures("ideal_software")
 
 SERIAL = {"sync.overlap": False, "sync.algorithm": "ring"}
 RING_S = 2 * 3 / 4
-MATRIX, BIAS = Tensor((1000, 4000)), Tensor((1000,))
+MATRIX, BIAS = Parameter((1000, 4000)), Parameter((1000,))
 
 
 def test_without_overlap_the_ring_follows_the_backward_pass(run):

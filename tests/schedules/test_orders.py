@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from simdist.schedules.orders import ORDERS, Position
+from simdist.job.pipeline_schedules import ORDERS, Position
 
 KINDS = {"F": "forward", "B": "backward", "I": "backward", "W": "weights"}
 SHAPES = [(stages, batches) for stages in (2, 3, 4, 8) for batches in (1, 2, 3, 5, 8, 12, 17)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from simdist.schedules.placement import place
+from simdist.schedules.parameter_servers import place
 from tests.schedules.rig import COMPUTE_S, FREE_NETWORK, GB, near, on_the_rig, pinned
 
 pytestmark = pytest.mark.usefixtures("ideal_software")

@@ -8,16 +8,15 @@ import pandas as pd
 import pytest
 
 from simdist import plan, plot
-from simdist.analysis.sweeping import results_file
-from simdist.analysis.validating.runs import read_runs
 from simdist.job.calibration import measurements_of
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.models.kernels import Attention, Conv, Matmul, Pointwise
-from simdist.models.profile import Timing
-from simdist.models.profile_table import read_profile
-from simdist.scenario.calibration_file import read_calibration
+from simdist.models.profile import MeasuredLayer, read_profile
+from simdist.scenario.calibration import read_calibration
 from simdist.scenario.keys import VALUE_TYPES
 from simdist.scenario.loading import baseline_run, find_file, load, load_cluster
+from simdist.studies import sweep_results
+from simdist.studies.validate.runs import read_runs
 
 V1 = Path(__file__).parent / "v1"
 NAMES = json.loads((V1 / "names.json").read_text(encoding="utf-8"))
@@ -124,16 +123,16 @@ def test_a_measured_profile():
     assert (profile.gpu, profile.precision) == ("cpu", "fp32")
     assert profile.timings == {
         2: (
-            Timing("0", "conv2d", 171.018e-6, 143.314e-6, 896, 1024, 1536, 3072, (864, 32)),
-            Timing("1", "relu", 23.528e-6, 7.390e-6, 0, 1024, 1024, 2048, ()),
-            Timing("2", "attend", 110.545e-6, 81.299e-6, 0, 1024, 6144, 8192, ()),
-            Timing("3", "linear", 52.378e-6, 80.194e-6, 5160, 80, 1024, 2048, (40, 5120)),
+            MeasuredLayer("0", "conv2d", 171.018e-6, 143.314e-6, 896, 1024, 1536, 3072, (864, 32)),
+            MeasuredLayer("1", "relu", 23.528e-6, 7.390e-6, 0, 1024, 1024, 2048, ()),
+            MeasuredLayer("2", "attend", 110.545e-6, 81.299e-6, 0, 1024, 6144, 8192, ()),
+            MeasuredLayer("3", "linear", 52.378e-6, 80.194e-6, 5160, 80, 1024, 2048, (40, 5120)),
         ),
         4: (
-            Timing("0", "conv2d", 266.376e-6, 167.301e-6, 896, 2048, 3072, 6144, (864, 32)),
-            Timing("1", "relu", 33.860e-6, 10.626e-6, 0, 2048, 2048, 4096, ()),
-            Timing("2", "attend", 165.294e-6, 92.799e-6, 0, 2048, 12288, 16384, ()),
-            Timing("3", "linear", 78.398e-6, 114.587e-6, 5160, 160, 2048, 4096, (40, 5120)),
+            MeasuredLayer("0", "conv2d", 266.376e-6, 167.301e-6, 896, 2048, 3072, 6144, (864, 32)),
+            MeasuredLayer("1", "relu", 33.860e-6, 10.626e-6, 0, 2048, 2048, 4096, ()),
+            MeasuredLayer("2", "attend", 165.294e-6, 92.799e-6, 0, 2048, 12288, 16384, ()),
+            MeasuredLayer("3", "linear", 78.398e-6, 114.587e-6, 5160, 160, 2048, 4096, (40, 5120)),
         ),
     }
 
@@ -142,10 +141,10 @@ def test_a_captured_profile():
     profile = read_profile(V1 / "captured.csv")
     assert (profile.gpu, profile.precision, profile.batches) == (None, "fp32", (4,))
     assert [layer._replace(kernels=None) for layer in profile.timings[4]] == [
-        Timing("0", "conv2d", 0, 0, 896, 2048, 3072, 6144, (864, 32)),
-        Timing("1", "relu", 0, 0, 0, 2048, 2048, 4096, ()),
-        Timing("2", "attend", 0, 0, 0, 2048, 2560, 4096, ()),
-        Timing("3", "linear", 0, 0, 5160, 160, 2048, 4096, (40, 5120)),
+        MeasuredLayer("0", "conv2d", 0, 0, 896, 2048, 3072, 6144, (864, 32)),
+        MeasuredLayer("1", "relu", 0, 0, 0, 2048, 2048, 4096, ()),
+        MeasuredLayer("2", "attend", 0, 0, 0, 2048, 2560, 4096, ()),
+        MeasuredLayer("3", "linear", 0, 0, 5160, 160, 2048, 4096, (40, 5120)),
     ]
     conv, attention = (4, 3, 8, (8, 8), (3, 3), 2, (1, 1)), (4, 2, 2, 16, 16, 4, True)
     gradients = Matmul(4, 128, 10, 1, True, False), Matmul(10, 128, 4, 1, True, True)
@@ -175,10 +174,10 @@ def test_a_calibration():
 
 
 def test_a_sweeps_results(tmp_path, monkeypatch):
-    monkeypatch.setattr(results_file, "build", lambda: "0.1.0+fb15c9e5")  # no other build resumes them
+    monkeypatch.setattr(sweep_results, "build", lambda: "0.1.0+fb15c9e5")  # no other build resumes them
     points = "pa19f23577f139ab8", "p08bd7b0487e31906", "pab822812d8ddbd7b"
     wanted = [(point, {"training.global_batch": 64}) for point in points]
-    file = results_file.ResultsFile(Path(shutil.copy(V1 / "sweep.csv", tmp_path)), ())
+    file = sweep_results.ResultsFile(Path(shutil.copy(V1 / "sweep.csv", tmp_path)), ())
     rows = file.read(wanted, force=False)
     assert {column: value for column, value in rows[points[1]].items() if value} == {
         "gpus": 2,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from simdist.analysis.breakdown import Ledger
 from simdist.engine.ops import MAIN, NO_GROUP, Channel, Earlier, Transfer
+from simdist.prediction.breakdown import Ledger
 
 SLACK = 1e-9  # of the whole run, for rounding
 

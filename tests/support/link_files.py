@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from simdist.scenario.calibration_file import write_calibration
+from simdist.scenario.calibration import write_calibration
 
-SAMPLES = Path(__file__).parents[1] / "readers" / "samples"
+SAMPLES = Path(__file__).parents[1] / "importing" / "samples"
 REAL = Path(__file__).parents[3] / "shared" / "inputs"
 
 

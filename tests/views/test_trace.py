@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 
 from simdist import explain
+from simdist.views.chrome_trace import chrome_trace
 from simdist.views.figures.timeline import timeline_figure
-from simdist.views.trace import chrome_trace
 
 CLUSTER = {"preset": "aws-p3.16xlarge", "nodes": 2}
 JOBS = {

@@ -4,14 +4,12 @@ from dataclasses import replace
 import pytest
 
 from simdist import predict
-from simdist.analysis.scaling import Curve, Point, Skipped, to_rows
-from simdist.scenario.errors import Problem
+from simdist.errors import Problem
+from simdist.studies.scaling import Curve, Point, Skipped, to_rows
 from simdist.views.curves import comparison_view, curve_view
-from simdist.views.export import as_csv
 from simdist.views.figures.curves import figure, plot_page
-from simdist.views.notes import notes
-from simdist.views.prediction import prediction_view
-from simdist.views.terminal import show
+from simdist.views.prediction import notes, prediction_view
+from simdist.views.terminal import as_csv, show
 
 GIB = 2**30
 MARKUP = "[/bold]<script>alert(1)</script>:smile:"

@@ -1,34 +1,177 @@
-"""The body of `simdist calibrate check`."""
+"""The body of `simdist calibrate check`, and what it prints."""
 
+import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from pathlib import Path
+from statistics import mean
 from typing import TypeVar
 
+import torch
+from rich.console import RenderableType
+from torch import distributed
+from torch.autograd import profiler
+
+from simdist.errors import Problem, ScenarioError, refusal, suggest
+from simdist.formatting import format_duration
 from simdist.job.calibration import is_same_device
-from simdist.scenario.calibration import MeasuredDevice
-from simdist.scenario.calibration_file import read_calibration
-from simdist.scenario.errors import Problem, ScenarioError, refusal, suggest
-from simdist.scenario.schema import Precision
-from simdist.views.export import as_json
-from simdist.views.terminal import show
-from simdist_calibration.check.comparison import Checking
-from simdist_calibration.check.report import check_view
-from simdist_calibration.check.subjects import SUBJECTS, Keys, Size
-from simdist_calibration.check.trainings import trainings
-from simdist_calibration.device import open_device
-from simdist_calibration.identity import describe
-from simdist_calibration.nets.building import set_math
-from simdist_calibration.nets.net import HALF_TYPES
+from simdist.job.resolve import NAME_CHECKS, resolve
+from simdist.models.profile import MeasuredLayer
+from simdist.prediction.predict import predict
+from simdist.scenario.calibration import MeasuredDevice, read_calibration
+from simdist.scenario.loading import load
+from simdist.scenario.schema import Precision, Scenario
+from simdist.views.prediction import memory, small_print
+from simdist.views.terminal import Figures, as_json, show, text
+from simdist_calibration.check.trainings import SERVER, SUBJECTS, Keys, Size, Step, Strategy, trainings
+from simdist_calibration.device import DeviceUnderTest, describe, is_out_of_memory, open_device
+from simdist_calibration.nets.building import described_net, set_math
+from simdist_calibration.nets.net import HALF_TYPES, Net
+from simdist_calibration.profiling import layers
+from simdist_calibration.profiling.command import doubts, profile_csv
 from simdist_calibration.ranks import joined, world_size
+from simdist_calibration.timing import NOISY_SPREAD, Effort, measure
+
+THOROUGH = Effort(warm_up_s=0.0, sample_s=0.1, samples=7)
+QUICK = Effort(warm_up_s=0.0, sample_s=0.001, samples=3)
+_INPUT_KEYS = ("training.image_size", "training.seq_len", "software.attention")
 
 T = TypeVar("T")
 
+SETTLING_STEPS = 2  # the first makes the optimizer's state, and the second lays DDP's buckets out anew
+_WATCHED = "watched step"
+
 
 @dataclass(frozen=True)
-class Request:
+class StepAndMemory:
+    step_s: float
+    memory_bytes: int  # the peak, on the fullest rank
+
+
+@dataclass(frozen=True)
+class Comparison:
+    model: str
+    strategy: str
+    measured: StepAndMemory
+    spread: float  # of the measured steps
+    from_profile: StepAndMemory
+    from_kernels: StepAndMemory
+    bottleneck: str  # as predicted from the profile
+    compute_share: float  # of that step
+
+
+@dataclass
+class Checking:
+    """Every rank runs the same checks. `cluster` holds the keys that all their scenarios share."""
+
+    device: DeviceUnderTest
+    cluster: Keys
+    quick: bool
+    comparisons: list[Comparison] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def check(self, model: str, subject: Keys, trainings: Mapping[str, Strategy]) -> None:
+        if not self._try(model, subject, trainings):
+            self.warnings.append(f"The {model} ran out of memory, and is left out.")
+        self.device.release_memory()
+
+    def _try(self, model: str, subject: Keys, trainings: Mapping[str, Strategy]) -> bool:
+        described = self._scenario(subject)
+        if not (profile := self._profile(model, described)):
+            return False
+        with tempfile.TemporaryDirectory() as folder, _unless_out_of_memory():
+            path, layers = Path(folder, "layers.csv"), min(map(len, profile.values()))
+            path.write_text(profile_csv(profile, self._labels(described)), encoding="utf-8")
+            for strategy, training in trainings.items():
+                if training.keys.get("parallel.pipeline", 1) > layers:
+                    self.warnings.append(f"The {model}'s {layers} layers are too few for {strategy} here.")
+                else:
+                    self._compare(model, strategy, subject | training.keys, path, training)
+            return True
+        if distributed.is_initialized():  # the other ranks are inside a collective, and cannot skip with us
+            cause = f"the {model} ran out of memory; name the others, or pass --quick"
+            raise refusal("--models", cause)
+        return False
+
+    def _compare(self, model: str, strategy: str, keys: Keys, profile: Path, training: Strategy) -> None:
+        described, profiled = self._scenario(keys), self._scenario(_with_profile(keys, profile))
+        by_profile, by_kernels = predict(profiled), predict(described)
+        resolved = resolve(profiled)
+        step, peak_bytes = start_watched(lambda: training.start(self._net(described), resolved), self.device)
+        timing = measure(step, self.device, QUICK if self.quick else THOROUGH, agree=self._most)
+        if self.device.is_cpu and resolved.job.gradients.servers and distributed.get_rank() == SERVER:
+            peak_bytes = 0  # it includes the server's, and simdist predicts a worker's
+        if timing.spread > NOISY_SPREAD:
+            self.warnings.append(f"The {model}'s steps ({strategy}) spread by {timing.spread:.0%}.")
+        comparison = Comparison(
+            model,
+            strategy,
+            measured=StepAndMemory(timing.median_s, round(self._most(peak_bytes))),
+            spread=timing.spread,
+            from_profile=StepAndMemory(by_profile.step_s, by_profile.memory_bytes),
+            from_kernels=StepAndMemory(by_kernels.step_s, by_kernels.memory_bytes),
+            bottleneck=by_profile.bottleneck,
+            compute_share=by_profile.breakdown_s["compute"] / by_profile.step_s,
+        )
+        self.comparisons.append(comparison)
+
+    def _profile(self, model: str, scenario: Scenario) -> dict[int, list[MeasuredLayer]] | None:
+        """All ranks time the layers at once, as they will train. Rank 0's times serve them all.
+
+        Gives None, on every rank, if any of them lacks the memory.
+        """
+        batch, timed = scenario.training.micro_batch or 1, []
+        self._most(0)
+        with _unless_out_of_memory():
+            effort = layers.QUICK if self.quick else layers.THOROUGH
+            timed.append(layers.time_layers(self._net(scenario), batch, self.device, effort))
+        if self._most(not timed):
+            return None
+        if distributed.is_initialized():
+            distributed.broadcast_object_list(timed)
+        self.warnings += doubts(f"In the {model}'s profile", timed[0])
+        return {batch: timed[0].layers}
+
+    def _scenario(self, keys: Keys) -> Scenario:
+        return load({"software": "pytorch"}, self.cluster | keys, NAME_CHECKS)
+
+    def _labels(self, scenario: Scenario) -> dict[str, str]:
+        return {"precision": str(scenario.training.precision)}
+
+    def _net(self, scenario: Scenario) -> Net:
+        assert scenario.training.precision
+        place, precision = self.device.torch_device, scenario.training.precision
+        return described_net(scenario.model, scenario.training, place, precision)
+
+    def _most(self, value: float) -> float:
+        """Among the ranks, who all wait for the answer."""
+        if not distributed.is_initialized():
+            return value
+        values = torch.tensor(value, dtype=torch.float64, device=self.device.torch_device)
+        distributed.all_reduce(values, distributed.ReduceOp.MAX)
+        return values.item()
+
+
+@contextmanager
+def _unless_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+
+
+def _with_profile(keys: Keys, profile: Path) -> Keys:
+    kept = {key: value for key, value in keys.items() if not key.startswith(("model.", *_INPUT_KEYS))}
+    return kept | {"model.profile": str(profile)}
+
+
+@dataclass(frozen=True)
+class CheckRequest:
     calibrations: Sequence[Path]
     models: Sequence[str]  # here and in `strategies`, none means all
     strategies: Sequence[str]
@@ -36,7 +179,7 @@ class Request:
     overrides: Keys
 
 
-def run_checks(request: Request, device_name: str, *, quick: bool, json: bool) -> None:
+def run_checks(request: CheckRequest, device_name: str, *, quick: bool, json: bool) -> None:
     device = open_device(device_name)
     set_math(request.precision, device)
     size: Size = "tiny" if quick else "cpu" if device.is_cpu else "gpu"
@@ -79,7 +222,7 @@ def _chosen(known: Mapping[str, T], names: Sequence[str], option: str) -> dict[s
     return {name: known[name] for name in names or known}
 
 
-def _shared_keys(request: Request, ranks: int) -> Keys:
+def _shared_keys(request: CheckRequest, ranks: int) -> Keys:
     if ranks > 1 and request.precision in HALF_TYPES:
         raise refusal("--precision", "distributed training is checked in fp32 or tf32")
     for key in request.overrides:
@@ -105,3 +248,69 @@ def _print(title: str, checking: Checking, json: bool) -> None:
         print(as_json({"device": checking.device.name, "runs": runs, "warnings": checking.warnings}), end="")
     else:
         show(*check_view(title, checking.comparisons, checking.warnings))
+
+
+def check_view(
+    title: str, comparisons: Sequence[Comparison], warnings: Sequence[str]
+) -> list[RenderableType | None]:
+    tables = [
+        _table("step", comparisons, "step_s", format_duration),
+        _table("peak memory", comparisons, "memory_bytes", memory),
+    ]
+    return [text(title, "bold"), *tables, small_print({}, warnings)]
+
+
+def _table(
+    heading: str, comparisons: Sequence[Comparison], quantity: str, show: Callable[[float], str]
+) -> Figures | None:
+    rows, misses = [], []
+    for one in comparisons:
+        measured, *predicted = (
+            getattr(x, quantity) for x in (one.measured, one.from_profile, one.from_kernels)
+        )
+        errors = [value / measured - 1 for value in predicted]
+        pairs = ((show(value), f"{error:+.1%}") for value, error in zip(predicted, errors, strict=True))
+        rows.append(
+            [f"{one.model}, {one.strategy}", show(measured), *(cell for pair in pairs for cell in pair)]
+        )
+        misses.append(errors)
+    if not rows:
+        return None
+    by_profile, by_kernels = (f"{mean(map(abs, column)):.1%}" for column in zip(*misses, strict=True))
+    rows.append(["mean error", "", "", by_profile, "", by_kernels])
+    return Figures([heading, "measured", "from a profile", "error", "from kernels", "error"], rows, labels=1)
+
+
+def start_watched(start: Callable[[], Step], device: DeviceUnderTest) -> tuple[Step, int]:
+    """Starts a training. Returns its step, and the peak of all that it holds during a settled step."""
+    gc.collect()
+    return _on_cpu(start) if device.is_cpu else _on_gpu(start, device.torch_device)
+
+
+def _settled(start: Callable[[], Step]) -> Step:
+    step = start()
+    for _ in range(SETTLING_STEPS):
+        step()
+    gc.collect()
+    return step
+
+
+def _on_gpu(start: Callable[[], Step], gpu: torch.device) -> tuple[Step, int]:
+    before = torch.cuda.memory_allocated(gpu)
+    step = _settled(start)
+    torch.cuda.reset_peak_memory_stats(gpu)
+    step()
+    return step, torch.cuda.max_memory_allocated(gpu) - before
+
+
+def _on_cpu(start: Callable[[], Step]) -> tuple[Step, int]:
+    """The CPU's allocator keeps no totals, but it tells the profiler of every block."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
+    with profiler.profile(profile_memory=True) as watching:
+        step = _settled(start)
+        with profiler.record_function(_WATCHED):
+            step()
+    events = sorted(watching.kineto_results.events(), key=lambda event: event.start_ns())
+    levels = list(accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events))
+    first = next(index for index, event in enumerate(events) if event.name() == _WATCHED)
+    return step, max(levels[first:])

@@ -1,13 +1,10 @@
-"""Real training under each strategy, beside the scenario keys that describe it.
-
-Each is set up from the resolved scenario, so that what runs is what was predicted.
-"""
+"""Real training of each model under each strategy, beside the scenario keys that describe it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -16,9 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from simdist.job.resolve import Resolved
-from simdist_calibration.check.server import ParameterServer
-from simdist_calibration.check.subjects import Keys
 from simdist_calibration.nets.net import Batch, Net
+
+Size = Literal["tiny", "cpu", "gpu"]
+Keys = dict[str, Any]
 
 Step = Callable[[], None]
 
@@ -26,24 +24,76 @@ BUCKET_MIB = 4  # small enough that even the CPU's models overlap their gradient
 MICRO_BATCHES_PER_STAGE = 2
 LEARNING_RATE = 1e-6  # learning the one batch by heart would bring on denormals, which slow a CPU
 
+SERVER = 0
 
-class Training(NamedTuple):
+
+def _cnn(name: str, image_size: int, batch: int) -> Keys:
+    return {
+        "model.name": name,
+        "training.image_size": image_size,
+        "training.micro_batch": batch,
+        "training.optimizer": "momentum",
+    }
+
+
+def _transformer(layers: int, hidden: int, vocab: int, seq_len: int, batch: int) -> Keys:
+    shape = {"layers": layers, "hidden": hidden, "heads": hidden // 64, "vocab": vocab, "tied": False}
+    return {
+        **{f"model.{key}": value for key, value in shape.items()},
+        "training.seq_len": seq_len,
+        "training.micro_batch": batch,
+        "training.optimizer": "adam",
+        "software.attention": "flash2",
+    }
+
+
+def _mlp(layers: int, width: int, batch: int) -> Keys:
+    return {
+        "model.mlp": [width] * layers + [100],
+        "training.micro_batch": batch,
+        "training.optimizer": "momentum",
+    }
+
+
+SUBJECTS: dict[str, dict[Size, Keys]] = {
+    "cnn": {
+        "tiny": _cnn("resnet18", 32, batch=2),
+        "cpu": _cnn("resnet18", 96, batch=6),
+        "gpu": _cnn("resnet34", 192, batch=48),
+    },
+    "transformer": {
+        "tiny": _transformer(2, 64, 200, seq_len=16, batch=2),
+        "cpu": _transformer(4, 192, 2000, seq_len=160, batch=4),
+        "gpu": _transformer(8, 896, 16_000, seq_len=640, batch=6),
+    },
+    "mlp": {
+        "tiny": _mlp(4, 48, batch=8),
+        "cpu": _mlp(7, 560, batch=280),
+        "gpu": _mlp(9, 2560, batch=4800),
+    },
+}
+
+
+# Each is set up from the resolved scenario, so that what runs is what was predicted.
+
+
+class Strategy(NamedTuple):
     keys: Keys
     start: Callable[[Net, Resolved], Step]
 
 
-def trainings(ranks: int, *, on_cpu: bool) -> dict[str, Training]:
+def trainings(ranks: int, *, on_cpu: bool) -> dict[str, Strategy]:
     if ranks == 1:
-        return {"alone": Training({}, _alone)}
+        return {"alone": Strategy({}, _alone)}
     pipeline = {"parallel.pipeline": ranks, "training.accumulation": MICRO_BATCHES_PER_STAGE * ranks}
     servers = {"kind": "ps", "servers": 1, "transport": "gloo", "local_reduce": "none", "placement": "split"}
     return {
-        "ddp": Training({"sync.bucket": f"{BUCKET_MIB} MiB"}, _ddp),
+        "ddp": Strategy({"sync.bucket": f"{BUCKET_MIB} MiB"}, _ddp),
         # FSDP overlaps by way of streams, and a CPU has none.
-        "fsdp": Training({"sync.sharding": "zero3", "sync.overlap": not on_cpu}, _fsdp),
-        "gpipe": Training(pipeline | {"parallel.schedule": "gpipe"}, _pipeline),
-        "1f1b": Training(pipeline | {"parallel.schedule": "1f1b"}, _pipeline),
-        "ps": Training({"sync": servers | {"overlap": False, "bucket": "1 TB"}}, _served),
+        "fsdp": Strategy({"sync.sharding": "zero3", "sync.overlap": not on_cpu}, _fsdp),
+        "gpipe": Strategy(pipeline | {"parallel.schedule": "gpipe"}, _pipeline),
+        "1f1b": Strategy(pipeline | {"parallel.schedule": "1f1b"}, _pipeline),
+        "ps": Strategy({"sync": servers | {"overlap": False, "bucket": "1 TB"}}, _served),
     }
 
 
@@ -116,3 +166,52 @@ def _optimizer(resolved: Resolved, parameters: Iterable[Tensor]) -> torch.optim.
     if resolved.scenario.training.optimizer == "adam":
         return torch.optim.AdamW(parameters, LEARNING_RATE)
     return torch.optim.SGD(parameters, LEARNING_RATE, momentum=0.9)
+
+
+class ParameterServer:
+    """Every rank makes one. It lays the module's weights and gradients out flat, as one message each."""
+
+    def __init__(self, module: nn.Module, optimize: Callable[[list[Tensor]], torch.optim.Optimizer]) -> None:
+        self.group = distributed.new_group(backend="gloo")
+        parameters = list(module.parameters())
+        self.weights = nn.utils.parameters_to_vector(parameters).detach()
+        self.gradients = torch.zeros_like(self.weights)
+        sizes = [parameter.numel() for parameter in parameters]
+        views = zip(
+            parameters, torch.split(self.weights, sizes), torch.split(self.gradients, sizes), strict=True
+        )
+        for parameter, weight, gradient in views:
+            parameter.data, parameter.grad = weight.view_as(parameter), gradient.view_as(parameter)
+        self.host_weights, self.host_gradients = _on_host(self.weights), _on_host(self.gradients)
+        if distributed.get_rank() == SERVER:
+            others = range(SERVER + 1, distributed.get_world_size())
+            self.inboxes = {rank: torch.empty_like(self.host_gradients) for rank in others}
+            self.host_weights.grad = self.host_gradients
+            self.optimizer = optimize([self.host_weights])
+
+    def exchange(self) -> None:
+        """Pushes this worker's gradients, and returns with the new weights."""
+        self.host_gradients.copy_(self.gradients)  # on a CPU these are one tensor, and nothing is copied
+        if distributed.get_rank() == SERVER:
+            self._serve()
+        else:
+            distributed.send(self.host_gradients, SERVER, self.group)
+            distributed.recv(self.host_weights, SERVER, self.group)
+        self.weights.copy_(self.host_weights)
+        self.gradients.zero_()
+
+    def _serve(self) -> None:
+        _wait([distributed.irecv(inbox, rank, self.group) for rank, inbox in self.inboxes.items()])
+        for inbox in self.inboxes.values():
+            self.host_gradients += inbox
+        self.optimizer.step()
+        _wait([distributed.isend(self.host_weights, rank, self.group) for rank in self.inboxes])
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_cpu else tensor.cpu().pin_memory()
+
+
+def _wait(transfers: Iterable[distributed.Work | None]) -> None:
+    for transfer in filter(None, transfers):
+        transfer.wait()

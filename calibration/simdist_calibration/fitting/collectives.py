@@ -10,21 +10,20 @@ from typing import NamedTuple, cast
 import numpy as np
 import pandas as pd
 
-from simdist.analysis.collectives import collective_time
 from simdist.cost.collectives import Collectives
 from simdist.cost.constants import Key, constants, read_table
 from simdist.cost.transports import make_transport
+from simdist.errors import ScenarioError
 from simdist.hardware.fabric import Fabric
 from simdist.hardware.groups import Groups
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
-from simdist.job.rates import cluster_spec, medium_of
 from simdist.job.resolve import NAME_CHECKS
-from simdist.scenario.errors import ScenarioError
+from simdist.job.wiring import cluster_spec, medium_of
+from simdist.prediction.collectives import collective_time
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import Cluster, Collective, TransportName
-from simdist_calibration.fitting.solver import Vector, fit, listed_keys
-from simdist_calibration.fitting.store import save
+from simdist_calibration.fitting.solver import Vector, fit, listed_keys, save
 
 TRAINING_BYTES = 4e6, 2.2e9  # the sizes that training sends
 SMALL_WEIGHT = 0.3  # of a smaller message in the fit
@@ -44,7 +43,7 @@ TRANSPORT_CONSTANTS = {
 }
 
 
-class Timing(NamedTuple):
+class CollectiveTiming(NamedTuple):
     source: str
     series: str
     op: Collective
@@ -52,10 +51,10 @@ class Timing(NamedTuple):
     seconds: float
 
 
-class Setup(NamedTuple):
+class TimedCluster(NamedTuple):
     cluster: Cluster
     transport: TransportName
-    timings: list[Timing]
+    timings: list[CollectiveTiming]
 
 
 def refit(folder: Path) -> None:
@@ -73,12 +72,12 @@ def refit(folder: Path) -> None:
     report(errors(setups))
 
 
-def read_setups(folder: Path) -> list[Setup]:
+def read_setups(folder: Path) -> list[TimedCluster]:
     """The timings by cluster. Those of hardware that simdist cannot describe are left out, and counted."""
-    by_cells: dict[tuple[tuple[str, str], ...], list[Timing]] = defaultdict(list)
+    by_cells: dict[tuple[tuple[str, str], ...], list[CollectiveTiming]] = defaultdict(list)
     for row in csv.DictReader((folder / "collectives.csv").read_text(encoding="utf-8").splitlines()):
         source, series, op, size, seconds = map(row.pop, ("source", "series", "op", "bytes", "seconds"))
-        timing = Timing(source, series, cast(Collective, op), float(size), float(seconds))
+        timing = CollectiveTiming(source, series, cast(Collective, op), float(size), float(seconds))
         by_cells[tuple(row.items())].append(timing)
     setups = []
     for cells, timings in by_cells.items():
@@ -89,7 +88,7 @@ def read_setups(folder: Path) -> list[Setup]:
     return setups
 
 
-def errors(setups: Sequence[Setup]) -> pd.DataFrame:
+def errors(setups: Sequence[TimedCluster]) -> pd.DataFrame:
     """predicted / measured - 1 for every row, as `simdist.collective_time` predicts it."""
     predicted_s = [
         collective_time(cluster, row.op, row.size_bytes, transport)
@@ -125,7 +124,7 @@ class Bench:
     It takes the price that the lowering chose by, which is what the engine finds on free links.
     """
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: TimedCluster) -> None:
         self._cluster, self._gpu = fill_cluster(setup.cluster, Notes())
         self._transport, self._rows = setup.transport, setup.timings
         self._remembered: dict[str, list[float]] = {}
@@ -139,10 +138,10 @@ class Bench:
         return self._remembered[key]
 
 
-def _setup(cells: dict[str, str], timings: list[Timing]) -> Setup:
+def _setup(cells: dict[str, str], timings: list[CollectiveTiming]) -> TimedCluster:
     transport = cast(TransportName, cells.pop("transport"))
     given = {column.removeprefix("cluster."): cell for column, cell in cells.items() if cell}
-    return Setup(load_cluster(given, NAME_CHECKS), transport, timings)
+    return TimedCluster(load_cluster(given, NAME_CHECKS), transport, timings)
 
 
 def _fitted_keys() -> list[Key]:
@@ -177,7 +176,7 @@ def _weights(described: pd.DataFrame) -> Vector:
     return (weight / weight.groupby(described["source"]).transform("sum")).to_numpy(dtype=np.float64)
 
 
-def _described(setups: Sequence[Setup]) -> pd.DataFrame:
+def _described(setups: Sequence[TimedCluster]) -> pd.DataFrame:
     frame = pd.DataFrame(
         row._asdict() | {"link": _slowest_link(cluster), "transport": transport}
         for cluster, transport, timings in setups

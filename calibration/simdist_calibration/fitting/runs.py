@@ -1,8 +1,4 @@
-"""Fits the constants of frameworks, clocks and server transports to whole training runs.
-
-A simulation costs far more than a kernel formula, so each round linearises the errors once, on all cores,
-and then solves that linear model inside a trust region.
-"""
+"""Fits the constants of frameworks, clocks and server transports, and then the interval, to whole runs."""
 
 import math
 import pickle
@@ -12,21 +8,26 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import least_squares, minimize
 
-from simdist.analysis.baselines import TimedRun
-from simdist.analysis.pooling.workers import Pool, pool
-from simdist.analysis.steady_state import steady_state
-from simdist.analysis.validating.runs import Run
-from simdist.analysis.validating.trials import scaling_trials
-from simdist.analysis.validating.validation import HELD_OUT, shipped_runs
 from simdist.cost.constants import Key, constants, read_table, trying
 from simdist.job.factors import Factors, adjusted
 from simdist.job.resolve import resolve
+from simdist.prediction.baselines.runs import TimedRun
+from simdist.prediction.interval import bounds
+from simdist.prediction.steady_state import steady_state
 from simdist.scenario.loading import load
-from simdist.schedules.conditions import ops_per_replica
-from simdist_calibration.fitting.solver import Vector, listed_keys, softened
-from simdist_calibration.fitting.store import save
+from simdist.schedules.variation import ops_per_replica
+from simdist.studies.validate.runs import MeasuredRun
+from simdist.studies.validate.validation import (
+    HELD_OUT,
+    blind_trials,
+    run_trials,
+    scaling_trials,
+    shipped_runs,
+)
+from simdist.workers import Pool, pool
+from simdist_calibration.fitting.solver import Vector, listed_keys, save, softened
 
 ROUNDS, STEPS_PER_ROUND = 2, 3
 TRUST = 0.2  # of a constant's range, in one step
@@ -51,12 +52,18 @@ OTHER_KEYS: list[Key] = [
     *(("transports", row, name) for row in ("grpc", "zmq") for name in _SERVER_CONSTANTS),
 ]
 
+TAIL = 0.1
+
+
+# A simulation costs far more than a kernel formula, so each round linearises the errors once, on all cores,
+# and then solves that linear model inside a trust region.
+
 
 @dataclass(frozen=True)
-class Case:
+class FittedRuns:
     """One run predicted blind, or a series predicted from its first run."""
 
-    runs: tuple[Run, ...]
+    runs: tuple[MeasuredRun, ...]
 
     def timed(self) -> list[TimedRun]:
         return [TimedRun.of(resolve(load(run.values)), run.step_s, run.samples_per_s) for run in self.runs]
@@ -69,7 +76,7 @@ def refit() -> None:
         save(RunFit(keys, _cases(), running).solve())
 
 
-def fitted_runs() -> tuple[list[Run], list[Run]]:
+def fitted_runs() -> tuple[list[MeasuredRun], list[MeasuredRun]]:
     """The timed runs of both tables, less the sources that are held out."""
     layouts, series = (
         [run for run in shipped_runs(name) if run.is_timed and run.source not in HELD_OUT]
@@ -78,16 +85,16 @@ def fitted_runs() -> tuple[list[Run], list[Run]]:
     return layouts, series
 
 
-def _cases() -> list[Case]:
+def _cases() -> list[FittedRuns]:
     layouts, series = fitted_runs()
     affordable = [run for run in layouts if ops_per_replica(resolve(load(run.values)).job) <= MOST_OPS]
     anchored = [trial.given + trial.scored for trial in scaling_trials(series) if trial.mode == "anchored"]
-    return _thinned([Case((run,)) for run in affordable], MOST_RUNS) + _thinned(
-        list(map(Case, anchored)), MOST_SERIES
+    return _thinned([FittedRuns((run,)) for run in affordable], MOST_RUNS) + _thinned(
+        list(map(FittedRuns, anchored)), MOST_SERIES
     )
 
 
-def _thinned(cases: list[Case], most: int) -> list[Case]:
+def _thinned(cases: list[FittedRuns], most: int) -> list[FittedRuns]:
     by_source = defaultdict(list)
     for case in cases:
         by_source[case.runs[0].source].append(case)
@@ -105,12 +112,12 @@ def _log_errors(runs: Sequence[TimedRun]) -> Vector:
     )
 
 
-def _errors(values: dict[Key, float], case: Case) -> Vector:
+def _errors(values: dict[Key, float], case: FittedRuns) -> Vector:
     with trying(values):
         return _log_errors(case.timed())
 
 
-def _slopes(values: dict[Key, float], nudged: dict[Key, float], case: Case) -> Vector:
+def _slopes(values: dict[Key, float], nudged: dict[Key, float], case: FittedRuns) -> Vector:
     """By run and constant. A constant that leaves the case's jobs as they were costs no simulation."""
 
     def fingerprint(runs: Sequence[TimedRun]) -> bytes:
@@ -139,7 +146,7 @@ def _rows_read(runs: Sequence[TimedRun]) -> list[tuple[str, str]]:
 class RunFit:
     """A constant's position runs from 0 to 1 across the logarithm of its range."""
 
-    def __init__(self, keys: list[Key], cases: list[Case], running: Pool) -> None:
+    def __init__(self, keys: list[Key], cases: list[FittedRuns], running: Pool) -> None:
         self.keys, self.cases, self.running = keys, cases, running
         self.low, self.high = np.log(
             [read_table(table)["constants"][name]["range"] for table, _, name in keys]
@@ -218,3 +225,31 @@ class RunFit:
             return self._residuals(moved, errors + slopes @ (moved - position))
 
         return least_squares(linearised, position, bounds=bounds).x
+
+
+def refit_interval() -> None:
+    """Minimises the interval score (Gneiting and Raftery, 2007): the width, plus a fine for each miss."""
+    layouts, series = fitted_runs()
+    outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts)])
+    scored = [(outcome, outcome.exposure) for outcome in outcomes if outcome.exposure]
+    truth = np.array([math.log(outcome.measured_s / outcome.predicted_s) for outcome, _ in scored])
+    rows = Counter((outcome.mode, outcome.run.source) for outcome, _ in scored)
+    weights = np.array([rows[outcome.mode, outcome.run.source] ** -0.5 for outcome, _ in scored])
+    specs = read_table("uncertainty")["constants"]
+    names = [name for name in specs if name.endswith(("_spread", "_share"))]
+
+    def edges(logs: Vector) -> Vector:
+        fitted = dict(zip(names, map(math.exp, logs), strict=True))
+        return np.log([bounds(exposure, fitted) for _, exposure in scored]).T
+
+    def score(logs: Vector) -> float:
+        low, high = edges(logs)
+        misses = np.maximum(low - truth, 0) + np.maximum(truth - high, 0)
+        return float(np.average(high - low + misses / TAIL, weights=weights))
+
+    start = np.log([constants("uncertainty", "default")[name] for name in names])
+    ranges = [(math.log(low), math.log(high)) for low, high in (specs[name]["range"] for name in names)]
+    best = minimize(score, start, method="Powell", bounds=ranges, options={"xtol": 0.02, "ftol": 1e-3}).x
+    low, high = edges(best)
+    print(f"{np.mean((low <= truth) & (truth <= high)):.0%} of {len(truth)} runs lie inside their intervals")
+    save({("uncertainty", "default", name): math.exp(log) for name, log in zip(names, best, strict=True)})

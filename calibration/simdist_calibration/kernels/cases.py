@@ -1,4 +1,4 @@
-"""Real PyTorch calls, each beside the kernels by which simdist would describe it."""
+"""The shapes to time, as real PyTorch calls, each beside the kernels by which simdist describes it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,12 +13,11 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from simdist.models.convnet import ADD, NORM, RELU
+from simdist.models.fully_connected import Mlp
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Pointwise
-from simdist.models.layer import Setting, kernels_of
-from simdist.models.mlp import Mlp
+from simdist.models.layer import LayerConfig, kernels_of
 from simdist.scenario.schema import AttentionKernel, Precision, is_32_bit
-from simdist_calibration.device import Cuda, Device
-from simdist_calibration.kernels.shapes import Shapes
+from simdist_calibration.device import Cuda, DeviceUnderTest
 from simdist_calibration.timing import Work
 
 Family = Literal["stream", "sweep", "launches", "product", "convolution", "attention"]
@@ -30,7 +29,109 @@ _TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "
 
 
 @dataclass(frozen=True)
-class Case:
+class Shapes:
+    linears: tuple[tuple[int, int, int], ...]  # tokens, inputs, outputs; each makes three products
+    batched: tuple[tuple[int, int, int, int], ...]  # m, n, k, batch
+    convolutions: tuple[
+        tuple[int, int, int, int, int, int], ...
+    ]  # batch, channels, filters, side, window, stride
+    attentions: tuple[tuple[int, int, int, int, bool], ...]  # batch, heads, tokens, head width, causal
+    sweep_values: tuple[int, ...]  # of the tensors that memory-bound kernels pass over
+    stream_bytes: int  # of a tensor far larger than any cache
+    weight: tuple[int, int]  # an optimizer updates a dozen of these, and their biases
+
+    def halved(self) -> "Shapes":
+        """For a quick run."""
+        fewer = self.linears, self.batched, self.convolutions, self.attentions, self.sweep_values
+        linears, batched, convolutions, attentions, sweep_values = fewer
+        return Shapes(
+            linears[::2],
+            batched[::2],
+            convolutions[::2],
+            attentions[::2],
+            sweep_values[::2],
+            self.stream_bytes,
+            self.weight,
+        )
+
+
+ON_A_GPU = Shapes(
+    linears=(
+        (256, 1024, 1024),
+        (64, 4096, 4096),
+        (4096, 768, 3072),
+        (2048, 1280, 5008),
+        (8192, 4096, 4096),
+        (16384, 1024, 256),
+        (4096, 4096, 14336),
+    ),
+    batched=((512, 512, 64, 192), (512, 64, 512, 192), (2048, 128, 2048, 32), (197, 197, 64, 384)),
+    convolutions=(
+        (64, 3, 64, 224, 7, 2),
+        (64, 64, 256, 56, 1, 1),
+        (64, 64, 64, 56, 3, 1),
+        (64, 128, 128, 56, 3, 2),
+        (64, 1024, 256, 14, 1, 1),
+        (32, 256, 256, 56, 3, 1),
+        (64, 512, 512, 7, 3, 1),
+        (64, 48, 64, 35, 5, 1),
+        (64, 512, 1024, 28, 1, 2),
+        (8, 256, 256, 14, 3, 1),
+    ),
+    attentions=(
+        (16, 16, 512, 64, False),
+        (8, 12, 1024, 64, True),
+        (2, 32, 4096, 128, True),
+        (1, 8, 2048, 128, True),
+        (1, 8, 8192, 128, True),
+    ),
+    sweep_values=(2**12, 2**16, 2**20, 2**23, 2**25),
+    stream_bytes=2**28,
+    weight=(2048, 2048),
+)
+
+ON_A_CPU = Shapes(
+    linears=(
+        (32, 128, 128),
+        (16, 1536, 1536),
+        (96, 768, 1280),
+        (384, 192, 768),
+        (1536, 320, 320),
+        (192, 2560, 1280),
+        (768, 640, 2560),
+        (3072, 96, 384),
+        (640, 384, 4000),
+    ),
+    batched=((96, 96, 48, 48), (96, 48, 96, 48), (384, 384, 64, 12), (384, 64, 384, 12), (24, 24, 24, 192)),
+    convolutions=(
+        (12, 3, 48, 48, 3, 1),
+        (12, 48, 48, 48, 3, 1),
+        (12, 48, 96, 24, 3, 2),
+        (24, 96, 96, 12, 3, 1),
+        (6, 64, 256, 40, 1, 1),
+        (6, 384, 384, 6, 3, 1),
+        (24, 24, 24, 24, 3, 1),
+        (4, 3, 64, 160, 7, 2),
+        (6, 192, 192, 20, 3, 1),
+        (6, 768, 192, 10, 1, 1),
+        (2, 16, 16, 8, 3, 1),
+        (6, 192, 384, 20, 1, 2),
+    ),
+    attentions=(
+        (12, 4, 96, 48, False),
+        (2, 6, 384, 64, True),
+        (1, 2, 1536, 64, True),
+        (6, 6, 192, 32, True),
+        (2, 4, 256, 128, False),
+    ),
+    sweep_values=(2**12, 2**15, 2**17, 2**19, 2**21),
+    stream_bytes=2**25,
+    weight=(512, 1024),
+)
+
+
+@dataclass(frozen=True)
+class KernelCase:
     family: Family
     precision: Precision
     shape: str
@@ -44,12 +145,12 @@ class Case:
     def size_bytes(self) -> float:
         return self.values * _type(self.precision).itemsize
 
-    def work(self, device: Device) -> Work:
+    def work(self, device: DeviceUnderTest) -> Work:
         """On new random data. Zeros would draw less power, and so run at a higher clock."""
         return self.make(partial(torch.randn, dtype=_type(self.precision), device=device.torch_device))
 
 
-def cases_for(device: Device, shapes: Shapes) -> Iterator[Case]:
+def cases_for(device: DeviceUnderTest, shapes: Shapes) -> Iterator[KernelCase]:
     yield from (_stream(values) for values in (*shapes.sweep_values, shapes.stream_bytes // 4))
     yield _launches()
     for values in shapes.sweep_values:
@@ -77,16 +178,16 @@ def _type(precision: Precision) -> torch.dtype:
     return _TYPES.get(precision, torch.bfloat16)
 
 
-def _stream(values: int) -> Case:
+def _stream(values: int) -> KernelCase:
     def make(random: Random) -> Work:
         return partial(torch.add, random(values), random(values), out=random(values))
 
-    return Case("stream", "fp32", f"add, {values} values", (Pointwise(12 * values),), 3 * values, make)
+    return KernelCase("stream", "fp32", f"add, {values} values", (Pointwise(12 * values),), 3 * values, make)
 
 
-def _launches() -> Case:
+def _launches() -> KernelCase:
     """Both passes of a net so small that all its time is the host's."""
-    layers = Mlp((TINY_WIDTH,) * (TINY_LAYERS + 1)).layers(Setting(TINY_WIDTH, value_bytes=4))
+    layers = Mlp((TINY_WIDTH,) * (TINY_LAYERS + 1)).layers(LayerConfig(TINY_WIDTH, value_bytes=4))
     kernels = tuple(kernel for layer in layers for kernel in kernels_of(layer.forward + layer.backward))
 
     def make(random: Random) -> Work:
@@ -96,10 +197,12 @@ def _launches() -> Case:
         weights = list(net.parameters())
         return lambda: torch.autograd.grad(net(batch), weights, batch)
 
-    return Case("launches", "fp32", f"{TINY_LAYERS} layers of {TINY_WIDTH} units", kernels, math.inf, make)
+    return KernelCase(
+        "launches", "fp32", f"{TINY_LAYERS} layers of {TINY_WIDTH} units", kernels, math.inf, make
+    )
 
 
-def _sweeps(values: int) -> Iterator[Case]:
+def _sweeps(values: int) -> Iterator[KernelCase]:
     """Both passes of what lies between the products, with the traffic that simdist's models count for it."""
 
     def residual_block(random: Random) -> Work:
@@ -137,7 +240,7 @@ def _sweeps(values: int) -> Iterator[Case]:
         ("layer norm, GELU, add", transformer_block, (18, 7)),
         ("scale, mask, softmax", scores, (11, 4)),
     ):
-        yield Case(
+        yield KernelCase(
             "sweep",
             "fp32",
             f"{name}, {values} values",
@@ -147,7 +250,7 @@ def _sweeps(values: int) -> Iterator[Case]:
         )
 
 
-def _products(shapes: Shapes, precision: Precision) -> Iterator[Case]:
+def _products(shapes: Shapes, precision: Precision) -> Iterator[KernelCase]:
     for tokens, inputs, outputs in shapes.linears:
         forward = Matmul(tokens, outputs, inputs, quantized=True)
         yield _product(forward, precision, "NT")
@@ -157,7 +260,7 @@ def _products(shapes: Shapes, precision: Precision) -> Iterator[Case]:
         yield from (_product(Matmul(*sizes), precision, "NT") for sizes in shapes.batched)
 
 
-def _product(product: Matmul, precision: Precision, layout: str) -> Case:
+def _product(product: Matmul, precision: Precision, layout: str) -> KernelCase:
     """`layout` says which operands are transposed, as they are in that pass of a linear layer."""
     m, n, k, batch = product.m, product.n, product.k, product.batch
     leading = (batch,) if batch > 1 else ()
@@ -175,12 +278,12 @@ def _product(product: Matmul, precision: Precision, layout: str) -> Case:
 
     shape = f"m={m} n={n} k={k} batch={batch} {'NT' if precision == 'fp8' else layout}"
     values = batch * (m + n) * k
-    return Case(
+    return KernelCase(
         "product", precision, shape, (product,), values, make_quantized if precision == "fp8" else make
     )
 
 
-def _convolutions(shapes: Shapes, precision: Precision) -> Iterator[Case]:
+def _convolutions(shapes: Shapes, precision: Precision) -> Iterator[KernelCase]:
     for index, (batch, channels, filters, side, window, stride) in enumerate(shapes.convolutions):
         forward = Conv(batch, channels, filters, (side, side), (window, window), stride, (window // 2,) * 2)
         # Tensor cores want channels last. The rest of the shapes show what transposing costs.
@@ -191,7 +294,7 @@ def _convolutions(shapes: Shapes, precision: Precision) -> Iterator[Case]:
             yield _convolution(replace(forward, direction="input"), precision, channels_last)
 
 
-def _convolution(conv: Conv, precision: Precision, channels_last: bool) -> Case:
+def _convolution(conv: Conv, precision: Precision, channels_last: bool) -> KernelCase:
     layout = torch.channels_last if channels_last else torch.contiguous_format
     sizes = [
         torch.Size((conv.batch, conv.channels, *conv.image)),
@@ -212,10 +315,10 @@ def _convolution(conv: Conv, precision: Precision, channels_last: bool) -> Case:
         f"window={conv.window[0]} stride={conv.stride} {'NHWC' if channels_last else 'NCHW'}"
     )
     values = sum(size.numel() for size in sizes)
-    return Case("convolution", precision, shape, (conv,), values, make, channels_last=channels_last)
+    return KernelCase("convolution", precision, shape, (conv,), values, make, channels_last=channels_last)
 
 
-def _attentions(shapes: Shapes, precision: Precision, device: Device) -> Iterator[Case]:
+def _attentions(shapes: Shapes, precision: Precision, device: DeviceUnderTest) -> Iterator[KernelCase]:
     for kernel, backend in _attention_backends(precision, device).items():
         for batch, heads, tokens, width, causal in shapes.attentions:
             forward = Attention(batch, heads, heads, tokens, tokens, width, causal)
@@ -223,7 +326,7 @@ def _attentions(shapes: Shapes, precision: Precision, device: Device) -> Iterato
             yield _attention(replace(forward, backward=True), precision, kernel, backend)
 
 
-def _attention_backends(precision: Precision, device: Device) -> dict[AttentionKernel, SDPBackend]:
+def _attention_backends(precision: Precision, device: DeviceUnderTest) -> dict[AttentionKernel, SDPBackend]:
     """PyTorch's fused kernels, by the name of the one in simdist that each stands for."""
     if not isinstance(device, Cuda):
         return {"flash2": SDPBackend.FLASH_ATTENTION}
@@ -234,7 +337,9 @@ def _attention_backends(precision: Precision, device: Device) -> dict[AttentionK
     return {"flash2": SDPBackend.FLASH_ATTENTION, "flash3": SDPBackend.CUDNN_ATTENTION}
 
 
-def _attention(call: Attention, precision: Precision, kernel: AttentionKernel, backend: SDPBackend) -> Case:
+def _attention(
+    call: Attention, precision: Precision, kernel: AttentionKernel, backend: SDPBackend
+) -> KernelCase:
     size = torch.Size((call.batch, call.heads, call.queries, call.head_dim))
 
     def make(random: Random) -> Work:
@@ -252,4 +357,4 @@ def _attention(call: Attention, precision: Precision, kernel: AttentionKernel, b
         f"{'backward' if call.backward else 'forward'} batch={call.batch} heads={call.heads} "
         f"tokens={call.queries} width={call.head_dim}{' causal' * call.causal} {backend.name.lower()}"
     )
-    return Case("attention", precision, shape, (call,), 4 * size.numel(), make, attention=kernel)
+    return KernelCase("attention", precision, shape, (call,), 4 * size.numel(), make, attention=kernel)

@@ -1,27 +1,30 @@
-"""Builds the modules that simdist's own models describe."""
+"""Builds the PyTorch modules that simdist's own models describe."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import pairwise
+from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from simdist.errors import refusal
 from simdist.models.cnns import CLASSES
-from simdist.models.convnet import COLOURS, ConvNet
-from simdist.models.layer import Architecture, Setting
-from simdist.models.mlp import Mlp
-from simdist.models.transformer import Transformer
-from simdist.scenario.errors import refusal
-from simdist_calibration.nets.convnet import convnet_layers
+from simdist.models.convnet import COLOURS, ConvNet, Maps, Pair
+from simdist.models.fully_connected import Mlp
+from simdist.models.layer import Architecture, LayerConfig
+from simdist.models.transformer import MASKED_SHARE, Transformer
+from simdist.models.transformer_shape import Shape
 from simdist_calibration.nets.net import Batch, Net
-from simdist_calibration.nets.transformer import predicted_tokens, transformer_layers
 
 _Built = tuple[list[tuple[str, nn.Module]], Callable[[int], Batch]]
 
+ENCODER_DROPOUT = 0.1
 
-def built_in_net(name: str, model: Architecture, setting: Setting) -> Net:
+
+def built_in_net(name: str, model: Architecture, setting: LayerConfig) -> Net:
     """On the default device. Its module is a `Sequential` of the layers that simdist gives the model."""
     model.layers(setting)  # refuses what cannot work, such as too small an image
     if isinstance(model, ConvNet):
@@ -51,7 +54,7 @@ def _mlp(widths: tuple[int, ...]) -> _Built:
     return [("fc", layer) for layer in layers], lambda size: _labelled(size, widths[:1], widths[-1])
 
 
-def _transformer(model: Transformer, setting: Setting) -> _Built:
+def _transformer(model: Transformer, setting: LayerConfig) -> _Built:
     shape, seq_len = model.shape, setting.seq_len
 
     def batch(size: int) -> Batch:
@@ -64,3 +67,182 @@ def _transformer(model: Transformer, setting: Setting) -> _Built:
 
 def _labelled(size: int, sample: tuple[int, ...], classes: int) -> Batch:
     return Batch(torch.randn(size, *sample), torch.randint(classes, (size,)))
+
+
+def convnet_layers(model: ConvNet, image_size: int) -> list[tuple[str, nn.Module]]:
+    layers: list[tuple[str, nn.Module]] = []
+    example = torch.empty(2, COLOURS, image_size, image_size, device="meta")
+    for block in model.blocks():
+        parts, graph = nn.Module(), fx.Graph()
+        source = _GraphMaps(parts, graph.placeholder("x"), example)
+        output = cast(_GraphMaps, block.build(cast(Maps, source), *block.arguments))
+        graph.output(output.node)
+        layers.append((block.name, fx.GraphModule(parts, graph, class_name="Block")))
+        example = output.example
+    return layers
+
+
+class _GraphMaps:
+    """Has the operations of `Maps`, but each adds a node to a graph. `example` follows the shapes."""
+
+    def __init__(self, parts: nn.Module, node: fx.Node, example: torch.Tensor) -> None:
+        self.parts, self.node, self.example = parts, node, example
+        self.channels = example.shape[1]
+
+    def conv(
+        self, filters: int, window: int | Pair, stride: int = 1, pad: int | Pair = 0, *, bias: bool = False
+    ) -> "_GraphMaps":
+        return self._through(lambda: nn.Conv2d(self.channels, filters, window, stride, pad, bias=bias))
+
+    def linear(self, width: int) -> "_GraphMaps":
+        flat = self._through(nn.Flatten)
+        return flat._through(lambda: nn.Linear(flat.channels, width))
+
+    def norm(self) -> "_GraphMaps":
+        return self._through(lambda: nn.BatchNorm2d(self.channels))
+
+    def relu(self) -> "_GraphMaps":
+        return self._through(lambda: nn.ReLU(inplace=True))
+
+    def dropout(self) -> "_GraphMaps":
+        return self._through(nn.Dropout)
+
+    def max_pool(self, window: int, stride: int, pad: int = 0, *, ceil: bool = False) -> "_GraphMaps":
+        return self._through(lambda: nn.MaxPool2d(window, stride, pad, ceil_mode=ceil))
+
+    def average_pool(self, side: int | None = None) -> "_GraphMaps":
+        return self._through(lambda: nn.AdaptiveAvgPool2d(side) if side else nn.AvgPool2d(3, 1, 1))
+
+    def add(self, other: "_GraphMaps") -> "_GraphMaps":
+        node = self.node.graph.call_method("add_", (self.node, other.node))
+        return _GraphMaps(self.parts, node, self.example)
+
+    def join(self, *others: "_GraphMaps") -> "_GraphMaps":
+        branches = self, *others
+        node = self.node.graph.call_function(torch.cat, ([branch.node for branch in branches], 1))
+        return _GraphMaps(self.parts, node, torch.cat([branch.example for branch in branches], 1))
+
+    def fork(self, branches: int) -> "_GraphMaps":
+        return self
+
+    def loss(self) -> "_GraphMaps":
+        return self  # the trainer applies it
+
+    def _through(self, make: Callable[[], nn.Module]) -> "_GraphMaps":
+        name = f"part{len(list(self.parts.children()))}"
+        self.parts.add_module(name, make())
+        with torch.device("meta"), torch.no_grad():
+            example = make()(self.example)
+        return _GraphMaps(self.parts, self.node.graph.call_module(name, (self.node,)), example)
+
+
+def transformer_layers(model: Transformer, setting: LayerConfig) -> list[tuple[str, nn.Module]]:
+    shape = model.shape
+    words, *positions = (tensor.shape[0] for tensor in model.layers(setting)[0].tensors)
+    embedding, head = Embedding(shape, words, sum(positions)), Head(shape, words)
+    if shape.tied and shape.lm_head:
+        head.logits.weight = embedding.words.weight
+    blocks = [("block", TransformerBlock(shape, setting.seq_len)) for _ in range(shape.layers)]
+    return [("embedding", embedding), *blocks, ("head", head)]
+
+
+def predicted_tokens(shape: Shape, seq_len: int) -> int:
+    return math.ceil(seq_len * MASKED_SHARE) if shape.encoder else seq_len
+
+
+class Embedding(nn.Module):
+    def __init__(self, shape: Shape, words: int, positions: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(words, shape.hidden)
+        nn.init.normal_(self.words.weight, std=0.02)  # a tied head's softmax would otherwise underflow
+        self.positions = nn.Parameter(torch.randn(positions, shape.hidden) * 0.02) if positions else None
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x: Tensor = self.words(tokens)
+        return x if self.positions is None else x + self.positions[: tokens.shape[1]]
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, shape: Shape, seq_len: int) -> None:
+        super().__init__()
+        self.attend = nn.Sequential(_norm(shape), SelfAttention(shape, seq_len), _dropout(shape))
+        self.feed = nn.Sequential(
+            _norm(shape),
+            nn.Linear(shape.hidden, shape.ffn * (2 if shape.gated else 1), bias=not shape.gated),
+            SwiGlu() if shape.gated else nn.GELU(),
+            nn.Linear(shape.ffn, shape.hidden, bias=not shape.gated),
+            _dropout(shape),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        for half in (self.attend, self.feed):
+            x = x + half(x)
+        return x
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, shape: Shape, seq_len: int) -> None:
+        super().__init__()
+        self.shape, self.heads = shape, [shape.heads, shape.kv_heads, shape.kv_heads]
+        self.inward = nn.Linear(shape.hidden, sum(self.heads) * shape.head_dim, bias=not shape.gated)
+        self.outward = nn.Linear(shape.heads * shape.head_dim, shape.hidden, bias=not shape.gated)
+        self.rotate = Rotary(seq_len, shape.head_dim) if shape.gated else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = self.shape
+        parts = self.inward(x).unflatten(-1, (-1, shape.head_dim)).split(self.heads, 2)
+        queries, keys, values = (part.transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(
+            self.rotate(queries),
+            self.rotate(keys),
+            values,
+            is_causal=not shape.encoder,
+            enable_gqa=shape.kv_heads < shape.heads,
+        )
+        output: Tensor = self.outward(mixed.transpose(1, 2).flatten(2))
+        return output
+
+
+class Rotary(nn.Module):
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, seq_len: int, head_dim: int) -> None:
+        super().__init__()
+        rates = 1e4 ** -(torch.arange(head_dim) % (head_dim / 2) * 2 / head_dim)
+        angles = torch.outer(torch.arange(seq_len), rates)
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * self.cos.to(x.dtype) + torch.cat([-second, first], -1) * self.sin.to(x.dtype)
+
+
+class SwiGlu(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, -1)
+        return functional.silu(gate) * value
+
+
+class Head(nn.Module):
+    def __init__(self, shape: Shape, words: int) -> None:
+        super().__init__()
+        self.shape, self.norm = shape, _norm(shape)
+        self.pooler = nn.Linear(shape.hidden, shape.hidden) if shape.encoder else None
+        self.logits = nn.Linear(shape.hidden, words, bias=False) if shape.lm_head else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm(x)
+        if self.pooler:  # it joins the masked tokens only so that it gets a gradient, as in pretraining
+            x = x[:, : predicted_tokens(self.shape, x.shape[1])] + self.pooler(x[:, :1]).tanh()
+        logits: Tensor = self.logits(x)
+        return logits
+
+
+def _norm(shape: Shape) -> nn.Module:
+    return nn.RMSNorm(shape.hidden) if shape.gated else nn.LayerNorm(shape.hidden)
+
+
+def _dropout(shape: Shape) -> nn.Module:
+    return nn.Dropout(ENCODER_DROPOUT) if shape.encoder else nn.Identity()

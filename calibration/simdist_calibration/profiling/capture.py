@@ -1,8 +1,10 @@
 """A model's kernels by shape, from a pass on the meta device, which does no arithmetic and holds no data."""
 
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,16 +12,24 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from simdist.models.kernels import Attention, Conv, Kernel, Pointwise
-from simdist.models.profile import Timing
-from simdist_calibration.nets.net import HALF_TYPES, Batch, Net
-from simdist_calibration.profiling import ops
-from simdist_calibration.profiling.sizes import sized_layers, storage_of
-from simdist_calibration.profiling.walk import Spot, Walk
+from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Pointwise
+from simdist.models.profile import MeasuredLayer
+from simdist_calibration.nets.net import HALF_TYPES, Batch, Net, tensors_in
+from simdist_calibration.profiling.layers import Position, Walk, sized_layers, storage_of
+
+PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+_FREE = ("empty", "new_empty", "_unsafe_view", "unsafe_split", "lift_fresh", "transpose_", "squeeze_")
+_LOOK_UPS = frozenset({"embedding", "index", "index_select", "gather", "nll_loss_forward"})
+# Memory-bound operators that PyTorch tags neither as pointwise nor as reductions, by a part of their names.
+_MEMORY_BOUND = (
+    *("_norm", "softmax", "_pool", "dropout", "_loss", "embedding", "upsample", "pad", "gelu", "glu"),
+    *("copy", "cat", "stack", "repeat", "roll", "flip", "tril", "triu", "slice_", "select_", "index"),
+    *("zero", "ones", "full", "fill", "arange", "scalar_tensor", "bernoulli", "rand", "hardswish"),
+)
 
 
 class Captured(NamedTuple):
-    layers: list[Timing]
+    layers: list[MeasuredLayer]
     warnings: set[str]
 
 
@@ -35,11 +45,11 @@ def capture(net: Net, batch_size: int) -> Captured:
     with torch.library._scoped_library("aten", "IMPL") as library, recorder:
         library.impl("scaled_dot_product_attention", recorder.attend, "AutogradMeta")
         layers = sized_layers(walk, Batch(inputs, targets))
-    kernels: dict[Spot, list[Kernel]] = defaultdict(list)
+    kernels: dict[Position, list[Kernel]] = defaultdict(list)
     for spot, kernel in recorder.kernels:
-        kernels[Spot(spot.backward, walk.row_of(spot))].append(kernel)
+        kernels[Position(spot.backward, walk.row_of(spot))].append(kernel)
     layers = [
-        layer._replace(kernels=tuple(_pooled(kernels[Spot(backward, row)]) for backward in (False, True)))
+        layer._replace(kernels=tuple(_pooled(kernels[Position(backward, row)]) for backward in (False, True)))
         for row, layer in enumerate(layers)
     ]
     return Captured(layers, recorder.warnings)
@@ -57,12 +67,12 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.walk = walk
         self.weights = set(map(storage_of, walk.net.module.parameters()))  # autograd saves detached views
-        self.kernels: list[tuple[Spot, Kernel]] = []
+        self.kernels: list[tuple[Position, Kernel]] = []
         self.warnings: set[str] = set()
 
     def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if not ops.is_free(op):
+        if not is_free(op):
             self.note(*self._kernels_of(op, args, result))
         return result
 
@@ -87,28 +97,28 @@ class _Recorder(TorchDispatchMode):
         return _FusedAttention.apply(self, kernel, queries, keys, values)  # type: ignore[no-untyped-call]
 
     def _kernels_of(self, op: OpOverload, args: Any, result: Any) -> list[Kernel]:
-        name = ops.name_of(op)
-        if name in ops.PRODUCTS:
+        name = name_of(op)
+        if name in PRODUCTS:
             has_weights = any(storage_of(one) in self.weights for one in args[-2:])
-            product = ops.product(*args[-2:], has_weights=has_weights, backward=self.walk.spot.backward)
+            product = matrix_product(*args[-2:], has_weights=has_weights, backward=self.walk.spot.backward)
             return [product] if product.flops else []
         if name == "convolution":
             source, weight, bias, *settings = args
-            kernel = ops.convolution(source, weight, result, settings, "forward")
+            kernel = convolution(source, weight, result, settings, "forward")
             if not isinstance(kernel, Conv):
                 self.warnings.add("Grouped, dilated, transposed and 3-D convolutions are timed as products.")
             return [kernel] if bias is None else [kernel, Pointwise(2 * result.nbytes)]
         if name == "convolution_backward":
             gradient, source, weight, _, *settings, wanted = args
             kernels = (
-                ops.convolution(source, weight, gradient, settings, "input"),
-                ops.convolution(source, weight, gradient, settings, "weights"),
+                convolution(source, weight, gradient, settings, "input"),
+                convolution(source, weight, gradient, settings, "weights"),
                 Pointwise(gradient.nbytes),
             )
             return [kernel for kernel, runs in zip(kernels, wanted, strict=True) if runs]
-        if not ops.is_memory_bound(op):
+        if not is_memory_bound(op):
             self.warnings.add(f"{name} is not understood, so it is timed only by the bytes that it moves.")
-        return [ops.traffic(op, args, result)]
+        return [traffic(op, args, result)]
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -129,3 +139,55 @@ class _FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
         ctx.recorder.note(replace(ctx.kernel, backward=True))
         return None, None, *map(torch.empty_like, ctx.saved_tensors[:3])
+
+
+def name_of(op: OpOverload) -> str:
+    return str(op.overloadpacket.__name__)
+
+
+def is_free(op: OpOverload) -> bool:
+    return op.is_view or name_of(op).startswith(_FREE)
+
+
+def is_memory_bound(op: OpOverload) -> bool:
+    tagged = any(tag.name in ("pointwise", "reduction") for tag in op.tags)
+    return tagged or name_of(op) in _LOOK_UPS or any(part in name_of(op) for part in _MEMORY_BOUND)
+
+
+def traffic(op: OpOverload, arguments: object, result: object) -> Pointwise:
+    """Every operand read once, and every result written. A look-up reads only what it returns."""
+    read = result if name_of(op) in _LOOK_UPS else arguments
+    tensors = tensors_in([read, result])
+    return Pointwise(sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors))
+
+
+def matrix_product(left: Tensor, right: Tensor, *, has_weights: bool, backward: bool) -> Matmul:
+    *batch, m, k = left.shape
+    weight_gradient = backward and not has_weights and not batch
+    return Matmul(m, right.shape[-1], k, math.prod(batch), has_weights or weight_gradient, weight_gradient)
+
+
+def convolution(
+    source: Tensor,
+    weight: Tensor,
+    output: Tensor,
+    settings: Sequence[Any],
+    direction: Literal["forward", "input", "weights"],
+) -> Kernel:
+    """A `Conv` where simdist has one for these settings, and otherwise products of as many FLOPs."""
+    stride, padding, dilation, transposed, _, groups = settings
+    if source.ndim <= 4 and groups == 1 and not transposed and max(dilation) == 1 and len(set(stride)) == 1:
+        batch, channels, *image = source.shape
+        image, window, padding = [1, *image], [1, *weight.shape[2:]], [0, *_each(padding, len(image))]
+        sides = (image[-2], image[-1]), (window[-2], window[-1]), stride[0], (padding[-2], padding[-1])
+        return Conv(batch, channels, weight.shape[0], *sides, direction)
+    maps = source if transposed else output
+    forward = Matmul(
+        maps.numel() // maps.shape[1], weight.shape[0] // groups, math.prod(weight.shape[1:]), groups
+    )
+    by_direction = {"input": forward.input_gradient(), "weights": forward.operand_gradient()}
+    return by_direction.get(direction, forward)
+
+
+def _each(values: Sequence[int], dimensions: int) -> list[int]:
+    return list(values) * (dimensions // len(values))

@@ -1,30 +1,39 @@
-"""The body of `simdist calibrate model`."""
+"""The body of `simdist calibrate model`, and what it prints."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from rich.console import RenderableType
 
+from simdist.errors import refusal
+from simdist.formatting import format_duration, format_number
+from simdist.importing.imported_file import profile_text
 from simdist.models.catalog import MODELS, model_name
-from simdist.scenario.errors import refusal
+from simdist.models.kernels import write_kernels
+from simdist.models.profile import GRADIENTS_COLUMN, KERNEL_COLUMNS, MEMORY_COLUMNS, MeasuredLayer
 from simdist.scenario.schema import Model, Precision, Training
-from simdist.views.terminal import show
-from simdist_calibration.device import Device, open_device
-from simdist_calibration.identity import listed_name
-from simdist_calibration.nets.building import described_net, own_net, set_math
-from simdist_calibration.nets.factory import factory_files
+from simdist.views.prediction import memory, small_print
+from simdist.views.terminal import Figures, show, text
+from simdist_calibration.device import DeviceUnderTest, is_out_of_memory, listed_name, open_device
+from simdist_calibration.nets.building import described_net, factory_files, own_net, set_math
 from simdist_calibration.nets.net import Net
-from simdist_calibration.profiling.batches import Profiling
-from simdist_calibration.profiling.report import profile_view
-from simdist_calibration.profiling.table import profile_csv
-from simdist_calibration.profiling.times import QUICK, THOROUGH
+from simdist_calibration.profiling.capture import capture
+from simdist_calibration.profiling.layers import QUICK, THOROUGH, TimedLayers, time_layers
+from simdist_calibration.timing import NOISY_SPREAD, Effort
 
 FACTORY_BATCH = 32
 
+TOLERANCE = 0.05  # between the layers' sum and the pass without hooks
+META = torch.device("meta")
+
+_TIME_HEADERS = "forward", "backward", "sum of layers", "whole pass", "difference"
+
 
 @dataclass(frozen=True)
-class Request:
+class ProfileRequest:
     model: str  # a built-in name, or package.module:factory
     batches: list[int]  # none means the usual ones
     precision: Precision
@@ -43,7 +52,7 @@ class Request:
         return described_net(Model(name=self.model), training, place, self.precision)
 
 
-def profile_model(request: Request, device_name: str | None, *, quick: bool) -> tuple[str, bool]:
+def profile_model(request: ProfileRequest, device_name: str | None, *, quick: bool) -> tuple[str, bool]:
     """Returns the profile's text, and whether it is complete. Without a device, it captures shapes."""
     batches, profiling, complete = _batches(request), Profiling(), False
     device = None if device_name is None else open_device(device_name)
@@ -62,17 +71,143 @@ def profile_model(request: Request, device_name: str | None, *, quick: bool) -> 
     return profile_csv(profiling.layers, _labels(request, device)) if profiling.layers else "", complete
 
 
-def _batches(request: Request) -> list[int]:
+def _batches(request: ProfileRequest) -> list[int]:
     """Also refuses an input size that the model has no use for."""
-    habits = None if ":" in request.model else MODELS[model_name(request.model)].habits
+    training_defaults = None if ":" in request.model else MODELS[model_name(request.model)].training_defaults
     for size in ("seq_len", "image_size"):
-        if getattr(request, size) and not getattr(habits, size, None):
+        if getattr(request, size) and not getattr(training_defaults, size, None):
             option = "--" + size.replace("_", "-")
             raise refusal(option, f"it does not apply to {request.model}")
-    usual = habits.micro_batch if habits else FACTORY_BATCH
+    usual = training_defaults.micro_batch if training_defaults else FACTORY_BATCH
     return request.batches or sorted({max(usual // part, 1) for part in (4, 2, 1)})
 
 
-def _labels(request: Request, device: Device | None) -> dict[str, str]:
+def _labels(request: ProfileRequest, device: DeviceUnderTest | None) -> dict[str, str]:
     labels = {"model": request.model, "precision": request.precision}
     return labels | {"gpu": listed_name(device) or device.name} if device else labels
+
+
+@dataclass
+class Profiling:
+    layers: dict[int, list[MeasuredLayer]] = field(default_factory=dict)  # by batch size
+    timed: dict[int, TimedLayers] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def measure(
+        self,
+        build: Callable[[torch.device], Net],
+        batches: Iterable[int],
+        device: DeviceUnderTest,
+        effort: Effort,
+    ) -> None:
+        net = _built_on(device, build)
+        for batch in batches:
+            try:
+                timed = time_layers(net, batch, device, effort)
+            except (RuntimeError, MemoryError, ValueError) as error:
+                cause = "ran out of memory" if is_out_of_memory(error) else f"failed ({_gist(error)})"
+                self.warnings.append(f"Batch {batch} {cause}, and is left out.")
+            else:
+                if self._keep(batch, timed.layers):
+                    self.timed[batch] = timed
+                    self.warnings += doubts(f"At batch {batch}", timed)
+            net.module.zero_grad()
+            device.release_memory()
+
+    def capture(self, build: Callable[[torch.device], Net], batches: Iterable[int]) -> None:
+        try:
+            net = build(META)
+            for batch in batches:
+                layers, warnings = capture(net, batch)
+                self._keep(batch, layers)
+                self.warnings += sorted(warnings)
+        except RuntimeError as error:
+            cause = f"it cannot run on the meta device, where tensors hold no values: {_gist(error)}"
+            raise refusal("MODEL", cause) from None
+
+    def _keep(self, batch: int, layers: list[MeasuredLayer]) -> bool:
+        """Batches are interpolated row by row, so all must have the same layers."""
+        first = next(iter(self.layers.values()), layers)
+        if _outline(layers) != _outline(first):
+            self.warnings.append(f"Batch {batch} runs other layers than the first batch, and is left out.")
+            return False
+        self.layers[batch] = layers
+        return True
+
+
+def doubts(when: str, timed: TimedLayers) -> list[str]:
+    found = []
+    if abs(excess := timed.layers_s / timed.pass_s - 1) > TOLERANCE:
+        found.append(f"{when}, the layers' sum is {excess:+.0%} off the whole pass; it was not rescaled.")
+    if timed.spread > NOISY_SPREAD:
+        found.append(f"{when}, passes spread by {timed.spread:.0%}; is the device busy?")
+    return found
+
+
+def _built_on(device: DeviceUnderTest, build: Callable[[torch.device], Net]) -> Net:
+    try:
+        return build(device.torch_device)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise refusal(
+                "MODEL", f"its weights do not fit on {device.name}; --shapes-only needs no memory"
+            ) from None
+        raise
+
+
+def _outline(layers: list[MeasuredLayer]) -> list[tuple[str, float]]:
+    return [(layer.name, layer.param_bytes) for layer in layers]
+
+
+def _gist(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
+
+
+def profile_view(title: str, profiling: Profiling) -> list[RenderableType | None]:
+    headers = ["batch", "layers", "activations", *(_TIME_HEADERS if profiling.timed else ["GFLOP"])]
+    rows = [
+        [
+            str(batch),
+            str(len(layers)),
+            memory(sum(layer.saved_bytes or 0 for layer in layers)),
+            *(_times(profiling.timed[batch]) if profiling.timed else _gigaflops(layers)),
+        ]
+        for batch, layers in profiling.layers.items()
+    ]
+    return [
+        text(title, "bold"),
+        Figures(headers, rows) if rows else None,
+        small_print({}, profiling.warnings),
+    ]
+
+
+def _times(timed: TimedLayers) -> list[str]:
+    forward_s = sum(layer.forward_s for layer in timed.layers)
+    seconds = forward_s, timed.layers_s - forward_s, timed.layers_s, timed.pass_s
+    return [*map(format_duration, seconds), f"{timed.layers_s / timed.pass_s - 1:+.1%}"]
+
+
+def _gigaflops(layers: list[MeasuredLayer]) -> list[str]:
+    kernels = (kernel for layer in layers for one_way in layer.kernels or () for kernel in one_way)
+    return [format_number(sum(kernel.flops for kernel in kernels) / 1e9)]
+
+
+def profile_csv(by_batch: Mapping[int, Sequence[MeasuredLayer]], labels: Mapping[str, str]) -> str:
+    """`labels` are columns that are the same in every row."""
+    return profile_text(
+        [_row(layer, batch, labels) for batch, layers in by_batch.items() for layer in layers]
+    )
+
+
+def _row(layer: MeasuredLayer, batch: int, labels: Mapping[str, str]) -> dict[str, object]:
+    times = ("forward_s", "backward_s")
+    return {
+        "name": layer.name,
+        "kind": layer.kind,
+        "batch": batch,
+        **{column: "" if layer.kernels else float(getattr(layer, column)) for column in times},
+        **{column: getattr(layer, column) for column in ("param_bytes", "output_bytes", *MEMORY_COLUMNS)},
+        GRADIENTS_COLUMN: " ".join(map(str, layer.gradient_bytes or ())),
+        **labels,
+        **dict(zip(KERNEL_COLUMNS, map(write_kernels, layer.kernels or ()), strict=False)),
+    }

@@ -1,12 +1,13 @@
-"""Where the step goes, as a bar for each prediction."""
+"""Stacked bars of where the step goes, and of what fills the fullest GPU."""
 
 from collections.abc import Sequence
 
 import plotly.graph_objects as go
 
-from simdist.analysis.predict import Prediction
-from simdist.scenario.words import count_gpus, format_duration
+from simdist.formatting import count_gpus, format_duration
+from simdist.prediction.predict import Prediction
 from simdist.views.page import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, label
+from simdist.views.prediction import memory
 
 CAUSES = {
     "compute": ("computing", BLUE),
@@ -21,6 +22,17 @@ CAUSES = {
 }
 _LEAST_DRAWN, _LEAST_LABELLED = 0.002, 0.05  # of a step
 _ROW_PIXELS = 32
+
+_GIB = 2**30
+_PARTS = {
+    "weights": ("weights", BLUE),
+    "gradients": ("gradients", VERMILION),
+    "optimizer": ("optimizer's state", GREEN),
+    "activations": ("activations", SKY),
+    "gathered": ("layers in transit", ORANGE),
+    "logits": ("outputs", PURPLE),
+    "overhead": ("software's own share", "#AAAAAA"),
+}
 
 
 def breakdown_figure(predictions: Prediction | Sequence[Prediction], names: Sequence[str] = ()) -> go.Figure:
@@ -65,5 +77,45 @@ def _bar(cause: str, rows: Sequence[Prediction]) -> go.Bar:
         insidetextanchor="middle",
         textangle=0,
         hovertext=[f"{name}: {format_duration(row.breakdown_s[cause])}" for row in rows],
+        hoverinfo="text",
+    )
+
+
+def memory_figure(prediction: Prediction) -> go.Figure:
+    needed, capacity = prediction.memory_needed_bytes, prediction.memory_capacity_bytes
+    sizes = prediction.memory_by_part | {"overhead": needed - prediction.memory_bytes}
+    figure = go.Figure([_memory_bar(*_PARTS[part], size) for part, size in sizes.items() if size > 0])
+    figure.add_vline(capacity / _GIB, line={"color": "#222", "dash": "dash", "width": 1.5})
+    figure.add_annotation(
+        text=f" the GPU holds {memory(capacity)} ",
+        x=capacity / _GIB,
+        xanchor="right" if capacity > needed / 2 else "left",
+        y=1,
+        yref="paper",
+        yanchor="top",
+        showarrow=False,
+    )
+    return figure.update_layout(
+        template="plotly_white",
+        barmode="stack",
+        height=200,
+        margin={"t": 55, "b": 50, "l": 20, "r": 25},
+        showlegend=True,
+        legend={"orientation": "h", "traceorder": "normal", "y": 1.05, "yanchor": "bottom"},
+        xaxis={"title": "GiB on the fullest GPU", "range": [0, 1.03 * max(needed, capacity) / _GIB]},
+        yaxis={"visible": False, "range": [-0.55, 1]},
+    )
+
+
+def _memory_bar(name: str, colour: str, size_bytes: float) -> go.Bar:
+    words = f"{name}, {memory(size_bytes)}"
+    marker = {"color": colour, "line_width": 0}
+    return go.Bar(
+        name=words,
+        orientation="h",
+        y=[0],
+        x=[size_bytes / _GIB],
+        marker=marker,
+        hovertext=words,
         hoverinfo="text",
     )

@@ -1,25 +1,32 @@
-"""Scaling curves against ideal scaling, as one HTML page that needs no network."""
+"""Scaling curves and sweeps, against ideal scaling."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from html import escape
-from itertools import cycle
+from itertools import cycle, takewhile
 from typing import Any, NamedTuple
 
+import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from simdist.analysis.scaling import Curve
-from simdist.scenario.words import count_gpus, format_duration, format_number
-from simdist.views.notes import notes
+from simdist.errors import refusal
+from simdist.formatting import count_gpus, format_duration, format_number
+from simdist.studies.grid import GPUS
+from simdist.studies.scaling import Curve
 from simdist.views.page import COLOURS, label, page, table_rows
+from simdist.views.prediction import notes
 
 # Earlier curves get larger marks, so that a curve stays visible under one that coincides with it.
 _MARKS = (("circle", 12), ("square", 7), ("diamond", 8), ("triangle-up", 8), ("triangle-down", 8))
 
 Mark = tuple[str, int]
 Row = Mapping[str, Any]  # of `predict --csv`
+
+
+MOST_PANELS = 12
+_NEEDED = (GPUS, "samples_per_s", "step_s", "step_s_low", "step_s_high", "fits", "bottleneck")
 
 
 class Line(NamedTuple):
@@ -160,3 +167,41 @@ def _style(plot: go.Figure, rows: int, along: str, ticks: Sequence[Any]) -> None
         margin={"l": 70, "r": 20, "t": 70, "b": 50},
         legend={"orientation": "h", "yref": "container", "y": 0.99, "yanchor": "top"},
     )
+
+
+def frame_figure(frame: pd.DataFrame) -> go.Figure:
+    """The columns before `gpus` were varied. Along the axis goes the size if it varies, or else the last."""
+    working = _working_rows(frame)
+    varied = list(takewhile(lambda column: column != GPUS, frame.columns))
+    is_curve = "speedup" in frame and frame[GPUS].nunique() > 1
+    along = GPUS if is_curve or not varied else varied.pop()
+    if frame.duplicated([*varied, along]).any():
+        raise refusal(
+            "plot", f"several rows are of one point; put a column that tells them apart before {GPUS}"
+        )
+    rows: dict[tuple[str, ...], list[Mapping[str, Any]]] = defaultdict(list)
+    for row in working:
+        rows[tuple(_named(key, row[key]) for key in varied)].append(row)
+    if (panels := len({names[1:] for names in rows})) > MOST_PANELS:
+        raise refusal(
+            "plot", f"that would be {panels:,} panels, and {MOST_PANELS} fit; select some rows first"
+        )
+    lines = [Line(names, own) for names, own in rows.items()]
+    return lines_figure(lines, along, list(dict.fromkeys(frame[along])))
+
+
+def _working_rows(frame: pd.DataFrame) -> list[dict[Any, Any]]:
+    if "skipped" in frame and len(frame) and frame["skipped"].notna().all():
+        raise refusal("plot", f"no point works: {frame['skipped'].iloc[0]}")
+    if missing := [column for column in _NEEDED if column not in frame]:
+        raise refusal(
+            "plot", f"expected a frame from scaling_curve or sweep; this one lacks {', '.join(missing)}"
+        )
+    if frame.empty:
+        raise refusal("plot", "the frame has no rows")
+    return frame.dropna(subset="step_s").to_dict("records")
+
+
+def _named(key: str, value: object) -> str:
+    """A word speaks for itself, but a number does not."""
+    return value if isinstance(value, str) else f"{key} = {str(value).lower()}"

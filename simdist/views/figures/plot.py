@@ -6,17 +6,16 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from simdist.analysis.explaining.explanation import Explanation
-from simdist.analysis.planning.plan import Plan
-from simdist.analysis.predict import Prediction
-from simdist.analysis.search.results import Search
-from simdist.scenario.errors import refusal
-from simdist.views.figures.breakdown import breakdown_figure
-from simdist.views.figures.frame import frame_figure
-from simdist.views.figures.memory import memory_figure
-from simdist.views.figures.plan import plan_figure
+from simdist.errors import refusal
+from simdist.prediction.predict import Prediction
+from simdist.studies.explain.explanation import Explanation
+from simdist.studies.plan.plan import Plan
+from simdist.studies.search.search import Search
+from simdist.views.figures.breakdown import breakdown_figure, memory_figure
+from simdist.views.figures.cost import plan_figure
+from simdist.views.figures.curves import frame_figure
 from simdist.views.figures.timeline import timeline_figure
-from simdist.views.search_table import place_name
+from simdist.views.search import place_name
 
 
 def _layouts_figure(search: Search) -> go.Figure:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import plotly.graph_objects as go
 
-from simdist.analysis.tracks import Event, Levels, Tracks
 from simdist.engine.ops import MAIN
+from simdist.studies.explain.timeline import Event, Levels, Tracks
 from simdist.views.page import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, label
 
 MOST_RANKS, MOST_LINKS = 4, 3

@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from simdist.analysis.validating.validation import Validation
+from simdist.studies.validate.validation import Validation
 from simdist.views.page import COLOURS, label, page, table_rows
 from simdist.views.validation import other_scores
 

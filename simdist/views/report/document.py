@@ -5,18 +5,55 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from simdist.analysis.given import Budget, Deadline, limits, opened
-from simdist.analysis.pooling.workers import Progress, Scheduler
-from simdist.analysis.reporting.report import Report, Study, gather
+from simdist.files.writing import check_page_output, write_whole
+from simdist.prediction.arguments import Budget, Deadline, limits, opened
 from simdist.scenario.loading import Source, input_files
-from simdist.scenario.writing import check_page_output, write_whole
-from simdist.views.notes import notes
+from simdist.scenario.schema import Planning
+from simdist.studies.report.assumptions import Assumption, Origin, spelled
+from simdist.studies.report.report import Report, Study, gather
 from simdist.views.page import render
-from simdist.views.prediction import name_of
-from simdist.views.report import assumptions, costs, job
-from simdist.views.report.front import front_of
-from simdist.views.report.pieces import Section
-from simdist.views.report.trust import trust
+from simdist.views.prediction import name_of, notes
+from simdist.views.report import sections
+from simdist.views.report.front import front_of, trust
+from simdist.views.report.pieces import ReportSection
+from simdist.workers import Progress, Scheduler
+
+ORIGINS: dict[Origin, str] = {
+    "measured": "from a test or a timed run",
+    "given": "written by the author of the scenario",
+    "preset": "from the named machine's specification",
+    "chosen": "picked by the plan",
+    "derived": "worked out from other figures",
+    "default": "simdist's own guess at what is usual",
+}
+_MONEY = ("price.gpu_hour", "price.node_hour", "price.purchase", "price.kwh")
+_LEADING = {
+    "model.name": "Model",
+    "cluster.gpu": "GPU",
+    "cluster.gpus_per_node": "GPUs in a machine",
+    "cluster.interconnect.kind": "Links within a machine",
+    "cluster.network.kind": "Network",
+    "cluster.network.bandwidth": "Speed of a network card",
+    "cluster.network.nics": "Network cards in a machine",
+    "software.framework": "Training software",
+    "training.precision": "Number format",
+    "training.seq_len": "Tokens in a sample",
+    "training.micro_batch": "Samples that a GPU takes at a time",
+    "training.global_batch": "Samples in a step",
+    "run.tokens": "Tokens in the run",
+    "run.samples": "Samples in the run",
+    "run.epochs": "Passes over the data",
+    "run.dataset_samples": "Samples in the data",
+    "run.failures_per_gpu_year": "Failures of a GPU in a year",
+    "run.restart_time": "Time to restart after one",
+    "price.gpu_hour": "Rent of a GPU for an hour",
+    "price.node_hour": "Rent of a machine for an hour",
+    "price.purchase": "Price of a machine",
+    "price.lifetime": "Its lifetime",
+    "price.utilisation": "The share of that in which it has work",
+    "price.kwh": "Price of electricity for a kWh",
+    "price.power": "Power that a machine draws",
+}
 
 
 @dataclass(frozen=True)
@@ -61,31 +98,67 @@ def report_page(found: Report) -> str:
         title=found.scenario.name or (name_of(study.explanation.prediction) if study else "A plan"),
         front=front_of(found),
         sections=list(_sections(found)),
-        leading=study and assumptions.leading(study),
-        rest=study and assumptions.the_rest(study),
-        origins=study and assumptions.origins(study),
-        candidates=assumptions.candidates(found.scenario.plan),
+        leading=study and leading(study),
+        rest=study and the_rest(study),
+        origins=study and origins(study),
+        candidates=candidates(found.scenario.plan),
         plan_assumed=plan and "; ".join(f"{key}: {value}" for key, value in plan.assumed.items()),
         warnings=plan.warnings if plan else study and _warnings(study),
         trust=study and list(trust(study, is_planned=plan is not None)),
     )
 
 
-def _sections(found: Report) -> Iterator[Section]:
+def _sections(found: Report) -> Iterator[ReportSection]:
     study, plan = found.study, found.plan
     if study:
-        yield job.scaling(study, plan)
-        yield job.breakdown(study)
-        yield job.fullness(study.explanation.prediction)
-        yield job.timeline(study.explanation)
+        yield sections.scaling(study, plan)
+        yield sections.breakdown(study)
+        yield sections.fullness(study.explanation.prediction)
+        yield sections.timeline(study.explanation)
     if plan:
-        yield costs.plan_costs(plan, found.option)
+        yield sections.plan_costs(plan, found.option)
     elif study:
-        yield costs.job_costs(study)
+        yield sections.job_costs(study)
     if study:
-        yield from job.faults(study.explanation)
-        yield job.fixes(study)
+        yield from sections.faults(study.explanation)
+        yield sections.fixes(study)
 
 
 def _warnings(study: Study) -> list[str]:
     return [words for kind, words in notes([study.curve]) if kind == "warning"]
+
+
+def leading(study: Study) -> list[Assumption]:
+    by_key = {one.subject: one for one in study.settings}
+    currency = study.explanation.prediction.scenario.price.currency
+
+    def in_words(key: str) -> Assumption:
+        unit = f" {currency}" if currency and key in _MONEY else ""
+        return Assumption(_LEADING[key], by_key[key].value + unit, by_key[key].origin)
+
+    return [*study.speeds, *(in_words(key) for key in _LEADING if key in by_key)]
+
+
+def candidates(plan: Planning) -> dict[str, list[Assumption]]:
+    """What each of a plan's machines and networks sets, its prices among them."""
+    named = {f"Machine: {name}": keys for name, keys in plan.machines.items()}
+    named |= {f"Network: {name}": keys for name, keys in plan.networks.items()}
+    return {
+        name: [
+            Assumption(key, "unset" if one is None else spelled(key, one), "given")
+            for key, one in keys.items()
+        ]
+        for name, keys in named.items()
+    }
+
+
+def the_rest(study: Study) -> dict[Origin, list[Assumption]]:
+    others = [one for one in study.settings if one.subject not in _LEADING]
+    by_origin = {origin: [one for one in others if one.origin == origin] for origin in ORIGINS}
+    return {origin: settings for origin, settings in by_origin.items() if settings}
+
+
+def origins(study: Study) -> dict[Origin, str]:
+    """Those that occur, with what they mean."""
+    used = {one.origin for one in (*study.speeds, *study.settings)}
+    return {origin: meaning for origin, meaning in ORIGINS.items() if origin in used}

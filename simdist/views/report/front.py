@@ -1,19 +1,28 @@
-"""The first screen: the decision, its figures, and how sure they are."""
+"""The first screen: the decision, its reasons and figures, and how far they can be trusted."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from simdist.analysis.limit import useful_share
-from simdist.analysis.planning.options import Option
-from simdist.analysis.predict import Prediction
-from simdist.analysis.reporting.report import Report
-from simdist.analysis.whole_run import Figure, WholeRun
+from simdist.formatting import count_gpus, format_count, format_days, format_duration, uncapitalised
+from simdist.prediction.bottleneck import useful_share
+from simdist.prediction.predict import Prediction
+from simdist.prediction.whole_run import Figure, WholeRun
 from simdist.scenario.schema import Datasheet
-from simdist.scenario.words import count_gpus, format_count, format_days, format_duration
+from simdist.studies.explain.explanation import Explanation
+from simdist.studies.plan.options import Option
+from simdist.studies.plan.plan import Plan
+from simdist.studies.report.report import WORTH_A_CHANGE, WORTH_A_WORD, Report, Study, as_fast
+from simdist.views.figures.breakdown import CAUSES
 from simdist.views.prediction import memory
 from simdist.views.report.pieces import amount, between, money, rate
-from simdist.views.report.reasons import job_reasons, plan_reasons
-from simdist.views.report.trust import certainty
+
+_LEADS = {
+    "repair": "By a repair",
+    "setting": "By settings alone",
+    "hardware": "At some expense",
+    "mathematics": "At some risk to how well the model learns",
+}
 
 
 class Tile(NamedTuple):
@@ -90,3 +99,125 @@ def _of_run(run: WholeRun, option: Option | None) -> Iterator[Tile]:
         yield Tile("To pay up front", money(run.ownership.purchase, run.currency), "the purchase")
     if not any(costs.values()):
         yield Tile("GPU-hours", amount(run.gpu_hours.expected), between(run.gpu_hours, amount))
+
+
+def job_reasons(study: Study) -> list[str]:
+    found = study.explanation
+    if found.has_fault and not found.prediction.is_too_large:
+        return [*_shortfalls(found), _obstacle(found)]
+    return [_obstacle(found), *_best_fixes(found), *_no_way_to_fit(study), *_next_size(study)]
+
+
+def plan_reasons(plan: Plan, study: Study) -> list[str]:
+    """A plan tries layouts, and no other setting."""
+    free = (fix for fix in study.explanation.fixes if fix.kind == "setting" and fix.gain >= WORTH_A_CHANGE)
+    if not (fix := next(free, None)):
+        return list(plan.summary)
+    more = f"Not counted here: {uncapitalised(fix.action)}, and the job below would run {as_fast(fix.gain)}."
+    return [*plan.summary, more]
+
+
+def _shortfalls(found: Explanation) -> Iterator[str]:
+    for one in found.diagnoses:
+        if one.candidates:
+            cause = f"The runs point to {one.culprit.name}." if one.culprit else "The runs cannot tell why."
+            yield (
+                f"The timed run on {count_gpus(one.gpus)} reached {amount(one.measured_samples_per_s)} "
+                f"samples a second, where {amount(one.expected_samples_per_s)} was to be expected. {cause}"
+            )
+
+
+def _obstacle(found: Explanation) -> str:
+    own, limit = found.prediction, found.limit
+    if own.is_too_large:
+        needed, capacity = memory(own.memory_needed_bytes), memory(own.memory_capacity_bytes)
+        return f"A GPU would need {needed}, and has {capacity}."
+    words = f"Useful work fills {useful_share(own.breakdown_s):.0%} of the time."
+    share = own.breakdown_s.get(own.bottleneck, 0.0) / own.step_s
+    if share < WORTH_A_WORD:
+        return words
+    if limit.cause == "unexplained":
+        return f"{words} The largest loss, {share:.0%}, is unexplained."
+    doing = CAUSES[limit.cause][0]
+    return f"{words} The largest loss, {share:.0%}, is spent {doing}, mostly because of {limit.resource}."
+
+
+def _best_fixes(found: Explanation) -> Iterator[str]:
+    """The best at each price, if it beats those at a lower one. A repair does not hide a setting."""
+    fits = not found.prediction.is_too_large
+    to_beat = least = 0.0 if fits else -math.inf
+    for price, lead in _LEADS.items():
+        alone = [fix for fix in found.fixes if fix.kind == price][:1]
+        taken = found.in_turn if price == "setting" and found.in_turn else alone
+        if not taken or taken[-1].gain < (least if price == "setting" else to_beat) + WORTH_A_WORD:
+            continue
+        best, actions = taken[-1], [fix.action for fix in taken]
+        outcome = f"{'run' if fits else 'fit, and run'} {as_fast(best.gain)}"
+        steps = "; ".join(map(uncapitalised, actions))
+        yield f"{lead}: {steps}. The job would {outcome}. {best.hint}".strip()
+        to_beat = max(to_beat, best.gain)
+
+
+def _no_way_to_fit(study: Study) -> Iterator[str]:
+    if study.explanation.prediction.is_too_large and not (study.explanation.fixes or study.left_out):
+        yield "No single change makes it fit. The command “simdist search” tries many together."
+
+
+def _next_size(study: Study) -> Iterator[str]:
+    own = study.explanation.prediction
+    larger = (point.prediction for point in study.curve.points if point.gpus > own.gpus)
+    if not own.is_too_large and (more := next((one for one in larger if not one.is_too_large), None)):
+        gain = more.samples_per_s / own.samples_per_s - 1
+        extra = (more.gpus / own.gpus) / (1 + gain) - 1
+        price = f"{extra:.0%} more" if extra >= 0.005 else "no more"
+        yield f"On {count_gpus(more.gpus)} it would run {as_fast(gain)}, for {price} GPU time in all."
+
+
+def certainty(study: Study) -> str:
+    """For the first screen."""
+    ranges = (
+        "The ranges are a judgement, since no published run is like this one."
+        if study.untried
+        else "The ranges are drawn to hold eight real runs in ten."
+    )
+    return f"These are predictions. {ranges} {_basis(study)}"
+
+
+def trust(study: Study, is_planned: bool) -> Iterator[str]:
+    own = study.explanation.prediction
+    fast, slow = (as_fast(own.step_s / step_s - 1) for step_s in (own.step_s_low, own.step_s_high))
+    yield (
+        f"Expect a real run to be between {fast} and {slow}. That range is drawn to hold eight runs in ten, "
+        "so one in ten is slower still."
+    )
+    yield (
+        "The ranges come from how far simdist misses on published runs. "
+        "The command “simdist validate” repeats that comparison, and prints the errors."
+    )
+    if study.untried:
+        yield f"None of those runs has {' or '.join(study.untried)}, so the range was widened, by a guess."
+    if is_planned:
+        yield "The best of many predictions is likelier to be too hopeful than too gloomy."
+    left_out = "a wrong assumption above, or for faulty hardware"
+    if own.run:
+        left_out = (
+            "a wrong assumption or price, faulty hardware, bad luck with failures, "
+            "or time spent on start-up, evaluation and waiting for machines"
+        )
+    yield f"The ranges do not allow for {left_out}."
+    yield "simdist predicts speed and memory. It does not say whether the model will learn well."
+    yield (
+        "Before a large order, time a short trial on the same kind of machine, on two of them if the job "
+        "needs several. Added to the scenario as a baseline, it corrects these figures."
+    )
+
+
+def _basis(study: Study) -> str:
+    def listed(origin: str) -> str:
+        return "; ".join(uncapitalised(one.subject) for one in study.speeds if one.origin == origin)
+
+    found = {"Measured": listed("measured"), "Inferred from timings": listed("derived")}
+    sentences = [f"{lead}: {subjects}." for lead, subjects in found.items() if subjects]
+    if study.explanation.prediction.breakdown_s["unexplained"]:
+        sentences.append("They include time that a timed run took, and that nothing explains.")
+    return " ".join(sentences) or "No timing of this hardware went into them."

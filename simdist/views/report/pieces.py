@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import plotly.graph_objects as go
 
-from simdist.analysis.money import format_money
-from simdist.analysis.predict import Prediction
-from simdist.analysis.whole_run import Figure
-from simdist.scenario.words import format_count, format_number
+from simdist.formatting import format_count, format_number
+from simdist.prediction.predict import Prediction
+from simdist.prediction.whole_run import Figure, format_money
 
 
 class Plot(NamedTuple):
@@ -17,31 +16,35 @@ class Plot(NamedTuple):
     caption: str
 
 
-class Row(NamedTuple):
+class ReportRow(NamedTuple):
     cells: Sequence[str]
     marked: bool = False
     aside: str = ""  # small print under the first cell
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     headers: Sequence[str]
-    rows: Sequence[Row]
+    rows: Sequence[ReportRow]
     numeric: Collection[str] = ()
 
 
-class Section(NamedTuple):
+class ReportSection(NamedTuple):
     title: str
     lead: str
     plot: Plot | None = None
-    tables: Sequence[Table] = ()
+    tables: Sequence[ReportTable] = ()
     notes: Sequence[str] = ()
 
 
-def table_of(rows: Sequence[Mapping[str, str]], marked: Sequence[bool], words: Collection[str] = ()) -> Table:
+def table_of(
+    rows: Sequence[Mapping[str, str]], marked: Sequence[bool], words: Collection[str] = ()
+) -> ReportTable:
     """A column with nothing in it is left out. All but those of `words` are numbers."""
     headers = [header for header in rows[0] if any(row[header] for row in rows)]
-    cells = [Row([row[header] for header in headers], mark) for row, mark in zip(rows, marked, strict=True)]
-    return Table(headers, cells, [header for header in headers if header not in words])
+    cells = [
+        ReportRow([row[header] for header in headers], mark) for row, mark in zip(rows, marked, strict=True)
+    ]
+    return ReportTable(headers, cells, [header for header in headers if header not in words])
 
 
 def between(figure: Figure, spell: Callable[[float], str]) -> str:

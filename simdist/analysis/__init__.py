@@ -1,1 +1,0 @@
-"""Answers to the user's questions, as data."""

@@ -1,1 +1,0 @@
-"""The one way to spread work over cores and machines."""

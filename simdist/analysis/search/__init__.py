@@ -1,1 +1,0 @@
-"""Which layouts of a job are the fastest that fit?"""

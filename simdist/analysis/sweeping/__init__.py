@@ -1,1 +1,0 @@
-"""Every combination of some values, resumably."""

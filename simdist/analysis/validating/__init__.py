@@ -1,1 +1,0 @@
-"""Scores against measured runs."""

@@ -1,0 +1,60 @@
+"""What an answer depends on besides its scenario: the files that it names, and simdist itself."""
+
+import hashlib
+import json
+from functools import cache, lru_cache
+from pathlib import Path
+
+from simdist.files.versions import RELEASE
+
+Files = dict[str, str | None]  # digests, by path
+
+_PACKAGE = Path(__file__).parent.parent
+_NO_PART_OF_AN_ANSWER = ("cli", "views", "examples")
+
+
+@cache
+def build() -> str:
+    """The version, with a digest of the code and the constants: installs from git share a version."""
+    digest = hashlib.sha256()
+    for name in sorted(path.relative_to(_PACKAGE).as_posix() for path in _PACKAGE.rglob("[!.]*")):
+        if name.endswith((".py", ".toml", ".csv", ".json")) and not name.startswith(_NO_PART_OF_AN_ANSWER):
+            digest.update((_PACKAGE / name).read_bytes().replace(b"\r\n", b"\n"))
+    return f"{RELEASE}+{digest.hexdigest()[:8]}"
+
+
+def file_digest(name: str) -> str | None:
+    """Of what a file holds, or None if there is no such file to read."""
+    try:
+        path = Path(name)
+        if path.is_dir():  # `model.hf_config` may name a model's folder
+            path /= "config.json"
+        status = path.stat()
+        return (
+            _digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if path.is_file() else None
+        )
+    except (OSError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=256)
+def _digest(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def files_in(value: object) -> Files:
+    """The files that JSON values name. A loaded scenario's paths are absolute."""
+    if isinstance(value, str):
+        digest = file_digest(value) if Path(value).is_absolute() else None
+        return {value: digest} if digest else {}
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return {path: digest for part in parts for path, digest in files_in(part).items()}
+
+
+def digest_of(value: object) -> str:
+    """Of JSON values, in which a file counts by what it holds and not by where it lies."""
+    text = json.dumps(value, sort_keys=True)
+    for path, digest in files_in(value).items():
+        text = text.replace(json.dumps(path), str(digest))
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,197 @@
+"""DeepSpeed's JSON configuration."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from simdist.files.text import SourceFile, value_at
+from simdist.formatting import shown
+from simdist.importing.imported_file import ImportedFile, unsupported
+from simdist.scenario.values import unmistakable
+
+KIND = "deepspeed-config"
+AUTO = "auto"
+
+_SIGNS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
+_LAX = re.compile(r'("[^"\n]*")|(?://|#).*|,(?=\s*[}\]])')  # a string, a comment or a trailing comma
+_LONGEST_LAX_TEXT = 100_000
+_BATCH_KEYS = {
+    "training.global_batch": "train_batch_size",
+    "training.micro_batch": "train_micro_batch_size_per_gpu",
+    "training.accumulation": "gradient_accumulation_steps",
+}
+_BUCKET, _OVERLAP = "zero_optimization.reduce_bucket_size", "zero_optimization.overlap_comm"
+_OPTIMIZERS = {"adam": "adam", "lamb": "lamb", "sgd": "sgd"}
+
+
+class _DeepSpeedConfig:
+    """Values by dotted path. One that is "auto" reads as absent."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self.file = file
+
+    def written(self, path: str) -> Any:
+        return value_at(self.file.json, path)
+
+    def count(self, path: str, least: int = 1) -> int | None:
+        value = self.written(path)
+        if value in (None, AUTO):
+            return None
+        if type(value) not in (int, float) or not least <= value < 1e15 or value != math.floor(value):
+            raise self.file.refusal(f"{path}: expected a whole number from {least} up, not {shown(value)}")
+        return int(value)
+
+    def flag(self, path: str) -> bool | None:
+        value = self.written(path)
+        if value not in (None, AUTO, True, False):
+            raise self.file.refusal(f"{path}: expected true or false, not {shown(value)}")
+        return None if value in (None, AUTO) else bool(value)
+
+    def is_on(self, path: str) -> bool:
+        return self.written(path) not in (None, False, AUTO, "none")
+
+
+def recognises(file: SourceFile) -> bool:
+    """The Trainer's saved state has a `train_batch_size` too."""
+    document = _strict(file).json
+    return isinstance(document, dict) and bool(_SIGNS & set(document)) and "log_history" not in document
+
+
+def read(file: SourceFile) -> ImportedFile:
+    config = _DeepSpeedConfig(_strict(file))
+    stage = _stage(config)
+    batch = {key: config.count(name) for key, name in _BATCH_KEYS.items()}
+    settings = {"software.framework": "deepspeed", **_training(config, batch), **_sync(config, stage)}
+    settings = {key: value for key, value in settings.items() if value is not None}
+    summary = _summary(config, stage, settings)
+    return ImportedFile(KIND, summary, _facts(config, stage), settings, warnings=tuple(_warnings(config)))
+
+
+def _strict(file: SourceFile) -> SourceFile:
+    """DeepSpeed allows comments and trailing commas."""
+    if (
+        file.json is not None
+        or len(file.text) > _LONGEST_LAX_TEXT
+        or not any(sign in file.text for sign in _SIGNS)
+    ):
+        return file
+    return replace(file, text=_LAX.sub(r"\1", _LAX.sub(r"\1", file.text)))  # a comment may hide the comma
+
+
+def _facts(config: _DeepSpeedConfig, stage: int | None) -> dict[str, Any]:
+    counts = [*_BATCH_KEYS.values(), _BUCKET]
+    flags = {"fp16": "fp16.enabled", "bf16": "bf16.enabled", "overlap_comm": _OVERLAP}
+    return {
+        "zero_stage": stage,
+        "auto_values": _count_autos(config.file.json),
+        **{path.rpartition(".")[2]: _if_auto(config, path) or config.count(path) for path in counts},
+        **{name: _if_auto(config, path) or config.flag(path) for name, path in flags.items()},
+        "offload_optimizer": _offloaded_to(config, "optimizer"),
+        "offload_param": _offloaded_to(config, "param"),
+    }
+
+
+def _stage(config: _DeepSpeedConfig) -> int | None:
+    """None if it is "auto"."""
+    block = config.written("zero_optimization")
+    if block is not None and not isinstance(block, dict):  # early versions took only true or false
+        return int(bool(config.flag("zero_optimization")))
+    stage = config.count("zero_optimization.stage", least=0)
+    if stage and stage > 3:
+        raise config.file.refusal(f"zero_optimization.stage: expected 0 to 3, not {stage}")
+    return None if _if_auto(config, "zero_optimization.stage") else stage or 0
+
+
+def _training(config: _DeepSpeedConfig, batch: dict[str, int | None]) -> dict[str, Any]:
+    if all(batch.values()):  # together they fix the number of GPUs, which a curve varies
+        batch = batch | {"training.accumulation": None}
+    named = str(config.written("optimizer.type")).lower()
+    optimizer = next((ours for word, ours in _OPTIMIZERS.items() if word in named), None)
+    return batch | {
+        "training.precision": _precision(config),
+        "training.optimizer": "momentum"
+        if optimizer == "sgd" and config.is_on("optimizer.params.momentum")
+        else optimizer,
+        "training.offload": bool(_offloaded_to(config, "optimizer")) or None,
+        "parallel.tensor": config.count("tensor_parallel.autotp_size", least=0) or None,
+    }
+
+
+def _precision(config: _DeepSpeedConfig) -> str | None:
+    switches = {
+        "bf16.enabled": "bf16",
+        "bfloat16.enabled": "bf16",
+        "fp16.enabled": "fp16",
+        "amp.enabled": "fp16",
+    }
+    chosen = {precision for path, precision in switches.items() if config.flag(path)}
+    if len(chosen) > 1:
+        raise config.file.refusal("fp16 and bf16 are both enabled, which DeepSpeed refuses too")
+    if chosen or config.flag("torch_autocast.enabled") or any(_if_auto(config, path) for path in switches):
+        return next(iter(chosen), None)
+    return "fp32"
+
+
+def _sync(config: _DeepSpeedConfig, stage: int | None) -> dict[str, Any]:
+    if not stage:
+        one_bit = str(config.written("optimizer.type")).lower().startswith(("onebit", "zeroone"))
+        return {
+            "sync.sharding": None if stage is None else "none",
+            "sync.compression.kind": "1bit" if one_bit else None,
+        }
+    overlap = config.flag(_OVERLAP)
+    elements = config.count(_BUCKET)
+    element_bytes = 4 if _precision(config) == "fp32" else 2
+    bucket = f"{elements * element_bytes / 1e6:.12g} MB" if elements and stage < 3 else None
+    group = config.written("zero_optimization.mics_shard_size")
+    return {
+        "sync.sharding": f"zero{stage}",
+        "sync.overlap": stage == 3 if overlap is None else overlap,  # DeepSpeed's default
+        "sync.bucket": unmistakable("sync.bucket", bucket),
+        "sync.shard_group": group if type(group) is int and group > 0 else None,
+    }
+
+
+def _offloaded_to(config: _DeepSpeedConfig, part: str) -> str | None:
+    if config.is_on(path := f"zero_optimization.offload_{part}.device"):
+        return str(config.written(path))
+    earlier_name = "cpu_offload" if part == "optimizer" else "cpu_offload_params"
+    return "cpu" if config.flag(f"zero_optimization.{earlier_name}") else None
+
+
+def _summary(config: _DeepSpeedConfig, stage: int | None, settings: dict[str, Any]) -> tuple[str, ...]:
+    parts = [f"ZeRO stage {stage}" if stage else "no ZeRO" if stage == 0 else "any ZeRO stage"]
+    parts += [settings[key] for key in ("training.precision", "training.optimizer") if key in settings]
+    parts += ["the optimizer offloaded"] if "training.offload" in settings else []
+    parts += [f"{name} {count:,}" for name in _BATCH_KEYS.values() if (count := config.count(name))]
+    that_matter = [*_BATCH_KEYS.values(), "fp16.enabled", "bf16.enabled", "zero_optimization.stage"]
+    autos = [path for path in [*that_matter, _BUCKET] if _if_auto(config, path)]
+    left = [f'Left to the scenario or its defaults, being "auto": {", ".join(autos)}.'] if autos else []
+    return (f"DeepSpeed with {', '.join(parts)}.", *left)
+
+
+def _warnings(config: _DeepSpeedConfig) -> Iterator[str]:
+    yield from unsupported("deepspeed", config.written)
+    if _offloaded_to(config, "param"):
+        yield "Offloading the parameters is not modelled, so steps read too fast and memory too high."
+    if config.is_on("activation_checkpointing"):
+        yield "It does not say whether the model checkpoints its activations; if so, set training.recompute."
+    if _offloaded_to(config, "optimizer") == "nvme":
+        yield "Offloading to NVMe is timed as offloading to host memory, which is faster."
+    if (config.count("zero_optimization.zero_hpz_partition_size", least=0) or 1) > 1:
+        yield "ZeRO++'s copy of the weights in each node is not modelled; sync.shard_group comes nearest."
+    named = config.written("optimizer.type")
+    if named not in (None, AUTO) and not any(word in str(named).lower() for word in _OPTIMIZERS):
+        yield f"The optimizer {shown(named)} is not modelled; the model's usual one stands in for it."
+
+
+def _if_auto(config: _DeepSpeedConfig, path: str) -> str | None:
+    return AUTO if config.written(path) == AUTO else None
+
+
+def _count_autos(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_count_autos, value.values()))
+    return int(value == AUTO)

@@ -1,0 +1,285 @@
+"""Megatron-LM of any age, and Megatron-DeepSpeed."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from simdist.files.text import SourceFile
+from simdist.importing.imported_file import ImportedFile, is_on, unsupported
+from simdist.importing.logs.timed_runs import (
+    NUMBER,
+    LoggedRun,
+    Reading,
+    by_step,
+    described,
+    found_in,
+    last,
+    number,
+    sections,
+    steady_time,
+    whole,
+)
+
+_ARGUMENT = re.compile(r"(?<!\S)(\w+) \.{3,}(.*)")
+_OF_NEOX = ("...updated", "...default")  # its arguments print alike, but many mean something else
+_BANNER = {
+    "world_size": r"using world size: (\d+)",
+    "tensor_model_parallel_size": r"(?:tensor-|and )model-parallel size: (\d+)",
+    "pipeline_model_parallel_size": r"pipeline-model-parallel size: (\d+)",
+    "context_parallel_size": r"context-parallel size: (\d+)",
+    "vocab_size": r"padded vocab \(size: (\d+)\)",
+}
+_OTHER_ARCHITECTURES = {
+    "multi_latent_attention": "latent attention",
+    "moe_shared_expert_intermediate_size": "shared experts",
+    "hybrid_override_pattern": "hybrid layers",
+    "hybrid_attention_ratio": "hybrid layers",
+    "is_hybrid_model": "hybrid layers",
+    "linear_attention_type": "linear attention",
+    "retro_add_retriever": "a retriever",
+    "decoder_seq_length": "an encoder and a decoder",
+    "mtp_num_layers": "multi-token prediction",
+}
+_FSDP_STAGES = {"no_shard": "none", "optim": "zero1", "optim_grads": "zero2"}
+
+_ITERATION = re.compile(r"iteration[ =]\s*(?P<step>\d{1,9})/\s*\d+\s*\|")
+_ELAPSED = re.compile(
+    r"elapsedtimeperiteration\(?(ms|s)\)?[:=](\d{1,12}(?:\.\d+|(?=\|)))"
+)  # never half a number
+_HEADER = re.compile(r"using world size: |-{4} arguments -{4}")
+_LONGEST_RECORD = 1500  # characters
+_BATCH = "globalbatchsize"
+
+
+class Arguments:
+    """A setting is None where the log does not show its argument."""
+
+    def __init__(self, text: str) -> None:
+        banner = {name: last(pattern, text) for name, pattern in _BANNER.items()}
+        # The first of each name, since DeepSpeed prints its own settings in the same way later.
+        dump = {name: value.strip() for name, value in reversed(_ARGUMENT.findall(text))}
+        if any(value.endswith(_OF_NEOX) for value in dump.values()):
+            dump = {}
+        self._values: dict[str, str] = {name: value for name, value in banner.items() if value}
+        self._values |= {name: value for name, value in dump.items() if value != "None" or name not in banner}
+        self._is_whole = "num_layers" in dump and "hidden_size" in dump
+        self._is_bert = "building BERT model" in text or self._values.get("tokenizer_type", "").startswith(
+            "Bert"
+        )
+        self.gpus = self._count("world_size")
+        self.seq_len = self._count("seq_length")
+        self.tensor = self._count("tensor_model_parallel_size", "model_parallel_size")
+        self.pipeline = self._degree("pipeline_model_parallel_size")
+        ulysses = self._count("ds_sequence_parallel_size") or 1
+        self.context = ulysses if ulysses > 1 else self._degree("context_parallel_size")
+        self.micro_batch = self._count("micro_batch_size", "batch_size")
+
+    @property
+    def replicas(self) -> int | None:
+        if not (self.gpus and self.tensor):
+            return None
+        return self.gpus // (self.tensor * (self.pipeline or 1) * (self.context or 1)) or None
+
+    @property
+    def global_batch(self) -> int | None:
+        one_pass = self.micro_batch * self.replicas if self.micro_batch and self.replicas else None
+        return self._count("global_batch_size", "train_batch_size") or one_pass
+
+    def facts(self) -> dict[str, int | None]:
+        shape = {"layers": self._count("num_layers"), "hidden": self._count("hidden_size")}
+        return {"tensor": self.tensor, "pipeline": self.pipeline, "data": self.replicas, **shape}
+
+    def warnings(self) -> list[str]:
+        warnings = unsupported("megatron", self._values.get)
+        if 0 < (share := self._recomputed_share()) < 1:
+            warnings.append(
+                f"It recomputes {share:.0%} of its layers, and is read as the nearer of none and full."
+            )
+        if self.replicas and (printed := self._count("data_parallel_size")) not in (None, self.replicas):
+            warnings.append(
+                f"It has {printed} replicas, but its GPUs and degrees come to {self.replicas}; "
+                "set the `parallel` keys yourself."
+            )
+        if other := self._other_architecture():
+            warnings.append(f"Its model has {other}, so its shape is not read; import its config.json too.")
+        if not self.tensor:
+            warnings.append(
+                "It lacks the arguments that Megatron prints at the start, so the run is taken to have the "
+                "scenario's model and `parallel` keys."
+            )
+        return warnings
+
+    def settings(self, uses_deepspeed: bool) -> dict[str, Any]:
+        uses_deepspeed = self._flag("deepspeed") if "deepspeed" in self._values else uses_deepspeed
+        settings = {"software.framework": "deepspeed" if uses_deepspeed else "megatron", **self._parallel()}
+        if not self._is_whole:
+            return settings
+        return {
+            **({} if self._other_architecture() else self._model()),
+            **settings,
+            "software.attention": None if self._fuses_attention() else "standard",
+            "training.micro_batch": self.micro_batch,
+            "training.precision": self._precision(),
+            "training.optimizer": {"adam": "adam", "sgd": "momentum"}.get(self._values.get("optimizer", "")),
+            "training.recompute": self._recompute(),
+            "training.offload": self._flag("cpu_optimizer", "optimizer_cpu_offload"),
+            "sync.sharding": self._sharding(uses_deepspeed),
+            "sync.overlap": self._flag("overlap_grad_reduce")
+            if "overlap_grad_reduce" in self._values
+            else None,
+        }
+
+    def _model(self) -> dict[str, Any]:
+        sizes = {
+            "model.layers": self._count("num_layers"),
+            "model.hidden": self._count("hidden_size"),
+            "model.heads": self._count("num_attention_heads"),
+            "model.head_dim": self._count("kv_channels"),
+            "model.ffn": self._count("ffn_hidden_size"),
+            "model.vocab": self._count("vocab_size", "padded_vocab_size"),
+        }
+        if self._is_bert:
+            return {"model.name": "bert-large", **sizes}
+        if (experts := self._count("num_experts") or 1) > 1:
+            sizes["model.experts"], sizes["model.top_k"] = experts, self._count("moe_router_topk", "topk")
+            sizes["model.ffn"] = self._count("moe_ffn_hidden_size") or sizes["model.ffn"]
+        grouped = ["num_query_groups"] if self._flag("group_query_attention") else []
+        return sizes | {
+            "model.kv_heads": self._count(*grouped, "num_key_value_heads"),
+            "model.gated": self._flag("swiglu", "glu_activation"),
+            "model.tied": not self._flag("untie_embeddings_and_output_weights"),
+        }
+
+    def _parallel(self) -> dict[str, Any]:
+        split, staged = (self.tensor or 1) > 1, (self.pipeline or 1) > 1
+        return {
+            "parallel.tensor": self.tensor,
+            "parallel.pipeline": self.pipeline,
+            "parallel.context": self.context,
+            "parallel.expert": self._count("expert_model_parallel_size", "moe_expert_parallel_size"),
+            "parallel.virtual_stages": self._count("virtual_pipeline_model_parallel_size")
+            if staged
+            else None,
+            "parallel.sequence": self._flag("sequence_parallel") if split and self._is_whole else None,
+            "parallel.tensor_overlap": self._flag("tp_comm_overlap") if split and self._is_whole else None,
+        }
+
+    def _precision(self) -> str | None:
+        named = next((name for name in ("fp8", "bf16", "fp16") if self._flag(name)), None)
+        return named or ("fp32" if "fp16" in self._values else None)
+
+    def _recompute(self) -> str:
+        if self._recomputed_share() >= 0.5:
+            return "full"
+        return "selective" if self._values.get("recompute_granularity") == "selective" else "none"
+
+    def _recomputed_share(self) -> float:
+        """Of the layers. The `block` method takes only so many of each virtual stage."""
+        method = self._values.get("activations_checkpoint_method", "")
+        is_full = self._values.get("recompute_granularity") == "full"
+        if not (is_full or is_on(method) or self._flag("checkpoint_activations")):
+            return 0.0
+        layers = self._count("num_layers")
+        if not layers or "block" not in (method, self._values.get("recompute_method")):
+            return 1.0
+        stages = (self.pipeline or 1) * (self._count("virtual_pipeline_model_parallel_size") or 1)
+        each = self._count("recompute_num_layers", "activations_checkpoint_num_layers") or 0
+        return min(each * stages / layers, 1.0)
+
+    def _sharding(self, uses_deepspeed: bool) -> str:
+        """Megatron's own FSDP turns the distributed optimizer on too, so it is asked first."""
+        if self._flag("use_custom_fsdp", "use_megatron_fsdp"):
+            return _FSDP_STAGES.get(self._values.get("data_parallel_sharding_strategy", ""), "zero3")
+        if self._flag("use_torch_fsdp2"):
+            return "zero3"
+        stage = self._count("zero_stage") if uses_deepspeed else self._flag("use_distributed_optimizer")
+        return f"zero{int(stage)}" if stage else "none"
+
+    def _fuses_attention(self) -> bool:
+        flash = [name for name in self._values if name.startswith("use_flash_attn")]
+        engine = self._values.get("transformer_impl") == "transformer_engine"
+        return engine or self._flag(*flash)
+
+    def _other_architecture(self) -> str | None:
+        spacings = {self._values.get(name, "1") for name in ("moe_layer_freq", "expert_interval")}
+        if (self._count("num_experts") or 1) > 1 and spacings != {"1"}:
+            return "experts in only some layers"
+        if "," in self._values.get("num_experts", ""):
+            return "unequal numbers of experts"
+        return next((what for name, what in _OTHER_ARCHITECTURES.items() if self._flag(name)), None)
+
+    def _degree(self, *names: str) -> int | None:
+        """A version that lacks the argument lacks that kind of parallelism."""
+        return self._count(*names) or (1 if self.tensor else None)
+
+    def _count(self, *names: str) -> int | None:
+        return next(filter(None, (whole(self._values.get(name, "").strip("[]")) for name in names)), None)
+
+    def _flag(self, *names: str) -> bool:
+        return any(is_on(self._values.get(name)) for name in names)
+
+
+class _Iteration(NamedTuple):
+    step: int
+    seconds: float
+    fields: str  # without spaces, since a terminal may have wrapped the line anywhere
+
+    def field(self, name: str) -> str | None:
+        found = re.search(rf"\|(?:{name})[:=]({NUMBER})\|", self.fields)
+        return found[1] if found else None
+
+
+def recognises(file: SourceFile) -> bool:
+    if "iteration" not in file.text or not _ITERATION.search(file.plain):
+        return False
+    return "elapsed time per iteration" in file.text or any(_records(file.plain))
+
+
+def read(file: SourceFile) -> ImportedFile:
+    runs = [
+        _run(records, Arguments(text))
+        for text in sections(file.plain, _HEADER, _ITERATION)
+        if (records := list(_records(text)))
+    ]
+    records = list(_records(file.plain))
+    tool = "megatron-deepspeed" if "consumed tokens" in file.text else "megatron"
+    return found_in(file, tool, runs, readings=described([record.seconds for record in records], "s"))
+
+
+def _records(text: str) -> Iterator[_Iteration]:
+    starts = list(_ITERATION.finditer(text))
+    for start, following in zip(starts, [*(one.start() for one in starts[1:]), len(text)], strict=False):
+        end = min(following, start.end() + _LONGEST_RECORD)
+        fields = "|" + re.sub(r"[\s_]+", "", text[start.end() : end])
+        elapsed = _ELAPSED.search(fields)
+        if elapsed and (value := number(elapsed[2])):
+            yield _Iteration(int(start["step"]), value / 1000 if elapsed[1] == "ms" else value, fields)
+
+
+def _run(records: list[_Iteration], arguments: Arguments) -> LoggedRun:
+    newest = next((record for record in reversed(records) if record.field(_BATCH)), records[-1])
+    settled = [record for record in records if record.field(_BATCH) == newest.field(_BATCH)]
+    seconds = [reading.value for reading in by_step(Reading(one.step, one.seconds) for one in settled)]
+    batch = whole(newest.field(_BATCH)) or arguments.global_batch
+    settings = arguments.settings(uses_deepspeed=bool(newest.field("consumedtokens")))
+    settings["training.global_batch"] = batch
+    settings["training.seq_len"] = (
+        whole(newest.field("actualseqlen")) or arguments.seq_len or _seq_len(newest)
+    )
+    warnings = arguments.warnings()
+    if len({record.field(_BATCH) for record in records} - {None}) > 1:
+        warnings.append(f"Its batch was ramping up; only the steps at the last size, {batch}, are used.")
+    if len(seconds) == 1:
+        warnings.append("It has one usable reading, which may include warm-up.")
+    facts = arguments.facts() | {
+        "seq_len": settings["training.seq_len"],
+        "tflops_per_gpu": number(newest.field(r"TFLOPs|throughputperGPU\(TFLOP/s/GPU\)")),
+    }
+    return LoggedRun(
+        steady_time(seconds), None, arguments.gpus, batch, settings, facts, tuple(warnings), paces=seconds
+    )
+
+
+def _seq_len(record: _Iteration) -> int | None:
+    tokens, samples = (whole(record.field(name)) for name in ("consumedtokens", "consumedsamples"))
+    return tokens // samples if tokens and samples and tokens % samples == 0 else None

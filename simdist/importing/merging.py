@@ -1,0 +1,239 @@
+"""What several files found, as the keys and baselines of one scenario."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from simdist.errors import ScenarioError
+from simdist.formatting import counted, format_count
+from simdist.hardware.presets import find_preset
+from simdist.importing.imported_file import ImportedFile, ImportedRun
+from simdist.job.model import find_model
+from simdist.models.transformer import Transformer
+from simdist.scenario.keys import is_within
+from simdist.scenario.loading import OVERRIDES, load
+from simdist.scenario.schema import MOST_BASELINES, USUAL_GPUS_PER_NODE
+from simdist.scenario.settings import Settings, changed
+
+NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
+_MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")
+_MODEL_MARKS = ("model.name", "model.layers", "model.hidden")
+
+Files = Mapping[Path, ImportedFile]
+
+SAME_SIZE = 0.02  # vocabularies are padded, and tools count biases and tied weights in their own ways
+
+_EXACT = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "gated", "tied", "experts", "top_k")
+_ROUGH = ("vocab", "parameters")
+
+
+class Entry(NamedTuple):
+    value: Any
+    origin: str  # a file, or `--set`
+
+
+@dataclass
+class Merged:
+    """`model.profile` holds the file that the profile was found in, until one is written."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    baselines: list[Entry] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    comments: list[str] = field(default_factory=list)  # warnings that the scenario must carry with it
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {key: entry.value for key, entry in self.entries.items()}
+
+
+def merge(files: Files, given: Mapping[str, Any]) -> Merged:
+    """Later files win, and `given` wins over them all."""
+    merged = Merged()
+    for path, found in files.items():
+        _lay_over(merged, _values_of(path, found, merged), str(path))
+    size = node_size(files, given)
+    runs = [(run, str(path)) for path, found in files.items() for run in found.runs]
+    _take_size_of_largest_run(merged, runs, size, given)
+    _lay_over(merged, {key: value for key, value in given.items() if key != "baselines"}, OVERRIDES)
+    _leave_one_batch_key_free(merged)
+    merged.baselines = [Entry(_baseline(run, size, merged, files), origin) for run, origin in runs]
+    merged.baselines += [Entry(baseline, OVERRIDES) for baseline in given.get("baselines") or ()]
+    if len(merged.baselines) > MOST_BASELINES:
+        merged.warnings.append(f"Of {len(merged.baselines)} runs, only the last {MOST_BASELINES} are kept.")
+        del merged.baselines[:-MOST_BASELINES]
+    return merged
+
+
+def node_size(files: Files, given: Mapping[str, Any]) -> int | None:
+    """The GPUs in a node, if the user or a file says."""
+    # The surest come last: a training run may use part of a node, and a link test may have to assume one.
+    sizes = [found.settings.get(NODE_SIZE) for found in sorted(files.values(), key=lambda one: not one.runs)]
+    if preset := given.get("cluster.preset"):
+        sizes.append(find_preset(preset).cluster.get("gpus_per_node"))
+    sizes += [found.facts["gpus"] for found in files.values() if found.kind == "topology"]
+    return next(filter(None, [given.get(NODE_SIZE), *reversed(sizes)]), None)
+
+
+def _values_of(path: Path, found: ImportedFile, merged: Merged) -> dict[str, Any]:
+    values = Settings(found.settings).values
+    if NODES in values and values[NODES] < merged.values.get(NODES, 0):
+        del values[NODES]  # a test of part of the cluster does not shrink it
+    if found.profile:
+        values["model.profile"] = str(path)
+    if any(map(is_of_model, merged.entries)):
+        values.pop("model.parameters", None)  # a bare count is the last resort
+    return {"model": None, **values} if any(map(is_of_model, values)) else values  # never half of each
+
+
+def _lay_over(merged: Merged, values: Mapping[str, Any], origin: str) -> None:
+    before, after = merged.entries, changed(merged.values, values)
+    for disagreement in _disagreements(before, after, origin):
+        if disagreement not in merged.warnings:
+            merged.warnings.append(disagreement)
+    if origin != OVERRIDES and any(key in before and before[key].value != after.get(key) for key in _BATCH):
+        after = {key: after[key] for key in after if key in values or key not in _BATCH}  # one file's batch
+    merged.entries = {key: Entry(after[key], origin) if key in values else before[key] for key in after}
+
+
+def _disagreements(before: Mapping[str, Entry], after: Mapping[str, Any], winner: str) -> Iterator[str]:
+    for key, (value, loser) in before.items():
+        # A cluster may well be measured at several sizes, and two models are compared by their shapes.
+        if after.get(key, value) != value and key != NODES and not is_of_model(key):
+            yield f"{loser} and {winner} disagree on {key} ({value} and {after[key]}); {winner} wins."
+
+
+def _leave_one_batch_key_free(merged: Merged) -> None:
+    """All three would fit only one number of GPUs."""
+    if all(key in merged.entries for key in _BATCH):
+        found = [key for key in (_PASSES, _WHOLE, _MICRO) if merged.entries[key].origin != OVERRIDES]
+        for key in found[:1]:
+            del merged.entries[key]
+
+
+def _take_size_of_largest_run(
+    merged: Merged, runs: Sequence[tuple[ImportedRun, str]], size: int | None, given: Mapping[str, Any]
+) -> None:
+    """Unless it used only part of a node, which would make every node of a curve that small."""
+    run, origin = max(reversed(runs), key=lambda pair: pair[0].gpus or 1, default=(ImportedRun(), ""))
+    if (run.gpus or 1) == 1:
+        return
+    nodes, used = _spread(run, size)
+    if size in (None, used):
+        keys = {NODES: nodes, NODE_SIZE: used}
+        merged.entries |= {key: Entry(value, origin) for key, value in keys.items() if key not in given}
+    if size is None or (nodes > 1 and used != size and not run.nodes):
+        reason = (
+            f"{nodes * used} GPUs do not fill nodes of {size}"
+            if size
+            else "No file says how many GPUs a node has"
+        )
+        merged.warnings.append(
+            f"{reason}, so the run in {origin} is taken to fill {counted(nodes, 'node')} of {used}; "
+            f"`--set {NODE_SIZE}=N --force` says otherwise."
+        )
+
+
+def _spread(run: ImportedRun, size: int | None) -> tuple[int, int]:
+    """Its nodes, and the GPUs that it used on each."""
+    gpus = run.gpus or 1
+    if run.nodes:
+        return run.nodes, max(gpus // run.nodes, 1)
+    used = next(used for used in range(size or USUAL_GPUS_PER_NODE, 0, -1) if gpus % used == 0)
+    return gpus // used, used
+
+
+def _baseline(run: ImportedRun, size: int | None, merged: Merged, files: Files) -> dict[str, Any]:
+    values, keys = merged.values, Settings(run.settings).values
+    if run.gpus:
+        keys = dict(zip((NODES, NODE_SIZE), _spread(run, size), strict=True)) | keys
+    knows_batch = bool(keys.get(_WHOLE) or (keys.get(_MICRO) and keys.get(_PASSES)))
+    if knows_batch:  # so that the scenario's own batch cannot contradict it
+        keys = keys | {key: None for key in (_WHOLE, _PASSES) if key not in keys}
+    strangers = {str(path) for path, found in files.items() if found.runs and _is_another_job(found, run)}
+    theirs = [key for key, entry in merged.entries.items() if entry.origin in strangers]
+    keys |= {key: None for key in theirs if key not in keys and not key.startswith(("cluster.", "model."))}
+    if any(map(is_of_model, keys)) and any(is_of_model(key) and key not in keys for key in values):
+        keys = {"model": None} | keys
+    by_step = run.step_s and (knows_batch or not run.samples_per_s)
+    name, timing = ("step_s", run.step_s) if by_step else ("samples_per_s", run.samples_per_s)
+    return {name: float(f"{timing:.6g}"), "set": keys}
+
+
+def _is_another_job(found: ImportedFile, run: ImportedRun) -> bool:
+    """Then what that log shows of its job says nothing of this run."""
+    models = [{key: one.get(key) for key in _MODEL_MARKS} for one in (found.settings, run.settings)]
+    frameworks = {one.get("software.framework") for one in (found.settings, run.settings)} - {None}
+    return len(frameworks) > 1 or (all(any(model.values()) for model in models) and models[0] != models[1])
+
+
+def is_of_model(key: str) -> bool:
+    return is_within(key, "model")
+
+
+def model_warnings(files: Files, merged: Merged) -> Iterator[str]:
+    chosen = _model_keys(merged.values)
+    if not chosen:
+        return
+    origins = [merged.entries[key].origin for key in chosen]
+    winner = OVERRIDES if OVERRIDES in origins else origins[0]
+    for path, found in files.items():
+        own = _model_keys(found.settings)
+        own.pop("model.parameters", None)  # a bare count is the last resort, and contradicts nothing
+        if str(path) != winner and (own or found.profile) and (what := _difference(own, chosen)):
+            yield f"{path} and {winner} disagree on {what}; {winner} wins."
+        if doubt := _miscount(found, own or chosen):
+            yield f"{path} {doubt}"
+
+
+def _difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    if one == other:
+        return None
+    ours, theirs = _figures(one), _figures(other)
+    if not (ours and theirs):
+        return "the model"
+    unlike = [name for name in ours if name in theirs and not _agree(name, ours[name], theirs[name])]
+    if len(unlike) > 1 and "parameters" in unlike:
+        unlike.remove("parameters")  # it follows from the others
+    listed = ", ".join(f"{name} {_shown(name, ours)} and {_shown(name, theirs)}" for name in unlike)
+    return f"the model ({listed})" if unlike else None
+
+
+def _shown(name: str, figures: Mapping[str, int]) -> str:
+    return format_count(figures[name]) if name == "parameters" else str(figures[name]).lower()
+
+
+def _miscount(found: ImportedFile, model: Mapping[str, Any]) -> str | None:
+    """A log that counts its parameters shows whether the model is the one that ran."""
+    counted, expected = found.facts.get("trained_parameters"), _figures(model).get("parameters")
+    if not (counted and expected) or _agree("parameters", counted, expected):
+        return None
+    advice = "correct the model" + (
+        ", or set training.lora_rank if it was frozen" if counted < expected else ""
+    )
+    return f"trains {format_count(counted)} parameters, but the model has {format_count(expected)}; {advice}."
+
+
+def _agree(name: str, one: int, other: int) -> bool:
+    return math.isclose(one, other, rel_tol=SAME_SIZE if name in _ROUGH else 0)
+
+
+def _figures(keys: Mapping[str, Any]) -> dict[str, int]:
+    """Empty for a model that cannot be built yet, such as a profile that is still to be written."""
+    if "model.profile" in keys:
+        return {}
+    try:
+        _, model = find_model(load({"cluster.gpu": "cpu"}, keys).model)
+    except ScenarioError:
+        return {}
+    training_defaults = model.training_defaults
+    setting = training_defaults.one_sample
+    figures = {"parameters": model.parameters(setting)}
+    if isinstance(model, Transformer):
+        figures |= {name: getattr(model.shape, name) for name in (*_EXACT, "vocab")}
+    return figures
+
+
+def _model_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if is_of_model(key)}

@@ -1,0 +1,234 @@
+"""Cuts a trace into training steps, and finds their pace and where their time goes."""
+
+import itertools
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean, median, median_high
+
+from simdist.importing.trace.events import Trace, TraceSpan
+
+Window = tuple[float, float]
+
+_NODE = re.compile(r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$")
+_LEAST_SHARE_OF_WORK = 0.5  # below it, a step is a stub that the end of the recording left
+_ALIKE = 1.1
+
+
+# Where two overlap, the time goes to the earlier.
+PHASES = ("forward", "backward", "optimizer", "communication", "input")
+STALL_SHARE = 0.1  # of a step
+
+_COMMUNICATION = re.compile(r"(void )?(nccl|rccl|msccl)|gloo:", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the host did in one window of time, and the GPU's work that it launched then."""
+
+    window: Window
+    host: Sequence[TraceSpan]
+    device: Sequence[TraceSpan]
+    previous_finish_s: float | None = None  # None where the step before it was not recorded
+
+    @cached_property
+    def finish_s(self) -> float:
+        return max((work.end_s for work in self.device), default=self.window[1])
+
+    @property
+    def host_s(self) -> float:
+        return self.window[1] - self.window[0]
+
+    @cached_property
+    def extent(self) -> Window:
+        """By the GPU's clock, since the host may be steps ahead of it."""
+        if self.previous_finish_s is not None:
+            return min(self.previous_finish_s, self.finish_s), self.finish_s
+        began_s = min((work.start_s for work in self.device), default=self.window[0])
+        return min(began_s, self.finish_s - self.host_s), self.finish_s
+
+    @property
+    def seconds(self) -> float:
+        return self.extent[1] - self.extent[0]
+
+    @cached_property
+    def passes(self) -> list[list[TraceSpan]]:
+        """Autograd's nodes in each backward pass. A pass runs from the newest node to the oldest."""
+        passes: list[list[TraceSpan]] = []
+        newest = -1
+        for node in filter(_is_outer_node, self.host):
+            number = node.number("Sequence number") or 0
+            if number > newest:
+                passes.append([])
+                newest = number
+            passes[-1].append(node)
+        return passes
+
+
+def is_node(span: TraceSpan) -> bool:
+    return span.role == "operator" and bool(_NODE.match(span.name))
+
+
+def is_update(span: TraceSpan) -> bool:
+    return span.name.startswith("Optimizer.step")
+
+
+def find_steps(trace: Trace) -> list[Step]:
+    """By the profiler's markers, unless the optimizer shows that they are not one to a step."""
+    marked = _steps(trace, _marked_windows(trace.host))
+    update_ends = list(_update_ends(trace.host))
+    updated = _steps(trace, itertools.pairwise(update_ends))
+    counts = [len(step.host) for step in updated]
+    accumulates = len(update_ends) < 0.75 * len(marked)
+    # Updates that differ from each other, as a GAN's do, belong to one step.
+    repeats = len(update_ends) >= 2 * len(marked) and max(counts, default=0) <= _ALIKE * min(
+        counts, default=0
+    )
+    return updated if updated and (accumulates or repeats or not marked) else marked
+
+
+def past_warm_up(steps: Sequence[Step]) -> Sequence[Step]:
+    """The first step pays for starting the profiler, and finds the GPU's queue in an unknown state."""
+    return [step for step in steps if step.previous_finish_s is not None] or steps
+
+
+def _is_outer_node(span: TraceSpan) -> bool:
+    return is_node(span) and not (span.parent and any(map(is_node, span.parent.lineage())))
+
+
+def _marked_windows(host: Sequence[TraceSpan]) -> list[Window]:
+    longest_last = sorted((s for s in host if s.name.startswith("ProfilerStep#")), key=lambda s: s.seconds)
+    return sorted({span.name: (span.start_s, span.end_s) for span in longest_last}.values())
+
+
+def _update_ends(host: Sequence[TraceSpan]) -> Iterator[float]:
+    """Optimizers that run with no backward pass between them make one update."""
+    for updates, spans in itertools.groupby((s for s in host if is_update(s) or is_node(s)), is_update):
+        if updates:
+            yield max(span.end_s for span in spans)
+
+
+def _steps(trace: Trace, windows: Iterable[Window]) -> list[Step]:
+    launched = sorted((work for work in trace.device if work.parent), key=_launch_s)
+    host_starts, launch_starts = [span.start_s for span in trace.host], list(map(_launch_s, launched))
+    steps = [
+        Step(window, _within(window, trace.host, host_starts), _within(window, launched, launch_starts))
+        for window in windows
+    ]
+    sizes = [len(step.device if launched else step.host) for step in steps]
+    least = max(_LEAST_SHARE_OF_WORK * median_high(sizes or [0]), 1)
+    steps = [step for step, size in zip(steps, sizes, strict=True) if size >= least and step.host_s > 0]
+    return steps[:1] + [
+        replace(step, previous_finish_s=before.finish_s) if _follows(step, before) else step
+        for before, step in itertools.pairwise(steps)
+    ]
+
+
+def _follows(step: Step, before: Step) -> bool:
+    return step.window[0] - before.window[1] < step.host_s / 2
+
+
+def _within(window: Window, spans: Sequence[TraceSpan], starts_s: Sequence[float]) -> Sequence[TraceSpan]:
+    return spans[bisect_left(starts_s, window[0]) : bisect_left(starts_s, window[1])]
+
+
+def _launch_s(work: TraceSpan) -> float:
+    return (work.parent or work).start_s
+
+
+@dataclass(frozen=True)
+class Pace:
+    step_s: float
+    typical: Step
+    steady: Sequence[Step]
+    split_s: dict[str, float]  # by phase, and `idle`; it sums to `step_s`
+
+
+def find_pace(steps: Sequence[Step]) -> Pace:
+    """The median step. Loader workers deliver in bursts, so waits that recur count with their mean."""
+    steady = past_warm_up(steps)
+    splits = [split(step) for step in steady]
+    waits_s = [parts["input"] for parts in splits]
+    rests_s = [step.seconds - wait_s for step, wait_s in zip(steady, waits_s, strict=True)]
+    stalls = sum(wait_s > STALL_SHARE * step.seconds for step, wait_s in zip(steady, waits_s, strict=True))
+    wait_s = fmean(waits_s) if stalls > 1 else median(waits_s)
+    # While the GPU works off a backlog, its steps are shorter than the host can keep up.
+    step_s = max(median(rests_s) + wait_s, median(step.host_s for step in steady))
+    index = rests_s.index(sorted(rests_s)[(len(steady) - 1) // 2])
+    parts = splits[index] | {"input": wait_s}
+    return Pace(step_s, steady[index], steady, parts | {"idle": max(step_s - sum(parts.values()), 0.0)})
+
+
+def split(step: Step) -> dict[str, float]:
+    """Only exposed time counts: a wait for the loader is one only while the GPU has nothing to do."""
+    by_phase = work_by_phase(step)
+    by_phase["input"] += filter(is_loading, step.host)
+    parts: dict[str, float] = {}
+    spans: list[TraceSpan] = []
+    for phase in PHASES:
+        spans += by_phase[phase]
+        parts[phase] = max(covered_s(spans, step.extent) - sum(parts.values()), 0.0)
+    return parts
+
+
+def work_by_phase(step: Step) -> dict[str, list[TraceSpan]]:
+    """The GPU's kernels and copies; on a CPU, the outermost operators."""
+    work = step.device or [
+        span for span in step.host if is_communication(span) or outer_operator(span) is span
+    ]
+    passes = [(nodes[0].start_s, max(node.end_s for node in nodes)) for nodes in step.passes]
+    by_phase = defaultdict(list)
+    for span in work:
+        by_phase[_phase(span, passes)].append(span)
+    return by_phase
+
+
+def covered_s(spans: Iterable[TraceSpan], window: Window) -> float:
+    """The time in `window` during which any of the spans runs."""
+    total_s, reached_s = 0.0, window[0]
+    for start_s, end_s in sorted((span.start_s, min(span.end_s, window[1])) for span in spans):
+        total_s += max(end_s - max(start_s, reached_s), 0.0)
+        reached_s = max(reached_s, end_s)
+    return total_s
+
+
+def outer_operator(span: TraceSpan) -> TraceSpan | None:
+    operators = [one for one in span.lineage() if one.role == "operator" and _is_computation(one)]
+    return operators[-1] if operators else None
+
+
+def is_loading(span: TraceSpan) -> bool:
+    return span.name.startswith("enumerate(DataLoader)")
+
+
+def is_communication(span: TraceSpan) -> bool:
+    return bool(_COMMUNICATION.match(span.name))
+
+
+def launch_of(work: TraceSpan) -> TraceSpan:
+    """The host's part in it."""
+    return work.parent if work.parent and work.role in ("kernel", "copy") else work
+
+
+def _is_computation(operator: TraceSpan) -> bool:
+    """Older traces file a user's own labels among the operators."""
+    return "::" in operator.name or "Sequence number" in operator.args
+
+
+def _phase(work: TraceSpan, passes: Sequence[Window]) -> str:
+    if is_communication(work):
+        return "communication"
+    lineage, launched_s = list(work.lineage()), launch_of(work).start_s
+    if any(span.name.startswith("Optimizer.") for span in lineage):
+        return "optimizer"
+    if any(map(is_loading, lineage)):
+        return "input"
+    if any(start_s <= launched_s <= end_s for start_s, end_s in passes):
+        return "backward"
+    if work.role == "copy" and "HtoD" in work.name:
+        return "input"
+    # After the last pass come the unpacking, unscaling and clipping of gradients.
+    return "optimizer" if passes and launched_s > passes[-1][1] else "forward"

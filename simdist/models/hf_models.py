@@ -1,0 +1,269 @@
+"""The transformer that a Hugging Face `config.json` describes, inside any multimodal wrapper."""
+
+import re
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from simdist.errors import Problem, ScenarioError
+from simdist.files.text import SourceFile, open_source
+from simdist.formatting import shown
+from simdist.models.catalog import encoder_habits, language_habits
+from simdist.models.hf_config import HfConfig, known_types
+from simdist.models.layer import LayerConfig, TrainingDefaults
+from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
+from simdist.models.transformer_blocks import stack
+from simdist.models.transformer_shape import Latent, Shape, Style
+from simdist.scenario import limits
+
+_TEXT_BLOCKS = ("text_config", "llm_config", "language_config")
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_SHARED_WITH_TEXT = ("tie_word_embeddings", "quantization_config", "architectures", "id2label", "num_labels")
+_MAIN_SIZES = ("layers", "hidden", "heads", "vocab")
+_TELLING_NAME = re.compile(r"(?!checkpoint-\d+$|[0-9a-f]{40}$|config\.json$)\w[\w.+ -]{0,79}")
+
+LONGEST_PRETRAINING = 8192  # tokens; a longer context was added afterwards, and is seldom trained in full
+USUAL_SEQ_LEN = 4096
+
+_HAS_WINDOW = {
+    "full_attention": False,
+    "global": False,
+    "sliding_attention": True,
+    "chunked_attention": True,
+    "local": True,
+}
+
+
+def load_model(path: Path) -> Transformer:
+    """For `model.hf_config`: the file, or the folder that holds it."""
+    try:
+        file = open_source(path / "config.json" if _is_folder(path) else path)
+        return replace(model_in(file), title=_title(file))
+    except ScenarioError as error:
+        raise ScenarioError(*(Problem("model.hf_config", str(one)) for one in error.problems)) from None
+
+
+def model_in(file: SourceFile) -> Transformer:
+    root, model_type = file.json, _model_type(file)
+    if model_type in known_types("families"):
+        return _language_model(HfConfig(file, root, model_type), root)
+    if model_type not in known_types("towers"):
+        model = _wrapped_model(file, model_type, usual_type=None)
+        caveat = f"Only the language model of {shown(model_type)} is known: the rest is not counted or timed."
+        return replace(model, caveats=(caveat, *model.caveats))
+    tower = HfConfig(file, _block(file, "vision_config"), model_type, "vision_config.")
+    model = _wrapped_model(file, model_type, tower.fixed("text"))
+    parameters = tower_parameters(tower, model.shape.hidden)
+    caveat = (
+        f"The vision tower's {parameters / 1e6:,.0f}M parameters are counted and held as frozen weights, but "
+        "its time and activations are left out. Count each image's tokens in training.seq_len."
+    )
+    return replace(model, idle_parameters=parameters, caveats=(caveat, *model.caveats))
+
+
+def _title(file: SourceFile) -> str:
+    """The last part of `_name_or_path`, unless that is only a checkpoint's or a download's folder."""
+    named = file.json.get("_name_or_path")
+    last = PureWindowsPath(named).name if isinstance(named, str) else ""  # splits at either kind of slash
+    return last if _TELLING_NAME.fullmatch(last) else _model_type(file)
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError:  # opening it will say why
+        return False
+
+
+def _model_type(file: SourceFile) -> str:
+    root = file.json
+    if not isinstance(root, dict):
+        raise file.refusal(file.json_fault or "not a Hugging Face config.json, which is a JSON object")
+    if "peft_type" in root:
+        raise file.refusal("an adapter's configuration; give its base model's, and set training.lora_rank")
+    if not isinstance(root.get("model_type"), str):
+        raise file.refusal("no model_type names its architecture, as one does in a Hugging Face config.json")
+    return str(root["model_type"])
+
+
+def _block(file: SourceFile, key: str) -> dict[str, Any]:
+    block = file.json.get(key) or {}
+    if not isinstance(block, dict):
+        raise file.refusal(f"{key} should be an object, not {shown(block)}")
+    return block
+
+
+def _wrapped_model(file: SourceFile, wrapper: str, usual_type: str | None) -> Transformer:
+    """Older wrappers keep the language model's keys beside their own."""
+    root = file.json
+    key = next((key for key in _TEXT_BLOCKS if root.get(key)), None)
+    named_type = _block(file, key).get("model_type") if key else None
+    text_type = usual_type if named_type in (None, wrapper) else named_type
+    if text_type not in known_types("families"):
+        inner = f", whose language model is {shown(text_type)}," if text_type else ""
+        raise file.refusal(
+            f"the model_type {shown(wrapper)}{inner} is not one that simdist can cost; describe it with "
+            "model.layers, model.hidden and the other shape keys, or measure it for model.profile"
+        )
+    shared = {name: root[name] for name in _SHARED_WITH_TEXT if name in root}
+    block = shared | _block(file, key) if key else root
+    return _language_model(HfConfig(file, block, str(text_type), f"{key}." if key else ""), block)
+
+
+def _language_model(config: HfConfig, block: dict[str, Any]) -> Transformer:
+    expert_keys = [key for key in _EXPERT_KEYS if block.get(key) not in (None, 0, 1)]
+    if expert_keys and not config.fixed("experts"):
+        raise config.file.refusal(f"it sets {expert_keys[0]}, but a {config.family} model has no experts")
+    model, caveats = transformer(config), list(config.caveats)
+    if block.get("auto_map") and not config.fixed("own_code"):
+        caveats.append(
+            f"The model brings code of its own (auto_map), but is costed as a plain {config.family}."
+        )
+    if config.fixed("headless"):
+        caveats.append("The file's architecture has no head, so model.lm_head is false by default.")
+    if absent := [name for name in _MAIN_SIZES if not config.is_given(name) and config.fixed(name) > 1]:
+        taken = ", ".join(f"{config.key(name)} {config.size(name):,}" for name in absent)
+        caveats.append(f"The file leaves sizes to the defaults of {config.family}: {taken}.")
+    return replace(model, caveats=tuple(caveats))
+
+
+def transformer(config: HfConfig) -> Transformer:
+    shape = _with_ends(_with_experts(block_shape(config), config), config)
+    match config.fixed("kind"):
+        case "encoder":
+            return Transformer(shape, encoder_habits())
+        case "vision":
+            training_defaults = TrainingDefaults(
+                64, "adam", mixed_precision=True, image_size=config.size("image")
+            )
+            if config.size("image") < config.size("patch"):
+                raise config.unexpected("image", "at least one patch")
+            return VisionTransformer(
+                shape, training_defaults, patch=config.size("patch"), channels=config.size("channels")
+            )
+        case "encoder-decoder":
+            training_defaults = replace(language_habits(_seq_len(config), micro_batch=8), target_len=128)
+            layers = _layers(config, "decoder_layers" if config.amount("decoder_layers") else "layers")
+            return EncoderDecoder(shape, training_defaults, decoder_layers=layers)
+    return Transformer(shape, language_habits(_seq_len(config)))
+
+
+def block_shape(config: HfConfig) -> Shape:
+    """Dense blocks, with nothing before or after them."""
+    hidden, heads, latent = config.size("hidden"), config.size("heads"), _latent(config)
+    kv_heads = config.amount("kv_heads") or heads
+    if heads % kv_heads:
+        raise config.unexpected("kv_heads", f"a divisor of the {heads} heads")
+    head_dim = config.size("plain_dim") + latent.rotary_dim if latent else config.amount("head_dim")
+    if not head_dim and hidden % heads:
+        raise config.unexpected("heads", f"a divisor of the hidden size, {hidden}")
+    if not (ffn := config.size_or("ffn", int(config.number("ffn_ratio") * hidden))):
+        raise config.unexpected("ffn_ratio", "above 0")
+    return Shape(
+        layers=_layers(config, "layers"),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim or hidden // heads,
+        ffn=ffn,
+        vocab=1,
+        gated=config.flag("gated"),
+        encoder=config.fixed("kind") != "decoder",
+        own_style=_style(config),
+        windows=_windows(config),
+        latent=latent,
+    )
+
+
+def _layers(config: HfConfig, name: str) -> int:
+    if config.size(name) > limits.BLOCKS.most:
+        raise config.unexpected(name, f"at most {limits.BLOCKS.most:,}")
+    return config.size(name)
+
+
+def _style(config: HfConfig) -> Style:
+    traits = {name: config.fixed(name) for name in ("norm", "norms", "qk_norm", "positioning")}
+    traits |= {name: config.flag(name) for name in ("qkv_bias", "out_bias", "mlp_bias")}
+    return Style(**traits, dropout=config.number("dropout") > 0)
+
+
+def _latent(config: HfConfig) -> Latent | None:
+    if not config.fixed("kv_rank"):
+        return None
+    return Latent(config.amount("query_rank"), *map(config.size, ("kv_rank", "rotary_dim", "value_dim")))
+
+
+def _windows(config: HfConfig) -> tuple[int, ...]:
+    window, types = config.amount("window"), config.entries("layer_types", str)
+    if unknown := [one for one in types if one not in _HAS_WINDOW]:
+        raise config.file.refusal(
+            f"{config.key('layer_types')} has {shown(unknown[0])}, which is not modelled"
+        )
+    if not window:
+        return (0,)
+    if types:
+        return tuple(window * _HAS_WINDOW[one] for one in types)
+    if period := min(config.amount("full_every"), limits.BLOCKS.most):
+        windowed = (window,) * (period - 1)
+        return (0, *windowed) if config.flag("full_first") else (*windowed, 0)
+    first = config.amount("first_windowed")
+    return tuple(window * (index >= first) for index in range(_layers(config, "layers")))
+
+
+def _with_experts(shape: Shape, config: HfConfig) -> Shape:
+    if not (experts := config.amount("experts")):
+        return shape
+    if not 0 < config.amount("top_k") <= experts:
+        raise config.unexpected("top_k", f"from 1 to the {experts} experts")
+    width = config.size_or("expert_ffn", shape.ffn)
+    leading = range(min(config.amount("leading_dense"), limits.BLOCKS.most))
+    return replace(
+        shape,
+        experts=experts,
+        top_k=config.size("top_k"),
+        ffn=width,
+        shared_ffn=config.amount("shared_ffn") + config.amount("shared_experts") * width,
+        dense_ffn=shape.ffn,
+        dense_blocks=frozenset([*leading, *config.entries("dense_blocks", int)]),
+        experts_every=config.size("experts_every"),
+    )
+
+
+def _with_ends(shape: Shape, config: HfConfig) -> Shape:
+    embedding_dim = config.amount("embedding_dim")
+    classes = len(config.entries("labels", str)) or config.amount("classes")
+    return replace(
+        shape,
+        vocab=config.size("vocab"),
+        tied=config.flag("tied"),
+        lm_head=config.flag("lm_head"),
+        positions=config.amount("context"),
+        extra_positions=config.amount("extra_positions"),
+        embedding_dim=0 if embedding_dim == shape.hidden else embedding_dim,
+        outer_norms=config.amount("outer_norms"),
+        pooler=config.flag("pooler"),
+        classes=classes if config.flag("classifier") else 0,
+        head_transform=config.flag("head_transform"),
+        head_bias=config.flag("head_bias"),
+    )
+
+
+def _seq_len(config: HfConfig) -> int:
+    context = config.amount("original_context") or config.amount("context")
+    return context if 0 < context <= LONGEST_PRETRAINING else USUAL_SEQ_LEN
+
+
+def tower_parameters(config: HfConfig, text_hidden: int) -> int:
+    """Without the norms and biases outside its blocks, which come to a few thousand."""
+    shape, patch = block_shape(config), config.size("patch")
+    block = stack(shape, LayerConfig(micro_batch=1, seq_len=1))[0]
+    blocks = (shape.layers + config.flag("pooling_block")) * sum(tensor.size for tensor in block.tensors)
+    pixels = config.size("channels") * config.size("frames") * patch**2
+    positions = config.amount("positions") or (config.amount("image") // patch) ** 2
+
+    known = {"text": text_hidden, "merged": shape.hidden * config.size("merge") ** 2}
+    widths = [known.get(name) or config.size(name) for name in config.fixed("projector")]
+    projector = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+    projectors = 1 + len(config.entries("extra_projectors", int))
+    return blocks + (pixels + positions) * shape.hidden + projectors * projector

@@ -1,0 +1,183 @@
+"""How fast will this scenario train, where does the time go, and does it fit?"""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from simdist.cost.constants import constants
+from simdist.files.versions import SCENARIO
+from simdist.formatting import format_size
+from simdist.job.factors import adjusted
+from simdist.job.job import Job
+from simdist.job.resolve import Resolved, resolve
+from simdist.prediction.arguments import at_size, opened
+from simdist.prediction.baselines.factors import FACTORS
+from simdist.prediction.baselines.findings import Finding, baseline_warnings, findings
+from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
+from simdist.prediction.bottleneck import USEFUL, bottleneck
+from simdist.prediction.display import Displayed
+from simdist.prediction.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
+from simdist.prediction.memory import MemoryUse, fits
+from simdist.prediction.steady_state import SteadyState, steady_state
+from simdist.prediction.whole_run import Figure, WholeRun, whole_run
+from simdist.scenario.loading import Source, to_mapping
+from simdist.scenario.schema import Scenario
+from simdist.schedules.variation import usual_pace
+
+DOES_NOT_FIT = "The run does not fit"
+
+
+@dataclass(frozen=True)
+class BusiestLink:
+    name: str
+    utilisation: float  # the share of the step in which it would be full
+
+
+@dataclass(frozen=True, repr=False)
+class Prediction(Displayed):
+    """What `predict` found. Times are in seconds and sizes in bytes."""
+
+    name: str | None
+    gpus: int
+    parameters: int
+    step_s: float
+    step_s_low: float  # these two hold 80% of real runs
+    step_s_high: float
+    samples_per_s: float
+    tokens_per_s: float | None
+    tflops_per_gpu: float | None
+    mfu: float | None
+    breakdown_s: dict[str, float]
+    bottleneck: str
+    busiest_link: BusiestLink | None
+    memory_bytes: int
+    memory_by_part: dict[str, int]
+    memory_needed_bytes: int
+    memory_capacity_bytes: int
+    fits: bool | None  # None where the activations are not known
+    staleness: float | None
+    staleness_worst: float | None
+    server_bytes: tuple[float, ...]
+    run: WholeRun | None  # if the scenario has one
+    factors: dict[str, Finding]  # what the baselines showed
+    warnings: tuple[str, ...]
+    assumed: dict[str, str]
+    scenario: Scenario
+
+    @property
+    def is_too_large(self) -> bool:
+        """Whether it is known not to fit."""
+        return self.fits is False
+
+    @property
+    def samples_per_s_interval(self) -> tuple[float, float]:
+        samples = self.samples_per_s * self.step_s
+        return samples / self.step_s_high, samples / self.step_s_low
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON values. Its `scenario` loads again, and gives the same prediction."""
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+            "busiest_link": self.busiest_link and asdict(self.busiest_link),
+            "factors": {name: asdict(finding) for name, finding in self.factors.items()},
+            "run": self.run and self.run.to_dict(),
+            "server_bytes": list(self.server_bytes),
+            "warnings": list(self.warnings),
+            "scenario": SCENARIO.stamp | to_mapping(self.scenario),
+        }
+
+
+def predict(scenario: Source, *, gpus: int | None = None, exact: bool = False) -> Prediction:
+    """Predicts a scenario: a path, the name of a shipped example, or a mapping.
+
+    `gpus` replaces its size. In `exact` mode every rank is simulated, and nothing is folded. Bad input raises
+    `ScenarioError`.
+    """
+    with opened(scenario) as written:
+        return predict_resolved(resolve(at_size(written, gpus)), fit_baselines(written), exact=exact)[0]
+
+
+def predict_resolved(
+    resolved: Resolved, fit: BaselineFit, *, exact: bool = False
+) -> tuple[Prediction, Exposure]:
+    """With baselines that are fitted already. Also returns what the prediction's error depends on."""
+    job = adjusted(resolved.job, fit.factors_for(resolved))
+    return predict_simulated(resolved, fit, job, steady_state(job, exact=exact))
+
+
+def predict_simulated(
+    resolved: Resolved, fit: BaselineFit, job: Job, simulated: SteadyState
+) -> tuple[Prediction, Exposure]:
+    """`job` is the resolved one with the factors applied, and `simulated` is its steady state."""
+    training, inherited = resolved.scenario.training, fit.carried_to(resolved)
+    state = simulated.stretched(inherited.scale, inherited.unexplained_s)
+    exposed, untried = exposure(resolved, job, state, fit, inherited), unvalidated(resolved)
+    low, high = bounds(exposed, constants("uncertainty", "default"), UNVALIDATED_WIDENING if untried else 1.0)
+    samples_per_s = resolved.samples_per_step / state.step_s
+    flops_per_gpu = resolved.flops_per_sample * samples_per_s / job.layout.gpus or None
+    # A CPU has no datasheet, only rates that some kernels reached.
+    peak_flops = None if job.gpu.is_cpu else job.gpu.peak_flops(training.precision or "fp32")
+    tokens = training.seq_len if resolved.counts_tokens else None
+    memory = MemoryUse.of(job)
+    links = [BusiestLink(name, share) for (_, name), share in state.utilisation.items() if share]
+    mean_staleness, worst_staleness = state.staleness or (None, None)
+    run = whole_run(resolved, Figure(1.0, low, high).times(state.step_s))
+    prediction = Prediction(
+        name=resolved.scenario.name or resolved.model_title,
+        gpus=job.layout.gpus,
+        parameters=resolved.parameters,
+        step_s=state.step_s,
+        step_s_low=state.step_s * low,
+        step_s_high=state.step_s * high,
+        samples_per_s=samples_per_s,
+        tokens_per_s=tokens and samples_per_s * tokens,
+        tflops_per_gpu=flops_per_gpu and flops_per_gpu / 1e12,
+        mfu=flops_per_gpu and peak_flops and flops_per_gpu / peak_flops,
+        breakdown_s=state.breakdown_s,
+        bottleneck=bottleneck(state.breakdown_s, _excused_s(resolved, fit, job, state)),
+        busiest_link=max(links, key=lambda link: round(link.utilisation, 9), default=None),
+        memory_bytes=sum(memory.by_part.values()),
+        memory_by_part=memory.by_part,
+        memory_needed_bytes=memory.needed_bytes,
+        memory_capacity_bytes=memory.capacity_bytes,
+        fits=fits(resolved.scenario, memory),
+        staleness=mean_staleness,
+        staleness_worst=worst_staleness,
+        server_bytes=state.server_bytes,
+        run=run,
+        factors=findings(fit, resolved, job),
+        warnings=(
+            *resolved.notes.warnings,
+            *state.warnings,
+            *baseline_warnings(fit, resolved, inherited),
+            *_memory_warning(memory),
+            *_range_warning(untried),
+            *(run.warnings if run else ()),
+        ),
+        assumed=resolved.notes.assumed,
+        scenario=resolved.scenario,
+    )
+    return prediction, exposed
+
+
+def _excused_s(resolved: Resolved, fit: BaselineFit, job: Job, state: SteadyState) -> float:
+    """The unevenness that any cluster is assumed to have must not hide a link that runs showed to be slow."""
+    if not any(FACTORS[name].is_link and one.is_ailing for name, one in fit.estimates_for(resolved).items()):
+        return 0.0
+    return (usual_pace(job) - 1) * sum(state.breakdown_s[cause] for cause in USEFUL)
+
+
+def _range_warning(untried: list[str]) -> list[str]:
+    if not untried:
+        return []
+    return [
+        f"No published run that simdist is checked on has {' or '.join(untried)}, so the interval is wider."
+    ]
+
+
+def _memory_warning(memory: MemoryUse) -> list[str]:
+    if not memory.is_too_large:
+        return []
+    excess = format_size(memory.needed_bytes - memory.capacity_bytes, binary=True)
+    capacity = format_size(memory.capacity_bytes, binary=True)
+    return [
+        f"{DOES_NOT_FIT}: the fullest GPU needs {excess} more than its {capacity}. It is timed as if it did."
+    ]

@@ -1,1 +1,0 @@
-"""Other tools' files, one reader a file."""

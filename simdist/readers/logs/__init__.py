@@ -1,1 +1,0 @@
-"""Training logs, one module a tool."""

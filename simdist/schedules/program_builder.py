@@ -1,0 +1,153 @@
+"""One stage's program while each strategy adds its ops to it, and what all stages share meanwhile."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+
+from simdist.cost.collectives import Collectives
+from simdist.engine.ops import MAIN, Block, Compute, Message, Op, Piece, Program, Signal, Transfer
+from simdist.hardware.fabric import Fabric
+from simdist.job.job import Job, TimedLayer, TimedPass
+from simdist.job.layout import Layout
+from simdist.job.pipeline_schedules import ORDERS, Action, Kind, Position
+from simdist.schedules.variation import Conditions
+
+
+class BuildContext:
+    def __init__(self, job: Job, conditions: Conditions) -> None:
+        self.job, self.conditions = job, conditions
+        self.fabric = Fabric(job.cluster)
+        self.model_collectives = Collectives(self.fabric, job.model_transport)
+        self.gradient_collectives = Collectives(self.fabric, job.gradients.transport)
+        self.rank = np.arange(job.layout.gpus)
+        self.stage_of = self.rank // job.layout.stage_gpus
+        self.block = cache(self._block)
+        self.barrier = cache(lambda: Message(self.fabric.channel("everyone", np.zeros_like(self.rank))))
+        self._pieces = cache(self._lower)
+
+    def streaming(self, name: str, cause: str, size_bytes: float, signal: Signal = None) -> Compute:
+        """A memory-bound kernel of its own."""
+        block = Block((Piece(size_bytes / self.job.stream_bytes_per_s),), self.job.update.launch_s)
+        return Compute(name, cause, block, signal=signal)
+
+    def _block(self, layers: Sequence[TimedPass]) -> Block:
+        pieces, carried_s = [], 0.0
+        for layer in layers:
+            for work_s, message, beside_s in self._pieces(layer):
+                carried_s += work_s
+                if message:
+                    pieces.append(Piece(carried_s, message, beside_s))
+                    carried_s = 0.0
+        return Block((*pieces, Piece(carried_s)), sum(layer.launch_s for layer in layers))
+
+    def _lower(self, layer: TimedPass) -> list[Piece]:
+        pieces = []
+        for seconds, exchange, beside_s in layer.work:
+            message = None
+            if exchange:
+                groups = self.job.layout.groups(exchange.axis)
+                (message,) = self.model_collectives.lower(exchange.op, groups, exchange.size_bytes).messages
+            pieces.append(Piece(seconds, message, beside_s))
+        return pieces
+
+
+def wait(name: str, cause: str, *after: Signal, signal: Signal = None) -> Compute:
+    """Holds the main stream until the signals `after` are raised."""
+    return Compute(name, cause, _NOTHING, after, signal)
+
+
+_NOTHING = Block(())
+
+
+@dataclass(slots=True, eq=False)
+class Pass:
+    """An action over its layers, in running order. Boundary b lies after the first b of them."""
+
+    action: Action
+    layers: tuple[TimedLayer, ...]
+    waits: dict[int, list[Signal]] = field(default_factory=dict)
+    stops: dict[int, list[Op]] = field(default_factory=dict)  # where it raises a signal, then runs these ops
+
+    def wait_at(self, boundary: int, signal: Signal) -> None:
+        self.waits.setdefault(boundary, []).append(signal)
+
+    def reached(self, boundary: int) -> Signal:
+        self.stops.setdefault(boundary, [])
+        return self.action, boundary
+
+    def insert(self, boundary: int, op: Op) -> None:
+        self.stops.setdefault(boundary, []).append(op)
+
+
+def stage_order(layout: Layout, stage: int) -> list[Action]:
+    return ORDERS[layout.schedule](
+        Position(stage, layout.pipeline, layout.virtual_stages, layout.micro_batches)
+    )
+
+
+class ProgramBuilder:
+    def __init__(self, context: BuildContext, stage: int) -> None:
+        self.context, self.job, self.stage = context, context.job, stage
+        forward = self.job.chunks
+        backward = {
+            chunk: forward[chunk][::-1] for chunk in range(stage, len(forward), self.job.layout.pipeline)
+        }
+        self.passes = [
+            Pass(action, forward[action.chunk] if action.kind == "forward" else backward[action.chunk])
+            for action in stage_order(self.job.layout, stage)
+        ]
+        self.head: list[Op] = []  # on the main stream, before the passes
+        self.tail: list[Op] = []  # and after them
+        self.streams: dict[str, list[Op]] = defaultdict(list)
+
+    def first_forwards(self) -> dict[int, Pass]:
+        """By chunk, in the order in which they run."""
+        return {p.action.chunk: p for p in self.passes if p.action[::2] == ("forward", 0)}
+
+    def gradient_passes(self, *, last_only: bool) -> list[Pass]:
+        """The passes that complete a micro-batch's gradients, or only those of the last one."""
+        layout = self.job.layout
+        kind = "weights" if layout.defers_weight_gradients else "backward"
+        first = layout.micro_batches - 1 if last_only else 0
+        return [p for p in self.passes if p.action.kind == kind and p.action.micro_batch >= first]
+
+    def end_of(self, one: Pass) -> Signal:
+        return one.reached(len(one.layers))
+
+    def send(
+        self, stream: str, name: str, messages: Iterable[Message], after: Iterable[Signal], drag: float = 0.0
+    ) -> Signal:
+        """Queues messages for keeping the replicas alike. Returns the signal of their end."""
+        ops, signal = self.streams[stream], None
+        after = tuple(after)
+        for message in messages:
+            signal = stream, len(ops)
+            ops.append(Transfer(name, "gradient_sync", message, after, signal, drag))
+        return signal
+
+    def program(self) -> Program:
+        block_of = cache(self._block)
+        main = list(self.head)
+        for one in self.passes:
+            main += self._ops(one, block_of)
+        return {MAIN: main + self.tail, **{name: ops for name, ops in self.streams.items() if ops}}
+
+    def _ops(self, one: Pass, block_of: Callable[[Kind, int, int, int], Block]) -> Iterator[Op]:
+        action, waits, stops = one.action, one.waits, one.stops
+        kind, chunk, micro_batch = action
+        name = f"{kind} {micro_batch} of chunk {chunk}"
+        # A stage's host learns from the device that its input has come, so it cannot run ahead.
+        drains = self.job.layout.pipeline > 1 and kind != "weights"
+        for start, end in itertools.pairwise(sorted({0, len(one.layers), *waits, *stops})):
+            signal = (action, end) if end in stops else None
+            block = block_of(kind, chunk, start, end)
+            yield Compute(name, "compute", block, waits.get(start, ()), signal, drains and not start)
+            yield from stops.get(end, ())
+
+    def _block(self, kind: Kind, chunk: int, start: int, end: int) -> Block:
+        layers = self.job.chunks[chunk][:: 1 if kind == "forward" else -1]
+        return self.context.block(tuple(getattr(layer, kind) for layer in layers[start:end]))

@@ -1,0 +1,173 @@
+"""The chance conditions that a job is simulated under: how fast each GPU and each NIC happens to be."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from simdist.engine.ops import Floats
+from simdist.job.job import Job, worker_of, workers_per_stage
+from simdist.scenario import limits
+
+DRAWN_OPS = 31_250  # one replica's, over all draws: a dear job gets fewer draws
+DRAWN_PACES = 2**20  # and so does a large one, whose slowest GPU varies little
+FEWEST_DRAWS, MOST_DRAWS = 4, 32
+NETWORK_DRAWS, DRAWS_PER_STRATUM = 6, 32
+SERVED_WORKER_DRAWS = 64  # workers × draws
+MOST_DELAY_SHARE = 0.5  # a judgement
+MOST_MEASURED_STEPS = 16  # of asynchronous workers
+
+_HALF_NORMAL_SPREAD = math.sqrt(1 - 2 / math.pi)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """One draw. Steps before `warm_up` are not measured, and a fast worker stops at `max_steps`."""
+
+    pace: Floats  # by rank and step
+    nic_speed: Floats | float = 1.0  # by node
+    warm_up: int = 0
+    steps: int = 1
+    max_steps: int = 1
+
+
+def draw_conditions(job: Job) -> list[Conditions]:
+    """The draws to average over. Raises `LayoutError` if they would be too large."""
+    if has_chance_conditions(job):
+        key = "cluster.jitter" if job.unevenness.jitter else "cluster.network.variation"
+        limits.GPUS_UNDER_CHANCE.check(job.layout.gpus, key)
+    rng = np.random.default_rng(job.unevenness.seed)
+    if job.gradients.is_asynchronous:
+        return _asynchronous_draws(job, rng)
+    nic_speeds = _nic_speeds(job, rng, _affordable_draws(job, NETWORK_DRAWS))
+    count = _jitter_draws(job) if job.unevenness.jitter else 1
+    count = len(nic_speeds) * max(count // len(nic_speeds), 1)  # so that jitter leaves the network as it is
+    paces = _paces(job, _balanced_noise(job, rng, count))
+    steps = {"warm_up": 2, "steps": 4, "max_steps": 5} if steps_overlap(job) else {}
+    return [
+        Conditions(_without_dropped_workers(job, paces[:, [draw]]), nic_speed, **steps)
+        for draw, nic_speed in zip(range(count), itertools.cycle(nic_speeds))
+    ]
+
+
+def steps_overlap(job: Job) -> bool:
+    """Whether a GPU may start its next step while the last one is still being finished."""
+    gradients = job.gradients
+    return gradients.is_asynchronous or gradients.priority or job.layout.schedule == "zero-bubble-2p"
+
+
+def ops_per_replica(job: Job) -> int:
+    """Roughly."""
+    layout, layers = job.layout, sum(map(len, job.chunks))
+    by_layer = job.syncs_every_pass or layout.groups("expert").span > layout.lockstep
+    return 8 * layers + layout.micro_batches * (8 * layers if by_layer else 4 * layout.chunks)
+
+
+def _affordable_draws(job: Job, most: int) -> int:
+    affordable = min(DRAWN_OPS // ops_per_replica(job), DRAWN_PACES // job.layout.gpus)
+    return min(max(affordable, FEWEST_DRAWS), most)
+
+
+def _jitter_draws(job: Job) -> int:
+    # Under jitter each worker of a server has flows of its own, which are dear.
+    served = SERVED_WORKER_DRAWS // workers_per_stage(job) if job.gradients.servers else MOST_DRAWS
+    return min(_affordable_draws(job, MOST_DRAWS), max(served, FEWEST_DRAWS))
+
+
+def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
+    workers = int(worker_of(job)[-1]) + 1
+    limits.ASYNCHRONOUS_WORKERS.check(workers, "sync.mode")
+    # Many workers average out in few steps, unless a bound ties them all to the slowest.
+    warm_up, measured = 2, min(max(256 // workers, 4 if job.gradients.is_bounded else 2), MOST_MEASURED_STEPS)
+    steps = warm_up + measured
+    return [
+        Conditions(_paces(job, _free_noise(job, rng, steps)), nic_speed, warm_up, steps, 4 * steps)
+        for nic_speed in _nic_speeds(job, rng, FEWEST_DRAWS)
+    ]
+
+
+def _free_noise(job: Job, rng: np.random.Generator, steps: int) -> Floats:
+    """By rank and step, with a mean of 1 over the whole job."""
+    noise = rng.lognormal(0.0, job.unevenness.jitter, (job.layout.gpus, steps))
+    return noise / float(noise.mean())
+
+
+def _balanced_noise(job: Job, rng: np.random.Generator, draws: int) -> Floats:
+    """By rank and draw. Each rank's own mean is 1, so no luck of the draw lets jitter speed a step."""
+    shape = job.layout.gpus, draws
+    if not job.unevenness.jitter:
+        return np.ones(shape)
+    # Between averagings, local SGD evens out the noise of a whole period.
+    spread = job.unevenness.jitter / math.sqrt(job.gradients.period or 1)
+    # Taking out a rank's mean takes one draw's worth of its variance, which is added beforehand.
+    noise = rng.lognormal(0.0, spread * math.sqrt(draws / (draws - 1)), shape)
+    return np.asarray(noise / noise.mean(axis=1, keepdims=True))
+
+
+def _paces(job: Job, noise: Floats) -> Floats:
+    """Shaped like `noise`. Ranks that exchange activations in every layer keep their slowest one's pace."""
+    layout, uneven = job.layout, job.unevenness
+    pace = noise * _slowest_chip(job)
+    pace[list(uneven.speeds)] /= np.array(list(uneven.speeds.values()))[:, None]
+    return _slowest_of_each(pace + _longest_delay(job), layout.lockstep)
+
+
+def usual_pace(job: Job) -> float:
+    """A step waits for the slowest GPU. Before any jitter, all run as slowly as that one likely does."""
+    return _slowest_chip(job) + _longest_delay(job)
+
+
+def _slowest_chip(job: Job) -> float:
+    """The expected largest of n paces. Chips are binned, so their speeds are taken to be uniform."""
+    gpus = job.layout.gpus
+    return 1 + job.unevenness.usual_spread * math.sqrt(3) * (gpus - 1) / (gpus + 1)
+
+
+def _longest_delay(job: Job) -> float:
+    """Beyond the mean, as a share of a step's work. A host's delays have a tail, taken to be exponential."""
+    layout = job.layout
+    if layout.gpus == 1:
+        return 0.0
+    work_s = sum(layer.seconds for layer in job.layers) * layout.micro_batches / layout.pipeline
+    # The mean delay is part of one GPU's own step, so a very short step cannot hold the usual one.
+    mean_s = min(job.unevenness.usual_delay_s, MOST_DELAY_SHARE * (work_s + job.step_overhead_s))
+    means = math.log(layout.gpus + 0.5) + np.euler_gamma - 1
+    return mean_s * means / math.sqrt(job.gradients.period or 1) / work_s
+
+
+def _slowest_of_each(pace: Floats, ranks: int) -> Floats:
+    return np.repeat(pace.reshape(-1, ranks, pace.shape[1]).max(axis=1), ranks, axis=0)
+
+
+def has_chance_conditions(job: Job) -> bool:
+    """Whether it is synchronous, and averaged over several draws."""
+    return not job.gradients.is_asynchronous and (job.unevenness.jitter > 0 or _network_wanders(job))
+
+
+def _network_wanders(job: Job) -> bool:
+    return job.unevenness.network_variation > 0 and job.cluster.has_network
+
+
+def _nic_speeds(job: Job, rng: np.random.Generator, count: int) -> list[Floats | float]:
+    """Neighbours only ever take bandwidth away.
+
+    The slowest NIC matters most. Many draws are sorted by it into strata, and a typical one stands for each.
+    """
+    if not _network_wanders(job):
+        return [1.0]
+    shape = count * DRAWS_PER_STRATUM, job.cluster.nodes + job.cluster.server_nodes
+    slowdowns = np.exp(np.abs(rng.normal(0.0, job.unevenness.network_variation / _HALF_NORMAL_SPREAD, shape)))
+    worst = slowdowns.max(axis=1)
+    strata = np.argsort(worst).reshape(count, -1)
+    return [1 / slowdowns[rows[np.argmin(np.abs(worst[rows] - worst[rows].mean()))]] for rows in strata]
+
+
+def _without_dropped_workers(job: Job, pace: Floats) -> Floats:
+    """Nobody waits for backup workers: the slowest give up when the last one that counts is done."""
+    dropped = job.gradients.servers.backup_workers if job.gradients.servers else 0
+    if not dropped:
+        return pace
+    slowest = np.zeros(workers_per_stage(job))
+    np.maximum.at(slowest, worker_of(job), pace[:, 0])
+    return pace.clip(max=float(np.sort(slowest)[-dropped - 1]))

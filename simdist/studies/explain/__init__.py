@@ -1,0 +1,1 @@
+"""Why is this job slow, and what should change?"""

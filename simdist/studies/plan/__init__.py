@@ -1,0 +1,1 @@
+"""Which cluster should we buy or rent?"""

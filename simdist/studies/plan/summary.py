@@ -1,0 +1,377 @@
+"""A plan in sentences, for the person who signs the order: what to choose, and what was assumed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from simdist.formatting import count_gpus, format_days, format_number, format_size, format_span
+from simdist.prediction.whole_run import describe_break_even, format_money
+from simdist.studies.plan.options import Option, Rejected, Shortlist, cheapest_of, fastest_of
+from simdist.studies.search.warnings import CONTEXT_DOUBT
+from simdist.units import DAY_S, parse_span
+
+MOST_RIVALS_NAMED = 4
+
+_REMEDIES = {
+    "training.global_batch": "A larger training.global_batch, or plan.batch: growing, may let them in.",
+    "plan.max_gpus": "Raise it to try them.",
+}
+
+_SAME_TRAINING = ("global_batch", "seq_len", "image_size", "optimizer", "precision", "lora_rank")
+
+
+def advice(shortlist: Shortlist, rejected: Sequence[Rejected]) -> list[str]:
+    """The first sentence is the answer. All that is said of it comes before another option is named."""
+    if not shortlist.options:
+        return [why_no_options(rejected)]
+    if not (best := shortlist.recommended):
+        return list(why_none_qualifies(shortlist, rejected))
+    parts = (
+        _answer,
+        basis_of_cost,
+        _slow_end,
+        _memory,
+        _context,
+        _safer,
+        _bargain,
+        _rivals,
+        _other_end,
+        rent_or_buy,
+    )
+    return [sentence for part in parts for sentence in part(shortlist, best)]
+
+
+def _answer(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    if shortlist.deadline_days:
+        within = f" within a budget of {money(shortlist.budget, best)}" if shortlist.budget else ""
+        deadline = format_days(shortlist.deadline_days)
+        yield f"The cheapest that finishes in {deadline}{within} is {described(best)}."
+    elif shortlist.budget:
+        yield f"The fastest within a budget of {money(shortlist.budget, best)} is {described(best)}."
+    else:
+        yield f"The cheapest is {described(best)}."
+
+
+def _slow_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    if shortlist.deadline_days:
+        verb = "meets" if shortlist.in_time(best.days.high) else "misses"
+        yield f"It {verb} the deadline at the slow end of its 80% interval, {format_days(best.days.high)}."
+    if shortlist.budget:
+        verb = "stays within" if shortlist.affordable(best.outlay.high) else "breaks"
+        yield f"It {verb} the budget at the slow end, {slow_outlay(best)}."
+
+
+def _memory(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    if not best.found.has_little_spare:
+        return
+    spare = format_size(best.found.spare_bytes, binary=True)
+    yield f"Its layout has only {spare} of a GPU's memory to spare, and may run out."
+    if roomy := best.with_room:
+        yield f"In a layout with room, it takes {figures(roomy)}{_broken_limits(shortlist, roomy)}."
+    elif best.searched:
+        yield "No layout has much more room there."
+    else:
+        yield "With plan.layout: best, the plan looks for a layout with room."
+
+
+def _context(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    if best.prediction.scenario.parallel.context > 1:
+        yield f"Its layout may be slower than predicted: {CONTEXT_DOUBT}."
+    if plain := best.laid_out(best.alternatives.without_context):
+        tight = ", with little memory to spare" * plain.found.has_little_spare
+        yield f"Without that, it takes {figures(plain)}{tight}{_broken_limits(shortlist, plain)}."
+
+
+def _broken_limits(shortlist: Shortlist, option: Option) -> str:
+    broken = ["misses the deadline"] * (not shortlist.in_time(option.days.expected))
+    broken += ["is over the budget"] * (not shortlist.affordable(option.outlay.expected))
+    return f", which {' and '.join(broken)}" if broken else ""
+
+
+def _safer(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    """For each limit that a slow run would break, in the layout itself or in the one to fall back on."""
+    if not any(option.with_room for option in shortlist.options):
+        return
+    roomy = best.with_room
+    late = not (roomy and shortlist.in_time(max(best.days.high, roomy.days.high)))
+    dear = not (roomy and shortlist.affordable(max(best.outlay.high, roomy.outlay.high)))
+    limits = (
+        (shortlist.deadline_days and late, shortlist.cheapest_safe, "cheapest", "meets the deadline"),
+        (shortlist.budget and dear, shortlist.fastest_safe, "fastest", "stays within the budget"),
+    )
+    for is_at_risk, safe, aim, holds in limits:
+        if not is_at_risk:
+            continue
+        if roomy := safe and safe.with_room:
+            which = f"{described(roomy)}{_broken_limits(shortlist, roomy)}"
+            yield f"The {aim} that {holds} at the slow end, with memory to spare, is {which}."
+        else:
+            yield f"Nothing that qualifies both {holds} at the slow end and has memory to spare."
+
+
+def _bargain(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    if not (other := _better_size(shortlist, best)):
+        return
+    if shortlist.goes_by_time:
+        yield f"For {more(other.days.expected, best.days.expected)} more time, see {described(other)}."
+        return
+    dearer = more(other.cost.expected, best.cost.expected)
+    if other.purchase:
+        price = f"{money(other.purchase, other)} up front and {dearer} more a run"
+        yield f"For {price}, see {described(other, with_purchase=False)}."
+    else:
+        yield f"For {dearer} more money, see {described(other)}."
+
+
+def _better_size(shortlist: Shortlist, best: Option) -> Option | None:
+    """Another size of the same cluster is no rival, but may be much better on the other count."""
+    sizes = [best, *(other for other in shortlist.too_close if _kind(other) == _kind(best))]
+    other = (cheapest_of if shortlist.goes_by_time else fastest_of)(sizes)
+    return None if other is best else other
+
+
+def _rivals(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    """The nearest of each other kind, so that one machine's sizes do not crowd out another machine."""
+
+    def gap(other: Option) -> str:
+        days, cost = other.days.expected, other.cost.expected
+        if shortlist.goes_by_time:
+            return f"{more(days, best.days.expected)} slower at a cost of {money(cost, other)}"
+        return f"{more(cost, best.cost.expected)} dearer in {format_days(days)}"
+
+    nearest = {_kind(best): best}
+    for other in shortlist.too_close:
+        nearest.setdefault(_kind(other), other)
+    others = [other for other in nearest.values() if other is not best]
+    if rivals := [f"{other.label}, {gap(other)}{up_front(other)}" for other in others]:
+        named, rest = rivals[:MOST_RIVALS_NAMED], rivals[MOST_RIVALS_NAMED:]
+        named += [f"and {len(rest)} more"] if len(rest) > 1 else rest
+        yield f"Too close to call: {'; '.join(named)}."
+
+
+def _kind(option: Option) -> tuple[str, str]:
+    return option.hardware, option.tenure
+
+
+def _other_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    fastest = shortlist.fastest
+    if fastest and fastest not in (best, _better_size(shortlist, best)):
+        risk = "" if shortlist.affordable(fastest.outlay.high) else ", over the budget at the slow end"
+        yield f"The fastest{' within the budget' * bool(shortlist.budget)} is {described(fastest)}{risk}."
+
+
+def described(option: Option, *, with_purchase: bool = True) -> str:
+    mark = " in a layout with little memory to spare" * option.found.has_little_spare
+    return f"{option.label}{mark}: {figures(option)}{up_front(option) * with_purchase}"
+
+
+def figures(option: Option) -> str:
+    """`3 days (2.7 days to 3.4 days) at a cost of 900 EUR (810 to 1,020)`."""
+    days, cost = option.days, option.cost
+    return (
+        f"{format_days(days.expected)} ({format_days(days.low)} to {format_days(days.high)}) "
+        f"at a cost of {money(cost.expected, option)} ({format_money(cost.low)} to {format_money(cost.high)})"
+    )
+
+
+def up_front(option: Option) -> str:
+    return f", with {money(option.purchase, option)} up front" if option.purchase else ""
+
+
+def slow_outlay(option: Option) -> str:
+    return money(option.outlay.high, option) + " with the purchase" * bool(option.purchase)
+
+
+def money(amount: float, like: Option) -> str:
+    return format_money(amount, like.run.currency)
+
+
+def more(larger: float, smaller: float) -> str:
+    return f"{format_number(round(100 * (larger / smaller - 1), 1))}%"
+
+
+def ample_span(days: float) -> str:
+    """Rounded up, so that it holds when it is given as a deadline."""
+    unit_s = parse_span(f"1 {format_days(days).split()[-1]}")
+    return format_span(_rounded_up(days * DAY_S / unit_s) * unit_s)
+
+
+def ample_money(amount: float, like: Option) -> str:
+    """Rounded up, so that it holds when it is given as a budget."""
+    unit = 1000 ** int(math.log10(amount) // 3) if amount >= 1e6 else 1
+    return money(_rounded_up(amount / unit) * unit, like)
+
+
+def _rounded_up(value: float) -> float:
+    """To the digits that `format_number` shows."""
+    last_digit = min(10.0 ** (math.floor(math.log10(value)) - 2), 1.0)
+    return math.ceil(value / last_digit) * last_digit
+
+
+def basis_of_cost(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    if best.purchase == 0:
+        yield "That cost is its electricity, since there is nothing to buy."
+    elif best.purchase and (owned := best.run.ownership):
+        yield (
+            "That cost is this run's part of owning it, if the GPUs have work for "
+            f"{format_number(100 * owned.utilisation)}% of {format_days(owned.lifetime_hours / 24)}."
+        )
+
+
+def rent_or_buy(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    """Against the cheapest rental that qualifies, since a dearer one would flatter buying."""
+    if not (rented := shortlist.cheapest_rental):
+        if any(option.tenure == "rented" for option in shortlist.options):
+            yield "No rental qualifies."
+        return
+    if best.tenure == "owned":
+        yield f"The cheapest rental that qualifies is {described(rented)}."
+        if best.purchase:
+            yield f"Against that, buying {_break_even(best, rented)}."
+        return
+    to_buy = [one for one in shortlist.options if one.purchase and shortlist.in_time(one.days.expected)]
+    if owned := cheapest_of(filter(shortlist.qualifies, to_buy)):
+        yield (
+            f"Against the cheapest rental, {rented.label} at {money(rented.cost.expected, rented)} a run, "
+            f"{owned.label}, bought for {money(owned.purchase or 0, owned)}, {_break_even(owned, rented)}."
+        )
+    elif owned := min(to_buy, key=lambda one: one.outlay.expected, default=None):
+        yield (
+            f"Buying is over the budget: it would take {money(owned.outlay.expected, owned)} "
+            f"for {owned.label} and this run."
+        )
+
+
+def _break_even(owned: Option, rented: Option) -> str:
+    assert owned.run.ownership
+    hours = owned.run.hours.expected
+    point = owned.run.ownership.break_even(rented.cost.expected / hours)
+    runs = f", or {math.ceil(point.hours / hours):,} such runs" if point and point.is_reached else ""
+    return describe_break_even(point) + runs
+
+
+def why_no_options(rejected: Sequence[Rejected]) -> str:
+    largest = max(rejected, key=lambda one: (one.key != "plan.max_gpus", one.gpus))
+    where = f"{largest.hardware} ({count_gpus(largest.gpus)})"
+    return f"No candidate can run this job. On the largest, {where}, {largest.reason}."
+
+
+def why_none_qualifies(shortlist: Shortlist, rejected: Sequence[Rejected]) -> Iterator[str]:
+    cheapest, fastest = min(shortlist.options, key=lambda one: one.outlay.expected), shortlist.front[-1]
+    deadline_days, budget = shortlist.deadline_days, shortlist.budget
+    in_time, affordable = shortlist.cheapest, shortlist.fastest
+    if deadline_days and budget and in_time and affordable:
+        limits = f"{format_days(deadline_days)} within a budget of {money(budget, cheapest)}"
+        yield f"Nothing finishes in {limits}, though each limit can be met alone."
+    if deadline_days and not in_time:
+        skipped = list(_larger_sizes_skipped(shortlist, rejected))
+        but = ", but larger sizes were skipped" * bool(skipped)
+        yield f"Nothing finishes in {format_days(deadline_days)}{but}."
+        yield from skipped
+        yield f"The fastest{' that was tried' * bool(skipped)} is {described(fastest)}."
+        yield _what_would_be_in_time(shortlist, fastest, fastest.days.expected / deadline_days)
+    if budget and not affordable:
+        yield f"Nothing can be paid for with {money(budget, cheapest)}. The nearest is {described(cheapest)}."
+    if budget and in_time:
+        lead = "It would take" if in_time is cheapest else "The deadline needs"
+        yield f"{lead} a budget of {ample_money(in_time.outlay.expected, in_time)}, for {_briefly(in_time)}."
+    if deadline_days and affordable:
+        lead = (
+            "The soonest deadline that holds is"
+            if affordable is fastest
+            else "The budget needs a deadline of"
+        )
+        yield f"{lead} {ample_span(affordable.days.expected)}, for {_briefly(affordable)}."
+
+
+def _larger_sizes_skipped(shortlist: Shortlist, rejected: Sequence[Rejected]) -> Iterator[str]:
+    """Larger than any of that machine's that runs. Those that fail alike come together."""
+    largest = {one.machine: one.gpus for one in sorted(shortlist.options, key=lambda one: one.gpus)}
+    sizes: dict[tuple[str, str], list[Rejected]] = defaultdict(list)
+    for one in rejected:
+        if one.gpus > largest.get(one.machine, math.inf):
+            sizes[one.machine, one.key].append(one)
+    for (machine, key), alike in sizes.items():
+        listed = ", ".join(f"{gpus:,}" for gpus in sorted({one.gpus for one in alike}))
+        yield f"{machine} on {listed} GPUs: {alike[0].reason}. {_REMEDIES.get(key, '')}".strip()
+
+
+def _what_would_be_in_time(shortlist: Shortlist, fastest: Option, shortfall: float) -> str:
+    if any(other.hardware == fastest.hardware and other.gpus > fastest.gpus for other in shortlist.options):
+        return "More GPUs of that kind are no faster. It would take faster GPUs or links, or a larger batch."
+    node = fastest.prediction.scenario.cluster.gpus_per_node or 1
+    needed = count_gpus(node * math.ceil(fastest.gpus * shortfall / node))
+    return (
+        f"At that option's efficiency, the deadline would take about {needed}. "
+        "Efficiency changes with the size and the layout, so try sizes around that in plan.gpus."
+    )
+
+
+def _briefly(option: Option) -> str:
+    slow_end = f"{format_days(option.days.high)} and costs {slow_outlay(option)}"
+    tight = ", and its layout may run out of memory" * option.found.has_little_spare
+    return f"{option.label}{up_front(option)}. At the slow end, that takes {slow_end}{tight}"
+
+
+def assumptions(options: Sequence[Option]) -> dict[str, str]:
+    def of_key(key: str) -> str:
+        by_value = _gathered(
+            options, lambda o: [o.prediction.assumed[key]] if key in o.prediction.assumed else []
+        )
+        return " or ".join(f"{value} {scope}".strip() for value, scope in by_value.items())
+
+    return {key: of_key(key) for key in dict.fromkeys(k for o in options for k in o.prediction.assumed)}
+
+
+def findings(options: Sequence[Option]) -> list[str]:
+    """What the baselines showed."""
+    by_meaning = _gathered(options, lambda option: [f.meaning for f in option.prediction.factors.values()])
+    return [f"{scope} {meaning}".strip() for meaning, scope in by_meaning.items()]
+
+
+def warnings(options: Sequence[Option]) -> list[str]:
+    by_warning = _gathered(options, lambda option: (*option.warnings, *option.prediction.warnings))
+    return [*_unlike_training(options), *(f"{scope} {text}".strip() for text, scope in by_warning.items())]
+
+
+def _unlike_training(options: Sequence[Option]) -> list[str]:
+    scenarios = [option.prediction.scenario for option in options]
+    values = {f"training.{key}": {getattr(s.training, key) for s in scenarios} for key in _SAME_TRAINING}
+    differences = [f"{key} ({_spread(found)})" for key, found in values.items() if len(found) > 1]
+    differences += ["the model"] if len({scenario.model for scenario in scenarios}) > 1 else []
+    lengths = {(s.run.tokens, s.run.samples, s.run.epochs, s.run.dataset_samples) for s in scenarios}
+    differences += ["the length of the run"] if len(lengths) > 1 else []
+    if not differences:
+        return []
+    return [
+        f"The options are not the same training: they differ in {', '.join(differences)}. "
+        "simdist predicts speed, not whether they reach the same quality."
+    ]
+
+
+def _spread(values: set[int | str | None]) -> str:
+    if len(numbers := [value for value in values if isinstance(value, int)]) == len(values):
+        return f"{min(numbers):,} to {max(numbers):,}"
+    return " or ".join(sorted(str(value).lower() for value in values))
+
+
+def _gathered(options: Sequence[Option], remarks: Callable[[Option], Iterable[str]]) -> dict[str, str]:
+    """Each remark's scope, such as `(H100, A100 on 512)`; empty if it is about every option."""
+    about: dict[str, list[Option]] = defaultdict(list)
+    for option in options:
+        for remark in dict.fromkeys(remarks(option)):
+            about[remark].append(option)
+    return {remark: _scope(own, options) for remark, own in about.items()}
+
+
+def _scope(own: Sequence[Option], among: Sequence[Option]) -> str:
+    def sizes(options: Sequence[Option], machine: str) -> list[int]:
+        return sorted({option.gpus for option in options if option.machine == machine})
+
+    def part(machine: str) -> str:
+        if sizes(own, machine) == sizes(among, machine):
+            return machine
+        return f"{machine} on {', '.join(f'{gpus:,}' for gpus in sizes(own, machine))}"
+
+    machines = dict.fromkeys(option.machine for option in own)
+    return "" if len(own) == len(among) else f"({'; '.join(map(part, machines))})"

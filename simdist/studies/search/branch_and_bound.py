@@ -1,0 +1,235 @@
+"""Branch and bound: the layout with the lowest floor gets a closer floor, and at last a simulation."""
+
+import heapq
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from simdist.errors import ScenarioError
+from simdist.prediction.baselines.fit import BaselineFit
+from simdist.scenario import limits
+from simdist.scenario.schema import Scenario
+from simdist.studies.search.choice import Choice, keys_of
+from simdist.studies.search.jobs import Jobs, least_needed_bytes
+from simdist.studies.search.lower_bounds.screening import screen
+from simdist.studies.search.lower_bounds.step import close_lower_bound_s, quick_lower_bound_s
+from simdist.studies.search.ranked_layout import RankedLayout, leaves_little
+from simdist.studies.search.space import Space
+from simdist.workers import Pool, Progress
+
+# Published layouts that are predicted to lie closer than this come in either order, nearly by chance.
+TIE = 0.02
+
+MOST_SIMULATIONS = 40  # for one result, by default
+
+_ROUNDED = 1 - 1e-8  # a floor that is exact may add up to a little more than the engine's figure
+_WALKED_SHARE = 0.1  # what a close floor costs, of a simulation
+_SCREENED, _QUICK, _CLOSE = range(3)  # which floor a layout has
+
+Among = Callable[[Choice], bool]
+
+
+class _Standing(NamedTuple):
+    """In a tie, the lowest leads."""
+
+    has_little_spare: bool
+    complexity: tuple[int, ...]
+    step_s: float
+
+
+@dataclass(frozen=True)
+class Lead:
+    """Among the layouts simulated so far."""
+
+    capacity_bytes: float
+    roomy: bool  # only layouts with memory to spare count
+    choice: Choice | None = None
+    standing: _Standing | None = None
+    reach_s: float = math.inf  # the slowest step that ties with the fastest
+
+    def may_yield_to(self, choice: Choice, least_s: float, least_bytes: float) -> bool:
+        """Whether a layout with these floors could push the leader out of the tie, or beat it there."""
+        at_best = _Standing(leaves_little(least_bytes, self.capacity_bytes), choice.complexity, least_s)
+        if least_s > self.reach_s or (self.roomy and at_best.has_little_spare):
+            return False
+        return not self.standing or least_s * (1 + TIE) < self.standing.step_s or at_best <= self.standing
+
+
+def lead_among(found: Mapping[Choice, RankedLayout], capacity_bytes: float, *, roomy: bool = False) -> Lead:
+    def standing(choice: Choice) -> _Standing:
+        one = found[choice]
+        return _Standing(one.has_little_spare, choice.complexity, float(f"{one.step_s:.8e}"))
+
+    steps_s = {choice: one.step_s for choice, one in found.items() if not (roomy and one.has_little_spare)}
+    if not steps_s:
+        return Lead(capacity_bytes, roomy)
+    reach_s = min(steps_s.values()) * (1 + TIE)
+    tied = (choice for choice, step_s in steps_s.items() if step_s <= reach_s)
+    leader = min(tied, key=lambda choice: (standing(choice), -found[choice].spare_bytes, str(choice)))
+    return Lead(capacity_bytes, roomy, leader, standing(leader), reach_s)
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The others add up to the first."""
+
+    considered: int
+    too_big: int
+    outdone: int  # their floors show that they cannot displace a result
+    untried: int  # they might have, but the simulations ran out
+    refused: int
+    simulated: int
+
+
+class _BoundedLayout(NamedTuple):
+    least_s: float
+    number: int
+    level: int
+    choice: Choice
+    least_bytes: float
+
+
+class Ranking:
+    """Making one screens every layout. It can then be asked again and again, and repeats no work."""
+
+    def __init__(
+        self,
+        space: Space,
+        fit: BaselineFit,
+        simulations: int = MOST_SIMULATIONS,
+        pool: Pool | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.space, self.jobs, self.simulations = space, Jobs(space.scenario, fit), simulations
+        self._pool, self._progress = pool or Pool(1, None), progress
+        self.screened = list(screen(space.choices(), self.jobs))
+        self._considered = len(self.screened) + len(self.jobs.refused)
+        self._waiting = sorted(  # and so a heap
+            _BoundedLayout(
+                self._least_s(one.step_s), number, _SCREENED, one.choice, one.needed_bytes * _ROUNDED
+            )
+            for number, one in enumerate(self.screened)
+            if one.needed_bytes <= space.gpu.memory_bytes
+        )
+        self._found: dict[Choice, RankedLayout] = {}
+        self._ahead: dict[Choice, RankedLayout | ScenarioError] = {}  # simulated beside another, in case
+        self._left_open: set[Choice] = set()
+        self._passes_left = float(limits.SEARCHED_PASSES.most)
+
+    @property
+    def counts(self) -> Counts:
+        untried = sum(entry.choice in self._left_open for entry in self._waiting)
+        rest = len(self._waiting) - untried, untried, len(self.jobs.refused), len(self._found)
+        return Counts(self._considered, self._considered - sum(rest), *rest)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has simulated as many passes as a search may. It then stops at the first that fits."""
+        return self._passes_left <= 0
+
+    def best(self, top: int) -> list[RankedLayout]:
+        """The best layout, then the best of the other families, and so on."""
+        taken: dict[Hashable, RankedLayout] = {}
+        while len(taken) < top and (choice := self._settle(lambda one: one.family not in taken, False)):
+            taken[choice.family] = self._found[choice]
+        return list(taken.values())
+
+    def pick(self, among: Among = lambda choice: True, *, roomy: bool = False) -> RankedLayout | None:
+        """The best of some layouts, or of those with memory to spare."""
+        choice = self._settle(among, roomy)
+        return self._found[choice] if choice else None
+
+    def _settle(self, among: Among, roomy: bool) -> Choice | None:
+        """Ends when no layout left could change the lead, or when the simulations are used up."""
+
+        def is_open(entry: _BoundedLayout) -> bool:
+            return lead.may_yield_to(entry.choice, entry.least_s, entry.least_bytes) and among(entry.choice)
+
+        for done in range(self.simulations + 1):
+            found = {choice: one for choice, one in self._found.items() if among(choice)}
+            lead = lead_among(found, self.space.gpu.memory_bytes, roomy=roomy)
+            if (entry := self._next(lead, is_open)) is None:
+                break
+            if done < self.simulations and not (self.is_spent and lead.choice):
+                self._simulate(entry.choice, is_open)
+            else:
+                heapq.heappush(self._waiting, entry)
+                self._left_open.update(one.choice for one in filter(is_open, self._waiting))
+                break
+        return lead.choice
+
+    def _next(self, lead: Lead, is_open: Callable[[_BoundedLayout], bool]) -> _BoundedLayout | None:
+        """Takes out the open layout whose closest floor is the lowest."""
+        passed, ready = [], None
+        while not ready and self._waiting and self._waiting[0].least_s <= lead.reach_s:
+            entry = heapq.heappop(self._waiting)
+            if not is_open(entry):
+                passed.append(entry)  # another lead may reopen it
+            elif entry.level < (_QUICK if self.is_spent else _CLOSE):
+                self._refine(entry)
+            else:
+                ready = entry
+        for entry in passed:
+            heapq.heappush(self._waiting, entry)
+        return ready
+
+    def _refine(self, entry: _BoundedLayout) -> None:
+        if (job := self.jobs.job(entry.choice)) is None:
+            return
+        first = entry.level == _SCREENED
+        stages = [0] if first else range(1, job.layout.pipeline)  # the first is usually the fullest
+        least_bytes = max(entry.least_bytes, least_needed_bytes(job, stages) * _ROUNDED)
+        if least_bytes > job.gpu.memory_bytes:
+            return
+        self._passes_left -= 0 if first else _WALKED_SHARE * _passes(entry.choice)
+        try:
+            lower_bound_s = self._least_s(
+                (quick_lower_bound_s if first else close_lower_bound_s)(job, self.jobs.networks)
+            )
+        except ScenarioError as error:
+            self.jobs.refused[entry.choice] = error
+            return
+        closer = _BoundedLayout(
+            max(entry.least_s, lower_bound_s), entry.number, entry.level + 1, entry.choice, least_bytes
+        )
+        heapq.heappush(self._waiting, closer)
+
+    def _least_s(self, lower_bound_s: float) -> float:
+        return self.jobs.least_step_s(lower_bound_s) * _ROUNDED
+
+    def _simulate(self, choice: Choice, is_open: Callable[[_BoundedLayout], bool]) -> None:
+        """Idle workers take the next in line. Those count only in their turn, so workers change nothing."""
+        if choice not in self._ahead:
+            ready = (one for one in self._waiting if one.level == _CLOSE and one.choice not in self._ahead)
+            beside = heapq.nsmallest(self._pool.width - 1, filter(is_open, ready))
+            batch = [choice, *(one.choice for one in beside)]
+            task = partial(simulated, self.space.scenario, self.jobs.fit)
+            self._ahead |= zip(batch, self._pool.map(task, batch), strict=True)
+        result = self._ahead.pop(choice)
+        self._passes_left -= _passes(choice)
+        if isinstance(result, ScenarioError):
+            self.jobs.refused[choice] = result
+        elif not result.prediction.is_too_large:
+            self._found[choice] = result
+        if self._progress:
+            self._progress(self._considered - sum(map(is_open, self._waiting)), self._considered)
+
+
+def _passes(choice: Choice) -> int:
+    return choice.pipeline * choice.virtual_stages * choice.micro_batches
+
+
+def simulated(scenario: Scenario, fit: BaselineFit, choice: Choice) -> RankedLayout | ScenarioError:
+    keys = keys_of(choice, scenario)
+    if fit.runs and choice.framework not in timed_frameworks(fit):  # a change that has to show in the file
+        keys["software.framework"] = choice.framework
+    try:
+        return RankedLayout.of(scenario, fit, keys)
+    except ScenarioError as error:
+        return error
+
+
+def timed_frameworks(fit: BaselineFit) -> list[str | None]:
+    return [run.resolved.scenario.software.framework for run in fit.runs]

@@ -1,0 +1,174 @@
+"""One layout among those that a search chooses from, and the keys that stay fixed in all of them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
+from functools import cache
+from typing import Any, NamedTuple, get_args
+
+from simdist.errors import refusal, suggest
+from simdist.formatting import tidy_key
+from simdist.job.defaults import fill
+from simdist.job.notes import Notes
+from simdist.models.convnet import ConvNet
+from simdist.models.fully_connected import Counted
+from simdist.models.layer import Architecture
+from simdist.models.profile import Profile
+from simdist.scenario.keys import SECTIONS, is_within
+from simdist.scenario.loading import override
+from simdist.scenario.schema import Framework, Recompute, Scenario, Schedule, Sharding
+from simdist.scenario.settings import Settings
+
+_RECOMPUTES, _SHARDINGS = get_args(Recompute), get_args(Sharding)  # from the mildest up
+
+_UNSET = {"parallel.schedule": "1f1b", "parallel.virtual_stages": 1}  # without a pipeline
+
+
+class Choice(NamedTuple):
+    """The fields up to `servers` are scenario keys. The rest follow from them."""
+
+    tensor: int
+    context: int
+    pipeline: int
+    expert: int
+    micro_batch: int
+    schedule: Schedule
+    virtual_stages: int
+    sequence: bool
+    recompute: Recompute
+    sharding: Sharding
+    shard_group: int | None
+    kind: str
+    servers: int | None
+    data: int
+    micro_batches: int
+    framework: Framework
+
+    @property
+    def without_batch(self) -> tuple[object, ...]:
+        return self[:4] + self[5:-2]
+
+    @property
+    def family(self) -> Hashable:
+        """What sets results apart: layouts that agree on this are variations on one idea."""
+        return self.tensor, self.context > 1, self.pipeline, self.expert, self.sharding == "zero3", self.kind
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        """How many things it adds to plain data parallelism, and then how drastic those are."""
+        features = (
+            *(degree > 1 for degree in (self.tensor, self.context, self.pipeline, self.expert)),
+            self.schedule != "1f1b",
+            self.recompute != "none",
+            self.sharding != "none",
+            self.shard_group is not None,
+            self.kind == "ps",
+        )
+        levels = _RECOMPUTES.index(self.recompute), _SHARDINGS.index(self.sharding)
+        return sum(features), self.kind == "ps", self.context > 1, *levels
+
+
+KEYS = {
+    "parallel.tensor": "tensor",
+    "parallel.context": "context",
+    "parallel.pipeline": "pipeline",
+    "parallel.expert": "expert",
+    "parallel.schedule": "schedule",
+    "parallel.virtual_stages": "virtual_stages",
+    "parallel.sequence": "sequence",
+    "training.micro_batch": "micro_batch",
+    "training.recompute": "recompute",
+    "sync.sharding": "sharding",
+    "sync.shard_group": "shard_group",
+    "sync.kind": "kind",
+    "sync.servers": "servers",
+}
+
+# These tune one way of synchronising, and would hobble or idle under another.
+_OF_ONE_KIND = "transport", "algorithm", "local_reduce", "placement", "colocated", "server_replicas"
+
+
+def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
+    """The dotted keys that turn `scenario` into this layout. None unsets a key."""
+    keys = {key: getattr(choice, field) for key, field in KEYS.items()}
+    keys |= {key: None for key, value in keys.items() if value == _default(key)}
+    keys["training.accumulation"] = None  # it follows, and would pin the micro-batch
+    keys["training.global_batch"] = choice.data * choice.micro_batch * choice.micro_batches
+    if scenario.software.framework is None or scenario.has_kept("software.framework"):
+        keys["software.framework"] = None  # the user named none, so it follows the layout
+    if choice.pipeline == 1:
+        keys |= dict.fromkeys(["parallel.schedule", "parallel.virtual_stages"])
+    if choice.tensor == 1:
+        keys |= dict.fromkeys(["parallel.sequence", "parallel.tensor_overlap", "parallel.split_experts"])
+    if choice.kind != scenario.sync.kind:
+        keys |= {f"sync.{name}": None for name in _OF_ONE_KIND}
+    return keys
+
+
+def sketched(choice: Choice, scenario: Scenario) -> Scenario:
+    """`scenario` with this layout, many times faster than by `override`. Its baselines are dropped."""
+    updates: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in keys_of(choice, scenario).items():
+        section, name = key.split(".")
+        updates[section][name] = _default(key) if value is None else value
+    sections = {name: getattr(scenario, name).model_copy(update=update) for name, update in updates.items()}
+    return scenario.model_copy(update={**sections, "baselines": ()})
+
+
+@cache
+def _default(key: str) -> Any:
+    section, name = key.split(".")
+    return SECTIONS[section].model_fields[name].default
+
+
+def kept_keys(scenario: Scenario, model: Architecture, keep: Collection[str]) -> dict[str, str]:
+    """Those that `keep` names, and those that cannot change without changing the training; each with why."""
+    asked = {
+        key: "as asked" for name in ([keep] if isinstance(keep, str) else keep) for key in keys_named(name)
+    }
+    return _forced(scenario, model) | asked
+
+
+def layout_keys_in(overrides: Mapping[str, Any]) -> list[str]:
+    """What is set on the command line is meant to hold, so commands keep it."""
+    return [key for key, value in Settings(overrides).values.items() if key in KEYS and value is not None]
+
+
+def keeping(scenario: Scenario, overrides: Mapping[str, Any]) -> Scenario:
+    """With a plan that leaves the layout keys among these overrides as they are."""
+    keys = list(dict.fromkeys([*scenario.plan.keep, *layout_keys_in(overrides)]))
+    return override(scenario, {"plan.keep": keys}) if keys else scenario
+
+
+def kept_value(scenario: Scenario, key: str) -> Any:
+    """As written, or else as it resolves."""
+    section, name = key.split(".")
+    value = getattr(getattr(scenario, section), name)
+    if value is None and section != "sync":
+        value = getattr(getattr(fill(scenario, Notes()).scenario, section), name)
+    return _UNSET.get(key) if value is None else value
+
+
+def _forced(scenario: Scenario, model: Architecture) -> dict[str, str]:
+    sync, training = scenario.sync, scenario.training
+    reasons: dict[str, str] = {}
+    if sync.kind == "local-sgd" or sync.mode != "sync" or sync.backup_workers:
+        replicas = "parallel.tensor", "parallel.context", "parallel.pipeline", "parallel.expert"
+        reasons |= dict.fromkeys(["sync.kind", *replicas], "the replicas do not take the same steps")
+    if isinstance(model, Counted):
+        reasons["training.recompute"] = "the model's activations are not known"
+    if isinstance(model, Counted | Profile):
+        reasons["training.micro_batch"] = "the model was timed at this size"
+    elif isinstance(model, ConvNet) and training.micro_batch:
+        reasons["training.micro_batch"] = "any batch norm would see other samples"
+    elif isinstance(model, ConvNet) and not training.global_batch:
+        reasons["training.micro_batch"] = "the model's usual one, since no batch is given"
+    return reasons
+
+
+def keys_named(name: str) -> list[str]:
+    """A dotted key, its last word, or a whole section."""
+    word = tidy_key(name)
+    if keys := [key for key, field in KEYS.items() if word == field or is_within(key, word)]:
+        return keys
+    cause = f"{name!r} is not a key that the search varies; {suggest(word, KEYS)}"
+    raise refusal("--keep", cause)

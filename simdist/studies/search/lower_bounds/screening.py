@@ -1,0 +1,155 @@
+"""The first sieve: floors on each layout's memory and step, in microseconds of arithmetic.
+
+Layouts that differ only in how their stages and replicas are arranged have the same timed layers, so one of
+them is resolved for all.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from simdist.cost.memory import needed_bytes
+from simdist.job.job import Job
+from simdist.job.pipeline_schedules import ORDERS, Position
+from simdist.job.stages import like_blocks
+from simdist.prediction.memory import model_memory
+from simdist.scenario.schema import Schedule, zero_stage_of
+from simdist.schedules.variation import steps_overlap, usual_pace
+from simdist.studies.search.choice import Choice
+from simdist.studies.search.jobs import Jobs
+from simdist.studies.search.lower_bounds.traffic import Wires
+
+_JITTER_SPREADS = 6  # a pace this far below the mean is drawn once in a billion
+
+
+class Screened(NamedTuple):
+    choice: Choice
+    needed_bytes: float  # at least
+    step_s: float  # at least; infinite if it cannot fit
+
+
+class _Held(NamedTuple):
+    """Bytes of weights, gradients and optimizer state."""
+
+    first: float
+    block: float
+    whole: float  # but for the last layer, whose share depends on whether there is a pipeline
+
+
+def screen(choices: Iterable[Choice], jobs: Jobs) -> Iterator[Screened]:
+    """Leaves out layouts that the resolver refuses, whose faults `jobs` keeps."""
+    alike: dict[Hashable, list[Choice]] = defaultdict(list)
+    for choice in sorted(choices, key=lambda choice: choice.micro_batch):
+        alike[_what_layers_depend_on(choice)].append(choice)
+    too_big: dict[Hashable, float] = {}  # a larger micro-batch never needs less memory
+    held: dict[Hashable, _Held] = {}
+    paces: dict[str, float] = {}
+    for members in alike.values():
+        layers = None
+        for choice in members:
+            if needed := too_big.get(choice.without_batch):
+                yield Screened(choice, needed, math.inf)
+                continue
+            if layers is None:
+                if (job := jobs.job(choice)) is None:
+                    continue
+                pace = paces[choice.framework] = paces.get(choice.framework) or _least_pace(job)
+                layers = _Layers(Wires(job, jobs.networks(job.cluster)), pace)
+            key = choice[:4], choice.sharding, choice.shard_group, choice.kind, choice.framework
+            held[key] = held.get(key) or layers.held(choice)
+            needed = needed_bytes(
+                layers.least_bytes(choice, held[key]), layers.job.gpu, layers.job.layout.gpus
+            )
+            fits = needed <= layers.job.gpu.memory_bytes
+            if not fits:
+                too_big[choice.without_batch] = needed
+            yield Screened(choice, needed, layers.least_s(choice) if fits else math.inf)
+
+
+def _what_layers_depend_on(choice: Choice) -> Hashable:
+    stage_gpus = choice.tensor * choice.context * choice.data
+    return (
+        (choice.tensor, choice.context, choice.expert, stage_gpus % (choice.expert * choice.tensor) == 0),
+        (choice.micro_batch, choice.sequence, choice.recompute, choice.framework, choice.kind),
+        choice.sharding in ("zero2", "zero3") and (choice.sharding, choice.pipeline > 1),
+        choice.schedule.startswith("zero-bubble") and choice.schedule,
+        choice.micro_batches > 1,
+    )
+
+
+class _Layers:
+    """Sums over the model's layers, taken from one job."""
+
+    def __init__(self, wires: Wires, pace: float) -> None:
+        self.job = wires.job
+        self.layers = layers = [layer for chunk in self.job.chunks for layer in chunk]
+        self.blocks, counts = like_blocks(layers), Counter(layers)
+        each_s = {
+            layer: [wires.pass_s(one, pace) for one in (layer.forward, layer.backward, layer.weights)]
+            for layer in counts
+        }
+        self.block_s, self.last_s = each_s[layers[1]] if self.blocks else [0.0], sum(each_s[layers[-1]])
+        self.whole_s = sum(count * sum(each_s[layer]) for layer, count in counts.items())
+        self.saved_bytes = sum(count * layer.layer.saved_bytes for layer, count in counts.items())
+        self.overlapping, self.defers = steps_overlap(self.job), self.job.layout.defers_weight_gradients
+
+    def least_s(self, choice: Choice) -> float:
+        stages, passes = choice.pipeline, choice.micro_batches
+        if stages == 1 or self.overlapping:  # see `quick_lower_bound_s`
+            return passes * self.whole_s if stages == 1 else 0.0
+        if dealt := self._dealt(choice):
+            # The last stage starts once a micro-batch has come through the others, and runs all its passes.
+            # Unless it ends with weight gradients, its last backward pass then goes back through them.
+            busy_s = self.blocks // stages * sum(self.block_s) + self.last_s
+            return passes * busy_s + (stages - 1) * dealt * sum(self.block_s[: 1 if self.defers else 2])
+        # However it is cut, some stage has its share of the work, and of the blocks.
+        least_s = passes * max(self.whole_s / stages, math.ceil(self.blocks / stages) * sum(self.block_s))
+        if self.defers or choice.virtual_stages > 1:
+            return least_s
+        # As above, step ≥ (the work before a stage) + passes × (its own). So each stage adds at most
+        # 1 / passes of what is left of the step to the work before it, and the last reaches the whole.
+        return max(least_s, self.whole_s / (1 - (1 - 1 / passes) ** stages))
+
+    def least_bytes(self, choice: Choice, held: _Held) -> float:
+        stages, passes = choice.pipeline, choice.micro_batches
+        if dealt := self._dealt(choice):  # the first stage
+            waiting = _most_in_flight(choice.schedule, stages, choice.virtual_stages, passes)
+            saved_bytes = waiting * dealt * self.layers[1].layer.saved_bytes
+            return held.first + held.block * (self.blocks // stages) + saved_bytes
+        # The mean stage. Each holds all that one micro-batch saves there; in GPipe, all that all do.
+        return (held.whole + self.saved_bytes * (passes if choice.schedule == "gpipe" else 1)) / stages
+
+    def held(self, choice: Choice) -> _Held:
+        shard_group = choice.shard_group or choice.data
+        layout = replace(self.job.layout, pipeline=choice.pipeline, data=choice.data, shard_group=shard_group)
+        zero_stage = zero_stage_of(choice.sharding)
+        job = replace(self.job, layout=layout, gradients=replace(self.job.gradients, zero_stage=zero_stage))
+        parts = self.layers[:1], self.layers[1:2], self.layers[:-1]
+        return _Held(*(sum(model_memory(job, Counter(part)).values()) for part in parts))
+
+    def _dealt(self, choice: Choice) -> int:
+        """The blocks in each chunk of a pipeline, if they are dealt evenly; otherwise 0."""
+        dealt, spare = divmod(self.blocks, choice.pipeline * choice.virtual_stages)
+        return dealt if choice.pipeline > 1 and not spare else 0
+
+
+@cache
+def _most_in_flight(schedule: Schedule, stages: int, virtual_stages: int, micro_batches: int) -> int:
+    """At least this many of the first stage's forward passes await their backward pass at once."""
+    if schedule == "gpipe":
+        return micro_batches
+    if micro_batches > 2 * stages:
+        return _most_in_flight(schedule, stages, virtual_stages, 2 * stages)
+    order = ORDERS[schedule](Position(0, stages, virtual_stages, micro_batches))
+    return max(accumulate({"forward": 1, "backward": -1}.get(action.kind, 0) for action in order))
+
+
+def _least_pace(job: Job) -> float:
+    """In any layout. The hosts' usual delays are left out, as their share depends on the step."""
+    uneven = job.unevenness
+    steady = usual_pace(replace(job, unevenness=replace(uneven, usual_delay_s=0.0)))
+    return steady * math.exp(-_JITTER_SPREADS * uneven.jitter - uneven.jitter**2)

@@ -1,0 +1,217 @@
+"""The least time that a job's traffic takes, when nothing else is on its links."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from simdist.cost.collectives import Collectives
+from simdist.cost.transports import Transport
+from simdist.engine.ops import Channel, Message
+from simdist.hardware.fabric import ClusterSpec, Fabric
+from simdist.job.job import Job, TimedPass
+from simdist.job.pipeline_schedules import Action
+from simdist.models.layer import Exchange
+from simdist.schedules.buckets import Bucket, fill_buckets
+from simdist.schedules.optimizer import offload_bytes, offload_channels
+from simdist.schedules.program_builder import Pass
+from simdist.schedules.sharding import gathers_every_pass, layer_buckets
+
+
+class Speed(NamedTuple):
+    """Of a channel, in the luckiest of some of its groups."""
+
+    delay_s: float
+    seconds_per_byte: float
+
+    def seconds(self, message: Message) -> float:
+        return message.latency_s + message.trips * self.delay_s + message.size_bytes * self.seconds_per_byte
+
+
+Speeds = Callable[[Channel, int], list[Speed]]  # in each of so many equal parts of the cluster
+
+
+class Channels:
+    """One cluster's channels, which all the layouts on it share."""
+
+    def __init__(self, cluster: ClusterSpec) -> None:
+        self.fabric = Fabric(cluster)
+        self.speeds: Speeds = cache(self._speeds)
+        self.offload_rates = cache(self._offload_rates)
+        self._collectives: list[Collectives] = []  # transports cannot be hashed
+
+    def collectives(self, transport: Transport) -> Collectives:
+        for known in self._collectives:
+            if known.transport == transport:
+                return known
+        self._collectives.append(Collectives(self.fabric, transport))
+        return self._collectives[-1]
+
+    def _offload_rates(self, gpus: int, stages: int, host_bytes_per_s: float) -> list[list[float]]:
+        """Seconds for a byte of each GPU's, by phase and then by stage."""
+        channels = offload_channels(self.fabric, np.arange(gpus) // (gpus // stages), host_bytes_per_s)
+        return [[own.seconds_per_byte for own in self.speeds(one, stages)] for one in channels.values()]
+
+    def _speeds(self, channel: Channel, parts: int) -> list[Speed]:
+        """A group moves at the rate of its fullest link."""
+        loads, capacity = channel.loads, self.fabric.capacities()
+        pairs, which = np.unique(loads.group * len(capacity) + loads.link, return_inverse=True)
+        groups, links = np.divmod(pairs, max(len(capacity), 1))
+        rates = np.zeros(len(channel.delay_s))
+        np.maximum.at(rates, groups, np.bincount(which, loads.weight) / capacity[links])
+        least = (by_group.reshape(parts, -1).min(axis=1).tolist() for by_group in (channel.delay_s, rates))
+        return list(map(Speed, *least))
+
+
+class Wires:
+    def __init__(self, job: Job, network: Channels, speeds: Speeds | None = None) -> None:
+        self.job, self.network, self._speeds = job, network, speeds or network.speeds
+        self._model = network.collectives(job.model_transport)
+        self.gradients = network.collectives(job.gradients.transport)
+        self.send = cache(self._model.send)
+
+    def seconds(self, messages: Iterable[Message]) -> float:
+        return sum(self._speeds(message.channel, 1)[0].seconds(message) for message in messages)
+
+    def inner(self, exchange: Exchange) -> tuple[Message, ...]:
+        """A collective inside a layer."""
+        return self._model.lower(
+            exchange.op, self.job.layout.groups(exchange.axis), exchange.size_bytes
+        ).messages
+
+    def pass_s(self, timed: TimedPass, pace: float) -> float:
+        """One direction of one layer, with its collectives."""
+        return sum(
+            work_s * pace + (max(self.seconds(self.inner(exchange)), beside_s * pace) if exchange else 0.0)
+            for work_s, exchange, beside_s in timed.work
+        )
+
+    def offload_s(self, stage: int, owned: float) -> float:
+        """The step on the host, for the parameters that each GPU of a stage owns."""
+        layout, host_bytes_per_s = self.job.layout, self.job.update.host_bytes_per_s
+        assert host_bytes_per_s
+        rates = self.network.offload_rates(layout.gpus, layout.pipeline, host_bytes_per_s)
+        return owned * sum(
+            size * rate[stage] for size, rate in zip(offload_bytes(self.job), rates, strict=True)
+        )
+
+    def onward(self, chunk: int, direction: int) -> Message | None:
+        """What a pass through this chunk sends to the next chunk, or to the one before."""
+        layout = self.job.layout
+        if not 0 <= chunk + direction < layout.chunks:
+            return None
+        size_bytes = self.job.chunks[min(chunk, chunk + direction)][-1].layer.output_bytes
+        return self.send(layout.lockstep, direction * layout.stage_gpus, size_bytes)
+
+    def onward_s(self, chunk: int, direction: int) -> float:
+        message, stages = self.onward(chunk, direction), self.job.layout.pipeline
+        if message is None:
+            return 0.0
+        return (
+            self._speeds(message.channel, stages)[chunk % stages].seconds(message) + self.job.send_overhead_s
+        )
+
+
+# What is not priced here (local SGD, sums on the host, most of what servers do) counts as free.
+
+
+class ChunkSync(NamedTuple):
+    """One chunk's traffic. Sums and gathers take turns on one stream."""
+
+    reduce_s: float  # for the gradients of one backward pass
+    across_s: float  # then between shard groups, once a step, on another stream
+    gather_s: float  # for its weights
+    stream_s: float  # all its sums and gathers in one step
+    reduced_after_s: float  # with overlap, the sums last this long after the backward pass has ended
+    gathered_pass_s: float  # a forward pass that waits for the gathers ends this long after they began
+
+
+def chunk_sync(wires: Wires, chunk: int, forward_s: list[float], done_s: list[float]) -> ChunkSync:
+    """Takes each layer's forward time, and when the pass that makes the gradients reaches each boundary."""
+    job, buckets = wires.job, _buckets(wires.job, chunk)
+    reduce_s = [wires.seconds(_reduce(wires, bucket)) for bucket in buckets]
+    gather_s = [wires.seconds(_gather(wires, bucket)) for bucket in buckets]
+    # A bucket leaves when its layer is done, and all later ones queue behind it.
+    queue_s = list(accumulate(reduce_s[::-1]))[::-1]
+    sent_s = (done_s[bucket.boundary] + left_s for bucket, left_s in zip(buckets, queue_s, strict=True))
+    # A layer runs when its bucket has come, behind all those of earlier layers.
+    rest_s = [0.0, *accumulate(forward_s[::-1])]
+    in_order = sorted(zip(buckets, gather_s, strict=True), key=lambda pair: pair[0].first_layer)
+    came_s = accumulate(seconds for _, seconds in in_order)
+    ran_s = (at_s + rest_s[bucket.boundary] for (bucket, _), at_s in zip(in_order, came_s, strict=True))
+    return ChunkSync(
+        reduce_s=sum(reduce_s),
+        across_s=sum(wires.seconds(_across(wires, bucket)) for bucket in buckets),
+        gather_s=sum(gather_s),
+        stream_s=_reductions(job) * sum(reduce_s)
+        + sum(_gathers(job, one) * seconds for one, seconds in in_order),
+        reduced_after_s=max(max(sent_s, default=0.0) - done_s[-1], 0.0),
+        gathered_pass_s=max(ran_s, default=0.0),
+    )
+
+
+def step_messages(wires: Wires, chunk: int) -> Iterator[tuple[Message, int]]:
+    """Each with the number of times that it is sent in a step."""
+    for bucket in _buckets(wires.job, chunk):
+        yield from ((message, _reductions(wires.job)) for message in _reduce(wires, bucket))
+        yield from ((message, _gathers(wires.job, bucket)) for message in _gather(wires, bucket))
+        yield from ((message, 1) for message in _across(wires, bucket))
+
+
+def serving_s(job: Job) -> float:
+    """Some node with servers takes in at least an even share of every other node's gradients."""
+    servers, nodes = job.gradients.servers, job.cluster.nodes
+    if not servers or servers.replicas > 1 or job.layout.pipeline > 1:
+        return 0.0
+    trained = (tensor for layer in job.chunks[0] for tensor in layer.tensors if tensor.trained)
+    pushed_bytes = (nodes - 1) * sum(map(job.gradients.codec.pushed_bytes, trained))
+    return pushed_bytes / (servers.count or nodes) / job.node_bytes_per_s
+
+
+def _buckets(job: Job, chunk: int) -> list[Bucket]:
+    gradients, one = job.gradients, Pass(Action("backward", chunk, 0), job.chunks[chunk][::-1])
+    if gradients.servers or gradients.period or gradients.through_host:
+        return []
+    if gathers_every_pass(job):
+        return [bucket for index in range(len(one.layers)) for bucket in layer_buckets(one, index)]
+    return list(fill_buckets([one], gradients.bucket_bytes / job.numerics.gradient_bytes))
+
+
+def _reductions(job: Job) -> int:
+    every_pass = job.syncs_every_pass
+    return job.layout.micro_batches if every_pass else 1
+
+
+def _gathers(job: Job, bucket: Bucket) -> int:
+    """FSDP gathers in both passes, but the last layer is still there for the second."""
+    return job.layout.micro_batches * min(bucket.boundary, 2) if gathers_every_pass(job) else 1
+
+
+def _reduce(wires: Wires, bucket: Bucket) -> Sequence[Message]:
+    gradients, layout, lower = wires.job.gradients, wires.job.layout, wires.gradients.lower
+    if gradients.zero_stage:
+        size_bytes = gradients.codec.payload(bucket.tensors).summable
+        return lower("reduce_scatter", layout.shards(bucket.expert), size_bytes).messages
+    groups = layout.replicas(bucket.expert)
+    steps = gradients.codec.collectives(bucket.tensors, groups.size)
+    return [
+        one for op, size_bytes in steps for one in lower(op, groups, size_bytes, gradients.algorithm).messages
+    ]
+
+
+def _across(wires: Wires, bucket: Bucket) -> Sequence[Message]:
+    layout, codec = wires.job.layout, wires.job.gradients.codec
+    if layout.shard_group == layout.data:
+        return ()
+    size_bytes = codec.payload(bucket.tensors).summable / layout.shards(bucket.expert).size
+    return wires.gradients.lower("all_reduce", layout.shard_copies(bucket.expert), size_bytes).messages
+
+
+def _gather(wires: Wires, bucket: Bucket) -> Sequence[Message]:
+    job = wires.job
+    if not job.gradients.zero_stage:
+        return ()
+    size_bytes = bucket.size * job.numerics.value_bytes
+    return wires.gradients.lower("all_gather", job.layout.shards(bucket.expert), size_bytes).messages

@@ -1,0 +1,244 @@
+"""Every layout that a search considers. All of them train the same model on the same global batch."""
+
+import itertools
+import math
+import tomllib
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
+from importlib.resources import files
+from typing import Any, get_args
+
+from simdist.errors import LayoutError, ScenarioError
+from simdist.job.defaults import fill
+from simdist.job.layer_times import make_setting
+from simdist.job.layout import check_batch_is_in_samples
+from simdist.job.notes import Notes
+from simdist.models.transformer import Transformer
+from simdist.scenario import limits
+from simdist.scenario.schema import Framework, Parallel, Recompute, Scenario, Sharding
+from simdist.studies.search.choice import Choice, kept_keys, kept_value, sketched
+
+WIDEST_TENSOR = 16  # or a whole node, if that is more
+FEWEST_CONTEXT_TOKENS = 1024  # on one GPU
+MOST_PARAMETERS_WITH_SERVERS = 2e9
+FEWEST_COUNTED_LAYERS = 100  # a layout of fewer is no cheaper to screen
+
+Mesh = tuple[int, int, int, int]  # tensor, context, pipeline, expert
+Axes = tuple[list[Any], ...]  # on one mesh: micro-batches, schedules, sequence, recomputation and syncs
+
+
+class Space:
+    """Raises `ScenarioError` if no layout could mend the scenario, or its global batch cannot be told."""
+
+    def __init__(self, scenario: Scenario, keep: Collection[str] = ()) -> None:
+        self.scenario, self._plain = scenario, fill(_without_layout(scenario), Notes())
+        self.global_batch = scenario.training.global_batch or fill(scenario, Notes()).layout.global_batch
+        self.gpus, self._node_gpus = self._plain.layout.gpus, self._plain.scenario.cluster.gpus_per_node or 1
+        tokens = self._plain.architecture.training_defaults.seq_len and self._plain.scenario.training.seq_len
+        check_batch_is_in_samples(scenario.training.global_batch, tokens, self.gpus)
+        limits.SEARCHED_SAMPLES.check(self.global_batch / self.gpus, "training.global_batch")
+        self.model, setting = self._plain.architecture, make_setting(self._plain)
+        layers = self.model.layers(setting)
+        self._layers = len(layers)
+        self._is_small = self.model.parameters(setting) <= MOST_PARAMETERS_WITH_SERVERS
+        self.gpu, self.reasons = self._plain.gpu, kept_keys(scenario, self.model, keep)
+        self.kept = {key: kept_value(scenario, key) for key in self.reasons}
+        self.refusal: ScenarioError | None = None  # the first conflict with the scenario's other keys
+        self._software: dict[tuple[Any, ...], tuple[Framework, int] | None] = {}
+
+    def choices(self) -> Iterator[Choice]:
+        """Raises `ScenarioError` before the first, if there are too many to screen."""
+        kept, axes, count = frozenset(self.kept), {}, 0
+        for mesh in self._meshes():
+            axes[mesh] = self._axes(mesh)
+            count += math.prod(map(len, axes[mesh]))
+            if count * max(self._layers, FEWEST_COUNTED_LAYERS) > limits.SEARCHED_LAYERS.most:
+                raise limits.SEARCHED_LAYERS.refusal(
+                    math.inf, "", "keep some of the layout's keys as they are"
+                )
+        for choice in itertools.chain.from_iterable(itertools.starmap(self._on_mesh, axes.items())):
+            if software := self._software_for(choice):
+                choice = choice._replace(framework=software[0])
+                if can_run(choice, software[1], self._layers - 2, kept):
+                    yield choice
+
+    def _options(self, key: str, usual: Iterable[Any]) -> list[Any]:
+        return [self.kept[key]] if key in self.kept else list(usual)
+
+    def _meshes(self) -> Iterator[Mesh]:
+        tensors, contexts, experts = self._degrees()
+        for tensor, context, pipeline, expert in itertools.product(
+            self._options("parallel.tensor", tensors),
+            self._options("parallel.context", contexts),
+            self._options("parallel.pipeline", (one for one in divisors(self.gpus) if one <= self._layers)),
+            self._options("parallel.expert", experts),
+        ):
+            data, spare = divmod(self.gpus, tensor * context * pipeline)
+            if not (spare or self.global_batch % data or self.gpus // pipeline % expert):
+                yield tensor, context, pipeline, expert
+
+    def _degrees(self) -> tuple[list[int], list[int], list[int]]:
+        """Of tensor, context and expert parallelism: those that the model divides by."""
+        widest = max(WIDEST_TENSOR, self._node_gpus)
+        tensors = [one for one in divisors(self.gpus) if one <= widest]
+        if not isinstance(self.model, Transformer):
+            return tensors if "tensor" in self.model.features else [1], [1], [1]
+        shape, tokens = self.model.shape, self._plain.scenario.training.seq_len or 1
+        # Ring attention needs a fused kernel, and deals each rank two pieces so that their work is equal.
+        rings = self._plain.scenario.software.attention != "standard" and not shape.encoder
+        contexts = range(2, tokens // FEWEST_CONTEXT_TOKENS + 1) if rings else ()
+        return (
+            [one for one in tensors if math.gcd(shape.heads, shape.kv_heads) % one == 0],
+            [1, *(one for one in contexts if tokens % (2 * one) == 0)],
+            divisors(shape.experts),
+        )
+
+    def _axes(self, mesh: Mesh) -> Axes:
+        tensor, context, pipeline, _ = mesh
+        data = self.gpus // (tensor * context * pipeline)
+        batch = self.global_batch // data
+        recomputes = [one for one in get_args(Recompute) if one != "selective" or one in self.model.features]
+        return (
+            [size for size in self._options("training.micro_batch", divisors(batch)) if batch % size == 0],
+            list(self._schedules(pipeline)),
+            self._sequences(tensor),
+            self._options("training.recompute", recomputes),
+            list(self._syncs(mesh, data)),
+        )
+
+    def _on_mesh(self, mesh: Mesh, axes: Axes) -> Iterator[Choice]:
+        data = self.gpus // math.prod(mesh[:3])
+        batch = self.global_batch // data
+        for micro_batch, schedule, sequence, recompute, sync in itertools.product(*axes):
+            keys = *mesh, micro_batch, *schedule, sequence, recompute, *sync
+            yield Choice._make((*keys, data, batch // micro_batch, "other"))  # its framework comes later
+
+    def _schedules(self, pipeline: int) -> Iterator[tuple[Any, int]]:
+        """With their virtual stages: two, or as many as deal out the blocks or all the layers evenly."""
+        if pipeline == 1:
+            yield "1f1b", 1
+            return
+        dealt = (
+            divisors(self._layers - 2) + divisors(self._layers) if isinstance(self.model, Transformer) else []
+        )
+        even = {chunks // pipeline for chunks in dealt if chunks % pipeline == 0}
+        for schedule, virtual in itertools.product(
+            self._options("parallel.schedule", ["1f1b", "interleaved", "zero-bubble-1p", "gpipe"]),
+            self._options("parallel.virtual_stages", sorted({1, 2} | even)),
+        ):
+            if (virtual > 1) == (schedule == "interleaved") and virtual * pipeline <= self._layers:
+                yield schedule, virtual
+
+    def _sequences(self, tensor: int) -> list[bool]:
+        if tensor == 1 or "sequence" not in self.model.features:
+            return [False]
+        return self._options(
+            "parallel.sequence", [True] if self.scenario.parallel.tensor_overlap else [False, True]
+        )
+
+    def _syncs(self, mesh: Mesh, data: int) -> Iterator[tuple[Any, int | None, str, int | None]]:
+        """Sharding and its group, then the kind and its servers."""
+        lockstep, pipeline, nodes = mesh[0] * mesh[1], mesh[2], self.scenario.cluster.nodes
+        # Under a pipeline, zero2 and zero3 are the same thing, and shards move too rarely for groups to pay.
+        levels = [one for one in get_args(Sharding) if one != "zero2" or pipeline == 1]
+        groups = [one for one in divisors(data)[1:-1] if one * lockstep % self._node_gpus == 0]
+        expert_span = mesh[3] * (mesh[0] if data * mesh[1] % mesh[3] == 0 else 1)  # with its tensor ranks
+        served = self._is_small and math.prod(mesh) == 1 and nodes > 1
+        for kind, sharding in itertools.product(
+            self._options("sync.kind", ["allreduce", "ps"] if served else ["allreduce"]),
+            self._options("sync.sharding", levels if data * mesh[1] > 1 else ["none"]),
+        ):
+            hybrid = sharding in ("zero2", "zero3") and pipeline == 1
+            sizes = self._options("sync.shard_group", [None, *groups] if hybrid else [None])
+            counts = self._options(
+                "sync.servers", sorted({nodes, *(2**n for n in range(nodes.bit_length()))})
+            )
+            for group, servers in itertools.product(
+                sizes if sharding != "none" else [None], counts if kind == "ps" else [None]
+            ):
+                if not group or (data % group == 0 and group * lockstep % expert_span == 0):
+                    yield sharding, group, kind, servers
+
+    def _software_for(self, choice: Choice) -> tuple[Framework, int] | None:
+        """The framework and year that it resolves to, or None if the scenario's other keys forbid it."""
+        key = (
+            choice.tensor * choice.context > 1,
+            choice.pipeline > 1,
+            choice.expert > 1,
+            choice.kind,
+            choice.sharding,
+        )
+        if key not in self._software:
+            try:
+                software = fill(sketched(choice, self.scenario), Notes()).scenario.software
+            except LayoutError:  # this one's numbers, which says nothing of others like it
+                return None
+            except ScenarioError as error:
+                self._software[key], self.refusal = None, self.refusal or error
+            else:
+                assert software.framework and software.year
+                self._software[key] = software.framework, software.year
+        return self._software[key]
+
+
+@cache
+def divisors(number: int) -> list[int]:
+    small = [one for one in range(1, math.isqrt(number) + 1) if number % one == 0]
+    return sorted({*small, *(number // one for one in small)})
+
+
+def _without_layout(scenario: Scenario) -> Scenario:
+    """Plain data parallelism, which works on any number of GPUs."""
+    batch = {"micro_batch": None, "accumulation": None, "global_batch": None, "recompute": "none"}
+    training = scenario.training.model_copy(update=batch)
+    sync = scenario.sync.model_copy(update={"sharding": "none", "shard_group": None})
+    return scenario.model_copy(update={"parallel": Parallel(), "training": training, "sync": sync})
+
+
+def can_run(choice: Choice, year: int, blocks: int, kept: frozenset[str]) -> bool:
+    """Whoever keeps a key vouches for its value."""
+    if choice.framework == "other":
+        return True
+    known = _abilities(choice.framework, year)
+    return all(need in known or key in kept for key, need in _needs(choice, blocks)) and (
+        "parallel.schedule" in kept or _schedules_batch(choice)
+    )
+
+
+def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
+    """Each ability that is needed, after the key that asks for it."""
+    for axis in ("tensor", "context", "expert"):
+        if getattr(choice, axis) > 1:
+            yield f"parallel.{axis}", axis
+    if choice.pipeline > 1:
+        yield "parallel.schedule", choice.schedule
+    if blocks % (choice.pipeline * choice.virtual_stages):
+        yield "parallel.virtual_stages" if choice.virtual_stages > 1 else "parallel.pipeline", "uneven_stages"
+    if choice.pipeline == 2 and choice.virtual_stages > 1:
+        yield "parallel.virtual_stages", "two_interleaved_stages"
+    if choice.sequence:
+        yield "parallel.sequence", "sequence"
+    elif choice.tensor > 1 and choice.expert > 1:
+        yield "parallel.sequence", "experts_without_sequence"
+    if choice.recompute != "none":
+        yield "training.recompute", choice.recompute
+    if choice.sharding != "none":
+        piped = choice.pipeline > 1 and choice.sharding != "zero1"
+        yield "sync.sharding", "pipeline+" * piped + choice.sharding
+    if choice.shard_group:
+        yield "sync.shard_group", "shard_group"
+    if choice.kind == "ps":
+        yield "sync.kind", "servers"
+
+
+def _schedules_batch(choice: Choice) -> bool:
+    """Interleaving goes in whole rounds, and PyTorch's schedules want a micro-batch for each stage."""
+    if choice.schedule == "interleaved":
+        return choice.micro_batches % choice.pipeline == 0
+    return choice.framework != "pytorch" or choice.micro_batches >= choice.pipeline
+
+
+@cache
+def _abilities(framework: Framework, year: int) -> frozenset[str]:
+    text = (files("simdist.studies.search") / "data" / "abilities.toml").read_text(encoding="utf-8")
+    return frozenset(name for name, since in tomllib.loads(text)[framework].items() if since <= year)

@@ -1,0 +1,122 @@
+"""What is doubtful about a winner and which layouts are free of it, or why there is no winner."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from simdist.errors import LayoutError, Problem, ScenarioError
+from simdist.formatting import format_size
+from simdist.job.resolve import resolve
+from simdist.models.convnet import ConvNet
+from simdist.scenario.loading import override
+from simdist.studies.search.branch_and_bound import Ranking, timed_frameworks
+from simdist.studies.search.choice import Choice, sketched
+from simdist.studies.search.jobs import least_needed_bytes
+from simdist.studies.search.ranked_layout import RankedLayout, layout_in_words
+from simdist.studies.search.space import Space
+
+CONTEXT_DOUBT = "simdist may be optimistic about context parallelism, which few published runs check"
+
+MEMORY = "cluster.gpu"  # the key of the problem, when nothing fits
+
+
+class Alternatives(NamedTuple):
+    """Each is None if the winner does not raise that doubt, or if no layout is free of it."""
+
+    roomy: RankedLayout | None = None  # with memory to spare
+    without_context: RankedLayout | None = None  # parallelism
+    unported: RankedLayout | None = None  # in the framework that the baselines were timed in
+
+
+def alternatives(ranking: Ranking, winner: RankedLayout) -> Alternatives:
+    has_context = winner.layout()["context"] > 1
+    return Alternatives(
+        roomy=ranking.pick(roomy=True) if winner.has_little_spare else None,
+        without_context=ranking.pick(lambda choice: choice.context == 1) if has_context else None,
+        unported=_unported(ranking) if _ported_from(ranking, winner) else None,
+    )
+
+
+def search_warnings(ranking: Ranking, winner: RankedLayout) -> Iterator[str]:
+    """They hold no figure of one size, so that a plan says each once."""
+    space, layout = ranking.space, winner.layout()
+    if ranking.counts.untried and ranking.is_spent:
+        yield "The layout is not proved best: with so many micro-batches, few layouts were simulated."
+    elif ranking.counts.untried:
+        yield (
+            f"The layout is not proved best: the search stopped after {ranking.simulations:,} simulations "
+            "for one result. `simdist search --simulations N` goes further."
+        )
+    if timed := _ported_from(ranking, winner):
+        yield (
+            f"The baselines were timed in {timed}, and this layout is for {layout['framework']}. It means "
+            "porting the job, and what the baselines showed may not hold there."
+        )
+    if isinstance(space.model, ConvNet) and "training.micro_batch" not in space.kept:
+        yield (
+            "The search chose the micro-batch, and any batch norm depends on it. "
+            "Give training.micro_batch to keep yours."
+        )
+
+
+def _ported_from(ranking: Ranking, winner: RankedLayout) -> str | None:
+    timed = timed_frameworks(ranking.jobs.fit)
+    return timed[0] if timed and winner.layout()["framework"] not in timed else None
+
+
+def _unported(ranking: Ranking) -> RankedLayout | None:
+    """A search of its own, since a framework is offered more layouts when it is named."""
+    space, fit = ranking.space, ranking.jobs.fit
+    if space.scenario.software.framework:  # whoever names another framework means to move
+        return None
+    try:
+        named = override(space.scenario, {"software.framework": timed_frameworks(fit)[0]})
+        return Ranking(Space(named, space.kept), fit, ranking.simulations).pick()
+    except ScenarioError:
+        return None
+
+
+def why_nothing(ranking: Ranking) -> ScenarioError:
+    """It names no size, so that a plan can group the sizes that fail alike."""
+    space, refusals = ranking.space, list(ranking.jobs.refused.values())
+    kept = ", ".join(f"{key}: {value}" for key, value in space.kept.items() if value is not None)
+    keeping = f", keeping {kept}" if kept else ""
+    if endless := [refusal for refusal in refusals if refusal.problems[0].key == "run"]:
+        return endless[0]
+    if ranking.counts.too_big and not ranking.counts.untried:
+        return LayoutError(Problem(MEMORY, f"no layout fits in memory{keeping}"))
+    if refusal := next(iter(refusals), space.refusal):
+        return refusal
+    framework = space.scenario.software.framework
+    cause = (
+        f"no layout{f' that {framework} can run' if framework else ''} divides this model and "
+        f"a global batch of {space.global_batch:,} among so many GPUs{keeping}"
+    )
+    return LayoutError(Problem("training.global_batch", cause))
+
+
+def why_nothing_in_full(ranking: Ranking) -> str:
+    """With the nearest miss, which takes a while to find."""
+    error = why_nothing(ranking)
+    problem = error.problems[0]
+    if problem.key == MEMORY and (nearest := _nearest_miss(ranking)):
+        sizes = nearest[0], ranking.space.gpu.memory_bytes
+        needed, capacity = (format_size(size, binary=True) for size in sizes)
+        layout = layout_in_words(resolve(sketched(nearest[1], ranking.space.scenario)).scenario)
+        return f"{problem.cause}. The nearest ({layout}) needs {needed} of a GPU's {capacity}"
+    return problem.cause if problem.cause.startswith("no layout") else f"no layout works. {problem}"
+
+
+def _nearest_miss(ranking: Ranking) -> tuple[float, Choice] | None:
+    """The layout that needs least memory, and how much."""
+    by_batch = sorted(ranking.screened, key=lambda one: -one.choice.micro_batch)
+    smallest = {one.choice.without_batch: one for one in by_batch}
+    least, nearest = math.inf, None
+    for choice, floor, _ in sorted(smallest.values(), key=lambda one: one.needed_bytes):
+        if floor >= least:
+            break
+        job = None if choice in ranking.jobs.refused else ranking.jobs.job(choice)
+        if job and least_needed_bytes(job, [0]) < least:
+            needed = least_needed_bytes(job, range(choice.pipeline))
+            least, nearest = (needed, choice) if needed < least else (least, nearest)
+    return (least, nearest) if nearest else None

@@ -1,0 +1,1 @@
+"""How far is simdist from measured runs?"""

@@ -1,0 +1,309 @@
+"""Scores predictions against measured runs, given nothing, one small run, or a pilot."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from simdist.errors import ScenarioError, SimulationError, in_one_line
+from simdist.formatting import counted
+from simdist.job.cluster import fill_cluster
+from simdist.job.notes import Notes
+from simdist.job.resolve import resolve
+from simdist.prediction.baselines.fit import BaselineFit, fit_runs
+from simdist.prediction.baselines.runs import TimedRun
+from simdist.prediction.display import Displayed
+from simdist.prediction.interval import Exposure
+from simdist.prediction.predict import predict_resolved
+from simdist.scenario.loading import cluster_in, load
+from simdist.studies.validate.runs import MeasuredRun, read_runs
+from simdist.workers import Progress, Scheduler, pool
+
+Mode = Literal["anchored", "pilot", "blind"]
+PILOT_NODES = 2
+
+SHIPPED = Path(__file__).parent / "data"
+FEWEST_LAYOUTS = 4  # in a series that regret is scored on
+
+# No constant was fitted to these sources.
+HELD_OUT = frozenset(
+    {
+        "horovod-2017",
+        "pollux",
+        "lambda-tf",
+        "megatron-2020",
+        "megatron-bridge",
+        "bigscience-v100",
+        "ds3lab-gpipe",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Runs to predict, and the runs that the prediction may know."""
+
+    mode: Mode
+    given: tuple[MeasuredRun, ...]
+    scored: tuple[MeasuredRun, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A refused run has only its `refusal`."""
+
+    mode: Mode
+    run: MeasuredRun
+    gpus: int
+    refusal: str = ""
+    measured_s: float = math.nan
+    predicted_s: float = math.nan
+    low_s: float = math.nan
+    high_s: float = math.nan
+    samples_per_s: float = math.nan  # predicted
+    memory_bytes: float = math.nan
+    fits: bool = False
+    exposure: Exposure | None = None
+
+
+def size_of(run: MeasuredRun) -> tuple[int, int]:
+    """Its GPUs and its nodes; no GPUs where its cluster is refused."""
+    try:
+        own = {key: value for key, value in run.values.items() if key.startswith("cluster")}
+        cluster, _ = fill_cluster(cluster_in(own), Notes())
+    except ScenarioError:
+        nodes = run.values.get("cluster.nodes")
+        return 0, int(nodes) if isinstance(nodes, float) else 1
+    return cluster.nodes * (cluster.gpus_per_node or 1), cluster.nodes
+
+
+def blind_trials(runs: Sequence[MeasuredRun]) -> list[Trial]:
+    return [Trial("blind", (), (run,)) for run in runs]
+
+
+def scaling_trials(runs: Sequence[MeasuredRun]) -> Iterator[Trial]:
+    """For each series whose runs differ in their number of GPUs."""
+    series: dict[tuple[str, str], list[tuple[MeasuredRun, int, int]]] = defaultdict(list)
+    for run in runs:
+        if run.series and run.is_timed:
+            series[run.source, run.series].append((run, *size_of(run)))
+    for members in series.values():
+        if len({gpus for _, gpus, _ in members} - {0}) <= 1:
+            continue
+        smallest, *others = (run for run, *_ in sorted(members, key=lambda member: member[1] or math.inf))
+        yield Trial("anchored", (smallest,), tuple(others))
+        larger = tuple(run for run, _, nodes in members if nodes > PILOT_NODES)
+        if larger and any(nodes == PILOT_NODES for *_, nodes in members):
+            yield Trial("pilot", tuple(run for run, _, nodes in members if nodes <= PILOT_NODES), larger)
+
+
+def run_trials(
+    trials: Sequence[Trial],
+    workers: int | None = None,
+    scheduler: Scheduler = None,
+    progress: Progress | None = None,
+) -> list[Outcome]:
+    with pool(workers, scheduler) as running:
+        return [outcome for own in running.map(run_trial, trials, progress) for outcome in own]
+
+
+def run_trial(trial: Trial) -> list[Outcome]:
+    try:
+        timed = [TimedRun.of(resolve(load(run.values)), run.step_s, run.samples_per_s) for run in trial.given]
+        fit = fit_runs(timed)
+    except ScenarioError as error:
+        return [
+            _refused(trial.mode, run, f"its baseline is refused: {in_one_line(error.problems)}")
+            for run in trial.scored
+        ]
+    return [_outcome(trial.mode, run, fit) for run in trial.scored]
+
+
+def _outcome(mode: Mode, run: MeasuredRun, fit: BaselineFit) -> Outcome:
+    try:
+        resolved = resolve(load(run.values))
+        prediction, exposure = predict_resolved(resolved, fit)
+        measured_s = TimedRun.of(resolved, run.step_s, run.samples_per_s).step_s if run.is_timed else math.nan
+    except ScenarioError as error:
+        return _refused(mode, run, in_one_line(error.problems))
+    except SimulationError as error:
+        return _refused(mode, run, str(error))
+    return Outcome(
+        mode=mode,
+        run=run,
+        gpus=prediction.gpus,
+        measured_s=measured_s,
+        predicted_s=prediction.step_s,
+        low_s=prediction.step_s_low,
+        high_s=prediction.step_s_high,
+        samples_per_s=prediction.samples_per_s,
+        memory_bytes=prediction.memory_bytes,
+        fits=not prediction.is_too_large,
+        exposure=exposure,
+    )
+
+
+def _refused(mode: Mode, run: MeasuredRun, why: str) -> Outcome:
+    return Outcome(mode, run, size_of(run)[0], why)
+
+
+@dataclass(frozen=True, repr=False)
+class Validation(Displayed):
+    """`runs` has a row for each run in each mode. `error` is predicted over measured step time, less 1."""
+
+    runs: pd.DataFrame
+
+    def __repr__(self) -> str:
+        return f"<Validation: {counted(len(self.runs), 'prediction')}>"
+
+    def by_source(self) -> pd.DataFrame:
+        """Median absolute and signed errors, and the share of runs inside their intervals."""
+        return (
+            self._timed.groupby(["mode", "held_out", "source"])
+            .agg(
+                runs=("miss", "size"),
+                error=("miss", "median"),
+                bias=("error", "median"),
+                inside=("inside", "mean"),
+            )
+            .reset_index()
+        )
+
+    def by_mode(self) -> pd.DataFrame:
+        """Typical error: the mean of the sources' medians, so that a large one cannot drown the rest."""
+        sources, modes = self.by_source(), self._timed.groupby("mode")
+        table = pd.DataFrame({"runs": modes.size(), "error": sources.groupby("mode")["error"].mean()})
+        for column, held_out in (("fitted", False), ("held_out", True)):
+            table[column] = sources[sources["held_out"] == held_out].groupby("mode")["error"].mean()
+        return table.assign(inside=modes["inside"].mean()).reset_index()
+
+    def regrets(self) -> pd.DataFrame:
+        """For each series of layouts, how much slower the predicted best really is than the best."""
+        rows = [(*names, len(runs), _regret(runs)) for names, runs in self._layout_series()]
+        return pd.DataFrame(rows, columns=["source", "series", "runs", "regret"])
+
+    def orderings(self) -> pd.DataFrame:
+        """For each pair of layouts in a series: their predicted `gap`, and whether their order is `right`."""
+        rows = []
+        for _, runs in self._layout_series():
+            ranked = runs.dropna(subset="samples_per_s").sort_values("samples_per_s", kind="stable")
+            rates = zip(ranked["samples_per_s"], ranked["samples_per_s"] * (ranked["error"] + 1), strict=True)
+            rows += [(fast[0] / slow[0] - 1, fast[1] > slow[1]) for slow, fast in combinations(rates, 2)]
+        return pd.DataFrame(rows, columns=["gap", "right"])
+
+    def _layout_series(self) -> list[tuple[Any, pd.DataFrame]]:
+        blind = self._timed.query("mode == 'blind' and series != ''")
+        return [
+            (names, runs)
+            for names, runs in blind.groupby(["source", "series"])
+            if len(runs) >= FEWEST_LAYOUTS and len(set(runs["gpus"]) - {0}) <= 1
+        ]
+
+    def worst(self, count: int = 10) -> pd.DataFrame:
+        return self._timed.sort_values("miss", ascending=False, kind="stable").head(count)
+
+    def scores(self) -> dict[str, Any]:
+        """The headline figures; None where the tables have nothing to score."""
+        blind = self.runs.query("mode == 'blind'")
+        finished, failed = blind.query("not out_of_memory"), blind.query("out_of_memory")
+        figures = {mode: float("nan") for mode in ("anchored", "pilot", "blind")}
+        figures |= dict(self.by_mode()[["mode", "error"]].itertuples(index=False))
+        figures |= {
+            "regret": self.regrets()["regret"].mean(),
+            "memory": blind.query("has_memory")["memory_error"].abs().fillna(1.0).median(),
+            "finished_said_to_fit": finished["fits"].mean(),
+            "failed_said_not_to_fit": (~failed["fits"] & (failed["refusal"] == "")).mean(),
+            "inside_interval": self._timed["inside"].mean(),
+        }
+        known = {name: None if pd.isna(figure) else float(figure) for name, figure in figures.items()}
+        return known | {"refused": int((self.runs["refusal"] != "").sum())}
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each run in each mode."""
+        return self.runs.drop(columns=["timed", "has_memory"])
+
+    def to_dict(self) -> dict[str, Any]:
+        """The scores, and each table as a list of rows, with None for what is missing."""
+        tables = {
+            "modes": self.by_mode(),
+            "sources": self.by_source(),
+            "regrets": self.regrets(),
+            "runs": self.to_frame(),
+        }
+        rows = {
+            name: table.astype(object).where(table.notna(), None).to_dict("records")
+            for name, table in tables.items()
+        }
+        return self.scores() | rows
+
+    @property
+    def _timed(self) -> pd.DataFrame:
+        """A refused run counts as an error of 100%."""
+        timed = self.runs[self.runs["timed"]]
+        return timed.assign(miss=timed["error"].abs().fillna(1.0))
+
+
+def validate(
+    table: str | os.PathLike[str] | None = None,
+    *,
+    workers: int | None = None,
+    scheduler: Scheduler = None,
+    progress: Progress | None = None,
+) -> Validation:
+    """Predicts every run of a table, or of the shipped ones: on all cores, `workers`, or a `scheduler`."""
+    return scored(run_trials(trials_for(table), workers, scheduler, progress), shipped=table is None)
+
+
+def scored(outcomes: Iterable[Outcome], *, shipped: bool) -> Validation:
+    """Of runs that are not `shipped`, every one counts as held out."""
+    return Validation(pd.DataFrame([_row(outcome, shipped=shipped) for outcome in outcomes]))
+
+
+def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:
+    if table is None:
+        return [*scaling_trials(shipped_runs("scaling")), *blind_trials(shipped_runs("transformers"))]
+    runs = read_runs(Path(table))
+    return [*scaling_trials(runs), *blind_trials(runs)]
+
+
+def shipped_runs(name: str) -> list[MeasuredRun]:
+    return read_runs(SHIPPED / f"{name}.csv")
+
+
+def _row(outcome: Outcome, shipped: bool) -> dict[str, Any]:
+    run = outcome.run
+    return {
+        "mode": outcome.mode,
+        "source": run.source,
+        "held_out": run.source in HELD_OUT or not shipped,
+        "series": run.series,
+        "name": run.name,
+        "where": Path(run.where).name,
+        "gpus": outcome.gpus,
+        "timed": run.is_timed,
+        "measured_s": outcome.measured_s,
+        "predicted_s": outcome.predicted_s,
+        "low_s": outcome.low_s,
+        "high_s": outcome.high_s,
+        "error": outcome.predicted_s / outcome.measured_s - 1,
+        "inside": outcome.low_s <= outcome.measured_s <= outcome.high_s,
+        "samples_per_s": outcome.samples_per_s,
+        "has_memory": run.allocated_bytes is not None,
+        "memory_error": outcome.memory_bytes / (run.allocated_bytes or float("nan")) - 1,
+        "fits": outcome.fits,
+        "out_of_memory": run.out_of_memory,
+        "refusal": outcome.refusal,
+    }
+
+
+def _regret(runs: pd.DataFrame) -> float:
+    if runs["samples_per_s"].isna().any():  # a refused layout may have been the best
+        return 1.0
+    measured = runs["samples_per_s"] * (runs["error"] + 1)
+    return float(measured.max() / measured.iloc[int(runs["samples_per_s"].argmax())] - 1)

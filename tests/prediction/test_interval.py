@@ -1,0 +1,73 @@
+import math
+
+import pytest
+
+import simdist
+from simdist.hardware.gpus import find_gpu
+from simdist.job.resolve import resolve
+from simdist.prediction.interval import VALIDATED_GENERATIONS, VALIDATED_GPUS, Exposure, LinkExposure, bounds
+from simdist.scenario.loading import load
+from simdist.studies.validate.validation import shipped_runs, size_of
+
+JOB = {
+    "model": "vgg16",
+    "cluster.gpu": "v100-16gb-sxm",
+    "cluster.nodes": 4,
+    "cluster.network.bandwidth": "10 Gb/s",
+}
+SPREADS = {"blind_spread": 0.1, "host_spread": 0.4, "network_spread": 0.5, "measured_link_share": 0.2}
+
+
+def width(scenario):
+    prediction = simdist.predict(scenario)
+    assert prediction.step_s_low < prediction.step_s < prediction.step_s_high
+    return prediction.step_s_high / prediction.step_s_low
+
+
+def test_compute_alone_gives_the_normal_deciles():
+    low, high = bounds(Exposure({}, host=0.0, anchored=False, doublings=0.0), SPREADS)
+    assert (low, high) == pytest.approx((math.exp(-0.12816), math.exp(0.12816)))
+
+
+def test_hidden_traffic_can_only_make_a_run_slower():
+    hidden = {"network": LinkExposure(exposed=0.0, busy=0.9, doubt=1.0)}
+    low, high = bounds(Exposure(hidden, 0.0, False, 0.0), SPREADS | {"blind_spread": 0.0})
+    assert (low, high) == pytest.approx((1.0, 0.9 * math.exp(1.2816 * 0.5)))
+
+
+def test_an_unmeasured_network_widens_the_interval():
+    assert width(JOB) > width(JOB | {"cluster.network.achieved": "9 Gb/s"})
+    assert width(JOB) > width(JOB | {"cluster.nodes": 1})
+
+
+def test_each_baseline_narrows_the_interval():
+    runs = [{"cluster.nodes": 1, "cluster.gpus_per_node": 1}, {"cluster.nodes": 2}]
+    baselines = [{"step_s": simdist.predict(JOB | run).step_s, "set": run} for run in runs]
+    assert width(JOB) > width(JOB | {"baselines": baselines[:1]}) > width(JOB | {"baselines": baselines})
+
+
+def test_a_baseline_of_another_model_does_not_anchor_this_one():
+    alone = JOB | {"cluster.nodes": 1}
+    other = {"step_s": simdist.predict(alone | {"model": "resnet50"}).step_s, "set": {"model": "resnet50"}}
+    assert width(alone | {"baselines": [other]}) == pytest.approx(width(alone), rel=0.02)
+
+
+def test_going_beyond_the_published_runs_is_warned_of():
+    assert not simdist.predict(JOB).warnings
+    (warning,) = simdist.predict(JOB | {"cluster.nodes": 1024}).warnings
+    assert f"more than {VALIDATED_GPUS:,} GPUs" in warning
+
+
+def test_the_validated_range_is_what_the_shipped_tables_cover():
+    runs = shipped_runs("scaling") + shipped_runs("transformers")
+    assert max(size_of(run)[0] for run in runs) == VALIDATED_GPUS
+    assert {find_gpu(run.values["cluster.gpu"]).generation for run in runs} == set(VALIDATED_GENERATIONS)
+
+
+def test_no_run_is_expected_to_outpace_its_loader():
+    prediction = simdist.predict(JOB | {"input.samples_per_s": 5})
+    assert prediction.samples_per_s_interval[1] == pytest.approx(4 * 5)
+    assert prediction.bottleneck == "input"
+    # The loader hides every wait for gradients, which leaves only their drag on the kernels beside them.
+    drag = resolve(load(JOB)).job.gradients.drag
+    assert prediction.breakdown_s["gradient_sync"] <= drag * prediction.breakdown_s["compute"]

@@ -1,0 +1,186 @@
+"""Memory against ZeRO's bytes per parameter, Korthikanti et al.'s formulas, and each schedule's peak."""
+
+import pytest
+
+import simdist
+from simdist import predict
+from simdist.job.resolve import resolve
+from simdist.prediction.memory import peak_memory
+from simdist.scenario.loading import load
+
+TOKENS, BATCH, HIDDEN, HEADS, VOCAB = 512, 2, 1024, 16, 2048
+GPT = {
+    "model": {"layers": 8, "hidden": HIDDEN, "heads": HEADS, "vocab": VOCAB},
+    "cluster": {"preset": "dgx-a100"},
+    "software": {"framework": "deepspeed", "attention": "standard"},
+    "training": {"micro_batch": BATCH, "seq_len": TOKENS, "precision": "fp16", "optimizer": "adam"},
+}
+MEGATRON = {"software.framework": "megatron"}
+BLOCK = 12 * HIDDEN**2 + 13 * HIDDEN
+PARAMETERS = 8 * BLOCK + (VOCAB + TOKENS + 2) * HIDDEN
+SBH = TOKENS * BATCH * HIDDEN
+SCORES = 5 * HEADS * TOKENS / HIDDEN
+
+
+def memory(changes):
+    return peak_memory(resolve(load(GPT, changes)).job)
+
+
+def state_bytes(changes):
+    parts = memory(changes)
+    return parts["weights"] + parts["gradients"] + parts["optimizer"]
+
+
+def activations_per_block(changes, stages=1):
+    """What one more block on each stage adds."""
+    few, more = (memory(changes | {"model.layers": each * stages})["activations"] for each in (8, 16))
+    return (more - few) / 8
+
+
+@pytest.mark.parametrize(
+    ("sharding", "bytes_each"),  # Rajbhandari et al. (2020), figure 1
+    [("none", 2 + 2 + 12), ("zero1", 2 + 2 + 12 / 8), ("zero2", 2 + 14 / 8), ("zero3", 16 / 8)],
+)
+def test_zero_bytes_per_parameter(sharding, bytes_each):
+    assert state_bytes({"sync.sharding": sharding}) == bytes_each * PARAMETERS
+
+
+@pytest.mark.parametrize(
+    ("changes", "bytes_each"),
+    [
+        ({"training": {"precision": "fp32", "optimizer": "sgd"}}, 4 + 4),
+        ({"training": {"precision": "fp32", "optimizer": "momentum"}}, 4 + 4 + 4),
+        (MEGATRON, 20),
+        (MEGATRON | {"sync.sharding": "zero1"}, 4 + 16 / 8),
+        (MEGATRON | {"training.precision": "bf16"}, 18),  # these gradients are summed in 32 bits
+        (MEGATRON | {"training.precision": "bf16", "sync.sharding": "zero1"}, 6 + 12 / 8),
+        ({"software.framework": "pytorch"}, 4 + 2 + 4 + 8),  # autocast's copy beside 32-bit weights
+        ({"software.framework": "pytorch", "sync.sharding": "zero3"}, 16 / 8),
+        ({"sync": {"sharding": "zero3", "shard_group": 2}}, 16 / 2),
+        ({"sync.sharding": "zero1", "parallel.context": 4}, 4 + 12 / 8),  # context ranks shard it too
+        ({"sync.sharding": "zero2", "training.offload": True}, 2),
+        ({"sync": {"kind": "ps", "servers": 1}}, 2 + 2),
+    ],
+)
+def test_bytes_per_parameter(changes, bytes_each):
+    assert state_bytes(changes) == bytes_each * PARAMETERS
+
+
+def test_under_a_pipeline_fsdp_keeps_16_bit_weights_and_32_bit_gradients_whole():
+    changes = {"software.framework": "pytorch", "sync.sharding": "zero3", "parallel.pipeline": 2}
+    first_stage = 4 * BLOCK + (VOCAB + TOKENS) * HIDDEN
+    assert state_bytes(changes) == (2 + 4 + 12 / 4) * first_stage
+
+
+def test_lora_keeps_gradients_and_state_only_for_its_adapters():
+    adapters = 8 * 4 * HIDDEN * ((1 + 3) + (1 + 1) + (1 + 4) + (4 + 1))
+    assert state_bytes({"training.lora_rank": 4}) == 2 * PARAMETERS + 16 * adapters
+
+
+def test_experts_are_sharded_only_among_their_own_replicas():
+    experts = 8 * 8 * (8 * HIDDEN**2 + 5 * HIDDEN)
+    rest = PARAMETERS - experts / 8 + 8 * 8 * HIDDEN
+    parts = memory({"model.experts": 8, "parallel.expert": 4, "sync.sharding": "zero1"})
+    assert parts["optimizer"] == 12 * (rest / 8 + experts / 4 / 2)
+
+
+@pytest.mark.parametrize(
+    ("sync", "blocks"), [({}, 2), ({"prefetch": 0}, 1), ({"prefetch": 3}, 4), ({"overlap": False}, 1)]
+)
+def test_fsdp_gathers_the_running_block_and_those_it_prefetches(sync, blocks):
+    scattering = (2 + 2) * BLOCK
+    assert memory({"sync": sync | {"sharding": "zero3"}})["gathered"] == blocks * 2 * BLOCK + scattering
+
+
+@pytest.mark.parametrize(
+    ("parallel", "recompute", "factor"),  # Korthikanti et al. (2022), table 2
+    [
+        ({}, "none", 34 + SCORES),
+        ({"tensor": 4}, "none", 10 + 24 / 4 + SCORES / 4),
+        ({"tensor": 4, "sequence": True}, "none", 34 / 4 + SCORES / 4),
+        ({"tensor": 4}, "selective", 10 + 24 / 4),
+        ({"tensor": 4, "sequence": True}, "selective", 34 / 4),
+        ({"tensor": 4}, "full", 2),
+    ],
+)
+@pytest.mark.parametrize("framework", ["megatron", "pytorch"])
+def test_activations_of_a_block(framework, parallel, recompute, factor):
+    changes = {"software.framework": framework, "parallel": parallel, "training.recompute": recompute}
+    assert activations_per_block(changes) == pytest.approx(factor * SBH)
+
+
+@pytest.mark.parametrize("context", [1, 4])
+def test_flash_attention_keeps_one_number_for_each_row_of_scores(context):
+    changes = {"software.attention": "flash2", "parallel.context": context}
+    # 32, not 34: such a decoder is taken to train without dropout.
+    assert activations_per_block(changes) == pytest.approx((32 * SBH + 4 * TOKENS * BATCH * HEADS) / context)
+
+
+def test_adapters_do_not_change_what_selective_recomputation_keeps():
+    changes = {"software": {"framework": "pytorch", "attention": "flash2"}, "training.recompute": "selective"}
+    assert activations_per_block(changes | {"training.lora_rank": 4}) == activations_per_block(changes)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "micro_batches", "held"),
+    [
+        ({"schedule": "gpipe"}, 16, 16),
+        ({"schedule": "1f1b"}, 16, 4),
+        ({"schedule": "1f1b"}, 3, 3),
+        ({"virtual_stages": 2}, 16, 4 * (1 + 3 / (4 * 2))),  # Korthikanti et al., section 4.2.3
+        ({"schedule": "zero-bubble-1p"}, 16, 4),  # Qi et al. (2024), table 2
+        ({"schedule": "zero-bubble-2p"}, 16, 2 * 4 - 1),
+    ],
+)
+def test_micro_batches_that_the_fullest_stage_holds(parallel, micro_batches, held):
+    changes = {"parallel": parallel | {"pipeline": 4}, "training.accumulation": micro_batches}
+    assert activations_per_block(changes, stages=4) == pytest.approx(held * (34 + SCORES) * SBH)
+
+
+def test_accumulation_holds_one_micro_batch_at_a_time():
+    assert memory({"training.accumulation": 8}) == memory({})
+
+
+def test_logits_are_kept_in_16_and_in_32_bits_and_split_by_tensor():
+    def logit_bytes(vocab):
+        return memory({"model.vocab": vocab, "parallel.tensor": 2})["logits"]
+
+    assert logit_bytes(2**18) - logit_bytes(2**17) == TOKENS * BATCH * 2**17 / 2 * (2 + 4)
+
+
+def test_a_run_that_does_not_fit_is_timed_and_says_by_how_much():
+    job = {"model": "llama3-8b", "cluster": {"preset": "dgx-h100"}, "training.recompute": "full"}
+    whole, sharded = predict(job), predict(job | {"sync.sharding": "zero3"})
+    excess_gib = whole.memory_needed_bytes / 2**30 - 80
+    assert (whole.fits, sharded.fits) == (False, True)
+    assert whole.memory_needed_bytes > whole.memory_bytes > 16 * 8e9
+    assert any(f"needs {excess_gib:.3g} GiB more" in warning for warning in whole.warnings)
+    assert whole.step_s > 0
+
+
+def test_logits_are_known_by_what_a_layer_holds_and_not_by_its_name(tmp_path):
+    def logits(model):
+        return peak_memory(resolve(load({"model": model, "cluster": {"gpu": "v100-16gb-sxm"}})).job)["logits"]
+
+    tokens = 128 * 35  # the log-probabilities and two gradients, beside the head's input
+    assert logits("lstm-lm") == 4 * tokens * (3 * 200_000 + 1024)
+    profile = tmp_path / "p.csv"
+    profile.write_text("name,forward_s,backward_s,param_bytes,output_bytes,batch\nhead,1,2,400,800,8\n")
+    assert logits({"profile": str(profile)}) == 0
+    assert logits({"layers": 1, "hidden": 128, "lm_head": False}) == 0
+
+
+def test_a_cpu_keeps_nothing_for_cuda():
+    on_cpus, on_gpus = (
+        simdist.predict({"model": "resnet18", "cluster": {"gpu": gpu, "nodes": 2, "gpus_per_node": 1}})
+        for gpu in ("cpu", "t4")
+    )
+    assert on_cpus.memory_needed_bytes == pytest.approx(1.04 * on_cpus.memory_bytes)
+    assert on_gpus.memory_needed_bytes == pytest.approx(1.04 * on_gpus.memory_bytes + 1.2 * 2**30)
+
+
+def test_deepspeed_shards_gradients_in_16_bits_and_says_whose_kernels_it_has():
+    job = {"model": "llama2-7b", "cluster.gpu": "a100-80gb-sxm", "software": "deepspeed"}
+    result = simdist.predict(job | {"sync.sharding": "zero2", "training.precision": "bf16"})
+    assert result.memory_by_part["gradients"] == pytest.approx(2 * result.parameters / 8, rel=1e-3)
+    assert any("Megatron's fused kernels" in warning for warning in result.warnings)

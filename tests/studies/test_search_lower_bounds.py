@@ -1,0 +1,118 @@
+"""The search prunes by floors, so a floor above the engine's figure would lose a winner without a trace."""
+
+import math
+import random
+
+import pytest
+
+import simdist
+from simdist.job.resolve import resolve
+from simdist.prediction.baselines.fit import BaselineFit
+from simdist.prediction.steady_state import steady_state
+from simdist.scenario.loading import load
+from simdist.studies.search.branch_and_bound import simulated
+from simdist.studies.search.jobs import Jobs, least_needed_bytes
+from simdist.studies.search.lower_bounds.screening import screen
+from simdist.studies.search.lower_bounds.step import close_lower_bound_s, quick_lower_bound_s
+from simdist.studies.search.space import Space
+from tests.support.layouts import random_scenario
+
+ROUNDING = 1 + 1e-9
+SMALL_GPU = {"memory_gib": 2.2, "mem_bw_gbs": 1500, "fp32_tflops": 19, "fp16_tflops": 300}
+
+
+def varied(seed):
+    """Half are left alike enough to fold, as most real jobs are."""
+    scenario = random_scenario(seed)
+    if seed % 2:
+        scenario["cluster"] |= {"slow_gpus": {}, "jitter": None}
+    return scenario
+
+
+# Its gradients leave while the GPU waits for the host to launch the rest of the pass.
+LAUNCH_BOUND = {
+    "model": "resnet101",
+    "cluster": {"gpu": "h100-sxm", "nodes": 6, "gpus_per_node": 1, "network": {"bandwidth": "10 Gb/s"}},
+    "training": {"micro_batch": 2, "accumulation": 2},
+    "parallel": {"pipeline": 2},
+}
+
+
+@pytest.mark.parametrize("scenario", [*map(varied, range(70)), LAUNCH_BOUND])
+def test_no_floor_lies_above_the_simulated_step(scenario):
+    job = resolve(load(scenario)).job
+    step_s = steady_state(job).step_s
+    assert 0 < quick_lower_bound_s(job) <= step_s * ROUNDING
+    assert 0 < close_lower_bound_s(job) <= step_s * ROUNDING
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_screening_never_overstates_time_or_memory(seed):
+    rng, drawn = random.Random(seed), varied(seed)
+    cluster = drawn["cluster"] | {"gpu": SMALL_GPU, "nodes": 2, "gpus_per_node": 4, "interconnect": "pcie4"}
+    scenario = load(
+        {
+            "model": drawn["model"] | {"layers": rng.choice([4, 6, 7])},
+            "cluster": cluster,
+            "software": drawn["software"],
+            "training": {"global_batch": 8, "seq_len": 2048},
+        }
+    )
+    jobs = Jobs(scenario, BaselineFit())
+    choices = list(Space(scenario).choices())
+    meshes = {choice[:4] for choice in rng.sample(choices, 4)}  # of each, every layout is screened
+    screened = screen((choice for choice in choices if choice[:4] in meshes), jobs)
+    for choice, needed_bytes, step_s in rng.sample(list(screened), 8):
+        prediction = simulated(scenario, BaselineFit(), choice).prediction
+        assert needed_bytes <= prediction.memory_needed_bytes + 10
+        assert step_s <= prediction.step_s * ROUNDING or (step_s == math.inf and not prediction.fits)
+        exact_bytes = least_needed_bytes(jobs.job(choice), range(choice.pipeline))
+        assert exact_bytes == pytest.approx(prediction.memory_needed_bytes)
+
+
+@pytest.mark.parametrize(
+    ("example", "changes"),
+    [
+        ("gpt3-175b", {"training.global_batch": 256}),
+        ("mixtral-8x7b", {}),
+        ("llama3-70b-fsdp", {}),
+        ("llama3-70b-fsdp", {"training.offload": True}),
+    ],
+)
+def test_floors_are_close_enough_to_prune_with(example, changes):
+    scenario = load(example, changes)
+    assert close_lower_bound_s(resolve(scenario).job) > 0.97 * simdist.predict(scenario).step_s
+
+
+@pytest.mark.parametrize(("pipeline", "share"), [(1, 0.95), (4, 0.7)])
+def test_an_offloaded_optimizer_counts_also_where_stages_share_a_host(pipeline, share):
+    scenario = {
+        "model": {"layers": 4, "hidden": 4096, "vocab": 4000},
+        "cluster": {"preset": "dgx-h100"},
+        "training": {"micro_batch": 1, "accumulation": 4, "seq_len": 128, "offload": True},
+        "parallel": {"pipeline": pipeline},
+    }
+    job, step_s = resolve(load(scenario)).job, simdist.predict(scenario).step_s
+    assert (
+        share * step_s
+        < quick_lower_bound_s(job)
+        <= close_lower_bound_s(job) * ROUNDING
+        <= step_s * ROUNDING**2
+    )
+
+
+def test_replicas_that_share_a_nic_are_known_to_crowd_it():
+    scenario = {
+        "model": "llama3-8b",
+        "cluster": {
+            "gpu": "a100-80gb-sxm",
+            "nodes": 4,
+            "gpus_per_node": 4,
+            "network": {"bandwidth": "10 Gb/s"},
+        },
+        "training": {"micro_batch": 1, "accumulation": 8, "seq_len": 2048},
+        "parallel": {"pipeline": 4},
+    }
+    job, step_s = resolve(load(scenario)).job, simdist.predict(scenario).step_s
+    assert quick_lower_bound_s(job) < 0.8 * step_s
+    assert 0.95 * step_s < close_lower_bound_s(job) <= step_s * ROUNDING
