@@ -43,6 +43,7 @@ class Route:
 
 
 def are_free(links: Iterable[LiveLink]) -> bool:
+    """Whether no flow uses any of these links, and no stream holds one."""
     for link in links:  # noqa: SIM110 (a generator would double the cost of the hottest check)
         if link.flows or link.holder:
             return False

@@ -57,6 +57,7 @@ class Actor:
     working: Holder | None = None  # the main stream, while it counts on the present drag
 
     def raise_signal(self, signal: Signal, span: Span) -> None:
+        """Records that `span` raised a signal in its step, and wakes the streams that wait for it."""
         signals = self.signals[span.step]
         awaited, signals[signal] = signals.get(signal), span
         if isinstance(awaited, simpy.Event):
@@ -94,6 +95,7 @@ class BlockCourse:
         return piece, self.work_s[after] + min(into_message_s, 0.0) / stretch, max(into_message_s, 0.0)
 
     def start_s(self, piece: int, stretch: float) -> float:
+        """When a piece begins, from the block's start, if work takes `stretch` times as long."""
         return self.work_s[piece] * stretch + self.message_s[piece]
 
 
@@ -124,6 +126,7 @@ class Stream:
         self._last: Span | None = None
 
     def run_step(self, ops: Sequence[Op], step: int) -> Process[None]:
+        """The SimPy process that runs one step's ops in order, and logs a span for each."""
         env, actor = self.env, self.actor
         self._launched_until = env.now
         pace = actor.paces[step % len(actor.paces)]

@@ -40,6 +40,7 @@ class Way(NamedTuple):
     shares: dict[int, float]  # by link: the share of its time that a byte per second takes, with all like it
 
     def latency_s(self, message: Message) -> float:
+        """What the message takes here before its first byte moves."""
         return message.latency_s + message.trips * self.delay_s
 
     def free_s(self, message: Message) -> float:

@@ -1,5 +1,6 @@
 """A job: everything that a simulation depends on, as physical quantities."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -134,7 +135,7 @@ class Job:
     gpu: Gpu
     stream_bytes_per_s: float  # what a memory-bound kernel reaches
     layout: Layout
-    chunks: tuple[tuple[TimedLayer, ...], ...]  # chunk c runs on stage c % pipeline
+    chunks: tuple[tuple[TimedLayer, ...], ...]  # in model order; the layout says which stage holds each
     numerics: Numerics
     model_transport: Transport
     overlap_sends: bool
@@ -159,6 +160,11 @@ class Job:
         return (self.gradients.zero_stage > 1 or self.gradients.every_pass) and self.layout.pipeline == 1
 
     @property
+    def gathers_every_pass(self) -> bool:
+        """Whether weights are gathered layer by layer. Under a pipeline, FSDP keeps them for a step."""
+        return self.gradients.zero_stage == 3 and self.layout.pipeline == 1
+
+    @property
     def layers(self) -> list[TimedLayer]:
         return [layer for chunk in self.chunks for layer in chunk]
 
@@ -166,8 +172,18 @@ class Job:
         """The GPUs that divide the updating of one copy of those parameters."""
         return self.layout.shards(expert).size if self.gradients.zero_stage else 1
 
+    def updated_parameters(self, layers: Iterable[TimedLayer]) -> float:
+        """How many of these layers' parameters each GPU's optimizer updates."""
+        shards = {expert: self.optimizer_shards(expert) for expert in (False, True)}
+        return sum(one.size / shards[one.expert] for layer in layers for one in layer.tensors if one.trained)
+
+    def update_s(self, parameters: float) -> float:
+        """What a GPU takes to update so many."""
+        return parameters * self.update.bytes_per_parameter / self.stream_bytes_per_s
+
     def stage_layers(self, stage: int) -> list[TimedLayer]:
-        return [layer for chunk in self.chunks[stage :: self.layout.pipeline] for layer in chunk]
+        """Those of all the chunks that a stage holds."""
+        return [layer for chunk in self.layout.chunks_of(stage) for layer in self.chunks[chunk]]
 
 
 def worker_of(job: Job) -> Ints:

@@ -45,7 +45,7 @@ class LayerTimer:
         trained = [tensor.size for tensor in layer.tensors if tensor.trained]
         forward = [*_traffic(self.forward_bytes_per_parameter, trained), *layer.forward]
         backward, weights = list(layer.backward), _traffic(self.backward_bytes_per_parameter, trained)
-        if self.layout.defers_weight_gradients:
+        if self.layout.schedule.splits_backward:
             weights[:0] = [kernel for kernel in kernels_of(backward) if kernel.weight_gradient]
             backward = list(_without_weight_gradients(backward))
         else:

@@ -3,12 +3,20 @@
 from dataclasses import dataclass
 
 from simdist.errors import LayoutError, Problem, ScenarioError
-from simdist.formatting import counted
+from simdist.formatting import counted, either
 from simdist.hardware.groups import Groups
 from simdist.job.notes import Notes, filled
+from simdist.job.pipeline_schedules import (
+    INTERLEAVED,
+    PLAIN,
+    SCHEDULES,
+    PipelineSchedule,
+    Position,
+    chunks_by_stage,
+)
 from simdist.models.layer import Axis
 from simdist.scenario import limits
-from simdist.scenario.schema import Parallel, Scenario, Schedule, Training
+from simdist.scenario.schema import Parallel, Scenario, Training
 
 FILLING_MICRO_BATCHES = 4  # per stage, which leaves a bubble of under a fifth
 TOKEN_LIKE_BATCH, TOKEN_LIKE_PER_GPU = 250_000, 32  # no language model trains on so many samples in a step
@@ -25,7 +33,7 @@ class Layout:
     expert: int
     split_experts: bool
     shard_group: int
-    schedule: Schedule
+    schedule: PipelineSchedule
     virtual_stages: int
     micro_batch: int
     micro_batches: int
@@ -48,10 +56,6 @@ class Layout:
         return self.pipeline * self.virtual_stages
 
     @property
-    def defers_weight_gradients(self) -> bool:
-        return self.schedule.startswith("zero-bubble")
-
-    @property
     def global_batch(self) -> int:
         return self.micro_batch * self.micro_batches * self.data
 
@@ -60,7 +64,20 @@ class Layout:
         """Experts are split by tensor only where the stage has GPUs for both."""
         return self.tensor if self.split_experts and self.stage_gpus % (self.expert * self.tensor) == 0 else 1
 
+    def position(self, stage: int) -> Position:
+        """Of a stage, for its schedule."""
+        return Position(stage, self.pipeline, self.virtual_stages, self.micro_batches)
+
+    def stage_of(self, chunk: int) -> int:
+        """The stage that holds a chunk."""
+        return self.schedule.stage_of(chunk, self.pipeline)
+
+    def chunks_of(self, stage: int) -> tuple[int, ...]:
+        """The chunks that a stage holds, in model order."""
+        return chunks_by_stage(self.schedule, self.pipeline, self.virtual_stages)[stage]
+
     def groups(self, axis: Axis) -> Groups:
+        """The ranks that meet inside a layer along this axis."""
         if axis == "tensor":
             return Groups(self.tensor)
         return (
@@ -85,6 +102,7 @@ class Layout:
 
 
 def fill_parallel(parallel: Parallel, can_split_sequence: bool, notes: Notes) -> Parallel:
+    """The block with its defaults. Conflicts and idle keys go to `notes`."""
     sequence = can_split_sequence and parallel.tensor > 1 and (parallel.tensor_overlap or parallel.expert > 1)
     if parallel.tensor == 1 and (parallel.sequence or parallel.tensor_overlap):
         notes.warn("parallel.sequence and parallel.tensor_overlap have no effect without parallel.tensor.")
@@ -92,15 +110,12 @@ def fill_parallel(parallel: Parallel, can_split_sequence: bool, notes: Notes) ->
     if parallel.pipeline == 1:
         notes.unused("parallel", parallel, "schedule virtual_stages", "without parallel.pipeline")
         return parallel
-    interleaved = parallel.schedule == "interleaved"
-    virtual_stages = parallel.virtual_stages or (2 if interleaved else 1)
-    if virtual_stages > 1 and parallel.schedule and not interleaved:
-        notes.refuse(
-            "parallel.virtual_stages", f"only the interleaved schedule has them, not {parallel.schedule}"
-        )
-    return filled(
-        parallel, schedule="interleaved" if virtual_stages > 1 else "1f1b", virtual_stages=virtual_stages
-    )
+    usual = INTERLEAVED if (parallel.virtual_stages or 1) > 1 else PLAIN
+    schedule = SCHEDULES[parallel.schedule] if parallel.schedule else usual
+    if usual is INTERLEAVED and schedule.virtual_stages == 1:
+        having = either([name for name, other in SCHEDULES.items() if other.virtual_stages > 1])
+        notes.refuse("parallel.virtual_stages", f"only the {having} schedule has them, not {schedule.name}")
+    return filled(parallel, schedule=schedule.name, virtual_stages=schedule.virtual_stages)
 
 
 def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
@@ -120,7 +135,7 @@ def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
         expert=parallel.expert,
         split_experts=parallel.split_experts is not False,
         shard_group=shard_group,
-        schedule=(parallel.schedule if parallel.pipeline > 1 else None) or "1f1b",
+        schedule=SCHEDULES[parallel.schedule] if parallel.schedule and parallel.pipeline > 1 else PLAIN,
         virtual_stages=(parallel.virtual_stages if parallel.pipeline > 1 else None) or 1,
         **_batches(scenario.training, data, parallel.pipeline, usual_micro_batch),
     )

@@ -1,11 +1,16 @@
-"""The order in which a pipeline stage runs its passes. Each schedule is a function in `ORDERS`."""
+"""Pipeline schedules. Each is one record in `SCHEDULES`, and no other code tests a schedule's name."""
 
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, product
 from typing import Literal, NamedTuple
 
-from simdist.scenario.schema import Schedule
+from simdist.errors import SimulationError
 
 Kind = Literal["forward", "backward", "weights"]
+KINDS: tuple[Kind, ...] = ("forward", "backward", "weights")
 
 
 class Action(NamedTuple):
@@ -17,6 +22,8 @@ class Action(NamedTuple):
 
 
 class Position(NamedTuple):
+    """A stage's place in its pipeline, whose `stages × virtual_stages` chunks are numbered in model order."""
+
     stage: int
     stages: int
     virtual_stages: int
@@ -25,6 +32,53 @@ class Position(NamedTuple):
     @property
     def stages_after(self) -> int:
         return self.stages - 1 - self.stage
+
+
+def looped(chunk: int, stages: int) -> int:
+    """Deals the chunks to the stages in turn."""
+    return chunk % stages
+
+
+@dataclass(frozen=True)
+class PipelineSchedule:
+    """When each stage runs which pass. It holds no times: a pass starts as soon as its input has come."""
+
+    name: str  # as `parallel.schedule` gives it
+    order: Callable[[Position], list[Action]]  # one stage's passes in a step
+    stage_of: Callable[[int, int], int] = looped  # of a chunk, among so many stages
+    virtual_stages: int = 1  # the chunks on each stage; if above 1, `parallel.virtual_stages` may change it
+    splits_backward: bool = False  # `weights` passes compute the weight gradients
+    overlaps_steps: bool = False  # a stage may begin its next step before the others have ended this one
+    pytorch_name: str | None = None  # in `torch.distributed.pipelining`, which calls it "Schedule" + this
+
+    @property
+    def last_kind(self) -> Kind:
+        """The pass that completes a micro-batch's gradients, and frees its activations."""
+        return "weights" if self.splits_backward else "backward"
+
+    @cache  # noqa: B019 (the records last as long as the program)
+    def shortened(self, at: Position) -> Position:
+        """With fewer micro-batches, where the stage then holds as many activations at its peak."""
+        two, three = (at._replace(micro_batches=rounds * at.stages) for rounds in (2, 3))
+        has_like_rounds = at.virtual_stages == 1 or at.micro_batches % at.stages == 0
+        is_longer = has_like_rounds and at.micro_batches > two.micro_batches
+        return two if is_longer and most_in_flight(self, two) == most_in_flight(self, three) else at
+
+    def validate(self, stages: int, virtual_stages: int, micro_batches: int) -> None:
+        """Raises `SimulationError` unless every pass runs once, on its stage, and none waits for ever."""
+        kinds = KINDS[: KINDS.index(self.last_kind) + 1]
+        orders = []
+        for stage in range(stages):
+            orders.append(deque(self.order(Position(stage, stages, virtual_stages, micro_batches))))
+            if sorted(orders[-1]) != sorted(
+                product(kinds, chunks_by_stage(self, stages, virtual_stages)[stage], range(micro_batches))
+            ):
+                raise SimulationError(f"stage {stage} of {self.name} does not run each of its passes once")
+        last_chunk, done = stages * virtual_stages - 1, set[Action | None]([None])
+        while ready := [order for order in orders if order and _input_of(order[0], last_chunk) in done]:
+            done.update(order.popleft() for order in ready)
+        if stuck := [order[0] for order in orders if order]:
+            raise SimulationError(f"{self.name} deadlocks: {stuck[0]} waits for a pass that cannot start")
 
 
 def gpipe(at: Position) -> list[Action]:
@@ -62,13 +116,45 @@ def zero_bubble_2p(at: Position) -> list[Action]:
     return _with_weights(_alternate(*_plain_passes(at), ahead=2 * at.stages_after), lag=2 * at.stage)
 
 
-ORDERS: dict[Schedule, Callable[[Position], list[Action]]] = {
-    "gpipe": gpipe,
-    "1f1b": one_forward_one_backward,
-    "interleaved": interleaved,
-    "zero-bubble-1p": zero_bubble_1p,
-    "zero-bubble-2p": zero_bubble_2p,
+PLAIN = PipelineSchedule("1f1b", one_forward_one_backward, pytorch_name="1F1B")
+INTERLEAVED = PipelineSchedule("interleaved", interleaved, virtual_stages=2, pytorch_name="Interleaved1F1B")
+ZERO_BUBBLE = PipelineSchedule("zero-bubble-1p", zero_bubble_1p, splits_backward=True)
+SCHEDULES = {
+    schedule.name: schedule
+    for schedule in (
+        PLAIN,
+        INTERLEAVED,
+        ZERO_BUBBLE,
+        PipelineSchedule("gpipe", gpipe, pytorch_name="GPipe"),
+        PipelineSchedule("zero-bubble-2p", zero_bubble_2p, splits_backward=True, overlaps_steps=True),
+    )
 }
+
+
+@cache
+def chunks_by_stage(schedule: PipelineSchedule, stages: int, virtual_stages: int) -> list[tuple[int, ...]]:
+    """The chunks that each stage holds, in model order."""
+    homes = [schedule.stage_of(chunk, stages) for chunk in range(stages * virtual_stages)]
+    return [tuple(chunk for chunk, home in enumerate(homes) if home == stage) for stage in range(stages)]
+
+
+@cache
+def most_in_flight(schedule: PipelineSchedule, at: Position) -> int:
+    """The most forward passes whose activations the stage holds at once."""
+    changes = ((kind == "forward") - (kind == schedule.last_kind) for kind, _, _ in schedule.order(at))
+    return max(accumulate(changes))
+
+
+def _input_of(action: Action, last_chunk: int) -> Action | None:
+    """The pass that must have ended before this one starts."""
+    kind, chunk, micro_batch = action
+    if kind == "forward":
+        return Action("forward", chunk - 1, micro_batch) if chunk else None
+    if kind == "weights":
+        return Action("backward", chunk, micro_batch)
+    return (
+        Action("forward", chunk, micro_batch) if chunk == last_chunk else Action(kind, chunk + 1, micro_batch)
+    )
 
 
 def _plain_passes(at: Position) -> tuple[list[Action], list[Action]]:

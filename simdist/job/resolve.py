@@ -75,7 +75,7 @@ def resolve(given: Scenario) -> Resolved:
         chunks=_chunks(filled, timer.time(layers), send_s_per_byte, fitted),
         numerics=numerics,
         model_transport=model_transport,
-        overlap_sends=filled.traits.overlap_sends or layout.defers_weight_gradients,
+        overlap_sends=filled.traits.overlap_sends or layout.schedule.splits_backward,
         send_overhead_s=fitted["send_overhead_s"],
         gradients=make_gradients(
             scenario, gpu, layout, medium, filled.traits, numerics.gradient_bytes, fitted

@@ -46,6 +46,7 @@ def override(scenario: Source, changes: Mapping[str, Any]) -> Scenario:
 
 
 def at_size(scenario: Scenario, gpus: int | None) -> Scenario:
+    """On so many GPUs, or as it is for None. Raises `LayoutError` if they do not fill its nodes."""
     return scenario if gpus is None else with_gpus(scenario, checked_count(gpus, "gpus"))
 
 
@@ -58,6 +59,7 @@ def limits(deadline: Deadline, budget: Budget) -> dict[str, Any]:
 
 
 def checked_count(count: object, name: str) -> int:
+    """Raises `ScenarioError`, naming the argument, unless it is a whole number from 1 up."""
     if not _is_count(count):
         raise refusal(name, f"expected a whole number from 1 up, not {count!r}")
     return int(count)
@@ -75,6 +77,7 @@ def checked_sizes(gpus: object) -> list[int]:
 
 
 def checked_share(share: object, name: str) -> float:
+    """A share such as `90%` or 0.9 as a number. Raises `ScenarioError` unless it lies between 0 and 1."""
     try:
         read = parse_share(share)
     except ValueError:

@@ -48,12 +48,14 @@ class Ledger:
         self._paths: dict[tuple[Span, float], CriticalPath] = {}
 
     def seconds_by_cause(self, log: ActorLog, steps: range) -> dict[str, float]:
+        """An actor's time in these steps, summed for each cause."""
         parts = dict.fromkeys(CAUSE_NAMES, 0.0)
         for cause, seconds, _, _ in self.charges(log, steps):
             parts[cause] += seconds
         return parts
 
     def charges(self, log: ActorLog, steps: range) -> Iterator[Charge]:
+        """Every stretch of an actor's time in these steps, once, with what is to blame for it."""
         since = log.step_ends[steps.start - 1] if steps.start else 0.0
         spans = [span for span in log.streams[MAIN] if span.step in steps]
         path, for_stages = self._path(spans[-1], since), list[tuple[Span, float]]()

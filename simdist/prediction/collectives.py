@@ -53,6 +53,7 @@ def collective_time(
 def collective_table(
     cluster: ClusterSource, op: str, sizes: Iterable[float | str], transport: str = "nccl"
 ) -> list[CollectiveTiming]:
+    """The collective over all the cluster's GPUs, at each size. Bad input raises `ScenarioError`."""
     notes = Notes()
     filled, gpu = fill_cluster(load_cluster(cluster), notes)
     operation = _read("op", lambda: read_value(op, Collective), notes)
@@ -112,6 +113,7 @@ def curve_misfits(calibration: Calibration, path: str) -> dict[MeasuredCurve, fl
 
 
 def doubts(calibration: Calibration) -> list[str]:
+    """Warnings that a calibration was noisy, or that simdist follows it poorly."""
     timings = calibration.compute.timings if calibration.compute else ()
     points = [point for curve in calibration.curves for point in curve.points]
     spreads = [one.spread for part in (timings, calibration.copies, points) for one in part]

@@ -40,11 +40,13 @@ class Draw:
         return self.job.gradients.is_asynchronous and not self.job.gradients.is_bounded
 
     def measured_steps(self, log: ActorLog) -> range:
+        """An actor's steps past the warm-up."""
         return range(
             self.conditions.warm_up, len(log.step_ends) if self.is_unbounded else self.conditions.steps
         )
 
     def own_step_s(self, log: ActorLog) -> float:
+        """The mean of an actor's measured steps."""
         steps = self.measured_steps(log)
         return (log.step_ends[steps[-1]] - [0.0, *log.step_ends][steps.start]) / len(steps)
 

@@ -1,14 +1,12 @@
 """The most that any GPU has allocated, by part."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from simdist.cost.memory import needed_bytes
 from simdist.job.job import Job, TimedLayer
 from simdist.scenario.schema import Scenario
-from simdist.schedules.program_builder import stage_order
-from simdist.schedules.sharding import gathers_every_pass
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "gathered", "logits")
 
@@ -22,8 +20,11 @@ class MemoryUse:
     capacity_bytes: int
 
     @classmethod
-    def of(cls, job: Job) -> "MemoryUse":
-        by_part = {part: round(size_bytes) for part, size_bytes in peak_memory(job).items()}
+    def of(cls, job: Job, stages: Iterable[int] | None = None) -> "MemoryUse":
+        """On the fullest of these stages, or of all."""
+        each = (_stage_memory(job, stage) for stage in stages or range(job.layout.pipeline))
+        fullest = max(each, key=lambda parts: sum(parts.values()))
+        by_part = {part: round(size_bytes) for part, size_bytes in fullest.items()}
         needed = needed_bytes(sum(by_part.values()), job.gpu, job.layout.gpus)
         return cls(by_part, round(needed), round(job.gpu.memory_bytes))
 
@@ -37,13 +38,7 @@ def fits(scenario: Scenario, memory: MemoryUse) -> bool | None:
     return None if scenario.model.parameters and not memory.is_too_large else not memory.is_too_large
 
 
-def peak_memory(job: Job) -> dict[str, float]:
-    """On the fullest GPU."""
-    stages = (stage_memory(job, stage) for stage in range(job.layout.pipeline))
-    return max(stages, key=lambda parts: sum(parts.values()))
-
-
-def stage_memory(job: Job, stage: int) -> dict[str, float]:
+def _stage_memory(job: Job, stage: int) -> dict[str, float]:
     layers = Counter(job.stage_layers(stage))
     parts = model_memory(job, layers)
     parts["gathered"] = _gathered_bytes(job, list(layers))
@@ -75,7 +70,7 @@ def _gathered_bytes(job: Job, layers: list[TimedLayer]) -> float:
         return 0.0
     held = max(sum(tensor.size for tensor in layer.tensors) for layer in layers)
     trained = max(sum(tensor.size for tensor in layer.tensors if tensor.trained) for layer in layers)
-    copies = 1 + job.gradients.prefetch if gathers_every_pass(job) else 0
+    copies = 1 + job.gradients.prefetch if job.gathers_every_pass else 0
     return copies * held * job.numerics.value_bytes + trained * (
         job.numerics.value_bytes + job.numerics.gradient_bytes
     )
@@ -84,12 +79,12 @@ def _gathered_bytes(job: Job, layers: list[TimedLayer]) -> float:
 def _activation_bytes(job: Job, stage: int) -> tuple[float, float]:
     """At their peak in the stage's order: what all but the logits take, and what they do."""
     layout, last = job.layout, job.chunks[-1][-1]
-    chunks = range(stage, layout.chunks, layout.pipeline)
+    chunks = layout.chunks_of(stage)
     saved = {chunk: sum(layer.layer.saved_bytes for layer in job.chunks[chunk]) for chunk in chunks}
     extra = {chunk: _most_beyond_saved(job.chunks[chunk]) for chunk in chunks}
-    frees = "weights" if layout.defers_weight_gradients else "backward"
+    schedule, frees = layout.schedule, layout.schedule.last_kind
     held = peak = logits = 0.0
-    for kind, chunk, _ in stage_order(layout, stage):
+    for kind, chunk, _ in schedule.order(schedule.shortened(layout.position(stage))):
         if kind == "forward":
             held += saved[chunk]
         if held + extra[chunk][0] > peak:

@@ -1,6 +1,7 @@
 """How fast will this scenario train, where does the time go, and does it fit?"""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 from simdist.cost.constants import constants
@@ -15,9 +16,10 @@ from simdist.prediction.baselines.findings import Finding, baseline_warnings, fi
 from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
 from simdist.prediction.bottleneck import USEFUL, bottleneck
 from simdist.prediction.display import Displayed
+from simdist.prediction.draws import Draw, simulate_draws
 from simdist.prediction.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
 from simdist.prediction.memory import MemoryUse, fits
-from simdist.prediction.steady_state import SteadyState, steady_state
+from simdist.prediction.steady_state import SteadyState, mean_of, steady_state
 from simdist.prediction.whole_run import Figure, WholeRun, whole_run
 from simdist.scenario.loading import Source, to_mapping
 from simdist.scenario.schema import Scenario
@@ -75,7 +77,7 @@ class Prediction(Displayed):
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON values. Its `scenario` loads again, and gives the same prediction."""
-        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+        return {one.name: getattr(self, one.name) for one in fields(self)} | {
             "busiest_link": self.busiest_link and asdict(self.busiest_link),
             "factors": {name: asdict(finding) for name, finding in self.factors.items()},
             "run": self.run and self.run.to_dict(),
@@ -92,21 +94,60 @@ def predict(scenario: Source, *, gpus: int | None = None, exact: bool = False) -
     `ScenarioError`.
     """
     with opened(scenario) as written:
-        return predict_resolved(resolve(at_size(written, gpus)), fit_baselines(written), exact=exact)[0]
+        return FittedScenario(at_size(written, gpus), fit_baselines(written), exact=exact).prediction
+
+
+@dataclass(eq=False)
+class FittedScenario:
+    """The one way from a scenario to its prediction. Each stage is made when it is first needed.
+
+    `fit` comes from the scenario as it was written, so that a variant of it never rewrites the baselines.
+    Any stage raises `ScenarioError` for what simdist refuses.
+    """
+
+    scenario: Scenario
+    fit: BaselineFit
+    exact: bool = field(default=False, kw_only=True)
+
+    @cached_property
+    def resolved(self) -> Resolved:
+        return resolve(self.scenario)
+
+    @cached_property
+    def job(self) -> Job:
+        """As it runs on the machine that the baselines describe."""
+        return adjusted(self.resolved.job, self.fit.factors_for(self.resolved))
+
+    @property
+    def prediction(self) -> Prediction:
+        return self._outcome[0]
+
+    @property
+    def exposure(self) -> Exposure:
+        """What the prediction's error depends on."""
+        return self._outcome[1]
+
+    def simulate(self) -> list[Draw]:
+        """Its draws, which are too large to keep. The prediction then needs no simulation of its own."""
+        draws = list(simulate_draws(self.job, exact=self.exact))
+        self._outcome = _predicted(self.resolved, self.fit, self.job, mean_of(draws))
+        return draws
+
+    @cached_property
+    def _outcome(self) -> tuple[Prediction, Exposure]:
+        return _predicted(self.resolved, self.fit, self.job, steady_state(self.job, exact=self.exact))
 
 
 def predict_resolved(
     resolved: Resolved, fit: BaselineFit, *, exact: bool = False
 ) -> tuple[Prediction, Exposure]:
-    """With baselines that are fitted already. Also returns what the prediction's error depends on."""
     job = adjusted(resolved.job, fit.factors_for(resolved))
-    return predict_simulated(resolved, fit, job, steady_state(job, exact=exact))
+    return _predicted(resolved, fit, job, steady_state(job, exact=exact))
 
 
-def predict_simulated(
+def _predicted(
     resolved: Resolved, fit: BaselineFit, job: Job, simulated: SteadyState
 ) -> tuple[Prediction, Exposure]:
-    """`job` is the resolved one with the factors applied, and `simulated` is its steady state."""
     training, inherited = resolved.scenario.training, fit.carried_to(resolved)
     state = simulated.stretched(inherited.scale, inherited.unexplained_s)
     exposed, untried = exposure(resolved, job, state, fit, inherited), unvalidated(resolved)

@@ -28,6 +28,7 @@ class SteadyState:
     warnings: list[str]
 
     def busiest(self, part: str) -> float:
+        """The utilisation of the busiest link of a part, such as `network`."""
         return max((share for (own, _), share in self.utilisation.items() if own == part), default=0.0)
 
     def stretched(self, scale: float, unexplained_s: float) -> "SteadyState":
@@ -56,10 +57,12 @@ def collector_paused() -> Iterator[None]:
 
 @collector_paused()
 def steady_state(job: Job, *, exact: bool = False) -> SteadyState:
+    """Simulates the job. Raises `ScenarioError` if that would be too much work."""
     return mean_of(simulate_draws(job, exact=exact))
 
 
 def mean_of(draws: Iterable[Draw]) -> SteadyState:
+    """The mean of draws that are simulated already."""
     runs = list(map(_measure, draws))
     return SteadyState(
         step_s=fmean(run.step_s for run in runs),

@@ -101,6 +101,7 @@ class BreakEven:
 
 
 def rent_per_hour(price: Price, nodes: int, gpus_per_node: int, server_nodes: int) -> float | None:
+    """Of the whole cluster, its servers and network included. None if no rent is given."""
     if not price.is_rented:
         return None
     node_hour = price.node_hour or (price.gpu_hour or 0.0) * gpus_per_node
@@ -159,10 +160,12 @@ class Figure(NamedTuple):
     high: float
 
     def times(self, factor: float) -> "Figure":
+        """With its interval scaled too."""
         return Figure(*(value * factor for value in self))
 
 
 def columns(name: str, figure: Figure | None) -> dict[str, float | None]:
+    """A figure as three columns of a row, which are None without it."""
     return dict(zip((name, f"{name}_low", f"{name}_high"), figure or (None,) * 3, strict=True))
 
 
@@ -218,6 +221,7 @@ class WholeRun:
         return warnings
 
     def to_row(self) -> dict[str, Any]:
+        """As flat columns, for CSV."""
         point = self.break_even
         return {
             "steps": self.steps,
@@ -239,6 +243,7 @@ class WholeRun:
         }
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON values."""
         rates = {"rent_per_hour": self.rent_per_hour, "ownership": self.ownership and asdict(self.ownership)}
         return self.to_row() | {"lost": self.lost} | rates
 

@@ -1,24 +1,11 @@
 """Replicas that each hold all their weights: all-reduce, and local SGD."""
 
 import itertools
-from functools import cache
+import math
 
-import numpy as np
-
-from simdist.cost.collectives import bus_factor
-from simdist.engine.ops import Channel, Message
-from simdist.hardware.groups import Groups
-from simdist.hardware.traffic import host_ring, hosts_of
-from simdist.scenario.schema import Collective
-from simdist.schedules.buckets import (
-    Bucket,
-    bucket_limit,
-    by_priority,
-    fill_buckets,
-    hold_next_forward,
-    when_ready,
-)
-from simdist.schedules.host_copies import gathering
+from simdist.engine.ops import Message
+from simdist.schedules.buckets import by_priority, hold_next_forward, when_ready
+from simdist.schedules.lowering import Bucket, fill_buckets
 from simdist.schedules.optimizer import add_optimizer
 from simdist.schedules.program_builder import BuildContext, ProgramBuilder, wait
 
@@ -31,9 +18,9 @@ class AllReduce:
 
     def __init__(self, context: BuildContext) -> None:
         self.context, self.job = context, context.job
-        self._host_channels = cache(self._make_host_channels)
 
     def add_to(self, builder: ProgramBuilder) -> None:
+        """Adds a stage's sums, and then its optimizer."""
         if self.job.layout.stage_gpus > 1:  # even in one replica, tensor ranks may hold the same experts
             self._synchronise(builder)
         add_optimizer(builder)
@@ -43,13 +30,15 @@ class AllReduce:
         passes = builder.gradient_passes(last_only=not gradients.every_pass)
         for _, same_batch in itertools.groupby(passes, key=lambda one: one.action.micro_batch):
             sources = list(same_batch)
-            buckets = [b for b in fill_buckets(sources, bucket_limit(builder)) if self._replicas(b) > 1]
+            buckets = [b for b in self.context.buckets(sources) if self._replicas(b) > 1]
             if gradients.priority:
                 buckets = by_priority(buckets, self._seconds)
             arrivals = []
             for bucket in buckets:
                 ready = when_ready(builder, bucket, last=sources[-1])
-                summed = builder.send(STREAM, "all-reduce", self._messages(bucket), [ready], gradients.drag)
+                summed = builder.send(
+                    STREAM, "all-reduce", self.context.reduction(bucket), [ready], gradients.drag
+                )
                 arrivals.append((bucket, summed))
             if gradients.priority:
                 hold_next_forward(builder, arrivals)
@@ -60,44 +49,11 @@ class AllReduce:
     def _replicas(self, bucket: Bucket) -> int:
         return self.job.layout.replicas(bucket.expert).size
 
-    def _collectives(self, bucket: Bucket) -> list[tuple[Collective, float]]:
-        steps = self.job.gradients.codec.collectives(bucket.tensors, self._replicas(bucket))
-        return [(op, size_bytes * bucket.share) for op, size_bytes in steps]
-
     def _seconds(self, bucket: Bucket) -> float:
         groups, lower = self.job.layout.replicas(bucket.expert), self.context.gradient_collectives.lower
-        return sum(lower(op, groups, size_bytes).seconds for op, size_bytes in self._collectives(bucket))
-
-    def _messages(self, bucket: Bucket) -> list[Message]:
-        gradients, groups = self.job.gradients, self.job.layout.replicas(bucket.expert)
-        messages: list[Message] = []
-        for op, size_bytes in self._collectives(bucket):
-            if gradients.through_host:
-                messages += self._through_hosts(op, size_bytes, groups)
-            else:
-                lowered = self.context.gradient_collectives.lower(op, groups, size_bytes, gradients.algorithm)
-                messages += lowered.messages
-        return messages
-
-    def _through_hosts(self, op: Collective, size_bytes: float, groups: Groups) -> list[Message]:
-        """Each node's CPUs sum its GPUs' gradients, and a ring of hosts does the rest."""
-        inward, across, outward = self._host_channels(groups.stride)
-        nodes = -(-self.job.layout.stage_gpus // self.job.cluster.node.gpus)
-        hops, message_s = bus_factor(op, nodes) * nodes, self.job.gradients.transport.message_s
-        ring = Message(across, size_bytes * bus_factor(op, nodes), hops * message_s, hops)
-        # A GPU brings only its own part to a gather, and takes only its own part from an all-to-all.
-        brought, taken = (
-            size_bytes / groups.size if op == one else size_bytes for one in ("all_gather", "all_to_all")
+        return sum(
+            lower(op, groups, size_bytes).seconds for op, size_bytes in self.context.reduction_steps(bucket)
         )
-        return [Message(inward, brought, message_s), ring, Message(outward, taken, message_s)]
-
-    def _make_host_channels(self, shards: int) -> tuple[Channel, Channel, Channel]:
-        fabric, stage_of = self.context.fabric, self.context.stage_of
-        hosts = hosts_of(fabric, stage_of, lambda gpus: min(len(gpus), shards))
-        placed = host_ring(fabric, hosts, self.job.gradients.transport.access)
-        across = fabric.channel("ring of hosts", stage_of, placed, remote=np.unique(stage_of))
-        inward, outward = (gathering(self.context, stage_of, "cpu", outward=way) for way in (True, False))
-        return inward, across, outward
 
 
 class LocalSgd(AllReduce):
@@ -107,12 +63,15 @@ class LocalSgd(AllReduce):
     """
 
     def add_to(self, builder: ProgramBuilder) -> None:
+        """Adds a stage's optimizer, and then its part of an averaging."""
         add_optimizer(builder)
         gradients, context = self.job.gradients, self.context
         assert gradients.period
         part, name = 1 / gradients.period, f"1/{gradients.period} of an averaging"
         buckets = [
-            b for b in fill_buckets(builder.gradient_passes(last_only=True), np.inf) if self._replicas(b) > 1
+            b
+            for b in fill_buckets(builder.gradient_passes(last_only=True), math.inf)
+            if self._replicas(b) > 1
         ]
         if not buckets:
             return
@@ -122,6 +81,6 @@ class LocalSgd(AllReduce):
         messages = [
             Message(channel, size_bytes * part, latency_s * part, trips * part)
             for bucket in buckets
-            for channel, size_bytes, latency_s, trips in self._messages(bucket)
+            for channel, size_bytes, latency_s, trips in self.context.reduction(bucket)
         ]
         builder.tail.append(wait(name, "gradient_sync", builder.send(STREAM, name, messages, [name])))

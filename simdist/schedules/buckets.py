@@ -1,60 +1,16 @@
-"""Gradients gathered into buckets, and the order in which buckets leave."""
+"""When a bucket of gradients may leave, in which order, and who waits for its return."""
 
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from simdist.engine.ops import Earlier, Signal
-from simdist.models.layer import Parameter
-from simdist.schedules.program_builder import Pass, ProgramBuilder
+from simdist.schedules.lowering import Bucket, Pass
+from simdist.schedules.program_builder import ProgramBuilder
 
 PRIORITY_SLICES = 64  # of a stage's gradients: an urgent bucket waits for one slice at most
-
-
-@dataclass(frozen=True, eq=False)
-class Bucket:
-    """Complete when `source` reaches `boundary`. It stands for `share` of each of its tensors."""
-
-    tensors: tuple[Parameter, ...]
-    source: Pass
-    boundary: int
-    share: float = 1.0
-
-    @property
-    def size(self) -> int:
-        return sum(tensor.size for tensor in self.tensors)
-
-    @property
-    def expert(self) -> bool:
-        return self.tensors[0].expert
-
-    @property
-    def first_layer(self) -> tuple[int, int]:
-        """The chunk and layer where a forward pass first needs its weights."""
-        return self.source.action.chunk, len(self.source.layers) - self.boundary
-
-
-def fill_buckets(passes: Iterable[Pass], limit: float) -> Iterator[Bucket]:
-    """In the order in which gradients appear. A bucket closes at `limit` values, or when its pass ends."""
-    for one in passes:
-        held: dict[bool, list[Parameter]] = {False: [], True: []}  # experts have other replicas than the rest
-        sizes, boundaries = dict.fromkeys(held, 0), dict.fromkeys(held, 0)
-        for boundary, layer in enumerate(one.layers, 1):
-            for tensor in reversed(layer.tensors):
-                if tensor.trained:
-                    kind = tensor.expert
-                    held[kind].append(tensor)
-                    sizes[kind], boundaries[kind] = sizes[kind] + tensor.size, boundary
-                    if sizes[kind] >= limit:
-                        yield Bucket(tuple(held[kind]), one, boundary)
-                        held[kind], sizes[kind] = [], 0
-        yield from (Bucket(tuple(held[kind]), one, boundaries[kind]) for kind in held if held[kind])
-
-
-def bucket_limit(builder: ProgramBuilder) -> float:
-    return builder.job.gradients.bucket_bytes / builder.job.numerics.gradient_bytes
 
 
 def when_ready(builder: ProgramBuilder, bucket: Bucket, *, last: Pass | None = None) -> Signal:

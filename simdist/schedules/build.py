@@ -1,6 +1,7 @@
 """From a job to a workload: every strategy adds its ops to each stage's program."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from simdist.engine.ops import Block, Compute, Floats, Program, Transfer, Worklo
 from simdist.errors import LayoutError, Problem
 from simdist.hardware.fabric import Fabric
 from simdist.job.job import Job, worker_of, workers_per_stage
+from simdist.job.pipeline_schedules import PipelineSchedule
 from simdist.schedules.allreduce import AllReduce, LocalSgd
 from simdist.schedules.input_feed import add_feed
 from simdist.schedules.parameter_servers import ParameterServers
@@ -18,9 +20,13 @@ from simdist.schedules.variation import Conditions, steps_overlap
 
 SyncStrategy = AllReduce | Sharding | ParameterServers
 
+_validate = cache(PipelineSchedule.validate)
+
 
 @dataclass(frozen=True)
 class Built:
+    """A workload, and what reading its timeline needs."""
+
     workload: Workload
     fabric: Fabric
     server_bytes: tuple[float, ...]  # what each parameter server receives in a step
@@ -43,9 +49,16 @@ def check_workers(job: Job) -> None:
 
 def build(job: Job, conditions: Conditions, most_waves: int | None = None) -> Built:
     """The job's workload in one draw. `most_waves` joins neighbouring gradients on their way to servers."""
+    layout = job.layout
+    _validate(
+        layout.schedule,
+        layout.pipeline,
+        layout.virtual_stages,
+        min(layout.micro_batches, 2 * layout.pipeline),
+    )
     context = BuildContext(job, conditions)
     strategy = _strategy(context, most_waves)
-    programs = [_program(ProgramBuilder(context, stage), strategy) for stage in range(job.layout.pipeline)]
+    programs = [_program(ProgramBuilder(context, stage), strategy) for stage in range(layout.pipeline)]
     servers = strategy if isinstance(strategy, ParameterServers) else None
     server_bytes = tuple(servers.received_bytes.values()) if servers else ()
     workload = Workload(

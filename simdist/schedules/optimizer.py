@@ -18,16 +18,14 @@ def add_optimizer(builder: ProgramBuilder) -> None:
     """Raises `UPDATED` when this GPU's share of the weights is new."""
     job, update = builder.job, builder.job.update
     add_tied_exchange(builder)
-    tensors = [
-        tensor for layer in job.stage_layers(builder.stage) for tensor in layer.tensors if tensor.trained
-    ]
-    shards = {expert: job.optimizer_shards(expert) for expert in (False, True)}
-    owned = sum(tensor.size / shards[tensor.expert] for tensor in tensors)
+    layers = job.stage_layers(builder.stage)
+    owned = job.updated_parameters(layers)
     if update.host_bytes_per_s:
         _offload(builder, owned, update.host_bytes_per_s)
         return
-    launch_s = update.launch_s * math.ceil(len(tensors) / TENSORS_PER_LAUNCH)
-    block = Block((Piece(owned * update.bytes_per_parameter / job.stream_bytes_per_s),), launch_s)
+    tensors = sum(tensor.trained for layer in layers for tensor in layer.tensors)
+    launch_s = update.launch_s * math.ceil(tensors / TENSORS_PER_LAUNCH)
+    block = Block((Piece(job.update_s(owned)),), launch_s)
     builder.tail.append(Compute("optimizer", "optimizer", block, signal=UPDATED))
 
 

@@ -12,14 +12,8 @@ from simdist.engine.ops import Channel, Earlier, Message, Signal, Transfer
 from simdist.job.job import Servers
 from simdist.scenario import limits
 from simdist.scenario.schema import Placement
-from simdist.schedules.buckets import (
-    Bucket,
-    bucket_limit,
-    by_priority,
-    fill_buckets,
-    hold_next_forward,
-    when_ready,
-)
+from simdist.schedules.buckets import by_priority, hold_next_forward, when_ready
+from simdist.schedules.lowering import Bucket
 from simdist.schedules.pipeline import add_tied_exchange
 from simdist.schedules.program_builder import BuildContext, ProgramBuilder, wait
 from simdist.schedules.server_links import ServerLinks
@@ -46,6 +40,7 @@ class ParameterServers:
         self.received_bytes: dict[tuple[int, int, int], float] = defaultdict(float)
 
     def add_to(self, builder: ProgramBuilder) -> None:
+        """Adds a stage's pushes and pulls, and its wait for the new weights."""
         stage = _Stage(builder, self.servers)
         waves = stage.waves()
         self.waves = max(self.waves, len(waves))
@@ -86,7 +81,7 @@ class _Stage:
         # Blocks share their tensor objects, so each use gets an object of its own to be placed.
         self.buckets = [
             replace(bucket, tensors=tuple(replace(tensor) for tensor in bucket.tensors))
-            for bucket in fill_buckets(builder.gradient_passes(last_only=True), bucket_limit(builder))
+            for bucket in builder.context.buckets(builder.gradient_passes(last_only=True))
         ]
         tensors = [tensor for bucket in self.buckets for tensor in bucket.tensors][::-1]
         homes = place([tensor.size for tensor in tensors], self.links.count, servers.placement)

@@ -3,31 +3,30 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from simdist.cost.collectives import Collectives
 from simdist.engine.ops import MAIN, Block, Compute, Message, Op, Piece, Program, Signal, Transfer
 from simdist.hardware.fabric import Fabric
-from simdist.job.job import Job, TimedLayer, TimedPass
-from simdist.job.layout import Layout
-from simdist.job.pipeline_schedules import ORDERS, Action, Kind, Position
+from simdist.job.job import Job, TimedPass
+from simdist.job.pipeline_schedules import Kind
+from simdist.schedules.lowering import Lowering, Pass
 from simdist.schedules.variation import Conditions
 
+_NOTHING = Block(())
 
-class BuildContext:
+
+class BuildContext(Lowering):
+    """What all the stages of one draw share: its lowering, its conditions, and blocks made only once."""
+
     def __init__(self, job: Job, conditions: Conditions) -> None:
-        self.job, self.conditions = job, conditions
-        self.fabric = Fabric(job.cluster)
-        self.model_collectives = Collectives(self.fabric, job.model_transport)
-        self.gradient_collectives = Collectives(self.fabric, job.gradients.transport)
-        self.rank = np.arange(job.layout.gpus)
-        self.stage_of = self.rank // job.layout.stage_gpus
+        fabric = Fabric(job.cluster)
+        super().__init__(job, fabric, partial(Collectives, fabric))
+        self.conditions = conditions
         self.block = cache(self._block)
-        self.barrier = cache(lambda: Message(self.fabric.channel("everyone", np.zeros_like(self.rank))))
-        self._pieces = cache(self._lower)
+        self.barrier = cache(lambda: Message(fabric.channel("everyone", np.zeros_like(self.stage_of))))
 
     def streaming(self, name: str, cause: str, size_bytes: float, signal: Signal = None) -> Compute:
         """A memory-bound kernel of its own."""
@@ -37,22 +36,12 @@ class BuildContext:
     def _block(self, layers: Sequence[TimedPass]) -> Block:
         pieces, carried_s = [], 0.0
         for layer in layers:
-            for work_s, message, beside_s in self._pieces(layer):
+            for work_s, message, beside_s in self.pieces(layer):
                 carried_s += work_s
                 if message:
                     pieces.append(Piece(carried_s, message, beside_s))
                     carried_s = 0.0
         return Block((*pieces, Piece(carried_s)), sum(layer.launch_s for layer in layers))
-
-    def _lower(self, layer: TimedPass) -> list[Piece]:
-        pieces = []
-        for seconds, exchange, beside_s in layer.work:
-            message = None
-            if exchange:
-                groups = self.job.layout.groups(exchange.axis)
-                (message,) = self.model_collectives.lower(exchange.op, groups, exchange.size_bytes).messages
-            pieces.append(Piece(seconds, message, beside_s))
-        return pieces
 
 
 def wait(name: str, cause: str, *after: Signal, signal: Signal = None) -> Compute:
@@ -60,45 +49,16 @@ def wait(name: str, cause: str, *after: Signal, signal: Signal = None) -> Comput
     return Compute(name, cause, _NOTHING, after, signal)
 
 
-_NOTHING = Block(())
-
-
-@dataclass(slots=True, eq=False)
-class Pass:
-    """An action over its layers, in running order. Boundary b lies after the first b of them."""
-
-    action: Action
-    layers: tuple[TimedLayer, ...]
-    waits: dict[int, list[Signal]] = field(default_factory=dict)
-    stops: dict[int, list[Op]] = field(default_factory=dict)  # where it raises a signal, then runs these ops
-
-    def wait_at(self, boundary: int, signal: Signal) -> None:
-        self.waits.setdefault(boundary, []).append(signal)
-
-    def reached(self, boundary: int) -> Signal:
-        self.stops.setdefault(boundary, [])
-        return self.action, boundary
-
-    def insert(self, boundary: int, op: Op) -> None:
-        self.stops.setdefault(boundary, []).append(op)
-
-
-def stage_order(layout: Layout, stage: int) -> list[Action]:
-    return ORDERS[layout.schedule](
-        Position(stage, layout.pipeline, layout.virtual_stages, layout.micro_batches)
-    )
-
-
 class ProgramBuilder:
+    """One stage's passes in their schedule's order, and the ops that strategies add to them."""
+
     def __init__(self, context: BuildContext, stage: int) -> None:
         self.context, self.job, self.stage = context, context.job, stage
-        forward = self.job.chunks
-        backward = {
-            chunk: forward[chunk][::-1] for chunk in range(stage, len(forward), self.job.layout.pipeline)
-        }
+        layout, forward = self.job.layout, self.job.chunks
+        backward = {chunk: forward[chunk][::-1] for chunk in layout.chunks_of(stage)}
         self.passes = [
             Pass(action, forward[action.chunk] if action.kind == "forward" else backward[action.chunk])
-            for action in stage_order(self.job.layout, stage)
+            for action in layout.schedule.order(layout.position(stage))
         ]
         self.head: list[Op] = []  # on the main stream, before the passes
         self.tail: list[Op] = []  # and after them
@@ -111,11 +71,12 @@ class ProgramBuilder:
     def gradient_passes(self, *, last_only: bool) -> list[Pass]:
         """The passes that complete a micro-batch's gradients, or only those of the last one."""
         layout = self.job.layout
-        kind = "weights" if layout.defers_weight_gradients else "backward"
+        kind = layout.schedule.last_kind
         first = layout.micro_batches - 1 if last_only else 0
         return [p for p in self.passes if p.action.kind == kind and p.action.micro_batch >= first]
 
     def end_of(self, one: Pass) -> Signal:
+        """The signal that a pass raises as it ends."""
         return one.reached(len(one.layers))
 
     def send(
@@ -130,6 +91,7 @@ class ProgramBuilder:
         return signal
 
     def program(self) -> Program:
+        """All that was added, as the engine's streams of ops."""
         block_of = cache(self._block)
         main = list(self.head)
         for one in self.passes:

@@ -13,11 +13,13 @@ from simdist.hardware.fabric import Placed
 from simdist.hardware.node import Link
 from simdist.hardware.traffic import Hosts, host_ring, hosts_of, with_servers
 from simdist.job.job import Servers, worker_of
-from simdist.schedules.host_copies import SUMMING_TRAFFIC, gathering
+from simdist.schedules.lowering import SUMMING_TRAFFIC
 from simdist.schedules.program_builder import BuildContext
 
 
 class ServerLinks:
+    """`push`, `pull` and `update` give the channel to, from or on the servers that share some tensors."""
+
     def __init__(self, context: BuildContext, servers: Servers, stage: int) -> None:
         self.context, self.servers, self.stage = context, servers, stage
         self.job, self.fabric = context.job, context.fabric
@@ -36,8 +38,8 @@ class ServerLinks:
         self.hosts = self._hosts_by_replica(replica_of_cohort)
         self.nodes = self._server_nodes(worker)  # by replica and server
         self.count = self.nodes.shape[1]
-        self.to_host = gathering(context, self.cohort_of, servers.local_reduce, outward=True)
-        self.from_host = gathering(context, self.cohort_of, servers.local_reduce, outward=False)
+        self.to_host = context.gathering(self.cohort_of, servers.local_reduce, outward=True)
+        self.from_host = context.gathering(self.cohort_of, servers.local_reduce, outward=False)
         self.push, self.pull, self.update = cache(self._push), cache(self._pull), cache(self._update)
 
     def _push(self, home: range, values_per_byte: float) -> Channel:

@@ -54,11 +54,11 @@ def draw_conditions(job: Job) -> list[Conditions]:
 def steps_overlap(job: Job) -> bool:
     """Whether a GPU may start its next step while the last one is still being finished."""
     gradients = job.gradients
-    return gradients.is_asynchronous or gradients.priority or job.layout.schedule == "zero-bubble-2p"
+    return gradients.is_asynchronous or gradients.priority or job.layout.schedule.overlaps_steps
 
 
 def ops_per_replica(job: Job) -> int:
-    """Roughly."""
+    """Roughly how many passes, sends and collectives one replica has in a step."""
     layout, layers = job.layout, sum(map(len, job.chunks))
     by_layer = job.syncs_every_pass or layout.groups("expert").span > layout.lockstep
     return 8 * layers + layout.micro_batches * (8 * layers if by_layer else 4 * layout.chunks)

@@ -4,9 +4,6 @@ import pytest
 
 import simdist
 from simdist import predict
-from simdist.job.resolve import resolve
-from simdist.prediction.memory import peak_memory
-from simdist.scenario.loading import load
 
 TOKENS, BATCH, HIDDEN, HEADS, VOCAB = 512, 2, 1024, 16, 2048
 GPT = {
@@ -23,7 +20,7 @@ SCORES = 5 * HEADS * TOKENS / HIDDEN
 
 
 def memory(changes):
-    return peak_memory(resolve(load(GPT, changes)).job)
+    return predict(GPT | changes).memory_by_part
 
 
 def state_bytes(changes):
@@ -160,7 +157,7 @@ def test_a_run_that_does_not_fit_is_timed_and_says_by_how_much():
 
 def test_logits_are_known_by_what_a_layer_holds_and_not_by_its_name(tmp_path):
     def logits(model):
-        return peak_memory(resolve(load({"model": model, "cluster": {"gpu": "v100-16gb-sxm"}})).job)["logits"]
+        return predict({"model": model, "cluster": {"gpu": "v100-16gb-sxm"}}).memory_by_part["logits"]
 
     tokens = 128 * 35  # the log-probabilities and two gradients, beside the head's input
     assert logits("lstm-lm") == 4 * tokens * (3 * 200_000 + 1024)

@@ -1,35 +1,65 @@
-import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from simdist.job.pipeline_schedules import ORDERS, Position
+from simdist import SimulationError
+from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule, Position, most_in_flight
+from tests.schedules.rig import near, on_the_rig, write_profile
 
 KINDS = {"F": "forward", "B": "backward", "I": "backward", "W": "weights"}
 SHAPES = [(stages, batches) for stages in (2, 3, 4, 8) for batches in (1, 2, 3, 5, 8, 12, 17)]
 
 
 def order(schedule, stage, stages, batches, virtual=1):
-    return ORDERS[schedule](Position(stage, stages, virtual, batches))
+    return SCHEDULES[schedule].order(Position(stage, stages, virtual, batches))
 
 
-def held_at_most(actions):
-    """Micro-batches whose activations are alive at once."""
-    last = "weights" if any(action.kind == "weights" for action in actions) else "backward"
-    return max(itertools.accumulate((a.kind == "forward") - (a.kind == last) for a in actions))
-
-
-@pytest.mark.parametrize("schedule", ORDERS)
-def test_every_pass_runs_once_and_after_the_one_that_it_needs(schedule):
-    virtual = 3 if schedule == "interleaved" else 1
-    kinds = ["forward", "backward", "weights"][: 2 + schedule.startswith("zero-bubble")]
+@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+def test_every_schedule_is_valid_and_a_shortened_step_holds_as_much(schedule):
     for stages, batches in SHAPES:
-        for stage in range(stages):
-            seen = {}
-            for kind, chunk, batch in order(schedule, stage, stages, batches, virtual):
-                seen.setdefault((chunk, batch), []).append(kind)
-            chunks = [stage + turn * stages for turn in range(virtual)]
-            assert seen == dict.fromkeys(itertools.product(chunks, range(batches)), kinds)
+        schedule.validate(stages, schedule.virtual_stages, batches)
+        for at in (Position(stage, stages, schedule.virtual_stages, batches) for stage in range(stages)):
+            assert most_in_flight(schedule, schedule.shortened(at)) == most_in_flight(schedule, at)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda actions: actions[:-1],
+        lambda actions: actions + actions[-1:],
+        lambda actions: [action._replace(chunk=0) for action in actions],
+        lambda actions: actions[::-1],
+    ],
+    ids=["a pass is missing", "one runs twice", "on another stage", "before its input"],
+)
+def test_the_validator_refuses_a_faulty_order(spoil):
+    sound = SCHEDULES["1f1b"]
+    with pytest.raises(SimulationError):
+        replace(sound, order=lambda at: spoil(sound.order(at))).validate(4, 1, 8)
+
+
+def test_a_schedule_places_its_chunks_as_it_likes(monkeypatch, tmp_path):
+    """Down the stages and up again, one micro-batch at a time, so that nothing overlaps."""
+
+    def one_at_a_time(at):
+        down, up = at.stage, 2 * at.stages - 1 - at.stage
+        passes = ("forward", down), ("forward", up), ("backward", up), ("backward", down)
+        return [Action(*one, batch) for batch in range(at.micro_batches) for one in passes]
+
+    def v_shaped(chunk, stages):
+        return min(chunk, 2 * stages - 1 - chunk)
+
+    monkeypatch.setitem(
+        SCHEDULES, "gpipe", PipelineSchedule("gpipe", one_at_a_time, v_shaped, virtual_stages=2)
+    )
+    changes = {"parallel": {"pipeline": 4, "schedule": "gpipe"}, "training.accumulation": 3}
+    for output_bytes, send_s in ((10, 0.0), (1e9, 1.0)):
+        profile = write_profile(
+            tmp_path / f"{send_s}.csv", gigabytes=(0.0001,) * 8, output_bytes=output_bytes
+        )
+        # Six sends each way: the turn at the last stage needs none.
+        assert on_the_rig({"profile": profile}, changes).step_s == near(3 * (3.0 + 12 * send_s), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +67,7 @@ def test_every_pass_runs_once_and_after_the_one_that_it_needs(schedule):
     [("gpipe", [12] * 4), ("1f1b", [4, 3, 2, 1]), ("zero-bubble-1p", [4] * 4), ("zero-bubble-2p", [7] * 4)],
 )
 def test_each_stage_holds_the_activations_that_the_papers_give(schedule, held):
-    assert [held_at_most(order(schedule, stage, 4, 12)) for stage in range(4)] == held
+    assert [most_in_flight(SCHEDULES[schedule], Position(stage, 4, 1, 12)) for stage in range(4)] == held
 
 
 @pytest.fixture(scope="module")

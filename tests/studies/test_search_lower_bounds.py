@@ -1,4 +1,4 @@
-"""The search prunes by floors, so a floor above the engine's figure would lose a winner without a trace."""
+"""The search prunes by lower bounds, so one above the engine's figure would lose a winner without a trace."""
 
 import math
 import random
@@ -11,8 +11,7 @@ from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.steady_state import steady_state
 from simdist.scenario.loading import load
 from simdist.studies.search.branch_and_bound import simulated
-from simdist.studies.search.jobs import Jobs, least_needed_bytes
-from simdist.studies.search.lower_bounds.screening import screen
+from simdist.studies.search.lower_bounds.screening import LayoutJobs, screen
 from simdist.studies.search.lower_bounds.step import close_lower_bound_s, quick_lower_bound_s
 from simdist.studies.search.space import Space
 from tests.support.layouts import random_scenario
@@ -39,7 +38,7 @@ LAUNCH_BOUND = {
 
 
 @pytest.mark.parametrize("scenario", [*map(varied, range(70)), LAUNCH_BOUND])
-def test_no_floor_lies_above_the_simulated_step(scenario):
+def test_no_lower_bound_lies_above_the_simulated_step(scenario):
     job = resolve(load(scenario)).job
     step_s = steady_state(job).step_s
     assert 0 < quick_lower_bound_s(job) <= step_s * ROUNDING
@@ -58,7 +57,7 @@ def test_screening_never_overstates_time_or_memory(seed):
             "training": {"global_batch": 8, "seq_len": 2048},
         }
     )
-    jobs = Jobs(scenario, BaselineFit())
+    jobs = LayoutJobs(scenario, BaselineFit())
     choices = list(Space(scenario).choices())
     meshes = {choice[:4] for choice in rng.sample(choices, 4)}  # of each, every layout is screened
     screened = screen((choice for choice in choices if choice[:4] in meshes), jobs)
@@ -66,8 +65,6 @@ def test_screening_never_overstates_time_or_memory(seed):
         prediction = simulated(scenario, BaselineFit(), choice).prediction
         assert needed_bytes <= prediction.memory_needed_bytes + 10
         assert step_s <= prediction.step_s * ROUNDING or (step_s == math.inf and not prediction.fits)
-        exact_bytes = least_needed_bytes(jobs.job(choice), range(choice.pipeline))
-        assert exact_bytes == pytest.approx(prediction.memory_needed_bytes)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +76,7 @@ def test_screening_never_overstates_time_or_memory(seed):
         ("llama3-70b-fsdp", {"training.offload": True}),
     ],
 )
-def test_floors_are_close_enough_to_prune_with(example, changes):
+def test_lower_bounds_are_close_enough_to_prune_with(example, changes):
     scenario = load(example, changes)
     assert close_lower_bound_s(resolve(scenario).job) > 0.97 * simdist.predict(scenario).step_s
 

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from simdist.job.resolve import Resolved
 from simdist_calibration.nets.net import Batch, Net
@@ -130,8 +130,8 @@ def _pipeline(net: Net, resolved: Resolved) -> Step:
     layout, rank, loss = resolved.job.layout, distributed.get_rank(), net.loss
     cuts = list(accumulate(map(len, resolved.job.chunks), initial=0))
     own = nn.Sequential(*list(net.layers.values())[cuts[rank] : cuts[rank + 1]])
-    stage = PipelineStage(own, rank, layout.pipeline, net.place)
-    schedule = (ScheduleGPipe if layout.schedule == "gpipe" else Schedule1F1B)(
+    stage = pipelining.PipelineStage(own, rank, layout.pipeline, net.place)
+    schedule = getattr(pipelining, f"Schedule{layout.schedule.pytorch_name}")(
         stage, layout.micro_batches, loss, scale_grads=False
     )
     batch, optimizer = _batch(net, resolved), _optimizer(resolved, own.parameters())

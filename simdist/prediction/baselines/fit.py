@@ -89,12 +89,12 @@ class BaselineFit:
         fastest_s = min(other.step_s for other in remainder.repeats)
         if run.step_s > RUN_TO_RUN * fastest_s:  # it got slower, and only the difference needs a cause
             return replace(unexplained, expected_s=fastest_s)
-        found = [unexplained]
+        shortfalls = [unexplained]
         for slot in (slot for slot in run.slots if self.estimates.get(slot, Estimate()).is_shown):
             sound = self.without(slot).speeds
             expected_s = run.step_s - unexplained.expected_s + run.simulated_s(sound)
-            found.append(replace(unexplained, expected_s=expected_s, sound=sound, charged=slot))
-        largest = max(found, key=lambda one: one.seconds)
+            shortfalls.append(replace(unexplained, expected_s=expected_s, sound=sound, charged=slot))
+        largest = max(shortfalls, key=lambda one: one.seconds)
         return largest if run.step_s > NOTABLE_SHORTFALL * largest.expected_s else None
 
 
@@ -150,18 +150,20 @@ def _estimates(jobs: Sequence[TimedRun]) -> dict[Slot, Estimate]:
     """The best fit, less any guess that would blame one factor for a large loss."""
     if _are_slow_alike(jobs):
         return {}
-    found = best_fit(_spread_out(jobs))
-    slowness = {job: job.step_s / job.simulated_s(found.speeds) for job in jobs}
+    solution = best_fit(_spread_out(jobs))
+    slowness = {job: job.step_s / job.simulated_s(solution.speeds) for job in jobs}
     if (most := max(slowness.values())) > RUN_TO_RUN and most > _CONTRADICTION * min(slowness.values()):
         # No machine gives all these times. A compromise would spread one run's loss over the others.
         return _estimates([job for job in jobs if slowness[job] < math.sqrt(most)])
     spreads = {slot: spread_of(slot.name, job.resolved) for job in jobs for slot in job.slots}
     estimates = {
-        slot: Estimate(speed, spreads[slot], found.doubts[slot], slot.factor.is_rare or is_shown(slot, jobs))
-        for slot, speed in found.speeds.items()
+        slot: Estimate(
+            speed, spreads[slot], solution.doubts[slot], slot.factor.is_rare or is_shown(slot, jobs)
+        )
+        for slot, speed in solution.speeds.items()
     }
     kept = {slot: one.speed for slot, one in estimates.items() if not _is_a_guess(slot, one)}
-    guessed = {job: job.simulated_s(found.speeds) / job.simulated_s(kept) for job in jobs}
+    guessed = {job: job.simulated_s(solution.speeds) / job.simulated_s(kept) for job in jobs}
     if (worst := max(guessed.values())) <= _ordinary_slowness():
         return estimates
     unshown = {slot: speed for slot, speed in kept.items() if not estimates[slot].is_shown}

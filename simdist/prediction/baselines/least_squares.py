@@ -39,11 +39,11 @@ def heavy_tailed(deviations: float) -> float:
 def best_fit(runs: Sequence[TimedRun]) -> Solution:
     """The likeliest speeds, given runs of distinct jobs. A rare factor is in only if it pays its way."""
     fitter = _Fitter(runs)
-    best = min(map(fitter.descend, fitter.starts()), key=lambda found: found.cost)
+    best = min(map(fitter.descend, fitter.starts()), key=lambda solution: solution.cost)
     for slot in dict.fromkeys(slot for run in runs for slot in run.slots):
         if 2 * fitter.price_of(slot) < best.cost:  # or its own misfit would leave little to gain
             tried = filter(fitter.is_borne_out, map(fitter.descend, fitter.starts_with(slot)))
-            best = min([best, *tried], key=lambda found: found.cost)
+            best = min([best, *tried], key=lambda solution: solution.cost)
     if any(has_chance_conditions(run.resolved.job) for run in runs):
         best = _Fitter(runs, near=best.speeds).descend(best.speeds)
     return fitter.without_idle_loaders(best)
@@ -76,19 +76,21 @@ class _Fitter:
             return _COST_OF_A_KNOWN_LOADER
         return _COST_OF_A_HIDDEN_LOADER if len(self.runs) > 1 else math.inf
 
-    def is_borne_out(self, found: Solution) -> bool:
+    def is_borne_out(self, solution: Solution) -> bool:
         """Whether no run is notably off, and any loader that nothing points to holds several runs back."""
-        hidden = (slot for slot in found.speeds if self.price_of(slot) == _COST_OF_A_HIDDEN_LOADER)
-        return all(self._held_back(found.speeds, slot) > 1 for slot in hidden) and all(
-            abs(self._error(run, found.speeds)) < math.log(NOTABLE_SHORTFALL) for run in self.runs
+        hidden = (slot for slot in solution.speeds if self.price_of(slot) == _COST_OF_A_HIDDEN_LOADER)
+        return all(self._held_back(solution.speeds, slot) > 1 for slot in hidden) and all(
+            abs(self._error(run, solution.speeds)) < math.log(NOTABLE_SHORTFALL) for run in self.runs
         )
 
-    def without_idle_loaders(self, found: Solution) -> Solution:
+    def without_idle_loaders(self, solution: Solution) -> Solution:
         """A loader that held no run back is only known to be faster than they were, so it is no limit."""
         idle = [
-            slot for slot in found.speeds if slot.name in LOADERS and not self._held_back(found.speeds, slot)
+            slot
+            for slot in solution.speeds
+            if slot.name in LOADERS and not self._held_back(solution.speeds, slot)
         ]
-        return found._replace(speeds=found.speeds | dict.fromkeys(idle, ENDLESS_SAMPLES_PER_S))
+        return solution._replace(speeds=solution.speeds | dict.fromkeys(idle, ENDLESS_SAMPLES_PER_S))
 
     def _held_back(self, speeds: Speeds, loader: Slot) -> int:
         endless = {**speeds, loader: ENDLESS_SAMPLES_PER_S}
@@ -138,7 +140,7 @@ class _Fitter:
         def residuals(moves: Floats) -> Floats:
             return np.concatenate([misfits(moves), surprises(moves)])
 
-        found = least_squares(
+        solution = least_squares(
             residuals,
             np.zeros(len(slots)),
             slopes,
@@ -148,10 +150,10 @@ class _Fitter:
             gtol=0.3,
             max_nfev=_MOST_TRIES,
         )
-        known = np.asarray(found.jac)[: len(self.runs)] * scales
+        known = np.asarray(solution.jac)[: len(self.runs)] * scales
         doubts = np.sqrt(np.diag(np.linalg.inv(known.T @ known + np.eye(len(slots))))).tolist()
         price = sum(self.price_of(slot) for slot in slots if slot.factor.is_rare)
-        return Solution(speeds(found.x), dict(zip(slots, doubts, strict=True)), 2 * found.cost + price)
+        return Solution(speeds(solution.x), dict(zip(slots, doubts, strict=True)), 2 * solution.cost + price)
 
     def _surprise(self, slot: Slot, log_speed: float) -> float:
         if slot in self.given_rates:

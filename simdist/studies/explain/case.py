@@ -8,16 +8,10 @@ from typing import Any, Literal
 
 from simdist.errors import ScenarioError
 from simdist.job.defaults import fill
-from simdist.job.factors import adjusted
-from simdist.job.job import Job
 from simdist.job.notes import Notes
-from simdist.job.resolve import Resolved, resolve
 from simdist.job.what_if import what_if, with_gpus
-from simdist.prediction.baselines.fit import BaselineFit
-from simdist.prediction.draws import Draw, simulate_draws
 from simdist.prediction.memory import MemoryUse
-from simdist.prediction.predict import Prediction, predict_simulated
-from simdist.prediction.steady_state import mean_of, steady_state
+from simdist.prediction.predict import FittedScenario
 from simdist.scenario.calibration import read_calibration
 from simdist.scenario.loading import override, to_mapping
 from simdist.scenario.schema import Scenario
@@ -46,36 +40,17 @@ Kind = Literal["repair", "setting", "hardware", "mathematics"]
 
 
 def batches(micro_batch: int, accumulation: int) -> Changes:
+    """The keys that set these two, and let the global batch follow."""
     keys = {"micro_batch": micro_batch, "accumulation": accumulation, "global_batch": None}
     return {f"training.{key}": value for key, value in keys.items()}
 
 
 @dataclass(eq=False)
-class Case:
-    """`fit` comes from the scenario as it was written, so a variant never rewrites the baselines."""
+class Case(FittedScenario):
+    """A scenario under study. It remembers each variant that is tried, with its prediction."""
 
-    scenario: Scenario
-    fit: BaselineFit
     resizing: Changes = field(default_factory=dict)  # what made `scenario` of the one that was written
     _variants: dict[str, "Case"] = field(default_factory=dict, init=False)
-
-    @cached_property
-    def resolved(self) -> Resolved:
-        return resolve(self.scenario)
-
-    @cached_property
-    def job(self) -> Job:
-        return adjusted(self.resolved.job, self.fit.factors_for(self.resolved))
-
-    @cached_property
-    def prediction(self) -> Prediction:
-        return predict_simulated(self.resolved, self.fit, self.job, steady_state(self.job))[0]
-
-    def simulate(self) -> list[Draw]:
-        """Its draws, which are too large to keep. The prediction then needs no simulation of its own."""
-        draws = list(simulate_draws(self.job))
-        self.prediction = predict_simulated(self.resolved, self.fit, self.job, mean_of(draws))[0]
-        return draws
 
     @property
     def rate(self) -> float:
@@ -116,6 +91,7 @@ class Case:
         return self.prediction.samples_per_s / self.prediction.gpus / self.ideal_samples_per_s
 
     def changed(self, changes: Changes) -> "Case":
+        """The variant with these keys changed, as by `--set`. Raises `ScenarioError` for a bad value."""
         key = repr(sorted(changes.items()))
         if key not in self._variants:
             self._variants[key] = replace(self, scenario=what_if(self.scenario, changes))
@@ -141,10 +117,10 @@ class Case:
 
     def needed(self, changes: Changes) -> dict[str, Any]:
         """`changes` without the keys that make no difference."""
-        kept, outcome = dict(changes), self._outcome(changes)
+        kept, outcome = dict(changes), self._filled_after(changes)
         for key in reversed(list(changes)):
             fewer = {other: value for other, value in kept.items() if other != key}
-            if outcome and self._outcome(fewer) == outcome:
+            if outcome and self._filled_after(fewer) == outcome:
                 kept = fewer
         return kept
 
@@ -158,7 +134,7 @@ class Case:
         ]
         return changes | {"cluster.calibration": files, "cluster.gpus_per_node": cluster.gpus_per_node}
 
-    def _outcome(self, changes: Changes) -> Scenario | None:
+    def _filled_after(self, changes: Changes) -> Scenario | None:
         try:
             return fill(what_if(self._without_baselines, changes), Notes()).scenario
         except ScenarioError:

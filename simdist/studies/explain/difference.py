@@ -31,6 +31,7 @@ class Difference:
     parts: tuple[Part, ...]  # what each adds, largest in size first
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON values."""
         return {
             "changed": {key: list(values) for key, values in self.changed.items()},
             "before_s": self.before_s,
@@ -43,6 +44,7 @@ class Difference:
 def difference(
     before: Prediction, before_parts: Sequence[Part], after: Prediction, after_parts: Sequence[Part]
 ) -> Difference:
+    """Splits the gap between two jobs by the resources of their steps."""
     before_s = float(after.step_s * _rate(after, before) / _rate(before, after))
     ideal_s = before_s * before.gpus / after.gpus
     added: dict[tuple[str, str], float] = defaultdict(float)

@@ -143,6 +143,7 @@ def explain(
 
 
 def case_of(scenario: Scenario) -> Case:
+    """The scenario as it is written, with its baselines fitted."""
     return Case(scenario, fit_baselines(scenario))
 
 
@@ -169,7 +170,7 @@ def explain_case(
         fixes = regression.among(fixes)
         shortfalls.append(regression.shortfall)
     combined = fixes if only is None else []
-    found = Explanation(
+    explanation = Explanation(
         prediction=prediction,
         summary=(),
         loses_little=loses_little(parts, prediction.breakdown_s),
@@ -187,7 +188,7 @@ def explain_case(
         difference=_difference_from(against, prediction, parts, regression) if against else None,
         _draw=draw,
     )
-    return replace(found, summary=(*undescribed_runs(case.fit), *summary.summary(found)))
+    return replace(explanation, summary=(*undescribed_runs(case.fit), *summary.summary(explanation)))
 
 
 def _as_written(fixes: list[Fix], case: Case) -> tuple[Fix, ...]:

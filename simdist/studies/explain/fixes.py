@@ -38,6 +38,7 @@ class Fix:
         return -round(self.gain + lead, 2), get_args(Kind).index(self.kind)
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON values."""
         after = self.prediction
         return {
             "action": self.action,

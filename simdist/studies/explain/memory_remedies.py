@@ -11,12 +11,12 @@ _MOST_DOUBLINGS = 6
 
 def memory_remedies_for(case: Case) -> list[Remedy]:
     """The first rung of each ladder that fits. Until one is free, the same on top of more savings."""
-    found, beside = _first_that_fit(case, Remedy("", {})), Remedy("", {})
+    remedies, beside = _first_that_fit(case, Remedy("", {})), Remedy("", {})
     for saving in (Remedy("Recompute every layer", {"training.recompute": "full"}), rebatched(case, 1)):
-        if not any(one.kind == "setting" for one in found) and case.needed(saving.changes):
+        if not any(one.kind == "setting" for one in remedies) and case.needed(saving.changes):
             beside = _both(beside, saving)
-            found += _first_that_fit(case, beside)
-    return found
+            remedies += _first_that_fit(case, beside)
+    return remedies
 
 
 def _first_that_fit(case: Case, beside: Remedy) -> list[Remedy]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from simdist.formatting import format_number, format_rate, ranks_in_words
 from simdist.job.framework_traits import NEWEST_YEAR, usual_attention
+from simdist.job.pipeline_schedules import INTERLEAVED, ZERO_BUBBLE
 from simdist.prediction.baselines.factors import ENDLESS_SAMPLES_PER_S, shared_ranks
 from simdist.scenario.schema import Sharding, is_32_bit, zero_stage_of
 from simdist.studies.explain.case import Case, Kind, Remedies, Remedy, batches, rebatched, relaid
@@ -36,14 +37,14 @@ _SERVER_KEYS = (
 NOTABLE_SHARE = 0.02  # of the step; a smaller loss is not worth a remedy
 
 
-def for_gradients(case: Case) -> Remedies:
+def _gradients(case: Case) -> Remedies:
     sync = case.filled.sync
     yield from _servers(case) if sync.kind == "ps" else _all_reduce(case) if sync.kind == "allreduce" else ()
     yield from _fewer_messages(case)
     yield from _fewer_bytes(case)
 
 
-def for_model_traffic(case: Case) -> Remedies:
+def _model_traffic(case: Case) -> Remedies:
     parallel, tensor = case.filled.parallel, case.job.layout.tensor
     if tensor > 1 and not parallel.tensor_overlap:
         yield Remedy(
@@ -75,7 +76,7 @@ def _all_reduce(case: Case) -> Remedies:
         yield Remedy("Synchronise only after the last micro-batch", {"sync.every_pass": False})
 
 
-def for_sharding(case: Case) -> Remedies:
+def _sharding(case: Case) -> Remedies:
     sync, layout = case.filled.sync, case.job.layout
     in_node = case.job.cluster.node.gpus // layout.lockstep
     if sync.sharding != "none" and 1 < in_node < layout.shard_group:
@@ -141,7 +142,7 @@ def _fewer_bytes(case: Case) -> Remedies:
         yield Remedy("Average only now and then, with block momentum", local, "mathematics")
 
 
-def for_links(case: Case) -> Remedies:
+def _links(case: Case) -> Remedies:
     cluster = case.job.cluster
     if cluster.has_network:
         yield from _network(case)
@@ -150,7 +151,7 @@ def for_links(case: Case) -> Remedies:
         yield Remedy("Enable peer-to-peer copies", {"cluster.interconnect.p2p": True}, "hardware")
 
 
-def for_host_links(case: Case) -> Remedies:
+def _host_links(case: Case) -> Remedies:
     if case.filled.cluster.interconnect.lanes != 16:
         yield Remedy("Give each GPU 16 PCIe lanes", {"cluster.interconnect.lanes": 16}, "hardware")
 
@@ -200,11 +201,11 @@ def _fewer_gpus(case: Case) -> Remedies:
 
 def remedies_for(case: Case) -> list[Remedy]:
     """Those that could shorten a notable part of the step, and those that undo a known mistake."""
-    found, prediction = [*_mistakes(case)], case.prediction
-    for remedies, causes in _CAUSES_WITHIN_REACH.items():
+    remedies, prediction = [*_mistakes(case)], case.prediction
+    for aimed, causes in _CAUSES_WITHIN_REACH.items():
         if sum(prediction.breakdown_s[cause] for cause in causes) > NOTABLE_SHARE * prediction.step_s:
-            found += remedies(case)
-    return list({remedy.action: remedy for remedy in found}.values())
+            remedies += aimed(case)
+    return list({remedy.action: remedy for remedy in remedies}.values())
 
 
 def _mistakes(case: Case) -> Remedies:
@@ -301,10 +302,10 @@ def _optimizer(case: Case) -> Remedies:
 def _bubble(case: Case) -> Remedies:
     layout = case.job.layout
     size, passes, virtual = layout.micro_batch, layout.micro_batches, 2 * layout.virtual_stages
-    interleaved = {"parallel.schedule": "interleaved", "parallel.virtual_stages": virtual}
+    interleaved = {"parallel.schedule": INTERLEAVED.name, "parallel.virtual_stages": virtual}
     yield Remedy(f"Interleave {virtual} chunks on each stage", interleaved)
-    if not layout.defers_weight_gradients:
-        deferring = {"parallel.schedule": "zero-bubble-1p", "parallel.virtual_stages": None}
+    if not layout.schedule.splits_backward:
+        deferring = {"parallel.schedule": ZERO_BUBBLE.name, "parallel.virtual_stages": None}
         yield Remedy("Use a zero-bubble schedule", deferring)
     for smaller in {size // 2 if size % 2 == 0 else 1, 1} - {size}:
         yield rebatched(case, smaller)
@@ -329,11 +330,11 @@ _CAUSES_WITHIN_REACH: dict[Callable[[Case], Remedies], tuple[str, ...]] = {
     _larger_batches: ("compute", "optimizer", "host", "gradient_sync", "model_traffic"),
     _optimizer: ("optimizer", "gradient_sync"),
     _input: ("input",),
-    for_gradients: ("gradient_sync",),
-    for_sharding: ("compute", "gradient_sync"),
-    for_model_traffic: ("compute", "host", "model_traffic"),
-    for_links: ("gradient_sync", "model_traffic"),
-    for_host_links: ("optimizer", "input", "gradient_sync", "model_traffic"),
+    _gradients: ("gradient_sync",),
+    _sharding: ("compute", "gradient_sync"),
+    _model_traffic: ("compute", "host", "model_traffic"),
+    _links: ("gradient_sync", "model_traffic"),
+    _host_links: ("optimizer", "input", "gradient_sync", "model_traffic"),
     _bubble: ("bubble",),
     _stragglers: ("straggler",),
 }

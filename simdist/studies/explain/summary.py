@@ -32,24 +32,29 @@ _CATCHES = {
 }
 
 
-def summary(found: "Explanation") -> Iterator[str]:
-    if found.difference:
-        yield _difference(found.difference)
-    yield _pace(found)
+def summary(explanation: "Explanation") -> Iterator[str]:
+    """The findings in sentences: the pace, what the baselines show, the limit, and what to do."""
+    if explanation.difference:
+        yield _difference(explanation.difference)
+    yield _pace(explanation)
     # Of the runs that fell short in the same way, the largest speaks for all.
-    short = {one.culprit and one.culprit.name: one for one in found.diagnoses if one.candidates}
+    short = {one.culprit and one.culprit.name: one for one in explanation.diagnoses if one.candidates}
     # If a repair would help, nothing is as fast as it should be.
-    is_mendable = any(fix.kind == "repair" and fix.helps for fix in found.fixes)
-    yield from map(_diagnosis, short.values() or (() if is_mendable else found.diagnoses[-1:]))
-    if found.prediction.is_too_large:
-        yield from _memory(found.prediction, found.fixes)
+    is_mendable = any(fix.kind == "repair" and fix.helps for fix in explanation.fixes)
+    yield from map(_diagnosis, short.values() or (() if is_mendable else explanation.diagnoses[-1:]))
+    if explanation.prediction.is_too_large:
+        yield from _memory(explanation.prediction, explanation.fixes)
         return
-    yield _no_limit(found) if found.loses_little else _limit(found)
-    if found.limit.cause == "unexplained" and None in short and not (is_mendable or found.loses_little):
+    yield _no_limit(explanation) if explanation.loses_little else _limit(explanation)
+    if (
+        explanation.limit.cause == "unexplained"
+        and None in short
+        and not (is_mendable or explanation.loses_little)
+    ):
         yield "No gain can be promised until its cause is known. Add the next measurement as a baseline."
     else:
-        yield from _advice(found)
-    if found.prediction.fits is None:
+        yield from _advice(explanation)
+    if explanation.prediction.fits is None:
         yield "Whether it fits in memory is not known, since a parameter count does not give the activations."
 
 
@@ -60,33 +65,35 @@ def gain_in_words(gain: float) -> str:
     )
 
 
-def _pace(found: "Explanation") -> str:
-    own = found.prediction
+def _pace(explanation: "Explanation") -> str:
+    own = explanation.prediction
     pace = f"A step takes {format_duration(own.step_s)} on {count_gpus(own.gpus)}"
     pace += f": {format_number(own.samples_per_s)} samples/s"
     pace += f" ({format_number(own.tokens_per_s)} tokens/s)" if own.tokens_per_s else ""
-    if not found.references:
+    if not explanation.references:
         return f"{pace}."
     beaten = [
-        one for one in found.references if one.samples_per_s > own.samples_per_s and one.fits is not False
+        one
+        for one in explanation.references
+        if one.samples_per_s > own.samples_per_s and one.fits is not False
     ]
     if fastest := max(beaten, key=lambda one: one.samples_per_s, default=None):
         alike = " with the same batch for each replica"
         return f"{pace}, which is slower than {fastest.name} ({format_number(fastest.samples_per_s)}){alike}."
-    return f"{pace}, or {found.efficiency:.0%} of what as many GPUs would do apart."
+    return f"{pace}, or {explanation.efficiency:.0%} of what as many GPUs would do apart."
 
 
-def _no_limit(found: "Explanation") -> str:
-    own = found.prediction
-    lead = "This job is healthy" if found.healthy else "Little time is lost"
+def _no_limit(explanation: "Explanation") -> str:
+    own = explanation.prediction
+    lead = "This job is healthy" if explanation.healthy else "Little time is lost"
     sentence = f"{lead}: the GPUs do useful work for {useful_share(own.breakdown_s):.0%} of the step"
     if (uneven := own.breakdown_s["straggler"] / own.step_s) > _WORTH_A_WORD:
         sentence += f", and wait for the slowest for {uneven:.0%}"
     return f"{sentence}."
 
 
-def _limit(found: "Explanation") -> str:
-    limit, own = found.limit, found.prediction
+def _limit(explanation: "Explanation") -> str:
+    limit, own = explanation.limit, explanation.prediction
     dominates = own.breakdown_s[limit.cause] > 2 * _WORTH_A_WORD * own.step_s
     sentence = f"{'The limit' if dominates else 'The losses are spread out. The largest'} is {limit.resource}"
     if limit.busy is not None:
@@ -94,7 +101,9 @@ def _limit(found: "Explanation") -> str:
     elif limit.resource == MESSAGE_DELAY and own.busiest_link:
         sentence += f"; no link is more than {own.busiest_link.utilisation:.0%} busy"
     sentence += f". It costs {_cost(limit, own)}"
-    others = (part for part in found.parts if part.resource != limit.resource and part.cause != "compute")
+    others = (
+        part for part in explanation.parts if part.resource != limit.resource and part.cause != "compute"
+    )
     second = next(others, None)
     if second and second.seconds > _WORTH_A_WORD * own.step_s:
         sentence += f"; another {_cost(second, own)} goes to {second.resource}"
@@ -105,27 +114,27 @@ def _cost(part: Part, own: Prediction) -> str:
     return f"{format_duration(part.seconds)} ({part.seconds / own.step_s:.0%})"
 
 
-def _advice(found: "Explanation") -> Iterator[str]:
+def _advice(explanation: "Explanation") -> Iterator[str]:
     """A repair comes first, since whatever is bought would be credited with it."""
-    helpful = [fix for fix in found.fixes if fix.gain >= _WORTH_A_WORD]
+    helpful = [fix for fix in explanation.fixes if fix.gain >= _WORTH_A_WORD]
     if repair := next((fix for fix in helpful if fix.kind == "repair"), None):
         yield f"Before anything else, {_priced(repair)}. {repair.hint}".strip()
     if free := next((fix for fix in helpful if fix.kind == "setting"), None):
         yield f"The best free fix: {_priced(free)}."
-    if found.in_turn and found.in_turn[-1].gain >= _WORTH_A_WORD:
-        free = found.in_turn[-1]
-        yield f"Together, these free fixes give {gain_in_words(free.gain)}: {_actions(found.in_turn)}."
+    if explanation.in_turn and explanation.in_turn[-1].gain >= _WORTH_A_WORD:
+        free = explanation.in_turn[-1]
+        yield f"Together, these free fixes give {gain_in_words(free.gain)}: {_actions(explanation.in_turn)}."
     so_far = [fix.gain for fix in (free, repair) if fix] + [0.0] * (
-        found.loses_little and not found.has_fault
+        explanation.loses_little and not explanation.has_fault
     )
     to_beat = (1 + max(so_far)) * (1 + _MUCH_MORE) if so_far else 1.0
     better = [fix for fix in helpful if 1 + fix.gain >= to_beat and fix.kind not in ("repair", "setting")]
     if best := next((fix for fix in better if fix.kind == "hardware"), None) or next(iter(better), None):
         lead = "For more" if so_far else "No setting helps much. Instead"
         yield f"{lead}, {_priced(best)}.{_CATCHES[best.kind]}"
-        if found.after_hardware and found.after_hardware[0] is best:
-            gain = gain_in_words(found.after_hardware[-1].gain)
-            yield f"Then these help too, for {gain} in all: {_actions(found.after_hardware[1:])}."
+        if explanation.after_hardware and explanation.after_hardware[0] is best:
+            gain = gain_in_words(explanation.after_hardware[-1].gain)
+            yield f"Then these help too, for {gain} in all: {_actions(explanation.after_hardware[1:])}."
     elif not so_far:
         yield f"No fix that simdist tried gains {_WORTH_A_WORD:.0%} alone."
 
@@ -152,42 +161,46 @@ def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
         yield "Nothing that simdist tried makes it fit; `simdist search` tries whole layouts."
 
 
-def _diagnosis(found: Diagnosis) -> str:
-    measured, expected = found.measured_samples_per_s, found.expected_samples_per_s
-    low, high = map(format_number, (found.expected_samples_per_s_low, found.expected_samples_per_s_high))
+def _diagnosis(diagnosis: Diagnosis) -> str:
+    measured, expected = diagnosis.measured_samples_per_s, diagnosis.expected_samples_per_s
+    low, high = map(
+        format_number, (diagnosis.expected_samples_per_s_low, diagnosis.expected_samples_per_s_high)
+    )
     smaller = (
-        "the others" if len(found.anchored_on) > 1 else "".join(f"baseline {n}" for n in found.anchored_on)
+        "the others"
+        if len(diagnosis.anchored_on) > 1
+        else "".join(f"baseline {n}" for n in diagnosis.anchored_on)
     )
     basis = smaller and f"going by {smaller}, "
     sentence = (
-        f"Baseline {found.baseline} ran at {format_number(measured)} samples/s on {count_gpus(found.gpus)}; "
+        f"Baseline {diagnosis.baseline} ran at {format_number(measured)} samples/s on {count_gpus(diagnosis.gpus)}; "
         f"{basis}it should reach {format_number(expected)}"
     )
-    if not found.candidates:
+    if not diagnosis.candidates:
         verdict = "about as fast as it should be"
-        if measured > found.expected_samples_per_s_high:
+        if measured > diagnosis.expected_samples_per_s_high:
             verdict = "faster than expected"
-        elif measured < found.expected_samples_per_s_low:
+        elif measured < diagnosis.expected_samples_per_s_low:
             verdict = "a little slow, though by no more than simdist may be wrong"
         return f"{sentence} ({low} to {high}), so it is {verdict}."
     sentence += f", so it is {1 - measured / expected:.0%} short."
-    if culprit := found.culprit:
+    if culprit := diagnosis.culprit:
         sentence += f" The runs point to {culprit.name}, which {culprit.claim}."
-    elif len(possible := [one.name for one in found.candidates if one.likelihood == "possible"]) > 1:
+    elif len(possible := [one.name for one in diagnosis.candidates if one.likelihood == "possible"]) > 1:
         sentence += f" The timed runs cannot tell why: it could be {either(possible)}."
     else:
         but = f", unless it is {possible[0]}" if possible else ""
         return (
             f"{sentence} No usual fault accounts for that{but}. Check that each baseline describes its run."
         )
-    if found.experiments:
+    if diagnosis.experiments:
         lead = "To rule out the other suspects" if culprit else "To tell these apart"
-        sentence += f" {lead}, first {uncapitalised(found.experiments[0].action)}."
+        sentence += f" {lead}, first {uncapitalised(diagnosis.experiments[0].action)}."
     return sentence
 
 
-def _difference(found: Difference) -> str:
-    before, after, ratio = found.before, found.after, found.before_s / found.after.step_s
+def _difference(difference: Difference) -> str:
+    before, after, ratio = difference.before, difference.after, difference.before_s / difference.after.step_s
     by_size = before.gpus != after.gpus
     this, that = (
         (f"the job on {count_gpus(one.gpus)}" for one in (after, before))
@@ -197,10 +210,10 @@ def _difference(found: Difference) -> str:
     pace = f"{format_number(ratio)}× as fast as" if ratio >= 1 else f"{format_number(1 / ratio)}× slower than"
     sentence = f"{capitalised(this)} is {'as fast as' if abs(ratio - 1) < 0.005 else pace} {that}"
     sentence += f", with {format_number(after.gpus / before.gpus)}× the GPUs" * by_size
-    gap_s = sum(part.seconds for part in found.parts)
+    gap_s = sum(part.seconds for part in difference.parts)
     if abs(gap_s) < _WORTH_A_WORD * after.step_s:
         return f"{sentence}."
-    main = max(found.parts, key=lambda part: part.seconds * gap_s)
+    main = max(difference.parts, key=lambda part: part.seconds * gap_s)
     gap = f"{format_duration(abs(gap_s))} {'more' if gap_s > 0 else 'less'}"
     if main.cause == "unexplained":
         return f"{sentence}. It takes {gap} for the same work, and the timed runs do not show where."

@@ -64,6 +64,7 @@ class Tracks:
 
 
 def tracks_of(draw: Draw) -> Tracks:
+    """One step of a draw, or three where steps overlap, for drawing or tracing."""
     return _TrackRecorder(draw).record()
 
 

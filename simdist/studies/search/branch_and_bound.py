@@ -1,4 +1,4 @@
-"""Branch and bound: the layout with the lowest floor gets a closer floor, and at last a simulation."""
+"""Branch and bound: the layout with the lowest lower bound gets a closer lower bound, and at last a simulation."""
 
 import heapq
 import math
@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from simdist.errors import ScenarioError
 from simdist.prediction.baselines.fit import BaselineFit
+from simdist.prediction.memory import MemoryUse
 from simdist.scenario import limits
 from simdist.scenario.schema import Scenario
 from simdist.studies.search.choice import Choice, keys_of
-from simdist.studies.search.jobs import Jobs, least_needed_bytes
-from simdist.studies.search.lower_bounds.screening import screen
+from simdist.studies.search.lower_bounds.screening import LayoutJobs, screen
 from simdist.studies.search.lower_bounds.step import close_lower_bound_s, quick_lower_bound_s
 from simdist.studies.search.ranked_layout import RankedLayout, leaves_little
 from simdist.studies.search.space import Space
@@ -24,9 +24,9 @@ TIE = 0.02
 
 MOST_SIMULATIONS = 40  # for one result, by default
 
-_ROUNDED = 1 - 1e-8  # a floor that is exact may add up to a little more than the engine's figure
-_WALKED_SHARE = 0.1  # what a close floor costs, of a simulation
-_SCREENED, _QUICK, _CLOSE = range(3)  # which floor a layout has
+_ROUNDED = 1 - 1e-8  # a lower bound that is exact may add up to a little more than the engine's figure
+_WALKED_SHARE = 0.1  # what a close lower bound costs, of a simulation
+_SCREENED, _QUICK, _CLOSE = range(3)  # which lower bound a layout has
 
 Among = Callable[[Choice], bool]
 
@@ -50,24 +50,26 @@ class Lead:
     reach_s: float = math.inf  # the slowest step that ties with the fastest
 
     def may_yield_to(self, choice: Choice, least_s: float, least_bytes: float) -> bool:
-        """Whether a layout with these floors could push the leader out of the tie, or beat it there."""
+        """Whether a layout with these lower bounds could push the leader out of the tie, or beat it there."""
         at_best = _Standing(leaves_little(least_bytes, self.capacity_bytes), choice.complexity, least_s)
         if least_s > self.reach_s or (self.roomy and at_best.has_little_spare):
             return False
         return not self.standing or least_s * (1 + TIE) < self.standing.step_s or at_best <= self.standing
 
 
-def lead_among(found: Mapping[Choice, RankedLayout], capacity_bytes: float, *, roomy: bool = False) -> Lead:
+def lead_among(layouts: Mapping[Choice, RankedLayout], capacity_bytes: float, *, roomy: bool = False) -> Lead:
+    """The simplest layout of those that tie with the fastest; if `roomy`, of those with memory to spare."""
+
     def standing(choice: Choice) -> _Standing:
-        one = found[choice]
+        one = layouts[choice]
         return _Standing(one.has_little_spare, choice.complexity, float(f"{one.step_s:.8e}"))
 
-    steps_s = {choice: one.step_s for choice, one in found.items() if not (roomy and one.has_little_spare)}
+    steps_s = {choice: one.step_s for choice, one in layouts.items() if not (roomy and one.has_little_spare)}
     if not steps_s:
         return Lead(capacity_bytes, roomy)
     reach_s = min(steps_s.values()) * (1 + TIE)
     tied = (choice for choice, step_s in steps_s.items() if step_s <= reach_s)
-    leader = min(tied, key=lambda choice: (standing(choice), -found[choice].spare_bytes, str(choice)))
+    leader = min(tied, key=lambda choice: (standing(choice), -layouts[choice].spare_bytes, str(choice)))
     return Lead(capacity_bytes, roomy, leader, standing(leader), reach_s)
 
 
@@ -77,7 +79,7 @@ class Counts:
 
     considered: int
     too_big: int
-    outdone: int  # their floors show that they cannot displace a result
+    outdone: int  # their lower bounds show that they cannot displace a result
     untried: int  # they might have, but the simulations ran out
     refused: int
     simulated: int
@@ -102,7 +104,7 @@ class Ranking:
         pool: Pool | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self.space, self.jobs, self.simulations = space, Jobs(space.scenario, fit), simulations
+        self.space, self.jobs, self.simulations = space, LayoutJobs(space.scenario, fit), simulations
         self._pool, self._progress = pool or Pool(1, None), progress
         self.screened = list(screen(space.choices(), self.jobs))
         self._considered = len(self.screened) + len(self.jobs.refused)
@@ -113,7 +115,7 @@ class Ranking:
             for number, one in enumerate(self.screened)
             if one.needed_bytes <= space.gpu.memory_bytes
         )
-        self._found: dict[Choice, RankedLayout] = {}
+        self._simulated: dict[Choice, RankedLayout] = {}
         self._ahead: dict[Choice, RankedLayout | ScenarioError] = {}  # simulated beside another, in case
         self._left_open: set[Choice] = set()
         self._passes_left = float(limits.SEARCHED_PASSES.most)
@@ -121,7 +123,7 @@ class Ranking:
     @property
     def counts(self) -> Counts:
         untried = sum(entry.choice in self._left_open for entry in self._waiting)
-        rest = len(self._waiting) - untried, untried, len(self.jobs.refused), len(self._found)
+        rest = len(self._waiting) - untried, untried, len(self.jobs.refused), len(self._simulated)
         return Counts(self._considered, self._considered - sum(rest), *rest)
 
     @property
@@ -133,13 +135,13 @@ class Ranking:
         """The best layout, then the best of the other families, and so on."""
         taken: dict[Hashable, RankedLayout] = {}
         while len(taken) < top and (choice := self._settle(lambda one: one.family not in taken, False)):
-            taken[choice.family] = self._found[choice]
+            taken[choice.family] = self._simulated[choice]
         return list(taken.values())
 
     def pick(self, among: Among = lambda choice: True, *, roomy: bool = False) -> RankedLayout | None:
         """The best of some layouts, or of those with memory to spare."""
         choice = self._settle(among, roomy)
-        return self._found[choice] if choice else None
+        return self._simulated[choice] if choice else None
 
     def _settle(self, among: Among, roomy: bool) -> Choice | None:
         """Ends when no layout left could change the lead, or when the simulations are used up."""
@@ -148,8 +150,8 @@ class Ranking:
             return lead.may_yield_to(entry.choice, entry.least_s, entry.least_bytes) and among(entry.choice)
 
         for done in range(self.simulations + 1):
-            found = {choice: one for choice, one in self._found.items() if among(choice)}
-            lead = lead_among(found, self.space.gpu.memory_bytes, roomy=roomy)
+            layouts = {choice: one for choice, one in self._simulated.items() if among(choice)}
+            lead = lead_among(layouts, self.space.gpu.memory_bytes, roomy=roomy)
             if (entry := self._next(lead, is_open)) is None:
                 break
             if done < self.simulations and not (self.is_spent and lead.choice):
@@ -161,7 +163,7 @@ class Ranking:
         return lead.choice
 
     def _next(self, lead: Lead, is_open: Callable[[_BoundedLayout], bool]) -> _BoundedLayout | None:
-        """Takes out the open layout whose closest floor is the lowest."""
+        """Takes out the open layout whose closest lower bound is the lowest."""
         passed, ready = [], None
         while not ready and self._waiting and self._waiting[0].least_s <= lead.reach_s:
             entry = heapq.heappop(self._waiting)
@@ -179,8 +181,8 @@ class Ranking:
         if (job := self.jobs.job(entry.choice)) is None:
             return
         first = entry.level == _SCREENED
-        stages = [0] if first else range(1, job.layout.pipeline)  # the first is usually the fullest
-        least_bytes = max(entry.least_bytes, least_needed_bytes(job, stages) * _ROUNDED)
+        stages = [0] if first else None  # the first is usually the fullest
+        least_bytes = max(entry.least_bytes, MemoryUse.of(job, stages).needed_bytes * _ROUNDED)
         if least_bytes > job.gpu.memory_bytes:
             return
         self._passes_left -= 0 if first else _WALKED_SHARE * _passes(entry.choice)
@@ -212,7 +214,7 @@ class Ranking:
         if isinstance(result, ScenarioError):
             self.jobs.refused[choice] = result
         elif not result.prediction.is_too_large:
-            self._found[choice] = result
+            self._simulated[choice] = result
         if self._progress:
             self._progress(self._considered - sum(map(is_open, self._waiting)), self._considered)
 
@@ -222,6 +224,7 @@ def _passes(choice: Choice) -> int:
 
 
 def simulated(scenario: Scenario, fit: BaselineFit, choice: Choice) -> RankedLayout | ScenarioError:
+    """The layout with its prediction, or its refusal, which is returned so that a worker can send it."""
     keys = keys_of(choice, scenario)
     if fit.runs and choice.framework not in timed_frameworks(fit):  # a change that has to show in the file
         keys["software.framework"] = choice.framework
@@ -232,4 +235,5 @@ def simulated(scenario: Scenario, fit: BaselineFit, choice: Choice) -> RankedLay
 
 
 def timed_frameworks(fit: BaselineFit) -> list[str | None]:
+    """The framework of each baseline."""
     return [run.resolved.scenario.software.framework for run in fit.runs]

@@ -9,18 +9,19 @@ from simdist.errors import refusal, suggest
 from simdist.formatting import tidy_key
 from simdist.job.defaults import fill
 from simdist.job.notes import Notes
+from simdist.job.pipeline_schedules import PLAIN
 from simdist.models.convnet import ConvNet
 from simdist.models.fully_connected import Counted
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.scenario.keys import SECTIONS, is_within
 from simdist.scenario.loading import override
-from simdist.scenario.schema import Framework, Recompute, Scenario, Schedule, Sharding
+from simdist.scenario.schema import Framework, Recompute, Scenario, Sharding
 from simdist.scenario.settings import Settings
 
 _RECOMPUTES, _SHARDINGS = get_args(Recompute), get_args(Sharding)  # from the mildest up
 
-_UNSET = {"parallel.schedule": "1f1b", "parallel.virtual_stages": 1}  # without a pipeline
+_UNSET = {"parallel.schedule": PLAIN.name, "parallel.virtual_stages": 1}  # without a pipeline
 
 
 class Choice(NamedTuple):
@@ -31,7 +32,7 @@ class Choice(NamedTuple):
     pipeline: int
     expert: int
     micro_batch: int
-    schedule: Schedule
+    schedule: str
     virtual_stages: int
     sequence: bool
     recompute: Recompute
@@ -57,7 +58,7 @@ class Choice(NamedTuple):
         """How many things it adds to plain data parallelism, and then how drastic those are."""
         features = (
             *(degree > 1 for degree in (self.tensor, self.context, self.pipeline, self.expert)),
-            self.schedule != "1f1b",
+            self.schedule != PLAIN.name,
             self.recompute != "none",
             self.sharding != "none",
             self.shard_group is not None,
@@ -120,7 +121,7 @@ def _default(key: str) -> Any:
     return SECTIONS[section].model_fields[name].default
 
 
-def kept_keys(scenario: Scenario, model: Architecture, keep: Collection[str]) -> dict[str, str]:
+def fixed_keys(scenario: Scenario, model: Architecture, keep: Collection[str]) -> dict[str, str]:
     """Those that `keep` names, and those that cannot change without changing the training; each with why."""
     asked = {
         key: "as asked" for name in ([keep] if isinstance(keep, str) else keep) for key in keys_named(name)

@@ -6,6 +6,7 @@ from typing import Any
 
 from simdist.job.job import Job
 from simdist.job.model import find_model
+from simdist.job.pipeline_schedules import INTERLEAVED, PLAIN
 from simdist.job.resolve import resolve
 from simdist.models.transformer import Transformer
 from simdist.scenario.schema import Scenario
@@ -15,8 +16,6 @@ from simdist.studies.search.choice import KEYS
 MEGATRON, TORCHTITAN = "Megatron-LM", "torchtitan 0.2"  # from 0.4 on, torchtitan has no such flags
 
 Flags = Iterator[tuple[str, object]]  # True and False put a flag in or leave it out
-
-_TITAN_SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B", "interleaved": "Interleaved1F1B"}
 
 # The scenario's keys that the arguments stand for: always, in one program, or where a flag is given.
 _ALWAYS_COVERED = (
@@ -40,6 +39,7 @@ class Launch:
     omitted: tuple[str, ...] = ()  # keys that were set and timed, and that no argument stands for
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON values."""
         return asdict(self) | {"arguments": list(self.arguments), "omitted": list(self.omitted)}
 
 
@@ -48,6 +48,7 @@ class _CannotError(Exception):
 
 
 def launch_of(scenario: Scenario) -> Launch:
+    """The arguments that start exactly this job in Megatron-LM or torchtitan, or the reason why none do."""
     written, resolved = scenario, resolve(scenario)
     scenario, framework = resolved.scenario, resolved.scenario.software.framework
     model = find_model(scenario.model)[1]
@@ -115,8 +116,8 @@ def _megatron(scenario: Scenario, job: Job) -> Flags:
 
 def _megatron_stages(job: Job, year: int) -> Flags:
     layout, blocks = job.layout, _blocks(job)
-    if layout.schedule not in ("1f1b", "interleaved"):
-        raise _CannotError(f"has no {layout.schedule} schedule")
+    if layout.schedule not in (PLAIN, INTERLEAVED):
+        raise _CannotError(f"has no {layout.schedule.name} schedule")
     if layout.virtual_stages > 1 and layout.micro_batches % layout.pipeline:
         raise _CannotError("interleaves only whole rounds of micro-batches")
     if len(set(blocks)) == 1:
@@ -171,7 +172,7 @@ def _check_for_torchtitan(scenario: Scenario, job: Job) -> None:
         "always uses sequence parallelism": layout.tensor > 1 and not parallel.sequence,
         "overlaps tensor traffic only when compiled": overlaps and not scenario.software.compiled,
         f"needs expert groups that are a multiple of {lent}": layout.expert > 1 and layout.expert % lent,
-        f"has no {layout.schedule} schedule without virtual stages": layout.schedule not in _TITAN_SCHEDULES,
+        f"has no {layout.schedule.name} schedule without virtual stages": not layout.schedule.pytorch_name,
     }
     if lack := next((words for words, applies in lacks.items() if applies), None):
         raise _CannotError(lack)
@@ -185,7 +186,7 @@ def _torchtitan_stages(job: Job) -> Flags:
         each, spare = divmod(sum(units), len(units))
         told = layout.virtual_stages <= 2 or not spare  # without `layers_per_stage`, it interleaves two
         if each and told and units == [each + (stage < spare) for stage in range(len(units))]:
-            yield "schedule", _TITAN_SCHEDULES[layout.schedule]
+            yield "schedule", layout.schedule.pytorch_name
             yield "microbatch_size", layout.micro_batch
             yield "layers_per_stage", not spare and each
             yield from (("first_stage_less_layers", weight), ("last_stage_less_layers", weight))

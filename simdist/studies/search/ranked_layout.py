@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from simdist.files.writing import check_scenario_output, write_whole
-from simdist.job.resolve import resolve
 from simdist.prediction.baselines.fit import BaselineFit
-from simdist.prediction.predict import Prediction, predict_resolved
+from simdist.prediction.predict import FittedScenario, Prediction
 from simdist.scenario.loading import input_files, job_as_yaml, override
 from simdist.scenario.schema import Scenario
 from simdist.studies.search.launch import Launch, launch_of
@@ -18,6 +17,7 @@ LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of p
 
 
 def leaves_little(needed_bytes: float, capacity_bytes: float) -> bool:
+    """Whether so little memory is spare that simdist's error could use it up."""
     return needed_bytes > (1 - LITTLE_SPARE) * capacity_bytes
 
 
@@ -33,7 +33,7 @@ class RankedLayout:
     ) -> "RankedLayout":
         """Without `changes`, the scenario's own layout."""
         laid_out = override(scenario, changes) if changes else scenario
-        return cls(changes or {}, laid_out, predict_resolved(resolve(laid_out), fit)[0])
+        return cls(changes or {}, laid_out, FittedScenario(laid_out, fit).prediction)
 
     @property
     def step_s(self) -> float:
@@ -66,6 +66,7 @@ class RankedLayout:
         }
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON values."""
         return {
             "layout": self.layout(),
             "changes": self.changes,
@@ -95,9 +96,8 @@ def layout_in_words(scenario: Scenario) -> str:
     features = {
         f"expert {parallel.expert}": parallel.expert > 1,
         "sequence parallel": parallel.sequence and parallel.tensor > 1,
-        f"interleaved × {parallel.virtual_stages}": parallel.pipeline > 1
-        and parallel.schedule == "interleaved",
-        str(parallel.schedule): parallel.pipeline > 1 and parallel.schedule != "interleaved",
+        str(parallel.schedule)
+        + f" × {parallel.virtual_stages}" * (parallel.virtual_stages != 1): parallel.pipeline > 1,
         f"micro-batch {training.micro_batch}": True,
         f"{training.recompute} recomputation": training.recompute != "none",
         sync.sharding + f" in groups of {sync.shard_group}" * bool(sync.shard_group): sync.sharding != "none",

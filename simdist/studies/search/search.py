@@ -72,6 +72,7 @@ class Search(Displayed):
         return rows
 
     def to_rows(self) -> list[dict[str, Any]]:
+        """A flat row for each layout that is shown."""
         names = "step_s", "step_s_low", "step_s_high", "samples_per_s", "mfu", "memory_needed_bytes", "fits"
         return [
             {"place": place, **one.layout()}
@@ -81,6 +82,7 @@ class Search(Displayed):
         ]
 
     def to_frame(self) -> "pd.DataFrame":
+        """Those rows, indexed by their place."""
         import pandas as pd  # slow to load
 
         rows = self.to_rows()

@@ -13,15 +13,19 @@ from simdist.job.defaults import fill
 from simdist.job.layer_times import make_setting
 from simdist.job.layout import check_batch_is_in_samples
 from simdist.job.notes import Notes
+from simdist.job.pipeline_schedules import PLAIN, SCHEDULES
 from simdist.models.transformer import Transformer
 from simdist.scenario import limits
 from simdist.scenario.schema import Framework, Parallel, Recompute, Scenario, Sharding
-from simdist.studies.search.choice import Choice, kept_keys, kept_value, sketched
+from simdist.studies.search.choice import Choice, fixed_keys, kept_value, sketched
 
 WIDEST_TENSOR = 16  # or a whole node, if that is more
 FEWEST_CONTEXT_TOKENS = 1024  # on one GPU
 MOST_PARAMETERS_WITH_SERVERS = 2e9
 FEWEST_COUNTED_LAYERS = 100  # a layout of fewer is no cheaper to screen
+
+# One that overlaps steps runs the optimizer before the gradients' norm is known, which is another training.
+_SEARCHED_SCHEDULES = [name for name, schedule in SCHEDULES.items() if not schedule.overlaps_steps]
 
 Mesh = tuple[int, int, int, int]  # tensor, context, pipeline, expert
 Axes = tuple[list[Any], ...]  # on one mesh: micro-batches, schedules, sequence, recomputation and syncs
@@ -41,7 +45,7 @@ class Space:
         layers = self.model.layers(setting)
         self._layers = len(layers)
         self._is_small = self.model.parameters(setting) <= MOST_PARAMETERS_WITH_SERVERS
-        self.gpu, self.reasons = self._plain.gpu, kept_keys(scenario, self.model, keep)
+        self.gpu, self.reasons = self._plain.gpu, fixed_keys(scenario, self.model, keep)
         self.kept = {key: kept_value(scenario, key) for key in self.reasons}
         self.refusal: ScenarioError | None = None  # the first conflict with the scenario's other keys
         self._software: dict[tuple[Any, ...], tuple[Framework, int] | None] = {}
@@ -116,17 +120,19 @@ class Space:
     def _schedules(self, pipeline: int) -> Iterator[tuple[Any, int]]:
         """With their virtual stages: two, or as many as deal out the blocks or all the layers evenly."""
         if pipeline == 1:
-            yield "1f1b", 1
+            yield PLAIN.name, 1
             return
         dealt = (
             divisors(self._layers - 2) + divisors(self._layers) if isinstance(self.model, Transformer) else []
         )
         even = {chunks // pipeline for chunks in dealt if chunks % pipeline == 0}
         for schedule, virtual in itertools.product(
-            self._options("parallel.schedule", ["1f1b", "interleaved", "zero-bubble-1p", "gpipe"]),
+            self._options("parallel.schedule", _SEARCHED_SCHEDULES),
             self._options("parallel.virtual_stages", sorted({1, 2} | even)),
         ):
-            if (virtual > 1) == (schedule == "interleaved") and virtual * pipeline <= self._layers:
+            if (virtual > 1) == (
+                SCHEDULES[schedule].virtual_stages > 1
+            ) and virtual * pipeline <= self._layers:
                 yield schedule, virtual
 
     def _sequences(self, tensor: int) -> list[bool]:
@@ -183,6 +189,7 @@ class Space:
 
 @cache
 def divisors(number: int) -> list[int]:
+    """All of them, smallest first."""
     small = [one for one in range(1, math.isqrt(number) + 1) if number % one == 0]
     return sorted({*small, *(number // one for one in small)})
 
@@ -233,7 +240,7 @@ def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
 
 def _schedules_batch(choice: Choice) -> bool:
     """Interleaving goes in whole rounds, and PyTorch's schedules want a micro-batch for each stage."""
-    if choice.schedule == "interleaved":
+    if choice.virtual_stages > 1:
         return choice.micro_batches % choice.pipeline == 0
     return choice.framework != "pytorch" or choice.micro_batches >= choice.pipeline
 

@@ -8,10 +8,10 @@ from simdist.errors import LayoutError, Problem, ScenarioError
 from simdist.formatting import format_size
 from simdist.job.resolve import resolve
 from simdist.models.convnet import ConvNet
+from simdist.prediction.memory import MemoryUse
 from simdist.scenario.loading import override
 from simdist.studies.search.branch_and_bound import Ranking, timed_frameworks
 from simdist.studies.search.choice import Choice, sketched
-from simdist.studies.search.jobs import least_needed_bytes
 from simdist.studies.search.ranked_layout import RankedLayout, layout_in_words
 from simdist.studies.search.space import Space
 
@@ -29,6 +29,7 @@ class Alternatives(NamedTuple):
 
 
 def alternatives(ranking: Ranking, winner: RankedLayout) -> Alternatives:
+    """The best layouts that are free of each doubt about the winner. It may simulate more."""
     has_context = winner.layout()["context"] > 1
     return Alternatives(
         roomy=ranking.pick(roomy=True) if winner.has_little_spare else None,
@@ -112,11 +113,11 @@ def _nearest_miss(ranking: Ranking) -> tuple[float, Choice] | None:
     by_batch = sorted(ranking.screened, key=lambda one: -one.choice.micro_batch)
     smallest = {one.choice.without_batch: one for one in by_batch}
     least, nearest = math.inf, None
-    for choice, floor, _ in sorted(smallest.values(), key=lambda one: one.needed_bytes):
-        if floor >= least:
+    for choice, lower_bound, _ in sorted(smallest.values(), key=lambda one: one.needed_bytes):
+        if lower_bound >= least:
             break
         job = None if choice in ranking.jobs.refused else ranking.jobs.job(choice)
-        if job and least_needed_bytes(job, [0]) < least:
-            needed = least_needed_bytes(job, range(choice.pipeline))
+        if job and MemoryUse.of(job, [0]).needed_bytes < least:
+            needed = MemoryUse.of(job).needed_bytes
             least, nearest = (needed, choice) if needed < least else (least, nearest)
     return (least, nearest) if nearest else None

@@ -1,4 +1,4 @@
-"""The first sieve: floors on each layout's memory and step, in microseconds of arithmetic.
+"""The first sieve: lower bounds on each layout's memory and step, in microseconds of arithmetic.
 
 Layouts that differ only in how their stages and replicas are arranged have the same timed layers, so one of
 them is resolved for all.
@@ -6,24 +6,54 @@ them is resolved for all.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import accumulate
 from typing import NamedTuple
 
 from simdist.cost.memory import needed_bytes
+from simdist.errors import ScenarioError
+from simdist.hardware.fabric import ClusterSpec
 from simdist.job.job import Job
-from simdist.job.pipeline_schedules import ORDERS, Position
+from simdist.job.pipeline_schedules import SCHEDULES, Position, most_in_flight
 from simdist.job.stages import like_blocks
+from simdist.prediction.baselines.fit import BaselineFit
+from simdist.prediction.baselines.unexplained import Carried, least_carried
 from simdist.prediction.memory import model_memory
-from simdist.scenario.schema import Schedule, zero_stage_of
+from simdist.prediction.predict import FittedScenario
+from simdist.scenario.schema import Scenario, zero_stage_of
 from simdist.schedules.variation import steps_overlap, usual_pace
-from simdist.studies.search.choice import Choice
-from simdist.studies.search.jobs import Jobs
-from simdist.studies.search.lower_bounds.traffic import Wires
+from simdist.studies.search.choice import Choice, sketched
+from simdist.studies.search.lower_bounds.traffic import Channels, Wires
 
 _JITTER_SPREADS = 6  # a pace this far below the mean is drawn once in a billion
+
+
+@dataclass
+class LayoutJobs:
+    """A scenario's layouts as jobs, with what its baselines showed."""
+
+    scenario: Scenario
+    fit: BaselineFit
+    networks: Callable[[ClusterSpec], Channels] = field(default_factory=lambda: cache(Channels))
+    refused: dict[Choice, ScenarioError] = field(default_factory=dict)
+    _inherited: Carried | None = None  # known once any layout has resolved
+
+    def job(self, choice: Choice) -> Job | None:
+        """None if the layout is refused, which `refused` then records."""
+        laid_out = FittedScenario(sketched(choice, self.scenario), self.fit)
+        try:
+            resolved = laid_out.resolved
+        except ScenarioError as error:
+            self.refused[choice] = error
+            return None
+        self._inherited = self._inherited or least_carried(self.fit.remainders, resolved)
+        return laid_out.job
+
+    def least_step_s(self, simulated_s: float) -> float:
+        """A lower bound on a layout's predicted step, given one on its simulated step."""
+        assert self._inherited
+        return self._inherited.scale * simulated_s + self._inherited.unexplained_s
 
 
 class Screened(NamedTuple):
@@ -40,7 +70,7 @@ class _Held(NamedTuple):
     whole: float  # but for the last layer, whose share depends on whether there is a pipeline
 
 
-def screen(choices: Iterable[Choice], jobs: Jobs) -> Iterator[Screened]:
+def screen(choices: Iterable[Choice], jobs: LayoutJobs) -> Iterator[Screened]:
     """Leaves out layouts that the resolver refuses, whose faults `jobs` keeps."""
     alike: dict[Hashable, list[Choice]] = defaultdict(list)
     for choice in sorted(choices, key=lambda choice: choice.micro_batch):
@@ -76,7 +106,7 @@ def _what_layers_depend_on(choice: Choice) -> Hashable:
         (choice.tensor, choice.context, choice.expert, stage_gpus % (choice.expert * choice.tensor) == 0),
         (choice.micro_batch, choice.sequence, choice.recompute, choice.framework, choice.kind),
         choice.sharding in ("zero2", "zero3") and (choice.sharding, choice.pipeline > 1),
-        choice.schedule.startswith("zero-bubble") and choice.schedule,
+        SCHEDULES[choice.schedule].splits_backward and choice.schedule,
         choice.micro_batches > 1,
     )
 
@@ -86,7 +116,7 @@ class _Layers:
 
     def __init__(self, wires: Wires, pace: float) -> None:
         self.job = wires.job
-        self.layers = layers = [layer for chunk in self.job.chunks for layer in chunk]
+        self.layers = layers = self.job.layers
         self.blocks, counts = like_blocks(layers), Counter(layers)
         each_s = {
             layer: [wires.pass_s(one, pace) for one in (layer.forward, layer.backward, layer.weights)]
@@ -95,7 +125,7 @@ class _Layers:
         self.block_s, self.last_s = each_s[layers[1]] if self.blocks else [0.0], sum(each_s[layers[-1]])
         self.whole_s = sum(count * sum(each_s[layer]) for layer, count in counts.items())
         self.saved_bytes = sum(count * layer.layer.saved_bytes for layer, count in counts.items())
-        self.overlapping, self.defers = steps_overlap(self.job), self.job.layout.defers_weight_gradients
+        self.overlapping, self.defers = steps_overlap(self.job), self.job.layout.schedule.splits_backward
 
     def least_s(self, choice: Choice) -> float:
         stages, passes = choice.pipeline, choice.micro_batches
@@ -115,13 +145,15 @@ class _Layers:
         return max(least_s, self.whole_s / (1 - (1 - 1 / passes) ** stages))
 
     def least_bytes(self, choice: Choice, held: _Held) -> float:
-        stages, passes = choice.pipeline, choice.micro_batches
+        stages = choice.pipeline
         if dealt := self._dealt(choice):  # the first stage
-            waiting = _most_in_flight(choice.schedule, stages, choice.virtual_stages, passes)
-            saved_bytes = waiting * dealt * self.layers[1].layer.saved_bytes
+            saved_bytes = _in_flight(choice, 0) * dealt * self.layers[1].layer.saved_bytes
             return held.first + held.block * (self.blocks // stages) + saved_bytes
-        # The mean stage. Each holds all that one micro-batch saves there; in GPipe, all that all do.
-        return (held.whole + self.saved_bytes * (passes if choice.schedule == "gpipe" else 1)) / stages
+        # The mean stage. The stages at the ends hold the most micro-batches and the fewest.
+        waiting = (
+            min(_in_flight(choice, 0), _in_flight(choice, stages - 1)) if choice.virtual_stages == 1 else 1
+        )
+        return (held.whole + self.saved_bytes * waiting) / stages
 
     def held(self, choice: Choice) -> _Held:
         shard_group = choice.shard_group or choice.data
@@ -137,15 +169,10 @@ class _Layers:
         return dealt if choice.pipeline > 1 and not spare else 0
 
 
-@cache
-def _most_in_flight(schedule: Schedule, stages: int, virtual_stages: int, micro_batches: int) -> int:
-    """At least this many of the first stage's forward passes await their backward pass at once."""
-    if schedule == "gpipe":
-        return micro_batches
-    if micro_batches > 2 * stages:
-        return _most_in_flight(schedule, stages, virtual_stages, 2 * stages)
-    order = ORDERS[schedule](Position(0, stages, virtual_stages, micro_batches))
-    return max(accumulate({"forward": 1, "backward": -1}.get(action.kind, 0) for action in order))
+def _in_flight(choice: Choice, stage: int) -> int:
+    schedule = SCHEDULES[choice.schedule]
+    at = Position(stage, choice.pipeline, choice.virtual_stages, choice.micro_batches)
+    return most_in_flight(schedule, schedule.shortened(at))
 
 
 def _least_pace(job: Job) -> float:

@@ -1,4 +1,4 @@
-"""Floors on one job's step, for pruning. No figure that is reported comes from here.
+"""Lower bounds on one job's step, read off its lowered passes, sends and buckets.
 
 Each is the length of a chain of ops in which every one has to wait for the one before, timed as if nothing
 else used its links or its GPU. Sharing only ever slows an op, so the engine's step is no shorter.
@@ -17,9 +17,7 @@ from simdist.engine.ops import Channel, Floats, Message, Workload
 from simdist.errors import TooIrregularError
 from simdist.hardware.fabric import ClusterSpec
 from simdist.job.job import Job, TimedLayer
-from simdist.job.pipeline_schedules import Kind
-from simdist.schedules.program_builder import stage_order
-from simdist.schedules.sharding import gathers_every_pass
+from simdist.job.pipeline_schedules import KINDS, Kind
 from simdist.schedules.variation import draw_conditions, steps_overlap
 from simdist.studies.search.lower_bounds.traffic import (
     Channels,
@@ -31,8 +29,6 @@ from simdist.studies.search.lower_bounds.traffic import (
     serving_s,
     step_messages,
 )
-
-KINDS: tuple[Kind, ...] = ("forward", "backward", "weights")
 
 Networks = Callable[[ClusterSpec], Channels]
 
@@ -47,9 +43,12 @@ class StageTimes:
     def __init__(self, wires: Wires) -> None:
         self.job, self.layout, self._wires = wires.job, wires.job.layout, wires
         self.paces = _paces(self.job)
-        self._layer_s, self._owned = cache(wires.pass_s), cache(self._owned_parameters)
+        self._layer_s, self._owned = (
+            cache(wires.pass_s),
+            cache(lambda layer: self.job.updated_parameters([layer])),
+        )
         chunks = range(self.layout.chunks)
-        alike = [(self.job.chunks[chunk], self.paces[chunk % self.layout.pipeline]) for chunk in chunks]
+        alike = [(self.job.chunks[chunk], self.paces[self.layout.stage_of(chunk)]) for chunk in chunks]
         examples = dict(zip(alike, chunks, strict=True))
         costs = {key: self._chunk_costs(chunk, key[1]) for key, chunk in examples.items()}
         self.pass_s = {kind: [costs[key][0][kind] for key in alike] for kind in KINDS}
@@ -59,33 +58,33 @@ class StageTimes:
             for kind, direction in (("forward", 1), ("backward", -1))
         }
 
-    def chunks_of(self, stage: int) -> range:
-        return range(stage, self.layout.chunks, self.layout.pipeline)
-
     def busy_s(self, stage: int) -> float:
         """All its passes, and its sends if they hold it up."""
         parts = [*self.pass_s.values(), *(() if self.job.overlap_sends else self.send_s.values())]
         return self.layout.micro_batches * sum(
-            part[chunk] for part in parts for chunk in self.chunks_of(stage)
+            part[chunk] for part in parts for chunk in self.layout.chunks_of(stage)
         )
 
     def gathered_s(self, chunk: int) -> float:
         """The earliest end of its first forward pass. Its weights queue behind those of earlier chunks."""
-        if not self.job.gradients.overlap_gather or gathers_every_pass(self.job):
+        if not self.job.gradients.overlap_gather or self.job.gathers_every_pass:
             return 0.0
-        earlier = self.syncs[chunk % self.layout.pipeline : chunk : self.layout.pipeline]
-        return sum(sync.gather_s for sync in earlier) + self.syncs[chunk].gathered_pass_s
+        beside = self.layout.chunks_of(self.layout.stage_of(chunk))
+        return (
+            sum(self.syncs[other].gather_s for other in beside if other < chunk)
+            + self.syncs[chunk].gathered_pass_s
+        )
 
     def summing_s(self, stage: int) -> float:
         """From the end of its passes until its gradients are summed. A last send may hide some of that."""
-        syncs = [self.syncs[chunk] for chunk in self.chunks_of(stage)]
+        syncs = [self.syncs[chunk] for chunk in self.layout.chunks_of(stage)]
         whole_s = sum(sync.reduce_s + sync.across_s for sync in syncs)
         hidden_s = 0.0 if self.job.overlap_sends else self.send_s["backward"][stage]
         return max((syncs[0].reduced_after_s if self.job.gradients.overlap else whole_s) - hidden_s, 0.0)
 
     def summed_s(self, stage: int, complete_s: list[float]) -> float:
         """When its gradients are summed, given when each chunk's are complete. Earlier chunks go last."""
-        syncs = {chunk: self.syncs[chunk] for chunk in self.chunks_of(stage)}
+        syncs = {chunk: self.syncs[chunk] for chunk in self.layout.chunks_of(stage)}
         behind_s = accumulate((sync.reduce_s for sync in syncs.values()), initial=0.0)
         return max(
             complete_s[chunk] + (sync.reduced_after_s + queue_s if sync.reduced_after_s else 0.0)
@@ -95,14 +94,14 @@ class StageTimes:
     def update_s(self, stage: int) -> float:
         """The optimizer, a gather that nothing hides, and the pause between steps."""
         job, seconds = self.job, self.job.step_overhead_s
-        if not (job.gradients.overlap_gather or gathers_every_pass(job)):
-            seconds += sum(self.syncs[chunk].gather_s for chunk in self.chunks_of(stage))
+        if not (job.gradients.overlap_gather or job.gathers_every_pass):
+            seconds += sum(self.syncs[chunk].gather_s for chunk in self.layout.chunks_of(stage))
         if job.gradients.servers:
             return seconds
         owned = self._owned_by(stage)
         if job.update.host_bytes_per_s:
             return seconds + self._wires.offload_s(stage, owned)
-        return seconds + owned * job.update.bytes_per_parameter / job.stream_bytes_per_s * self.paces[stage]
+        return seconds + job.update_s(owned) * self.paces[stage]
 
     def hosts_s(self) -> float:
         """The mean host's time in an offloaded optimizer. The stages of one node share their host."""
@@ -117,14 +116,11 @@ class StageTimes:
     def _owned_by(self, stage: int) -> float:
         return sum(map(self._owned, self.job.stage_layers(stage)))
 
-    def _owned_parameters(self, layer: TimedLayer) -> float:
-        return sum(one.size / self.job.optimizer_shards(one.expert) for one in layer.tensors if one.trained)
-
     def _chunk_costs(self, chunk: int, pace: float) -> tuple[dict[Kind, float], ChunkSync]:
         layers = self.job.chunks[chunk]
         done_s = {kind: self._done_s(layers, kind, pace) for kind in KINDS}
         forward_s = [self._layer_s(layer.forward, pace) for layer in layers]
-        completed_s = done_s["weights" if self.layout.defers_weight_gradients else "backward"]
+        completed_s = done_s[self.layout.schedule.last_kind]
         pass_s = {kind: seconds[-1] for kind, seconds in done_s.items()}
         return pass_s, chunk_sync(self._wires, chunk, forward_s, completed_s)
 
@@ -151,7 +147,7 @@ def _paces(job: Job) -> list[float]:
 
 
 def quick_lower_bound_s(job: Job, networks: Networks = Channels) -> float:
-    """In time that does not grow with the micro-batches."""
+    """A lower bound on the simulated step, in time that does not grow with the micro-batches."""
     times = StageTimes(Wires(job, networks(job.cluster)))
     if steps_overlap(job):
         # Whichever GPU ends the warm-up last still has all its work to do in each measured step.
@@ -160,14 +156,14 @@ def quick_lower_bound_s(job: Job, networks: Networks = Channels) -> float:
 
 
 def close_lower_bound_s(job: Job, networks: Networks = Channels) -> float:
-    """Follows every pass of every stage, and counts the crowding that is certain."""
+    """A closer one: it follows every pass of every stage, and counts the crowding that is certain."""
     if steps_overlap(job):
         return quick_lower_bound_s(job, networks)
     wires = Wires(job, networks(job.cluster))
-    traffic = traffic_of(wires)
-    times = StageTimes(Wires(wires.job, wires.network, in_unison(wires, traffic)))
+    traffic = _traffic_of(wires)
+    times = StageTimes(Wires(wires.job, wires.channels, _in_unison(wires, traffic)))
     chain_s = _unpiped_s(times) if job.layout.pipeline == 1 else _walked_s(times)
-    return max(chain_s, busiest_link_s(wires, traffic))
+    return max(chain_s, _busiest_link_s(wires, traffic))
 
 
 def _unpiped_s(times: StageTimes) -> float:
@@ -176,7 +172,7 @@ def _unpiped_s(times: StageTimes) -> float:
     gradients, passes = job.gradients, job.layout.micro_batches
     timed = [getattr(layer, kind) for layer in job.chunks[0] for kind in KINDS]
     launch_s = passes * sum(one.launch_s for one in timed)
-    gathers_late = not (gradients.overlap_gather or gathers_every_pass(job))  # `update_s` counts those
+    gathers_late = not (gradients.overlap_gather or job.gathers_every_pass)  # `update_s` counts those
     streams_s = max(sync.stream_s - sync.gather_s * gathers_late, sync.across_s)
     # While they run, the GPU is in a collective of its own, or idle, or working 1 + drag times as slowly.
     inner_s = busy_s - passes * times.paces[0] * sum(work.seconds for one in timed for work in one.work)
@@ -199,7 +195,7 @@ def _filled_and_drained_s(times: StageTimes) -> float:
         soonest_s = min(soonest_s, end_s)
         returns_s += times.send_s["backward"][stage] * job.overlap_sends
         least_s = max(least_s, end_s + closing_s[stage])
-        if not job.layout.defers_weight_gradients:  # or it ends with passes that nobody waits for
+        if not job.layout.schedule.splits_backward:  # or it ends with passes that nobody waits for
             least_s = max(least_s, end_s + returns_s + closing_s[0])
         arrives_s += times.pass_s["forward"][stage] + times.send_s["forward"][stage]
         returns_s += times.pass_s["backward"][stage]
@@ -209,7 +205,7 @@ def _filled_and_drained_s(times: StageTimes) -> float:
 def _walked_s(times: StageTimes) -> float:
     """Each pass starts when its stage is free and its input has come. Sends of one kind take turns."""
     layout, holds_up = times.layout, not times.job.overlap_sends
-    orders = [deque(stage_order(layout, stage)) for stage in range(layout.pipeline)]
+    orders = [deque(layout.schedule.order(layout.position(stage))) for stage in range(layout.pipeline)]
     free_s, complete_s = [0.0] * len(orders), [0.0] * layout.chunks
     sent_s = {kind: [0.0] * len(orders) for kind in times.send_s}
     gathered_s = list(map(times.gathered_s, range(layout.chunks)))
@@ -228,7 +224,7 @@ def _walked_s(times: StageTimes) -> float:
                 there_s = max(free_s[stage], sent_s[kind][stage]) + times.send_s[kind][chunk]
                 came_s[kind, target, batch] = sent_s[kind][stage] = there_s
                 free_s[stage] = there_s if holds_up else free_s[stage]
-                woken.append(target % len(orders))
+                woken.append(layout.stage_of(target))
     summed_s = [
         max(end_s + times.summing_s(stage), times.summed_s(stage, complete_s))
         for stage, end_s in enumerate(free_s)
@@ -237,7 +233,7 @@ def _walked_s(times: StageTimes) -> float:
     return max(*updated_s, min(summed_s) + times.hosts_s())
 
 
-def traffic_of(wires: Wires) -> Traffic:
+def _traffic_of(wires: Wires) -> Traffic:
     layout = wires.job.layout
     traffic: Traffic = defaultdict(lambda: np.zeros(layout.pipeline))
     inside = cache(lambda chunk: list(_inside(wires, chunk)))
@@ -246,13 +242,13 @@ def traffic_of(wires: Wires) -> Traffic:
         sends = ((wires.onward(chunk, direction), layout.micro_batches) for direction in (1, -1))
         for message, times in (*inside(first_like[layers]), *sends):
             if message:
-                traffic[message.channel][chunk % layout.pipeline] += times * message.size_bytes
+                traffic[message.channel][layout.stage_of(chunk)] += times * message.size_bytes
     return traffic
 
 
-def busiest_link_s(wires: Wires, traffic: Traffic) -> float:
+def _busiest_link_s(wires: Wires, traffic: Traffic) -> float:
     """A step lasts at least as long as any one link needs for all the bytes that cross it."""
-    capacity = wires.network.fabric.capacities()
+    capacity = wires.channels.fabric.capacities()
     crossing = np.zeros(len(capacity))
     for channel, by_stage in traffic.items():
         by_group = np.repeat(by_stage, len(channel.delay_s) // len(by_stage))
@@ -260,7 +256,7 @@ def busiest_link_s(wires: Wires, traffic: Traffic) -> float:
     return float((crossing / capacity).max(initial=0.0))
 
 
-def in_unison(wires: Wires, traffic: Traffic) -> Speeds | None:
+def _in_unison(wires: Wires, traffic: Traffic) -> Speeds | None:
     """Groups that the engine folds together send at the same instants, and so always share their links.
 
     None where chance, or traffic that is not listed here, could tell them apart.
@@ -269,7 +265,7 @@ def in_unison(wires: Wires, traffic: Traffic) -> Speeds | None:
     unlisted = job.feed or gradients.servers or gradients.period or gradients.through_host
     if unlisted or uneven.jitter or uneven.speeds or uneven.network_variation:
         return None
-    stage_of, network = np.arange(layout.gpus) // layout.stage_gpus, wires.network
+    stage_of, network = np.arange(layout.gpus) // layout.stage_gpus, wires.channels
     pace, start_s = np.ones((layout.gpus, 1)), np.zeros(layout.gpus)
     workload = Workload([], stage_of, pace, list(traffic), network.fabric.capacities(), start_s)
     try:
@@ -277,7 +273,7 @@ def in_unison(wires: Wires, traffic: Traffic) -> Speeds | None:
     except TooIrregularError:
         return None
 
-    # Any one replica's chain is a floor, so that of the most crowded is taken.
+    # Any one replica's chain is a lower bound, so that of the most crowded is taken.
     classes = {rank: index for index, rank in enumerate(folded.actors)}
     replicas = [
         range(first, layout.gpus, layout.stage_gpus) for first in classes if first < layout.stage_gpus
@@ -307,6 +303,6 @@ def _inside(wires: Wires, chunk: int) -> Iterator[tuple[Message, int]]:
     """A chunk's collectives, each with the number of times that it runs in a step."""
     yield from step_messages(wires, chunk)
     for layer, count in Counter(wires.job.chunks[chunk]).items():
-        for _, exchange, _ in (*layer.forward.work, *layer.backward.work, *layer.weights.work):
-            for message in wires.inner(exchange) if exchange else ():
-                yield message, count * wires.job.layout.micro_batches
+        for timed in (layer.forward, layer.backward, layer.weights):
+            messages = filter(None, (piece.message for piece in wires.pieces(timed)))
+            yield from ((message, count * wires.layout.micro_batches) for message in messages)

@@ -1,4 +1,7 @@
-"""The least time that a job's traffic takes, when nothing else is on its links."""
+"""The least time that a job's traffic takes, when nothing else is on its links.
+
+What is not priced here (local SGD, sums on the host, most of what servers do) counts as free.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
@@ -13,11 +16,8 @@ from simdist.engine.ops import Channel, Message
 from simdist.hardware.fabric import ClusterSpec, Fabric
 from simdist.job.job import Job, TimedPass
 from simdist.job.pipeline_schedules import Action
-from simdist.models.layer import Exchange
-from simdist.schedules.buckets import Bucket, fill_buckets
+from simdist.schedules.lowering import Bucket, Lowering, Pass
 from simdist.schedules.optimizer import offload_bytes, offload_channels
-from simdist.schedules.program_builder import Pass
-from simdist.schedules.sharding import gathers_every_pass, layer_buckets
 
 
 class Speed(NamedTuple):
@@ -27,6 +27,7 @@ class Speed(NamedTuple):
     seconds_per_byte: float
 
     def seconds(self, message: Message) -> float:
+        """What the message takes on it."""
         return message.latency_s + message.trips * self.delay_s + message.size_bytes * self.seconds_per_byte
 
 
@@ -43,6 +44,7 @@ class Channels:
         self._collectives: list[Collectives] = []  # transports cannot be hashed
 
     def collectives(self, transport: Transport) -> Collectives:
+        """Those of a transport on this cluster, made once."""
         for known in self._collectives:
             if known.transport == transport:
                 return known
@@ -65,56 +67,40 @@ class Channels:
         return list(map(Speed, *least))
 
 
-class Wires:
-    def __init__(self, job: Job, network: Channels, speeds: Speeds | None = None) -> None:
-        self.job, self.network, self._speeds = job, network, speeds or network.speeds
-        self._model = network.collectives(job.model_transport)
-        self.gradients = network.collectives(job.gradients.transport)
-        self.send = cache(self._model.send)
+class Wires(Lowering):
+    """A job's lowering, with what each message takes on free links."""
+
+    def __init__(self, job: Job, channels: Channels, speeds: Speeds | None = None) -> None:
+        super().__init__(job, channels.fabric, channels.collectives)
+        self.channels, self._speeds = channels, speeds or channels.speeds
 
     def seconds(self, messages: Iterable[Message]) -> float:
+        """Of messages in turn, each in the luckiest of its groups."""
         return sum(self._speeds(message.channel, 1)[0].seconds(message) for message in messages)
-
-    def inner(self, exchange: Exchange) -> tuple[Message, ...]:
-        """A collective inside a layer."""
-        return self._model.lower(
-            exchange.op, self.job.layout.groups(exchange.axis), exchange.size_bytes
-        ).messages
 
     def pass_s(self, timed: TimedPass, pace: float) -> float:
         """One direction of one layer, with its collectives."""
         return sum(
-            work_s * pace + (max(self.seconds(self.inner(exchange)), beside_s * pace) if exchange else 0.0)
-            for work_s, exchange, beside_s in timed.work
+            work_s * pace + (max(self.seconds([message]), beside_s * pace) if message else 0.0)
+            for work_s, message, beside_s in self.pieces(timed)
         )
 
     def offload_s(self, stage: int, owned: float) -> float:
         """The step on the host, for the parameters that each GPU of a stage owns."""
         layout, host_bytes_per_s = self.job.layout, self.job.update.host_bytes_per_s
         assert host_bytes_per_s
-        rates = self.network.offload_rates(layout.gpus, layout.pipeline, host_bytes_per_s)
+        rates = self.channels.offload_rates(layout.gpus, layout.pipeline, host_bytes_per_s)
         return owned * sum(
             size * rate[stage] for size, rate in zip(offload_bytes(self.job), rates, strict=True)
         )
 
-    def onward(self, chunk: int, direction: int) -> Message | None:
-        """What a pass through this chunk sends to the next chunk, or to the one before."""
-        layout = self.job.layout
-        if not 0 <= chunk + direction < layout.chunks:
-            return None
-        size_bytes = self.job.chunks[min(chunk, chunk + direction)][-1].layer.output_bytes
-        return self.send(layout.lockstep, direction * layout.stage_gpus, size_bytes)
-
     def onward_s(self, chunk: int, direction: int) -> float:
-        message, stages = self.onward(chunk, direction), self.job.layout.pipeline
-        if message is None:
+        """What `onward` takes from the stage that holds the chunk."""
+        if (message := self.onward(chunk, direction)) is None:
             return 0.0
-        return (
-            self._speeds(message.channel, stages)[chunk % stages].seconds(message) + self.job.send_overhead_s
+        return self._speeds(message.channel, self.layout.pipeline)[self.layout.stage_of(chunk)].seconds(
+            message
         )
-
-
-# What is not priced here (local SGD, sums on the host, most of what servers do) counts as free.
 
 
 class ChunkSync(NamedTuple):
@@ -130,8 +116,8 @@ class ChunkSync(NamedTuple):
 
 def chunk_sync(wires: Wires, chunk: int, forward_s: list[float], done_s: list[float]) -> ChunkSync:
     """Takes each layer's forward time, and when the pass that makes the gradients reaches each boundary."""
-    job, buckets = wires.job, _buckets(wires.job, chunk)
-    reduce_s = [wires.seconds(_reduce(wires, bucket)) for bucket in buckets]
+    job, buckets = wires.job, _buckets(wires, chunk)
+    reduce_s = [wires.seconds(wires.reduction(bucket)) for bucket in buckets]
     gather_s = [wires.seconds(_gather(wires, bucket)) for bucket in buckets]
     # A bucket leaves when its layer is done, and all later ones queue behind it.
     queue_s = list(accumulate(reduce_s[::-1]))[::-1]
@@ -143,7 +129,7 @@ def chunk_sync(wires: Wires, chunk: int, forward_s: list[float], done_s: list[fl
     ran_s = (at_s + rest_s[bucket.boundary] for (bucket, _), at_s in zip(in_order, came_s, strict=True))
     return ChunkSync(
         reduce_s=sum(reduce_s),
-        across_s=sum(wires.seconds(_across(wires, bucket)) for bucket in buckets),
+        across_s=sum(wires.seconds(wires.across_shard_groups(bucket)) for bucket in buckets),
         gather_s=sum(gather_s),
         stream_s=_reductions(job) * sum(reduce_s)
         + sum(_gathers(job, one) * seconds for one, seconds in in_order),
@@ -154,10 +140,10 @@ def chunk_sync(wires: Wires, chunk: int, forward_s: list[float], done_s: list[fl
 
 def step_messages(wires: Wires, chunk: int) -> Iterator[tuple[Message, int]]:
     """Each with the number of times that it is sent in a step."""
-    for bucket in _buckets(wires.job, chunk):
-        yield from ((message, _reductions(wires.job)) for message in _reduce(wires, bucket))
+    for bucket in _buckets(wires, chunk):
+        yield from ((message, _reductions(wires.job)) for message in wires.reduction(bucket))
         yield from ((message, _gathers(wires.job, bucket)) for message in _gather(wires, bucket))
-        yield from ((message, 1) for message in _across(wires, bucket))
+        yield from ((message, 1) for message in wires.across_shard_groups(bucket))
 
 
 def serving_s(job: Job) -> float:
@@ -170,48 +156,21 @@ def serving_s(job: Job) -> float:
     return pushed_bytes / (servers.count or nodes) / job.node_bytes_per_s
 
 
-def _buckets(job: Job, chunk: int) -> list[Bucket]:
-    gradients, one = job.gradients, Pass(Action("backward", chunk, 0), job.chunks[chunk][::-1])
+def _buckets(wires: Wires, chunk: int) -> list[Bucket]:
+    gradients = wires.job.gradients
     if gradients.servers or gradients.period or gradients.through_host:
         return []
-    if gathers_every_pass(job):
-        return [bucket for index in range(len(one.layers)) for bucket in layer_buckets(one, index)]
-    return list(fill_buckets([one], gradients.bucket_bytes / job.numerics.gradient_bytes))
+    return list(wires.buckets([Pass(Action("backward", chunk, 0), wires.job.chunks[chunk][::-1])]))
 
 
 def _reductions(job: Job) -> int:
-    every_pass = job.syncs_every_pass
-    return job.layout.micro_batches if every_pass else 1
+    return job.layout.micro_batches if job.syncs_every_pass else 1
 
 
 def _gathers(job: Job, bucket: Bucket) -> int:
     """FSDP gathers in both passes, but the last layer is still there for the second."""
-    return job.layout.micro_batches * min(bucket.boundary, 2) if gathers_every_pass(job) else 1
-
-
-def _reduce(wires: Wires, bucket: Bucket) -> Sequence[Message]:
-    gradients, layout, lower = wires.job.gradients, wires.job.layout, wires.gradients.lower
-    if gradients.zero_stage:
-        size_bytes = gradients.codec.payload(bucket.tensors).summable
-        return lower("reduce_scatter", layout.shards(bucket.expert), size_bytes).messages
-    groups = layout.replicas(bucket.expert)
-    steps = gradients.codec.collectives(bucket.tensors, groups.size)
-    return [
-        one for op, size_bytes in steps for one in lower(op, groups, size_bytes, gradients.algorithm).messages
-    ]
-
-
-def _across(wires: Wires, bucket: Bucket) -> Sequence[Message]:
-    layout, codec = wires.job.layout, wires.job.gradients.codec
-    if layout.shard_group == layout.data:
-        return ()
-    size_bytes = codec.payload(bucket.tensors).summable / layout.shards(bucket.expert).size
-    return wires.gradients.lower("all_reduce", layout.shard_copies(bucket.expert), size_bytes).messages
+    return job.layout.micro_batches * min(bucket.boundary, 2) if job.gathers_every_pass else 1
 
 
 def _gather(wires: Wires, bucket: Bucket) -> Sequence[Message]:
-    job = wires.job
-    if not job.gradients.zero_stage:
-        return ()
-    size_bytes = bucket.size * job.numerics.value_bytes
-    return wires.gradients.lower("all_gather", job.layout.shards(bucket.expert), size_bytes).messages
+    return wires.all_gather(bucket.tensors) if wires.job.gradients.zero_stage else ()
