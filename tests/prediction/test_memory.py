@@ -3,7 +3,7 @@
 import pytest
 
 import simdist
-from simdist import predict
+from simdist import override, predict
 
 TOKENS, BATCH, HIDDEN, HEADS, VOCAB = 512, 2, 1024, 16, 2048
 GPT = {
@@ -20,7 +20,7 @@ SCORES = 5 * HEADS * TOKENS / HIDDEN
 
 
 def memory(changes):
-    return predict(GPT | changes).memory_by_part
+    return predict(override(GPT, changes)).memory_by_part
 
 
 def state_bytes(changes):

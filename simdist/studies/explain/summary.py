@@ -173,8 +173,8 @@ def _diagnosis(diagnosis: Diagnosis) -> str:
     )
     basis = smaller and f"going by {smaller}, "
     sentence = (
-        f"Baseline {diagnosis.baseline} ran at {format_number(measured)} samples/s on {count_gpus(diagnosis.gpus)}; "
-        f"{basis}it should reach {format_number(expected)}"
+        f"Baseline {diagnosis.baseline} ran at {format_number(measured)} samples/s "
+        f"on {count_gpus(diagnosis.gpus)}; {basis}it should reach {format_number(expected)}"
     )
     if not diagnosis.candidates:
         verdict = "about as fast as it should be"

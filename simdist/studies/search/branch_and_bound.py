@@ -1,4 +1,4 @@
-"""Branch and bound: the layout with the lowest lower bound gets a closer lower bound, and at last a simulation."""
+"""Branch and bound: the layout with the lowest bound gets a closer one, and at last the engine."""
 
 import heapq
 import math
