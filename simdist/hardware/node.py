@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
-import networkx as nx
-
 from simdist.hardware.topology import Branch, Topology, Vertex, Wiring
 
 WIRE = "the network card"
@@ -173,16 +171,15 @@ class Node:
         return _link("a PCIe switch's uplink", hop, spec.uplink_bytes_per_s)
 
     @cached_property
-    def _mesh(self) -> "Mesh":
-
+    def _mesh(self) -> "_Mesh":
         spec = self.spec
         in_use = (pair for pair in spec.topology.pairs if pair[1] < spec.gpus)
-        return Mesh((one, other, share * spec.nvlink_bytes_per_s) for one, other, share in in_use)
+        return _Mesh((one, other, share * spec.nvlink_bytes_per_s) for one, other, share in in_use)
 
     def _find_mesh_path(self, source: int, target: int) -> Usage:
         return _usage(map(self._nvlink, self._mesh.route(source, target)))
 
-    def _nvlink(self, hop: "Hop") -> Link:
+    def _nvlink(self, hop: Hop) -> Link:
         return _link("NVLink", (("gpu", hop[0]), ("gpu", hop[1])), self._mesh.bytes_per_s(hop))
 
 
@@ -194,9 +191,13 @@ def _usage(path: Iterable[Link]) -> Usage:
     return {link: 1.0 for link in path if link.bytes_per_s < math.inf}
 
 
-class Mesh:
+class _Mesh:
+    """GPUs that NVLinks join in pairs. networkx is slow to load, so only a machine with a mesh imports it."""
+
     def __init__(self, pairs: Iterable[tuple[int, int, float]]) -> None:
         """Takes each pair of GPUs with the rate between them."""
+        import networkx as nx
+
         self._graph: nx.DiGraph[int] = nx.DiGraph()
         for one, other, bytes_per_s in pairs:
             self._graph.add_edges_from([(one, other), (other, one)], bytes_per_s=bytes_per_s)
@@ -210,6 +211,7 @@ class Mesh:
 
     def route(self, source: int, target: int) -> list[Hop]:
         """By the fewest hops, then the widest links, then the longest stride first, to spread the load."""
+        import networkx as nx
 
         def merit(hops: list[Hop]) -> tuple[list[float], list[int]]:
             return sorted(map(self.bytes_per_s, hops)), [abs(one - other) for one, other in hops]
@@ -219,6 +221,8 @@ class Mesh:
 
     def rings(self, gpus: Sequence[int]) -> tuple[list[Hop], float] | None:
         """The hops that rings among `gpus` share, and their joint rate; None if no ring can be closed."""
+        import networkx as nx
+
         inside = set(gpus)
         hops = [hop for hop in self._graph.edges if inside.issuperset(hop)]
         among = nx.from_edgelist(hops)
