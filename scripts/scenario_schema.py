@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import TypeAdapter
 
 from simdist.files.versions import SCENARIO
+from simdist.job.frameworks import framework_names
 from simdist.scenario.keys import KEYS, SECTIONS, VALUE_TYPES, parent
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import CANDIDATE_KEYS, INCLUDE
@@ -48,6 +49,7 @@ _ONLY_AT_THE_TOP = {
 }
 _READ_APART = _ONLY_AT_THE_TOP | dict.fromkeys(CANDIDATE_KEYS, _NAMED_CHANGES)
 _READ_APART |= {"cluster.calibration": _TEXTS, "plan.keep": _TEXTS}
+_READ_APART["software.framework"] = {"enum": framework_names()}
 
 
 def documented() -> dict[str, tuple[str, str]]:

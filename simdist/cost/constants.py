@@ -3,6 +3,7 @@
 They live in TOML files under `data/`. A file has a `[constants.NAME]` table for each constant (`means`,
 `unit`, `range`, `default`), and `[values.ROW]` tables with the values for one GPU generation, link,
 transport or framework. A row takes what it lacks from the row that it is `like`, and then from the defaults.
+Tables inside a row hold facts that are never fitted.
 """
 
 import tomllib
@@ -19,7 +20,13 @@ _trial: dict[Key, float] = {}
 
 @cache
 def read_table(table: str) -> dict[str, Any]:
-    return tomllib.loads((files("simdist.cost") / "data" / f"{table}.toml").read_text(encoding="utf-8"))
+    """A file's `constants` and its rows' `values`, with each row's inner tables set apart as its `facts`."""
+    content = tomllib.loads((files("simdist.cost") / "data" / f"{table}.toml").read_text(encoding="utf-8"))
+    content["facts"] = {
+        row: {name: values.pop(name) for name in list(values) if isinstance(values[name], dict)}
+        for row, values in content["values"].items()
+    }
+    return content
 
 
 def constants(table: str, row: str) -> dict[str, float]:

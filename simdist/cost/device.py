@@ -89,10 +89,14 @@ class Device:
             memory_bytes_per_s=gpu.memory_bytes_per_s,
         )
 
+    @property
+    def stream_bytes_per_s(self) -> float:
+        """What a memory-bound kernel reaches."""
+        return self.memory_bytes_per_s * self.fitted["memory_efficiency"]
+
     def stream_s(self, size_bytes: float, launches: int = 1) -> float:
         """Kernels that only run through memory from end to end."""
-        rate = self.memory_bytes_per_s * self.fitted["memory_efficiency"]
-        return launches * self.fitted["floor_s"] + size_bytes / rate
+        return launches * self.fitted["floor_s"] + size_bytes / self.stream_bytes_per_s
 
     def roofline_s(self, arithmetic_s: float, size_bytes: float) -> float:
         """A tiled kernel. The corner is rounded: arithmetic and memory traffic never overlap perfectly."""

@@ -41,3 +41,11 @@ def needed_bytes(allocated_bytes: float, device: Gpu, gpus: int) -> float:
     """What has to be on the device for tensors of this size to be allocated."""
     of_cuda = 0 if device.is_cpu else RUNTIME_BYTES + COMMUNICATION_BYTES * (gpus > 1)
     return allocated_bytes * (1 + ALLOCATOR_SLACK) + of_cuda
+
+
+def fused_update_bytes(optimizer: Optimizer) -> float:
+    """Memory traffic per parameter of an optimizer step in one fused pass.
+
+    It reads the gradient, then reads and writes the weight and each state. LAMB passes twice, for its norms.
+    """
+    return (12.0 + 8 * OPTIMIZER_STATES[optimizer]) * (1.5 if optimizer == "lamb" else 1)

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import tomllib
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -18,6 +19,18 @@ _LEAST_TENSOR_OVER_FP32 = 4  # in 16 bits, on any die that has tensor cores
 _SPEED_OVER_FP16 = {"tf32": 0.5, "fp16": 1.0, "bf16": 1.0, "fp8": 2.0}
 _BRANDS = re.compile(r"\b(nvidia|tesla|geforce|amd|instinct|hbm\d?e?)\b")
 _VARIANT = re.compile(r"(?<![a-z0-9])(?:(\d{1,4}) ?gi?b?|(sxm|pcie)\d?)\b")
+
+
+class GenerationFeatures(NamedTuple):
+    """What the GPUs of one generation have in common, as `data/generations.toml` gives it."""
+
+    mixed_precision: Precision | None = None  # the best 16-bit type of its tensor cores, if it has any
+    runs_flash3: bool = False
+    sums_in_switch: bool = False  # its NVSwitch can do an all-reduce's sums
+    nvlinks: int = 18  # on one GPU; the most of any generation, where none is on record
+    link_bytes_per_s: float = 0.0  # of one NVLink, for cards whose bridges are an extra and have no rating
+    graphics_nvlinks: int = 0  # a card with no more than these is a graphics card, whose links are narrower
+    graphics_link_bytes_per_s: float = 0.0
 
 
 class Tuning(NamedTuple):
@@ -53,6 +66,10 @@ class Gpu:
     tunings: tuple[Tuning, ...] = ()
 
     @property
+    def features(self) -> GenerationFeatures:
+        return _generations()[self.generation]
+
+    @property
     def is_cpu(self) -> bool:
         return self.generation == "cpu"
 
@@ -62,8 +79,7 @@ class Gpu:
 
     @property
     def has_bf16(self) -> bool:
-        """It came with Ampere."""
-        return bool(self.fp16_flops) and self.generation not in ("pascal", "volta", "turing")
+        return self.mixed_precision == "bf16"
 
     @property
     def refuses_peer_copies(self) -> bool:
@@ -71,15 +87,9 @@ class Gpu:
         return re.match(r"rtx\d", self.name) is not None
 
     @property
-    def is_hopper_or_later(self) -> bool:
-        return self.generation in ("hopper", "blackwell")
-
-    @property
     def mixed_precision(self) -> Precision | None:
         """The 16-bit type that it usually trains in. Without tensor cores there is none."""
-        if not self.fp16_flops or self.generation == "pascal":
-            return None
-        return "bf16" if self.has_bf16 else "fp16"
+        return self.features.mixed_precision if self.fp16_flops else None
 
     def tuning(self, precision: Precision) -> Tuning | None:
         """A CPU is timed in fp32, which stands for every precision."""
@@ -114,12 +124,6 @@ class Gpu:
         if self.modest_fp16 is not None:
             return self.peak_flops("fp16")
         return self.tensor_flops(precision) / _SPEED_OVER_FP16[precision]  # a user's figures need not agree
-
-
-@cache
-def _rows() -> dict[str, dict[str, str]]:
-    table = (files("simdist.hardware") / "data" / "gpus.csv").read_text(encoding="utf-8")
-    return {row["gpu"]: row for row in csv.DictReader(table.splitlines())}
 
 
 def gpu_names() -> list[str]:
@@ -167,24 +171,19 @@ def identify_gpu(name: str, memory_bytes: float | None, sms: int | None) -> str 
     words = re.findall(r"[a-z0-9]+", name.lower())
     if not (memory_bytes and sms):
         found = gpus_called(name)
-    elif "nvl" in words:  # it has the figures of a listed H100, and another power limit
-        found = []
     else:  # the figures vouch for a name that also holds a board's number
         parts = {"".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
         found = [
             gpu.name
             for gpu in map(find_gpu, _rows())
             if not parts.isdisjoint({_family(gpu.name), _family(gpu.name).removesuffix("gcd")})
+            and ("nvl" in gpu.name) == ("nvl" in words)  # an NVL has a module's figures, but less power
             and gpu.sms == sms
             and math.isclose(gpu.memory_bytes, memory_bytes, rel_tol=MEMORY_TOLERANCE)
         ]
         if len(found) > 1:  # a card says so in its name; a module may not
             found = [known for known in found if ("pcie" in known) == ("pcie" in words)]
     return found[0] if len(found) == 1 else None
-
-
-def _family(name: str) -> str:
-    return letters(_VARIANT.sub("", _BRANDS.sub("", name)))
 
 
 def has_modest_fp16(fp16_rate: float | None, fp32_rate: float) -> bool:
@@ -202,6 +201,22 @@ def typical_gpu(generation: str, has_nvlink: bool = True) -> Gpu:
         (gpu for gpu in map(find_gpu, _rows()) if gpu.generation == generation),
         key=lambda gpu: (gpu.usual_interconnect.startswith("nv") == has_nvlink, gpu.peak_flops("fp16")),
     )
+
+
+@cache
+def _generations() -> dict[str, GenerationFeatures]:
+    text = (files("simdist.hardware") / "data" / "generations.toml").read_text(encoding="utf-8")
+    return {name: GenerationFeatures(**features) for name, features in tomllib.loads(text).items()}
+
+
+@cache
+def _rows() -> dict[str, dict[str, str]]:
+    table = (files("simdist.hardware") / "data" / "gpus.csv").read_text(encoding="utf-8")
+    return {row["gpu"]: row for row in csv.DictReader(table.splitlines())}
+
+
+def _family(name: str) -> str:
+    return letters(_VARIANT.sub("", _BRANDS.sub("", name)))
 
 
 def _from_datasheet(sheet: Datasheet) -> Gpu:

@@ -4,7 +4,14 @@ from dataclasses import dataclass
 
 from simdist.hardware.gpus import Gpu
 from simdist.job.cluster import fill_cluster, warn_of_unlikely_rate
-from simdist.job.framework_traits import NEWEST_YEAR, Traits, timed_attention, traits_of, usual_attention
+from simdist.job.frameworks import (
+    NEWEST_YEAR,
+    Traits,
+    framework_name,
+    timed_attention,
+    traits_of,
+    usual_attention,
+)
 from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
@@ -13,7 +20,7 @@ from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
 from simdist.scenario.keys import NETWORK, is_within
-from simdist.scenario.schema import Framework, Parallel, Precision, Scenario, Software, Training, is_32_bit
+from simdist.scenario.schema import Parallel, Precision, Scenario, Software, Training, is_32_bit
 
 ASYNCHRONOUS_JITTER = 0.05  # without any, workers would stay in a lockstep that real ones never keep
 NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
@@ -51,7 +58,8 @@ def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture,
     model, architecture = find_model(given.model)
     cluster, gpu = fill_cluster(given.cluster, notes)
     check_features(given, architecture, notes)
-    framework = given.software.framework or _usual_framework(given, architecture)
+    named = given.software.framework
+    framework = framework_name(_usual_framework(given, architecture) if named is None else named)
     year = given.software.year or traits_of(framework).newest
     traits = traits_of(framework, year)
     scenario = given.model_copy(
@@ -64,7 +72,7 @@ def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture,
                 notes,
             ),
             "sync": fill_sync(given, gpu, traits, notes),
-            "software": filled(given.software, framework=framework, year=year),
+            "software": given.software.model_copy(update={"framework": framework, "year": year}),
         }
     )
     training = _fill_training(given.training, architecture, gpu, notes)
@@ -91,7 +99,7 @@ def _with_expert_split(parallel: Parallel, architecture: Architecture, notes: No
     return filled(parallel, split_experts=parallel.expert == 1 or not narrow)
 
 
-def _usual_framework(scenario: Scenario, architecture: Architecture) -> Framework:
+def _usual_framework(scenario: Scenario, architecture: Architecture) -> str:
     parallel = scenario.parallel
     split = parallel.tensor * parallel.pipeline * parallel.context * parallel.expert > 1
     plain_sync = scenario.sync.kind == "allreduce" and scenario.sync.sharding in ("none", "zero1")

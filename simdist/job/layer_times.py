@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from simdist.cost.kernels import KernelTimer
-from simdist.cost.memory import OPTIMIZER_STATES, Numerics
+from simdist.cost.memory import OPTIMIZER_STATES, Numerics, fused_update_bytes
 from simdist.hardware.gpus import Gpu, find_gpu, gpus_called
 from simdist.job.defaults import CompletedScenario
-from simdist.job.framework_costs import fused_update_bytes
-from simdist.job.framework_traits import NEWEST_YEAR, timed_attention
+from simdist.job.frameworks import NEWEST_YEAR, timed_attention
 from simdist.job.job import TimedLayer, TimedPass, Update, Work
 from simdist.job.layout import Layout
 from simdist.job.notes import Notes

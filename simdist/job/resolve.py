@@ -12,7 +12,7 @@ from simdist.hardware.gpus import find_gpu, typical_gpu
 from simdist.hardware.presets import find_preset
 from simdist.job import stages
 from simdist.job.defaults import ASYNCHRONOUS_JITTER, CompletedScenario, fill
-from simdist.job.framework_costs import software_costs
+from simdist.job.frameworks import framework_name, software_costs
 from simdist.job.job import Feed, Job, TimedLayer, Unevenness, workers_per_stage
 from simdist.job.layer_times import make_layer_timer, make_numerics, make_setting, make_update, model_flops
 from simdist.job.layout import Layout
@@ -33,6 +33,7 @@ NAME_CHECKS: dict[str, Callable[[str], object]] = {
     "model.name": model_name,
     "cluster.gpu": find_gpu,
     "cluster.preset": find_preset,
+    "software.framework": framework_name,
 }
 
 
@@ -61,7 +62,7 @@ def resolve(given: Scenario) -> Resolved:
     scenario, gpu, layout = filled.scenario, filled.gpu, filled.layout
     setting, numerics = make_setting(filled), make_numerics(filled)
     layers = filled.architecture.layers(setting)
-    fitted = software_costs(scenario, gpu, notes)
+    fitted = software_costs(scenario, gpu, filled.traits, notes)
     timer = make_layer_timer(filled, setting, numerics, fitted, notes)
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario))
     medium = medium_of(scenario.cluster, gpu)
@@ -70,7 +71,7 @@ def resolve(given: Scenario) -> Resolved:
     job = Job(
         cluster=cluster,
         gpu=gpu,
-        stream_bytes_per_s=gpu.memory_bytes_per_s * timer.timer.fitted["memory_efficiency"],
+        stream_bytes_per_s=timer.timer.device.stream_bytes_per_s,
         layout=layout,
         chunks=_chunks(filled, timer.time(layers), send_s_per_byte, fitted),
         numerics=numerics,

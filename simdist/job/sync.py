@@ -8,7 +8,7 @@ from simdist.cost.protocols import Medium
 from simdist.cost.transports import make_transport
 from simdist.errors import LayoutError, Problem
 from simdist.hardware.gpus import Gpu
-from simdist.job.framework_traits import Traits
+from simdist.job.frameworks import Traits
 from simdist.job.job import Gradients, Servers
 from simdist.job.layout import Layout
 from simdist.job.measured_links import transport_as_measured

@@ -33,11 +33,6 @@ WIRINGS: dict[InterconnectKind | None, Wiring] = {
     "nvswitch": "switch",
 }
 
-_NVLINKS = {"pascal": 4, "volta": 6, "ampere": 12}
-# One link, in one direction, for the cards whose datasheets give no total because bridges are an extra.
-_LINK_BYTES_PER_S = {"pascal": 20e9, "volta": 25e9, "turing": 25e9, "ampere": 25e9, "hopper": 25e9}
-_GRAPHICS_AMPERE_LINKS, _GRAPHICS_AMPERE_BYTES_PER_S = 4, 14.0625e9  # fewer and narrower than the A100's
-
 
 def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSpec:
     inside, network = cluster.interconnect, cluster.network
@@ -81,7 +76,7 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
 def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
     inside, network = cluster.interconnect, cluster.network
     assert inside.kind and network.kind and network.mtu
-    in_switch = inside.kind == "nvswitch" and bool(inside.p2p) and gpu.is_hopper_or_later
+    in_switch = inside.kind == "nvswitch" and bool(inside.p2p) and gpu.features.sums_in_switch
     # A rate that was measured already includes the GPUs' own copying.
     memory = math.inf if inside.bandwidth else gpu.memory_bytes_per_s
     latency_s = network.latency or 0.0
@@ -144,7 +139,9 @@ def topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
     wiring = WIRINGS.get(inside.kind, "none")
     if matrix := matrix_of(inside):
         return matrix_topology(matrix, size, per_switch, per_socket, nics, wiring)
-    return regular_topology(size, None if gpu.is_cpu else per_switch, per_socket, nics, wiring, _nvlinks(gpu))
+    return regular_topology(
+        size, None if gpu.is_cpu else per_switch, per_socket, nics, wiring, gpu.features.nvlinks
+    )
 
 
 def nvlink_bytes_per_s(inside: Interconnect, gpu: Gpu) -> float:
@@ -152,17 +149,17 @@ def nvlink_bytes_per_s(inside: Interconnect, gpu: Gpu) -> float:
     matrix = matrix_of(inside)
     if matrix is None:
         return gpu.nvlink_bytes_per_s or 0.0
-    links = min(matrix.nvlinks_in_use(WIRINGS.get(inside.kind, "none")), _nvlinks(gpu))
+    features = gpu.features
+    links = min(matrix.nvlinks_in_use(WIRINGS.get(inside.kind, "none")), features.nvlinks)
     if gpu.nvlink_bytes_per_s:
-        return gpu.nvlink_bytes_per_s * links / _nvlinks(gpu)
-    if gpu.generation == "ampere" and links <= _GRAPHICS_AMPERE_LINKS:
-        return links * _GRAPHICS_AMPERE_BYTES_PER_S
-    return links * _LINK_BYTES_PER_S.get(gpu.generation, 0.0)
+        return gpu.nvlink_bytes_per_s * links / features.nvlinks
+    is_graphics = links <= features.graphics_nvlinks
+    return links * (features.graphics_link_bytes_per_s if is_graphics else features.link_bytes_per_s)
 
 
 def with_kind_shown(given: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> Interconnect:
     """`given`, with the kind that the matrix shows. Only PCIe's generation is left for the user to say."""
-    wiring = matrix.wiring(_nvlinks(gpu))
+    wiring = matrix.wiring(gpu.features.nvlinks)
     kinds = [kind for kind, its in WIRINGS.items() if its == wiring] or ["pcie3", "pcie4", "pcie5"]
     if wiring == "mesh" and matrix.gpus == 2:  # one pair looks the same however it is joined
         kinds = list(WIRINGS)
@@ -199,14 +196,10 @@ def warn_of_idle_counts(inside: Interconnect, usual: dict[str, int], matrix: Mat
 
 def _warn_of_nvlinks(inside: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> None:
     links, rate = matrix.nvlinks_in_use(WIRINGS[inside.kind]), nvlink_bytes_per_s(inside, gpu)
-    if links > _nvlinks(gpu):
-        notes.warn(f"{KEY} shows {links} NVLinks on a GPU, but {gpu.name} is held to its {_nvlinks(gpu)}.")
+    if links > (most := gpu.features.nvlinks):
+        notes.warn(f"{KEY} shows {links} NVLinks on a GPU, but {gpu.name} is held to its {most}.")
     if rate and not gpu.nvlink_bytes_per_s:
         notes.warn(
             f"{gpu.name} has no NVLink rate on record, so the {links} links in {KEY} are taken to carry "
             f"{format_rate(rate)}; cluster.interconnect.bandwidth takes a measured rate."
         )
-
-
-def _nvlinks(gpu: Gpu) -> int:
-    return _NVLINKS.get(gpu.generation, 18)

@@ -37,7 +37,6 @@ Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all",
 Algorithm = Literal["auto", "ring", "tree", "two-level", "in-switch"]
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
 Placement = Literal["round-robin", "balanced", "split"]
-Framework = Literal["pytorch", "megatron", "deepspeed", "tensorflow1", "tensorflow2", "mxnet", "other"]
 
 
 def is_32_bit(precision: Precision | None) -> bool:
@@ -152,7 +151,7 @@ class Cluster(Section):
 class Software(Section):
     shorthand = "framework"
 
-    framework: Framework | None = None
+    framework: str | None = None
     year: Annotated[Count, Field(ge=2010, le=2100)] | None = None
     attention: AttentionKernel | None = None
     compiled: StrictBool = False

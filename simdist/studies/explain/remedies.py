@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from simdist.formatting import format_number, format_rate, ranks_in_words
-from simdist.job.framework_traits import NEWEST_YEAR, usual_attention
+from simdist.job.frameworks import NEWEST_YEAR, usual_attention
 from simdist.prediction.baselines.factors import ENDLESS_SAMPLES_PER_S, shared_ranks
 from simdist.scenario.schema import Sharding, is_32_bit, zero_stage_of
 from simdist.studies.explain.case import Case, Kind, Remedies, Remedy, batches, rebatched, relaid

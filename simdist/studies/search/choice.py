@@ -15,7 +15,7 @@ from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.scenario.keys import SECTIONS, is_within
 from simdist.scenario.loading import override
-from simdist.scenario.schema import Framework, Recompute, Scenario, Schedule, Sharding
+from simdist.scenario.schema import Recompute, Scenario, Schedule, Sharding
 from simdist.scenario.settings import Settings
 
 _RECOMPUTES, _SHARDINGS = get_args(Recompute), get_args(Sharding)  # from the mildest up
@@ -41,7 +41,7 @@ class Choice(NamedTuple):
     servers: int | None
     data: int
     micro_batches: int
-    framework: Framework
+    framework: str
 
     @property
     def without_batch(self) -> tuple[object, ...]:

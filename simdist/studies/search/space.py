@@ -2,20 +2,19 @@
 
 import itertools
 import math
-import tomllib
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
-from importlib.resources import files
 from typing import Any, get_args
 
 from simdist.errors import LayoutError, ScenarioError
 from simdist.job.defaults import fill
+from simdist.job.frameworks import Traits, traits_of
 from simdist.job.layer_times import make_setting
 from simdist.job.layout import check_batch_is_in_samples
 from simdist.job.notes import Notes
 from simdist.models.transformer import Transformer
 from simdist.scenario import limits
-from simdist.scenario.schema import Framework, Parallel, Recompute, Scenario, Sharding
+from simdist.scenario.schema import Parallel, Recompute, Scenario, Sharding
 from simdist.studies.search.choice import Choice, kept_keys, kept_value, sketched
 
 WIDEST_TENSOR = 16  # or a whole node, if that is more
@@ -44,7 +43,7 @@ class Space:
         self.gpu, self.reasons = self._plain.gpu, kept_keys(scenario, self.model, keep)
         self.kept = {key: kept_value(scenario, key) for key in self.reasons}
         self.refusal: ScenarioError | None = None  # the first conflict with the scenario's other keys
-        self._software: dict[tuple[Any, ...], tuple[Framework, int] | None] = {}
+        self._software: dict[tuple[Any, ...], tuple[str, int] | None] = {}
 
     def choices(self) -> Iterator[Choice]:
         """Raises `ScenarioError` before the first, if there are too many to screen."""
@@ -159,7 +158,7 @@ class Space:
                 if not group or (data % group == 0 and group * lockstep % expert_span == 0):
                     yield sharding, group, kind, servers
 
-    def _software_for(self, choice: Choice) -> tuple[Framework, int] | None:
+    def _software_for(self, choice: Choice) -> tuple[str, int] | None:
         """The framework and year that it resolves to, or None if the scenario's other keys forbid it."""
         key = (
             choice.tensor * choice.context > 1,
@@ -197,11 +196,11 @@ def _without_layout(scenario: Scenario) -> Scenario:
 
 def can_run(choice: Choice, year: int, blocks: int, kept: frozenset[str]) -> bool:
     """Whoever keeps a key vouches for its value."""
-    if choice.framework == "other":
+    traits = traits_of(choice.framework, year)
+    if (known := traits.abilities) is None:
         return True
-    known = _abilities(choice.framework, year)
     return all(need in known or key in kept for key, need in _needs(choice, blocks)) and (
-        "parallel.schedule" in kept or _schedules_batch(choice)
+        "parallel.schedule" in kept or _schedules_batch(choice, traits)
     )
 
 
@@ -231,14 +230,8 @@ def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
         yield "sync.kind", "servers"
 
 
-def _schedules_batch(choice: Choice) -> bool:
+def _schedules_batch(choice: Choice, traits: Traits) -> bool:
     """Interleaving goes in whole rounds, and PyTorch's schedules want a micro-batch for each stage."""
     if choice.schedule == "interleaved":
         return choice.micro_batches % choice.pipeline == 0
-    return choice.framework != "pytorch" or choice.micro_batches >= choice.pipeline
-
-
-@cache
-def _abilities(framework: Framework, year: int) -> frozenset[str]:
-    text = (files("simdist.studies.search") / "data" / "abilities.toml").read_text(encoding="utf-8")
-    return frozenset(name for name, since in tomllib.loads(text)[framework].items() if since <= year)
+    return not traits.needs_full_pipeline or choice.micro_batches >= choice.pipeline
