@@ -19,9 +19,9 @@ from simdist.hardware.traffic import Traffic
 from simdist.scenario.calibration import MeasuredCurve
 from simdist.scenario.schema import Algorithm, Collective
 
-LARGEST_SIZES = 2  # gradients travel in large messages, so these count for more
-LARGE_WEIGHT = 3.0
-OUTLIER_SCALE = 0.03  # a relative error beyond this counts in proportion, not by its square
+_LARGEST_SIZES = 2  # gradients travel in large messages, so these count for more
+_LARGE_WEIGHT = 3.0
+_OUTLIER_SCALE = 0.03  # a relative error beyond this counts in proportion, not by its square
 _ROUNDS, _REWEIGHTINGS = 4, 8
 _SMALL_SIZES, _GAP = [8.0**power for power in range(3, 11)], 4
 _LEAST_SHARE = 0.05
@@ -202,7 +202,7 @@ class Collectives:
 
 
 def fit_correction(curve: MeasuredCurve, collectives: Collectives) -> Correction:
-    """`collectives` are those of the measured ranks, uncorrected."""
+    """What makes the prices match `curve`. `collectives` are those of its ranks, uncorrected."""
     groups = Groups(curve.ranks)
     times_s = _with_small_sizes(curve, collectives)
     sizes, measured_s = tuple(times_s), np.array(list(times_s.values()))
@@ -240,7 +240,7 @@ def _best_scales(prices: list[CollectiveCost], measured_s: Floats) -> Floats:
     """Of the delay, the root of the time on the wire, and that time."""
     parts = np.array([(p.delay_s, math.sqrt(p.wire_s), p.wire_s) for p in prices]) / measured_s[:, None]
     target = 1 - np.array([price.copy_s + price.travel_s for price in prices]) / measured_s
-    weights = np.where(np.arange(len(prices)) < len(prices) - LARGEST_SIZES, 1.0, LARGE_WEIGHT)
+    weights = np.where(np.arange(len(prices)) < len(prices) - _LARGEST_SIZES, 1.0, _LARGE_WEIGHT)
     return min(_candidates(parts, target, weights), key=lambda x: weights @ np.abs(parts @ x - target))
 
 
@@ -256,7 +256,7 @@ def _candidates(parts: Floats, target: Floats, weights: Floats) -> Iterator[Floa
 def _least_deviation(parts: Floats, target: Floats, weights: Floats) -> Floats:
     errors = np.zeros(len(target))
     for _ in range(_REWEIGHTINGS):
-        root = np.sqrt(weights / np.maximum(np.abs(errors), OUTLIER_SCALE))
+        root = np.sqrt(weights / np.maximum(np.abs(errors), _OUTLIER_SCALE))
         scales: Floats = np.linalg.lstsq(parts * root[:, None], target * root)[0].astype(np.float64)
         errors = parts @ scales - target
     return scales

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from simdist.models.layer import Parameter
 from simdist.scenario.schema import Collective
 
-INDEX_BYTES = 4
-SCALE_BYTES = 4  # one per quantised tensor
+_INDEX_BYTES = 4
+_SCALE_BYTES = 4  # one per quantised tensor
 
 # Bytes of memory traffic per value, to encode and decode it with error feedback.
 _CODING_BYTES = {"none": 0, "fp16": 12, "int8": 24, "1bit": 48, "topk": 64, "powersgd": 28}
@@ -26,6 +26,8 @@ class Payload(NamedTuple):
 
 @dataclass(frozen=True)
 class Codec:
+    """One way to compress gradients. Sizes are one worker's, in bytes."""
+
     kind: str
     value_bytes: float  # of a gradient as the framework would send it
     ratio: float = 1.0  # top-k's share of values
@@ -34,6 +36,7 @@ class Codec:
     coding_traffic: float = 1.0  # unfused kernels move this many times the least; a cast is one kernel
 
     def payload(self, tensors: Sequence[Parameter]) -> Payload:
+        """What the tensors' gradients weigh together once encoded."""
         return Payload(*map(sum, zip(*map(self._payload, tensors), strict=True)))
 
     def collectives(self, tensors: Sequence[Parameter], ranks: int) -> list[tuple[Collective, float]]:
@@ -49,6 +52,7 @@ class Codec:
         return [(op, size_bytes) for op, size_bytes in steps if size_bytes]
 
     def pushed_bytes(self, tensor: Parameter) -> float:
+        """What a worker sends to its servers for this tensor."""
         return sum(self._payload(tensor))
 
     def pulled_bytes(self, tensor: Parameter) -> float:
@@ -56,6 +60,7 @@ class Codec:
         return self.values(tensor) * (min(self.value_bytes, 2) if self.kind == "fp16" else self.value_bytes)
 
     def coding_bytes(self, tensors: Sequence[Parameter]) -> float:
+        """The memory traffic of encoding and decoding the tensors' gradients."""
         if self.kind == "fp16" and self.value_bytes <= 2:
             return 0.0
         return (
@@ -77,14 +82,14 @@ class Codec:
     def _payload(self, tensor: Parameter) -> Payload:
         size, rows = tensor.size, tensor.shape[0]
         if (sparse_rows := self._sparse_rows(tensor)) is not None:
-            return Payload(indexed=self.pulled_bytes(tensor) + sparse_rows * INDEX_BYTES)
+            return Payload(indexed=self.pulled_bytes(tensor) + sparse_rows * _INDEX_BYTES)
         match self.kind:
             case "int8":
-                return Payload(quantised=size + SCALE_BYTES)
+                return Payload(quantised=size + _SCALE_BYTES)
             case "1bit":
-                return Payload(quantised=math.ceil(size / 8) + SCALE_BYTES)
+                return Payload(quantised=math.ceil(size / 8) + _SCALE_BYTES)
             case "topk":
-                return Payload(indexed=math.ceil(size * self.ratio) * (self.value_bytes + INDEX_BYTES))
+                return Payload(indexed=math.ceil(size * self.ratio) * (self.value_bytes + _INDEX_BYTES))
             case "powersgd" if (rows + size // rows) * self.rank < size:
                 return Payload(*(side * self.rank * self.value_bytes for side in (rows, size // rows)))
         return Payload(self.pulled_bytes(tensor))

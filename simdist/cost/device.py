@@ -7,7 +7,7 @@ from simdist.cost.constants import constants
 from simdist.hardware.gpus import Gpu
 from simdist.scenario.schema import Precision, bytes_per_value
 
-TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (128, 32), (64, 32))  # of the output; largest first
+_TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (128, 32), (64, 32))  # of the output; largest first
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,7 @@ class Cores:
 
     @classmethod
     def of(cls, gpu: Gpu, precision: Precision, fitted: dict[str, float]) -> "Cores":
+        """The units that run `precision` on `gpu`, under the kernel constants `fitted`."""
         peak = gpu.peak_flops(precision)
         has_tensor_cores = gpu.tf32_flops is not None or not gpu.modest_fp16
         tensor = has_tensor_cores and precision != "fp32" and gpu.native_flops(precision) is not None
@@ -79,7 +80,8 @@ class Device:
 
     @classmethod
     def of(cls, gpu: Gpu, precision: Precision) -> "Device":
-        fitted = kernel_constants(gpu, precision)
+        """With its generation's kernel constants, or those that calibration fitted on it."""
+        fitted = _kernel_constants(gpu, precision)
         return cls(
             fitted,
             cores=Cores.of(gpu, "bf16" if precision == "fp8" else precision, fitted),
@@ -106,7 +108,12 @@ class Device:
         return fitted["floor_s"] + math.pow(arithmetic_s**sharpness + memory_s**sharpness, 1 / sharpness)
 
 
-def kernel_constants(gpu: Gpu, precision: Precision) -> dict[str, float]:
+def round_up(size: int, step: int) -> int:
+    """The least multiple of `step` that is at least `size`."""
+    return size + -size % step
+
+
+def _kernel_constants(gpu: Gpu, precision: Precision) -> dict[str, float]:
     """The generation's, or those that were fitted on this very device."""
     fitted, tuning = constants("kernels", gpu.generation), gpu.tuning(precision)
     if gpu.is_calibrated_cpu:
@@ -114,11 +121,7 @@ def kernel_constants(gpu: Gpu, precision: Precision) -> dict[str, float]:
     return fitted | dict(tuning.constants) if tuning else fitted
 
 
-def round_up(size: int, step: int) -> int:
-    return size + -size % step
-
-
 def _priced_tiles(load_cost: float) -> tuple[tuple[int, int, float], ...]:
     """A small tile loads more operands for each FLOP than the largest does."""
-    loads = [1 + load_cost * (1 / height + 1 / width) for height, width in TILES]
-    return tuple((h, w, 2 * h * w * load / loads[0]) for (h, w), load in zip(TILES, loads, strict=True))
+    loads = [1 + load_cost * (1 / height + 1 / width) for height, width in _TILES]
+    return tuple((h, w, 2 * h * w * load / loads[0]) for (h, w), load in zip(_TILES, loads, strict=True))

@@ -8,15 +8,15 @@ from simdist.hardware.gpus import Gpu
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise
 from simdist.scenario.schema import AttentionKernel, Precision
 
-LOAD_BYTES = 16  # tensor cores are fed in aligned loads of this size
+_LOAD_BYTES = 16  # tensor cores are fed in aligned loads of this size
 
-BLOCK = 128  # queries, and keys, taken at a time
-WIDEST_HEAD = {"flash1": 64, "flash2": 128, "flash3": 256}  # beyond it, a kernel has to shrink its blocks
+_BLOCK = 128  # queries, and keys, taken at a time
+_WIDEST_HEAD = {"flash1": 64, "flash2": 128, "flash3": 256}  # beyond it, a kernel has to shrink its blocks
 
-WINOGRAD_PATCHES = {(3, 3): 4, (5, 5): 9}  # by window: the side of the output that one transform yields
+_WINOGRAD_PATCHES = {(3, 3): 4, (5, 5): 9}  # by window: the side of the output that one transform yields
 
-VALUE_BYTES = 4
-KEY_BLOCK = 512  # PyTorch's fused kernel skips masked keys only in blocks of this many
+_CPU_VALUE_BYTES = 4  # a CPU trains in fp32
+_CPU_KEY_BLOCK = 512  # PyTorch's fused kernel skips masked keys only in blocks of this many
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,6 @@ class KernelTimer:
     """Times kernels on one GPU, in one precision."""
 
     gpu: Gpu
-    precision: Precision
     attention: AttentionKernel
     channels_last: bool  # images are stored as tensor cores want them, which saves transposing them
     device: Device
@@ -37,25 +36,22 @@ class KernelTimer:
         attention: AttentionKernel = "flash2",
         channels_last: bool = False,
     ) -> "KernelTimer":
-        return cls(gpu, precision, attention, channels_last, Device.of(gpu, precision))
-
-    @property
-    def fitted(self) -> dict[str, float]:
-        return self.device.fitted
+        """A timer with the constants now in force; make another to see them change."""
+        return cls(gpu, attention, channels_last, Device.of(gpu, precision))
 
     def seconds(self, kernel: Kernel) -> float:
         """Time on the device in a short burst, without the host's cost of launching."""
         if self.gpu.is_calibrated_cpu:
-            return Cpu(self.fitted, self.gpu.fp32_flops, self.gpu.memory_bytes_per_s).seconds(kernel)
+            return _Cpu(self.device.fitted, self.gpu.fp32_flops, self.gpu.memory_bytes_per_s).seconds(kernel)
         match kernel:
             case Pointwise():
                 return self.device.stream_s(kernel.size_bytes, kernel.launches)
             case Matmul():
                 return _matmul_s(self.device, kernel)
             case Conv():
-                return convolution_s(self.device, kernel, channels_last=self.channels_last)
+                return _convolution_s(self.device, kernel, channels_last=self.channels_last)
             case Attention():
-                return attention_s(self.device, kernel, self.attention)
+                return _attention_s(self.device, kernel, self.attention)
             case Measured():
                 return kernel.seconds
 
@@ -83,10 +79,10 @@ def _is_aligned(product: Matmul, value_bytes: int) -> bool:
         lengths = m, n
     elif product.batch == 1 or product.quantized:
         lengths = n, k
-    return math.gcd(*lengths) * value_bytes % LOAD_BYTES == 0
+    return math.gcd(*lengths) * value_bytes % _LOAD_BYTES == 0
 
 
-def attention_s(device: Device, call: Attention, kernel: AttentionKernel) -> float:
+def _attention_s(device: Device, call: Attention, kernel: AttentionKernel) -> float:
     arithmetic_s = _score_slots(device, call) * _score_s(device, call, kernel)
     rows = 2 * call.batch * (call.heads * call.queries + call.kv_heads * call.keys)
     size_bytes = rows * call.head_dim * device.value_bytes
@@ -100,11 +96,11 @@ def attention_s(device: Device, call: Attention, kernel: AttentionKernel) -> flo
 def _score_slots(device: Device, call: Attention) -> float:
     """The scores that the GPU could have computed meanwhile: the real ones, padding and idle SMs."""
     fitted, sms = device.fitted, device.cores.sms
-    keys = round_up(call.keys, BLOCK)
+    keys = round_up(call.keys, _BLOCK)
     longest_walk = keys + fitted["attention_ramp_keys"]
-    mean_walk = longest_walk - ((keys - BLOCK) / 2 if call.causal else 0)
-    waves = call.batch * call.heads * -(-call.queries // BLOCK) / sms + fitted["attention_tail_waves"]
-    return max(longest_walk, mean_walk * waves) * BLOCK * sms
+    mean_walk = longest_walk - ((keys - _BLOCK) / 2 if call.causal else 0)
+    waves = call.batch * call.heads * -(-call.queries // _BLOCK) / sms + fitted["attention_tail_waves"]
+    return max(longest_walk, mean_walk * waves) * _BLOCK * sms
 
 
 def _score_s(device: Device, call: Attention, kernel: AttentionKernel) -> float:
@@ -112,7 +108,7 @@ def _score_s(device: Device, call: Attention, kernel: AttentionKernel) -> float:
     cores, fitted = device.cores, device.fitted
     kernel = "flash2" if kernel == "standard" else kernel
     head_dim = round_up(call.head_dim, 32)
-    crowding = math.pow(max(1.0, head_dim / WIDEST_HEAD[kernel]), fitted["wide_head_exponent"])
+    crowding = math.pow(max(1.0, head_dim / _WIDEST_HEAD[kernel]), fitted["wide_head_exponent"])
     rate = cores.flops * fitted[f"{kernel}_efficiency"] / crowding
     if call.backward:
         rate *= fitted["attention_backward_speed"]
@@ -120,7 +116,7 @@ def _score_s(device: Device, call: Attention, kernel: AttentionKernel) -> float:
     return products_s + fitted["softmax_flops"] / device.vector_cores.flops
 
 
-def convolution_s(device: Device, conv: Conv, *, channels_last: bool) -> float:
+def _convolution_s(device: Device, conv: Conv, *, channels_last: bool) -> float:
     output, taps = conv.output, conv.window[0] * conv.window[1]
     positions = conv.batch * output[0] * output[1]
     pixels = conv.batch * conv.image[0] * conv.image[1]
@@ -132,7 +128,7 @@ def convolution_s(device: Device, conv: Conv, *, channels_last: bool) -> float:
     if device.cores.tensor:
         if not channels_last:
             seconds += device.stream_s(device.fitted["transpose_sweeps"] * size_bytes, launches=3)
-    elif conv.stride == 1 and conv.window in WINOGRAD_PATCHES:
+    elif conv.stride == 1 and conv.window in _WINOGRAD_PATCHES:
         seconds = min(seconds, _winograd_s(device, conv, output, size_bytes))
     return device.fitted["conv_setup_s"] + seconds
 
@@ -155,7 +151,7 @@ def _direct_s(device: Device, conv: Conv, positions: int, taps: int) -> float:
 
 def _winograd_s(device: Device, conv: Conv, output: tuple[int, int], size_bytes: float) -> float:
     """Fewer products (36 for a 3 × 3 window's 144), between transforms that pass through memory."""
-    side, fitted = WINOGRAD_PATCHES[conv.window], device.fitted
+    side, fitted = _WINOGRAD_PATCHES[conv.window], device.fitted
     products = (side + conv.window[0] - 1) ** 2
     patches = conv.batch * -(-output[0] // side) * -(-output[1] // side)
     m, n, k = {
@@ -169,12 +165,12 @@ def _winograd_s(device: Device, conv: Conv, output: tuple[int, int], size_bytes:
     return transforms_s + device.cores.product_s(m, n, k, products, speed)
 
 
-# It has no waves of tiles and no queue of launches, and the cores that compute also move the data.
-# So the call, the arithmetic and the memory traffic add up.
-
-
 @dataclass(frozen=True, slots=True)
-class Cpu:
+class _Cpu:
+    """A calibrated CPU. It has no waves of tiles and no queue of launches, and the cores that compute also
+    move the data. So the call, the arithmetic and the memory traffic add up.
+    """
+
     fitted: dict[str, float]
     flops: float
     memory_bytes_per_s: float
@@ -217,10 +213,10 @@ class Cpu:
 
     def _attention_s(self, call: Attention) -> float:
         fitted = self.fitted
-        keys = (call.keys + min(call.keys, KEY_BLOCK)) / 2 if call.causal else call.keys
+        keys = (call.keys + min(call.keys, _CPU_KEY_BLOCK)) / 2 if call.causal else call.keys
         products = (10 if call.backward else 4) * call.head_dim / fitted["attention_efficiency"]
         scores = call.batch * call.heads * call.queries * keys
         return fitted["call_s"] + scores * (products + fitted["softmax_flops"]) / self.flops
 
     def _moving_s(self, values: float) -> float:
-        return values * VALUE_BYTES / self.memory_bytes_per_s
+        return values * _CPU_VALUE_BYTES / self.memory_bytes_per_s

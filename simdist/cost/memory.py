@@ -7,9 +7,9 @@ from simdist.scenario.schema import Optimizer
 
 OPTIMIZER_STATES: dict[Optimizer, int] = {"sgd": 0, "momentum": 1, "adam": 2, "lamb": 2}
 
-RUNTIME_BYTES = 0.6 * 2**30  # the CUDA context and library workspaces
-COMMUNICATION_BYTES = 0.6 * 2**30  # NCCL's buffers
-ALLOCATOR_SLACK = 0.04  # reserved but not allocated, when the allocator is pressed
+_RUNTIME_BYTES = 0.6 * 2**30  # the CUDA context and library workspaces
+_COMMUNICATION_BYTES = 0.6 * 2**30  # NCCL's buffers
+_ALLOCATOR_SLACK = 0.04  # reserved but not allocated, when the allocator is pressed
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Numerics:
 
 def needed_bytes(allocated_bytes: float, device: Gpu, gpus: int) -> float:
     """What has to be on the device for tensors of this size to be allocated."""
-    of_cuda = 0 if device.is_cpu else RUNTIME_BYTES + COMMUNICATION_BYTES * (gpus > 1)
-    return allocated_bytes * (1 + ALLOCATOR_SLACK) + of_cuda
+    of_cuda = 0 if device.is_cpu else _RUNTIME_BYTES + _COMMUNICATION_BYTES * (gpus > 1)
+    return allocated_bytes * (1 + _ALLOCATOR_SLACK) + of_cuda
 
 
 def fused_update_bytes(optimizer: Optimizer) -> float:

@@ -10,7 +10,7 @@ from simdist.cost.constants import constants, read_table
 from simdist.hardware.traffic import Traffic
 from simdist.scenario.schema import NetworkKind, TransportName
 
-RANK_COUNT_SPREAD = 0.1  # about the log error of a price on a typical machine, which varies with the ranks
+_RANK_COUNT_SPREAD = 0.1  # about the log error of a price on a typical machine, which varies with the ranks
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,6 @@ class Correction:
         return float(np.interp(math.log(max(size_bytes, 1e-9)), np.log(self.sizes_bytes), self.residuals))
 
 
-def machines_part(departure: float) -> float:
-    """Of a measured time over the usual one, the factor that should hold for other numbers of GPUs in a node.
-
-    A small departure is most likely the library's tuning for those ranks, and a large one is the machine's.
-    """
-    squared = math.log(departure) ** 2
-    return math.pow(departure, squared / (squared + RANK_COUNT_SPREAD**2))
-
-
 @dataclass(frozen=True)
 class Medium:
     """What a transport's costs depend on."""
@@ -77,13 +68,6 @@ class Medium:
     memory_bytes_per_s: float = math.inf  # of a GPU
     generation: str = ""
     corrections: tuple[tuple[TransportName, Correction], ...] = ()
-
-
-def interconnect_constants(kind: str, generation: str) -> dict[str, float]:
-    """NVLink's constants go with its generation, however it is wired."""
-    row = f"nvlink-{generation}"
-    measured = not kind.startswith("pcie") and row in read_table("links")["values"]
-    return constants("links", row if measured else kind)
 
 
 class CollectiveCost(NamedTuple):
@@ -106,6 +90,7 @@ class CollectiveCost(NamedTuple):
         return self.latency_s + self.travel_s + self.wire_s
 
     def corrected(self, by: Correction) -> "CollectiveCost":
+        """With the delay, ramp and efficiency that were measured, before any residual."""
         wire_s, wire_bytes = self.wire_s / by.efficiency, self.wire_bytes / by.efficiency
         ramp_s = by.ramp * math.sqrt(self.wire_s)
         return CollectiveCost(
@@ -133,6 +118,7 @@ class Method:
     handicap: float = 1.0  # how many times slower the library believes it is, when it chooses
 
     def price(self, protocol: Protocol, size_bytes: float, overheads: Overheads) -> CollectiveCost:
+        """The time of a collective of `size_bytes` under `protocol`, on free links."""
         efficiency = protocol.efficiency * (protocol.network_efficiency if self.network_hops else 1.0)
         wire_bytes = size_bytes * self.volume / efficiency
         wire_s = wire_bytes * self.traffic.seconds_per_byte
@@ -151,3 +137,19 @@ class Method:
     def believed_s(self, price: CollectiveCost) -> float:
         """What the library expects of it when it chooses."""
         return price.seconds + (price.seconds - price.latency_s) * (self.handicap - 1)
+
+
+def machines_part(departure: float) -> float:
+    """Of a measured time over the usual one, the factor that should hold for other numbers of GPUs in a node.
+
+    A small departure is most likely the library's tuning for those ranks, and a large one is the machine's.
+    """
+    squared = math.log(departure) ** 2
+    return math.pow(departure, squared / (squared + _RANK_COUNT_SPREAD**2))
+
+
+def interconnect_constants(kind: str, generation: str) -> dict[str, float]:
+    """NVLink's constants go with its generation, however it is wired."""
+    row = f"nvlink-{generation}"
+    measured = not kind.startswith("pcie") and row in read_table("links")["values"]
+    return constants("links", row if measured else kind)

@@ -10,6 +10,9 @@ from simdist.scenario.schema import TransportName
 
 STANDARD_MTU = 1500
 
+_LABELS = {"nccl": "NCCL", "gloo": "Gloo", "grpc": "gRPC", "mpi": "MPI", "zmq": "ZeroMQ", "rdma": "RDMA"}
+_TCP_ONLY = ("gloo", "grpc", "zmq")
+
 # NCCL 2.30's own estimates, for its LL, LL128 and Simple protocols. Delays are in µs.
 _LL, _LL128, _SIMPLE = range(3)
 _EFFICIENCY = (0.5, 0.92, 1.0)
@@ -27,6 +30,8 @@ _IN_SWITCH_US, _IN_SWITCH_NETWORK_US = 25.0, 19.5
 
 @dataclass(frozen=True)
 class Transport:
+    """A library's access to the links, its protocols, and its costs per message and to compute."""
+
     access: Access
     protocols: dict[str, tuple[Protocol, ...]]  # by algorithm
     message_s: float
@@ -48,14 +53,11 @@ class Transport:
         return min(alike, key=distance, default=None)
 
 
-_LABELS = {"nccl": "NCCL", "gloo": "Gloo", "grpc": "gRPC", "mpi": "MPI", "zmq": "ZeroMQ", "rdma": "RDMA"}
-_TCP_ONLY = ("gloo", "grpc", "zmq")
-
-
 def make_transport(name: TransportName, medium: Medium) -> Transport:
+    """The library `name` as it performs on `medium`, with the corrections that were measured for it."""
     fitted = constants("transports", name)
     if name == "nccl":
-        protocols, overheads = nccl_protocols(medium, fitted), nccl_overheads(medium, fitted)
+        protocols, overheads = _nccl_protocols(medium, fitted), _nccl_overheads(medium, fitted)
     else:
         protocols, overheads = _plain_protocols(medium, fitted), Overheads()
     access = _access(name, medium, fitted)
@@ -105,7 +107,7 @@ def _plain_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tupl
     return {"ring": (plain,), "direct": (plain,), "tree": (tree,)}
 
 
-def nccl_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tuple[Protocol, ...]]:
+def _nccl_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tuple[Protocol, ...]]:
     inside = interconnect_constants(medium.interconnect, medium.generation)
     network = constants("links", medium.network)
     local = "pcie" if medium.interconnect.startswith("pcie") else "nvlink"
@@ -136,7 +138,7 @@ def nccl_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tuple[
     return protocols
 
 
-def nccl_overheads(medium: Medium, fitted: dict[str, float]) -> Overheads:
+def _nccl_overheads(medium: Medium, fitted: dict[str, float]) -> Overheads:
     network = constants("links", medium.network)
     return Overheads(
         local_chunk_s=interconnect_constants(medium.interconnect, medium.generation)["chunk_s"],

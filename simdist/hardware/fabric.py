@@ -12,6 +12,8 @@ from simdist.scenario import limits
 
 @dataclass(frozen=True)
 class ClusterSpec:
+    """Like nodes, and the network between them."""
+
     node: NodeSpec
     nodes: int  # those with GPUs in use; dedicated servers are numbered after them
     server_nodes: int = 0
@@ -88,6 +90,7 @@ class Fabric:
         return [self.on_uplinks(group, source, times, True), self.on_uplinks(group, target, times, False)]
 
     def on_uplinks(self, group: Ints, leaf: Ints, times: Floats, outward: bool) -> Placed:
+        """`times[i]` bytes of `group[i]` on the uplinks of `leaf[i]`, to the spine if `outward`."""
         spec = self.spec
         rate = spec.nodes_per_leaf * spec.node.nics * spec.node.nic_bytes_per_s / spec.oversubscription
         used = times > 0
@@ -107,9 +110,11 @@ class Fabric:
         return rates.ravel()
 
     def link(self, number: int) -> Link:
+        """The link that has this number in `capacities`."""
         return list(self._links)[number // self._nodes]
 
     def node_of(self, number: int) -> int:
+        """The node that the numbered link is on, or for an uplink its leaf."""
         return number % self._nodes
 
     def _check_size(self) -> None:

@@ -13,7 +13,7 @@ from simdist.errors import Problem, ScenarioError, suggest
 from simdist.formatting import letters
 from simdist.scenario.schema import Datasheet, Generation, InterconnectKind, NetworkKind, Precision
 
-MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
+_MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
 
 _LEAST_TENSOR_OVER_FP32 = 4  # in 16 bits, on any die that has tensor cores
 _SPEED_OVER_FP16 = {"tf32": 0.5, "fp16": 1.0, "bf16": 1.0, "fp8": 2.0}
@@ -96,6 +96,7 @@ class Gpu:
         return next((one for one in self.tunings if one.precision == precision or self.is_cpu), None)
 
     def native_flops(self, precision: Precision) -> float | None:
+        """The peak FLOP/s of a unit made for `precision`, or None if it has none."""
         return {
             "fp32": self.fp32_flops,
             "tf32": self.tf32_flops,
@@ -127,6 +128,7 @@ class Gpu:
 
 
 def gpu_names() -> list[str]:
+    """The built-in names, in the order of `data/gpus.csv`."""
     return list(_rows())
 
 
@@ -170,20 +172,20 @@ def identify_gpu(name: str, memory_bytes: float | None, sms: int | None) -> str 
     """The built-in name of a device. A slice of a GPU, or a variant with other figures, has none."""
     words = re.findall(r"[a-z0-9]+", name.lower())
     if not (memory_bytes and sms):
-        found = gpus_called(name)
+        names = gpus_called(name)
     else:  # the figures vouch for a name that also holds a board's number
         parts = {"".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
-        found = [
+        names = [
             gpu.name
             for gpu in map(find_gpu, _rows())
             if not parts.isdisjoint({_family(gpu.name), _family(gpu.name).removesuffix("gcd")})
             and ("nvl" in gpu.name) == ("nvl" in words)  # an NVL has a module's figures, but less power
             and gpu.sms == sms
-            and math.isclose(gpu.memory_bytes, memory_bytes, rel_tol=MEMORY_TOLERANCE)
+            and math.isclose(gpu.memory_bytes, memory_bytes, rel_tol=_MEMORY_TOLERANCE)
         ]
-        if len(found) > 1:  # a card says so in its name; a module may not
-            found = [known for known in found if ("pcie" in known) == ("pcie" in words)]
-    return found[0] if len(found) == 1 else None
+        if len(names) > 1:  # a card says so in its name; a module may not
+            names = [known for known in names if ("pcie" in known) == ("pcie" in words)]
+    return names[0] if len(names) == 1 else None
 
 
 def has_modest_fp16(fp16_rate: float | None, fp32_rate: float) -> bool:

@@ -25,6 +25,7 @@ class Groups:
         return self.size * self.stride
 
     def member_of(self, gpus: int) -> Ints:
+        """The group of each of `gpus` ranks."""
         return np.arange(gpus) // self.span
 
     def rings_among(self, local: range) -> list[range]:

@@ -28,15 +28,6 @@ class Link(NamedTuple):
 Usage = dict[Link, float]  # bytes on each link for each byte sent
 
 
-def total(parts: Iterable[tuple[float, Usage]]) -> Usage:
-    """A weighted sum of usages."""
-    summed: Usage = defaultdict(float)
-    for weight, usage in parts:
-        for link, amount in usage.items():
-            summed[link] += weight * amount
-    return summed
-
-
 @dataclass(frozen=True)
 class Access:
     """How a transport gets at the hardware."""
@@ -76,6 +67,10 @@ class NodeSpec:
     def wiring(self) -> Wiring:
         return self.topology.wiring
 
+    def network_bytes_per_s(self, access: Access) -> float:
+        """What the node can send at: its NICs' rate, or the limit of the transport's software."""
+        return min(self.nics * self.nic_bytes_per_s, access.node_bytes_per_s)
+
 
 class Node:
     """Says which links a copy inside the machine, or to its NICs, crosses."""
@@ -86,6 +81,7 @@ class Node:
         self._over_pcie, self._over_mesh = cache(self._find_pcie_path), cache(self._find_mesh_path)
 
     def nics_of(self, gpu: int) -> tuple[int, ...]:
+        """The NICs that this GPU sends through."""
         return self.spec.topology.nics_of[gpu]
 
     def copy(self, source: int, target: int, access: Access) -> Usage:
@@ -183,14 +179,6 @@ class Node:
         return _link("NVLink", (("gpu", hop[0]), ("gpu", hop[1])), self._mesh.bytes_per_s(hop))
 
 
-def _link(name: str, hop: tuple[Vertex, Vertex], bytes_per_s: float) -> Link:
-    return Link(name, hop, bytes_per_s, "network" if name == WIRE else "interconnect")
-
-
-def _usage(path: Iterable[Link]) -> Usage:
-    return {link: 1.0 for link in path if link.bytes_per_s < math.inf}
-
-
 class _Mesh:
     """GPUs that NVLinks join in pairs. networkx is slow to load, so only a machine with a mesh imports it."""
 
@@ -229,3 +217,20 @@ class _Mesh:
         if len(among) < len(gpus) or not nx.is_biconnected(among):
             return None
         return hops, min(sum(self.bytes_per_s((gpu, peer)) for peer in among[gpu]) for gpu in among)
+
+
+def total(parts: Iterable[tuple[float, Usage]]) -> Usage:
+    """A weighted sum of usages."""
+    summed: Usage = defaultdict(float)
+    for weight, usage in parts:
+        for link, amount in usage.items():
+            summed[link] += weight * amount
+    return summed
+
+
+def _link(name: str, hop: tuple[Vertex, Vertex], bytes_per_s: float) -> Link:
+    return Link(name, hop, bytes_per_s, "network" if name == WIRE else "interconnect")
+
+
+def _usage(path: Iterable[Link]) -> Usage:
+    return {link: 1.0 for link in path if link.bytes_per_s < math.inf}

@@ -30,10 +30,12 @@ class _GpuRow:
 
 
 def read_matrix(file: SourceFile) -> Matrix:
+    """The file's first matrix. Raises `ScenarioError` if it has none, or a faulty one."""
     return matrix_of_rows(gpu_tables(file)[0])
 
 
 def matrix_of_rows(rows: list[_GpuRow]) -> Matrix:
+    """The matrix in one table of `gpu_tables`."""
     gpus = len(rows)
     return Matrix(
         reach=tuple(tuple(map(_REACH.get, row.cells)) for row in rows),
@@ -45,7 +47,10 @@ def matrix_of_rows(rows: list[_GpuRow]) -> Matrix:
 
 
 def gpu_tables(file: SourceFile) -> list[list[_GpuRow]]:
-    """The first is checked. Rows say more than headers, whose names often run together."""
+    """The rows of each matrix in the file; only the first is checked.
+
+    Rows say more than headers, whose names often run together.
+    """
     tables: list[tuple[str, list[_GpuRow]]] = []
     header = ""
     for line in file.lines:
@@ -59,8 +64,8 @@ def gpu_tables(file: SourceFile) -> list[list[_GpuRow]]:
             header = line
     wanted = [table for table in tables if not any(_PEER_STATUS.intersection(r.rest[:1]) for r in table[1])]
     if not wanted:
-        found = "`nvidia-smi topo -p2p`, which shows no wiring" if tables else "no matrix of GPUs"
-        raise file.refusal(f"this holds {found}; save the output of `nvidia-smi topo -m`")
+        content = "`nvidia-smi topo -p2p`, which shows no wiring" if tables else "no matrix of GPUs"
+        raise file.refusal(f"this holds {content}; save the output of `nvidia-smi topo -m`")
     _check(file, *wanted[0])
     return [rows for _, rows in wanted]
 
@@ -76,8 +81,8 @@ def _check(file: SourceFile, header: str, rows: list[_GpuRow]) -> None:
         raise file.refusal("the matrix lacks its header, so NICs cannot be told from GPUs that are cut off")
     for row in rows:
         if len(row.cells) < max(width, gpus):
-            found = repr(row.rest[0][:20]) if row.rest else "nothing"
-            raise file.refusal(f"GPU{row.gpu}'s row has {found} where a kind of link should be")
+            content = repr(row.rest[0][:20]) if row.rest else "nothing"
+            raise file.refusal(f"GPU{row.gpu}'s row has {content} where a kind of link should be")
         if [column for column, cell in enumerate(row.cells) if cell == "X"] != [row.gpu]:
             raise file.refusal(f"GPU{row.gpu}'s row does not have its X in its own column")
         if any(cell.startswith("NV") for cell in row.cells[gpus:]):

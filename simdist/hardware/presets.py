@@ -21,7 +21,7 @@ PRESETS = {name: Preset(**entry) for name, entry in tomllib.loads(_TEXT).items()
 
 
 def find_preset(name: str) -> Preset:
-    """By any case and punctuation: `DGX H100`."""
+    """The preset of this name, in any case and punctuation (`DGX H100`). Raises `ScenarioError`."""
     for known, preset in PRESETS.items():
         if letters(known) == letters(name):
             return preset

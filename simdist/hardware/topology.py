@@ -20,6 +20,8 @@ _CUBE_DOUBLED = ((0, 3), (0, 4), (1, 2), (1, 5), (2, 3), (4, 7), (5, 6), (6, 7))
 
 @dataclass(frozen=True)
 class Topology:
+    """Where one machine's GPUs and NICs hang on PCIe, and which GPUs NVLink joins."""
+
     gpus: tuple[Branch, ...]
     nics: tuple[Branch, ...]
     nics_of: tuple[tuple[int, ...], ...]  # those that each GPU sends through
@@ -30,51 +32,6 @@ class Topology:
     def best_share(self) -> float:
         """Of a GPU's NVLinks, what reaches its best neighbour."""
         return max((share for _, _, share in self.pairs), default=1.0)
-
-
-@lru_cache(maxsize=256)
-def regular_topology(
-    gpus: int, per_switch: int | None, per_socket: int, nics: int, wiring: Wiring, nvlinks: int
-) -> Topology:
-    """With `per_switch` of None there is no PCIe, as when the workers are the CPUs themselves."""
-
-    def branch(gpu: int) -> Branch:
-        socket = "socket", gpu // per_socket
-        if per_switch is None:
-            return (socket,)
-        return socket, ("switch", gpu - gpu % per_socket % per_switch)  # no switch serves two sockets
-
-    branches = tuple(map(branch, range(gpus)))
-    pairs = _regular_pairs(gpus, wiring, nvlinks)
-    return Topology(branches, *spread_nics(branches, nics, per_switch or 0), wiring, pairs)
-
-
-def spread_nics(
-    gpus: Sequence[Branch], nics: int, per_switch: int
-) -> tuple[tuple[Branch, ...], tuple[tuple[int, ...], ...]]:
-    """Where NICs usually sit, and which of them each GPU uses."""
-    nics_of = deal(range(nics), len(gpus))
-    beside = (next(gpus[gpu] for gpu, own in enumerate(nics_of) if nic in own) for nic in range(nics))
-    # Machines built for training give each switch a NIC; others plug theirs into a CPU.
-    on_switches = nics * per_switch >= len(gpus) > 1
-    return tuple(branch if on_switches else branch[:1] for branch in beside), nics_of
-
-
-def deal(nics: Sequence[int], gpus: int) -> tuple[tuple[int, ...], ...]:
-    """Even shares in order. Where NICs are fewer than GPUs, neighbours share one."""
-    bounds = itertools.pairwise(gpu * len(nics) // gpus for gpu in range(gpus + 1))
-    return tuple(tuple(nics[first : max(last, first + 1)]) for first, last in bounds)
-
-
-def _regular_pairs(gpus: int, wiring: Wiring, nvlinks: int) -> tuple[Pair, ...]:
-    if wiring == "bridge":
-        return tuple((gpu, gpu + 1, 1.0) for gpu in range(0, gpus, 2))
-    if wiring != "mesh":
-        return ()
-    if nvlinks > 6:
-        return tuple((*pair, 1 / max(gpus - 1, 3)) for pair in itertools.combinations(range(gpus), 2))
-    single, doubled = 1 / nvlinks, (nvlinks / 2 - 1) / nvlinks
-    return *((*pair, single) for pair in _CUBE_SINGLE), *((*pair, doubled) for pair in _CUBE_DOUBLED)
 
 
 class Reach(IntEnum):
@@ -163,9 +120,10 @@ class Matrix:
         return max(min(self.reach[gpu][self.gpus + nic] or Reach.SOCKETS for gpu in gpus), Reach.SWITCHES)
 
     def pick_nics(self, gpus: int, count: int) -> list[int]:
+        """The `count` NICs that the first `gpus` would use: the nearest, evenly spread."""
         near = self.near_nics(gpus)
         if count <= len(near):
-            return [own[0] for own in deal(near, count)]
+            return [own[0] for own in _deal(near, count)]
         return sorted(sorted(range(self.nics), key=lambda nic: self._distance(range(gpus), nic))[:count])
 
     def share_nics(self, gpus: int, nics: Sequence[int]) -> tuple[tuple[int, ...], ...]:
@@ -174,8 +132,25 @@ class Matrix:
         for gpu in range(gpus):
             distances = [self._distance([gpu], nic) for nic in nics]
             users[tuple(i for i, distance in enumerate(distances) if distance == min(distances))].append(gpu)
-        shares = (zip(group, deal(nearest, len(group)), strict=True) for nearest, group in users.items())
+        shares = (zip(group, _deal(nearest, len(group)), strict=True) for nearest, group in users.items())
         return tuple(own for _, own in sorted(itertools.chain(*shares)))
+
+
+@lru_cache(maxsize=256)
+def regular_topology(
+    gpus: int, per_switch: int | None, per_socket: int, nics: int, wiring: Wiring, nvlinks: int
+) -> Topology:
+    """A machine wired by counts. With `per_switch` of None there is no PCIe, as between CPU workers."""
+
+    def branch(gpu: int) -> Branch:
+        socket = "socket", gpu // per_socket
+        if per_switch is None:
+            return (socket,)
+        return socket, ("switch", gpu - gpu % per_socket % per_switch)  # no switch serves two sockets
+
+    branches = tuple(map(branch, range(gpus)))
+    pairs = _regular_pairs(gpus, wiring, nvlinks)
+    return Topology(branches, *_spread_nics(branches, nics, per_switch or 0), wiring, pairs)
 
 
 @lru_cache(maxsize=256)
@@ -186,13 +161,41 @@ def matrix_topology(
     branches = matrix.branches(per_switch, per_socket)
     in_use = tuple(branches[:gpus])
     if nics > matrix.nics:
-        homes, nics_of = spread_nics(in_use, nics, per_switch)
+        homes, nics_of = _spread_nics(in_use, nics, per_switch)
     else:
         picked = matrix.pick_nics(gpus, nics)
         homes, nics_of = tuple(branches[matrix.gpus + nic] for nic in picked), matrix.share_nics(gpus, picked)
     linked = {} if wiring == "switch" else matrix.linked
     pairs = tuple((*pair, count / matrix.nvlinks_in_use(wiring)) for pair, count in linked.items())
     return Topology(in_use, homes, nics_of, wiring, pairs)
+
+
+def _spread_nics(
+    gpus: Sequence[Branch], nics: int, per_switch: int
+) -> tuple[tuple[Branch, ...], tuple[tuple[int, ...], ...]]:
+    """Where NICs usually sit, and which of them each GPU uses."""
+    nics_of = _deal(range(nics), len(gpus))
+    beside = (next(gpus[gpu] for gpu, own in enumerate(nics_of) if nic in own) for nic in range(nics))
+    # Machines built for training give each switch a NIC; others plug theirs into a CPU.
+    on_switches = nics * per_switch >= len(gpus) > 1
+    return tuple(branch if on_switches else branch[:1] for branch in beside), nics_of
+
+
+def _deal(nics: Sequence[int], gpus: int) -> tuple[tuple[int, ...], ...]:
+    """Even shares in order. Where NICs are fewer than GPUs, neighbours share one."""
+    bounds = itertools.pairwise(gpu * len(nics) // gpus for gpu in range(gpus + 1))
+    return tuple(tuple(nics[first : max(last, first + 1)]) for first, last in bounds)
+
+
+def _regular_pairs(gpus: int, wiring: Wiring, nvlinks: int) -> tuple[Pair, ...]:
+    if wiring == "bridge":
+        return tuple((gpu, gpu + 1, 1.0) for gpu in range(0, gpus, 2))
+    if wiring != "mesh":
+        return ()
+    if nvlinks > 6:
+        return tuple((*pair, 1 / max(gpus - 1, 3)) for pair in itertools.combinations(range(gpus), 2))
+    single, doubled = 1 / nvlinks, (nvlinks / 2 - 1) / nvlinks
+    return *((*pair, single) for pair in _CUBE_SINGLE), *((*pair, doubled) for pair in _CUBE_DOUBLED)
 
 
 def _connected(devices: range, joined: Iterable[tuple[int, int]]) -> list[set[int]]:

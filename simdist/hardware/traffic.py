@@ -45,6 +45,19 @@ class Traffic:
         )
 
 
+@dataclass(frozen=True)
+class Hosts:
+    """The hosts that take part: `node[i]` handles `copies[i]` bytes for each byte of `group[i]`.
+
+    `process[i]` tells apart the senders on one node.
+    """
+
+    group: Ints
+    node: Ints
+    process: Ints
+    copies: Floats
+
+
 def ring(
     fabric: Fabric,
     groups: Groups,
@@ -101,7 +114,7 @@ def all_pairs(fabric: Fabric, groups: Groups, access: Access) -> Traffic:
                 remote.append(group)
                 for gpu, outward in itertools.product(members, (True, False)):
                     parts.append((away, node.network_copy(gpu, access, outward=outward)))
-                    parts.append((outward / groups.size, connection(access, (groups, gpu))))
+                    parts.append((outward / groups.size, _connection(access, (groups, gpu))))
         on_nodes.append(Placed(total(parts), group, nodes))
 
     def on_spine() -> list[Placed]:
@@ -146,39 +159,10 @@ def shift(fabric: Fabric, together: int, distance: int, access: Access) -> Traff
     )
 
 
-def connection(access: Access, which: object) -> Usage:
-    """The limit of one TCP connection, where the transport has one."""
-    if access.connection_bytes_per_s == math.inf:
-        return {}
-    return {Link(f"a single {access.name} connection", which, access.connection_bytes_per_s, "network"): 1.0}
-
-
-def _send_out(node: Node, gpu: int, access: Access, purpose: object) -> Usage:
-    return node.network_copy(gpu, access, outward=True) | connection(access, (purpose, gpu))
-
-
-def _doors(node: Node, members: range) -> list[int]:
-    """Where rings enter the node: at the first member beside each NIC."""
-    return [i for i, gpu in enumerate(members) if i == 0 or node.nics_of(gpu) != node.nics_of(members[i - 1])]
-
-
-@dataclass(frozen=True)
-class Hosts:
-    """The hosts that take part: `node[i]` handles `copies[i]` bytes for each byte of `group[i]`.
-
-    `process[i]` tells apart the senders on one node.
-    """
-
-    group: Ints
-    node: Ints
-    process: Ints
-    copies: Floats
-
-
 def per_node(fabric: Fabric, group_of: Ints, usage: Callable[[range], Usage]) -> list[Placed]:
     """Places `usage(gpus)` wherever a group has those GPUs of a node."""
-    found = footprints(group_of, fabric.node.spec.gpus)
-    return [Placed(usage(gpus), group, node) for gpus, group, node in found]
+    places = footprints(group_of, fabric.node.spec.gpus)
+    return [Placed(usage(gpus), group, node) for gpus, group, node in places]
 
 
 def host_copies(fabric: Fabric, gpus: range, *, outward: bool) -> Usage:
@@ -187,6 +171,7 @@ def host_copies(fabric: Fabric, gpus: range, *, outward: bool) -> Usage:
 
 
 def hosts_of(fabric: Fabric, group_of: Ints, copies: Callable[[range], float]) -> Hosts:
+    """A host for each run of a group's ranks on a node, handling `copies(gpus)` bytes for each byte."""
     columns = [
         (group, node, np.full(len(node), gpus.start), np.full(len(node), float(copies(gpus))))
         for gpus, group, node in footprints(group_of, fabric.node.spec.gpus)
@@ -226,7 +211,7 @@ def with_servers(
     ]
     for process in np.unique(hosts.process).tolist():
         mine = hosts.process == process
-        usage = connection(access, (purpose, outward, process))
+        usage = _connection(access, (purpose, outward, process))
         placed.append(Placed(usage, hosts.group[mine], hosts.node[mine], 1 / len(servers)))
     if fabric.spec.has_thin_spine:
         placed += _on_spine(fabric, hosts, nodes, share, outward)
@@ -240,12 +225,28 @@ def host_ring(fabric: Fabric, hosts: Hosts, access: Access) -> list[Placed]:
     first, last = np.searchsorted(group, group), np.searchsorted(group, group, side="right") - 1
     following = node[np.where(np.arange(len(node)) == last, first, np.arange(len(node)) + 1)]
     times = copies * (node != following)
-    outward = fabric.node.network_copy(None, access, outward=True) | connection(access, "host ring")
+    outward = fabric.node.network_copy(None, access, outward=True) | _connection(access, "host ring")
     return [
         Placed(outward, group, node, times),
         Placed(fabric.node.network_copy(None, access, outward=False), group, following, times),
         *fabric.across_spine(group, node, following, times),
     ]
+
+
+def _connection(access: Access, which: object) -> Usage:
+    """The limit of one TCP connection, where the transport has one."""
+    if access.connection_bytes_per_s == math.inf:
+        return {}
+    return {Link(f"a single {access.name} connection", which, access.connection_bytes_per_s, "network"): 1.0}
+
+
+def _send_out(node: Node, gpu: int, access: Access, purpose: object) -> Usage:
+    return node.network_copy(gpu, access, outward=True) | _connection(access, (purpose, gpu))
+
+
+def _doors(node: Node, members: range) -> list[int]:
+    """Where rings enter the node: at the first member beside each NIC."""
+    return [i for i, gpu in enumerate(members) if i == 0 or node.nics_of(gpu) != node.nics_of(members[i - 1])]
 
 
 def _on_spine(fabric: Fabric, hosts: Hosts, servers: Ints, share: Floats, outward: bool) -> list[Placed]:

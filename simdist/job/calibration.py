@@ -23,16 +23,18 @@ from simdist.scenario.calibration import (
 )
 from simdist.scenario.schema import Cluster, Datasheet, Precision
 
-NVLINK_OVER_PCIE = 1.5  # GPUs that copy to each other this much faster than to their host have NVLink
+_NVLINK_OVER_PCIE = 1.5  # GPUs that copy to each other this much faster than to their host have NVLink
 
 NOISY_SPREAD = 0.1  # a timing that spreads more than this deserves a warning
-NOISY_SHARE = 0.2  # of the timings; a few are always disturbed
-POOR_FIT = 0.1
-QUARTILE = 0.6745  # of a normal distribution, in standard deviations
+_NOISY_SHARE = 0.2  # of the timings; a few are always disturbed
+_POOR_FIT = 0.1
+_QUARTILE = 0.6745  # of a normal distribution, in standard deviations
 
 
 @dataclass(frozen=True)
 class Measurements:
+    """What a cluster's calibration files say, taken together."""
+
     device: MeasuredDevice | None = None
     compute: MeasuredCompute | None = None
     copies: tuple[Copy, ...] = ()
@@ -52,8 +54,47 @@ class Measurements:
         return max(peers, key=lambda copy: copy.bytes_per_s, default=None)
 
 
+@dataclass(frozen=True)
+class KernelFit:
+    """How well a calibration's kernel model fits its own timings, and how noisy those were."""
+
+    errors: Sequence[float]  # without their signs
+    spreads: Sequence[float]
+
+    @classmethod
+    def of(cls, compute: MeasuredCompute | None, precision: Precision | None) -> "KernelFit":
+        """Of the timings in `precision`; empty if no constants were fitted in it."""
+        is_fitted = compute and precision in compute.constants
+        timings = (
+            [one for one in compute.timings if one.precision == precision] if compute and is_fitted else []
+        )
+        errors = [abs(one.error) for one in timings if one.error is not None]
+        return cls(errors, [one.spread for one in timings])
+
+    @property
+    def faults(self) -> list[str]:
+        """Why the fit should not be trusted, as clauses for a warning."""
+        faults = []
+        if self.errors and median(self.errors) > _POOR_FIT:
+            faults.append(
+                f"its kernel model misses its own timings by {median(self.errors):.0%} at the median"
+            )
+        noisy = sum(spread > NOISY_SPREAD for spread in self.spreads)
+        if noisy > _NOISY_SHARE * len(self.spreads):
+            faults.append(f"{noisy} of {len(self.spreads)} timings vary by more than {NOISY_SPREAD:.0%}")
+        return faults
+
+    @property
+    def least_spread(self) -> float:
+        """Of compute time, as a log ratio. Small errors cancel over a step, but a faulty fit's may not."""
+        if not self.faults:
+            return 0.0
+        misfit, noise = median(self.errors or [0.0]), median(self.spreads) / 2
+        return math.hypot(math.log1p(misfit), math.log1p(noise)) / _QUARTILE
+
+
 def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurements:
-    """Later files win. A file of another device than the cluster's is left out, with a warning."""
+    """The cluster's files, merged. Later ones win, and one of another device is left out with a warning."""
     notes = notes or Notes()
     files = {path: _checked(read_calibration(path), path) for path in cluster.calibration}
     device = _device_in_use(cluster.gpu, list(files.values()))
@@ -92,6 +133,7 @@ def calibrated_gpu(cluster: Cluster, measured: Measurements) -> Gpu:
 
 
 def tuned_gpu(device: MeasuredDevice, compute: MeasuredCompute) -> Gpu:
+    """The measured device, listed or by its datasheet, with the constants that were fitted on it."""
     sheet = compute.datasheet
     if sheet and not device.listed_as:
         sheet = sheet.model_copy(update={"generation": compute.generation})
@@ -111,10 +153,16 @@ def tuned_gpu(device: MeasuredDevice, compute: MeasuredCompute) -> Gpu:
     return replace(gpu, tunings=tuple(Tuning(p, tuple(row.items()), compute.sustained) for p, row in fitted))
 
 
+def is_same_device(one: MeasuredDevice, other: MeasuredDevice) -> bool:
+    """Whether both are the same listed GPU or, for CPUs and unlisted GPUs, have the same name."""
+    is_listed_model = one.listed_as not in (None, "cpu")
+    return one.listed_as == other.listed_as and (is_listed_model or one.name == other.name)
+
+
 def _with_links(gpu: Gpu, measured: Measurements) -> Gpu:
     """Nothing but its copies says how a GPU that is not listed is wired."""
     peers, to_host = measured.best_peers, measured.host_bytes_per_s or math.inf
-    if gpu.name in gpu_names() or not peers or peers.bytes_per_s < NVLINK_OVER_PCIE * to_host:
+    if gpu.name in gpu_names() or not peers or peers.bytes_per_s < _NVLINK_OVER_PCIE * to_host:
         return gpu
     return replace(gpu, usual_interconnect="nvswitch", nvlink_bytes_per_s=peers.bytes_per_s)
 
@@ -129,11 +177,6 @@ def _device_in_use(gpu: str | Datasheet | None, files: list[Calibration]) -> Mea
 
     ranked = sorted(filter(could_be, files), key=lambda file: bool(file.compute and file.compute.constants))
     return ranked[-1].device if ranked else None
-
-
-def is_same_device(one: MeasuredDevice, other: MeasuredDevice) -> bool:
-    is_listed_model = one.listed_as not in (None, "cpu")
-    return one.listed_as == other.listed_as and (is_listed_model or one.name == other.name)
 
 
 def _checked(file: Calibration, path: str) -> Calibration:
@@ -156,38 +199,3 @@ def _checked(file: Calibration, path: str) -> Calibration:
             if not low <= value <= high:
                 raise faulty(path, f"{key}: must be from {low:g} to {high:g}, not {value:g}")
     return file
-
-
-@dataclass(frozen=True)
-class KernelFit:
-    errors: Sequence[float]  # without their signs
-    spreads: Sequence[float]
-
-    @classmethod
-    def of(cls, compute: MeasuredCompute | None, precision: Precision | None) -> "KernelFit":
-        is_fitted = compute and precision in compute.constants
-        timings = (
-            [one for one in compute.timings if one.precision == precision] if compute and is_fitted else []
-        )
-        errors = [abs(one.error) for one in timings if one.error is not None]
-        return cls(errors, [one.spread for one in timings])
-
-    @property
-    def faults(self) -> list[str]:
-        found = []
-        if self.errors and median(self.errors) > POOR_FIT:
-            found.append(
-                f"its kernel model misses its own timings by {median(self.errors):.0%} at the median"
-            )
-        noisy = sum(spread > NOISY_SPREAD for spread in self.spreads)
-        if noisy > NOISY_SHARE * len(self.spreads):
-            found.append(f"{noisy} of {len(self.spreads)} timings vary by more than {NOISY_SPREAD:.0%}")
-        return found
-
-    @property
-    def least_spread(self) -> float:
-        """Of compute time, as a log ratio. Small errors cancel over a step, but a faulty fit's may not."""
-        if not self.faults:
-            return 0.0
-        misfit, noise = median(self.errors or [0.0]), median(self.spreads) / 2
-        return math.hypot(math.log1p(misfit), math.log1p(noise)) / QUARTILE

@@ -58,9 +58,25 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     if matrix:
         wiring.check_matrix(cluster, matrix, gpu, measured_size or 0, notes)
     if matrix and not cluster.preset:
-        wiring.warn_of_idle_counts(cluster.interconnect, _usual_counts(matrix.gpus), matrix, notes)
+        wiring.warn_of_unused_counts(cluster.interconnect, _usual_counts(matrix.gpus), matrix, notes)
     measured_links.warn_of_conflicts(cluster, measured, gpu, notes)
     return cluster, gpu
+
+
+def is_another_network(given: Network, kind: NetworkKind | None) -> bool:
+    """Whether `given` has another kind and a rate too, and so takes nothing from a network of `kind`."""
+    return given.kind not in (None, kind) and bool(given.bandwidth or given.achieved)
+
+
+def warn_of_unlikely_rate(given: Network, network: Network, notes: Notes) -> None:
+    """Another kind alone keeps the machine's rate, though no such NIC may be sold. `network` is filled."""
+    assert network.bandwidth
+    is_assumed = not (given.bandwidth or network.achieved)
+    if is_assumed and network.bandwidth <= _PLAIN_ETHERNET_BYTES_PER_S and network.kind not in _OVER_ETHERNET:
+        notes.warn(
+            f"The NICs are taken to run at this machine's usual {format_rate(network.bandwidth, bits=True)}, "
+            f"which is slow for {network.kind}; give cluster.network.bandwidth."
+        )
 
 
 def _fill_datasheet(given: Datasheet, gpu: Gpu, notes: Notes) -> Datasheet:
@@ -144,22 +160,6 @@ def _with_nics_shown(given: Network, matrix: Matrix, gpu: Gpu, size: int, notes:
 def _network_kind(given: Network, gpu: Gpu) -> NetworkKind:
     slow = (given.bandwidth or given.achieved or math.inf) <= _PLAIN_ETHERNET_BYTES_PER_S
     return given.kind or ("ethernet" if slow else gpu.usual_network)
-
-
-def is_another_network(given: Network, kind: NetworkKind | None) -> bool:
-    """Whether `given` has another kind and a rate too, and so takes nothing from a network of `kind`."""
-    return given.kind not in (None, kind) and bool(given.bandwidth or given.achieved)
-
-
-def warn_of_unlikely_rate(given: Network, network: Network, notes: Notes) -> None:
-    """Another kind alone keeps the machine's rate, though no such NIC may be sold. `network` is filled."""
-    assert network.bandwidth
-    is_assumed = not (given.bandwidth or network.achieved)
-    if is_assumed and network.bandwidth <= _PLAIN_ETHERNET_BYTES_PER_S and network.kind not in _OVER_ETHERNET:
-        notes.warn(
-            f"The NICs are taken to run at this machine's usual {format_rate(network.bandwidth, bits=True)}, "
-            f"which is slow for {network.kind}; give cluster.network.bandwidth."
-        )
 
 
 def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:

@@ -23,30 +23,34 @@ from simdist.scenario.keys import NETWORK, is_within
 from simdist.scenario.schema import Parallel, Precision, Scenario, Software, Training, is_32_bit
 
 ASYNCHRONOUS_JITTER = 0.05  # without any, workers would stay in a lockstep that real ones never keep
-NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
+_NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
 
 
 @dataclass(frozen=True)
 class CompletedScenario:
+    """A scenario with its defaults filled in, and what its names stand for."""
+
     scenario: Scenario
     architecture: Architecture
     gpu: Gpu
     traits: Traits
     layout: Layout
 
+    @property
+    def timed_profile(self) -> Profile | None:
+        """The model, if it is a profile of measured times rather than of captured kernels."""
+        model = self.architecture
+        return model if isinstance(model, Profile) and not model.captured else None
+
 
 def fill(given: Scenario, notes: Notes) -> CompletedScenario:
-    """Raises `ScenarioError` for what is refused, and `LayoutError` if only this size is at fault."""
+    """Fills in every default. Raises `ScenarioError`, or `LayoutError` if only this size is at fault."""
     scenario, architecture, gpu, traits = fill_unsized(given, notes)
     notes.stop_if_refused()
     if given.training.accumulation is None:  # one that agrees with the batch shows that it is meant
-        cluster, seq_len = (
-            scenario.cluster,
-            architecture.training_defaults.seq_len and scenario.training.seq_len,
-        )
-        check_batch_is_in_samples(
-            given.training.global_batch, seq_len, cluster.nodes * (cluster.gpus_per_node or 1)
-        )
+        gpus = scenario.cluster.nodes * (scenario.cluster.gpus_per_node or 1)
+        seq_len = architecture.training_defaults.seq_len and scenario.training.seq_len
+        check_batch_is_in_samples(given.training.global_batch, seq_len, gpus)
     layout = make_layout(scenario, architecture.training_defaults.micro_batch)
     scenario = with_batch(scenario, layout)
     _note_assumptions(given, scenario, notes)
@@ -95,7 +99,7 @@ def _with_expert_split(parallel: Parallel, architecture: Architecture, notes: No
     if not isinstance(architecture, Transformer) or architecture.shape.experts == 1 or parallel.tensor == 1:
         notes.unused("parallel", parallel, "split_experts", "without both experts and parallel.tensor")
         return parallel
-    narrow = architecture.shape.ffn < NARROWEST_EXPERT_SHARD * parallel.tensor
+    narrow = architecture.shape.ffn < _NARROWEST_EXPERT_SHARD * parallel.tensor
     return filled(parallel, split_experts=parallel.expert == 1 or not narrow)
 
 

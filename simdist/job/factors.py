@@ -88,9 +88,9 @@ def _chunks(job: Job, factors: Factors) -> tuple[tuple[TimedLayer, ...], ...]:
 def _node(job: Job, inside: float, network: float, staged: float) -> NodeSpec:
     """Only the link that carries traffic between GPUs is corrected; no NIC is taken past its rating."""
     node = job.cluster.node
-    names = (
-        ["nvlink"] if node.wiring in ("mesh", "switch") else ["nvlink", "pcie", "uplink", "socket", "memory"]
-    )
+    names = ["nvlink"]
+    if node.wiring not in ("mesh", "switch"):
+        names += ["pcie", "uplink", "socket", "memory"]
     rates = {f"{name}_bytes_per_s": getattr(node, f"{name}_bytes_per_s") * inside for name in names}
     return replace(
         node,

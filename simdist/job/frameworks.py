@@ -119,7 +119,7 @@ def timed_attention(asked: AttentionKernel | None, gpu: Gpu) -> AttentionKernel:
 
 
 def usual_attention(gpu: Gpu, year: int) -> AttentionKernel:
-    """FlashAttention came out in 2022, its second version in 2023, and its third, for Hopper, in 2024."""
+    """The newest kernel that `gpu` could run in `year`. FlashAttention's versions came in 2022 to 2024."""
     if year < 2022 or not gpu.has_bf16:  # like bf16, it needs Ampere
         return "standard"
     if year >= 2024 and gpu.features.runs_flash3:

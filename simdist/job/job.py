@@ -54,6 +54,8 @@ class TimedLayer:
 
 @dataclass(frozen=True)
 class Servers:
+    """Parameter servers, and how their workers keep in step."""
+
     count: int | None  # None: one beside the workers on each node
     colocated: bool
     replicas: int
@@ -111,6 +113,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Feed:
+    """The input pipeline: what a loader supplies, and how its samples reach the GPUs."""
+
     samples_per_s: float | None
     sample_bytes: float
     prefetch: bool
@@ -120,6 +124,8 @@ class Feed:
 
 @dataclass(frozen=True)
 class Unevenness:
+    """How GPUs, hosts and the network depart from their usual speed."""
+
     speeds: dict[int, float]  # by rank, where it is not 1
     jitter: float
     usual_spread: float  # of GPUs' speeds; jitter comes on top of this and the next
@@ -130,6 +136,8 @@ class Unevenness:
 
 @dataclass(frozen=True)
 class Job:
+    """A resolved scenario: frozen, and free of defaults and of a framework's name."""
+
     cluster: ClusterSpec
     gpu: Gpu
     stream_bytes_per_s: float  # what a memory-bound kernel reaches
@@ -150,8 +158,7 @@ class Job:
     @property
     def node_bytes_per_s(self) -> float:
         """What one node's gradients can leave at: its NICs' rate, or their transport's limit."""
-        node = self.cluster.node
-        return min(node.nics * node.nic_bytes_per_s, self.gradients.transport.access.node_bytes_per_s)
+        return self.cluster.node.network_bytes_per_s(self.gradients.transport.access)
 
     @property
     def syncs_every_pass(self) -> bool:
@@ -171,7 +178,7 @@ class Job:
 
 
 def worker_of(job: Job) -> Ints:
-    """By rank. A worker is a node's part of a stage if that sums its own gradients, and else a replica's."""
+    """Each rank's worker: a node's part of a stage if that sums its own gradients, and else a replica's."""
     layout, node_gpus, servers = job.layout, job.cluster.node.gpus, job.gradients.servers
     rank = np.arange(layout.gpus)
     if not servers or servers.local_reduce == "none" or node_gpus % layout.lockstep:
@@ -181,4 +188,5 @@ def worker_of(job: Job) -> Ints:
 
 
 def workers_per_stage(job: Job) -> int:
+    """How many workers, as `worker_of` counts them, push one stage's gradients."""
     return int(worker_of(job)[job.layout.stage_gpus - 1]) + 1

@@ -11,12 +11,13 @@ from simdist.job.notes import Notes, filled
 from simdist.scenario.calibration import KEY, MeasuredCurve
 from simdist.scenario.schema import Cluster, Interconnect, Network, TransportName
 
-TREE_GAIN = 2.0  # a tree over two nodes loads the network half as much as the ring that bus rates assume
-FAIR_SHARE = 0.5  # the most of a busy core that the system gives to a second thread
-SURPRISE = 2.0  # a link that is this many times off its description may be another link
+_TREE_GAIN = 2.0  # a tree over two nodes loads the network half as much as the ring that bus rates assume
+_FAIR_SHARE = 0.5  # the most of a busy core that the system gives to a second thread
+_SURPRISE = 2.0  # a link that is this many times off its description may be another link
 
 
 def with_peer_copies(given: Interconnect, measured: Measurements) -> Interconnect:
+    """`given`, with the rate and `p2p` of the best measured copy, unless it sets another `p2p`."""
     peers = measured.best_peers
     if peers is None or (None not in (given.p2p, peers.p2p) and given.p2p != peers.p2p):
         return given
@@ -49,32 +50,27 @@ def driven_share(curve: MeasuredCurve, size: int, nics: int) -> float:
 
 
 def with_wire_rate(given: Network, usual: Network, curve: MeasuredCurve, size: int, notes: Notes) -> Network:
-    """`usual` is `given` with its defaults filled in, for nodes of `size` GPUs."""
+    """`usual` at the rate that `curve` measured. It is `given` filled in, for nodes of `size` GPUs."""
     assert usual.nics
     measured = node_bytes_per_s(curve)
     rate = measured / driven_share(curve, size, usual.nics)
     rated = usual.nics * given.bandwidth if given.bandwidth else rate
-    found = f"{format_rate(measured, bits=True)} a node"
+    rate_text = f"{format_rate(measured, bits=True)} a node"
     if curve.ranks_per_node < usual.nics:
-        found += f" with {counted(curve.ranks_per_node, 'GPU')} in use"
+        rate_text += f" with {counted(curve.ranks_per_node, 'GPU')} in use"
     if rate > measured:
-        found += f", so {format_rate(min(rate, rated), bits=True)} with {size}"
+        rate_text += f", so {format_rate(min(rate, rated), bits=True)} with {size}"
     described = f"the {format_rate(rated, bits=True)} that the NICs are rated at"
-    if measured > TREE_GAIN * rated:
-        notes.refuse(KEY, f"it measured {found}, more than {described}; unset it to try another network")
-    elif rate < rated / SURPRISE:
+    if measured > _TREE_GAIN * rated:
+        notes.refuse(KEY, f"it measured {rate_text}, more than {described}; unset it to try another network")
+    elif rate < rated / _SURPRISE:
         notes.warn(
-            f"{KEY} measured {found}, which is used, not {described}; unset it to try another network."
+            f"{KEY} measured {rate_text}, which is used, not {described}; unset it to try another network."
         )
     if "cluster.network" in notes.assumed:
-        notes.assumed["cluster.network"] = f"{usual.kind}, measured at {found}"
+        notes.assumed["cluster.network"] = f"{usual.kind}, measured at {rate_text}"
     bandwidth = given.bandwidth or _rating_for(rate / usual.nics)
     return usual.model_copy(update={"bandwidth": bandwidth, "achieved": min(rate, rated)})
-
-
-def _rating_for(bytes_per_s: float) -> float:
-    """Three digits in bits, as a person would write it. Rounded up, since a rating caps what is achieved."""
-    return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(math.ceil(bytes_per_s * 8))) / 8
 
 
 def is_overruled(given: Network, curve: MeasuredCurve, size: int) -> bool:
@@ -87,7 +83,7 @@ def is_overruled(given: Network, curve: MeasuredCurve, size: int) -> bool:
 
 
 def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[MeasuredCurve]:
-    """Takes a filled cluster. A rate given in the scenario overrules the curves of that kind of link."""
+    """The curves that a filled cluster uses: a rate that it gives overrules those of that link."""
     wire, peers, inside = wire_curve(measured, gpu), measured.best_peers, cluster.interconnect
     network, size = cluster.network, cluster.gpus_per_node or 1
     between = not is_overruled(network, wire, size) if wire else network.achieved is None
@@ -96,14 +92,10 @@ def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[
 
 
 def scaled_up_curve(cluster: Cluster, measured: Measurements, gpu: Gpu) -> MeasuredCurve | None:
-    """Takes a filled cluster. The curve that gave the network's rate, if it drove only some of the NICs."""
+    """The curve that gave a filled cluster's network its rate, if it drove only some of the NICs."""
     wire = wire_curve(measured, gpu)
     is_short = wire and wire.ranks_per_node < _drivers(cluster)
     return wire if is_short and wire in curves_in_force(cluster, measured, gpu) else None
-
-
-def _drivers(cluster: Cluster) -> int:
-    return min(cluster.gpus_per_node or 1, cluster.network.nics or 1)
 
 
 def transport_as_measured(cluster: Cluster, gpu: Gpu, name: TransportName) -> dict[str, float]:
@@ -116,13 +108,13 @@ def transport_as_measured(cluster: Cluster, gpu: Gpu, name: TransportName) -> di
     alike = [c for c in curves if c.op == "all_reduce" and (c.nodes > 1) == (cluster.nodes > 1)]
     cores = {point.size_bytes: point.cores for curve in alike for point in curve.points if point.cores}
     if cores and measured.device and measured.device.threads:  # the cores that compute also move the data
-        share = min(cores[max(cores)] / measured.device.threads, FAIR_SHARE)
+        share = min(cores[max(cores)] / measured.device.threads, _FAIR_SHARE)
         fields["drag"] = share / (1 - share)
     return fields
 
 
 def warn_of_conflicts(cluster: Cluster, measured: Measurements, gpu: Gpu, notes: Notes) -> None:
-    """Takes a filled cluster. Either the scenario or the files must give way, and the user is told which."""
+    """Warns where a filled cluster and its calibration disagree, and says which gave way."""
     curves, inside, peers = curves_in_force(cluster, measured, gpu), cluster.interconnect, measured.best_peers
     if len(curves) < len(measured.curves):
         notes.warn(
@@ -136,3 +128,12 @@ def warn_of_conflicts(cluster: Cluster, measured: Measurements, gpu: Gpu, notes:
     is_measured = any(c.nodes == 1 for c in curves) or (peers and peers.bytes_per_s == inside.bandwidth)
     if is_measured and inside.kind != gpu.usual_interconnect:
         notes.warn(f"The rates inside a node are {KEY}'s, even if they were not measured on {inside.kind}.")
+
+
+def _rating_for(bytes_per_s: float) -> float:
+    """Three digits in bits, as a person would write it. Rounded up, since a rating caps what is achieved."""
+    return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(math.ceil(bytes_per_s * 8))) / 8
+
+
+def _drivers(cluster: Cluster) -> int:
+    return min(cluster.gpus_per_node or 1, cluster.network.nics or 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from simdist.errors import Problem, ScenarioError
 from simdist.job.notes import Notes, filled
-from simdist.models.catalog import MODELS, language_habits, model_name
+from simdist.models.catalog import MODELS, language_defaults, model_name
 from simdist.models.fully_connected import Counted, Mlp
 from simdist.models.hf_models import load_model
 from simdist.models.layer import Architecture, Feature
@@ -17,36 +17,36 @@ from simdist.scenario.schema import Model, Scenario
 
 _SOURCES = ("name", "hf_config", "profile", "mlp", "parameters")
 
-USUAL_TOP_K = 2
-SHAPE_KEYS = tuple(key for key in Model.model_fields if key in Shape.__dataclass_fields__)
+_USUAL_TOP_K = 2
+_SHAPE_KEYS = tuple(key for key in Model.model_fields if key in Shape.__dataclass_fields__)
 
 
 def find_model(model: Model) -> tuple[Model, Architecture]:
     """The block with its defaults filled in, and what it describes."""
     sources = [key for key in _SOURCES if getattr(model, key) is not None]
-    shape = {key: getattr(model, key) for key in SHAPE_KEYS if getattr(model, key) is not None}
+    shape = {key: getattr(model, key) for key in _SHAPE_KEYS if getattr(model, key) is not None}
     if len(sources) > 1:
         raise ScenarioError(Problem(f"model.{sources[1]}", f"give this or model.{sources[0]}, not both"))
-    found: Architecture
+    architecture: Architecture
     if model.profile:
-        found = read_profile(Path(model.profile))
+        architecture = read_profile(Path(model.profile))
     elif model.hf_config:
-        found = load_model(Path(model.hf_config))
+        architecture = load_model(Path(model.hf_config))
     elif model.mlp:
-        found = Mlp(model.mlp)
+        architecture = Mlp(model.mlp)
     elif model.parameters:
-        found = Counted(round(model.parameters))
+        architecture = Counted(round(model.parameters))
     elif model.name is not None:
         model = model.model_copy(update={"name": model_name(model.name)})
-        found = MODELS[str(model.name)]
+        architecture = MODELS[str(model.name)]
     else:
-        model = fill_shape(model)
-        return model, Transformer(shape_of(model), language_habits(2048))
+        model = _fill_shape(model)
+        return model, Transformer(_shape_of(model), language_defaults(2048))
     if not shape:
-        return model, found
-    if not isinstance(found, Transformer):
+        return model, architecture
+    if not isinstance(architecture, Transformer):
         raise ScenarioError(*(Problem(f"model.{key}", "only a transformer has this key") for key in shape))
-    return model, replace(found, shape=reshaped(found, shape))
+    return model, replace(architecture, shape=_reshaped(architecture, shape))
 
 
 def check_features(scenario: Scenario, architecture: Architecture, notes: Notes) -> None:
@@ -84,7 +84,8 @@ def check_features(scenario: Scenario, architecture: Architecture, notes: Notes)
             notes.unused("training", training, key, "on this model")
 
 
-def fill_shape(model: Model) -> Model:
+def _fill_shape(model: Model) -> Model:
+    """A decoder's shape keys with their defaults. Raises `ScenarioError` without layers and hidden."""
     if not (model.layers and model.hidden):
         cause = "missing; give a name, hf_config, profile or mlp, or a shape with at least layers and hidden"
         raise ScenarioError(Problem("model", cause))
@@ -100,16 +101,16 @@ def fill_shape(model: Model) -> Model:
         tied=not model.gated and model.lm_head is not False,
         lm_head=True,
         experts=1,
-        top_k=min(model.experts or 1, USUAL_TOP_K),
+        top_k=min(model.experts or 1, _USUAL_TOP_K),
     )
 
 
-def shape_of(model: Model) -> Shape:
+def _shape_of(model: Model) -> Shape:
     """Takes a filled block."""
-    return _checked(Shape(**{key: getattr(model, key) for key in SHAPE_KEYS}))
+    return _checked(Shape(**{key: getattr(model, key) for key in _SHAPE_KEYS}))
 
 
-def reshaped(model: Transformer, changes: dict[str, Any]) -> Shape:
+def _reshaped(model: Transformer, changes: dict[str, Any]) -> Shape:
     """A model's shape with some keys changed; what followed from them follows still."""
     if fixed := [key for key in changes if key in model.fixed_keys]:
         raise ScenarioError(*(Problem(f"model.{key}", "it does not apply to this model") for key in fixed))
@@ -122,7 +123,7 @@ def reshaped(model: Transformer, changes: dict[str, Any]) -> Shape:
         following["ffn"] = 4 * new.hidden
     if shape.head_dim * shape.heads == shape.hidden and not shape.latent and "head_dim" not in changes:
         following["head_dim"] = _head_dim(new.hidden, new.heads)
-    following["top_k"] = min(new.experts, shape.top_k if shape.experts > 1 else USUAL_TOP_K)
+    following["top_k"] = min(new.experts, shape.top_k if shape.experts > 1 else _USUAL_TOP_K)
     return _checked(replace(shape, **following | changes))
 
 

@@ -11,15 +11,25 @@ S = TypeVar("S", bound=Section)
 
 @dataclass
 class Notes:
+    """Warnings, the defaults that were assumed (by key, in words), and problems not yet raised."""
+
     warnings: list[str] = field(default_factory=list)
     assumed: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
     def warn(self, text: str) -> None:
+        """Adds a sentence to the prediction's warnings."""
         self.warnings.append(text)
 
     def refuse(self, key: str, cause: str) -> None:
+        """Records a problem without raising, so that all are reported together."""
         self.problems.append(Problem(key, cause))
+
+    def assume(self, prefix: str, section: S, name: str, value: Any, text: str) -> S:
+        """`section`, with `value` for the key `name` if it was not given. That is then listed as `text`."""
+        if getattr(section, name) is None:
+            self.assumed[f"{prefix}.{name}"] = text
+        return filled(section, **{name: value})
 
     def unused(self, prefix: str, section: Section, names: str, reason: str) -> None:
         """Warns of each key in `names` that the user set although it cannot matter."""
@@ -28,6 +38,7 @@ class Notes:
                 self.warn(f"{prefix}.{name} has no effect {reason}.")
 
     def stop_if_refused(self) -> None:
+        """Raises `ScenarioError` with every problem so far, if there is any."""
         if self.problems:
             raise ScenarioError(*self.problems)
 

@@ -14,17 +14,22 @@ from simdist.job import stages
 from simdist.job.defaults import ASYNCHRONOUS_JITTER, CompletedScenario, fill
 from simdist.job.frameworks import framework_name, software_costs
 from simdist.job.job import Feed, Job, TimedLayer, Unevenness, workers_per_stage
-from simdist.job.layer_times import make_layer_timer, make_numerics, make_setting, make_update, model_flops
+from simdist.job.layer_times import (
+    make_layer_config,
+    make_layer_timer,
+    make_numerics,
+    make_update,
+    model_flops,
+)
 from simdist.job.layout import Layout
 from simdist.job.notes import Notes
 from simdist.job.run import fill_run_and_price
-from simdist.job.sync import make_gradients, server_nodes
-from simdist.job.unused_keys import warn_of_idle_keys
+from simdist.job.sync import make_gradients, server_nodes, usual_transport
+from simdist.job.unused_keys import warn_of_unused_keys
 from simdist.job.what_if import note_side_effects
 from simdist.job.wiring import cluster_spec, medium_of
 from simdist.models.catalog import model_name
 from simdist.models.layer import Layer, LayerConfig
-from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
 from simdist.scenario.loading import keeping_baselines
 from simdist.scenario.schema import Datasheet, Input, Planning, Scenario
@@ -39,6 +44,8 @@ NAME_CHECKS: dict[str, Callable[[str], object]] = {
 
 @dataclass(frozen=True)
 class Resolved:
+    """A job, with what a prediction reports beside its times."""
+
     job: Job
     scenario: Scenario  # with its defaults filled in
     parameters: int
@@ -57,71 +64,70 @@ class Resolved:
 
 
 def resolve(given: Scenario) -> Resolved:
+    """The job that a scenario describes. Raises `ScenarioError`; `LayoutError` if another size may work."""
     notes = Notes()
-    filled = fill(given, notes)
-    scenario, gpu, layout = filled.scenario, filled.gpu, filled.layout
-    setting, numerics = make_setting(filled), make_numerics(filled)
-    layers = filled.architecture.layers(setting)
-    fitted = software_costs(scenario, gpu, filled.traits, notes)
-    timer = make_layer_timer(filled, setting, numerics, fitted, notes)
+    completed = fill(given, notes)
+    scenario, gpu, layout, traits = completed.scenario, completed.gpu, completed.layout, completed.traits
+    config, numerics = make_layer_config(completed), make_numerics(completed)
+    layers = completed.architecture.layers(config)
+    fitted = software_costs(scenario, gpu, traits, notes)
+    timer = make_layer_timer(completed, config, numerics, fitted, notes)
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario))
     medium = medium_of(scenario.cluster, gpu)
-    model_transport = make_transport("gloo" if gpu.is_cpu else "nccl", medium)
+    model_transport = make_transport(usual_transport(gpu), medium)
     send_s_per_byte = _seconds_per_sent_byte(cluster, layout, model_transport)
     job = Job(
         cluster=cluster,
         gpu=gpu,
-        stream_bytes_per_s=timer.timer.device.stream_bytes_per_s,
+        stream_bytes_per_s=timer.kernel_timer.device.stream_bytes_per_s,
         layout=layout,
-        chunks=_chunks(filled, timer.time(layers), send_s_per_byte, fitted),
+        chunks=_chunks(completed, timer.time(layers), send_s_per_byte, fitted),
         numerics=numerics,
         model_transport=model_transport,
-        overlap_sends=filled.traits.overlap_sends or layout.defers_weight_gradients,
+        overlap_sends=traits.overlap_sends or layout.defers_weight_gradients,
         send_overhead_s=fitted["send_overhead_s"],
-        gradients=make_gradients(
-            scenario, gpu, layout, medium, filled.traits, numerics.gradient_bytes, fitted
-        ),
-        update=make_update(filled, timer, fitted),
-        feed=_feed(filled, setting, medium),
+        gradients=make_gradients(scenario, gpu, layout, medium, traits, numerics.gradient_bytes, fitted),
+        update=make_update(completed, timer, fitted),
+        feed=_feed(completed, config, medium),
         step_overhead_s=fitted["step_overhead_s"],
         gpus_per_process=timer.launches_for,
         unevenness=_unevenness(scenario, layout, fitted, notes),
         rated_nic_bytes_per_s=scenario.cluster.network.bandwidth or 0.0,
     )
-    warn_of_idle_keys(scenario, job, notes)
+    warn_of_unused_keys(scenario, job, notes)
     note_side_effects(scenario, notes)
-    architecture = filled.architecture
-    parameters, counts_tokens = architecture.parameters(setting), bool(architecture.training_defaults.seq_len)
-    profile = architecture if isinstance(architecture, Profile) and not architecture.captured else None
-    measured_here = profile is not None and timer.measured_scale == 1 and not profile.warnings(setting)
+    architecture, profile = completed.architecture, completed.timed_profile
+    parameters, counts_tokens = architecture.parameters(config), bool(architecture.training_defaults.seq_len)
+    measured_here = profile is not None and timer.measured_scale == 1 and not profile.warnings(config)
     scenario = fill_run_and_price(scenario, gpu, counts_tokens, notes)
     # A comparison's answers, or a plan's, would mean something else on top of the defaults filled in now.
     scenario = keeping_baselines(given, scenario).model_copy(update={"compare": {}, "plan": Planning()})
     title = architecture.title if isinstance(architecture, Transformer) else None
-    return Resolved(
-        job, scenario, parameters, _flops(filled, setting, layers), counts_tokens, measured_here, notes, title
-    )
+    flops = _flops(completed, config, layers)
+    return Resolved(job, scenario, parameters, flops, counts_tokens, measured_here, notes, title)
 
 
 def _chunks(
-    filled: CompletedScenario, layers: list[TimedLayer], send_s_per_byte: float, fitted: dict[str, float]
+    completed: CompletedScenario, layers: list[TimedLayer], send_s_per_byte: float, fitted: dict[str, float]
 ) -> tuple[tuple[TimedLayer, ...], ...]:
     """A datasheet's pipeline is cut as on a typical GPU, so that changing a figure moves no layer."""
-    layout, weighed = filled.layout, layers
-    if layout.chunks > 1 and isinstance(filled.scenario.cluster.gpu, Datasheet):
-        typical = replace(filled, gpu=typical_gpu(filled.gpu.generation))
-        timer = make_layer_timer(typical, make_setting(filled), make_numerics(filled), fitted, Notes())
+    layout, weighed = completed.layout, layers
+    if layout.chunks > 1 and isinstance(completed.scenario.cluster.gpu, Datasheet):
+        typical = replace(completed, gpu=typical_gpu(completed.gpu.generation))
+        timer = make_layer_timer(
+            typical, make_layer_config(completed), make_numerics(completed), fitted, Notes()
+        )
         weighed = timer.time([one.layer for one in layers])
     chunks, rest = stages.cut(weighed, layout.chunks, send_s_per_byte), iter(layers)
     return tuple(tuple(islice(rest, len(chunk))) for chunk in chunks)
 
 
-def _feed(filled: CompletedScenario, setting: LayerConfig, medium: Medium) -> Feed | None:
+def _feed(completed: CompletedScenario, config: LayerConfig, medium: Medium) -> Feed | None:
     """Without an `input` block, the data is synthetic: already on the GPUs."""
-    given = filled.scenario.input
+    given = completed.scenario.input
     if given == Input():
         return None
-    size = filled.architecture.sample_bytes(setting) if given.sample_size is None else given.sample_size
+    size = completed.architecture.sample_bytes(config) if given.sample_size is None else given.sample_size
     if given.feed == "rpc" and not size:
         raise ScenarioError(
             Problem("input.sample_size", "missing; feeding by RPC needs the size of a sample")
@@ -152,14 +158,13 @@ def _seconds_per_sent_byte(cluster: ClusterSpec, layout: Layout, transport: Tran
     """Roughly, on the slowest link between stages; only for choosing where to cut."""
     node = cluster.node
     if cluster.nodes > 1:
-        node_bytes_per_s = min(node.nics * node.nic_bytes_per_s, transport.access.node_bytes_per_s)
-        return min(layout.stage_gpus, node.gpus) / node_bytes_per_s
+        return min(layout.stage_gpus, node.gpus) / node.network_bytes_per_s(transport.access)
     return 1 / (node.pcie_bytes_per_s if node.wiring in ("none", "bridge") else node.nvlink_bytes_per_s)
 
 
-def _flops(filled: CompletedScenario, setting: LayerConfig, layers: tuple[Layer, ...]) -> float:
-    if filled.scenario.model.parameters:
+def _flops(completed: CompletedScenario, config: LayerConfig, layers: tuple[Layer, ...]) -> float:
+    if completed.scenario.model.parameters:
         return 0.0
-    if setting.recompute != "none":
-        layers = filled.architecture.layers(replace(setting, recompute="none"))
-    return model_flops(layers) * filled.layout.lockstep / setting.micro_batch
+    if config.recompute != "none":
+        layers = completed.architecture.layers(replace(config, recompute="none"))
+    return model_flops(layers) * completed.layout.lockstep / config.micro_batch

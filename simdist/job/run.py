@@ -3,24 +3,24 @@
 from simdist.formatting import format_number, format_rate, format_span
 from simdist.hardware.gpus import Gpu
 from simdist.hardware.presets import find_preset
-from simdist.job.notes import Notes, filled
+from simdist.job.notes import Notes
 from simdist.job.sync import server_nodes
 from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Price, Run, Scenario
 from simdist.units import DAY_S, YEAR_S
 
 # Meta's Llama 3 report counts 419 unplanned stops in 54 days on 16,384 H100s.
-USUAL_FAILURES_PER_GPU_YEAR = 419 / (16_384 * 54 * DAY_S / YEAR_S)
+_USUAL_FAILURES_PER_GPU_YEAR = 419 / (16_384 * 54 * DAY_S / YEAR_S)
 # The rest are judgements, and are listed as assumed wherever they are used.
-USUAL_NODE_STORAGE_BYTES_PER_S = 1e9
-USUAL_RESTART_S = 600.0
-USUAL_LIFETIME_S = 4 * YEAR_S
-USUAL_POWER_OVER_GPUS = 1.8  # for the host, the network and cooling
+_USUAL_NODE_STORAGE_BYTES_PER_S = 1e9
+_USUAL_RESTART_S = 600.0
+_USUAL_LIFETIME_S = 4 * YEAR_S
+_USUAL_POWER_OVER_GPUS = 1.8  # for the host, the network and cooling
 
 _LENGTHS = ("tokens", "samples", "epochs")
 
 
 def fill_run_and_price(scenario: Scenario, gpu: Gpu, counts_tokens: bool, notes: Notes) -> Scenario:
-    """Takes a scenario whose other blocks are filled."""
+    """`scenario`, whose other blocks are filled, with these two filled too. Raises `ScenarioError`."""
     if scenario.run == Run():
         if scenario.price != Price():
             notes.warn("price has no effect without a run, such as `run: {tokens: 2T}`.")
@@ -47,21 +47,17 @@ def _check_length(run: Run, counts_tokens: bool, notes: Notes) -> None:
 
 def _fill_run(scenario: Scenario, notes: Notes) -> Run:
     run = scenario.run
-    if run.failures_per_gpu_year is None:
-        run = filled(run, failures_per_gpu_year=USUAL_FAILURES_PER_GPU_YEAR)
-        notes.assumed["run.failures_per_gpu_year"] = (
-            f"{USUAL_FAILURES_PER_GPU_YEAR:.3g}, as Meta saw on H100s"
-        )
-    if not run.failures_per_gpu_year:
+    failures = _USUAL_FAILURES_PER_GPU_YEAR
+    run = notes.assume("run", run, "failures_per_gpu_year", failures, f"{failures:.3g}, as Meta saw on H100s")
+    if run.failures_per_gpu_year:
+        run = notes.assume("run", run, "restart_time", _USUAL_RESTART_S, format_span(_USUAL_RESTART_S))
+    else:
         notes.unused("run", run, "restart_time", "without failures")
-    elif run.restart_time is None:
-        run = filled(run, restart_time=USUAL_RESTART_S)
-        notes.assumed["run.restart_time"] = format_span(USUAL_RESTART_S)
-    if run.checkpoint_time is not None:
+    if run.checkpoint_time is None:
+        each, nodes = _USUAL_NODE_STORAGE_BYTES_PER_S, scenario.cluster.nodes
+        run = notes.assume("run", run, "storage_rate", each * nodes, f"{format_rate(each)} for each node")
+    else:
         notes.unused("run", run, "storage_rate", "beside run.checkpoint_time")
-    elif run.storage_rate is None:
-        run = filled(run, storage_rate=USUAL_NODE_STORAGE_BYTES_PER_S * scenario.cluster.nodes)
-        notes.assumed["run.storage_rate"] = f"{format_rate(USUAL_NODE_STORAGE_BYTES_PER_S)} for each node"
     if run.checkpoint_interval is None:
         notes.assumed["run.checkpoint_interval"] = "the best"
     return run
@@ -77,9 +73,9 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
         return price
     if (price.node_hour or price.purchase) and not gpu.is_cpu and _may_leave_gpus_idle(scenario.cluster):
         notes.warn("A price per node pays for the whole machine, however few of its GPUs the job uses.")
-    if server_nodes(scenario) and price.server_share is None:
-        price = filled(price, server_share=1.0)
-        notes.assumed["price.server_share"] = "1, a server's node costs what a worker's does"
+    if server_nodes(scenario):
+        text = "1, a server's node costs what a worker's does"
+        price = notes.assume("price", price, "server_share", 1.0, text)
     if not price.is_rented:
         notes.unused("price", price, "network_node_hour", "without a rent")
     if price.is_owned:
@@ -97,11 +93,8 @@ def _may_leave_gpus_idle(cluster: Cluster) -> bool:
 
 
 def _fill_ownership(price: Price, gpu: Gpu, gpus_per_node: int, notes: Notes) -> Price:
-    if price.lifetime is None:
-        notes.assumed["price.lifetime"] = format_span(USUAL_LIFETIME_S)
-    if price.utilisation is None:
-        notes.assumed["price.utilisation"] = "1, never idle"
-    price = filled(price, lifetime=USUAL_LIFETIME_S, utilisation=1.0)
+    price = notes.assume("price", price, "lifetime", _USUAL_LIFETIME_S, format_span(_USUAL_LIFETIME_S))
+    price = notes.assume("price", price, "utilisation", 1.0, "1, never idle")
     if not price.purchase and not price.kwh:
         notes.refuse("price.purchase", "with 0, electricity is the only cost; give a price.kwh above 0")
     elif not price.purchase and price.power == 0:
@@ -111,7 +104,6 @@ def _fill_ownership(price: Price, gpu: Gpu, gpus_per_node: int, notes: Notes) ->
     elif price.power is None and gpu.tdp_w is None:
         notes.refuse("price.kwh", f"needs price.power, since {gpu.name} has no power limit on record")
     elif price.power is None and gpu.tdp_w:
-        watts = USUAL_POWER_OVER_GPUS * gpus_per_node * gpu.tdp_w
-        price = filled(price, power=watts)
-        notes.assumed["price.power"] = f"{format_number(watts / 1000)} kW a node"
+        watts = _USUAL_POWER_OVER_GPUS * gpus_per_node * gpu.tdp_w
+        price = notes.assume("price", price, "power", watts, f"{format_number(watts / 1000)} kW a node")
     return price

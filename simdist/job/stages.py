@@ -11,13 +11,16 @@ from simdist.errors import Problem, ScenarioError
 from simdist.job.job import TimedLayer
 from simdist.scenario import limits
 
-CELLS_AT_ONCE = 2**17  # of the table of chunks, which would be quadratic in the layers as a whole
+_CELLS_AT_ONCE = 2**17  # of the table of chunks, which would be quadratic in the layers as a whole
 
 
 def cut(
     layers: Sequence[TimedLayer], chunks: int, seconds_per_byte: float
 ) -> tuple[tuple[TimedLayer, ...], ...]:
-    """Like blocks that divide evenly are dealt evenly, as frameworks do. Anything else is balanced."""
+    """The layers in `chunks` runs: like blocks evenly, as frameworks deal them, and others by their time.
+
+    `seconds_per_byte` prices the activations that cross a cut. Raises `ScenarioError` with too few layers.
+    """
     if chunks > len(layers):
         cause = f"the model's {len(layers)} layers cannot fill {chunks} (virtual) stages"
         raise ScenarioError(Problem("parallel.pipeline", cause))
@@ -53,7 +56,7 @@ def balance(work_s: Floats, cut_s: Floats, chunks: int) -> list[int]:
     closes, padded = (before + edge)[:, None], np.zeros((2, longest + len(work_s)))
     opens, so_far = sliding_window_view(padded, longest, axis=1)[:, :, ::-1]
     padded[0, longest:] = (before - edge)[:-1]
-    height = max(CELLS_AT_ONCE // longest, 1)
+    height = max(_CELLS_AT_ONCE // longest, 1)
 
     def best(extend: Callable[[Floats, Floats], Floats]) -> tuple[float, list[int]]:
         totals, lengths = np.where(ends == 0, 0.0, np.inf), np.empty((chunks, len(ends)), np.int32)

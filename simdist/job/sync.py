@@ -17,14 +17,18 @@ from simdist.scenario import limits
 from simdist.scenario.schema import Compression, Scenario, Sync, TransportName, zero_stage_of
 
 _SERVER_KEYS = "servers colocated server_replicas placement backup_workers"
+_PLAIN_COMPRESSIONS = ("none", "fp16")  # at most a cast
 _SPEED_ONLY = "simdist predicts speed, not convergence"
 
 
 def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Sync:
+    """The `sync` block with its defaults filled in. Conflicts and unused keys go to `notes`."""
     sync = scenario.sync
-    by_layer = sync.sharding == "zero3" and scenario.parallel.pipeline == 1
-    check_sync(scenario, by_layer, notes)
-    transport: TransportName = "gloo" if gpu.is_cpu else "nccl"
+    by_layer, transport = shards_by_layer(scenario), usual_transport(gpu)
+    limits.SERVERS.check((sync.servers or 1) * sync.server_replicas, "sync.servers")
+    _refuse_conflicts(scenario, notes)
+    _warn_of_unused_keys(sync, by_layer, notes)
+    _warn_of_changed_mathematics(sync, notes)
     sync = sync.model_copy(update={"compression": _fill_compression(sync.compression, notes)})
     if sync.kind == "local-sgd":
         return filled(sync, transport=transport, period=8)
@@ -39,6 +43,16 @@ def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Syn
     return filled(sync, transport=transport, overlap=overlap, bucket=float(traits.bucket_bytes))
 
 
+def usual_transport(gpu: Gpu) -> TransportName:
+    """The library that runs collectives between these devices unless another is named."""
+    return "gloo" if gpu.is_cpu else "nccl"
+
+
+def shards_by_layer(scenario: Scenario) -> bool:
+    """Whether sharded weights are gathered for each layer in every pass."""
+    return scenario.sync.sharding == "zero3" and scenario.parallel.pipeline == 1
+
+
 def in_process(scenario: Scenario) -> bool:
     """Whether "servers" are only the one process's own way of adding up its GPUs' gradients."""
     sync = scenario.sync
@@ -46,6 +60,7 @@ def in_process(scenario: Scenario) -> bool:
 
 
 def server_nodes(scenario: Scenario) -> int:
+    """How many nodes run parameter servers and no worker."""
     sync = scenario.sync
     if sync.kind != "ps" or sync.colocated:
         return 0
@@ -66,7 +81,7 @@ def make_gradients(
     value_bytes: int,
     fitted: dict[str, float],
 ) -> Gradients:
-    """Takes a filled scenario. `value_bytes` is the size of the framework's own gradients."""
+    """How a filled scenario sums its gradients, which the framework keeps in `value_bytes` each."""
     sync, compression = scenario.sync, scenario.sync.compression
     assert sync.transport
     if sync.transport == "copy" and uses_network(scenario):
@@ -132,18 +147,10 @@ def _fill_compression(compression: Compression, notes: Notes) -> Compression:
     return filled(compression, **defaults.get(compression.kind, {}))
 
 
-def check_sync(scenario: Scenario, by_layer: bool, notes: Notes) -> None:
-    """`by_layer` is whether sharded weights are gathered for each layer in every pass."""
-    limits.SERVERS.check((scenario.sync.servers or 1) * scenario.sync.server_replicas, "sync.servers")
-    _refuse_conflicts(scenario, notes)
-    _warn_of_unused_keys(scenario.sync, by_layer, notes)
-    _warn_of_changed_mathematics(scenario.sync, notes)
-
-
 def _refuse_conflicts(scenario: Scenario, notes: Notes) -> None:
     sync, parallel = scenario.sync, scenario.parallel
     served, sharded = sync.kind == "ps", sync.sharding != "none"
-    encoded = sync.compression.kind not in ("none", "fp16")
+    encoded = sync.compression.kind not in _PLAIN_COMPRESSIONS
     conflicts = (
         ("sync.sharding", sharded and sync.kind != "allreduce", f"ZeRO needs all-reduce, not {sync.kind}"),
         ("sync.compression", sharded and encoded, "ZeRO's reduce-scatter can only be cut to 16 bits"),
@@ -202,11 +209,9 @@ def _warn_of_unused_keys(sync: Sync, by_layer: bool, notes: Notes) -> None:
 
 
 def _warn_of_changed_mathematics(sync: Sync, notes: Notes) -> None:
+    kind = sync.compression.kind
     changes = (
-        (
-            sync.compression.kind not in ("none", "fp16"),
-            f"Compression ({sync.compression.kind}) loses information",
-        ),
+        (kind not in _PLAIN_COMPRESSIONS, f"Compression ({kind}) loses information"),
         (sync.kind == "local-sgd", "Local SGD lets the replicas drift between averagings"),
         (sync.mode != "sync", "Asynchronous workers apply stale gradients"),
         (sync.kind == "ps" and sync.backup_workers > 0, "The slowest workers' gradients are dropped"),

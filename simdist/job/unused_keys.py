@@ -8,20 +8,24 @@ from simdist.job.job import Job
 from simdist.job.notes import Notes
 from simdist.scenario.schema import Cluster, Input, Network, Scenario, Sync
 
-Idle = Iterator[tuple[str, str]]  # a key, and the circumstance that idles it
+_UnusedKeys = Iterator[tuple[str, str]]  # a key, and when it has no effect
 
 
-def warn_of_idle_keys(scenario: Scenario, job: Job, notes: Notes) -> None:
-    """Takes a filled scenario."""
-    idle = *_in_cluster(scenario.cluster, job), *_in_sync(scenario.sync, job), *_in_input(scenario.input, job)
-    for key, reason in idle:
+def warn_of_unused_keys(scenario: Scenario, job: Job, notes: Notes) -> None:
+    """Warns of each key of a filled scenario that has no effect on `job`."""
+    unused = (
+        *_in_cluster(scenario.cluster, job),
+        *_in_sync(scenario.sync, job),
+        *_in_input(scenario.input, job),
+    )
+    for key, reason in unused:
         notes.warn(f"{key} has no effect {reason}.")
     on_ethernet = job.cluster.has_network and scenario.cluster.network.kind == "ethernet"
     if on_ethernet and scenario.sync.transport == "rdma":
         notes.warn("On ethernet, sync.transport: rdma is held to TCP's limits; RDMA over Ethernet is roce.")
 
 
-def _in_cluster(cluster: Cluster, job: Job) -> Idle:
+def _in_cluster(cluster: Cluster, job: Job) -> _UnusedKeys:
     inside, network = cluster.interconnect, cluster.network
     on_pcie = job.cluster.node.wiring == "none" or not inside.p2p
     if inside.lanes != 16 and (job.gpu.is_cpu or (inside.bandwidth and on_pcie)):
@@ -35,7 +39,7 @@ def _in_cluster(cluster: Cluster, job: Job) -> Idle:
         yield "cluster.network.mtu", "where nothing is sent over TCP"
 
 
-def _in_sync(sync: Sync, job: Job) -> Idle:
+def _in_sync(sync: Sync, job: Job) -> _UnusedKeys:
     gradients = job.gradients
     if sync.compression.kind == "fp16" and job.numerics.gradient_bytes <= 2:
         yield "sync.compression", "on gradients that have 16 bits already"
@@ -52,7 +56,7 @@ def _in_sync(sync: Sync, job: Job) -> Idle:
         yield "sync.algorithm", "as in-switch, which needs NCCL on NVSwitch, and Hopper or later"
 
 
-def _in_input(given: Input, job: Job) -> Idle:
+def _in_input(given: Input, job: Job) -> _UnusedKeys:
     if not job.feed or given.samples_per_s:
         return
     if given.shared:

@@ -75,7 +75,7 @@ def what_if(
         after = load(spelled_out, named | kept)
     old, new = _assumed(before), _assumed(after)
     if old and new:
-        effects = side_effects(before, old.scenario, new.scenario, named, kept)
+        effects = _side_effects(before, old.scenario, new.scenario, named, kept)
         after = after.with_side_effects(effects)
     return _with_runs_spelled_out(after) if "baselines" in named else after
 
@@ -89,6 +89,46 @@ def cluster_what_if(source: Source, changes: Mapping[str, Any], checks: Checks) 
         return after
     old, new = (Scenario(model=_ANY_MODEL, cluster=cluster) for cluster in (before, after))
     return override(new, _kept(old, new, Settings(changes).values)).cluster
+
+
+def with_gpus(scenario: Scenario, gpus: int) -> Scenario:
+    """The scenario on `gpus` workers. A given global batch stays fixed; otherwise the accumulation does."""
+    training = scenario.training
+    if training.global_batch and training.accumulation:
+        _check_batches_agree(scenario)
+        if training.micro_batch:
+            training = training.model_copy(update={"accumulation": None})
+    update = {"cluster": resized(scenario.cluster, gpus), "training": training}
+    return keeping_baselines(scenario, scenario.model_copy(update=update))
+
+
+def resized(cluster: Cluster, gpus: int) -> Cluster:
+    """The cluster with `gpus` in use: whole nodes, or a part of one. Raises `LayoutError` otherwise."""
+    whole, _ = fill_cluster(cluster, Notes())
+    size = whole.gpus_per_node or 1
+    if gpus < 1 or (gpus > size and gpus % size):
+        raise LayoutError(Problem("cluster.gpus_per_node", f"{gpus} GPUs do not fill nodes of {size}"))
+    if gpus >= size:
+        return cluster.model_copy(update={"nodes": gpus // size})
+    tree = {key: getattr(whole.interconnect, key) for key in ("gpus_per_switch", "gpus_per_socket")}
+    if size > USUAL_GPUS_PER_NODE:  # a smaller node would be assumed to be wired otherwise
+        tree["kind"] = whole.interconnect.kind
+    interconnect = cluster.interconnect.model_copy(update=tree)
+    return cluster.model_copy(update={"nodes": 1, "gpus_per_node": gpus, "interconnect": interconnect})
+
+
+def note_side_effects(scenario: Scenario, notes: Notes) -> None:
+    """Notes the defaults that what-ifs kept or moved in a filled scenario, if they still stand and matter."""
+    followed = defaultdict(list)
+    for key, old, new, causes in scenario.side_effects:
+        if value_at(scenario, key) != new or (is_within(key, NETWORK) and not uses_network(scenario)):
+            continue
+        if old == new:
+            notes.assumed[key] = f"{_in_words(key, new)}, as before the change"
+        else:
+            followed[causes].append(f"{key} from {_in_words(key, old)} to {_in_words(key, new)}")
+    for causes, changes in followed.items():
+        notes.warn(f"Changing {' and '.join(causes)} also changed what is assumed: {'; '.join(changes)}.")
 
 
 def _kept(before: Scenario, after: Scenario, named: Changes) -> Changes:
@@ -130,12 +170,12 @@ def _assumed(scenario: Scenario) -> _Assumed | None:
     """None without a model and a GPU that can be found."""
     notes = Notes()
     try:
-        filled, architecture, *_ = fill_unsized(scenario, notes)
+        completed, architecture, *_ = fill_unsized(scenario, notes)
     except ScenarioError:
         return None
     with suppress(LayoutError):
-        filled = with_batch(filled, make_layout(filled, architecture.training_defaults.micro_batch))
-    return _Assumed(filled, notes.problems)
+        completed = with_batch(completed, make_layout(completed, architecture.training_defaults.micro_batch))
+    return _Assumed(completed, notes.problems)
 
 
 def _with_runs_spelled_out(scenario: Scenario) -> Scenario:
@@ -159,7 +199,7 @@ def _spelled_out(scenario: Scenario, changes: Changes) -> Changes:
         return changes
 
 
-def side_effects(
+def _side_effects(
     given: Scenario, old: Scenario, new: Scenario, named: Collection[str], kept: Collection[str]
 ) -> tuple[SideEffect, ...]:
     """Those of `given`, and then of changing its `named` keys. Filled in, it was `old` and is now `new`."""
@@ -183,50 +223,10 @@ def side_effects(
     return tuple(effects.values())
 
 
-def note_side_effects(scenario: Scenario, notes: Notes) -> None:
-    """Takes a filled scenario. Leaves out those that another size or layout has since undone or idled."""
-    followed = defaultdict(list)
-    for key, old, new, causes in scenario.side_effects:
-        if value_at(scenario, key) != new or (is_within(key, NETWORK) and not uses_network(scenario)):
-            continue
-        if old == new:
-            notes.assumed[key] = f"{_in_words(key, new)}, as before the change"
-        else:
-            followed[causes].append(f"{key} from {_in_words(key, old)} to {_in_words(key, new)}")
-    for causes, changes in followed.items():
-        notes.warn(f"Changing {' and '.join(causes)} also changed what is assumed: {'; '.join(changes)}.")
-
-
 def _in_words(key: str, value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "unset", True: "true", False: "false"}[value]
     return str(as_written(key, value))
-
-
-def with_gpus(scenario: Scenario, gpus: int) -> Scenario:
-    """The scenario on `gpus` workers. A given global batch stays fixed; otherwise the accumulation does."""
-    training = scenario.training
-    if training.global_batch and training.accumulation:
-        _check_batches_agree(scenario)
-        if training.micro_batch:
-            training = training.model_copy(update={"accumulation": None})
-    update = {"cluster": resized(scenario.cluster, gpus), "training": training}
-    return keeping_baselines(scenario, scenario.model_copy(update=update))
-
-
-def resized(cluster: Cluster, gpus: int) -> Cluster:
-    """Whole nodes, or a part of one."""
-    whole, _ = fill_cluster(cluster, Notes())
-    size = whole.gpus_per_node or 1
-    if gpus < 1 or (gpus > size and gpus % size):
-        raise LayoutError(Problem("cluster.gpus_per_node", f"{gpus} GPUs do not fill nodes of {size}"))
-    if gpus >= size:
-        return cluster.model_copy(update={"nodes": gpus // size})
-    tree = {key: getattr(whole.interconnect, key) for key in ("gpus_per_switch", "gpus_per_socket")}
-    if size > USUAL_GPUS_PER_NODE:  # a smaller node would be assumed to be wired otherwise
-        tree["kind"] = whole.interconnect.kind
-    interconnect = cluster.interconnect.model_copy(update=tree)
-    return cluster.model_copy(update={"nodes": 1, "gpus_per_node": gpus, "interconnect": interconnect})
 
 
 def _check_batches_agree(scenario: Scenario) -> None:

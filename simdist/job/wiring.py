@@ -26,7 +26,7 @@ from simdist.scenario.schema import Cluster, Interconnect, InterconnectKind, Net
 _PCIE3_LANE_BYTES_PER_S = 8e9 / 8 * 128 / 130  # each generation doubles it
 _FRAME_OVERHEAD_BYTES, _HEADER_BYTES = 38, 52  # Ethernet's framing; IP's and TCP's headers
 
-KEY = "cluster.interconnect.topology"
+_KEY = "cluster.interconnect.topology"
 WIRINGS: dict[InterconnectKind | None, Wiring] = {
     "nvlink-bridge": "bridge",
     "nvlink-mesh": "mesh",
@@ -35,9 +35,10 @@ WIRINGS: dict[InterconnectKind | None, Wiring] = {
 
 
 def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSpec:
+    """A filled cluster's wiring and payload rates, with `server_nodes` dedicated servers beside it."""
     inside, network = cluster.interconnect, cluster.network
     assert inside.lanes
-    topology = topology_of(cluster, gpu)
+    topology = _topology_of(cluster, gpu)
     on_pcie = topology.wiring == "none"
     pcie_kind = str(inside.kind) if on_pcie else f"pcie{gpu.pcie_gen}"
     pcie = constants("links", pcie_kind)
@@ -74,6 +75,7 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
 
 
 def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
+    """What a filled cluster's links mean to a transport, with the corrections from its measured curves."""
     inside, network = cluster.interconnect, cluster.network
     assert inside.kind and network.kind and network.mtu
     in_switch = inside.kind == "nvswitch" and bool(inside.p2p) and gpu.features.sums_in_switch
@@ -84,6 +86,72 @@ def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
     curves = measured_links.curves_in_force(cluster, measurements_of(cluster), gpu)
     fits = ((c.transport, _correction(c, _as_measured(cluster, gpu, c), medium)) for c in curves)
     return replace(medium, corrections=tuple(fits))
+
+
+def matrix_of(inside: Interconnect) -> Matrix | None:
+    """The saved `nvidia-smi topo -m`, if there is one. Raises `ScenarioError` if it cannot be read."""
+    if inside.topology is None:
+        return None
+    path = Path(inside.topology)
+    try:
+        status = path.stat()
+        return _read(path, status.st_mtime_ns, status.st_size)
+    except OSError as error:
+        raise ScenarioError(Problem(_KEY, f"{path}: cannot be read: {error.strerror}")) from None
+    except ScenarioError as error:
+        raise ScenarioError(Problem(_KEY, str(error))) from None
+
+
+def nvlink_bytes_per_s(inside: Interconnect, gpu: Gpu) -> float:
+    """The rated speed of all the NVLinks that a GPU has in use, or 0 if it is not known."""
+    matrix = matrix_of(inside)
+    if matrix is None:
+        return gpu.nvlink_bytes_per_s or 0.0
+    features = gpu.features
+    links = min(matrix.nvlinks_in_use(WIRINGS.get(inside.kind, "none")), features.nvlinks)
+    if gpu.nvlink_bytes_per_s:
+        return gpu.nvlink_bytes_per_s * links / features.nvlinks
+    is_graphics = links <= features.graphics_nvlinks
+    return links * (features.graphics_link_bytes_per_s if is_graphics else features.link_bytes_per_s)
+
+
+def with_kind_shown(given: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> Interconnect:
+    """`given`, with the kind that the matrix shows. Only PCIe's generation is left for the user to say."""
+    wiring = matrix.wiring(gpu.features.nvlinks)
+    kinds = [kind for kind, its in WIRINGS.items() if its == wiring] or ["pcie3", "pcie4", "pcie5"]
+    if wiring == "mesh" and matrix.gpus == 2:  # one pair looks the same however it is joined
+        kinds = list(WIRINGS)
+    if given.kind not in (None, *kinds):
+        shown = "no NVLink" if wiring == "none" else kinds[0]
+        notes.refuse(
+            "cluster.interconnect.kind", f"{_KEY} shows {shown}, not {given.kind}; unset one of them"
+        )
+    wanted = given.kind, gpu.usual_interconnect, f"pcie{gpu.pcie_gen}", kinds[0]
+    return given.model_copy(update={"kind": next(kind for kind in wanted if kind in kinds)})
+
+
+def check_matrix(cluster: Cluster, matrix: Matrix, gpu: Gpu, measured_size: int, notes: Notes) -> None:
+    """Notes where a filled cluster, or a calibration of `measured_size` ranks a node, outgrows the matrix."""
+    inside, nics = cluster.interconnect, cluster.network.nics or 1
+    if gpu.is_cpu:
+        notes.refuse(_KEY, "it describes GPUs, and this cluster's workers are CPUs")
+    for key, size in (("gpus_per_node", cluster.gpus_per_node or 0), ("calibration", measured_size)):
+        if size > matrix.gpus:
+            notes.refuse(f"cluster.{key}", f"{size} GPUs in a node, but {_KEY} has {matrix.gpus}")
+            break
+    if 0 < matrix.nics < nics:
+        notes.warn(f"{_KEY} shows {matrix.nics} of the {nics} NICs, so they are spread evenly over the GPUs.")
+    if matrix.linked and not inside.bandwidth:
+        _warn_of_nvlinks(inside, matrix, gpu, notes)
+
+
+def warn_of_unused_counts(inside: Interconnect, usual: dict[str, int], matrix: Matrix, notes: Notes) -> None:
+    """Warns of a `gpus_per_switch` or `gpus_per_socket` that the matrix overrules. `usual` has both."""
+    given = {name: getattr(inside, name) for name in usual}
+    for name, count in usual.items():
+        other = given | {name: count}
+        if other != given and matrix.branches(*other.values()) == matrix.branches(*given.values()):
+            notes.warn(f"cluster.interconnect.{name} has no effect on what {_KEY} shows.")
 
 
 def _as_measured(cluster: Cluster, gpu: Gpu, curve: MeasuredCurve) -> ClusterSpec:
@@ -113,25 +181,12 @@ def _nic_bytes_per_s(network: Network) -> float:
     return rate * (1 - network.other_traffic)
 
 
-def matrix_of(inside: Interconnect) -> Matrix | None:
-    if inside.topology is None:
-        return None
-    path = Path(inside.topology)
-    try:
-        status = path.stat()
-        return _read(path, status.st_mtime_ns, status.st_size)
-    except OSError as error:
-        raise ScenarioError(Problem(KEY, f"{path}: cannot be read: {error.strerror}")) from None
-    except ScenarioError as error:
-        raise ScenarioError(Problem(KEY, str(error))) from None
-
-
 @lru_cache(maxsize=16)  # a sweep reads the same file for every prediction
 def _read(path: Path, *version: int) -> Matrix:
     return read_matrix(open_source(path))
 
 
-def topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
+def _topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
     """Takes a filled cluster."""
     inside, size, nics = cluster.interconnect, cluster.gpus_per_node, cluster.network.nics or 1
     per_switch, per_socket = inside.gpus_per_switch, inside.gpus_per_socket
@@ -144,62 +199,12 @@ def topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
     )
 
 
-def nvlink_bytes_per_s(inside: Interconnect, gpu: Gpu) -> float:
-    """The rated speed of all the NVLinks that a GPU has in use, or 0 if it is not known."""
-    matrix = matrix_of(inside)
-    if matrix is None:
-        return gpu.nvlink_bytes_per_s or 0.0
-    features = gpu.features
-    links = min(matrix.nvlinks_in_use(WIRINGS.get(inside.kind, "none")), features.nvlinks)
-    if gpu.nvlink_bytes_per_s:
-        return gpu.nvlink_bytes_per_s * links / features.nvlinks
-    is_graphics = links <= features.graphics_nvlinks
-    return links * (features.graphics_link_bytes_per_s if is_graphics else features.link_bytes_per_s)
-
-
-def with_kind_shown(given: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> Interconnect:
-    """`given`, with the kind that the matrix shows. Only PCIe's generation is left for the user to say."""
-    wiring = matrix.wiring(gpu.features.nvlinks)
-    kinds = [kind for kind, its in WIRINGS.items() if its == wiring] or ["pcie3", "pcie4", "pcie5"]
-    if wiring == "mesh" and matrix.gpus == 2:  # one pair looks the same however it is joined
-        kinds = list(WIRINGS)
-    if given.kind not in (None, *kinds):
-        found = "no NVLink" if wiring == "none" else kinds[0]
-        notes.refuse("cluster.interconnect.kind", f"{KEY} shows {found}, not {given.kind}; unset one of them")
-    wanted = given.kind, gpu.usual_interconnect, f"pcie{gpu.pcie_gen}", kinds[0]
-    return given.model_copy(update={"kind": next(kind for kind in wanted if kind in kinds)})
-
-
-def check_matrix(cluster: Cluster, matrix: Matrix, gpu: Gpu, measured_size: int, notes: Notes) -> None:
-    """Takes a filled cluster, and the most ranks in a node of its calibration."""
-    inside, nics = cluster.interconnect, cluster.network.nics or 1
-    if gpu.is_cpu:
-        notes.refuse(KEY, "it describes GPUs, and this cluster's workers are CPUs")
-    for key, size in (("gpus_per_node", cluster.gpus_per_node or 0), ("calibration", measured_size)):
-        if size > matrix.gpus:
-            notes.refuse(f"cluster.{key}", f"{size} GPUs in a node, but {KEY} has {matrix.gpus}")
-            break
-    if 0 < matrix.nics < nics:
-        notes.warn(f"{KEY} shows {matrix.nics} of the {nics} NICs, so they are spread evenly over the GPUs.")
-    if matrix.linked and not inside.bandwidth:
-        _warn_of_nvlinks(inside, matrix, gpu, notes)
-
-
-def warn_of_idle_counts(inside: Interconnect, usual: dict[str, int], matrix: Matrix, notes: Notes) -> None:
-    """`usual` has the defaults of `gpus_per_switch` and `gpus_per_socket`, in that order."""
-    given = {name: getattr(inside, name) for name in usual}
-    for name, count in usual.items():
-        other = given | {name: count}
-        if other != given and matrix.branches(*other.values()) == matrix.branches(*given.values()):
-            notes.warn(f"cluster.interconnect.{name} has no effect on what {KEY} shows.")
-
-
 def _warn_of_nvlinks(inside: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> None:
     links, rate = matrix.nvlinks_in_use(WIRINGS[inside.kind]), nvlink_bytes_per_s(inside, gpu)
     if links > (most := gpu.features.nvlinks):
-        notes.warn(f"{KEY} shows {links} NVLinks on a GPU, but {gpu.name} is held to its {most}.")
+        notes.warn(f"{_KEY} shows {links} NVLinks on a GPU, but {gpu.name} is held to its {most}.")
     if rate and not gpu.nvlink_bytes_per_s:
         notes.warn(
-            f"{gpu.name} has no NVLink rate on record, so the {links} links in {KEY} are taken to carry "
+            f"{gpu.name} has no NVLink rate on record, so the {links} links in {_KEY} are taken to carry "
             f"{format_rate(rate)}; cluster.interconnect.bandwidth takes a measured rate."
         )

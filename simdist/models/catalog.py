@@ -15,7 +15,61 @@ from simdist.models.lstm import LstmLanguageModel
 from simdist.models.transformer import MASKED_SHARE, Transformer
 from simdist.models.transformer_shape import Shape
 
-OTHER_MODELS: dict[str, Architecture] = {
+
+def language_defaults(seq_len: int, micro_batch: int = 1) -> TrainingDefaults:
+    """How a decoder is usually trained: with Adam, in 16 bits."""
+    return TrainingDefaults(micro_batch, "adam", mixed_precision=True, seq_len=seq_len)
+
+
+def encoder_defaults() -> TrainingDefaults:
+    """How BERT is usually trained: in batches of 32 short sequences."""
+    return language_defaults(128, micro_batch=32)
+
+
+def _bert(layers: int, hidden: int) -> Transformer:
+    heads = hidden // 64
+    shape = Shape(layers, hidden, heads, heads, 64, 4 * hidden, 30_522, positions=512, encoder=True)
+    shape = replace(shape, extra_positions=2, pooler=True, scored_share=MASKED_SHARE)
+    return Transformer(shape, encoder_defaults())
+
+
+def _gpt(layers: int, hidden: int, heads: int, positions: int, micro_batch: int = 1) -> Transformer:
+    shape = Shape(layers, hidden, heads, heads, hidden // heads, 4 * hidden, 50_257, positions=positions)
+    return Transformer(shape, language_defaults(positions, micro_batch))
+
+
+def _llama(
+    layers: int,
+    hidden: int,
+    kv_heads: int,
+    ffn: int,
+    vocab: int,
+    seq_len: int,
+    experts: int = 1,
+    top_k: int = 1,
+) -> Transformer:
+    sizes = layers, hidden, hidden // 128, kv_heads, 128, ffn, vocab
+    return Transformer(
+        Shape(*sizes, gated=True, tied=False, experts=experts, top_k=top_k), language_defaults(seq_len)
+    )
+
+
+MODELS: dict[str, Architecture] = {
+    **CNNS,
+    "bert-base": _bert(12, 768),
+    "bert-large": _bert(24, 1024),
+    "gpt2": _gpt(12, 768, 12, 1024, micro_batch=8),
+    "gpt2-medium": _gpt(24, 1024, 16, 1024, micro_batch=4),
+    "gpt2-xl": _gpt(48, 1600, 25, 1024),
+    "gpt3-175b": _gpt(96, 12_288, 96, 2048),
+    "llama2-7b": _llama(32, 4096, 32, 11_008, 32_000, 4096),
+    "llama2-13b": _llama(40, 5120, 40, 13_824, 32_000, 4096),
+    "llama2-70b": _llama(80, 8192, 8, 28_672, 32_000, 4096),
+    "llama3-8b": _llama(32, 4096, 8, 14_336, 128_256, 8192),
+    "llama3-70b": _llama(80, 8192, 8, 28_672, 128_256, 8192),
+    "llama3-405b": _llama(126, 16_384, 8, 53_248, 128_256, 8192),
+    "mixtral-8x7b": _llama(32, 4096, 8, 14_336, 32_000, 4096, experts=8, top_k=2),
+    "mixtral-8x22b": _llama(56, 6144, 8, 16_384, 32_000, 4096, experts=8, top_k=2),
     # The two nets of Dean et al., "Large Scale Distributed Deep Networks" (2012). Batch sizes are assumed.
     "distbelief-speech": Mlp(
         (440, 2560, 2560, 2560, 2560, 8192), TrainingDefaults(micro_batch=200, optimizer="sgd")
@@ -40,62 +94,6 @@ OTHER_MODELS: dict[str, Architecture] = {
     ),
 }
 
-
-def language_habits(seq_len: int, micro_batch: int = 1) -> TrainingDefaults:
-    return TrainingDefaults(micro_batch, "adam", mixed_precision=True, seq_len=seq_len)
-
-
-def encoder_habits() -> TrainingDefaults:
-    return language_habits(128, micro_batch=32)
-
-
-def _bert(layers: int, hidden: int) -> Transformer:
-    heads = hidden // 64
-    shape = Shape(layers, hidden, heads, heads, 64, 4 * hidden, 30_522, positions=512, encoder=True)
-    shape = replace(shape, extra_positions=2, pooler=True, scored_share=MASKED_SHARE)
-    return Transformer(shape, encoder_habits())
-
-
-def _gpt(layers: int, hidden: int, heads: int, positions: int, micro_batch: int = 1) -> Transformer:
-    shape = Shape(layers, hidden, heads, heads, hidden // heads, 4 * hidden, 50_257, positions=positions)
-    return Transformer(shape, language_habits(positions, micro_batch))
-
-
-def _llama(
-    layers: int,
-    hidden: int,
-    kv_heads: int,
-    ffn: int,
-    vocab: int,
-    seq_len: int,
-    experts: int = 1,
-    top_k: int = 1,
-) -> Transformer:
-    sizes = layers, hidden, hidden // 128, kv_heads, 128, ffn, vocab
-    return Transformer(
-        Shape(*sizes, gated=True, tied=False, experts=experts, top_k=top_k), language_habits(seq_len)
-    )
-
-
-MODELS: dict[str, Architecture] = {
-    **CNNS,
-    "bert-base": _bert(12, 768),
-    "bert-large": _bert(24, 1024),
-    "gpt2": _gpt(12, 768, 12, 1024, micro_batch=8),
-    "gpt2-medium": _gpt(24, 1024, 16, 1024, micro_batch=4),
-    "gpt2-xl": _gpt(48, 1600, 25, 1024),
-    "gpt3-175b": _gpt(96, 12_288, 96, 2048),
-    "llama2-7b": _llama(32, 4096, 32, 11_008, 32_000, 4096),
-    "llama2-13b": _llama(40, 5120, 40, 13_824, 32_000, 4096),
-    "llama2-70b": _llama(80, 8192, 8, 28_672, 32_000, 4096),
-    "llama3-8b": _llama(32, 4096, 8, 14_336, 128_256, 8192),
-    "llama3-70b": _llama(80, 8192, 8, 28_672, 128_256, 8192),
-    "llama3-405b": _llama(126, 16_384, 8, 53_248, 128_256, 8192),
-    "mixtral-8x7b": _llama(32, 4096, 8, 14_336, 32_000, 4096, experts=8, top_k=2),
-    "mixtral-8x22b": _llama(56, 6144, 8, 16_384, 32_000, 4096, experts=8, top_k=2),
-    **OTHER_MODELS,
-}
-
 _OTHER_NAMES = {
     "inception-v3": "inception3",
     "gpt3": "gpt3-175b",
@@ -110,24 +108,20 @@ def model_name(name: str) -> str:
     """The built-in name that `name` spells, whatever its case and punctuation (`ResNet-50`)."""
     names = {one: one for one in MODELS} | _OTHER_NAMES
     bare = letters(_HUB_AFFIXES.sub("", name.lower()))
-    found = names.get(name) or next((names[one] for one in names if letters(one) == bare), None)
-    if found is None:
+    listed = names.get(name) or next((names[one] for one in names if letters(one) == bare), None)
+    if listed is None:
         key = _FILE_KEYS.get(PurePath(name).suffix.lower())
         hint = f"give a file as {key}, as in --set {key}=FILE" if key else suggest(name, MODELS)
         raise ScenarioError(Problem("model.name", f"unknown model {name!r}; {hint}"))
-    return found
+    return listed
 
 
 def describe_models() -> list[dict[str, Any]]:
+    """A row for each built-in model: its `name`, its `parameters`, and its usual `input` in words."""
     rows = []
     for name, model in MODELS.items():
-        side, tokens = model.training_defaults.image_size, model.training_defaults.seq_len
+        usual = model.training_defaults
+        side, tokens = usual.image_size, usual.seq_len
         sample = f"{side} × {side} images" if side else f"{tokens:,} tokens" if tokens else "vectors"
-        rows.append(
-            {
-                "name": name,
-                "parameters": model.parameters(model.training_defaults.one_sample),
-                "input": sample,
-            }
-        )
+        rows.append({"name": name, "parameters": model.parameters(usual.one_sample), "input": sample})
     return rows

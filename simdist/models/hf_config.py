@@ -11,20 +11,16 @@ from simdist.errors import ScenarioError
 from simdist.files.text import SourceFile, value_at
 from simdist.formatting import shown
 
-LARGEST_SIZE = 10**9
+_LARGEST_SIZE = 10**9
 
 Table = dict[str, Any]
 _ABSENT = object()
 _INSTRUCTIONS = ("like", "keys", "when", "caveat", "refusal")
 
 
-@cache
-def tables(name: str) -> dict[str, Table]:
-    return tomllib.loads(Path(__file__).with_name(f"hf_{name}.toml").read_text(encoding="utf-8"))
-
-
 def known_types(name: str) -> list[str]:
-    return [model_type for model_type in tables(name) if not model_type.startswith("_")]
+    """The `model_type`s that `hf_families.toml` or `hf_towers.toml` lists, for `families` or `towers`."""
+    return [model_type for model_type in _tables(name) if not model_type.startswith("_")]
 
 
 class HfConfig:
@@ -48,9 +44,11 @@ class HfConfig:
         return self._defaults.get(name)
 
     def is_given(self, name: str) -> bool:
+        """Whether the file has the value, rather than leaving it to its family."""
         return self._find(name)[0] is not None
 
     def size(self, name: str) -> int:
+        """A whole number from 1 up. This and the other readers raise `ScenarioError` for anything else."""
         return self._whole(name, least=1)
 
     def amount(self, name: str) -> int:
@@ -62,18 +60,21 @@ class HfConfig:
         return self.size(name) if self.fixed(name) else self.amount(name) or otherwise
 
     def number(self, name: str) -> float:
+        """A number from 0 up; 0 if there is none."""
         value = self._find(name)[1] or 0
-        if type(value) not in (int, float) or not 0 <= value <= LARGEST_SIZE:
+        if type(value) not in (int, float) or not 0 <= value <= _LARGEST_SIZE:
             raise self.unexpected(name, "a number")
         return float(value)
 
     def flag(self, name: str) -> bool:
+        """True or false; false if there is none."""
         value = self._find(name)[1]
         if not isinstance(value, bool | None):
             raise self.unexpected(name, "true or false")
         return bool(value)
 
     def entries(self, name: str, kind: type) -> list[Any]:
+        """A list's items or a mapping's keys, all of type `kind`; empty if there are none."""
         value = self._find(name)[1] or []
         if not isinstance(value, list | dict) or any(type(entry) is not kind for entry in value):
             raise self.unexpected(name, f"a list of {'names' if kind is str else 'whole numbers'}")
@@ -84,14 +85,15 @@ class HfConfig:
         return self._prefix + (self._find(name)[0] or next(iter(self._keys.get(name, ())), name))
 
     def unexpected(self, name: str, expected: str) -> ScenarioError:
+        """The error to raise when the value is not what was `expected`. It names the file's own key."""
         key, value = self._find(name)
-        found = f"not {'null' if value is None else shown(value)}" if key else "but it is missing"
-        return self.file.refusal(f"{self.key(name)} should be {expected}, {found}")
+        instead = f"not {'null' if value is None else shown(value)}" if key else "but it is missing"
+        return self.file.refusal(f"{self.key(name)} should be {expected}, {instead}")
 
     def _whole(self, name: str, least: int) -> int:
         value = self._find(name)[1]
-        if type(value) not in (int, float) or not least <= value <= LARGEST_SIZE or value % 1:
-            raise self.unexpected(name, f"a whole number from {least} to {LARGEST_SIZE:,}")
+        if type(value) not in (int, float) or not least <= value <= _LARGEST_SIZE or value % 1:
+            raise self.unexpected(name, f"a whole number from {least} to {_LARGEST_SIZE:,}")
         return int(value)
 
     def _find(self, name: str) -> tuple[str | None, Any]:
@@ -122,7 +124,12 @@ class HfConfig:
 
 def _lineage(family: str) -> Iterator[Table]:
     """A family's table, after those that it is like."""
-    table = tables("families").get(family) or tables("towers")[family]
+    table = _tables("families").get(family) or _tables("towers")[family]
     if "like" in table:
         yield from _lineage(table["like"])
     yield table
+
+
+@cache
+def _tables(name: str) -> dict[str, Table]:
+    return tomllib.loads(Path(__file__).with_name(f"hf_{name}.toml").read_text(encoding="utf-8"))

@@ -9,7 +9,7 @@ from typing import Any
 from simdist.errors import Problem, ScenarioError
 from simdist.files.text import SourceFile, open_source
 from simdist.formatting import shown
-from simdist.models.catalog import encoder_habits, language_habits
+from simdist.models.catalog import encoder_defaults, language_defaults
 from simdist.models.hf_config import HfConfig, known_types
 from simdist.models.layer import LayerConfig, TrainingDefaults
 from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
@@ -23,8 +23,8 @@ _SHARED_WITH_TEXT = ("tie_word_embeddings", "quantization_config", "architecture
 _MAIN_SIZES = ("layers", "hidden", "heads", "vocab")
 _TELLING_NAME = re.compile(r"(?!checkpoint-\d+$|[0-9a-f]{40}$|config\.json$)\w[\w.+ -]{0,79}")
 
-LONGEST_PRETRAINING = 8192  # tokens; a longer context was added afterwards, and is seldom trained in full
-USUAL_SEQ_LEN = 4096
+_LONGEST_PRETRAINING = 8192  # tokens; a longer context was added afterwards, and is seldom trained in full
+_USUAL_SEQ_LEN = 4096
 
 _HAS_WINDOW = {
     "full_attention": False,
@@ -45,6 +45,7 @@ def load_model(path: Path) -> Transformer:
 
 
 def model_in(file: SourceFile) -> Transformer:
+    """The model that the file describes. Raises `ScenarioError` if it is faulty or of an unknown family."""
     root, model_type = file.json, _model_type(file)
     if model_type in known_types("families"):
         return _language_model(HfConfig(file, root, model_type), root)
@@ -54,7 +55,7 @@ def model_in(file: SourceFile) -> Transformer:
         return replace(model, caveats=(caveat, *model.caveats))
     tower = HfConfig(file, _block(file, "vision_config"), model_type, "vision_config.")
     model = _wrapped_model(file, model_type, tower.fixed("text"))
-    parameters = tower_parameters(tower, model.shape.hidden)
+    parameters = _tower_parameters(tower, model.shape.hidden)
     caveat = (
         f"The vision tower's {parameters / 1e6:,.0f}M parameters are counted and held as frozen weights, but "
         "its time and activations are left out. Count each image's tokens in training.seq_len."
@@ -115,7 +116,7 @@ def _language_model(config: HfConfig, block: dict[str, Any]) -> Transformer:
     expert_keys = [key for key in _EXPERT_KEYS if block.get(key) not in (None, 0, 1)]
     if expert_keys and not config.fixed("experts"):
         raise config.file.refusal(f"it sets {expert_keys[0]}, but a {config.family} model has no experts")
-    model, caveats = transformer(config), list(config.caveats)
+    model, caveats = _transformer(config), list(config.caveats)
     if block.get("auto_map") and not config.fixed("own_code"):
         caveats.append(
             f"The model brings code of its own (auto_map), but is costed as a plain {config.family}."
@@ -128,11 +129,11 @@ def _language_model(config: HfConfig, block: dict[str, Any]) -> Transformer:
     return replace(model, caveats=tuple(caveats))
 
 
-def transformer(config: HfConfig) -> Transformer:
-    shape = _with_ends(_with_experts(block_shape(config), config), config)
+def _transformer(config: HfConfig) -> Transformer:
+    shape = _with_ends(_with_experts(_block_shape(config), config), config)
     match config.fixed("kind"):
         case "encoder":
-            return Transformer(shape, encoder_habits())
+            return Transformer(shape, encoder_defaults())
         case "vision":
             training_defaults = TrainingDefaults(
                 64, "adam", mixed_precision=True, image_size=config.size("image")
@@ -143,13 +144,13 @@ def transformer(config: HfConfig) -> Transformer:
                 shape, training_defaults, patch=config.size("patch"), channels=config.size("channels")
             )
         case "encoder-decoder":
-            training_defaults = replace(language_habits(_seq_len(config), micro_batch=8), target_len=128)
+            training_defaults = replace(language_defaults(_seq_len(config), micro_batch=8), target_len=128)
             layers = _layers(config, "decoder_layers" if config.amount("decoder_layers") else "layers")
             return EncoderDecoder(shape, training_defaults, decoder_layers=layers)
-    return Transformer(shape, language_habits(_seq_len(config)))
+    return Transformer(shape, language_defaults(_seq_len(config)))
 
 
-def block_shape(config: HfConfig) -> Shape:
+def _block_shape(config: HfConfig) -> Shape:
     """Dense blocks, with nothing before or after them."""
     hidden, heads, latent = config.size("hidden"), config.size("heads"), _latent(config)
     kv_heads = config.amount("kv_heads") or heads
@@ -251,12 +252,12 @@ def _with_ends(shape: Shape, config: HfConfig) -> Shape:
 
 def _seq_len(config: HfConfig) -> int:
     context = config.amount("original_context") or config.amount("context")
-    return context if 0 < context <= LONGEST_PRETRAINING else USUAL_SEQ_LEN
+    return context if 0 < context <= _LONGEST_PRETRAINING else _USUAL_SEQ_LEN
 
 
-def tower_parameters(config: HfConfig, text_hidden: int) -> int:
+def _tower_parameters(config: HfConfig, text_hidden: int) -> int:
     """Without the norms and biases outside its blocks, which come to a few thousand."""
-    shape, patch = block_shape(config), config.size("patch")
+    shape, patch = _block_shape(config), config.size("patch")
     block = stack(shape, LayerConfig(micro_batch=1, seq_len=1))[0]
     blocks = (shape.layers + config.flag("pooling_block")) * sum(tensor.size for tensor in block.tensors)
     pixels = config.size("channels") * config.size("frames") * patch**2

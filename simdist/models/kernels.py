@@ -30,6 +30,7 @@ class Matmul:
         return 2.0 * self.batch * self.m * self.n * self.k
 
     def input_gradient(self) -> "Matmul":
+        """The product that gives the gradient of the (m × k) operand."""
         return Matmul(self.m, self.k, self.n, self.batch, self.quantized)
 
     def operand_gradient(self, *, weights: bool = True) -> "Matmul":
@@ -84,10 +85,14 @@ class Attention:
     weight_gradient = False
 
     @property
+    def unmasked_flops(self) -> float:
+        """Of a forward pass in which every query sees every key."""
+        return 4.0 * self.batch * self.heads * self.queries * self.keys * self.head_dim
+
+    @property
     def flops(self) -> float:
         """What the kernel executes: it skips masked blocks, and its backward pass redoes the scores."""
-        forward = 4.0 * self.batch * self.heads * self.queries * self.keys * self.head_dim
-        return forward * (0.5 if self.causal else 1.0) * (2.5 if self.backward else 1.0)
+        return self.unmasked_flops * (0.5 if self.causal else 1.0) * (2.5 if self.backward else 1.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,19 +116,18 @@ class Measured:
 
 Kernel = Matmul | Conv | Attention | Pointwise | Measured
 
-
-# Stored profiles hold the kernels' field names. If one is renamed, translate the old name here.
-
+# Stored profiles hold these names and the kernels' fields. If one is renamed, translate it in `read_kernels`.
 _KINDS = {"matmul": Matmul, "conv": Conv, "attention": Attention, "pointwise": Pointwise}
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
 def write_kernels(kernels: Iterable[Kernel]) -> str:
+    """The kernels as one line of JSON, which `read_kernels` reads back."""
     return json.dumps([{_NAMES[type(one)]: asdict(one)} for one in kernels], separators=(",", ":"))
 
 
 def read_kernels(text: str) -> tuple[Kernel, ...]:
-    """Raises `ValueError` with a cause that is fit to show."""
+    """The kernels in a profile's cell. Raises `ValueError` with a cause that is fit to show."""
     try:
         entries = [entry for one in json.loads(text) for entry in one.items()]
         kernels = tuple(_reader(kind).validate_python(fields) for kind, fields in entries)

@@ -25,6 +25,7 @@ Step = Kernel | Exchange
 
 
 def kernels_of(steps: Iterable[Step]) -> tuple[Kernel, ...]:
+    """The kernels among `steps` in order, including those that run beside an exchange."""
     return tuple(
         kernel for step in steps for kernel in (step.beside if isinstance(step, Exchange) else (step,))
     )
@@ -61,8 +62,10 @@ class Layer:
     working_bytes: float = 0.0  # needed on top of that while this layer runs
     holds_logits: bool = False  # its memory is mostly scores over a vocabulary
 
-    def checkpointed(self, input_bytes: float) -> "Layer":
-        """This layer keeping only its input, and redoing its forward pass to go backward."""
+    def with_recompute(self, config: "LayerConfig", input_bytes: float) -> "Layer":
+        """Under full recomputation it keeps only `input_bytes`, and runs forward again to go backward."""
+        if config.recompute != "full":
+            return self
         return replace(
             self,
             backward=self.forward + self.backward,
@@ -124,11 +127,11 @@ class Architecture(Protocol):
     def features(self) -> frozenset[Feature]:
         """The optional settings that `layers` honours; the others are refused before it is called."""
 
-    def parameters(self, setting: LayerConfig) -> int:
+    def parameters(self, config: LayerConfig) -> int:
         """The whole model's parameter count, without padding or adapters."""
 
-    def sample_bytes(self, setting: LayerConfig) -> float:
+    def sample_bytes(self, config: LayerConfig) -> float:
         """What one sample weighs on its way to the GPU."""
 
-    def layers(self, setting: LayerConfig) -> tuple[Layer, ...]:
-        """The layers in forward order. Raises `ScenarioError` if the setting cannot work."""
+    def layers(self, config: LayerConfig) -> tuple[Layer, ...]:
+        """The layers in forward order. Raises `ScenarioError` if `config` cannot work."""

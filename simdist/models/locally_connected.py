@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 from simdist.errors import Problem, ScenarioError
+from simdist.models.convnet import COLOURS
 from simdist.models.fully_connected import dense_layer
 from simdist.models.kernels import Matmul, Pointwise
 from simdist.models.layer import Exchange, Feature, Layer, LayerConfig, Parameter, Step, TrainingDefaults
-
-COLOURS = 3
 
 
 @dataclass(frozen=True)
@@ -49,36 +48,39 @@ class LocallyConnected:
     training_defaults: TrainingDefaults
     features: frozenset[Feature] = frozenset({"tensor"})
 
-    def parameters(self, setting: LayerConfig) -> int:
+    def parameters(self, config: LayerConfig) -> int:
+        """The weights of every position, as on one machine."""
         return sum(
             tensor.size for layer in self.layers(LayerConfig(micro_batch=1)) for tensor in layer.tensors
         )
 
-    def sample_bytes(self, setting: LayerConfig) -> float:
+    def sample_bytes(self, config: LayerConfig) -> float:
+        """An image in 32-bit pixels."""
         return 4.0 * COLOURS * self.image_size**2
 
-    def layers(self, setting: LayerConfig) -> tuple[Layer, ...]:
-        if setting.tensor > (positions := self._side(self.stages) ** 2):
-            cause = f"{setting.tensor} machines cannot share the last stage's {positions} positions"
+    def layers(self, config: LayerConfig) -> tuple[Layer, ...]:
+        """The stages, then the classifier. Raises `ScenarioError` with more ranks than positions."""
+        if config.tensor > (positions := self._side(self.stages) ** 2):
+            cause = f"{config.tensor} machines cannot share the last stage's {positions} positions"
             raise ScenarioError(Problem("parallel.tensor", cause))
-        stages = (self._stage(number, setting) for number in range(1, self.stages + 1))
-        return *stages, dense_layer("classifier", self.maps * self.summary_size**2, self.classes, setting)
+        stages = (self._stage(number, config) for number in range(1, self.stages + 1))
+        return *stages, dense_layer("classifier", self.maps * self.summary_size**2, self.classes, config)
 
     def _side(self, stage: int) -> int:
         return self.image_size - stage * (self.window - 1)
 
-    def _stage(self, number: int, setting: LayerConfig) -> Layer:
+    def _stage(self, number: int, config: LayerConfig) -> Layer:
         first = number == 1
         channels = COLOURS if first else self.maps
-        below, region = (Region.of(self._side(stage), setting.tensor) for stage in (number - 1, number))
-        map_bytes = setting.micro_batch * setting.value_bytes
+        below, region = (Region.of(self._side(stage), config.tensor) for stage in (number - 1, number))
+        map_bytes = config.micro_batch * config.value_bytes
         input_bytes = map_bytes * channels * (below.positions + below.border(self.window))
         output_bytes = map_bytes * self.maps * region.positions
 
         def swap(positions: int) -> tuple[Exchange, ...]:
             return (Exchange("tensor", "send_recv", map_bytes * self.maps * positions),) if positions else ()
 
-        filtering = Matmul(setting.micro_batch, self.maps, channels * self.window**2, batch=region.positions)
+        filtering = Matmul(config.micro_batch, self.maps, channels * self.window**2, batch=region.positions)
         patches = () if first else swap(below.border(self.window))
         input_gradient: tuple[Step, ...] = () if first else (filtering.input_gradient(), *patches)
         neighbours = swap(region.border(self.pool_window))
@@ -93,4 +95,4 @@ class LocallyConnected:
             saved_bytes=input_bytes + 2 * output_bytes,
             working_bytes=input_bytes + output_bytes,
         )
-        return layer.checkpointed(input_bytes) if setting.recompute == "full" else layer
+        return layer.with_recompute(config, input_bytes)

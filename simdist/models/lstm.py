@@ -6,9 +6,9 @@ from simdist.errors import Problem, ScenarioError
 from simdist.models.kernels import Matmul, Pointwise
 from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults
 
-GATES = 4
-TOKEN_BYTES = 8
-LONGEST_UNROLL = 10_000  # every time step is a kernel of its own
+_GATES = 4
+_TOKEN_BYTES = 8
+_LONGEST_UNROLL = 10_000  # every time step is a kernel of its own
 
 
 @dataclass(frozen=True)
@@ -21,23 +21,24 @@ class LstmLanguageModel:
     training_defaults: TrainingDefaults
     features: frozenset[Feature] = frozenset()
 
-    def parameters(self, setting: LayerConfig) -> int:
-        cell = 2 * GATES * self.hidden * (self.hidden + 1)
+    def parameters(self, config: LayerConfig) -> int:
+        """As PyTorch counts them, with two biases in each cell."""
+        cell = 2 * _GATES * self.hidden * (self.hidden + 1)
         return self.vocab * (2 * self.hidden + 1) + self.depth * cell
 
-    def sample_bytes(self, setting: LayerConfig) -> float:
-        return TOKEN_BYTES * setting.seq_len
+    def sample_bytes(self, config: LayerConfig) -> float:
+        """A 64-bit token for each step."""
+        return _TOKEN_BYTES * config.seq_len
 
-    def layers(self, setting: LayerConfig) -> tuple[Layer, ...]:
-        if setting.seq_len > LONGEST_UNROLL:
-            cause = f"an LSTM can be unrolled for at most {LONGEST_UNROLL:,} steps, not {setting.seq_len:,}"
+    def layers(self, config: LayerConfig) -> tuple[Layer, ...]:
+        """The embedding, the cells and the softmax. Raises `ScenarioError` for too long an unroll."""
+        if config.seq_len > _LONGEST_UNROLL:
+            cause = f"an LSTM can be unrolled for at most {_LONGEST_UNROLL:,} steps, not {config.seq_len:,}"
             raise ScenarioError(Problem("training.seq_len", cause))
-        tokens = setting.micro_batch * setting.seq_len
-        state_bytes = tokens * self.hidden * setting.value_bytes
-        cell = self._cell(setting, state_bytes)
-        if setting.recompute == "full":
-            cell = cell.checkpointed(state_bytes)
-        head = self._head(tokens, state_bytes, tokens * self.vocab * setting.value_bytes)
+        tokens = config.micro_batch * config.seq_len
+        state_bytes = tokens * self.hidden * config.value_bytes
+        cell = self._cell(config, state_bytes).with_recompute(config, state_bytes)
+        head = self._head(tokens, state_bytes, tokens * self.vocab * config.value_bytes)
         return self._embedding(tokens, state_bytes), *[cell] * self.depth, head
 
     def _embedding(self, tokens: int, state_bytes: int) -> Layer:
@@ -47,15 +48,15 @@ class LstmLanguageModel:
             backward=(Pointwise(3 * state_bytes, launches=2),),
             tensors=(Parameter((self.vocab, self.hidden), rows_used=min(tokens, self.vocab)),),
             output_bytes=state_bytes,
-            saved_bytes=TOKEN_BYTES * tokens,
+            saved_bytes=_TOKEN_BYTES * tokens,
         )
 
-    def _cell(self, setting: LayerConfig, state_bytes: int) -> Layer:
+    def _cell(self, config: LayerConfig, state_bytes: int) -> Layer:
         """As cuDNN runs it: only the product with the previous state has to go step by step."""
-        steps, width = setting.seq_len, GATES * self.hidden
-        all_steps = Matmul(setting.micro_batch * steps, width, self.hidden)
-        one_step = Matmul(setting.micro_batch, width, self.hidden)
-        gating = Pointwise((3 * GATES + 3) * state_bytes, launches=steps)
+        steps, width = config.seq_len, _GATES * self.hidden
+        all_steps = Matmul(config.micro_batch * steps, width, self.hidden)
+        one_step = Matmul(config.micro_batch, width, self.hidden)
+        gating = Pointwise((3 * _GATES + 3) * state_bytes, launches=steps)
         return Layer(
             name="lstm",
             forward=(all_steps, *[one_step] * steps, gating),
@@ -67,8 +68,8 @@ class LstmLanguageModel:
             ),
             tensors=(*[Parameter((width, self.hidden))] * 2, *[Parameter((width,))] * 2),
             output_bytes=state_bytes,
-            saved_bytes=(GATES + 2) * state_bytes,  # the gates, the cell state and the input
-            working_bytes=GATES * state_bytes,
+            saved_bytes=(_GATES + 2) * state_bytes,  # the gates, the cell state and the input
+            working_bytes=_GATES * state_bytes,
         )
 
     def _head(self, tokens: int, state_bytes: int, logit_bytes: int) -> Layer:

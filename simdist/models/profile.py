@@ -20,12 +20,12 @@ from simdist.scenario.values import read_value
 # Operations that work in place or return a view, and so add nothing to what autograd holds.
 ALIASING = frozenset({"relu", "add", "view", "flatten", "reshape", "identity"})
 
-KEY = "model.profile"
-COLUMNS = ("forward_s", "backward_s", "param_bytes", "output_bytes", "batch")
+_KEY = "model.profile"
+_COLUMNS = ("forward_s", "backward_s", "param_bytes", "output_bytes", "batch")
 MEMORY_COLUMNS = ("saved_bytes", "working_bytes")
 KERNEL_COLUMNS = ("forward_kernels", "backward_kernels")
 GRADIENTS_COLUMN = "gradient_bytes"
-MOST_PROBLEMS = 20
+_MOST_PROBLEMS = 20
 
 
 class MeasuredLayer(NamedTuple):
@@ -65,19 +65,22 @@ class Profile:
     def training_defaults(self) -> TrainingDefaults:
         return TrainingDefaults(self.batches[-1], "momentum", mixed_precision=self._value_bytes == 2)
 
-    def parameters(self, setting: LayerConfig) -> int:
+    def parameters(self, config: LayerConfig) -> int:
+        """The file's `param_bytes`, in values of its precision."""
         return sum(map(self._parameters, self.timings[self.batches[0]]))
 
-    def sample_bytes(self, setting: LayerConfig) -> float:
-        return 0.0  # a profile starts at the first layer's output
+    def sample_bytes(self, config: LayerConfig) -> float:
+        """Nothing, since a profile starts at the first layer's output."""
+        return 0.0
 
-    def warnings(self, setting: LayerConfig) -> list[str]:
+    def warnings(self, config: LayerConfig) -> list[str]:
+        """What has to be extrapolated or guessed to run it under `config`."""
         warnings = []
-        if not self.batches[0] <= setting.micro_batch <= self.batches[-1]:
-            warnings.append(self._scaling_warning(setting.micro_batch))
-        if setting.recompute == "full":
+        if not self.batches[0] <= config.micro_batch <= self.batches[-1]:
+            warnings.append(self._scaling_warning(config.micro_batch))
+        if config.recompute == "full":
             warnings.append("Recomputation is timed, but a profile does not show what memory it would free.")
-        if self.precision and setting.value_bytes != self._value_bytes:
+        if self.precision and config.value_bytes != self._value_bytes:
             warnings.append(
                 "The profile is of another precision: its activations are only scaled, and may be half off."
             )
@@ -88,14 +91,15 @@ class Profile:
             )
         return warnings
 
-    def layers(self, setting: LayerConfig) -> tuple[Layer, ...]:
-        if self.captured and setting.micro_batch not in self.timings:
+    def layers(self, config: LayerConfig) -> tuple[Layer, ...]:
+        """One for each row, at `config`'s batch. Raises `LayoutError` if a capture lacks that batch."""
+        if self.captured and config.micro_batch not in self.timings:
             batches = ", ".join(map(str, self.batches))
-            cause = f"the profile has shapes for batch {batches}; capture {setting.micro_batch} as well"
+            cause = f"the profile has shapes for batch {batches}; capture {config.micro_batch} as well"
             raise LayoutError(Problem("training.micro_batch", cause))
         layers: list[Layer] = []
-        for timing in self._at(setting.micro_batch):
-            layers.append(self._layer(timing, layers[-1].output_bytes if layers else 0.0, setting))
+        for timing in self._at(config.micro_batch):
+            layers.append(self._layer(timing, layers[-1].output_bytes if layers else 0.0, config))
         return tuple(layers)
 
     def _scaling_warning(self, batch: int) -> str:
@@ -125,10 +129,10 @@ class Profile:
             weights = (high - batch) / (high - low), (batch - low) / (high - low)
         return [_blend(*pair, *weights) for pair in zip(self.timings[low], self.timings[high], strict=True)]
 
-    def _layer(self, timing: MeasuredLayer, input_bytes: float, setting: LayerConfig) -> Layer:
+    def _layer(self, timing: MeasuredLayer, input_bytes: float, config: LayerConfig) -> Layer:
         # A row such as `x.size()` yields no activations: what crosses a cut after it is still its input.
-        carries = timing.output_bytes >= setting.micro_batch
-        widening = setting.value_bytes / self._value_bytes if self.precision else 1.0
+        carries = timing.output_bytes >= config.micro_batch
+        widening = config.value_bytes / self._value_bytes if self.precision else 1.0
         made_bytes = timing.output_bytes * widening if carries else 0.0
         tensors = self._tensors(timing)
         forward, backward = _work(timing, widening, trained=any(tensor.trained for tensor in tensors))
@@ -145,7 +149,7 @@ class Profile:
             saved_bytes=given_or(timing.saved_bytes, 0.0 if timing.kind in ALIASING else made_bytes),
             working_bytes=given_or(timing.working_bytes, input_bytes + made_bytes),
         )
-        return layer.checkpointed(layer.saved_bytes) if setting.recompute == "full" else layer
+        return layer.with_recompute(config, layer.saved_bytes)
 
     def _tensors(self, timing: MeasuredLayer) -> tuple[Parameter, ...]:
         """A layer's last tensor is the first to get its gradient. Those that get none are frozen."""
@@ -153,6 +157,29 @@ class Profile:
         trained = [round(size_bytes / self._value_bytes) for size_bytes in reversed(ready_bytes)]
         frozen = Parameter((self._parameters(timing) - sum(trained),), trained=False)
         return tuple(one for one in (frozen, *(Parameter((size,)) for size in trained)) if one.size > 0)
+
+
+def read_profile(path: Path) -> Profile:
+    """Read a CSV of per-layer times. Raises `ScenarioError` with the faults of the whole file."""
+    rows = read_table(
+        path, _KEY, _COLUMNS, remarks=("name",), versioned=PROFILE, most_rows=limits.PROFILE_ROWS.most
+    ).rows
+    tensors = sum(row.cells.get(GRADIENTS_COLUMN, "").count(" ") + 1 for row in rows)
+    limits.TENSORS.check(tensors, _KEY, where=str(path))
+    layers = max(Counter(row.cells["batch"] for row in rows).values())
+    limits.LAYERS.check(layers, _KEY, where=str(path))
+    _refuse([*_label_faults(rows), *(problem for row in rows for problem in _cell_faults(row))])
+    _refuse([problem for row in rows for problem in _list_faults(row)])
+    by_batch: dict[int, list[Row]] = {}
+    for row in rows:
+        by_batch.setdefault(int(row.number("batch")), []).append(row)
+    _refuse([problem for group in by_batch.values() for problem in _repeat_faults(group)])
+    _refuse(list(_batch_faults(by_batch)))
+    return Profile(
+        {batch: tuple(map(_timing, group, range(len(group)))) for batch, group in by_batch.items()},
+        gpu=next(iter(_labels(rows, "gpu")), None),
+        precision=next((read_value(label, Precision) for label in _labels(rows, "precision")), None),
+    )
 
 
 def _work(timing: MeasuredLayer, widening: float, *, trained: bool) -> tuple[tuple[Kernel, ...], ...]:
@@ -179,29 +206,6 @@ def _blend(low: MeasuredLayer, high: MeasuredLayer, low_weight: float, high_weig
     return high._replace(**blended)
 
 
-def read_profile(path: Path) -> Profile:
-    """Read a CSV of per-layer times. Raises `ScenarioError` with the faults of the whole file."""
-    rows = read_table(
-        path, KEY, COLUMNS, remarks=("name",), versioned=PROFILE, most_rows=limits.PROFILE_ROWS.most
-    ).rows
-    tensors = sum(row.cells.get(GRADIENTS_COLUMN, "").count(" ") + 1 for row in rows)
-    limits.TENSORS.check(tensors, KEY, where=str(path))
-    layers = max(Counter(row.cells["batch"] for row in rows).values())
-    limits.LAYERS.check(layers, KEY, where=str(path))
-    _refuse([*_label_faults(rows), *(problem for row in rows for problem in _cell_faults(row))])
-    _refuse([problem for row in rows for problem in _list_faults(row)])
-    by_batch: dict[int, list[Row]] = {}
-    for row in rows:
-        by_batch.setdefault(int(row.number("batch")), []).append(row)
-    _refuse([problem for group in by_batch.values() for problem in _repeat_faults(group)])
-    _refuse(list(_batch_faults(by_batch)))
-    return Profile(
-        {batch: tuple(map(_timing, group, range(len(group)))) for batch, group in by_batch.items()},
-        gpu=next(iter(_labels(rows, "gpu")), None),
-        precision=next((read_value(label, Precision) for label in _labels(rows, "precision")), None),
-    )
-
-
 def _timing(row: Row, index: int) -> MeasuredLayer:
     kind = row.cells.get("kind", "").lower()
     numbers = {column: row.number(column) for column in _number_columns(row)}
@@ -224,7 +228,7 @@ def _is_captured(row: Row) -> bool:
 
 
 def _number_columns(row: Row) -> list[str]:
-    required = COLUMNS[2:] if _is_captured(row) else COLUMNS
+    required = _COLUMNS[2:] if _is_captured(row) else _COLUMNS
     return [*required, *(column for column in MEMORY_COLUMNS if column in row.cells)]
 
 
@@ -251,8 +255,8 @@ def _kernels(row: Row) -> tuple[tuple[Kernel, ...], ...] | None:
 
 
 def _refuse(problems: list[Problem]) -> None:
-    if len(problems) > MOST_PROBLEMS:
-        problems[MOST_PROBLEMS:] = [Problem(KEY, f"and {len(problems) - MOST_PROBLEMS} more faults")]
+    if len(problems) > _MOST_PROBLEMS:
+        problems[_MOST_PROBLEMS:] = [Problem(_KEY, f"and {len(problems) - _MOST_PROBLEMS} more faults")]
     if problems:
         raise ScenarioError(*problems)
 
@@ -270,28 +274,28 @@ def _label_faults(rows: Sequence[Row]) -> Iterator[Problem]:
     for column in ("model", "gpu", "precision"):
         if len(labels := _labels(rows, column)) > 1:
             cause = f"the {column} column mixes {', '.join(labels)}; keep the rows of one {column}"
-            yield Problem(KEY, cause, list(labels.values())[1].where)
+            yield Problem(_KEY, cause, list(labels.values())[1].where)
     for label, row in _labels(rows, "precision").items():
         try:
             read_value(label, Precision)
         except ValueError as error:
-            yield Problem(KEY, f"unknown precision: {error}", row.where)
+            yield Problem(_KEY, f"unknown precision: {error}", row.where)
 
 
 def _cell_faults(row: Row) -> Iterator[Problem]:
     if any(cell.lower() == "total" for cell in row.cells.values()):
-        yield Problem(KEY, "this row is a total, not a layer; delete it", row.where)
+        yield Problem(_KEY, "this row is a total, not a layer; delete it", row.where)
         return
     for column in _number_columns(row):
         try:
             value = row.number(column) if column.endswith("_s") else row.number(column, float.is_integer)
         except ValueError as error:
-            yield Problem(KEY, str(error), row.where)
+            yield Problem(_KEY, str(error), row.where)
             continue
         if column == "batch" and (value < 1 or not value.is_integer()):
-            yield Problem(KEY, f"batch is {row.cells[column]}; it must be a whole number above 0", row.where)
+            yield Problem(_KEY, f"batch is {row.cells[column]}; it must be a whole number above 0", row.where)
         elif not 0 <= value <= 1e18:
-            yield Problem(KEY, f"{column} is {row.cells[column]}; it must lie between 0 and 1e18", row.where)
+            yield Problem(_KEY, f"{column} is {row.cells[column]}; it must lie between 0 and 1e18", row.where)
 
 
 def _list_faults(row: Row) -> Iterator[Problem]:
@@ -299,7 +303,7 @@ def _list_faults(row: Row) -> Iterator[Problem]:
         try:
             read(row)
         except ValueError as error:
-            yield Problem(KEY, str(error), row.where)
+            yield Problem(_KEY, str(error), row.where)
 
 
 def _repeat_faults(rows: list[Row]) -> Iterator[Problem]:
@@ -312,7 +316,7 @@ def _repeat_faults(rows: list[Row]) -> Iterator[Problem]:
         )
         if layers in seen:
             cause = "the same layers begin again under a second header; keep one copy, or one header"
-            yield Problem(KEY, cause, part[0].where)
+            yield Problem(_KEY, cause, part[0].where)
         seen.add(layers)
 
 
@@ -320,12 +324,12 @@ def _batch_faults(by_batch: dict[int, list[Row]]) -> Iterator[Problem]:
     first_batch, first = next(iter(by_batch.items()))
     for batch, rows in by_batch.items():
         if not any(_is_captured(row) or row.number("forward_s") or row.number("backward_s") for row in rows):
-            yield Problem(KEY, f"every time at batch {batch} is zero", rows[0].where)
+            yield Problem(_KEY, f"every time at batch {batch} is zero", rows[0].where)
         if len(rows) != len(first):
             cause = f"batch {batch} has {len(rows)} layers, but batch {first_batch} has {len(first)}"
-            yield Problem(KEY, cause, rows[0].where)
+            yield Problem(_KEY, cause, rows[0].where)
             continue
         for row, twin in zip(rows, first, strict=True):
             if row.number("param_bytes") != twin.number("param_bytes"):
                 cause = f"param_bytes differs from the same layer's at batch {first_batch}"
-                yield Problem(KEY, cause, row.where)
+                yield Problem(_KEY, cause, row.where)

@@ -97,7 +97,7 @@ def test_mlp():
 def test_lstm_tensors():
     model = LstmLanguageModel(vocab=500, hidden=16, depth=2, training_defaults=TrainingDefaults(1, "sgd"))
     net = nn.ModuleList([nn.Embedding(500, 16), nn.LSTM(16, 16, num_layers=2), nn.Linear(16, 500)])
-    setting = LayerConfig(micro_batch=4, seq_len=7)
-    shapes = [tensor.shape for layer in model.layers(setting) for tensor in layer.tensors]
+    config = LayerConfig(micro_batch=4, seq_len=7)
+    shapes = [tensor.shape for layer in model.layers(config) for tensor in layer.tensors]
     assert shapes == [tuple(parameter.shape) for parameter in net.parameters()]
-    assert model.parameters(setting) == sum(parameter.numel() for parameter in net.parameters())
+    assert model.parameters(config) == sum(parameter.numel() for parameter in net.parameters())

@@ -22,7 +22,7 @@ TORCHVISION = {
     "googlenet": (6_624_904, 1.50),
 }
 RESNET = CNNS["resnet50"]
-SETTING = LayerConfig(micro_batch=2, image_size=224)
+CONFIG = LayerConfig(micro_batch=2, image_size=224)
 
 
 def flops(steps):
@@ -32,47 +32,47 @@ def flops(steps):
 @pytest.mark.parametrize("name", CNNS)
 def test_size_is_torchvisions(name):
     model, (parameters, multiply_adds) = CNNS[name], TORCHVISION[name]
-    setting = LayerConfig(micro_batch=1, image_size=model.training_defaults.image_size)
-    assert model.parameters(setting) == parameters
-    forward = sum(flops(layer.forward) for layer in model.layers(setting))
+    config = LayerConfig(micro_batch=1, image_size=model.training_defaults.image_size)
+    assert model.parameters(config) == parameters
+    forward = sum(flops(layer.forward) for layer in model.layers(config))
     assert forward / 2e9 == pytest.approx(multiply_adds, abs=0.005)
 
 
 def test_vgg_has_its_411_mb_tensor_at_any_image_size():
     for image_size in (32, 224, 500):
-        layers = CNNS["vgg16"].layers(replace(SETTING, image_size=image_size))
+        layers = CNNS["vgg16"].layers(replace(CONFIG, image_size=image_size))
         assert 4 * max(tensor.size for layer in layers for tensor in layer.tensors) == 411_041_792
 
 
 def test_only_the_first_convolution_has_no_input_gradient():
-    stem, block, *_ = RESNET.layers(SETTING)
+    stem, block, *_ = RESNET.layers(CONFIG)
     assert [step.direction for step in stem.backward if isinstance(step, Conv)] == ["weights"]
     assert flops(block.backward) == 2 * flops(block.forward)
 
 
 def test_repeated_blocks_are_one_object():
-    layers = CNNS["resnet152"].layers(SETTING)
+    layers = CNNS["resnet152"].layers(CONFIG)
     assert (len(layers), len(set(layers))) == (1 + 50 + 1, 1 + 8 + 1)
 
 
 def test_compiling_cuts_memory_traffic_and_launches():
-    def sweeps(setting):
-        steps = [step for layer in RESNET.layers(setting) for step in layer.forward + layer.backward]
+    def sweeps(config):
+        steps = [step for layer in RESNET.layers(config) for step in layer.forward + layer.backward]
         return [step for step in steps if isinstance(step, Pointwise)]
 
-    eager, fused = sweeps(SETTING), sweeps(replace(SETTING, compiled=True))
+    eager, fused = sweeps(CONFIG), sweeps(replace(CONFIG, compiled=True))
     assert sum(step.size_bytes for step in fused) < 0.7 * sum(step.size_bytes for step in eager)
     assert sum(step.launches for step in fused) < 0.8 * sum(step.launches for step in eager)
 
 
 def test_full_recomputation_keeps_only_inputs():
-    stem, block, *_ = RESNET.layers(replace(SETTING, recompute="full"))
+    stem, block, *_ = RESNET.layers(replace(CONFIG, recompute="full"))
     assert (stem.saved_bytes, block.saved_bytes) == (2 * 3 * 224 * 224 * 4, 2 * 64 * 56 * 56 * 4)
     assert flops(block.backward) == 3 * flops(block.forward)
 
 
 @pytest.mark.parametrize(("name", "smallest"), [("alexnet", 63), ("vgg16", 32), ("inception3", 75)])
 def test_the_smallest_image_is_torchvisions(name, smallest):
-    assert CNNS[name].layers(replace(SETTING, image_size=smallest))
+    assert CNNS[name].layers(replace(CONFIG, image_size=smallest))
     with pytest.raises(ScenarioError, match=rf"training\.image_size: {smallest - 1} pixels is too small"):
-        CNNS[name].layers(replace(SETTING, image_size=smallest - 1))
+        CNNS[name].layers(replace(CONFIG, image_size=smallest - 1))

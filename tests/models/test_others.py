@@ -1,12 +1,12 @@
 import pytest
 
 from simdist.errors import ScenarioError
-from simdist.models.catalog import OTHER_MODELS
+from simdist.models.catalog import MODELS
 from simdist.models.fully_connected import Mlp
 from simdist.models.layer import Exchange, LayerConfig
 from simdist.models.locally_connected import Region
 
-SPEECH, IMAGE, LSTM = (OTHER_MODELS[name] for name in ("distbelief-speech", "distbelief-image", "lstm-lm"))
+SPEECH, IMAGE, LSTM = (MODELS[name] for name in ("distbelief-speech", "distbelief-image", "lstm-lm"))
 
 
 def exchanges(steps):

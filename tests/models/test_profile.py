@@ -24,10 +24,10 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("name", ["vgg16", "resnet50"])
 def test_a_shipped_profile_agrees_with_the_built_in_model(name):
-    profile, setting = read_profile(SHIPPED / f"{name}-v100.csv"), LayerConfig(128, image_size=224)
+    profile, config = read_profile(SHIPPED / f"{name}-v100.csv"), LayerConfig(128, image_size=224)
     assert (profile.gpu, profile.precision, profile.batches) == ("v100-16gb-sxm", "fp32", (128,))
-    assert profile.parameters(setting) == CNNS[name].parameters(setting)
-    saved, true = (sum(layer.saved_bytes for layer in m.layers(setting)) for m in (profile, CNNS[name]))
+    assert profile.parameters(config) == CNNS[name].parameters(config)
+    saved, true = (sum(layer.saved_bytes for layer in m.layers(config)) for m in (profile, CNNS[name]))
     assert saved == pytest.approx(true, rel=0.2)
 
 
@@ -61,8 +61,8 @@ def test_one_batch_is_scaled_with_a_warning(read):
     ("precision", "parameters", "output"), [("", 100, 80), ("fp32", 100, 40), ("BF16", 200, 80)]
 )
 def test_bytes_are_in_the_files_precision(read, precision, parameters, output):
-    profile, setting = read(f"8,1,1,400,80,{precision}", extra=",precision"), LayerConfig(8, value_bytes=2)
-    assert (profile.parameters(setting), profile.layers(setting)[0].output_bytes) == (parameters, output)
+    profile, config = read(f"8,1,1,400,80,{precision}", extra=",precision"), LayerConfig(8, value_bytes=2)
+    assert (profile.parameters(config), profile.layers(config)[0].output_bytes) == (parameters, output)
 
 
 @pytest.mark.parametrize(

@@ -75,8 +75,8 @@ def test_a_layout_neither_makes_nor_loses_flops(changes):
     assert resolved(SMALL["experts"], changes).flops_per_sample == resolved(SMALL["experts"]).flops_per_sample
 
 
-def exchanges(name, **setting):
-    block = MODELS[name].layers(LayerConfig(micro_batch=1, value_bytes=2, seq_len=1024, **setting))[1]
+def exchanges(name, **config):
+    block = MODELS[name].layers(LayerConfig(micro_batch=1, value_bytes=2, seq_len=1024, **config))[1]
     return [
         [(step.op, step.size_bytes) for step in steps if isinstance(step, Exchange)]
         for steps in (block.forward, block.backward)

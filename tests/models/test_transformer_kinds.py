@@ -6,7 +6,7 @@ import pytest
 
 from simdist.errors import ScenarioError
 from simdist.job.layer_times import model_flops
-from simdist.models.catalog import language_habits
+from simdist.models.catalog import language_defaults
 from simdist.models.kernels import Attention
 from simdist.models.layer import Exchange, LayerConfig, kernels_of
 from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
@@ -15,13 +15,13 @@ from simdist.models.transformer_shape import LLAMA_STYLE, Latent, Shape
 HIDDEN, HEADS, FFN, VOCAB, TOKENS = 64, 4, 96, 256, 32
 PLAIN = Shape(2, HIDDEN, HEADS, HEADS, 16, FFN, VOCAB, gated=True, tied=False)
 LATENT = replace(PLAIN, head_dim=24, latent=Latent(query_rank=40, kv_rank=32, rotary_dim=8, value_dim=16))
-HABITS = language_habits(TOKENS)
-SETTING = LayerConfig(micro_batch=1, seq_len=TOKENS, fused_attention=True)
+DEFAULTS = language_defaults(TOKENS)
+CONFIG = LayerConfig(micro_batch=1, seq_len=TOKENS, fused_attention=True)
 BLOCK_WEIGHTS = 4 * HIDDEN**2 + 3 * HIDDEN * FFN
 
 
-def blocks(shape, **setting):
-    return Transformer(shape, HABITS).layers(replace(SETTING, **setting))[1:-1]
+def blocks(shape, **config):
+    return Transformer(shape, DEFAULTS).layers(replace(CONFIG, **config))[1:-1]
 
 
 def attention_flops(layer):
@@ -62,7 +62,7 @@ def test_dense_blocks_and_shared_experts_stay_out_of_the_exchange():
     routed = blocks(replace(shape, shared_ffn=0), expert=2)[1]
     assert model_flops([sparse]) - model_flops([routed]) == 6 * TOKENS * 3 * HIDDEN * 48
     assert [one for one in sparse.tensors if one.expert] == [one for one in routed.tensors if one.expert]
-    assert "expert" not in Transformer(replace(shape, layers=1), HABITS).features
+    assert "expert" not in Transformer(replace(shape, layers=1), DEFAULTS).features
 
 
 def test_more_norms_move_more_bytes():
@@ -74,8 +74,8 @@ def test_more_norms_move_more_bytes():
 
 
 def test_a_decoder_attends_to_its_encoder_and_passes_its_output_on():
-    model, targets = EncoderDecoder(replace(PLAIN, encoder=True), HABITS, decoder_layers=3), 8
-    layers = model.layers(replace(SETTING, target_len=targets))
+    model, targets = EncoderDecoder(replace(PLAIN, encoder=True), DEFAULTS, decoder_layers=3), 8
+    layers = model.layers(replace(CONFIG, target_len=targets))
     encoding = TOKENS * (BLOCK_WEIGHTS + 2 * TOKENS * HIDDEN)
     decoding = targets * (BLOCK_WEIGHTS + 2 * targets * HIDDEN)
     crossing = 2 * HIDDEN**2 * (targets + TOKENS) + 2 * targets * TOKENS * HIDDEN
@@ -84,7 +84,7 @@ def test_a_decoder_attends_to_its_encoder_and_passes_its_output_on():
 
 
 def test_a_vision_transformer_has_a_token_for_each_patch_and_one_more():
-    model = VisionTransformer(replace(PLAIN, encoder=True, lm_head=False), HABITS, patch=8, channels=3)
+    model = VisionTransformer(replace(PLAIN, encoder=True, lm_head=False), DEFAULTS, patch=8, channels=3)
     layers = model.layers(LayerConfig(micro_batch=1, image_size=32))
     patching = 4 * 16 * 3 * 8**2 * HIDDEN  # the image needs no gradient
     assert model_flops(layers) == patching + 6 * 2 * 17 * (BLOCK_WEIGHTS + 2 * 17 * HIDDEN)
@@ -93,6 +93,6 @@ def test_a_vision_transformer_has_a_token_for_each_patch_and_one_more():
 
 
 def test_a_vision_tower_is_held_but_not_trained():
-    plain, towered = (Transformer(PLAIN, HABITS, idle).layers(SETTING)[0] for idle in (0, 1000))
+    plain, towered = (Transformer(PLAIN, DEFAULTS, idle).layers(CONFIG)[0] for idle in (0, 1000))
     (tower,) = set(towered.tensors) - set(plain.tensors)
     assert (tower.size, tower.trained, towered.forward) == (1000, False, plain.forward)

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from simdist.errors import LayoutError, ScenarioError
 from simdist.job.defaults import fill
 from simdist.job.frameworks import Traits, traits_of
-from simdist.job.layer_times import make_setting
+from simdist.job.layer_times import make_layer_config
 from simdist.job.layout import check_batch_is_in_samples
 from simdist.job.notes import Notes
 from simdist.models.transformer import Transformer
@@ -36,7 +36,7 @@ class Space:
         tokens = self._plain.architecture.training_defaults.seq_len and self._plain.scenario.training.seq_len
         check_batch_is_in_samples(scenario.training.global_batch, tokens, self.gpus)
         limits.SEARCHED_SAMPLES.check(self.global_batch / self.gpus, "training.global_batch")
-        self.model, setting = self._plain.architecture, make_setting(self._plain)
+        self.model, setting = self._plain.architecture, make_layer_config(self._plain)
         layers = self.model.layers(setting)
         self._layers = len(layers)
         self._is_small = self.model.parameters(setting) <= MOST_PARAMETERS_WITH_SERVERS
