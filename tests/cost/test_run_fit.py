@@ -25,8 +25,8 @@ def test_a_planted_constant_is_found_and_an_idle_one_is_left_alone():
     with trying({SPEED: planted}):
         cases = [FittedRuns((timed(batch),)) for batch in (2048, 4096, 8192)]
     with pool(1) as running:
-        found = RunFit([SPEED, ("frameworks", "mxnet", "kernel_speed")], cases, running).solve()
-    assert found == {SPEED: pytest.approx(planted, rel=0.005)}
+        result = RunFit([SPEED, ("frameworks", "mxnet", "kernel_speed")], cases, running).solve()
+    assert result == {SPEED: pytest.approx(planted, rel=0.005)}
 
 
 def test_three_sources_of_each_table_are_kept_out_of_the_fit():

@@ -15,15 +15,18 @@ pytestmark = pytest.mark.skipif(not TABLES.is_dir(), reason="the published colle
 
 def machines(between_nodes):
     """For each machine and collective, its runs from the smallest up."""
-    found = defaultdict(list)
+    by_machine = defaultdict(list)
     for cluster, transport, timings in fitted_setups():
         for source, op in dict.fromkeys((row.source, row.op) for row in timings):
             rows = [row for row in timings if (row.source, row.op) == (source, op)]
             if len(rows) > 2 and (cluster.nodes > 1) == between_nodes and cluster.nodes <= 64:
                 machine = cluster.model_copy(update={"nodes" if between_nodes else "gpus_per_node": 1})
-                found[source, repr(machine), transport, op].append(TimedCluster(cluster, transport, rows))
+                by_machine[source, repr(machine), transport, op].append(
+                    TimedCluster(cluster, transport, rows)
+                )
     return [
-        sorted(runs, key=lambda run: run.cluster.nodes * run.cluster.gpus_per_node) for runs in found.values()
+        sorted(runs, key=lambda run: run.cluster.nodes * run.cluster.gpus_per_node)
+        for runs in by_machine.values()
     ]
 
 

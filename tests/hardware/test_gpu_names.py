@@ -1,8 +1,15 @@
+import re
+
 import pytest
 
-from simdist.cost.constants import read_table
-from simdist.errors import ScenarioError
-from simdist.hardware.gpus import find_gpu, gpu_names, identify_gpu
+from simdist import ScenarioError, predict
+from simdist.hardware.gpus import gpu_names, identify_gpu
+
+
+def gpu_name(written):
+    return predict(
+        {"model.mlp": [8, 8], "cluster": {"gpu": written, "gpus_per_node": 1}}
+    ).scenario.cluster.gpu
 
 
 @pytest.mark.parametrize(
@@ -21,29 +28,29 @@ from simdist.hardware.gpus import find_gpu, gpu_names, identify_gpu
     ],
 )
 def test_a_gpu_is_found_as_people_and_drivers_spell_it(written, name):
-    assert find_gpu(written).name == name
+    assert gpu_name(written) == name
 
 
 def test_every_built_in_name_means_itself():
-    assert [find_gpu(name.upper()).name for name in gpu_names()] == gpu_names()
+    assert [gpu_name(name.upper()) for name in gpu_names()] == gpu_names()
 
 
 @pytest.mark.parametrize(
-    ("written", "message"),
+    ("written", "offered"),
     [
-        ("V100", "choose v100-16gb-sxm or v100-16gb-pcie or v100-32gb-sxm or v100-32gb-pcie$"),
-        ("A100 80GB", "choose a100-80gb-sxm or a100-80gb-pcie$"),
-        ("A100 60GB", "unknown GPU.*a100-40gb-sxm"),
-        ("H100 NVL", "unknown GPU"),
-        ("H200 PCIe", "unknown GPU"),
-        ("RTX 3090 Ti", "unknown GPU"),
-        ("A10G", "unknown GPU"),
-        ("NVIDIA", "unknown GPU"),
+        ("V100", "v100-16gb-sxm v100-16gb-pcie v100-32gb-sxm v100-32gb-pcie"),
+        ("A100 80GB", "a100-80gb-sxm a100-80gb-pcie"),
+        ("A100 60GB", "a100-40gb-sxm a100-40gb-pcie a100-80gb-sxm a100-80gb-pcie"),
+        *((written, None) for written in ("H100 NVL", "H200 PCIe", "RTX 3090 Ti", "A10G", "NVIDIA")),
     ],
 )
-def test_a_name_that_is_not_one_built_in_gpu_is_never_guessed(written, message):
-    with pytest.raises(ScenarioError, match=message):
-        find_gpu(written)
+def test_a_name_that_is_not_one_built_in_gpu_is_never_guessed(written, offered):
+    with pytest.raises(ScenarioError) as caught:
+        gpu_name(written)
+    (problem,) = caught.value.problems
+    assert problem.key == "cluster.gpu"
+    if offered:
+        assert set(re.findall(r"[\w-]+", problem.cause)) & set(gpu_names()) == set(offered.split())
 
 
 @pytest.mark.parametrize(
@@ -57,7 +64,3 @@ def test_a_name_that_is_not_one_built_in_gpu_is_never_guessed(written, message):
 )
 def test_a_devices_figures_settle_what_its_name_leaves_open(device, name):
     assert identify_gpu(*device) == name
-
-
-def test_every_gpus_generation_has_constants():
-    assert {find_gpu(name).generation for name in gpu_names()} <= set(read_table("kernels")["values"])

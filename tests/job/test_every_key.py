@@ -206,8 +206,8 @@ def test_the_key_moves_a_result(key):
 @pytest.mark.parametrize("key", PLAN_TRIALS)
 def test_the_key_moves_a_plan(key):
     def options(scenario):
-        found = plan(scenario, workers=1)
-        return [(one.gpus, one.days, one.cost, one is found.recommended) for one in found.options]
+        result = plan(scenario, workers=1)
+        return [(one.gpus, one.days, one.cost, one is result.recommended) for one in result.options]
 
     value, context = PLAN_TRIALS[key]
     before = load(BASE, context)

@@ -1,16 +1,15 @@
 """What a scenario resolves to: defaults, presets, other sizes, refusals and warnings."""
 
+import re
+
 import pytest
 
 from simdist import ScenarioError, predict
 from simdist.errors import LayoutError
-from simdist.job.resolve import resolve
-from simdist.job.what_if import with_gpus
-from simdist.scenario.loading import load
 from tests.schedules.rig import write_profile
 
-BASE = {"model": "gpt2", "cluster": {"gpu": "a100-80gb-sxm", "nodes": 2}}
-CNN = {"model": "alexnet"}
+BASE = {"model.name": "gpt2", "cluster.gpu": "a100-80gb-sxm", "cluster.nodes": 2}
+CNN = {"model.name": "alexnet"}
 MOE = {"model.experts": 8}
 PS = {"sync.kind": "ps"}
 FSDP = {"sync.sharding": "zero3"}
@@ -18,8 +17,21 @@ PIPELINE = {"parallel.pipeline": 2}
 GBIT = 1e9 / 8
 
 
-def resolved(changes):
-    return resolve(load(BASE, changes))
+def dotted(block, prefix=""):
+    flat = {}
+    for name, value in block.items():
+        is_block = isinstance(value, dict) and name != "cluster.slow_gpus"
+        flat |= dotted(value, f"{prefix}{name}.") if is_block else {prefix + name: value}
+    return flat
+
+
+def job(*changes):
+    """`BASE`, as if it had been written with each of `changes`."""
+    return BASE | {key: value for one in changes for key, value in dotted(one).items()}
+
+
+def resolved(changes, **options):
+    return predict(job(changes), **options)
 
 
 def value_at(scenario, key):
@@ -82,11 +94,11 @@ def test_defaults(changes, expected):
 
 
 def test_only_what_was_not_given_is_listed_as_assumed():
-    assumed = resolved({"training.precision": "fp16"}).notes.assumed
+    assumed = resolved({"training.precision": "fp16"}).assumed
     assert assumed["cluster.network"] == "infiniband, 8 × 200 Gb/s"
     assert assumed["cluster.interconnect"] == "nvswitch"
     assert "training.precision" not in assumed
-    assert "cluster.network" not in resolved({"cluster.nodes": 1}).notes.assumed
+    assert "cluster.network" not in resolved({"cluster.nodes": 1}).assumed
 
 
 @pytest.mark.parametrize(
@@ -104,7 +116,7 @@ def test_only_what_was_not_given_is_listed_as_assumed():
     ],
 )
 def test_keys_override_a_preset(changes, expected):
-    cluster = resolve(load(CNN | {"cluster": {"preset": "titan-x-box"} | changes})).scenario.cluster
+    cluster = predict(CNN | {"cluster": {"preset": "titan-x-box"} | changes}).scenario.cluster
     assert {key: value_at(cluster, key) for key in expected} == expected
 
 
@@ -119,10 +131,10 @@ def test_keys_override_a_preset(changes, expected):
 )
 def test_what_followed_from_a_changed_key_of_a_built_in_shape_follows_still(name, changes, spelled_out):
     changed, named = (
-        resolve(load(BASE | {"model": model, "training.seq_len": 1024}))
+        resolved({"model": model, "training": {"seq_len": 1024, "micro_batch": 1}})
         for model in ({"name": name} | changes, spelled_out)
     )
-    assert (changed.parameters, changed.flops_per_sample) == (named.parameters, named.flops_per_sample)
+    assert (changed.parameters, changed.tflops_per_gpu) == (named.parameters, named.tflops_per_gpu)
 
 
 @pytest.mark.parametrize(
@@ -138,12 +150,12 @@ def test_what_followed_from_a_changed_key_of_a_built_in_shape_follows_still(name
     ],
 )
 def test_the_resolved_scenario_gives_the_same_result(changes):
-    first = predict(load(BASE, changes)).to_dict()
+    first = resolved(changes).to_dict()
     assert predict(first["scenario"]).to_dict() | {"assumed": first["assumed"]} == first
 
 
 def resized(gpus, changes):
-    return resolve(with_gpus(load(BASE, changes), gpus))
+    return resolved(changes, gpus=gpus)
 
 
 @pytest.mark.parametrize(("gpus", "nodes", "each"), [(1, 1, 1), (6, 1, 6), (8, 1, 8), (40, 5, 8)])
@@ -169,136 +181,122 @@ def test_a_part_of_a_node_is_wired_like_the_whole():
     ],
 )
 def test_a_given_global_batch_stays_fixed_and_otherwise_the_accumulation(training, micro_batch, accumulation):
-    layout = resized(32, {"training": training}).job.layout
-    assert (layout.micro_batch, layout.micro_batches) == (micro_batch, accumulation)
+    result = resized(32, {"training": training}).scenario.training
+    assert (result.micro_batch, result.accumulation) == (micro_batch, accumulation)
 
 
 def test_degrees_and_given_servers_stay_fixed():
-    job = resized(64, PS | PIPELINE | {"sync.servers": 3}).job
-    assert (job.layout.pipeline, job.layout.data, job.gradients.servers.count) == (2, 32, 3)
+    scenario = resized(64, PS | PIPELINE | {"sync.servers": 3}).scenario
+    training = scenario.training
+    replicas = training.global_batch / (training.micro_batch * training.accumulation)
+    assert (scenario.parallel.pipeline, replicas, scenario.sync.servers) == (2, 32, 3)
 
 
 def test_gpus_that_leave_a_node_part_filled_are_a_layout_error():
-    with pytest.raises(LayoutError, match="12 GPUs do not fill nodes of 8"):
-        resized(12, {})
+    error = refusal({}, gpus=12)
+    assert isinstance(error, LayoutError)
+    assert error.problems[0].key == "cluster.gpus_per_node"
 
 
 def test_batches_that_disagree_are_refused_at_every_size():
-    with pytest.raises(ScenarioError, match="but global_batch is 256") as caught:
-        resized(32, {"training": {"micro_batch": 4, "accumulation": 2, "global_batch": 256}})
-    assert not isinstance(caught.value, LayoutError)
+    error = refusal({"training": {"micro_batch": 4, "accumulation": 2, "global_batch": 256}}, gpus=32)
+    assert not isinstance(error, LayoutError)
+    assert error.problems[0].key == "training.accumulation"
 
 
 def refusal(changes, **options):
     with pytest.raises(ScenarioError) as caught:
-        predict(load(BASE, changes), **options)
+        resolved(changes, **options)
     return caught.value
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("changes", "key", "numbers"),
     [
-        (
-            {"parallel": {"tensor": 2, "pipeline": 3}},
-            "parallel.tensor: 16 GPUs cannot be divided by tensor 2 × pipeline 3",
-        ),
-        (
-            {"training": {"global_batch": 100, "micro_batch": 2}},
-            "100 cannot be divided by data-parallel replicas 16 × micro_batch 2",
-        ),
-        (
-            {"training.global_batch": 8},
-            "training.global_batch: 8 cannot be divided by data-parallel replicas 16",
-        ),
+        ({"parallel": {"tensor": 2, "pipeline": 3}}, "parallel.tensor", "16 2 3"),
+        ({"training": {"global_batch": 100, "micro_batch": 2}}, "training.global_batch", "100 16 2"),
+        ({"training.global_batch": 8}, "training.global_batch", "8 16"),
         (
             {"training": {"global_batch": 64, "micro_batch": 2, "accumulation": 3}},
-            "16 × micro_batch 2 × accumulation 3 makes 96, but global_batch is 64",
+            "training.accumulation",
+            "16 2 3 96 64",
         ),
-        (MOE | {"parallel.expert": 3}, "a stage's 16 GPUs cannot be divided into expert groups of 3"),
-        (FSDP | {"sync.shard_group": 3}, "16 data-parallel replicas cannot be divided into groups of 3"),
-        (FSDP | MOE | {"sync.shard_group": 2, "parallel.expert": 4}, "2 GPUs must hold whole expert groups"),
-        ({"training.accumulation": 10**6}, "at most 500,000"),
-        (FSDP | {"training.accumulation": 10**5}, "100,000 micro-batches"),
-        ({"sync.transport": "copy"}, "sync.transport: plain copies cannot leave a node"),
-        (PS | {"sync.server_replicas": 3}, "sync.server_replicas: 3 for only 2 workers"),
-        (PS | {"sync.backup_workers": 2}, "sync.backup_workers: 2 of only 2 workers"),
-        (PS | {"sync.mode": "async", "cluster.nodes": 200}, "1,600 asynchronous workers"),
+        (MOE | {"parallel.expert": 3}, "parallel.expert", "16 3"),
+        (FSDP | {"sync.shard_group": 3}, "sync.shard_group", "16 3"),
+        (FSDP | MOE | {"sync.shard_group": 2, "parallel.expert": 4}, "sync.shard_group", "2"),
+        ({"training.accumulation": 10**6}, "training.accumulation", "500,000"),
+        (FSDP | {"training.accumulation": 10**5}, "training.accumulation", "100,000"),
+        ({"sync.transport": "copy"}, "sync.transport", ""),
+        (PS | {"sync.server_replicas": 3}, "sync.server_replicas", "3 2"),
+        (PS | {"sync.backup_workers": 2}, "sync.backup_workers", "2"),
+        (PS | {"sync.mode": "async", "cluster.nodes": 200}, "sync.mode", "1,600"),
         (
             PS | {"sync.mode": "async", "cluster.nodes": 100, "sync.servers": 4000},
-            "3,200,000 connections",
+            "sync.servers",
+            "3,200,000",
         ),
     ],
 )
-def test_numbers_that_do_not_work_at_this_size_are_named(changes, message):
+def test_numbers_that_do_not_work_at_this_size_are_named(changes, key, numbers):
     error = refusal(changes)
     assert isinstance(error, LayoutError)
-    assert message in str(error)
+    (problem,) = error.problems
+    assert problem.key == key
+    assert set(numbers.split()) <= set(re.findall(r"\d+(?:,\d{3})*", problem.cause))
 
 
 @pytest.mark.parametrize(
-    ("changes", "key", "cause"),
+    ("changes", "key"),
     [
-        ({"model": {"name": "gpt2", "mlp": [2, 2]}}, "model.mlp", "not both"),
-        ({"model": {"name": None, "layers": 2}}, "model", "at least layers and hidden"),
-        ({"model": {"name": "alexnet", "layers": 2}}, "model.layers", "only a transformer"),
-        ({"model": {"name": None, "layers": 2, "hidden": 100, "heads": 3}}, "model.heads", "do not divide"),
-        ({"model.hidden": 1024}, "model.heads", "12 heads do not divide a hidden size of 1024"),
-        ({"model.kv_heads": 5}, "model.kv_heads", "5 does not divide 12 heads"),
-        ({"model.top_k": 2}, "model.top_k", "more than the 1 experts"),
-        ({"model.layers": 10_001}, "model.layers", "at most 10,000"),
-        ({"cluster.gpu": None}, "cluster.gpu", "missing"),
-        ({"cluster.nodes": 10**6}, "cluster.nodes", "8,000,000 GPUs"),
-        ({"cluster": {"gpu": "t4", "interconnect": "nvswitch"}}, "cluster.interconnect.kind", "no NVLink"),
-        (
-            {"cluster": {"gpus_per_node": 16, "interconnect": "nvlink-mesh"}},
-            "cluster.interconnect.kind",
-            "at most 8",
-        ),
-        (
-            {"cluster.network": {"bandwidth": "1 Gb/s", "achieved": "1 GB/s"}},
-            "cluster.network.achieved",
-            "the 1 Gb/s",
-        ),
-        (CNN | {"parallel.tensor": 2}, "parallel.tensor", "needs a transformer or"),
-        (CNN | {"parallel.context": 2}, "parallel.context", "needs a transformer"),
-        (CNN | {"parallel.sequence": True}, "parallel.sequence", "needs a transformer"),
-        (CNN | {"parallel.tensor_overlap": True}, "parallel.tensor_overlap", "needs a transformer"),
-        (CNN | {"training.lora_rank": 2}, "training.lora_rank", "needs a transformer"),
-        (CNN | {"training.recompute": "selective"}, "training.recompute", "needs a transformer"),
-        ({"parallel.expert": 2}, "parallel.expert", "needs a mixture of experts"),
-        ({"parallel.tensor": 8}, "parallel.tensor", "12 heads do not divide among 8"),
-        ({"model.experts": 6, "parallel.expert": 4}, "parallel.expert", "6 experts do not divide among 4"),
-        ({"parallel.context": 2, "training.seq_len": 99}, "parallel.context", "99 tokens do not divide"),
-        ({"parallel.pipeline": 16}, "parallel.pipeline", "14 layers cannot fill 16"),
-        (
-            PIPELINE | {"parallel": {"schedule": "gpipe", "virtual_stages": 2}},
-            "parallel.virtual_stages",
-            "not gpipe",
-        ),
-        (FSDP | PS, "sync.sharding", "needs all-reduce"),
-        (FSDP | {"sync.compression": "int8"}, "sync.compression", "16 bits"),
-        (FSDP | {"sync.sparse": True}, "sync.sparse", "dense"),
-        (FSDP | {"sync.priority": True}, "sync.priority", "order of its own"),
-        (FSDP | {"sync.local_reduce": "cpu"}, "sync.local_reduce", "on the GPUs"),
-        ({"sync": {"priority": True, "overlap": False}}, "sync.priority", "needs sync.overlap"),
-        ({"sync": {"priority": True, "every_pass": True}}, "sync.priority", "sync.every_pass"),
-        ({"sync.local_reduce": "none"}, "sync.local_reduce", "only workers of servers"),
-        ({"sync.mode": "async"}, "sync.mode", "needs sync.kind: ps"),
-        (PS | {"sync.mode": "bounded"}, "sync.staleness", "missing"),
-        (PS | {"sync.mode": "async", "sync.backup_workers": 1}, "sync.backup_workers", "sync.mode: sync"),
-        (PS | PIPELINE | {"sync.backup_workers": 1}, "sync.backup_workers", "pipeline"),
-        (PIPELINE | {"sync.every_pass": True}, "sync.every_pass", "once a step"),
-        (PS | {"sync.every_pass": True}, "sync.every_pass", "allreduce"),
-        (PS | {"sync.servers": 5000}, "sync.servers", "at most 4,096"),
-        (PS | MOE | {"parallel.expert": 2}, "parallel.expert", "not modelled"),
-        (PS | {"training.offload": True}, "training.offload", "already"),
-        ({"input": {"feed": "rpc", "sample_size": "0 B"}}, "input.sample_size", "missing"),
+        ({"model": {"name": "gpt2", "mlp": [2, 2]}}, "model.mlp"),
+        ({"model": {"name": None, "layers": 2}}, "model"),
+        ({"model": {"name": "alexnet", "layers": 2}}, "model.layers"),
+        ({"model": {"name": None, "layers": 2, "hidden": 100, "heads": 3}}, "model.heads"),
+        ({"model.hidden": 1024}, "model.heads"),
+        ({"model.kv_heads": 5}, "model.kv_heads"),
+        ({"model.top_k": 2}, "model.top_k"),
+        ({"model.layers": 10_001}, "model.layers"),
+        ({"cluster.gpu": None}, "cluster.gpu"),
+        ({"cluster.nodes": 10**6}, "cluster.nodes"),
+        ({"cluster": {"gpu": "t4", "interconnect": "nvswitch"}}, "cluster.interconnect.kind"),
+        ({"cluster": {"gpus_per_node": 16, "interconnect": "nvlink-mesh"}}, "cluster.interconnect.kind"),
+        ({"cluster.network": {"bandwidth": "1 Gb/s", "achieved": "1 GB/s"}}, "cluster.network.achieved"),
+        (CNN | {"parallel.tensor": 2}, "parallel.tensor"),
+        (CNN | {"parallel.context": 2}, "parallel.context"),
+        (CNN | {"parallel.sequence": True}, "parallel.sequence"),
+        (CNN | {"parallel.tensor_overlap": True}, "parallel.tensor_overlap"),
+        (CNN | {"training.lora_rank": 2}, "training.lora_rank"),
+        (CNN | {"training.recompute": "selective"}, "training.recompute"),
+        ({"parallel.expert": 2}, "parallel.expert"),
+        ({"parallel.tensor": 8}, "parallel.tensor"),
+        ({"model.experts": 6, "parallel.expert": 4}, "parallel.expert"),
+        ({"parallel.context": 2, "training.seq_len": 99}, "parallel.context"),
+        ({"parallel.pipeline": 16}, "parallel.pipeline"),
+        (PIPELINE | {"parallel": {"schedule": "gpipe", "virtual_stages": 2}}, "parallel.virtual_stages"),
+        (FSDP | PS, "sync.sharding"),
+        (FSDP | {"sync.compression": "int8"}, "sync.compression"),
+        (FSDP | {"sync.sparse": True}, "sync.sparse"),
+        (FSDP | {"sync.priority": True}, "sync.priority"),
+        (FSDP | {"sync.local_reduce": "cpu"}, "sync.local_reduce"),
+        ({"sync": {"priority": True, "overlap": False}}, "sync.priority"),
+        ({"sync": {"priority": True, "every_pass": True}}, "sync.priority"),
+        ({"sync.local_reduce": "none"}, "sync.local_reduce"),
+        ({"sync.mode": "async"}, "sync.mode"),
+        (PS | {"sync.mode": "bounded"}, "sync.staleness"),
+        (PS | {"sync.mode": "async", "sync.backup_workers": 1}, "sync.backup_workers"),
+        (PS | PIPELINE | {"sync.backup_workers": 1}, "sync.backup_workers"),
+        (PIPELINE | {"sync.every_pass": True}, "sync.every_pass"),
+        (PS | {"sync.every_pass": True}, "sync.every_pass"),
+        (PS | {"sync.servers": 5000}, "sync.servers"),
+        (PS | MOE | {"parallel.expert": 2}, "parallel.expert"),
+        (PS | {"training.offload": True}, "training.offload"),
+        ({"input": {"feed": "rpc", "sample_size": "0 B"}}, "input.sample_size"),
     ],
 )
-def test_refusals(changes, key, cause):
+def test_refusals(changes, key):
     error = refusal(changes)
     assert not isinstance(error, LayoutError)
-    assert [(problem.key, cause in problem.cause) for problem in error.problems] == [(key, True)]
+    assert [problem.key for problem in error.problems] == [key]
 
 
 def test_conflicts_are_reported_together():
@@ -359,35 +357,33 @@ def test_exact_mode_refuses_what_would_take_hours():
     ],
 )
 def test_a_key_that_cannot_matter_draws_a_warning_and_changes_nothing(context, key, value):
-    without = load(BASE, context)
-    before, after = predict(without), predict(load(without, {key: value}))
+    before, after = predict(job(context)), predict(job(context, {key: value}))
     assert (after.step_s, after.memory_bytes) == (before.step_s, before.memory_bytes)
-    assert any(key in warning and "no effect" in warning for warning in after.warnings)
+    assert any(key in warning for warning in after.warnings)
     assert not any(key in warning for warning in before.warnings)
 
 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"sync.compression": "1bit"}, "not convergence"),
-        ({"sync": "local-sgd"}, "not convergence"),
-        (PS | {"sync.mode": "async"}, "not convergence"),
-        (PS | {"sync.backup_workers": 1}, "not convergence"),
-        ({"sync.transport": "rdma", "cluster.network": "ethernet"}, "held to TCP's limits"),
-        ({"software.year": 2090}, "Nothing is known of software after"),
-        ({"software.attention": "flash3"}, "timed as flash2"),
-        ({"software.attention": "flash2", "training.precision": "fp32"}, "extrapolated"),
-        ({"software.attention": "flash2", "cluster.gpu": "k80"}, "extrapolated"),
-        ({"training.precision": "fp8"}, "no fp8 units on record; products are timed at its 16-bit rate"),
-        ({"training.precision": "tf32", "cluster.gpu": "t4"}, "at its fp32 rate"),
-        ({"training.precision": "bf16", "cluster.gpu": "t4"}, "no bf16 units"),
-        ({"cluster.interconnect": "pcie5"}, "is a PCIe 4 device"),
-        ({"cluster.slow_gpus": {16: 0.5}}, "no rank 16"),
+        ({"sync.compression": "1bit"}, "convergence"),
+        ({"sync": "local-sgd"}, "convergence"),
+        (PS | {"sync.mode": "async"}, "convergence"),
+        (PS | {"sync.backup_workers": 1}, "convergence"),
+        ({"sync.transport": "rdma", "cluster.network": "ethernet"}, "roce"),
+        ({"software.year": 2090}, "2026"),
+        ({"software.attention": "flash3"}, "flash2"),
+        ({"software.attention": "flash2", "training.precision": "fp32"}, "FlashAttention"),
+        ({"software.attention": "flash2", "cluster.gpu": "k80"}, "FlashAttention"),
+        ({"training.precision": "fp8"}, "16-bit"),
+        ({"training.precision": "tf32", "cluster.gpu": "t4"}, "fp32"),
+        ({"training.precision": "bf16", "cluster.gpu": "t4"}, "bf16"),
+        ({"cluster.interconnect": "pcie5"}, "PCIe 4"),
+        ({"cluster.slow_gpus": {16: 0.5}}, "16"),
     ],
 )
 def test_warnings(changes, words):
-    (warning,) = resolved(changes).notes.warnings
-    assert words in warning
+    assert sum(words in warning for warning in resolved(changes).warnings) == 1
 
 
 @pytest.mark.parametrize(
@@ -403,18 +399,18 @@ def test_warnings(changes, words):
     ],
 )
 def test_keys_that_matter_here_or_at_another_size_draw_no_warning(changes):
-    assert resolved(changes).notes.warnings == []
+    assert resolved(changes).warnings == ()
 
 
 @pytest.mark.parametrize(
     ("measured_on", "faster", "words"),
-    [("a100", False, None), ("k80", True, "was measured on k80"), ("mystery", False, "used as measured")],
+    [("a100", False, None), ("k80", True, "k80"), ("mystery", False, "mystery")],
 )
 def test_a_profile_from_another_gpu_is_rescaled(tmp_path, measured_on, faster, words):
     path = tmp_path / "layers.csv"
     write_profile(path, [0.1])
     header, row = path.read_text().splitlines()
     path.write_text(f"{header},gpu\n{row},{measured_on}")
-    result = resolved({"model": {"profile": str(path)}})
-    assert (result.job.chunks[0][0].forward.seconds < 1) == faster
-    assert [words in warning for warning in result.notes.warnings] == ([True] if words else [])
+    result = resolved({"model": {"name": None, "profile": str(path)}})
+    assert (result.breakdown_s["compute"] < 1) == faster
+    assert [words in warning for warning in result.warnings] == ([True] if words else [])

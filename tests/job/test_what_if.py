@@ -11,7 +11,6 @@ from simdist.job.resolve import resolve
 from simdist.prediction.arguments import opened
 from simdist.prediction.baselines.fit import fit_baselines
 from simdist.scenario.keys import differences
-from simdist.scenario.loading import load
 
 KIND, RATE, NICS, ACHIEVED, LATENCY = (
     f"cluster.network.{name}" for name in ("kind", "bandwidth", "nics", "achieved", "latency")
@@ -30,7 +29,7 @@ def moved(before, after):
 
 
 def side_effects(scenario, changes):
-    before, after = (resolve(override(scenario, one)).scenario for one in ({}, changes))
+    before, after = (predict(override(scenario, one)).scenario for one in ({}, changes))
     return {key: values for key, values in moved(before, after).items() if key not in changes}
 
 
@@ -79,7 +78,7 @@ def test_the_datasheet_of_a_built_in_gpu_is_about_as_fast(name):
 
 @pytest.mark.parametrize("machine", [H100, DGX, GEFORCE])
 def test_as_written_a_networks_kind_says_nothing_of_its_rate_or_nics(machine):
-    one, other = (resolve(load(machine | {KIND: kind})).scenario for kind in ("infiniband", "ethernet"))
+    one, other = (predict(machine | {KIND: kind}).scenario for kind in ("infiniband", "ethernet"))
     assert set(moved(one, other)) == {KIND, LATENCY}
 
 

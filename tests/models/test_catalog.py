@@ -1,7 +1,10 @@
 import pytest
 
-from simdist.errors import ScenarioError
-from simdist.models.catalog import model_name
+from simdist import ScenarioError, predict
+
+
+def model_name(spelling):
+    return predict({"model": spelling, "cluster": "dgx-h100"}).scenario.model.name
 
 
 @pytest.mark.parametrize(
@@ -23,5 +26,6 @@ def test_usual_spellings_name_a_built_in_model(spelling, name):
 
 @pytest.mark.parametrize("spelling", ["Llama-3.2-3B", "bert-base-cased", "Mistral-7B-v0.1", "gpt2-large"])
 def test_a_model_of_another_shape_is_not_taken_for_one(spelling):
-    with pytest.raises(ScenarioError, match="unknown model"):
+    with pytest.raises(ScenarioError) as caught:
         model_name(spelling)
+    assert [problem.key for problem in caught.value.problems] == ["model.name"]

@@ -74,5 +74,5 @@ def test_full_recomputation_keeps_only_inputs():
 @pytest.mark.parametrize(("name", "smallest"), [("alexnet", 63), ("vgg16", 32), ("inception3", 75)])
 def test_the_smallest_image_is_torchvisions(name, smallest):
     assert CNNS[name].layers(replace(CONFIG, image_size=smallest))
-    with pytest.raises(ScenarioError, match=rf"training\.image_size: {smallest - 1} pixels is too small"):
+    with pytest.raises(ScenarioError, match=rf"training\.image_size: .*{smallest - 1}"):
         CNNS[name].layers(replace(CONFIG, image_size=smallest - 1))

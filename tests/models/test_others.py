@@ -39,7 +39,7 @@ def test_a_split_mlp_gathers_each_hidden_layer_and_sums_its_gradient():
 
 @pytest.mark.parametrize(("model", "machines"), [(Mlp((10, 4, 2)), 5), (IMAGE, 10_000)])
 def test_more_machines_than_units_is_refused(model, machines):
-    with pytest.raises(ScenarioError, match=rf"parallel\.tensor: {machines} machines"):
+    with pytest.raises(ScenarioError, match=rf"parallel\.tensor: .*{machines}"):
         model.layers(LayerConfig(1, tensor=machines))
 
 

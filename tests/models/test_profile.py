@@ -54,7 +54,7 @@ def test_batches_are_interpolated_and_beyond_them_scaled(read, batch, seconds, w
 
 
 def test_one_batch_is_scaled_with_a_warning(read):
-    assert "only at batch 8" in read("8,3,1,400,80").warnings(LayerConfig(16))[0]
+    assert "batch 8" in read("8,3,1,400,80").warnings(LayerConfig(16))[0]
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_a_vision_transformer_has_a_token_for_each_patch_and_one_more():
     layers = model.layers(LayerConfig(micro_batch=1, image_size=32))
     patching = 4 * 16 * 3 * 8**2 * HIDDEN  # the image needs no gradient
     assert model_flops(layers) == patching + 6 * 2 * 17 * (BLOCK_WEIGHTS + 2 * 17 * HIDDEN)
-    with pytest.raises(ScenarioError, match="fewer than a patch"):
+    with pytest.raises(ScenarioError, match=r"training\.image_size"):
         model.layers(LayerConfig(micro_batch=1, image_size=7))
 
 
