@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
-import networkx as nx
-
 from simdist.hardware.topology import Branch, Topology, Vertex, Wiring
 
 WIRE = "the network card"
@@ -28,15 +26,6 @@ class Link(NamedTuple):
 
 
 Usage = dict[Link, float]  # bytes on each link for each byte sent
-
-
-def total(parts: Iterable[tuple[float, Usage]]) -> Usage:
-    """A weighted sum of usages."""
-    summed: Usage = defaultdict(float)
-    for weight, usage in parts:
-        for link, amount in usage.items():
-            summed[link] += weight * amount
-    return summed
 
 
 @dataclass(frozen=True)
@@ -78,6 +67,10 @@ class NodeSpec:
     def wiring(self) -> Wiring:
         return self.topology.wiring
 
+    def network_bytes_per_s(self, access: Access) -> float:
+        """What the node can send at: its NICs' rate, or the limit of the transport's software."""
+        return min(self.nics * self.nic_bytes_per_s, access.node_bytes_per_s)
+
 
 class Node:
     """Says which links a copy inside the machine, or to its NICs, crosses."""
@@ -88,6 +81,7 @@ class Node:
         self._over_pcie, self._over_mesh = cache(self._find_pcie_path), cache(self._find_mesh_path)
 
     def nics_of(self, gpu: int) -> tuple[int, ...]:
+        """The NICs that this GPU sends through."""
         return self.spec.topology.nics_of[gpu]
 
     def copy(self, source: int, target: int, access: Access) -> Usage:
@@ -173,30 +167,25 @@ class Node:
         return _link("a PCIe switch's uplink", hop, spec.uplink_bytes_per_s)
 
     @cached_property
-    def _mesh(self) -> "Mesh":
-
+    def _mesh(self) -> "_Mesh":
         spec = self.spec
         in_use = (pair for pair in spec.topology.pairs if pair[1] < spec.gpus)
-        return Mesh((one, other, share * spec.nvlink_bytes_per_s) for one, other, share in in_use)
+        return _Mesh((one, other, share * spec.nvlink_bytes_per_s) for one, other, share in in_use)
 
     def _find_mesh_path(self, source: int, target: int) -> Usage:
         return _usage(map(self._nvlink, self._mesh.route(source, target)))
 
-    def _nvlink(self, hop: "Hop") -> Link:
+    def _nvlink(self, hop: Hop) -> Link:
         return _link("NVLink", (("gpu", hop[0]), ("gpu", hop[1])), self._mesh.bytes_per_s(hop))
 
 
-def _link(name: str, hop: tuple[Vertex, Vertex], bytes_per_s: float) -> Link:
-    return Link(name, hop, bytes_per_s, "network" if name == WIRE else "interconnect")
+class _Mesh:
+    """GPUs that NVLinks join in pairs. networkx is slow to load, so only a machine with a mesh imports it."""
 
-
-def _usage(path: Iterable[Link]) -> Usage:
-    return {link: 1.0 for link in path if link.bytes_per_s < math.inf}
-
-
-class Mesh:
     def __init__(self, pairs: Iterable[tuple[int, int, float]]) -> None:
         """Takes each pair of GPUs with the rate between them."""
+        import networkx as nx
+
         self._graph: nx.DiGraph[int] = nx.DiGraph()
         for one, other, bytes_per_s in pairs:
             self._graph.add_edges_from([(one, other), (other, one)], bytes_per_s=bytes_per_s)
@@ -210,6 +199,7 @@ class Mesh:
 
     def route(self, source: int, target: int) -> list[Hop]:
         """By the fewest hops, then the widest links, then the longest stride first, to spread the load."""
+        import networkx as nx
 
         def merit(hops: list[Hop]) -> tuple[list[float], list[int]]:
             return sorted(map(self.bytes_per_s, hops)), [abs(one - other) for one, other in hops]
@@ -219,9 +209,28 @@ class Mesh:
 
     def rings(self, gpus: Sequence[int]) -> tuple[list[Hop], float] | None:
         """The hops that rings among `gpus` share, and their joint rate; None if no ring can be closed."""
+        import networkx as nx
+
         inside = set(gpus)
         hops = [hop for hop in self._graph.edges if inside.issuperset(hop)]
         among = nx.from_edgelist(hops)
         if len(among) < len(gpus) or not nx.is_biconnected(among):
             return None
         return hops, min(sum(self.bytes_per_s((gpu, peer)) for peer in among[gpu]) for gpu in among)
+
+
+def total(parts: Iterable[tuple[float, Usage]]) -> Usage:
+    """A weighted sum of usages."""
+    summed: Usage = defaultdict(float)
+    for weight, usage in parts:
+        for link, amount in usage.items():
+            summed[link] += weight * amount
+    return summed
+
+
+def _link(name: str, hop: tuple[Vertex, Vertex], bytes_per_s: float) -> Link:
+    return Link(name, hop, bytes_per_s, "network" if name == WIRE else "interconnect")
+
+
+def _usage(path: Iterable[Link]) -> Usage:
+    return {link: 1.0 for link in path if link.bytes_per_s < math.inf}

@@ -4,7 +4,14 @@ from dataclasses import dataclass
 
 from simdist.hardware.gpus import Gpu
 from simdist.job.cluster import fill_cluster, warn_of_unlikely_rate
-from simdist.job.framework_traits import NEWEST_YEAR, Traits, timed_attention, traits_of, usual_attention
+from simdist.job.frameworks import (
+    NEWEST_YEAR,
+    Traits,
+    framework_name,
+    timed_attention,
+    traits_of,
+    usual_attention,
+)
 from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
@@ -13,33 +20,37 @@ from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
 from simdist.scenario.keys import NETWORK, is_within
-from simdist.scenario.schema import Framework, Parallel, Precision, Scenario, Software, Training, is_32_bit
+from simdist.scenario.schema import Parallel, Precision, Scenario, Software, Training, is_32_bit
 
 ASYNCHRONOUS_JITTER = 0.05  # without any, workers would stay in a lockstep that real ones never keep
-NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
+_NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
 
 
 @dataclass(frozen=True)
 class CompletedScenario:
+    """A scenario with its defaults filled in, and what its names stand for."""
+
     scenario: Scenario
     architecture: Architecture
     gpu: Gpu
     traits: Traits
     layout: Layout
 
+    @property
+    def timed_profile(self) -> Profile | None:
+        """The model, if it is a profile of measured times rather than of captured kernels."""
+        model = self.architecture
+        return model if isinstance(model, Profile) and not model.captured else None
+
 
 def fill(given: Scenario, notes: Notes) -> CompletedScenario:
-    """Raises `ScenarioError` for what is refused, and `LayoutError` if only this size is at fault."""
+    """Fills in every default. Raises `ScenarioError`, or `LayoutError` if only this size is at fault."""
     scenario, architecture, gpu, traits = fill_unsized(given, notes)
     notes.stop_if_refused()
     if given.training.accumulation is None:  # one that agrees with the batch shows that it is meant
-        cluster, seq_len = (
-            scenario.cluster,
-            architecture.training_defaults.seq_len and scenario.training.seq_len,
-        )
-        check_batch_is_in_samples(
-            given.training.global_batch, seq_len, cluster.nodes * (cluster.gpus_per_node or 1)
-        )
+        gpus = scenario.cluster.nodes * (scenario.cluster.gpus_per_node or 1)
+        seq_len = architecture.training_defaults.seq_len and scenario.training.seq_len
+        check_batch_is_in_samples(given.training.global_batch, seq_len, gpus)
     layout = make_layout(scenario, architecture.training_defaults.micro_batch)
     scenario = with_batch(scenario, layout)
     _note_assumptions(given, scenario, notes)
@@ -51,7 +62,8 @@ def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture,
     model, architecture = find_model(given.model)
     cluster, gpu = fill_cluster(given.cluster, notes)
     check_features(given, architecture, notes)
-    framework = given.software.framework or _usual_framework(given, architecture)
+    named = given.software.framework
+    framework = framework_name(_usual_framework(given, architecture) if named is None else named)
     year = given.software.year or traits_of(framework).newest
     traits = traits_of(framework, year)
     scenario = given.model_copy(
@@ -64,7 +76,7 @@ def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture,
                 notes,
             ),
             "sync": fill_sync(given, gpu, traits, notes),
-            "software": filled(given.software, framework=framework, year=year),
+            "software": given.software.model_copy(update={"framework": framework, "year": year}),
         }
     )
     training = _fill_training(given.training, architecture, gpu, notes)
@@ -87,11 +99,11 @@ def _with_expert_split(parallel: Parallel, architecture: Architecture, notes: No
     if not isinstance(architecture, Transformer) or architecture.shape.experts == 1 or parallel.tensor == 1:
         notes.unused("parallel", parallel, "split_experts", "without both experts and parallel.tensor")
         return parallel
-    narrow = architecture.shape.ffn < NARROWEST_EXPERT_SHARD * parallel.tensor
+    narrow = architecture.shape.ffn < _NARROWEST_EXPERT_SHARD * parallel.tensor
     return filled(parallel, split_experts=parallel.expert == 1 or not narrow)
 
 
-def _usual_framework(scenario: Scenario, architecture: Architecture) -> Framework:
+def _usual_framework(scenario: Scenario, architecture: Architecture) -> str:
     parallel = scenario.parallel
     split = parallel.tensor * parallel.pipeline * parallel.context * parallel.expert > 1
     plain_sync = scenario.sync.kind == "allreduce" and scenario.sync.sharding in ("none", "zero1")
