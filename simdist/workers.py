@@ -1,4 +1,4 @@
-"""The one way in which simdist spreads work: over this machine's cores, or over a Dask cluster.
+"""Spreads tasks over an executor: this machine's cores, or a Dask cluster.
 
     with pool(workers, scheduler) as running:
         results = running.map(partial(function, what_all_share), tasks, progress)
@@ -14,112 +14,211 @@ import signal
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
-from simdist.errors import ScenarioError, SimulationError, refusal
+from simdist.errors import SimulationError, refusal
 from simdist.files.fingerprints import Files, build, file_digest
 from simdist.prediction.arguments import checked_count
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
     from distributed import Client
 
-
-DIED = "a worker process died, perhaps for want of memory; try fewer workers"
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
+T = TypeVar("T")
+R = TypeVar("R")
 Scheduler: TypeAlias = "str | Executor | Client | None"
 Progress = Callable[[int, int], None]  # told how many tasks are done, and of how many
 
 _LONG_ENOUGH_TO_JUDGE_S = 0.4  # the first tasks are slow, since they fill caches
 _WORTH_PROCESSES_S = 2.5  # starting them takes about a second
-
+_MOST_IN_FLIGHT = 1024  # a sweep may have a million tasks
 _CONNECT_TIMEOUT_S = 10
 
 
-class WorkerDied(SimulationError):
-    """Work was lost, and was not the cause of an exception of its own."""
+@contextmanager
+def pool(workers: int | None = None, scheduler: Scheduler = None) -> Iterator["Pool"]:
+    """That many processes, of which 1 means this one; or a Dask address, a Dask client or any executor.
+
+    By default, work starts in this process and moves to all cores once there proves to be enough of it.
+    What is started here is stopped here, however the block ends. A client or an executor is left open.
+    """
+    if workers is not None and scheduler is not None:
+        raise refusal("workers", "cannot be combined with a scheduler, which has its own")
+    with ExitStack() as opened:
+        count = None if workers is None else checked_count(workers, "workers")
+        remote = None if scheduler is None else _executor_of(scheduler, opened)
+        yield opened.enter_context(closing(Pool(count, remote)))
 
 
-class Crew(Protocol):
-    is_remote: bool  # whether its files and its simdist may differ from ours
-    most_in_flight: int
+class Pool:
+    """Results do not depend on where they are computed. One pool serves any number of maps."""
 
-    def submit(self, parcel: bytes, waiting: int) -> Future[bytes]:
-        """Has a worker unpickle `parcel`, which is one of `waiting`."""
+    def __init__(self, workers: int | None, remote: Executor | None) -> None:
+        self._workers, self._remote = workers, remote
+        self._local: Any = None  # loky's executor, of `_processes` processes
+        self._processes = 0
+        self._spent_here_s = 0.0
 
-    def explaining_failure(self) -> AbstractContextManager[None]:
-        """Turns the executor's own exceptions into ours."""
+    @property
+    def width(self) -> int:
+        """About how many tasks would run at once. It changes with time, so no result may depend on it."""
+        is_spread = self._remote or self._spent_here_s > _WORTH_PROCESSES_S
+        return self._workers or (_usable_cores() if is_spread else 1)
 
-    def recover(self) -> bool:
-        """After a worker died: whether work may be submitted again."""
+    def map(
+        self, work: Callable[[T], R], tasks: Iterable[T], progress: Progress | None = None, slow: bool = False
+    ) -> list[R]:
+        """The results in the order of the tasks."""
+        results = dict(self.as_finished(work, tasks, progress, slow))
+        return [results[index] for index in range(len(results))]
 
-    def abandon(self, futures: Iterable[Future[bytes]]) -> None: ...
+    def as_finished(
+        self, work: Callable[[T], R], tasks: Iterable[T], progress: Progress | None = None, slow: bool = False
+    ) -> Iterator[tuple[int, R]]:
+        """Each task's index with its result. Tasks known to be `slow` (seconds each) are spread at once."""
+        waiting = dict(enumerate(tasks))
+        total, report = len(waiting), progress or (lambda done, total: None)
+        report(0, total)
+        for index, result in chain(self._run_here(work, waiting, slow), self._spread(work, waiting)):
+            del waiting[index]
+            yield index, result
+            report(total - len(waiting), total)
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Kills the processes that the pool started, with any task that they are running."""
+        if self._local:
+            self._local.shutdown(kill_workers=True)
+        self._local, self._processes = None, 0
+
+    def _run_here(self, work: Callable[[T], R], waiting: dict[int, T], slow: bool) -> Iterator[tuple[int, R]]:
+        """Stops once this map has far to go, or many short ones have added up."""
+        before_s = self._spent_here_s
+        for index, task in list(waiting.items()):
+            spent_s = self._spent_here_s - before_s
+            ahead_s = spent_s / index * len(waiting) if spent_s > _LONG_ENOUGH_TO_JUDGE_S else 0.0
+            if slow or max(ahead_s, before_s) > _WORTH_PROCESSES_S:
+                self._workers = self._workers or _usable_cores()
+            if self._remote or self._local or min(self._workers or 1, len(waiting)) > 1:
+                return
+            start_s = time.perf_counter()
+            result = work(task)
+            self._spent_here_s += time.perf_counter() - start_s
+            yield index, result
+
+    def _spread(self, work: Callable[[T], R], waiting: dict[int, T]) -> Iterator[tuple[int, R]]:
+        """What a dead process of ours leaves waiting is run again, once. Dask retries by itself."""
+        if not waiting:
+            return
+        with _explaining_failure(is_remote=bool(self._remote)):
+            try:
+                yield from self._submit(work, waiting)
+            except BrokenExecutor:
+                if self._remote:
+                    raise
+                yield from self._submit(work, waiting)
+
+    def _submit(self, work: Callable[[T], R], waiting: dict[int, T]) -> Iterator[tuple[int, R]]:
+        is_remote = bool(self._remote)
+        executor = self._remote or self._local_executor(min(self.width, len(waiting)))
+        wanted = build() if is_remote else None
+        function, shared_files = _pickled(work, is_remote)
+        unsent = iter(list(waiting.items()))
+        running: dict[Future[bytes], int] = {}
+        try:
+            while waiting:
+                for index, task in islice(unsent, _MOST_IN_FLIGHT - len(running)):
+                    argument, files = _pickled(task, is_remote)
+                    message = pickle.dumps(_Task(wanted, shared_files | files, function, argument))
+                    running[executor.submit(pickle.loads, message)] = index
+                for future in wait(running, 1, FIRST_COMPLETED).done:  # a timeout lets Ctrl-C in on Windows
+                    yield running.pop(future), pickle.loads(future.result())
+        finally:
+            if is_remote:
+                for future in running:
+                    future.cancel()
+            elif waiting:
+                self.close()
+
+    def _local_executor(self, processes: int) -> Any:
+        """loky's processes neither fork a notebook's threads nor run the user's script again."""
+        import loky
+
+        if self._processes < processes:
+            self.close()
+            self._local = loky.ProcessPoolExecutor(processes, initializer=_end_with, initargs=(os.getpid(),))
+            self._processes = processes
+            # They inherit this, and so print no traceback if Ctrl-C comes as they load.
+            with handling(signal.SIGINT, signal.SIG_IGN):
+                self._local.submit(int)  # which starts them
+        return self._local
 
 
-def usable_cores() -> int:
+@contextmanager
+def handling(number: signal.Signals, handler: Callable[[int, Any], Any] | signal.Handlers) -> Iterator[None]:
+    """Gives a signal this handler for the block. It does nothing outside the main thread, where none may."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def work_on(wanted: str | None, files: Files, function: bytes, argument: bytes) -> bytes:
+    """Runs a task on a worker, or raises `ScenarioError` if that has another simdist or other files.
+
+    Every release keeps this name and these arguments, so that it can refuse the tasks of others.
+    """
+    worker = f"a worker on {socket.gethostname()}"
+    if wanted and wanted != build():
+        cause = f"{worker} has simdist {build()}, and the work is for {wanted}; install the same on all"
+        raise refusal("scheduler", cause)
+    for path, digest in files.items():
+        if (own := file_digest(path)) != digest:
+            fault = f"{'cannot read' if own is None else 'has another'} {path}"
+            raise refusal("scheduler", f"{worker} {fault}; every worker needs the same file at the same path")
+    return pickle.dumps(_unpickled(function)(pickle.loads(argument)))
+
+
+class _Task(NamedTuple):
+    """It runs as it is unpickled, so a scheduler sees only `pickle.loads` and bytes, and needs no simdist."""
+
+    wanted: str | None
+    files: Files
+    function: bytes
+    argument: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return work_on, tuple(self)
+
+
+_unpickled = lru_cache(maxsize=1)(pickle.loads)  # the tasks of a map share one function
+
+
+def _pickled(value: object, is_remote: bool) -> tuple[bytes, Files]:
+    """For a remote worker, with the digest of every file whose absolute path it holds."""
+    import cloudpickle
+
+    files: Files = {}
+
+    class NotingPaths(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, part: object) -> None:
+            if isinstance(part, str | os.PathLike) and os.path.isabs(part):  # noqa: PTH117 (it is hot)
+                files[str(part)] = file_digest(str(part))
+
+    stream = io.BytesIO()
+    (NotingPaths if is_remote else cloudpickle.Pickler)(stream).dump(value)
+    return stream.getvalue(), files
+
+
+def _usable_cores() -> int:
     """Within the limits of a container or a batch job."""
     import loky
 
     return int(loky.cpu_count())
-
-
-class LocalCrew:
-    """loky's processes neither fork a notebook's threads nor run the user's script again."""
-
-    is_remote = False
-
-    def __init__(self, workers: int) -> None:
-        self.most_in_flight = 2 * workers
-        self._workers, self._size = workers, 0
-        self._executor: Any = None
-        self._has_recovered = False
-
-    def submit(self, parcel: bytes, waiting: int) -> Future[bytes]:
-        if self._executor is None:
-            self._start(min(self._workers, waiting))
-        future: Future[bytes] = self._executor.submit(pickle.loads, parcel)
-        return future
-
-    @contextmanager
-    def explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BrokenExecutor:
-            raise WorkerDied(DIED) from None
-
-    def recover(self) -> bool:
-        self.close()
-        is_first, self._has_recovered = not self._has_recovered, True
-        return is_first
-
-    def abandon(self, futures: Iterable[Future[bytes]]) -> None:
-        if self._size < self._workers or any(futures):  # the next map may have use for more
-            self.close()
-
-    def close(self) -> None:
-        if self._executor:
-            self._executor.shutdown(kill_workers=True)
-            self._executor = None
-
-    def _start(self, size: int) -> None:
-        import loky
-
-        self._executor = loky.ProcessPoolExecutor(size, initializer=_end_with, initargs=(os.getpid(),))
-        self._size = size
-        with _ignoring_ctrl_c():
-            self._executor.submit(int)  # which starts the processes
 
 
 def _end_with(parent: int) -> None:
@@ -136,269 +235,46 @@ def _end_with(parent: int) -> None:
 
 
 @contextmanager
-def _ignoring_ctrl_c() -> Iterator[None]:
-    """Processes started meanwhile inherit this, and so print no traceback if it comes as they load."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+def _explaining_failure(is_remote: bool) -> Iterator[None]:
+    """Turns an executor's own exceptions into ours. Dask's are known by name, since it may be absent."""
+    try:
         yield
+    except Exception as error:
+        if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":
+            cause = "a worker process died, perhaps for want of memory; try fewer workers"
+            raise SimulationError(cause) from None
+        if isinstance(error, CancelledError) or type(error).__module__.startswith("distributed"):
+            raise SimulationError("the scheduler went away, or cancelled the work") from None
+        if is_remote and isinstance(error, ImportError):
+            cause = f"a worker needs the same simdist as this machine, and says: {error}"
+            raise refusal("scheduler", cause) from None
+        raise
 
 
-@contextmanager
-def pool(workers: int | None = None, scheduler: Scheduler = None) -> Iterator["Pool"]:
-    """That many processes, of which 1 means this one; or a Dask address, a Dask client or any executor.
-
-    By default, work starts in this process and moves to all cores once there proves to be enough of it.
-    What is started here is stopped here, however the block ends. A client or an executor is left open.
-    """
-    if workers is not None and scheduler is not None:
-        raise refusal("workers", "cannot be combined with a scheduler, which has its own")
-    running = Pool(None if workers is None else checked_count(workers, "workers"), scheduler)
-    try:
-        yield running
-    finally:
-        running.close()
-
-
-class Pool:
-    """Results do not depend on where they are computed. One pool serves any number of maps."""
-
-    def __init__(self, workers: int | None, scheduler: Scheduler) -> None:
-        self._workers = workers
-        self._crew: Crew | None = None if scheduler is None else remote_crew(scheduler)
-        self._spent_here_s = 0.0
-
-    @property
-    def width(self) -> int:
-        """About how many tasks would run at once. It changes with time, so no result may depend on it."""
-        if self._workers:
-            return self._workers
-        return usable_cores() if self._crew or self._spent_here_s > _WORTH_PROCESSES_S else 1
-
-    def map(
-        self,
-        function: Callable[[Task], Result],
-        tasks: Iterable[Task],
-        progress: Progress | None = None,
-        *,
-        slow: bool = False,
-    ) -> list[Result]:
-        """The results in the order of the tasks."""
-        results = dict(self.as_finished(function, tasks, progress, slow=slow))
-        return [results[index] for index in range(len(results))]
-
-    def as_finished(
-        self,
-        function: Callable[[Task], Result],
-        tasks: Iterable[Task],
-        progress: Progress | None = None,
-        *,
-        slow: bool = False,
-    ) -> Iterator[tuple[int, Result]]:
-        """Each task's index with its result. Tasks known to be `slow` (seconds each) are spread at once."""
-        waiting = deque(enumerate(tasks))
-        total, report = len(waiting), progress or (lambda done, total: None)
-        report(0, total)
-        for done, finished in enumerate(self._run(function, waiting, slow), 1):
-            yield finished
-            report(done, total)
-
-    def close(self) -> None:
-        if self._crew:
-            self._crew.close()
-
-    def _run(
-        self, function: Callable[[Task], Result], waiting: deque[tuple[int, Task]], slow: bool
-    ) -> Iterator[tuple[int, Result]]:
-        done, spent_s = 0, 0.0
-        while waiting and self._crew is None:
-            if len(waiting) > 1 and (slow or self._workers or self._is_much(spent_s, done, len(waiting))):
-                self._workers = self._workers or usable_cores()
-                if self._workers > 1:
-                    self._crew = LocalCrew(self._workers)
-                    break
-            index, task = waiting.popleft()
-            start_s = time.perf_counter()
-            result = function(task)
-            took_s = time.perf_counter() - start_s
-            done, spent_s, self._spent_here_s = done + 1, spent_s + took_s, self._spent_here_s + took_s
-            yield index, result
-        if waiting and self._crew:
-            yield from _spread(self._crew, function, waiting)
-
-    def _is_much(self, spent_s: float, done: int, left: int) -> bool:
-        """Whether this map has far to go, or many short ones have added up."""
-        ahead_s = spent_s / done * left if spent_s > _LONG_ENOUGH_TO_JUDGE_S else 0.0
-        return max(ahead_s, self._spent_here_s - spent_s) > _WORTH_PROCESSES_S
-
-
-def _spread(
-    crew: Crew, function: Callable[[Task], Any], waiting: deque[tuple[int, Task]]
-) -> Iterator[tuple[int, Any]]:
-    packer = Packer(function, checked=crew.is_remote)
-    running: dict[Future[bytes], tuple[int, Task]] = {}
-    try:
-        while waiting or running:
-            try:
-                with crew.explaining_failure():
-                    while waiting and len(running) < crew.most_in_flight:
-                        future = crew.submit(packer.pack(waiting[0][1]), len(waiting))
-                        running[future] = waiting.popleft()
-                    # The timeout lets Ctrl-C through on Windows.
-                    finished = next(iter(wait(running, 1, FIRST_COMPLETED).done), None)
-                    result = unpack(finished.result()) if finished else None
-            except WorkerDied:
-                if not crew.recover():
-                    raise
-                waiting.extendleft(reversed(running.values()))
-                running.clear()
-                continue
-            if finished:
-                yield running.pop(finished)[0], result
-    finally:
-        crew.abandon(running)
-
-
-# A parcel does its work as it is unpickled. A scheduler thus sees only `pickle.loads` and bytes, and needs no
-# simdist; and a worker compares versions before it reads anything whose shape a version may change.
-
-
-class Packer:
-    """If `checked`, a worker must have our simdist, and every file whose absolute path the work holds."""
-
-    def __init__(self, function: Callable[[Any], Any], *, checked: bool) -> None:
-        self._checked = checked
-        self._function, self._files = self._pickled(function)
-
-    def pack(self, task: object) -> bytes:
-        pickled, files = self._pickled(task)
-        wanted = build() if self._checked else None
-        return pickle.dumps(_Parcel((wanted, self._files | files, self._function, pickled)))
-
-    def _pickled(self, work: object) -> tuple[bytes, Files]:
-        import cloudpickle
-
-        files: Files = {}
-
-        class NotingPaths(cloudpickle.Pickler):  # type: ignore[misc]
-            def persistent_id(self, part: object) -> None:
-                if isinstance(part, str | os.PathLike) and os.path.isabs(part):  # noqa: PTH117 (it is hot)
-                    files[str(part)] = file_digest(str(part))
-
-        stream = io.BytesIO()
-        (NotingPaths if self._checked else cloudpickle.Pickler)(stream).dump(work)
-        return stream.getvalue(), files
-
-
-def unpack(result: bytes) -> Any:
-    return pickle.loads(result)
-
-
-@dataclass(frozen=True)
-class _Parcel:
-    contents: tuple[str | None, Files, bytes, bytes]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return work_on, self.contents
-
-
-def work_on(wanted: str | None, files: Files, function: bytes, task: bytes) -> bytes:
-    """Runs on the worker. Every release keeps this name and these arguments, so that it can refuse others."""
-    if wanted and wanted != build():
-        raise _refusal(f"has simdist {build()}, and the work is for {wanted}; install the same on all")
-    for path, digest in files.items():
-        if (found := file_digest(path)) != digest:
-            fault = "cannot read" if found is None else "has another"
-            raise _refusal(f"{fault} {path}; every worker needs the same file at the same path")
-    return pickle.dumps(_loaded(function)(pickle.loads(task)))
-
-
-_loaded = lru_cache(maxsize=1)(pickle.loads)
-
-
-def _refusal(fault: str) -> ScenarioError:
-    return refusal("scheduler", f"a worker on {socket.gethostname()} {fault}")
-
-
-class RemoteCrew:
-    is_remote = True
-    most_in_flight = 1024
-
-    def __init__(self, executor: Executor, opened: ExitStack | None = None) -> None:
-        self._executor, self._opened = executor, opened or ExitStack()
-
-    def submit(self, parcel: bytes, waiting: int) -> Future[bytes]:
-        return self._executor.submit(pickle.loads, parcel)
-
-    @contextmanager
-    def explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except ImportError as error:
-            raise refusal(
-                "scheduler", f"a worker needs the same simdist as this machine, and says: {error}"
-            ) from None
-        except BrokenExecutor:
-            raise WorkerDied(DIED) from None
-        except Exception as error:
-            if type(error).__name__ == "KilledWorker":  # Dask has tried other workers by now
-                raise WorkerDied(DIED) from None
-            if isinstance(error, CancelledError) or type(error).__module__.startswith("distributed"):
-                raise WorkerDied("the scheduler went away, or cancelled the work") from None
-            raise
-
-    def recover(self) -> bool:
-        return False
-
-    def abandon(self, futures: Iterable[Future[bytes]]) -> None:
-        for future in futures:
-            future.cancel()
-
-    def close(self) -> None:
-        self._opened.close()
-
-
-def remote_crew(scheduler: object) -> RemoteCrew:
-    if isinstance(scheduler, Executor):
-        return RemoteCrew(scheduler)
+def _executor_of(scheduler: Any, opened: ExitStack) -> Executor:
     if isinstance(scheduler, str) and scheduler.strip():
-        with ExitStack() as opened:
-            client = opened.enter_context(_connected(scheduler.strip()))
-            return RemoteCrew(client.get_executor(pure=False), opened.pop_all())
-    if hasattr(scheduler, "get_executor"):
-        return RemoteCrew(scheduler.get_executor(pure=False))
-    raise refusal(
-        "scheduler", f"expected a Dask scheduler's address, a Dask client or an executor, not {scheduler!r}"
-    )
+        log = logging.getLogger("distributed.client")  # it tells of a lost scheduler in tracebacks
+        opened.callback(setattr, log, "disabled", log.disabled)
+        scheduler = opened.enter_context(closing(_dask_client(scheduler.strip())))
+        log.disabled = True
+        if not scheduler.nthreads():  # a cluster that scales on demand has none until there is work
+            logging.getLogger(__name__).warning("The scheduler has no workers yet; waiting for one.")
+    executor = scheduler.get_executor(pure=False) if hasattr(scheduler, "get_executor") else scheduler
+    if not isinstance(executor, Executor):
+        cause = f"expected a Dask scheduler's address, a Dask client or an executor, not {scheduler!r}"
+        raise refusal("scheduler", cause)
+    return executor
 
 
-@contextmanager
-def _connected(address: str) -> Iterator[Any]:
-    client = _client(address)
-    if not client.nthreads():  # a cluster that scales on demand has none until there is work
-        logging.getLogger(__name__).warning("The scheduler has no workers yet; waiting for one.")
-    log = logging.getLogger("distributed.client")  # it tells of a lost scheduler in tracebacks
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        yield client
-    finally:
-        client.close()
-        log.disabled = was_disabled
-
-
-def _client(address: str) -> Any:
+def _dask_client(address: str) -> Any:
     try:
         distributed: Any = import_module("distributed")
-    except ImportError:
-        raise refusal(
-            "scheduler", 'needs Dask, here and on the workers: pip install "dask[distributed]"'
-        ) from None
-    try:
         distributed.comm.get_address_host_port(address)  # a client made with a bad one hangs as Python exits
         return distributed.Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
+    except ImportError:
+        cause = 'needs Dask, here and on the workers: pip install "dask[distributed]"'
     except OSError:
-        raise refusal("scheduler", f"no Dask scheduler answers at {address}") from None
+        cause = f"no Dask scheduler answers at {address}"
     except (ValueError, TypeError, RuntimeError) as error:
-        raise refusal(
-            "scheduler", f"expected an address such as tcp://HOST:8786, not {address!r} ({error})"
-        ) from None
+        cause = f"expected an address such as tcp://HOST:8786, not {address!r} ({error})"
+    raise refusal("scheduler", cause)

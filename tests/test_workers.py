@@ -1,22 +1,35 @@
 import contextlib
 import os
-import pickle
+import re
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 
-from simdist import ScenarioError, SimulationError, workers
-from simdist.workers import Packer, pool
+from simdist import ScenarioError, SimulationError, predict, sweep, workers
+from simdist.workers import pool
 
 
 def worker_processes(parent):
     return [child for child in parent.children() if "LokyProcess" in " ".join(child.cmdline())]
+
+
+class Elsewhere(ThreadPoolExecutor):
+    """Stands for another machine: `differ` is called after a task is sent, and before it runs."""
+
+    def __init__(self, differ):
+        super().__init__(1)
+        self.differ = differ
+
+    def submit(self, *call):
+        self.differ()
+        return super().submit(*call)
 
 
 def test_little_work_stays_in_this_process():
@@ -28,7 +41,7 @@ def test_little_work_stays_in_this_process():
 
 
 def test_much_work_moves_to_processes_and_survives_one_death(monkeypatch, tmp_path):
-    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr("loky.cpu_count", lambda: 2)
     here = os.getpid()
 
     def work(n):
@@ -43,7 +56,7 @@ def test_much_work_moves_to_processes_and_survives_one_death(monkeypatch, tmp_pa
         numbers, at_home = zip(*running.map(work, range(40)), strict=True)
         assert numbers == tuple(range(40)) and (tmp_path / "died").exists()
         assert at_home[0] and not any(at_home[2:])
-        with pytest.raises(SimulationError, match="a worker process died"):
+        with pytest.raises(SimulationError):
             running.map(os._exit, [1, 1])
     assert not worker_processes(psutil.Process())
 
@@ -97,44 +110,58 @@ def test_a_script_needs_no_guard_and_leaves_no_process(tmp_path, ending):
     assert errors.count("Traceback") == (ending == "ctrl-c")  # the script's own, and none from a worker
 
 
+@pytest.mark.parametrize("differ", [Path.unlink, lambda path: path.write_text("{ }")])
 @pytest.mark.parametrize("named_by", ["function", "task"])
-def test_a_worker_refuses_work_whose_file_it_lacks_or_has_otherwise(tmp_path, named_by):
+def test_a_worker_refuses_work_whose_file_it_lacks_or_has_otherwise(tmp_path, named_by, differ):
     config = tmp_path / "config.json"
     config.write_text("{}")
     function, task = (partial(max, str(config)), "") if named_by == "function" else (len, {"in": tmp_path})
-    parcel = Packer(function, checked=True).pack(task)
-    assert workers.unpack(pickle.loads(parcel)) == function(task)
-    config.write_text("{ }")
-    with pytest.raises(ScenarioError, match=f"has another {tmp_path}"):
-        pickle.loads(parcel)
-    config.unlink()
-    with pytest.raises(ScenarioError, match=f"cannot read {tmp_path}"):
-        pickle.loads(parcel)
+    with Elsewhere(lambda: None) as executor, pool(scheduler=executor) as running:
+        assert running.map(function, [task]) == [function(task)]
+        executor.differ = lambda: differ(config)
+        with pytest.raises(ScenarioError, match=re.escape(str(tmp_path))):
+            running.map(function, [task])
+
+
+def test_a_worker_needs_no_copy_of_the_scenario_s_own_file(tmp_path):
+    (job := tmp_path / "job.yaml").write_text("model: alexnet\ncluster: {gpu: t4, gpus_per_node: 1}")
+    step_s = predict(job).step_s
+    with Elsewhere(job.unlink) as executor:
+        assert list(sweep(job, {"gpus": [1]}, scheduler=executor)["step_s"]) == [step_s]
+
+
+def test_many_tasks_keep_their_order_and_a_failure_leaves_the_pool_usable():
+    with pool(2) as running:
+        with pytest.raises(ZeroDivisionError):
+            running.map(lambda n: 1 / n, range(3000))
+        assert running.map(abs, range(0, -3000, -1)) == list(range(3000))
+    assert not worker_processes(psutil.Process())
 
 
 def test_an_address_that_dask_cannot_read_is_refused():
     pytest.importorskip("distributed")
     with (
-        pytest.raises(ScenarioError, match="expected an address such as"),
+        pytest.raises(ScenarioError, match="no-such://scheme"),
         pool(scheduler="no-such://scheme"),
     ):
         pass
 
 
 def test_a_worker_refuses_work_for_another_simdist(monkeypatch):
-    parcel = Packer(abs, checked=True).pack(-1)
-    monkeypatch.setattr(workers, "build", lambda: "9.9+other")
-    with pytest.raises(ScenarioError, match=r"has simdist 9\.9\+other"):
-        pickle.loads(parcel)
+    with (
+        Elsewhere(lambda: monkeypatch.setattr(workers, "build", lambda: "9.9+other")) as executor,
+        pytest.raises(ScenarioError, match=r"9\.9\+other"),
+    ):
+        sweep("resnet50", {"gpus": [1]}, scheduler=executor)
 
 
 @pytest.mark.parametrize(
     ("count", "scheduler", "cause"),
     [
-        (0, None, "from 1 up"),
-        (True, None, "from 1 up"),
-        (2, "inproc://unused", "cannot be combined"),
-        (None, 8786, "expected a Dask scheduler"),
+        (0, None, "^workers"),
+        (True, None, "^workers"),
+        (2, "inproc://unused", "^workers.*scheduler"),
+        (None, 8786, "^scheduler.*8786"),
         (None, "inproc://unused", r'pip install "dask\[distributed\]"'),
     ],
 )
