@@ -1,7 +1,8 @@
 """Bad input, said so that the user can fix it, and simulations that cannot give a result."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
@@ -42,9 +43,26 @@ class LayoutError(ScenarioError):
     """The numbers do not multiply out at this size; another number of GPUs may work."""
 
 
+class SimulationError(RuntimeError):
+    """A deadlock or a cost that is not a finite number. The message names the op."""
+
+
+class TooIrregularError(Exception):
+    """A workload has too little symmetry to be simulated in the time that was allowed for it."""
+
+
 def refusal(where: object, cause: str) -> ScenarioError:
     """For a fault that is no key's: `where` is a file, an option or an argument."""
     return ScenarioError(Problem("", cause, str(where)))
+
+
+@contextmanager
+def refusing(where: object) -> Iterator[None]:
+    """Raises a `ValueError` of the block as a refusal of `where`."""
+    try:
+        yield
+    except ValueError as error:
+        raise refusal(where, str(error)) from None
 
 
 def in_one_line(problems: Iterable[Problem]) -> str:
@@ -60,15 +78,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"did you mean {' or '.join(nearest)}?" if nearest else f"choose from {', '.join(known)}"
 
 
-class SimulationError(RuntimeError):
-    """A deadlock or a cost that is not a finite number. The message names the op."""
-
-
-class TooIrregularError(Exception):
-    """A workload has too little symmetry to be simulated in the time that was allowed for it."""
-
-
 def require(extra: str) -> None:
+    """Raises `ScenarioError`, saying how to install this extra, unless it is installed."""
     need, modules = _EXTRAS[extra]
     if not all(map(find_spec, modules)):
         cause = (

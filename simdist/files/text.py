@@ -1,9 +1,9 @@
 """A user's file as text, however it was saved, and whatever kind of file it turns out to be."""
 
-import codecs
 import gzip
 import io
 import json
+import math
 import re
 import zlib
 from collections.abc import Mapping
@@ -12,35 +12,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from simdist.errors import ScenarioError, refusal
+from simdist.errors import ScenarioError, refusal, refusing
 from simdist.formatting import format_size
 
+MAX_BYTES = 2 * 2**30  # as saved, and once unpacked
+_MAX_EXPANSION = 200  # profiler traces shrink about 20 times
+ALWAYS_UNPACKED_BYTES = 64 * 2**20  # however well it packed
+MAX_DEPTH = 64
 _CHUNK_BYTES = 2**20
-_SAMPLE_BYTES = 2**16
+_SAMPLE_LENGTH = 2**16
 _MOST_CONTROL_SHARE = 0.05  # random bytes have 0.09
 
-_MARKS = {  # UTF-32's begins like UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]  # the last fits any bytes
 _NOT_TEXT = {
     rb"PK\x03\x04": "a workbook or a zip archive; save it as text or CSV, or unpack it",
     rb"\xd0\xcf\x11\xe0": "an Office document; save it as text or CSV",
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|(?s:.){257}ustar[\0 ]": "an archive; unpack it first",
     rb"%PDF-": "a PDF document",
 }
-_CONTROL = re.compile(r"\x00+|[\x01-\x06\x0e-\x19\x1c-\x1f]")  # not those that terminals use
-_NOT_UTF8 = re.compile(r"[\udc80-\udcff]+")
+_CONTROL = re.compile(r"\x00{2,}|[\x01-\x06\x0e-\x19\x1c-\x1f]")  # not those that terminals use
 _FENCE = re.compile(r"^```[^\r\n]*", re.MULTILINE)
 _HOLE = re.compile(r"\x00{4,}")
-
-MAX_BYTES = 2 * 2**30  # as saved, and once unpacked
-MAX_EXPANSION = 200  # profiler traces shrink about 20 times
-ALWAYS_UNPACKED_BYTES = 64 * 2**20  # however well it packed
-MAX_DEPTH = 64
-
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _UNFINISHED_VALUE = re.compile(r"[\w.+\\-]{0,8}\s*")
@@ -48,79 +40,14 @@ _TOO_DEEP = f"its JSON nests more than {MAX_DEPTH} deep"
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    return decode(read_bytes(path, most_bytes))
-
-
-def read_bytes(path: Path, most_bytes: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = None if path.stat().st_size > most_bytes else read_at_most(file, most_bytes)
-    except OSError as error:
-        cause = "it is a folder, not a file" if isinstance(error, IsADirectoryError) else error.strerror
-        raise ValueError(f"cannot be read: {cause}") from None
-    if content is None:
-        raise ValueError(f"larger than the limit of {format_size(most_bytes, binary=True)} for such a file")
-    return content
-
-
-def read_at_most(stream: io.BufferedIOBase, most_bytes: int) -> bytes | None:
-    """All of `stream`, or None if it holds more. A pipe or an archive does not tell its size beforehand."""
-    content = io.BytesIO()
-    while chunk := stream.read(_CHUNK_BYTES):
-        content.write(chunk)
-        if content.tell() > most_bytes:
-            return None
-    return content.getvalue()
-
-
-def decode(content: bytes) -> str:
-    """The text, without byte-order marks and stray NULs. Line ends stay as they are."""
-    for signature, what in _NOT_TEXT.items():
-        if re.match(signature, content):
-            raise ValueError(f"not a text file, but {what}")
-    encoding = _wide_encoding(content[:_SAMPLE_BYTES])
-    sample = content[:_SAMPLE_BYTES].decode(encoding or "latin-1", errors="replace")
-    if len(_CONTROL.findall(sample)) > _MOST_CONTROL_SHARE * len(_HOLE.sub("", sample)):
-        raise ValueError("not a text file, but binary data")
-    text = _tidied(content.decode(encoding, errors="replace") if encoding else _narrow_text(content))
-    if not text or text.isspace():
-        raise ValueError("the file is empty")
-    return text
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of nearly every character.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-def _narrow_text(content: bytes) -> str:
-    """UTF-8, and Windows-1252 for any bytes that are not: a log may mix the two."""
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return _NOT_UTF8.sub(
-            lambda found: found[0].encode(errors="surrogateescape").decode("cp1252", errors="replace"),
-            content.decode(errors="surrogateescape"),
-        )
-
-
-def _tidied(text: str) -> str:
-    if "\0" in text:
-        # A crash leaves a run of NULs in place of lost text, whose two sides must not join.
-        text = _HOLE.sub("\n", text).replace("\0", "")
-    # Joined files have marks inside, web pages give no-break spaces, and Ctrl-Z ends old Windows files.
-    text = text.replace("\ufeff", "").replace("\u00a0", " ").rstrip("\x1a")
-    return _FENCE.sub("", text) if text.startswith("```") else text  # copied from a chat or a page
+    """The text without byte-order marks and NULs, with its own line ends. Raises `ValueError` if none."""
+    return _as_text(_read_bytes(path, most_bytes))
 
 
 @dataclass(frozen=True)
 class SourceFile:
+    """Another tool's file, as text, lines or JSON."""
+
     path: Path
     text: str
     given: Mapping[str, Any] = field(default_factory=dict)  # the user's dotted keys, as hints
@@ -146,6 +73,7 @@ class SourceFile:
         return self._parsed[1]
 
     def refusal(self, cause: str) -> ScenarioError:
+        """The error to raise for a fault in this file."""
         return refusal(self.path, cause)
 
     @cached_property
@@ -166,17 +94,15 @@ class SourceFile:
 
 
 def open_source(path: Path, given: Mapping[str, Any] | None = None) -> SourceFile:
-    """Raises `ScenarioError` for a file that no reader could use."""
-    try:
-        file = SourceFile(path, decode(_unpacked(read_bytes(path, MAX_BYTES))), given or {})
-    except ValueError as error:
-        raise refusal(path, str(error)) from None
+    """The file, unpacked if it is gzip. Raises `ScenarioError` for one that no reader could use."""
+    with refusing(path):
+        file = SourceFile(path, _as_text(_unpacked(_read_bytes(path, MAX_BYTES))), given or {})
     _ = file.json  # a JSON file that is cut short must not pass for a log
     return file
 
 
 def value_at(document: Any, dotted: str, absent: Any = None) -> Any:
-    """In JSON of any shape."""
+    """The value at a dotted key in JSON of any shape, or else `absent`."""
     for key in dotted.split("."):
         if not isinstance(document, Mapping) or key not in document:
             return absent
@@ -184,12 +110,67 @@ def value_at(document: Any, dotted: str, absent: Any = None) -> Any:
     return document
 
 
+def _read_bytes(path: Path, most_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = None if path.stat().st_size > most_bytes else _read_at_most(file, most_bytes)
+    except OSError as error:
+        cause = "it is a folder, not a file" if isinstance(error, IsADirectoryError) else error.strerror
+        raise ValueError(f"cannot be read: {cause}") from None
+    if content is None:
+        raise ValueError(f"larger than the limit of {format_size(most_bytes, binary=True)} for such a file")
+    return content
+
+
+def _read_at_most(stream: io.BufferedIOBase, most_bytes: int) -> bytes | None:
+    """All of `stream`, or None if it holds more. A pipe or an archive does not tell its size beforehand."""
+    content = io.BytesIO()
+    while chunk := stream.read(_CHUNK_BYTES):
+        content.write(chunk)
+        if content.tell() > most_bytes:
+            return None
+    return content.getvalue()
+
+
+def _as_text(content: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    for signature, what in _NOT_TEXT.items():
+        if re.match(signature, content):
+            raise ValueError(f"not a text file, but {what}")
+    # With no sample to score, the first encoding that fits wins. Scores misread short files, and a lone `€`.
+    matches = from_bytes(
+        content,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    )
+    sample = str(matches[0])[:_SAMPLE_LENGTH]
+    if len(_CONTROL.findall(sample)) > _MOST_CONTROL_SHARE * len(_HOLE.sub("", sample)):
+        raise ValueError("not a text file, but binary data")
+    text = _tidied(str(matches[0]))
+    if not text or text.isspace():
+        raise ValueError("the file is empty")
+    return text
+
+
+def _tidied(text: str) -> str:
+    if "\0" in text:
+        # A crash leaves a run of NULs in place of lost text, whose two sides must not join.
+        text = _HOLE.sub("\n", text).replace("\0", "")
+    # Joined files have marks inside, web pages give no-break spaces, and Ctrl-Z ends old Windows files.
+    text = text.replace("\ufeff", "").replace("\u00a0", " ").rstrip("\x1a")
+    return _FENCE.sub("", text) if text.startswith("```") else text  # copied from a chat or a page
+
+
 def _unpacked(content: bytes) -> bytes:
     if not content.startswith(b"\x1f\x8b"):
         return content
-    most_bytes = min(MAX_BYTES, max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * len(content)))
+    most_bytes = min(MAX_BYTES, max(ALWAYS_UNPACKED_BYTES, _MAX_EXPANSION * len(content)))
     try:
-        unpacked = read_at_most(gzip.GzipFile(fileobj=io.BytesIO(content)), most_bytes)
+        unpacked = _read_at_most(gzip.GzipFile(fileobj=io.BytesIO(content)), most_bytes)
     except EOFError:
         raise ValueError("cut short: its gzip data stops in the middle; copy the whole file") from None
     except (OSError, zlib.error):
