@@ -28,6 +28,7 @@ def format_span(seconds: float) -> str:
 
 
 def format_days(days: float) -> str:
+    """As `format_span`, from days."""
     return format_span(days * DAY_S)
 
 
@@ -42,6 +43,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def count_gpus(gpus: int) -> str:
+    """`1 GPU`, `2,048 GPUs`."""
     return counted(gpus, "GPU")
 
 
@@ -72,6 +74,7 @@ def capitalised(words: str) -> str:
 
 
 def uncapitalised(words: str) -> str:
+    """Only the first letter changes, for a sentence that goes inside another."""
     return f"{words[0].lower()}{words[1:]}"
 
 
@@ -80,13 +83,6 @@ def printable(words: str) -> str:
     if words.isprintable():
         return words
     return "".join(letter if letter.isprintable() else " " for letter in words)
-
-
-def _scaled(value: float, scales: Mapping[str, float], suffix: str) -> str:
-    """`value` in the largest of the ascending `scales` that it reaches once rounded."""
-    reached = [name for name, scale in scales.items() if abs(value) >= 0.9995 * scale]
-    name = reached[-1] if reached else next(iter(scales))
-    return format_number(value / scales[name]) + suffix.format(name)
 
 
 def shown(value: object) -> str:
@@ -109,3 +105,10 @@ def letters(name: str) -> str:
 def tidy_key(key: object) -> str:
     """`Training. Micro-Batch` as `training.micro_batch`."""
     return ".".join("_".join(part.replace("-", " ").split()) for part in str(key).lower().split("."))
+
+
+def _scaled(value: float, scales: Mapping[str, float], suffix: str) -> str:
+    """`value` in the largest of the ascending `scales` that it reaches once rounded."""
+    reached = [name for name, scale in scales.items() if abs(value) >= 0.9995 * scale]
+    name = reached[-1] if reached else next(iter(scales))
+    return format_number(value / scales[name]) + suffix.format(name)

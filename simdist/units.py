@@ -17,10 +17,12 @@ _PER_SECOND = re.compile(r"(/s|/sec|/second|ps)$", re.IGNORECASE)
 DECIMAL = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
 BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50}
 _PREFIXES = {prefix.lower(): prefix for prefix in DECIMAL | BINARY}
+_PREFIXES |= {"kilo": "k", "mega": "M", "giga": "G", "tera": "T"}
 
 _BYTES = {f"{prefix}B": Decimal(scale) for prefix, scale in (DECIMAL | BINARY).items()}
 _BITS = {f"{prefix}b": Decimal(scale) / 8 for prefix, scale in (DECIMAL | BINARY).items()}
 _TIMES = {"ns": Decimal("1e-9"), "us": Decimal("1e-6"), "ms": Decimal("1e-3"), "s": Decimal(1)}
+_TIMES |= {"min": Decimal(60), "h": Decimal(3600)}
 _TIME_SPELLINGS = {"\u00b5s": "us", "\u03bcs": "us", "usec": "us", "msec": "ms", "sec": "s", "seconds": "s"}
 
 HOUR_S, DAY_S, YEAR_S = 3600, 86_400, 31_557_600  # a year of 365.25 days
@@ -46,8 +48,6 @@ _SPACED = re.compile(r"[1-9]\d{0,2}( 0\d\d)*( [1-9]\d\d)( \d{3})*(?![ \d])")
 _BEFORE_ZERO = re.compile(r"\d+,0\d\d(?!\d)")  # 1,024
 _BEFORE_UNIT = re.compile(r"[1-9]\d{0,2},\d{3} ?[^\W\d]")  # 1,400B
 _BEFORE_THREE = re.compile(r"[1-9]\d{0,2},\d{3}(?!\d)")  # 2,560, where other commas have a space after them
-_PREFIXES |= {"kilo": "k", "mega": "M", "giga": "G", "tera": "T"}
-_TIMES |= {"min": Decimal(60), "h": Decimal(3600)}
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,20 @@ def parse_power(value: object) -> float:
     raise ValueError(f"expected a power; write {written.number} W or {written.number} kW")
 
 
+def parse_count(value: object) -> object:
+    """`340M` and `7B` as numbers. Anything else is left for the schema to judge."""
+    text = typed(value.strip().upper()) if isinstance(value, str) else ""
+    match = re.fullmatch(r"(\d+\.?\d*) ?([KMBT])", text)
+    return float(Decimal(match[1]) * 1000 ** ("KMBT".index(match[2]) + 1)) if match else value
+
+
+def parse_share(value: object) -> object:
+    """`60%` and `0.6` as numbers. Anything else is left for the schema to judge."""
+    text = typed(value.strip()) if isinstance(value, str) else ""
+    match = re.fullmatch(r"(-?(?:\d+\.?\d*|\.\d+)) ?(%?)", text, re.ASCII)
+    return float(Decimal(match[1]) / (100 if match[2] else 1)) if match else value
+
+
 def _read_data_unit(unit: str, as_written: str, choices: str) -> tuple[str, bool | None]:
     """The prefix, and whether the unit counts bits; None where the spelling does not say."""
     if not (match := _DATA_UNIT.fullmatch(unit)):
@@ -203,22 +217,6 @@ Duration = Annotated[
 ]
 Span = Annotated[_Amount, BeforeValidator(parse_span), PlainSerializer(_write_span, when_used="json")]
 Power = Annotated[_Amount, BeforeValidator(parse_power), PlainSerializer(_write_power, when_used="json")]
-
-
-def parse_count(value: object) -> object:
-    """`340M` and `7B` as numbers. Anything else is left for the schema to judge."""
-    text = typed(value.strip().upper()) if isinstance(value, str) else ""
-    found = re.fullmatch(r"(\d+\.?\d*) ?([KMBT])", text)
-    return float(Decimal(found[1]) * 1000 ** ("KMBT".index(found[2]) + 1)) if found else value
-
-
-def parse_share(value: object) -> object:
-    """`60%` and `0.6` as numbers. Anything else is left for the schema to judge."""
-    text = typed(value.strip()) if isinstance(value, str) else ""
-    found = re.fullmatch(r"(-?(?:\d+\.?\d*|\.\d+)) ?(%?)", text, re.ASCII)
-    return float(Decimal(found[1]) / (100 if found[2] else 1)) if found else value
-
-
 Ratio = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False), BeforeValidator(parse_share)]
 Large = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(parse_count)]
 
@@ -245,6 +243,7 @@ class Readings(NamedTuple):
         return "." in self.number and not self.number.endswith("0")
 
     def refusal(self) -> ValueError:
+        """The error that shows both readings, and how to write each."""
         number, unit = self
         return ValueError(
             f"{number}{unit} is ambiguous: it may mean {self.whole} or {number.replace(',', '.')} "
@@ -253,9 +252,9 @@ class Readings(NamedTuple):
 
 
 def two_readings(text: str) -> Readings | None:
-    """Those of the number that begins `text`, or None if it has only one."""
-    found = _LEADING.match(text)
-    return Readings(found[0], text[found.end() :]) if found and _MAYBE_THOUSANDS.fullmatch(found[0]) else None
+    """The readings of the number that begins `text`, or None if it has only one."""
+    match = _LEADING.match(text)
+    return Readings(match[0], text[match.end() :]) if match and _MAYBE_THOUSANDS.fullmatch(match[0]) else None
 
 
 def plain(text: str, decimal_mark: str | None) -> str:
@@ -263,23 +262,23 @@ def plain(text: str, decimal_mark: str | None) -> str:
 
     Raises `ValueError` for `1,250` or `1.250` unless `decimal_mark` says which it is.
     """
-    if not (found := _LEADING.match(text)):
+    if not (match := _LEADING.match(text)):
         return text
     if decimal_mark is None and (readings := two_readings(text)):
         raise readings.refusal()
-    number, rest = found[0], text[found.end() :]
+    number, rest = match[0], text[match.end() :]
     if (grouped := _GROUPED.fullmatch(number)) and (grouped[1] != decimal_mark or grouped[2]):
         number = number.replace(grouped[1], "")
     return number.replace(",", ".") + rest
 
 
 def typed(text: str) -> str:
-    """`plain` for a value that `readings.settled` has passed, in which a lone point is a decimal point."""
+    """`plain` for a value whose reading is settled, so that a lone point is a decimal point."""
     return plain(text, None if "," in text else ".")
 
 
 def decimal_marks(texts: Iterable[str]) -> set[str]:
-    """Those of the unmistakable fractions."""
+    """The decimal marks that the unmistakable fractions among `texts` use."""
     fractions = (_FRACTION.fullmatch(text) for text in texts if not _MAYBE_THOUSANDS.fullmatch(text))
     return {fraction[1] for fraction in fractions if fraction}
 

@@ -10,7 +10,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from simdist.cli.app import application
+from simdist.cli import application
 from simdist.files.yaml_reader import parse
 
 ROOT = Path(__file__).parents[1]

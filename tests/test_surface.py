@@ -8,7 +8,7 @@ import pytest
 import typer
 
 import simdist
-from simdist.cli.app import application
+from simdist.cli import application
 
 SPREAD = "workers scheduler progress"
 FUNCTIONS = {

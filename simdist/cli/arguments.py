@@ -1,19 +1,19 @@
 """What commands share: their options, the scenario that they are given, and the files that they write."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from simdist.cli.running import remark
-from simdist.errors import Problem, ScenarioError, refusal
+from simdist.errors import Problem, ScenarioError, refusal, refusing
 from simdist.files.writing import write_whole
 from simdist.files.yaml_reader import parse
 from simdist.formatting import tidy_key
-from simdist.prediction.arguments import opened
+from simdist.prediction.arguments import limits, opened
 from simdist.scenario.loading import OVERRIDES, Source
 from simdist.scenario.schema import Scenario
 from simdist.units import check_list
@@ -44,18 +44,45 @@ Workers = Annotated[
 Scheduler = Annotated[
     str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
 ]
-
 Force = Annotated[bool, typer.Option("--force", help="Let the output replace any file but an input.")]
+
+_KEYS = {  # that options of their own stand for
+    "model": "model.name",
+    "gpu": "cluster.gpu",
+    "preset": "cluster.preset",
+    "deadline": "plan.deadline",
+    "budget": "plan.budget",
+}
+
+
+@contextmanager
+def overriding(assignments: Iterable[str] | None, **options: str | None) -> Iterator[dict[str, Any]]:
+    """The dotted keys that `--set` and these options give. A fault in the block names the option as typed."""
+    given = {name: value for name, value in options.items() if value is not None}
+    with naming_options({_KEYS[name]: f"--{name}" for name in given}):
+        named = {_KEYS[name]: value for name, value in given.items()}
+        yield named | read_overrides(assignments) | limits(given.get("deadline"), given.get("budget"))
+
+
+@contextmanager
+def naming_options(by_key: Mapping[str, str]) -> Iterator[None]:
+    """Makes a fault in one of these keys a fault of its option."""
+    try:
+        yield
+    except ScenarioError as error:
+        problems = (Problem("", p.cause, by_key[p.key]) if p.key in by_key else p for p in error.problems)
+        raise ScenarioError(*problems) from None
 
 
 def check_one_format(*, json: bool, csv: bool) -> None:
+    """Refuses `--json` together with `--csv`."""
     if json and csv:
         raise refusal("--csv", "cannot be combined with --json")
 
 
-def read_overrides(named: dict[str, str | None], assignments: Iterable[str] | None) -> dict[str, Any]:
-    """The keys given by options of their own, then by `--set`. The last word on a key holds."""
-    overrides: dict[str, Any] = {key: name for key, name in named.items() if name is not None}
+def read_overrides(assignments: Iterable[str] | None) -> dict[str, Any]:
+    """The dotted keys of `--set`. The last word on a key holds."""
+    overrides: dict[str, Any] = {}
     for assignment in assignments or ():
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
@@ -65,6 +92,7 @@ def read_overrides(named: dict[str, str | None], assignments: Iterable[str] | No
 
 
 def read_value(key: str, value: str) -> Any:
+    """What follows `KEY=`: None for null, YAML if it opens a bracket or a quotation, or else text."""
     if not value:  # more often an empty shell variable than a wish
         raise ScenarioError(Problem(key, "no value after `=`; write null to unset a key", OVERRIDES))
     if value.lower() in ("null", "~"):
@@ -78,47 +106,41 @@ def read_value(key: str, value: str) -> Any:
 
 
 def read_words(listed: str | None) -> list[str]:
+    """The words between commas and spaces."""
     return (listed or "").replace(",", " ").split()
 
 
-def check_values(items: Sequence[str], option: str) -> None:
-    """Refuses an option's list, split at its commas, if it could also be read as other numbers."""
-    try:
-        check_list(items)
-    except ValueError as error:
-        raise refusal(option, str(error)) from None
-
-
 def read_counts(listed: str, option: str, example: str) -> list[int]:
+    """The whole numbers that an option lists. Refuses a list that could be read in two ways."""
     words = read_words(listed)
     # A leading zero is what is left of a thousands separator: 1,024 must not mean 1 and 24.
     if not words or not all(word.isascii() and word.isdecimal() and word[0] != "0" for word in words):
         raise refusal(option, f"expected whole numbers from 1 up, such as {example}, not {listed!r}")
     if max(map(len, words)) > 9:
         raise refusal(option, "expected numbers below a billion")
-    check_values(re.split(r",|(?<=\d) +(?=\d)", listed), option)  # a space may stand for a comma
+    with refusing(option):
+        check_list(re.split(r",|(?<=\d) +(?=\d)", listed))  # a space may stand for a comma
     return [int(word) for word in words]
 
 
 def read_gpu_counts(counts: str) -> list[int]:
+    """The sizes in `--gpus`, in the order given."""
     return read_counts(counts, "--gpus", "1,8,1024")
 
 
-def job_keys(model: str | None, gpu: str | None, preset: str | None) -> dict[str, str | None]:
-    """The keys that --model, --gpu and --preset stand for."""
-    return {"model.name": model, "cluster.gpu": gpu, "cluster.preset": preset}
-
-
 def source_of(file: str | None) -> Source:
+    """The file, or an empty scenario for the options to fill."""
     return {} if file is None else file
 
 
 def loaded(file: str | None, overrides: Mapping[str, Any]) -> AbstractContextManager[Scenario]:
+    """The scenario with its overrides. A fault in the block is located in the file or at `--set`."""
     if file is None and not overrides:
         raise refusal("", "give a scenario file, an example (simdist list examples), or --model and --gpu")
     return opened(source_of(file), overrides, OVERRIDES)
 
 
 def write(path: Path, text: str) -> None:
+    """Writes the file whole, and says so."""
     write_whole(text, path)
     remark(f"Wrote {path}")

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from simdist.cli import arguments
 from simdist.cli.arguments import read_words
-from simdist.cli.running import measuring, remark, reporting_failure, stopping_gently
+from simdist.cli.running import measuring, remark, stopping_gently
 from simdist.errors import refusal, require, suggest
 from simdist.files.writing import check_output, place_for_measurement, unused, write_whole
 from simdist.prediction.collectives import curve_misfits, doubts
@@ -20,12 +20,12 @@ from simdist.scenario.schema import Precision
 from simdist.views.calibration import calibration_view
 from simdist.views.terminal import show
 
-DeviceName = Annotated[str, typer.Option("--device", metavar="NAME", help="cuda, cuda:N or cpu.")]
-Quick = Annotated[bool, typer.Option("--quick", help="Measure less, and more briefly.")]
-
+_INCOMPLETE = 130  # as a shell reports Ctrl-C
 _PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "bf16"}
 _MODEL = "A name from `simdist list models`, or package.module:factory."
 
+DeviceName = Annotated[str, typer.Option("--device", metavar="NAME", help="cuda, cuda:N or cpu.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Measure less, and more briefly.")]
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL, show_default=False)]
 ProfileOutput = Annotated[
     Path | None, typer.Option("--out", "-o", metavar="CSV", help="[default: MODEL.csv]")
@@ -47,7 +47,6 @@ Strategies = Annotated[
     str | None,
     typer.Option("--strategies", metavar="A,B", help="Under torchrun: of ddp, fsdp, gpipe, 1f1b and ps."),
 ]
-
 Output = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The calibration file to write.")]
 RanksPerNode = Annotated[
     int | None,
@@ -56,20 +55,62 @@ RanksPerNode = Annotated[
 
 app = typer.Typer(rich_markup_mode=None)
 
-INCOMPLETE = 130  # as a shell reports Ctrl-C
+
+@app.callback(invoke_without_command=True)
+def kernels(
+    context: typer.Context,
+    device: DeviceName = "cuda",
+    quick: Quick = False,
+    out: Output = Path("calibration.json"),
+    force: arguments.Force = False,
+) -> None:
+    """Measure this machine, for cluster.calibration. On its own, it times the device's kernels."""
+    if context.invoked_subcommand:
+        _refuse_early_options(context)
+        return
+    require("torch")
+    from simdist_calibration.device import open_device
+    from simdist_calibration.kernels.survey import calibrate_device
+    from simdist_calibration.ranks import world_size
+
+    if world_size() > 1:
+        raise refusal("", "kernels are timed by one process; under torchrun, run `calibrate links`")
+    opened = open_device(device)
+    check_output(out, replace=force, inputs=())
+    rivals = opened.rivals()
+    with stopping_gently():
+        calibration = calibrate_device(opened, quick=quick, progress=measuring)
+    _deliver(calibration, out, force, [rivals] if rivals else [])
 
 
-@contextmanager
-def needing_torch() -> Iterator[None]:
-    """Wraps a command's body, which imports from `simdist_calibration` only once it is inside.
+@app.command()
+def links(
+    device: DeviceName = "cuda",
+    quick: Quick = False,
+    out: Output = Path("links.json"),
+    force: arguments.Force = False,
+    ranks_per_node: RanksPerNode = None,
+) -> None:
+    """Under torchrun: time collectives inside and between nodes. Rank 0 writes the file."""
+    require("torch")
+    from simdist_calibration.device import open_device
+    from simdist_calibration.links import calibrate_links
+    from simdist_calibration.ranks import joined, on_first_rank
 
-    Like `reporting_failure`, it turns a `ScenarioError` into one line and exit status 2.
-    """
-    with reporting_failure():
-        require("torch")
-        yield
+    opened = open_device(device)
+    rivals = opened.rivals()
+    with joined(opened) as rank, stopping_gently():
+        on_first_rank(lambda: check_output(out, replace=force, inputs=()))
+        sweep = partial(calibrate_links, opened, quick=quick, ranks_per_node=ranks_per_node)
+        if rank == 0:
+            with _drafts(out) as keep:
+                calibration = sweep(progress=measuring, keep=keep)
+            _deliver(calibration, out, force, [rivals] if rivals and not opened.is_cpu else [])
+        elif not sweep().complete:
+            raise typer.Exit  # without failing, or torchrun would end rank 0 before it has written
 
 
+@app.command()
 def model(
     name: ModelName,
     output: ProfileOutput = None,
@@ -83,19 +124,22 @@ def model(
     force: arguments.Force = False,
 ) -> None:
     """Time a model layer by layer, for model.profile."""
-    with needing_torch():
-        from simdist_calibration.profiling.command import ProfileRequest, profile_model
+    require("torch")
+    from simdist_calibration.profiling.command import ProfileRequest, profile_model
 
-        request = ProfileRequest(
-            name, _read_batches(batches), _read_precision(precision), seq_len, image_size
-        )
-        path = output or Path(re.sub(r"[^\w.-]", "-", name) + ".csv")
-        check_output(path, replace=force, inputs=request.files)
-        with stopping_gently():
-            table, complete = profile_model(request, None if shapes_only else device, quick=quick)
-        deliver_profile(table, path, force, complete=complete)
+    request = ProfileRequest(name, _read_batches(batches), _read_precision(precision), seq_len, image_size)
+    path = output or Path(re.sub(r"[^\w.-]", "-", name) + ".csv")
+    check_output(path, replace=force, inputs=request.files)
+    with stopping_gently():
+        table, complete = profile_model(request, None if shapes_only else device, quick=quick)
+    if not table:
+        _stop()
+    path = place_for_measurement(path, force=force, complete=complete)
+    write_whole(table, path)
+    _announce(path, "model.profile", complete=complete)
 
 
+@app.command()
 def check(
     files: Calibrations,
     models: Models = None,
@@ -107,15 +151,15 @@ def check(
     json: arguments.Json = False,
 ) -> None:
     """Train real models, and compare them with their predictions. Under torchrun, across its ranks."""
-    with needing_torch():
-        from simdist_calibration.check.command import CheckRequest, run_checks
+    require("torch")
+    from simdist_calibration.check.command import CheckRequest, run_checks
 
-        overrides = arguments.read_overrides({}, assignments)
-        request = CheckRequest(
-            files, read_words(models), read_words(strategies), _read_precision(precision), overrides
-        )
-        with stopping_gently():
-            run_checks(request, device, quick=quick, json=json)
+    overrides = arguments.read_overrides(assignments)
+    request = CheckRequest(
+        files, read_words(models), read_words(strategies), _read_precision(precision), overrides
+    )
+    with stopping_gently():
+        run_checks(request, device, quick=quick, json=json)
 
 
 def _read_precision(name: str) -> Precision:
@@ -128,61 +172,6 @@ def _read_batches(listed: str | None) -> list[int]:
     return sorted(set(arguments.read_counts(listed, "--batches", "8,16,32"))) if listed else []
 
 
-@app.callback(invoke_without_command=True)
-def kernels(
-    context: typer.Context,
-    device: DeviceName = "cuda",
-    quick: Quick = False,
-    out: Output = Path("calibration.json"),
-    force: arguments.Force = False,
-) -> None:
-    """Measure this machine, for cluster.calibration. On its own, it times the device's kernels."""
-    if context.invoked_subcommand:
-        with reporting_failure():
-            _refuse_early_options(context)
-        return
-    with needing_torch():
-        from simdist_calibration.device import open_device
-        from simdist_calibration.kernels.survey import calibrate_device
-        from simdist_calibration.ranks import world_size
-
-        if world_size() > 1:
-            raise refusal("", "kernels are timed by one process; under torchrun, run `calibrate links`")
-        opened = open_device(device)
-        check_output(out, replace=force, inputs=())
-        rivals = opened.rivals()
-        with stopping_gently():
-            calibration = calibrate_device(opened, quick=quick, progress=measuring)
-        deliver(calibration, out, force, [rivals] if rivals else [])
-
-
-@app.command()
-def links(
-    device: DeviceName = "cuda",
-    quick: Quick = False,
-    out: Output = Path("links.json"),
-    force: arguments.Force = False,
-    ranks_per_node: RanksPerNode = None,
-) -> None:
-    """Under torchrun: time collectives inside and between nodes. Rank 0 writes the file."""
-    with needing_torch():
-        from simdist_calibration.device import open_device
-        from simdist_calibration.links import calibrate_links
-        from simdist_calibration.ranks import joined, on_first_rank
-
-        opened = open_device(device)
-        rivals = opened.rivals()
-        with joined(opened) as rank, stopping_gently():
-            on_first_rank(lambda: check_output(out, replace=force, inputs=()))
-            sweep = partial(calibrate_links, opened, quick=quick, ranks_per_node=ranks_per_node)
-            if rank == 0:
-                with drafts(out) as keep:
-                    calibration = sweep(progress=measuring, keep=keep)
-                deliver(calibration, out, force, [rivals] if rivals and not opened.is_cpu else [])
-            elif not sweep().complete:
-                raise typer.Exit  # without failing, or torchrun would end rank 0 before it has written
-
-
 def _refuse_early_options(context: typer.Context) -> None:
     """They would be the bare command's, and so be ignored."""
     for name in context.params:
@@ -190,23 +179,17 @@ def _refuse_early_options(context: typer.Context) -> None:
             raise refusal(f"--{name}", f"write it after `{context.invoked_subcommand}`")
 
 
-app.command()(model)
-app.command()(check)
-
-
 @contextmanager
-def drafts(path: Path) -> Iterator[Callable[[Calibration], None]]:
+def _drafts(path: Path) -> Iterator[Callable[[Calibration], None]]:
     """Saves work in progress beside `path`. It is left there only if the block does not end normally."""
     draft = unused(path.with_stem(f"{path.stem}-draft"))
     yield lambda calibration: write_calibration(calibration, draft)
     draft.unlink(missing_ok=True)
 
 
-def deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequence[str] = ()) -> None:
-    """An incomplete calibration never replaces a file, and ends the command with `INCOMPLETE`."""
+def _deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequence[str]) -> None:
     if not (calibration.compute or calibration.curves):
-        remark("; ".join(["Nothing was measured, so nothing was written", *calibration.skipped[:1]]))
-        raise typer.Exit(INCOMPLETE)
+        _stop(*calibration.skipped[:1])
     path = place_for_measurement(path, force=force, complete=calibration.complete)
     write_calibration(calibration, path)
     misfits = curve_misfits(calibration, str(path))
@@ -214,18 +197,13 @@ def deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequenc
     _announce(path, "cluster.calibration", complete=calibration.complete)
 
 
-def deliver_profile(table: str, path: Path, force: bool, *, complete: bool) -> None:
-    """As `deliver`, for the text of a profile."""
-    if not table:
-        remark("Nothing was measured, so nothing was written")
-        raise typer.Exit(INCOMPLETE)
-    path = place_for_measurement(path, force=force, complete=complete)
-    write_whole(table, path)
-    _announce(path, "model.profile", complete=complete)
+def _stop(*causes: str) -> NoReturn:
+    remark("; ".join(["Nothing was measured, so nothing was written", *causes]))
+    raise typer.Exit(_INCOMPLETE)
 
 
 def _announce(path: Path, key: str, *, complete: bool) -> None:
     if not complete:
         remark(f"Interrupted. Wrote what was measured to {path}")
-        raise typer.Exit(INCOMPLETE)
+        raise typer.Exit(_INCOMPLETE)
     remark(f"Wrote {path}; name it in a scenario as {key}")

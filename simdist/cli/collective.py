@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from simdist.cli import arguments
-from simdist.cli.arguments import source_of
-from simdist.cli.running import reporting_failure
-from simdist.errors import refusal
+from simdist.cli.arguments import naming_options, overriding, source_of
+from simdist.errors import refusal, refusing
 from simdist.formatting import count_gpus
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
@@ -22,6 +21,7 @@ from simdist.views.calibration import collective_view
 from simdist.views.terminal import as_json, show
 
 _USUAL_SIZES = [2.0**power for power in range(10, 33, 2)]
+_OPTIONS = {"op": "--op", "transport": "--transport"}
 _OPS = "all_reduce, all_gather, reduce_scatter, all_to_all, broadcast or send_recv."
 
 Gpus = Annotated[str | None, typer.Option("--gpus", metavar="N", help="How many GPUs take part.")]
@@ -42,9 +42,7 @@ def collective(
     json: arguments.Json = False,
 ) -> None:
     """Predict what nccl-tests should show on a cluster."""
-    named = {"cluster.gpu": gpu, "cluster.preset": preset}
-    with reporting_failure(named | {"op": op, "transport": transport}):
-        overrides = arguments.read_overrides(named, assignments)
+    with overriding(assignments, gpu=gpu, preset=preset) as overrides, naming_options(_OPTIONS):
         if file is None and not overrides:
             raise refusal("", "give a scenario file, --gpu or --preset")
         sizes_bytes = _USUAL_SIZES if sizes is None else _read_sizes(sizes)
@@ -63,11 +61,9 @@ def collective(
 
 
 def _read_sizes(sizes: str) -> list[float]:
-    try:
+    with refusing("--sizes"):
         check_list(listed := sizes.split(","))
         return [parse_size(settled(MESSAGE_SIZE, size)) for size in listed]
-    except ValueError as error:
-        raise refusal("--sizes", str(error)) from None
 
 
 def _read_one_count(gpus: str) -> int:

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from simdist.cli import arguments
-from simdist.cli.arguments import job_keys, loaded, source_of
-from simdist.cli.running import remark, reporting_failure
+from simdist.cli.arguments import loaded, overriding, source_of
+from simdist.cli.running import remark
 from simdist.errors import refusal
 from simdist.files.writing import check_output, check_page_output
 from simdist.prediction.arguments import checked_share
@@ -58,9 +58,7 @@ def explain(
     json: arguments.Json = False,
 ) -> None:
     """Say why a job is slow, and simulate each fix."""
-    named = job_keys(model, gpu, preset)
-    with reporting_failure(named):
-        overrides = arguments.read_overrides(named, assignments)
+    with overriding(assignments, model=model, gpu=gpu, preset=preset) as overrides:
         target = None if efficiency is None else checked_share(efficiency, "--efficiency")
         given: Sequence[str | None] = files or [None]
         sizes: Sequence[int | None] = [None] if gpus is None else arguments.read_gpu_counts(gpus)
@@ -69,12 +67,12 @@ def explain(
         _check_outputs(input_files(*scenarios), trace, plot, force)
         *first, case = _cases(given, scenarios, sizes, overrides)
         with located(source_of(given[-1]), overrides):
-            found = explain_case(case, next(iter(first), None), target)
-        _write_timeline(found, trace, plot)
+            explanation = explain_case(case, next(iter(first), None), target)
+        _write_timeline(explanation, trace, plot)
         if json:
-            print(as_json(found.to_dict()), end="")
+            print(as_json(explanation.to_dict()), end="")
         else:
-            show(*explanation_view(found))
+            show(*explanation_view(explanation))
         if case.scenario.compare:
             remark("Explained as written; the compare block is for `simdist predict --compare`.")
 
@@ -117,19 +115,16 @@ def _check_outputs(inputs: Collection[Path], trace: Path | None, plot: Path | No
         check_page_output(plot, force=force, inputs=inputs)
 
 
-def _write_timeline(found: Explanation, trace: Path | None, plot: Path | None) -> None:
+def _write_timeline(explanation: Explanation, trace: Path | None, plot: Path | None) -> None:
     if trace:
         from simdist.views.chrome_trace import chrome_trace
 
-        arguments.write(trace, chrome_trace(found.timeline))
+        arguments.write(trace, chrome_trace(explanation.timeline))
     if plot:
         from simdist.views.figures.timeline import timeline_figure
-        from simdist.views.page import (
-            page,
-            table_rows,  # plotly is slow to load
-        )
+        from simdist.views.page import page, table_rows  # plotly is slow to load
 
-        below = f"<table>{table_rows([('', sentence) for sentence in found.summary])}</table>"
-        figure = timeline_figure(found.timeline)
-        html = page(name_of(found.prediction), "The simulated timeline", figure, "timeline", below)
+        below = f"<table>{table_rows([('', sentence) for sentence in explanation.summary])}</table>"
+        figure = timeline_figure(explanation.timeline)
+        html = page(name_of(explanation.prediction), "The simulated timeline", figure, "timeline", below)
         arguments.write(plot, html)

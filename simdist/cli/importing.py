@@ -6,20 +6,20 @@ from typing import Annotated
 import typer
 
 from simdist.cli import arguments
-from simdist.cli.running import remark, reporting_failure
+from simdist.cli.running import remark
 from simdist.formatting import printable
 from simdist.importing.import_files import import_files
 from simdist.views.importing import findings_view, next_commands, outcome_view
 from simdist.views.terminal import as_json, show, text
 
-USUAL_OUTPUT = Path("imported.yaml")
+_USUAL_OUTPUT = Path("imported.yaml")
 _NOTHING_WRITTEN = "None of this can go into a scenario yet, so nothing was written."
 
 Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Later files win.", show_default=False)]
 Output = Annotated[
     Path | None,
     typer.Option(
-        "-o", "--out", metavar="OUT.yaml", help=f"The scenario to write; {USUAL_OUTPUT} by default."
+        "-o", "--out", metavar="OUT.yaml", help=f"The scenario to write; {_USUAL_OUTPUT} by default."
     ),
 ]
 Assignments = Annotated[
@@ -48,10 +48,9 @@ def import_(
 
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
     """
-    with reporting_failure():
-        imported = import_files(files, arguments.read_overrides({}, assignments))
-        is_wanted = not imported.is_empty and (output is not None or not json)
-        written = imported.write(output or USUAL_OUTPUT, force=force) if is_wanted else None
+    imported = import_files(files, arguments.read_overrides(assignments))
+    is_wanted = not imported.is_empty and (output is not None or not json)
+    written = imported.write(output or _USUAL_OUTPUT, force=force) if is_wanted else None
     if json:
         facts = imported.to_dicts()
         print(as_json(facts[0] if len(files) == 1 else facts), end="")

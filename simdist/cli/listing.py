@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 from rich.console import Group, RenderableType
 
-from simdist.cli.running import reporting_failure
 from simdist.errors import refusal, suggest
 from simdist.formatting import format_count, format_number, format_rate
 from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
@@ -49,7 +48,7 @@ def _examples() -> RenderableType:
     return Group(text("example (simdist predict NAME)", "bold"), labelled(rows, style=""))
 
 
-LISTS: dict[str, Callable[[], RenderableType]] = {
+_LISTS: dict[str, Callable[[], RenderableType]] = {
     "models": _models,
     "gpus": _gpus,
     "presets": _presets,
@@ -57,13 +56,12 @@ LISTS: dict[str, Callable[[], RenderableType]] = {
 }
 
 Kind = Annotated[
-    str | None, typer.Argument(metavar="|".join(LISTS), help="By default, all.", show_default=False)
+    str | None, typer.Argument(metavar="|".join(_LISTS), help="By default, all.", show_default=False)
 ]
 
 
 def list_built_ins(kind: Kind = None) -> None:
     """List the built-in models, GPUs, presets and examples."""
-    with reporting_failure():
-        if kind is not None and kind.lower() not in LISTS:
-            raise refusal("", f"there is no list of {kind!r}; {suggest(kind, LISTS)}")
-        show(*(view() for name, view in LISTS.items() if kind is None or name == kind.lower()))
+    if kind is not None and kind.lower() not in _LISTS:
+        raise refusal("", f"there is no list of {kind!r}; {suggest(kind, _LISTS)}")
+    show(*(view() for name, view in _LISTS.items() if kind is None or name == kind.lower()))

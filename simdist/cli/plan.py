@@ -7,11 +7,10 @@ import typer
 
 import simdist
 from simdist.cli import arguments
-from simdist.cli.arguments import loaded
-from simdist.cli.running import progress_bar, remark, reporting_failure
+from simdist.cli.arguments import loaded, overriding
+from simdist.cli.running import progress_bar, remark
 from simdist.errors import refusal
 from simdist.files.writing import check_page_output, check_scenario_output
-from simdist.prediction.arguments import limits
 from simdist.scenario.loading import input_files
 from simdist.studies.search.choice import keeping
 from simdist.views.plan import plan_view
@@ -46,9 +45,7 @@ def plan(
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Find the cheapest cluster that meets a deadline, and the fastest within a budget."""
-    named = {"plan.deadline": deadline, "plan.budget": budget}
-    with reporting_failure(named):
-        overrides = arguments.read_overrides(named, assignments) | limits(deadline, budget)
+    with overriding(assignments, deadline=deadline, budget=budget) as overrides:
         arguments.check_one_format(json=json, csv=csv)
         with loaded(file, overrides) as scenario, progress_bar("Planning") as progress:
             if plot:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from simdist.cli import arguments
-from simdist.cli.arguments import job_keys, loaded
-from simdist.cli.running import remark, reporting_failure
+from simdist.cli.arguments import loaded, overriding
+from simdist.cli.running import remark
 from simdist.errors import ScenarioError
 from simdist.files.writing import check_page_output
 from simdist.scenario.loading import input_files
@@ -44,9 +44,7 @@ def predict(
     force: arguments.Force = False,
 ) -> None:
     """Predict step time, throughput and memory, at one size or along a curve."""
-    named = job_keys(model, gpu, preset)
-    with reporting_failure(named):
-        overrides = arguments.read_overrides(named, assignments)
+    with overriding(assignments, model=model, gpu=gpu, preset=preset) as overrides:
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
         arguments.check_one_format(json=json, csv=csv)
         with loaded(file, overrides) as scenario:

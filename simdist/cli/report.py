@@ -7,10 +7,9 @@ import typer
 
 import simdist
 from simdist.cli import arguments
-from simdist.cli.arguments import job_keys, loaded
-from simdist.cli.running import progress_bar, remark, reporting_failure
+from simdist.cli.arguments import loaded, overriding
+from simdist.cli.running import progress_bar, remark
 from simdist.files.writing import check_page_output
-from simdist.prediction.arguments import limits
 from simdist.scenario.loading import input_files
 from simdist.studies.search.choice import keeping
 from simdist.views.terminal import show, text
@@ -37,20 +36,20 @@ def report(
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Write a page to send or print: the recommendation, the evidence and the assumptions."""
-    named = job_keys(model, gpu, preset) | {"plan.deadline": deadline, "plan.budget": budget}
-    with reporting_failure(named):
-        overrides = arguments.read_overrides(named, assignments) | limits(deadline, budget)
+    with overriding(
+        assignments, model=model, gpu=gpu, preset=preset, deadline=deadline, budget=budget
+    ) as overrides:
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
         with loaded(file, overrides) as scenario, progress_bar("Simulating") as progress:
             check_page_output(out, force=force, inputs=input_files(scenario))
-            found = simdist.report(
+            result = simdist.report(
                 keeping(scenario, overrides) if scenario.plan.model_fields_set else scenario,
                 gpus=sizes,
                 workers=workers,
                 scheduler=scheduler,
                 progress=progress,
             )
-        show(text(found.headline, "bold"))
-        arguments.write(out, found.html)
+        show(text(result.headline, "bold"))
+        arguments.write(out, result.html)
         if scenario.compare:
             remark("Reported as written; the compare block is for `simdist predict --compare`.")

@@ -2,45 +2,34 @@
 
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import typer
 
-from simdist.errors import Problem, ScenarioError, SimulationError
+from simdist.errors import ScenarioError, SimulationError
 from simdist.formatting import printable
-from simdist.workers import Progress
+from simdist.workers import Progress, handling
 
 BAD_INPUT = 2
-FAILED_SIMULATION = 1
-
-_OPTIONS = {
-    "model.name": "--model",
-    "cluster.gpu": "--gpu",
-    "cluster.preset": "--preset",
-    "plan.deadline": "--deadline",
-    "plan.budget": "--budget",
-    "op": "--op",
-    "transport": "--transport",
-}
+_FAILED_SIMULATION = 1
 
 T = TypeVar("T")
 
 
 @contextmanager
-def reporting_failure(named: Mapping[str, str | None] | None = None) -> Iterator[None]:
-    """`named` holds the keys that have options of their own, so that a fault names the right option."""
+def reporting_failure() -> Iterator[None]:
+    """Ends any command that meets bad input, or a failed simulation, with its cause and its exit status."""
     try:
         yield
     except ScenarioError as error:
         for problem in error.problems:
-            remark(str(_as_typed(problem, named or {})))
+            remark(str(problem))
         raise typer.Exit(BAD_INPUT) from None
     except SimulationError as error:
         remark(f"the simulation failed: {error}")
-        raise typer.Exit(FAILED_SIMULATION) from None
+        raise typer.Exit(_FAILED_SIMULATION) from None
 
 
 def remark(line: str) -> None:
@@ -48,14 +37,11 @@ def remark(line: str) -> None:
     print(printable(line), file=sys.stderr)
 
 
-def _as_typed(problem: Problem, named: Mapping[str, str | None]) -> Problem:
-    return problem if named.get(problem.key) is None else Problem("", problem.cause, _OPTIONS[problem.key])
-
-
 @contextmanager
 def progress_bar(label: str) -> Iterator[Progress]:
     """Within it, SIGTERM unwinds as Ctrl-C does, so that worker processes are stopped."""
-    with _on_sigterm(lambda number, _: sys.exit(128 + number)), _bar(label, ticking=True) as progress:
+    exiting = handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with exiting, _bar(label, ticking=True) as progress:
         yield progress
 
 
@@ -69,19 +55,7 @@ def measuring(items: Sequence[T]) -> Iterator[T]:
 
 def stopping_gently() -> AbstractContextManager[None]:
     """SIGTERM keeps what was measured, as Ctrl-C does."""
-    return _on_sigterm(signal.default_int_handler)
-
-
-@contextmanager
-def _on_sigterm(handler: Callable[[int, Any], Any]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    return handling(signal.SIGTERM, signal.default_int_handler)
 
 
 @contextmanager

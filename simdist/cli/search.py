@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from simdist.cli import arguments
-from simdist.cli.arguments import job_keys, loaded
-from simdist.cli.running import progress_bar, remark, reporting_failure
+from simdist.cli.arguments import loaded, overriding
+from simdist.cli.running import progress_bar, remark
 from simdist.files.writing import check_scenario_output
 from simdist.scenario.loading import input_files
 from simdist.studies.search.branch_and_bound import MOST_SIMULATIONS
@@ -52,14 +52,12 @@ def search(
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Find the fastest layouts that fit, for a model, a cluster and a global batch."""
-    named = job_keys(model, gpu, preset)
-    with reporting_failure(named):
-        overrides = arguments.read_overrides(named, assignments)
+    with overriding(assignments, model=model, gpu=gpu, preset=preset) as overrides:
         arguments.check_one_format(json=json, csv=csv)
         with loaded(file, overrides) as scenario, progress_bar("Searching") as progress:
             if output:
                 check_scenario_output(output, force=force, inputs=input_files(scenario))
-            found = run_search(
+            result = run_search(
                 scenario,
                 gpus=gpus,
                 top=top,
@@ -70,11 +68,11 @@ def search(
                 progress=progress,
             )
         if json:
-            print(as_json(found.to_dict()), end="")
-        winner = found.winner  # refuses if there is none, though only after the JSON has said why
+            print(as_json(result.to_dict()), end="")
+        winner = result.winner  # refuses if there is none, though only after the JSON has said why
         if csv:
-            print(as_csv(found.to_rows()), end="")
+            print(as_csv(result.to_rows()), end="")
         elif not json:
-            show(*search_view(found))
+            show(*search_view(result))
         if output:
             remark(f"Wrote {winner.save(output, force=force)}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from simdist.cli import arguments
-from simdist.cli.running import progress_bar, reporting_failure
+from simdist.cli.running import progress_bar
 from simdist.errors import refusal
 from simdist.files.writing import check_page_output
 from simdist.views.terminal import as_csv, as_json, show
@@ -38,21 +38,20 @@ def validate(
     from simdist.views.figures.validation import validation_page
     from simdist.views.validation import validation_view
 
-    with reporting_failure():
-        arguments.check_one_format(json=json, csv=csv)
-        trials = trials_for(table)
-        if plot:
-            named = {path for trial in trials for run in trial.scored for path in run.files}
-            check_page_output(plot, force=force, inputs=[table, *named] if table else ())
-        with progress_bar("Predicting") as progress:
-            validation = scored(run_trials(trials, workers, scheduler, progress), shipped=table is None)
-        if json:
-            print(as_json(validation.to_dict()), end="")
-        elif csv:
-            print(as_csv(validation.to_dict()["runs"]), end="")
-        else:
-            show(*validation_view(validation))
-        if plot:
-            arguments.write(plot, validation_page(validation))
-        if (validation.runs["refusal"] != "").all():
-            raise refusal(table, "every run was refused, so nothing was scored")
+    arguments.check_one_format(json=json, csv=csv)
+    trials = trials_for(table)
+    if plot:
+        named = {path for trial in trials for run in trial.scored for path in run.files}
+        check_page_output(plot, force=force, inputs=[table, *named] if table else ())
+    with progress_bar("Predicting") as progress:
+        validation = scored(run_trials(trials, workers, scheduler, progress), shipped=table is None)
+    if json:
+        print(as_json(validation.to_dict()), end="")
+    elif csv:
+        print(as_csv(validation.to_dict()["runs"]), end="")
+    else:
+        show(*validation_view(validation))
+    if plot:
+        arguments.write(plot, validation_page(validation))
+    if (validation.runs["refusal"] != "").all():
+        raise refusal(table, "every run was refused, so nothing was scored")

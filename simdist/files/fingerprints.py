@@ -24,7 +24,7 @@ def build() -> str:
 
 
 def file_digest(name: str) -> str | None:
-    """Of what a file holds, or None if there is no such file to read."""
+    """A digest of what a file holds, or None if there is no such file to read."""
     try:
         path = Path(name)
         if path.is_dir():  # `model.hf_config` may name a model's folder
@@ -37,12 +37,6 @@ def file_digest(name: str) -> str | None:
         return None
 
 
-@lru_cache(maxsize=256)
-def _digest(path: Path, *version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def files_in(value: object) -> Files:
     """The files that JSON values name. A loaded scenario's paths are absolute."""
     if isinstance(value, str):
@@ -53,8 +47,14 @@ def files_in(value: object) -> Files:
 
 
 def digest_of(value: object) -> str:
-    """Of JSON values, in which a file counts by what it holds and not by where it lies."""
+    """A digest of JSON values, in which a file counts by what it holds and not by where it lies."""
     text = json.dumps(value, sort_keys=True)
     for path, digest in files_in(value).items():
         text = text.replace(json.dumps(path), str(digest))
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+@lru_cache(maxsize=256)
+def _digest(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

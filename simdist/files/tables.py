@@ -16,14 +16,13 @@ from simdist.files.versions import Format
 from simdist.formatting import printable, tidy_key
 from simdist.units import decimal_marks, plain
 
+Value = str | float | bool | None
+
 MAX_BYTES = 32 * 2**20
 HEADER_WITHIN_LINES = 50
 DELIMITERS = ",;\t|"
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
-
-Value = str | float | bool | None
-
 _FORMULA = r'(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])'  # full-width signs count in East Asia
 _BEFORE_FORMULA = re.compile(f"(^|;){_FORMULA}")  # in much of Europe, a semicolon starts a cell
 _GUARD = re.compile(f"(^|;)'{_FORMULA}")
@@ -65,14 +64,6 @@ class Row:
     def _plain(self, column: str, decimal_mark: str | None) -> str:
         with _naming(column):
             return plain(self.cells[column], decimal_mark)
-
-
-@contextmanager
-def _naming(column: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{column} is unclear: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -125,6 +116,47 @@ def read_table(
         for line, cells in records
     )
     return Table(tuple(filter(None, columns)), tuple(rows))
+
+
+def csv_text(records: Iterable[Iterable[object]]) -> str:
+    """A line of CSV for each record of values."""
+    return joined(map(cell, record) for record in records)
+
+
+def joined(records: Iterable[Iterable[str]]) -> str:
+    """A line for each record of cells that `cell` has made."""
+    sheet = io.StringIO()
+    csv.writer(sheet, lineterminator="\n").writerows(records)
+    return sheet.getvalue()
+
+
+def cell(value: object) -> str:
+    """A value as one line of text, which no spreadsheet takes for a formula. None is empty."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    value = printable(value)
+    return _BEFORE_FORMULA.sub(r"\1'", " ".join(value.split()))
+
+
+def value_in(text: str) -> Value:
+    """Undoes `cell`, to the last digit. It also reads the spellings of spreadsheets and pandas."""
+    if text.lower() in ("", "true", "false"):
+        return text.lower() == "true" if text else None
+    if _WHOLE.fullmatch(text):
+        return int(text)
+    if _FRACTION.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
+        return number
+    return _GUARD.sub(r"\1", text)
+
+
+@contextmanager
+def _naming(column: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{column} is unclear: {error}") from None
 
 
 def _records(text: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
@@ -190,34 +222,3 @@ def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
     if not marks and delimiter == ",":
         return "."
     return marks.pop() if len(marks) == 1 else None
-
-
-def csv_text(records: Iterable[Iterable[object]]) -> str:
-    return joined(map(cell, record) for record in records)
-
-
-def joined(records: Iterable[Iterable[str]]) -> str:
-    """A line for each record of cells that `cell` has made."""
-    sheet = io.StringIO()
-    csv.writer(sheet, lineterminator="\n").writerows(records)
-    return sheet.getvalue()
-
-
-def cell(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if not isinstance(value, str):
-        return "" if value is None else str(value)
-    value = printable(value)
-    return _BEFORE_FORMULA.sub(r"\1'", " ".join(value.split()))
-
-
-def value_in(text: str) -> Value:
-    """Undoes `cell`, to the last digit. It also reads the spellings of spreadsheets and pandas."""
-    if text.lower() in ("", "true", "false"):
-        return text.lower() == "true" if text else None
-    if _WHOLE.fullmatch(text):
-        return int(text)
-    if _FRACTION.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
-        return number
-    return _GUARD.sub(r"\1", text)

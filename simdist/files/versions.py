@@ -43,5 +43,5 @@ SWEEP = Format("sweep", "sweep_version", 1)
 
 def _number(written: object) -> int:
     """0 for what is no version."""
-    found = _WHOLE.fullmatch(str(written).strip())
-    return int(found[1]) if found else 0
+    match = _WHOLE.fullmatch(str(written).strip())
+    return int(match[1]) if match else 0

@@ -16,6 +16,7 @@ _OUR_MARK, _MARK_WITHIN_BYTES = b'<meta name="generator" content="simdist ', 300
 
 
 def check_suffix(path: Path, *suffixes: str) -> None:
+    """Refuses a name with none of these endings, and suggests the first."""
     if path.suffix.lower() not in suffixes:
         raise refusal(path, f"expected a name that ends in {suffixes[0]}")
 
@@ -35,19 +36,8 @@ def check_output(path: Path, *, replace: bool, inputs: Iterable[Path]) -> None:
         tempfile.TemporaryFile(dir=target.parent).close()
 
 
-def _target(path: Path) -> Path:
-    """The file that is written, so that a link stays a link."""
-    return Path(os.path.realpath(path))
-
-
-def _is_same_file(status: os.stat_result, path: Path) -> bool:
-    try:
-        return os.path.samestat(status, path.stat())
-    except OSError:
-        return False
-
-
 def check_scenario_output(path: Path, *, force: bool, inputs: Iterable[Path]) -> None:
+    """As `check_output`, for a file whose name must end like a scenario's."""
     check_suffix(path, *SCENARIO_SUFFIXES)
     check_output(path, replace=force, inputs=inputs)
 
@@ -55,19 +45,7 @@ def check_scenario_output(path: Path, *, force: bool, inputs: Iterable[Path]) ->
 def check_page_output(path: Path, *, force: bool, inputs: Iterable[Path]) -> None:
     """A page that simdist wrote can be made again, so it is replaced unasked."""
     check_suffix(path, ".html", ".htm")
-    check_output(path, replace=force or is_our_page(path), inputs=inputs)
-
-
-def is_our_page(path: Path) -> bool:
-    """An empty file counts, since nothing would be lost."""
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as page:
-            start = page.read(_MARK_WITHIN_BYTES)
-    except OSError:
-        return False
-    return not start or _OUR_MARK in start
+    check_output(path, replace=force or _is_our_page(path), inputs=inputs)
 
 
 def write_whole(text: str, path: Path) -> None:
@@ -118,7 +96,7 @@ def unused(path: Path) -> Path:
 
 
 def place_for_measurement(path: Path, *, force: bool, complete: bool) -> Path:
-    """One that was cut short never replaces a file, but goes beside it."""
+    """Where to write it: only a complete one, with `force`, replaces a file. Any other goes beside it."""
     return path if force and complete else unused(path)
 
 
@@ -129,3 +107,27 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise refusal(path, f"cannot write it: {error.strerror or error}") from None
+
+
+def _target(path: Path) -> Path:
+    """The file that is written, so that a link stays a link."""
+    return Path(os.path.realpath(path))
+
+
+def _is_same_file(status: os.stat_result, path: Path) -> bool:
+    try:
+        return os.path.samestat(status, path.stat())
+    except OSError:
+        return False
+
+
+def _is_our_page(path: Path) -> bool:
+    """An empty file counts, since nothing would be lost."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as page:
+            start = page.read(_MARK_WITHIN_BYTES)
+    except OSError:
+        return False
+    return not start or _OUR_MARK in start

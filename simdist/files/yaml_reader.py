@@ -13,17 +13,17 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from simdist.errors import Problem, ScenarioError, refusal
+from simdist.errors import Problem, ScenarioError, refusal, refusing
 from simdist.files.text import read_text
 from simdist.units import check_list, two_readings
 
 MAX_BYTES = 2**20
-MAX_DEPTH = 20
-MAX_VALUES = 100_000  # counted with aliases expanded
+_MAX_DEPTH = 20
+_MAX_VALUES = 100_000  # counted with aliases expanded
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
-_TOO_DEEP = f"values nest more than {MAX_DEPTH} deep, or an alias contains itself"
+_TOO_DEEP = f"values nest more than {_MAX_DEPTH} deep, or an alias contains itself"
 
 
 class LocatedMapping(dict[str, Any]):
@@ -35,15 +35,14 @@ class LocatedMapping(dict[str, Any]):
 
 
 def read_document(path: Path) -> LocatedMapping:
-    try:
+    """The mapping in a scenario's file. Raises `ScenarioError` if the file holds anything else."""
+    with refusing(path):
         text = read_text(path, MAX_BYTES)
-    except ValueError as error:
-        raise refusal(str(path), str(error)) from None
     document = parse(text, str(path))
     if document is None:
-        raise refusal(str(path), "the file is empty; a scenario needs a model and a cluster")
+        raise refusal(path, "the file is empty; a scenario needs a model and a cluster")
     if not isinstance(document, LocatedMapping):
-        raise refusal(str(path), "not a scenario: expected lines of `key: value`, such as `model: vgg16`")
+        raise refusal(path, "not a scenario: expected lines of `key: value`, such as `model: vgg16`")
     return document
 
 
@@ -71,22 +70,20 @@ class _Builder:
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
-        self.values_left = MAX_VALUES
+        self.values_left = _MAX_VALUES
         self.duplicates: list[Problem] = []
 
     def build(self, node: Node, path: tuple[str, ...] = (), depth: int = 0) -> Any:
         self.values_left -= 1
         if self.values_left < 0:
-            raise refusal(self.origin, f"more than {MAX_VALUES:,} values once aliases are expanded")
-        if depth > MAX_DEPTH:
+            raise refusal(self.origin, f"more than {_MAX_VALUES:,} values once aliases are expanded")
+        if depth > _MAX_DEPTH:
             raise refusal(self._place(node), _TOO_DEEP)
         if isinstance(node, MappingNode):
             return self._block(node, path, depth + 1)
         if isinstance(node, SequenceNode):
-            try:
+            with refusing(self._place(node)):
                 check_list(_as_listed(node.value))
-            except ValueError as error:
-                raise refusal(self._place(node), str(error)) from None
             return [self.build(item, path, depth + 1) for item in node.value]
         return None if node.tag == _NULL else _text(node)
 

@@ -1,1 +1,1 @@
-"""What the user says: schema, units, loading and errors."""
+"""What the user says: the schema, loading, includes and overrides."""

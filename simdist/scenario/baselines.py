@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from simdist.scenario.keys import is_within
+from simdist.scenario.keys import any_within, is_within
 from simdist.scenario.settings import changed
 
 NOT_OF_A_RUN = ("name", "baselines", "compare", "run", "price", "plan")
@@ -44,9 +44,20 @@ def rebased(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[dict[st
     return [{**baseline, "set": spelled_out(baseline)} for baseline in before.get("baselines", ())]
 
 
+def swayed_by(changed: Collection[str]) -> list[str]:
+    """The defaults that a change of these keys, or whole blocks, could move."""
+    changed = [name for name in changed if name != "cluster.gpu"]  # all of them follow another GPU
+    return [key for key, sources in INFERRED_FROM.items() if any(is_named(one, changed) for one in sources)]
+
+
+def is_named(key: str, changed: Collection[str]) -> bool:
+    """Whether `changed` has this key, or a block around it."""
+    return any(is_within(key, name) for name in changed)
+
+
 def _difference(values: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:
     keys = {key for key in {*values, *run} if values.get(key) != run.get(key)}
-    if any(is_within(key, "model") for key in keys):  # naming a model replaces its whole block
+    if any_within(keys, "model"):  # naming a model replaces its whole block
         keys |= {key for key in run if is_within(key, "model")}
     return {key: run.get(key) for key in sorted(keys)}
 
@@ -57,14 +68,3 @@ def _of_a_run(values: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in values.items()
         if key.partition(".")[0] not in NOT_OF_A_RUN and value is not None
     }
-
-
-def swayed_by(changed: Collection[str]) -> list[str]:
-    """The defaults that a change of these keys, or whole blocks, could move."""
-    changed = [name for name in changed if name != "cluster.gpu"]  # all of them follow another GPU
-    return [key for key, sources in INFERRED_FROM.items() if any(is_named(one, changed) for one in sources)]
-
-
-def is_named(key: str, changed: Collection[str]) -> bool:
-    """Whether `changed` has this key, or a block around it."""
-    return any(is_within(key, name) for name in changed)

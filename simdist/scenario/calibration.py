@@ -26,15 +26,14 @@ from simdist.scenario.schema import (
 
 KIND = "simdist-calibration"
 MOST_NODES = 2**14
+KEY = "cluster.calibration"
+_MAX_BYTES = 4 * 2**20
+_MOST_FAULTS_SHOWN = 5
 
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Seconds = Annotated[Number, Field(ge=1e-15, le=1e5)]
 Rate = Annotated[Number, Field(ge=1, le=1e15)]
 Spread = Annotated[Number, Field(ge=0)]  # an interquartile range, over the median
-
-KEY = "cluster.calibration"
-MAX_BYTES = 4 * 2**20
-MOST_FAULTS_SHOWN = 5
 
 
 class Record(BaseModel):
@@ -141,20 +140,22 @@ class Calibration(Record):
 
 
 def read_calibration(path: str | os.PathLike[str]) -> Calibration:
-    """Raises `ScenarioError`, naming the file and the cause."""
+    """What the file holds. Raises `ScenarioError`, naming the file and the cause."""
     try:
-        return _parse(read_text(Path(path), MAX_BYTES))
+        return _parse(read_text(Path(path), _MAX_BYTES))
     except ValidationError as error:
-        raise faulty(path, *map(_cause, error.errors()[:MOST_FAULTS_SHOWN])) from None
+        raise faulty(path, *map(_cause, error.errors()[:_MOST_FAULTS_SHOWN])) from None
     except ValueError as error:
         raise faulty(path, str(error)) from None
 
 
 def write_calibration(calibration: Calibration, path: Path) -> None:
+    """Writes the file whole, as JSON with a line for each measurement."""
     write_whole(_formatted(calibration.model_dump(mode="json", exclude_none=True)) + "\n", path)
 
 
 def faulty(path: str | os.PathLike[str], *causes: str) -> ScenarioError:
+    """The error to raise for these faults in a calibration file."""
     return ScenarioError(*(Problem(KEY, f"{path}: {cause}") for cause in causes))
 
 

@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-from simdist.errors import Problem, ScenarioError, refusal
+from simdist.errors import Problem, ScenarioError, refusing
 from simdist.files.versions import SCENARIO
 from simdist.files.yaml_reader import LocatedMapping, read_document
 from simdist.formatting import tidy_key
@@ -17,7 +17,7 @@ from simdist.scenario.calibration import read_calibration
 from simdist.scenario.keys import any_within
 from simdist.scenario.settings import INCLUDE, Settings, changed
 
-MAX_DEPTH = 8
+_MAX_DEPTH = 8
 
 
 def settings_in(path: Path) -> Settings:
@@ -35,12 +35,28 @@ def own_settings(document: Mapping[Any, Any], origin: str = "", folder: Path = P
         if tidy_key(key) != SCENARIO.key:
             rest[key] = value
             continue
-        try:
+        with refusing(rest.places.get(key, origin)):
             SCENARIO.check(value)
-        except ValueError as error:
-            raise refusal(rest.places.get(key, origin), str(error)) from None
     has_version = len(rest) < len(document)  # as every scenario that simdist writes has
     return Settings(rest, origin, folder, is_stored=has_version)
+
+
+def with_includes(settings: Settings, path: Path | None = None) -> Settings:
+    """`settings`, which were read from `path`, over the files that they include."""
+    if not settings.includes:
+        return settings
+    top = _opened(settings, (path.resolve(),) if path else (), {})
+    merged, baselines, keeps_baselines = Settings({}, settings.origin), list[dict[str, Any]](), True
+    for chain in reversed(list(top.chains(set()))):  # the top's baselines and places come first
+        own, shift = chain[0].own, len(baselines)
+        merged.places = {_renumbered(key, shift): place for key, place in own.places.items()} | merged.places
+        merged.problems[:0] = [replace(p, key=_renumbered(p.key, shift)) for p in own.problems]
+        merged.files |= own.files
+        keeps_baselines = keeps_baselines and own.values.get("baselines", ()) is not None
+        if keeps_baselines:
+            baselines += _pinned(chain)
+    merged.values = changed(top.values, {"baselines": baselines or None})
+    return merged
 
 
 @dataclass(eq=False)
@@ -72,30 +88,12 @@ class _File:
         return has_device and any_within(self.values, "model")
 
 
-def with_includes(settings: Settings, path: Path | None = None) -> Settings:
-    """`settings`, which were read from `path`, over the files that they include."""
-    if not settings.includes:
-        return settings
-    top = _opened(settings, (path.resolve(),) if path else (), {})
-    merged, baselines, keeps_baselines = Settings({}, settings.origin), list[dict[str, Any]](), True
-    for chain in reversed(list(top.chains(set()))):  # the top's baselines and places come first
-        own, shift = chain[0].own, len(baselines)
-        merged.places = {_renumbered(key, shift): place for key, place in own.places.items()} | merged.places
-        merged.problems[:0] = [replace(p, key=_renumbered(p.key, shift)) for p in own.problems]
-        merged.files |= own.files
-        keeps_baselines = keeps_baselines and own.values.get("baselines", ()) is not None
-        if keeps_baselines:
-            baselines += _pinned(chain)
-    merged.values = changed(top.values, {"baselines": baselines or None})
-    return merged
-
-
 def _opened(settings: Settings, within: tuple[Path, ...], known: dict[Path, _File]) -> _File:
     for path in settings.includes:
         if path in within:
             raise _refusal(settings, f"{path} includes itself, directly or through other files")
-        if len(within) > MAX_DEPTH:
-            raise _refusal(settings, f"files include each other more than {MAX_DEPTH} deep")
+        if len(within) > _MAX_DEPTH:
+            raise _refusal(settings, f"files include each other more than {_MAX_DEPTH} deep")
         if path not in known:
             known[path] = _opened(_read(path, settings), (*within, path), known)
     return _File(settings, [known[path] for path in settings.includes])

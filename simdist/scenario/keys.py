@@ -59,14 +59,17 @@ KEYS = list(SECTIONS | VALUE_TYPES)
 
 
 def parent(key: str) -> str:
+    """The section that holds a dotted key, which is empty at the top."""
     return key.rpartition(".")[0]
 
 
 def any_within(keys: Iterable[str], *sections: str) -> bool:
+    """Whether any of the keys is one of the sections, or lies inside one."""
     return any(is_within(key, section) for key in keys for section in sections)
 
 
 def is_within(key: str, section: str) -> bool:
+    """Whether the key is the section, or lies inside it at any depth."""
     return key == section or key.startswith(f"{section}.")
 
 
@@ -91,25 +94,8 @@ def why_unknown(key: str) -> str:
     return f"unknown key; {section or 'a scenario'} takes {', '.join(keys_of(section))}"
 
 
-def _guess(section: str, name: str) -> str | None:
-    siblings = keys_of(section) + ([] if section else _FILE_KEYS)
-    if (sibling := _nearest(name, siblings, cutoff=0.6)) and sibling != name:
-        return f"{section}.{sibling}".lstrip(".")
-    if nearest := _nearest(name, map(_last, KEYS), cutoff=0.75):
-        return _nearest(f"{section}.{name}", [key for key in KEYS if _last(key) == nearest], cutoff=0)
-    return None
-
-
-def _nearest(word: str, choices: Iterable[str], cutoff: float) -> str | None:
-    return next(iter(difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=cutoff)), None)
-
-
-def _last(key: str) -> str:
-    return key.rpartition(".")[2]
-
-
 def value_at(section: Section, key: str) -> Any:
-    """None also where no block holds the key, as with a datasheet's beside a GPU's name."""
+    """A dotted key's value; None also where no block holds it, as with a datasheet's beside a GPU's name."""
     value: Any = section
     for name in key.split("."):
         value = getattr(value, name, None)
@@ -139,3 +125,20 @@ def as_written(key: str, value: Any) -> Any:
     """The value of a key in a block as a file would give it, such as a rate with its unit."""
     block, _, name = key.rpartition(".")
     return SECTIONS[block].model_construct(**{name: value}).model_dump(mode="json", include={name})[name]
+
+
+def _guess(section: str, name: str) -> str | None:
+    siblings = keys_of(section) + ([] if section else _FILE_KEYS)
+    if (sibling := _nearest(name, siblings, cutoff=0.6)) and sibling != name:
+        return f"{section}.{sibling}".lstrip(".")
+    if nearest := _nearest(name, map(_last, KEYS), cutoff=0.75):
+        return _nearest(f"{section}.{name}", [key for key in KEYS if _last(key) == nearest], cutoff=0)
+    return None
+
+
+def _nearest(word: str, choices: Iterable[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=cutoff)), None)
+
+
+def _last(key: str) -> str:
+    return key.rpartition(".")[2]

@@ -29,8 +29,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 OVERRIDES = "--set"  # where a problem with an override is said to be
 ARGUMENTS = "arguments"  # likewise, with one that a library call was given
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
-
-MOST_LEVELS_UP = 2  # a file that is further off is no part of the same project
+_MOST_LEVELS_UP = 2  # a file that is further off is no part of the same project
 
 
 def load(
@@ -146,6 +145,22 @@ def find_file(source: str | os.PathLike[str]) -> Path:
     raise refusal(source, cause)
 
 
+def job_as_yaml(scenario: Scenario, folder: Path | None) -> str:
+    """A scenario's file, without `compare` and `plan`. Paths are absolute unless it is for a `folder`."""
+    written = scenario.model_dump(mode="json", exclude_unset=True, exclude={"compare", "plan"})
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.sort_base_mapping_type_on_output, yaml.width = False, sys.maxsize  # type: ignore[assignment]
+    yaml.dump(SCENARIO.stamp | _as_typed("", written, folder), text)
+    return text.getvalue()
+
+
+def portable(key: str, value: Any, folder: Path) -> Any:
+    """Paths in or near the folder become relative, so that they survive a move together."""
+    if value and key == "cluster.calibration":
+        return [_relative(path, folder) for path in value]
+    return _relative(value, folder) if value and key in PATH_KEYS else value
+
+
 def _layers(source: Source) -> list[Settings]:
     """In `job | {"cluster.nodes": 4}`, a dotted key overrides a block before it, as `--set` does."""
     if not isinstance(source, Mapping) or len({"." in str(key) for key in source}) < 2:
@@ -215,15 +230,6 @@ def _reading_order(problem: Problem) -> tuple[bool, int]:
     return (False, int(line)) if line.isdecimal() else (True, 0)
 
 
-def job_as_yaml(scenario: Scenario, folder: Path | None) -> str:
-    """Without its `compare` and `plan`. Paths are absolute unless a `folder` says where it will be saved."""
-    written = scenario.model_dump(mode="json", exclude_unset=True, exclude={"compare", "plan"})
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.sort_base_mapping_type_on_output, yaml.width = False, sys.maxsize  # type: ignore[assignment]
-    yaml.dump(SCENARIO.stamp | _as_typed("", written, folder), text)
-    return text.getvalue()
-
-
 def _as_typed(key: str, value: Any, folder: Path | None) -> Any:
     """As a person would write it."""
     if key == "baselines":
@@ -237,16 +243,9 @@ def _as_typed(key: str, value: Any, folder: Path | None) -> Any:
     return portable(key, value, folder) if folder else value
 
 
-def portable(key: str, value: Any, folder: Path) -> Any:
-    """Paths in or near the folder become relative, so that they survive a move together."""
-    if value and key == "cluster.calibration":
-        return [_relative(path, folder) for path in value]
-    return _relative(value, folder) if value and key in PATH_KEYS else value
-
-
 def _relative(path: str, folder: Path) -> str:
     whole, folder = Path(path).resolve(), folder.resolve()
-    near = [folder, *folder.parents[:-1][:MOST_LEVELS_UP]]
+    near = [folder, *folder.parents[:-1][:_MOST_LEVELS_UP]]
     if not any(map(whole.is_relative_to, near)):
         return whole.as_posix()
     relative = Path(os.path.relpath(whole, folder)).as_posix()

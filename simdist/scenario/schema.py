@@ -41,15 +41,17 @@ Framework = Literal["pytorch", "megatron", "deepspeed", "tensorflow1", "tensorfl
 
 
 def is_32_bit(precision: Precision | None) -> bool:
+    """Whether values are stored in 32 bits, as they are under tf32 too."""
     return precision in ("fp32", "tf32")
 
 
 def zero_stage_of(sharding: Sharding) -> int:
+    """ZeRO's stage, from 1 to 3, or 0 without sharding."""
     return get_args(Sharding).index(sharding)
 
 
 def bytes_per_value(precision: Precision | None) -> int:
-    """Of an activation. Under fp8, only the operands of products are narrower than 16 bits."""
+    """The size of an activation. Under fp8, only the operands of products are narrower than 16 bits."""
     return 4 if is_32_bit(precision) else 2
 
 
@@ -281,7 +283,7 @@ class Baseline(BaseModel):
 
     step_s: Positive | None = None
     samples_per_s: Positive | None = None
-    set: dict[str, Any] = Field(default_factory=dict)
+    set: Changes = Field(default_factory=dict)
 
 
 class SideEffect(NamedTuple):
@@ -317,7 +319,7 @@ class Scenario(Section):
     plan: Planning = Planning()
     baselines: Annotated[tuple[Baseline, ...], Field(max_length=MOST_BASELINES)] = ()
     # question -> answer -> the dotted keys that the answer sets
-    compare: dict[str, dict[str, dict[str, Any]]] = Field(default_factory=dict)
+    compare: dict[str, dict[str, Changes]] = Field(default_factory=dict)
 
     _history: _History = PrivateAttr(default_factory=_History)
 

@@ -131,9 +131,9 @@ class Settings:
         changes, timing = given.pop("set", None), next(iter(given), None)
         read = {"set": self._read_changes(f"{prefix}.set", changes, _place_in(written, "set", place))}
         if len(given) != 1 or timing not in ("step_s", "samples_per_s"):
-            found = f", not {' and '.join(given)}" if given else ""
+            others = f", not {' and '.join(given)}" if given else ""
             self.problems.append(
-                Problem(prefix, f"expected either step_s or samples_per_s beside set{found}", place)
+                Problem(prefix, f"expected either step_s or samples_per_s beside set{others}", place)
             )
             return read
         try:
@@ -187,15 +187,6 @@ class Settings:
         return answer.values
 
 
-def _listed(value: Any) -> list[str]:
-    """One word or path, or a list."""
-    return list(read_value(value if isinstance(value, list | tuple) else [value], tuple[str, ...]))
-
-
-def _place_in(block: Mapping[Any, Any], key: Any, otherwise: str) -> str:
-    return block.places.get(key, otherwise) if isinstance(block, LocatedMapping) else otherwise
-
-
 def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """`values` with `changes` laid over them, and nothing left that is None."""
     replaced = [key for key in changes if key in SECTIONS]
@@ -227,3 +218,12 @@ def examples() -> dict[str, Path]:
     in_wheel, in_checkout = _PACKAGE / "examples", _PACKAGE.parent / "scenarios"
     folder = in_wheel if in_wheel.is_dir() else in_checkout
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _listed(value: Any) -> list[str]:
+    """One word or path, or a list."""
+    return list(read_value(value if isinstance(value, list | tuple) else [value], tuple[str, ...]))
+
+
+def _place_in(block: Mapping[Any, Any], key: Any, otherwise: str) -> str:
+    return block.places.get(key, otherwise) if isinstance(block, LocatedMapping) else otherwise

@@ -1,6 +1,9 @@
 """Reads a value as its key's type: from text in a file or an argument, or from a Python object.
 
 Ranges and units are the schema's business.
+
+A number such as `1.250` has two readings. It is a fraction where its key could not sensibly be the thousands,
+as with `step_s`, and is otherwise refused. A number that Python has already read is never in doubt.
 """
 
 import math
@@ -33,87 +36,6 @@ SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "adamw": "
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def read_value(value: Any, kind: Any) -> Any:
-    """`value` as a JSON-like instance of `kind`. Raises ValueError with the cause."""
-    if hasattr(value, "tolist"):  # numpy's scalars and arrays, as sweeps produce them
-        value = value.tolist()
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is tuple:
-        return _read_list(value, next(alternatives(arguments[0])))
-    if origin is dict:
-        return _read_mapping(value, *(next(alternatives(argument)) for argument in arguments))
-    if not isinstance(value, str | int | float | os.PathLike):
-        raise ValueError(f"expected a single value, not {shown(value)}")
-    if origin is Literal:
-        return _read_choice(value, arguments)
-    return _SCALAR_READERS[kind](value)
-
-
-def _read_list(value: object, item_kind: Any) -> list[Any]:
-    if not isinstance(value, list | tuple | range):
-        raise ValueError(f"expected a list in brackets, such as [1, 2], not {shown(value)}")
-    return [read_value(item, item_kind) for item in value]
-
-
-def _read_mapping(value: object, key_kind: Any, item_kind: Any) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"expected a mapping in braces, such as {{3: 0.5}}, not {shown(value)}")
-    mapping = {read_value(key, key_kind): read_value(item, item_kind) for key, item in value.items()}
-    if len(mapping) < len(value):
-        raise ValueError("one entry is given twice")
-    return mapping
-
-
-def _read_choice(value: object, choices: tuple[Any, ...]) -> Any:
-    by_spelling = {_spelling(choice): choice for choice in choices}
-    by_spelling |= {word: choice for word, choice in SYNONYMS.items() if choice in choices}
-    if _spelling(value) not in by_spelling:
-        words = [str(choice) for choice in choices]
-        hint = suggest(_OTHER_WORDS.get(_spelling(value), str(value)[:100]), words)
-        others = "" if hint.startswith("choose") else f" (one of {', '.join(words)})"
-        raise ValueError(f"{shown(value)} is not a valid choice; {hint}{others}")
-    return by_spelling[_spelling(value)]
-
-
-def _spelling(word: object) -> str:
-    """What `All-Reduce`, `all_reduce` and `allreduce` have in common."""
-    return re.sub(r"(?<=.)[\s_-]", "", str(word).strip().lower())
-
-
-def _read_truth(value: object) -> bool:
-    if (word := str(value).strip().lower()) not in _TRUTH:
-        raise ValueError(f"expected true or false, not {shown(value)}")
-    return _TRUTH[word]
-
-
-def _read_whole(value: object) -> int:
-    number = _read_number(plain(value.strip(), None) if isinstance(value, str) else value)
-    if isinstance(number, float) and number.is_integer():
-        return int(number)
-    if type(number) is not int:
-        raise ValueError(f"expected a whole number, not {shown(value)}")
-    return number
-
-
-def _read_number(value: Any) -> Any:
-    """Text that is a plain number becomes one; any other, such as `1 Gb/s`, is left to the schema."""
-    if isinstance(value, str) and _NUMBER.fullmatch(text := typed(value.strip())):
-        number = float(text.replace("_", ""))
-        return int(number) if number.is_integer() and abs(number) < 2**53 else number
-    return value
-
-
-def _read_text(value: object) -> str:
-    return str(value).strip()
-
-
-_SCALAR_READERS = {bool: _read_truth, int: _read_whole, float: _read_number, str: _read_text}
-
-
-# It is a fraction where its key could not sensibly be the thousands, as with `step_s: 1.250`. Otherwise it is
-# refused with both readings. A number that Python has already read is never in doubt.
-
-
 @dataclass(frozen=True)
 class Sensible:
     """Generous bounds on what people have. They choose between readings, and refuse no clear number."""
@@ -124,9 +46,11 @@ class Sensible:
     most_unless_round: str | None = None  # 230.125 is a fraction, though 195.000 may be thousands
 
     def is_too_small(self, text: str) -> bool:
+        """Whether the quantity is below `least`."""
         return self.least is not None and self._amount(text) < self._amount(self.least)
 
     def is_too_large(self, text: str) -> bool:
+        """Whether the quantity is above the upper bound that applies to it."""
         most = self.most if text.endswith("0") else self.most_unless_round or self.most
         return most is not None and self._amount(text) > self._amount(most)
 
@@ -197,6 +121,22 @@ SENSIBLE = {
 }
 
 
+def read_value(value: Any, kind: Any) -> Any:
+    """`value` as a JSON-like instance of `kind`. Raises ValueError with the cause."""
+    if hasattr(value, "tolist"):  # numpy's scalars and arrays, as sweeps produce them
+        value = value.tolist()
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is tuple:
+        return _read_list(value, next(alternatives(arguments[0])))
+    if origin is dict:
+        return _read_mapping(value, *(next(alternatives(argument)) for argument in arguments))
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise ValueError(f"expected a single value, not {shown(value)}")
+    if origin is Literal:
+        return _read_choice(value, arguments)
+    return _SCALAR_READERS[kind](value)
+
+
 def settled(key: str, value: Any, *, is_stored: bool = False) -> Any:
     """`value`, in a form that leaves no doubt at `key`. Raises `ValueError` if it has two readings there.
 
@@ -241,3 +181,64 @@ def _is_stored_fraction(key: str, readings: Readings) -> bool:
         and readings.is_as_programs_write
         and not SENSIBLE[key].is_too_small(readings.fraction + readings.unit)
     )
+
+
+def _read_list(value: object, item_kind: Any) -> list[Any]:
+    if not isinstance(value, list | tuple | range):
+        raise ValueError(f"expected a list in brackets, such as [1, 2], not {shown(value)}")
+    return [read_value(item, item_kind) for item in value]
+
+
+def _read_mapping(value: object, key_kind: Any, item_kind: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected a mapping in braces, such as {{3: 0.5}}, not {shown(value)}")
+    mapping = {read_value(key, key_kind): read_value(item, item_kind) for key, item in value.items()}
+    if len(mapping) < len(value):
+        raise ValueError("one entry is given twice")
+    return mapping
+
+
+def _read_choice(value: object, choices: tuple[Any, ...]) -> Any:
+    by_spelling = {_spelling(choice): choice for choice in choices}
+    by_spelling |= {word: choice for word, choice in SYNONYMS.items() if choice in choices}
+    if _spelling(value) not in by_spelling:
+        words = [str(choice) for choice in choices]
+        hint = suggest(_OTHER_WORDS.get(_spelling(value), str(value)[:100]), words)
+        others = "" if hint.startswith("choose") else f" (one of {', '.join(words)})"
+        raise ValueError(f"{shown(value)} is not a valid choice; {hint}{others}")
+    return by_spelling[_spelling(value)]
+
+
+def _spelling(word: object) -> str:
+    """What `All-Reduce`, `all_reduce` and `allreduce` have in common."""
+    return re.sub(r"(?<=.)[\s_-]", "", str(word).strip().lower())
+
+
+def _read_truth(value: object) -> bool:
+    if (word := str(value).strip().lower()) not in _TRUTH:
+        raise ValueError(f"expected true or false, not {shown(value)}")
+    return _TRUTH[word]
+
+
+def _read_whole(value: object) -> int:
+    number = _read_number(plain(value.strip(), None) if isinstance(value, str) else value)
+    if isinstance(number, float) and number.is_integer():
+        return int(number)
+    if type(number) is not int:
+        raise ValueError(f"expected a whole number, not {shown(value)}")
+    return number
+
+
+def _read_number(value: Any) -> Any:
+    """Text that is a plain number becomes one; any other, such as `1 Gb/s`, is left to the schema."""
+    if isinstance(value, str) and _NUMBER.fullmatch(text := typed(value.strip())):
+        number = float(text.replace("_", ""))
+        return int(number) if number.is_integer() and abs(number) < 2**53 else number
+    return value
+
+
+def _read_text(value: object) -> str:
+    return str(value).strip()
+
+
+_SCALAR_READERS = {bool: _read_truth, int: _read_whole, float: _read_number, str: _read_text}

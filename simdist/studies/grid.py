@@ -3,9 +3,9 @@
 import math
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations, islice, product
-from typing import Any
+from typing import Any, NamedTuple
 
 from simdist.errors import LayoutError, Problem, ScenarioError, refusal
 from simdist.formatting import shown, tidy_key
@@ -21,34 +21,79 @@ from simdist.scenario.settings import INCLUDE, Settings
 GPUS = "gpus"
 _FIXED = ("baselines", "compare", INCLUDE)
 
+_Axes = dict[str, list[tuple[Any, dict[str, Any]]]]  # by key: each value, and the dotted keys that it sets
+
 
 @dataclass(frozen=True)
-class GridPoint:
-    """One point of a grid."""
+class Variant:
+    """All that tells one point of a grid from another, but for its size. It has one scaling curve."""
 
     answers: Mapping[str, str]  # to the questions of the `compare` block
-    values: Mapping[str, Any]  # by varied key, as given
-    changes: Mapping[str, Any]  # the dotted keys that those values set
+    values: Mapping[str, Any] = field(default_factory=dict)  # by varied key, as given
+    changes: Mapping[str, Any] = field(default_factory=dict)  # the dotted keys that those values set
+
+    @property
+    def columns(self) -> dict[str, object]:
+        """The cells that name it in a table."""
+        answers = {f"compare.{question}": answer for question, answer in self.answers.items()}
+        return answers | {key: _label(value) for key, value in self.values.items()}
+
+    def scenario(self, base: Scenario) -> Scenario:
+        """`base` under each answer in turn, then all values together: one may be valid only with another."""
+        for question, answer in self.answers.items():
+            base = what_if(base, base.compare[question][answer])
+        if not self.changes:
+            return base
+        return what_if(base.model_copy(update={"compare": {}}), self.changes, NAME_CHECKS, OVERRIDES)
+
+
+class GridPoint(NamedTuple):
+    variant: Variant
     gpus: int | None
 
     def scenario(self, base: Scenario) -> Scenario:
-        """The values are set together, since one may be valid only beside another."""
-        chosen = answered(base, self.answers).model_copy(update={"compare": {}})
-        changed = what_if(chosen, self.changes, NAME_CHECKS, OVERRIDES)
-        return at_size(changed, self.gpus)
+        """The variant of `base` at this size. Raises `LayoutError` if the GPUs do not fill nodes."""
+        return at_size(self.variant.scenario(base), self.gpus)
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The last key changes fastest, and the number of GPUs faster still."""
+    """Every variant of a scenario at every size."""
 
     base: Scenario
-    spots: Sequence[GridPoint]
-    curve_length: int | None  # how many numbers of GPUs, if they vary
+    variants: Sequence[Variant]
+    sizes: Sequence[int | None]  # numbers of GPUs, smallest first; or only None, for the size as written
+
+    def points(self) -> list[GridPoint]:
+        """The last varied key changes fastest, and the size faster still."""
+        return [GridPoint(variant, gpus) for variant in self.variants for gpus in self.sizes]
 
 
-def make_grid(base: Scenario, vary: Mapping[str, Iterable[Any]], compare: bool, where: str) -> Grid:
-    """Refuses a key or a value that no point could use. Faults in `vary` are said to be at `where`."""
+def make_grid(
+    base: Scenario,
+    gpus: Iterable[int] | None,
+    compare: bool,
+    axes: _Axes | None = None,
+    limit: limits.Limit = limits.PREDICTIONS,
+) -> Grid:
+    """Sizes by values and, with `compare`, by the answers to each question. Refuses more than `limit`."""
+    sizes: Sequence[int | None] = [None] if gpus is None else checked_sizes(gpus)
+    questions, axes = questions_of(base) if compare else {}, axes or {}
+    points = math.prod(map(len, [sizes, *axes.values(), *questions.values()]))
+    limit.check(points, "compare", "every combination is predicted")
+    variants = [
+        Variant(
+            answers=dict(zip(questions, answers, strict=True)),
+            values={key: value for key, (value, _) in zip(axes, picked, strict=True)},
+            changes={key: value for _, own in picked for key, value in own.items()},
+        )
+        for answers, picked in product(product(*questions.values()), product(*axes.values()))
+    ]
+    return Grid(base, variants, sizes)
+
+
+def read_grid(base: Scenario, vary: Mapping[str, Iterable[Any]], compare: bool, where: str) -> Grid:
+    """The grid of a sweep. A key or a value that no point could use is refused, as a fault at `where`."""
     if not isinstance(vary, Mapping) or not (vary or compare):
         raise refusal(where, "expected keys, each with the values to try")
     given = {tidy_key(key): _listed(key, values, where) for key, values in vary.items()}
@@ -58,14 +103,42 @@ def make_grid(base: Scenario, vary: Mapping[str, Iterable[Any]], compare: bool, 
     points = math.prod(map(len, given.values())) * len(sizes or [0])
     limits.SWEEP_POINTS.check(points, "", where=where)
     axes = _read_axes(given, where)
-    answers = answer_combinations(base, points, limits.SWEEP_POINTS) if compare else [{}]
     _refuse_clashes(base if compare else None, axes, sizes is not None, where)
-    spots = list(_spots(answers, axes, sizes or (None,)))
-    _refuse_useless_values(base, spots, where)
-    return Grid(base, spots, len(sizes) if sizes else None)
+    grid = make_grid(base, sizes, compare, axes, limits.SWEEP_POINTS)
+    _refuse_useless_values(grid, where)
+    return grid
 
 
-def label(value: object) -> object:
+def questions_of(scenario: Scenario) -> Mapping[str, Collection[str]]:
+    """The questions of the `compare` block, each with its answers. Refuses a scenario without one."""
+    if not scenario.compare:
+        cause = "missing; add a block such as `compare: {strategy: {ring: {}, servers: {sync.kind: ps}}}`"
+        raise ScenarioError(Problem("compare", cause))
+    return scenario.compare
+
+
+@contextmanager
+def blaming(variants: Mapping[str, Container[str]], otherwise: str) -> Iterator[None]:
+    """Points each problem at the last variant that set its key, or else adds the words `otherwise` to it.
+
+    `variants` maps each one's own dotted key to the keys that it sets.
+    """
+
+    def blame(problem: Problem) -> Problem:
+        for variant, keys in reversed(list(variants.items())):
+            if problem.key in keys:
+                return Problem(f"{variant}.{problem.key}", problem.cause)
+        return replace(problem, cause=f"{problem.cause} ({otherwise})") if otherwise else problem
+
+    try:
+        yield
+    except LayoutError:  # no fault of the variant, which may work at another size
+        raise
+    except ScenarioError as error:
+        raise ScenarioError(*map(blame, error.problems)) from None
+
+
+def _label(value: object) -> object:
     """A varied value as a table shows it."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {_word(item)}" for key, item in value.items()) + "}"
@@ -75,19 +148,7 @@ def label(value: object) -> object:
 
 
 def _word(value: object) -> str:
-    return shown(value) if isinstance(value, bool) else str(label(value))
-
-
-_Axes = dict[str, list[tuple[Any, dict[str, Any]]]]  # by key: each value, and the dotted keys that it sets
-
-
-def _spots(
-    answers: Sequence[Mapping[str, str]], axes: _Axes, sizes: Sequence[int | None]
-) -> Iterator[GridPoint]:
-    for answered, picked in product(answers, product(*axes.values())):
-        values = {key: value for key, (value, _) in zip(axes, picked, strict=True)}
-        changes = {key: value for _, own in picked for key, value in own.items()}
-        yield from (GridPoint(answered, values, changes, gpus) for gpus in sizes)
+    return shown(value) if isinstance(value, bool) else str(_label(value))
 
 
 def _listed(key: str, values: object, where: str) -> list[Any]:
@@ -112,7 +173,7 @@ def _read_axes(given: Mapping[str, list[Any]], where: str) -> _Axes:
         if is_within(key, "plan"):
             problems.append(Problem(key, "changes no prediction; it is for `simdist plan`", where))
             continue
-        distinct = {repr(label(value)): value for value in values}.values()
+        distinct = {repr(_label(value)): value for value in values}.values()
         read = [(value, Settings({key: value}, where)) for value in distinct]
         problems += [problem for _, settings in read for problem in settings.problems]
         axes[key] = [(value, settings.values) for value, settings in read]
@@ -133,79 +194,30 @@ def _refuse_clashes(compared: Scenario | None, axes: _Axes, has_sizes: bool, whe
             raise ScenarioError(Problem(min(both), f"both {first} and {second} set it; vary one", where))
 
 
-def _refuse_useless_values(base: Scenario, spots: Sequence[GridPoint], where: str) -> None:
+def _refuse_useless_values(grid: Grid, where: str) -> None:
     """Tries points until each value has been seen in one that resolves, or only fails to multiply out."""
     usable: set[object] = set()
     faults: dict[object, tuple[Problem, ...]] = {}
-    for spot in spots:
-        values = [(key, repr(label(value))) for key, value in spot.values.items()]
+    for point in grid.points():
+        values = [(key, repr(_label(value))) for key, value in point.variant.values.items()]
         if usable.issuperset(values):
             continue
-        if problems := _problems_at(spot, base):
+        if problems := _problems_at(point, grid.base):
             faults |= {value: problems for value in values if value not in faults}
         else:
             usable.update(values)
-    varied = {key for spot in spots for key in spot.changes}
+    varied = {key for variant in grid.variants for key in variant.changes}
     problems = tuple(problem for value, own in faults.items() if value not in usable for problem in own)
     if problems:
         located = (replace(p, where=where if p.key in varied else "") for p in problems)
         raise ScenarioError(*dict.fromkeys(located))
 
 
-def _problems_at(spot: GridPoint, base: Scenario) -> tuple[Problem, ...]:
+def _problems_at(point: GridPoint, base: Scenario) -> tuple[Problem, ...]:
     try:
-        resolve(spot.scenario(base))
+        resolve(point.scenario(base))
     except LayoutError:
         pass
     except ScenarioError as error:
         return error.problems
     return ()
-
-
-def questions_of(scenario: Scenario) -> Mapping[str, Collection[str]]:
-    """Each with its answers."""
-    if not scenario.compare:
-        cause = "missing; add a block such as `compare: {strategy: {ring: {}, servers: {sync.kind: ps}}}`"
-        raise ScenarioError(Problem("compare", cause))
-    return scenario.compare
-
-
-def answer_combinations(
-    scenario: Scenario, times: int = 1, limit: limits.Limit = limits.PREDICTIONS
-) -> list[dict[str, str]]:
-    """Every way to answer all the questions. Refuses more than `limit`, where each counts so many `times`."""
-    questions = questions_of(scenario)
-    limit.check(times * math.prod(map(len, questions.values())), "compare", "every combination is predicted")
-    return [dict(zip(questions, picked, strict=True)) for picked in product(*questions.values())]
-
-
-def answered(scenario: Scenario, choices: Mapping[str, str]) -> Scenario:
-    """The scenario under these answers. A later question has the last word on a key."""
-    for question, answer in choices.items():
-        scenario = what_if(scenario, scenario.compare[question][answer])
-    return scenario
-
-
-def answer_columns(choices: Mapping[str, str]) -> dict[str, str]:
-    return {f"compare.{question}": answer for question, answer in choices.items()}
-
-
-@contextmanager
-def blaming(variants: Mapping[str, Container[str]], otherwise: str) -> Iterator[None]:
-    """Points each problem at the last variant that set its key, or else adds the words `otherwise` to it.
-
-    `variants` maps each one's own dotted key to the keys that it sets.
-    """
-
-    def blame(problem: Problem) -> Problem:
-        for variant, keys in reversed(list(variants.items())):
-            if problem.key in keys:
-                return Problem(f"{variant}.{problem.key}", problem.cause)
-        return replace(problem, cause=f"{problem.cause} ({otherwise})") if otherwise else problem
-
-    try:
-        yield
-    except LayoutError:  # no fault of the variant, which may work at another size
-        raise
-    except ScenarioError as error:
-        raise ScenarioError(*map(blame, error.problems)) from None

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 from simdist.errors import LayoutError, Problem, in_one_line
 from simdist.job.resolve import resolve
 from simdist.job.what_if import resized
-from simdist.prediction.arguments import at_size, checked_sizes, opened
+from simdist.prediction.arguments import at_size, opened
 from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
 from simdist.prediction.draws import check_repeats
 from simdist.prediction.predict import Prediction, predict_resolved
 from simdist.prediction.verdict import verdict
 from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
-from simdist.studies.grid import answer_columns, answer_combinations, answered, blaming
+from simdist.studies.grid import Grid, Variant, blaming, make_grid
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,9 +47,11 @@ class Point:
         return self.prediction.gpus
 
     def to_dict(self) -> dict[str, Any]:
+        """The prediction's keys, with `speedup` and `efficiency`."""
         return self.prediction.to_dict() | {"speedup": self.speedup, "efficiency": self.efficiency}
 
     def to_row(self) -> dict[str, Any]:
+        """The columns of `predict --csv`, but for `skipped`."""
         row: dict[str, Any] = {"gpus": self.gpus, "speedup": self.speedup, "efficiency": self.efficiency}
         row |= {name: getattr(self.prediction, name) for name in MEASURES}
         row |= {f"{cause}_s": seconds for cause, seconds in self.prediction.breakdown_s.items()}
@@ -69,6 +71,7 @@ class Skipped:
         return in_one_line(self.problems)
 
     def to_dict(self) -> dict[str, Any]:
+        """`gpus`, and the reason under `skipped`."""
         return {"gpus": self.gpus, "skipped": self.reason}
 
     to_row = to_dict
@@ -116,26 +119,40 @@ def scale(
     scenario: Scenario, gpus: Iterable[int] | None, *, compare: bool = False, exact: bool = False
 ) -> list[Curve]:
     """The curve over `gpus`, or over the one size as written; with `compare`, one for each combination."""
-    sizes = [None] if gpus is None else checked_sizes(gpus)
-    every, fit = answer_combinations(scenario, len(sizes)) if compare else [{}], fit_baselines(scenario)
-    return [
-        answered_curve(scenario, choices, sizes, fit, exact=exact, curves=len(every)) for choices in every
-    ]
+    return predict_curves(make_grid(scenario, gpus, compare), fit_baselines(scenario), exact=exact)
 
 
-def answered_curve(
-    scenario: Scenario,
-    choices: Mapping[str, str],
-    sizes: Sequence[int | None],
-    fit: BaselineFit,
-    *,
-    exact: bool = False,
-    curves: int = 1,
-) -> Curve:
-    """One of so many `curves`, which are refused if together they would be too much work."""
-    answers = {f"compare.{q}.{answer}": scenario.compare[q][answer] for q, answer in choices.items()}
-    with blaming(answers, f"comparing {', '.join(choices.values())}" if choices else ""):
-        return _curve(answered(scenario, choices), choices, sizes, fit, exact, curves)
+def predict_curves(grid: Grid, fit: BaselineFit, *, exact: bool = False) -> list[Curve]:
+    """A curve for each variant. Refuses a grid that would be too much work, and any fault but a size's."""
+    repeats = len(grid.variants) * len(grid.sizes)
+    curves = []
+    for variant in grid.variants:
+        answers = variant.answers
+        keys = {f"compare.{q}.{answer}": grid.base.compare[q][answer] for q, answer in answers.items()}
+        with blaming(keys, f"comparing {', '.join(answers.values())}" if answers else ""):
+            scenario = variant.scenario(grid.base)
+            outcomes = [
+                predict_size(scenario, gpus, fit, exact=exact, repeats=repeats) for gpus in grid.sizes
+            ]
+        predictions = [one for one in outcomes if isinstance(one, Prediction)]
+        if None not in grid.sizes:
+            predictions = with_curve_warnings(scenario, predictions)
+        curve = curve_of(predictions, [one for one in outcomes if isinstance(one, Skipped)])
+        curves.append(replace(curve, choices=answers))
+    return curves
+
+
+def predict_size(
+    scenario: Scenario, gpus: int | None, fit: BaselineFit, *, exact: bool = False, repeats: int = 0
+) -> Prediction | Skipped:
+    """One point of a curve. Given `repeats`, it is refused if so many like it would take too long."""
+    try:
+        resolved = resolve(at_size(scenario, gpus))
+        if repeats:
+            check_repeats(resolved.job, repeats)
+        return predict_resolved(resolved, fit, exact=exact)[0]
+    except LayoutError as error:
+        return Skipped(gpus, error.problems)
 
 
 def to_dicts(curves: Iterable[Curve]) -> list[dict[str, Any]]:
@@ -151,30 +168,11 @@ def to_rows(curves: Iterable[Curve]) -> list[dict[str, Any]]:
     """Every size of every curve as a flat row. All rows have the same columns."""
     rows = [(curve.choices, size.to_row()) for curve in curves for size in curve.sizes]
     blank = dict.fromkeys([*max((row for _, row in rows), key=len), "skipped"])
-    return [answer_columns(choices) | blank | row for choices, row in rows]
-
-
-def _curve(
-    scenario: Scenario,
-    choices: Mapping[str, str],
-    sizes: Sequence[int | None],
-    fit: BaselineFit,
-    exact: bool,
-    curves: int,
-) -> Curve:
-    predictions, skipped = [], []
-    for gpus in sizes:
-        try:
-            resolved = resolve(at_size(scenario, gpus))
-            check_repeats(resolved.job, len(sizes) * curves)
-            predictions.append(predict_resolved(resolved, fit, exact=exact)[0])
-        except LayoutError as error:
-            skipped.append(Skipped(gpus, error.problems))
-    warned = predictions if None in sizes else with_curve_warnings(scenario, predictions)
-    return replace(curve_of(warned, skipped), choices=choices)
+    return [Variant(choices).columns | blank | row for choices, row in rows]
 
 
 def curve_of(predictions: Sequence[Prediction], skipped: Sequence[Skipped] = ()) -> Curve:
+    """The sizes in order, with speed-ups against the smallest that works."""
     ordered = sorted(predictions, key=lambda one: one.gpus)
 
     def point(one: Prediction) -> Point:
@@ -191,6 +189,7 @@ def gain(first_gpus: int, first_rate: float, gpus: int, rate: float) -> tuple[fl
 
 
 def with_curve_warnings(scenario: Scenario, predictions: Sequence[Prediction]) -> list[Prediction]:
+    """The predictions of one curve, each with the warnings of the whole curve after its own."""
     if not predictions:
         return []
     batches = [one.run.global_batch for one in predictions if one.run]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,16 +12,14 @@ from simdist.errors import Problem, ScenarioError, in_one_line, refusal
 from simdist.files.fingerprints import Files, digest_of, file_digest, files_in
 from simdist.files.tables import cell
 from simdist.files.writing import locked
-from simdist.job.resolve import resolve
 from simdist.prediction.arguments import opened
 from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
-from simdist.prediction.predict import predict_resolved
 from simdist.scenario.loading import Source, input_files, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
-from simdist.studies.grid import GPUS, Grid, GridPoint, answer_columns, label, make_grid
-from simdist.studies.scaling import Point, Skipped, curve_warnings, gain
-from simdist.studies.sweep_results import ResultsFile, Row, columns_of, result_in
+from simdist.studies.grid import GPUS, Grid, GridPoint, Variant, read_grid
+from simdist.studies.scaling import Point, Skipped, curve_warnings, gain, predict_size
+from simdist.studies.sweep_results import Entry, ResultsFile, Row, columns_of, result_in
 from simdist.workers import Progress, Scheduler, pool
 
 if TYPE_CHECKING:
@@ -56,7 +54,7 @@ def sweep(
     import pandas as pd
 
     with opened(scenario) as written:
-        grid = make_grid(written, vary, compare, "vary")
+        grid = read_grid(written, vary, compare, "vary")
         path = None if out is None else Path(out)
         return pd.DataFrame(run_sweep(grid, path, force, workers, scheduler, progress).rows)
 
@@ -69,107 +67,85 @@ def run_sweep(
     scheduler: Scheduler,
     progress: Progress | None,
 ) -> Sweep:
-    changes = list({repr(item): item for spot in grid.spots for item in spot.changes.items()}.values())
+    """Predicts the points that `out` does not hold, and saves each there as it finishes."""
+    changes = list({repr(item): item for one in grid.variants for item in one.changes.items()}.values())
     digests = files_in([to_mapping(grid.base), *changes])
     inputs = input_files(grid.base).union(*(Settings({key: value}).files for key, value in changes))
+    points = grid.points()
     file = ResultsFile(out, inputs) if out else None
     with locked(out, "sweep") if out else nullcontext():
-        results = _Results(grid, file, force)
-        missing = [index for index in range(len(grid.spots)) if index not in results.known]
+        results = file.resume(_entries(grid), force) if file else {}
+        missing = [index for index in range(len(points)) if index not in results]
         if missing:
             with pool(workers, scheduler) as running:
                 predict = partial(_result_at, grid.base, fit_baselines(grid.base))
-                for task, result in running.as_finished(predict, (grid.spots[i] for i in missing), progress):
+                for task, result in running.as_finished(predict, (points[i] for i in missing), progress):
                     _check_unchanged(digests)
-                    results.add(missing[task], result)
-        return Sweep(results.finish(), reused=len(grid.spots) - len(missing))
-
-
-class _Results:
-    """By index in the grid; kept in the file too, if there is one."""
-
-    def __init__(self, grid: Grid, file: ResultsFile | None, force: bool) -> None:
-        self._grid, self._file = grid, file
-        self.known: dict[int, Row] = {}
+                    results[missing[task]] = result
+                    if file:
+                        file.add(missing[task], result)
+        rows = _rows(grid, [results[index] for index in range(len(points))])
         if file:
-            self._points = [_identity(grid.base, spot) for spot in grid.spots]
-            of_a_curve = dict.fromkeys(_OF_A_CURVE if grid.curve_length else ())
-            wanted = [self._entry(i, {GPUS: spot.gpus} | of_a_curve) for i, spot in enumerate(grid.spots)]
-            stored = file.read(wanted, force)
-            self.known = {index: stored[p] for index, p in enumerate(self._points) if p in stored}
-            file.keep([self._entry(index, result) for index, result in self.known.items()])
-
-    def add(self, index: int, result: Row) -> None:
-        self.known[index] = result
-        if self._file:
-            self._file.add(*self._entry(index, result))
-
-    def finish(self) -> list[Row]:
-        rows = _finished(self._grid, [self.known[index] for index in sorted(self.known)])
-        if self._file:
-            self._file.write(list(zip(self._points, rows, strict=True)))
-        return rows
-
-    def _entry(self, index: int, result: Row) -> tuple[str, Row]:
-        return self._points[index], _row(self._grid.spots[index], result)
+            file.write(dict(enumerate(rows)))
+    return Sweep(rows, reused=len(points) - len(missing))
 
 
-def _result_at(base: Scenario, fit: BaselineFit, spot: GridPoint) -> Row:
+def _result_at(base: Scenario, fit: BaselineFit, point: GridPoint) -> Row:
     """A row of `predict --csv`, with values that a file gives back unchanged."""
     try:
-        prediction, _ = predict_resolved(resolve(spot.scenario(base)), fit)
-        row = Point(prediction, speedup=1, efficiency=1).to_row() | {"skipped": None}
+        outcome = predict_size(point.variant.scenario(base), point.gpus, fit)
     except ScenarioError as error:
-        row = Skipped(spot.gpus, error.problems).to_row()
+        outcome = Skipped(point.gpus, error.problems)
     # One point's failure, even one that is simdist's own fault, must not cost the others.
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        row = Skipped(spot.gpus, (Problem("", f"the simulation failed: {error}"),)).to_row()
-    return result_in({column: cell(value) for column, value in row.items()})
+        outcome = Skipped(point.gpus, (Problem("", f"the simulation failed: {error}"),))
+    size = outcome if isinstance(outcome, Skipped) else Point(outcome, speedup=1, efficiency=1)
+    return result_in({column: cell(value) for column, value in ({"skipped": None} | size.to_row()).items()})
 
 
-def _row(spot: GridPoint, result: Row) -> Row:
-    return answer_columns(spot.answers) | {key: label(value) for key, value in spot.values.items()} | result
-
-
-def _finished(grid: Grid, results: list[Row]) -> list[Row]:
-    if length := grid.curve_length:
-        starts = range(0, len(results), length)
-        results = [
-            row for at in starts for row in _curve(grid.base, grid.spots[at], results[at : at + length])
-        ]
-    rows = [_row(spot, result) for spot, result in zip(grid.spots, results, strict=True)]
+def _rows(grid: Grid, results: list[Row]) -> list[Row]:
+    """The results of all the points, named by their variants, and all with the same columns."""
+    rows, length = [], len(grid.sizes)
+    for index, variant in enumerate(grid.variants):
+        curve = results[index * length : (index + 1) * length]
+        if None not in grid.sizes:
+            curve = _as_curve(grid.base, variant, curve)
+        rows += [variant.columns | result for result in curve]
     blank = dict.fromkeys(columns_of(rows))
     return [blank | row for row in rows]
 
 
-def _curve(base: Scenario, first: GridPoint, results: list[Row]) -> list[Row]:
+def _as_curve(base: Scenario, variant: Variant, results: list[Row]) -> list[Row]:
     """Adds what only a whole curve shows."""
     working = [row for row in results if not row["skipped"]]
     if not working:
         return results
-    scenario = replace(first, gpus=None).scenario(base)
+    first, last = working[0], working[-1]
     batches = [row["global_batch"] for row in working if row.get("global_batch")]
-    warnings = " | ".join(curve_warnings(scenario, working[-1][GPUS], batches)) or None
+    warnings = " | ".join(curve_warnings(variant.scenario(base), last[GPUS], batches)) or None
 
     def completed(row: Row) -> Row:
-        speedup, efficiency = gain(
-            working[0][GPUS], working[0]["samples_per_s"], row[GPUS], row["samples_per_s"]
-        )
-        return (
-            {GPUS: row[GPUS], "speedup": speedup, "efficiency": efficiency}
-            | row
-            | {"curve_warnings": warnings}
-        )
+        speedup, efficiency = gain(first[GPUS], first["samples_per_s"], row[GPUS], row["samples_per_s"])
+        leading = {GPUS: row[GPUS], "speedup": speedup, "efficiency": efficiency}
+        return leading | row | {"curve_warnings": warnings}
 
     return [row if row["skipped"] else completed(row) for row in results]
 
 
-def _identity(base: Scenario, spot: GridPoint) -> str:
+def _entries(grid: Grid) -> list[Entry]:
+    of_a_curve = dict.fromkeys(() if None in grid.sizes else _OF_A_CURVE)
+    return [
+        Entry(_identity(grid.base, point), point.variant.columns, {GPUS: point.gpus} | of_a_curve)
+        for point in grid.points()
+    ]
+
+
+def _identity(base: Scenario, point: GridPoint) -> str:
     """The same wherever the answer must be: under another name or spelling, or in another folder."""
     try:
-        described: object = to_mapping(spot.scenario(base)) | {"name": None}
+        described: object = to_mapping(point.scenario(base)) | {"name": None, "compare": {}}
     except ScenarioError as error:
-        described = [spot.gpus, in_one_line(error.problems)]
+        described = [point.gpus, in_one_line(error.problems)]
     return "p" + digest_of(described)[:16]  # the letter keeps a spreadsheet from reading a number
 
 

@@ -12,8 +12,8 @@ from simdist.prediction.arguments import checked_sizes, opened
 from simdist.prediction.baselines.fit import fit_baselines
 from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
-from simdist.studies.grid import questions_of
-from simdist.studies.scaling import Curve, answered_curve
+from simdist.studies.grid import Grid, Variant, questions_of
+from simdist.studies.scaling import Curve, predict_curves
 from simdist.views.curves import curve_view
 from simdist.views.figures.curves import figure
 from simdist.views.prediction import notes
@@ -49,7 +49,7 @@ class _Explorer:
 
     def _simulate(self, answers: tuple[str, ...]) -> Curve:
         choices = dict(zip(self._scenario.compare, answers, strict=True))
-        return answered_curve(self._scenario, choices, self._sizes, self._fit)
+        return predict_curves(Grid(self._scenario, [Variant(choices)], self._sizes), self._fit)[0]
 
     def _redraw(self, _change: object = None) -> None:
         # Jupyter only logs an error that is raised here, so the last curve must not pass for the new one.

@@ -3,7 +3,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from simdist.cli.app import application
+from simdist.cli import application
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from simdist.formatting import format_count, format_number
-from simdist.studies import sweep as sweeping
+from simdist.studies import scaling
 
 SWEEP = "sweep --model alexnet --gpu v100-16gb-sxm --set cluster.nodes=2 --workers 1"
 
@@ -60,15 +60,15 @@ def test_bad_input_is_named(simdist, arguments, cause):
 
 
 def test_a_terminated_sweep_says_how_to_go_on(simdist, monkeypatch):
-    predict = sweeping.predict_resolved
+    predict = scaling.predict_resolved
 
-    def terminated_at_two(resolved, fit):
+    def terminated_at_two(resolved, fit, **options):
         if resolved.job.layout.gpus == 2:
             signal.raise_signal(signal.SIGTERM)
-        return predict(resolved, fit)
+        return predict(resolved, fit, **options)
 
     with monkeypatch.context() as patched:
-        patched.setattr(sweeping, "predict_resolved", terminated_at_two)
+        patched.setattr(scaling, "predict_resolved", terminated_at_two)
         assert "The same command goes on" in simdist(f"{SWEEP} --gpus 1,2,4 -o out.csv", status=143).stderr
     assert "3 points, 1 reused, 0 skipped" in simdist(f"{SWEEP} --gpus 1,2,4 -o out.csv").stderr
     assert len(Path("out.csv").read_text().splitlines()) == 4

@@ -46,8 +46,8 @@ def routes(saved, key, text):
     """Each way in which a user gives a key, as a function that loads the scenario."""
     yield lambda: load(saved(yaml_of(JOB | {key: text})))
     yield lambda: load(JOB | {key: text})
-    yield lambda: load(JOB, read_overrides({}, [f"{key}={text}"]))
-    yield lambda: load(JOB, read_overrides({}, ["{}={{{}: {}}}".format(*key.rsplit(".", 1), text)]))
+    yield lambda: load(JOB, read_overrides([f"{key}={text}"]))
+    yield lambda: load(JOB, read_overrides(["{}={{{}: {}}}".format(*key.rsplit(".", 1), text)]))
     yield lambda: baseline_run(
         load(saved(f"{yaml_of(JOB)}baselines: [{{step_s: 1, set: {{{key}: {text}}}}}]")), 0
     )
@@ -154,7 +154,7 @@ def test_what_a_person_adds_to_a_stored_file_is_still_questioned(saved, edit):
 def test_a_list_with_two_readings(saved, listed, whole, apart):
     for read in (
         lambda: load(saved(yaml_of(JOB | {"plan.gpus": listed}))),
-        lambda: load(JOB, read_overrides({}, [f"plan.gpus={listed}"])),
+        lambda: load(JOB, read_overrides([f"plan.gpus={listed}"])),
     ):
         with pytest.raises(simdist.ScenarioError) as refusal:
             read()
@@ -239,6 +239,6 @@ def test_whatever_simdist_writes_is_read_back(saved, key):
                 number,
             )
         options = [word.removeprefix("--set=") for word in shlex.split(as_options({key: keys[key]}))]
-        assert value_at(load(JOB, read_overrides({}, options)), key) == value_at(scenario, key)
+        assert value_at(load(JOB, read_overrides(options)), key) == value_at(scenario, key)
 
     check()

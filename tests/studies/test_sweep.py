@@ -8,8 +8,8 @@ import pytest
 
 import simdist
 from simdist import ScenarioError
+from simdist.studies import scaling, sweep_results
 from simdist.studies import sweep as sweeping
-from simdist.studies import sweep_results
 
 JOB = {"model": {"mlp": [512, 512, 10]}, "cluster": {"gpu": "v100-16gb-sxm", "nodes": 2, "gpus_per_node": 2}}
 TIMED = JOB | {"baselines": [{"step_s": 0.004, "set": {"cluster.nodes": 1, "cluster.gpus_per_node": 1}}]}
@@ -97,14 +97,14 @@ def test_what_is_bad_everywhere_is_refused_before_any_work(out, vary, cause):
 
 
 def test_a_point_that_fails_is_recorded_and_the_rest_go_on(monkeypatch):
-    predict = sweeping.predict_resolved
+    predict = scaling.predict_resolved
 
-    def failing(resolved, fit):
+    def failing(resolved, fit, **options):
         if resolved.scenario.training.micro_batch == 8:
             raise simdist.SimulationError("deadlock")
-        return predict(resolved, fit)
+        return predict(resolved, fit, **options)
 
-    monkeypatch.setattr(sweeping, "predict_resolved", failing)
+    monkeypatch.setattr(scaling, "predict_resolved", failing)
     swept = simdist.sweep(JOB, {BATCH: [8, 16]}, workers=1)
     assert swept["skipped"][0] == "the simulation failed: deadlock" and swept["step_s"][1] > 0
 

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 import simdist
-from simdist.cli.app import application
+from simdist.cli import application
 
 BASE = {"model.name": "alexnet", "cluster.gpu": "k80", "cluster.gpus_per_node": 1, "training.micro_batch": 64}
 
