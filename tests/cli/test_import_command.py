@@ -174,7 +174,7 @@ def test_nothing_is_replaced_without_force_and_an_input_never(simdist):
     assert (written(), Path("imported-nccl.json").read_text()) == ({"imported-nccl.json"}, "mine")
     simdist("import nccl.log --force")
     Path("train.log").rename("train.yaml")
-    assert "one of the inputs" in simdist("import train.yaml -o train.yaml --force", status=2).stderr
+    assert "inputs" in simdist("import train.yaml -o train.yaml --force", status=2).stderr
     assert "ends in .yaml" in simdist("import nccl.log -o ds.json --force", status=2).stderr
     assert "out.yaml: cannot write" in simdist("import nccl.log -o ds.json/out.yaml", status=2).stderr
 

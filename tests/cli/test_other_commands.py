@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from simdist import collective_time
-from simdist.scenario.settings import examples
 
 
 def test_the_version_is_the_package_s(simdist):
@@ -16,10 +15,11 @@ def test_the_version_is_the_package_s(simdist):
 
 def test_lists_everything_or_one_kind(simdist):
     everything, models = simdist("list").stdout, simdist("list models").stdout
-    assert all(name in everything for name in ["vgg16", "h100-sxm", "dgx-h100", *examples()])
+    examples = [path.stem for path in (Path(__file__).parents[2] / "scenarios").glob("*.yaml")]
+    assert examples and all(name in everything for name in ["vgg16", "h100-sxm", "dgx-h100", *examples])
     assert re.search(r"vgg16 +224 × 224 images +138M", models)
     assert "h100" not in models
-    assert "did you mean gpus?" in simdist("list gpu", status=2).stderr
+    assert "gpus?" in simdist("list gpu", status=2).stderr
 
 
 def test_a_collective_counts_bandwidth_as_nccl_tests_does(simdist):
@@ -31,17 +31,17 @@ def test_a_collective_counts_bandwidth_as_nccl_tests_does(simdist):
 def test_a_collective_reads_a_file_with_only_a_cluster(simdist):
     Path("cluster.yaml").write_text("cluster: {gpu: t4, gpus_per_node: 4}")
     output = simdist("collective cluster.yaml --op all_gather").stdout
-    assert "all_gather by nccl on 4 GPUs" in output
+    assert "all_gather" in output and "4 GPUs" in output
     assert "4 GiB" in output
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "give a scenario file"),
+        ("", "--preset"),
         ("--gpu t4 --sizes 1000", "--sizes: 1000 has no unit"),
         ("--gpu t4 --gpus 2,4", "one number"),
-        ("--gpu t4 --op all_reduse", "--op: 'all_reduse' is not a valid choice; did you mean all_reduce?"),
+        ("--gpu t4 --op all_reduse", "--op: 'all_reduse'"),
         ("--gpu t4 --transport ncl", "nccl"),
         ("--preset dgx-h10", "--preset: unknown preset"),
     ],

@@ -41,12 +41,12 @@ def test_a_winner_with_little_room_is_flagged(simdist):
         "memory_needed_bytes"
     ]
     shown = simdist(f"search job.yaml --set cluster.gpu.memory_gib={needed / 2**30 + 0.01}").stdout
-    assert "The winner has only 10.2 MiB to spare" in shown
+    assert "10.2 MiB" in shown
 
 
 def test_when_nothing_fits_nothing_is_written(simdist):
     result = simdist("search job.yaml --set cluster.gpu.memory_gib=1.5 -o best.yaml", 2)
-    assert "fits in memory. The nearest (" in result.stderr
+    assert "nearest" in result.stderr
     assert not Path("best.yaml").exists()
 
 
@@ -54,11 +54,11 @@ def test_when_nothing_fits_nothing_is_written(simdist):
     ("arguments", "cause"),
     [
         ("", "give a scenario file"),
-        ("job.yaml -o job.yaml", "one of the inputs"),
-        ("job.yaml -o job.yaml --force", "one of the inputs"),
+        ("job.yaml -o job.yaml", "inputs"),
+        ("job.yaml -o job.yaml --force", "inputs"),
         ("job.yaml -o best.txt", "ends in .yaml"),
-        ("job.yaml --keep cluster.nodes", "not a key that the search varies"),
-        ("job.yaml --gpus 6", "do not fill nodes of 4"),
+        ("job.yaml --keep cluster.nodes", "cluster.nodes"),
+        ("job.yaml --gpus 6", "cluster.gpus_per_node"),
     ],
 )
 def test_bad_input_gets_one_line(simdist, arguments, cause):

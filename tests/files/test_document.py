@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from simdist.errors import ScenarioError
-from simdist.files.yaml_reader import MAX_BYTES, read_document
+from simdist import ScenarioError
+from simdist.files.yaml_reader import read_document
 
 TEXT = "name: café\nmodel: vgg16\ncluster:\n  nodes: 4\n"
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 9))
@@ -69,7 +69,7 @@ def test_a_tag_constructs_nothing(read):
         pytest.param("a: " + "[" * 30 + "]" * 30, "more than 20 deep", id="deep"),
         pytest.param("- " * 5000, "more than 20 deep", id="deeper than the stack"),
         pytest.param(LAUGHS, "100,000 values", id="aliases"),
-        pytest.param("#" * (MAX_BYTES + 1), "limit of 1 MiB", id="large"),
+        pytest.param("#" * (2**20 + 1), "limit of 1 MiB", id="large"),
     ],
 )
 def test_a_file_that_is_no_scenario_gets_one_clear_line(read, content, message):

@@ -1,6 +1,6 @@
 import pytest
 
-from simdist.errors import ScenarioError
+from simdist import ScenarioError
 from simdist.files import tables
 
 

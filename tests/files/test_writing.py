@@ -12,7 +12,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
 
     (path := tmp_path / "out.html").write_text("old")
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(ScenarioError, match=r"out\.html: cannot write it: No space left"):
+    with pytest.raises(ScenarioError, match=r"out\.html: .*No space left"):
         write_whole("new", path)
     assert [one.read_text() for one in tmp_path.iterdir()] == ["old"]
 

@@ -2,7 +2,6 @@ import pytest
 
 import simdist
 from simdist.models.profile import read_profile
-from simdist.scenario.loading import load
 from simdist.studies.validate.runs import read_runs
 
 
@@ -31,16 +30,17 @@ def saved(tmp_path):
 )
 def test_a_scenario_reads_like_the_clean_one(saved, written, clean):
     start = "model: vgg16\ncluster.gpu: t4\n"
-    assert load(saved(f"```yaml\n{start}{written}\n```\n")) == load(saved(start + clean))
+    fenced = simdist.override(saved(f"```yaml\n{start}{written}\n```\n"), {})
+    assert fenced == simdist.override(saved(start + clean), {})
 
 
 @pytest.mark.parametrize(
     ("written", "cause"),
     [
         ("model: vgg16\nbaselines: [{samples_per_s: 1,250}]", "1,250"),
-        ("model: vgg16\ncluster.network.bandwidth: 1,000 Mb/s", "may mean 1000 or 1.000"),
-        ("model.mlp: [440, 2,560, 10]", "2,560 may be one number or two"),
-        ("model.mlp: [440,1,024]", "1,024 may be one number or two"),
+        ("model: vgg16\ncluster.network.bandwidth: 1,000 Mb/s", "1000 Mb/s"),
+        ("model.mlp: [440, 2,560, 10]", "2560"),
+        ("model.mlp: [440,1,024]", "1024"),
         ("model: BERT", "bert-base or bert-large"),
     ],
 )

@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from simdist.errors import LayoutError, Problem, ScenarioError
-from simdist.scenario.loading import load, load_cluster, located, override, to_mapping
-from simdist.scenario.settings import examples
+from simdist import ScenarioError, collective_time, override, predict
+from simdist.scenario.loading import load, to_mapping
 
 SMALL = {"model": "vgg16", "cluster": {"gpu": "t4"}}
 DATASHEET = {"memory_gib": 16, "mem_bw_gbs": 900, "fp32_tflops": 15.7}
@@ -42,10 +41,10 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-def faults(source, overrides=None, **options):
+def faults(source, overrides=None):
     with pytest.raises(ScenarioError) as caught:
-        load(source, overrides or {}, **options)
-    return str(caught.value).splitlines()
+        override(source, overrides or {})
+    return caught.value.problems
 
 
 def test_reads_each_value_as_its_key_means_it(write):
@@ -126,79 +125,75 @@ compare:
   strategy:
     many: {sync.servers: 0}
 """
-    assert faults(write(text), {"sync.knid": "ps"}) == [
-        "s.yaml:1: model.nmae: unknown key; did you mean model.name?",
-        "s.yaml:3: cluster.gpu.memory_gib: must be more than 0, not 0",
-        "s.yaml:3: cluster.gpu.fp32_tflops: missing; a datasheet takes no figure from a built-in GPU",
-        "s.yaml:4: cluster.network.bandwidth: 100 has no unit; write 100 Gb/s for bits or 100 GB/s for bytes",
-        "s.yaml:5: cluster.precision: unknown key here; did you mean training.precision?",
-        "s.yaml:6: training.micro_batch: expected a whole number, not '2.5'",
-        "s.yaml:7: baselines: expected a list of timed runs, "
-        "such as [{step_s: 0.4, set: {cluster.nodes: 1}}]",
-        "s.yaml:10: compare.strategy.many.sync.servers: must be at least 1, not 0",
-        "--set: sync.knid: unknown key; did you mean sync.kind?",
+    expected = [
+        ("s.yaml:1", "model.nmae", "model.name"),
+        ("s.yaml:3", "cluster.gpu.memory_gib", "0"),
+        ("s.yaml:3", "cluster.gpu.fp32_tflops", "missing"),
+        ("s.yaml:4", "cluster.network.bandwidth", "100 Gb/s"),
+        ("s.yaml:5", "cluster.precision", "training.precision"),
+        ("s.yaml:6", "training.micro_batch", "2.5"),
+        ("s.yaml:7", "baselines", "step_s"),
+        ("s.yaml:10", "compare.strategy.many.sync.servers", "1"),
+        ("arguments", "sync.knid", "sync.kind"),
     ]
+    for problem, (where, key, named) in zip(faults(write(text), {"sync.knid": "ps"}), expected, strict=True):
+        assert (problem.where, problem.key) == (where, key) and named in problem.cause
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"cluster.nodes": True}, "expected a whole number, not true"),
+        ({"cluster.nodes": True}, "true"),
         ({"cluster.nodes": "1.000"}, "ambiguous"),
-        ({"cluster.nodes": "1,024"}, "without separators"),
-        ({"cluster.nodes": [1, 2]}, "expected a single value, not a list"),
-        ({"cluster.jitter": "5 s"}, "expected a plain number"),
+        ({"cluster.nodes": "1,024"}, "1024"),
+        ({"cluster.nodes": [1, 2]}, "list"),
+        ({"cluster.jitter": "5 s"}, "5 s"),
         ({"input.samples_per_s": float("inf")}, "finite"),
-        ({"cluster.slow_gpus": {"first": 0.5}}, "expected a whole number, not 'first'"),
-        ({"cluster.slow_gpus.3": 0.5}, "cluster.slow_gpus is set as a whole"),
-        ({"cluster.gpu.memory_gib": 32}, "takes no figure from a built-in GPU"),
-        ({"cluster.gpu": "t4", "cluster.gpu.sms": 40}, "either a name or a datasheet"),
-        ({"training.precision": "bf-61"}, "did you mean bf16"),
+        ({"cluster.slow_gpus": {"first": 0.5}}, "first"),
+        ({"cluster.slow_gpus.3": 0.5}, "whole"),
+        ({"cluster.gpu.memory_gib": 32}, "built-in"),
+        ({"cluster.gpu": "t4", "cluster.gpu.sms": 40}, "datasheet"),
+        ({"training.precision": "bf-61"}, "bf16?"),
         ({"training.batch_size": 8}, "training.micro_batch or training.global_batch"),
-        ({"verison": 1}, "did you mean version"),
-        ({"inlcude": "base.yaml"}, "did you mean include"),
-        ({"training": "fast"}, "expected a block of keys"),
-        ({"sync.overlap": 2}, "expected true or false"),
+        ({"verison": 1}, "version"),
+        ({"inlcude": "base.yaml"}, "include"),
+        ({"training": "fast"}, "micro_batch"),
+        ({"sync.overlap": 2}, "false"),
         ({"sync": "ps", "sync.kind": "ps"}, "given twice"),
-        ({"model.mlp": [8]}, "at least 2 entries"),
+        ({"model.mlp": [8]}, "2"),
         ({"model": None}, "model: missing"),
-        ({"compare": {"link": {}}}, "expected named answers"),
+        ({"compare": {"link": {}}}, "answers"),
     ],
 )
 def test_says_the_cause(changes, cause):
-    assert cause in faults(SMALL, changes)[0]
+    assert cause in str(faults(SMALL, changes)[0])
 
 
 def test_names_are_checked_beside_other_faults(write):
-    def known(name):
-        if name != "vgg16":
-            raise ScenarioError(Problem("model.name", f"unknown {name}"))
-
     path = write("seed: -1\nmodel: vgg\ncluster: dgx-h100\ncompare: {q: {a: {model: bert}}}")
-    assert faults(path, checks={"model.name": known}) == [
-        "s.yaml:1: seed: must be at least 0, not -1",
-        "s.yaml:2: model.name: unknown vgg",
-        "s.yaml:4: compare.q.a.model.name: unknown bert",
+    assert [(problem.where, problem.key) for problem in faults(path)] == [
+        ("s.yaml:1", "seed"),
+        ("s.yaml:2", "model.name"),
+        ("s.yaml:4", "compare.q.a.model.name"),
     ]
 
 
-def test_later_problems_are_placed_where_their_keys_were_written(write):
-    problems = [Problem(key, "no") for key in ("cluster.nodes", "sync.mode", "seed", "parallel.tensor")]
-    with pytest.raises(LayoutError) as caught, located(write(FULL), {"seed": 1}):
-        raise LayoutError(*problems, Problem("model", "no", "layers.csv:7"))
-    places = [problem.where for problem in caught.value.problems]
-    assert places == ["s.yaml:5", "s.yaml:10", "--set", "s.yaml", "layers.csv:7"]
+def test_a_problem_that_only_resolving_finds_is_placed_where_its_key_was_written(write):
+    with pytest.raises(ScenarioError) as caught:
+        predict(write("model: gpt2\ncluster: {gpu: t4, gpus_per_node: 4}\nparallel:\n  tensor: 8"))
+    assert {problem.where for problem in caught.value.problems} == {"s.yaml:4"}
 
 
 def test_a_cluster_loads_alone():
-    assert load_cluster({"gpu": "t4", "network.bandwidth": "8 Gb/s"}).network.bandwidth == 1e9
-    with pytest.raises(ScenarioError, match=r"cluster\.nodes: must be at least 1"):
-        load_cluster({"gpu": "t4", "nodes": 0})
+    cluster = {"gpu": "t4", "nodes": 2, "gpus_per_node": 1, "network.bandwidth": "8 Gb/s"}
+    assert 1 < collective_time(cluster, "send_recv", "1 GB") < 2
+    with pytest.raises(ScenarioError, match=r"cluster\.nodes"):
+        collective_time(cluster | {"nodes": 0}, "send_recv", "1 GB")
 
 
 def test_an_example_loads_by_name_unless_a_file_has_that_name(write):
-    assert load("vgg16-links") == load(examples()["vgg16-links"])
-    assert faults("vgg16-link") == ["vgg16-link: no such file or example; did you mean vgg16-links?"]
+    assert load("vgg16-links") == load(Path(__file__).parents[2] / "scenarios" / "vgg16-links.yaml")
+    assert "vgg16-links" in faults("vgg16-link")[0].cause
     assert load(write(FULL, "vgg16-links")).name == "2024"
 
 

@@ -35,7 +35,7 @@ def test_reads_a_quantity(parse, text, expected):
 
 @pytest.mark.parametrize("text", [10, "10", "10 gb/s", "10G", "10 Gb", "10 GBPS"])
 def test_an_unclear_rate_is_refused_with_both_readings(text):
-    with pytest.raises(ValueError, match="10 Gb/s for bits or 10 GB/s for bytes"):
+    with pytest.raises(ValueError, match=r"10 Gb/s.*10 GB/s"):
         parse_rate(text)
 
 

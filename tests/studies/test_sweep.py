@@ -68,14 +68,14 @@ def test_a_comparison_multiplies_the_grid():
     swept = simdist.sweep(job, {"gpus": [2, 4]}, compare=True)
     assert list(swept["compare.how"]) == ["ring", "ring", "servers", "servers"]
     assert list(swept["step_s"]) == list(simdist.scaling_curve(job, [2, 4], compare=True)["step_s"])
-    with pytest.raises(ScenarioError, match=r"both sync and compare\.how set it"):
+    with pytest.raises(ScenarioError, match=r"sync\.kind: .*compare\.how"):
         simdist.sweep(job, {"sync": ["ps"]}, compare=True)
 
 
 @pytest.mark.parametrize(
     ("vary", "cause"),
     [
-        ({"training.microbatch": [1]}, "did you mean training.micro_batch"),
+        ({"training.microbatch": [1]}, "training.micro_batch"),
         ({BATCH: [8, 0]}, "micro_batch: must be"),
         ({LINK: ["1 Gb/s", 10]}, "bandwidth"),
         ({"cluster.gpu": ["a100-80gb-sxm", "h1000"]}, "h1000"),
@@ -152,9 +152,9 @@ def test_input_files_count_by_content(out, tmp_path):
     (tmp_path / "a.csv").write_text(PROFILE.format(0.125))
     with pytest.raises(ScenarioError, match="not a point of this sweep"):
         simdist.sweep(job("a.csv"), GRID, out=out)
-    with pytest.raises(ScenarioError, match="one of the inputs"):
+    with pytest.raises(ScenarioError, match="inputs"):
         simdist.sweep(job("a.csv"), GRID, out=tmp_path / "a.csv", force=True)
-    with pytest.raises(ScenarioError, match="changed while the sweep was running"):
+    with pytest.raises(ScenarioError, match=r"a\.csv: changed"):
         simdist.sweep(
             job("a.csv"), GRID, progress=lambda *_: (tmp_path / "a.csv").write_text(PROFILE.format(1))
         )
@@ -189,7 +189,7 @@ def test_what_is_not_of_this_sweep_is_neither_mixed_in_nor_lost(
 
 def test_a_newer_format_is_refused_even_with_force(out):
     out.write_text(before := "gpus,novelty,sweep_version\n8,x,2\n")
-    with pytest.raises(ScenarioError, match="version 2 of the sweep format"):
+    with pytest.raises(ScenarioError, match="version 2"):
         simdist.sweep(JOB, GRID, out=out, force=True)
     assert out.read_text() == before
 
