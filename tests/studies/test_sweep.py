@@ -8,8 +8,8 @@ import pytest
 
 import simdist
 from simdist import ScenarioError
+from simdist.studies import scaling, sweep_results
 from simdist.studies import sweep as sweeping
-from simdist.studies import sweep_results
 
 JOB = {"model": {"mlp": [512, 512, 10]}, "cluster": {"gpu": "v100-16gb-sxm", "nodes": 2, "gpus_per_node": 2}}
 TIMED = JOB | {"baselines": [{"step_s": 0.004, "set": {"cluster.nodes": 1, "cluster.gpus_per_node": 1}}]}
@@ -68,14 +68,14 @@ def test_a_comparison_multiplies_the_grid():
     swept = simdist.sweep(job, {"gpus": [2, 4]}, compare=True)
     assert list(swept["compare.how"]) == ["ring", "ring", "servers", "servers"]
     assert list(swept["step_s"]) == list(simdist.scaling_curve(job, [2, 4], compare=True)["step_s"])
-    with pytest.raises(ScenarioError, match=r"both sync and compare\.how set it"):
+    with pytest.raises(ScenarioError, match=r"sync\.kind: .*compare\.how"):
         simdist.sweep(job, {"sync": ["ps"]}, compare=True)
 
 
 @pytest.mark.parametrize(
     ("vary", "cause"),
     [
-        ({"training.microbatch": [1]}, "did you mean training.micro_batch"),
+        ({"training.microbatch": [1]}, "training.micro_batch"),
         ({BATCH: [8, 0]}, "micro_batch: must be"),
         ({LINK: ["1 Gb/s", 10]}, "bandwidth"),
         ({"cluster.gpu": ["a100-80gb-sxm", "h1000"]}, "h1000"),
@@ -97,14 +97,14 @@ def test_what_is_bad_everywhere_is_refused_before_any_work(out, vary, cause):
 
 
 def test_a_point_that_fails_is_recorded_and_the_rest_go_on(monkeypatch):
-    predict = sweeping.predict_resolved
+    predict = scaling.predict_resolved
 
-    def failing(resolved, fit):
+    def failing(resolved, fit, **options):
         if resolved.scenario.training.micro_batch == 8:
             raise simdist.SimulationError("deadlock")
-        return predict(resolved, fit)
+        return predict(resolved, fit, **options)
 
-    monkeypatch.setattr(sweeping, "predict_resolved", failing)
+    monkeypatch.setattr(scaling, "predict_resolved", failing)
     swept = simdist.sweep(JOB, {BATCH: [8, 16]}, workers=1)
     assert swept["skipped"][0] == "the simulation failed: deadlock" and swept["step_s"][1] > 0
 
@@ -152,9 +152,9 @@ def test_input_files_count_by_content(out, tmp_path):
     (tmp_path / "a.csv").write_text(PROFILE.format(0.125))
     with pytest.raises(ScenarioError, match="not a point of this sweep"):
         simdist.sweep(job("a.csv"), GRID, out=out)
-    with pytest.raises(ScenarioError, match="one of the inputs"):
+    with pytest.raises(ScenarioError, match="inputs"):
         simdist.sweep(job("a.csv"), GRID, out=tmp_path / "a.csv", force=True)
-    with pytest.raises(ScenarioError, match="changed while the sweep was running"):
+    with pytest.raises(ScenarioError, match=r"a\.csv: changed"):
         simdist.sweep(
             job("a.csv"), GRID, progress=lambda *_: (tmp_path / "a.csv").write_text(PROFILE.format(1))
         )
@@ -189,7 +189,7 @@ def test_what_is_not_of_this_sweep_is_neither_mixed_in_nor_lost(
 
 def test_a_newer_format_is_refused_even_with_force(out):
     out.write_text(before := "gpus,novelty,sweep_version\n8,x,2\n")
-    with pytest.raises(ScenarioError, match="version 2 of the sweep format"):
+    with pytest.raises(ScenarioError, match="version 2"):
         simdist.sweep(JOB, GRID, out=out, force=True)
     assert out.read_text() == before
 
