@@ -11,7 +11,6 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import TypeAdapter
 
 from simdist.files.versions import SCENARIO
-from simdist.job.frameworks import framework_names
 from simdist.scenario.keys import KEYS, SECTIONS, VALUE_TYPES, parent
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import CANDIDATE_KEYS, INCLUDE
@@ -49,7 +48,6 @@ _ONLY_AT_THE_TOP = {
 }
 _READ_APART = _ONLY_AT_THE_TOP | dict.fromkeys(CANDIDATE_KEYS, _NAMED_CHANGES)
 _READ_APART |= {"cluster.calibration": _TEXTS, "plan.keep": _TEXTS}
-_READ_APART["software.framework"] = {"enum": framework_names()}
 
 
 def documented() -> dict[str, tuple[str, str]]:

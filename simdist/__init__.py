@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING
 
 from simdist.errors import ScenarioError, SimulationError
 from simdist.files.versions import RELEASE
+from simdist.job.frameworks import framework_names
+from simdist.job.pipeline_schedules import SCHEDULES
 from simdist.prediction.arguments import override
 from simdist.prediction.collectives import collective_time
 from simdist.prediction.display import Displayed
 from simdist.prediction.predict import Prediction, predict
+from simdist.scenario.keys import set_choices
 from simdist.studies.scaling import scaling_curve
 
 if TYPE_CHECKING:
@@ -58,7 +61,11 @@ _LAZY = {
     "sweep": "simdist.studies.sweep",
     "validate": "simdist.studies.validate.validation",
 }
+
+# What earlier packages need of later ones, which they may not import.
 Displayed.views = lambda: import_module("simdist.views.results")
+set_choices("software.framework", framework_names())
+set_choices("parallel.schedule", SCHEDULES)
 
 
 def __getattr__(name: str) -> object:

@@ -7,7 +7,6 @@ from simdist.job.cluster import fill_cluster, warn_of_unlikely_rate
 from simdist.job.frameworks import (
     NEWEST_YEAR,
     Traits,
-    framework_name,
     timed_attention,
     traits_of,
     usual_attention,
@@ -62,8 +61,7 @@ def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture,
     model, architecture = find_model(given.model)
     cluster, gpu = fill_cluster(given.cluster, notes)
     check_features(given, architecture, notes)
-    named = given.software.framework
-    framework = framework_name(_usual_framework(given, architecture) if named is None else named)
+    framework = given.software.framework or _usual_framework(given, architecture)
     year = given.software.year or traits_of(framework).newest
     traits = traits_of(framework, year)
     scenario = given.model_copy(

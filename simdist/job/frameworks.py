@@ -2,19 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
 
 from simdist.cost.constants import constants, read_table
 from simdist.cost.device import Device
 from simdist.cost.memory import fused_update_bytes
-from simdist.errors import Problem, ScenarioError
 from simdist.formatting import counted
 from simdist.hardware.gpus import Gpu
 from simdist.job.calibration import KernelFit, measurements_of
 from simdist.job.notes import Notes
 from simdist.scenario.calibration import KEY
 from simdist.scenario.schema import AttentionKernel, Placement, Scenario
-from simdist.scenario.values import read_value
 
 NEWEST_YEAR = 2026
 
@@ -60,15 +57,6 @@ class Traits:
 def framework_names() -> list[str]:
     """The choices of `software.framework`."""
     return list(read_table("frameworks")["values"])
-
-
-@cache
-def framework_name(spelling: str) -> str:
-    """The listed name, such as `tensorflow2` for `TensorFlow 2`. Raises `ScenarioError` if there is none."""
-    try:
-        return str(read_value(spelling, Literal[*framework_names()]))
-    except ValueError as error:
-        raise ScenarioError(Problem("software.framework", str(error))) from None
 
 
 @cache

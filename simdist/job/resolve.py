@@ -12,7 +12,7 @@ from simdist.hardware.gpus import find_gpu, typical_gpu
 from simdist.hardware.presets import find_preset
 from simdist.job import stages
 from simdist.job.defaults import ASYNCHRONOUS_JITTER, CompletedScenario, fill
-from simdist.job.frameworks import framework_name, software_costs
+from simdist.job.frameworks import software_costs
 from simdist.job.job import Feed, Job, TimedLayer, Unevenness, workers_per_stage
 from simdist.job.layer_times import (
     make_layer_config,
@@ -38,7 +38,6 @@ NAME_CHECKS: dict[str, Callable[[str], object]] = {
     "model.name": model_name,
     "cluster.gpu": find_gpu,
     "cluster.preset": find_preset,
-    "software.framework": framework_name,
 }
 
 

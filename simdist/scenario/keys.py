@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from types import NoneType, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from simdist.scenario.schema import Scenario, Section
 
@@ -56,6 +56,11 @@ def _is_section(allowed: Any) -> bool:
 SECTIONS: dict[str, type[Section]] = {key: kind for key, kind in _walk(Scenario, "") if _is_section(kind)}
 VALUE_TYPES: dict[str, Any] = {key: kind for key, kind in _walk(Scenario, "") if not _is_section(kind)}
 KEYS = list(SECTIONS | VALUE_TYPES)
+
+
+def set_choices(key: str, names: Iterable[str]) -> None:
+    """Limits a key to these words, where they are the names of records that a later package holds."""
+    VALUE_TYPES[key] = Literal[*names]
 
 
 def parent(key: str) -> str:

@@ -26,7 +26,6 @@ Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 Optimizer = Literal["sgd", "momentum", "adam", "lamb"]
 Recompute = Literal["none", "selective", "full"]
 AttentionKernel = Literal["standard", "flash1", "flash2", "flash3"]
-Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble-1p", "zero-bubble-2p"]
 Generation = Literal[
     "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna"
 ]
@@ -153,7 +152,7 @@ class Cluster(Section):
 class Software(Section):
     shorthand = "framework"
 
-    framework: str | None = None
+    framework: str | None = None  # a table of `cost/data/frameworks.toml`
     year: Annotated[Count, Field(ge=2010, le=2100)] | None = None
     attention: AttentionKernel | None = None
     compiled: StrictBool = False
@@ -180,7 +179,7 @@ class Parallel(Section):
     context: Count = 1
     expert: Count = 1
     split_experts: StrictBool | None = None
-    schedule: Schedule | None = None
+    schedule: str | None = None  # a name in `job/pipeline_schedules.py`
     virtual_stages: Count | None = None
     sequence: StrictBool | None = None
     tensor_overlap: StrictBool = False

@@ -11,7 +11,6 @@ from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
 from simdist import ScenarioError, predict
-from simdist.job.frameworks import framework_names
 from simdist.scenario.keys import VALUE_TYPES
 from simdist.scenario.loading import load
 
@@ -21,7 +20,6 @@ ROWS = SCRIPT["documented"]()
 SCHEMA = json.loads((ROOT / "docs/scenario.schema.json").read_text(encoding="utf-8"))
 EDITOR = Draft7Validator(SCHEMA)
 CHOICES = {key: get_args(kind) for key, kind in VALUE_TYPES.items() if get_origin(kind) is Literal}
-CHOICES["software.framework"] = tuple(framework_names())
 FILES = [*sorted(ROOT.glob("scenarios/*.yaml")), *sorted(ROOT.glob("tests/stored/*/*.yaml"))]
 SMALLEST = {"model": "vgg16", "cluster.gpu": "t4"}
 
