@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 # Of the published layouts that are predicted to lie closer than this, fewer than four pairs in five really
-# come in the predicted order. See `Validation.orderings`; an accuracy test keeps this true.
+# come in the predicted order. See `Validation.orderings`.
 TOO_CLOSE = 0.10
 
 
