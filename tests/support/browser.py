@@ -1,72 +1,46 @@
 """Opens a page in headless Chromium, and says what it drew, logged and asked the network for."""
 
-import json
-import re
 import shutil
-import subprocess
 from typing import NamedTuple
-from urllib.parse import unquote
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 
-_FLAGS = (
-    *("--headless", "--no-sandbox", "--disable-gpu", "--disable-quic", "--no-first-run"),
-    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-    # Whatever a page asks for is logged, and nothing leaves the machine.
-    *("--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
-    *("--enable-logging=stderr", "--virtual-time-budget=5000", "--dump-dom"),
-)
-_BY_THE_BROWSER = "not an origin"  # the initiator of its own requests, for updates and the like
-
-# Appended to the page. A mark counts only if it has a size on the screen.
-_PROBE = """<script>
-setTimeout(() => {
-  const plots = {};
-  for (const plot of document.querySelectorAll(".plot")) {
-    const paths = [...plot.querySelectorAll(".cartesianlayer .trace path")];
-    const marks = paths.map(path => path.getBoundingClientRect());
-    const words = [...plot.querySelectorAll("text")].map(text => text.textContent);
-    plots[plot.id] = {marks: marks.filter(box => box.width && box.height).length, words};
-  }
-  const found = {plots, text: document.body.innerText};
-  document.documentElement.textContent = `FOUND ${encodeURIComponent(JSON.stringify(found))} END`;
-}, 2000);
-</script>"""
+# The browser's own requests, for updates and the like, belong to no page and so pass no route.
+_NO_HOSTS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+_COUNT_VISIBLE = """paths => paths.map(path => path.getBoundingClientRect())
+    .filter(box => box.width && box.height).length"""
 
 
 class Visit(NamedTuple):
-    marks: dict[str, int]  # by the id of each plot
+    marks: dict[str, int]  # by the id of each plot, those that have a size on the screen
     labels: dict[str, list[str]]
     text: str
-    console: list[str]
-    requests: list[str]
+    console: list[str]  # uncaught errors too
+    requests: list[str]  # for anything but the page; none is let through
 
 
 def visit(html, folder):
-    page, net_log = folder / "page.html", folder / "net.json"
-    page.write_text(html + _PROBE, encoding="utf-8")
-    own = f"--user-data-dir={folder / 'profile'}", f"--log-net-log={net_log}"
-    done = subprocess.run(
-        [CHROMIUM, *_FLAGS, *own, page.as_uri()],
-        capture_output=True,
-        encoding="utf-8",
-        timeout=300,
-        check=True,
-    )
-    found = json.loads(unquote(re.search(r"FOUND (\S+) END", done.stdout)[1]))
-    return Visit(
-        marks={name: plot["marks"] for name, plot in found["plots"].items()},
-        labels={name: plot["words"] for name, plot in found["plots"].items()},
-        text=found["text"],
-        console=[line for line in done.stderr.splitlines() if ":CONSOLE" in line],
-        requests=_requests(json.loads(net_log.read_text(encoding="utf-8"))),
-    )
+    file, console, requests = folder / "page.html", [], []
+    file.write_text(html, encoding="utf-8")
 
+    def refuse(route):
+        requests.append(route.request.url)
+        route.abort()
 
-def _requests(net_log):
-    start = net_log["constants"]["logEventTypes"]["URL_REQUEST_START_JOB"]
-    jobs = [event.get("params", {}) for event in net_log["events"] if event["type"] == start]
-    return [job["url"] for job in jobs if job.get("initiator", _BY_THE_BROWSER) != _BY_THE_BROWSER]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=_NO_HOSTS).new_page()
+        page.route(lambda url: url != file.as_uri(), refuse)
+        page.route_web_socket(lambda _: True, lambda socket: requests.append(socket.url))
+        page.on("console", lambda message: console.append(message.text))
+        page.on("pageerror", lambda error: console.append(error.message))
+        page.goto(file.as_uri(), wait_until="networkidle", timeout=300_000)
+        marks, labels = {}, {}
+        for plot in page.locator(".plot").all():
+            name = plot.get_attribute("id")
+            marks[name] = plot.locator(".cartesianlayer .trace path").evaluate_all(_COUNT_VISIBLE)
+            labels[name] = plot.locator("text").all_text_contents()
+        return Visit(marks, labels, page.inner_text("body"), console, requests)

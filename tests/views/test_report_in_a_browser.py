@@ -1,5 +1,4 @@
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import socket
 
 import plotly.graph_objects as go
 import pytest
@@ -34,27 +33,23 @@ def test_a_report_draws_every_plot_offline_and_keeps_text_as_text(scenario, tmp_
 
 
 @pytest.fixture
-def server():
-    class Empty(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(204)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Empty) as running:
-        threading.Thread(target=running.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{running.server_port}"
-        running.shutdown()
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        listening.setblocking(False)
+        yield listening
 
 
-def test_each_of_those_checks_can_fail(server, tmp_path):
+def test_each_of_those_checks_can_fail_and_no_request_is_sent(listener, tmp_path):
+    address = "{}:{}".format(*listener.getsockname())
+    fetched, image, opened = f"http://{address}/fetched", f"http://{address}/image", f"ws://{address}/socket"
     faults = f"""
         <div class="plot" id="undrawn"></div>
         <div class="plot" id="empty"></div><script>draw("empty", {{data: [], layout: {{}}}}, false)</script>
-        <script>console.error("logged"); fetch("{server}/fetched", {{mode: "no-cors"}}); missing()</script>
-        <img src="{server}/image">"""
+        <script>console.error("logged"); fetch("{fetched}"); new WebSocket("{opened}"); missing()</script>
+        <img src="{image}">"""
     seen = visit(page("", "", go.Figure(go.Bar(y=[1, 2])), "drawn", faults), tmp_path)
     assert seen.marks == {"drawn": 2, "undrawn": 0, "empty": 0}
-    assert [any(words in line for line in seen.console) for words in ("logged", "missing is not")] == [
-        True
-    ] * 2
-    assert sorted(seen.requests) == [f"{server}/fetched", f"{server}/image"]
+    assert "logged" in seen.console and any("missing" in line for line in seen.console)
+    assert sorted(seen.requests) == [fetched, image, opened]
+    with pytest.raises(BlockingIOError):
+        listener.accept()
