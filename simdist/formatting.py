@@ -1,8 +1,11 @@
 """Figures and phrases, the way people read them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from simdist.units import BINARY, DAY_S, DECIMAL, SPANS
+
+T = TypeVar("T")
 
 
 def format_rate(bytes_per_s: float, bits: bool = False) -> str:
@@ -59,6 +62,32 @@ def ranks_in_words(ranks: Iterable[int]) -> str:
 def either(names: Sequence[str]) -> str:
     """`a, b or c`."""
     return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def spaced(key: str) -> str:
+    """`gradient_sync` as `gradient sync`."""
+    return key.replace("_", " ")
+
+
+def by_remark(subjects: Iterable[T], remarks: Callable[[T], Iterable[str]]) -> dict[str, list[T]]:
+    """Each remark once, in order of first appearance, with the subjects that it was made about."""
+    about: dict[str, list[T]] = {}
+    for subject in subjects:
+        for remark in dict.fromkeys(remarks(subject)):
+            about.setdefault(remark, []).append(subject)
+    return about
+
+
+def scoped_remarks(
+    subjects: Iterable[T], remarks: Callable[[T], Iterable[str]], scope: Callable[[list[T]], str]
+) -> list[str]:
+    """Each remark once, after its `scope` in brackets. The scope is empty where it holds for all."""
+    return [in_scope(scope(about), remark) for remark, about in by_remark(subjects, remarks).items()]
+
+
+def in_scope(scope: str, remark: str) -> str:
+    """`(on 8 GPUs) remark`, or with no scope, the remark alone."""
+    return f"({scope}) {remark}" if scope else remark
 
 
 def format_number(value: float) -> str:

@@ -1,22 +1,33 @@
 """The one rule for what limits a job."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 USUAL_OPTIMIZER_SHARE = 0.1
 USEFUL = ("compute", "optimizer")
 NO_LOSS = "none"
 
-CAUSE_NAMES = {
-    "compute": "compute",
-    "optimizer": "the optimizer",
-    "host": "host overhead",
-    "input": "the input pipeline",
-    "gradient_sync": "gradient sync",
-    "model_traffic": "model-parallel traffic",
-    "bubble": "the pipeline bubble",
-    "straggler": "stragglers",
-    "unexplained": "time that the timed runs do not explain",
+
+class CauseNames(NamedTuple):
+    """What a part of the step is called."""
+
+    noun: str  # in a sentence
+    activity: str  # in a report, whose reader may not know the field
+    abbreviation: str  # over a narrow column
+
+
+CAUSES = {
+    "compute": CauseNames("compute", "computing", "compute"),
+    "optimizer": CauseNames("the optimizer", "updating the weights", "optim."),
+    "host": CauseNames("host overhead", "waiting for the CPU", "host"),
+    "input": CauseNames("the input pipeline", "waiting for data", "input"),
+    "gradient_sync": CauseNames("gradient sync", "exchanging gradients", "sync"),
+    "model_traffic": CauseNames("model-parallel traffic", "exchanging partial results", "traffic"),
+    "bubble": CauseNames("the pipeline bubble", "idle in the pipeline", "bubble"),
+    "straggler": CauseNames("stragglers", "waiting for the slowest GPU", "straggler"),
+    "unexplained": CauseNames("time that the timed runs do not explain", "unexplained", "unexpl."),
 }
+CAUSE_NAMES = {cause: names.noun for cause, names in CAUSES.items()}
 
 
 def losses_s(breakdown_s: Mapping[str, float]) -> dict[str, float]:

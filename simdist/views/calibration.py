@@ -4,36 +4,41 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from rich.console import RenderableType
-
 from simdist.cost.collectives import bus_factor
-from simdist.formatting import format_duration, format_number, format_rate, format_size
+from simdist.formatting import counted, format_duration, format_number, format_rate, format_size
 from simdist.prediction.collectives import CollectiveTiming
 from simdist.scenario.calibration import Calibration, Copy, MeasuredCompute, MeasuredCurve
 from simdist.views.prediction import small_print
-from simdist.views.terminal import Figures, labelled, text
+from simdist.views.terminal import Figures, Paragraphs, notes_table, text
 
-_HEADERS = ("size", "time", "algbw (GB/s)", "busbw (GB/s)", "algorithm")
+_TIMING_HEADERS = ("size", "time", "algbw (GB/s)", "busbw (GB/s)", "algorithm")
 
 
 def calibration_view(
     calibration: Calibration, misfits: Mapping[MeasuredCurve, float], warnings: Sequence[str]
-) -> list[RenderableType | None]:
+) -> Paragraphs:
+    """Measured kernels, copies and collectives. `misfits` is the relative error of each curve's fit."""
     compute, device, curves = calibration.compute, calibration.device, calibration.curves
-    title = device and device.name + (
-        f", {device.threads} thread{'s' * (device.threads > 1)}" if device.threads else ""
-    )
+    threads = f", {counted(device.threads, 'thread')}" if device and device.threads else ""
     figures = [*(_host_figures(compute) if compute else ()), *_copy_figures(calibration.copies)]
-    remarks = [
-        *(("skipped", line) for line in calibration.skipped),
-        *(("warning", line) for line in warnings),
-    ]
+    remarks = [("skipped", line) for line in calibration.skipped] + [("warning", line) for line in warnings]
     return [
-        text(title or "", "bold"),
+        text(device.name + threads if device else "", "bold"),
         _kernel_table(compute) if compute else None,
-        labelled(figures) if figures else None,
+        notes_table(figures),
         _curve_table(curves, misfits) if curves else None,
-        labelled(remarks, style="yellow") if remarks else None,
+        notes_table(remarks, "yellow"),
+    ]
+
+
+def collective_view(
+    title: str, timings: Sequence[CollectiveTiming], assumed: Mapping[str, str], warnings: Sequence[str]
+) -> Paragraphs:
+    """A row for each size: its time, its two bandwidths and its algorithm."""
+    return [
+        text(title, "bold"),
+        Figures(_TIMING_HEADERS, map(_timing_row, timings)),
+        small_print(assumed, warnings),
     ]
 
 
@@ -78,20 +83,11 @@ def _curve_table(curves: Sequence[MeasuredCurve], misfits: Mapping[MeasuredCurve
             f"{misfits[curve]:.1%}" if curve in misfits else "",
         ]
 
-    return Figures(
-        ("collective", "nodes × ranks", "least time", "up to", "busbw", "fit error"),
-        map(row, curves),
-        labels=1,
-    )
+    headers = "collective", "nodes × ranks", "least time", "up to", "busbw", "fit error"
+    return Figures(headers, map(row, curves), labels=1)
 
 
-def collective_view(
-    title: str, timings: Sequence[CollectiveTiming], assumed: Mapping[str, str], warnings: Sequence[str]
-) -> list[RenderableType | None]:
-    return [text(title, "bold"), Figures(_HEADERS, map(_row, timings)), small_print(assumed, warnings)]
-
-
-def _row(timing: CollectiveTiming) -> list[str]:
+def _timing_row(timing: CollectiveTiming) -> list[str]:
     return [
         format_size(timing.size_bytes, binary=timing.size_bytes % 1000 != 0),
         format_duration(timing.seconds),

@@ -6,13 +6,13 @@ from typing import Any
 
 from simdist.studies.explain.timeline import Event, Tracks
 
-LINKS_PROCESS = 10**7  # beyond any rank
+_LINKS_PROCESS = 10**7  # beyond any rank
 
 _CATEGORIES = {"kernel": "kernel", "collective": "kernel", "transfer": "transfer", "host": "host"}
 
 
 def chrome_trace(tracks: Tracks) -> str:
-    """A process for each rank, with a thread for each stream; and a counter for each link."""
+    """JSON with a process for each rank, a thread for each stream, and a counter for each link."""
     streams = {
         key: number for number, key in enumerate(dict.fromkeys(event[:2] for event in tracks.events), 1)
     }
@@ -23,7 +23,7 @@ def chrome_trace(tracks: Tracks) -> str:
         ),
         *(_title("thread", rank, number, stream) for (rank, stream), number in streams.items()),
         *(_slice(event, streams[event[:2]], index) for index, event in enumerate(tracks.events, 1)),
-        _title("process", LINKS_PROCESS, 0, "links"),
+        _title("process", _LINKS_PROCESS, 0, "links"),
         *_counters(tracks),
     ]
     lines = ",\n".join(map(json.dumps, events))
@@ -56,7 +56,7 @@ def _counters(tracks: Tracks) -> Iterator[dict[str, Any]]:
             yield {
                 "ph": "C",
                 "name": f"{name} ({place})",
-                "pid": LINKS_PROCESS,
+                "pid": _LINKS_PROCESS,
                 "tid": 0,
                 "ts": _microseconds(time_s),
                 "args": used,

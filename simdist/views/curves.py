@@ -1,59 +1,210 @@
-"""Scaling curves, comparisons and sweeps, for the terminal."""
+"""Scaling curves, comparisons and sweeps for the terminal, and the notes that go with them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from simdist.formatting import format_count, format_duration, format_number
-from simdist.prediction.predict import DOES_NOT_FIT, Prediction
+from simdist.formatting import (
+    by_remark,
+    count_gpus,
+    format_count,
+    format_duration,
+    format_number,
+    in_scope,
+    scoped_remarks,
+    spaced,
+)
+from simdist.prediction.bottleneck import CAUSES
+from simdist.prediction.predict import DOES_NOT_FIT
 from simdist.prediction.whole_run import Figure
 from simdist.studies.scaling import Curve, Point, Skipped
-from simdist.views.prediction import cost_cell, memory, notes, ranged, runs_table, time_unit, title
-from simdist.views.terminal import Cell, Figures, labelled, text
+from simdist.views.prediction import memory, title, unseen_warnings
+from simdist.views.quantities import ranged, row_rate, time_unit
+from simdist.views.terminal import Cell, Figures, Note, Paragraphs, labelled, notes_table, text
 
-_SHORT_CAUSES = {
-    "optimizer": "optim.",
-    "gradient_sync": "sync",
-    "model_traffic": "traffic",
-    "unexplained": "unexpl.",
-}
+Row = Mapping[str, Any]  # as `--csv` writes it
+_Labelled = tuple[Sequence[str], Row]  # after the values of what was varied
+_Columns = dict[str, Callable[[Row], Cell]]  # by header
+_Size = tuple[Curve, Point | Skipped]
+
 _SHARE_WORTH_A_COLUMN = 0.02
-
-Row = Mapping[str, Any]
-Columns = dict[str, Callable[[Row], str]]  # by header
-
 _MOST_NOTES = 10
 
+_SPEED: _Columns = {
+    "step": lambda row: format_duration(row["step_s"]),
+    "samples/s": lambda row: format_number(row["samples_per_s"]),
+    "80% of runs": lambda row: "–".join(map(format_count, row_rate(row)[1:])),
+}
+_SCALING: _Columns = {
+    "speed-up": lambda row: f"{format_number(row['speedup'])}×",
+    "effic.": lambda row: f"{row['efficiency']:.0%}",
+}
+_GOODPUT: _Columns = {"goodput": lambda row: f"{row['goodput']:.1%}"}
 
-def curve_view(curve: Curve) -> list[RenderableType | None]:
-    causes = _causes_worth_showing(curve.points)
-    headers = ["GPUs", "step", "samples/s", "80% of runs", "speed-up", "effic.", "memory"]
-    headers += [_SHORT_CAUSES.get(cause, cause) for cause in causes]
+
+def curve_view(curve: Curve) -> Paragraphs:
+    """A title, a table with a row for each size, the whole runs, the verdict and the notes."""
+    points = [point.to_row() for point in curve.points]
+    shares = {
+        names.abbreviation: partial(_share, cause)
+        for cause, names in CAUSES.items()
+        if any(row[f"{cause}_s"] >= _SHARE_WORTH_A_COLUMN * row["step_s"] for row in points)
+    }
+    columns: _Columns = {**_SPEED, **_SCALING, "memory": _marked_memory, **shares}
+    rows = ([f"{size.gpus:,}", *_cells(size.to_row(), columns)] for size in curve.sizes)
     return [
         text(title(curve.points[0].prediction), "bold"),
-        Group(Figures(headers, [_row(size, causes) for size in curve.sizes]), *_legend([curve])),
-        runs_table([curve]),
+        Group(Figures(["GPUs", *columns], rows), *_legend(points)),
+        _runs([], [((), row) for row in points], _GOODPUT),
         text(curve.verdict, "bold"),
-        _notes([curve]),
+        notes_table(curve_notes([curve])),
     ]
 
 
-def comparison_view(curves: Sequence[Curve], name: str) -> list[RenderableType | None]:
-    questions = list(curves[0].choices)
-    headers = [*questions, *_size_headers(curves)]
-    rows: list[list[Cell]] = [[*curve.choices.values(), *map(_throughput, curve.sizes)] for curve in curves]
+def comparison_view(curves: Sequence[Curve], name: str) -> Paragraphs:
+    """Throughput with a row for each curve and a column for each size; then whole runs and verdicts."""
+    questions, sizes = list(curves[0].choices), curves[0].sizes
+    # A single size is the one as written, which an answer may change.
+    headers = [f"{size.gpus:,}" for size in sizes] if len(sizes) > 1 else ["samples/s"]
+    cells: list[list[Cell]] = [[*curve.choices.values(), *map(_throughput, curve.sizes)] for curve in curves]
+    points = [([*curve.choices.values()], point.to_row()) for curve in curves for point in curve.points]
+    rows = [row for _, row in points]
     return [
-        text(f"{name}: samples/s" + (" by number of GPUs" if len(curves[0].sizes) > 1 else ""), "bold"),
-        Group(Figures(headers, rows, labels=len(questions)), _spread(curves), *_legend(curves)),
-        runs_table(curves),
+        text(f"{name}: samples/s" + " by number of GPUs" * (len(sizes) > 1), "bold"),
+        Group(Figures([*questions, *headers], cells, len(questions)), _spread(rows), *_legend(rows)),
+        _runs(questions, points, _GOODPUT),
         _verdicts(curves),
-        _notes(curves),
+        notes_table(curve_notes(curves)),
     ]
+
+
+def sweep_view(rows: Sequence[Row]) -> Paragraphs:
+    """A table with a row for each point, the whole runs and the notes."""
+    varied = varied_columns(rows[0])
+    points = [([_value(row[column]) for column in varied], row) for row in rows]
+    columns = _SPEED | (_SCALING if "speedup" in rows[0] else {})
+    columns["memory"] = lambda row: memory(row["memory_needed_bytes"])
+    columns["bottleneck"] = lambda row: spaced(row["bottleneck"])
+    return [
+        Group(_table(varied, points, columns), *_legend(rows)),
+        _runs(varied, points, {}),
+        notes_view(rows),
+    ]
+
+
+def varied_columns(columns: Iterable[str]) -> list[str]:
+    """The columns of a curve or a sweep that say what was varied: those before `gpus`."""
+    return list(takewhile(lambda column: column != "gpus", columns))
+
+
+def notes_view(rows: Sequence[Row]) -> RenderableType | None:
+    """Each of a sweep's reasons and warnings once, the commonest first. None if there are none."""
+    remarks = {
+        "skipped": by_remark(rows, lambda row: filter(None, [row["skipped"]])),
+        "warning": by_remark(rows, _warnings),
+    }
+    notes = [
+        (kind, in_scope(f"{len(about):,} of {len(rows):,}" * (len(about) < len(rows)), words))
+        for kind in remarks
+        for words, about in sorted(remarks[kind].items(), key=lambda remark: -len(remark[1]))
+    ]
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [("", f"The CSV has {len(notes) - _MOST_NOTES:,} more, each in its row.")]
+    return notes_table(notes)
+
+
+def curve_notes(curves: Sequence[Curve]) -> list[Note]:
+    """Each remark once, with the runs that it is about, as `skipped`, `baselines`, `assumed` or `warning`."""
+    skipped = [(curve, size) for curve in curves for size in curve.skipped]
+    points = [(curve, point) for curve in curves for point in curve.points]
+    remarks = {
+        "skipped": scoped_remarks(
+            skipped, lambda size: [size[1].reason], partial(_scope, [*skipped, *points])
+        ),
+        "baselines": {one.meaning: None for _, point in points for one in point.prediction.factors.values()},
+        "assumed": _assumptions(curves, points),
+        "warning": scoped_remarks(
+            points, lambda size: unseen_warnings(size[1].prediction), partial(_scope, points)
+        ),
+    }
+    return [(kind, words) for kind in remarks for words in remarks[kind]]
+
+
+def _table(varied: Sequence[str], points: Sequence[_Labelled], columns: _Columns) -> Figures:
+    rows = (
+        [*labels, _marked(f"{row['gpus']:,}" if row["gpus"] else "", row), *_cells(row, columns)]
+        for labels, row in points
+    )
+    return Figures([*varied, "GPUs", *columns], rows, labels=len(varied))
+
+
+def _cells(row: Row, columns: _Columns) -> list[Cell]:
+    return ["skipped"] if row.get("skipped") else [spell(row) for spell in columns.values()]
+
+
+def _runs(varied: Sequence[str], points: Sequence[_Labelled], more: _Columns) -> RenderableType | None:
+    """The whole runs, if any. They may differ in currency, so each row names its own."""
+    runs = [(labels, row) for labels, row in points if row.get("days")]
+    if not runs:
+        return None
+    unit, per_day = time_unit(row["days"] for _, row in runs)
+    columns: _Columns = {
+        unit: lambda row: ranged(_figure(row, "days").times(per_day), format_number),
+        "GPU-hours": lambda row: ranged(_figure(row, "gpu_hours"), format_count),
+        **more,
+    }
+    for tenure in ("rented", "owned"):
+        if any(row[tenure] is not None for _, row in runs):
+            columns[tenure] = partial(_cost, tenure)
+    return Group(text("The whole run, with 80% intervals", "bold"), _table(varied, runs, columns))
+
+
+def _figure(row: Row, name: str) -> Figure:
+    return Figure(row[name], row[f"{name}_low"], row[f"{name}_high"])
+
+
+def _cost(tenure: str, row: Row) -> str:
+    if row[tenure] is None:
+        return "-"
+    return f"{ranged(_figure(row, tenure), format_count)} {row['currency'] or ''}".rstrip()
+
+
+def _share(cause: str, row: Row) -> str:
+    return f"{row[f'{cause}_s'] / row['step_s']:.0%}"
+
+
+def _value(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _throughput(size: Point | Skipped) -> Text:
+    if isinstance(size, Skipped):
+        return text("-", "dim")
+    return _marked(format_number(size.prediction.samples_per_s), size.to_row())
+
+
+def _marked_memory(row: Row) -> Text:
+    return _marked(">" * (row["fits"] is None) + memory(row["memory_needed_bytes"]), row)
+
+
+def _marked(figure: str, row: Row) -> Text:
+    return text(f"*{figure}", "red") if row.get("fits") is False else text(figure)
+
+
+def _legend(rows: Sequence[Row]) -> list[Text]:
+    return [text("* does not fit in GPU memory", "red")] * any(row.get("fits") is False for row in rows)
+
+
+def _spread(rows: Sequence[Row]) -> Text:
+    """A grid has no room for an interval beside each figure."""
+    widths = [1 - row["step_s"] / row["step_s_high"] for row in rows]
+    reach = f"{min(widths):.0%} to {max(widths):.0%}"
+    return text(f"The 80% intervals reach {reach} below these; --csv lists them.", "dim")
 
 
 def _verdicts(curves: Sequence[Curve]) -> RenderableType:
@@ -67,144 +218,38 @@ def _verdicts(curves: Sequence[Curve]) -> RenderableType:
     return Group(*(Group(text(heading, "bold"), labelled(rows[heading], style="")) for heading in rows))
 
 
-def _causes_worth_showing(points: Sequence[Point]) -> list[str]:
-    def largest_share(cause: str) -> float:
-        return max(point.prediction.breakdown_s[cause] / point.prediction.step_s for point in points)
-
-    return [
-        cause for cause in points[0].prediction.breakdown_s if largest_share(cause) >= _SHARE_WORTH_A_COLUMN
-    ]
+def _warnings(row: Row) -> list[str]:
+    joined = (row.get(column) or "" for column in ("warnings", "curve_warnings"))
+    return [one for cell in joined for one in cell.split(" | ") if one and not one.startswith(DOES_NOT_FIT)]
 
 
-def _row(size: Point | Skipped, causes: Sequence[str]) -> list[Cell]:
-    if isinstance(size, Skipped):
-        return [f"{size.gpus:,}", "skipped"]
-    prediction = size.prediction
-    return [
-        f"{size.gpus:,}",
-        format_duration(prediction.step_s),
-        format_number(prediction.samples_per_s),
-        "–".join(map(format_count, prediction.samples_per_s_interval)),
-        f"{format_number(size.speedup)}×",
-        f"{size.efficiency:.0%}",
-        _marked(">" * (prediction.fits is None) + memory(prediction.memory_needed_bytes), prediction),
-        *(f"{prediction.breakdown_s[cause] / prediction.step_s:.0%}" for cause in causes),
-    ]
+def _assumptions(curves: Sequence[Curve], points: Sequence[_Size]) -> list[str]:
+    """By curve and not by size: that a single node needs no network goes without saying."""
+
+    def of_curve(curve: Curve) -> Iterator[str]:
+        assumed = [point.prediction.assumed for point in curve.points]
+        for key in dict.fromkeys(chain(*assumed)):
+            values = dict.fromkeys(at_size[key] for at_size in assumed if key in at_size)
+            yield f"{key}: {', then '.join(values)}"
+
+    by_scope = defaultdict(list)
+    for assumption, about in by_remark(curves, of_curve).items():
+        by_scope[_scope(points, [(curve, point) for curve in about for point in curve.points])].append(
+            assumption
+        )
+    return [in_scope(scope, "; ".join(assumptions)) for scope, assumptions in by_scope.items()]
 
 
-def _size_headers(curves: Sequence[Curve]) -> list[str]:
-    if len(curves[0].sizes) == 1:  # at the size as written, which an answer may change
-        return ["samples/s"]
-    return [f"{size.gpus:,}" for size in curves[0].sizes]
-
-
-def _throughput(size: Point | Skipped) -> Text:
-    if isinstance(size, Skipped):
-        return text("-", "dim")
-    return _marked(format_number(size.prediction.samples_per_s), size.prediction)
-
-
-def _marked(figure: str, prediction: Prediction) -> Text:
-    return text(f"*{figure}", "red") if prediction.is_too_large else text(figure)
-
-
-def _spread(curves: Sequence[Curve]) -> Text:
-    """A grid has no room for an interval beside each figure."""
-    predictions = [point.prediction for curve in curves for point in curve.points]
-    widths = [1 - prediction.step_s / prediction.step_s_high for prediction in predictions]
-    return text(
-        f"The 80% intervals reach {min(widths):.0%} to {max(widths):.0%} below these; --csv lists them.",
-        "dim",
-    )
-
-
-def _legend(curves: Sequence[Curve]) -> list[Text]:
-    all_fit = not any(point.prediction.is_too_large for curve in curves for point in curve.points)
-    return [] if all_fit else [text("* does not fit in GPU memory", "red")]
-
-
-def _notes(curves: Sequence[Curve]) -> RenderableType | None:
-    rows = notes(curves)
-    return labelled(rows) if rows else None
-
-
-def sweep_view(rows: Sequence[Row]) -> list[RenderableType | None]:
-    varied = list(takewhile(lambda column: column != "gpus", rows[0]))
-    all_fit = all(row.get("fits") is not False for row in rows)
-    legend = [] if all_fit else [text("* does not fit in GPU memory", "red")]
-    step = _table(rows, varied, _step_columns("speedup" in rows[0]))
-    return [Group(step, *legend), _runs(rows, varied), notes_view(rows)]
-
-
-def notes_view(rows: Sequence[Row]) -> RenderableType | None:
-    """Each reason and warning once, the commonest first."""
-    reasons = Counter(("skipped", row["skipped"]) for row in rows if row["skipped"])
-    warnings = Counter(
-        ("warning", warning)
-        for row in rows
-        for column in ("warnings", "curve_warnings")
-        for warning in (row.get(column) or "").split(" | ")
-        if warning and not warning.startswith(DOES_NOT_FIT)
-    )
-    notes = [
-        (kind, words if count == len(rows) else f"({count:,} of {len(rows):,}) {words}")
-        for (kind, words), count in [*reasons.most_common(), *warnings.most_common()]
-    ]
-    if len(notes) > _MOST_NOTES:
-        notes[_MOST_NOTES:] = [("", f"The CSV has {len(notes) - _MOST_NOTES:,} more, each in its row.")]
-    return labelled(notes) if notes else None
-
-
-def _shown(label: object) -> str:
-    return str(label).lower() if isinstance(label, bool) else str(label)
-
-
-def _table(rows: Sequence[Row], varied: Sequence[str], columns: Columns) -> Figures:
-    def cells(row: Row) -> list[Cell]:
-        figures = ["skipped"] if row["skipped"] else [spell(row) for spell in columns.values()]
-        gpus = f"{row['gpus']:,}" if row["gpus"] else ""
-        marked = text(f"*{gpus}", "red") if row.get("fits") is False else gpus
-        return [*(_shown(row[column]) for column in varied), marked, *figures]
-
-    return Figures([*varied, "GPUs", *columns], map(cells, rows), labels=len(varied))
-
-
-def _step_columns(is_curve: bool) -> Columns:
-    along_curves: Columns = {
-        "speed-up": lambda row: f"{format_number(row['speedup'])}×",
-        "effic.": lambda row: f"{row['efficiency']:.0%}",
-    }
-    return {
-        "step": lambda row: format_duration(row["step_s"]),
-        "samples/s": lambda row: format_number(row["samples_per_s"]),
-        "80% of runs": _rate_interval,
-        **(along_curves if is_curve else {}),
-        "memory": lambda row: memory(row["memory_needed_bytes"]),
-        "bottleneck": lambda row: row["bottleneck"].replace("_", " "),
-    }
-
-
-def _rate_interval(row: Row) -> str:
-    samples = row["samples_per_s"] * row["step_s"]
-    return "–".join(format_count(samples / row[edge]) for edge in ("step_s_high", "step_s_low"))
-
-
-def _runs(rows: Sequence[Row], varied: Sequence[str]) -> RenderableType | None:
-    runs = [row for row in rows if row.get("days")]
-    if not runs:
-        return None
-    unit, per_day = time_unit(row["days"] for row in runs)
-    columns: Columns = {
-        unit: lambda row: ranged(_figure(row, "days").times(per_day), format_number),
-        "GPU-hours": lambda row: ranged(_figure(row, "gpu_hours"), format_count),
-        **{name: partial(_cost, name) for name in ("rented", "owned") if any(row[name] for row in runs)},
-    }
-    return Group(text("The whole run, with 80% intervals", "bold"), _table(runs, varied, columns))
-
-
-def _figure(row: Row, name: str) -> Figure:
-    return Figure(row[name], row[f"{name}_low"], row[f"{name}_high"])
-
-
-def _cost(tenure: str, row: Row) -> str:
-    return cost_cell(None if row[tenure] is None else _figure(row, tenure), row["currency"])
+def _scope(among: Sequence[_Size], about: Sequence[_Size]) -> str:
+    """The answers and sizes that narrow `among` down to `about`, such as `pipeline, on 1, 2 GPUs`."""
+    parts = []
+    for question in about[0][0].choices:
+        answers = dict.fromkeys(curve.choices[question] for curve, _ in about)
+        narrowed = [(curve, size) for curve, size in among if curve.choices[question] in answers]
+        if len(narrowed) < len(among):
+            parts.append(" or ".join(answers))
+        among = narrowed
+    sizes = sorted({size.gpus for _, size in about if size.gpus})
+    if sizes and any(size.gpus not in sizes for _, size in among):
+        parts.append("on " + ", ".join([*(f"{gpus:,}" for gpus in sizes[:-1]), count_gpus(sizes[-1])]))
+    return ", ".join(parts)

@@ -3,14 +3,14 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from simdist.formatting import count_gpus, format_duration, format_number, printable
+from simdist.formatting import count_gpus, format_duration, format_number, printable, spaced
 from simdist.scenario.values import unmistakable
 from simdist.studies.explain.diagnosis import Diagnosis
 from simdist.studies.explain.difference import Difference
@@ -18,30 +18,31 @@ from simdist.studies.explain.explanation import Explanation
 from simdist.studies.explain.fixes import Fix
 from simdist.studies.explain.parts import Part
 from simdist.studies.explain.summary import gain_in_words
-from simdist.views.prediction import small_print, title, unseen_warnings
-from simdist.views.terminal import Figures, labelled, text, wrapping
+from simdist.views.prediction import heading, small_print, unseen_warnings
+from simdist.views.terminal import Figures, Paragraphs, labelled, text, wrapping
 
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=[kMGT]i?[bB](/s)?$)")
 _LEAST_SHOWN = 0.01  # of a step
 _MOST_CHANGES_SHOWN = 8
 
 
-def explanation_view(found: Explanation) -> list[RenderableType | None]:
-    own = found.prediction
+def explanation_view(explanation: Explanation) -> Paragraphs:
+    """What `simdist explain` prints: the summary, and then the evidence for it."""
+    prediction = explanation.prediction
     return [
-        Group(text(f"{title(own)}: {count_gpus(own.gpus)}", "bold"), *map(text, found.summary)),
-        _difference(found.difference) if found.difference else None,
-        _parts(found),
-        _references(found) if found.references else None,
-        *(table for one in found.diagnoses if one.candidates for table in _diagnosis(one)),
-        *_fixes(found),
-        _needs(found) if found.needs else None,
-        small_print(own.assumed, unseen_warnings(own), own.factors.values()),
+        Group(heading(prediction), *map(text, explanation.summary)),
+        _difference(explanation.difference) if explanation.difference else None,
+        _parts(explanation),
+        _references(explanation) if explanation.references else None,
+        *(table for one in explanation.diagnoses if one.candidates for table in _diagnosis(one)),
+        *_fixes(explanation),
+        _needs(explanation) if explanation.needs else None,
+        small_print(prediction.assumed, unseen_warnings(prediction), prediction.factors.values()),
     ]
 
 
 def as_options(changes: Mapping[str, Any]) -> str:
-    """As they would be typed."""
+    """Changes to a scenario as `--set` options, quoted for a shell."""
     clear = {key: unmistakable(key, value) for key, value in changes.items()}
     written = (
         f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in clear.items()
@@ -50,40 +51,47 @@ def as_options(changes: Mapping[str, Any]) -> str:
     return " ".join(shlex.quote(f"--set={_BEFORE_UNIT.sub('', assignment)}") for assignment in written)
 
 
+def helpful_and_idle(explanation: Explanation) -> tuple[list[Fix], str]:
+    """The fixes that are worth a row, and the others in words. Any way to make a job fit is worth one."""
+    shown = [fix for fix in explanation.fixes if fix.helps or explanation.prediction.is_too_large]
+    idle = (fix for fix in explanation.fixes if fix not in shown)
+    return shown, "; ".join(f"{fix.action} ({gain_in_words(fix.gain)})" for fix in idle)
+
+
 def with_the_rest(parts: Sequence[Part], step_s: float) -> list[Part]:
-    """The small parts as one, so that what is shown still adds up."""
+    """The large parts of a step, and the small ones as one, so that what is shown still adds up."""
     large = [part for part in parts if abs(part.seconds) >= _LEAST_SHOWN * step_s]
     rest_s = sum(part.seconds for part in parts if part not in large)
     return large + [Part("", "the rest", rest_s)] * (abs(rest_s) > _LEAST_SHOWN * step_s / 10)
 
 
-def _parts(found: Explanation) -> Table:
-    step_s = found.prediction.step_s
+def _parts(explanation: Explanation) -> Table:
+    step_s = explanation.prediction.step_s
     rows = [
         (
-            part.cause.replace("_", " "),
+            spaced(part.cause),
             part.resource,
             format_duration(part.seconds),
             f"{part.seconds / step_s:.0%}",
             "" if part.busy is None else f"{part.busy:.0%}",
         )
-        for part in with_the_rest(found.parts, step_s)
+        for part in with_the_rest(explanation.parts, step_s)
     ]
     return wrapping(["critical path", "spent on", "time", "share", "busy"], rows, "lwrrr")
 
 
-def _difference(found: Difference) -> Group:
+def _difference(difference: Difference) -> Group:
     def signed(seconds: float) -> str:
         return f"{'+' if seconds >= 0 else '−'}{format_duration(abs(seconds))}"
 
-    before, after = found.before, found.after
-    rows = [("first", f"on {count_gpus(before.gpus)}", format_duration(found.before_s))]
-    if found.resizing_s:
-        rows.append(("ideal", f"going to {count_gpus(after.gpus)}", signed(found.resizing_s)))
-    for part in with_the_rest(found.parts, after.step_s):
-        rows.append((part.cause.replace("_", " "), part.resource, signed(part.seconds)))
+    before, after = difference.before, difference.after
+    rows = [("first", f"on {count_gpus(before.gpus)}", format_duration(difference.before_s))]
+    if difference.resizing_s:
+        rows.append(("ideal", f"going to {count_gpus(after.gpus)}", signed(difference.resizing_s)))
+    for part in with_the_rest(difference.parts, after.step_s):
+        rows.append((spaced(part.cause), part.resource, signed(part.seconds)))
     rows.append(("second", f"on {count_gpus(after.gpus)}", format_duration(after.step_s)))
-    changed = [f"{key}: {_shown(old)} to {_shown(new)}" for key, (old, new) in found.changed.items()]
+    changed = [f"{key}: {_shown(old)} to {_shown(new)}" for key, (old, new) in difference.changed.items()]
     more = f"; and {len(changed) - _MOST_CHANGES_SHOWN} more" * (len(changed) > _MOST_CHANGES_SHOWN)
     return Group(
         wrapping(["difference", "for the work of one of its steps", "time"], rows, "lwr"),
@@ -95,8 +103,8 @@ def _shown(value: object) -> str:
     return "unset" if value is None else json.dumps(value).strip('"')
 
 
-def _references(found: Explanation) -> Figures:
-    each_alone = found.references[0].samples_per_s
+def _references(explanation: Explanation) -> Figures:
+    each_alone = explanation.references[0].samples_per_s
     rows = [
         (
             one.name + " (would not fit)" * (one.fits is False),
@@ -105,36 +113,35 @@ def _references(found: Explanation) -> Figures:
             format_number(one.samples_per_s),
             f"{one.samples_per_s / one.gpus / each_alone:.0%}",
         )
-        for one in found.references
+        for one in explanation.references
     ]
     return Figures(["", "GPUs", "step", "samples/s", "efficiency"], rows, labels=1)
 
 
-def _diagnosis(found: Diagnosis) -> list[RenderableType]:
-    rows = [(one.likelihood, f"{one.name}: {one.claim}", one.check) for one in found.candidates]
-    tables = [
-        wrapping(["candidate", f"for the shortfall of baseline {found.baseline}", "look with"], rows, "lww")
-    ]
-    if found.experiments:
-        names = found.experiments[0].samples_per_s
+def _diagnosis(diagnosis: Diagnosis) -> Iterator[Table]:
+    rows = [(one.likelihood, f"{one.name}: {one.claim}", one.check) for one in diagnosis.candidates]
+    yield wrapping(
+        ["candidate", f"for the shortfall of baseline {diagnosis.baseline}", "look with"], rows, "lww"
+    )
+    if diagnosis.experiments:
+        names = diagnosis.experiments[0].samples_per_s
         outcomes = [
-            (name, *(format_number(one.samples_per_s[name]) for one in found.experiments)) for name in names
+            (name, *(format_number(one.samples_per_s[name]) for one in diagnosis.experiments))
+            for name in names
         ]
-        headers = ["samples/s, if the fault is in", *(one.action for one in found.experiments)]
-        tables.append(wrapping(headers, outcomes, "w" + "n" * len(found.experiments)))
-    return list(tables)
+        headers = ["samples/s, if the fault is in", *(one.action for one in diagnosis.experiments)]
+        yield wrapping(headers, outcomes, "w" + "n" * len(diagnosis.experiments))
 
 
-def _fixes(found: Explanation) -> list[RenderableType | None]:
-    unit = "tokens/s" if found.prediction.tokens_per_s else "samples/s"
-    shown = [fix for fix in found.fixes if fix.helps or found.prediction.is_too_large]
+def _fixes(explanation: Explanation) -> Paragraphs:
+    unit = "tokens/s" if explanation.prediction.tokens_per_s else "samples/s"
+    shown, idle = helpful_and_idle(explanation)
     rows = [(*_outcome(fix), fix.kind, _with_options(fix.action, fix.changes or {})) for fix in shown]
-    idle = "; ".join(f"{fix.action} ({gain_in_words(fix.gain)})" for fix in found.fixes if fix not in shown)
     return [
         wrapping(["gain", unit, "kind", "each fix alone"], rows, "rrlw") if rows else None,
         labelled([("no help alone", idle)]) if idle else None,
-        _stack(found.in_turn, [unit, "settings, one on top of another"]),
-        _stack(found.after_hardware, [unit, "settings that help once the hardware has changed"]),
+        _stack(explanation.in_turn, [unit, "settings, one on top of another"]),
+        _stack(explanation.after_hardware, [unit, "settings that help once the hardware has changed"]),
     ]
 
 
@@ -153,7 +160,7 @@ def _with_options(action: str, changes: Mapping[str, Any]) -> Text:
     return text(action).append(f"\n{printable(as_options(changes))}" if changes else "", style="dim")
 
 
-def _needs(found: Explanation) -> Table:
-    rows = [(need.subject, need.answer) for need in found.needs]
-    now = f"for {found.target_efficiency:.0%} efficiency (now {found.efficiency:.0%})"
+def _needs(explanation: Explanation) -> Table:
+    rows = [(need.subject, need.answer) for need in explanation.needs]
+    now = f"for {explanation.target_efficiency:.0%} efficiency (now {explanation.efficiency:.0%})"
     return wrapping([now, "the least"], rows, "ww")

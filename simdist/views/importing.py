@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 
 from simdist.importing.import_files import Imported
 from simdist.importing.saving import SavedImport
-from simdist.views.terminal import labelled, text
+from simdist.views.terminal import Paragraphs, labelled, notes_table, text
 
 _MISSING = {
     "model": "the model: import its config.json too, or name one from `simdist list models`",
@@ -16,18 +16,20 @@ _MISSING = {
 
 
 def findings_view(imported: Imported) -> Iterator[RenderableType]:
-    for path, found in imported.files.items():
-        rows = [*(("found", line) for line in found.summary), *(("warning", line) for line in found.warnings)]
-        yield Group(text(f"{path}: {found.kind}", "bold"), labelled(rows))
+    """A paragraph for each file: its kind, what it gave and its warnings."""
+    for path, file in imported.files.items():
+        rows = [*(("found", line) for line in file.summary), *(("warning", line) for line in file.warnings)]
+        yield Group(text(f"{path}: {file.kind}", "bold"), labelled(rows))
 
 
-def imported_view(imported: Imported) -> list[RenderableType | None]:
-    """Before anything is saved."""
+def imported_view(imported: Imported) -> Paragraphs:
+    """Each file's findings, and the warnings of merging them, before anything is saved."""
     warnings = [("warning", warning) for warning in imported.merged.warnings]
-    return [*findings_view(imported), labelled(warnings) if warnings else None]
+    return [*findings_view(imported), notes_table(warnings)]
 
 
 def outcome_view(imported: Imported, written: SavedImport) -> RenderableType:
+    """What was written, what the scenario still lacks, and how to use it."""
     scenario = str(written.paths[0])
     return labelled(
         [
@@ -41,7 +43,10 @@ def outcome_view(imported: Imported, written: SavedImport) -> RenderableType:
 
 
 def next_commands(written: SavedImport, import_arguments: Sequence[str]) -> list[str]:
-    """What is missing must go into the file: baselines are read against it before any option applies."""
+    """Shell commands to run next.
+
+    What is missing must go into the file, since baselines are read against it before any option applies.
+    """
     if written.missing:
         completing = [word for key in written.missing for word in ("--set", f"{key}=NAME")]
         return [shlex.join(["simdist", "import", *import_arguments, *completing, "--force"])]

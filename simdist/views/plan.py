@@ -9,34 +9,35 @@ from simdist.formatting import format_count, format_number
 from simdist.studies.plan.options import Option, Outlook
 from simdist.studies.plan.plan import Plan
 from simdist.studies.search.ranked_layout import LITTLE_SPARE
-from simdist.views.prediction import ranged, time_unit
-from simdist.views.terminal import Cell, Figures, arguments_view, labelled, text
+from simdist.views.prediction import small_print_notes
+from simdist.views.quantities import priced, ranged, time_unit
+from simdist.views.terminal import Cell, Figures, Note, Paragraphs, arguments_view, notes_table, text
 
 OUTLOOKS_EXPLAINED = (
     "Safe: even a slow run with memory to spare meets the limit. Likely: the predicted run does. "
     "Unlikely: only a fast run does."
 )
+BUDGET_EXPLAINED = "The budget has to cover the whole purchase, and this run's electricity."
 _OUTLOOK_STYLES = {"safe": "green", "likely": "yellow", "unlikely": "red", "no": "dim"}
 
 
-def plan_view(plan: Plan, *, everything: bool = False) -> list[RenderableType | None]:
-    """The table holds the notable options, unless `everything` is asked for."""
+def plan_view(plan: Plan, *, everything: bool = False) -> Paragraphs:
+    """What `simdist plan` prints. The table holds the notable options, or else `everything`."""
     answer, *rest = plan.summary
     shown = [option for option in plan.options if everything or option in plan.notable]
     shown.sort(key=lambda option: option.days.expected, reverse=True)
-    rows = plan_notes(plan)
     return [
         text(plan.name, "bold") if plan.name else None,
         Group(text(answer, "bold"), *map(text, rest)),
         Group(_table(plan, shown), *_legend(plan, shown)) if shown else None,
-        labelled(layouts(plan)) if plan.options else None,
+        notes_table(layouts(plan)),
         _arguments(plan),
-        labelled(rows) if rows else None,
+        notes_table(plan_notes(plan)),
     ]
 
 
-def layouts(plan: Plan) -> list[tuple[str, str]]:
-    """Of the options that the summary rests on."""
+def layouts(plan: Plan) -> list[Note]:
+    """The label and the layout of each option that the summary rests on."""
     picks = [
         plan.recommended or plan.cheapest,
         plan.cheapest_safe if plan.deadline_days else None,
@@ -50,22 +51,18 @@ def layouts(plan: Plan) -> list[tuple[str, str]]:
     return rows
 
 
-def _arguments(plan: Plan) -> RenderableType | None:
-    launch = plan.recommended.found.launch if plan.recommended else None
-    return arguments_view("The recommended layout", launch) if launch and launch.program else None
-
-
-def plan_notes(plan: Plan) -> list[tuple[str, str]]:
+def plan_notes(plan: Plan) -> list[Note]:
+    """The candidates that were `skipped`, and then the small print of all the options."""
     skipped: dict[tuple[str, str], list[str]] = defaultdict(list)
     for rejected in plan.rejected:
         skipped[rejected.hardware, rejected.reason].append(f"{rejected.gpus:,}")
-    assumed = "; ".join(f"{key}: {value}" for key, value in plan.assumed.items())
-    return [
-        *(("skipped", f"({name} on {', '.join(sizes)}) {why}") for (name, why), sizes in skipped.items()),
-        *(("baselines", finding) for finding in plan.findings),
-        *([("assumed", assumed)] if assumed else []),
-        *(("warning", warning) for warning in plan.warnings),
-    ]
+    notes = [("skipped", f"({name} on {', '.join(sizes)}) {why}") for (name, why), sizes in skipped.items()]
+    return notes + small_print_notes(plan.assumed, plan.warnings, plan.findings)
+
+
+def _arguments(plan: Plan) -> RenderableType | None:
+    launch = plan.recommended.launch if plan.recommended else None
+    return arguments_view("The recommended layout", launch) if launch and launch.program else None
 
 
 def _table(plan: Plan, shown: list[Option]) -> Figures:
@@ -77,14 +74,14 @@ def _table(plan: Plan, shown: list[Option]) -> Figures:
 
     def row(option: Option) -> dict[str, Cell]:
         mark = ">" if option is recommended else "~" if option in too_close else " "
-        tight = " !" * option.found.has_little_spare
+        tight = " !" * option.ranked.has_little_spare
         purchase = format_count(option.purchase) if option.purchase else ""
         cells: dict[str, Cell | None] = {
             "  machine": f"{mark} {option.hardware}" + f", {option.tenure}" * both_tenures + tight,
             "GPUs": f"{option.gpus:,}",
             "batch": f"{option.run.global_batch:,}" if batches_differ else None,
             unit: ranged(option.days.times(per_day), format_number),
-            f"cost, {plan.currency}" if plan.currency else "cost": ranged(option.cost, format_count),
+            priced("cost", plan.currency): ranged(option.cost, format_count),
             "up front": purchase if any_bought else None,
             "deadline": _outlook(plan.deadline_outlook(option)),
             "budget": _outlook(plan.budget_outlook(option)),
@@ -101,14 +98,13 @@ def _outlook(word: Outlook | None) -> Text | None:
 
 def _legend(plan: Plan, shown: list[Option]) -> list[Text]:
     marks = ["> recommended"] * bool(plan.recommended) + ["~ too close to call"] * bool(plan.too_close)
-    marks += [f"! under {LITTLE_SPARE:.0%} of the memory is spare"] * any(
-        o.found.has_little_spare for o in shown
-    )
+    if any(option.ranked.has_little_spare for option in shown):
+        marks.append(f"! under {LITTLE_SPARE:.0%} of the memory is spare")
     lines = ["; ".join([*marks, "80% intervals in brackets"]) + "."]
     if plan.deadline_days or plan.budget:
         lines.append(OUTLOOKS_EXPLAINED)
     if plan.budget and any(option.purchase for option in shown):
-        lines.append("The budget has to cover the whole purchase, and this run's electricity.")
+        lines.append(BUDGET_EXPLAINED)
     if hidden := len(plan.options) - len(shown):
         lines.append(f"--all adds {hidden} that another option beats on both time and cost.")
     return [text(" ".join(lines), "dim")]

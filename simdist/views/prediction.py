@@ -1,11 +1,9 @@
 """One prediction for the terminal: its step, memory, whole run and small print."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -17,24 +15,23 @@ from simdist.formatting import (
     format_number,
     format_size,
     format_span,
+    spaced,
 )
 from simdist.prediction.baselines.findings import Finding
 from simdist.prediction.predict import DOES_NOT_FIT, Prediction
 from simdist.prediction.verdict import verdict
-from simdist.prediction.whole_run import Figure, WholeRun, describe_break_even, format_money
-from simdist.studies.scaling import Curve, Point, Skipped
+from simdist.prediction.whole_run import WholeRun, describe_break_even, format_money
 from simdist.units import DAY_S
-from simdist.views.terminal import Cell, Figures, labelled, text
+from simdist.views.quantities import ranged
+from simdist.views.terminal import Cell, Figures, Note, Paragraphs, labelled, notes_table, text
 
 _BAR_WIDTH = 30
 
-Run = tuple[Curve, Point | Skipped]
-S = TypeVar("S", Point, Skipped)
 
-
-def prediction_view(prediction: Prediction) -> list[RenderableType | None]:
+def prediction_view(prediction: Prediction) -> Paragraphs:
+    """What `simdist predict` prints for one size."""
     return [
-        Group(text(f"{title(prediction)}: {count_gpus(prediction.gpus)}", "bold"), _headline(prediction)),
+        Group(heading(prediction), _headline(prediction)),
         _breakdown(prediction),
         Group(_memory(prediction), _fit(prediction)),
         run_view(prediction.run) if prediction.run else None,
@@ -43,11 +40,37 @@ def prediction_view(prediction: Prediction) -> list[RenderableType | None]:
     ]
 
 
+def heading(prediction: Prediction) -> Text:
+    """The title and the number of GPUs, in bold."""
+    return text(f"{title(prediction)}: {count_gpus(prediction.gpus)}", "bold")
+
+
+def run_view(run: WholeRun) -> RenderableType:
+    """A whole run's time, cost, goodput and checkpoints, with 80% intervals."""
+    money, with_interval = partial(format_money, currency=run.currency), partial(ranged, to=" to ")
+    rows = [
+        ("time", with_interval(run.days.times(DAY_S), format_span)),
+        ("GPU-hours", with_interval(run.gpu_hours, format_count)),
+    ]
+    if run.rented:
+        rows.append(("rented", with_interval(run.rented, money)))
+    if run.owned and run.ownership:
+        bought = f", as its part of a purchase of {money(run.ownership.purchase)}"
+        bought = bought if run.ownership.purchase else ", for electricity"
+        rows.append(("owned", with_interval(run.owned, money) + bought))
+    if run.rented and run.owned:
+        rows.append(("break-even", f"owning {describe_break_even(run.break_even)}"))
+    rows += [("goodput", _goodput(run)), ("checkpoints", _checkpoints(run))]
+    return Group(text(f"The whole run: {run.steps:,} steps of {run.global_batch:,}", "bold"), labelled(rows))
+
+
 def title(prediction: Prediction) -> str:
+    """`gpt2 (124M parameters)`."""
     return f"{name_of(prediction)} ({format_count(prediction.parameters)} parameters)"
 
 
 def name_of(prediction: Prediction) -> str:
+    """The scenario's name, or else its model's, or else that of its profile's file."""
     model = prediction.scenario.model
     return prediction.name or model.name or Path(model.profile or "Your model").name
 
@@ -55,13 +78,31 @@ def name_of(prediction: Prediction) -> str:
 def small_print(
     assumed: Mapping[str, str], warnings: Iterable[str], factors: Iterable[Finding] = ()
 ) -> RenderableType | None:
-    rows = [("baselines", finding.meaning) for finding in factors]
-    rows += [("assumed", "; ".join(f"{key}: {value}" for key, value in assumed.items()))] if assumed else []
-    rows += [("warning", warning) for warning in dict.fromkeys(warnings)]
-    return labelled(rows) if rows else None
+    """What the baselines showed, what was assumed, and each warning once. None if there is nothing."""
+    return notes_table(small_print_notes(assumed, warnings, (finding.meaning for finding in factors)))
+
+
+def small_print_notes(
+    assumed: Mapping[str, str], warnings: Iterable[str], findings: Iterable[str]
+) -> list[Note]:
+    """The rows of `small_print`."""
+    notes = [("baselines", finding) for finding in findings]
+    notes += [("assumed", assumed_in_words(assumed))] if assumed else []
+    return notes + [("warning", warning) for warning in dict.fromkeys(warnings)]
+
+
+def assumed_in_words(assumed: Mapping[str, str]) -> str:
+    """`key: value; key: value`."""
+    return "; ".join(f"{key}: {value}" for key, value in assumed.items())
+
+
+def unseen_warnings(prediction: Prediction) -> list[str]:
+    """Its warnings, less the one that it does not fit, which every view shows in its own way."""
+    return [warning for warning in prediction.warnings if not warning.startswith(DOES_NOT_FIT)]
 
 
 def memory(size_bytes: float) -> str:
+    """A size in binary units, as GPU memory is counted."""
     return format_size(size_bytes, binary=True)
 
 
@@ -84,13 +125,8 @@ def _headline(prediction: Prediction) -> RenderableType:
     if prediction.server_bytes:
         rows.append(("servers", _server_load(prediction.server_bytes)))
     if prediction.staleness:
-        rows.append(
-            (
-                "staleness",
-                f"{format_number(prediction.staleness)} updates on average; "
-                f"{format_number(prediction.staleness_worst or 0)} for the slowest worker",
-            )
-        )
+        mean, worst = format_number(prediction.staleness), format_number(prediction.staleness_worst or 0)
+        rows.append(("staleness", f"{mean} updates on average; {worst} for the slowest worker"))
     return labelled(rows)
 
 
@@ -122,81 +158,17 @@ def _memory(prediction: Prediction) -> Figures:
 
 def _share(name: str, amount: str, fraction: float) -> list[Cell]:
     bar = Text("■" * round(fraction * _BAR_WIDTH), style="cyan", justify="left")
-    return [name.replace("_", " "), amount, f"{fraction:.0%}" if fraction > 0.005 else "<1%", bar]
+    return [spaced(name), amount, f"{fraction:.0%}" if fraction > 0.005 else "<1%", bar]
 
 
 def _fit(prediction: Prediction) -> Text:
     needed, capacity = prediction.memory_needed_bytes, prediction.memory_capacity_bytes
+    needs = f"needs {memory(needed)} of {memory(capacity)}"
     if prediction.fits is None:
-        return text(
-            f"May not fit: needs {memory(needed)} of {memory(capacity)} before activations.", "yellow"
-        )
+        return text(f"May not fit: {needs} before activations.", "yellow")
     if prediction.fits:
-        return text(f"Fits: needs {memory(needed)} of {memory(capacity)}.", "green")
-    return text(f"Over by {memory(needed - capacity)}: needs {memory(needed)} of {memory(capacity)}.", "red")
-
-
-def run_view(run: WholeRun) -> RenderableType:
-    def money(amount: float) -> str:
-        return format_money(amount, run.currency)
-
-    rows = [
-        ("time", _with_interval(run.days.times(DAY_S), format_span)),
-        ("GPU-hours", _with_interval(run.gpu_hours, format_count)),
-    ]
-    if run.rented:
-        rows.append(("rented", _with_interval(run.rented, money)))
-    if run.owned and run.ownership:
-        bought = f", as its part of a purchase of {money(run.ownership.purchase)}"
-        bought = bought if run.ownership.purchase else ", for electricity"
-        rows.append(("owned", _with_interval(run.owned, money) + bought))
-    if run.rented and run.owned:
-        rows.append(("break-even", f"owning {describe_break_even(run.break_even)}"))
-    rows += [("goodput", _goodput(run)), ("checkpoints", _checkpoints(run))]
-    return Group(text(f"The whole run: {run.steps:,} steps of {run.global_batch:,}", "bold"), labelled(rows))
-
-
-def runs_table(curves: Sequence[Curve]) -> RenderableType | None:
-    """None without a run. Answers of a comparison may differ in currency, so each row names its own."""
-    found = [
-        (curve, p.prediction, run) for curve in curves for p in curve.points if (run := p.prediction.run)
-    ]
-    if not found:
-        return None
-    unit, per_day = time_unit(run.days.expected for *_, run in found)
-    tenures = [name for name in ("rented", "owned") if any(getattr(run, name) for *_, run in found)]
-    rows: list[list[Cell]] = [
-        [
-            *curve.choices.values(),
-            text(f"*{prediction.gpus:,}", "red") if prediction.is_too_large else f"{prediction.gpus:,}",
-            ranged(run.days.times(per_day), format_number),
-            ranged(run.gpu_hours, format_count),
-            f"{run.goodput:.1%}",
-            *(cost_cell(getattr(run, name), run.currency) for name in tenures),
-        ]
-        for curve, prediction, run in found
-    ]
-    questions = list(curves[0].choices)
-    table = Figures([*questions, "GPUs", unit, "GPU-hours", "goodput", *tenures], rows, len(questions))
-    return Group(text("The whole run, with 80% intervals", "bold"), table)
-
-
-def time_unit(days: Iterable[float]) -> tuple[str, int]:
-    """For a column or an axis: its name, and how many make a day."""
-    return ("hours", 24) if min(days, default=1) < 1 else ("days", 1)
-
-
-def ranged(figure: Figure, spell: Callable[[float], str]) -> str:
-    """`28.4 (25.1–33)`."""
-    return f"{spell(figure.expected)} ({spell(figure.low)}–{spell(figure.high)})"
-
-
-def cost_cell(figure: Figure | None, currency: str | None) -> str:
-    return f"{ranged(figure, format_count)} {currency or ''}".rstrip() if figure else "-"
-
-
-def _with_interval(figure: Figure, spell: Callable[[float], str]) -> str:
-    return f"{spell(figure.expected)} ({spell(figure.low)} to {spell(figure.high)})"
+        return text(f"Fits: {needs}.", "green")
+    return text(f"Over by {memory(needed - capacity)}: {needs}.", "red")
 
 
 def _goodput(run: WholeRun) -> str:
@@ -222,62 +194,3 @@ def _checkpoints(run: WholeRun) -> str:
     if run.best_interval_s == run.checkpoint_interval_s:
         return f"{used}, which is best"
     return f"{used}; {when(run.best_interval_s)} is best, for a goodput of {run.best_goodput:.1%}"
-
-
-def notes(curves: Sequence[Curve]) -> list[tuple[str, str]]:
-    """Pairs of a kind (skipped, baselines, assumed or warning) and a remark."""
-    skipped = [(curve, size) for curve in curves for size in curve.skipped]
-    points = [(curve, point) for curve in curves for point in curve.points]
-    reasons = _gather(skipped, lambda size: [size.reason])
-    warnings = _gather(points, lambda point: unseen_warnings(point.prediction))
-    findings = {factor.meaning: None for _, point in points for factor in point.prediction.factors.values()}
-
-    everything: list[Run] = [*skipped, *points]
-    return [
-        *(("skipped", _scope(runs, everything) + reason) for reason, runs in reasons.items()),
-        *(("baselines", finding) for finding in findings),
-        *(("assumed", assumptions) for assumptions in _assumptions(curves, points)),
-        *(("warning", _scope(runs, points) + warning) for warning, runs in warnings.items()),
-    ]
-
-
-def unseen_warnings(prediction: Prediction) -> list[str]:
-    """Every view shows what does not fit in its own way."""
-    return [warning for warning in prediction.warnings if not warning.startswith(DOES_NOT_FIT)]
-
-
-def _assumptions(curves: Sequence[Curve], points: Sequence[Run]) -> list[str]:
-    """By curve and not by size: that a single node needs no network goes without saying."""
-    gathered: dict[str, list[Run]] = defaultdict(list)
-    for curve in curves:
-        assumed = [point.prediction.assumed for point in curve.points]
-        for key in dict.fromkeys(chain(*assumed)):
-            values = dict.fromkeys(at_size[key] for at_size in assumed if key in at_size)
-            gathered[f"{key}: {', then '.join(values)}"] += [(curve, point) for point in curve.points]
-    by_scope = defaultdict(list)
-    for assumption, runs in gathered.items():
-        by_scope[_scope(runs, points)].append(assumption)
-    return [scope + "; ".join(together) for scope, together in by_scope.items()]
-
-
-def _gather(runs: Iterable[tuple[Curve, S]], remarks: Callable[[S], Iterable[str]]) -> dict[str, list[Run]]:
-    gathered: dict[str, list[Run]] = defaultdict(list)
-    for curve, size in runs:
-        for remark in remarks(size):
-            gathered[remark].append((curve, size))
-    return gathered
-
-
-def _scope(runs: Sequence[Run], among: Sequence[Run]) -> str:
-    """The answers and sizes that narrow `among` down to `runs`, such as `(pipeline, on 1, 2 GPUs) `."""
-    parts = []
-    for question in runs[0][0].choices:
-        answers = dict.fromkeys(curve.choices[question] for curve, _ in runs)
-        narrowed = [(curve, size) for curve, size in among if curve.choices[question] in answers]
-        if len(narrowed) < len(among):
-            parts.append(" or ".join(answers))
-        among = narrowed
-    sizes = sorted({size.gpus for _, size in runs if size.gpus})
-    if sizes and any(size.gpus not in sizes for _, size in among):
-        parts.append("on " + ", ".join([*(f"{gpus:,}" for gpus in sizes[:-1]), count_gpus(sizes[-1])]))
-    return f"({', '.join(parts)}) " if parts else ""

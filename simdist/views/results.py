@@ -20,9 +20,7 @@ from simdist.views.importing import imported_view
 from simdist.views.plan import plan_view
 from simdist.views.prediction import name_of, prediction_view
 from simdist.views.search import search_view
-from simdist.views.terminal import Figures, plain, text
-
-Paragraphs = list[RenderableType | None]
+from simdist.views.terminal import Figures, Paragraphs, plain, text
 
 _COLOURS = {"red": "#D5422B", "green": "#009E73", "yellow": "#C28400", "cyan": "#3D96CC"}
 # Without these classes, Jupyter would set what stands between two dollar signs as a formula.
@@ -34,16 +32,19 @@ _STYLES = Console()  # only looks styles up by name
 
 
 def as_text(result: object) -> str:
+    """What the result's command prints, without colours."""
     return plain(*view_of(result))
 
 
 def as_html(result: object) -> str:
+    """The same as HTML, for Jupyter."""
     return html_of(*view_of(result))
 
 
 @singledispatch
 def view_of(result: object) -> Paragraphs:
     # A validation is not registered, or printing any other result would wait for pandas to load.
+    """A result's paragraphs. Raises `NotImplementedError` for a type that has registered none."""
     from simdist.studies.validate.validation import Validation
     from simdist.views.validation import validation_view
 
@@ -57,11 +58,12 @@ view_of.register(Explanation, explanation_view)
 view_of.register(Imported, imported_view)
 view_of.register(Plan, lambda plan: plan_view(plan, everything=True))
 view_of.register(
-    Search, lambda found: [text(_sentence(found.reason))] if found.reason else search_view(found)
+    Search, lambda one: [text(f"{capitalised(one.reason)}.")] if one.reason else search_view(one)
 )
 
 
 def headline(result: object) -> str:
+    """One line about a result, for its `repr`."""
     match result:
         case Prediction():
             words = f"{name_of(result)} on {count_gpus(result.gpus)}, {format_duration(result.step_s)} a step"
@@ -78,14 +80,8 @@ def headline(result: object) -> str:
     return printable(words)
 
 
-def _sentence(words: str) -> str:
-    return f"{capitalised(words)}."
-
-
-# Styles are inline and colours are inherited, which suits any notebook and either theme.
-
-
 def html_of(*paragraphs: RenderableType | None) -> str:
+    """Paragraphs as HTML. Styles are inline and colours inherited, to suit any notebook and either theme."""
     blocks = (f'<div style="margin:.4em 0 1.1em">{_block(one)}</div>' for one in paragraphs if one)
     return _ROOT.format("".join(blocks))
 

@@ -5,30 +5,25 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from simdist.formatting import count_gpus, format_duration
+from simdist.formatting import format_duration
 from simdist.studies.search.branch_and_bound import TIE
 from simdist.studies.search.ranked_layout import LITTLE_SPARE, RankedLayout
 from simdist.studies.search.search import TOO_CLOSE, Search
 from simdist.studies.search.warnings import CONTEXT_DOUBT
-from simdist.views.prediction import memory, run_view, small_print, title, unseen_warnings
-from simdist.views.terminal import Figures, arguments_view, labelled, text, verbatim
+from simdist.views.prediction import heading, memory, run_view, small_print, unseen_warnings
+from simdist.views.terminal import Figures, Paragraphs, arguments_view, labelled, text, verbatim
 
 _SCHEDULES = {"zero-bubble-1p": "zb-1p", "zero-bubble-2p": "zb-2p"}
 _ROLES = {"written": "yours", "without_context": "no cp"}
 _IDLE = "1", ""  # a column of nothing else is left out
 
 
-def search_view(search: Search) -> list[RenderableType | None]:
+def search_view(search: Search) -> Paragraphs:
+    """What `simdist search` prints. Raises `ScenarioError` if it found no layout."""
     best = search.winner.prediction
-    source = (
-        "as given" if search.global_batch_given else "as the scenario resolves; set training.global_batch"
-    )
     return [
-        Group(
-            text(f"{title(best)}: {count_gpus(best.gpus)}", "bold"),
-            labelled([("global batch", f"{search.global_batch:,} ({source})"), *_effort(search)]),
-        ),
-        layouts_table(search),
+        Group(heading(best), labelled(_effort(search))),
+        Group(_table(search), *_legend(search)),
         Group(*(text(sentence, "bold" * (not index)) for index, sentence in enumerate(_verdict(search)))),
         run_view(best.run) if best.run else None,
         verbatim("The winner as a scenario:", search.winner.to_yaml().splitlines()),
@@ -37,7 +32,18 @@ def search_view(search: Search) -> list[RenderableType | None]:
     ]
 
 
+def place_name(place: str, one: RankedLayout) -> str:
+    """What a row of `Search.rows` is called: its rank, or a word for why it is shown."""
+    if place == "rival":
+        return "servers" if one.prediction.scenario.sync.kind == "ps" else "all-reduce"
+    return _ROLES.get(place, place)
+
+
 def _effort(search: Search) -> Iterator[tuple[str, str]]:
+    source = (
+        "as given" if search.global_batch_given else "as the scenario resolves; set training.global_batch"
+    )
+    yield "global batch", f"{search.global_batch:,} ({source})"
     counts = search.counts
     fates = {
         "do not fit": counts.too_big,
@@ -64,7 +70,7 @@ def _verdict(search: Search) -> Iterator[str]:
             f"≈ Too close to call: {', '.join(close)}. In published runs, layouts predicted within "
             f"{TOO_CLOSE:.0%} of each other often came in the other order, so time these before a long run."
         )
-    yield from _doubts(search)
+    yield from _warnings(search)
 
 
 def _on_your_layout(search: Search) -> Iterator[str]:
@@ -79,7 +85,7 @@ def _on_your_layout(search: Search) -> Iterator[str]:
         yield f"Keep your own layout: it is within {TIE:.0%} of the winner."
 
 
-def _doubts(search: Search) -> Iterator[str]:
+def _warnings(search: Search) -> Iterator[str]:
     def row(one: RankedLayout) -> str:
         place = next(place for place, other in search.rows().items() if other == one)
         return f"the row marked {place_name(place, one)}, at {search.behind(one):+.1%}"
@@ -110,10 +116,6 @@ def _arguments(search: Search) -> RenderableType:
     return Group(*excuse)
 
 
-def layouts_table(search: Search) -> Group:
-    return Group(_table(search), *_legend(search))
-
-
 def _table(search: Search) -> Figures:
     rows = [
         {"": place_name(place, one)} | _layout(one) | _figures(search, one)
@@ -138,30 +140,22 @@ def _legend(search: Search) -> Iterator[Text]:
         yield text("; ".join(used), "dim")
 
 
-def place_name(place: str, one: RankedLayout) -> str:
-    if place == "rival":
-        return "servers" if one.prediction.scenario.sync.kind == "ps" else "all-reduce"
-    return _ROLES.get(place, place)
-
-
 def _layout(one: RankedLayout) -> dict[str, str]:
     layout = one.layout()
     schedule = _SCHEDULES.get(layout["schedule"], layout["schedule"]) if layout["pipeline"] > 1 else ""
     sharding = layout["sharding"] + (f"/{layout['shard_group']}" if layout["shard_group"] else "")
     servers = f"{layout['servers']} ps" if layout["servers"] else "ps"
+    by_sync = {"ps": servers, "allreduce": sharding.replace("none", "")}
     return {
         "framework": layout["framework"],
         "tp": f"{layout['tensor']}{'s' * (layout['tensor'] > 1 and layout['sequence'])}",
-        **{
-            short: str(layout[name])
-            for short, name in (("cp", "context"), ("pp", "pipeline"), ("ep", "expert"))
-        },
+        "cp": str(layout["context"]),
+        "pp": str(layout["pipeline"]),
+        "ep": str(layout["expert"]),
         "dp": str(layout["data"]),
         "micro": str(layout["micro_batch"]),
         "schedule": f"{layout['virtual_stages']} virtual" if schedule == "interleaved" else schedule,
-        "sync": {"ps": servers, "allreduce": sharding.replace("none", "")}.get(
-            layout["sync"], layout["sync"]
-        ),
+        "sync": by_sync.get(layout["sync"], layout["sync"]),
         "recompute": layout["recompute"].replace("none", ""),
     }
 

@@ -14,9 +14,8 @@ from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
 from simdist.studies.grid import questions_of
 from simdist.studies.scaling import Curve, answered_curve
-from simdist.views.curves import curve_view
-from simdist.views.figures.curves import figure
-from simdist.views.prediction import notes
+from simdist.views.curves import curve_notes, curve_view
+from simdist.views.figures.curves import curves_figure
 from simdist.views.results import html_of
 from simdist.views.terminal import labelled, text
 
@@ -65,9 +64,9 @@ class _Explorer:
 
     def _draw(self, curve: Curve) -> None:
         if not curve.points:
-            self._refuse(labelled(notes([curve])))
+            self._refuse(labelled(curve_notes([curve])))
             return
-        drawn = figure([curve]).update_layout(**_SIZE)
+        drawn = curves_figure([curve]).update_layout(**_SIZE)
         self._frame.layout.display, self._figure.data = None, ()
         self._figure.add_traces(drawn.data)
         self._figure.update_layout(drawn.layout, overwrite=True)

@@ -18,12 +18,15 @@ from simdist.formatting import printable
 from simdist.studies.search.launch import Launch
 
 Cell = str | Text
+Paragraphs = list[RenderableType | None]  # a view; None is left out
+Note = tuple[str, str]  # a label, such as `warning`, and its words
 
 _ANY_WIDTH = 10_000
 _PLAIN_WIDTH = 100
 
 
 def text(words: str, style: str = "") -> Text:
+    """Words without markup or control characters, so that a user's text is safe to print."""
     return Text(printable(words), style=style)
 
 
@@ -34,11 +37,7 @@ class Figures:
     """
 
     def __init__(self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], labels: int = 0) -> None:
-        self.table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-        for index, header in enumerate(headers):
-            self.table.add_column(text(header), justify="left" if index < labels else "right", no_wrap=True)
-        for row in rows:
-            self.table.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
+        self.table = wrapping(headers, rows, ("l" * labels).ljust(len(headers), "r"))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         natural = Measurement.get(console, options.update_width(_ANY_WIDTH), self.table)
@@ -46,7 +45,10 @@ class Figures:
 
 
 def wrapping(headers: Sequence[str], rows: Iterable[Sequence[Cell]], columns: str) -> Table:
-    """It fits the terminal. A column is `l`eft, `r`ight, `w`rapped, or a `n`umber under a long header."""
+    """A table that fits the terminal.
+
+    `columns` has a letter for each: `l`eft, `r`ight, `w`rapped, or a `n`umber under a long header.
+    """
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for header, kind in zip(headers, columns, strict=True):
         justify: JustifyMethod = "right" if kind in "rn" else "left"
@@ -56,7 +58,7 @@ def wrapping(headers: Sequence[str], rows: Iterable[Sequence[Cell]], columns: st
     return table
 
 
-def labelled(rows: Iterable[tuple[str, str]], style: str = "dim") -> Table:
+def labelled(rows: Iterable[Note], style: str = "dim") -> Table:
     """Labels down the left, with text that wraps beside them."""
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style=style, overflow="fold", max_width=36)
@@ -64,6 +66,11 @@ def labelled(rows: Iterable[tuple[str, str]], style: str = "dim") -> Table:
     for label, words in rows:
         grid.add_row(text(label), text(words))
     return grid
+
+
+def notes_table(notes: Sequence[Note], style: str = "dim") -> Table | None:
+    """As `labelled`, but None if there are no notes."""
+    return labelled(notes, style) if notes else None
 
 
 def show(*paragraphs: RenderableType | None, stderr: bool = False) -> None:
@@ -78,14 +85,8 @@ def plain(*paragraphs: RenderableType | None) -> str:
     return "\n".join(line.rstrip() for line in written.getvalue().splitlines())
 
 
-def _print(console: Console, paragraphs: Iterable[RenderableType | None]) -> None:
-    for index, paragraph in enumerate(filter(None, paragraphs)):
-        if index:
-            console.line()
-        console.print(paragraph, crop=False)
-
-
 def as_json(result: object) -> str:
+    """Indented JSON that ends in a newline. Raises `ValueError` on a NaN or an infinity."""
     return json.dumps(result, indent=2, allow_nan=False) + "\n"
 
 
@@ -95,7 +96,7 @@ def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def arguments_view(whose: str, launch: Launch) -> Group:
-    """Takes a launch that has arguments."""
+    """A launch's arguments, one to a line, ready to paste. It must have some."""
     *first, last = re.split(r" (?=--)", shlex.join(launch.arguments))
     heading = f"{whose} for {launch.program}, beside your arguments for model, data and precision:"
     omitted = [text(f"Timed, but yours to set: {', '.join(launch.omitted)}.")] * bool(launch.omitted)
@@ -103,6 +104,13 @@ def arguments_view(whose: str, launch: Launch) -> Group:
 
 
 def verbatim(heading: str, lines: list[str]) -> Group:
-    """Never wrapped, so that it can be copied."""
+    """Lines under a heading, never wrapped, so that they can be copied."""
     kept = (Text(text(f"  {line}").plain, no_wrap=True, overflow="ignore") for line in lines)
     return Group(text(heading, "dim"), *kept)
+
+
+def _print(console: Console, paragraphs: Iterable[RenderableType | None]) -> None:
+    for index, paragraph in enumerate(filter(None, paragraphs)):
+        if index:
+            console.line()
+        console.print(paragraph, crop=False)

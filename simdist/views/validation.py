@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 
 from simdist.formatting import format_duration
 from simdist.studies.validate.validation import Validation
-from simdist.views.terminal import Figures, labelled, text
+from simdist.views.terminal import Figures, Paragraphs, labelled, text
 
 _MOST_REFUSALS = 10
 _OTHER_SCORES = {
@@ -18,19 +18,21 @@ _OTHER_SCORES = {
 }
 
 
-def validation_view(validation: Validation) -> list[RenderableType | None]:
+def validation_view(validation: Validation) -> Paragraphs:
+    """What `simdist validate` prints: errors by mode and by source, the worst runs, and refusals."""
     sources, worst = validation.by_source(), validation.worst()
     apart = sources["held_out"].nunique() > 1
     return [
         _modes(validation.by_mode(), apart) if len(sources) else None,
         labelled(other_scores(validation)),
-        *(_sources(str(mode), own, apart) for mode, own in sources.groupby("mode")),
+        *(_sources(str(mode), of_mode, apart) for mode, of_mode in sources.groupby("mode")),
         Group(text("The worst runs", "bold"), _worst(worst)) if len(worst) else None,
         _refusals(validation.runs),
     ]
 
 
 def other_scores(validation: Validation) -> list[tuple[str, str]]:
+    """Regret and the scores of memory, each as a label and a sentence, where there is one."""
     scored = validation.scores()
     scores = ((name, words, scored[key]) for key, (name, words) in _OTHER_SCORES.items())
     return [(name, words.format(_share(score))) for name, words, score in scores if score is not None]

@@ -1,6 +1,7 @@
 """An explanation in plain words."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from simdist.formatting import (
@@ -14,6 +15,7 @@ from simdist.formatting import (
 )
 from simdist.prediction.bottleneck import CAUSE_NAMES, useful_share
 from simdist.prediction.predict import Prediction
+from simdist.studies.explain.case import Kind
 from simdist.studies.explain.diagnosis import Diagnosis
 from simdist.studies.explain.difference import Difference
 from simdist.studies.explain.fixes import Fix
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from simdist.studies.explain.explanation import Explanation
 
 
-_WORTH_A_WORD = 0.05  # of a step, or as a gain
+WORTH_A_WORD = 0.05  # of a step, or as a gain
 _MUCH_MORE = 0.2
 _CATCHES = {
     "setting": "",
@@ -53,11 +55,39 @@ def summary(found: "Explanation") -> Iterator[str]:
         yield "Whether it fits in memory is not known, since a parameter count does not give the activations."
 
 
+def best_fix(explanation: "Explanation", kind: Kind, least_gain: float = -math.inf) -> Fix | None:
+    """The best single fix of a kind, among those that gain at least so much."""
+    return next((fix for fix in explanation.fixes if fix.kind == kind and fix.gain >= least_gain), None)
+
+
+def best_steps(explanation: "Explanation", kind: Kind, least_gain: float = -math.inf) -> tuple[Fix, ...]:
+    """Like `best_fix`, but settings that add up are taken together. The last step has the whole gain."""
+    if kind == "setting" and explanation.in_turn and explanation.in_turn[-1].gain >= least_gain:
+        return explanation.in_turn
+    return (fix,) if (fix := best_fix(explanation, kind, least_gain)) else ()
+
+
+def actions_in_words(fixes: Iterable[Fix]) -> str:
+    """Their actions as a list within a sentence."""
+    return "; ".join(uncapitalised(fix.action) for fix in fixes)
+
+
 def gain_in_words(gain: float) -> str:
     """`+12%`, or from twice as fast on, `2.5×`."""
     return (
         f"{format_number(1 + gain)}×" if gain >= 1 else f"{gain:+.0%}".replace("-0%", "+0%").replace("-", "−")
     )
+
+
+def as_fast(gain: float) -> str:
+    """`2.5 times as fast`, `12% faster` or `4% slower`."""
+    if abs(gain) < 0.005:
+        return "as fast"
+    if gain >= 1:
+        return f"{format_number(1 + gain)} times as fast"
+    if gain <= -0.5:
+        return f"{format_number(1 / (1 + gain))} times slower"
+    return f"{gain:.0%} faster" if gain > 0 else f"{-gain:.0%} slower"
 
 
 def _pace(found: "Explanation") -> str:
@@ -80,14 +110,14 @@ def _no_limit(found: "Explanation") -> str:
     own = found.prediction
     lead = "This job is healthy" if found.healthy else "Little time is lost"
     sentence = f"{lead}: the GPUs do useful work for {useful_share(own.breakdown_s):.0%} of the step"
-    if (uneven := own.breakdown_s["straggler"] / own.step_s) > _WORTH_A_WORD:
+    if (uneven := own.breakdown_s["straggler"] / own.step_s) > WORTH_A_WORD:
         sentence += f", and wait for the slowest for {uneven:.0%}"
     return f"{sentence}."
 
 
 def _limit(found: "Explanation") -> str:
     limit, own = found.limit, found.prediction
-    dominates = own.breakdown_s[limit.cause] > 2 * _WORTH_A_WORD * own.step_s
+    dominates = own.breakdown_s[limit.cause] > 2 * WORTH_A_WORD * own.step_s
     sentence = f"{'The limit' if dominates else 'The losses are spread out. The largest'} is {limit.resource}"
     if limit.busy is not None:
         sentence += f", busy for {limit.busy:.0%} of the step"
@@ -96,7 +126,7 @@ def _limit(found: "Explanation") -> str:
     sentence += f". It costs {_cost(limit, own)}"
     others = (part for part in found.parts if part.resource != limit.resource and part.cause != "compute")
     second = next(others, None)
-    if second and second.seconds > _WORTH_A_WORD * own.step_s:
+    if second and second.seconds > WORTH_A_WORD * own.step_s:
         sentence += f"; another {_cost(second, own)} goes to {second.resource}"
     return f"{sentence}."
 
@@ -107,35 +137,29 @@ def _cost(part: Part, own: Prediction) -> str:
 
 def _advice(found: "Explanation") -> Iterator[str]:
     """A repair comes first, since whatever is bought would be credited with it."""
-    helpful = [fix for fix in found.fixes if fix.gain >= _WORTH_A_WORD]
-    if repair := next((fix for fix in helpful if fix.kind == "repair"), None):
+    if repair := best_fix(found, "repair", WORTH_A_WORD):
         yield f"Before anything else, {_priced(repair)}. {repair.hint}".strip()
-    if free := next((fix for fix in helpful if fix.kind == "setting"), None):
+    if free := best_fix(found, "setting", WORTH_A_WORD):
         yield f"The best free fix: {_priced(free)}."
-    if found.in_turn and found.in_turn[-1].gain >= _WORTH_A_WORD:
-        free = found.in_turn[-1]
-        yield f"Together, these free fixes give {gain_in_words(free.gain)}: {_actions(found.in_turn)}."
+    if len(steps := best_steps(found, "setting", WORTH_A_WORD)) > 1:
+        free = steps[-1]
+        yield f"Together, these free fixes give {gain_in_words(free.gain)}: {actions_in_words(steps)}."
     so_far = [fix.gain for fix in (free, repair) if fix] + [0.0] * (
         found.loses_little and not found.has_fault
     )
-    to_beat = (1 + max(so_far)) * (1 + _MUCH_MORE) if so_far else 1.0
-    better = [fix for fix in helpful if 1 + fix.gain >= to_beat and fix.kind not in ("repair", "setting")]
-    if best := next((fix for fix in better if fix.kind == "hardware"), None) or next(iter(better), None):
+    least = max((1 + max(so_far)) * (1 + _MUCH_MORE) - 1 if so_far else 0.0, WORTH_A_WORD)
+    if best := best_fix(found, "hardware", least) or best_fix(found, "mathematics", least):
         lead = "For more" if so_far else "No setting helps much. Instead"
         yield f"{lead}, {_priced(best)}.{_CATCHES[best.kind]}"
         if found.after_hardware and found.after_hardware[0] is best:
             gain = gain_in_words(found.after_hardware[-1].gain)
-            yield f"Then these help too, for {gain} in all: {_actions(found.after_hardware[1:])}."
+            yield f"Then these help too, for {gain} in all: {actions_in_words(found.after_hardware[1:])}."
     elif not so_far:
-        yield f"No fix that simdist tried gains {_WORTH_A_WORD:.0%} alone."
+        yield f"No fix that simdist tried gains {WORTH_A_WORD:.0%} alone."
 
 
 def _priced(fix: Fix) -> str:
     return f"{uncapitalised(fix.action)} ({gain_in_words(fix.gain)})"
-
-
-def _actions(fixes: tuple[Fix, ...]) -> str:
-    return "; ".join(uncapitalised(fix.action) for fix in fixes)
 
 
 def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
@@ -198,7 +222,7 @@ def _difference(found: Difference) -> str:
     sentence = f"{capitalised(this)} is {'as fast as' if abs(ratio - 1) < 0.005 else pace} {that}"
     sentence += f", with {format_number(after.gpus / before.gpus)}× the GPUs" * by_size
     gap_s = sum(part.seconds for part in found.parts)
-    if abs(gap_s) < _WORTH_A_WORD * after.step_s:
+    if abs(gap_s) < WORTH_A_WORD * after.step_s:
         return f"{sentence}."
     main = max(found.parts, key=lambda part: part.seconds * gap_s)
     gap = f"{format_duration(abs(gap_s))} {'more' if gap_s > 0 else 'less'}"

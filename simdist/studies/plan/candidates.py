@@ -24,20 +24,12 @@ from simdist.studies.search.choice import keys_named
 _PRICES = ("price.gpu_hour", "price.node_hour", "price.purchase")
 _OF_OWNING = ("price.lifetime", "price.utilisation", "price.power", "price.kwh")
 _SURCHARGES = ("price.network_node_hour", "price.network_purchase")
+_OF_THE_PLAN = ("deadline", "budget", "machines", "networks", "batch", "keep")
 _NOT_OF_A_MACHINE = {
     "cluster.nodes": "the plan chooses the size; set plan.gpus instead",
     "training.accumulation": "follows from the global batch, which the plan holds",
     **dict.fromkeys(
-        [
-            "run",
-            "plan",
-            "plan.deadline",
-            "plan.budget",
-            "plan.machines",
-            "plan.networks",
-            "plan.batch",
-            "plan.keep",
-        ],
+        ["run", "plan", *(f"plan.{key}" for key in _OF_THE_PLAN)],
         "holds for the whole plan, not for one machine",
     ),
 }
@@ -59,6 +51,7 @@ class Candidate:
 
 
 def candidates(scenario: Scenario, notes: Notes) -> list[Candidate]:
+    """All that a plan is to try. Raises `ScenarioError` for a bad `plan` block, or one that is too large."""
     if scenario.run == Run():
         raise ScenarioError(
             Problem("run", "missing; a plan needs the run's length, as in `run: {tokens: 2T}`")
@@ -71,7 +64,7 @@ def candidates(scenario: Scenario, notes: Notes) -> list[Candidate]:
     written = scenario.model_copy(update={"compare": {}})
     limits.PLAN_VARIANTS.check(len(written.plan.machines), "plan.machines")
     limits.PLAN_VARIANTS.check(len(written.plan.networks), "plan.networks")
-    machines = machines_of(written, notes)
+    machines = _machines_of(written, notes)
     if any("layout" not in machine.plan.model_fields_set for machine in machines.values()):
         but = f", but for {', '.join(scenario.plan.keep)}" if scenario.plan.keep else ""
         notes.assumed["plan.layout"] = f"best, whatever layout the file has{but}"
@@ -85,13 +78,22 @@ def candidates(scenario: Scenario, notes: Notes) -> list[Candidate]:
         for name, gpus in sizes
     )
     limits.PLAN_CANDIDATES.check(count, "plan")
-    found = [
+    tried = [
         Candidate(name, network, gpus, _with_batch(wired, written, gpus, notes))
         for name, gpus in sizes
         for network, wired in _networks(name, machines[name], gpus, notes).items()
     ]
     notes.stop_if_refused()
-    return found
+    return tried
+
+
+def blaming(plan: Planning, machine: str, network: str | None = None) -> AbstractContextManager[None]:
+    """Points each problem at the candidate that set its key, or else names the machine that led to it."""
+    candidates = {
+        f"plan.machines.{machine}": plan.machines.get(machine, {}),
+        f"plan.networks.{network}": plan.networks.get(network or "", {}),
+    }
+    return grid.blaming(candidates, f"on {machine}" if plan.machines else "")
 
 
 def _node_gpus(scenario: Scenario) -> int:
@@ -122,7 +124,7 @@ def _needs_network(machine: Scenario, gpus: int) -> bool:
 def _networks(name: str, machine: Scenario, gpus: int, notes: Notes) -> dict[str | None, Scenario]:
     if not _needs_network(machine, gpus):
         return {None: machine}
-    return {network: connected(name, machine, network, notes) for network in machine.plan.networks}
+    return {network: _connected(name, machine, network, notes) for network in machine.plan.networks}
 
 
 def _with_batch(scenario: Scenario, written: Scenario, gpus: int, notes: Notes) -> Scenario:
@@ -137,7 +139,7 @@ def _with_batch(scenario: Scenario, written: Scenario, gpus: int, notes: Notes) 
     return override(scenario, {"training.global_batch": batch, "training.accumulation": None} | spelled_out)
 
 
-def machines_of(written: Scenario, notes: Notes) -> dict[str, Scenario]:
+def _machines_of(written: Scenario, notes: Notes) -> dict[str, Scenario]:
     """By name. Without `plan.machines`, the scenario's own."""
     _check_keys(written.plan, notes)
     machines = {name: _machine(written, name, notes) for name in written.plan.machines}
@@ -147,7 +149,7 @@ def machines_of(written: Scenario, notes: Notes) -> dict[str, Scenario]:
     return machines
 
 
-def connected(name: str, machine: Scenario, network: str, notes: Notes) -> Scenario:
+def _connected(name: str, machine: Scenario, network: str, notes: Notes) -> Scenario:
     changes = dict(machine.plan.networks[network])
     # Another kind or rate is another network, to which the machine's own measurements do not apply.
     if "cluster.network.kind" in changes or "cluster.network.bandwidth" in changes:
@@ -159,15 +161,6 @@ def connected(name: str, machine: Scenario, network: str, notes: Notes) -> Scena
         elif has_surcharge and key not in changes:
             notes.warn(f"{network} has no {key}, so it adds nothing to that price of {name}.")
     return override(machine, changes)
-
-
-def blaming(plan: Planning, machine: str, network: str | None = None) -> AbstractContextManager[None]:
-    """Points each problem at the candidate that set its key, or else names the machine that led to it."""
-    candidates = {
-        f"plan.machines.{machine}": plan.machines.get(machine, {}),
-        f"plan.networks.{network}": plan.networks.get(network or "", {}),
-    }
-    return grid.blaming(candidates, f"on {machine}" if plan.machines else "")
 
 
 def _check_keys(plan: Planning, notes: Notes) -> None:

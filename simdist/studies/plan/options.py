@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from simdist.formatting import count_gpus
 from simdist.prediction.predict import Prediction
-from simdist.prediction.whole_run import Figure, WholeRun, columns
+from simdist.prediction.whole_run import Figure, WholeRun, columns, format_money
 from simdist.scenario.schema import Scenario
 from simdist.studies.search.launch import Launch
 from simdist.studies.search.ranked_layout import RankedLayout, layout_in_words
@@ -21,7 +21,7 @@ Tenure = Literal["rented", "owned"]
 Outlook = Literal["safe", "likely", "unlikely", "no"]
 
 # On one GPU, the error of the kernels' times is common to two options, and cancels. A judgement.
-SHARED_ERROR_MARGIN = 0.05
+_SHARED_ERROR_MARGIN = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,19 +39,19 @@ class Option(_Tried):
     """One machine, network and size, in a layout that fits in memory, rented or owned."""
 
     tenure: Tenure
-    found: RankedLayout
+    ranked: RankedLayout
     searched: frozenset[str]  # the keys that the search chose
     alternatives: Alternatives  # layouts to fall back on
     warnings: tuple[str, ...]  # of the search
 
     @property
     def prediction(self) -> Prediction:
-        return self.found.prediction
+        return self.ranked.prediction
 
     @property
     def scenario(self) -> Scenario:
         """As it was tried, without its defaults filled in."""
-        return self.found.scenario
+        return self.ranked.scenario
 
     @property
     def layout(self) -> str:
@@ -80,10 +80,11 @@ class Option(_Tried):
     @property
     def with_room(self) -> "Option | None":
         """Itself if it has memory to spare, or else the same cluster in a layout that has."""
-        return self.laid_out(self.alternatives.roomy) if self.found.has_little_spare else self
+        return self.laid_out(self.alternatives.roomy) if self.ranked.has_little_spare else self
 
-    def laid_out(self, found: RankedLayout | None) -> "Option | None":
-        return replace(self, found=found, alternatives=Alternatives()) if found else None
+    def laid_out(self, ranked: RankedLayout | None) -> "Option | None":
+        """The same cluster in another layout, or None without one."""
+        return replace(self, ranked=ranked, alternatives=Alternatives()) if ranked else None
 
     @property
     def gpus(self) -> int:
@@ -105,15 +106,22 @@ class Option(_Tried):
 
     @property
     def launch(self) -> Launch:
-        return self.found.launch
+        return self.ranked.launch
+
+    def money(self, amount: float) -> str:
+        """An amount in its currency."""
+        return format_money(amount, self.run.currency)
 
     def to_yaml(self) -> str:
-        return self.found.to_yaml()
+        """Its scenario as YAML, with absolute paths."""
+        return self.ranked.to_yaml()
 
     def save(self, out: str | os.PathLike[str], *, force: bool = False) -> Path:
-        return self.found.save(out, force=force)
+        """Writes its scenario, and returns the path. Only `force` replaces a file."""
+        return self.ranked.save(out, force=force)
 
     def to_row(self) -> dict[str, Any]:
+        """Its columns of `plan --csv`, less those that compare it with other options."""
         roomy = self.laid_out(self.alternatives.roomy)
         return {
             "machine": self.machine,
@@ -131,8 +139,8 @@ class Option(_Tried):
             "step_s": self.prediction.step_s,
             "mfu": self.prediction.mfu,
             "layout_summary": self.layout,
-            "spare_memory_bytes": self.found.spare_bytes,
-            "little_spare_memory": self.found.has_little_spare,
+            "spare_memory_bytes": self.ranked.spare_bytes,
+            "little_spare_memory": self.ranked.has_little_spare,
             "roomy_days": roomy and roomy.days.expected,
             "roomy_cost": roomy and roomy.cost.expected,
         }
@@ -145,16 +153,8 @@ class Rejected(_Tried):
     key: str  # of the scenario, which stood in the way
 
     def to_row(self) -> dict[str, Any]:
+        """What it was, and under `skipped`, why it cannot run."""
         return {"machine": self.machine, "network": self.network, "gpus": self.gpus, "skipped": self.reason}
-
-
-def _outlook(figure: Figure, with_room: Figure | None, limit: float | None) -> Outlook | None:
-    """Only a layout with memory to spare can be safe."""
-    if limit is None:
-        return None
-    if figure.expected <= limit:
-        return "safe" if with_room and with_room.high <= limit else "likely"
-    return "unlikely" if figure.low <= limit else "no"
 
 
 @dataclass(frozen=True)
@@ -166,19 +166,24 @@ class Shortlist:
     budget: float | None
 
     def in_time(self, days: float) -> bool:
+        """Whether a run of so many days meets the deadline."""
         return self.deadline_days is None or days <= self.deadline_days
 
     def affordable(self, outlay: float) -> bool:
+        """Whether the budget covers so much money."""
         return self.budget is None or outlay <= self.budget
 
     def qualifies(self, option: Option) -> bool:
+        """Whether its predicted run meets both limits."""
         return self.in_time(option.days.expected) and self.affordable(option.outlay.expected)
 
     def deadline_outlook(self, option: Option) -> Outlook | None:
+        """How sure it is to meet the deadline; None without one."""
         roomy = option.with_room
         return _outlook(option.days, roomy.days if roomy else None, self.deadline_days)
 
     def budget_outlook(self, option: Option) -> Outlook | None:
+        """How sure it is to stay within the budget; None without one."""
         roomy = option.with_room
         return _outlook(option.outlay, roomy.outlay if roomy else None, self.budget)
 
@@ -196,29 +201,29 @@ class Shortlist:
 
     @property
     def cheapest(self) -> Option | None:
-        """That meets the deadline: within the budget, or else over it by the least."""
+        """Of those that meet the deadline: within the budget, or else over it by the least."""
         in_time = (option for option in self.options if self.in_time(option.days.expected))
         return min(in_time, key=self._by_budget_then_cost, default=None)
 
     @property
     def cheapest_rental(self) -> Option | None:
-        """That qualifies."""
+        """Of those that meet both limits."""
         return cheapest_of(one for one in self.options if one.tenure == "rented" and self.qualifies(one))
 
     @property
     def fastest(self) -> Option | None:
-        """Within the budget."""
+        """Of those within the budget."""
         return fastest_of(option for option in self.options if self.affordable(option.outlay.expected))
 
     @property
     def cheapest_safe(self) -> Option | None:
-        """That meets the deadline at the slow end of its interval, in a layout with memory to spare."""
+        """Of those that meet the deadline at the slow end of their interval, with memory to spare."""
         safe = (one for one in self.options if self.deadline_outlook(one) in ("safe", None))
         return min(safe, key=lambda one: self._by_budget_then_cost(one.with_room or one), default=None)
 
     @property
     def fastest_safe(self) -> Option | None:
-        """That qualifies, and stays within the budget in the same way."""
+        """Of those that qualify, and stay within the budget at the slow end, with memory to spare."""
         safe = (o for o in self.options if self.qualifies(o) and self.budget_outlook(o) in ("safe", None))
         return min(safe, key=lambda one: _by_cost(one.with_room or one)[::-1], default=None)
 
@@ -252,20 +257,31 @@ class Shortlist:
         return excess, *_by_cost(option)
 
 
+def cheapest_of(options: Iterable[Option]) -> Option | None:
+    """The one whose run costs least; of equals, the faster. None if there are none."""
+    return min(options, key=_by_cost, default=None)
+
+
+def fastest_of(options: Iterable[Option]) -> Option | None:
+    """The one whose run ends first; of equals, the cheaper. None if there are none."""
+    return min(options, key=lambda option: _by_cost(option)[::-1], default=None)
+
+
+def _outlook(figure: Figure, with_room: Figure | None, limit: float | None) -> Outlook | None:
+    """Only a layout with memory to spare can be safe."""
+    if limit is None:
+        return None
+    if figure.expected <= limit:
+        return "safe" if with_room and with_room.high <= limit else "likely"
+    return "unlikely" if figure.low <= limit else "no"
+
+
 def _front_of(options: Iterable[Option]) -> list[Option]:
     front: list[Option] = []
     for option in sorted(options, key=_by_cost):
         if not front or option.days.expected < front[-1].days.expected:
             front.append(option)
     return front
-
-
-def cheapest_of(options: Iterable[Option]) -> Option | None:
-    return min(options, key=_by_cost, default=None)
-
-
-def fastest_of(options: Iterable[Option]) -> Option | None:
-    return min(options, key=lambda option: _by_cost(option)[::-1], default=None)
 
 
 def _by_cost(option: Option) -> tuple[float, float]:
@@ -284,4 +300,4 @@ def _margin(winner: Option, other: Option) -> float:
         return math.hypot(slow, fast)
     # What widens only the winner's interval, such as traffic on a doubtful link, is not shared.
     shared = min(slow, math.log(other.days.high / other.days.expected))
-    return math.hypot(SHARED_ERROR_MARGIN, math.sqrt(slow**2 - shared**2))
+    return math.hypot(_SHARED_ERROR_MARGIN, math.sqrt(slow**2 - shared**2))

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from simdist.errors import LayoutError, Problem
@@ -17,7 +18,6 @@ from simdist.scenario.schema import Planning, Scenario
 from simdist.studies.plan import summary
 from simdist.studies.plan.candidates import Candidate, blaming, candidates
 from simdist.studies.plan.options import Option, Rejected, Shortlist, Tenure
-from simdist.studies.plan.summary import advice
 from simdist.studies.search.branch_and_bound import Ranking
 from simdist.studies.search.choice import KEYS
 from simdist.studies.search.ranked_layout import RankedLayout
@@ -55,6 +55,7 @@ class Plan(Displayed, Shortlist):
         return [blank | row for row in rows]
 
     def to_frame(self) -> "pd.DataFrame":
+        """`to_rows` as a DataFrame."""
         import pandas as pd
 
         return pd.DataFrame(self.to_rows())
@@ -72,7 +73,7 @@ class Plan(Displayed, Shortlist):
             **{pick: index.get(getattr(self, pick)) for pick in _PICKS},
             "front": [index[option] for option in self.front],
             "too_close": [index[option] for option in self.too_close],
-            "options": [row | option.found.to_dict() for row, option in rows],
+            "options": [row | option.ranked.to_dict() for row, option in rows],
             "skipped": [rejected.to_row() for rejected in self.rejected],
             "findings": list(self.findings),
             "assumed": self.assumed,
@@ -113,9 +114,9 @@ def plan(
         for candidate in tried:  # a fault is worth knowing before the long wait
             with suppress(LayoutError), blaming(loaded.plan, candidate.machine, candidate.network):
                 resolve(candidate.scenario)
-        trying = partial(options_of, loaded.plan, fit_baselines(loaded))
+        trying = partial(_options_of, loaded.plan, fit_baselines(loaded))
         with pool(workers, scheduler) as running:
-            outcomes = [outcome for own in running.map(trying, tried, progress) for outcome in own]
+            outcomes = list(chain.from_iterable(running.map(trying, tried, progress)))
     return _judged(loaded, outcomes, notes)
 
 
@@ -130,7 +131,7 @@ def _judged(scenario: Scenario, outcomes: list[Option | Rejected], notes: Notes)
         budget=budget,
         name=scenario.name,
         rejected=rejected,
-        summary=tuple(advice(shortlist, rejected)),
+        summary=tuple(summary.advice(shortlist, rejected)),
         findings=tuple(summary.findings(options)),
         assumed=notes.assumed | summary.assumptions(options),
         warnings=(*dict.fromkeys(notes.warnings), *summary.warnings(options)),
@@ -138,13 +139,13 @@ def _judged(scenario: Scenario, outcomes: list[Option | Rejected], notes: Notes)
 
 
 class _LaidOut(NamedTuple):
-    found: RankedLayout
+    ranked: RankedLayout
     searched: frozenset[str] = frozenset()
     alternatives: Alternatives = Alternatives()
     warnings: tuple[str, ...] = ()
 
 
-def options_of(plan: Planning, fit: BaselineFit, candidate: Candidate) -> list[Option | Rejected]:
+def _options_of(plan: Planning, fit: BaselineFit, candidate: Candidate) -> list[Option | Rejected]:
     try:
         with blaming(plan, candidate.machine, candidate.network):
             scenario = candidate.scenario
@@ -158,17 +159,17 @@ def options_of(plan: Planning, fit: BaselineFit, candidate: Candidate) -> list[O
 
 
 def _written(scenario: Scenario, fit: BaselineFit) -> _LaidOut:
-    found = RankedLayout.of(scenario, fit)
-    if found.prediction.is_too_large:
-        sizes = found.prediction.memory_needed_bytes, found.prediction.memory_capacity_bytes
+    ranked = RankedLayout.of(scenario, fit)
+    if ranked.prediction.is_too_large:
+        sizes = ranked.prediction.memory_needed_bytes, ranked.prediction.memory_capacity_bytes
         needed, capacity = (format_size(size, binary=True) for size in sizes)
         raise LayoutError(Problem(MEMORY, f"it does not fit in memory: a GPU needs {needed} of {capacity}"))
-    return _LaidOut(found)
+    return _LaidOut(ranked)
 
 
 def _best(scenario: Scenario, fit: BaselineFit, kept: set[str]) -> _LaidOut:
     ranking = Ranking(Space(scenario, kept), fit)
-    if (found := ranking.pick()) is None:
+    if (ranked := ranking.pick()) is None:
         raise why_nothing(ranking)
-    searched, instead = frozenset(KEYS.keys() - ranking.space.kept), alternatives(ranking, found)
-    return _LaidOut(found, searched, instead, tuple(search_warnings(ranking, found)))
+    searched, instead = frozenset(KEYS.keys() - ranking.space.kept), alternatives(ranking, ranked)
+    return _LaidOut(ranked, searched, instead, tuple(search_warnings(ranking, ranked)))

@@ -2,15 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from simdist.formatting import count_gpus, format_days, format_number, format_size, format_span
+from simdist.formatting import (
+    by_remark,
+    count_gpus,
+    format_days,
+    format_number,
+    format_size,
+    format_span,
+    scoped_remarks,
+)
 from simdist.prediction.whole_run import describe_break_even, format_money
 from simdist.studies.plan.options import Option, Rejected, Shortlist, cheapest_of, fastest_of
 from simdist.studies.search.warnings import CONTEXT_DOUBT
 from simdist.units import DAY_S, parse_span
 
-MOST_RIVALS_NAMED = 4
+_MOST_RIVALS_NAMED = 4
 
 _REMEDIES = {
     "training.global_batch": "A larger training.global_batch, or plan.batch: growing, may let them in.",
@@ -23,12 +32,12 @@ _SAME_TRAINING = ("global_batch", "seq_len", "image_size", "optimizer", "precisi
 def advice(shortlist: Shortlist, rejected: Sequence[Rejected]) -> list[str]:
     """The first sentence is the answer. All that is said of it comes before another option is named."""
     if not shortlist.options:
-        return [why_no_options(rejected)]
+        return [_why_no_options(rejected)]
     if not (best := shortlist.recommended):
-        return list(why_none_qualifies(shortlist, rejected))
+        return list(_why_none_qualifies(shortlist, rejected))
     parts = (
         _answer,
-        basis_of_cost,
+        _basis_of_cost,
         _slow_end,
         _memory,
         _context,
@@ -36,20 +45,61 @@ def advice(shortlist: Shortlist, rejected: Sequence[Rejected]) -> list[str]:
         _bargain,
         _rivals,
         _other_end,
-        rent_or_buy,
+        _rent_or_buy,
     )
     return [sentence for part in parts for sentence in part(shortlist, best)]
 
 
+def assumptions(options: Sequence[Option]) -> dict[str, str]:
+    """Each key that was assumed, with its values and, where they differ, the options that took each."""
+
+    def of_key(key: str) -> str:
+        by_value = by_remark(
+            options, lambda o: [o.prediction.assumed[key]] if key in o.prediction.assumed else []
+        )
+        scopes = {value: _scope(options, about) for value, about in by_value.items()}
+        return " or ".join(f"{value} ({scope})" if scope else value for value, scope in scopes.items())
+
+    return {key: of_key(key) for key in dict.fromkeys(k for o in options for k in o.prediction.assumed)}
+
+
+def findings(options: Sequence[Option]) -> list[str]:
+    """What the baselines showed, each once, with the options that it holds for."""
+    return scoped_remarks(
+        options, lambda o: (f.meaning for f in o.prediction.factors.values()), partial(_scope, options)
+    )
+
+
+def warnings(options: Sequence[Option]) -> list[str]:
+    """Each warning once, with the options that it is about; first, whether they train differently."""
+    each = scoped_remarks(options, lambda o: (*o.warnings, *o.prediction.warnings), partial(_scope, options))
+    return [*_unlike_training(options), *each]
+
+
+def up_front(option: Option) -> str:
+    """`, with 14,000 USD up front`, or nothing if there is nothing to buy."""
+    return f", with {option.money(option.purchase)} up front" if option.purchase else ""
+
+
 def _answer(shortlist: Shortlist, best: Option) -> Iterator[str]:
     if shortlist.deadline_days:
-        within = f" within a budget of {money(shortlist.budget, best)}" if shortlist.budget else ""
+        within = f" within a budget of {best.money(shortlist.budget)}" if shortlist.budget else ""
         deadline = format_days(shortlist.deadline_days)
-        yield f"The cheapest that finishes in {deadline}{within} is {described(best)}."
+        yield f"The cheapest that finishes in {deadline}{within} is {_described(best)}."
     elif shortlist.budget:
-        yield f"The fastest within a budget of {money(shortlist.budget, best)} is {described(best)}."
+        yield f"The fastest within a budget of {best.money(shortlist.budget)} is {_described(best)}."
     else:
-        yield f"The cheapest is {described(best)}."
+        yield f"The cheapest is {_described(best)}."
+
+
+def _basis_of_cost(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    if best.purchase == 0:
+        yield "That cost is its electricity, since there is nothing to buy."
+    elif best.purchase and (owned := best.run.ownership):
+        yield (
+            "That cost is this run's part of owning it, if the GPUs have work for "
+            f"{format_number(100 * owned.utilisation)}% of {format_days(owned.lifetime_hours / 24)}."
+        )
 
 
 def _slow_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
@@ -58,16 +108,16 @@ def _slow_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
         yield f"It {verb} the deadline at the slow end of its 80% interval, {format_days(best.days.high)}."
     if shortlist.budget:
         verb = "stays within" if shortlist.affordable(best.outlay.high) else "breaks"
-        yield f"It {verb} the budget at the slow end, {slow_outlay(best)}."
+        yield f"It {verb} the budget at the slow end, {_slow_outlay(best)}."
 
 
 def _memory(shortlist: Shortlist, best: Option) -> Iterator[str]:
-    if not best.found.has_little_spare:
+    if not best.ranked.has_little_spare:
         return
-    spare = format_size(best.found.spare_bytes, binary=True)
+    spare = format_size(best.ranked.spare_bytes, binary=True)
     yield f"Its layout has only {spare} of a GPU's memory to spare, and may run out."
     if roomy := best.with_room:
-        yield f"In a layout with room, it takes {figures(roomy)}{_broken_limits(shortlist, roomy)}."
+        yield f"In a layout with room, it takes {_figures(roomy)}{_broken_limits(shortlist, roomy)}."
     elif best.searched:
         yield "No layout has much more room there."
     else:
@@ -78,8 +128,8 @@ def _context(shortlist: Shortlist, best: Option) -> Iterator[str]:
     if best.prediction.scenario.parallel.context > 1:
         yield f"Its layout may be slower than predicted: {CONTEXT_DOUBT}."
     if plain := best.laid_out(best.alternatives.without_context):
-        tight = ", with little memory to spare" * plain.found.has_little_spare
-        yield f"Without that, it takes {figures(plain)}{tight}{_broken_limits(shortlist, plain)}."
+        tight = ", with little memory to spare" * plain.ranked.has_little_spare
+        yield f"Without that, it takes {_figures(plain)}{tight}{_broken_limits(shortlist, plain)}."
 
 
 def _broken_limits(shortlist: Shortlist, option: Option) -> str:
@@ -103,7 +153,7 @@ def _safer(shortlist: Shortlist, best: Option) -> Iterator[str]:
         if not is_at_risk:
             continue
         if roomy := safe and safe.with_room:
-            which = f"{described(roomy)}{_broken_limits(shortlist, roomy)}"
+            which = f"{_described(roomy)}{_broken_limits(shortlist, roomy)}"
             yield f"The {aim} that {holds} at the slow end, with memory to spare, is {which}."
         else:
             yield f"Nothing that qualifies both {holds} at the slow end and has memory to spare."
@@ -113,14 +163,14 @@ def _bargain(shortlist: Shortlist, best: Option) -> Iterator[str]:
     if not (other := _better_size(shortlist, best)):
         return
     if shortlist.goes_by_time:
-        yield f"For {more(other.days.expected, best.days.expected)} more time, see {described(other)}."
+        yield f"For {_more(other.days.expected, best.days.expected)} more time, see {_described(other)}."
         return
-    dearer = more(other.cost.expected, best.cost.expected)
+    dearer = _more(other.cost.expected, best.cost.expected)
     if other.purchase:
-        price = f"{money(other.purchase, other)} up front and {dearer} more a run"
-        yield f"For {price}, see {described(other, with_purchase=False)}."
+        price = f"{other.money(other.purchase)} up front and {dearer} more a run"
+        yield f"For {price}, see {_described(other, with_purchase=False)}."
     else:
-        yield f"For {dearer} more money, see {described(other)}."
+        yield f"For {dearer} more money, see {_described(other)}."
 
 
 def _better_size(shortlist: Shortlist, best: Option) -> Option | None:
@@ -136,15 +186,15 @@ def _rivals(shortlist: Shortlist, best: Option) -> Iterator[str]:
     def gap(other: Option) -> str:
         days, cost = other.days.expected, other.cost.expected
         if shortlist.goes_by_time:
-            return f"{more(days, best.days.expected)} slower at a cost of {money(cost, other)}"
-        return f"{more(cost, best.cost.expected)} dearer in {format_days(days)}"
+            return f"{_more(days, best.days.expected)} slower at a cost of {other.money(cost)}"
+        return f"{_more(cost, best.cost.expected)} dearer in {format_days(days)}"
 
     nearest = {_kind(best): best}
     for other in shortlist.too_close:
         nearest.setdefault(_kind(other), other)
     others = [other for other in nearest.values() if other is not best]
     if rivals := [f"{other.label}, {gap(other)}{up_front(other)}" for other in others]:
-        named, rest = rivals[:MOST_RIVALS_NAMED], rivals[MOST_RIVALS_NAMED:]
+        named, rest = rivals[:_MOST_RIVALS_NAMED], rivals[_MOST_RIVALS_NAMED:]
         named += [f"and {len(rest)} more"] if len(rest) > 1 else rest
         yield f"Too close to call: {'; '.join(named)}."
 
@@ -157,87 +207,29 @@ def _other_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
     fastest = shortlist.fastest
     if fastest and fastest not in (best, _better_size(shortlist, best)):
         risk = "" if shortlist.affordable(fastest.outlay.high) else ", over the budget at the slow end"
-        yield f"The fastest{' within the budget' * bool(shortlist.budget)} is {described(fastest)}{risk}."
+        yield f"The fastest{' within the budget' * bool(shortlist.budget)} is {_described(fastest)}{risk}."
 
 
-def described(option: Option, *, with_purchase: bool = True) -> str:
-    mark = " in a layout with little memory to spare" * option.found.has_little_spare
-    return f"{option.label}{mark}: {figures(option)}{up_front(option) * with_purchase}"
-
-
-def figures(option: Option) -> str:
-    """`3 days (2.7 days to 3.4 days) at a cost of 900 EUR (810 to 1,020)`."""
-    days, cost = option.days, option.cost
-    return (
-        f"{format_days(days.expected)} ({format_days(days.low)} to {format_days(days.high)}) "
-        f"at a cost of {money(cost.expected, option)} ({format_money(cost.low)} to {format_money(cost.high)})"
-    )
-
-
-def up_front(option: Option) -> str:
-    return f", with {money(option.purchase, option)} up front" if option.purchase else ""
-
-
-def slow_outlay(option: Option) -> str:
-    return money(option.outlay.high, option) + " with the purchase" * bool(option.purchase)
-
-
-def money(amount: float, like: Option) -> str:
-    return format_money(amount, like.run.currency)
-
-
-def more(larger: float, smaller: float) -> str:
-    return f"{format_number(round(100 * (larger / smaller - 1), 1))}%"
-
-
-def ample_span(days: float) -> str:
-    """Rounded up, so that it holds when it is given as a deadline."""
-    unit_s = parse_span(f"1 {format_days(days).split()[-1]}")
-    return format_span(_rounded_up(days * DAY_S / unit_s) * unit_s)
-
-
-def ample_money(amount: float, like: Option) -> str:
-    """Rounded up, so that it holds when it is given as a budget."""
-    unit = 1000 ** int(math.log10(amount) // 3) if amount >= 1e6 else 1
-    return money(_rounded_up(amount / unit) * unit, like)
-
-
-def _rounded_up(value: float) -> float:
-    """To the digits that `format_number` shows."""
-    last_digit = min(10.0 ** (math.floor(math.log10(value)) - 2), 1.0)
-    return math.ceil(value / last_digit) * last_digit
-
-
-def basis_of_cost(shortlist: Shortlist, best: Option) -> Iterator[str]:
-    if best.purchase == 0:
-        yield "That cost is its electricity, since there is nothing to buy."
-    elif best.purchase and (owned := best.run.ownership):
-        yield (
-            "That cost is this run's part of owning it, if the GPUs have work for "
-            f"{format_number(100 * owned.utilisation)}% of {format_days(owned.lifetime_hours / 24)}."
-        )
-
-
-def rent_or_buy(shortlist: Shortlist, best: Option) -> Iterator[str]:
+def _rent_or_buy(shortlist: Shortlist, best: Option) -> Iterator[str]:
     """Against the cheapest rental that qualifies, since a dearer one would flatter buying."""
     if not (rented := shortlist.cheapest_rental):
         if any(option.tenure == "rented" for option in shortlist.options):
             yield "No rental qualifies."
         return
     if best.tenure == "owned":
-        yield f"The cheapest rental that qualifies is {described(rented)}."
+        yield f"The cheapest rental that qualifies is {_described(rented)}."
         if best.purchase:
             yield f"Against that, buying {_break_even(best, rented)}."
         return
     to_buy = [one for one in shortlist.options if one.purchase and shortlist.in_time(one.days.expected)]
     if owned := cheapest_of(filter(shortlist.qualifies, to_buy)):
         yield (
-            f"Against the cheapest rental, {rented.label} at {money(rented.cost.expected, rented)} a run, "
-            f"{owned.label}, bought for {money(owned.purchase or 0, owned)}, {_break_even(owned, rented)}."
+            f"Against the cheapest rental, {rented.label} at {rented.money(rented.cost.expected)} a run, "
+            f"{owned.label}, bought for {owned.money(owned.purchase or 0)}, {_break_even(owned, rented)}."
         )
     elif owned := min(to_buy, key=lambda one: one.outlay.expected, default=None):
         yield (
-            f"Buying is over the budget: it would take {money(owned.outlay.expected, owned)} "
+            f"Buying is over the budget: it would take {owned.money(owned.outlay.expected)} "
             f"for {owned.label} and this run."
         )
 
@@ -250,38 +242,38 @@ def _break_even(owned: Option, rented: Option) -> str:
     return describe_break_even(point) + runs
 
 
-def why_no_options(rejected: Sequence[Rejected]) -> str:
+def _why_no_options(rejected: Sequence[Rejected]) -> str:
     largest = max(rejected, key=lambda one: (one.key != "plan.max_gpus", one.gpus))
     where = f"{largest.hardware} ({count_gpus(largest.gpus)})"
     return f"No candidate can run this job. On the largest, {where}, {largest.reason}."
 
 
-def why_none_qualifies(shortlist: Shortlist, rejected: Sequence[Rejected]) -> Iterator[str]:
+def _why_none_qualifies(shortlist: Shortlist, rejected: Sequence[Rejected]) -> Iterator[str]:
     cheapest, fastest = min(shortlist.options, key=lambda one: one.outlay.expected), shortlist.front[-1]
     deadline_days, budget = shortlist.deadline_days, shortlist.budget
     in_time, affordable = shortlist.cheapest, shortlist.fastest
     if deadline_days and budget and in_time and affordable:
-        limits = f"{format_days(deadline_days)} within a budget of {money(budget, cheapest)}"
+        limits = f"{format_days(deadline_days)} within a budget of {cheapest.money(budget)}"
         yield f"Nothing finishes in {limits}, though each limit can be met alone."
     if deadline_days and not in_time:
         skipped = list(_larger_sizes_skipped(shortlist, rejected))
         but = ", but larger sizes were skipped" * bool(skipped)
         yield f"Nothing finishes in {format_days(deadline_days)}{but}."
         yield from skipped
-        yield f"The fastest{' that was tried' * bool(skipped)} is {described(fastest)}."
+        yield f"The fastest{' that was tried' * bool(skipped)} is {_described(fastest)}."
         yield _what_would_be_in_time(shortlist, fastest, fastest.days.expected / deadline_days)
     if budget and not affordable:
-        yield f"Nothing can be paid for with {money(budget, cheapest)}. The nearest is {described(cheapest)}."
+        yield f"Nothing can be paid for with {cheapest.money(budget)}. The nearest is {_described(cheapest)}."
     if budget and in_time:
         lead = "It would take" if in_time is cheapest else "The deadline needs"
-        yield f"{lead} a budget of {ample_money(in_time.outlay.expected, in_time)}, for {_briefly(in_time)}."
+        yield f"{lead} a budget of {_ample_money(in_time.outlay.expected, in_time)}, for {_briefly(in_time)}."
     if deadline_days and affordable:
         lead = (
             "The soonest deadline that holds is"
             if affordable is fastest
             else "The budget needs a deadline of"
         )
-        yield f"{lead} {ample_span(affordable.days.expected)}, for {_briefly(affordable)}."
+        yield f"{lead} {_ample_span(affordable.days.expected)}, for {_briefly(affordable)}."
 
 
 def _larger_sizes_skipped(shortlist: Shortlist, rejected: Sequence[Rejected]) -> Iterator[str]:
@@ -308,36 +300,55 @@ def _what_would_be_in_time(shortlist: Shortlist, fastest: Option, shortfall: flo
 
 
 def _briefly(option: Option) -> str:
-    slow_end = f"{format_days(option.days.high)} and costs {slow_outlay(option)}"
-    tight = ", and its layout may run out of memory" * option.found.has_little_spare
+    slow_end = f"{format_days(option.days.high)} and costs {_slow_outlay(option)}"
+    tight = ", and its layout may run out of memory" * option.ranked.has_little_spare
     return f"{option.label}{up_front(option)}. At the slow end, that takes {slow_end}{tight}"
 
 
-def assumptions(options: Sequence[Option]) -> dict[str, str]:
-    def of_key(key: str) -> str:
-        by_value = _gathered(
-            options, lambda o: [o.prediction.assumed[key]] if key in o.prediction.assumed else []
-        )
-        return " or ".join(f"{value} {scope}".strip() for value, scope in by_value.items())
-
-    return {key: of_key(key) for key in dict.fromkeys(k for o in options for k in o.prediction.assumed)}
+def _described(option: Option, *, with_purchase: bool = True) -> str:
+    mark = " in a layout with little memory to spare" * option.ranked.has_little_spare
+    return f"{option.label}{mark}: {_figures(option)}{up_front(option) * with_purchase}"
 
 
-def findings(options: Sequence[Option]) -> list[str]:
-    """What the baselines showed."""
-    by_meaning = _gathered(options, lambda option: [f.meaning for f in option.prediction.factors.values()])
-    return [f"{scope} {meaning}".strip() for meaning, scope in by_meaning.items()]
+def _figures(option: Option) -> str:
+    """`3 days (2.7 days to 3.4 days) at a cost of 900 EUR (810 to 1,020)`."""
+    days, cost = option.days, option.cost
+    return (
+        f"{format_days(days.expected)} ({format_days(days.low)} to {format_days(days.high)}) "
+        f"at a cost of {option.money(cost.expected)} ({format_money(cost.low)} to {format_money(cost.high)})"
+    )
 
 
-def warnings(options: Sequence[Option]) -> list[str]:
-    by_warning = _gathered(options, lambda option: (*option.warnings, *option.prediction.warnings))
-    return [*_unlike_training(options), *(f"{scope} {text}".strip() for text, scope in by_warning.items())]
+def _slow_outlay(option: Option) -> str:
+    return option.money(option.outlay.high) + " with the purchase" * bool(option.purchase)
+
+
+def _more(larger: float, smaller: float) -> str:
+    return f"{format_number(round(100 * (larger / smaller - 1), 1))}%"
+
+
+def _ample_span(days: float) -> str:
+    """Rounded up, so that it holds when it is given as a deadline."""
+    unit_s = parse_span(f"1 {format_days(days).split()[-1]}")
+    return format_span(_rounded_up(days * DAY_S / unit_s) * unit_s)
+
+
+def _ample_money(amount: float, like: Option) -> str:
+    """Rounded up, so that it holds when it is given as a budget."""
+    unit = 1000 ** int(math.log10(amount) // 3) if amount >= 1e6 else 1
+    return like.money(_rounded_up(amount / unit) * unit)
+
+
+def _rounded_up(value: float) -> float:
+    """To the digits that `format_number` shows."""
+    last_digit = min(10.0 ** (math.floor(math.log10(value)) - 2), 1.0)
+    return math.ceil(value / last_digit) * last_digit
 
 
 def _unlike_training(options: Sequence[Option]) -> list[str]:
     scenarios = [option.prediction.scenario for option in options]
     values = {f"training.{key}": {getattr(s.training, key) for s in scenarios} for key in _SAME_TRAINING}
-    differences = [f"{key} ({_spread(found)})" for key, found in values.items() if len(found) > 1]
+    differences = [f"{key} ({_spread(taken)})" for key, taken in values.items() if len(taken) > 1]
     differences += ["the model"] if len({scenario.model for scenario in scenarios}) > 1 else []
     lengths = {(s.run.tokens, s.run.samples, s.run.epochs, s.run.dataset_samples) for s in scenarios}
     differences += ["the length of the run"] if len(lengths) > 1 else []
@@ -355,23 +366,16 @@ def _spread(values: set[int | str | None]) -> str:
     return " or ".join(sorted(str(value).lower() for value in values))
 
 
-def _gathered(options: Sequence[Option], remarks: Callable[[Option], Iterable[str]]) -> dict[str, str]:
-    """Each remark's scope, such as `(H100, A100 on 512)`; empty if it is about every option."""
-    about: dict[str, list[Option]] = defaultdict(list)
-    for option in options:
-        for remark in dict.fromkeys(remarks(option)):
-            about[remark].append(option)
-    return {remark: _scope(own, options) for remark, own in about.items()}
+def _scope(among: Sequence[Option], about: Sequence[Option]) -> str:
+    """Such as `H100; A100 on 512`, or nothing if a remark is about every option."""
 
-
-def _scope(own: Sequence[Option], among: Sequence[Option]) -> str:
     def sizes(options: Sequence[Option], machine: str) -> list[int]:
         return sorted({option.gpus for option in options if option.machine == machine})
 
     def part(machine: str) -> str:
-        if sizes(own, machine) == sizes(among, machine):
+        if sizes(about, machine) == sizes(among, machine):
             return machine
-        return f"{machine} on {', '.join(f'{gpus:,}' for gpus in sizes(own, machine))}"
+        return f"{machine} on {', '.join(f'{gpus:,}' for gpus in sizes(about, machine))}"
 
-    machines = dict.fromkeys(option.machine for option in own)
-    return "" if len(own) == len(among) else f"({'; '.join(map(part, machines))})"
+    machines = dict.fromkeys(option.machine for option in about)
+    return "" if len(about) == len(among) else "; ".join(map(part, machines))

@@ -21,25 +21,32 @@ from simdist.studies.plan.options import Option
 
 Origin = Literal["measured", "given", "preset", "chosen", "derived", "default"]
 
-ACHIEVED, PEER_RATE = "cluster.network.achieved", "cluster.interconnect.bandwidth"
-_MEASUREMENTS = (ACHIEVED, PEER_RATE, "cluster.calibration", "cluster.interconnect.topology")
+_ACHIEVED, _PEER_RATE = "cluster.network.achieved", "cluster.interconnect.bandwidth"
+_MEASUREMENTS = (_ACHIEVED, _PEER_RATE, "cluster.calibration", "cluster.interconnect.topology")
 _OF_SERVERS = ("sync.colocated", "sync.server_replicas", "sync.mode", "sync.backup_workers")
 _NOT_SETTINGS = ("name", "baselines", "compare", "plan")
 
-GPU, INSIDE, NETWORK = "Speed of a GPU", "Speed between a machine's GPUs", "Speed between machines"
-DATA = "Supply of data"
+_GPU, _INSIDE, _NETWORK = "Speed of a GPU", "Speed between a machine's GPUs", "Speed between machines"
+_DATA = "Supply of data"
 _SUBJECTS = {
-    "compute": GPU,
-    "model": GPU,
-    "interconnect": INSIDE,
-    "network": NETWORK,
+    "compute": _GPU,
+    "model": _GPU,
+    "interconnect": _INSIDE,
+    "network": _NETWORK,
     "launch": "Speed of the CPU",
     "overhead": "Pause between steps",
     "evenness": "Evenness of the GPUs",
     "transport": "Speed of the transport",
-    "loader": DATA,
-    "shared_loader": DATA,
+    "loader": _DATA,
+    "shared_loader": _DATA,
 }
+
+
+@dataclass(frozen=True)
+class Assumption:
+    subject: str  # a dotted key, or for a speed, words
+    value: str
+    origin: Origin
 
 
 class Authorship(NamedTuple):
@@ -48,16 +55,17 @@ class Authorship(NamedTuple):
 
 
 def of_job(written: Scenario, resized: Scenario) -> Authorship:
-    """A size that was asked for is as good as written."""
-    own, now = set_keys(written), set_keys(resized)
+    """Who set each key of a job. A size that was asked for is as good as written."""
+    given, now = _set_keys(written), _set_keys(resized)
     size = {key for key in ("cluster.nodes", "cluster.gpus_per_node") if key in now}
-    return Authorship(frozenset(own.keys() & now.keys() | size))
+    return Authorship(frozenset(given.keys() & now.keys() | size))
 
 
 def of_option(written: Scenario, option: Option) -> Authorship:
-    plan, now = written.plan, set_keys(option.scenario)
-    own = (
-        set_keys(written)
+    """Who set each key of a plan's option: the scenario, or the plan's search."""
+    plan, now = written.plan, _set_keys(option.scenario)
+    given = (
+        _set_keys(written)
         | plan.machines.get(option.machine, {})
         | plan.networks.get(option.network or "", {})
     )
@@ -65,21 +73,9 @@ def of_option(written: Scenario, option: Option) -> Authorship:
     chosen = {
         "cluster.nodes",
         *option.searched,
-        *(key for key in reset if now.get(key) not in (None, own.get(key))),
+        *(key for key in reset if now.get(key) not in (None, given.get(key))),
     }
-    return Authorship(frozenset((own.keys() & now.keys()) - chosen), frozenset(chosen))
-
-
-def set_keys(scenario: Scenario) -> dict[str, Any]:
-    values = Settings(scenario.model_dump(mode="json", exclude_unset=True)).values
-    return {key: value for key, value in values.items() if value is not None and not scenario.has_kept(key)}
-
-
-@dataclass(frozen=True)
-class Assumption:
-    subject: str  # a dotted key, or for a speed, words
-    value: str
-    origin: Origin
+    return Authorship(frozenset((given.keys() & now.keys()) - chosen), frozenset(chosen))
 
 
 def settings_of(case: Case, authorship: Authorship) -> list[Assumption]:
@@ -95,8 +91,8 @@ def settings_of(case: Case, authorship: Authorship) -> list[Assumption]:
     if case.filled.cluster.gpu is None:  # a calibration names it
         values["cluster.gpu"], origins["cluster.gpu"] = case.job.gpu.name, "measured"
     if achieved := case.filled.cluster.network.achieved:  # from a curve, it has all a float's digits
-        values[ACHIEVED] = format_rate(achieved, bits=True)
-    if timed_profile(case):
+        values[_ACHIEVED] = format_rate(achieved, bits=True)
+    if _timed_profile(case):
         origins["model.profile"] = "measured"
     values |= {
         key: words for key, words in case.prediction.assumed.items() if key.startswith(("run.", "price."))
@@ -108,14 +104,45 @@ def settings_of(case: Case, authorship: Authorship) -> list[Assumption]:
     ]
 
 
-def timed_profile(case: Case) -> Profile | None:
+def speeds_of(case: Case, settings: Iterable[Assumption]) -> list[Assumption]:
+    """How fast each part of the hardware is taken to be. What timed runs showed has the last word."""
+    origins = {one.subject: one.origin for one in settings}
+    speeds = {one.subject: one for one in (_gpu(case), *_links(case, origins), _data(case))}
+    estimates = case.fit.estimates_for(case.resolved)
+    for name, finding in case.prediction.factors.items():
+        # One timing cannot measure three things: the fit only shares it out among them.
+        is_measured = estimates[name].is_shown or len(case.prediction.factors) <= len(case.fit.runs)
+        words = f"fitted to timed runs: {finding.meaning}"
+        speeds[_SUBJECTS[name]] = Assumption(_SUBJECTS[name], words, "measured" if is_measured else "derived")
+    return list(speeds.values())
+
+
+def spelled(key: str, value: Any) -> str:
+    """A value in words. A report is sent on, so it names files without their folders."""
+    if isinstance(value, list):
+        return ", ".join(spelled(key, one) for one in value)
+    if isinstance(value, dict):
+        return ", ".join(f"{name}: {one}" for name, one in value.items())
+    if key in PATH_KEYS or key == "cluster.calibration":
+        return Path(value).name
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, str) or key.endswith((".year", "seed")):
+        return str(value)
+    if value >= 1e6 and float(f"{value:.3g}") == value:
+        return format_count(value)
+    return f"{value:,.12g}"
+
+
+def _set_keys(scenario: Scenario) -> dict[str, Any]:
+    values = Settings(scenario.model_dump(mode="json", exclude_unset=True)).values
+    return {key: value for key, value in values.items() if value is not None and not scenario.has_kept(key)}
+
+
+def _timed_profile(case: Case) -> Profile | None:
     """A profile that was captured without running holds no times."""
     model = fill(case.scenario, Notes()).architecture
     return model if isinstance(model, Profile) and not model.captured else None
-
-
-def uses_network(case: Case) -> bool:
-    return case.job.cluster.has_network
 
 
 def _flat(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -131,7 +158,7 @@ def _idle_sections(case: Case) -> list[str]:
     job = case.job
     is_alone = job.layout.gpus == 1 and not job.gradients.servers
     idle = {
-        "cluster.network": not uses_network(case),
+        "cluster.network": not case.job.cluster.has_network,
         "cluster.interconnect": is_alone and not (job.feed or case.filled.training.offload),
         "sync": is_alone,
         **dict.fromkeys(_OF_SERVERS, case.filled.sync.kind != "ps"),
@@ -150,17 +177,17 @@ def _derived_batch(authorship: Authorship) -> str:
 
 def _from_files(case: Case) -> list[str]:
     """What a calibration or a profile fills in, where nothing else gives it."""
-    cluster, profile = case.filled.cluster, timed_profile(case)
+    cluster, profile = case.filled.cluster, _timed_profile(case)
     measured = measurements_of(cluster)
     peers = measured.best_peers
-    found = {
+    evidence = {
         "cluster.gpus_per_node": measured.curves,
         "cluster.interconnect.p2p": peers and peers.p2p is not None,
         "cluster.network.bandwidth": cluster.network.achieved and not case.scenario.cluster.network.achieved,
         "training.precision": profile and profile.precision,
         "training.micro_batch": profile and case.job.layout.micro_batch in profile.batches,
     }
-    return [key for key, is_measured in found.items() if is_measured]
+    return [key for key, is_measured in evidence.items() if is_measured]
 
 
 def _from_preset(case: Case, values: Mapping[str, Any]) -> list[str]:
@@ -184,46 +211,16 @@ def _from_topology(case: Case) -> list[str]:
     return ["cluster.gpus_per_node", "cluster.interconnect.kind", *["cluster.network.nics"] * shows_nics]
 
 
-def spelled(key: str, value: Any) -> str:
-    """A report is sent on, so it names files without the folders that they are in."""
-    if isinstance(value, list):
-        return ", ".join(spelled(key, one) for one in value)
-    if isinstance(value, dict):
-        return ", ".join(f"{name}: {one}" for name, one in value.items())
-    if key in PATH_KEYS or key == "cluster.calibration":
-        return Path(value).name
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, str) or key.endswith((".year", "seed")):
-        return str(value)
-    if value >= 1e6 and float(f"{value:.3g}") == value:
-        return format_count(value)
-    return f"{value:,.12g}"
-
-
-def speeds_of(case: Case, settings: Iterable[Assumption]) -> list[Assumption]:
-    """What timed runs showed is laid over everything else, so it has the last word here too."""
-    origins = {one.subject: one.origin for one in settings}
-    speeds = {one.subject: one for one in (_gpu(case), *_links(case, origins), _data(case))}
-    estimates = case.fit.estimates_for(case.resolved)
-    for name, finding in case.prediction.factors.items():
-        # One timing cannot measure three things: the fit only shares it out among them.
-        is_measured = estimates[name].is_shown or len(case.prediction.factors) <= len(case.fit.runs)
-        words = f"fitted to timed runs: {finding.meaning}"
-        speeds[_SUBJECTS[name]] = Assumption(_SUBJECTS[name], words, "measured" if is_measured else "derived")
-    return list(speeds.values())
-
-
 def _gpu(case: Case) -> Assumption:
     if case.resolved.measured_here:
-        return Assumption(GPU, "the model's layers, as they were timed", "measured")
-    if timed_profile(case):
+        return Assumption(_GPU, "the model's layers, as they were timed", "measured")
+    if _timed_profile(case):
         return Assumption(
-            GPU, "scaled from layers that were timed on another GPU, precision or batch", "derived"
+            _GPU, "scaled from layers that were timed on another GPU, precision or batch", "derived"
         )
     if case.job.gpu.tuning(case.filled.training.precision or "fp32"):
-        return Assumption(GPU, "fitted to a calibration of this GPU", "measured")
-    return Assumption(GPU, "what GPUs of its kind usually reach of their rated speed", "default")
+        return Assumption(_GPU, "fitted to a calibration of this GPU", "measured")
+    return Assumption(_GPU, "what GPUs of its kind usually reach of their rated speed", "default")
 
 
 def _links(case: Case, origins: Mapping[str, Origin]) -> Iterator[Assumption]:
@@ -231,21 +228,21 @@ def _links(case: Case, origins: Mapping[str, Origin]) -> Iterator[Assumption]:
     curves = curves_in_force(cluster, measurements_of(cluster), case.job.gpu)
 
     def link(subject: str, key: str, rate: float | None) -> Assumption:
-        if any((curve.nodes > 1) == (subject == NETWORK) for curve in curves):
+        if any((curve.nodes > 1) == (subject == _NETWORK) for curve in curves):
             return Assumption(subject, "fitted to a test of these links", "measured")
         if rate:
-            return Assumption(subject, format_rate(rate, bits=subject == NETWORK), origins[key])
+            return Assumption(subject, format_rate(rate, bits=subject == _NETWORK), origins[key])
         return Assumption(subject, "what links of their kind usually reach of their rated speed", "default")
 
     if case.job.cluster.node.gpus > 1:
-        yield link(INSIDE, PEER_RATE, cluster.interconnect.bandwidth)
-    if uses_network(case):
-        yield link(NETWORK, ACHIEVED, cluster.network.achieved)
+        yield link(_INSIDE, _PEER_RATE, cluster.interconnect.bandwidth)
+    if case.job.cluster.has_network:
+        yield link(_NETWORK, _ACHIEVED, cluster.network.achieved)
 
 
 def _data(case: Case) -> Assumption:
     loader = case.filled.input
     if loader.samples_per_s is None:
-        return Assumption(DATA, "storage and loading always keep up", "default")
+        return Assumption(_DATA, "storage and loading always keep up", "default")
     whose = "the whole job" if loader.shared else "each machine"
-    return Assumption(DATA, f"{format_number(loader.samples_per_s)} samples a second for {whose}", "given")
+    return Assumption(_DATA, f"{format_number(loader.samples_per_s)} samples a second for {whose}", "given")

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple, get_args
 
 from simdist.errors import LayoutError, Problem, ScenarioError
-from simdist.formatting import count_gpus, format_number
+from simdist.formatting import count_gpus
 from simdist.job.job import workers_per_stage
 from simdist.prediction.arguments import checked_sizes
 from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
@@ -17,12 +17,12 @@ from simdist.scenario.loading import override
 from simdist.scenario.schema import Scenario
 from simdist.studies.explain.case import Case, Kind, Remedy
 from simdist.studies.explain.explanation import Explanation, case_of, explain_case, sized
-from simdist.studies.explain.fixes import Fix
 from simdist.studies.explain.memory_remedies import memory_remedies_for
 from simdist.studies.explain.remedies import remedies_for
+from simdist.studies.explain.summary import WORTH_A_WORD, as_fast, best_fix, best_steps
 from simdist.studies.plan.options import Option
 from simdist.studies.plan.plan import Plan, plan
-from simdist.studies.plan.summary import money, up_front
+from simdist.studies.plan.summary import up_front
 from simdist.studies.report.assumptions import (
     Assumption,
     Authorship,
@@ -35,15 +35,14 @@ from simdist.studies.scaling import Curve, Skipped, curve_of, with_curve_warning
 from simdist.studies.search.ranked_layout import LITTLE_SPARE
 from simdist.workers import Pool, Progress, Scheduler, pool
 
-HALVINGS = 5
-SMALL_JOB_GPUS = 128  # up to here, the curve doubles the job twice; past it, once
-MOST_SERVED_WORKERS = 32  # the time to simulate servers grows faster than the square of their workers
+_HALVINGS = 5
+_SMALL_JOB_GPUS = 128  # up to here, the curve doubles the job twice; past it, once
+_MOST_SERVED_WORKERS = 32  # the time to simulate servers grows faster than the square of their workers
 
 FEW_WORKERS = 16  # up to here, everything is tried
 MOST_WORKERS_IN_ALL = 192  # past it, over all the trials
 
 WORTH_A_CHANGE = 0.1  # a smaller gain does not make the headline
-WORTH_A_WORD = 0.05  # as a gain, or as a share of the step
 _UNKNOWN_MEMORY = "a parameter count does not say whether the job fits in GPU memory"
 
 
@@ -55,8 +54,8 @@ class Study:
     curve: Curve  # it includes the job's own size
     speeds: tuple[Assumption, ...]  # how fast the hardware is taken to be
     settings: tuple[Assumption, ...]
-    untried: tuple[str, ...]  # what the job has that no published run has
-    left_out: tuple[str, ...]  # remedies that would take too long to simulate
+    unvalidated: tuple[str, ...]  # what the job has that no published run has
+    skipped_fixes: tuple[str, ...]  # those that would take too long to simulate
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,10 @@ def gather(
     scheduler: Scheduler = None,
     progress: Progress | None = None,
 ) -> Report:
-    """`gpus` are the sizes of a plan or of the curve. One size alone is the job's."""
+    """Simulates all that a report needs: of the scenario's plan if it has one, or else of its job.
+
+    `gpus` are the sizes of the plan or of the curve. One size alone is the job's.
+    """
     sizes = [] if gpus is None else checked_sizes(gpus)
     if scenario.plan.model_fields_set:
         scenario = override(scenario, {"plan.gpus": sizes}) if sizes else scenario
@@ -83,11 +85,19 @@ def gather(
     written = case_of(scenario)
     case = _described(written, sizes)
     with pool(workers, scheduler) as running:
-        curve = curve_through(
-            written, case, sizes if len(sizes) > 1 else sizes_around(case), running, progress
+        curve = _curve_through(
+            written, case, sizes if len(sizes) > 1 else _sizes_around(case), running, progress
         )
     study = _study(case, curve, of_job(scenario, case.scenario))
-    return Report(scenario, job_headline(study.explanation, curve, tried_all=not study.left_out), study)
+    return Report(scenario, _job_headline(study.explanation, curve, tried_all=not study.skipped_fixes), study)
+
+
+def is_narrow(prediction: Prediction) -> bool:
+    """Whether a small error in the memory needed would change whether the job fits."""
+    return (
+        prediction.fits is not None
+        and abs(prediction.memory_needed_bytes / prediction.memory_capacity_bytes - 1) < LITTLE_SPARE
+    )
 
 
 def _described(written: Case, sizes: list[int]) -> Case:
@@ -106,34 +116,34 @@ def _described(written: Case, sizes: list[int]) -> Case:
     raise ScenarioError(*dict.fromkeys(refusals))
 
 
-def _of_plan(scenario: Scenario, found: Plan) -> Report:
-    if not found.options:
-        return Report(scenario, plan_headline(found), None, found)
-    option = found.recommended or _nearest(found)
+def _of_plan(scenario: Scenario, planned: Plan) -> Report:
+    if not planned.options:
+        return Report(scenario, _plan_headline(planned), None, planned)
+    option = planned.recommended or _nearest(planned)
     case = Case(option.scenario, fit_baselines(scenario))
-    curve = _same_hardware(found, option)
+    curve = _same_hardware(planned, option)
     if len(curve.points) == 1:
         with pool(1) as running:
-            curve = curve_through(case, case, sizes_around(case), running)
+            curve = _curve_through(case, case, _sizes_around(case), running)
     study = _study(case, curve, of_option(scenario, option))
-    return Report(scenario, plan_headline(found), study, found, option)
+    return Report(scenario, _plan_headline(planned), study, planned, option)
 
 
-def _nearest(found: Plan) -> Option:
+def _nearest(planned: Plan) -> Option:
     """The option that breaks its worse limit by the least."""
 
     def excess(option: Option) -> float:
-        limits = (option.days, found.deadline_days), (option.outlay, found.budget)
+        limits = (option.days, planned.deadline_days), (option.outlay, planned.budget)
         return max(figure.expected / limit for figure, limit in limits if limit)
 
-    return min(found.options, key=excess)
+    return min(planned.options, key=excess)
 
 
-def _same_hardware(found: Plan, option: Option) -> Curve:
+def _same_hardware(planned: Plan, option: Option) -> Curve:
     """The plan's own options, each in its own layout, so that the curve agrees with them."""
     alike = [
         other.prediction
-        for other in found.options
+        for other in planned.options
         if other.machine == option.machine
         and (None in (option.network, other.network) or other.network == option.network)
     ]
@@ -142,30 +152,30 @@ def _same_hardware(found: Plan, option: Option) -> Curve:
 
 
 def _study(case: Case, curve: Curve, authorship: Authorship) -> Study:
-    allowed = allowance_for(case)
-    found = explain_case(case, only=allowed.remedies)
+    allowed = _allowance_for(case)
+    explanation = explain_case(case, only=allowed.remedies)
     settings = settings_of(case, authorship)
     speeds = speeds_of(case, settings)
     return Study(
-        found, curve, tuple(speeds), tuple(settings), tuple(unvalidated(case.resolved)), allowed.left_out
+        explanation, curve, tuple(speeds), tuple(settings), tuple(unvalidated(case.resolved)), allowed.skipped
     )
 
 
-def sizes_around(case: Case) -> list[int]:
+def _sizes_around(case: Case) -> list[int]:
     """Above one node they are whole nodes."""
     job = case.job
     gpus, node = job.layout.gpus, job.cluster.node.gpus
-    factors = [2, 4] if gpus <= SMALL_JOB_GPUS else [2]
+    factors = [2, 4] if gpus <= _SMALL_JOB_GPUS else [2]
     if job.gradients.servers:
-        factors = [factor for factor in factors if factor * workers_per_stage(job) <= MOST_SERVED_WORKERS]
+        factors = [factor for factor in factors if factor * workers_per_stage(job) <= _MOST_SERVED_WORKERS]
     sizes = [
-        *(max(gpus >> times, 1) for times in range(HALVINGS + 1)),
+        *(max(gpus >> times, 1) for times in range(_HALVINGS + 1)),
         *(gpus * factor for factor in factors),
     ]
     return sorted({size - size % node if size > node else size for size in sizes})
 
 
-def curve_through(
+def _curve_through(
     written: Case, own: Case, sizes: Sequence[int], running: Pool, progress: Progress | None = None
 ) -> Curve:
     """`own` is `written` at one of the sizes."""
@@ -184,17 +194,17 @@ def _at(scenario: Scenario, fit: BaselineFit, gpus: int) -> Prediction | Skipped
         return Skipped(gpus, error.problems)
 
 
-class Allowance(NamedTuple):
+class _Allowance(NamedTuple):
     remedies: list[Remedy] | None = None  # None for all, and for their combinations too
-    left_out: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
 
 
-def allowance_for(case: Case) -> Allowance:
+def _allowance_for(case: Case) -> _Allowance:
     """Settings come first, since they are free to take."""
     if _asynchronous_workers(case) <= FEW_WORKERS:
-        return Allowance()
+        return _Allowance()
     remedies = memory_remedies_for(case) if case.is_too_large else remedies_for(case)
-    tried, left_out, spare = [], [], MOST_WORKERS_IN_ALL
+    tried, skipped, spare = [], [], MOST_WORKERS_IN_ALL
     for remedy in sorted(remedies, key=lambda one: get_args(Kind).index(one.kind)):
         variant = case.if_possible(remedy.changes)
         if variant is None or variant.is_too_large:
@@ -203,97 +213,78 @@ def allowance_for(case: Case) -> Allowance:
             tried.append(remedy)
             spare -= workers
         else:
-            left_out.append(remedy.action)
-    return Allowance(tried, tuple(left_out))
+            skipped.append(remedy.action)
+    return _Allowance(tried, tuple(skipped))
 
 
 def _asynchronous_workers(case: Case) -> int:
     return workers_per_stage(case.job) if case.job.gradients.is_asynchronous else 0
 
 
-def job_headline(found: Explanation, curve: Curve, *, tried_all: bool) -> str:
-    own = found.prediction
-    if own.is_too_large:
-        verb = "probably does" if is_narrow(own) else "does"
+def _job_headline(explanation: Explanation, curve: Curve, *, tried_all: bool) -> str:
+    prediction = explanation.prediction
+    if prediction.is_too_large:
+        verb = "probably does" if is_narrow(prediction) else "does"
         return f"Do not order this as it stands: the job {verb} not fit in GPU memory."
-    if found.has_fault:
+    if explanation.has_fault:
         return "Find the fault before you buy more: a timed run was slower than its hardware should be."
-    worthwhile = [fix for fix in (*found.fixes, *found.in_turn) if fix.gain >= WORTH_A_CHANGE]
-    if repair := _best([fix for fix in worthwhile if fix.kind == "repair"]):
+    if repair := best_fix(explanation, "repair", WORTH_A_CHANGE):
         return f"{repair.action} before you buy more: the job would run {as_fast(repair.gain)}."
-    free = _best([fix for fix in worthwhile if fix.kind == "setting"])
-    if fewer := _fewer_and_no_slower(own, curve):
-        gain = fewer.samples_per_s / own.samples_per_s - 1
-        if not free or 1 + free.gain < (1 + gain) * (1 + WORTH_A_CHANGE):
+    free = best_steps(explanation, "setting", WORTH_A_CHANGE)
+    if fewer := _fewer_and_no_slower(prediction, curve):
+        gain = fewer.samples_per_s / prediction.samples_per_s - 1
+        if not free or 1 + free[-1].gain < (1 + gain) * (1 + WORTH_A_CHANGE):
             pace = as_fast(gain)
-            return f"Do not pay for {own.gpus:,} GPUs as things stand: {fewer.gpus:,} would run {pace}."
+            return (
+                f"Do not pay for {prediction.gpus:,} GPUs as things stand: {fewer.gpus:,} would run {pace}."
+            )
     if free:
-        return f"Change the settings first: at no cost, the job would run {as_fast(free.gain)}."
-    if own.fits is None:
+        return f"Change the settings first: at no cost, the job would run {as_fast(free[-1].gain)}."
+    if prediction.fits is None:
         return f"Try it before you order: {_UNKNOWN_MEMORY}."
-    if is_narrow(own):
+    if is_narrow(prediction):
         return "Try it before you order: the job only just fits in GPU memory."
-    if found.healthy:
-        return f"Go ahead: the job fits on {count_gpus(own.gpus)}, and nothing unusual holds it back."
-    wasted = 1 - useful_share(own.breakdown_s)
+    if explanation.healthy:
+        return f"Go ahead: the job fits on {count_gpus(prediction.gpus)}, and nothing unusual holds it back."
+    wasted = 1 - useful_share(prediction.breakdown_s)
     lead = f"The job fits, but its GPUs do no useful work for {wasted:.0%} of the time"
-    if bought := _best([fix for fix in worthwhile if fix.kind == "hardware"]):
+    if bought := best_fix(explanation, "hardware", WORTH_A_CHANGE):
         return f"{lead}. Get a price for other hardware, on which it would run {as_fast(bought.gain)}."
     if not tried_all:
         return f"{lead}. Look further before you order: only some remedies were tried."
     return f"{lead}. Budget for that: no change that was tried wins much back."
 
 
-def plan_headline(found: Plan) -> str:
-    if not found.options:
+def _plan_headline(planned: Plan) -> str:
+    if not planned.options:
         return "Do not order yet: none of these machines can run the job."
-    if not (best := found.recommended):
-        limits = ["the deadline"] * bool(found.deadline_days) + ["the budget"] * bool(found.budget)
+    if not (best := planned.recommended):
+        limits = ["the deadline"] * bool(planned.deadline_days) + ["the budget"] * bool(planned.budget)
         return f"Do not order yet: no option meets {'both ' * (len(limits) > 1)}{' and '.join(limits)}."
-    risks = ["miss the deadline"] * (not found.in_time(best.days.high))
-    risks += ["break the budget"] * (not found.affordable(best.outlay.high))
+    risks = ["miss the deadline"] * (not planned.in_time(best.days.high))
+    risks += ["break the budget"] * (not planned.affordable(best.outlay.high))
     catch = f", but a slow run would {' and '.join(risks)}" if risks else ""
-    doubts = ["It only just fits in GPU memory, so try it first."] * is_narrow(best.prediction)
-    doubts += [f"Try it first: {_UNKNOWN_MEMORY}."] * (best.prediction.fits is None)
-    doubts += _if_kept_busy(found, best)
-    doubts += ["Its lead is too small to be sure of."] * bool(found.too_close)
-    return " ".join([f"Choose {best.label}{up_front(best)}{catch}.", *doubts])
+    warnings = ["It only just fits in GPU memory, so try it first."] * is_narrow(best.prediction)
+    warnings += [f"Try it first: {_UNKNOWN_MEMORY}."] * (best.prediction.fits is None)
+    warnings += _if_kept_busy(planned, best)
+    warnings += ["Its lead is too small to be sure of."] * bool(planned.too_close)
+    return " ".join([f"Choose {best.label}{up_front(best)}{catch}.", *warnings])
 
 
-def _if_kept_busy(found: Plan, best: Option) -> list[str]:
+def _if_kept_busy(planned: Plan, best: Option) -> list[str]:
     """A purchase is cheap for each run only if many others share its price."""
-    rental = found.cheapest_rental
+    rental = planned.cheapest_rental
     if not (best.purchase and rental and rental.outlay.expected < best.outlay.expected):
         return []
-    rent = money(rental.cost.expected, rental)
+    rent = rental.money(rental.cost.expected)
     return [f"That pays only if you keep it busy: renting does this one run for {rent}."]
 
 
-def is_narrow(own: Prediction) -> bool:
-    """Whether a small error in the memory needed would change whether the job fits."""
-    return (
-        own.fits is not None and abs(own.memory_needed_bytes / own.memory_capacity_bytes - 1) < LITTLE_SPARE
-    )
-
-
-def _fewer_and_no_slower(own: Prediction, curve: Curve) -> Prediction | None:
+def _fewer_and_no_slower(prediction: Prediction, curve: Curve) -> Prediction | None:
     """The smallest that is about as fast as any smaller size gets."""
-    smaller = (point.prediction for point in curve.points if point.gpus < own.gpus)
-    rivals = [one for one in smaller if not one.is_too_large and one.samples_per_s >= own.samples_per_s]
+    smaller = (point.prediction for point in curve.points if point.gpus < prediction.gpus)
+    rivals = [
+        one for one in smaller if not one.is_too_large and one.samples_per_s >= prediction.samples_per_s
+    ]
     fastest = max((one.samples_per_s for one in rivals), default=0.0)
     return next((one for one in rivals if one.samples_per_s * (1 + WORTH_A_WORD) >= fastest), None)
-
-
-def _best(fixes: list[Fix]) -> Fix | None:
-    return max(fixes, key=lambda fix: fix.gain, default=None)
-
-
-def as_fast(gain: float) -> str:
-    """`2.5 times as fast`, `12% faster` or `4% slower`."""
-    if abs(gain) < 0.005:
-        return "as fast"
-    if gain >= 1:
-        return f"{format_number(1 + gain)} times as fast"
-    if gain <= -0.5:
-        return f"{format_number(1 / (1 + gain))} times slower"
-    return f"{gain:.0%} faster" if gain > 0 else f"{-gain:.0%} slower"

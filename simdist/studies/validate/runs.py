@@ -12,12 +12,12 @@ from simdist.scenario.keys import KEYS, VALUE_TYPES, why_unknown
 from simdist.scenario.settings import PATH_KEYS, Settings
 from simdist.scenario.values import is_sensible, read_value, settled
 
-DESCRIPTIONS = ("source", "series", "name", "assumed", "note", "url")
-MEASUREMENTS = tuple(
+_DESCRIPTIONS = ("source", "series", "name", "assumed", "note", "url")
+_MEASUREMENTS = tuple(
     f"measured.{name}" for name in ("step_s", "samples_per_s", "memory_gib", "memory_kind", "oom")
 )
-MEMORY_KINDS = ("allocated", "reserved", "nvidia-smi")
-MOST_PROBLEMS = 20
+_MEMORY_KINDS = ("allocated", "reserved", "nvidia-smi")
+_MOST_PROBLEMS = 20
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,12 @@ class MeasuredRun:
 
 
 def read_runs(path: Path) -> list[MeasuredRun]:
-    table = read_table(path, "", required=(), telling=MEASUREMENTS, remarks=DESCRIPTIONS)
+    """The rows of a CSV table. Raises `ScenarioError` for unknown columns and unreadable cells."""
+    table = read_table(path, "", required=(), telling=_MEASUREMENTS, remarks=_DESCRIPTIONS)
     problems = [
         Problem(column, _why_unknown(column), str(path))
         for column in table.columns
-        if column not in (*DESCRIPTIONS, *MEASUREMENTS, *KEYS) or column in ("baselines", "compare")
+        if column not in (*_DESCRIPTIONS, *_MEASUREMENTS, *KEYS) or column in ("baselines", "compare")
     ]
     runs = []
     for row in () if problems else table.rows:
@@ -58,7 +59,7 @@ def read_runs(path: Path) -> list[MeasuredRun]:
         except ValueError as error:
             problems.append(Problem("", str(error), row.where))
     if problems:
-        raise ScenarioError(*problems[:MOST_PROBLEMS])
+        raise ScenarioError(*problems[:_MOST_PROBLEMS])
     return runs
 
 
@@ -66,17 +67,19 @@ def _why_unknown(column: str) -> str:
     if column in KEYS:
         return "a table cannot hold this; runs of one series are each other's baselines"
     if column.startswith("measured"):
-        return f"unknown column; {suggest(column, MEASUREMENTS)}"
+        return f"unknown column; {suggest(column, _MEASUREMENTS)}"
     return f"{why_unknown(column)} (remarks belong in the column `note`)"
 
 
 def _run(row: Row, path: Path) -> MeasuredRun:
     cells = {column: text for column, text in row.cells.items() if column and text}
-    step_s, samples_per_s, memory_gib = (_positive(row, column) for column in MEASUREMENTS[:3])
+    step_s, samples_per_s, memory_gib = (_positive(row, column) for column in _MEASUREMENTS[:3])
     kind = cells.get("measured.memory_kind", "").lower()
-    if memory_gib and kind not in MEMORY_KINDS:
-        raise ValueError(f"measured.memory_kind must say what was measured: {', '.join(MEMORY_KINDS)}")
-    values = {column: _value(row, column) for column in cells if column not in (*DESCRIPTIONS, *MEASUREMENTS)}
+    if memory_gib and kind not in _MEMORY_KINDS:
+        raise ValueError(f"measured.memory_kind must say what was measured: {', '.join(_MEMORY_KINDS)}")
+    values = {
+        column: _value(row, column) for column in cells if column not in (*_DESCRIPTIONS, *_MEASUREMENTS)
+    }
     paths = {key: values[key] for key in (*PATH_KEYS, "cluster.calibration") if key in values}
     values |= Settings(paths, folder=path.parent).values
     return MeasuredRun(

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,10 +26,10 @@ from simdist.studies.validate.runs import MeasuredRun, read_runs
 from simdist.workers import Progress, Scheduler, pool
 
 Mode = Literal["anchored", "pilot", "blind"]
-PILOT_NODES = 2
 
-SHIPPED = Path(__file__).parent / "data"
-FEWEST_LAYOUTS = 4  # in a series that regret is scored on
+_PILOT_NODES = 2
+_SHIPPED = Path(__file__).parent / "data"
+_FEWEST_LAYOUTS = 4  # in a series that regret is scored on
 
 # No constant was fitted to these sources.
 HELD_OUT = frozenset(
@@ -70,87 +70,6 @@ class Outcome:
     memory_bytes: float = math.nan
     fits: bool = False
     exposure: Exposure | None = None
-
-
-def size_of(run: MeasuredRun) -> tuple[int, int]:
-    """Its GPUs and its nodes; no GPUs where its cluster is refused."""
-    try:
-        own = {key: value for key, value in run.values.items() if key.startswith("cluster")}
-        cluster, _ = fill_cluster(cluster_in(own), Notes())
-    except ScenarioError:
-        nodes = run.values.get("cluster.nodes")
-        return 0, int(nodes) if isinstance(nodes, float) else 1
-    return cluster.nodes * (cluster.gpus_per_node or 1), cluster.nodes
-
-
-def blind_trials(runs: Sequence[MeasuredRun]) -> list[Trial]:
-    return [Trial("blind", (), (run,)) for run in runs]
-
-
-def scaling_trials(runs: Sequence[MeasuredRun]) -> Iterator[Trial]:
-    """For each series whose runs differ in their number of GPUs."""
-    series: dict[tuple[str, str], list[tuple[MeasuredRun, int, int]]] = defaultdict(list)
-    for run in runs:
-        if run.series and run.is_timed:
-            series[run.source, run.series].append((run, *size_of(run)))
-    for members in series.values():
-        if len({gpus for _, gpus, _ in members} - {0}) <= 1:
-            continue
-        smallest, *others = (run for run, *_ in sorted(members, key=lambda member: member[1] or math.inf))
-        yield Trial("anchored", (smallest,), tuple(others))
-        larger = tuple(run for run, _, nodes in members if nodes > PILOT_NODES)
-        if larger and any(nodes == PILOT_NODES for *_, nodes in members):
-            yield Trial("pilot", tuple(run for run, _, nodes in members if nodes <= PILOT_NODES), larger)
-
-
-def run_trials(
-    trials: Sequence[Trial],
-    workers: int | None = None,
-    scheduler: Scheduler = None,
-    progress: Progress | None = None,
-) -> list[Outcome]:
-    with pool(workers, scheduler) as running:
-        return [outcome for own in running.map(run_trial, trials, progress) for outcome in own]
-
-
-def run_trial(trial: Trial) -> list[Outcome]:
-    try:
-        timed = [TimedRun.of(resolve(load(run.values)), run.step_s, run.samples_per_s) for run in trial.given]
-        fit = fit_runs(timed)
-    except ScenarioError as error:
-        return [
-            _refused(trial.mode, run, f"its baseline is refused: {in_one_line(error.problems)}")
-            for run in trial.scored
-        ]
-    return [_outcome(trial.mode, run, fit) for run in trial.scored]
-
-
-def _outcome(mode: Mode, run: MeasuredRun, fit: BaselineFit) -> Outcome:
-    try:
-        resolved = resolve(load(run.values))
-        prediction, exposure = predict_resolved(resolved, fit)
-        measured_s = TimedRun.of(resolved, run.step_s, run.samples_per_s).step_s if run.is_timed else math.nan
-    except ScenarioError as error:
-        return _refused(mode, run, in_one_line(error.problems))
-    except SimulationError as error:
-        return _refused(mode, run, str(error))
-    return Outcome(
-        mode=mode,
-        run=run,
-        gpus=prediction.gpus,
-        measured_s=measured_s,
-        predicted_s=prediction.step_s,
-        low_s=prediction.step_s_low,
-        high_s=prediction.step_s_high,
-        samples_per_s=prediction.samples_per_s,
-        memory_bytes=prediction.memory_bytes,
-        fits=not prediction.is_too_large,
-        exposure=exposure,
-    )
-
-
-def _refused(mode: Mode, run: MeasuredRun, why: str) -> Outcome:
-    return Outcome(mode, run, size_of(run)[0], why)
 
 
 @dataclass(frozen=True, repr=False)
@@ -197,15 +116,8 @@ class Validation(Displayed):
             rows += [(fast[0] / slow[0] - 1, fast[1] > slow[1]) for slow, fast in combinations(rates, 2)]
         return pd.DataFrame(rows, columns=["gap", "right"])
 
-    def _layout_series(self) -> list[tuple[Any, pd.DataFrame]]:
-        blind = self._timed.query("mode == 'blind' and series != ''")
-        return [
-            (names, runs)
-            for names, runs in blind.groupby(["source", "series"])
-            if len(runs) >= FEWEST_LAYOUTS and len(set(runs["gpus"]) - {0}) <= 1
-        ]
-
     def worst(self, count: int = 10) -> pd.DataFrame:
+        """The timed runs with the largest absolute errors, the worst first."""
         return self._timed.sort_values("miss", ascending=False, kind="stable").head(count)
 
     def scores(self) -> dict[str, Any]:
@@ -242,6 +154,14 @@ class Validation(Displayed):
         }
         return self.scores() | rows
 
+    def _layout_series(self) -> list[tuple[Any, pd.DataFrame]]:
+        blind = self._timed.query("mode == 'blind' and series != ''")
+        return [
+            (names, runs)
+            for names, runs in blind.groupby(["source", "series"])
+            if len(runs) >= _FEWEST_LAYOUTS and len(set(runs["gpus"]) - {0}) <= 1
+        ]
+
     @property
     def _timed(self) -> pd.DataFrame:
         """A refused run counts as an error of 100%."""
@@ -260,12 +180,8 @@ def validate(
     return scored(run_trials(trials_for(table), workers, scheduler, progress), shipped=table is None)
 
 
-def scored(outcomes: Iterable[Outcome], *, shipped: bool) -> Validation:
-    """Of runs that are not `shipped`, every one counts as held out."""
-    return Validation(pd.DataFrame([_row(outcome, shipped=shipped) for outcome in outcomes]))
-
-
 def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:
+    """All the trials of a table, or for None, of the published runs."""
     if table is None:
         return [*scaling_trials(shipped_runs("scaling")), *blind_trials(shipped_runs("transformers"))]
     runs = read_runs(Path(table))
@@ -273,7 +189,96 @@ def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:
 
 
 def shipped_runs(name: str) -> list[MeasuredRun]:
-    return read_runs(SHIPPED / f"{name}.csv")
+    """The published runs of one table: `scaling` or `transformers`."""
+    return read_runs(_SHIPPED / f"{name}.csv")
+
+
+def blind_trials(runs: Sequence[MeasuredRun]) -> list[Trial]:
+    """A trial for each run, which is given no other."""
+    return [Trial("blind", (), (run,)) for run in runs]
+
+
+def scaling_trials(runs: Sequence[MeasuredRun]) -> Iterator[Trial]:
+    """Anchored and pilot trials, for each series whose runs differ in their number of GPUs."""
+    series: dict[tuple[str, str], list[tuple[MeasuredRun, int, int]]] = defaultdict(list)
+    for run in runs:
+        if run.series and run.is_timed:
+            series[run.source, run.series].append((run, *size_of(run)))
+    for members in series.values():
+        if len({gpus for _, gpus, _ in members} - {0}) <= 1:
+            continue
+        smallest, *others = (run for run, *_ in sorted(members, key=lambda member: member[1] or math.inf))
+        yield Trial("anchored", (smallest,), tuple(others))
+        larger = tuple(run for run, _, nodes in members if nodes > _PILOT_NODES)
+        if larger and any(nodes == _PILOT_NODES for *_, nodes in members):
+            yield Trial("pilot", tuple(run for run, _, nodes in members if nodes <= _PILOT_NODES), larger)
+
+
+def run_trials(
+    trials: Sequence[Trial],
+    workers: int | None = None,
+    scheduler: Scheduler = None,
+    progress: Progress | None = None,
+) -> list[Outcome]:
+    """An outcome for each run that the trials score, in order. A refusal is an outcome, not an error."""
+    with pool(workers, scheduler) as running:
+        return list(chain.from_iterable(running.map(_run_trial, trials, progress)))
+
+
+def scored(outcomes: Iterable[Outcome], *, shipped: bool) -> Validation:
+    """The outcomes as a `Validation`. Of runs that are not `shipped`, every one counts as held out."""
+    return Validation(pd.DataFrame([_row(outcome, shipped=shipped) for outcome in outcomes]))
+
+
+def size_of(run: MeasuredRun) -> tuple[int, int]:
+    """Its GPUs and its nodes; no GPUs where its cluster is refused."""
+    try:
+        keys = {key: value for key, value in run.values.items() if key.startswith("cluster")}
+        cluster, _ = fill_cluster(cluster_in(keys), Notes())
+    except ScenarioError:
+        nodes = run.values.get("cluster.nodes")
+        return 0, int(nodes) if isinstance(nodes, float) else 1
+    return cluster.nodes * (cluster.gpus_per_node or 1), cluster.nodes
+
+
+def _run_trial(trial: Trial) -> list[Outcome]:
+    try:
+        timed = [TimedRun.of(resolve(load(run.values)), run.step_s, run.samples_per_s) for run in trial.given]
+        fit = fit_runs(timed)
+    except ScenarioError as error:
+        return [
+            _refused(trial.mode, run, f"its baseline is refused: {in_one_line(error.problems)}")
+            for run in trial.scored
+        ]
+    return [_outcome(trial.mode, run, fit) for run in trial.scored]
+
+
+def _outcome(mode: Mode, run: MeasuredRun, fit: BaselineFit) -> Outcome:
+    try:
+        resolved = resolve(load(run.values))
+        prediction, exposure = predict_resolved(resolved, fit)
+        measured_s = TimedRun.of(resolved, run.step_s, run.samples_per_s).step_s if run.is_timed else math.nan
+    except ScenarioError as error:
+        return _refused(mode, run, in_one_line(error.problems))
+    except SimulationError as error:
+        return _refused(mode, run, str(error))
+    return Outcome(
+        mode=mode,
+        run=run,
+        gpus=prediction.gpus,
+        measured_s=measured_s,
+        predicted_s=prediction.step_s,
+        low_s=prediction.step_s_low,
+        high_s=prediction.step_s_high,
+        samples_per_s=prediction.samples_per_s,
+        memory_bytes=prediction.memory_bytes,
+        fits=not prediction.is_too_large,
+        exposure=exposure,
+    )
+
+
+def _refused(mode: Mode, run: MeasuredRun, why: str) -> Outcome:
+    return Outcome(mode, run, size_of(run)[0], why)
 
 
 def _row(outcome: Outcome, shipped: bool) -> dict[str, Any]:

@@ -4,28 +4,36 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from html import escape
-from itertools import cycle
-from typing import Any
+from itertools import chain, cycle
+from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
 
-from simdist.formatting import format_count, format_number, format_span
+from simdist.formatting import format_count, format_days, format_number
 from simdist.prediction.predict import Prediction
-from simdist.prediction.whole_run import WholeRun, format_money
+from simdist.prediction.whole_run import Figure, format_money
 from simdist.studies.plan.options import Option
 from simdist.studies.plan.plan import Plan
 from simdist.studies.plan.summary import up_front
-from simdist.units import DAY_S
-from simdist.views.page import COLOURS, label, page, table_rows
+from simdist.views.page import COLOURS, label, page, styled, table_rows
 from simdist.views.plan import layouts, plan_notes
-from simdist.views.prediction import time_unit
+from simdist.views.quantities import priced, time_unit
 
 _SYMBOLS = {"rented": "circle", "owned": "square"}
 _LIMIT = {"color": "#444", "dash": "dash", "width": 1.2}
+_COST = "cost of the run"
 _PADDING = 0.06  # of an axis, on each side
 
 
+class _Dot(NamedTuple):
+    gpus: int
+    time: Figure  # in the unit of the axis
+    cost: Figure
+    symbol: str
+
+
 def plan_page(plan: Plan) -> str:
+    """The page of `simdist plan --plot`: the figure, the summary, the layouts and the notes."""
     caption = (
         "Predicted, not measured: 80% of real runs fall along each option's stroke, since a slower run is a "
         "dearer one. Numbers are GPUs. Both axes are logarithmic."
@@ -44,64 +52,78 @@ def plan_figure(plan: Plan) -> go.Figure:
         series[option.hardware, option.tenure].append(option)
     colours = dict(zip(dict.fromkeys(hardware for hardware, _ in series), cycle(COLOURS)))
     unit, per_day = time_unit(option.days.expected for option in plan.options)
-    plot = go.Figure([_front(plan.front, per_day)])
+
+    def dots(options: Sequence[Option]) -> list[_Dot]:
+        return [_Dot(one.gpus, one.days.times(per_day), one.cost, _symbol(plan, one)) for one in options]
+
+    steps = {"color": "#bbb", "width": 3, "shape": "vh"}  # nothing between two options can be had
+    front = go.Scatter(**_at(dots(plan.front)), name="the front", mode="lines", line=steps, hoverinfo="skip")
+    plot = go.Figure([front])
     for (hardware, tenure), options in series.items():
-        plot.add_traces(_series(plan, options, f"{hardware}, {tenure}", colours[hardware], per_day))
+        name = label(f"{hardware}, {tenure}")
+        strokes, points = _series(dots(options), name, colours[hardware], gap="\N{EN SPACE}")
+        points.update(hovertext=[_hover(option) for option in options], hoverinfo="text")
+        plot.add_traces([strokes.update(legendgroup=name), points.update(legendgroup=name)])
     if plan.recommended:
-        plot.add_trace(ring(**_at([plan.recommended], per_day), name="recommended"))
+        plot.add_trace(ring(**_at(dots([plan.recommended])), name="recommended"))
     _draw_limits(plot, plan, per_day)
-    times = [value * per_day for option in plan.options for value in option.days]
-    costs = [value for option in plan.options for value in option.cost]
-    plot.update_layout(
-        template="plotly_white",
-        height=560,
-        margin={"l": 70, "r": 20, "t": 60, "b": 50},
-        legend={"orientation": "h", "y": 1.02, "yanchor": "bottom"},
-        xaxis=log_axis(unit, times, (plan.deadline_days or 0) * per_day),
-        yaxis=log_axis(
-            f"cost of the run, {plan.currency}" if plan.currency else "cost of the run", costs, plan.budget
-        ),
-    )
-    return plot
+    xaxis = _log_axis(unit, [dot.time for dot in dots(plan.options)], (plan.deadline_days or 0) * per_day)
+    yaxis = _log_axis(priced(_COST, plan.currency), [option.cost for option in plan.options], plan.budget)
+    return styled(plot, 560, margin_l=70, legend_y=1.02, xaxis=xaxis, yaxis=yaxis)
 
 
-def _at(options: Sequence[Option], per_day: int) -> dict[str, list[float]]:
-    return {
-        "x": [option.days.expected * per_day for option in options],
-        "y": [option.cost.expected for option in options],
-    }
+def cost_figure(predictions: Sequence[Prediction], marked_gpus: int) -> go.Figure:
+    """The runs of one job at several sizes, with a ring round one. Without a price, cost is in GPU-hours."""
+    runs = [(one, one.run) for one in predictions if one.run]
+    first = runs[0][1]
+    tenures = [tenure for tenure in _SYMBOLS if getattr(first, tenure)]
+    unit, per_day = time_unit(run.days.expected for _, run in runs)
+    plot, drawn = go.Figure(), []
+    for kind, colour in zip(tenures or ["gpu_hours"], COLOURS, strict=False):
+        dots = [
+            _Dot(one.gpus, run.days.times(per_day), getattr(run, kind), "circle" + "-open" * one.is_too_large)
+            for one, run in runs
+        ]
+        strokes, points = _series(dots, kind if tenures else "predicted", colour, gap="\N{EM SPACE}")
+        plot.add_traces([strokes, points.update(cliponaxis=False, hoverinfo="x+y+name")])
+        drawn += dots
+    plot.add_trace(ring(**_at([dot for dot in drawn if dot.gpus == marked_gpus])))
+    xaxis = _log_axis(unit, [dot.time for dot in drawn])
+    yaxis = _log_axis(priced(_COST, first.currency) if tenures else "GPU-hours", [dot.cost for dot in drawn])
+    return styled(plot, 400, margin={"l": 70, "t": 40}, legend_y=1.02, xaxis=xaxis, yaxis=yaxis)
 
 
-def _front(front: Sequence[Option], per_day: int) -> go.Scatter:
-    """In steps: nothing between two options can be had."""
-    line = {"color": "#bbb", "width": 3, "shape": "vh"}
-    return go.Scatter(**_at(front, per_day), name="the front", mode="lines", line=line, hoverinfo="skip")
+def ring(x: Sequence[float], y: Sequence[float], name: str = "this job") -> go.Scatter:
+    """A black ring round each point, to mark the one that the text is about."""
+    marker = {"symbol": "circle-open", "size": 22, "color": "black", "line": {"width": 2}}
+    return go.Scatter(x=x, y=y, name=name, mode="markers", marker=marker, hoverinfo="skip")
 
 
-def _series(plan: Plan, options: Sequence[Option], name: str, colour: str, per_day: int) -> list[go.Scatter]:
-    intervals = go.Scatter(
-        x=[time for option in options for time in (*option.days.times(per_day)[1:], None)],
-        y=[cost for option in options for cost in (option.cost.low, option.cost.high, None)],
+def _at(dots: Sequence[_Dot]) -> dict[str, Any]:
+    return {"x": [dot.time.expected for dot in dots], "y": [dot.cost.expected for dot in dots]}
+
+
+def _series(dots: Sequence[_Dot], name: str, colour: str, gap: str) -> list[go.Scatter]:
+    """Strokes along the intervals, and on them the dots, with their GPUs a `gap` to the left."""
+    strokes = go.Scatter(
+        x=[time for dot in dots for time in (dot.time.low, dot.time.high, None)],
+        y=[cost for dot in dots for cost in (dot.cost.low, dot.cost.high, None)],
         mode="lines",
         line={"color": colour, "width": 2},
         opacity=0.35,
         hoverinfo="skip",
-        legendgroup=label(name),
         showlegend=False,
     )
     points = go.Scatter(
-        **_at(options, per_day),
-        name=label(name),
-        legendgroup=label(name),
+        **_at(dots),
+        name=name,
         mode="markers+text",
-        marker={"color": colour, "size": 9, "symbol": [_symbol(plan, option) for option in options]},
-        text=[f"{option.gpus:,}\N{EN SPACE}" for option in options],
+        marker={"color": colour, "size": 9, "symbol": [dot.symbol for dot in dots]},
+        text=[f"{dot.gpus:,}{gap}" for dot in dots],
         textposition="middle left",
         textfont={"color": colour, "size": 11},
-        hovertext=[_hover(option) for option in options],
-        hoverinfo="text",
     )
-    return [intervals, points]
+    return [strokes, points]
 
 
 def _symbol(plan: Plan, option: Option) -> str:
@@ -114,15 +136,15 @@ def _is_too_dear_to_buy(plan: Plan, option: Option) -> bool:
 
 
 def _hover(option: Option) -> str:
-    cost = format_money(option.cost.expected, option.run.currency) + up_front(option)
-    lines = [option.label, f"{format_span(option.days.expected * DAY_S)} for {cost}", option.layout]
+    cost = option.money(option.cost.expected) + up_front(option)
+    lines = [option.label, f"{format_days(option.days.expected)} for {cost}", option.layout]
     return "<br>".join(map(label, lines))
 
 
 def _draw_limits(plot: go.Figure, plan: Plan, per_day: int) -> None:
     """On a logarithmic axis, plotly places a line by its value and a label by its logarithm."""
     if plan.deadline_days:
-        words = f"deadline, {format_span(plan.deadline_days * DAY_S)}"
+        words = f"deadline, {format_days(plan.deadline_days)}"
         plot.add_vline(plan.deadline_days * per_day, line=_LIMIT)
         place = {"x": math.log10(plan.deadline_days * per_day), "y": 0, "yref": "paper"}
         side = "right" if plan.cheapest else "left"  # with nothing in time, the line is at the left edge
@@ -136,13 +158,8 @@ def _draw_limits(plot: go.Figure, plan: Plan, per_day: int) -> None:
         plot.add_annotation(**place, text=words, showarrow=False, xanchor="right", yanchor="bottom")
 
 
-def ring(x: Sequence[float], y: Sequence[float], name: str = "this job") -> go.Scatter:
-    marker = {"symbol": "circle-open", "size": 22, "color": "black", "line": {"width": 2}}
-    return go.Scatter(x=x, y=y, name=name, mode="markers", marker=marker, hoverinfo="skip")
-
-
-def log_axis(title: str, values: Sequence[float], limit: float | None) -> dict[str, Any]:
-    logs = [math.log10(value) for value in (*values, limit) if value] or [0.0, 1.0]
+def _log_axis(title: str, figures: Sequence[Figure], limit: float | None = None) -> dict[str, Any]:
+    logs = [math.log10(value) for value in (*chain(*figures), limit) if value] or [0.0, 1.0]
     low, high = min(logs), max(logs)
     margin = _PADDING * max(high - low, 0.1)
     digits = (1, 2, 5) if high - low > 1.2 else (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8)
@@ -156,59 +173,3 @@ def log_axis(title: str, values: Sequence[float], limit: float | None) -> dict[s
         "tickvals": ticks,
         "ticktext": [format_count(tick) if tick >= 1e4 else format_number(tick) for tick in ticks],
     }
-
-
-def cost_figure(predictions: Sequence[Prediction], marked_gpus: int) -> go.Figure:
-    """Takes predictions with a run. Without a price, the cost is in GPU-hours."""
-    runs = [(one, one.run) for one in predictions if one.run]
-    first = runs[0][1]
-    kinds = [kind for kind in ("rented", "owned") if getattr(first, kind)] or ["gpu_hours"]
-    unit, per_day = time_unit(run.days.expected for _, run in runs)
-    figure = go.Figure()
-    for kind, colour in zip(kinds, COLOURS, strict=False):
-        figure.add_traces(_tenure_series(runs, kind, colour, per_day))
-    own = next(run for one, run in runs if one.gpus == marked_gpus)
-    figure.add_trace(
-        ring([own.days.expected * per_day] * len(kinds), [getattr(own, kind).expected for kind in kinds])
-    )
-    money = f"cost of the run, {first.currency}" if first.currency else "cost of the run"
-    costs = [value for _, run in runs for kind in kinds for value in getattr(run, kind)]
-    return figure.update_layout(
-        template="plotly_white",
-        height=400,
-        margin={"l": 70, "r": 20, "t": 40, "b": 50},
-        legend={"orientation": "h", "y": 1.02, "yanchor": "bottom"},
-        xaxis=log_axis(unit, [value * per_day for _, run in runs for value in run.days], None),
-        yaxis=log_axis("GPU-hours" if kinds == ["gpu_hours"] else money, costs, None),
-    )
-
-
-def _tenure_series(
-    runs: Sequence[tuple[Prediction, WholeRun]], kind: str, colour: str, per_day: int
-) -> list[go.Scatter]:
-    strokes = go.Scatter(
-        x=[time for _, run in runs for time in (*run.days.times(per_day)[1:], None)],
-        y=[cost for _, run in runs for cost in (*getattr(run, kind)[1:], None)],
-        mode="lines",
-        line={"color": colour, "width": 2},
-        opacity=0.35,
-        hoverinfo="skip",
-        showlegend=False,
-    )
-    points = go.Scatter(
-        x=[run.days.expected * per_day for _, run in runs],
-        y=[getattr(run, kind).expected for _, run in runs],
-        name="predicted" if kind == "gpu_hours" else kind,
-        mode="markers+text",
-        marker={
-            "color": colour,
-            "size": 9,
-            "symbol": ["circle-open" if one.is_too_large else "circle" for one, _ in runs],
-        },
-        text=[f"{one.gpus:,}\N{EM SPACE}" for one, _ in runs],
-        textposition="middle left",
-        textfont={"color": colour, "size": 11},
-        cliponaxis=False,
-        hoverinfo="x+y+name",
-    )
-    return [strokes, points]

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from html import escape
-from itertools import cycle, takewhile
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -12,29 +12,28 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from simdist.errors import refusal
-from simdist.formatting import count_gpus, format_duration, format_number
+from simdist.formatting import count_gpus, format_duration, format_number, spaced
 from simdist.studies.grid import GPUS
 from simdist.studies.scaling import Curve
-from simdist.views.page import COLOURS, label, page, table_rows
-from simdist.views.prediction import notes
+from simdist.views.curves import Row, curve_notes, varied_columns
+from simdist.views.page import COLOURS, label, page, styled, table_rows
+from simdist.views.quantities import row_rate
 
 # Earlier curves get larger marks, so that a curve stays visible under one that coincides with it.
 _MARKS = (("circle", 12), ("square", 7), ("diamond", 8), ("triangle-up", 8), ("triangle-down", 8))
-
-Mark = tuple[str, int]
-Row = Mapping[str, Any]  # of `predict --csv`
-
-
-MOST_PANELS = 12
+_MOST_PANELS = 12
 _NEEDED = (GPUS, "samples_per_s", "step_s", "step_s_low", "step_s_high", "fits", "bottleneck")
 
+_Mark = tuple[str, int]  # a shape and a size
 
-class Line(NamedTuple):
+
+class _Line(NamedTuple):
     names: Sequence[str]  # the first picks its colour, and the rest its panel
     rows: Sequence[Row]  # of the points that work
 
 
 def plot_page(curves: Sequence[Curve], title: str) -> str:
+    """The page of `simdist predict --plot`: the curves, their verdicts and their notes."""
     all_fit = not any(point.prediction.is_too_large for curve in curves for point in curve.points)
     if len(curves) == 1:
         verdicts = f"<p>{escape(curves[0].verdict)}</p>"
@@ -42,19 +41,43 @@ def plot_page(curves: Sequence[Curve], title: str) -> str:
         verdicts = f"<table>{table_rows([(curve.label, curve.verdict) for curve in curves])}</table>"
     caption = "Predicted, not measured: 80% of real runs fall in the band. Both axes are logarithmic."
     hollow = "" if all_fit else " A hollow point does not fit in GPU memory."
-    small_print = f'<table class="notes">{table_rows(notes(curves))}</table>'
-    return page(title, caption + hollow, figure(curves), "scaling", verdicts + small_print)
+    small_print = f'<table class="notes">{table_rows(curve_notes(curves))}</table>'
+    return page(title, caption + hollow, curves_figure(curves), "scaling", verdicts + small_print)
 
 
-def figure(curves: Sequence[Curve]) -> go.Figure:
-    """A colour for each answer to a comparison's first question, and a panel for each of the rest."""
-    lines = [Line([*curve.choices.values()], [point.to_row() for point in curve.points]) for curve in curves]
-    return lines_figure(lines, "gpus", sorted({point.gpus for curve in curves for point in curve.points}))
+def curves_figure(curves: Sequence[Curve]) -> go.Figure:
+    """Throughput against GPUs, with a colour for each answer to a first question and panels for the rest."""
+    lines = [_Line([*curve.choices.values()], [point.to_row() for point in curve.points]) for curve in curves]
+    return _lines_figure(lines, "gpus", sorted({point.gpus for curve in curves for point in curve.points}))
 
 
-def lines_figure(lines: Sequence[Line], along: str, ticks: Sequence[Any]) -> go.Figure:
+def frame_figure(frame: pd.DataFrame) -> go.Figure:
+    """Throughput from a curve's or a sweep's rows. Raises `ScenarioError` if they cannot be drawn.
+
+    Along the axis goes the size if it varies, or else the last column that was varied.
+    """
+    working = _working_rows(frame)
+    varied = varied_columns(frame.columns)
+    is_curve = "speedup" in frame and frame[GPUS].nunique() > 1
+    along = GPUS if is_curve or not varied else varied.pop()
+    if frame.duplicated([*varied, along]).any():
+        raise refusal(
+            "plot", f"several rows are of one point; put a column that tells them apart before {GPUS}"
+        )
+    rows: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in working:
+        rows[tuple(_named(key, row[key]) for key in varied)].append(row)
+    if (panels := len({names[1:] for names in rows})) > _MOST_PANELS:
+        raise refusal(
+            "plot", f"that would be {panels:,} panels, and {_MOST_PANELS} fit; select some rows first"
+        )
+    lines = [_Line(names, of_line) for names, of_line in rows.items()]
+    return _lines_figure(lines, along, list(dict.fromkeys(frame[along])))
+
+
+def _lines_figure(lines: Sequence[_Line], along: str, ticks: Sequence[Any]) -> go.Figure:
     """Throughput against the column `along`. Unless that is `gpus`, its `ticks` are evenly spaced."""
-    panels: dict[str, list[Line]] = defaultdict(list)
+    panels: dict[str, list[_Line]] = defaultdict(list)
     for line in lines:
         panels[", ".join(line.names[1:])].append(line)
     styles = dict(zip(dict.fromkeys(map(_name, lines)), zip(cycle(COLOURS), cycle(_MARKS)), strict=False))
@@ -77,18 +100,18 @@ def lines_figure(lines: Sequence[Line], along: str, ticks: Sequence[Any]) -> go.
     return plot
 
 
-def _name(line: Line) -> str:
+def _name(line: _Line) -> str:
     return next(iter(line.names), "predicted")
 
 
-def _traces(panel: Sequence[Line], along: str, styles: Mapping[str, tuple[str, Mark]]) -> list[go.Scatter]:
+def _traces(panel: Sequence[_Line], along: str, styles: Mapping[str, tuple[str, _Mark]]) -> list[go.Scatter]:
     rows = [row for line in panel for row in line.rows]
     drawn = [_line(line, along, *styles[_name(line)]) for line in panel]
-    bands = [_band(line.rows, own) for line, own in zip(panel, drawn, strict=True)]
+    bands = [_band(line.rows, trace) for line, trace in zip(panel, drawn, strict=True)]
     return [*bands, *drawn, *([_ideal(rows)] if rows and along == "gpus" else [])]
 
 
-def _line(line: Line, along: str, colour: str, mark: Mark) -> go.Scatter:
+def _line(line: _Line, along: str, colour: str, mark: _Mark) -> go.Scatter:
     shape, size = mark
     return go.Scatter(
         x=[row[along] if along == "gpus" else label(str(row[along])) for row in line.rows],
@@ -103,12 +126,10 @@ def _line(line: Line, along: str, colour: str, mark: Mark) -> go.Scatter:
 
 
 def _band(rows: Sequence[Row], line: go.Scatter) -> go.Scatter:
-    def rates(step: str) -> list[float]:
-        return [row["samples_per_s"] * row["step_s"] / row[step] for row in rows]
-
+    rates = [row_rate(row) for row in rows]
     return go.Scatter(
         x=[*line.x, *line.x[::-1]],
-        y=rates("step_s_high") + rates("step_s_low")[::-1],
+        y=[rate.low for rate in rates] + [rate.high for rate in reversed(rates)],
         name=line.name,
         mode="none",
         fill="toself",
@@ -137,7 +158,7 @@ def _hover(row: Row) -> str:
     return (
         f"{count_gpus(int(row['gpus']))}: {format_number(row['samples_per_s'])} samples/s<br>"
         f"{format_duration(row['step_s'])} a step{efficiency}<br>"
-        f"largest loss: {row['bottleneck'].replace('_', ' ')}"
+        f"largest loss: {spaced(row['bottleneck'])}"
     )
 
 
@@ -161,33 +182,8 @@ def _style(plot: go.Figure, rows: int, along: str, ticks: Sequence[Any]) -> None
     plot.update_xaxes(title="GPUs" if along == "gpus" else label(along), row=rows)
     plot.update_yaxes(title="samples/s", col=1)
     plot.update_annotations(font_size=14)
-    plot.update_layout(
-        template="plotly_white",
-        height=200 + 300 * rows,
-        margin={"l": 70, "r": 20, "t": 70, "b": 50},
-        legend={"orientation": "h", "yref": "container", "y": 0.99, "yanchor": "top"},
-    )
-
-
-def frame_figure(frame: pd.DataFrame) -> go.Figure:
-    """The columns before `gpus` were varied. Along the axis goes the size if it varies, or else the last."""
-    working = _working_rows(frame)
-    varied = list(takewhile(lambda column: column != GPUS, frame.columns))
-    is_curve = "speedup" in frame and frame[GPUS].nunique() > 1
-    along = GPUS if is_curve or not varied else varied.pop()
-    if frame.duplicated([*varied, along]).any():
-        raise refusal(
-            "plot", f"several rows are of one point; put a column that tells them apart before {GPUS}"
-        )
-    rows: dict[tuple[str, ...], list[Mapping[str, Any]]] = defaultdict(list)
-    for row in working:
-        rows[tuple(_named(key, row[key]) for key in varied)].append(row)
-    if (panels := len({names[1:] for names in rows})) > MOST_PANELS:
-        raise refusal(
-            "plot", f"that would be {panels:,} panels, and {MOST_PANELS} fit; select some rows first"
-        )
-    lines = [Line(names, own) for names, own in rows.items()]
-    return lines_figure(lines, along, list(dict.fromkeys(frame[along])))
+    legend = {"yref": "container", "y": 0.99, "yanchor": "top"}
+    styled(plot, 200 + 300 * rows, margin={"l": 70, "t": 70}, legend=legend)
 
 
 def _working_rows(frame: pd.DataFrame) -> list[dict[Any, Any]]:

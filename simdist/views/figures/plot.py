@@ -36,11 +36,11 @@ _FIGURES: dict[type, dict[str, Callable[[Any], go.Figure]]] = {
     pd.DataFrame: {"throughput": frame_figure},
     Prediction: {"breakdown": breakdown_figure, "memory": memory_figure},
     Explanation: {
-        "timeline": lambda found: timeline_figure(found.timeline),
-        "breakdown": lambda found: breakdown_figure(found.prediction),
-        "memory": lambda found: memory_figure(found.prediction),
+        "timeline": lambda result: timeline_figure(result.timeline),
+        "breakdown": lambda result: breakdown_figure(result.prediction),
+        "memory": lambda result: memory_figure(result.prediction),
     },
-    Search: {"breakdown": _layouts_figure, "memory": lambda found: memory_figure(found.winner.prediction)},
+    Search: {"breakdown": _layouts_figure, "memory": lambda result: memory_figure(result.winner.prediction)},
     Plan: {"cost": _cost_figure},
 }
 
@@ -54,7 +54,7 @@ def plot(
     From `explain`: timeline, breakdown, memory. From `plan`: cost.
     """
     name = type(result).__name__
-    figures = next((own for of, own in _FIGURES.items() if isinstance(result, of)), None)
+    figures = next((_FIGURES[known] for known in _FIGURES if isinstance(result, known)), None)
     if figures is None:
         raise refusal(
             "plot", f"expected what predict, scaling_curve, sweep, explain, search or plan gave, not a {name}"

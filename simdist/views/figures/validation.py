@@ -7,19 +7,20 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from simdist.studies.validate.validation import Validation
-from simdist.views.page import COLOURS, label, page, table_rows
+from simdist.views.page import COLOURS, label, page, styled, table_rows
 from simdist.views.validation import other_scores
 
 _SHAPES = ("circle", "square", "diamond", "triangle-up")
 
 
 def validation_page(validation: Validation) -> str:
+    """The page of `simdist validate --plot`: a point for each run, and the other scores."""
     caption = "A point on the dashed line is exact. No constant was fitted to the hollow points."
     below = f"<table>{table_rows(other_scores(validation))}</table>"
-    return page("Predicted against measured", caption, figure(validation), "validation", below)
+    return page("Predicted against measured", caption, _figure(validation), "validation", below)
 
 
-def figure(validation: Validation) -> go.Figure:
+def _figure(validation: Validation) -> go.Figure:
     """A panel for each mode."""
     runs = validation.runs.dropna(subset="error")
     errors = validation.by_mode().set_index("mode")["error"]
@@ -28,35 +29,29 @@ def figure(validation: Validation) -> go.Figure:
     styles = dict(zip(runs["source"].unique(), cycle(product(_SHAPES, COLOURS))))
     named: set[object] = set()
     for column, mode in enumerate(errors.index, 1):
-        own = runs[runs["mode"] == mode]
-        ends = [own["measured_s"].min() / 1.3, own["measured_s"].max() * 1.3]
+        of_mode = runs[runs["mode"] == mode]
+        ends = [of_mode["measured_s"].min() / 1.3, of_mode["measured_s"].max() * 1.3]
         exact = {"color": "#888", "dash": "dash", "width": 1}
         plot.add_scatter(x=ends, y=ends, mode="lines", line=exact, showlegend=False, row=1, col=column)
-        for source, points in own.groupby("source"):
+        for source, points in of_mode.groupby("source"):
             plot.add_trace(_points(points, *styles[source]).update(showlegend=source not in named), 1, column)
             named.add(source)
     plot.update_xaxes(type="log", title="measured step (s)", dtick=1)
     plot.update_yaxes(type="log", dtick=1)
     plot.update_yaxes(title="predicted step (s)", col=1)
     plot.update_annotations(font_size=14)
-    legend = {"orientation": "h", "y": -0.22}
-    return plot.update_layout(template="plotly_white", height=560, margin={"r": 10, "t": 50}, legend=legend)
+    return styled(plot, 560, margin={"r": 10, "t": 50, "b": None}, legend={"y": -0.22, "yanchor": None})
 
 
 def _points(runs: pd.DataFrame, shape: str, colour: str) -> go.Scatter:
-    name = label(runs["source"].iloc[0])
+    name, symbol = label(runs["source"].iloc[0]), shape + "-open" * bool(runs["held_out"].iloc[0])
     return go.Scatter(
         x=runs["measured_s"],
         y=runs["predicted_s"],
         name=name,
         legendgroup=name,
         mode="markers",
-        marker={
-            "symbol": shape + "-open" * bool(runs["held_out"].iloc[0]),
-            "color": colour,
-            "size": 6,
-            "opacity": 0.7,
-        },
+        marker={"symbol": symbol, "color": colour, "size": 6, "opacity": 0.7},
         hovertext=[
             label(f"{row['where']} {row['name']}: {row['error']:+.0%}") for row in runs.to_dict("records")
         ],

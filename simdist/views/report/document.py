@@ -1,7 +1,7 @@
-"""Puts a report together."""
+"""`simdist.report`: puts the page together, and lists what was assumed."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,14 +11,14 @@ from simdist.scenario.loading import Source, input_files
 from simdist.scenario.schema import Planning
 from simdist.studies.report.assumptions import Assumption, Origin, spelled
 from simdist.studies.report.report import Report, Study, gather
+from simdist.views.curves import curve_notes
 from simdist.views.page import render
-from simdist.views.prediction import name_of, notes
-from simdist.views.report import sections
+from simdist.views.prediction import assumed_in_words, name_of
 from simdist.views.report.front import front_of, trust
-from simdist.views.report.pieces import ReportSection
+from simdist.views.report.sections import sections_of
 from simdist.workers import Progress, Scheduler
 
-ORIGINS: dict[Origin, str] = {
+_ORIGINS: dict[Origin, str] = {
     "measured": "from a test or a timed run",
     "given": "written by the author of the scenario",
     "preset": "from the named machine's specification",
@@ -65,7 +65,7 @@ class Document:
     inputs: frozenset[Path] = field(repr=False, compare=False)
 
     def save(self, out: str | os.PathLike[str], *, force: bool = False) -> Path:
-        """Only `force` replaces a file that is not a page of simdist's, and nothing replaces an input."""
+        """Writes the page. Only `force` replaces a file that is not simdist's, and nothing an input."""
         path = Path(out)
         check_page_output(path, force=force, inputs=self.inputs)
         write_whole(self.html, path)
@@ -87,48 +87,33 @@ def report(
     `gpus` are the sizes of the plan or of the curve. One size alone is the job's.
     """
     with opened(scenario, limits(deadline, budget)) as loaded:
-        found = gather(loaded, gpus, workers, scheduler, progress)
-    return Document(found.headline, report_page(found), input_files(loaded))
+        gathered = gather(loaded, gpus, workers, scheduler, progress)
+    return Document(gathered.headline, report_page(gathered), input_files(loaded))
 
 
-def report_page(found: Report) -> str:
-    study, plan = found.study, found.plan
+def report_page(gathered: Report) -> str:
+    """A report as HTML."""
+    study, plan = gathered.study, gathered.plan
     return render(
         "report.html",
-        title=found.scenario.name or (name_of(study.explanation.prediction) if study else "A plan"),
-        front=front_of(found),
-        sections=list(_sections(found)),
-        leading=study and leading(study),
-        rest=study and the_rest(study),
-        origins=study and origins(study),
-        candidates=candidates(found.scenario.plan),
-        plan_assumed=plan and "; ".join(f"{key}: {value}" for key, value in plan.assumed.items()),
+        title=gathered.scenario.name or (name_of(study.explanation.prediction) if study else "A plan"),
+        front=front_of(gathered),
+        sections=list(sections_of(gathered)),
+        leading=study and _leading(study),
+        rest=study and _the_rest(study),
+        origins=study and _origins(study),
+        candidates=_candidates(gathered.scenario.plan),
+        plan_assumed=plan and assumed_in_words(plan.assumed),
         warnings=plan.warnings if plan else study and _warnings(study),
         trust=study and list(trust(study, is_planned=plan is not None)),
     )
 
 
-def _sections(found: Report) -> Iterator[ReportSection]:
-    study, plan = found.study, found.plan
-    if study:
-        yield sections.scaling(study, plan)
-        yield sections.breakdown(study)
-        yield sections.fullness(study.explanation.prediction)
-        yield sections.timeline(study.explanation)
-    if plan:
-        yield sections.plan_costs(plan, found.option)
-    elif study:
-        yield sections.job_costs(study)
-    if study:
-        yield from sections.faults(study.explanation)
-        yield sections.fixes(study)
-
-
 def _warnings(study: Study) -> list[str]:
-    return [words for kind, words in notes([study.curve]) if kind == "warning"]
+    return [words for kind, words in curve_notes([study.curve]) if kind == "warning"]
 
 
-def leading(study: Study) -> list[Assumption]:
+def _leading(study: Study) -> list[Assumption]:
     by_key = {one.subject: one for one in study.settings}
     currency = study.explanation.prediction.scenario.price.currency
 
@@ -139,7 +124,7 @@ def leading(study: Study) -> list[Assumption]:
     return [*study.speeds, *(in_words(key) for key in _LEADING if key in by_key)]
 
 
-def candidates(plan: Planning) -> dict[str, list[Assumption]]:
+def _candidates(plan: Planning) -> dict[str, list[Assumption]]:
     """What each of a plan's machines and networks sets, its prices among them."""
     named = {f"Machine: {name}": keys for name, keys in plan.machines.items()}
     named |= {f"Network: {name}": keys for name, keys in plan.networks.items()}
@@ -152,13 +137,13 @@ def candidates(plan: Planning) -> dict[str, list[Assumption]]:
     }
 
 
-def the_rest(study: Study) -> dict[Origin, list[Assumption]]:
+def _the_rest(study: Study) -> dict[Origin, list[Assumption]]:
     others = [one for one in study.settings if one.subject not in _LEADING]
-    by_origin = {origin: [one for one in others if one.origin == origin] for origin in ORIGINS}
+    by_origin = {origin: [one for one in others if one.origin == origin] for origin in _ORIGINS}
     return {origin: settings for origin, settings in by_origin.items() if settings}
 
 
-def origins(study: Study) -> dict[Origin, str]:
+def _origins(study: Study) -> dict[Origin, str]:
     """Those that occur, with what they mean."""
     used = {one.origin for one in (*study.speeds, *study.settings)}
-    return {origin: meaning for origin, meaning in ORIGINS.items() if origin in used}
+    return {origin: meaning for origin, meaning in _ORIGINS.items() if origin in used}

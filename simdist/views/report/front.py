@@ -5,19 +5,20 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from simdist.formatting import count_gpus, format_count, format_days, format_duration, uncapitalised
-from simdist.prediction.bottleneck import useful_share
+from simdist.prediction.bottleneck import CAUSES, useful_share
 from simdist.prediction.predict import Prediction
 from simdist.prediction.whole_run import Figure, WholeRun
 from simdist.scenario.schema import Datasheet
+from simdist.studies.explain.case import Kind
 from simdist.studies.explain.explanation import Explanation
+from simdist.studies.explain.summary import WORTH_A_WORD, actions_in_words, as_fast, best_fix, best_steps
 from simdist.studies.plan.options import Option
 from simdist.studies.plan.plan import Plan
-from simdist.studies.report.report import WORTH_A_CHANGE, WORTH_A_WORD, Report, Study, as_fast
-from simdist.views.figures.breakdown import CAUSES
+from simdist.studies.report.report import WORTH_A_CHANGE, Report, Study
 from simdist.views.prediction import memory
-from simdist.views.report.pieces import amount, between, money, rate
+from simdist.views.quantities import between, rate, rough, rough_money
 
-_LEADS = {
+_LEADS: dict[Kind, str] = {
     "repair": "By a repair",
     "setting": "By settings alone",
     "hardware": "At some expense",
@@ -41,50 +42,90 @@ class Front(NamedTuple):
 
 
 def front_of(report: Report) -> Front:
+    """The first screen of a report. A plan with no option has only a headline and reasons."""
     study, plan = report.study, report.plan
     if not study:
         return Front("", report.headline, plan.summary if plan else ())
-    own = study.explanation.prediction
-    why = plan_reasons(plan, study) if plan else job_reasons(study)
-    tiles = _tiles(own, report.option)
-    return Front(_subject(own), report.headline, why, _proviso(report, own), tiles, certainty(study))
+    prediction = study.explanation.prediction
+    why = _plan_reasons(plan, study) if plan else _job_reasons(study)
+    tiles = _tiles(prediction, report.option)
+    return Front(
+        _subject(prediction), report.headline, why, _proviso(report, prediction), tiles, _certainty(study)
+    )
 
 
-def _subject(own: Prediction) -> str:
-    cluster = own.scenario.cluster
+def trust(study: Study, is_planned: bool) -> Iterator[str]:
+    """The sentences of the last section: what the ranges mean, and what they leave out."""
+    prediction = study.explanation.prediction
+    fast, slow = (
+        as_fast(prediction.step_s / step_s - 1) for step_s in (prediction.step_s_low, prediction.step_s_high)
+    )
+    yield (
+        f"Expect a real run to be between {fast} and {slow}. That range is drawn to hold eight runs in ten, "
+        "so one in ten is slower still."
+    )
+    yield (
+        "The ranges come from how far simdist misses on published runs. "
+        "The command “simdist validate” repeats that comparison, and prints the errors."
+    )
+    if study.unvalidated:
+        untried = " or ".join(study.unvalidated)
+        yield f"None of those runs has {untried}, so the range was widened, by a guess."
+    if is_planned:
+        yield "The best of many predictions is likelier to be too hopeful than too gloomy."
+    excluded = "a wrong assumption above, or for faulty hardware"
+    if prediction.run:
+        excluded = (
+            "a wrong assumption or price, faulty hardware, bad luck with failures, "
+            "or time spent on start-up, evaluation and waiting for machines"
+        )
+    yield f"The ranges do not allow for {excluded}."
+    yield "simdist predicts speed and memory. It does not say whether the model will learn well."
+    yield (
+        "Before a large order, time a short trial on the same kind of machine, on two of them if the job "
+        "needs several. Added to the scenario as a baseline, it corrects these figures."
+    )
+
+
+def _subject(prediction: Prediction) -> str:
+    cluster = prediction.scenario.cluster
     gpu = cluster.gpu.name if isinstance(cluster.gpu, Datasheet) else cluster.gpu
     machines = "one machine" if cluster.nodes == 1 else f"{cluster.nodes:,} machines"
     kind = ", ".join(filter(None, (gpu, cluster.preset)))
-    return (
-        f"A model of {format_count(own.parameters)} parameters on {count_gpus(own.gpus)} in {machines}"
-        + f" ({kind})" * bool(kind)
-    )
+    model = f"A model of {format_count(prediction.parameters)} parameters"
+    return f"{model} on {count_gpus(prediction.gpus)} in {machines}" + f" ({kind})" * bool(kind)
 
 
-def _proviso(report: Report, own: Prediction) -> str:
+def _proviso(report: Report, prediction: Prediction) -> str:
     if report.plan and report.option and not report.plan.recommended:
         return f"The rest of this report describes the option that comes nearest: {report.option.label}."
-    if own.fits is None:
+    if prediction.fits is None:
         return "These figures hold only if the job fits in memory, which is not known."
-    return "" if own.fits else "These figures are what the job would do if it did fit."
+    return "" if prediction.fits else "These figures are what the job would do if it did fit."
 
 
-def _tiles(own: Prediction, option: Option | None) -> list[Tile]:
+def _tiles(prediction: Prediction, option: Option | None) -> list[Tile]:
     """Those of a whole run take the places of the step's."""
-    step = Figure(own.step_s, own.step_s_low, own.step_s_high)
+    step = Figure(prediction.step_s, prediction.step_s_low, prediction.step_s_high)
     unit, per_sample = (
-        ("Tokens", own.tokens_per_s / own.samples_per_s) if own.tokens_per_s else ("Samples", 1)
+        ("Tokens", prediction.tokens_per_s / prediction.samples_per_s)
+        if prediction.tokens_per_s
+        else ("Samples", 1)
     )
-    speed = rate(own).times(per_sample)
-    of_run = list(_of_run(own.run, option)) if own.run else []
+    speed = rate(prediction).times(per_sample)
+    of_run = list(_of_run(prediction.run, option)) if prediction.run else []
     of_step = [
-        Tile(f"{unit} a second", amount(speed.expected), between(speed, amount)),
-        Tile("One training step", format_duration(own.step_s), between(step, format_duration)),
-        Tile("Useful work", f"{useful_share(own.breakdown_s):.0%}", "of the GPUs' time"),
+        Tile(f"{unit} a second", rough(speed.expected), between(speed, rough)),
+        Tile("One training step", format_duration(prediction.step_s), between(step, format_duration)),
+        Tile("Useful work", f"{useful_share(prediction.breakdown_s):.0%}", "of the GPUs' time"),
     ]
-    holds = {True: "fits in {}", False: "does not fit in {}", None: "of {}, before activations"}[own.fits]
+    holds = {True: "fits in {}", False: "does not fit in {}", None: "of {}, before activations"}[
+        prediction.fits
+    ]
     fullness = Tile(
-        "Memory on a GPU", memory(own.memory_needed_bytes), holds.format(memory(own.memory_capacity_bytes))
+        "Memory on a GPU",
+        memory(prediction.memory_needed_bytes),
+        holds.format(memory(prediction.memory_capacity_bytes)),
     )
     return [*of_run, *of_step[: max(len(of_step) - len(of_run), 0)], fullness]
 
@@ -94,130 +135,96 @@ def _of_run(run: WholeRun, option: Option | None) -> Iterator[Tile]:
     costs = {option.tenure: option.cost} if option else {"rented": run.rented, "owned": run.owned}
     for tenure, cost in costs.items():
         if cost:
-            yield Tile(f"It costs, {tenure}", money(cost.expected, run.currency), between(cost, amount))
+            yield Tile(f"It costs, {tenure}", rough_money(cost.expected, run.currency), between(cost, rough))
     if costs.get("owned") and run.ownership and run.ownership.purchase:
-        yield Tile("To pay up front", money(run.ownership.purchase, run.currency), "the purchase")
+        yield Tile("To pay up front", rough_money(run.ownership.purchase, run.currency), "the purchase")
     if not any(costs.values()):
-        yield Tile("GPU-hours", amount(run.gpu_hours.expected), between(run.gpu_hours, amount))
+        yield Tile("GPU-hours", rough(run.gpu_hours.expected), between(run.gpu_hours, rough))
 
 
-def job_reasons(study: Study) -> list[str]:
-    found = study.explanation
-    if found.has_fault and not found.prediction.is_too_large:
-        return [*_shortfalls(found), _obstacle(found)]
-    return [_obstacle(found), *_best_fixes(found), *_no_way_to_fit(study), *_next_size(study)]
+def _job_reasons(study: Study) -> list[str]:
+    explanation = study.explanation
+    if explanation.has_fault and not explanation.prediction.is_too_large:
+        return [*_shortfalls(explanation), _obstacle(explanation)]
+    return [_obstacle(explanation), *_best_fixes(explanation), *_no_way_to_fit(study), *_next_size(study)]
 
 
-def plan_reasons(plan: Plan, study: Study) -> list[str]:
+def _plan_reasons(plan: Plan, study: Study) -> list[str]:
     """A plan tries layouts, and no other setting."""
-    free = (fix for fix in study.explanation.fixes if fix.kind == "setting" and fix.gain >= WORTH_A_CHANGE)
-    if not (fix := next(free, None)):
+    if not (fix := best_fix(study.explanation, "setting", WORTH_A_CHANGE)):
         return list(plan.summary)
     more = f"Not counted here: {uncapitalised(fix.action)}, and the job below would run {as_fast(fix.gain)}."
     return [*plan.summary, more]
 
 
-def _shortfalls(found: Explanation) -> Iterator[str]:
-    for one in found.diagnoses:
+def _shortfalls(explanation: Explanation) -> Iterator[str]:
+    for one in explanation.diagnoses:
         if one.candidates:
             cause = f"The runs point to {one.culprit.name}." if one.culprit else "The runs cannot tell why."
             yield (
-                f"The timed run on {count_gpus(one.gpus)} reached {amount(one.measured_samples_per_s)} "
-                f"samples a second, where {amount(one.expected_samples_per_s)} was to be expected. {cause}"
+                f"The timed run on {count_gpus(one.gpus)} reached {rough(one.measured_samples_per_s)} "
+                f"samples a second, where {rough(one.expected_samples_per_s)} was to be expected. {cause}"
             )
 
 
-def _obstacle(found: Explanation) -> str:
-    own, limit = found.prediction, found.limit
-    if own.is_too_large:
-        needed, capacity = memory(own.memory_needed_bytes), memory(own.memory_capacity_bytes)
+def _obstacle(explanation: Explanation) -> str:
+    prediction, limit = explanation.prediction, explanation.limit
+    if prediction.is_too_large:
+        needed, capacity = memory(prediction.memory_needed_bytes), memory(prediction.memory_capacity_bytes)
         return f"A GPU would need {needed}, and has {capacity}."
-    words = f"Useful work fills {useful_share(own.breakdown_s):.0%} of the time."
-    share = own.breakdown_s.get(own.bottleneck, 0.0) / own.step_s
+    words = f"Useful work fills {useful_share(prediction.breakdown_s):.0%} of the time."
+    share = prediction.breakdown_s.get(prediction.bottleneck, 0.0) / prediction.step_s
     if share < WORTH_A_WORD:
         return words
     if limit.cause == "unexplained":
         return f"{words} The largest loss, {share:.0%}, is unexplained."
-    doing = CAUSES[limit.cause][0]
+    doing = CAUSES[limit.cause].activity
     return f"{words} The largest loss, {share:.0%}, is spent {doing}, mostly because of {limit.resource}."
 
 
-def _best_fixes(found: Explanation) -> Iterator[str]:
+def _best_fixes(explanation: Explanation) -> Iterator[str]:
     """The best at each price, if it beats those at a lower one. A repair does not hide a setting."""
-    fits = not found.prediction.is_too_large
+    fits = not explanation.prediction.is_too_large
     to_beat = least = 0.0 if fits else -math.inf
-    for price, lead in _LEADS.items():
-        alone = [fix for fix in found.fixes if fix.kind == price][:1]
-        taken = found.in_turn if price == "setting" and found.in_turn else alone
-        if not taken or taken[-1].gain < (least if price == "setting" else to_beat) + WORTH_A_WORD:
+    for kind, lead in _LEADS.items():
+        steps = best_steps(explanation, kind)
+        if not steps or (best := steps[-1]).gain < (least if kind == "setting" else to_beat) + WORTH_A_WORD:
             continue
-        best, actions = taken[-1], [fix.action for fix in taken]
         outcome = f"{'run' if fits else 'fit, and run'} {as_fast(best.gain)}"
-        steps = "; ".join(map(uncapitalised, actions))
-        yield f"{lead}: {steps}. The job would {outcome}. {best.hint}".strip()
+        yield f"{lead}: {actions_in_words(steps)}. The job would {outcome}. {best.hint}".strip()
         to_beat = max(to_beat, best.gain)
 
 
 def _no_way_to_fit(study: Study) -> Iterator[str]:
-    if study.explanation.prediction.is_too_large and not (study.explanation.fixes or study.left_out):
+    if study.explanation.prediction.is_too_large and not (study.explanation.fixes or study.skipped_fixes):
         yield "No single change makes it fit. The command “simdist search” tries many together."
 
 
 def _next_size(study: Study) -> Iterator[str]:
-    own = study.explanation.prediction
-    larger = (point.prediction for point in study.curve.points if point.gpus > own.gpus)
-    if not own.is_too_large and (more := next((one for one in larger if not one.is_too_large), None)):
-        gain = more.samples_per_s / own.samples_per_s - 1
-        extra = (more.gpus / own.gpus) / (1 + gain) - 1
+    prediction = study.explanation.prediction
+    larger = (point.prediction for point in study.curve.points if point.gpus > prediction.gpus)
+    if not prediction.is_too_large and (more := next((one for one in larger if not one.is_too_large), None)):
+        gain = more.samples_per_s / prediction.samples_per_s - 1
+        extra = (more.gpus / prediction.gpus) / (1 + gain) - 1
         price = f"{extra:.0%} more" if extra >= 0.005 else "no more"
         yield f"On {count_gpus(more.gpus)} it would run {as_fast(gain)}, for {price} GPU time in all."
 
 
-def certainty(study: Study) -> str:
-    """For the first screen."""
+def _certainty(study: Study) -> str:
     ranges = (
         "The ranges are a judgement, since no published run is like this one."
-        if study.untried
+        if study.unvalidated
         else "The ranges are drawn to hold eight real runs in ten."
     )
     return f"These are predictions. {ranges} {_basis(study)}"
-
-
-def trust(study: Study, is_planned: bool) -> Iterator[str]:
-    own = study.explanation.prediction
-    fast, slow = (as_fast(own.step_s / step_s - 1) for step_s in (own.step_s_low, own.step_s_high))
-    yield (
-        f"Expect a real run to be between {fast} and {slow}. That range is drawn to hold eight runs in ten, "
-        "so one in ten is slower still."
-    )
-    yield (
-        "The ranges come from how far simdist misses on published runs. "
-        "The command “simdist validate” repeats that comparison, and prints the errors."
-    )
-    if study.untried:
-        yield f"None of those runs has {' or '.join(study.untried)}, so the range was widened, by a guess."
-    if is_planned:
-        yield "The best of many predictions is likelier to be too hopeful than too gloomy."
-    left_out = "a wrong assumption above, or for faulty hardware"
-    if own.run:
-        left_out = (
-            "a wrong assumption or price, faulty hardware, bad luck with failures, "
-            "or time spent on start-up, evaluation and waiting for machines"
-        )
-    yield f"The ranges do not allow for {left_out}."
-    yield "simdist predicts speed and memory. It does not say whether the model will learn well."
-    yield (
-        "Before a large order, time a short trial on the same kind of machine, on two of them if the job "
-        "needs several. Added to the scenario as a baseline, it corrects these figures."
-    )
 
 
 def _basis(study: Study) -> str:
     def listed(origin: str) -> str:
         return "; ".join(uncapitalised(one.subject) for one in study.speeds if one.origin == origin)
 
-    found = {"Measured": listed("measured"), "Inferred from timings": listed("derived")}
-    sentences = [f"{lead}: {subjects}." for lead, subjects in found.items() if subjects]
+    by_lead = {"Measured": listed("measured"), "Inferred from timings": listed("derived")}
+    sentences = [f"{lead}: {subjects}." for lead, subjects in by_lead.items() if subjects]
     if study.explanation.prediction.breakdown_s["unexplained"]:
         sentences.append("They include time that a timed run took, and that nothing explains.")
     return " ".join(sentences) or "No timing of this hardware went into them."
