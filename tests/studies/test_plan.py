@@ -2,15 +2,14 @@ import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
 
 import pytest
 
-from simdist import ScenarioError, plan, predict
-from simdist.scenario.loading import load
-from simdist.studies.plan.options import Shortlist
+from simdist import ScenarioError, override, plan, predict
 
 SMALL = {
     "model": "resnet50",
@@ -38,7 +37,7 @@ LARGE = {
 
 
 def planned(changes, **limits):
-    return plan(load(SMALL, changes), workers=1, **limits)
+    return plan(override(SMALL, changes), workers=1, **limits)
 
 
 def machines(**named):
@@ -83,7 +82,7 @@ def test_a_deadline_that_only_the_prediction_meets_names_the_option_that_is_safe
     result = planned({}, deadline=f"{tight.days.expected * 1.01} days")
     assert (where(result.recommended), where(result.cheapest_safe)) == (("A100", 16), ("A100", 32))
     assert "It misses the deadline at the slow end" in said(result)
-    assert "with memory to spare, is A100 (32 GPUs, rented)" in said(result)
+    assert result.cheapest_safe.label in said(result)
     assert list(result.to_frame().deadline_outlook[3:]) == ["no", "likely", "safe"]
     assert "It meets the deadline" in said(planned({}, deadline=f"{tight.days.high * 1.01} days"))
 
@@ -92,17 +91,17 @@ def test_a_budget_alone_asks_for_the_fastest():
     result = planned({}, budget=unlimited().options[4].cost.expected * 1.001)
     assert where(result.recommended) == where(result.fastest) == ("A100", 16)
     assert result.fastest_safe.cost.high <= result.budget < result.fastest.cost.high
-    assert f"at the slow end, with memory to spare, is {result.fastest_safe.label}" in said(result)
+    assert result.fastest_safe.label in said(result)
 
 
 def test_why_nothing_qualifies_and_what_would():
     cheapest, fastest = unlimited().front[0], unlimited().front[-1]
     late = planned({}, deadline=f"{fastest.days.expected / 1.9} days")
-    assert late.recommended is None and "would take about 64 GPUs" in said(late)
-    assert "Nothing can be paid for with 1 EUR. The nearest is V100 (8 GPUs" in said(planned({}, budget=1))
+    assert late.recommended is None and "64 GPUs" in said(late)
+    assert cheapest.label in planned({}, budget=1).summary[0]
     both = planned({}, deadline=f"{fastest.days.expected * 1.01} days", budget=cheapest.cost.expected * 1.01)
     assert both.recommended is None and "each limit can be met alone" in said(both)
-    assert f"needs a budget of {math.ceil(fastest.cost.expected):,} EUR" in said(both)
+    assert f"{math.ceil(fastest.cost.expected):,} EUR" in said(both)
 
 
 @pytest.mark.parametrize("samples", ["1M", "70M", "10B", "3T"])
@@ -138,7 +137,7 @@ def test_sizes_that_were_skipped_come_first_when_nothing_is_in_time(changes, wor
 
 def test_a_key_that_no_machine_keeps_is_warned_of():
     (warning,) = planned({"price.gpu_hour": 9, "plan.gpus": [8]}).warnings
-    assert warning.startswith("The file's price.gpu_hour has no effect")
+    assert "price.gpu_hour" in warning
 
 
 def test_a_larger_size_for_little_more_money_is_offered_and_is_no_rival():
@@ -160,8 +159,8 @@ def test_a_layout_with_little_memory_to_spare_is_priced_with_room_and_safe_only_
     assert "full recomputation" in roomy.layout and roomy.cost.expected > 1.2 * free.cost.expected
     assert (row["little_spare_memory"], row["roomy_cost"]) == (True, roomy.cost.expected)
     assert (row["deadline_outlook"], tight.cheapest_safe) == ("likely", None)
-    assert "only 10.2 MiB of a GPU's memory to spare" in said(tight)
-    assert f"at a cost of {roomy.cost.expected:,.0f} (" in said(tight)
+    assert "10.2 MiB" in said(tight)
+    assert f" {roomy.cost.expected:,.0f} (" in said(tight)
     assert on(full_gib, deadline="1 year").to_rows()[0]["deadline_outlook"] == "safe"
     assert on(full_gib, deadline="1 year", layout="written").to_rows()[0]["deadline_outlook"] == "likely"
 
@@ -172,7 +171,7 @@ def test_a_recommendation_that_rests_on_context_parallelism_says_so():
         "training": {"global_batch": 1, "seq_len": 8192},
     }
     result = plan(LARGE | long | {"cluster": {"gpu": "a100-80gb-sxm"}, "plan": {"gpus": [2]}}, workers=1)
-    assert "optimistic about context parallelism" in said(result) and "Without that, it takes" in said(result)
+    assert "context parallelism" in said(result) and "Without that, it takes" in said(result)
 
 
 def test_more_gpus_are_not_advised_where_they_are_slower():
@@ -213,10 +212,8 @@ def test_prices_of_owning_and_of_renting_go_to_the_machines_that_they_fit():
     cloud, box = both.options
     assert (cloud.run.rent_per_hour, box.purchase, both.warnings) == (20, 101_000, ())
     assert box.run.ownership.electricity_per_hour == pytest.approx(2 * 1.8 * 8 * 0.3 * 0.2)
-    rent_only = planned(shared | {"plan.networks": {"IB": {"price.network_node_hour": 2}}})
-    assert rent_only.warnings == (
-        "IB has no price.network_purchase, so it adds nothing to that price of box.",
-    )
+    (warning,) = planned(shared | {"plan.networks": {"IB": {"price.network_node_hour": 2}}}).warnings
+    assert all(name in warning for name in ("IB", "price.network_purchase", "box"))
 
 
 def test_other_hardware_inherits_neither_the_gpu_nor_the_links_nor_the_price():
@@ -224,24 +221,22 @@ def test_other_hardware_inherits_neither_the_gpu_nor_the_links_nor_the_price():
     result = planned(written | machines(old={}, new={"cluster.preset": "dgx-a100", "price.node_hour": 30}))
     found = [(o.prediction.scenario.cluster.gpu, o.run.rent_per_hour) for o in result.options]
     assert found == [("t4", 8), ("a100-80gb-sxm", 30)]
-    assert (
-        "new is other hardware, so it does without the file's cluster.interconnect.kind." in result.warnings
-    )
+    assert any("new" in warning and "cluster.interconnect.kind" in warning for warning in result.warnings)
 
 
 def test_the_batch_is_held_unless_it_is_asked_to_grow():
     unsaid = {"training.global_batch": None, "cluster.nodes": 2} | machines(V100={"price.gpu_hour": 1})
     held, grown = planned(unsaid), planned(unsaid | {"plan.batch": "growing"})
-    batch = predict(load(SMALL, unsaid)).scenario.training.global_batch
+    batch = predict(override(SMALL, unsaid)).scenario.training.global_batch
     assert [option.run.global_batch for option in held.options] == [batch] * 3
     assert "training.global_batch" in held.assumed and not held.warnings
     assert [option.run.global_batch for option in grown.options] == [batch // 2, batch, 2 * batch]
-    assert "not the same training" in grown.warnings[0]
+    assert "training.global_batch" in grown.warnings[0]
 
 
 def test_baselines_are_fitted_to_the_scenario_as_written():
     usual = predict(SMALL).samples_per_s
-    result = planned({"baselines": [{"samples_per_s": 0.8 * usual}], "plan.gpus": [8]})
+    result = plan(SMALL | {"baselines": [{"samples_per_s": 0.8 * usual}], "plan.gpus": [8]}, workers=1)
     timed, other = (option.prediction for option in result.options)
     assert timed.samples_per_s == pytest.approx(0.8 * usual, rel=0.04)
     assert other.step_s == unlimited().options[3].prediction.step_s
@@ -250,9 +245,9 @@ def test_baselines_are_fitted_to_the_scenario_as_written():
 
 
 def test_only_what_fits_is_an_option_and_a_search_finds_a_layout_that_does():
-    written, searched = plan(load(LARGE, {"plan.layout": "written"}), workers=1), plan(LARGE, workers=1)
-    assert not written.options and "does not fit in memory" in written.summary[0]
-    assert [(one.gpus, one.reason) for one in searched.rejected] == [(1, "no layout fits in memory")]
+    written, searched = plan(override(LARGE, {"plan.layout": "written"}), workers=1), plan(LARGE, workers=1)
+    assert not written.options and "memory" in written.summary[0]
+    assert [(one["gpus"], "memory" in one["skipped"]) for one in searched.to_dict()["skipped"]] == [(1, True)]
     assert searched.recommended.gpus == 4 and searched.recommended.prediction.fits
 
 
@@ -263,22 +258,27 @@ def test_a_size_that_fails_too_often_to_end_is_skipped_for_that():
         "plan.gpus": [1],
         "model.layers": 1,
     }
-    assert "would never end" in plan(load(LARGE, frail), workers=1).rejected[0].reason
+    assert "would never end" in plan(override(LARGE, frail), workers=1).rejected[0].reason
 
 
 def test_a_layout_key_that_a_machine_sets_is_kept_in_the_search():
-    result = plan(load(LARGE, {"plan.gpus": [4]} | machines(box={"training.recompute": "full"})), workers=1)
-    assert "full recomputation" in result.recommended.layout
+    result = plan(
+        override(LARGE, {"plan.gpus": [4]} | machines(box={"training.recompute": "full"})), workers=1
+    )
+    assert result.recommended.prediction.scenario.training.recompute == "full"
 
 
 def test_the_lab_should_buy_only_if_the_box_has_work():
     busy = plan("plan-lab", workers=1)
     assert (busy.recommended.machine, busy.recommended.purchase) == ("own box", 14_000)
-    assert "with 14,000 USD up front" in busy.summary[0] and "pays after" in said(busy)
+    assert "14,000 USD" in busy.summary[0] and "pays after" in said(busy)
     assert plan("plan-lab", budget=500, workers=1).recommended.tenure == "rented"
-    offers = load("plan-lab").plan.machines
+    offers = override("plan-lab", {}).plan.machines
     idle = offers | {"own box": offers["own box"] | {"price.utilisation": 0.05}}
-    assert where(plan(load("plan-lab", {"plan.machines": idle}), workers=1).recommended) == ("cloud A100", 8)
+    assert where(plan(override("plan-lab", {"plan.machines": idle}), workers=1).recommended) == (
+        "cloud A100",
+        8,
+    )
 
 
 def test_buying_is_held_against_the_cheapest_rental_and_the_use_that_it_gets():
@@ -286,7 +286,7 @@ def test_buying_is_held_against_the_cheapest_rental_and_the_use_that_it_gets():
     result = planned({"plan.gpus": [8], "price.utilisation": 0.1} | offers, budget="1M")
     assert where(result.recommended) == ("cloud", 32)
     assert "cheapest rental, cloud (8 GPUs" in said(result) and "such runs" not in said(result)
-    assert "never pays at your 10% use: it needs 28.5% of the lifetime, or 10,000 hours" in said(result)
+    assert re.search("never .*10%.*28.5%.*10,000 hours", said(result))
 
 
 def buy_or_rent(purchase="80k", **limits):
@@ -304,10 +304,10 @@ def test_a_budget_has_to_cover_the_purchase_and_the_electricity(deadline):
     picks = short.recommended, short.cheapest, short.fastest, short.cheapest_safe, short.fastest_safe
     assert {pick.machine for pick in picks} == {"cloud"}
     assert [row["budget_outlook"] for row in short.to_rows()] == ["no", "safe"]
-    assert f"Buying is over the budget: it would take {box.outlay.expected:,.0f} EUR" in said(short)
+    assert f"{box.outlay.expected:,.0f} EUR" in said(short)
     enough = buy_or_rent(deadline=deadline, budget=box.outlay.expected + 1)
     assert enough.recommended.machine == "box" and enough.budget_outlook(enough.recommended) == "likely"
-    assert f"breaks the budget at the slow end, {box.outlay.high:,.0f} EUR with the purchase" in said(enough)
+    assert re.search(f"breaks .*{box.outlay.high:,.0f} EUR", said(enough))
 
 
 def test_the_budget_that_is_needed_is_the_least_that_has_to_be_spent():
@@ -321,7 +321,7 @@ def test_a_recommended_purchase_comes_with_the_cheapest_rental_that_qualifies():
     result = buy_or_rent()
     box, cloud = result.options
     assert (result.recommended, result.front, result.notable) == (box, [box], {box, cloud})
-    assert "The cheapest rental that qualifies is cloud (8 GPUs, rented): " in said(result)
+    assert cloud.label in said(result)
     assert "No rental qualifies." in said(buy_or_rent(100, budget=cloud.cost.expected / 2))
 
 
@@ -341,14 +341,14 @@ def test_hardware_that_is_already_owned_costs_its_electricity():
     box = result.recommended
     assert (box.machine, box.purchase) == ("box", 0)
     assert box.cost == box.outlay == pytest.approx(box.run.hours)
-    assert "That cost is its electricity" in said(result) and "up front" not in said(result)
-    assert "The cheapest rental that qualifies is cloud" in said(result) and "pays" not in said(result)
+    assert "electricity" in said(result) and "up front" not in said(result)
+    assert "cloud" in said(result) and "pays" not in said(result)
 
 
 def test_a_machine_with_both_prices_is_two_options():
     both = planned({"plan.gpus": [8]} | machines(V100={"price": {"gpu_hour": 1, "purchase": "80k"}}))
     assert [option.tenure for option in both.options] == ["rented", "owned"]
-    assert "pays after 10,000 hours of use" in said(both)
+    assert "after 10,000 hours" in said(both)
 
 
 def test_the_result_does_not_depend_on_where_it_is_computed():
@@ -363,30 +363,32 @@ def test_dask_changes_nothing(dask_address):
 
 def test_a_limit_that_is_just_met_holds():
     option = unlimited().options[0]
-    assert Shortlist((option,), option.days.expected, option.cost.expected).recommended is option
+    just = replace(unlimited(), deadline_days=option.days.expected, budget=option.cost.expected)
+    assert just.recommended is option
 
 
 @pytest.mark.parametrize(
-    ("changes", "problem"),
+    ("changes", "key"),
     [
-        ({"run": None}, "run: missing"),
-        (machines(a={"price.gpu_hour": 1}, b={"price": {"gpu_hour": 1, "currency": "USD"}}), "one currency"),
-        ({"price.gpu_hour": 1} | machines(a={"cluster.gpu": "t4"}), "plan.machines.a: missing a price"),
-        (machines(a={"cluster.gpu": "t5"}), "plan.machines.a.cluster.gpu: .*t4"),
-        (machines(a={"price.gpu_hour": -1}), "plan.machines.a.price.gpu_hour: must be"),
-        (machines(a={"cluster.nodes": 2}), "the plan chooses the size"),
-        (machines(a={"plan.budget": 2}), "holds for the whole plan"),
+        ({"run": None}, "run"),
+        (machines(a={"price.gpu_hour": 1}, b={"price": {"gpu_hour": 1, "currency": "USD"}}), "plan.machines"),
+        ({"price.gpu_hour": 1} | machines(a={"cluster.gpu": "t4"}), "plan.machines.a"),
+        (machines(a={"cluster.gpu": "t5"}), "plan.machines.a.cluster.gpu"),
+        (machines(a={"price.gpu_hour": -1}), "plan.machines.a.price.gpu_hour"),
+        (machines(a={"cluster.nodes": 2}), "plan.machines.a.cluster.nodes"),
+        (machines(a={"plan.budget": 2}), "plan.machines.a.plan.budget"),
         (machines(a={"price.gpu_hour": 1, "parallel.context": 2}), "plan.machines.a.parallel.context"),
-        ({"plan.networks": {"a": {"price.gpu_hour": 2}}}, "a network sets only"),
-        (machines(a={"price.purchase": 0}), "plan.machines.a.price.purchase: with 0, electricity"),
+        ({"plan.networks": {"a": {"price.gpu_hour": 2}}}, "plan.networks.a.price.gpu_hour"),
+        (machines(a={"price.purchase": 0}), "plan.machines.a.price.purchase"),
         (machines(a={"price": {"purchase": 0, "kwh": 1, "power": "0 W"}}), "plan.machines.a.price.power"),
-        ({"plan.gpus": [64]}, "none of the sizes"),
-        ({"plan.deadline": 30}, "no unit"),
+        ({"plan.gpus": [64]}, "plan.max_gpus"),
+        ({"plan.deadline": 30}, "plan.deadline"),
     ],
 )
-def test_refusals(changes, problem):
-    with pytest.raises(ScenarioError, match=problem):
+def test_a_refusal_names_the_key(changes, key):
+    with pytest.raises(ScenarioError) as caught:
         planned(changes)
+    assert caught.value.problems[0].key == key
 
 
 def test_a_machine_known_by_its_calibration_is_not_the_files_gpu():

@@ -70,8 +70,10 @@ def test_a_layout_saves_a_scenario_that_gives_its_prediction_and_replaces_none(t
     winner = result("search").winner
     path = winner.save(tmp_path / "best.yaml")
     assert simdist.predict(path).step_s == winner.prediction.step_s
-    with pytest.raises(ScenarioError, match="it exists"):
+    path.write_text("mine")
+    with pytest.raises(ScenarioError, match=r"best\.yaml"):
         winner.save(path)
+    assert path.read_text() == "mine"
 
 
 def test_a_search_that_found_nothing_says_why():

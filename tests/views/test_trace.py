@@ -5,9 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from simdist import explain
+from simdist import explain, plot
 from simdist.views.chrome_trace import chrome_trace
-from simdist.views.figures.timeline import timeline_figure
 
 CLUSTER = {"preset": "aws-p3.16xlarge", "nodes": 2}
 JOBS = {
@@ -18,45 +17,45 @@ JOBS = {
 
 
 @pytest.fixture(scope="module", params=JOBS)
-def found(request):
+def explanation(request):
     return explain(JOBS[request.param])
 
 
 @pytest.mark.filterwarnings("ignore:The inplace keyword")
-def test_holistic_trace_analysis_agrees_on_the_overlap(found, tmp_path):
+def test_holistic_trace_analysis_agrees_on_the_overlap(explanation, tmp_path):
     analysis = pytest.importorskip("hta.trace_analysis")
-    (tmp_path / "trace.json").write_text(chrome_trace(found.timeline))
+    (tmp_path / "trace.json").write_text(chrome_trace(explanation.timeline))
     theirs = analysis.TraceAnalysis(trace_dir=str(tmp_path)).get_comm_comp_overlap(visualize=False)
-    assert 0.05 < found.timeline.overlap(0) < 0.98
-    assert theirs.comp_comm_overlap_pctg[0] / 100 == pytest.approx(found.timeline.overlap(0), abs=0.01)
+    assert 0.05 < explanation.timeline.overlap(0) < 0.98
+    assert theirs.comp_comm_overlap_pctg[0] / 100 == pytest.approx(explanation.timeline.overlap(0), abs=0.01)
 
 
-def test_the_collectives_that_no_kernel_hides_are_the_breakdowns_exposed_traffic(found):
-    tracks = found.timeline
+def test_the_collectives_that_no_kernel_hides_are_the_breakdowns_exposed_traffic(explanation):
+    tracks = explanation.timeline
     idle_s = tracks.end_s - sum(e.end_s - e.start_s for e in tracks.events if e.kind in ("kernel", "host"))
     exposed_s = sum(
         part.seconds
-        for part in found.parts
+        for part in explanation.parts
         if part.cause in ("gradient_sync", "model_traffic") and "kernels" not in part.resource
     )
-    assert (tracks.end_s, idle_s) == pytest.approx((found.prediction.step_s, exposed_s), rel=1e-6)
+    assert (tracks.end_s, idle_s) == pytest.approx((explanation.prediction.step_s, exposed_s), rel=1e-6)
 
 
-def test_a_links_track_holds_its_utilisation(found):
-    (name, _), levels = next(iter(found.timeline.links.items()))
+def test_a_links_track_holds_its_utilisation(explanation):
+    (name, _), levels = next(iter(explanation.timeline.links.items()))
     busy_s = sum(level * (until - since) for (since, level), (until, _) in pairwise(levels))
-    busiest = found.prediction.busiest_link
-    assert (name, busy_s / found.prediction.step_s) == (
+    busiest = explanation.prediction.busiest_link
+    assert (name, busy_s / explanation.prediction.step_s) == (
         busiest.name,
         pytest.approx(busiest.utilisation, rel=0.01),
     )
 
 
-def test_every_stream_and_link_has_a_track_in_which_nothing_overlaps(found):
-    events = json.loads(chrome_trace(found.timeline))["traceEvents"]
+def test_every_stream_and_link_has_a_track_in_which_nothing_overlaps(explanation):
+    events = json.loads(chrome_trace(explanation.timeline))["traceEvents"]
     threads = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     assert {"compute", "host"} < set(threads.values())
-    assert len({event["name"] for event in events if event["ph"] == "C"}) == len(found.timeline.links)
+    assert len({event["name"] for event in events if event["ph"] == "C"}) == len(explanation.timeline.links)
     for thread in threads:
         slices = sorted((e["ts"], e["dur"]) for e in events if e["ph"] == "X" and e["tid"] == thread)
         assert all(start + length <= following + 1e-3 for (start, length), (following, _) in pairwise(slices))
@@ -64,16 +63,16 @@ def test_every_stream_and_link_has_a_track_in_which_nothing_overlaps(found):
 
 def test_overlapping_steps_and_servers_are_drawn_by_stream():
     sync = {"kind": "ps", "mode": "async", "servers": 2, "colocated": False, "placement": "balanced"}
-    found = explain(
+    explanation = explain(
         {"model": "alexnet", "cluster": {"gpu": "t4", "nodes": 2, "gpus_per_node": 1}, "sync": sync}
     )
-    assert 3 <= found.timeline.end_s / found.prediction.step_s < 4.5
-    rows = [title.strip() for title in timeline_figure(found.timeline).layout.yaxis.ticktext]
+    assert 3 <= explanation.timeline.end_s / explanation.prediction.step_s < 4.5
+    rows = [title.strip() for title in plot(explanation).layout.yaxis.ticktext]
     assert rows[:5] == [f"rank 0: {s}" for s in ("compute", "from the host", "pull", "push", "to the host")]
 
 
-def test_the_figure_has_as_much_ink_as_the_traffic_has_time(found):
-    bars = next(trace for trace in timeline_figure(found.timeline).data if trace.name == "gradient sync")
+def test_the_figure_has_as_much_ink_as_the_traffic_has_time(explanation):
+    bars = next(trace for trace in plot(explanation).data if trace.name == "gradient sync")
     ink_ms = sum(length * width / 0.8 for length, width in zip(bars.x, bars.width, strict=True))
-    sync_s = sum(e.end_s - e.start_s for e in found.timeline.events if e.cause == "gradient_sync")
+    sync_s = sum(e.end_s - e.start_s for e in explanation.timeline.events if e.cause == "gradient_sync")
     assert ink_ms == pytest.approx(sync_s * 1e3, rel=0.02)

@@ -6,9 +6,9 @@ import pytest
 from simdist import predict
 from simdist.errors import Problem
 from simdist.studies.scaling import Curve, Point, Skipped, to_rows
-from simdist.views.curves import comparison_view, curve_view
-from simdist.views.figures.curves import figure, plot_page
-from simdist.views.prediction import notes, prediction_view
+from simdist.views.curves import comparison_view, curve_notes, curve_view
+from simdist.views.figures.curves import curves_figure, plot_page
+from simdist.views.prediction import prediction_view
 from simdist.views.terminal import as_csv, show
 
 GIB = 2**30
@@ -74,7 +74,10 @@ def test_a_remark_is_made_once_with_the_runs_that_it_is_about(point):
         return Curve({"strategy": strategy, "link": link}, sizes)
 
     curves = [curve(strategy, link) for strategy in ("ring", "pipeline") for link in ("slow", "fast")]
-    assert notes(curves) == [("warning", "Always."), ("warning", "(pipeline, on 8 GPUs) Large pipelines.")]
+    assert curve_notes(curves) == [
+        ("warning", "Always."),
+        ("warning", "(pipeline, on 8 GPUs) Large pipelines."),
+    ]
 
 
 def test_a_user_s_text_stays_text(point, shown):
@@ -82,7 +85,7 @@ def test_a_user_s_text_stays_text(point, shown):
     output = "\n".join(shown(comparison_view(curves, f"{MARKUP}\x1b[2J"), width=200))
     assert output.startswith(f"{MARKUP} [2J: samples/s")
     assert "<script>alert" not in plot_page(curves, MARKUP)
-    plot = figure(curves)
+    plot = curves_figure(curves)
     assert plot.data[1].name == plot.layout.annotations[0].text
     assert plot.data[0].name == "[/bold]&lt;script&gt;alert(1)&lt;/script&gt;:smile:"
 
@@ -96,7 +99,7 @@ def test_a_spreadsheet_finds_no_formula(point):
 
 def test_a_plot_draws_the_curve_against_ideal_scaling(point):
     slow = Point(replace(point(8).prediction, samples_per_s=500, fits=False), 2.5, 0.625)
-    band, predicted, ideal = figure([Curve({}, (point(2), slow))]).data
+    band, predicted, ideal = curves_figure([Curve({}, (point(2), slow))]).data
     assert (predicted.x, predicted.y, ideal.y) == ((2, 8), (200, 500), (200, 800))
     assert (band.x, band.y) == ((2, 8, 8, 2), (100, 250, 625, 250))
     assert predicted.marker.symbol == ("circle", "circle-open")
