@@ -53,7 +53,7 @@ def test_a_setting_that_cannot_work_shows_its_reason_in_place_of_the_plot(answer
 
 def test_a_fault_leaves_no_stale_curve(monkeypatch):
     explored = Explored()
-    monkeypatch.setattr(sliders, "answered_curve", lambda *_: 1 / 0)
+    monkeypatch.setattr(sliders, "predict_curves", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         explored.slider.value = "<b>slow</b>"
     assert not explored.has_figure and "failed" in explored.words.value
