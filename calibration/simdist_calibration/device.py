@@ -3,8 +3,8 @@
 import os
 import platform
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -22,7 +22,14 @@ _IDLE_GPU_BYTES = 1.5 * 2**30  # this process's own context, and a desktop
 _THE_CPU = '--device cpu (in Python, device="cpu")'
 _RETRY = "If another job was running, the timings are too slow; calibrate again without it."
 
-
+# The first compute capability with hardware for each.
+_PRECISIONS: dict[Precision, tuple[int, int]] = {
+    "fp32": (0, 0),
+    "tf32": (8, 0),
+    "fp16": (5, 3),
+    "bf16": (8, 0),
+    "fp8": (8, 9),
+}
 # Each generation's first compute capability, newest first.
 _GENERATIONS = (
     ((10, 0), "blackwell"),
@@ -37,8 +44,8 @@ _GENERATIONS = (
 )
 
 
-class DeviceUnderTest(ABC):
-    """Where tensors go, and the clock that times work on them."""
+class DeviceUnderTest:
+    """Where tensors go. The controls of a queue do nothing here, which suits a device that has none."""
 
     torch_device: torch.device
     name: str
@@ -51,38 +58,38 @@ class DeviceUnderTest(ABC):
     def is_cpu(self) -> bool:
         return self.torch_device.type == "cpu"
 
-    @abstractmethod
     def start_clock(self) -> Callable[[], float]:
         """Starts a clock behind the work that is already queued.
 
         The function returned waits for what was queued since, and gives the seconds that it took.
         """
+        start = Moment(self)
+        return lambda: Moment(self).since(start)
 
-    @abstractmethod
     def synchronize(self) -> None:
         """Waits until all queued work is done."""
 
-    @abstractmethod
     def hold(self, seconds: float) -> None:
         """Keeps the device waiting, so that the host can queue work ahead of it."""
 
-    @abstractmethod
     def release_memory(self) -> None:
         """Hands back what the allocator has cached."""
 
-    @abstractmethod
     def select(self) -> None:
         """Makes it the device that the clock is on. It is from the start, until another is opened."""
 
-    @abstractmethod
     def rivals(self) -> str | None:
         """A warning, if something else seems to be using it. Ask before starting any work."""
+        raise NotImplementedError
 
     def versions(self) -> dict[str, str]:
+        """The versions of the software that timings depend on, by name."""
         return {"torch": str(torch.__version__), "system": f"{platform.system()} {platform.release()}"}
 
 
 class Cuda(DeviceUnderTest):
+    """One GPU, under CUDA or ROCm. Opening it selects it."""
+
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
         self.torch_device = torch.device("cuda", index)
@@ -92,25 +99,7 @@ class Cuda(DeviceUnderTest):
         self.cache_bytes = properties.L2_cache_size
         self.processors = properties.multi_processor_count
         self.capability: tuple[int, int] = properties.major, properties.minor
-        since: dict[Precision, tuple[int, int]] = {
-            "fp32": (0, 0),
-            "tf32": (8, 0),
-            "fp16": (5, 3),
-            "bf16": (8, 0),
-            "fp8": (8, 9),
-        }
-        self.precisions = tuple(name for name, first in since.items() if self.capability >= first)
-
-    def start_clock(self) -> Callable[[], float]:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        start.record()
-
-        def stop() -> float:
-            end.record()
-            end.synchronize()
-            return float(start.elapsed_time(end)) / 1e3
-
-        return stop
+        self.precisions = tuple(name for name, first in _PRECISIONS.items() if self.capability >= first)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
@@ -141,7 +130,7 @@ class Cuda(DeviceUnderTest):
 
 
 class CpuUnderTest(DeviceUnderTest):
-    """Its work is done by the time a call returns, so there is nothing to wait for or to hold."""
+    """The host's CPU, on as many threads as PyTorch uses. Its work is done when a call returns."""
 
     def __init__(self) -> None:
         self.torch_device = torch.device("cpu")
@@ -150,22 +139,6 @@ class CpuUnderTest(DeviceUnderTest):
         self.cache_bytes = _cpu_cache_bytes()
         self.processors = torch.get_num_threads()
         self.precisions = ("fp32",)
-
-    def start_clock(self) -> Callable[[], float]:
-        start = time.perf_counter()
-        return lambda: time.perf_counter() - start
-
-    def synchronize(self) -> None:
-        pass
-
-    def hold(self, seconds: float) -> None:
-        pass
-
-    def release_memory(self) -> None:
-        pass
-
-    def select(self) -> None:
-        pass
 
     def rivals(self) -> str | None:
         # This process is one of the load, since it has just imported PyTorch.
@@ -178,8 +151,25 @@ class CpuUnderTest(DeviceUnderTest):
         return super().versions() | {"instructions": torch.backends.cpu.get_cpu_capability()}
 
 
+class Moment:
+    """The moment at which the device reaches what has been queued so far. Making one does not wait."""
+
+    def __init__(self, device: DeviceUnderTest) -> None:
+        self.host_s = time.perf_counter()
+        self.event = None if device.is_cpu else torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        if self.event is not None:
+            self.event.record()
+
+    def since(self, earlier: "Moment") -> float:
+        """The seconds from `earlier` to this moment, waiting until the device has reached it."""
+        if self.event is None or earlier.event is None:
+            return self.host_s - earlier.host_s
+        self.event.synchronize()
+        return float(earlier.event.elapsed_time(self.event)) / 1e3
+
+
 def open_device(name: str = "cuda") -> DeviceUnderTest:
-    """`cpu`, `cuda` or `cuda:N`. Under torchrun, plain `cuda` is the GPU of this process's local rank.
+    """Opens `cpu`, `cuda` or `cuda:N`. Under torchrun, plain `cuda` is the GPU of the local rank.
 
     It never falls back on the CPU: a missing GPU raises a `ScenarioError` that names the flag.
     """
@@ -197,11 +187,54 @@ def open_device(name: str = "cuda") -> DeviceUnderTest:
     return Cuda(index)
 
 
+def describe(device: DeviceUnderTest) -> MeasuredDevice:
+    """The device as a calibration file records it."""
+    threads = device.processors if device.is_cpu else None
+    return MeasuredDevice(
+        name=device.name, listed_as=listed_name(device), threads=threads, versions=device.versions()
+    )
+
+
+def listed_name(device: DeviceUnderTest) -> str | None:
+    """The name in `simdist list gpus`. A slice of a GPU, or a variant with other figures, has none."""
+    return "cpu" if device.is_cpu else identify_gpu(device.name, device.memory_bytes, device.processors)
+
+
+def generation_of(device: DeviceUnderTest) -> str:
+    """The row of the kernel constants that the device starts from, such as `ampere`."""
+    if listed := listed_name(device):
+        return find_gpu(listed).generation
+    assert isinstance(device, Cuda)
+    if "amd" in device.name.lower():  # ROCm answers as CUDA, with capabilities of its own
+        return "cdna"
+    return next(name for first, name in _GENERATIONS if device.capability >= first)
+
+
+def now() -> str:
+    """The time in UTC, as a calibration file records it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator, cuBLAS and cuDNN say so only in words."""
+    """Whether an allocation failed. The CPU's allocator, cuBLAS and cuDNN say so only in words."""
     signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
     worded = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return worded or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    """Leaves the block quietly if it runs out of memory."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of one of PyTorch's errors, which run to many lines."""
+    return str(error).partition("\n")[0]
 
 
 def _lines(path: Path) -> list[str]:
@@ -224,28 +257,3 @@ def _cpu_cache_bytes() -> int:
     files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     sizes = [int(line[:-1]) * 2**10 for path in files for line in _lines(path) if line.endswith("K")]
     return max(sizes, default=_USUAL_CPU_CACHE_BYTES)
-
-
-def describe(device: DeviceUnderTest) -> MeasuredDevice:
-    threads = device.processors if device.is_cpu else None
-    return MeasuredDevice(
-        name=device.name, listed_as=listed_name(device), threads=threads, versions=device.versions()
-    )
-
-
-def listed_name(device: DeviceUnderTest) -> str | None:
-    """The name in `simdist list gpus`. A slice of a GPU, or a variant with other figures, has none."""
-    return "cpu" if device.is_cpu else identify_gpu(device.name, device.memory_bytes, device.processors)
-
-
-def generation_of(device: DeviceUnderTest) -> str:
-    if listed := listed_name(device):
-        return find_gpu(listed).generation
-    assert isinstance(device, Cuda)
-    if "amd" in device.name.lower():  # ROCm answers as CUDA, with capabilities of its own
-        return "cdna"
-    return next(name for first, name in _GENERATIONS if device.capability >= first)
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -10,24 +10,34 @@ import torch.distributed as dist
 
 from simdist.scenario.calibration import Calibration, FanIn, MeasuredCurve, MeasuredPoint
 from simdist.scenario.schema import Collective, TransportName
-from simdist_calibration.device import DeviceUnderTest, describe, is_out_of_memory, now
-from simdist_calibration.ranks import Team, teams_of, transport_of
+from simdist_calibration.device import (
+    DeviceUnderTest,
+    describe,
+    first_line,
+    now,
+    unless_out_of_memory,
+)
+from simdist_calibration.ranks import Team, teams_of, transport_of, wait_for
 from simdist_calibration.timing import Effort, Progress, Work, measure, rounded
 
 VALUE_BYTES = 4
 SMALLEST_BYTES, GROWTH = 2**10, 4
 FEWEST_SIZES = 3
 
+# PyTorch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 @dataclass(frozen=True)
-class LinkSweep:
+class _LinkSweep:
     effort: Effort
     longest_s: float  # a sweep ends at the first size that takes this long
     largest_bytes: dict[TransportName, int]
 
 
-THOROUGH = LinkSweep(Effort(warm_up_s=0.05, sample_s=0.03, samples=7), 0.2, {"nccl": 2**32, "gloo": 2**26})
-QUICK = LinkSweep(Effort(warm_up_s=0.005, sample_s=0.01, samples=3), 0.05, {"nccl": 2**28, "gloo": 2**22})
+THOROUGH = _LinkSweep(Effort(warm_up_s=0.05, sample_s=0.03, samples=7), 0.2, {"nccl": 2**32, "gloo": 2**26})
+QUICK = _LinkSweep(Effort(warm_up_s=0.005, sample_s=0.01, samples=3), 0.05, {"nccl": 2**28, "gloo": 2**22})
 
 
 def calibrate_links(
@@ -38,7 +48,7 @@ def calibrate_links(
     progress: Progress = iter,
     keep: Callable[[Calibration], None] = lambda _: None,
 ) -> Calibration:
-    """Every rank calls this, inside `joined`, and rank 0 gets all the curves.
+    """Times each collective by size. Every rank calls this inside `joined`; rank 0 gets all curves.
 
     After an interruption, or the loss of a rank, the result holds those that were finished. NCCL may kill the
     process instead, so `keep` is given them after each sweep.
@@ -52,14 +62,13 @@ def calibrate_links(
         measured.versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
 
     def so_far(complete: bool, fan_in: FanIn | None = None) -> Calibration:
-        source, found = "simdist calibrate links" + " --quick" * quick, tuple(curves)
         return Calibration(
-            source=source,
+            source="simdist calibrate links" + " --quick" * quick,
             created=now(),
             complete=complete,
             device=measured,
             skipped=tuple(skipped),
-            curves=found,
+            curves=tuple(curves),
             fan_in=fan_in,
         )
 
@@ -74,11 +83,11 @@ def calibrate_links(
     except KeyboardInterrupt:
         pass
     except RuntimeError as error:
-        skipped.append(f"the rest, after a failure: {str(error).splitlines()[0]}")
+        skipped.append(f"the rest, after a failure: {first_line(error)}")
     return so_far(complete=False)
 
 
-def _sweep(team: Team, op: Collective, plan: LinkSweep, skipped: list[str]) -> Iterator[MeasuredCurve]:
+def _sweep(team: Team, op: Collective, plan: _LinkSweep, skipped: list[str]) -> Iterator[MeasuredCurve]:
     transport, points, size_bytes = transport_of(team.device), list[MeasuredPoint](), SMALLEST_BYTES
     while size_bytes <= plan.largest_bytes[transport]:
         point = _time(team, op, -(-size_bytes // (VALUE_BYTES * team.size)), plan.effort)
@@ -96,12 +105,9 @@ def _sweep(team: Team, op: Collective, plan: LinkSweep, skipped: list[str]) -> I
 
 def _time(team: Team, op: Collective, values_per_rank: int, effort: Effort) -> MeasuredPoint | None:
     """Gives None, on every rank, if any of them lacks the memory."""
-    try:
+    work = None
+    with unless_out_of_memory():
         work = _collective(team, op, values_per_rank)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        work = None
     if team.most(work is None) or work is None:
         return None
     wall_s, cpu_s = time.perf_counter(), time.process_time()
@@ -115,7 +121,7 @@ def _time(team: Team, op: Collective, values_per_rank: int, effort: Effort) -> M
     )
 
 
-def _fan_in(team: Team, plan: LinkSweep) -> FanIn:
+def _fan_in(team: Team, plan: _LinkSweep) -> FanIn:
     rank, senders = dist.get_rank(), range(team.ranks_per_node, team.size, team.ranks_per_node)
     peers = senders if rank == 0 else [0] * (rank in senders)
     size_bytes = plan.largest_bytes["gloo"] // GROWTH**2
@@ -123,8 +129,7 @@ def _fan_in(team: Team, plan: LinkSweep) -> FanIn:
 
     def there_and_back() -> None:
         for move in (dist.irecv, dist.isend) if rank == 0 else (dist.isend, dist.irecv):
-            for request in filter(None, [move(buffer, peer) for peer, buffer in buffers.items()]):
-                request.wait()
+            wait_for([move(buffer, peer) for peer, buffer in buffers.items()])
 
     seconds, _ = measure(there_and_back, team.device, plan.effort, agree=team.most)
     rate = rounded(2 * len(senders) * size_bytes / seconds)
@@ -140,8 +145,7 @@ def _collective(team: Team, op: Collective, values_per_rank: int) -> Work:
     def send_recv() -> None:
         receive = dist.P2POp(dist.irecv, other, (rank - 1) % team.size, group)
         send = dist.P2POp(dist.isend, whole, (rank + 1) % team.size, group)
-        for request in dist.batch_isend_irecv([receive, send]):
-            request.wait()
+        wait_for(dist.batch_isend_irecv([receive, send]))
 
     works: dict[Collective, Work] = {
         "all_reduce": lambda: dist.all_reduce(whole, group=group),
@@ -152,8 +156,3 @@ def _collective(team: Team, op: Collective, values_per_rank: int) -> Work:
         "send_recv": send_recv,
     }
     return works[op]
-
-
-# PyTorch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)

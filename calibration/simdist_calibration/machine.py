@@ -56,5 +56,5 @@ def calibrate(
 
 
 @view_of.register
-def _view(found: Calibrated) -> list[RenderableType | None]:
-    return [*calibration_view(found.calibration, {}, found.warnings), text(f"Wrote {found.path.name}.")]
+def _view(result: Calibrated) -> list[RenderableType | None]:
+    return [*calibration_view(result.calibration, {}, result.warnings), text(f"Wrote {result.path.name}.")]

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -35,13 +35,12 @@ class Team:
         return self.nodes * self.ranks_per_node
 
     def most(self, value: float) -> float:
-        shared = torch.tensor(value, dtype=torch.float64, device=self.device.torch_device)
-        dist.all_reduce(shared, dist.ReduceOp.MAX, self.group)
-        return float(shared)
+        """The largest of the team's values. Each of its ranks must call this."""
+        return most(self.device, value, self.group)
 
 
 def world_size() -> int:
-    """As torchrun set it."""
+    """The number of ranks that torchrun started, or 1 without it."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -68,6 +67,37 @@ def on_first_rank(check: Callable[[], None]) -> None:
         raise ScenarioError(*problems[0])
 
 
+def most(device: DeviceUnderTest, value: float, group: Any = None) -> float:
+    """The largest `value` among the ranks of `group`, or of the job, who all wait for the answer."""
+    if not dist.is_initialized():
+        return value
+    shared = torch.tensor(value, dtype=torch.float64, device=device.torch_device)
+    dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+    return float(shared)
+
+
+def wait_for(transfers: Sequence[dist.Work | None]) -> None:
+    """Returns once all of these sends and receives are done."""
+    for transfer in filter(None, transfers):
+        transfer.wait()
+
+
+def transport_of(device: DeviceUnderTest) -> TransportName:
+    """The `torch.distributed` backend that ranks on this device use."""
+    return "gloo" if device.is_cpu else "nccl"
+
+
+def teams_of(device: DeviceUnderTest, ranks_per_node: int | None) -> list[Team]:
+    """The teams to time: the first node alone, and then all the nodes. Every rank must call this."""
+    hosts = [""] * dist.get_world_size()
+    dist.all_gather_object(hosts, socket.gethostname())
+    size = node_size(hosts, ranks_per_node)
+    everyone = Team(len(hosts) // size, size, dist.group.WORLD, device)
+    if size in (1, len(hosts)):
+        return [everyone]
+    return [Team(1, size, dist.new_group(list(range(size))), device), everyone]
+
+
 def node_size(hosts: list[str], ranks_per_node: int | None) -> int:
     """The ranks on each node, from every rank's host unless it is given."""
     if ranks_per_node is not None:
@@ -78,23 +108,8 @@ def node_size(hosts: list[str], ranks_per_node: int | None) -> int:
     counts = Counter(hosts)
     size = counts[hosts[0]]
     if hosts != [host for host in counts for _ in range(size)]:
-        found = ", ".join(f"{count} on {host}" for host, count in counts.items())
+        listed = ", ".join(f"{count} on {host}" for host, count in counts.items())
         raise ScenarioError(
-            Problem("", f"every host needs equally many ranks, numbered in a row; found {found}")
+            Problem("", f"every host needs equally many ranks, numbered in a row; found {listed}")
         )
     return size
-
-
-def transport_of(device: DeviceUnderTest) -> TransportName:
-    return "gloo" if device.is_cpu else "nccl"
-
-
-def teams_of(device: DeviceUnderTest, ranks_per_node: int | None) -> list[Team]:
-    """The first node alone, and then all the nodes."""
-    hosts = [""] * dist.get_world_size()
-    dist.all_gather_object(hosts, socket.gethostname())
-    size = node_size(hosts, ranks_per_node)
-    everyone = Team(len(hosts) // size, size, dist.group.WORLD, device)
-    if size in (1, len(hosts)):
-        return [everyone]
-    return [Team(1, size, dist.new_group(list(range(size))), device), everyone]

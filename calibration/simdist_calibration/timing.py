@@ -7,13 +7,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from simdist.job import calibration
 from simdist_calibration.device import DeviceUnderTest
 
 Work = Callable[[], object]
 Progress = Callable[[Sequence[Any]], Iterable[Any]]  # gives the items back, and shows how far it has got
 
-NOISY_SPREAD = calibration.NOISY_SPREAD
 MOST_COPIES = 32
 MOST_QUEUED = 100  # CUDA's queue holds about a thousand kernels, and one call may launch several
 
@@ -24,7 +22,7 @@ class Timing(NamedTuple):
 
     @classmethod
     def of(cls, samples_s: Sequence[float]) -> "Timing":
-        """Takes two samples or more."""
+        """The median and spread of two samples or more."""
         low, median, high = statistics.quantiles(samples_s, method="inclusive")
         return cls(median, (high - low) / median)
 

@@ -56,10 +56,10 @@ def test_the_peak_counts_what_is_held_and_what_a_step_adds_but_not_the_start():
 
 @pytest.mark.parametrize(("failure", "status"), [(torch.cuda.OutOfMemoryError, 0), (KeyboardInterrupt, 130)])
 def test_what_was_measured_outlasts_a_failure(simdist, monkeypatch, failure, status):
-    def fail(*_):
+    def fail(*_, **__):
         raise failure
 
-    monkeypatch.setattr(torch.optim, "AdamW", fail)  # only the transformer uses it
+    monkeypatch.setattr(torch.optim.AdamW, "__init__", fail)  # only the transformer uses it
     printed = simdist(f"{CHECK} --models mlp,transformer", status).stdout
     assert "mlp, alone" in printed
     assert "transformer, alone" not in printed
@@ -89,7 +89,7 @@ def test_every_strategy_runs_under_torchrun(tmp_path):
 
 SERVED = """
 import torch
-from simdist_calibration.check.server import ParameterServer
+from simdist_calibration.check.trainings import ParameterServer
 
 torch.distributed.init_process_group("gloo")
 layer = torch.nn.Linear(1, 1, bias=False)
@@ -107,9 +107,9 @@ def test_all_ranks_skip_a_model_for_which_one_lacks_the_memory(tmp_path):
     (tmp_path / "short.py").write_text(
         "import os\n"
         "from simdist.cli import main\n"
-        "from simdist_calibration.profiling import times\n"
+        "from simdist_calibration.profiling import layers\n"
         "def fail(*_): raise MemoryError\n"
-        "if os.environ['RANK'] == '1': times.time_layers = fail\n"
+        "if os.environ['RANK'] == '1': layers.time_layers = fail\n"
         "main()\n"
     )
     result = json.loads(torchrun(2, f"short.py {CHECK} --models mlp --json", tmp_path))

@@ -20,7 +20,7 @@ def test_it_takes_the_gpu_if_there_is_one(monkeypatch, tmp_path):
     SimulatedGpu().install(monkeypatch, "Tesla T4", sms=40, gib=15, capability=(7, 5))
     monkeypatch.setattr(survey.Survey, "_measure", timed)
     monkeypatch.setattr(survey, "OPTIMIZERS", ())
-    monkeypatch.setattr(survey, "copy_routes", lambda device: [])
+    monkeypatch.setattr(survey, "_copy_routes", lambda device: [])
     measured = simdist.calibrate(tmp_path / "gpu.json", quick=True)
     assert str(measured).startswith("Tesla T4") and not measured.warnings
     job = {"model": "resnet18", "cluster.gpus_per_node": 1}

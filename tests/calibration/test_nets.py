@@ -19,10 +19,10 @@ def captured(name, batch=4):
         "image_size": model.training_defaults.image_size or 0,
         "seq_len": model.training_defaults.seq_len or 0,
     }
-    setting = LayerConfig(batch, fused_attention=True, **sizes)
+    config = LayerConfig(batch, fused_attention=True, **sizes)
     with torch.device("meta"):
-        net = built_in_net(name, model, setting)
-    return net, capture(net, batch), model.layers(setting)
+        net = built_in_net(name, model, config)
+    return net, capture(net, batch), model.layers(config)
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,11 @@ def test_autograd_saves_what_the_description_says(name):
 def test_attention_is_captured_as_one_kernel_each_way(name, causal):
     _, (rows, _), layers = captured(name)
     (described,) = (step for step in layers[1].forward if isinstance(step, Attention))
-    found = [kernel for one_way in rows[1].kernels for kernel in one_way if isinstance(kernel, Attention)]
+    attentions = [
+        kernel for one_way in rows[1].kernels for kernel in one_way if isinstance(kernel, Attention)
+    ]
     assert described.causal == causal
-    assert found == [described, replace(described, backward=True)]
+    assert attentions == [described, replace(described, backward=True)]
 
 
 @pytest.mark.parametrize("name", ["bert-base", "llama3-8b", "googlenet"])
@@ -60,5 +62,5 @@ def test_a_small_version_really_trains(name):
         small = {"layers": 1, "hidden": 32, "heads": 4, "kv_heads": 2, "head_dim": 8, "ffn": 48, "vocab": 50}
         model = replace(model, shape=replace(model.shape, **small))
     net = built_in_net(name, model, LayerConfig(2, image_size=32, seq_len=12))
-    net.backward(net.forward(net.batch(2)))
+    net.run_pass(net.batch(2))
     assert all(parameter.grad.isfinite().all() for parameter in net.module.parameters())

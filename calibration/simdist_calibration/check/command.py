@@ -4,21 +4,21 @@ import gc
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from statistics import mean
 from typing import TypeVar
 
 import torch
-from rich.console import RenderableType
 from torch import distributed
 from torch.autograd import profiler
 
 from simdist.errors import Problem, ScenarioError, refusal, suggest
 from simdist.formatting import format_duration
-from simdist.job.calibration import is_same_device
+from simdist.job.calibration import NOISY_SPREAD, is_same_device
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.models.profile import MeasuredLayer
 from simdist.prediction.predict import predict
@@ -28,50 +28,92 @@ from simdist.scenario.schema import Precision, Scenario
 from simdist.views.prediction import memory, small_print
 from simdist.views.terminal import Figures, as_json, show, text
 from simdist_calibration.check.trainings import SERVER, SUBJECTS, Keys, Size, Step, Strategy, trainings
-from simdist_calibration.device import DeviceUnderTest, describe, is_out_of_memory, open_device
+from simdist_calibration.device import (
+    DeviceUnderTest,
+    describe,
+    open_device,
+    unless_out_of_memory,
+)
 from simdist_calibration.nets.building import described_net, set_math
 from simdist_calibration.nets.net import HALF_TYPES, Net
 from simdist_calibration.profiling import layers
-from simdist_calibration.profiling.command import doubts, profile_csv
-from simdist_calibration.ranks import joined, world_size
-from simdist_calibration.timing import NOISY_SPREAD, Effort, measure
+from simdist_calibration.profiling.command import profile_csv, timing_warnings
+from simdist_calibration.ranks import joined, most, world_size
+from simdist_calibration.timing import Effort, measure
 
 THOROUGH = Effort(warm_up_s=0.0, sample_s=0.1, samples=7)
 QUICK = Effort(warm_up_s=0.0, sample_s=0.001, samples=3)
 _INPUT_KEYS = ("training.image_size", "training.seq_len", "software.attention")
-
-T = TypeVar("T")
-
 SETTLING_STEPS = 2  # the first makes the optimizer's state, and the second lays DDP's buckets out anew
 _WATCHED = "watched step"
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
-class StepAndMemory:
+class CheckRequest:
+    calibrations: Sequence[Path]
+    models: Sequence[str]  # here and in `strategies`, none means all
+    strategies: Sequence[str]
+    precision: Precision
+    overrides: Keys
+
+
+def run_checks(request: CheckRequest, device_name: str, *, quick: bool, json: bool) -> None:
+    """Trains each model under each strategy on every rank; rank 0 prints the results and predictions."""
+    device = open_device(device_name)
+    set_math(request.precision, device)
+    size: Size = "tiny" if quick else "cpu" if device.is_cpu else "gpu"
+    subjects = _chosen(SUBJECTS, request.models, "--models")
+    ranks = world_size()
+    shared_keys = _shared_keys(request, ranks)
+    chosen = _chosen(trainings(ranks, on_cpu=device.is_cpu), request.strategies, "--strategies")
+    # Before joining, so that a node that lacks a file does not leave the others waiting.
+    warnings = list(_compare_devices(request.calibrations, describe(device)))
+    if (ranks == 1 or not device.is_cpu) and (rivals := device.rivals()):  # ranks on one CPU are each other's
+        warnings.append(rivals)
+    with joined(device) if ranks > 1 else nullcontext(0) as rank:
+        checking = _Checking(device, shared_keys, quick, warnings=warnings)
+        try:
+            for model, sizes in subjects.items():
+                checking.check(model, sizes[size], chosen)
+        finally:  # an interruption keeps what was measured
+            if rank == 0 and (checking.comparisons or checking.warnings):
+                _print(f"{ranks} × {device.name}, in {request.precision}", checking, json)
+
+
+def start_watched(start: Callable[[], Step], device: DeviceUnderTest) -> tuple[Step, int]:
+    """Starts a training. Returns its step, and the peak of all that it holds during a settled step."""
+    gc.collect()
+    return _on_cpu(start) if device.is_cpu else _on_gpu(start, device.torch_device)
+
+
+@dataclass(frozen=True)
+class _StepAndMemory:
     step_s: float
     memory_bytes: int  # the peak, on the fullest rank
 
 
 @dataclass(frozen=True)
-class Comparison:
+class _Comparison:
     model: str
     strategy: str
-    measured: StepAndMemory
+    measured: _StepAndMemory
     spread: float  # of the measured steps
-    from_profile: StepAndMemory
-    from_kernels: StepAndMemory
+    from_profile: _StepAndMemory
+    from_kernels: _StepAndMemory
     bottleneck: str  # as predicted from the profile
     compute_share: float  # of that step
 
 
 @dataclass
-class Checking:
+class _Checking:
     """Every rank runs the same checks. `cluster` holds the keys that all their scenarios share."""
 
     device: DeviceUnderTest
     cluster: Keys
     quick: bool
-    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons: list[_Comparison] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def check(self, model: str, subject: Keys, trainings: Mapping[str, Strategy]) -> None:
@@ -83,9 +125,10 @@ class Checking:
         described = self._scenario(subject)
         if not (profile := self._profile(model, described)):
             return False
-        with tempfile.TemporaryDirectory() as folder, _unless_out_of_memory():
+        with tempfile.TemporaryDirectory() as folder, unless_out_of_memory():
             path, layers = Path(folder, "layers.csv"), min(map(len, profile.values()))
-            path.write_text(profile_csv(profile, self._labels(described)), encoding="utf-8")
+            labels = {"precision": str(described.training.precision)}
+            path.write_text(profile_csv(profile, labels), encoding="utf-8")
             for strategy, training in trainings.items():
                 if training.keys.get("parallel.pipeline", 1) > layers:
                     self.warnings.append(f"The {model}'s {layers} layers are too few for {strategy} here.")
@@ -102,18 +145,20 @@ class Checking:
         by_profile, by_kernels = predict(profiled), predict(described)
         resolved = resolve(profiled)
         step, peak_bytes = start_watched(lambda: training.start(self._net(described), resolved), self.device)
-        timing = measure(step, self.device, QUICK if self.quick else THOROUGH, agree=self._most)
+        timing = measure(
+            step, self.device, QUICK if self.quick else THOROUGH, agree=partial(most, self.device)
+        )
         if self.device.is_cpu and resolved.job.gradients.servers and distributed.get_rank() == SERVER:
             peak_bytes = 0  # it includes the server's, and simdist predicts a worker's
         if timing.spread > NOISY_SPREAD:
             self.warnings.append(f"The {model}'s steps ({strategy}) spread by {timing.spread:.0%}.")
-        comparison = Comparison(
+        comparison = _Comparison(
             model,
             strategy,
-            measured=StepAndMemory(timing.median_s, round(self._most(peak_bytes))),
+            measured=_StepAndMemory(timing.median_s, round(most(self.device, peak_bytes))),
             spread=timing.spread,
-            from_profile=StepAndMemory(by_profile.step_s, by_profile.memory_bytes),
-            from_kernels=StepAndMemory(by_kernels.step_s, by_kernels.memory_bytes),
+            from_profile=_StepAndMemory(by_profile.step_s, by_profile.memory_bytes),
+            from_kernels=_StepAndMemory(by_kernels.step_s, by_kernels.memory_bytes),
             bottleneck=by_profile.bottleneck,
             compute_share=by_profile.breakdown_s["compute"] / by_profile.step_s,
         )
@@ -125,80 +170,29 @@ class Checking:
         Gives None, on every rank, if any of them lacks the memory.
         """
         batch, timed = scenario.training.micro_batch or 1, []
-        self._most(0)
-        with _unless_out_of_memory():
+        most(self.device, 0)  # so that they start together
+        with unless_out_of_memory():
             effort = layers.QUICK if self.quick else layers.THOROUGH
             timed.append(layers.time_layers(self._net(scenario), batch, self.device, effort))
-        if self._most(not timed):
+        if most(self.device, not timed):
             return None
         if distributed.is_initialized():
             distributed.broadcast_object_list(timed)
-        self.warnings += doubts(f"In the {model}'s profile", timed[0])
+        self.warnings += timing_warnings(f"In the {model}'s profile", timed[0])
         return {batch: timed[0].layers}
 
     def _scenario(self, keys: Keys) -> Scenario:
         return load({"software": "pytorch"}, self.cluster | keys, NAME_CHECKS)
-
-    def _labels(self, scenario: Scenario) -> dict[str, str]:
-        return {"precision": str(scenario.training.precision)}
 
     def _net(self, scenario: Scenario) -> Net:
         assert scenario.training.precision
         place, precision = self.device.torch_device, scenario.training.precision
         return described_net(scenario.model, scenario.training, place, precision)
 
-    def _most(self, value: float) -> float:
-        """Among the ranks, who all wait for the answer."""
-        if not distributed.is_initialized():
-            return value
-        values = torch.tensor(value, dtype=torch.float64, device=self.device.torch_device)
-        distributed.all_reduce(values, distributed.ReduceOp.MAX)
-        return values.item()
-
-
-@contextmanager
-def _unless_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-
 
 def _with_profile(keys: Keys, profile: Path) -> Keys:
     kept = {key: value for key, value in keys.items() if not key.startswith(("model.", *_INPUT_KEYS))}
     return kept | {"model.profile": str(profile)}
-
-
-@dataclass(frozen=True)
-class CheckRequest:
-    calibrations: Sequence[Path]
-    models: Sequence[str]  # here and in `strategies`, none means all
-    strategies: Sequence[str]
-    precision: Precision
-    overrides: Keys
-
-
-def run_checks(request: CheckRequest, device_name: str, *, quick: bool, json: bool) -> None:
-    device = open_device(device_name)
-    set_math(request.precision, device)
-    size: Size = "tiny" if quick else "cpu" if device.is_cpu else "gpu"
-    subjects = _chosen(SUBJECTS, request.models, "--models")
-    ranks = world_size()
-    shared_keys = _shared_keys(request, ranks)
-    chosen = _chosen(trainings(ranks, on_cpu=device.is_cpu), request.strategies, "--strategies")
-    # Before joining, so that a node that lacks a file does not leave the others waiting.
-    warnings = list(_compare_devices(request.calibrations, describe(device)))
-    if (ranks == 1 or not device.is_cpu) and (rivals := device.rivals()):  # ranks on one CPU are each other's
-        warnings.append(rivals)
-    with joined(device) if ranks > 1 else nullcontext(0) as rank:
-        checking = Checking(device, shared_keys, quick, warnings=warnings)
-        try:
-            for model, sizes in subjects.items():
-                checking.check(model, sizes[size], chosen)
-        finally:  # an interruption keeps what was measured
-            if rank == 0 and (checking.comparisons or checking.warnings):
-                _print(f"{ranks} × {device.name}, in {request.precision}", checking, json)
 
 
 def _compare_devices(paths: Sequence[Path], here: MeasuredDevice) -> Iterator[str]:
@@ -242,49 +236,35 @@ def _shared_keys(request: CheckRequest, ranks: int) -> Keys:
     }
 
 
-def _print(title: str, checking: Checking, json: bool) -> None:
+def _print(title: str, checking: _Checking, json: bool) -> None:
     if json:
         runs = [asdict(one) for one in checking.comparisons]
         print(as_json({"device": checking.device.name, "runs": runs, "warnings": checking.warnings}), end="")
     else:
-        show(*check_view(title, checking.comparisons, checking.warnings))
-
-
-def check_view(
-    title: str, comparisons: Sequence[Comparison], warnings: Sequence[str]
-) -> list[RenderableType | None]:
-    tables = [
-        _table("step", comparisons, "step_s", format_duration),
-        _table("peak memory", comparisons, "memory_bytes", memory),
-    ]
-    return [text(title, "bold"), *tables, small_print({}, warnings)]
+        steps = _table("step", checking.comparisons, "step_s", format_duration)
+        peaks = _table("peak memory", checking.comparisons, "memory_bytes", memory)
+        show(text(title, "bold"), steps, peaks, small_print({}, checking.warnings))
 
 
 def _table(
-    heading: str, comparisons: Sequence[Comparison], quantity: str, show: Callable[[float], str]
+    heading: str, comparisons: Sequence[_Comparison], quantity: str, formatted: Callable[[float], str]
 ) -> Figures | None:
-    rows, misses = [], []
+    rows, all_errors = [], []
     for one in comparisons:
         measured, *predicted = (
             getattr(x, quantity) for x in (one.measured, one.from_profile, one.from_kernels)
         )
         errors = [value / measured - 1 for value in predicted]
-        pairs = ((show(value), f"{error:+.1%}") for value, error in zip(predicted, errors, strict=True))
+        pairs = ((formatted(value), f"{error:+.1%}") for value, error in zip(predicted, errors, strict=True))
         rows.append(
-            [f"{one.model}, {one.strategy}", show(measured), *(cell for pair in pairs for cell in pair)]
+            [f"{one.model}, {one.strategy}", formatted(measured), *(cell for pair in pairs for cell in pair)]
         )
-        misses.append(errors)
+        all_errors.append(errors)
     if not rows:
         return None
-    by_profile, by_kernels = (f"{mean(map(abs, column)):.1%}" for column in zip(*misses, strict=True))
+    by_profile, by_kernels = (f"{mean(map(abs, column)):.1%}" for column in zip(*all_errors, strict=True))
     rows.append(["mean error", "", "", by_profile, "", by_kernels])
     return Figures([heading, "measured", "from a profile", "error", "from kernels", "error"], rows, labels=1)
-
-
-def start_watched(start: Callable[[], Step], device: DeviceUnderTest) -> tuple[Step, int]:
-    """Starts a training. Returns its step, and the peak of all that it holds during a settled step."""
-    gc.collect()
-    return _on_cpu(start) if device.is_cpu else _on_gpu(start, device.torch_device)
 
 
 def _settled(start: Callable[[], Step]) -> Step:

@@ -13,18 +13,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from simdist.job.resolve import Resolved
-from simdist_calibration.nets.net import Batch, Net
+from simdist_calibration.nets.net import OPTIMIZERS, Batch, Net
+from simdist_calibration.ranks import wait_for
 
 Size = Literal["tiny", "cpu", "gpu"]
 Keys = dict[str, Any]
-
 Step = Callable[[], None]
 
 BUCKET_MIB = 4  # small enough that even the CPU's models overlap their gradients with the backward pass
 MICRO_BATCHES_PER_STAGE = 2
-LEARNING_RATE = 1e-6  # learning the one batch by heart would bring on denormals, which slow a CPU
-
-SERVER = 0
+SERVER = 0  # the rank that holds the parameter server
 
 
 def _cnn(name: str, image_size: int, batch: int) -> Keys:
@@ -74,15 +72,15 @@ SUBJECTS: dict[str, dict[Size, Keys]] = {
 }
 
 
-# Each is set up from the resolved scenario, so that what runs is what was predicted.
-
-
 class Strategy(NamedTuple):
+    """A way to train. `start` reads the resolved scenario, so that what runs is what was predicted."""
+
     keys: Keys
     start: Callable[[Net, Resolved], Step]
 
 
 def trainings(ranks: int, *, on_cpu: bool) -> dict[str, Strategy]:
+    """The strategies that this many ranks can run, by name."""
     if ranks == 1:
         return {"alone": Strategy({}, _alone)}
     pipeline = {"parallel.pipeline": ranks, "training.accumulation": MICRO_BATCHES_PER_STAGE * ranks}
@@ -102,7 +100,7 @@ def _alone(net: Net, resolved: Resolved) -> Step:
 
     def step() -> None:
         optimizer.zero_grad()
-        net.backward(net.forward(batch))
+        net.run_pass(batch)
         optimizer.step()
 
     return step
@@ -150,7 +148,7 @@ def _served(net: Net, resolved: Resolved) -> Step:
     server = ParameterServer(net.module, partial(_optimizer, resolved))
 
     def step() -> None:
-        net.backward(net.forward(batch))
+        net.run_pass(batch)
         server.exchange()
 
     return step
@@ -163,9 +161,7 @@ def _batch(net: Net, resolved: Resolved) -> Batch:
 
 
 def _optimizer(resolved: Resolved, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
-    if resolved.scenario.training.optimizer == "adam":
-        return torch.optim.AdamW(parameters, LEARNING_RATE)
-    return torch.optim.SGD(parameters, LEARNING_RATE, momentum=0.9)
+    return OPTIMIZERS[resolved.scenario.training.optimizer or "momentum"](parameters)
 
 
 class ParameterServer:
@@ -201,17 +197,12 @@ class ParameterServer:
         self.gradients.zero_()
 
     def _serve(self) -> None:
-        _wait([distributed.irecv(inbox, rank, self.group) for rank, inbox in self.inboxes.items()])
+        wait_for([distributed.irecv(inbox, rank, self.group) for rank, inbox in self.inboxes.items()])
         for inbox in self.inboxes.values():
             self.host_gradients += inbox
         self.optimizer.step()
-        _wait([distributed.isend(self.host_weights, rank, self.group) for rank in self.inboxes])
+        wait_for([distributed.isend(self.host_weights, rank, self.group) for rank in self.inboxes])
 
 
 def _on_host(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_cpu else tensor.cpu().pin_memory()
-
-
-def _wait(transfers: Iterable[distributed.Work | None]) -> None:
-    for transfer in filter(None, transfers):
-        transfer.wait()

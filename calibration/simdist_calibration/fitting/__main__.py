@@ -12,6 +12,7 @@ FROM_SHIPPED_RUNS: dict[str, Callable[[], None]] = {"runs": runs.refit, "interva
 
 
 def main() -> None:
+    """Runs the stage that the command line names, or all of them in order."""
     stages = [*FROM_TABLES, *FROM_SHIPPED_RUNS]
     parser = argparse.ArgumentParser(prog="python -m simdist_calibration.fitting", description=__doc__)
     parser.add_argument("stage", choices=["all", *stages])

@@ -1,6 +1,5 @@
 """Fits `links.toml`, and the collective constants of `transports.toml`, to timed collectives."""
 
-import csv
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +22,7 @@ from simdist.job.wiring import cluster_spec, medium_of
 from simdist.prediction.collectives import collective_time
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import Cluster, Collective, TransportName
-from simdist_calibration.fitting.solver import Vector, fit, listed_keys, save
+from simdist_calibration.fitting.solver import Vector, balanced, fit, listed_keys, read_records, save
 
 TRAINING_BYTES = 4e6, 2.2e9  # the sizes that training sends
 SMALL_WEIGHT = 0.3  # of a smaller message in the fit
@@ -58,6 +57,7 @@ class TimedCluster(NamedTuple):
 
 
 def refit(folder: Path) -> None:
+    """Fits the constants to the timings in `folder`, rewrites their tables, and prints the errors left."""
     setups, keys = read_setups(folder), _fitted_keys()
     benches = [Bench(setup) for setup in setups]
     described = _described(setups)
@@ -68,14 +68,15 @@ def refit(folder: Path) -> None:
         return np.append(_tempered(np.log(predicted_s / measured_s)), _distances_from_kin(keys))
 
     kinship = [KINSHIP_WEIGHT for _ in _distances_from_kin(keys)]
-    save(fit(keys, log_errors, np.append(_weights(described), kinship)))
-    report(errors(setups))
+    weights = [SMALL_WEIGHT if size == "small" else 1.0 for size in described["size"]]
+    save(fit(keys, log_errors, np.append(balanced(weights, list(described["source"])), kinship)))
+    _report(errors(setups))
 
 
 def read_setups(folder: Path) -> list[TimedCluster]:
     """The timings by cluster. Those of hardware that simdist cannot describe are left out, and counted."""
     by_cells: dict[tuple[tuple[str, str], ...], list[CollectiveTiming]] = defaultdict(list)
-    for row in csv.DictReader((folder / "collectives.csv").read_text(encoding="utf-8").splitlines()):
+    for row in read_records(folder / "collectives.csv"):
         source, series, op, size, seconds = map(row.pop, ("source", "series", "op", "bytes", "seconds"))
         timing = CollectiveTiming(source, series, cast(Collective, op), float(size), float(seconds))
         by_cells[tuple(row.items())].append(timing)
@@ -111,13 +112,6 @@ def summary(scored: pd.DataFrame, level: str) -> pd.DataFrame:
     )
 
 
-def report(scored: pd.DataFrame) -> None:
-    for level in ("source", "op", "link", "transport", "size"):
-        print(summary(scored, level).to_string(float_format="{:.1%}".format, na_rep=""), end="\n\n")
-    median, typical = scored["error"].abs().median(), summary(scored, "source")["error"].mean()
-    print(f"median error {median:.1%}; mean of the sources' medians {typical:.1%}")
-
-
 class Bench:
     """Times one set-up's rows again and again, and redoes them only when its constants changed.
 
@@ -130,12 +124,20 @@ class Bench:
         self._remembered: dict[str, list[float]] = {}
 
     def seconds(self) -> list[float]:
+        """The predicted time of each row, under the constants now in force."""
         spec = cluster_spec(self._cluster, self._gpu)
         transport = make_transport(self._transport, medium_of(self._cluster, self._gpu))
         if (key := repr((spec, transport))) not in self._remembered:
             lower, groups = Collectives(Fabric(spec), transport).lower, Groups(spec.gpus)
             self._remembered[key] = [lower(row.op, groups, row.size_bytes).seconds for row in self._rows]
         return self._remembered[key]
+
+
+def _report(scored: pd.DataFrame) -> None:
+    for level in ("source", "op", "link", "transport", "size"):
+        print(summary(scored, level).to_string(float_format="{:.1%}".format, na_rep=""), end="\n\n")
+    median, typical = scored["error"].abs().median(), summary(scored, "source")["error"].mean()
+    print(f"median error {median:.1%}; mean of the sources' medians {typical:.1%}")
 
 
 def _setup(cells: dict[str, str], timings: list[CollectiveTiming]) -> TimedCluster:
@@ -168,12 +170,6 @@ def _distances_from_kin(keys: Sequence[Key]) -> list[float]:
 def _tempered(log_errors: Vector) -> Vector:
     """Some clusters ran a forced algorithm or a bad protocol. The constants should describe the others."""
     return ODD_ERROR * np.arcsinh(log_errors / ODD_ERROR)
-
-
-def _weights(described: pd.DataFrame) -> Vector:
-    """Each source counts the same, however many rows it has."""
-    weight = pd.Series(np.where(described["size"] == "small", SMALL_WEIGHT, 1.0))
-    return (weight / weight.groupby(described["source"]).transform("sum")).to_numpy(dtype=np.float64)
 
 
 def _described(setups: Sequence[TimedCluster]) -> pd.DataFrame:

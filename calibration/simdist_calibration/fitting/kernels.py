@@ -1,9 +1,9 @@
 """Fits `simdist/cost/data/kernels.toml` to single kernels' timings, and checks it on whole steps."""
 
-import csv
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NamedTuple, cast
 
@@ -16,9 +16,9 @@ from simdist.cost.kernels import KernelTimer
 from simdist.hardware.gpus import find_gpu
 from simdist.models.cnns import CNNS
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Pointwise
-from simdist.models.layer import Exchange, LayerConfig
+from simdist.models.layer import LayerConfig, kernels_of
 from simdist.scenario.schema import AttentionKernel, Precision
-from simdist_calibration.fitting.solver import Vector, fit, listed_keys, save
+from simdist_calibration.fitting.solver import Vector, balanced, fit, listed_keys, read_records, save, thinned
 
 Record = dict[str, str]
 
@@ -47,7 +47,9 @@ class TimerArguments(NamedTuple):
     channels_last: bool = False
 
 
-class KernelTiming(NamedTuple):
+class PublishedKernels(NamedTuple):
+    """One row of a table of timings: kernels that ran one after another, and their total time."""
+
     table: str
     source: str
     setup: TimerArguments
@@ -56,9 +58,28 @@ class KernelTiming(NamedTuple):
     label: str = ""
 
 
-def read_timings(folder: Path) -> list[KernelTiming]:
+def refit(folder: Path) -> None:
+    """Fits the constants to the timings in `folder`, rewrites their table, and prints the errors left."""
+    timings = read_timings(folder)
+    chosen = thinned(filter(_is_evidence, timings), attrgetter("table", "source", "setup"), MOST_PER_GROUP)
+    predictor = _Predictor(chosen)
+    launch_s, measured_s = _launch_s(chosen), np.array([timing.seconds for timing in chosen])
+
+    def log_errors() -> Vector:
+        ratios: Vector = (predictor.seconds() + launch_s) / measured_s
+        return np.log(ratios)
+
+    weights = [SMALL_WEIGHT if _is_small(timing) else 1.0 for timing in chosen]
+    sources = [(timing.table, timing.source) for timing in chosen]
+    save(fit(listed_keys("kernels"), log_errors, balanced(weights, sources)))
+    scored = errors(timings)
+    for levels in (["table", "source", "gpu", "precision"], ["table", "source"], ["table"]):
+        print(summary(scored, levels).to_string(float_format="{:.1%}".format), end="\n\n")
+
+
+def read_timings(folder: Path) -> list[PublishedKernels]:
     """Every row of gemm.csv, conv.csv, attention.csv and steps.csv that the kernel model describes."""
-    readers: dict[str, Callable[[Record], Iterator[KernelTiming]]] = {
+    readers: dict[str, Callable[[Record], Iterator[PublishedKernels]]] = {
         "gemm": _gemm,
         "conv": _conv,
         "attention": _attention,
@@ -67,90 +88,17 @@ def read_timings(folder: Path) -> list[KernelTiming]:
     return [
         timing
         for table, reader in readers.items()
-        for record in csv.DictReader((folder / f"{table}.csv").read_text(encoding="utf-8").splitlines())
+        for record in read_records(folder / f"{table}.csv")
         for timing in reader(record)
     ]
 
 
-def _whole(record: Record, *columns: str) -> list[int]:
-    return [int(record[column]) for column in columns]
-
-
-def _timing(table: str, record: Record, *kernels: Kernel) -> KernelTiming:
-    # DeepBench's 16-bit convolutions leave no time for transposes, so they were channels-last.
-    attention = cast(AttentionKernel, record.get("kernel", "flash2"))
-    setup = TimerArguments(record["gpu"], cast(Precision, record["precision"]), attention, channels_last=True)
-    return KernelTiming(
-        table, record["source"].removesuffix("-abovepeak"), setup, kernels, float(record["seconds"])
-    )
-
-
-def _gemm(record: Record) -> Iterator[KernelTiming]:
-    m, n, k, batch = _whole(record, "m", "n", "k", "batch")
-    if record["source"] == "deepbench" and record["precision"] == "fp16":
-        # Its odd sizes run as fast as even ones, which on these GPUs means that they were padded.
-        m, n, k = (round_up(size, 8) for size in (m, n, k))
-    yield _timing("gemm", record, Matmul(m, n, k, batch, quantized=True))
-
-
-def _conv(record: Record) -> Iterator[KernelTiming]:
-    n, c, k, h, w, r, s, stride, pad = _whole(record, "n", "c", "k", "h", "w", "r", "s", "stride", "pad")
-    yield _timing(
-        "conv", record, Conv(n, c, k, (h, w), (r, s), stride, (pad, pad), DIRECTIONS[record["pass"]])
-    )
-
-
-def _attention(record: Record) -> Iterator[KernelTiming]:
-    if record["kernel"] == "standard":  # not one kernel: a model spells it out as products and sweeps
-        return
-    batch, heads, kv_heads, seq, head_dim = _whole(record, "batch", "heads", "kv_heads", "seq", "head_dim")
-    passes = (
-        Attention(batch, heads, kv_heads, seq, seq, head_dim, record["causal"] == "1", backward=name == "bwd")
-        for name in record["pass"].split("+")
-    )
-    yield _timing("attention", record, *passes)
-
-
-def _step(record: Record) -> Iterator[KernelTiming]:
-    if (model := CNNS.get(record["model"])) is None:
-        return
-    batch, image_size = (
-        int(record["batch"]),
-        int(record["image_size"] or model.training_defaults.image_size or 0),
-    )
-    precision = cast(Precision, record["precision"].replace("amp", "fp16"))
-    setting = LayerConfig(batch, value_bytes=2 if precision == "fp16" else 4, image_size=image_size)
-    steps = (step for layer in model.layers(setting) for step in layer.forward + layer.backward)
-    kernels = [step for step in steps if not isinstance(step, Exchange)]
-    if not record["framework"].startswith("torch7"):  # those sets were timed without the optimizer
-        kernels.append(Pointwise(MOMENTUM_BYTES * model.parameters(setting), launches=3))
-    setup = TimerArguments(record["gpu"], precision, channels_last=record["framework"].endswith("nhwc"))
-    seconds = batch / float(record["samples_per_s"])
-    label = f"{record['framework']} {record['model']} {batch}"
-    yield KernelTiming("steps", record["source"], setup, tuple(kernels), seconds, label)
-
-
-def refit(folder: Path) -> None:
-    timings = read_timings(folder)
-    chosen = _thinned([timing for timing in timings if _is_evidence(timing)])
-    predictor = Predictor(chosen)
-    launch_s, measured_s = _launch_s(chosen), np.array([timing.seconds for timing in chosen])
-
-    def log_errors() -> Vector:
-        ratios: Vector = (predictor.seconds() + launch_s) / measured_s
-        return np.log(ratios)
-
-    save(fit(listed_keys("kernels"), log_errors, _weights(chosen)))
-    scored = errors(timings)
-    for levels in (["table", "source", "gpu", "precision"], ["table", "source"], ["table"]):
-        print(summary(scored, levels).to_string(float_format="{:.1%}".format), end="\n\n")
-
-
-def errors(timings: Sequence[KernelTiming]) -> pd.DataFrame:
+def errors(timings: Sequence[PublishedKernels]) -> pd.DataFrame:
     """predicted / measured - 1 for every scored row: as it is, and with the launch that its source timed."""
     scored = [timing for timing in timings if not _is_small(timing)]
-    predicted_s, measured_s = Predictor(scored).seconds(), [timing.seconds for timing in scored]
-    return _described(scored).assign(
+    predicted_s, measured_s = _Predictor(scored).seconds(), [timing.seconds for timing in scored]
+    rows = [(one.table, one.source, one.setup.gpu, one.setup.precision, one.label) for one in scored]
+    return pd.DataFrame(rows, columns=["table", "source", "gpu", "precision", "label"]).assign(
         error=predicted_s / measured_s - 1, with_launch=(predicted_s + _launch_s(scored)) / measured_s - 1
     )
 
@@ -166,10 +114,10 @@ def summary(scored: pd.DataFrame, levels: list[str]) -> pd.DataFrame:
     )
 
 
-class Predictor:
+class _Predictor:
     """Times a fixed list of rows again and again, redoing only the generations whose constants changed."""
 
-    def __init__(self, timings: Sequence[KernelTiming]) -> None:
+    def __init__(self, timings: Sequence[PublishedKernels]) -> None:
         self._timings = timings
         self._rows: dict[TimerArguments, list[int]] = defaultdict(list)
         for index, timing in enumerate(timings):
@@ -188,36 +136,69 @@ class Predictor:
         return [sum(map(timer.seconds, self._timings[index].kernels)) for index in self._rows[setup]]
 
 
-def _launch_s(timings: Sequence[KernelTiming]) -> Vector:
+def _whole(record: Record, *columns: str) -> list[int]:
+    return [int(record[column]) for column in columns]
+
+
+def _timing(table: str, record: Record, *kernels: Kernel) -> PublishedKernels:
+    # DeepBench's 16-bit convolutions leave no time for transposes, so they were channels-last.
+    attention = cast(AttentionKernel, record.get("kernel", "flash2"))
+    setup = TimerArguments(record["gpu"], cast(Precision, record["precision"]), attention, channels_last=True)
+    return PublishedKernels(
+        table, record["source"].removesuffix("-abovepeak"), setup, kernels, float(record["seconds"])
+    )
+
+
+def _gemm(record: Record) -> Iterator[PublishedKernels]:
+    m, n, k, batch = _whole(record, "m", "n", "k", "batch")
+    if record["source"] == "deepbench" and record["precision"] == "fp16":
+        # Its odd sizes run as fast as even ones, which on these GPUs means that they were padded.
+        m, n, k = (round_up(size, 8) for size in (m, n, k))
+    yield _timing("gemm", record, Matmul(m, n, k, batch, quantized=True))
+
+
+def _conv(record: Record) -> Iterator[PublishedKernels]:
+    n, c, k, h, w, r, s, stride, pad = _whole(record, "n", "c", "k", "h", "w", "r", "s", "stride", "pad")
+    yield _timing(
+        "conv", record, Conv(n, c, k, (h, w), (r, s), stride, (pad, pad), DIRECTIONS[record["pass"]])
+    )
+
+
+def _attention(record: Record) -> Iterator[PublishedKernels]:
+    if record["kernel"] == "standard":  # not one kernel: a model spells it out as products and sweeps
+        return
+    batch, heads, kv_heads, seq, head_dim = _whole(record, "batch", "heads", "kv_heads", "seq", "head_dim")
+    passes = (
+        Attention(batch, heads, kv_heads, seq, seq, head_dim, record["causal"] == "1", backward=name == "bwd")
+        for name in record["pass"].split("+")
+    )
+    yield _timing("attention", record, *passes)
+
+
+def _step(record: Record) -> Iterator[PublishedKernels]:
+    if (model := CNNS.get(record["model"])) is None:
+        return
+    batch = int(record["batch"])
+    image_size = int(record["image_size"] or model.training_defaults.image_size or 0)
+    precision = cast(Precision, record["precision"].replace("amp", "fp16"))
+    config = LayerConfig(batch, value_bytes=2 if precision == "fp16" else 4, image_size=image_size)
+    kernels = [one for layer in model.layers(config) for one in kernels_of(layer.forward + layer.backward)]
+    if not record["framework"].startswith("torch7"):  # those sets were timed without the optimizer
+        kernels.append(Pointwise(MOMENTUM_BYTES * model.parameters(config), launches=3))
+    setup = TimerArguments(record["gpu"], precision, channels_last=record["framework"].endswith("nhwc"))
+    seconds = batch / float(record["samples_per_s"])
+    label = f"{record['framework']} {record['model']} {batch}"
+    yield PublishedKernels("steps", record["source"], setup, tuple(kernels), seconds, label)
+
+
+def _launch_s(timings: Sequence[PublishedKernels]) -> Vector:
     return np.array([HOST_LAUNCH_S.get(timing.source, 0.0) for timing in timings])
 
 
-def _is_small(timing: KernelTiming) -> bool:
+def _is_small(timing: PublishedKernels) -> bool:
     return timing.table == "gemm" and timing.kernels[0].flops < LARGE_FLOPS
 
 
-def _is_evidence(timing: KernelTiming) -> bool:
+def _is_evidence(timing: PublishedKernels) -> bool:
     """Whole steps are kept as a check, except on Kepler, where nothing finer was published."""
     return timing.table != "steps" or find_gpu(timing.setup.gpu).generation == "kepler"
-
-
-def _thinned(timings: Sequence[KernelTiming]) -> list[KernelTiming]:
-    groups: dict[tuple[str, str, TimerArguments], list[KernelTiming]] = defaultdict(list)
-    for timing in timings:
-        groups[timing.table, timing.source, timing.setup].append(timing)
-    random = np.random.default_rng(0)
-    return [group[i] for group in groups.values() for i in random.permutation(len(group))[:MOST_PER_GROUP]]
-
-
-def _weights(timings: Sequence[KernelTiming]) -> Vector:
-    """Each source of each table counts the same, however many rows it has."""
-    frame = _described(timings).assign(weight=[SMALL_WEIGHT if _is_small(t) else 1.0 for t in timings])
-    totals = frame.groupby(["table", "source"])["weight"].transform("sum")
-    return (frame["weight"] / totals).to_numpy(dtype=np.float64)
-
-
-def _described(timings: Sequence[KernelTiming]) -> pd.DataFrame:
-    return pd.DataFrame(
-        [(t.table, t.source, t.setup.gpu, t.setup.precision, t.label) for t in timings],
-        columns=["table", "source", "gpu", "precision", "label"],
-    )

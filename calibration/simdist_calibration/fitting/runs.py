@@ -2,10 +2,11 @@
 
 import math
 import pickle
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 from scipy.optimize import least_squares, minimize
@@ -27,7 +28,7 @@ from simdist.studies.validate.validation import (
     shipped_runs,
 )
 from simdist.workers import Pool, pool
-from simdist_calibration.fitting.solver import Vector, listed_keys, save, softened
+from simdist_calibration.fitting.solver import Ranges, Vector, balanced, listed_keys, save, softened, thinned
 
 ROUNDS, STEPS_PER_ROUND = 2, 3
 TRUST = 0.2  # of a constant's range, in one step
@@ -52,11 +53,7 @@ OTHER_KEYS: list[Key] = [
     *(("transports", row, name) for row in ("grpc", "zmq") for name in _SERVER_CONSTANTS),
 ]
 
-TAIL = 0.1
-
-
-# A simulation costs far more than a kernel formula, so each round linearises the errors once, on all cores,
-# and then solves that linear model inside a trust region.
+TAIL = 0.1  # the share of runs that may lie beyond each end of the interval
 
 
 @dataclass(frozen=True)
@@ -65,15 +62,52 @@ class FittedRuns:
 
     runs: tuple[MeasuredRun, ...]
 
+    @property
+    def source(self) -> str:
+        return self.runs[0].source
+
     def timed(self) -> list[TimedRun]:
+        """The runs, resolved under the constants now in force."""
         return [TimedRun.of(resolve(load(run.values)), run.step_s, run.samples_per_s) for run in self.runs]
 
 
 def refit() -> None:
+    """Fits the constants to the shipped runs, and rewrites their tables."""
     keys = [*listed_keys("frameworks"), *listed_keys("clocks"), *OTHER_KEYS]
     keys = [key for key in keys if key not in ASSUMED]
     with pool() as running:
         save(RunFit(keys, _cases(), running).solve())
+
+
+def refit_interval() -> None:
+    """Fits the interval's spreads to the shipped runs, and rewrites their table.
+
+    It minimises the interval score (Gneiting and Raftery, 2007): the width, plus a fine for each miss.
+    """
+    layouts, series = fitted_runs()
+    outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts)])
+    scored = [(outcome, outcome.exposure) for outcome in outcomes if outcome.exposure]
+    truth = np.array([math.log(outcome.measured_s / outcome.predicted_s) for outcome, _ in scored])
+    rows = Counter((outcome.mode, outcome.run.source) for outcome, _ in scored)
+    weights = np.array([rows[outcome.mode, outcome.run.source] ** -0.5 for outcome, _ in scored])
+    specs = read_table("uncertainty")["constants"]
+    names = [name for name in specs if name.endswith(("_spread", "_share"))]
+
+    def edges(logs: Vector) -> Vector:
+        fitted = dict(zip(names, map(math.exp, logs), strict=True))
+        return np.log([bounds(exposure, fitted) for _, exposure in scored]).T
+
+    def score(logs: Vector) -> float:
+        low, high = edges(logs)
+        misses = np.maximum(low - truth, 0) + np.maximum(truth - high, 0)
+        return float(np.average(high - low + misses / TAIL, weights=weights))
+
+    start = np.log([constants("uncertainty", "default")[name] for name in names])
+    ranges = [(math.log(low), math.log(high)) for low, high in (specs[name]["range"] for name in names)]
+    best = minimize(score, start, method="Powell", bounds=ranges, options={"xtol": 0.02, "ftol": 1e-3}).x
+    low, high = edges(best)
+    print(f"{np.mean((low <= truth) & (truth <= high)):.0%} of {len(truth)} runs lie inside their intervals")
+    save({("uncertainty", "default", name): math.exp(log) for name, log in zip(names, best, strict=True)})
 
 
 def fitted_runs() -> tuple[list[MeasuredRun], list[MeasuredRun]]:
@@ -85,21 +119,91 @@ def fitted_runs() -> tuple[list[MeasuredRun], list[MeasuredRun]]:
     return layouts, series
 
 
+class RunFit:
+    """Fits `keys` to the step times of `cases`, simulating them in `running`."""
+
+    def __init__(self, keys: list[Key], cases: list[FittedRuns], running: Pool) -> None:
+        self.ranges, self.cases, self.running = Ranges(keys), cases, running
+        self.sources = np.array([run.source for case in cases for run in case.runs])
+        self.blind = np.array([len(case.runs) == 1 for case in cases for _ in case.runs])
+        anchors = [len(case.runs) > 1 and not index for case in cases for index in range(len(case.runs))]
+        weights = balanced([1.0] * len(anchors), list(zip(self.sources, anchors, strict=True)))
+        weights[anchors] *= ANCHOR_WEIGHT
+        self.scale = np.sqrt(weights / weights.sum())
+        # A row's value is drawn towards the default, and a default towards the middle of its range.
+        defaults = [(table, "default", name) for table, _, name in keys]
+        self.parent = np.array(
+            [keys.index(d) if d in keys and d != key else -1 for key, d in zip(keys, defaults, strict=True)]
+        )
+
+    def solve(self) -> dict[Key, float]:
+        """The best values, of only those constants that some run depends on.
+
+        Slopes cost many simulations, so each round takes them once, and SciPy's least squares then solves
+        that linear model a few times. A step is kept if simulating it confirms the gain.
+        """
+        position = self.ranges.present()
+        errors = self._errors(position)
+        for _ in range(ROUNDS):
+            values, nudged = self.ranges.values(position), self.ranges.values(position + DIFFERENCE)
+            slopes = np.concatenate(self.running.map(partial(_slopes, values, nudged), self.cases, slow=True))
+            trust = TRUST
+            for _ in range(STEPS_PER_ROUND):
+                tried = self._step(position, errors, slopes, trust)
+                new_errors = self._errors(tried)
+                before, after = self._loss(position, errors), self._loss(tried, new_errors)
+                print(f"loss {before:.5f} -> {after:.5f}", flush=True)
+                position, errors, trust = (
+                    (tried, new_errors, trust) if after < before else (position, errors, trust / 3)
+                )
+        informed = np.abs(slopes).max(axis=0) > 0
+        informed[self.parent[informed & (self.parent >= 0)]] = True
+        return {
+            key: value
+            for (key, value), used in zip(self.ranges.values(position).items(), informed, strict=True)
+            if used
+        }
+
+    def _errors(self, position: Vector) -> Vector:
+        return np.concatenate(
+            self.running.map(partial(_errors, self.ranges.values(position)), self.cases, slow=True)
+        )
+
+    def _residuals(self, position: Vector, errors: Vector) -> Vector:
+        """Layouts also count by how they differ within a source, since that is what picks the best one."""
+        contrasts = np.zeros(len(errors))
+        for source in set(self.sources[self.blind]):
+            own = self.sources == source
+            contrasts[own] = errors[own] - errors[own].mean()
+        drawn_to = np.where(self.parent >= 0, position[self.parent], 0.5)
+        prior = math.sqrt(PRIOR_WEIGHT) * (position - drawn_to) * np.where(self.parent >= 0, 0.7, 0.5)
+        return np.concatenate(
+            [
+                self.scale * softened(errors, OUTLIER_SCALE),
+                self.scale * softened(contrasts, OUTLIER_SCALE) / 2,
+                prior,
+            ]
+        )
+
+    def _loss(self, position: Vector, errors: Vector) -> float:
+        return float(np.sum(self._residuals(position, errors) ** 2))
+
+    def _step(self, position: Vector, errors: Vector, slopes: Vector, trust: float) -> Vector:
+        bounds = np.maximum(position - trust, 0.0), np.minimum(position + trust, 1.0)
+
+        def linearised(moved: Vector) -> Vector:
+            return self._residuals(moved, errors + slopes @ (moved - position))
+
+        return least_squares(linearised, position, bounds=bounds).x
+
+
 def _cases() -> list[FittedRuns]:
     layouts, series = fitted_runs()
     affordable = [run for run in layouts if ops_per_replica(resolve(load(run.values)).job) <= MOST_OPS]
     anchored = [trial.given + trial.scored for trial in scaling_trials(series) if trial.mode == "anchored"]
-    return _thinned([FittedRuns((run,)) for run in affordable], MOST_RUNS) + _thinned(
-        list(map(FittedRuns, anchored)), MOST_SERIES
-    )
-
-
-def _thinned(cases: list[FittedRuns], most: int) -> list[FittedRuns]:
-    by_source = defaultdict(list)
-    for case in cases:
-        by_source[case.runs[0].source].append(case)
-    random = np.random.default_rng(0)
-    return [own[index] for own in by_source.values() for index in random.permutation(len(own))[:most]]
+    source = attrgetter("source")
+    blind = thinned([FittedRuns((run,)) for run in affordable], source, MOST_RUNS)
+    return blind + thinned(map(FittedRuns, anchored), source, MOST_SERIES)
 
 
 def _log_errors(runs: Sequence[TimedRun]) -> Vector:
@@ -141,115 +245,3 @@ def _rows_read(runs: Sequence[TimedRun]) -> list[tuple[str, str]]:
     transports = {"nccl", "copy", *(str(run.resolved.scenario.sync.transport) for run in runs)}
     rows = [("frameworks", str(scenario.software.framework)), ("clocks", generation), ("kernels", generation)]
     return rows + [("transports", name) for name in sorted(transports)]
-
-
-class RunFit:
-    """A constant's position runs from 0 to 1 across the logarithm of its range."""
-
-    def __init__(self, keys: list[Key], cases: list[FittedRuns], running: Pool) -> None:
-        self.keys, self.cases, self.running = keys, cases, running
-        self.low, self.high = np.log(
-            [read_table(table)["constants"][name]["range"] for table, _, name in keys]
-        ).T
-        self.sources = np.array([run.source for case in cases for run in case.runs])
-        self.blind = np.array([len(case.runs) == 1 for case in cases for _ in case.runs])
-        anchor = np.array(
-            [len(case.runs) > 1 and not index for case in cases for index in range(len(case.runs))]
-        )
-        rows = Counter(zip(self.sources, anchor, strict=True))
-        weights = np.array(
-            [(ANCHOR_WEIGHT if row[1] else 1) / rows[row] for row in zip(self.sources, anchor, strict=True)]
-        )
-        self.scale = np.sqrt(weights / weights.sum())
-        # A row's value is drawn towards the default, and a default towards the middle of its range.
-        defaults = [(table, "default", name) for table, _, name in keys]
-        self.parent = np.array(
-            [keys.index(d) if d in keys and d != key else -1 for key, d in zip(keys, defaults, strict=True)]
-        )
-
-    def solve(self) -> dict[Key, float]:
-        present = np.log([constants(table, row)[name] for table, row, name in self.keys])
-        position = np.clip((present - self.low) / (self.high - self.low), 0.0, 1.0)
-        errors = self._errors(position)
-        for _ in range(ROUNDS):
-            values, nudged = self._values(position), self._values(position + DIFFERENCE)
-            slopes = np.concatenate(self.running.map(partial(_slopes, values, nudged), self.cases, slow=True))
-            trust = TRUST
-            for _ in range(STEPS_PER_ROUND):
-                tried = self._step(position, errors, slopes, trust)
-                new_errors = self._errors(tried)
-                before, after = self._loss(position, errors), self._loss(tried, new_errors)
-                print(f"loss {before:.5f} -> {after:.5f}", flush=True)
-                position, errors, trust = (
-                    (tried, new_errors, trust) if after < before else (position, errors, trust / 3)
-                )
-        informed = np.abs(slopes).max(axis=0) > 0
-        informed[self.parent[informed & (self.parent >= 0)]] = True
-        return {
-            key: value
-            for (key, value), used in zip(self._values(position).items(), informed, strict=True)
-            if used
-        }
-
-    def _values(self, position: Vector) -> dict[Key, float]:
-        return dict(zip(self.keys, map(math.exp, self.low + position * (self.high - self.low)), strict=True))
-
-    def _errors(self, position: Vector) -> Vector:
-        return np.concatenate(
-            self.running.map(partial(_errors, self._values(position)), self.cases, slow=True)
-        )
-
-    def _residuals(self, position: Vector, errors: Vector) -> Vector:
-        """Layouts also count by how they differ within a source, since that is what picks the best one."""
-        contrasts = np.zeros(len(errors))
-        for source in set(self.sources[self.blind]):
-            own = self.sources == source
-            contrasts[own] = errors[own] - errors[own].mean()
-        drawn_to = np.where(self.parent >= 0, position[self.parent], 0.5)
-        prior = math.sqrt(PRIOR_WEIGHT) * (position - drawn_to) * np.where(self.parent >= 0, 0.7, 0.5)
-        return np.concatenate(
-            [
-                self.scale * softened(errors, OUTLIER_SCALE),
-                self.scale * softened(contrasts, OUTLIER_SCALE) / 2,
-                prior,
-            ]
-        )
-
-    def _loss(self, position: Vector, errors: Vector) -> float:
-        return float(np.sum(self._residuals(position, errors) ** 2))
-
-    def _step(self, position: Vector, errors: Vector, slopes: Vector, trust: float) -> Vector:
-        bounds = np.maximum(position - trust, 0.0), np.minimum(position + trust, 1.0)
-
-        def linearised(moved: Vector) -> Vector:
-            return self._residuals(moved, errors + slopes @ (moved - position))
-
-        return least_squares(linearised, position, bounds=bounds).x
-
-
-def refit_interval() -> None:
-    """Minimises the interval score (Gneiting and Raftery, 2007): the width, plus a fine for each miss."""
-    layouts, series = fitted_runs()
-    outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts)])
-    scored = [(outcome, outcome.exposure) for outcome in outcomes if outcome.exposure]
-    truth = np.array([math.log(outcome.measured_s / outcome.predicted_s) for outcome, _ in scored])
-    rows = Counter((outcome.mode, outcome.run.source) for outcome, _ in scored)
-    weights = np.array([rows[outcome.mode, outcome.run.source] ** -0.5 for outcome, _ in scored])
-    specs = read_table("uncertainty")["constants"]
-    names = [name for name in specs if name.endswith(("_spread", "_share"))]
-
-    def edges(logs: Vector) -> Vector:
-        fitted = dict(zip(names, map(math.exp, logs), strict=True))
-        return np.log([bounds(exposure, fitted) for _, exposure in scored]).T
-
-    def score(logs: Vector) -> float:
-        low, high = edges(logs)
-        misses = np.maximum(low - truth, 0) + np.maximum(truth - high, 0)
-        return float(np.average(high - low + misses / TAIL, weights=weights))
-
-    start = np.log([constants("uncertainty", "default")[name] for name in names])
-    ranges = [(math.log(low), math.log(high)) for low, high in (specs[name]["range"] for name in names)]
-    best = minimize(score, start, method="Powell", bounds=ranges, options={"xtol": 0.02, "ftol": 1e-3}).x
-    low, high = edges(best)
-    print(f"{np.mean((low <= truth) & (truth <= high)):.0%} of {len(truth)} runs lie inside their intervals")
-    save({("uncertainty", "default", name): math.exp(log) for name, log in zip(names, best, strict=True)})

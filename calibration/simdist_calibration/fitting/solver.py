@@ -1,28 +1,48 @@
-"""Robust least squares over named constants inside their plausible ranges, and writing them back."""
+"""What the fits share: robust least squares over constants within their ranges, and writing them back."""
 
+import csv
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
+import tomlkit
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from simdist.cost.constants import Key, constants, read_table, trying
+from simdist.files.writing import write_whole
 
 Vector = NDArray[np.float64]
+T = TypeVar("T")
 
 OUTLIER_SCALE = 0.1  # a log error beyond this counts in proportion, not by its square
 PRIOR_WEIGHT = 2e-4  # enough to settle a constant that the measurements barely constrain
 STEP = 0.01  # finite differences are wide, to see past the steps that tiles and waves make
 
 
-def listed_keys(table: str) -> list[Key]:
-    """Every default of a table, and every value that its rows spell out."""
-    content = read_table(table)
-    rows = {"default": content["constants"]} | content["values"]
-    return [(table, row, name) for row, names in rows.items() for name in names if name != "like"]
+class Ranges:
+    """Constants as positions, each from 0 to 1 across the logarithm of its plausible range."""
+
+    def __init__(self, keys: Sequence[Key]) -> None:
+        self.keys = keys
+        self.low, self.high = np.log(
+            [read_table(table)["constants"][name]["range"] for table, _, name in keys]
+        ).T
+
+    def present(self) -> Vector:
+        """The position of the values now in force, moved into their ranges if they lie outside."""
+        position: Vector = (np.log([_present(key) for key in self.keys]) - self.low) / (self.high - self.low)
+        return np.clip(position, 0.0, 1.0)
+
+    def values(self, position: Vector) -> dict[Key, float]:
+        """Each constant's value at `position`, in its own unit."""
+        return dict(
+            zip(self.keys, np.exp(self.low + position * (self.high - self.low)).tolist(), strict=True)
+        )
 
 
 def fit(keys: Sequence[Key], log_errors: Callable[[], Vector], weights: Vector) -> dict[Key, float]:
@@ -30,21 +50,73 @@ def fit(keys: Sequence[Key], log_errors: Callable[[], Vector], weights: Vector) 
 
     A constant that no error depends on is left out. The rest are drawn weakly to the middle of their ranges.
     """
-    keys = _influential(keys, log_errors)
-    low, high = np.log([read_table(table)["constants"][name]["range"] for table, _, name in keys]).T
-    scale = np.sqrt(weights / weights.sum())
+    ranges, scale = Ranges(_influential(keys, log_errors)), np.sqrt(weights / weights.sum())
 
-    def values(position: Vector) -> dict[Key, float]:
-        """Positions run from 1 to 2 across each range, so that relative steps are alike everywhere."""
-        return dict(zip(keys, np.exp(low + (position - 1) * (high - low)).tolist(), strict=True))
+    def residuals(shifted: Vector) -> Vector:
+        """Of a position plus 1: SciPy's steps are relative, and would vanish near 0."""
+        with trying(ranges.values(shifted - 1)):
+            return np.concatenate([scale * softened(log_errors()), np.sqrt(PRIOR_WEIGHT) * (shifted - 1.5)])
 
-    def residuals(position: Vector) -> Vector:
-        with trying(values(position)):
-            return np.concatenate([scale * softened(log_errors()), np.sqrt(PRIOR_WEIGHT) * (position - 1.5)])
+    start, steps = 1 + np.clip(ranges.present(), STEP, 1 - STEP), [STEP] * len(ranges.keys)
+    best = least_squares(residuals, start, bounds=(1, 2), diff_step=steps, ftol=1e-3, max_nfev=25)
+    return ranges.values(best.x - 1)
 
-    start = 1 + np.clip((np.log([_present(key) for key in keys]) - low) / (high - low), STEP, 1 - STEP)
-    steps = [STEP] * len(keys)
-    return values(least_squares(residuals, start, bounds=(1, 2), diff_step=steps, ftol=1e-3, max_nfev=25).x)
+
+def save(values: Mapping[Key, float]) -> None:
+    """Writes `values` into the tables in `simdist/cost/data`. The row `default` stands for the defaults."""
+    for table in dict.fromkeys(table for table, _, _ in values):
+        path = Path(str(files("simdist.cost") / "data" / f"{table}.toml"))
+        own = {(row, name): value for (owner, row, name), value in values.items() if owner == table}
+        write_whole(with_values(path.read_text(encoding="utf-8"), own), path)
+    read_table.cache_clear()
+
+
+def with_values(text: str, values: Mapping[tuple[str, str], float]) -> str:
+    """A table's text with these values, by row and name, set to three digits. All else stays as written."""
+    document: Any = tomlkit.parse(text)
+    for (row, name), value in values.items():
+        if row == "default":
+            document["constants"][name]["default"] = _literal(value)
+        else:
+            document["values"].setdefault(row, {})[name] = _literal(value)
+    return tomlkit.dumps(document)
+
+
+def listed_keys(table: str) -> list[Key]:
+    """Every default of a table, and every constant that its rows spell out."""
+    content = read_table(table)
+    rows = {"default": content["constants"]} | content["values"]
+    return [
+        (table, row, name) for row, names in rows.items() for name in names if name in content["constants"]
+    ]
+
+
+def read_records(path: Path) -> Iterable[dict[str, str]]:
+    """The rows of a CSV of published timings, by column."""
+    return csv.DictReader(path.read_text(encoding="utf-8").splitlines())
+
+
+def thinned(rows: Iterable[T], group_of: Callable[[T], Hashable], most: int) -> list[T]:
+    """At most `most` rows of each group, drawn at random but the same every time."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[group_of(row)].append(row)
+    random = np.random.default_rng(0)
+    return [group[index] for group in groups.values() for index in random.permutation(len(group))[:most]]
+
+
+def balanced(weights: Sequence[float], groups: Sequence[Hashable]) -> Vector:
+    """The rows' `weights`, scaled to sum to 1 in each group, so that each group counts the same."""
+    totals: dict[Hashable, float] = defaultdict(float)
+    for group, weight in zip(groups, weights, strict=True):
+        totals[group] += weight
+    return np.divide(weights, [totals[group] for group in groups], dtype=np.float64)
+
+
+def softened(errors: Vector, scale: float = OUTLIER_SCALE) -> Vector:
+    """Residuals whose squares are the soft L1 loss. SciPy's own would soften the weights too."""
+    shrinkage: Vector = np.sqrt(2 / (1 + np.hypot(1, errors / scale)))
+    return errors * shrinkage
 
 
 def _present(key: Key) -> float:
@@ -61,36 +133,7 @@ def _influential(keys: Sequence[Key], log_errors: Callable[[], Vector]) -> list[
     return [key for key in keys if matters(key)]
 
 
-def softened(errors: Vector, scale: float = OUTLIER_SCALE) -> Vector:
-    """Residuals whose squares are the soft L1 loss. SciPy's own would soften the weights too."""
-    shrinkage: Vector = np.sqrt(2 / (1 + np.hypot(1, errors / scale)))
-    return errors * shrinkage
-
-
-def save(values: Mapping[Key, float]) -> None:
-    """Rewrite the tables that `values` name. The row `default` stands for the defaults."""
-    for table in dict.fromkeys(table for table, _, _ in values):
-        path = Path(str(files("simdist.cost") / "data" / f"{table}.toml"))
-        text = path.read_text(encoding="utf-8")
-        for (owner, row, name), value in values.items():
-            if owner == table:
-                text = with_value(text, row, name, value)
-        path.write_text(text, encoding="utf-8")
-    read_table.cache_clear()
-
-
-def with_value(text: str, row: str, name: str, value: float) -> str:
-    """A table's text with one value set, to three digits. A missing row or entry is added."""
-    parent, section, key = ("constants", name, "default") if row == "default" else ("values", row, name)
-    entry = f"{key} = {_literal(value)}"
-    text = text.rstrip("\n") + "\n"
-    found = re.search(rf'^\[{parent}\."?{re.escape(section)}"?\].*\n(?:[^\[\n].*\n)*', text, re.MULTILINE)
-    if not found:
-        return f"{text}\n[{parent}.{section}]\n{entry}\n"
-    body, replaced = re.subn(rf"^{key} *= *[^\s#]+", entry, found[0], flags=re.MULTILINE)
-    return text[: found.start()] + (body if replaced else f"{body}{entry}\n") + text[found.end() :]
-
-
-def _literal(value: float) -> str:
+def _literal(value: float) -> object:
+    """As the tables spell numbers: `1.23e-5`, `0.5`, `2e9`."""
     text = f"{value:.3g}" if value >= 1e6 else repr(float(f"{value:.3g}"))
-    return re.sub(r"e\+?(-?)0?", r"e\1", text)
+    return tomlkit.value(re.sub(r"e\+?(-?)0?", r"e\1", text))

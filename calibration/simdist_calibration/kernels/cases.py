@@ -32,27 +32,16 @@ _TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "
 class Shapes:
     linears: tuple[tuple[int, int, int], ...]  # tokens, inputs, outputs; each makes three products
     batched: tuple[tuple[int, int, int, int], ...]  # m, n, k, batch
-    convolutions: tuple[
-        tuple[int, int, int, int, int, int], ...
-    ]  # batch, channels, filters, side, window, stride
+    convolutions: tuple[tuple[int, ...], ...]  # batch, channels, filters, side, window, stride
     attentions: tuple[tuple[int, int, int, int, bool], ...]  # batch, heads, tokens, head width, causal
     sweep_values: tuple[int, ...]  # of the tensors that memory-bound kernels pass over
     stream_bytes: int  # of a tensor far larger than any cache
     weight: tuple[int, int]  # an optimizer updates a dozen of these, and their biases
 
     def halved(self) -> "Shapes":
-        """For a quick run."""
-        fewer = self.linears, self.batched, self.convolutions, self.attentions, self.sweep_values
-        linears, batched, convolutions, attentions, sweep_values = fewer
-        return Shapes(
-            linears[::2],
-            batched[::2],
-            convolutions[::2],
-            attentions[::2],
-            sweep_values[::2],
-            self.stream_bytes,
-            self.weight,
-        )
+        """Every other shape of each family, for a quick run."""
+        families = "linears", "batched", "convolutions", "attentions", "sweep_values"
+        return replace(self, **{name: getattr(self, name)[::2] for name in families})
 
 
 ON_A_GPU = Shapes(
@@ -142,15 +131,21 @@ class KernelCase:
     channels_last: bool = False
 
     @property
+    def setup(self) -> tuple[Precision, AttentionKernel, bool]:
+        """The arguments of the `KernelTimer` that times it, after the GPU."""
+        return self.precision, self.attention, self.channels_last
+
+    @property
     def size_bytes(self) -> float:
         return self.values * _type(self.precision).itemsize
 
     def work(self, device: DeviceUnderTest) -> Work:
-        """On new random data. Zeros would draw less power, and so run at a higher clock."""
+        """The call, on new random data. Zeros would draw less power, and so run at a higher clock."""
         return self.make(partial(torch.randn, dtype=_type(self.precision), device=device.torch_device))
 
 
 def cases_for(device: DeviceUnderTest, shapes: Shapes) -> Iterator[KernelCase]:
+    """Every kernel to time on `device`, in each precision that it has."""
     yield from (_stream(values) for values in (*shapes.sweep_values, shapes.stream_bytes // 4))
     yield _launches()
     for values in shapes.sweep_values:
@@ -226,11 +221,8 @@ def _sweeps(values: int) -> Iterator[KernelCase]:
         return lambda: torch.autograd.grad(forward(), (rows, scale, shift), gradient)
 
     def scores(random: Random) -> Work:
-        rows, mask, gradient = (
-            random(values // 256, 256).requires_grad_(),
-            random(256),
-            random(values // 256, 256),
-        )
+        rows = random(values // 256, 256).requires_grad_()
+        mask, gradient = random(256), random(*rows.shape)
         return lambda: torch.autograd.grad((rows * 0.125 + mask).softmax(-1), rows, gradient)
 
     in_residual = [operation.eager for operation in (NORM, ADD, RELU)]
@@ -240,14 +232,8 @@ def _sweeps(values: int) -> Iterator[KernelCase]:
         ("layer norm, GELU, add", transformer_block, (18, 7)),
         ("scale, mask, softmax", scores, (11, 4)),
     ):
-        yield KernelCase(
-            "sweep",
-            "fp32",
-            f"{name}, {values} values",
-            (Pointwise(4 * values * passes, launches),),
-            4 * values,
-            make,
-        )
+        kernel = Pointwise(4 * values * passes, launches)
+        yield KernelCase("sweep", "fp32", f"{name}, {values} values", (kernel,), 4 * values, make)
 
 
 def _products(shapes: Shapes, precision: Precision) -> Iterator[KernelCase]:

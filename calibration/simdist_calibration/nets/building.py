@@ -27,19 +27,20 @@ _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 def described_net(model: Model, training: Training, place: torch.device, precision: Precision) -> Net:
     """The net that a scenario's `model` and `training` blocks describe."""
     model, architecture = find_model(model)
-    setting = LayerConfig(
+    config = LayerConfig(
         micro_batch=1,
         image_size=training.image_size or architecture.training_defaults.image_size or 0,
         seq_len=training.seq_len or architecture.training_defaults.seq_len or 0,
     )
     with place:
-        net = built_in_net(model.name or type(architecture).__name__.lower(), architecture, setting)
+        net = built_in_net(model.name or type(architecture).__name__.lower(), architecture, config)
     return replace(net, precision=precision)
 
 
 def own_net(factory: str, place: torch.device, precision: Precision) -> Net:
+    """The net from a user's `package.module:factory`. Raises `ScenarioError` if it breaks the `CONTRACT`."""
     with place:
-        net = factory_net(factory)
+        net = _factory_net(factory)
     net.module.to(place).train()
 
     def batch(size: int) -> Batch:
@@ -47,32 +48,6 @@ def own_net(factory: str, place: torch.device, precision: Precision) -> Net:
         return moved
 
     return replace(net, batch=batch, precision=precision)
-
-
-def set_math(precision: Precision, device: DeviceUnderTest) -> None:
-    """As a training script would. Left alone, cuDNN takes fp32 to mean tf32."""
-    if precision not in device.precisions:
-        cause = f"{device.name} has no {precision} units; it has {', '.join(device.precisions)}"
-        raise refusal("--precision", cause)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
-    torch.backends.cudnn.benchmark = True
-
-
-def factory_net(name: str) -> Net:
-    """On the default device, unless the factory chooses another."""
-    match _call(name, _find(name)):
-        case (nn.Module() as module, inputs) if callable(inputs):
-            if not any(parameter.requires_grad for parameter in module.parameters()):
-                raise refusal("MODEL", f"the module from {name} has no parameters to train")
-            return Net(
-                name, module, find_layers(module), lambda size: Batch(_call(name, inputs, size)), _loss
-            )
-        case (nn.Module(), inputs):
-            raise refusal(
-                "MODEL", f"{name}'s second value is a {type(inputs).__name__}; it must return {CONTRACT}"
-            )
-        case other:
-            raise refusal("MODEL", f"{name} returned {type(other).__name__}; it must return {CONTRACT}")
 
 
 def factory_files(name: str) -> list[Path]:
@@ -85,7 +60,33 @@ def factory_files(name: str) -> list[Path]:
     return [Path(spec.origin)] if spec and spec.origin else []
 
 
-def find_layers(root: nn.Module) -> dict[str, nn.Module]:
+def set_math(precision: Precision, device: DeviceUnderTest) -> None:
+    """Lets PyTorch use TF32 unless `precision` is fp32. Refuses a precision that the device lacks."""
+    if precision not in device.precisions:
+        cause = f"{device.name} has no {precision} units; it has {', '.join(device.precisions)}"
+        raise refusal("--precision", cause)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
+    torch.backends.cudnn.benchmark = True
+
+
+def _factory_net(name: str) -> Net:
+    """On the default device, unless the factory chooses another."""
+    match _call(name, _find(name)):
+        case (nn.Module() as module, inputs) if callable(inputs):
+            if not any(parameter.requires_grad for parameter in module.parameters()):
+                raise refusal("MODEL", f"the module from {name} has no parameters to train")
+            return Net(
+                name, module, _find_layers(module), lambda size: Batch(_call(name, inputs, size)), _loss
+            )
+        case (nn.Module(), inputs):
+            raise refusal(
+                "MODEL", f"{name}'s second value is a {type(inputs).__name__}; it must return {CONTRACT}"
+            )
+        case other:
+            raise refusal("MODEL", f"{name} returned {type(other).__name__}; it must return {CONTRACT}")
+
+
+def _find_layers(root: nn.Module) -> dict[str, nn.Module]:
     """The root's children, opening containers and any module that holds most of the parameters."""
     half = _parameters(root) / 2
 

@@ -24,15 +24,15 @@ _Built = tuple[list[tuple[str, nn.Module]], Callable[[int], Batch]]
 ENCODER_DROPOUT = 0.1
 
 
-def built_in_net(name: str, model: Architecture, setting: LayerConfig) -> Net:
-    """On the default device. Its module is a `Sequential` of the layers that simdist gives the model."""
-    model.layers(setting)  # refuses what cannot work, such as too small an image
+def built_in_net(name: str, model: Architecture, config: LayerConfig) -> Net:
+    """`model` as a `Sequential` of simdist's layers, on the default device. Refuses one with no twin here."""
+    model.layers(config)  # refuses what cannot work, such as too small an image
     if isinstance(model, ConvNet):
-        layers, batch = _convnet(model, setting.image_size)
+        layers, batch = _convnet(model, config.image_size)
     elif isinstance(model, Mlp):
         layers, batch = _mlp(model.widths)
     elif isinstance(model, Transformer) and model.shape.experts == 1 and not model.shape.own_style:
-        layers, batch = _transformer(model, setting)
+        layers, batch = _transformer(model, config)
     else:
         cause = f"{name} has no faithful PyTorch version here; give your own as package.module:factory"
         raise refusal("MODEL", cause)
@@ -45,7 +45,16 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _convnet(model: ConvNet, side: int) -> _Built:
-    return convnet_layers(model, side), lambda size: _labelled(size, (COLOURS, side, side), CLASSES)
+    layers: list[tuple[str, nn.Module]] = []
+    example = torch.empty(2, COLOURS, side, side, device="meta")
+    for block in model.blocks():
+        parts, graph = nn.Module(), fx.Graph()
+        source = _GraphMaps(parts, graph.placeholder("x"), example)
+        output = cast(_GraphMaps, block.build(cast(Maps, source), *block.arguments))
+        graph.output(output.node)
+        layers.append((block.name, fx.GraphModule(parts, graph, class_name="Block")))
+        example = output.example
+    return layers, lambda size: _labelled(size, (COLOURS, side, side), CLASSES)
 
 
 def _mlp(widths: tuple[int, ...]) -> _Built:
@@ -54,32 +63,28 @@ def _mlp(widths: tuple[int, ...]) -> _Built:
     return [("fc", layer) for layer in layers], lambda size: _labelled(size, widths[:1], widths[-1])
 
 
-def _transformer(model: Transformer, setting: LayerConfig) -> _Built:
-    shape, seq_len = model.shape, setting.seq_len
+def _transformer(model: Transformer, config: LayerConfig) -> _Built:
+    shape, seq_len = model.shape, config.seq_len
 
     def batch(size: int) -> Batch:
         classes = shape.vocab if shape.lm_head else shape.hidden
-        targets = torch.randint(classes, (size, predicted_tokens(shape, seq_len)))
+        targets = torch.randint(classes, (size, _predicted_tokens(shape, seq_len)))
         return Batch(torch.randint(shape.vocab, (size, seq_len)), targets)
 
-    return transformer_layers(model, setting), batch
+    words, *positions = (tensor.shape[0] for tensor in model.layers(config)[0].tensors)
+    embedding, head = Embedding(shape, words, sum(positions)), Head(shape, words)
+    if shape.tied and shape.lm_head:
+        head.logits.weight = embedding.words.weight
+    blocks = [("block", TransformerBlock(shape, seq_len)) for _ in range(shape.layers)]
+    return [("embedding", embedding), *blocks, ("head", head)], batch
 
 
 def _labelled(size: int, sample: tuple[int, ...], classes: int) -> Batch:
     return Batch(torch.randn(size, *sample), torch.randint(classes, (size,)))
 
 
-def convnet_layers(model: ConvNet, image_size: int) -> list[tuple[str, nn.Module]]:
-    layers: list[tuple[str, nn.Module]] = []
-    example = torch.empty(2, COLOURS, image_size, image_size, device="meta")
-    for block in model.blocks():
-        parts, graph = nn.Module(), fx.Graph()
-        source = _GraphMaps(parts, graph.placeholder("x"), example)
-        output = cast(_GraphMaps, block.build(cast(Maps, source), *block.arguments))
-        graph.output(output.node)
-        layers.append((block.name, fx.GraphModule(parts, graph, class_name="Block")))
-        example = output.example
-    return layers
+def _predicted_tokens(shape: Shape, seq_len: int) -> int:
+    return math.ceil(seq_len * MASKED_SHARE) if shape.encoder else seq_len
 
 
 class _GraphMaps:
@@ -136,20 +141,6 @@ class _GraphMaps:
         return _GraphMaps(self.parts, self.node.graph.call_module(name, (self.node,)), example)
 
 
-def transformer_layers(model: Transformer, setting: LayerConfig) -> list[tuple[str, nn.Module]]:
-    shape = model.shape
-    words, *positions = (tensor.shape[0] for tensor in model.layers(setting)[0].tensors)
-    embedding, head = Embedding(shape, words, sum(positions)), Head(shape, words)
-    if shape.tied and shape.lm_head:
-        head.logits.weight = embedding.words.weight
-    blocks = [("block", TransformerBlock(shape, setting.seq_len)) for _ in range(shape.layers)]
-    return [("embedding", embedding), *blocks, ("head", head)]
-
-
-def predicted_tokens(shape: Shape, seq_len: int) -> int:
-    return math.ceil(seq_len * MASKED_SHARE) if shape.encoder else seq_len
-
-
 class Embedding(nn.Module):
     def __init__(self, shape: Shape, words: int, positions: int) -> None:
         super().__init__()
@@ -158,6 +149,7 @@ class Embedding(nn.Module):
         self.positions = nn.Parameter(torch.randn(positions, shape.hidden) * 0.02) if positions else None
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """From tokens (batch, sequence) to vectors (batch, sequence, hidden)."""
         x: Tensor = self.words(tokens)
         return x if self.positions is None else x + self.positions[: tokens.shape[1]]
 
@@ -175,6 +167,7 @@ class TransformerBlock(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Attention and then the MLP, each added to its input."""
         for half in (self.attend, self.feed):
             x = x + half(x)
         return x
@@ -189,6 +182,7 @@ class SelfAttention(nn.Module):
         self.rotate = Rotary(seq_len, shape.head_dim) if shape.gated else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
+        """Mixes (batch, sequence, hidden) along the sequence, causally unless in an encoder."""
         shape = self.shape
         parts = self.inward(x).unflatten(-1, (-1, shape.head_dim)).split(self.heads, 2)
         queries, keys, values = (part.transpose(1, 2) for part in parts)
@@ -215,12 +209,14 @@ class Rotary(nn.Module):
         self.register_buffer("sin", angles.sin(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Rotates (batch, heads, sequence, head width) by each token's position."""
         first, second = x.chunk(2, -1)
         return x * self.cos.to(x.dtype) + torch.cat([-second, first], -1) * self.sin.to(x.dtype)
 
 
 class SwiGlu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
+        """Gates the second half of the last dimension by the first."""
         gate, value = x.chunk(2, -1)
         return functional.silu(gate) * value
 
@@ -233,9 +229,10 @@ class Head(nn.Module):
         self.logits = nn.Linear(shape.hidden, words, bias=False) if shape.lm_head else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
+        """The logits of the predicted tokens, or their vectors in a model without an output projection."""
         x = self.norm(x)
         if self.pooler:  # it joins the masked tokens only so that it gets a gradient, as in pretraining
-            x = x[:, : predicted_tokens(self.shape, x.shape[1])] + self.pooler(x[:, :1]).tanh()
+            x = x[:, : _predicted_tokens(self.shape, x.shape[1])] + self.pooler(x[:, :1]).tanh()
         logits: Tensor = self.logits(x)
         return logits
 

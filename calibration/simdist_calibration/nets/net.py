@@ -1,16 +1,24 @@
-"""A module with its data and its loss: all that a training pass needs."""
+"""A module with its data and its loss, and the optimizers: all that a training step needs."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from simdist.scenario.schema import Precision
+from simdist.scenario.schema import Optimizer, Precision
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+LEARNING_RATE = 1e-6  # learning the one batch by heart would bring on denormals, which slow a CPU
+OPTIMIZERS: dict[Optimizer, Callable[[Iterable[Tensor]], torch.optim.Optimizer]] = {
+    "sgd": partial(torch.optim.SGD, lr=LEARNING_RATE),
+    "momentum": partial(torch.optim.SGD, lr=LEARNING_RATE, momentum=0.9),
+    "adam": partial(torch.optim.AdamW, lr=LEARNING_RATE),
+}
 
 
 class Batch(NamedTuple):
@@ -32,26 +40,22 @@ class Net:
         return next(self.module.parameters()).device
 
     def forward(self, batch: Batch) -> Tensor:
-        """As far as the loss."""
-        with self.casting():
+        """The loss, in mixed precision if asked. The meta device has no autocast: there, cast the module."""
+        half = HALF_TYPES.get(self.precision) if self.place.type != "meta" else None
+        with torch.autocast(self.place.type, half) if half else nullcontext():
             if isinstance(batch.inputs, Mapping):
                 output = self.module(**batch.inputs)
             else:
                 output = self.module(*batch.inputs if isinstance(batch.inputs, tuple) else [batch.inputs])
             return self.loss(output, batch.targets)
 
-    def backward(self, loss: Tensor) -> None:
-        torch.autograd.backward(loss)
-
-    def casting(self) -> AbstractContextManager[object]:
-        """Mixed precision. The meta device has no autocast, so there the module itself is cast."""
-        if self.precision in HALF_TYPES and self.place.type != "meta":
-            return torch.autocast(self.place.type, HALF_TYPES[self.precision])
-        return torch.autocast("cpu", enabled=False)
+    def run_pass(self, batch: Batch) -> None:
+        """Runs forward and backward, adding to the parameters' gradients."""
+        torch.autograd.backward(self.forward(batch))
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
-    """However deep in lists, tuples and mappings."""
+    """The tensors in `value`, however deep in lists, tuples and mappings."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple):

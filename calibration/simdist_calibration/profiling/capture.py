@@ -17,7 +17,7 @@ from simdist.models.profile import MeasuredLayer
 from simdist_calibration.nets.net import HALF_TYPES, Batch, Net, tensors_in
 from simdist_calibration.profiling.layers import Position, Walk, sized_layers, storage_of
 
-PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
 _FREE = ("empty", "new_empty", "_unsafe_view", "unsafe_split", "lift_fresh", "transpose_", "squeeze_")
 _LOOK_UPS = frozenset({"embedding", "index", "index_select", "gather", "nll_loss_forward"})
 # Memory-bound operators that PyTorch tags neither as pointwise nor as reductions, by a part of their names.
@@ -34,7 +34,7 @@ class Captured(NamedTuple):
 
 
 def capture(net: Net, batch_size: int) -> Captured:
-    """`net` must be on the meta device."""
+    """The layers of `net`, which must be on the meta device, with their kernels in place of times."""
     value_type = HALF_TYPES.get(net.precision, torch.float32)
     net.module.to(value_type)
     with torch.device("meta"):
@@ -46,8 +46,8 @@ def capture(net: Net, batch_size: int) -> Captured:
         library.impl("scaled_dot_product_attention", recorder.attend, "AutogradMeta")
         layers = sized_layers(walk, Batch(inputs, targets))
     kernels: dict[Position, list[Kernel]] = defaultdict(list)
-    for spot, kernel in recorder.kernels:
-        kernels[Position(spot.backward, walk.row_of(spot))].append(kernel)
+    for position, kernel in recorder.kernels:
+        kernels[Position(position.backward, walk.row_of(position))].append(kernel)
     layers = [
         layer._replace(kernels=tuple(_pooled(kernels[Position(backward, row)]) for backward in (False, True)))
         for row, layer in enumerate(layers)
@@ -72,12 +72,12 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if not is_free(op):
+        if not _is_free(op):
             self.note(*self._kernels_of(op, args, result))
         return result
 
     def note(self, *kernels: Kernel) -> None:
-        self.kernels += [(self.walk.spot, kernel) for kernel in kernels]
+        self.kernels += [(self.walk.position, kernel) for kernel in kernels]
 
     def attend(
         self,
@@ -97,28 +97,30 @@ class _Recorder(TorchDispatchMode):
         return _FusedAttention.apply(self, kernel, queries, keys, values)  # type: ignore[no-untyped-call]
 
     def _kernels_of(self, op: OpOverload, args: Any, result: Any) -> list[Kernel]:
-        name = name_of(op)
-        if name in PRODUCTS:
+        name = _name_of(op)
+        if name in _PRODUCTS:
             has_weights = any(storage_of(one) in self.weights for one in args[-2:])
-            product = matrix_product(*args[-2:], has_weights=has_weights, backward=self.walk.spot.backward)
+            product = _matrix_product(
+                *args[-2:], has_weights=has_weights, backward=self.walk.position.backward
+            )
             return [product] if product.flops else []
         if name == "convolution":
             source, weight, bias, *settings = args
-            kernel = convolution(source, weight, result, settings, "forward")
+            kernel = _convolution(source, weight, result, settings, "forward")
             if not isinstance(kernel, Conv):
                 self.warnings.add("Grouped, dilated, transposed and 3-D convolutions are timed as products.")
             return [kernel] if bias is None else [kernel, Pointwise(2 * result.nbytes)]
         if name == "convolution_backward":
             gradient, source, weight, _, *settings, wanted = args
             kernels = (
-                convolution(source, weight, gradient, settings, "input"),
-                convolution(source, weight, gradient, settings, "weights"),
+                _convolution(source, weight, gradient, settings, "input"),
+                _convolution(source, weight, gradient, settings, "weights"),
                 Pointwise(gradient.nbytes),
             )
             return [kernel for kernel, runs in zip(kernels, wanted, strict=True) if runs]
-        if not is_memory_bound(op):
+        if not _is_memory_bound(op):
             self.warnings.add(f"{name} is not understood, so it is timed only by the bytes that it moves.")
-        return [traffic(op, args, result)]
+        return [_traffic(op, args, result)]
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -141,33 +143,33 @@ class _FusedAttention(torch.autograd.Function):
         return None, None, *map(torch.empty_like, ctx.saved_tensors[:3])
 
 
-def name_of(op: OpOverload) -> str:
+def _name_of(op: OpOverload) -> str:
     return str(op.overloadpacket.__name__)
 
 
-def is_free(op: OpOverload) -> bool:
-    return op.is_view or name_of(op).startswith(_FREE)
+def _is_free(op: OpOverload) -> bool:
+    return op.is_view or _name_of(op).startswith(_FREE)
 
 
-def is_memory_bound(op: OpOverload) -> bool:
+def _is_memory_bound(op: OpOverload) -> bool:
     tagged = any(tag.name in ("pointwise", "reduction") for tag in op.tags)
-    return tagged or name_of(op) in _LOOK_UPS or any(part in name_of(op) for part in _MEMORY_BOUND)
+    return tagged or _name_of(op) in _LOOK_UPS or any(part in _name_of(op) for part in _MEMORY_BOUND)
 
 
-def traffic(op: OpOverload, arguments: object, result: object) -> Pointwise:
+def _traffic(op: OpOverload, arguments: object, result: object) -> Pointwise:
     """Every operand read once, and every result written. A look-up reads only what it returns."""
-    read = result if name_of(op) in _LOOK_UPS else arguments
+    read = result if _name_of(op) in _LOOK_UPS else arguments
     tensors = tensors_in([read, result])
     return Pointwise(sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors))
 
 
-def matrix_product(left: Tensor, right: Tensor, *, has_weights: bool, backward: bool) -> Matmul:
+def _matrix_product(left: Tensor, right: Tensor, *, has_weights: bool, backward: bool) -> Matmul:
     *batch, m, k = left.shape
     weight_gradient = backward and not has_weights and not batch
     return Matmul(m, right.shape[-1], k, math.prod(batch), has_weights or weight_gradient, weight_gradient)
 
 
-def convolution(
+def _convolution(
     source: Tensor,
     weight: Tensor,
     output: Tensor,
