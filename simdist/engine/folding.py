@@ -189,12 +189,12 @@ def _joined(arrays: list[NDArray[Any]], dtype: type) -> NDArray[Any]:
     return np.concatenate(arrays) if arrays else np.empty(0, dtype)
 
 
-class Effort(NamedTuple):
+class SimulationCost(NamedTuple):
     ops: int  # each leaves a span in memory
     seconds: float
 
 
-def effort(workload: Workload, folded: Folded) -> Effort:
+def effort(workload: Workload, folded: Folded) -> SimulationCost:
     """Of running `folded`. It errs high where many flows start and end at one instant."""
     routes = build_routes(simpy.Environment(), folded.shares)
     pooled_links: dict[FairShare | None, int] = defaultdict(int)
@@ -215,7 +215,7 @@ def effort(workload: Workload, folded: Folded) -> Effort:
             # A block's own messages cost nothing while it coasts through them.
             seconds += (transfers + in_blocks * crowded) * message_s / members[group]
             seconds += in_blocks * OP_S * (members[group] > 1)
-    return Effort(ops * workload.steps, seconds * workload.steps)
+    return SimulationCost(ops * workload.steps, seconds * workload.steps)
 
 
 def _messages(program: Program) -> tuple[Counter[Channel], Counter[Channel]]:

@@ -138,13 +138,6 @@ class FittedScenario:
         return _predicted(self.resolved, self.fit, self.job, steady_state(self.job, exact=self.exact))
 
 
-def predict_resolved(
-    resolved: Resolved, fit: BaselineFit, *, exact: bool = False
-) -> tuple[Prediction, Exposure]:
-    job = adjusted(resolved.job, fit.factors_for(resolved))
-    return _predicted(resolved, fit, job, steady_state(job, exact=exact))
-
-
 def _predicted(
     resolved: Resolved, fit: BaselineFit, job: Job, simulated: SteadyState
 ) -> tuple[Prediction, Exposure]:

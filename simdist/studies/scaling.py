@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from simdist.errors import LayoutError, Problem, in_one_line
-from simdist.job.resolve import resolve
 from simdist.job.what_if import resized
 from simdist.prediction.arguments import at_size, opened
 from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
 from simdist.prediction.draws import check_repeats
-from simdist.prediction.predict import Prediction, predict_resolved
+from simdist.prediction.predict import FittedScenario, Prediction
 from simdist.prediction.verdict import verdict
 from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
@@ -147,10 +146,10 @@ def predict_size(
 ) -> Prediction | Skipped:
     """One point of a curve. Given `repeats`, it is refused if so many like it would take too long."""
     try:
-        resolved = resolve(at_size(scenario, gpus))
+        fitted = FittedScenario(at_size(scenario, gpus), fit, exact=exact)
         if repeats:
-            check_repeats(resolved.job, repeats)
-        return predict_resolved(resolved, fit, exact=exact)[0]
+            check_repeats(fitted.resolved.job, repeats)
+        return fitted.prediction
     except LayoutError as error:
         return Skipped(gpus, error.problems)
 

@@ -19,7 +19,7 @@ from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
 from simdist.studies.grid import GPUS, Grid, GridPoint, Variant, read_grid
 from simdist.studies.scaling import Point, Skipped, curve_warnings, gain, predict_size
-from simdist.studies.sweep_results import Entry, ResultsFile, Row, columns_of, result_in
+from simdist.studies.sweep_results import ResultsFile, Row, StoredPoint, columns_of, result_in
 from simdist.workers import Progress, Scheduler, pool
 
 if TYPE_CHECKING:
@@ -132,10 +132,10 @@ def _as_curve(base: Scenario, variant: Variant, results: list[Row]) -> list[Row]
     return [row if row["skipped"] else completed(row) for row in results]
 
 
-def _entries(grid: Grid) -> list[Entry]:
+def _entries(grid: Grid) -> list[StoredPoint]:
     of_a_curve = dict.fromkeys(() if None in grid.sizes else _OF_A_CURVE)
     return [
-        Entry(_identity(grid.base, point), point.variant.columns, {GPUS: point.gpus} | of_a_curve)
+        StoredPoint(_identity(grid.base, point), point.variant.columns, {GPUS: point.gpus} | of_a_curve)
         for point in grid.points()
     ]
 

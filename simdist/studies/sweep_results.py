@@ -50,7 +50,7 @@ _OWN_COLUMNS = (SWEEP.key, "simdist", "point")
 _MAX_BYTES = 2**31
 
 
-class Entry(NamedTuple):
+class StoredPoint(NamedTuple):
     """A point of the sweep, as the file knows it."""
 
     digest: str  # of all that its result depends on
@@ -68,11 +68,11 @@ class ResultsFile:
         check_output(path, replace=True, inputs=inputs)
         self._columns: list[str] = []  # empty until this run has written the file
         self._their_columns: list[str] = []
-        self._entries: Sequence[Entry] = ()
+        self._entries: Sequence[StoredPoint] = ()
         self._rows: dict[int, Row] = {}
         self._added: dict[str, list[_Cells]] = defaultdict(list)  # by the user, to each row of a point
 
-    def resume(self, entries: Sequence[Entry], force: bool) -> dict[int, Row]:
+    def resume(self, entries: Sequence[StoredPoint], force: bool) -> dict[int, Row]:
         """The results that the file holds for these points. Any other row is refused, unless `force`."""
         self._entries = entries
         points = {entry.digest for entry in entries}

@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from simdist.formatting import format_duration
+from simdist.job.pipeline_schedules import INTERLEAVED
 from simdist.studies.search.branch_and_bound import TIE
 from simdist.studies.search.ranked_layout import LITTLE_SPARE, RankedLayout
 from simdist.studies.search.search import TOO_CLOSE, Search
@@ -13,7 +14,6 @@ from simdist.studies.search.warnings import CONTEXT_DOUBT
 from simdist.views.prediction import heading, memory, run_view, small_print, unseen_warnings
 from simdist.views.terminal import Figures, Paragraphs, arguments_view, labelled, text, verbatim
 
-_SCHEDULES = {"zero-bubble-1p": "zb-1p", "zero-bubble-2p": "zb-2p"}
 _ROLES = {"written": "yours", "without_context": "no cp"}
 _IDLE = "1", ""  # a column of nothing else is left out
 
@@ -132,7 +132,7 @@ def _legend(search: Search) -> Iterator[Text]:
     layouts = [one.layout() for one in search.rows().values()]
     marks = {
         "s: with sequence parallelism": any(one["sequence"] and one["tensor"] > 1 for one in layouts),
-        "virtual: interleaved stages": any(one["schedule"] == "interleaved" for one in layouts),
+        "virtual: interleaved stages": any(one["virtual_stages"] > 1 for one in layouts),
         "/n: replicas in a shard group": any(one["shard_group"] for one in layouts),
         "ps: parameter servers": any(one["sync"] == "ps" for one in layouts),
     }
@@ -142,7 +142,10 @@ def _legend(search: Search) -> Iterator[Text]:
 
 def _layout(one: RankedLayout) -> dict[str, str]:
     layout = one.layout()
-    schedule = _SCHEDULES.get(layout["schedule"], layout["schedule"]) if layout["pipeline"] > 1 else ""
+    schedule = layout["schedule"].replace("zero-bubble", "zb") if layout["pipeline"] > 1 else ""
+    if (virtual := layout["virtual_stages"]) > 1:
+        is_implied = schedule == INTERLEAVED.name  # it is the default with virtual stages
+        schedule = f"{virtual} virtual" if is_implied else f"{schedule}, {virtual} virtual"
     sharding = layout["sharding"] + (f"/{layout['shard_group']}" if layout["shard_group"] else "")
     servers = f"{layout['servers']} ps" if layout["servers"] else "ps"
     by_sync = {"ps": servers, "allreduce": sharding.replace("none", "")}
@@ -154,7 +157,7 @@ def _layout(one: RankedLayout) -> dict[str, str]:
         "ep": str(layout["expert"]),
         "dp": str(layout["data"]),
         "micro": str(layout["micro_batch"]),
-        "schedule": f"{layout['virtual_stages']} virtual" if schedule == "interleaved" else schedule,
+        "schedule": schedule,
         "sync": by_sync.get(layout["sync"], layout["sync"]),
         "recompute": layout["recompute"].replace("none", ""),
     }

@@ -123,7 +123,7 @@ def test_a_failed_simulation_exits_with_1(simdist, monkeypatch):
     def deadlock(*_, **__):
         raise SimulationError("deadlock at recv 3")
 
-    monkeypatch.setattr("simdist.studies.scaling.predict_resolved", deadlock)
+    monkeypatch.setattr("simdist.studies.scaling.FittedScenario", deadlock)
     assert simdist(QUICK, status=1).stderr.endswith(": deadlock at recv 3\n")
 
 

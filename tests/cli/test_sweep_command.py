@@ -60,15 +60,15 @@ def test_bad_input_is_named(simdist, arguments, cause):
 
 
 def test_a_terminated_sweep_says_how_to_go_on(simdist, monkeypatch):
-    predict = scaling.predict_resolved
+    predict = scaling.FittedScenario
 
-    def terminated_at_two(resolved, fit, **options):
-        if resolved.job.layout.gpus == 2:
+    def terminated_at_two(scenario, fit, **options):
+        if scenario.cluster.nodes * scenario.cluster.gpus_per_node == 2:
             signal.raise_signal(signal.SIGTERM)
-        return predict(resolved, fit, **options)
+        return predict(scenario, fit, **options)
 
     with monkeypatch.context() as patched:
-        patched.setattr(scaling, "predict_resolved", terminated_at_two)
+        patched.setattr(scaling, "FittedScenario", terminated_at_two)
         assert "out.csv" in simdist(f"{SWEEP} --gpus 1,2,4 -o out.csv", status=143).stderr
     assert "3 points, 1 reused, 0 skipped" in simdist(f"{SWEEP} --gpus 1,2,4 -o out.csv").stderr
     assert len(Path("out.csv").read_text().splitlines()) == 4

@@ -3,10 +3,10 @@ import json
 import pytest
 
 import simdist
+from simdist import override
 from simdist.job.factors import Factors, adjusted
 from simdist.job.resolve import resolve
 from simdist.prediction.steady_state import steady_state
-from simdist.scenario.loading import load, override
 
 JOB = {
     "model": "vgg16",
@@ -24,7 +24,7 @@ ONE_NODE, TWO_NODES = {"cluster.nodes": 1}, {"cluster.nodes": 2}
 
 def true_step_s(changes=None, **factors):
     """What a machine with these factors would be timed at."""
-    return steady_state(adjusted(resolve(load(JOB, changes or {})).job, Factors(**factors))).step_s
+    return steady_state(adjusted(resolve(override(JOB, changes or {})).job, Factors(**factors))).step_s
 
 
 def timed(*runs, **factors):
@@ -49,7 +49,7 @@ def test_a_pilot_finds_a_slow_network_and_predicts_the_whole_cluster():
 def test_a_network_that_overlap_hides_by_default_is_still_found():
     fast = {"cluster.network.kind": "infiniband", "cluster.network.bandwidth": "200 Gb/s"}
     runs = [ONE_GPU | fast, TWO_NODES | fast]
-    prediction = simdist.predict(override(load(timed(*runs, network=0.06)), fast))
+    prediction = simdist.predict(override(override(timed(*runs, network=0.06), {}), fast))
     assert prediction.factors["network"].speed == pytest.approx(0.06, rel=0.1)
 
 
@@ -60,16 +60,16 @@ def test_a_rate_and_a_step_time_say_the_same():
 
 
 def test_a_faster_network_does_not_rewrite_the_measurement():
-    scenario = load(timed(ONE_GPU, TWO_NODES, network=0.2))
+    scenario = override(timed(ONE_GPU, TWO_NODES, network=0.2), {})
     upgraded = simdist.predict(override(scenario, {"cluster.network.bandwidth": "100 Gb/s"}))
-    untimed = simdist.predict(load(JOB, {"cluster.network.bandwidth": "100 Gb/s"}))
+    untimed = simdist.predict(override(JOB, {"cluster.network.bandwidth": "100 Gb/s"}))
     assert upgraded.step_s == pytest.approx(untimed.step_s, rel=0.03)
     assert "network" not in upgraded.factors
     assert any("the network lapses" in warning for warning in upgraded.warnings)
 
 
 def test_a_factor_outlives_a_change_of_software():
-    scenario, change = load(timed(ONE_GPU, TWO_NODES, network=0.2)), {"sync.compression.kind": "fp16"}
+    scenario, change = override(timed(ONE_GPU, TWO_NODES, network=0.2), {}), {"sync.compression.kind": "fp16"}
     prediction = simdist.predict(override(scenario, change))
     assert prediction.step_s == pytest.approx(true_step_s(change, network=0.2), rel=0.02)
 
@@ -83,7 +83,7 @@ def test_a_baseline_without_a_set_stays_at_the_size_that_was_written():
 
 
 def test_the_result_spells_its_baselines_out_and_loads_again():
-    changed = load(timed(ONE_GPU, TWO_NODES, network=0.3), {"model": "resnet50", "cluster.nodes": 4})
+    changed = override(timed(ONE_GPU, TWO_NODES, network=0.3), {"model": "resnet50", "cluster.nodes": 4})
     result = json.loads(json.dumps(simdist.predict(changed).to_dict()))
     assert result["scenario"]["baselines"][0]["set"]["model.name"] == "vgg16"
     again = simdist.predict(result["scenario"]).to_dict()
@@ -123,20 +123,22 @@ def test_a_parameter_count_and_a_baseline_are_enough():
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"),
+    ("change", "key"),
     [
-        ({"baselines": {"step_s": 1}}, "expected a list"),
-        ({"baselines": [{"set": ONE_GPU}]}, "either step_s or samples_per_s"),
-        ({"baselines": [{"step_s": 1, "samples_per_s": 2}]}, "either step_s or samples_per_s"),
-        ({"baselines": [{"step_s": 0}]}, "above 0"),
-        ({"baselines": [{"step_s": 1, "set": {"cluster.node": 1}}]}, "did you mean cluster.nodes"),
-        ({"baselines": [{"step_s": 1, "set": {"parallel.pipeline": 3}}]}, "baselines.1: in the run that"),
-        ({"model": {"parameters": "1B"}}, "add a timed run"),
+        ({"baselines": {"step_s": 1}}, "baselines"),
+        ({"baselines": [{"set": ONE_GPU}]}, "baselines.1"),
+        ({"baselines": [{"step_s": 1, "samples_per_s": 2}]}, "baselines.1"),
+        ({"baselines": [{"step_s": 0}]}, "baselines.1.step_s"),
+        ({"baselines": [{"samples_per_s": 1e-320}]}, "baselines.1"),
+        ({"baselines": [{"step_s": 1, "set": {"cluster.node": 1}}]}, "baselines.1.set.cluster.node"),
+        ({"baselines": [{"step_s": 1, "set": {"parallel.pipeline": 3}}]}, "baselines.1"),
+        ({"model": {"parameters": "1B"}}, "model.parameters"),
     ],
 )
-def test_bad_baselines_are_refused(change, complaint):
-    with pytest.raises(simdist.ScenarioError, match=complaint):
+def test_bad_baselines_are_refused(change, key):
+    with pytest.raises(simdist.ScenarioError) as refusal:
         simdist.predict(JOB | change)
+    assert [problem.key for problem in refusal.value.problems] == [key]
 
 
 MLP = {"model.mlp": [4096] * 3, "training.micro_batch": 4096, "cluster.gpu": "a100-80gb-sxm"}
@@ -165,8 +167,8 @@ def test_a_counted_models_baseline_does_not_stretch_the_optimizer_or_invent_flop
 
 
 def test_a_counted_model_needs_a_baseline_of_its_own():
-    other = load(MLP | {"baselines": [{"step_s": 0.1}]}, {"model.parameters": "340M"})
-    with pytest.raises(simdist.ScenarioError, match="add a timed run"):
+    other = override(MLP | {"baselines": [{"step_s": 0.1}]}, {"model.parameters": "340M"})
+    with pytest.raises(simdist.ScenarioError, match=r"model\.parameters"):
         simdist.predict(other)
 
 
@@ -176,11 +178,6 @@ def test_baselines_that_disagree_widen_the_interval():
     )
     assert prediction.step_s_low < 0.01
     assert prediction.step_s_high > 0.02
-
-
-def test_an_impossible_timing_is_refused():
-    with pytest.raises(simdist.ScenarioError, match="cannot be right"):
-        simdist.predict(JOB | {"baselines": [{"samples_per_s": 1e-320}]})
 
 
 def test_a_run_with_jitter_is_reproduced_from_few_of_its_dear_predictions(monkeypatch):

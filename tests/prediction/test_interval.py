@@ -3,10 +3,10 @@ import math
 import pytest
 
 import simdist
+from simdist import override
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import resolve
 from simdist.prediction.interval import VALIDATED_GENERATIONS, VALIDATED_GPUS, Exposure, LinkExposure, bounds
-from simdist.scenario.loading import load
 from simdist.studies.validate.validation import shipped_runs, size_of
 
 JOB = {
@@ -69,5 +69,5 @@ def test_no_run_is_expected_to_outpace_its_loader():
     assert prediction.samples_per_s_interval[1] == pytest.approx(4 * 5)
     assert prediction.bottleneck == "input"
     # The loader hides every wait for gradients, which leaves only their drag on the kernels beside them.
-    drag = resolve(load(JOB)).job.gradients.drag
+    drag = resolve(override(JOB, {})).job.gradients.drag
     assert prediction.breakdown_s["gradient_sync"] <= drag * prediction.breakdown_s["compute"]

@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from simdist import ScenarioError, predict, scaling_curve
+from simdist import ScenarioError, override, predict, scaling_curve
 from simdist.formatting import format_span
-from simdist.scenario.loading import load
 from simdist.units import parse_power, parse_span
 
 JOB = {
@@ -18,7 +17,7 @@ OWNED = {"price": {"purchase": "100k", "lifetime": "10000 h", "power": "5 kW", "
 
 
 def predicted(*changes):
-    return predict(load(JOB, {key: value for change in changes for key, value in change.items()}))
+    return predict(override(JOB, {key: value for change in changes for key, value in change.items()}))
 
 
 def test_an_undisturbed_run_is_its_steps_end_to_end():
@@ -105,7 +104,7 @@ def test_a_chosen_interval_is_used_and_the_best_is_given_beside_it():
 
 @pytest.mark.parametrize("settings", [{}, {"run.checkpoint_time": "15 s", "run.restart_time": "5 min"}])
 def test_llama_3_keeps_over_nine_tenths_of_its_time(settings):
-    run = predict(load("llama3-405b", {"run.tokens": "15T"} | settings)).run
+    run = predict(override("llama3-405b", {"run.tokens": "15T"} | settings)).run
     assert 0.9 < run.goodput < 0.95
     assert run.failures / run.days.expected * 54 == pytest.approx(419)
 
@@ -133,23 +132,24 @@ def test_a_curve_says_when_its_batch_grows():
 
 
 @pytest.mark.parametrize(
-    ("changes", "said"),
+    ("changes", "key"),
     [
-        ({"run.samples": 5}, "give one length"),
-        ({"run.tokens": None, "run.restart_time": "1 h"}, "missing its length"),
-        ({"run.tokens": None, "run.epochs": 3}, "needs run.dataset_samples"),
-        ({"model": "alexnet", "training.seq_len": None}, "not made of tokens"),
-        ({"price": {"gpu_hour": 1, "node_hour": 8}}, "give one rent"),
-        ({"price.purchase": "30.000"}, "ambiguous"),
-        ({"run.restart_time": 10}, "no unit"),
-        ({"run.restart_time": "200 years"}, "over 100 years"),
-        ({"run.restart_time": "10 m"}, "not a unit of time"),
-        ({"run.failures_per_gpu_year": 1e6, "run.restart_time": "1 year"}, "would never end"),
+        ({"run.samples": 5}, "run.samples"),
+        ({"run.tokens": None, "run.restart_time": "1 h"}, "run"),
+        ({"run.tokens": None, "run.epochs": 3}, "run.epochs"),
+        ({"model": "alexnet", "training.seq_len": None}, "run.tokens"),
+        ({"price": {"gpu_hour": 1, "node_hour": 8}}, "price.node_hour"),
+        ({"price.purchase": "30.000"}, "price.purchase"),
+        ({"run.restart_time": 10}, "run.restart_time"),
+        ({"run.restart_time": "200 years"}, "run.restart_time"),
+        ({"run.restart_time": "10 m"}, "run.restart_time"),
+        ({"run.failures_per_gpu_year": 1e6, "run.restart_time": "1 year"}, "run"),
     ],
 )
-def test_refusals(changes, said):
-    with pytest.raises(ScenarioError, match=said):
+def test_refusals(changes, key):
+    with pytest.raises(ScenarioError) as refusal:
         predicted(changes)
+    assert [problem.key for problem in refusal.value.problems] == [key]
 
 
 @pytest.mark.parametrize(

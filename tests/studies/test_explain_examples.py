@@ -5,12 +5,11 @@ from itertools import pairwise
 import pytest
 
 from simdist import explain, predict, scaling_curve
-from simdist.scenario.settings import examples
 from simdist.units import parse_rate
 
 
 def example(name, **changes):
-    return {"include": str(examples()[name])} | {key.replace("__", "."): v for key, v in changes.items()}
+    return {"include": name} | {key.replace("__", "."): v for key, v in changes.items()}
 
 
 def fix(found, words):

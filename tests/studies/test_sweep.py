@@ -97,14 +97,14 @@ def test_what_is_bad_everywhere_is_refused_before_any_work(out, vary, cause):
 
 
 def test_a_point_that_fails_is_recorded_and_the_rest_go_on(monkeypatch):
-    predict = scaling.predict_resolved
+    predict = scaling.FittedScenario
 
-    def failing(resolved, fit, **options):
-        if resolved.scenario.training.micro_batch == 8:
+    def failing(scenario, fit, **options):
+        if scenario.training.micro_batch == 8:
             raise simdist.SimulationError("deadlock")
-        return predict(resolved, fit, **options)
+        return predict(scenario, fit, **options)
 
-    monkeypatch.setattr(scaling, "predict_resolved", failing)
+    monkeypatch.setattr(scaling, "FittedScenario", failing)
     swept = simdist.sweep(JOB, {BATCH: [8, 16]}, workers=1)
     assert swept["skipped"][0] == "the simulation failed: deadlock" and swept["step_s"][1] > 0
 

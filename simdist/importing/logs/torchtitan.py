@@ -27,6 +27,7 @@ from simdist.importing.logs.timed_runs import (
     steady_time,
     whole,
 )
+from simdist.job.pipeline_schedules import SCHEDULES
 from simdist.models.catalog import MODELS
 from simdist.models.transformer import Transformer
 
@@ -48,7 +49,7 @@ _SIZES = {
 _DEGREES = {"tp": "parallel.tensor", "cp": "parallel.context", "pp": "parallel.pipeline"}
 _DATA_AXES = ("dp", "dp_replicate", "dp_shard", "dp_shard_mod_ep", "dp_shard_in_ep")
 _SCHEDULE = r"pipeline schedule (\w+)"
-_SCHEDULES = {"GPipe": "gpipe", "1F1B": "1f1b", "Interleaved1F1B": "interleaved"}
+_SCHEDULES = {one.pytorch_name: name for name, one in SCHEDULES.items() if one.pytorch_name}
 _NO_STEP_TIME = (
     "It gives only tokens/s for each GPU, which is no baseline. Import more of the log, or pass "
     "`--set training.micro_batch=B --set training.seq_len=S --force`, and any `parallel` keys."

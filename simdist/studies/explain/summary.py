@@ -162,7 +162,8 @@ def _advice(explanation: "Explanation") -> Iterator[str]:
         yield f"{lead}, {_priced(best)}.{_CATCHES[best.kind]}"
         if explanation.after_hardware and explanation.after_hardware[0] is best:
             gain = gain_in_words(explanation.after_hardware[-1].gain)
-            yield f"Then these help too, for {gain} in all: {actions_in_words(explanation.after_hardware[1:])}."
+            actions = actions_in_words(explanation.after_hardware[1:])
+            yield f"Then these help too, for {gain} in all: {actions}."
     elif not so_far:
         yield f"No fix that simdist tried gains {WORTH_A_WORD:.0%} alone."
 

@@ -20,7 +20,7 @@ from simdist.prediction.baselines.fit import BaselineFit, fit_runs
 from simdist.prediction.baselines.runs import TimedRun
 from simdist.prediction.display import Displayed
 from simdist.prediction.interval import Exposure
-from simdist.prediction.predict import predict_resolved
+from simdist.prediction.predict import FittedScenario
 from simdist.scenario.loading import cluster_in, load
 from simdist.studies.validate.runs import MeasuredRun, read_runs
 from simdist.workers import Progress, Scheduler, pool
@@ -255,8 +255,8 @@ def _run_trial(trial: Trial) -> list[Outcome]:
 
 def _outcome(mode: Mode, run: MeasuredRun, fit: BaselineFit) -> Outcome:
     try:
-        resolved = resolve(load(run.values))
-        prediction, exposure = predict_resolved(resolved, fit)
+        fitted = FittedScenario(load(run.values), fit)
+        resolved, prediction, exposure = fitted.resolved, fitted.prediction, fitted.exposure
         measured_s = TimedRun.of(resolved, run.step_s, run.samples_per_s).step_s if run.is_timed else math.nan
     except ScenarioError as error:
         return _refused(mode, run, in_one_line(error.problems))

@@ -27,7 +27,7 @@ _COLOURS = {
 }
 
 
-class _Span(NamedTuple):
+class _Bar(NamedTuple):
     start_s: float
     end_s: float
     name: str
@@ -46,7 +46,7 @@ def timeline_figure(tracks: Tracks) -> go.Figure:
     return styled(figure, 150 + _ROW_PIXELS * len(rows), barmode="overlay", xaxis=xaxis, yaxis=row_axis(rows))
 
 
-def _series(kind: str, spans: list[tuple[int, _Span]], scale: float) -> go.Bar:
+def _series(kind: str, spans: list[tuple[int, _Bar]], scale: float) -> go.Bar:
     side = -1 if kind == "forward" else 1  # so that the two passes can share a slot
     return bars(
         kind,
@@ -59,18 +59,18 @@ def _series(kind: str, spans: list[tuple[int, _Span]], scale: float) -> go.Bar:
     )
 
 
-def _stream_rows(tracks: Tracks) -> dict[str, dict[str, list[_Span]]]:
+def _stream_rows(tracks: Tracks) -> dict[str, dict[str, list[_Bar]]]:
     """By title, and then by kind."""
     every = list(tracks.ranks)
     ranks = {every[index] for index in np.linspace(0, len(every) - 1, _MOST_RANKS).round().astype(int)}
     events = (event for event in tracks.events if event.rank in ranks)
-    rows: dict[str, dict[str, list[_Span]]] = defaultdict(lambda: defaultdict(list))
+    rows: dict[str, dict[str, list[_Bar]]] = defaultdict(lambda: defaultdict(list))
     for event in sorted(events, key=lambda e: (e.rank, _stream(e) != MAIN, _stream(e), e.start_s)):
         spans = rows[f"{tracks.ranks[event.rank].title}: {_stream(event)}"][_kind(event)]
         is_same_pass = spans and event.kind == "kernel" and spans[-1].name == event.name
         continues = is_same_pass and event.start_s - spans[-1].end_s < tracks.end_s / _SLOTS
         start_s = spans.pop().start_s if continues else event.start_s
-        spans.append(_Span(start_s, event.end_s, event.name))
+        spans.append(_Bar(start_s, event.end_s, event.name))
     return {
         title: {kind: _visible(spans, tracks.end_s) for kind, spans in kinds.items()}
         for title, kinds in rows.items()
@@ -92,26 +92,24 @@ def _kind(event: Event) -> str:
     return spaced(event.cause)
 
 
-def _link_rows(tracks: Tracks) -> dict[str, dict[str, list[_Span]]]:
+def _link_rows(tracks: Tracks) -> dict[str, dict[str, list[_Bar]]]:
     busiest: dict[str, Levels] = {}
     for (name, _), levels in tracks.links.items():
         busiest.setdefault(name, levels)
     rows = {}
     for name, levels in list(busiest.items())[:_MOST_LINKS]:
-        spans = (
-            _Span(since, until, name, level) for (since, level), (until, _) in itertools.pairwise(levels)
-        )
+        spans = (_Bar(since, until, name, level) for (since, level), (until, _) in itertools.pairwise(levels))
         rows[name] = {_LINK: list(_in_slots(spans, tracks.end_s))}
     return rows
 
 
-def _visible(spans: list[_Span], end_s: float) -> list[_Span]:
+def _visible(spans: list[_Bar], end_s: float) -> list[_Bar]:
     """A sliver drawn a pixel wide would look many times as long as it is."""
     long = [span for span in spans if span.end_s - span.start_s >= end_s / _SLOTS]
     return [*long, *_in_slots((span for span in spans if span.end_s - span.start_s < end_s / _SLOTS), end_s)]
 
 
-def _in_slots(spans: Iterable[_Span], end_s: float) -> Iterator[_Span]:
+def _in_slots(spans: Iterable[_Bar], end_s: float) -> Iterator[_Bar]:
     slot_s, filled = end_s / _SLOTS, defaultdict[int, float](float)
     for span in spans:
         for slot in range(int(span.start_s / slot_s), int(span.end_s / slot_s) + 1):
@@ -120,6 +118,6 @@ def _in_slots(spans: Iterable[_Span], end_s: float) -> Iterator[_Span]:
             )
     for slot, share in filled.items():
         if share >= 0.005:
-            yield _Span(
+            yield _Bar(
                 slot * slot_s, (slot + 1) * slot_s, f"{min(share, 1):.0%} of the time", min(share, 1.0)
             )
