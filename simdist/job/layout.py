@@ -11,7 +11,7 @@ from simdist.job.pipeline_schedules import (
     PLAIN,
     SCHEDULES,
     PipelineSchedule,
-    Position,
+    StagePosition,
     chunks_by_stage,
 )
 from simdist.models.layer import Axis
@@ -64,9 +64,9 @@ class Layout:
         """Experts are split by tensor only where the stage has GPUs for both."""
         return self.tensor if self.split_experts and self.stage_gpus % (self.expert * self.tensor) == 0 else 1
 
-    def position(self, stage: int) -> Position:
+    def position(self, stage: int) -> StagePosition:
         """Of a stage, for its schedule."""
-        return Position(stage, self.pipeline, self.virtual_stages, self.micro_batches)
+        return StagePosition(stage, self.pipeline, self.virtual_stages, self.micro_batches)
 
     def stage_of(self, chunk: int) -> int:
         """The stage that holds a chunk."""

@@ -21,7 +21,7 @@ class Action(NamedTuple):
     micro_batch: int
 
 
-class Position(NamedTuple):
+class StagePosition(NamedTuple):
     """A stage's place in its pipeline, whose `stages × virtual_stages` chunks are numbered in model order."""
 
     stage: int
@@ -44,7 +44,7 @@ class PipelineSchedule:
     """When each stage runs which pass. It holds no times: a pass starts as soon as its input has come."""
 
     name: str  # as `parallel.schedule` gives it
-    order: Callable[[Position], list[Action]]  # one stage's passes in a step
+    order: Callable[[StagePosition], list[Action]]  # one stage's passes in a step
     stage_of: Callable[[int, int], int] = looped  # of a chunk, among so many stages
     virtual_stages: int = 1  # the chunks on each stage; if above 1, `parallel.virtual_stages` may change it
     splits_backward: bool = False  # `weights` passes compute the weight gradients
@@ -57,7 +57,7 @@ class PipelineSchedule:
         return "weights" if self.splits_backward else "backward"
 
     @cache  # noqa: B019 (the records last as long as the program)
-    def shortened(self, at: Position) -> Position:
+    def shortened(self, at: StagePosition) -> StagePosition:
         """With fewer micro-batches, where the stage then holds as many activations at its peak."""
         two, three = (at._replace(micro_batches=rounds * at.stages) for rounds in (2, 3))
         has_like_rounds = at.virtual_stages == 1 or at.micro_batches % at.stages == 0
@@ -69,7 +69,7 @@ class PipelineSchedule:
         kinds = KINDS[: KINDS.index(self.last_kind) + 1]
         orders = []
         for stage in range(stages):
-            orders.append(deque(self.order(Position(stage, stages, virtual_stages, micro_batches))))
+            orders.append(deque(self.order(StagePosition(stage, stages, virtual_stages, micro_batches))))
             if sorted(orders[-1]) != sorted(
                 product(kinds, chunks_by_stage(self, stages, virtual_stages)[stage], range(micro_batches))
             ):
@@ -81,17 +81,17 @@ class PipelineSchedule:
             raise SimulationError(f"{self.name} deadlocks: {stuck[0]} waits for a pass that cannot start")
 
 
-def gpipe(at: Position) -> list[Action]:
+def gpipe(at: StagePosition) -> list[Action]:
     """All forward passes, then all backward passes (Huang et al., 2019)."""
     return _alternate(*_plain_passes(at), ahead=at.micro_batches)
 
 
-def one_forward_one_backward(at: Position) -> list[Action]:
+def one_forward_one_backward(at: StagePosition) -> list[Action]:
     """PipeDream-Flush (Narayanan et al., 2021)."""
     return _alternate(*_plain_passes(at), ahead=at.stages_after)
 
 
-def interleaved(at: Position) -> list[Action]:
+def interleaved(at: StagePosition) -> list[Action]:
     """Megatron's: rounds of micro-batches visit each of the stage's chunks in turn."""
     count = max(at.micro_batches // at.stages, 1)
     rounds = [range(at.micro_batches * i // count, at.micro_batches * (i + 1) // count) for i in range(count)]
@@ -106,12 +106,12 @@ def interleaved(at: Position) -> list[Action]:
     return _alternate(forwards, backwards, ahead=(at.virtual_stages - 1) * longest + 2 * at.stages_after)
 
 
-def zero_bubble_1p(at: Position) -> list[Action]:
+def zero_bubble_1p(at: StagePosition) -> list[Action]:
     """ZB-H1 (Qi et al., 2024): later stages put off weight gradients, up to the first stage's memory."""
     return _with_weights(one_forward_one_backward(at), lag=at.stage)
 
 
-def zero_bubble_2p(at: Position) -> list[Action]:
+def zero_bubble_2p(at: StagePosition) -> list[Action]:
     """ZB-H2: more forward passes fill the wait for the first backward pass, for twice the memory."""
     return _with_weights(_alternate(*_plain_passes(at), ahead=2 * at.stages_after), lag=2 * at.stage)
 
@@ -139,7 +139,7 @@ def chunks_by_stage(schedule: PipelineSchedule, stages: int, virtual_stages: int
 
 
 @cache
-def most_in_flight(schedule: PipelineSchedule, at: Position) -> int:
+def most_in_flight(schedule: PipelineSchedule, at: StagePosition) -> int:
     """The most forward passes whose activations the stage holds at once."""
     changes = ((kind == "forward") - (kind == schedule.last_kind) for kind, _, _ in schedule.order(at))
     return max(accumulate(changes))
@@ -157,7 +157,7 @@ def _input_of(action: Action, last_chunk: int) -> Action | None:
     )
 
 
-def _plain_passes(at: Position) -> tuple[list[Action], list[Action]]:
+def _plain_passes(at: StagePosition) -> tuple[list[Action], list[Action]]:
     batches = range(at.micro_batches)
     forwards = [Action("forward", at.stage, batch) for batch in batches]
     return forwards, [Action("backward", at.stage, batch) for batch in batches]

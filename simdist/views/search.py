@@ -132,7 +132,7 @@ def _legend(search: Search) -> Iterator[Text]:
     layouts = [one.layout() for one in search.rows().values()]
     marks = {
         "s: with sequence parallelism": any(one["sequence"] and one["tensor"] > 1 for one in layouts),
-        "virtual: interleaved stages": any(one["virtual_stages"] > 1 for one in layouts),
+        "virtual: interleaved stages": any((one["virtual_stages"] or 1) > 1 for one in layouts),
         "/n: replicas in a shard group": any(one["shard_group"] for one in layouts),
         "ps: parameter servers": any(one["sync"] == "ps" for one in layouts),
     }
@@ -143,7 +143,7 @@ def _legend(search: Search) -> Iterator[Text]:
 def _layout(one: RankedLayout) -> dict[str, str]:
     layout = one.layout()
     schedule = layout["schedule"].replace("zero-bubble", "zb") if layout["pipeline"] > 1 else ""
-    if (virtual := layout["virtual_stages"]) > 1:
+    if (virtual := layout["virtual_stages"] or 1) > 1:
         is_implied = schedule == INTERLEAVED.name  # it is the default with virtual stages
         schedule = f"{virtual} virtual" if is_implied else f"{schedule}, {virtual} virtual"
     sharding = layout["sharding"] + (f"/{layout['shard_group']}" if layout["shard_group"] else "")

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from simdist import SimulationError
-from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule, Position, most_in_flight
+from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule, StagePosition, most_in_flight
 from tests.schedules.rig import near, on_the_rig, write_profile
 
 KINDS = {"F": "forward", "B": "backward", "I": "backward", "W": "weights"}
@@ -12,14 +12,14 @@ SHAPES = [(stages, batches) for stages in (2, 3, 4, 8) for batches in (1, 2, 3, 
 
 
 def order(schedule, stage, stages, batches, virtual=1):
-    return SCHEDULES[schedule].order(Position(stage, stages, virtual, batches))
+    return SCHEDULES[schedule].order(StagePosition(stage, stages, virtual, batches))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 def test_every_schedule_is_valid_and_a_shortened_step_holds_as_much(schedule):
     for stages, batches in SHAPES:
         schedule.validate(stages, schedule.virtual_stages, batches)
-        for at in (Position(stage, stages, schedule.virtual_stages, batches) for stage in range(stages)):
+        for at in (StagePosition(stage, stages, schedule.virtual_stages, batches) for stage in range(stages)):
             assert most_in_flight(schedule, schedule.shortened(at)) == most_in_flight(schedule, at)
 
 
@@ -67,7 +67,7 @@ def test_a_schedule_places_its_chunks_as_it_likes(monkeypatch, tmp_path):
     [("gpipe", [12] * 4), ("1f1b", [4, 3, 2, 1]), ("zero-bubble-1p", [4] * 4), ("zero-bubble-2p", [7] * 4)],
 )
 def test_each_stage_holds_the_activations_that_the_papers_give(schedule, held):
-    assert [most_in_flight(SCHEDULES[schedule], Position(stage, 4, 1, 12)) for stage in range(4)] == held
+    assert [most_in_flight(SCHEDULES[schedule], StagePosition(stage, 4, 1, 12)) for stage in range(4)] == held
 
 
 @pytest.fixture(scope="module")

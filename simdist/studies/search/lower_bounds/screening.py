@@ -15,7 +15,7 @@ from simdist.cost.memory import needed_bytes
 from simdist.errors import ScenarioError
 from simdist.hardware.fabric import ClusterSpec
 from simdist.job.job import Job
-from simdist.job.pipeline_schedules import SCHEDULES, Position, most_in_flight
+from simdist.job.pipeline_schedules import SCHEDULES, StagePosition, most_in_flight
 from simdist.job.stages import like_blocks
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.baselines.unexplained import Carried, least_carried
@@ -171,7 +171,7 @@ class _Layers:
 
 def _in_flight(choice: Choice, stage: int) -> int:
     schedule = SCHEDULES[choice.schedule]
-    at = Position(stage, choice.pipeline, choice.virtual_stages, choice.micro_batches)
+    at = StagePosition(stage, choice.pipeline, choice.virtual_stages, choice.micro_batches)
     return most_in_flight(schedule, schedule.shortened(at))
 
 
