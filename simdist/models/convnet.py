@@ -155,6 +155,11 @@ class Maps:
             self._swept(_FORK)
         return self
 
+    def join(self, *others: "Maps") -> "Maps":
+        """`concat` as a method, which calibration's real feature maps have too."""
+        channels = self.channels + sum(other.channels for other in others)
+        return Maps(self.tape, channels, self.image)._swept(_CONCAT)
+
     def loss(self) -> "Maps":
         """Softmax and cross-entropy over the channels."""
         return self._swept(_LOSS)
@@ -179,8 +184,7 @@ class Maps:
 
 def concat(first: Maps, *others: Maps) -> Maps:
     """The branches' channels side by side."""
-    channels = first.channels + sum(other.channels for other in others)
-    return Maps(first.tape, channels, first.image)._swept(_CONCAT)
+    return first.join(*others)
 
 
 class ConvBlock(NamedTuple):
