@@ -5,11 +5,13 @@ import pickle
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import compress, count
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
-from scipy.optimize import least_squares, minimize
+from scipy.optimize import approx_fprime, least_squares, minimize
 
 from simdist.cost.constants import Key, constants, read_table, trying
 from simdist.job.factors import Factors, adjusted
@@ -30,9 +32,9 @@ from simdist.studies.validate.validation import (
 from simdist.workers import Pool, pool
 from simdist_calibration.fitting.solver import Ranges, Vector, balanced, listed_keys, save, softened, thinned
 
-ROUNDS, STEPS_PER_ROUND = 2, 3
-TRUST = 0.2  # of a constant's range, in one step
-DIFFERENCE = 0.04
+MOST_TRIES = 10
+STEPS_PER_SLOPES = 5  # slopes cost a simulation for each constant, so several steps share them
+DIFFERENCE = 0.04  # of a constant's range, for its slope
 PRIOR_WEIGHT = 6e-4
 OUTLIER_SCALE = 0.02  # small, since the scores are medians and a few runs are slow for unknown reasons
 ANCHOR_WEIGHT = 0.25  # of a series' smallest run, predicted blind; the others are scored from it
@@ -137,37 +139,36 @@ class RunFit:
         )
 
     def solve(self) -> dict[Key, float]:
-        """The best values, of only those constants that some run depends on.
+        """The best values, of only those constants that some run depends on. It prints its progress."""
+        errors_at, steps, slopes = cache(self._errors), count(), np.empty((0, 0))
 
-        Slopes cost many simulations, so each round takes them once, and SciPy's least squares then solves
-        that linear model a few times. A step is kept if simulating it confirms the gain.
-        """
-        position = self.ranges.present()
-        errors = self._errors(position)
-        for _ in range(ROUNDS):
-            values, nudged = self.ranges.values(position), self.ranges.values(position + DIFFERENCE)
-            slopes = np.concatenate(self.running.map(partial(_slopes, values, nudged), self.cases, slow=True))
-            trust = TRUST
-            for _ in range(STEPS_PER_ROUND):
-                tried = self._step(position, errors, slopes, trust)
-                new_errors = self._errors(tried)
-                before, after = self._loss(position, errors), self._loss(tried, new_errors)
-                print(f"loss {before:.5f} -> {after:.5f}", flush=True)
-                position, errors, trust = (
-                    (tried, new_errors, trust) if after < before else (position, errors, trust / 3)
-                )
+        def residuals(position: Vector) -> Vector:
+            return self._residuals(position, errors_at(tuple(position)))
+
+        def jacobian(position: Vector) -> Any:
+            nonlocal slopes
+            if next(steps) % STEPS_PER_SLOPES == 0:
+                slopes = self._slopes(position)
+            errors = errors_at(tuple(position))
+
+            def linearised(moved: Vector) -> Any:
+                return self._residuals(moved, errors + slopes @ (moved - position))
+
+            return approx_fprime(position, linearised)
+
+        start = self.ranges.present()
+        best = least_squares(residuals, start, jacobian, bounds=(0, 1), max_nfev=MOST_TRIES, verbose=2).x
         informed = np.abs(slopes).max(axis=0) > 0
         informed[self.parent[informed & (self.parent >= 0)]] = True
-        return {
-            key: value
-            for (key, value), used in zip(self.ranges.values(position).items(), informed, strict=True)
-            if used
-        }
+        return dict(compress(self.ranges.values(best).items(), informed))
 
-    def _errors(self, position: Vector) -> Vector:
-        return np.concatenate(
-            self.running.map(partial(_errors, self.ranges.values(position)), self.cases, slow=True)
-        )
+    def _errors(self, position: tuple[float, ...]) -> Vector:
+        values = self.ranges.values(np.array(position))
+        return np.concatenate(self.running.map(partial(_errors, values), self.cases, slow=True))
+
+    def _slopes(self, position: Vector) -> Vector:
+        values, nudged = self.ranges.values(position), self.ranges.values(position + DIFFERENCE)
+        return np.concatenate(self.running.map(partial(_slopes, values, nudged), self.cases, slow=True))
 
     def _residuals(self, position: Vector, errors: Vector) -> Vector:
         """Layouts also count by how they differ within a source, since that is what picks the best one."""
@@ -177,24 +178,8 @@ class RunFit:
             contrasts[own] = errors[own] - errors[own].mean()
         drawn_to = np.where(self.parent >= 0, position[self.parent], 0.5)
         prior = math.sqrt(PRIOR_WEIGHT) * (position - drawn_to) * np.where(self.parent >= 0, 0.7, 0.5)
-        return np.concatenate(
-            [
-                self.scale * softened(errors, OUTLIER_SCALE),
-                self.scale * softened(contrasts, OUTLIER_SCALE) / 2,
-                prior,
-            ]
-        )
-
-    def _loss(self, position: Vector, errors: Vector) -> float:
-        return float(np.sum(self._residuals(position, errors) ** 2))
-
-    def _step(self, position: Vector, errors: Vector, slopes: Vector, trust: float) -> Vector:
-        bounds = np.maximum(position - trust, 0.0), np.minimum(position + trust, 1.0)
-
-        def linearised(moved: Vector) -> Vector:
-            return self._residuals(moved, errors + slopes @ (moved - position))
-
-        return least_squares(linearised, position, bounds=bounds).x
+        misses, unevenness = (self.scale * softened(part, OUTLIER_SCALE) for part in (errors, contrasts))
+        return np.concatenate([misses, unevenness / 2, prior])
 
 
 def _cases() -> list[FittedRuns]:
