@@ -102,18 +102,23 @@ class Cuda(DeviceUnderTest):
         self.precisions = tuple(name for name, first in _PRECISIONS.items() if self.capability >= first)
 
     def synchronize(self) -> None:
+        """Waits for every stream of this GPU."""
         torch.cuda.synchronize(self.torch_device)
 
     def hold(self, seconds: float) -> None:
+        """Queues a kernel that spins for at least `seconds`."""
         torch.cuda._sleep(int(seconds * _FASTEST_CLOCK_HZ))  # type: ignore[no-untyped-call]
 
     def release_memory(self) -> None:
+        """Empties PyTorch's caching allocator."""
         torch.cuda.empty_cache()
 
     def select(self) -> None:
-        torch.cuda.set_device(self.torch_device)  # events, and the wait in `hold`, go to the current device
+        """Makes it CUDA's current device, to which events and the wait in `hold` go."""
+        torch.cuda.set_device(self.torch_device)
 
     def rivals(self) -> str | None:
+        """A warning, if more of its memory is in use than an idle GPU holds."""
         free_bytes, total_bytes = torch.cuda.mem_get_info(self.torch_device)
         if total_bytes - free_bytes < _IDLE_GPU_BYTES:
             return None
@@ -122,6 +127,7 @@ class Cuda(DeviceUnderTest):
         )
 
     def versions(self) -> dict[str, str]:
+        """Also those of the driver, CUDA and cuDNN."""
         return super().versions() | {
             "driver": _nvidia_driver(),
             "cuda": str(torch.version.cuda),
@@ -141,6 +147,7 @@ class CpuUnderTest(DeviceUnderTest):
         self.precisions = ("fp32",)
 
     def rivals(self) -> str | None:
+        """A warning, if the load average leaves too few cores for PyTorch's threads."""
         # This process is one of the load, since it has just imported PyTorch.
         load, cores = os.getloadavg()[0], os.cpu_count() or 1
         if load - 1 + self.processors <= cores:
@@ -148,6 +155,7 @@ class CpuUnderTest(DeviceUnderTest):
         return f"The load average was {load:.1f}, on {cores} cores. {_RETRY}"
 
     def versions(self) -> dict[str, str]:
+        """Also the vector instructions that PyTorch uses."""
         return super().versions() | {"instructions": torch.backends.cpu.get_cpu_capability()}
 
 

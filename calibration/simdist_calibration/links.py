@@ -10,13 +10,7 @@ import torch.distributed as dist
 
 from simdist.scenario.calibration import Calibration, FanIn, MeasuredCurve, MeasuredPoint
 from simdist.scenario.schema import Collective, TransportName
-from simdist_calibration.device import (
-    DeviceUnderTest,
-    describe,
-    first_line,
-    now,
-    unless_out_of_memory,
-)
+from simdist_calibration.device import DeviceUnderTest, describe, first_line, now, unless_out_of_memory
 from simdist_calibration.ranks import Team, teams_of, transport_of, wait_for
 from simdist_calibration.timing import Effort, Progress, Work, measure, rounded
 

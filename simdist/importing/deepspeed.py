@@ -8,7 +8,7 @@ from typing import Any
 
 from simdist.files.text import SourceFile, value_at
 from simdist.formatting import shown
-from simdist.importing.imported_file import ImportedFile, unsupported
+from simdist.importing.imported_file import ImportedFile, known, unsupported
 from simdist.scenario.values import unmistakable
 
 KIND = "deepspeed-config"
@@ -23,7 +23,13 @@ _BATCH_KEYS = {
     "training.accumulation": "gradient_accumulation_steps",
 }
 _BUCKET, _OVERLAP = "zero_optimization.reduce_bucket_size", "zero_optimization.overlap_comm"
-_OPTIMIZERS = {"adam": "adam", "lamb": "lamb", "sgd": "sgd"}
+_OPTIMIZERS = ("adam", "lamb", "sgd")  # as a part of its name, such as FusedAdam
+_PRECISIONS = {
+    "bf16.enabled": "bf16",
+    "bfloat16.enabled": "bf16",
+    "fp16.enabled": "fp16",
+    "amp.enabled": "fp16",
+}
 
 
 class _DeepSpeedConfig:
@@ -49,22 +55,24 @@ class _DeepSpeedConfig:
             raise self.file.refusal(f"{path}: expected true or false, not {shown(value)}")
         return None if value in (None, AUTO) else bool(value)
 
+    def if_auto(self, path: str) -> str | None:
+        return AUTO if self.written(path) == AUTO else None
+
     def is_on(self, path: str) -> bool:
         return self.written(path) not in (None, False, AUTO, "none")
 
 
 def recognises(file: SourceFile) -> bool:
-    """The Trainer's saved state has a `train_batch_size` too."""
+    """Whether it is JSON with a key of DeepSpeed's, other than the Trainer's saved state, which has one."""
     document = _strict(file).json
     return isinstance(document, dict) and bool(_SIGNS & set(document)) and "log_history" not in document
 
 
 def read(file: SourceFile) -> ImportedFile:
+    """The batch, precision, optimizer and ZeRO settings. A value that is "auto" sets nothing."""
     config = _DeepSpeedConfig(_strict(file))
     stage = _stage(config)
-    batch = {key: config.count(name) for key, name in _BATCH_KEYS.items()}
-    settings = {"software.framework": "deepspeed", **_training(config, batch), **_sync(config, stage)}
-    settings = {key: value for key, value in settings.items() if value is not None}
+    settings = known({"software.framework": "deepspeed", **_training(config), **_sync(config, stage)})
     summary = _summary(config, stage, settings)
     return ImportedFile(KIND, summary, _facts(config, stage), settings, warnings=tuple(_warnings(config)))
 
@@ -86,8 +94,8 @@ def _facts(config: _DeepSpeedConfig, stage: int | None) -> dict[str, Any]:
     return {
         "zero_stage": stage,
         "auto_values": _count_autos(config.file.json),
-        **{path.rpartition(".")[2]: _if_auto(config, path) or config.count(path) for path in counts},
-        **{name: _if_auto(config, path) or config.flag(path) for name, path in flags.items()},
+        **{path.rpartition(".")[2]: config.if_auto(path) or config.count(path) for path in counts},
+        **{name: config.if_auto(path) or config.flag(path) for name, path in flags.items()},
         "offload_optimizer": _offloaded_to(config, "optimizer"),
         "offload_param": _offloaded_to(config, "param"),
     }
@@ -101,35 +109,32 @@ def _stage(config: _DeepSpeedConfig) -> int | None:
     stage = config.count("zero_optimization.stage", least=0)
     if stage and stage > 3:
         raise config.file.refusal(f"zero_optimization.stage: expected 0 to 3, not {stage}")
-    return None if _if_auto(config, "zero_optimization.stage") else stage or 0
+    return None if config.if_auto("zero_optimization.stage") else stage or 0
 
 
-def _training(config: _DeepSpeedConfig, batch: dict[str, int | None]) -> dict[str, Any]:
+def _training(config: _DeepSpeedConfig) -> dict[str, Any]:
+    batch = {key: config.count(name) for key, name in _BATCH_KEYS.items()}
     if all(batch.values()):  # together they fix the number of GPUs, which a curve varies
         batch = batch | {"training.accumulation": None}
-    named = str(config.written("optimizer.type")).lower()
-    optimizer = next((ours for word, ours in _OPTIMIZERS.items() if word in named), None)
     return batch | {
         "training.precision": _precision(config),
-        "training.optimizer": "momentum"
-        if optimizer == "sgd" and config.is_on("optimizer.params.momentum")
-        else optimizer,
+        "training.optimizer": _optimizer(config),
         "training.offload": bool(_offloaded_to(config, "optimizer")) or None,
         "parallel.tensor": config.count("tensor_parallel.autotp_size", least=0) or None,
     }
 
 
+def _optimizer(config: _DeepSpeedConfig) -> str | None:
+    named = str(config.written("optimizer.type")).lower()
+    optimizer = next((name for name in _OPTIMIZERS if name in named), None)
+    return "momentum" if optimizer == "sgd" and config.is_on("optimizer.params.momentum") else optimizer
+
+
 def _precision(config: _DeepSpeedConfig) -> str | None:
-    switches = {
-        "bf16.enabled": "bf16",
-        "bfloat16.enabled": "bf16",
-        "fp16.enabled": "fp16",
-        "amp.enabled": "fp16",
-    }
-    chosen = {precision for path, precision in switches.items() if config.flag(path)}
+    chosen = {precision for path, precision in _PRECISIONS.items() if config.flag(path)}
     if len(chosen) > 1:
         raise config.file.refusal("fp16 and bf16 are both enabled, which DeepSpeed refuses too")
-    if chosen or config.flag("torch_autocast.enabled") or any(_if_auto(config, path) for path in switches):
+    if chosen or config.flag("torch_autocast.enabled") or any(config.if_auto(path) for path in _PRECISIONS):
         return next(iter(chosen), None)
     return "fp32"
 
@@ -167,7 +172,7 @@ def _summary(config: _DeepSpeedConfig, stage: int | None, settings: dict[str, An
     parts += ["the optimizer offloaded"] if "training.offload" in settings else []
     parts += [f"{name} {count:,}" for name in _BATCH_KEYS.values() if (count := config.count(name))]
     that_matter = [*_BATCH_KEYS.values(), "fp16.enabled", "bf16.enabled", "zero_optimization.stage"]
-    autos = [path for path in [*that_matter, _BUCKET] if _if_auto(config, path)]
+    autos = [path for path in [*that_matter, _BUCKET] if config.if_auto(path)]
     left = [f'Left to the scenario or its defaults, being "auto": {", ".join(autos)}.'] if autos else []
     return (f"DeepSpeed with {', '.join(parts)}.", *left)
 
@@ -183,12 +188,8 @@ def _warnings(config: _DeepSpeedConfig) -> Iterator[str]:
     if (config.count("zero_optimization.zero_hpz_partition_size", least=0) or 1) > 1:
         yield "ZeRO++'s copy of the weights in each node is not modelled; sync.shard_group comes nearest."
     named = config.written("optimizer.type")
-    if named not in (None, AUTO) and not any(word in str(named).lower() for word in _OPTIMIZERS):
+    if named not in (None, AUTO) and not _optimizer(config):
         yield f"The optimizer {shown(named)} is not modelled; the model's usual one stands in for it."
-
-
-def _if_auto(config: _DeepSpeedConfig, path: str) -> str | None:
-    return AUTO if config.written(path) == AUTO else None
 
 
 def _count_autos(value: Any) -> int:

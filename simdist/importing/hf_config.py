@@ -10,12 +10,12 @@ from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransf
 
 
 def recognises(file: SourceFile) -> bool:
-    return isinstance(file.json, dict) and not {"model_type", "architectures", "peft_type"}.isdisjoint(
-        file.json
-    )
+    """Whether it is a model's configuration, or an adapter's, which is refused by name."""
+    return isinstance(file.json, dict) and bool({"model_type", "architectures", "peft_type"} & set(file.json))
 
 
 def read(file: SourceFile) -> ImportedFile:
+    """The model's sizes as facts, and `model.hf_config` pointing to the file."""
     model = model_in(file)
     facts = {"model_type": file.json["model_type"], **_facts(model)}
     settings = {"model.hf_config": str(file.path)}
@@ -23,9 +23,8 @@ def read(file: SourceFile) -> ImportedFile:
 
 
 def _facts(model: Transformer) -> dict[str, Any]:
-    shape, training_defaults = model.shape, model.training_defaults
-    setting = training_defaults.one_sample
-    facts = {"parameters": model.parameters(setting)}
+    shape, config = model.shape, model.training_defaults.one_sample
+    facts = {"parameters": model.parameters(config)}
     facts |= {
         name: getattr(shape, name) for name in ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn")
     }
@@ -35,7 +34,7 @@ def _facts(model: Transformer) -> dict[str, Any]:
         facts["decoder_layers"] = model.decoder_layers
     if shape.experts > 1:
         facts |= {"experts": shape.experts, "top_k": shape.top_k}
-        facts["active_parameters"] = model.active_parameters(setting)
+        facts["active_parameters"] = model.active_parameters(config)
     if model.idle_parameters:
         facts["text_parameters"] = facts["parameters"] - model.idle_parameters
     return facts

@@ -1,18 +1,24 @@
-"""What a reader finds in a file, and what it says of settings and GPUs that a scenario cannot express."""
+"""What a reader makes of a file, and the parts of it that several readers build alike."""
 
 import re
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from simdist.files.tables import csv_text
+from simdist.files.text import SourceFile
 from simdist.files.versions import PROFILE
 from simdist.formatting import shown
-from simdist.hardware.gpus import gpus_called
-from simdist.scenario.calibration import Calibration
+from simdist.hardware.gpus import gpus_called, identify_gpu
+from simdist.scenario.calibration import Calibration, MeasuredDevice
+from simdist.scenario.values import unmistakable
+
+NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
+NETWORK_KIND, NICS, ACHIEVED = "cluster.network.kind", "cluster.network.nics", "cluster.network.achieved"
 
 _OFF = ("", "none", "false", "0", "0.0", "[]", "{}", "auto")
 
@@ -40,6 +46,8 @@ class ImportedRun:
 
 @dataclass(frozen=True)
 class ImportedFile:
+    """All that one file says."""
+
     kind: str
     summary: tuple[str, ...]  # sentences
     facts: dict[str, Any]  # JSON values, printed beside the kind
@@ -51,27 +59,34 @@ class ImportedFile:
     on_sockets: bool = False  # NCCL says that it used TCP between nodes
 
 
+Files = Mapping[Path, ImportedFile]
+
+
+def known(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` without those that are None."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
 def is_on(value: object) -> bool:
+    """Whether a setting, as another tool prints it, is switched on."""
     return str(value).lower() not in _OFF
 
 
 def unsupported(tool: str, value_of: Callable[[str], object]) -> list[str]:
-    """A warning, or none. `value_of` gives a setting as the file has it, or None."""
-    found = []
+    """A warning that names the `tool`'s settings in `unsupported.toml` that are in use, or none.
+
+    `value_of` gives a setting as the file has it, or None.
+    """
+    named = []
     for name, row in _table()[tool].items():
         what, usual = (row, ()) if isinstance(row, str) else (row["what"], row["usual"])
         if is_on(value := value_of(name)) and str(value).lower() not in usual:
-            found.append(f"{what} ({name})")
-    return [f"These change speed or memory, and are not carried over: {'; '.join(found)}."] if found else []
-
-
-@cache
-def _table() -> dict[str, Any]:
-    return tomllib.loads((files("simdist.importing") / "unsupported.toml").read_text(encoding="utf-8"))
+            named.append(f"{what} ({name})")
+    return [f"These change speed or memory, and are not carried over: {'; '.join(named)}."] if named else []
 
 
 def unlisted_gpu(name: str) -> str:
-    """The warning."""
+    """The warning for a GPU that is not built in, which names the nearest that are."""
     nearest = " or ".join(_nearest(name.lower()))
     choice = f"the nearest ({nearest})" if nearest else "one of `simdist list gpus`"
     return (
@@ -80,14 +95,48 @@ def unlisted_gpu(name: str) -> str:
     )
 
 
+def measured_on(names: Set[str], warnings: list[str]) -> MeasuredDevice | None:
+    """The one built-in GPU that drivers call by these names, or None, adding to `warnings` why not."""
+    by_name = {name: identify_gpu(name, None, None) for name in sorted(names) if name}
+    listed = set(by_name.values())
+    if len(listed) == 1 and None not in listed:
+        return MeasuredDevice(name=next(iter(by_name)), listed_as=listed.pop())
+    if len(by_name) > 1:
+        called = " and ".join(map(shown, list(by_name)[:3]))
+        warnings.append(f"It ran on several kinds of GPU, {called}; name the slowest as cluster.gpu.")
+    elif by_name:
+        warnings.append(unlisted_gpu(next(iter(by_name))))
+    return None
+
+
+def node_rate(file: SourceFile, nic_bytes_per_s: float, warnings: list[str]) -> dict[str, Any]:
+    """The node's settings for a rate measured through one NIC. It adds what it assumed to `warnings`."""
+    nics = file.given.get(NICS)
+    if nics is None:
+        warnings.append(
+            "It timed one NIC, which is taken as the whole node's rate. If training uses several, import it "
+            "with --set cluster.network.nics=N --force."
+        )
+    elif nics > 1:
+        warnings.append(f"It timed one NIC; all {nics} are taken to reach that rate at once.")
+    megabits = nic_bytes_per_s * (nics or 1) * 8e-6
+    rate = f"{megabits / 1000:.4g} Gb/s" if megabits >= 1000 else f"{megabits:.4g} Mb/s"
+    return {ACHIEVED: unmistakable(ACHIEVED, rate), NICS: nics or 1}
+
+
+def profile_text(rows: Sequence[Mapping[str, object]]) -> str:
+    """A CSV for `model.profile`, with the rows' keys as columns. Floats are seconds, to the nanosecond."""
+    rows = [{**row, **PROFILE.stamp} for row in rows]
+    figures = ([f"{v:.9f}" if isinstance(v, float) else v for v in row.values()] for row in rows)
+    return csv_text([rows[0], *figures])
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads((files("simdist.importing") / "unsupported.toml").read_text(encoding="utf-8"))
+
+
 def _nearest(name: str) -> list[str]:
     words = [_SAME_CHIP.get(word, word) for word in re.findall(r"[a-z0-9]+", name)]
     families = (gpus_called(word) for word in words if re.fullmatch(r"[a-z]+\d+[a-z]?", word))
     return gpus_called(" ".join(words)) or next(filter(None, families), [])
-
-
-def profile_text(rows: Sequence[Mapping[str, object]]) -> str:
-    """The rows' keys are the columns. Floats are seconds, kept to the nanosecond."""
-    rows = [{**row, **PROFILE.stamp} for row in rows]
-    figures = ([f"{v:.9f}" if isinstance(v, float) else v for v in row.values()] for row in rows)
-    return csv_text([rows[0], *figures])

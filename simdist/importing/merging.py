@@ -1,4 +1,4 @@
-"""What several files found, as the keys and baselines of one scenario."""
+"""Several files' settings and runs, as the keys and baselines of one scenario."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,19 +9,16 @@ from typing import Any, NamedTuple
 from simdist.errors import ScenarioError
 from simdist.formatting import counted, format_count
 from simdist.hardware.presets import find_preset
-from simdist.importing.imported_file import ImportedFile, ImportedRun
+from simdist.importing.imported_file import NODE_SIZE, NODES, Files, ImportedFile, ImportedRun
 from simdist.job.model import find_model
 from simdist.models.transformer import Transformer
 from simdist.scenario.keys import is_within
-from simdist.scenario.loading import OVERRIDES, load
-from simdist.scenario.schema import MOST_BASELINES, USUAL_GPUS_PER_NODE
+from simdist.scenario.loading import OVERRIDES, load, load_cluster
+from simdist.scenario.schema import MOST_BASELINES, USUAL_GPUS_PER_NODE, Cluster
 from simdist.scenario.settings import Settings, changed
 
-NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
 _MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")
 _MODEL_MARKS = ("model.name", "model.layers", "model.hidden")
-
-Files = Mapping[Path, ImportedFile]
 
 SAME_SIZE = 0.02  # vocabularies are padded, and tools count biases and tied weights in their own ways
 
@@ -36,7 +33,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Merged:
-    """`model.profile` holds the file that the profile was found in, until one is written."""
+    """A scenario's dotted keys and baselines. Until it is saved, `model.profile` names the imported file."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     baselines: list[Entry] = field(default_factory=list)
@@ -49,12 +46,12 @@ class Merged:
 
 
 def merge(files: Files, given: Mapping[str, Any]) -> Merged:
-    """Later files win, and `given` wins over them all."""
+    """One scenario from the files. Later files win, and the user's keys, `given`, win over them all."""
     merged = Merged()
-    for path, found in files.items():
-        _lay_over(merged, _values_of(path, found, merged), str(path))
+    for path, file in files.items():
+        _lay_over(merged, _values_of(path, file, merged), str(path))
     size = node_size(files, given)
-    runs = [(run, str(path)) for path, found in files.items() for run in found.runs]
+    runs = [(run, str(path)) for path, file in files.items() for run in file.runs]
     _take_size_of_largest_run(merged, runs, size, given)
     _lay_over(merged, {key: value for key, value in given.items() if key != "baselines"}, OVERRIDES)
     _leave_one_batch_key_free(merged)
@@ -69,18 +66,44 @@ def merge(files: Files, given: Mapping[str, Any]) -> Merged:
 def node_size(files: Files, given: Mapping[str, Any]) -> int | None:
     """The GPUs in a node, if the user or a file says."""
     # The surest come last: a training run may use part of a node, and a link test may have to assume one.
-    sizes = [found.settings.get(NODE_SIZE) for found in sorted(files.values(), key=lambda one: not one.runs)]
+    sizes = [file.settings.get(NODE_SIZE) for file in sorted(files.values(), key=lambda one: not one.runs)]
     if preset := given.get("cluster.preset"):
         sizes.append(find_preset(preset).cluster.get("gpus_per_node"))
-    sizes += [found.facts["gpus"] for found in files.values() if found.kind == "topology"]
+    sizes += [file.facts["gpus"] for file in files.values() if file.kind == "topology"]
     return next(filter(None, [given.get(NODE_SIZE), *reversed(sizes)]), None)
 
 
-def _values_of(path: Path, found: ImportedFile, merged: Merged) -> dict[str, Any]:
-    values = Settings(found.settings).values
+def model_warnings(files: Files, merged: Merged) -> Iterator[str]:
+    """A warning for each file whose model, or count of parameters, contradicts the merged model."""
+    chosen = _model_keys(merged.values)
+    if not chosen:
+        return
+    origins = [merged.entries[key].origin for key in chosen]
+    winner = OVERRIDES if OVERRIDES in origins else origins[0]
+    for path, file in files.items():
+        own = _model_keys(file.settings)
+        own.pop("model.parameters", None)  # a bare count is the last resort, and contradicts nothing
+        if str(path) != winner and (own or file.profile) and (what := _difference(own, chosen)):
+            yield f"{path} and {winner} disagree on {what}; {winner} wins."
+        if warning := _miscount(file, own or chosen):
+            yield f"{path} {warning}"
+
+
+def is_of_model(key: str) -> bool:
+    """Whether a dotted key is `model` or lies within it."""
+    return is_within(key, "model")
+
+
+def preset_cluster(given: Mapping[str, Any]) -> Cluster | None:
+    """The machine that the user's keys name as `cluster.preset`, if they do."""
+    return load_cluster(find_preset(name).cluster) if (name := given.get("cluster.preset")) else None
+
+
+def _values_of(path: Path, file: ImportedFile, merged: Merged) -> dict[str, Any]:
+    values = Settings(file.settings).values
     if NODES in values and values[NODES] < merged.values.get(NODES, 0):
         del values[NODES]  # a test of part of the cluster does not shrink it
-    if found.profile:
+    if file.profile:
         values["model.profile"] = str(path)
     if any(map(is_of_model, merged.entries)):
         values.pop("model.parameters", None)  # a bare count is the last resort
@@ -107,8 +130,8 @@ def _disagreements(before: Mapping[str, Entry], after: Mapping[str, Any], winner
 def _leave_one_batch_key_free(merged: Merged) -> None:
     """All three would fit only one number of GPUs."""
     if all(key in merged.entries for key in _BATCH):
-        found = [key for key in (_PASSES, _WHOLE, _MICRO) if merged.entries[key].origin != OVERRIDES]
-        for key in found[:1]:
+        imported = [key for key in (_PASSES, _WHOLE, _MICRO) if merged.entries[key].origin != OVERRIDES]
+        for key in imported[:1]:
             del merged.entries[key]
 
 
@@ -151,7 +174,7 @@ def _baseline(run: ImportedRun, size: int | None, merged: Merged, files: Files) 
     knows_batch = bool(keys.get(_WHOLE) or (keys.get(_MICRO) and keys.get(_PASSES)))
     if knows_batch:  # so that the scenario's own batch cannot contradict it
         keys = keys | {key: None for key in (_WHOLE, _PASSES) if key not in keys}
-    strangers = {str(path) for path, found in files.items() if found.runs and _is_another_job(found, run)}
+    strangers = {str(path) for path, file in files.items() if file.runs and _is_another_job(file, run)}
     theirs = [key for key, entry in merged.entries.items() if entry.origin in strangers]
     keys |= {key: None for key in theirs if key not in keys and not key.startswith(("cluster.", "model."))}
     if any(map(is_of_model, keys)) and any(is_of_model(key) and key not in keys for key in values):
@@ -161,30 +184,11 @@ def _baseline(run: ImportedRun, size: int | None, merged: Merged, files: Files) 
     return {name: float(f"{timing:.6g}"), "set": keys}
 
 
-def _is_another_job(found: ImportedFile, run: ImportedRun) -> bool:
+def _is_another_job(file: ImportedFile, run: ImportedRun) -> bool:
     """Then what that log shows of its job says nothing of this run."""
-    models = [{key: one.get(key) for key in _MODEL_MARKS} for one in (found.settings, run.settings)]
-    frameworks = {one.get("software.framework") for one in (found.settings, run.settings)} - {None}
+    models = [{key: one.get(key) for key in _MODEL_MARKS} for one in (file.settings, run.settings)]
+    frameworks = {one.get("software.framework") for one in (file.settings, run.settings)} - {None}
     return len(frameworks) > 1 or (all(any(model.values()) for model in models) and models[0] != models[1])
-
-
-def is_of_model(key: str) -> bool:
-    return is_within(key, "model")
-
-
-def model_warnings(files: Files, merged: Merged) -> Iterator[str]:
-    chosen = _model_keys(merged.values)
-    if not chosen:
-        return
-    origins = [merged.entries[key].origin for key in chosen]
-    winner = OVERRIDES if OVERRIDES in origins else origins[0]
-    for path, found in files.items():
-        own = _model_keys(found.settings)
-        own.pop("model.parameters", None)  # a bare count is the last resort, and contradicts nothing
-        if str(path) != winner and (own or found.profile) and (what := _difference(own, chosen)):
-            yield f"{path} and {winner} disagree on {what}; {winner} wins."
-        if doubt := _miscount(found, own or chosen):
-            yield f"{path} {doubt}"
 
 
 def _difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
@@ -204,15 +208,15 @@ def _shown(name: str, figures: Mapping[str, int]) -> str:
     return format_count(figures[name]) if name == "parameters" else str(figures[name]).lower()
 
 
-def _miscount(found: ImportedFile, model: Mapping[str, Any]) -> str | None:
+def _miscount(file: ImportedFile, model: Mapping[str, Any]) -> str | None:
     """A log that counts its parameters shows whether the model is the one that ran."""
-    counted, expected = found.facts.get("trained_parameters"), _figures(model).get("parameters")
-    if not (counted and expected) or _agree("parameters", counted, expected):
+    trained, expected = file.facts.get("trained_parameters"), _figures(model).get("parameters")
+    if not (trained and expected) or _agree("parameters", trained, expected):
         return None
     advice = "correct the model" + (
-        ", or set training.lora_rank if it was frozen" if counted < expected else ""
+        ", or set training.lora_rank if it was frozen" if trained < expected else ""
     )
-    return f"trains {format_count(counted)} parameters, but the model has {format_count(expected)}; {advice}."
+    return f"trains {format_count(trained)} parameters, but the model has {format_count(expected)}; {advice}."
 
 
 def _agree(name: str, one: int, other: int) -> bool:
@@ -227,9 +231,7 @@ def _figures(keys: Mapping[str, Any]) -> dict[str, int]:
         _, model = find_model(load({"cluster.gpu": "cpu"}, keys).model)
     except ScenarioError:
         return {}
-    training_defaults = model.training_defaults
-    setting = training_defaults.one_sample
-    figures = {"parameters": model.parameters(setting)}
+    figures = {"parameters": model.parameters(model.training_defaults.one_sample)}
     if isinstance(model, Transformer):
         figures |= {name: getattr(model.shape, name) for name in (*_EXACT, "vocab")}
     return figures

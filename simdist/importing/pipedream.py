@@ -25,9 +25,14 @@ _NODE = re.compile(
 )
 _EDGE = re.compile(r"node(\d{1,9}) -- node(\d{1,9})")
 
+_NO_GPU = "The graph does not name its GPU, so its times are used as they are on any."
+_NO_BATCH = (
+    "The graph does not show its batch, so it gives no profile; add --set training.micro_batch=N --force."
+)
+
 
 @dataclass(frozen=True)
-class GraphNode:
+class _GraphNode:
     number: int
     description: str  # as PyTorch prints the module
     forward_s: float
@@ -54,10 +59,12 @@ class GraphNode:
 
 
 def recognises(file: SourceFile) -> bool:
+    """Whether some line begins as a node of the graph does."""
     return "forward_compute_time=" in file.text and any(map(_NODE_START.match, file.lines))
 
 
 def read(file: SourceFile) -> ImportedFile:
+    """A profile of the layers in running order, if the graph or the user gives the batch."""
     nodes, graph = _read_graph(file)
     layers = [node for node in nodes if not node.is_input]
     if not any(layer.forward_s for layer in layers):
@@ -75,28 +82,22 @@ def read(file: SourceFile) -> ImportedFile:
         "param_bytes": sum(layer.param_bytes for layer in layers),
     }
     summary = tuple(_summary(facts, evident=bool(evident)))
-    if not batch:
-        warning = (
-            "The graph does not show its batch, so it gives no profile; "
-            "add --set training.micro_batch=N --force."
-        )
-        return ImportedFile("pipedream-graph", summary, facts, warnings=(warning,))
-    warning = "The graph does not name its GPU, so its times are used as they are on any."
-    profile = profile_text(list(_rows(nodes, graph, batch)))
+    profile = profile_text(list(_rows(nodes, graph, batch))) if batch else None
+    warning = _NO_GPU if batch else _NO_BATCH
     return ImportedFile("pipedream-graph", summary, facts, profile=profile, warnings=(warning,))
 
 
-def _read_graph(file: SourceFile) -> tuple[list[GraphNode], "nx.DiGraph[int]"]:
+def _read_graph(file: SourceFile) -> tuple[list[_GraphNode], "nx.DiGraph[int]"]:
     """The nodes in the order in which they ran: by their edges, and otherwise by their numbers."""
-    nodes: dict[int, GraphNode] = {}
+    nodes: dict[int, _GraphNode] = {}
     graph: nx.DiGraph[int] = nx.DiGraph()
     for place, line in enumerate((" ".join(line.split()) for line in file.lines), 1):
-        if found := _NODE.fullmatch(line):
-            node = _node(*found.groups())
+        if match := _NODE.fullmatch(line):
+            node = _node(*match.groups())
             if nodes.setdefault(node.number, node) != node:
                 raise file.refusal(f"line {place} gives node{node.number} again; keep one graph in a file")
-        elif found := _EDGE.fullmatch(line):
-            graph.add_edge(int(found[1]), int(found[2]))
+        elif match := _EDGE.fullmatch(line):
+            graph.add_edge(int(match[1]), int(match[2]))
         elif re.match(r"node\d* ?(-|$)", line):
             raise file.refusal(f"line {place} of this PipeDream graph is damaged or cut short")
     if unknown := set(graph) - set(nodes):
@@ -112,13 +113,13 @@ def _read_graph(file: SourceFile) -> tuple[list[GraphNode], "nx.DiGraph[int]"]:
 
 def _node(
     number: str, description: str, forward_ms: str, backward_ms: str, outputs: str, size: str
-) -> GraphNode:
+) -> _GraphNode:
     sizes = tuple(round(float(one)) for one in outputs.strip("[]").split(";"))
     times_s = float(forward_ms) / 1e3, float(backward_ms) / 1e3
-    return GraphNode(int(number), description, *times_s, sizes, round(float(size)))
+    return _GraphNode(int(number), description, *times_s, sizes, round(float(size)))
 
 
-def _rows(nodes: Sequence[GraphNode], graph: "nx.DiGraph[int]", batch: int) -> Iterator[dict[str, object]]:
+def _rows(nodes: Sequence[_GraphNode], graph: "nx.DiGraph[int]", batch: int) -> Iterator[dict[str, object]]:
     """A row's output is all that a cut after it would send: whatever a later row still needs."""
     sizes = {node.number: node.output_bytes for node in nodes}
     waiting: dict[int, int] = {}  # by node, its consumers that have yet to run
@@ -140,30 +141,30 @@ def _rows(nodes: Sequence[GraphNode], graph: "nx.DiGraph[int]", batch: int) -> I
             }
 
 
-def _evident_batch(nodes: Sequence[GraphNode]) -> int | None:
+def _evident_batch(nodes: Sequence[_GraphNode]) -> int | None:
     """The batch, if the sizes leave no doubt of it."""
     batches = set(_recurrent_batches(nodes)) or set(_classifier_batches(nodes))
     batch = batches.pop() if len(batches) == 1 else 0.0
     return int(batch) if batch >= 1 and batch.is_integer() else None
 
 
-def _recurrent_batches(nodes: Sequence[GraphNode]) -> Iterator[float]:
+def _recurrent_batches(nodes: Sequence[_GraphNode]) -> Iterator[float]:
     """A plain recurrent layer's last state is one vector for each sample."""
     for node in nodes:
-        found = re.fullmatch(r"(?:LSTM|GRU)\(\d+, ([1-9]\d{0,8})(?:, batch_first=True)?\)", node.description)
-        if found and len(node.outputs_bytes) > 1:
-            yield node.outputs_bytes[-1] / VALUE_BYTES / int(found[1])
+        match = re.fullmatch(r"(?:LSTM|GRU)\(\d+, ([1-9]\d{0,8})(?:, batch_first=True)?\)", node.description)
+        if match and len(node.outputs_bytes) > 1:
+            yield node.outputs_bytes[-1] / VALUE_BYTES / int(match[1])
 
 
-def _classifier_batches(nodes: Sequence[GraphNode]) -> Iterator[float]:
+def _classifier_batches(nodes: Sequence[_GraphNode]) -> Iterator[float]:
     """A linear layer's rows might be tokens. They are samples if the input is as many square images."""
     first = next(node for node in nodes if not node.is_input)
     if not (channels := re.match(r"Conv2d\(([1-9]\d{0,8}),", first.description)):
         return
     pixels = sum(node.output_bytes for node in nodes if node.is_input) / VALUE_BYTES / int(channels[1])
     for node in nodes:
-        if found := re.match(r"Linear\(in_features=\d+, out_features=([1-9]\d{0,8}),", node.description):
-            rows = node.output_bytes / VALUE_BYTES / int(found[1])
+        if match := re.match(r"Linear\(in_features=\d+, out_features=([1-9]\d{0,8}),", node.description):
+            rows = node.output_bytes / VALUE_BYTES / int(match[1])
             yield rows if rows and pixels and math.sqrt(pixels / rows).is_integer() else 0.0
 
 

@@ -13,16 +13,22 @@ from simdist.cost.collectives import bus_factor
 from simdist.errors import Problem, ScenarioError
 from simdist.files.text import SourceFile, open_source
 from simdist.formatting import counted, format_rate
-from simdist.hardware.presets import find_preset
 from simdist.importing import deepspeed, hf_config, pipedream
-from simdist.importing.imported_file import ImportedFile
+from simdist.importing.imported_file import (
+    ACHIEVED,
+    NETWORK_KIND,
+    NICS,
+    NODE_SIZE,
+    NODES,
+    Files,
+    ImportedFile,
+)
 from simdist.importing.links import ib_write_bw, iperf3, nccl_tests, p2p, topology
-from simdist.importing.links.link_tests import ACHIEVED, NICS
 from simdist.importing.logs import hf_trainer, horovod, megatron, mxnet, tf_cnn, torchtitan
-from simdist.importing.merging import NODE_SIZE, NODES, Files, node_size
-from simdist.importing.trace import reader
+from simdist.importing.merging import node_size, preset_cluster
+from simdist.importing.trace import torch_profiler
 from simdist.scenario.calibration import KIND as CALIBRATION
-from simdist.scenario.loading import load, load_cluster
+from simdist.scenario.loading import load
 from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S
 
 SAME_RATE = 0.1  # two tests of one link agree this well
@@ -36,124 +42,21 @@ _ON_SOCKETS = ("Using network Socket", "Using internal Network Socket", "via NET
 _SMALLEST_SCENARIO = {"model": "gpt2", "cluster.gpu": "cpu"}
 
 
-def read_together(paths: Iterable[Path], hints: Mapping[str, Any]) -> dict[Path, ImportedFile]:
-    """`hints` are the user's dotted keys. Raises `ScenarioError`, with a problem for each refused file."""
-    alone = _read_all(paths, hints)
-    files: dict[Path, ImportedFile] = {}
-    for path, found in alone.items():
-        if ACHIEVED in found.settings:
-            found = _as_link_test(path, found, alone, hints)
-        elif NODE_SIZE not in hints and (size := _size_for(found, alone, hints)):
-            found = _reread(path, found, {**hints, NODE_SIZE: size})
-        files[path] = _warned(found, *_gaps(found, hints), *_displaced(found, files))
-    return files
-
-
-def _read_all(paths: Iterable[Path], hints: Mapping[str, Any]) -> dict[Path, ImportedFile]:
-    files = {}
-    problems: list[Problem] = []
-    for path in {os.path.realpath(path): path for path in paths}.values():
-        try:
-            files[path] = read_file(path, hints)
-        except ScenarioError as error:
-            problems += error.problems
-    if problems:
-        raise ScenarioError(*problems)
-    return files
-
-
-def _size_for(found: ImportedFile, files: Files, hints: Mapping[str, Any]) -> int | None:
-    """The GPUs in a node, if knowing them could change what was found."""
-    if not (found.runs or found.calibration or found.profile):
-        return node_size(files, hints)
-    # It may have assumed a size. Only a file that lists every GPU can correct that: a run may use a few.
-    size = node_size({path: one for path, one in files.items() if one.kind in ("topology", "p2p")}, hints)
-    return size if found.settings.get(NODE_SIZE, size) != size else None
-
-
-def _as_link_test(path: Path, found: ImportedFile, files: Files, hints: Mapping[str, Any]) -> ImportedFile:
-    """The rate of one NIC gives way to a whole network's curve, and is otherwise multiplied by the NICs."""
-    for other, its in files.items():
-        if its.calibration and any(curve.nodes > 1 for curve in its.calibration.curves):
-            warning = f"This sets nothing, because {other} timed the whole network as training uses it."
-            return replace(found, settings={}, warnings=(warning,))
-    if NICS in hints:
-        return found
-    shown = [one.facts["nics_near_gpus"] for one in files.values() if one.kind == "topology"]
-    ports, kind = shown[-1] if shown else 0, found.settings.get("cluster.network.kind")
-    if nics := (kind != "ethernet" and ports) or _preset_nics(hints.get("cluster.preset"), kind):
-        return _reread(path, found, {**hints, NICS: nics})
-    if ports > 1:
-        return _warned(found, f"The topology's {ports} ports are for RDMA, so they are not counted for TCP.")
-    return found
-
-
-def _preset_nics(preset: str | None, kind: str | None) -> int | None:
-    network = load_cluster(find_preset(preset).cluster).network if preset else None
-    return network.nics if network and kind in (None, network.kind) else None
-
-
-def _reread(path: Path, found: ImportedFile, hints: Mapping[str, Any]) -> ImportedFile:
-    """A pipe cannot be read twice, and a file may contradict the hints; then the first reading stands."""
-    with suppress(ScenarioError):
-        return read_file(path, hints) if path.is_file() else found
-    return found
-
-
-def _warned(found: ImportedFile, *warnings: str) -> ImportedFile:
-    return replace(found, warnings=(*found.warnings, *warnings))
-
-
-def _displaced(found: ImportedFile, earlier: Files) -> Iterator[str]:
-    """Of two measurements of one thing, a calibration keeps the later."""
-    for what, rate in _best_rates(found).items():
-        for path, other in earlier.items():
-            before = _best_rates(other).get(what, rate)
-            if not math.isclose(before, rate, rel_tol=SAME_RATE):
-                yield (
-                    f"{path} also timed {what}, and reached {format_rate(before)} against "
-                    f"{format_rate(rate)} here; this later file wins."
-                )
-
-
-def _best_rates(found: ImportedFile) -> dict[str, float]:
-    if not found.calibration:
-        return {}
-    rates = {}
-    if copies := found.calibration.copies:
-        rates["copies between GPUs"] = max(copy.bytes_per_s for copy in copies)
-    for curve in found.calibration.curves:
-        what = f"{curve.op} on {counted(curve.nodes, 'node')} of {curve.ranks_per_node}"
-        rates[what] = bus_factor(curve.op, curve.ranks) * max(p.size_bytes / p.seconds for p in curve.points)
-    return rates
-
-
-def _gaps(found: ImportedFile, hints: Mapping[str, Any]) -> Iterator[str]:
-    gaps = {}
-    if NODES not in hints and any(not run.gpus for run in found.runs):
-        gaps["how many GPUs ran"] = f"--set {NODES}=N --set {NODE_SIZE}=M"
-    if any(not any(run.settings.get(key) or key in hints for key in _BATCHES) for run in found.runs):
-        gaps["the batch"] = "--set training.micro_batch=B"
-    if gaps:
-        yield (
-            f"It does not show {' or '.join(gaps)}, so its baseline will be read as a run of the scenario as "
-            f"written. `{' '.join(gaps.values())} --force` settles that."
-        )
-
-
 class Reader(Protocol):
     """A module that knows one tool's files. It may recognise a lookalike, so as to refuse it by name."""
 
-    def recognises(self, file: SourceFile) -> bool: ...
+    def recognises(self, file: SourceFile) -> bool:
+        """Whether the file is this tool's, by its content alone."""
 
-    def read(self, file: SourceFile) -> ImportedFile: ...
+    def read(self, file: SourceFile) -> ImportedFile:
+        """What a recognised file says. Raises `ScenarioError` if it is damaged or of no use."""
 
 
 # The first that recognises a file reads it.
 READERS: list[Reader] = [
     # JSON
     deepspeed,
-    reader,
+    torch_profiler,
     hf_config,
     iperf3,  # or text
     # text
@@ -171,15 +74,31 @@ READERS: list[Reader] = [
 ]
 
 
+def read_files(paths: Iterable[Path], hints: Mapping[str, Any]) -> dict[Path, ImportedFile]:
+    """Reads each file, with the user's dotted keys and what the other files show as hints.
+
+    Raises `ScenarioError`, with a problem for each file that is refused.
+    """
+    alone = _read_all(paths, hints)
+    files: dict[Path, ImportedFile] = {}
+    for path, result in alone.items():
+        if ACHIEVED in result.settings:
+            result = _as_link_test(path, result, alone, hints)
+        elif NODE_SIZE not in hints and (size := _size_for(result, alone, hints)):
+            result = _reread(path, result, {**hints, NODE_SIZE: size})
+        files[path] = _warned(result, *_gaps(result, hints), *_displaced(result, files))
+    return files
+
+
 def read_file(path: Path, given: Mapping[str, Any] | None = None) -> ImportedFile:
-    """`given` holds dotted keys that settle what the file leaves open. Raises `ScenarioError`."""
+    """Reads one file alone. `given` holds dotted keys for what it leaves open. Raises `ScenarioError`."""
     file = open_source(path, given)
     reader = next((reader for reader in READERS if reader.recognises(file)), None)
     if reader is None:
         raise file.refusal(_why_unknown(file))
-    found = reader.read(file)
-    _check(found, file)
-    return replace(found, on_sockets=any(mark in file.text for mark in _ON_SOCKETS))
+    result = reader.read(file)
+    _check(result, file)
+    return replace(result, on_sockets=any(mark in file.text for mark in _ON_SOCKETS))
 
 
 def _why_unknown(file: SourceFile) -> str:
@@ -202,14 +121,103 @@ def _why_unknown(file: SourceFile) -> str:
     return file.json_fault or "not a file that simdist can import; `simdist import --help` lists the kinds"
 
 
-def _check(found: ImportedFile, file: SourceFile) -> None:
+def _check(result: ImportedFile, file: SourceFile) -> None:
     """Holds what was read to the limits of what a user may write, so that a damaged file stops here."""
     try:
-        for settings in (found.settings, *(run.settings for run in found.runs)):
+        for settings in (result.settings, *(run.settings for run in result.runs)):
             load(_SMALLEST_SCENARIO, settings)
     except ScenarioError as error:
         key, cause = error.problems[0].key, error.problems[0].cause
         raise file.refusal(f"it gives a {key} that cannot be right: {cause}") from None
-    for run in found.runs:
+    for run in result.runs:
         if run.step_s and not SHORTEST_STEP_S <= run.step_s <= LONGEST_STEP_S:
             raise file.refusal(f"a step of {run.step_s:.3g} s cannot be right")
+
+
+def _read_all(paths: Iterable[Path], hints: Mapping[str, Any]) -> dict[Path, ImportedFile]:
+    files = {}
+    problems: list[Problem] = []
+    for path in {os.path.realpath(path): path for path in paths}.values():
+        try:
+            files[path] = read_file(path, hints)
+        except ScenarioError as error:
+            problems += error.problems
+    if problems:
+        raise ScenarioError(*problems)
+    return files
+
+
+def _size_for(result: ImportedFile, files: Files, hints: Mapping[str, Any]) -> int | None:
+    """The GPUs in a node, if knowing them could change what was found."""
+    if not (result.runs or result.calibration or result.profile):
+        return node_size(files, hints)
+    # It may have assumed a size. Only a file that lists every GPU can correct that: a run may use a few.
+    size = node_size({path: one for path, one in files.items() if one.kind in ("topology", "p2p")}, hints)
+    return size if result.settings.get(NODE_SIZE, size) != size else None
+
+
+def _as_link_test(path: Path, result: ImportedFile, files: Files, hints: Mapping[str, Any]) -> ImportedFile:
+    """The rate of one NIC gives way to a whole network's curve, and is otherwise multiplied by the NICs."""
+    for other, its in files.items():
+        if its.calibration and any(curve.nodes > 1 for curve in its.calibration.curves):
+            warning = f"This sets nothing, because {other} timed the whole network as training uses it."
+            return replace(result, settings={}, warnings=(warning,))
+    if NICS in hints:
+        return result
+    shown = [one.facts["nics_near_gpus"] for one in files.values() if one.kind == "topology"]
+    ports, kind = shown[-1] if shown else 0, result.settings.get(NETWORK_KIND)
+    preset = preset_cluster(hints)
+    usual = preset.network.nics if preset and kind in (None, preset.network.kind) else None
+    if nics := (kind != "ethernet" and ports) or usual:
+        return _reread(path, result, {**hints, NICS: nics})
+    if ports > 1:
+        return _warned(result, f"The topology's {ports} ports are for RDMA, so they are not counted for TCP.")
+    return result
+
+
+def _reread(path: Path, result: ImportedFile, hints: Mapping[str, Any]) -> ImportedFile:
+    """A pipe cannot be read twice, and a file may contradict the hints; then the first reading stands."""
+    with suppress(ScenarioError):
+        return read_file(path, hints) if path.is_file() else result
+    return result
+
+
+def _warned(result: ImportedFile, *warnings: str) -> ImportedFile:
+    return replace(result, warnings=(*result.warnings, *warnings))
+
+
+def _displaced(result: ImportedFile, earlier: Files) -> Iterator[str]:
+    """Of two measurements of one thing, a calibration keeps the later."""
+    for what, rate in _best_rates(result).items():
+        for path, other in earlier.items():
+            before = _best_rates(other).get(what, rate)
+            if not math.isclose(before, rate, rel_tol=SAME_RATE):
+                yield (
+                    f"{path} also timed {what}, and reached {format_rate(before)} against "
+                    f"{format_rate(rate)} here; this later file wins."
+                )
+
+
+def _best_rates(result: ImportedFile) -> dict[str, float]:
+    if not result.calibration:
+        return {}
+    rates = {}
+    if copies := result.calibration.copies:
+        rates["copies between GPUs"] = max(copy.bytes_per_s for copy in copies)
+    for curve in result.calibration.curves:
+        what = f"{curve.op} on {counted(curve.nodes, 'node')} of {curve.ranks_per_node}"
+        rates[what] = bus_factor(curve.op, curve.ranks) * max(p.size_bytes / p.seconds for p in curve.points)
+    return rates
+
+
+def _gaps(result: ImportedFile, hints: Mapping[str, Any]) -> Iterator[str]:
+    gaps = {}
+    if NODES not in hints and any(not run.gpus for run in result.runs):
+        gaps["how many GPUs ran"] = f"--set {NODES}=N --set {NODE_SIZE}=M"
+    if any(not any(run.settings.get(key) or key in hints for key in _BATCHES) for run in result.runs):
+        gaps["the batch"] = "--set training.micro_batch=B"
+    if gaps:
+        yield (
+            f"It does not show {' or '.join(gaps)}, so its baseline will be read as a run of the scenario as "
+            f"written. `{' '.join(gaps.values())} --force` settles that."
+        )

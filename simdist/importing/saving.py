@@ -13,7 +13,8 @@ from simdist.errors import ScenarioError, refusal
 from simdist.files.versions import SCENARIO
 from simdist.files.writing import SCENARIO_SUFFIXES, check_output, check_suffix, write_whole, writing
 from simdist.formatting import printable
-from simdist.importing.merging import Entry, Files, Merged
+from simdist.importing.imported_file import Files
+from simdist.importing.merging import Entry, Merged
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.scenario.calibration import KEY as CALIBRATION
 from simdist.scenario.calibration import write_calibration
@@ -43,9 +44,13 @@ class SavedImport:
 def write_scenario(
     files: Files, merged: Merged, path: Path, force: bool, inputs: Collection[Path]
 ) -> SavedImport:
+    """Writes the scenario and the files that it names, once sure that none of them is in the way.
+
+    `force` replaces any file but one of the `inputs`.
+    """
     check_suffix(path, *SCENARIO_SUFFIXES)
-    for source, found in files.items():
-        if PATH_KEYS & set(found.settings) and not source.is_file():
+    for source, file in files.items():
+        if PATH_KEYS & set(file.settings) and not source.is_file():
             cause = "the scenario must name this file, so save it first in place of piping it"
             raise refusal(source, cause)
     merged, writers = _with_companions(files, merged, path)
@@ -59,15 +64,33 @@ def write_scenario(
     return _readiness(tuple(reversed(writers)), merged.values)
 
 
+def scenario_text(merged: Merged, folder: Path) -> str:
+    """The scenario as YAML to be saved in `folder`, with each value's origin as a comment."""
+    entries = {
+        key: Entry(unmistakable(key, portable(key, value, folder), is_stored=True), origin)
+        for key, (value, origin) in sorted(merged.entries.items(), key=lambda item: _place_of(item[0]))
+    }
+    lines = ["# Written by `simdist import`. Edit it, or name it under `include` in a scenario of yours."]
+    for comment in merged.comments:
+        lines += textwrap.wrap(
+            printable(comment), WIDTH, initial_indent="# Warning: ", subsequent_indent="#   "
+        )
+    lines.append(f"{SCENARIO.key}: {SCENARIO.version}")
+    lines += _block(nested(entries), "")
+    if merged.baselines:
+        lines += ["baselines:", *(line for entry in merged.baselines for line in _baseline(entry))]
+    return "\n".join(lines) + "\n"
+
+
 def _with_companions(files: Files, merged: Merged, path: Path) -> tuple[Merged, dict[Path, Writer]]:
     writers: dict[Path, Writer] = {}
     entries, measured = dict(merged.entries), {}
-    for source, found in files.items():
-        if found.calibration:
+    for source, file in files.items():
+        if file.calibration:
             measured[target := _companion(path, source, ".json", writers)] = source.name
-            writers[target] = partial(write_calibration, found.calibration)
-        if found.profile and entries.get("model.profile") == Entry(str(source), str(source)):
-            writers[target := _companion(path, source, ".csv", writers)] = partial(write_whole, found.profile)
+            writers[target] = partial(write_calibration, file.calibration)
+        if file.profile and entries.get("model.profile") == Entry(str(source), str(source)):
+            writers[target := _companion(path, source, ".csv", writers)] = partial(write_whole, file.profile)
             entries["model.profile"] = Entry(str(target), str(source))
     if measured:
         given = entries[CALIBRATION].value if CALIBRATION in entries else []
@@ -97,24 +120,6 @@ def _readiness(paths: tuple[Path, ...], values: Mapping[str, Any]) -> SavedImpor
     except ScenarioError as error:
         return SavedImport(paths, (), tuple(map(str, error.problems)))
     return SavedImport(paths, (), (), gpus, bool(scenario.baselines))
-
-
-def scenario_text(merged: Merged, folder: Path) -> str:
-    """`folder` is where the text will be saved."""
-    entries = {
-        key: Entry(unmistakable(key, portable(key, value, folder), is_stored=True), origin)
-        for key, (value, origin) in sorted(merged.entries.items(), key=lambda item: _place_of(item[0]))
-    }
-    lines = ["# Written by `simdist import`. Edit it, or name it under `include` in a scenario of yours."]
-    for comment in merged.comments:
-        lines += textwrap.wrap(
-            printable(comment), WIDTH, initial_indent="# Warning: ", subsequent_indent="#   "
-        )
-    lines.append(f"{SCENARIO.key}: {SCENARIO.version}")
-    lines += _block(nested(entries), "")
-    if merged.baselines:
-        lines += ["baselines:", *(line for entry in merged.baselines for line in _baseline(entry))]
-    return "\n".join(lines) + "\n"
 
 
 def _place_of(key: str) -> tuple[int, int]:

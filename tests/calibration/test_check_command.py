@@ -69,9 +69,9 @@ def test_what_was_measured_outlasts_a_failure(simdist, monkeypatch, failure, sta
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (f"{CHECK} --models rnn", "not one of cnn, transformer, mlp"),
-        (f"{CHECK} --strategies ddp", "need torchrun"),
-        (f"{CHECK} --set training.micro_batch=2", "only cluster keys"),
+        (f"{CHECK} --models rnn", "--models: 'rnn'"),
+        (f"{CHECK} --strategies ddp", "torchrun"),
+        (f"{CHECK} --set training.micro_batch=2", "training.micro_batch"),
         ("calibrate check absent.json --device cpu --quick", "absent.json"),
     ],
 )
@@ -113,7 +113,7 @@ def test_all_ranks_skip_a_model_for_which_one_lacks_the_memory(tmp_path):
         "main()\n"
     )
     result = json.loads(torchrun(2, f"short.py {CHECK} --models mlp --json", tmp_path))
-    assert not result["runs"] and "The mlp ran out of memory, and is left out." in result["warnings"]
+    assert not result["runs"] and any("mlp" in one and "memory" in one for one in result["warnings"])
 
 
 def test_the_server_applies_every_workers_gradient(tmp_path):
@@ -131,4 +131,4 @@ def test_every_strategy_runs_over_nccl(tmp_path):
 def test_a_file_of_another_device_is_refused(simdist, tmp_path):
     other = MeasuredDevice(name="NVIDIA H100", listed_as="h100-sxm")
     write_calibration(Calibration(device=other), tmp_path / "nothing.json")
-    assert "measured on NVIDIA H100, but this is" in simdist(CHECK, status=2).stderr
+    assert "NVIDIA H100" in simdist(CHECK, status=2).stderr

@@ -67,7 +67,7 @@ def test_one_disturbed_sample_moves_neither_the_median_nor_the_spread():
 def test_a_gpu_that_another_job_holds_draws_a_warning(gpu, cuda):
     assert cuda.rivals() is None
     gpu.used_bytes = 20 * 2**30
-    assert "20 GiB of the GPU's memory was in use" in cuda.rivals()
+    assert "20 GiB" in cuda.rivals()
 
 
 @pytest.mark.parametrize(

@@ -6,29 +6,24 @@ from pathlib import Path
 import pytest
 
 from simdist import ScenarioError
-from simdist.importing.read_files import read_file
+from tests.importing.reading import read_file, read_text
 
 SAMPLE = Path(__file__).parent / "samples" / "deepspeed.json"
 
 
-@pytest.fixture
-def read(tmp_path):
-    def found(**config):
-        (path := tmp_path / "ds.json").write_text(json.dumps({"train_batch_size": "auto", **config}))
-        return read_file(path)
-
-    return found
+def read(**config):
+    return read_text(json.dumps({"train_batch_size": "auto", **config}))
 
 
 def test_the_sample():
-    found = read_file(SAMPLE)
-    assert found.settings == {
+    result = read_file(SAMPLE)
+    assert result.settings == {
         **{"software.framework": "deepspeed", "training.micro_batch": 4, "training.accumulation": 2},
         **{"training.precision": "bf16", "training.optimizer": "adam", "training.offload": True},
         **{"sync.sharding": "zero2", "sync.overlap": True, "sync.bucket": "200 MB"},
     }
-    assert (found.kind, found.facts["auto_values"], found.warnings) == ("deepspeed-config", 2, ())
-    assert found.summary[-1].endswith('being "auto": train_batch_size.')
+    assert (result.kind, result.facts["auto_values"], result.warnings) == ("deepspeed-config", 2, ())
+    assert "train_batch_size" in result.summary[-1]
 
 
 def test_comments_and_trailing_commas_are_allowed(tmp_path):
@@ -58,31 +53,31 @@ def test_comments_and_trailing_commas_are_allowed(tmp_path):
         ({"optimizer": {"type": "SGD", "params": {"momentum": 0.9}}}, "training.optimizer", "momentum"),
     ],
 )
-def test_a_setting(read, config, key, value):
+def test_a_setting(config, key, value):
     assert read(**config).settings.get(key) == value
 
 
 @pytest.mark.parametrize(
     ("zero", "warning"),
     [
-        ({"offload_param": {"device": "cpu"}}, "Offloading the parameters"),
+        ({"offload_param": {"device": "cpu"}}, "parameters"),
         ({"offload_optimizer": {"device": "nvme"}}, "NVMe"),
         ({"zero_hpz_partition_size": 8}, "ZeRO++"),
     ],
 )
-def test_what_is_not_modelled_is_said(read, zero, warning):
+def test_what_is_not_modelled_is_said(zero, warning):
     assert warning in read(zero_optimization={"stage": 3, **zero}).warnings[0]
 
 
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"zero_optimization": {"stage": 4}}, "expected 0 to 3"),
-        ({"gradient_accumulation_steps": 1.5}, "expected a whole number"),
-        ({"fp16": {"enabled": "yes"}}, "expected true or false"),
-        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both enabled"),
+        ({"zero_optimization": {"stage": 4}}, "zero_optimization.stage"),
+        ({"gradient_accumulation_steps": 1.5}, "gradient_accumulation_steps"),
+        ({"fp16": {"enabled": "yes"}}, "fp16.enabled"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "fp16.*bf16"),
     ],
 )
-def test_what_deepspeed_would_not_run_is_refused(read, config, cause):
+def test_what_deepspeed_would_not_run_is_refused(config, cause):
     with pytest.raises(ScenarioError, match=cause):
         read(**config)

@@ -93,7 +93,7 @@ def with_a_bad_number(text, chance):
     target, bad = chance.choice(list(NUMBER.finditer(text))), chance.choice(BAD_NUMBERS)
     if chance.random() < 0.5:
         return text[: target.start()] + bad + text[target.end() :]
-    return NUMBER.sub(lambda found: bad if found[0] == target[0] else found[0], text)
+    return NUMBER.sub(lambda result: bad if result[0] == target[0] else result[0], text)
 
 
 def with_a_bad_value(text, chance):

@@ -2,13 +2,11 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
-from simdist import ScenarioError, collective_time
-from simdist.files.text import SourceFile
-from simdist.importing.read_files import READERS, read_file
+from simdist import collective_time
+from tests.importing.reading import read_file, read_text, refusal
 from tests.support.link_files import cluster_of, real_files, sample
 
 P2P, IPERF, IB = sample("p2p.txt"), sample("iperf3.txt"), sample("ib_write_bw.txt")
@@ -17,8 +15,7 @@ BEGINS = "Connecting to host 192.0.2.20, port 5201\n- - - - -\n"
 
 
 def read(text, **given):
-    file = SourceFile(Path("saved.txt"), text, given)
-    return next(reader for reader in READERS if reader.recognises(file)).read(file)
+    return read_text(text, given)
 
 
 def totals(*lines, stream="[  5]"):
@@ -26,14 +23,18 @@ def totals(*lines, stream="[  5]"):
 
 
 def test_copies_between_bridged_pairs(tmp_path):
-    found = read(P2P)
-    assert [found.facts[key] for key in ("gpus", "min_bytes_per_s", "max_bytes_per_s")] == [4, 11.1e9, 52.5e9]
-    assert found.facts["pairs_without_p2p"] == 8
-    cluster = cluster_of(found, tmp_path)
+    result = read(P2P)
+    assert [result.facts[key] for key in ("gpus", "min_bytes_per_s", "max_bytes_per_s")] == [
+        4,
+        11.1e9,
+        52.5e9,
+    ]
+    assert result.facts["pairs_without_p2p"] == 8
+    cluster = cluster_of(result, tmp_path)
     assert (cluster["gpu"], cluster["interconnect.kind"]) == ("rtx-a6000", "nvlink-bridge")
     assert collective_time(cluster | {"gpus_per_node": 2}, "send_recv", 52.5e9) == pytest.approx(1, rel=0.01)
     assert collective_time(cluster, "send_recv", 52.5e9) > 2
-    assert read(re.sub(r"(?m)^", "0: ", P2P)).facts == found.facts
+    assert read(re.sub(r"(?m)^", "0: ", P2P)).facts == result.facts
 
 
 @pytest.mark.parametrize(
@@ -60,9 +61,9 @@ def test_copies_between_bridged_pairs(tmp_path):
     ids=range(14),
 )
 def test_a_measured_rate_becomes_the_networks(text, bits_per_s, tmp_path):
-    found = read(text)
-    assert found.facts["bytes_per_s"] == pytest.approx(bits_per_s / 8)
-    cluster = cluster_of(found, tmp_path) | {"nodes": 2, "gpus_per_node": 1, "network.kind": "infiniband"}
+    result = read(text)
+    assert result.facts["bytes_per_s"] == pytest.approx(bits_per_s / 8)
+    cluster = cluster_of(result, tmp_path) | {"nodes": 2, "gpus_per_node": 1, "network.kind": "infiniband"}
     assert collective_time(cluster, "broadcast", 10 * bits_per_s / 8) == pytest.approx(10, rel=0.01)
 
 
@@ -80,18 +81,18 @@ def test_one_nic_stands_for_the_node_unless_the_user_counts_them():
     [
         (totals("9.4 Gbits/sec receiver"), "iperf3 -P 8", True),
         (IPERF.replace("192.0.2.10", "192.0.2.20"), "one machine", False),
-        (totals("500 Mbits/sec 0.1 ms 0/900 (0%) receiver"), "how fast it was sent", False),
-        (json.dumps(IPERF_JSON).replace('bitrate": 0', 'bitrate": 5.9e9'), "-b held it", False),
+        (totals("500 Mbits/sec 0.1 ms 0/900 (0%) receiver"), "-u", False),
+        (json.dumps(IPERF_JSON).replace('bitrate": 0', 'bitrate": 5.9e9'), "-b", False),
         (IB.replace("0x17", "0x11"), "loopback", True),
-        (IB[: IB.index(" 65536")], "may not fill", True),
-        (P2P.replace("11.20", "19.20"), "more slowly with peer access", True),
+        (IB[: IB.index(" 65536")], "-s 1048576", True),
+        (P2P.replace("11.20", "19.20"), "IOMMU", True),
     ],
     ids=range(7),
 )
 def test_doubtful_measurements(text, warning, is_used):
-    found = read(text)
-    assert warning in " ".join(found.warnings)
-    assert bool(found.settings) == is_used
+    result = read(text)
+    assert warning in " ".join(result.warnings)
+    assert bool(result.settings) == is_used
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_doubtful_measurements(text, warning, is_used):
     [
         (P2P[: P2P.rindex("671.90")], "cut short"),
         (IPERF[: IPERF.rindex("[ ID]")], "cut short"),
-        (totals("1.05 Mbits/sec 0.1 ms 0/900 (0%) receiver"), "default 1 Mb/s"),
+        (totals("1.05 Mbits/sec 0.1 ms 0/900 (0%) receiver"), "1 Mb/s"),
         ("iperf3: error - unable to connect to server: Connection refused", "Connection refused"),
         ('{"start": {}, "intervals": [], "end": {}, "error": "the server is busy"}', "server is busy"),
         ("Client connecting to a, TCP port 5001\n[ 3] 0.0-10.0 sec 1.10 GBytes 941 Mbits/sec", "iperf 2"),
@@ -112,8 +113,7 @@ def test_doubtful_measurements(text, warning, is_used):
     ids=range(8),
 )
 def test_refusals(text, cause):
-    with pytest.raises(ScenarioError, match=cause):
-        read(text)
+    assert cause in refusal(text)
 
 
 @real_files("p2p-bandwidth")

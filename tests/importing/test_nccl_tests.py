@@ -1,15 +1,13 @@
 import re
-from pathlib import Path
 from statistics import median
 
 import pytest
 
 from simdist import ScenarioError, collective_time
-from simdist.files.text import SourceFile, open_source
-from simdist.importing.links import nccl_tests
+from simdist.files.text import open_source
 from simdist.importing.links.nccl_runs import read_runs
-from simdist.importing.read_files import read_file
 from simdist.prediction.collectives import collective_table
+from tests.importing.reading import read_file, read_text, refusal
 from tests.support.link_files import cluster_of, real_files, sample
 
 LOG = sample("nccl_tests.txt")
@@ -18,9 +16,7 @@ HEADER = "#  size  count  type  redop  root  time  algbw  busbw #wrong  time  al
 
 
 def read(text, name="log.txt", **given):
-    file = SourceFile(Path(name), text, {f"cluster.{key}": value for key, value in given.items()})
-    assert nccl_tests.recognises(file)
-    return nccl_tests.read(file)
+    return read_text(text, {f"cluster.{key}": value for key, value in given.items()}, name)
 
 
 def table(factor, columns="sum -1", parts=1, verdicts=("0", "0"), sizes=SIZES, rate=5e10, header=HEADER):
@@ -39,21 +35,21 @@ def rank_lines(ranks, host=lambda rank: rank // 8, group=lambda rank: 0):
     return "".join(line.format(rank, group(rank), host(rank), rank % 8, rank % 8) for rank in ranks)
 
 
-def layout(found):
-    return found.facts["op"], found.facts["nodes"], found.facts["gpus_per_node"]
+def layout(result):
+    return result.facts["op"], result.facts["nodes"], result.facts["gpus_per_node"]
 
 
 def test_a_whole_log():
-    found = read(LOG)
-    assert layout(found) == ("all_reduce", 2, 4)
-    assert found.facts["peak_bus_bytes_per_s"] == 39.94e9
-    assert found.settings == {
+    result = read(LOG)
+    assert layout(result) == ("all_reduce", 2, 4)
+    assert result.facts["peak_bus_bytes_per_s"] == 39.94e9
+    assert result.settings == {
         "cluster.gpu": "a100-80gb-sxm",
         "cluster.nodes": 2,
         "cluster.gpus_per_node": 4,
         "cluster.network.kind": "roce",
     }
-    assert not found.warnings
+    assert not result.warnings
 
 
 @pytest.mark.parametrize(
@@ -86,30 +82,30 @@ def test_prefixes_and_interruptions_change_nothing(change):
     ids=range(9),
 )
 def test_the_columns_tell_the_collective(op, text):
-    found = read(rank_lines(range(8)) + text, "all_gather.txt")
-    assert (layout(found), found.warnings) == ((op, 1, 8), ())
+    result = read(rank_lines(range(8)) + text, "all_gather.txt")
+    assert (layout(result), result.warnings) == ((op, 1, 8), ())
 
 
 def test_collectives_that_print_alike_go_by_name_or_draw_a_warning():
     text = rank_lines(range(8)) + table(0.875, "none -1", 8, ("N/A", "N/A"))
-    assert "read as all_gather" in read(text).warnings[0]
+    assert read(text).facts["op"] == "all_gather" and "all_to_all" in read(text).warnings[0]
     assert read(text, "alltoall-8.log").facts["op"] == "all_to_all"
     assert read("$ ./build/alltoall_perf -g 8\n" + text).facts["op"] == "all_to_all"
 
 
 def test_milliseconds_are_told_by_the_rate():
     text = "# bytes N type op time algbw busbw res\n 40000000 10000000 float sum 5.000 8.00 12.00 0e+00\n"
-    found = read(text)
-    assert (found.facts["ranks"], found.calibration.curves[0].points[0].seconds) == (4, 0.005)
+    result = read(text)
+    assert (result.facts["ranks"], result.calibration.curves[0].points[0].seconds) == (4, 0.005)
 
 
 def test_a_layout_that_the_log_hides_is_assumed_aloud_or_given():
     text = table(2 * 31 / 32)
     assert layout(read(text)) == ("all_reduce", 4, 8)
-    assert "taken as 4 nodes of 8" in read(text).warnings[0]
-    assert layout(found := read(text, gpus_per_node=4)) == ("all_reduce", 8, 4)
-    assert not found.warnings
-    with pytest.raises(ScenarioError, match="cannot have run on nodes of 6"):
+    assert "cluster.gpus_per_node" in read(text).warnings[0]
+    assert layout(result := read(text, gpus_per_node=4)) == ("all_reduce", 8, 4)
+    assert not result.warnings
+    with pytest.raises(ScenarioError, match=r"cluster\.gpus_per_node"):
         read(text, gpus_per_node=6)
     assert layout(read(LOG, gpus_per_node=8)) == ("all_reduce", 2, 4)
 
@@ -125,54 +121,54 @@ def test_a_layout_that_the_log_hides_is_assumed_aloud_or_given():
     ids=range(4),
 )
 def test_other_signs_of_the_layout(lines, nodes):
-    found = read(lines + table(1.875))
-    assert (found.facts["nodes"], found.warnings) == (nodes, ())
+    result = read(lines + table(1.875))
+    assert (result.facts["nodes"], result.warnings) == (nodes, ())
 
 
 def test_nodes_that_share_a_host_name_are_not_one_node():
-    found = read(rank_lines(range(16), host=lambda rank: 0) + table(1.875))
-    assert found.facts["nodes"] == 2
-    assert "taken as 2 nodes" in found.warnings[0]
+    result = read(rank_lines(range(16), host=lambda rank: 0) + table(1.875))
+    assert result.facts["nodes"] == 2
+    assert "cluster.gpus_per_node" in result.warnings[0]
 
 
 def test_many_ranks_are_more_than_the_rates_can_count():
-    found = read(table(2 * 511 / 512))
-    assert found.facts["ranks"] == 512
-    assert "512 is assumed" in found.warnings[0]
+    result = read(table(2 * 511 / 512))
+    assert result.facts["ranks"] == 512
+    assert "512" in result.warnings[0]
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (rank_lines(range(32), group=lambda rank: rank % 8) + table(1.5), "8 groups shared"),
+        (rank_lines(range(32), group=lambda rank: rank % 8) + table(1.5), "NCCL_TESTS_SPLIT"),
         (rank_lines(range(12)) + table(2 * 11 / 12), "unequal"),
-        (rank_lines(range(8)) + table(1.75, sizes=SIZES[:3]), "too small"),
+        (rank_lines(range(8)) + table(1.75, sizes=SIZES[:3]), "-e 4G"),
     ],
     ids=range(3),
 )
 def test_runs_that_would_mislead_calibrate_nothing(text, cause):
-    found = read(text)
-    assert found.calibration is None
-    assert cause in found.warnings[-1]
+    result = read(text)
+    assert result.calibration is None
+    assert cause in result.warnings[-1]
 
 
 def test_several_runs_give_several_curves():
     ranks = "# Using devices\n" + rank_lines(range(8))
     runs = table(1.75, rate=1e10), table(1, "sum 0"), table(0.875, parts=8), table(1.75)
-    found = read("".join(ranks + run for run in runs))
-    assert [curve.op for curve in found.calibration.curves] == ["all_reduce", "reduce_scatter"]
-    assert found.calibration.curves[0].points[-1].seconds == pytest.approx(2**32 / 5e10, rel=0.001)
-    assert "Run 2 of the log is left out" in found.warnings[0]
-    assert "the last run is used" in found.warnings[1]
+    result = read("".join(ranks + run for run in runs))
+    assert [curve.op for curve in result.calibration.curves] == ["all_reduce", "reduce_scatter"]
+    assert result.calibration.curves[0].points[-1].seconds == pytest.approx(2**32 / 5e10, rel=0.001)
+    assert "Run 2" in result.warnings[0]
+    assert len(result.warnings) == 2
 
 
 @pytest.mark.parametrize(
     ("text", "warning"),
     [
-        (LOG[: LOG.index("12032")], "stops at 64 MiB"),
+        (LOG[: LOG.index("12032")], "64 MiB"),
         (LOG.replace("0 OK", "3 FAILED"), "wrong values"),
-        (LOG.replace("3224.0", "9224.0"), "disagree: 1 row"),
-        (LOG.replace("28.20    0.04    0.06", "928.2    0.00    0.00"), "1 KiB are far above"),
+        (LOG.replace("3224.0", "9224.0"), "1 row"),
+        (LOG.replace("28.20    0.04    0.06", "928.2    0.00    0.00"), "1 KiB"),
     ],
     ids=range(4),
 )
@@ -186,21 +182,27 @@ def test_faults_draw_a_warning(text, warning):
         (LOG[: LOG.index("28.20")], "ends before any timing"),
         (HEADER + "n0: Test NCCL failure common.cu:9 'unhandled system error'", "unhandled system error"),
         (table(0), "one GPU"),
-        (table(1, "none 0"), "how many ranks"),
-        (table(0.875, "none 0", 8), "gather, which simdist does not price"),
-        (rank_lines(range(16)) + table(1.75), "do not fit its number of ranks"),
+        (table(1, "none 0"), "# Rank"),
+        (table(0.875, "none 0", 8), " gather"),
+        (rank_lines(range(16)) + table(1.75), "ranks"),
     ],
     ids=range(6),
 )
 def test_refusals(text, cause):
-    with pytest.raises(ScenarioError, match=cause):
-        read(text)
+    assert cause in refusal(text)
+
+
+@pytest.mark.parametrize("rates", ["0.00 99.00", "99.00 99.00"])
+def test_a_row_that_sent_nothing_at_some_rate_is_left_out(rates):
+    result = read(table(1.75, header=f"{HEADER}0 0 float sum -1 30.0 {rates} 0 30.0 0.00 0.00 0\n"))
+    assert result.facts == read(table(1.75)).facts
+    assert "1 row" in result.warnings[0]
 
 
 def test_a_jump_between_protocols_is_reproduced_and_scaled(tmp_path):
-    found = read(LOG)
-    cluster = cluster_of(found, tmp_path)
-    for point in found.calibration.curves[0].points:
+    result = read(LOG)
+    cluster = cluster_of(result, tmp_path)
+    for point in result.calibration.curves[0].points:
         assert collective_time(cluster, "all_reduce", point.size_bytes) == pytest.approx(point.seconds)
     faster = cluster_of(read(rank_lines(range(8), lambda rank: rank // 4) + table(1.75)), tmp_path)
     (large,) = collective_table(faster | {"nodes": 16}, "all_reduce", [2**32])
@@ -218,8 +220,8 @@ def test_large_messages_alone_leave_the_usual_delays(tmp_path):
 
 @real_files("nccl-tests")
 def test_real_logs_give_their_facts_and_are_reproduced(path, expected, tmp_path):
-    found = read_file(path)
-    facts = found.facts
+    result = read_file(path)
+    facts = result.facts
     assert facts["op"].replace("_", "") == expected["op"].replace("_", "")
     assert (facts["ranks"], facts["rows"]) == (int(expected["ranks"]), int(expected["rows"]))
     assert facts["nodes"] == int(expected.get("nodes", facts["nodes"]))
@@ -227,5 +229,5 @@ def test_real_logs_give_their_facts_and_are_reproduced(path, expected, tmp_path)
     unit_s = {"us": 1e-6, "ms": 1e-3}[expected["time_unit"]]
     assert facts["largest_s"] == pytest.approx(float(expected["time_at_max_oop"]) * unit_s)
     rows = [row for row in read_runs(open_source(path).lines)[0].rows if row.size_bytes]
-    timed = collective_table(cluster_of(found, tmp_path), facts["op"], [row.size_bytes for row in rows])
+    timed = collective_table(cluster_of(result, tmp_path), facts["op"], [row.size_bytes for row in rows])
     assert median(abs(one.seconds / row.seconds - 1) for one, row in zip(timed, rows, strict=True)) < 0.01

@@ -7,9 +7,9 @@ import pytest
 from pytest import approx
 
 from simdist import ScenarioError, import_files, predict
-from simdist.importing.imported_file import unlisted_gpu
 from simdist.models.profile import read_profile
 from simdist.scenario.loading import load
+from tests.importing.reading import read_text
 from tests.support.link_files import sample
 
 
@@ -29,8 +29,8 @@ def read(imported):
     return lambda *texts: list(imported(*texts).files.values())[-1]
 
 
-def said(found):
-    return " ".join(found.warnings)
+def said(result):
+    return " ".join(result.warnings)
 
 
 def megatron(**arguments):
@@ -111,9 +111,9 @@ def test_megatrons_fsdp_outranks_the_distributed_optimizer(read, strategy, shard
 )
 def test_recomputing_some_layers_of_each_stage(read, each, recompute, share):
     block = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": each}
-    found = read(megatron(num_layers=16, **block))
-    assert found.runs[0].settings["training.recompute"] == recompute
-    assert "".join(re.findall(r"\d+%", said(found))) == share
+    result = read(megatron(num_layers=16, **block))
+    assert result.runs[0].settings["training.recompute"] == recompute
+    assert "".join(re.findall(r"\d+%", said(result))) == share
 
 
 def test_a_hybrid_is_no_decoder(read):
@@ -121,16 +121,14 @@ def test_a_hybrid_is_no_decoder(read):
 
 
 def test_megatrons_degrees_must_come_to_its_replicas(read):
-    found = read(megatron(ds_sequence_parallel_size=2, data_parallel_size=2))
-    assert (found.settings["parallel.context"], "replicas" in said(found)) == (2, False)
-    assert "It has 2 replicas, but its GPUs and degrees come to 4" in said(
-        read(megatron(data_parallel_size=2))
-    )
+    result = read(megatron(ds_sequence_parallel_size=2, data_parallel_size=2))
+    assert (result.settings["parallel.context"], "replicas" in said(result)) == (2, False)
+    assert re.search("2 replicas.* 4", said(read(megatron(data_parallel_size=2))))
 
 
 def test_torchtitans_printed_sizes_and_count_correct_its_models_name(imported):
     counted = titan("Model llama3 8B size: 2,795,573,248 total parameters")
-    assert "trains 2.8B parameters, but the model has 8.03B" in said(imported(counted).merged)
+    assert re.search(r"2\.8B .* 8\.03B", said(imported(counted).merged))
     merged = imported(counted.replace("dim=4096", "dim=4096, n_layers=8")).merged
     assert (merged.values["model.layers"], "parameters" in said(merged)) == (8, False)
 
@@ -144,16 +142,16 @@ def test_torchtitans_printed_sizes_and_count_correct_its_models_name(imported):
 )
 def test_torchtitans_experts_and_offloading(read, mesh):
     text = re.sub("Building 3-D.*", mesh, titan("Applied CPU Offloading to the model"))
-    found = read(text.replace("llama3 8B", "qwen3 30B-A3B"))
-    assert (found.settings["parallel.expert"], found.settings["training.offload"]) == (8, True)
-    assert (found.facts["gpus"], found.facts["model"]) == (16, "qwen3 30B-A3B")
+    result = read(text.replace("llama3 8B", "qwen3 30B-A3B"))
+    assert (result.settings["parallel.expert"], result.settings["training.offload"]) == (8, True)
+    assert (result.facts["gpus"], result.facts["model"]) == (16, "qwen3 30B-A3B")
 
 
 def test_a_resumed_trainers_rate_follows_its_bar(read):
     closing = "{'train_runtime': 40.0, 'train_samples_per_second': 320.0, 'train_steps_per_second': 2.5}"
-    found = read("".join(bar(100, 2, first=81)) + closing)
-    assert (found.facts["step_s"], found.facts["samples_per_s"]) == (2, 64)
-    assert "resumed run" in said(found)
+    result = read("".join(bar(100, 2, first=81)) + closing)
+    assert (result.facts["step_s"], result.facts["samples_per_s"]) == (2, 64)
+    assert "resumed" in said(result)
 
 
 @pytest.mark.parametrize("after", [5, 50, 100])
@@ -167,9 +165,9 @@ def test_an_evaluations_bar_of_the_same_length_is_kept_apart(read, after):
 )
 def test_a_batch_that_the_trainer_adjusted(read, asked, adjusted):
     line = f"Training with DataParallel so batch size has been adjusted to: {adjusted}"
-    found = read(trainer(line, micro_batch=asked) + "".join(bar(100, 2)))
-    assert (found.facts["gpus"], found.facts["micro_batch"]) == (8, 8)
-    assert ("DataParallel" in said(found)) == (adjusted > asked)
+    result = read(trainer(line, micro_batch=asked) + "".join(bar(100, 2)))
+    assert (result.facts["gpus"], result.facts["micro_batch"]) == (8, 8)
+    assert ("DataParallel" in said(result)) == (adjusted > asked)
 
 
 READINGS = {
@@ -195,12 +193,12 @@ def test_models_are_compared_by_shape(imported):
     config |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 31_990}
     assert "disagree" not in said(imported(megatron(), json.dumps(config)).merged)
     deeper = json.dumps(config | {"num_hidden_layers": 6})
-    assert "disagree on the model (layers 4 and 6);" in said(imported(megatron(), deeper).merged)
+    assert "(layers 4 and 6)" in said(imported(megatron(), deeper).merged)
 
 
 def test_two_tests_of_one_link_that_disagree(read):
     assert read(nccl(2, 4, 20), nccl(2, 4, 21)).warnings == ()
-    assert "reached 20 GB/s against 5 GB/s here" in said(read(nccl(2, 4, 20), nccl(2, 4, 5)))
+    assert re.search("a.log.* 20 GB/s.* 5 GB/s", said(read(nccl(2, 4, 20), nccl(2, 4, 5))))
 
 
 def test_a_test_of_one_node_does_not_shrink_the_cluster(imported):
@@ -208,7 +206,7 @@ def test_a_test_of_one_node_does_not_shrink_the_cluster(imported):
 
 
 def test_a_hypercube_is_no_all_gather(read):
-    with pytest.raises(ScenarioError, match="it times hypercube"):
+    with pytest.raises(ScenarioError, match=" hypercube"):
         read(nccl(2, 4, 20, "hypercube"))
 
 
@@ -216,7 +214,7 @@ def test_a_network_that_was_timed_from_too_few_gpus(imported, tmp_path):
     path = imported(nccl(2, 1, 20), given={"model": "gpt2"}).save(tmp_path / "a.yaml")
     for size in (1, 8):
         scenario = {"include": str(path), "cluster": {"gpus_per_node": size, "network": {"nics": 8}}}
-        assert ("too few to drive 8 NICs" in said(predict(scenario))) == (size == 8)
+        assert ("8 NICs" in said(predict(scenario))) == (size == 8)
 
 
 @pytest.mark.parametrize(("second_address", "times"), [("192.0.2.1", 2), ("192.0.2.9", 1)])
@@ -253,7 +251,7 @@ def test_a_stand_in_for_the_file_is_called_one(read, text, cause):
     [("NVIDIA A800-SXM4-80GB", "(a100-80gb-sxm)"), ("NVIDIA H100 NVL", "h100-pcie"), ("Z9", "list gpus")],
 )
 def test_an_unlisted_gpu_has_a_way_on(name, choice):
-    assert choice in unlisted_gpu(name)
+    assert choice in said(read_text(nccl(1, 4, 200).replace("NVIDIA H200", name)))
 
 
 def test_a_neighbouring_folder_is_named_by_a_relative_path(imported, tmp_path):

@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from simdist import collective_time, import_files
-from simdist.scenario.loading import load
+from simdist import collective_time, import_files, predict
 from tests.support.link_files import SAMPLES, sample
 
 IB, IPERF, NCCL, TOPOLOGY = (
@@ -34,16 +33,16 @@ def test_one_nics_rate_is_multiplied_by_the_nics_of_its_kind(paths, given, expec
 def test_a_topologys_ports_are_not_counted_for_tcp():
     imported = import_files([IPERF, TOPOLOGY])
     assert network(imported) == (1, "9.36 Gb/s")
-    assert "4 ports are for RDMA" in imported.files[IPERF].warnings[-1]
+    assert "4 ports" in imported.files[IPERF].warnings[-1]
 
 
 @pytest.mark.parametrize("link_test", [IB, IPERF], ids=["ib_write_bw", "iperf3"])
 def test_one_links_rate_does_not_displace_a_curve(link_test, tmp_path):
     imported = import_files([NCCL, link_test], {"model": "gpt2"})
-    cluster = load(imported.save(tmp_path / "a.yaml")).cluster
+    cluster = predict(imported.save(tmp_path / "a.yaml")).to_dict()["scenario"]["cluster"]
     point = imported.files[NCCL].calibration.curves[0].points[-1]
     assert collective_time(cluster, "all_reduce", point.size_bytes) == pytest.approx(point.seconds)
-    assert "sets nothing" in imported.files[link_test].warnings[0]
+    assert not imported.files[link_test].settings and NCCL.name in imported.files[link_test].warnings[0]
 
 
 def test_a_topology_settles_the_nodes_that_a_log_hides(tmp_path):

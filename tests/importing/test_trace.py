@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import simdist
-from simdist.importing.read_files import read_file
+from tests.importing.reading import read_file
 from tests.support.traces import MAIN, Recording, recorded
 
 SAMPLE = Path(__file__).parent / "samples" / "torch-trace.json"
@@ -29,37 +29,37 @@ def milliseconds(times_s):
     return {name: round(time_s * 1e3, 1) for name, time_s in times_s.items() if time_s > 1e-4}
 
 
-def says(found, words):
-    return any(words in warning for warning in found.warnings)
+def says(result, words):
+    return any(words in warning for warning in result.warnings)
 
 
-def predicted(found, folder, fitted=True):
-    [run] = found.runs
-    scenario = found.settings | {"cluster.gpus_per_node": run.gpus}
-    if found.profile:
-        (folder / "profile.csv").write_text(found.profile)
+def predicted(result, folder, fitted=True):
+    [run] = result.runs
+    scenario = result.settings | {"cluster.gpus_per_node": run.gpus}
+    if result.profile:
+        (folder / "profile.csv").write_text(result.profile)
         scenario["model.profile"] = str(folder / "profile.csv")
     return simdist.predict(scenario | {"baselines": [{"step_s": run.step_s}] * fitted}).to_dict()
 
 
 def test_a_data_parallel_step():
-    found = read_file(SAMPLE)
-    assert found.facts["step_s"] == pytest.approx(0.011)
-    assert found.facts["host_step_s"] < 0.001
-    assert found.facts["samples_per_s"] == pytest.approx(2 * 16 / 0.011)
+    result = read_file(SAMPLE)
+    assert result.facts["step_s"] == pytest.approx(0.011)
+    assert result.facts["host_step_s"] < 0.001
+    assert result.facts["samples_per_s"] == pytest.approx(2 * 16 / 0.011)
     split = {"forward": 3, "backward": 6, "optimizer": 1, "communication": 1}
-    assert milliseconds(found.facts["split_s"]) == split
-    assert found.facts["communication_s"] == pytest.approx(0.003)
-    assert found.facts["gradient_bytes"] == 4 * (128 * 64 + 10 * 128)
-    assert found.runs[0].gpus == 2
-    assert found.settings == {
+    assert milliseconds(result.facts["split_s"]) == split
+    assert result.facts["communication_s"] == pytest.approx(0.003)
+    assert result.facts["gradient_bytes"] == 4 * (128 * 64 + 10 * 128)
+    assert result.runs[0].gpus == 2
+    assert result.settings == {
         "cluster.gpu": "a100-80gb-sxm",
         "training.micro_batch": 16,
         "training.accumulation": 1,
         "training.precision": "fp32",
         "training.optimizer": "adam",
     }
-    assert not found.warnings
+    assert not result.warnings
 
 
 @pytest.mark.parametrize(("modules", "names"), [(True, ["Linear_0", "Linear_1"]), (False, ["linear"] * 2)])
@@ -95,8 +95,8 @@ def test_a_slow_first_step_and_a_last_stub_are_left_out(read):
 
 
 def test_without_markers_the_optimizer_marks_the_steps(read):
-    found = read(without(recorded(), lambda event: "ProfilerStep" in event["name"]))
-    assert found.facts["step_s"] == pytest.approx(0.01)
+    result = read(without(recorded(), lambda event: "ProfilerStep" in event["name"]))
+    assert result.facts["step_s"] == pytest.approx(0.01)
 
 
 @pytest.mark.parametrize("marks_each_pass", [False, True])
@@ -107,22 +107,22 @@ def test_an_accumulation_is_one_step(read, marks_each_pass):
             recording.step(update=False).step(update=False).step()
         else:
             recording.step(passes=3)
-    found = read(recording.document())
-    assert found.runs[0].step_s == pytest.approx(0.028)
-    assert found.settings["training.accumulation"] == 3
-    assert found.profile == read(recorded()).profile
+    result = read(recording.document())
+    assert result.runs[0].step_s == pytest.approx(0.028)
+    assert result.settings["training.accumulation"] == 3
+    assert result.profile == read(recorded()).profile
 
 
 def test_part_of_an_accumulation_is_no_baseline(read):
-    found = read(Recording().step(update=False).step().step(update=False).step(update=False).document())
-    assert not found.runs
-    assert says(found, "two whole optimizer steps")
+    result = read(Recording().step(update=False).step().step(update=False).step(update=False).document())
+    assert not result.runs
+    assert says(result, "two whole optimizer steps")
 
 
 def test_a_loader_in_the_process_adds_to_the_step(read):
-    found = read(recorded(load_us=20_000))
-    assert milliseconds(found.facts["split_s"])["input"] == 20
-    assert (found.settings["input.samples_per_s"], found.settings["input.prefetch"]) == (800, False)
+    result = read(recorded(load_us=20_000))
+    assert milliseconds(result.facts["split_s"])["input"] == 20
+    assert (result.settings["input.samples_per_s"], result.settings["input.prefetch"]) == (800, False)
 
 
 def test_a_loaders_rate_is_never_shared_among_more_gpus_than_it_fed(read, tmp_path):
@@ -136,46 +136,46 @@ def test_workers_that_deliver_in_bursts_count_with_their_mean(read):
     recording = Recording().step()
     for load_us in [60_000, 0, 0] * 2:
         recording.step(load_us, "MultiProcessing")
-    found = read(recording.document())
-    assert found.facts["step_s"] == pytest.approx(0.03, rel=0.01)
-    assert found.settings["input.samples_per_s"] == pytest.approx(16 / 0.03, rel=0.01)
-    assert found.settings["input.prefetch"]
+    result = read(recording.document())
+    assert result.facts["step_s"] == pytest.approx(0.03, rel=0.01)
+    assert result.settings["input.samples_per_s"] == pytest.approx(16 / 0.03, rel=0.01)
+    assert result.settings["input.prefetch"]
 
 
 def test_without_shapes_the_messages_give_the_models_size(read):
-    found = read(recorded(world_size=2, shapes=False, collective="allreduce"), micro_batch=4)
-    assert (found.profile, found.settings["model.parameters"], found.facts["batch"]) == (None, 9472, 4)
-    assert [layer["backward_s"] for layer in found.facts["layers"]] == pytest.approx([0.002, 0.004])
-    assert says(found, "record_shapes=True")
+    result = read(recorded(world_size=2, shapes=False, collective="allreduce"), micro_batch=4)
+    assert (result.profile, result.settings["model.parameters"], result.facts["batch"]) == (None, 9472, 4)
+    assert [layer["backward_s"] for layer in result.facts["layers"]] == pytest.approx([0.002, 0.004])
+    assert says(result, "record_shapes=True")
 
 
 def test_a_rank_of_a_sharded_job_does_not_stand_for_the_model(read):
-    found = read(recorded(world_size=2, collective="reduce_scatter"))
-    assert (found.profile, found.facts["samples_per_s"]) == (None, None)
-    assert "model.parameters" not in found.settings
-    assert says(found, "reducescatter")
+    result = read(recorded(world_size=2, collective="reduce_scatter"))
+    assert (result.profile, result.facts["samples_per_s"]) == (None, None)
+    assert "model.parameters" not in result.settings
+    assert says(result, "reducescatter")
 
 
 def test_a_gpu_run_without_kernels_is_not_taken_for_a_cpu_run(read):
     document = without(recorded(), lambda event: event["cat"] in ("kernel", "cuda_runtime"))
-    found = read(document)
-    assert (found.profile, found.facts["split_s"]) == (None, None)
-    assert says(found, "ProfilerActivity.CUDA")
+    result = read(document)
+    assert (result.profile, result.facts["split_s"]) == (None, None)
+    assert says(result, "ProfilerActivity.CUDA")
     on_cpu = read({"traceEvents": [event | {"tid": MAIN} for event in document["traceEvents"]]})
     assert on_cpu.settings["cluster.gpu"] == "cpu"
     assert on_cpu.profile
 
 
 def test_inference_is_no_baseline(read):
-    found = read(without(recorded(), lambda event: event["tid"] != MAIN and event["cat"] != "kernel"))
-    assert not found.runs
-    assert says(found, "no backward pass")
+    result = read(without(recorded(), lambda event: event["tid"] != MAIN and event["cat"] != "kernel"))
+    assert not result.runs
+    assert says(result, "no backward pass")
 
 
 @pytest.mark.parametrize(
     ("document", "cause"),
     [
-        ([{"ph": "X", "cat": "v8", "name": "Compile", "ts": 0, "dur": 5}], "without PyTorch's operators"),
+        ([{"ph": "X", "cat": "v8", "name": "Compile", "ts": 0, "dur": 5}], " torch.profiler"),
         ([{"ph": "X", "pid": "CPU functions", "name": "mm", "ts": 0, "dur": 5}], "torch.autograd.profiler"),
         (without(recorded(), lambda event: event["cat"] == "cpu_op"), "ProfilerActivity.CPU"),
         (without(recorded(), lambda event: event["cat"] == "user_annotation"), "no whole step"),
@@ -195,18 +195,18 @@ def indexed_traces():
 @pytest.mark.parametrize("name", indexed_traces())
 def test_real_traces_give_their_facts_and_predict_their_own_step(name, tmp_path):
     expected = dict(pair.split("=", 1) for pair in indexed_traces()[name].split(";"))
-    found = read_file(INPUTS / name)
-    facts = found.facts
+    result = read_file(INPUTS / name)
+    facts = result.facts
     assert facts["gpu"] == expected["gpu"]
     assert facts["host_step_s"] * 1e3 == pytest.approx(float(expected["step_ms_median"]), abs=0.01)
     assert 0.99 < facts["step_s"] / facts["host_step_s"] < 1.2
     assert sum(facts["split_s"].values()) == pytest.approx(facts["step_s"])
     ours = facts | {"nccl_kernels": facts["communication_kernels"]}
     ours["allreduce_buckets_per_step"] = facts["gradient_messages"]
-    ours["allreduce_elems_per_step"] = found.settings.get("model.parameters")
+    ours["allreduce_elems_per_step"] = result.settings.get("model.parameters")
     counts = {key: int(value) for key, value in expected.items() if key in ours and value.isdecimal()}
     assert {key: ours[key] for key in counts} == counts
     if "resnet" in expected["model"]:
-        prediction = predicted(found, tmp_path)
+        prediction = predicted(result, tmp_path)
         assert prediction["step_s"] == pytest.approx(facts["step_s"], rel=0.01)
         assert prediction["parameters"] == (25_557_032 if "resnet50" in expected["model"] else 11_689_512)

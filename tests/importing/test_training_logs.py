@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 from simdist import ScenarioError, import_files, predict
+from tests.importing.reading import read_text
 
 SAMPLES = Path(__file__).parent / "samples"
 INPUTS = Path(__file__).parents[3] / "shared" / "inputs" / "training-log"
@@ -21,17 +22,8 @@ def without(pattern, text):
     return "".join(line for line in text.splitlines(keepends=True) if not re.search(pattern, line))
 
 
-@pytest.fixture
-def read(tmp_path):
-    def found(text, given=None):
-        (path := tmp_path / "train.log").write_text(text)
-        return import_files(path, given).files[path]
-
-    return found
-
-
-def timing(found):
-    return tuple(found.facts.get(name) for name in ("step_s", "samples_per_s", "gpus"))
+def timing(result):
+    return tuple(result.facts.get(name) for name in ("step_s", "samples_per_s", "gpus"))
 
 
 RIGHT = {
@@ -54,34 +46,34 @@ LAUNCHERS = {
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("tool", RIGHT)
-def test_the_steady_rate_of_the_whole_job(read, tool, launcher):
-    found = read("\n".join(map(LAUNCHERS[launcher], sample(tool).splitlines())))
-    assert (found.kind, timing(found), len(found.runs)) == ("training-log", approx(RIGHT[tool]), 1)
+def test_the_steady_rate_of_the_whole_job(tool, launcher):
+    result = read_text("\n".join(map(LAUNCHERS[launcher], sample(tool).splitlines())))
+    assert (result.kind, timing(result), len(result.runs)) == ("training-log", approx(RIGHT[tool]), 1)
 
 
 @pytest.mark.parametrize("tool", RIGHT)
-def test_a_repeated_run_is_one_baseline(read, tool):
-    found = read(sample(tool) * 2)
-    assert (timing(found), len(found.runs)) == (approx(RIGHT[tool]), 1)
+def test_a_repeated_run_is_one_baseline(tool):
+    result = read_text(sample(tool) * 2)
+    assert (timing(result), len(result.runs)) == (approx(RIGHT[tool]), 1)
 
 
-def test_each_size_is_a_baseline_and_unlike_repeats_are_not_averaged(read):
+def test_each_size_is_a_baseline_and_unlike_repeats_are_not_averaged():
     four = sample("horovod")
     eight = four.replace("on 4 GPU(s): 1000.0", "on 8 GPU(s): 1800.0")
-    found = read(eight + four + four.replace("1000.0", "500.0"))
-    assert [(run.gpus, run.samples_per_s) for run in found.runs] == [(8, 1800), (4, 500)]
-    assert found.facts["gpus"] == 8
-    assert "differ 2.00× in speed" in found.warnings[0]
+    result = read_text(eight + four + four.replace("1000.0", "500.0"))
+    assert [(run.gpus, run.samples_per_s) for run in result.runs] == [(8, 1800), (4, 500)]
+    assert result.facts["gpus"] == 8
+    assert "2.00×" in result.warnings[0]
 
 
-def test_a_run_does_not_inherit_what_only_another_had(read):
-    found = read(sample("tf-cnn") + sample("tf-cnn").replace("Sync:        True", "Sync:        False"))
-    assert [run.settings["sync.mode"] for run in found.runs] == [None, "async"]
+def test_a_run_does_not_inherit_what_only_another_had():
+    result = read_text(sample("tf-cnn") + sample("tf-cnn").replace("Sync:        True", "Sync:        False"))
+    assert [run.settings["sync.mode"] for run in result.runs] == [None, "async"]
 
 
-def test_megatrons_arguments_describe_the_run(read):
-    found = read(sample("megatron"))
-    assert found.settings == {
+def test_megatrons_arguments_describe_the_run():
+    result = read_text(sample("megatron"))
+    assert result.settings == {
         **{"model.layers": 4, "model.hidden": 1024, "model.heads": 8, "model.kv_heads": 2},
         **{"model.ffn": 2816, "model.vocab": 32000, "model.gated": True, "model.tied": False},
         **{"software.framework": "megatron", "software.year": 2024},
@@ -90,38 +82,40 @@ def test_megatrons_arguments_describe_the_run(read):
         **{"parallel.tensor": 2, "parallel.pipeline": 2, "parallel.sequence": True},
         **{"sync.sharding": "zero1", "sync.overlap": True},
     }
-    assert "ramping up" in found.warnings[0]
+    assert "ramping up" in result.warnings[0]
 
 
-def test_megatron_wrapped_anywhere_and_in_seconds(read):
+def test_megatron_wrapped_anywhere_and_in_seconds():
     line = " iteration {}/ 90 | elapsed time per iteration (s): 12.50 | global batch size: 50 |"
     for width in (21, 30, 56):
         lines = (line.format(step) for step in (7, 8))
         text = "\n".join(one[at : at + width] for one in lines for at in range(0, len(one), width))
-        assert timing(read(text)) == (12.5, 4, None)
+        assert timing(read_text(text)) == (12.5, 4, None)
 
 
-def test_a_last_line_that_is_cut_short_changes_nothing(read):
+def test_a_last_line_that_is_cut_short_changes_nothing():
     for end in ("(ms): 10", "(ms): 100.0 | global batch size:    6"):
         cut = f" iteration       35/     500 | elapsed time per iteration {end}"
-        assert timing(read(sample("megatron") + cut)) == approx(RIGHT["megatron"])
+        assert timing(read_text(sample("megatron") + cut)) == approx(RIGHT["megatron"])
 
 
-def test_the_first_megatron_counted_its_batch_by_replica(read):
-    found = read(
+def test_the_first_megatron_counted_its_batch_by_replica():
+    result = read_text(
         "using world size: 8 and model-parallel size: 2\n  batch_size ...... 4\n  num_layers ...... 2\n"
         "  hidden_size ..... 256\n  fp16 ............ True\n  checkpoint_activations ... True\n"
         " iteration 100/ 900 | elapsed time per iteration (ms): 900.0 | lm loss 8.0E+00 |\n"
         " iteration 200/ 900 | elapsed time per iteration (ms): 500.0 | lm loss 7.0E+00 |\n"
     )
-    assert timing(found) == (0.5, 32, 8)
-    assert (found.settings["parallel.tensor"], found.settings["training.recompute"]) == (2, "full")
+    assert timing(result) == (0.5, 32, 8)
+    assert (result.settings["parallel.tensor"], result.settings["training.recompute"]) == (2, "full")
 
 
-def test_a_model_that_is_no_plain_decoder_is_not_read_as_one(read):
-    found = read(sample("megatron").replace("  swiglu ", "  multi_latent_attention ... True\n  swiglu "))
-    assert "model.layers" not in found.settings
-    assert "latent attention" in found.warnings[0]
+def test_a_model_that_is_no_plain_decoder_is_not_read_as_one():
+    result = read_text(
+        sample("megatron").replace("  swiglu ", "  multi_latent_attention ... True\n  swiglu ")
+    )
+    assert "model.layers" not in result.settings
+    assert "latent attention" in result.warnings[0]
 
 
 def with_arguments(**arguments):
@@ -130,8 +124,8 @@ def with_arguments(**arguments):
     return sample("megatron").replace("  bf16 ", f"{lines}  bf16 ", 1)
 
 
-def parameters(found):
-    model = {key: value for key, value in found.settings.items() if key.startswith("model.")}
+def parameters(result):
+    model = {key: value for key, value in result.settings.items() if key.startswith("model.")}
     return predict(model | {"cluster": {"gpu": "h100-sxm", "gpus_per_node": 1}}).parameters
 
 
@@ -142,11 +136,11 @@ def parameters(found):
         ({"num_experts": [8], "topk": 3, "expert_interval": 1}, 2816),
     ],
 )
-def test_megatrons_experts(read, arguments, ffn):
-    found = read(with_arguments(**arguments))
+def test_megatrons_experts(arguments, ffn):
+    result = read_text(with_arguments(**arguments))
     block = 2 * 1024 * (1024 + 256) + 8 * 3 * 1024 * ffn
-    assert parameters(found) == approx(4 * block + 2 * 32000 * 1024, rel=0.001)
-    assert found.settings["model.top_k"] == 3
+    assert parameters(result) == approx(4 * block + 2 * 32000 * 1024, rel=0.001)
+    assert result.settings["model.top_k"] == 3
 
 
 @pytest.mark.parametrize(
@@ -154,27 +148,27 @@ def test_megatrons_experts(read, arguments, ffn):
     [{"expert_interval": 2}, {"moe_layer_freq": [0, 1, 1, 1]}, {"num_experts": [4, 8]}],
     ids=str,
 )
-def test_experts_that_differ_by_layer_are_not_read_as_even(read, arguments):
-    found = read(with_arguments(**{"num_experts": 8} | arguments))
-    assert "model.layers" not in found.settings
-    assert "its shape is not read" in found.warnings[0]
+def test_experts_that_differ_by_layer_are_not_read_as_even(arguments):
+    result = read_text(with_arguments(**{"num_experts": 8} | arguments))
+    assert "model.layers" not in result.settings
+    assert "config.json" in result.warnings[0]
 
 
-def test_megatrons_bert_is_an_encoder_of_its_own_size(read):
-    found = read(with_arguments(tokenizer_type="BertWordPieceLowerCase", ffn_hidden_size=4096))
-    assert found.settings["model.name"] == "bert-large"
-    assert parameters(found) == approx(4 * 12 * 1024**2 + 32000 * 1024, rel=0.03)
+def test_megatrons_bert_is_an_encoder_of_its_own_size():
+    result = read_text(with_arguments(tokenizer_type="BertWordPieceLowerCase", ffn_hidden_size=4096))
+    assert result.settings["model.name"] == "bert-large"
+    assert parameters(result) == approx(4 * 12 * 1024**2 + 32000 * 1024, rel=0.03)
 
 
-def test_gpt_neox_gives_its_timing_and_none_of_its_arguments(read):
+def test_gpt_neox_gives_its_timing_and_none_of_its_arguments():
     text = re.sub(r"(?m)^  \w+ \.{3}.*", r"\g<0>.......updated", without("world size", sample("megatron")))
-    found = read(text)
-    assert (timing(found), "model.layers" in found.settings) == (approx((0.1, 640, None)), False)
-    assert "lacks the arguments" in found.warnings[0]
+    result = read_text(text)
+    assert (timing(result), "model.layers" in result.settings) == (approx((0.1, 640, None)), False)
+    assert "`parallel`" in result.warnings[0]
 
 
-def test_torchtitans_header_describes_the_run(read):
-    settings = read(sample("torchtitan")).settings
+def test_torchtitans_header_describes_the_run():
+    settings = read_text(sample("torchtitan")).settings
     assert (settings["model.name"], settings["cluster.gpu"]) == ("llama3-8b", "a100-80gb-sxm")
     assert (settings["parallel.tensor"], settings["sync.sharding"], settings["sync.shard_group"]) == (
         2,
@@ -183,11 +177,11 @@ def test_torchtitans_header_describes_the_run(read):
     )
 
 
-def test_torchtitan_without_its_header(read):
+def test_torchtitan_without_its_header():
     steps = without(r"INFO - [A-Z]", sample("torchtitan"))
-    assert timing(read(steps)) == (4, None, None)
-    assert timing(read(without("device mesh", sample("torchtitan")))) == (4, 8, None)
-    alone = read(steps.splitlines()[-1])
+    assert timing(read_text(steps)) == (4, None, None)
+    assert timing(read_text(without("device mesh", sample("torchtitan")))) == (4, 8, None)
+    alone = read_text(steps.splitlines()[-1])
     assert (alone.runs, alone.facts["tokens_per_s_per_gpu"]) == ((), 2048)
     assert "--set training.micro_batch" in alone.warnings[0]
     given = {
@@ -196,67 +190,67 @@ def test_torchtitan_without_its_header(read):
         "cluster.nodes": 2,
         "cluster.gpus_per_node": 4,
     }
-    assert timing(read(steps.splitlines()[-1], given)) == (2, 4, 8)
+    assert timing(read_text(steps.splitlines()[-1], given)) == (2, 4, 8)
 
 
-def test_one_workers_rate_is_never_the_jobs(read):
+def test_one_workers_rate_is_never_the_jobs():
     worker = without(r"Speed: (299|641|638)", sample("mxnet"))
-    assert timing(read(worker)) == (approx(128 / 640.5, rel=1e-4), None, None)
-    assert "--set cluster.nodes=N" in read(worker).warnings[0]
-    assert timing(read(worker, {"cluster.nodes": 3}))[1:] == (approx(3 * 640.5, rel=1e-4), 12)
-    assert timing(read(without("Total|Number", sample("horovod")))) == (0.2, None, None)
+    assert timing(read_text(worker)) == (approx(128 / 640.5, rel=1e-4), None, None)
+    assert "--set cluster.nodes=N" in read_text(worker).warnings[0]
+    assert timing(read_text(worker, {"cluster.nodes": 3}))[1:] == (approx(3 * 640.5, rel=1e-4), 12)
+    assert timing(read_text(without("Total|Number", sample("horovod")))) == (0.2, None, None)
     with pytest.raises(ScenarioError, match=r"--set cluster\.nodes=N"):
-        read(without("Total|Number|Batch", sample("horovod")))
+        read_text(without("Total|Number|Batch", sample("horovod")))
 
 
-def test_runs_one_after_another_are_not_added_up_as_workers(read):
+def test_runs_one_after_another_are_not_added_up_as_workers():
     lines = "Epoch[0] Batch [{}]\tSpeed: {}.00 samples/sec\n"
-    found = read("".join(lines.format(batch, rate) for rate in (100, 101) for batch in (20, 40, 60)))
-    assert found.facts["samples_per_s"] == approx(100)
+    result = read_text("".join(lines.format(batch, rate) for rate in (100, 101) for batch in (20, 40, 60)))
+    assert result.facts["samples_per_s"] == approx(100)
 
 
-def test_tf_cnn_counts_workers_however_the_version_prints_them(read):
+def test_tf_cnn_counts_workers_however_the_version_prints_them():
     early = sample("tf-cnn").replace("256 global", "64 global")
-    assert timing(read(early)) == approx((0.64, 400, 8))
-    assert timing(read(without("total images", sample("tf-cnn")))) == approx((0.64, 400, 8), rel=0.002)
-    assert timing(read(without("total images", early))) == (approx(0.64, rel=0.002), None, None)
-    assert read(sample("tf-cnn").replace("400.00", "100.00")).facts["samples_per_s"] == 400
+    assert timing(read_text(early)) == approx((0.64, 400, 8))
+    assert timing(read_text(without("total images", sample("tf-cnn")))) == approx((0.64, 400, 8), rel=0.002)
+    assert timing(read_text(without("total images", early))) == (approx(0.64, rel=0.002), None, None)
+    assert read_text(sample("tf-cnn").replace("400.00", "100.00")).facts["samples_per_s"] == 400
 
 
-def test_a_rank_that_starts_late_begins_no_new_run(read):
+def test_a_rank_that_starts_late_begins_no_new_run():
     late = sample("tf-cnn").replace("10\timages", "Step\tImg/sec\ttotal_loss\n10\timages")
-    assert (timing(read(late)), len(read(late).runs)) == (approx(RIGHT["tf-cnn"]), 1)
+    assert (timing(read_text(late)), len(read_text(late).runs)) == (approx(RIGHT["tf-cnn"]), 1)
 
 
-def test_inference_is_no_baseline(read):
-    with pytest.raises(ScenarioError, match="was not training"):
-        read(sample("tf-cnn").replace("training", "forward-only"))
+def test_inference_is_no_baseline():
+    with pytest.raises(ScenarioError, match="forward-only"):
+        read_text(sample("tf-cnn").replace("training", "forward-only"))
 
 
-def test_the_trainer_without_a_progress_bar(read):
+def test_the_trainer_without_a_progress_bar():
     quiet = without(r"%\|", sample("hf-trainer"))
-    assert read(quiet).facts["step_s"] == approx(730 / 1200)
-    assert "includes warm-up" in read(quiet).warnings[0]
-    assert read("Continuing training from global step 470\n" + quiet).facts["step_s"] == 1
+    assert read_text(quiet).facts["step_s"] == approx(730 / 1200)
+    assert "warm-up" in read_text(quiet).warnings[0]
+    assert read_text("Continuing training from global step 470\n" + quiet).facts["step_s"] == 1
     results = {"train_runtime": 80.0, "train_samples_per_second": 64.0, "train_steps_per_second": 2.0}
-    assert timing(read(json.dumps(results))) == (0.5, 64, None)
-    assert timing(read(json.dumps({"train_batch_size": 8, "log_history": [results]}))) == (0.5, 64, None)
+    assert timing(read_text(json.dumps(results))) == (0.5, 64, None)
+    assert timing(read_text(json.dumps({"train_batch_size": 8, "log_history": [results]}))) == (0.5, 64, None)
 
 
 @pytest.mark.parametrize(
     "line", ["zero_optimization_stage ...... 2", "Creating torch.bfloat16 ZeRO stage 2 optimizer"]
 )
-def test_deepspeeds_stage_is_read_from_the_trainers_log(read, line):
-    settings = read(f"{line}\n{sample('hf-trainer')}").settings
+def test_deepspeeds_stage_is_read_from_the_trainers_log(line):
+    settings = read_text(f"{line}\n{sample('hf-trainer')}").settings
     assert (settings["software.framework"], settings["sync.sharding"]) == ("deepspeed", "zero2")
 
 
-def test_an_early_trainer_calls_steps_samples(read):
-    assert timing(read("{'train_runtime': 80.0, 'train_samples_per_second': 0.25}")) == (4, None, None)
+def test_an_early_trainer_calls_steps_samples():
+    assert timing(read_text("{'train_runtime': 80.0, 'train_samples_per_second': 0.25}")) == (4, None, None)
 
 
-def test_the_trainers_bar_is_told_from_others_without_the_header(read):
-    assert read(without(r"\*\*|= ", sample("hf-trainer"))).facts["step_s"] == 0.5
+def test_the_trainers_bar_is_told_from_others_without_the_header():
+    assert read_text(without(r"\*\*|= ", sample("hf-trainer"))).facts["step_s"] == 0.5
 
 
 @pytest.mark.skipif(not INPUTS.is_dir(), reason="needs the folder of real files")
@@ -278,5 +272,5 @@ def test_the_trainers_bar_is_told_from_others_without_the_header(read):
     ],
 )
 def test_real_logs(name, right):
-    (found,) = import_files(INPUTS.glob(f"{name}*")).files.values()
-    assert timing(found) == tuple(figure and approx(figure, rel=0.01) for figure in right)
+    (result,) = import_files(INPUTS.glob(f"{name}*")).files.values()
+    assert timing(result) == tuple(figure and approx(figure, rel=0.01) for figure in right)

@@ -28,12 +28,7 @@ from simdist.scenario.schema import Precision, Scenario
 from simdist.views.prediction import memory, small_print
 from simdist.views.terminal import Figures, as_json, show, text
 from simdist_calibration.check.trainings import SERVER, SUBJECTS, Keys, Size, Step, Strategy, trainings
-from simdist_calibration.device import (
-    DeviceUnderTest,
-    describe,
-    open_device,
-    unless_out_of_memory,
-)
+from simdist_calibration.device import DeviceUnderTest, describe, open_device, unless_out_of_memory
 from simdist_calibration.nets.building import described_net, set_math
 from simdist_calibration.nets.net import HALF_TYPES, Net
 from simdist_calibration.profiling import layers

@@ -9,8 +9,7 @@ from typing import Any
 
 from simdist.files.text import SourceFile
 from simdist.formatting import format_rate, format_size
-from simdist.importing.imported_file import ImportedFile
-from simdist.importing.links.link_tests import node_rate
+from simdist.importing.imported_file import NETWORK_KIND, ImportedFile, node_rate
 
 FULL_RATE_BYTES = 2**16  # smaller messages are limited by their number, not by the wire
 
@@ -23,10 +22,12 @@ _KINDS = {"IB": "infiniband", "Ethernet": "roce"}
 
 
 def recognises(file: SourceFile) -> bool:
+    """Whether it has the title or header of any of perftest's tests, even one of latency."""
     return bool(_TITLE.search(file.text) or _HEADER.search(file.text))
 
 
 def read(file: SourceFile) -> ImportedFile:
+    """The one-way rate at the best message size, as the network's achieved rate."""
     by_size = defaultdict(list)
     for size, rate in _rows(file):
         by_size[size].append(rate)
@@ -42,10 +43,10 @@ def read(file: SourceFile) -> ImportedFile:
         "link": link[0] if link else None,
         "queue_pairs": int(queues[0]) if queues and queues[0].isdecimal() else None,
     }
-    warnings = _doubts(file, size, by_size[size])
+    warnings = _warnings(file, size, by_size[size])
     settings = node_rate(file, rate, warnings)
     if kind := _KINDS.get(facts["link"]):
-        settings["cluster.network.kind"] = kind
+        settings[NETWORK_KIND] = kind
     at = format_size(size, binary=True)
     summary = (f"One NIC carried {format_rate(rate, bits=True)} one way over RDMA, in messages of {at}.",)
     return ImportedFile("ib-write-bw", summary, facts, settings, warnings=tuple(warnings))
@@ -81,20 +82,20 @@ def _field(file: SourceFile, name: str) -> list[str]:
     return list(dict.fromkeys(re.findall(rf"\b{name}\s*: (\w{{1,20}})", file.text)))
 
 
-def _doubts(file: SourceFile, size: int, rates: list[float]) -> list[str]:
-    doubts = []
+def _warnings(file: SourceFile, size: int, rates: list[float]) -> list[str]:
+    warnings = []
     if size < FULL_RATE_BYTES:
-        doubts.append("Messages this small may not fill the link; run it with -a, or -s 1048576.")
+        warnings.append("Messages this small may not fill the link; run it with -a, or -s 1048576.")
     if max(rates) > 1.1 * min(rates):
         low, high = (format_rate(rate, bits=True) for rate in (min(rates), max(rates)))
-        doubts.append(f"The file's runs range from {low} to {high}; their median is used.")
+        warnings.append(f"The file's runs range from {low} to {high}; their median is used.")
     if "Bidirectional" in file.text:
-        doubts.append("A bidirectional run prints the sum of both directions, so half of it is used.")
+        warnings.append("A bidirectional run prints the sum of both directions, so half of it is used.")
     if "ON" in _field(file, "Dual-port"):
-        doubts.append("The rate is that of both of the card's ports, which therefore count as one NIC.")
+        warnings.append("The rate is that of both of the card's ports, which therefore count as one NIC.")
     if _is_loopback(file):
-        doubts.append("Both ends have one address: a loopback times the NIC and its PCIe, not the network.")
-    return doubts
+        warnings.append("Both ends have one address: a loopback times the NIC and its PCIe, not the network.")
+    return warnings
 
 
 def _is_loopback(file: SourceFile) -> bool:

@@ -1,4 +1,7 @@
-"""The runs in an nccl-tests log: their rows, and which collective each timed on how many ranks and nodes."""
+"""The runs in an nccl-tests log: their rows, and which collective each timed on how many ranks and nodes.
+
+Few logs say it all. What has to be assumed is added to `warnings`; what cannot be raises `ValueError`.
+"""
 
 import math
 import re
@@ -80,6 +83,7 @@ class NcclRun:
 
 
 def is_part_of_log(line: str) -> bool:
+    """Whether a line is the banner, the header or a row of an nccl-tests table."""
     if "busbw" in line or "nThread" in line:
         return bool(_HEADER.search(line) or "nGpus" in line)
     start = _START.search(line)
@@ -87,6 +91,7 @@ def is_part_of_log(line: str) -> bool:
 
 
 def read_runs(lines: Iterable[str]) -> list[NcclRun]:
+    """Each run in the log, in order. There is at least one, which may have no rows."""
     runs, begun = [NcclRun()], None
     for line in lines:
         if runs[-1].rows and _starts_run(line, runs[-1]):
@@ -102,6 +107,89 @@ def read_runs(lines: Iterable[str]) -> list[NcclRun]:
         else:
             _add_note(run, line)
     return runs
+
+
+def find_op(run: NcclRun, file_name: str, warnings: list[str]) -> Collective:
+    """The collective that the run timed, going by its columns, its program's name and then the file's."""
+    choices = _ops_that_fit(run)
+    named = [_SPELLINGS.get(program.replace("_", "").lower()) for program in reversed(run.programs)]
+    letters = re.sub("[^a-z]", "", file_name.lower())
+    in_name = [op for spelling, op in _SPELLINGS.items() if spelling in letters]
+    op = next((op for op in named + in_name if op in choices), None)
+    if op is None:
+        op, *others = choices
+        if rival := next((other for other in others if other in get_args(Collective)), None):
+            warnings.append(
+                f"The log does not name its collective, and {op} and {rival} print alike. It is read as "
+                f"{op}; if it is not, put {rival} in the file's name."
+            )
+    if op not in get_args(Collective):
+        raise ValueError(f"it times {op}, which simdist does not price; run all_reduce_perf")
+    if "bytes" in run.header and op not in ("all_reduce", "broadcast"):
+        raise ValueError(
+            f"so old a layout counts the sizes of {op} in more than one way; run all_reduce_perf"
+        )
+    return cast(Collective, op)
+
+
+def count_ranks(run: NcclRun, op: Collective, warnings: list[str]) -> int:
+    """The ranks that took part. `# Rank` lines go missing, so the table's figures are asked first."""
+    row, listed = _clearest(run), _first_group(run)
+    is_split = len(listed) < len(run.ranks)
+    seen = len(listed) if is_split else max(run.ranks, default=-1) + 1
+    told = 0 if is_split else int(run.find(r"\bn[rR]anks (\d{1,7})\b") or 0)
+    if row.parts > 1:
+        fewest = most = row.parts
+    elif op == "all_reduce":
+        fewest, most = _all_reduce_ranks(row)
+    elif max(seen, told):
+        fewest = most = max(seen, told)
+    else:
+        raise ValueError(f"nothing in it says over how many ranks {op} ran; keep the log's `# Rank` lines")
+    if max(fewest, seen) > most:
+        raise ValueError("its bus bandwidths do not fit its number of ranks; is it several logs in one?")
+    if most < 2:
+        raise ValueError("it ran on one GPU, so it timed no link; run it with -g 8, or under mpirun")
+    if known := next((count for count in (seen, told) if max(fewest, seen) <= count <= most), None):
+        return known
+    fewest = max(fewest, seen)
+    if most > 2 * fewest:
+        raise ValueError("its rates are too coarse to show the number of ranks; keep the `# Rank` lines")
+    ranks = max(range(fewest, most + 1), key=lambda count: count & -count)
+    if fewest < most:
+        warnings.append(
+            f"The rates fit {fewest} to {most} ranks; {ranks} is assumed. `# Rank` lines settle it."
+        )
+    return ranks
+
+
+def ranks_per_node(run: NcclRun, ranks: int, given: int | None, warnings: list[str]) -> int | None:
+    """The ranks on each node, or None if unequal. `given` settles only what the log leaves open."""
+    listed = _first_group(run)
+    if len(listed) == ranks:
+        # Containers on different nodes may all have one name, but their devices then repeat.
+        hosts, slots = Counter(r.host for r in listed), Counter((r.host, r.slot) for r in listed)
+        if max(slots.values()) == 1:
+            return hosts[listed[0].host] if len(set(hosts.values())) == 1 else None
+        listed = []
+    elif (nodes := int(run.find(r"\bnNodes (\d{1,7})\b") or 0)) and not ranks % nodes:
+        return ranks // nodes
+    per_process = math.prod(int(run.find(rf"\b{key} ([1-9]\d?)\b") or 1) for key in ("nThread", "nGpus"))
+    sizes = range(per_process, min(ranks, MOST_IN_A_NODE) + 1, per_process)
+    fitting = [size for size in sizes if not ranks % size and _fills_in_order(listed, size)]
+    if len(fitting) < 2:
+        return fitting[0] if fitting else None
+    if given and min(given, ranks) not in fitting:
+        raise ValueError(f"its {ranks} ranks cannot have run on nodes of {given} (cluster.gpus_per_node)")
+    if given:
+        return min(given, ranks)
+    size = min(fitting, key=lambda size: (size > USUAL_GPUS_PER_NODE, abs(size - USUAL_GPUS_PER_NODE)))
+    warnings.append(
+        f"The log does not show how its {ranks} ranks fall on nodes, so it is taken as "
+        f"{counted(ranks // size, 'node')} of {size}. If not, import it with "
+        "--set cluster.gpus_per_node=N --force."
+    )
+    return size
 
 
 def _starts_run(line: str, last: NcclRun) -> bool:
@@ -134,7 +222,7 @@ def _add_row(run: NcclRun, start: re.Match[str], timings: list[tuple[str, str, s
     size, part_bytes = int(start["size"]), int(start["count"]) * _TYPE_BYTES[start["type"]]
     parts, (time, algorithm, bus, _) = size // part_bytes if part_bytes else 0, timings[0]
     unit_s = _unit_s(run, size, float(time), float(algorithm) * 1e9, parts)
-    if unit_s is None or parts * part_bytes != size:
+    if unit_s is None or parts * part_bytes != size or (not size and float(bus)):
         run.damaged_rows += 1
         return
     root, in_place = start.string[start.end() : _root_end(start)].strip(), timings[1:2]
@@ -171,31 +259,6 @@ def _unit_s(run: NcclRun, size: int, time: float, algorithm_bytes_per_s: float, 
     return None
 
 
-# Few logs say it all. Each function raises `ValueError` with the cause, and adds to `doubts` what it assumed.
-
-
-def find_op(run: NcclRun, file_name: str, doubts: list[str]) -> Collective:
-    choices = _ops_that_fit(run)
-    named = [_SPELLINGS.get(program.replace("_", "").lower()) for program in reversed(run.programs)]
-    letters = re.sub("[^a-z]", "", file_name.lower())
-    in_name = [op for spelling, op in _SPELLINGS.items() if spelling in letters]
-    op = next((op for op in named + in_name if op in choices), None)
-    if op is None:
-        op, *others = choices
-        if rival := next((other for other in others if other in get_args(Collective)), None):
-            doubts.append(
-                f"The log does not name its collective, and {op} and {rival} print alike. It is read as "
-                f"{op}; if it is not, put {rival} in the file's name."
-            )
-    if op not in get_args(Collective):
-        raise ValueError(f"it times {op}, which simdist does not price; run all_reduce_perf")
-    if "bytes" in run.header and op not in ("all_reduce", "broadcast"):
-        raise ValueError(
-            f"so old a layout counts the sizes of {op} in more than one way; run all_reduce_perf"
-        )
-    return cast(Collective, op)
-
-
 def _ops_that_fit(run: NcclRun) -> list[str]:
     """The likeliest first."""
     row = _clearest(run)
@@ -222,66 +285,6 @@ def _ops_that_fit(run: NcclRun) -> list[str]:
     if is_pairwise or (len(_first_group(run)) > 2 and high < 4 / 3):
         return ["send_recv"]
     return ["all_reduce"] + ["send_recv"] * (is_pairwise is None)
-
-
-def count_ranks(run: NcclRun, op: Collective, doubts: list[str]) -> int:
-    """Rank lines go missing, so the table is asked first."""
-    row, listed = _clearest(run), _first_group(run)
-    is_split = len(listed) < len(run.ranks)
-    seen = len(listed) if is_split else max(run.ranks, default=-1) + 1
-    told = 0 if is_split else int(run.find(r"\bn[rR]anks (\d{1,7})\b") or 0)
-    if row.parts > 1:
-        fewest = most = row.parts
-    elif op == "all_reduce":
-        fewest, most = _all_reduce_ranks(row)
-    elif max(seen, told):
-        fewest = most = max(seen, told)
-    else:
-        raise ValueError(f"nothing in it says over how many ranks {op} ran; keep the log's `# Rank` lines")
-    if max(fewest, seen) > most:
-        raise ValueError("its bus bandwidths do not fit its number of ranks; is it several logs in one?")
-    if most < 2:
-        raise ValueError("it ran on one GPU, so it timed no link; run it with -g 8, or under mpirun")
-    if known := next((count for count in (seen, told) if max(fewest, seen) <= count <= most), None):
-        return known
-    fewest = max(fewest, seen)
-    if most > 2 * fewest:
-        raise ValueError("its rates are too coarse to show the number of ranks; keep the `# Rank` lines")
-    ranks = max(range(fewest, most + 1), key=lambda count: count & -count)
-    if fewest < most:
-        doubts.append(
-            f"The rates fit {fewest} to {most} ranks; {ranks} is assumed. `# Rank` lines settle it."
-        )
-    return ranks
-
-
-def ranks_per_node(run: NcclRun, ranks: int, given: int | None, doubts: list[str]) -> int | None:
-    """None if the nodes hold unequal numbers. `given` settles only what the log leaves open."""
-    listed = _first_group(run)
-    if len(listed) == ranks:
-        # Containers on different nodes may all have one name, but their devices then repeat.
-        hosts, slots = Counter(r.host for r in listed), Counter((r.host, r.slot) for r in listed)
-        if max(slots.values()) == 1:
-            return hosts[listed[0].host] if len(set(hosts.values())) == 1 else None
-        listed = []
-    elif (nodes := int(run.find(r"\bnNodes (\d{1,7})\b") or 0)) and not ranks % nodes:
-        return ranks // nodes
-    per_process = math.prod(int(run.find(rf"\b{key} ([1-9]\d?)\b") or 1) for key in ("nThread", "nGpus"))
-    sizes = range(per_process, min(ranks, MOST_IN_A_NODE) + 1, per_process)
-    fitting = [size for size in sizes if not ranks % size and _fills_in_order(listed, size)]
-    if len(fitting) < 2:
-        return fitting[0] if fitting else None
-    if given and min(given, ranks) not in fitting:
-        raise ValueError(f"its {ranks} ranks cannot have run on nodes of {given} (cluster.gpus_per_node)")
-    if given:
-        return min(given, ranks)
-    size = min(fitting, key=lambda size: (size > USUAL_GPUS_PER_NODE, abs(size - USUAL_GPUS_PER_NODE)))
-    doubts.append(
-        f"The log does not show how its {ranks} ranks fall on nodes, so it is taken as "
-        f"{counted(ranks // size, 'node')} of {size}. If not, import it with "
-        "--set cluster.gpus_per_node=N --force."
-    )
-    return size
 
 
 def _fills_in_order(listed: list[NcclRank], size: int) -> bool:

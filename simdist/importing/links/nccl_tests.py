@@ -7,9 +7,8 @@ from typing import Any
 
 from simdist.files.text import SourceFile
 from simdist.formatting import counted, format_rate, format_size
-from simdist.importing.imported_file import ImportedFile
+from simdist.importing.imported_file import NETWORK_KIND, NODE_SIZE, NODES, ImportedFile, measured_on
 from simdist.importing.links import nccl_runs
-from simdist.importing.links.link_tests import measured_on
 from simdist.importing.links.nccl_runs import NcclRun, is_part_of_log, read_runs
 from simdist.scenario.calibration import MOST_NODES, Calibration, MeasuredCurve, MeasuredPoint
 from simdist.scenario.schema import MOST_IN_A_NODE, Collective
@@ -18,12 +17,16 @@ SPIKE = 2.5  # a size that takes this many times as long as the next larger ones
 LEAST_TOP_BYTES = 2**20  # below this, times are all latency
 FULL_RATE_BYTES, STILL_RISING = 2**27, 1.1
 
+_NETWORK = r"Using network (\w[\w ]*\w)"
+
 
 def recognises(file: SourceFile) -> bool:
+    """Whether it is text with a line of an nccl-tests table."""
     return file.json is None and any(map(is_part_of_log, file.lines))
 
 
 def read(file: SourceFile) -> ImportedFile:
+    """A calibration curve for each usable run. The others are skipped with a warning; one must be usable."""
     runs = read_runs(file.lines)
     usable, causes = [], []
     for number, run in enumerate(runs, 1):
@@ -33,8 +36,8 @@ def read(file: SourceFile) -> ImportedFile:
             causes.append((number, error))
     if not usable:
         raise file.refusal(f"an nccl-tests log, but {causes[0][1]}")
-    left_out = [f"Run {number} of the log is left out: {cause}." for number, cause in causes]
-    return _merged(usable, left_out)
+    skipped = [f"Run {number} of the log is left out: {cause}." for number, cause in causes]
+    return _merged(usable, skipped)
 
 
 def _merged(runs: list[ImportedFile], warnings: list[str]) -> ImportedFile:
@@ -63,7 +66,7 @@ def _read_run(run: NcclRun, file: SourceFile) -> ImportedFile:
     warnings = _faults(run)
     op = nccl_runs.find_op(run, file.path.name, warnings)
     ranks = nccl_runs.count_ranks(run, op, warnings)
-    size = nccl_runs.ranks_per_node(run, ranks, file.given.get("cluster.gpus_per_node"), warnings)
+    size = nccl_runs.ranks_per_node(run, ranks, file.given.get(NODE_SIZE), warnings)
     nodes = size and ranks // size
     device = measured_on({rank.gpu for rank in run.ranks.values()}, warnings)
     facts: dict[str, Any] = _facts(run, op) | {"ranks": ranks, "nodes": nodes, "gpus_per_node": size}
@@ -74,9 +77,9 @@ def _read_run(run: NcclRun, file: SourceFile) -> ImportedFile:
     if obstacle := _why_no_curve(run, size, nodes):
         return ImportedFile("nccl-tests", summary, facts, settings, warnings=(*warnings, obstacle))
     assert nodes and size
-    settings |= {"cluster.nodes": nodes, "cluster.gpus_per_node": size}
+    settings |= {NODES: nodes, NODE_SIZE: size}
     if nodes > 1 and (kind := _network_kind(run)):
-        settings["cluster.network.kind"] = kind
+        settings[NETWORK_KIND] = kind
     curve = MeasuredCurve(
         transport="nccl", op=op, nodes=nodes, ranks_per_node=size, points=_points(run, warnings)
     )
@@ -123,7 +126,7 @@ def _facts(run: NcclRun, op: Collective) -> dict[str, Any]:
         "largest_s": largest.seconds,
         "gpu": next((rank.gpu for rank in run.ranks.values() if rank.gpu), None),
         "nccl": run.find(r"[NR]CCL version\s*:? (\d+(?:\.\d+)+)"),
-        "network": run.find(r"Using network (\w[\w ]*\w)"),
+        "network": run.find(_NETWORK),
     }
 
 
@@ -142,7 +145,7 @@ def _why_no_curve(run: NcclRun, size: int | None, nodes: int | None) -> str | No
 
 
 def _network_kind(run: NcclRun) -> str | None:
-    network = (run.find(r"Using network (\w[\w ]*\w)") or "").lower()
+    network = (run.find(_NETWORK) or "").lower()
     if network == "socket":
         return "ethernet"
     if network.startswith("ib"):

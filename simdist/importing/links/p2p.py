@@ -7,8 +7,7 @@ from typing import Any
 
 from simdist.files.text import SourceFile
 from simdist.formatting import format_rate
-from simdist.importing.imported_file import ImportedFile
-from simdist.importing.links.link_tests import measured_on
+from simdist.importing.imported_file import ImportedFile, measured_on
 from simdist.scenario.calibration import Calibration, Copy
 
 Table = dict[tuple[int, int], float]  # between different GPUs
@@ -24,10 +23,12 @@ _ACCESS = re.compile(r"Device=(\d{1,3}) (CAN|CANNOT) Access Peer Device=(\d{1,3}
 
 
 def recognises(file: SourceFile) -> bool:
+    """Whether it has the title of the test or of one of its matrices."""
     return bool(_TITLE.search(file.text))
 
 
 def read(file: SourceFile) -> ImportedFile:
+    """A calibration with the one-way rate of copies between each pair of GPUs."""
     # This matrix is printed whether or not any pair has peer access.
     rates = _table(file, "Unidirectional P2P=Enabled", 1e9)
     if rates is None:
@@ -36,12 +37,10 @@ def read(file: SourceFile) -> ImportedFile:
         )
     if not rates or min(rates.values()) < 1:
         raise file.refusal("p2pBandwidthLatencyTest, but with one GPU or a pair that copied nothing")
-    staged, latencies = (
-        _table(file, "Unidirectional P2P=Disabled", 1e9),
-        _table(file, "Enabled Latency", 1e-6),
-    )
+    staged = _table(file, "Unidirectional P2P=Disabled", 1e9)
+    latencies = _table(file, "Enabled Latency", 1e-6)
     access, gpus = _access(file, rates, staged), max(rates)[0] + 1
-    warnings = _doubts(file, rates, staged)
+    warnings = _warnings(file, rates, staged)
     device = measured_on(set(_DEVICE.findall(file.text)), warnings)
     facts = {
         "gpus": gpus,
@@ -99,15 +98,15 @@ def _is_bridged(rates: Table) -> bool:
     return bool(others) and min(paired) > max(BRIDGE_GAIN * max(others), LEAST_BRIDGE_BYTES_PER_S)
 
 
-def _doubts(file: SourceFile, rates: Table, staged: Table | None) -> list[str]:
-    doubts = []
+def _warnings(file: SourceFile, rates: Table, staged: Table | None) -> list[str]:
+    warnings = []
     if max(rates.values()) > UNEVEN * min(rates.values()):
-        doubts.append(
+        warnings.append(
             "The pairs differ. The fastest sets the rate, and the others follow from the node's wiring; "
             "import `nvidia-smi topo -m` too, so that this is the real one."
         )
     if staged and any(UNEVEN * rate < staged.get(pair, 0) for pair, rate in rates.items()):
-        doubts.append("Some pairs copy more slowly with peer access than without; check ACS and the IOMMU.")
+        warnings.append("Some pairs copy more slowly with peer access than without; check ACS and the IOMMU.")
     if len(re.findall(r"Unidirectional P2P=Enabled Bandwidth (?!\(P2P Reads)", file.text)) > 1:
-        doubts.append("The file holds several runs; the first is used.")
-    return doubts
+        warnings.append("The file holds several runs; the first is used.")
+    return warnings

@@ -20,10 +20,12 @@ _WIRINGS = {
 
 
 def recognises(file: SourceFile) -> bool:
+    """Whether some line begins as the matrix's first row does."""
     return "GPU0" in file.text and any(map(_FIRST_ROW.search, file.lines))
 
 
 def read(file: SourceFile) -> ImportedFile:
+    """The node's wiring as facts, and `cluster.interconnect.topology` pointing to the file."""
     tables = gpu_tables(file)
     rows = tables[0]
     matrix = matrix_of_rows(rows)

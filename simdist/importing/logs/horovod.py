@@ -1,24 +1,19 @@
 """Horovod's synthetic benchmark, and those of BytePS, Bagua and others that print like it."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 from simdist.files.text import SourceFile
 from simdist.importing.imported_file import ImportedFile
 from simdist.importing.logs.timed_runs import (
     NUMBER,
+    Log,
     LoggedRun,
     built_in_model,
-    described,
-    found_in,
-    given_gpus,
-    last,
+    imported_log,
     number,
     one_pass,
     paces,
-    readings_of,
-    sections,
     steady_rate,
     whole,
 )
@@ -30,37 +25,35 @@ _HEADER = re.compile(r"Model: |Running benchmark")
 
 
 def recognises(file: SourceFile) -> bool:
+    """Whether it has an iteration's rate or the closing total."""
     return "/sec" in file.text and bool(_ITERATION.search(file.plain) or _TOTAL.search(file.plain))
 
 
 def read(file: SourceFile) -> ImportedFile:
-    rates = [reading.value for reading in readings_of(_ITERATION, file.plain)]
-    return found_in(file, "horovod", list(_runs(file)), readings=described(rates, "samples/s"))
+    """A baseline for each run, from its total or else from one GPU's rate."""
+    log = Log.of(file)
+    runs = [run for part in log.runs(_HEADER, _TIMING) for run in _runs(part)]
+    return imported_log(file, "horovod", runs, log.readings(_ITERATION), "samples/s")
 
 
-def _runs(file: SourceFile) -> Iterator[LoggedRun]:
-    for text in sections(file.plain, _HEADER, _TIMING):
-        totals = [(whole(gpus), number(rate)) for gpus, rate in _TOTAL.findall(text)]
-        complete = [(gpus, rate) for gpus, rate in dict.fromkeys(totals) if gpus and rate]
-        yield from (_run(text, gpus, rate / gpus) for gpus, rate in complete)
-        # Without "per", an imitator's lines may be the job's rate or one GPU's.
-        if (
-            not complete
-            and re.search(r"Iter #.*/sec per ", text)
-            and (rates := readings_of(_ITERATION, text))
-        ):
-            gpus = whole(last(r"Number of [A-Z]PUs: (\d+)$", text)) or given_gpus(file)
-            yield _run(text, gpus, steady_rate(rates))
+def _runs(log: Log) -> list[LoggedRun]:
+    totals = dict.fromkeys((whole(gpus), number(rate)) for gpus, rate in _TOTAL.findall(log.text))
+    if runs := [_run(log, gpus, rate / gpus) for gpus, rate in totals if gpus and rate]:
+        return runs
+    # Without "per", an imitator's lines may be the job's rate or one GPU's.
+    if re.search(r"Iter #.*/sec per ", log.text) and (rates := log.readings(_ITERATION)):
+        return [_run(log, log.whole(r"Number of [A-Z]PUs: (\d+)$") or log.given_gpus, steady_rate(rates))]
+    return []
 
 
-def _run(text: str, gpus: int | None, gpu_rate: float) -> LoggedRun:
-    model, micro_batch = last(r"Model: ([\w./-]+)", text), whole(last(r"Batch size: (\d+)", text))
+def _run(log: Log, gpus: int | None, gpu_rate: float) -> LoggedRun:
+    model, micro_batch = log.last(r"Model: ([\w./-]+)"), log.whole(r"Batch size: (\d+)")
     settings = one_pass(micro_batch) | {
         "model.name": built_in_model(model),
-        "cluster.gpu": "cpu" if re.search(r"/sec (per|on \d+) CPU", text) else None,
+        "cluster.gpu": "cpu" if re.search(r"/sec (per|on \d+) CPU", log.text) else None,
     }
     facts = {"model": model, "gpu_samples_per_s": gpu_rate}
-    run = LoggedRun(settings=settings, facts=facts, paces=paces(readings_of(_ITERATION, text)))
+    run = LoggedRun(settings=settings, facts=facts, paces=paces(log.readings(_ITERATION)))
     if gpus:
         return replace(
             run, samples_per_s=gpu_rate * gpus, gpus=gpus, batch=micro_batch and micro_batch * gpus

@@ -8,14 +8,12 @@ from simdist.files.text import SourceFile
 from simdist.importing.imported_file import ImportedFile, is_on, unsupported
 from simdist.importing.logs.timed_runs import (
     NUMBER,
+    Log,
     LoggedRun,
     Reading,
     by_step,
-    described,
-    found_in,
-    last,
+    imported_log,
     number,
-    sections,
     steady_time,
     whole,
 )
@@ -43,33 +41,97 @@ _OTHER_ARCHITECTURES = {
 _FSDP_STAGES = {"no_shard": "none", "optim": "zero1", "optim_grads": "zero2"}
 
 _ITERATION = re.compile(r"iteration[ =]\s*(?P<step>\d{1,9})/\s*\d+\s*\|")
-_ELAPSED = re.compile(
-    r"elapsedtimeperiteration\(?(ms|s)\)?[:=](\d{1,12}(?:\.\d+|(?=\|)))"
-)  # never half a number
+# A whole number counts only before a bar, lest it be the first half of one.
+_ELAPSED = re.compile(r"elapsedtimeperiteration\(?(ms|s)\)?[:=](\d{1,12}(?:\.\d+|(?=\|)))")
 _HEADER = re.compile(r"using world size: |-{4} arguments -{4}")
 _LONGEST_RECORD = 1500  # characters
 _BATCH = "globalbatchsize"
 
 
-class Arguments:
-    """A setting is None where the log does not show its argument."""
+class _Iteration(NamedTuple):
+    reading: Reading  # in seconds
+    fields: str  # without spaces, since a terminal may have wrapped the line anywhere
 
-    def __init__(self, text: str) -> None:
-        banner = {name: last(pattern, text) for name, pattern in _BANNER.items()}
+    def field(self, name: str) -> str | None:
+        match = re.search(rf"\|(?:{name})[:=]({NUMBER})\|", self.fields)
+        return match[1] if match else None
+
+
+def recognises(file: SourceFile) -> bool:
+    """Whether it has an iteration's line with its elapsed time, however a terminal wrapped it."""
+    if "iteration" not in file.text or not _ITERATION.search(file.plain):
+        return False
+    return "elapsed time per iteration" in file.text or any(_records(Log.of(file)))
+
+
+def read(file: SourceFile) -> ImportedFile:
+    """A baseline for each run, with the model and layout from the arguments that it printed."""
+    log = Log.of(file)
+    parts = log.runs(_HEADER, _ITERATION)
+    runs = [_run(records, _Arguments(part)) for part in parts if (records := list(_records(part)))]
+    tool = "megatron-deepspeed" if "consumed tokens" in file.text else "megatron"
+    return imported_log(file, tool, runs, [record.reading for record in _records(log)], "s")
+
+
+def _records(log: Log) -> Iterator[_Iteration]:
+    starts = list(_ITERATION.finditer(log.text))
+    for start, following in zip(starts, [*(one.start() for one in starts[1:]), len(log.text)], strict=False):
+        end = min(following, start.end() + _LONGEST_RECORD)
+        fields = "|" + re.sub(r"[\s_]+", "", log.text[start.end() : end])
+        elapsed = _ELAPSED.search(fields)
+        if elapsed and (value := number(elapsed[2])):
+            seconds = value / 1000 if elapsed[1] == "ms" else value
+            yield _Iteration(Reading(int(start["step"]), seconds), fields)
+
+
+def _run(records: list[_Iteration], arguments: "_Arguments") -> LoggedRun:
+    newest = next((record for record in reversed(records) if record.field(_BATCH)), records[-1])
+    settled = [record for record in records if record.field(_BATCH) == newest.field(_BATCH)]
+    seconds = [reading.value for reading in by_step(one.reading for one in settled)]
+    batch = whole(newest.field(_BATCH)) or arguments.global_batch
+    settings = arguments.settings(uses_deepspeed=bool(newest.field("consumedtokens")))
+    settings["training.global_batch"] = batch
+    settings["training.seq_len"] = (
+        whole(newest.field("actualseqlen")) or arguments.seq_len or _seq_len(newest)
+    )
+    warnings = arguments.warnings()
+    if len({record.field(_BATCH) for record in records} - {None}) > 1:
+        warnings.append(f"Its batch was ramping up; only the steps at the last size, {batch}, are used.")
+    if len(seconds) == 1:
+        warnings.append("It has one usable reading, which may include warm-up.")
+    facts = arguments.facts() | {
+        "seq_len": settings["training.seq_len"],
+        "tflops_per_gpu": number(newest.field(r"TFLOPs|throughputperGPU\(TFLOP/s/GPU\)")),
+    }
+    return LoggedRun(
+        steady_time(seconds), None, arguments.gpus, batch, settings, facts, tuple(warnings), paces=seconds
+    )
+
+
+def _seq_len(record: _Iteration) -> int | None:
+    tokens, samples = (whole(record.field(name)) for name in ("consumedtokens", "consumedsamples"))
+    return tokens // samples if tokens and samples and tokens % samples == 0 else None
+
+
+class _Arguments:
+    """What Megatron prints at its start. A setting is None where the log does not show its argument."""
+
+    def __init__(self, log: Log) -> None:
+        banner = {name: log.last(pattern) for name, pattern in _BANNER.items()}
         # The first of each name, since DeepSpeed prints its own settings in the same way later.
-        dump = {name: value.strip() for name, value in reversed(_ARGUMENT.findall(text))}
+        dump = {name: value.strip() for name, value in reversed(_ARGUMENT.findall(log.text))}
         if any(value.endswith(_OF_NEOX) for value in dump.values()):
             dump = {}
         self._values: dict[str, str] = {name: value for name, value in banner.items() if value}
         self._values |= {name: value for name, value in dump.items() if value != "None" or name not in banner}
         self._is_whole = "num_layers" in dump and "hidden_size" in dump
-        self._is_bert = "building BERT model" in text or self._values.get("tokenizer_type", "").startswith(
-            "Bert"
-        )
+        tokenizer = self._values.get("tokenizer_type", "")
+        self._is_bert = "building BERT model" in log.text or tokenizer.startswith("Bert")
         self.gpus = self._count("world_size")
         self.seq_len = self._count("seq_length")
         self.tensor = self._count("tensor_model_parallel_size", "model_parallel_size")
         self.pipeline = self._degree("pipeline_model_parallel_size")
+        self.virtual_stages = self._count("virtual_pipeline_model_parallel_size")
         ulysses = self._count("ds_sequence_parallel_size") or 1
         self.context = ulysses if ulysses > 1 else self._degree("context_parallel_size")
         self.micro_batch = self._count("micro_batch_size", "batch_size")
@@ -110,10 +172,11 @@ class Arguments:
         return warnings
 
     def settings(self, uses_deepspeed: bool) -> dict[str, Any]:
-        uses_deepspeed = self._flag("deepspeed") if "deepspeed" in self._values else uses_deepspeed
+        uses_deepspeed = is_on(self._values.get("deepspeed", uses_deepspeed))
         settings = {"software.framework": "deepspeed" if uses_deepspeed else "megatron", **self._parallel()}
         if not self._is_whole:
             return settings
+        overlap = self._values.get("overlap_grad_reduce")
         return {
             **({} if self._other_architecture() else self._model()),
             **settings,
@@ -124,9 +187,7 @@ class Arguments:
             "training.recompute": self._recompute(),
             "training.offload": self._flag("cpu_optimizer", "optimizer_cpu_offload"),
             "sync.sharding": self._sharding(uses_deepspeed),
-            "sync.overlap": self._flag("overlap_grad_reduce")
-            if "overlap_grad_reduce" in self._values
-            else None,
+            "sync.overlap": None if overlap is None else is_on(overlap),
         }
 
     def _model(self) -> dict[str, Any]:
@@ -157,9 +218,7 @@ class Arguments:
             "parallel.pipeline": self.pipeline,
             "parallel.context": self.context,
             "parallel.expert": self._count("expert_model_parallel_size", "moe_expert_parallel_size"),
-            "parallel.virtual_stages": self._count("virtual_pipeline_model_parallel_size")
-            if staged
-            else None,
+            "parallel.virtual_stages": self.virtual_stages if staged else None,
             "parallel.sequence": self._flag("sequence_parallel") if split and self._is_whole else None,
             "parallel.tensor_overlap": self._flag("tp_comm_overlap") if split and self._is_whole else None,
         }
@@ -182,7 +241,7 @@ class Arguments:
         layers = self._count("num_layers")
         if not layers or "block" not in (method, self._values.get("recompute_method")):
             return 1.0
-        stages = (self.pipeline or 1) * (self._count("virtual_pipeline_model_parallel_size") or 1)
+        stages = (self.pipeline or 1) * (self.virtual_stages or 1)
         each = self._count("recompute_num_layers", "activations_checkpoint_num_layers") or 0
         return min(each * stages / layers, 1.0)
 
@@ -217,69 +276,3 @@ class Arguments:
 
     def _flag(self, *names: str) -> bool:
         return any(is_on(self._values.get(name)) for name in names)
-
-
-class _Iteration(NamedTuple):
-    step: int
-    seconds: float
-    fields: str  # without spaces, since a terminal may have wrapped the line anywhere
-
-    def field(self, name: str) -> str | None:
-        found = re.search(rf"\|(?:{name})[:=]({NUMBER})\|", self.fields)
-        return found[1] if found else None
-
-
-def recognises(file: SourceFile) -> bool:
-    if "iteration" not in file.text or not _ITERATION.search(file.plain):
-        return False
-    return "elapsed time per iteration" in file.text or any(_records(file.plain))
-
-
-def read(file: SourceFile) -> ImportedFile:
-    runs = [
-        _run(records, Arguments(text))
-        for text in sections(file.plain, _HEADER, _ITERATION)
-        if (records := list(_records(text)))
-    ]
-    records = list(_records(file.plain))
-    tool = "megatron-deepspeed" if "consumed tokens" in file.text else "megatron"
-    return found_in(file, tool, runs, readings=described([record.seconds for record in records], "s"))
-
-
-def _records(text: str) -> Iterator[_Iteration]:
-    starts = list(_ITERATION.finditer(text))
-    for start, following in zip(starts, [*(one.start() for one in starts[1:]), len(text)], strict=False):
-        end = min(following, start.end() + _LONGEST_RECORD)
-        fields = "|" + re.sub(r"[\s_]+", "", text[start.end() : end])
-        elapsed = _ELAPSED.search(fields)
-        if elapsed and (value := number(elapsed[2])):
-            yield _Iteration(int(start["step"]), value / 1000 if elapsed[1] == "ms" else value, fields)
-
-
-def _run(records: list[_Iteration], arguments: Arguments) -> LoggedRun:
-    newest = next((record for record in reversed(records) if record.field(_BATCH)), records[-1])
-    settled = [record for record in records if record.field(_BATCH) == newest.field(_BATCH)]
-    seconds = [reading.value for reading in by_step(Reading(one.step, one.seconds) for one in settled)]
-    batch = whole(newest.field(_BATCH)) or arguments.global_batch
-    settings = arguments.settings(uses_deepspeed=bool(newest.field("consumedtokens")))
-    settings["training.global_batch"] = batch
-    settings["training.seq_len"] = (
-        whole(newest.field("actualseqlen")) or arguments.seq_len or _seq_len(newest)
-    )
-    warnings = arguments.warnings()
-    if len({record.field(_BATCH) for record in records} - {None}) > 1:
-        warnings.append(f"Its batch was ramping up; only the steps at the last size, {batch}, are used.")
-    if len(seconds) == 1:
-        warnings.append("It has one usable reading, which may include warm-up.")
-    facts = arguments.facts() | {
-        "seq_len": settings["training.seq_len"],
-        "tflops_per_gpu": number(newest.field(r"TFLOPs|throughputperGPU\(TFLOP/s/GPU\)")),
-    }
-    return LoggedRun(
-        steady_time(seconds), None, arguments.gpus, batch, settings, facts, tuple(warnings), paces=seconds
-    )
-
-
-def _seq_len(record: _Iteration) -> int | None:
-    tokens, samples = (whole(record.field(name)) for name in ("consumedtokens", "consumedsamples"))
-    return tokens // samples if tokens and samples and tokens % samples == 0 else None

@@ -10,15 +10,14 @@ from simdist.files.text import SourceFile
 from simdist.importing.imported_file import ImportedFile, unsupported
 from simdist.importing.logs.timed_runs import (
     NUMBER,
+    Log,
     LoggedRun,
     Reading,
     built_in_model,
-    described,
-    found_in,
+    imported_log,
     number,
     one_pass,
     paces,
-    sections,
     steady_rate,
     whole,
 )
@@ -35,32 +34,34 @@ _OPTIMIZERS = {"sgd": "momentum", "nag": "momentum", "adam": "adam"}
 
 
 def recognises(file: SourceFile) -> bool:
+    """Whether it has a line of the Speedometer."""
     return "samples/s" in file.text and bool(_SPEED.search(file.plain))
 
 
 def read(file: SourceFile) -> ImportedFile:
-    runs = [_run(text, file) for text in sections(file.plain, _ARGUMENTS, _SPEED) if _readings(text)]
-    speeds = [reading.value for reading in _readings(file.plain)]
-    return found_in(file, "mxnet", runs, readings=described(speeds, "samples/s"))
+    """A baseline for each run, from one worker's rate and the number of workers."""
+    log = Log.of(file)
+    runs = [_run(part) for part in log.runs(_ARGUMENTS, _SPEED) if _readings(part)]
+    return imported_log(file, "mxnet", runs, _readings(log), "samples/s")
 
 
-def _readings(text: str) -> list[Reading]:
+def _readings(log: Log) -> list[Reading]:
     return [
         Reading(int(epoch) * _MOST_BATCHES + int(batch), rate)
-        for epoch, batch, speed in _SPEED.findall(text)
+        for epoch, batch, speed in _SPEED.findall(log.text)
         if (rate := number(speed))
     ]
 
 
-def _run(text: str, file: SourceFile) -> LoggedRun:
-    dump = _ARGUMENTS.search(text)
+def _run(log: Log) -> LoggedRun:
+    dump = _ARGUMENTS.search(log.text)
     arguments = {key: value.strip("'") for key, value in _ARGUMENT.findall(dump[0] if dump else "")}
-    readings = _readings(text)
-    run = _job(arguments, readings, file)
+    readings = _readings(log)
+    run = _job(arguments, readings, log)
     return replace(run, paces=paces(readings), warnings=(*run.warnings, *unsupported("mxnet", arguments.get)))
 
 
-def _job(arguments: dict[str, str], readings: list[Reading], file: SourceFile) -> LoggedRun:
+def _job(arguments: dict[str, str], readings: list[Reading], log: Log) -> LoggedRun:
     store = arguments.get("kv_store") or arguments.get("kvstore")
     rate, (gpus, batch) = steady_rate(readings), _process(arguments)
     model = _model(arguments)
@@ -69,23 +70,14 @@ def _job(arguments: dict[str, str], readings: list[Reading], file: SourceFile) -
     if store == "horovod":  # its scripts scale the rate to the job, and each counts the batch in its own way
         return LoggedRun(None, rate, settings=settings, facts=facts)
     settings |= one_pass(batch // gpus if batch and gpus else None)
-    workers, warnings = (1, ()) if "num_gpus" in arguments and not store else _workers(readings, store, file)
+    workers, warnings = (1, ()) if "num_gpus" in arguments and not store else _workers(readings, store, log)
     facts |= {"workers": workers, "worker_samples_per_s": rate}
+    run = LoggedRun(settings=settings, facts=facts, warnings=warnings)
     if not workers:
         step_s = batch / rate if batch else None
-        return LoggedRun(
-            step_s, None, None, None, settings | {"cluster.gpus_per_node": gpus}, facts, warnings
-        )
-    return LoggedRun(
-        None,
-        rate * workers,
-        gpus and gpus * workers,
-        batch and batch * workers,
-        settings,
-        facts,
-        warnings,
-        nodes=workers,
-    )
+        return replace(run, step_s=step_s, settings=settings | {"cluster.gpus_per_node": gpus})
+    gpus, batch = gpus and gpus * workers, batch and batch * workers
+    return replace(run, samples_per_s=rate * workers, gpus=gpus, batch=batch, nodes=workers)
 
 
 def _process(arguments: dict[str, str]) -> tuple[int | None, int | None]:
@@ -96,12 +88,10 @@ def _process(arguments: dict[str, str]) -> tuple[int | None, int | None]:
     return len(re.findall(r"\d+", arguments.get("gpus", ""))) or None, batch
 
 
-def _workers(
-    readings: list[Reading], store: str | None, file: SourceFile
-) -> tuple[int | None, tuple[str, ...]]:
+def _workers(readings: list[Reading], store: str | None, log: Log) -> tuple[int | None, tuple[str, ...]]:
     if store and not store.startswith("dist"):
         return 1, ()
-    if nodes := file.given.get("cluster.nodes"):
+    if nodes := log.given.get("cluster.nodes"):
         return nodes, (f"One worker's rate is multiplied by the {nodes} nodes given.",) * (nodes > 1)
     # A line that is the same to the last digit is one worker's, logged twice.
     printing = median_high(Counter(reading.step for reading in set(readings)).values())

@@ -1,7 +1,6 @@
 """tf_cnn_benchmarks. A step's line has one worker's mean so far, and the total is the job's."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,21 +8,15 @@ from simdist.files.text import SourceFile
 from simdist.importing.imported_file import ImportedFile
 from simdist.importing.logs.timed_runs import (
     NUMBER,
+    Log,
     LoggedRun,
     built_in_model,
     by_step,
-    described,
-    found_in,
-    last,
-    number,
+    imported_log,
     one_pass,
     paces,
-    readings_of,
-    sections,
     whole,
 )
-
-TOOL = "tf_cnn_benchmarks"
 
 _STEP = re.compile(rf"(?<!\d)(?P<step>\d{{1,9}})\s+images/sec: (?P<value>{NUMBER}) \+/-")
 _TOTAL = re.compile(r"total images/sec: (\d{1,12}\.\d+)")
@@ -33,33 +26,34 @@ _OPTIMIZERS = {"sgd": "sgd", "momentum": "momentum", "rmsprop": "adam", "adam": 
 
 
 def recognises(file: SourceFile) -> bool:
+    """Whether it has a step's rate or the closing total."""
     return "images/sec" in file.text and bool(_STEP.search(file.plain) or _TOTAL.search(file.plain))
 
 
 def read(file: SourceFile) -> ImportedFile:
-    rates = [reading.value for reading in readings_of(_STEP, file.plain)]
-    return found_in(file, TOOL, list(_runs(file)), readings=described(rates, "images/s"))
+    """A baseline for each run that trained and exchanged gradients."""
+    log = Log.of(file)
+    runs = [_if_training(_run(part), part) for part in log.runs(_HEADER, _TIMING)]
+    return imported_log(file, "tf_cnn_benchmarks", runs, log.readings(_STEP), "images/s")
 
 
-def _runs(file: SourceFile) -> Iterator[LoggedRun]:
-    for text in sections(file.plain, _HEADER, _TIMING):
-        run = _run(text, file)
-        mode, variables = _field("Mode", text) or "training", _field("Variables", text)
-        if "train" not in mode.lower() or (variables == "independent" and run.gpus != 1):
-            why = "exchanged no gradients" if "train" in mode.lower() else f"was not training ({mode})"
-            run = LoggedRun(gpus=run.gpus, facts=run.facts, warnings=(f"A run that {why} is no baseline.",))
-        yield run
+def _if_training(run: LoggedRun, log: Log) -> LoggedRun:
+    mode = _field("Mode", log) or "training"
+    if "train" in mode.lower() and (_field("Variables", log) != "independent" or run.gpus == 1):
+        return run
+    why = "exchanged no gradients" if "train" in mode.lower() else f"was not training ({mode})"
+    return LoggedRun(gpus=run.gpus, facts=run.facts, warnings=(f"A run that {why} is no baseline.",))
 
 
-def _run(text: str, file: SourceFile) -> LoggedRun:
-    steps = by_step(readings_of(_STEP, text))
-    worker_rate, total = steps[-1].value if steps else None, number(last(_TOTAL.pattern, text))
-    micro_batch, batch = whole(last(rf"({NUMBER}) per device", text)), whole(_field("Batch size", text))
-    devices = last(r"Devices: +\[(.*)\]", text) or ""
+def _run(log: Log) -> LoggedRun:
+    steps = by_step(log.readings(_STEP))
+    worker_rate, total = steps[-1].value if steps else None, log.number(_TOTAL.pattern)
+    micro_batch, batch = log.whole(rf"({NUMBER}) per device"), whole(_field("Batch size", log))
+    devices = log.last(r"Devices: +\[(.*)\]") or ""
     listed = devices.count(",") + 1 if devices else None
     gpus = batch // micro_batch if batch and micro_batch else listed
-    model = _field("Model", text)
-    settings = _settings(text) | one_pass(micro_batch) | {"model.name": built_in_model(model)}
+    model = _field("Model", log)
+    settings = _settings(log) | one_pass(micro_batch) | {"model.name": built_in_model(model)}
     run = LoggedRun(
         None, total, gpus, batch, settings, {"model": model, "total_images_per_s": total}, paces=paces(steps)
     )
@@ -67,17 +61,14 @@ def _run(text: str, file: SourceFile) -> LoggedRun:
         return (
             run if total else replace(run, warnings=("A run without its total or its header is left out.",))
         )
-    if "horovod" in devices or _field("Variables", text) == "horovod":
+    if "horovod" in devices or _field("Variables", log) == "horovod":
         return _of_workers(run, worker_rate, 1, gpus)
-    if "/job:" not in devices or _field("SingleSess", text) == "True":
-        return replace(
-            run,
-            samples_per_s=total or worker_rate,
-            nodes=max(len(set(re.findall(r"task:(\d+)", devices))), 1),
-        )
+    if "/job:" not in devices or _field("SingleSess", log) == "True":
+        nodes = max(len(set(re.findall(r"task:(\d+)", devices))), 1)
+        return replace(run, samples_per_s=total or worker_rate, nodes=nodes)
     workers = gpus // listed
     if workers <= 1:  # early versions call one worker's batch global
-        workers = file.given.get("cluster.nodes") or (max(round(total / worker_rate), 1) if total else 0)
+        workers = log.given.get("cluster.nodes") or (max(round(total / worker_rate), 1) if total else 0)
     if not workers:
         warning = (
             "It shows one worker and no total; `--set cluster.nodes=N --force` says how many there were."
@@ -96,19 +87,19 @@ def _of_workers(run: LoggedRun, worker_rate: float, worker_gpus: int, workers: i
     return replace(run, samples_per_s=total, gpus=gpus, batch=micro_batch and micro_batch * gpus)
 
 
-def _field(name: str, text: str) -> str | None:
-    return last(rf"(?<!\w){name}: +(\S+)", text)
+def _field(name: str, log: Log) -> str | None:
+    return log.last(rf"(?<!\w){name}: +(\S+)")
 
 
-def _settings(text: str) -> dict[str, Any]:
-    variables = _field("Variables", text) or ""
+def _settings(log: Log) -> dict[str, Any]:
+    variables = _field("Variables", log) or ""
     served = variables in ("parameter_server", "distributed_replicated")
     return {
         "software.framework": "tensorflow1",
-        "software.compiled": bool(re.search(r"--xla(_compile)?(?![\w=]|\s+False)|--xla\w*=[Tt]rue", text))
+        "software.compiled": bool(re.search(r"--xla(_compile)?(?![\w=]|\s+False)|--xla\w*=[Tt]rue", log.text))
         or None,
-        "training.precision": "fp16" if re.search(r"--use_fp16(?![= ]+[Ff]alse)", text) else None,
-        "training.optimizer": _OPTIMIZERS.get(_field("Optimizer", text) or ""),
+        "training.precision": "fp16" if re.search(r"--use_fp16(?![= ]+[Ff]alse)", log.text) else None,
+        "training.optimizer": _OPTIMIZERS.get(_field("Optimizer", log) or ""),
         "sync.kind": "ps" if served else "allreduce" if variables else None,
-        "sync.mode": "async" if served and _field("Sync", text) == "False" else None,
+        "sync.mode": "async" if served and _field("Sync", log) == "False" else None,
     }

@@ -1,4 +1,4 @@
-"""From the figures that a log prints, whichever tool wrote it, to facts, settings and baselines."""
+"""What the readers of training logs share: finding figures in a log, and making baselines of its runs."""
 
 import re
 from collections import defaultdict
@@ -13,7 +13,7 @@ from simdist.errors import ScenarioError
 from simdist.files.text import SourceFile
 from simdist.formatting import counted, format_duration, format_number
 from simdist.hardware.gpus import identify_gpu
-from simdist.importing.imported_file import ImportedFile, ImportedRun, unlisted_gpu
+from simdist.importing.imported_file import NODE_SIZE, NODES, ImportedFile, ImportedRun, known, unlisted_gpu
 from simdist.models.catalog import model_name
 from simdist.scenario.keys import SECTIONS
 
@@ -33,6 +33,56 @@ UNSTEADY_SHARE = 0.2  # of the readings; fewer are checkpoints and hiccups
 MOST_LAG = 2  # readings by which one rank's output may trail another's
 
 
+class Reading(NamedTuple):
+    step: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Log:
+    """The text of a log, or of one run in it. The patterns that it is searched for have one group."""
+
+    text: str
+    given: Mapping[str, Any]  # the user's dotted keys
+
+    @classmethod
+    def of(cls, file: SourceFile) -> "Log":
+        """The whole file, without colour codes."""
+        return cls(file.plain, file.given)
+
+    @property
+    def given_gpus(self) -> int | None:
+        nodes, size = self.given.get(NODES), self.given.get(NODE_SIZE)
+        return nodes * size if nodes and size else None
+
+    def last(self, pattern: str) -> str | None:
+        """What the group matched last, if it ever did."""
+        matches: list[str] = re.findall(pattern, self.text, re.MULTILINE)
+        return matches[-1] if matches else None
+
+    def number(self, pattern: str) -> float | None:
+        """The last match, if it is a positive number."""
+        return number(self.last(pattern))
+
+    def whole(self, pattern: str) -> int | None:
+        """The last match, if it is a positive whole number."""
+        return whole(self.last(pattern))
+
+    def readings(self, pattern: re.Pattern[str]) -> list[Reading]:
+        """Every usable match of a pattern with the groups `step` and `value`, as printed."""
+        matches = pattern.finditer(self.text)
+        return [Reading(int(match["step"]), value) for match in matches if (value := number(match["value"]))]
+
+    def runs(self, header: re.Pattern[str], timing: re.Pattern[str]) -> list["Log"]:
+        """Each timed run. Every rank may print a header, so one begins another run only after timings."""
+        text, start, parts = self.text, 0, list[str]()
+        while seen := timing.search(text, start):
+            end = next_run.start() if (next_run := header.search(text, seen.end())) else len(text)
+            parts += _split_at_restarts(text[start:end], timing)
+            start = end
+        return [Log(part, self.given) for part in parts]
+
+
 @dataclass(frozen=True)
 class LoggedRun:
     """One run. None stands for whatever the log does not reveal, in `settings` and `facts` too."""
@@ -49,24 +99,14 @@ class LoggedRun:
     paces: Sequence[float] = ()  # in order, each in proportion to the time of a step
 
 
-def given_gpus(file: SourceFile) -> int | None:
-    nodes, size = file.given.get("cluster.nodes"), file.given.get("cluster.gpus_per_node")
-    return nodes * size if nodes and size else None
+def imported_log(
+    file: SourceFile, tool: str, runs: Sequence[LoggedRun], printed: Sequence[Reading] = (), unit: str = ""
+) -> ImportedFile:
+    """A baseline for each distinct run, with the facts and settings of the last of the largest.
 
-
-def built_in_model(name: str | None) -> str | None:
-    with suppress(ScenarioError):
-        return model_name(_VARIANT.sub("", (name or "").lower()).replace("v3", "3"))
-    return None
-
-
-def one_pass(micro_batch: int | None) -> dict[str, Any]:
-    """The batch of a tool that never accumulates gradients."""
-    return {"training.micro_batch": micro_batch, "training.accumulation": micro_batch and 1}
-
-
-def found_in(file: SourceFile, tool: str, runs: Sequence[LoggedRun], **facts: Any) -> ImportedFile:
-    """The facts and settings are those of the last of the largest runs; each run becomes a baseline."""
+    The figures as `printed`, in `unit`, are summed up among the facts, so that the user can tell that the
+    right ones were read. Raises `ScenarioError` if no run has a timing.
+    """
     if not any(run.step_s or run.samples_per_s or run.tokens_only for run in runs):
         causes = [warning for run in runs for warning in run.warnings] or ["It may be cut short."]
         raise file.refusal(f"a log of {tool} without a usable timing. {causes[-1]}")
@@ -79,11 +119,12 @@ def found_in(file: SourceFile, tool: str, runs: Sequence[LoggedRun], **facts: An
         warnings += [unlisted_gpu(name) for name, listed in devices.items() if not listed]
     main = max(reversed(distinct or runs), key=lambda run: run.gpus or 0)
     unset = dict.fromkeys(main.settings)  # lest another run inherit what only the main one had
+    readings = {"readings": _described(printed, unit)} if printed else {}
     each = {"runs": [_facts(run) for run in runs]} if len(runs) > 1 else {}
     return ImportedFile(
         KIND,
         summary=tuple(_sentence(tool, run) for run in distinct or [main]),
-        facts={"tool": tool, **_facts(main), **_known(facts), **each},
+        facts={"tool": tool, **_facts(main), **readings, **each},
         settings={key: value for key, value in main.settings.items() if not _is_default(key, value)},
         runs=tuple(
             ImportedRun(run.step_s, run.samples_per_s, run.gpus, unset | run.settings, run.nodes)
@@ -93,22 +134,72 @@ def found_in(file: SourceFile, tool: str, runs: Sequence[LoggedRun], **facts: An
     )
 
 
+def built_in_model(name: str | None) -> str | None:
+    """simdist's name for a model that a log calls `name`, or None if it has none."""
+    with suppress(ScenarioError):
+        return model_name(_VARIANT.sub("", (name or "").lower()).replace("v3", "3"))
+    return None
+
+
+def one_pass(micro_batch: int | None) -> dict[str, Any]:
+    """The batch settings of a tool that never accumulates gradients."""
+    return {"training.micro_batch": micro_batch, "training.accumulation": micro_batch and 1}
+
+
+def number(text: str | None) -> float | None:
+    """The number in `text`, or None unless it could be a time, a rate or a count."""
+    try:
+        value = float((text or "").replace(",", ""))
+    except ValueError:
+        return None
+    return value if 1e-9 < value < 1e15 else None
+
+
+def whole(text: str | None) -> int | None:
+    """As `number`, and None too if it has a fraction."""
+    value = number(text)
+    return int(value) if value and value.is_integer() else None
+
+
+def by_step(readings: Iterable[Reading]) -> list[Reading]:
+    """One reading for each step, in order: the median of the ranks that printed it."""
+    values = defaultdict(list)
+    for step, value in readings:
+        values[step].append(value)
+    return [Reading(step, median(values[step])) for step in sorted(values)]
+
+
+def paces(rates: Iterable[Reading]) -> list[float]:
+    """The reciprocal of each step's rate, which is in proportion to its time."""
+    return [1 / reading.value for reading in by_step(rates)]
+
+
+def steady_time(seconds: Sequence[float]) -> float:
+    """The median past warm-up, of times that are in order."""
+    return median(_past_warm_up(seconds))
+
+
+def steady_rate(readings: Iterable[Reading]) -> float:
+    """The rate of the median step past warm-up."""
+    return 1 / steady_time(paces(readings))
+
+
 def _completed(run: LoggedRun, file: SourceFile, stack: Mapping[str, Any]) -> LoggedRun:
-    settings = {**stack, **_known(run.settings)}
-    step_s, rate, warnings = run.step_s, run.samples_per_s, (*run.warnings, *unsteadiness(run.paces))
+    settings = {**stack, **known(run.settings)}
+    step_s, rate, warnings = run.step_s, run.samples_per_s, (*run.warnings, *_unsteadiness(run.paces))
     if run.batch and (step_s or rate):
         step_s = step_s or run.batch / (rate or 1)
         rate = rate or run.batch / step_s
     if (name := run.facts.get("model")) and not built_in_model(name):
         warnings += (f"Its model, {name}, is not built in; the scenario's is taken to be that one.",)
-    gpus = run.gpus or given_gpus(file)
+    gpus = run.gpus or Log.of(file).given_gpus
     return replace(run, step_s=step_s, samples_per_s=rate, gpus=gpus, settings=settings, warnings=warnings)
 
 
 def _stack(file: SourceFile, gpus: set[str | None]) -> dict[str, Any]:
     """The GPU, if the log names one that is built in, and a year that its software was no newer than."""
     date = _DATE.search(file.text)
-    return _known(
+    return known(
         {"cluster.gpu": gpus.pop() if len(gpus) == 1 else None, "software.year": date and int(date[1])}
     )
 
@@ -138,7 +229,7 @@ def _slowness(run: LoggedRun) -> float:
 def _facts(run: LoggedRun) -> dict[str, Any]:
     timing = {"step_s": run.step_s, "samples_per_s": run.samples_per_s, "gpus": run.gpus}
     batch = {"micro_batch": run.settings.get("training.micro_batch"), "global_batch": run.batch}
-    return _known(timing | batch | run.facts)
+    return known(timing | batch | run.facts)
 
 
 def _sentence(tool: str, run: LoggedRun) -> str:
@@ -153,8 +244,9 @@ def _sentence(tool: str, run: LoggedRun) -> str:
     return f"{tool}: {''.join(parts)}."
 
 
-def _known(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
+def _described(printed: Sequence[Reading], unit: str) -> dict[str, Any]:
+    values = [reading.value for reading in printed]
+    return {"unit": unit, "count": len(values), "first": values[0], "median": median(values)}
 
 
 def _is_default(key: str, value: Any) -> bool:
@@ -162,58 +254,7 @@ def _is_default(key: str, value: Any) -> bool:
     return bool(SECTIONS[section].model_fields[name].default == value)
 
 
-class Reading(NamedTuple):
-    step: int
-    value: float
-
-
-def number(text: str | None) -> float | None:
-    """None unless it could be a time, a rate or a count."""
-    try:
-        value = float((text or "").replace(",", ""))
-    except ValueError:
-        return None
-    return value if 1e-9 < value < 1e15 else None
-
-
-def whole(text: str | None) -> int | None:
-    value = number(text)
-    return int(value) if value and value.is_integer() else None
-
-
-def last(pattern: str, text: str) -> str | None:
-    """What the pattern's one group matched last."""
-    found: list[str] = re.findall(pattern, text, re.MULTILINE)
-    return found[-1] if found else None
-
-
-def readings_of(pattern: re.Pattern[str], text: str) -> list[Reading]:
-    """The pattern has the groups `step` and `value`."""
-    matches = pattern.finditer(text)
-    return [Reading(int(match["step"]), value) for match in matches if (value := number(match["value"]))]
-
-
-def by_step(readings: Iterable[Reading]) -> list[Reading]:
-    """One for each step, however many ranks printed it."""
-    values = defaultdict(list)
-    for step, value in readings:
-        values[step].append(value)
-    return [Reading(step, median(values[step])) for step in sorted(values)]
-
-
-def steady_time(seconds: Sequence[float]) -> float:
-    return median(_past_warm_up(seconds))
-
-
-def steady_rate(readings: Iterable[Reading]) -> float:
-    return 1 / steady_time(paces(readings))
-
-
-def paces(rates: Iterable[Reading]) -> list[float]:
-    return [1 / reading.value for reading in by_step(rates)]
-
-
-def unsteadiness(seconds: Sequence[float]) -> list[str]:
+def _unsteadiness(seconds: Sequence[float]) -> list[str]:
     """A warning, if no one figure can stand for these readings."""
     if not seconds:
         return []
@@ -233,23 +274,6 @@ def _past_warm_up(seconds: Sequence[float]) -> list[float]:
     """Warm-up is the leading readings that are slower than the later half."""
     settled = WARM_UP_SLOWDOWN * median(seconds[len(seconds) // 2 :])
     return list(dropwhile(lambda reading: reading > settled, seconds))
-
-
-def described(values: Sequence[float], unit: str) -> dict[str, Any] | None:
-    """The figures as printed, so that the user can tell that the right ones were read."""
-    if not values:
-        return None
-    return {"unit": unit, "count": len(values), "first": values[0], "median": median(values)}
-
-
-def sections(text: str, header: re.Pattern[str], reading: re.Pattern[str]) -> Iterator[str]:
-    """The text of each run. A header begins another only after readings, since every rank may print it."""
-    start = 0
-    while (seen := reading.search(text, start)) and (next_run := header.search(text, seen.end())):
-        yield from _split_at_restarts(text[start : next_run.start()], reading)
-        start = next_run.start()
-    if seen:
-        yield from _split_at_restarts(text[start:], reading)
 
 
 def _split_at_restarts(text: str, reading: re.Pattern[str]) -> Iterator[str]:

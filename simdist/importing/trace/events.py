@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import multimode
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["operator", "label", "module", "launch", "kernel", "copy"]
@@ -39,7 +40,7 @@ class TracedTensor(NamedTuple):
 
     @classmethod
     def of(cls, shape: object, type_name: object) -> "TracedTensor | None":
-        """None unless they describe one tensor of numbers."""
+        """The tensor of this shape and type, or None unless they describe one tensor of numbers."""
         name = str(type_name).lower().removeprefix("c10::")
         known = next((one for one in _VALUE_BYTES if name.startswith(one)), None)
         if not (known and isinstance(shape, list) and all(type(n) is int and n >= 0 for n in shape)):
@@ -78,11 +79,12 @@ class TraceSpan:
             span = span.parent
 
     def number(self, name: str) -> int | None:
+        """The argument of this name, if it is a whole number from 0 up."""
         value = self.args.get(name)
         return value if type(value) is int and value >= 0 else None
 
     def input(self, index: int) -> TracedTensor | None:
-        """None unless shapes were recorded, and this input is a tensor."""
+        """The operator's input at `index`, or None unless shapes were recorded and it is a tensor."""
         shapes, types = self.args.get("Input Dims", self.args.get("Input dims")), self.args.get("Input type")
         if isinstance(shapes, list) and isinstance(types, list) and index < min(len(shapes), len(types)):
             return TracedTensor.of(shapes[index], types[index])
@@ -100,16 +102,17 @@ class Trace:
 
 
 def read_trace(events: Sequence[Any], header: dict[str, Any]) -> Trace:
+    """The spans of the busiest process and GPU, nested and tied to launches. Bad events are skipped."""
     spans = sorted(_spans(events), key=lambda span: (span.start_s, -span.end_s))
     device = [span for span in spans if span.role in ("kernel", "copy")]
     host = [span for span in spans if span.role not in ("kernel", "copy")]
-    process = _commonest([span.process for span in host if span.role == "operator"])
-    host = [span for span in host if span.process == process]
+    process = multimode(span.process for span in host if span.role == "operator")[:1]
+    host = [span for span in host if span.process in process]
     _nest(host)
     _tie_to_launches(device, host)
     used = [span.process for span in device if span.role == "kernel" and span.parent]
-    busiest = _commonest(used)
-    return Trace(host, [span for span in device if span.process == busiest], len(set(used)), header)
+    busiest = multimode(used)[:1]
+    return Trace(host, [span for span in device if span.process in busiest], len(set(used)), header)
 
 
 def _spans(events: Sequence[Any]) -> Iterator[TraceSpan]:
@@ -162,7 +165,3 @@ def _tie_to_launches(device: Sequence[TraceSpan], host: Sequence[TraceSpan]) -> 
         # Some versions number the runtime's threads in their own way.
         if launch and launch.thread not in threads:
             launch.parent = operators.get(launch.number("External id") or launch.number("external id"))
-
-
-def _commonest(names: Sequence[str]) -> str | None:
-    return next((name for name, _ in Counter(names).most_common(1)), None)

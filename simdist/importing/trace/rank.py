@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from simdist.files.text import value_at
 from simdist.hardware.gpus import identify_gpu
 from simdist.importing.trace.events import MODULE_PREFIX, Trace, TracedTensor, TraceSpan
 from simdist.importing.trace.steps import (
@@ -53,7 +54,130 @@ class TracedLayer:
     gradients: list[TracedTensor] = field(default_factory=list)  # as they became ready
 
 
-def find_layers(step: Step) -> list[TracedLayer]:
+class TracedMessage(NamedTuple):
+    collective: str  # `allreduce`, `alltoall`, ...
+    tensor: TracedTensor | None
+    of_gradients: bool
+
+    @property
+    def is_small(self) -> bool:
+        return self.tensor is not None and self.tensor.size <= SMALL_MESSAGE
+
+
+@dataclass(frozen=True)
+class TracedRank:
+    """The rank that wrote a trace, as its typical step shows it. `given` holds the user's dotted keys."""
+
+    trace: Trace
+    pace: Pace
+    given: Mapping[str, Any]
+
+    @property
+    def step(self) -> Step:
+        return self.pace.typical
+
+    @cached_property
+    def on_cpu(self) -> bool:
+        """Autograd gives a GPU's backward pass a thread of its own, which shows even if kernels do not."""
+        firsts = [*self.step.host[:1], *(nodes[0] for nodes in self.step.passes)]
+        threads = {span.thread for span in firsts}
+        return not self.trace.device and bool(self.step.passes) and len(threads) == 1
+
+    @property
+    def shows_work(self) -> bool:
+        """Whether the step can be split: its work was recorded, and forward can be told from backward."""
+        return bool(self.step.passes) and (self.on_cpu or bool(self.trace.device))
+
+    @property
+    def device_name(self) -> str | None:
+        return "cpu" if self.on_cpu else str(self._device.get("name") or "") or None
+
+    @property
+    def gpu(self) -> str | None:
+        """The built-in name."""
+        if self.on_cpu or not self.device_name:
+            return self.device_name
+        figures = _count(self._device.get("totalGlobalMem")), _count(self._device.get("numSms"))
+        return identify_gpu(self.device_name, *figures)
+
+    @property
+    def number(self) -> int | None:
+        return _count(value_at(self.trace.header, "distributedInfo.rank"))
+
+    @property
+    def world_size(self) -> int | None:
+        """None for a job that communicates, in a trace too old to say among how many."""
+        stated = _count(value_at(self.trace.header, "distributedInfo.world_size"))
+        return stated or (None if self.messages else 1)
+
+    @cached_property
+    def batch(self) -> int | None:
+        """Samples in one pass."""
+        first = _first_input(self.step)
+        return first.shape[0] if first else self.given.get("training.micro_batch")
+
+    @cached_property
+    def layers(self) -> list[TracedLayer]:
+        return _find_layers(self.step) if self.shows_work else []
+
+    @cached_property
+    def messages(self) -> list[TracedMessage]:
+        return _messages_of(self.step)
+
+    @property
+    def model_traffic(self) -> list[str]:
+        """The collectives that plain data parallelism would not have."""
+        other = {one.collective for one in self.messages if not one.of_gradients and not one.is_small}
+        return sorted(other - {"broadcast"})
+
+    @property
+    def buckets(self) -> list[TracedTensor]:
+        """The all-reduces of gradients whose sizes were recorded."""
+        return [one.tensor for one in self.messages if one.of_gradients and one.tensor and not one.is_small]
+
+    @property
+    def gradients(self) -> list[TracedTensor]:
+        return [tensor for layer in self.layers for tensor in layer.gradients]
+
+    @property
+    def passes_are_alike(self) -> bool:
+        return len({len(nodes) for nodes in self.step.passes}) == 1
+
+    @property
+    def _device(self) -> dict[str, Any]:
+        listed = self.trace.header.get("deviceProperties")
+        devices = [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+        used = str(self.trace.device[0].args.get("device")) if self.trace.device else None
+        return next((one for one in devices if str(one.get("id")) == used), devices[0] if devices else {})
+
+
+def precision_of(step: Step) -> Precision | None:
+    """The precision of the step's products, by their inputs' type. Only kernels' names can tell TF32."""
+    inputs = [span.input(0) for span in step.host if span.name in _PRODUCTS]
+    types = Counter(_PRECISIONS.get(tensor.type) for tensor in inputs if tensor)
+    typed = max(types, key=types.__getitem__, default=None)
+    if typed not in (None, "fp32"):
+        return typed
+    names = " ".join({work.name.lower() for work in step.device if re.search("gemm|cudnn|xmma", work.name)})
+    named = [precision for precision, pattern in _KERNEL_PRECISIONS.items() if re.search(pattern, names)]
+    if typed:
+        return "tf32" if "tf32" in named else typed
+    return named[0] if named else None
+
+
+def optimizer_of(step: Step) -> Optimizer | None:
+    """The optimizer that the step ran, or None if it ran none that simdist knows."""
+    update = next(filter(is_update, step.host), None)
+    if update is None:
+        return None
+    name = update.name.lower()
+    if "sgd" in name:  # only momentum has a buffer to scale
+        scales = any("mul_" in span.name and update in span.lineage() for span in step.host)
+        return "momentum" if scales else "sgd"
+    return "adam" if "adam" in name else "lamb" if "lamb" in name else None
+
+
+def _find_layers(step: Step) -> list[TracedLayer]:
     """Those of the step's last pass, in forward order. Empty unless backward can be tied to forward."""
     if not step.passes:
         return []
@@ -127,17 +251,7 @@ def _note_shape(layer: TracedLayer, node: TraceSpan) -> None:
         layer.output = tensor
 
 
-class TracedMessage(NamedTuple):
-    collective: str  # `allreduce`, `alltoall`, ...
-    tensor: TracedTensor | None
-    of_gradients: bool
-
-    @property
-    def is_small(self) -> bool:
-        return self.tensor is not None and self.tensor.size <= SMALL_MESSAGE
-
-
-def first_input(step: Step) -> TracedTensor | None:
+def _first_input(step: Step) -> TracedTensor | None:
     """What the first layer is given, if its first dimension can be the batch."""
     for span in step.host:
         if span.name in _FIRST_LAYERS and not any(map(is_loading, span.lineage())):
@@ -147,32 +261,7 @@ def first_input(step: Step) -> TracedTensor | None:
     return None
 
 
-def precision_of(step: Step) -> Precision | None:
-    """That of the products, by their inputs' type. Only kernels' names tell tf32, or help without shapes."""
-    inputs = [span.input(0) for span in step.host if span.name in _PRODUCTS]
-    types = Counter(_PRECISIONS.get(tensor.type) for tensor in inputs if tensor)
-    typed = max(types, key=types.__getitem__, default=None)
-    if typed not in (None, "fp32"):
-        return typed
-    names = " ".join({work.name.lower() for work in step.device if re.search("gemm|cudnn|xmma", work.name)})
-    named = [precision for precision, pattern in _KERNEL_PRECISIONS.items() if re.search(pattern, names)]
-    if typed:
-        return "tf32" if "tf32" in named else typed
-    return named[0] if named else None
-
-
-def optimizer_of(step: Step) -> Optimizer | None:
-    update = next(filter(is_update, step.host), None)
-    if update is None:
-        return None
-    name = update.name.lower()
-    if "sgd" in name:  # only momentum has a buffer to scale
-        scales = any("mul_" in span.name and update in span.lineage() for span in step.host)
-        return "momentum" if scales else "sgd"
-    return "adam" if "adam" in name else "lamb" if "lamb" in name else None
-
-
-def messages_of(step: Step) -> list[TracedMessage]:
+def _messages_of(step: Step) -> list[TracedMessage]:
     """The collectives that the host asked for. Newer traces record their sizes even without shapes."""
     calls = [(span, *call) for span in step.host for call in _described_call(span)]
     calls = calls or [(span, *call) for span in step.host for call in _labelled_call(span)]
@@ -190,98 +279,8 @@ def _described_call(span: TraceSpan) -> Iterator[tuple[str, TracedTensor | None]
 
 
 def _labelled_call(span: TraceSpan) -> Iterator[tuple[str, TracedTensor | None]]:
-    if found := re.match(r"(?:nccl|gloo):(\w+)", span.name):
-        yield found[1], span.input(0)
-
-
-@dataclass(frozen=True)
-class TracedRank:
-    trace: Trace
-    pace: Pace
-    given: Mapping[str, Any]
-
-    @property
-    def step(self) -> Step:
-        return self.pace.typical
-
-    @cached_property
-    def on_cpu(self) -> bool:
-        """Autograd gives a GPU's backward pass a thread of its own, which shows even if kernels do not."""
-        threads = {span.thread for span in self.step.host[:1]} | {
-            nodes[0].thread for nodes in self.step.passes
-        }
-        return not self.trace.device and bool(self.step.passes) and len(threads) == 1
-
-    @property
-    def shows_work(self) -> bool:
-        """Whether the step can be split: its work was recorded, and forward can be told from backward."""
-        return bool(self.step.passes) and (self.on_cpu or bool(self.trace.device))
-
-    @property
-    def device_name(self) -> str | None:
-        return "cpu" if self.on_cpu else str(self._device.get("name") or "") or None
-
-    @property
-    def gpu(self) -> str | None:
-        """The built-in name."""
-        if self.on_cpu or not self.device_name:
-            return self.device_name
-        figures = _count(self._device.get("totalGlobalMem")), _count(self._device.get("numSms"))
-        return identify_gpu(self.device_name, *figures)
-
-    @property
-    def number(self) -> int | None:
-        return _count(self._distributed.get("rank"))
-
-    @property
-    def world_size(self) -> int | None:
-        """None for a job that communicates, in a trace too old to say among how many."""
-        return _count(self._distributed.get("world_size")) or (None if self.messages else 1)
-
-    @cached_property
-    def batch(self) -> int | None:
-        """Samples in one pass."""
-        first = first_input(self.step)
-        return first.shape[0] if first else self.given.get("training.micro_batch")
-
-    @cached_property
-    def layers(self) -> list[TracedLayer]:
-        return find_layers(self.step) if self.shows_work else []
-
-    @cached_property
-    def messages(self) -> list[TracedMessage]:
-        return messages_of(self.step)
-
-    @property
-    def model_traffic(self) -> list[str]:
-        """The collectives that plain data parallelism would not have."""
-        other = {one.collective for one in self.messages if not one.of_gradients and not one.is_small}
-        return sorted(other - {"broadcast"})
-
-    @property
-    def buckets(self) -> list[TracedTensor]:
-        """The all-reduces of gradients whose sizes were recorded."""
-        return [one.tensor for one in self.messages if one.of_gradients and one.tensor and not one.is_small]
-
-    @property
-    def gradients(self) -> list[TracedTensor]:
-        return [tensor for layer in self.layers for tensor in layer.gradients]
-
-    @property
-    def passes_are_alike(self) -> bool:
-        return len({len(nodes) for nodes in self.step.passes}) == 1
-
-    @property
-    def _device(self) -> dict[str, Any]:
-        listed = self.trace.header.get("deviceProperties")
-        devices = [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
-        used = str(self.trace.device[0].args.get("device")) if self.trace.device else None
-        return next((one for one in devices if str(one.get("id")) == used), devices[0] if devices else {})
-
-    @property
-    def _distributed(self) -> dict[str, Any]:
-        block = self.trace.header.get("distributedInfo")
-        return block if isinstance(block, dict) else {}
+    if match := re.match(r"(?:nccl|gloo):(\w+)", span.name):
+        yield match[1], span.input(0)
 
 
 def _count(value: object) -> int | None:

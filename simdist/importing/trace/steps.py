@@ -13,15 +13,13 @@ from simdist.importing.trace.events import Trace, TraceSpan
 
 Window = tuple[float, float]
 
-_NODE = re.compile(r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$")
-_LEAST_SHARE_OF_WORK = 0.5  # below it, a step is a stub that the end of the recording left
-_ALIKE = 1.1
-
-
 # Where two overlap, the time goes to the earlier.
 PHASES = ("forward", "backward", "optimizer", "communication", "input")
 STALL_SHARE = 0.1  # of a step
 
+_NODE = re.compile(r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$")
+_LEAST_SHARE_OF_WORK = 0.5  # below it, a step is a stub that the end of the recording left
+_ALIKE = 1.1
 _COMMUNICATION = re.compile(r"(void )?(nccl|rccl|msccl)|gloo:", re.IGNORECASE)
 
 
@@ -68,31 +66,93 @@ class Step:
         return passes
 
 
-def is_node(span: TraceSpan) -> bool:
-    return span.role == "operator" and bool(_NODE.match(span.name))
-
-
-def is_update(span: TraceSpan) -> bool:
-    return span.name.startswith("Optimizer.step")
+@dataclass(frozen=True)
+class Pace:
+    step_s: float
+    typical: Step
+    steady: Sequence[Step]
+    split_s: dict[str, float]  # by phase, and `idle`; it sums to `step_s`
 
 
 def find_steps(trace: Trace) -> list[Step]:
-    """By the profiler's markers, unless the optimizer shows that they are not one to a step."""
+    """The whole steps, by the profiler's markers unless the optimizer's steps contradict them."""
     marked = _steps(trace, _marked_windows(trace.host))
     update_ends = list(_update_ends(trace.host))
     updated = _steps(trace, itertools.pairwise(update_ends))
     counts = [len(step.host) for step in updated]
     accumulates = len(update_ends) < 0.75 * len(marked)
     # Updates that differ from each other, as a GAN's do, belong to one step.
-    repeats = len(update_ends) >= 2 * len(marked) and max(counts, default=0) <= _ALIKE * min(
-        counts, default=0
-    )
+    are_alike = max(counts, default=0) <= _ALIKE * min(counts, default=0)
+    repeats = len(update_ends) >= 2 * len(marked) and are_alike
     return updated if updated and (accumulates or repeats or not marked) else marked
 
 
-def past_warm_up(steps: Sequence[Step]) -> Sequence[Step]:
-    """The first step pays for starting the profiler, and finds the GPU's queue in an unknown state."""
-    return [step for step in steps if step.previous_finish_s is not None] or steps
+def find_pace(steps: Sequence[Step]) -> Pace:
+    """The median step. Loader workers deliver in bursts, so waits that recur count with their mean."""
+    # The first step pays for starting the profiler, and finds the GPU's queue in an unknown state.
+    steady = [step for step in steps if step.previous_finish_s is not None] or steps
+    splits = [_split(step) for step in steady]
+    waits_s = [parts["input"] for parts in splits]
+    rests_s = [step.seconds - wait_s for step, wait_s in zip(steady, waits_s, strict=True)]
+    stalls = sum(wait_s > STALL_SHARE * step.seconds for step, wait_s in zip(steady, waits_s, strict=True))
+    wait_s = fmean(waits_s) if stalls > 1 else median(waits_s)
+    # While the GPU works off a backlog, its steps are shorter than the host can keep up.
+    step_s = max(median(rests_s) + wait_s, median(step.host_s for step in steady))
+    index = rests_s.index(sorted(rests_s)[(len(steady) - 1) // 2])
+    parts = splits[index] | {"input": wait_s}
+    return Pace(step_s, steady[index], steady, parts | {"idle": max(step_s - sum(parts.values()), 0.0)})
+
+
+def work_by_phase(step: Step) -> dict[str, list[TraceSpan]]:
+    """The step's kernels and copies, or on a CPU its outermost operators, under the names in `PHASES`."""
+    work = step.device or [
+        span for span in step.host if is_communication(span) or outer_operator(span) is span
+    ]
+    passes = [(nodes[0].start_s, max(node.end_s for node in nodes)) for nodes in step.passes]
+    by_phase = defaultdict(list)
+    for span in work:
+        by_phase[_phase(span, passes)].append(span)
+    return by_phase
+
+
+def covered_s(spans: Iterable[TraceSpan], window: Window) -> float:
+    """The time in `window` during which any of the spans runs."""
+    total_s, reached_s = 0.0, window[0]
+    for start_s, end_s in sorted((span.start_s, min(span.end_s, window[1])) for span in spans):
+        total_s += max(end_s - max(start_s, reached_s), 0.0)
+        reached_s = max(reached_s, end_s)
+    return total_s
+
+
+def launch_of(work: TraceSpan) -> TraceSpan:
+    """The host's span that started this work; for work on the host, itself."""
+    return work.parent if work.parent and work.role in ("kernel", "copy") else work
+
+
+def outer_operator(span: TraceSpan) -> TraceSpan | None:
+    """The outermost of PyTorch's operators that is, or holds, this span."""
+    operators = [one for one in span.lineage() if one.role == "operator" and _is_computation(one)]
+    return operators[-1] if operators else None
+
+
+def is_node(span: TraceSpan) -> bool:
+    """Whether it is one of autograd's nodes, in a backward pass."""
+    return span.role == "operator" and bool(_NODE.match(span.name))
+
+
+def is_update(span: TraceSpan) -> bool:
+    """Whether it is an optimizer's step."""
+    return span.name.startswith("Optimizer.step")
+
+
+def is_loading(span: TraceSpan) -> bool:
+    """Whether it is a wait for a `DataLoader`."""
+    return span.name.startswith("enumerate(DataLoader)")
+
+
+def is_communication(span: TraceSpan) -> bool:
+    """Whether it is a collective's kernel, or one of Gloo's calls."""
+    return bool(_COMMUNICATION.match(span.name))
 
 
 def _is_outer_node(span: TraceSpan) -> bool:
@@ -112,8 +172,10 @@ def _update_ends(host: Sequence[TraceSpan]) -> Iterator[float]:
 
 
 def _steps(trace: Trace, windows: Iterable[Window]) -> list[Step]:
-    launched = sorted((work for work in trace.device if work.parent), key=_launch_s)
-    host_starts, launch_starts = [span.start_s for span in trace.host], list(map(_launch_s, launched))
+    launched = [work for work in trace.device if work.parent]
+    launched.sort(key=lambda work: launch_of(work).start_s)
+    host_starts = [span.start_s for span in trace.host]
+    launch_starts = [launch_of(work).start_s for work in launched]
     steps = [
         Step(window, _within(window, trace.host, host_starts), _within(window, launched, launch_starts))
         for window in windows
@@ -135,34 +197,7 @@ def _within(window: Window, spans: Sequence[TraceSpan], starts_s: Sequence[float
     return spans[bisect_left(starts_s, window[0]) : bisect_left(starts_s, window[1])]
 
 
-def _launch_s(work: TraceSpan) -> float:
-    return (work.parent or work).start_s
-
-
-@dataclass(frozen=True)
-class Pace:
-    step_s: float
-    typical: Step
-    steady: Sequence[Step]
-    split_s: dict[str, float]  # by phase, and `idle`; it sums to `step_s`
-
-
-def find_pace(steps: Sequence[Step]) -> Pace:
-    """The median step. Loader workers deliver in bursts, so waits that recur count with their mean."""
-    steady = past_warm_up(steps)
-    splits = [split(step) for step in steady]
-    waits_s = [parts["input"] for parts in splits]
-    rests_s = [step.seconds - wait_s for step, wait_s in zip(steady, waits_s, strict=True)]
-    stalls = sum(wait_s > STALL_SHARE * step.seconds for step, wait_s in zip(steady, waits_s, strict=True))
-    wait_s = fmean(waits_s) if stalls > 1 else median(waits_s)
-    # While the GPU works off a backlog, its steps are shorter than the host can keep up.
-    step_s = max(median(rests_s) + wait_s, median(step.host_s for step in steady))
-    index = rests_s.index(sorted(rests_s)[(len(steady) - 1) // 2])
-    parts = splits[index] | {"input": wait_s}
-    return Pace(step_s, steady[index], steady, parts | {"idle": max(step_s - sum(parts.values()), 0.0)})
-
-
-def split(step: Step) -> dict[str, float]:
+def _split(step: Step) -> dict[str, float]:
     """Only exposed time counts: a wait for the loader is one only while the GPU has nothing to do."""
     by_phase = work_by_phase(step)
     by_phase["input"] += filter(is_loading, step.host)
@@ -172,45 +207,6 @@ def split(step: Step) -> dict[str, float]:
         spans += by_phase[phase]
         parts[phase] = max(covered_s(spans, step.extent) - sum(parts.values()), 0.0)
     return parts
-
-
-def work_by_phase(step: Step) -> dict[str, list[TraceSpan]]:
-    """The GPU's kernels and copies; on a CPU, the outermost operators."""
-    work = step.device or [
-        span for span in step.host if is_communication(span) or outer_operator(span) is span
-    ]
-    passes = [(nodes[0].start_s, max(node.end_s for node in nodes)) for nodes in step.passes]
-    by_phase = defaultdict(list)
-    for span in work:
-        by_phase[_phase(span, passes)].append(span)
-    return by_phase
-
-
-def covered_s(spans: Iterable[TraceSpan], window: Window) -> float:
-    """The time in `window` during which any of the spans runs."""
-    total_s, reached_s = 0.0, window[0]
-    for start_s, end_s in sorted((span.start_s, min(span.end_s, window[1])) for span in spans):
-        total_s += max(end_s - max(start_s, reached_s), 0.0)
-        reached_s = max(reached_s, end_s)
-    return total_s
-
-
-def outer_operator(span: TraceSpan) -> TraceSpan | None:
-    operators = [one for one in span.lineage() if one.role == "operator" and _is_computation(one)]
-    return operators[-1] if operators else None
-
-
-def is_loading(span: TraceSpan) -> bool:
-    return span.name.startswith("enumerate(DataLoader)")
-
-
-def is_communication(span: TraceSpan) -> bool:
-    return bool(_COMMUNICATION.match(span.name))
-
-
-def launch_of(work: TraceSpan) -> TraceSpan:
-    """The host's part in it."""
-    return work.parent if work.parent and work.role in ("kernel", "copy") else work
 
 
 def _is_computation(operator: TraceSpan) -> bool:

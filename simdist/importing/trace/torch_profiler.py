@@ -6,7 +6,14 @@ from typing import Any
 
 from simdist.files.text import SourceFile
 from simdist.formatting import format_duration, format_size
-from simdist.importing.imported_file import ImportedFile, ImportedRun, profile_text, unlisted_gpu
+from simdist.importing.imported_file import (
+    NODE_SIZE,
+    ImportedFile,
+    ImportedRun,
+    known,
+    profile_text,
+    unlisted_gpu,
+)
 from simdist.importing.trace.events import Trace, read_trace
 from simdist.importing.trace.rank import TracedRank, optimizer_of, precision_of
 from simdist.importing.trace.steps import (
@@ -21,10 +28,10 @@ from simdist.importing.trace.steps import (
     work_by_phase,
 )
 from simdist.models.profile import ALIASING
+from simdist.scenario.keys import any_within
 from simdist.scenario.schema import USUAL_GPUS_PER_NODE, bytes_per_value
 
 FEWEST_PARAMETERS = 1000  # that `model.parameters` takes
-
 NOTABLE_SHARE = 0.15  # of a step
 UNEVEN_STEPS = 1.5  # the longest over the shortest
 
@@ -32,14 +39,17 @@ _HALF = ("half", "bfloat16")
 
 
 def recognises(file: SourceFile) -> bool:
-    """Any trace in this format, so that another tool's is refused by name."""
+    """Whether it is any trace in Chrome's format, even damaged, so that another tool's is refused by name."""
     document = file.json
     if isinstance(document, list):
         return any(isinstance(event, dict) and "ph" in event for event in document[:10])
-    return "traceEvents" in document if isinstance(document, dict) else _is_damaged(file)
+    if isinstance(document, dict):
+        return "traceEvents" in document
+    return bool(file.json_fault) and '"traceEvents"' in file.text
 
 
 def read(file: SourceFile) -> ImportedFile:
+    """The step's time and split, a baseline and, if shapes were recorded, a profile of the layers."""
     trace = _trace(file)
     steps = find_steps(trace)
     if not steps:
@@ -48,22 +58,18 @@ def read(file: SourceFile) -> ImportedFile:
             "or record two optimizer steps"
         )
     rank = TracedRank(trace, find_pace(steps), file.given)
-    facts, settings = _facts(rank, steps), scenario_settings(rank)
-    run = ImportedRun(step_s=rank.pace.step_s, gpus=rank.world_size, settings=run_settings(rank))
-    has_profile = rank.shows_work and not why_no_profile(rank)
+    facts, settings = _facts(rank, steps), _scenario_settings(rank)
+    run = ImportedRun(step_s=rank.pace.step_s, gpus=rank.world_size, settings=_run_settings(rank))
+    has_profile = rank.shows_work and not _why_no_profile(rank)
     return ImportedFile(
         kind="trace",
-        summary=tuple(summary(rank, facts)),
+        summary=tuple(_summary(rank, facts)),
         facts=facts,
         settings=settings if has_profile else settings | _model_by_count(rank),
-        runs=() if why_no_baseline(rank) else (run,),
-        profile=profile_of(rank) if has_profile else None,
-        warnings=tuple(warnings(rank)),
+        runs=() if _why_no_baseline(rank) else (run,),
+        profile=profile_text(list(_rows(rank))) if has_profile else None,
+        warnings=tuple(_warnings(rank)),
     )
-
-
-def _is_damaged(file: SourceFile) -> bool:
-    return bool(file.json_fault) and '"traceEvents"' in file.text
 
 
 def _trace(file: SourceFile) -> Trace:
@@ -111,17 +117,13 @@ def _facts(rank: TracedRank, steps: list[Step]) -> dict[str, Any]:
 def _model_by_count(rank: TracedRank) -> dict[str, int]:
     """Short of a profile, the gradients' size and the baseline are enough to scale a run."""
     parameters = sum(tensor.size for tensor in rank.gradients or rank.buckets)
-    is_named = any(key.partition(".")[0] == "model" for key in rank.given)
+    is_wanted = parameters >= FEWEST_PARAMETERS and not any_within(rank.given, "model")
     # Without shapes, an accumulation may have sent its gradients once or after every pass.
     is_sure = not rank.model_traffic and (rank.gradients or len(rank.step.passes) == 1)
-    return (
-        {"model.parameters": parameters}
-        if is_sure and not is_named and parameters >= FEWEST_PARAMETERS
-        else {}
-    )
+    return {"model.parameters": parameters} if is_sure and is_wanted else {}
 
 
-def summary(rank: TracedRank, facts: dict[str, Any]) -> Iterator[str]:
+def _summary(rank: TracedRank, facts: dict[str, Any]) -> Iterator[str]:
     where = f" on {rank.device_name}" if rank.device_name else ""
     who = f", rank {rank.number or 0} of {rank.world_size}" if (rank.world_size or 1) > 1 else ""
     batch = f" at batch {rank.batch}" if rank.batch else ""
@@ -139,17 +141,17 @@ def summary(rank: TracedRank, facts: dict[str, Any]) -> Iterator[str]:
         yield f"It times {len(rank.layers)} layers, which --json lists."
 
 
-def warnings(rank: TracedRank) -> Iterator[str]:
+def _warnings(rank: TracedRank) -> Iterator[str]:
     yield from _of_the_recording(rank)
     if rank.step.passes:
         yield from _of_the_job(rank)
     if rank.shows_work:
         yield from _of_the_waits(rank)
-        if cause := why_no_profile(rank):
+        if cause := _why_no_profile(rank):
             yield f"The trace gives no profile of the model, since {cause}."
 
 
-def why_no_baseline(rank: TracedRank) -> str | None:
+def _why_no_baseline(rank: TracedRank) -> str | None:
     if not rank.step.passes:
         return "it shows no backward pass, as in inference or under CUDA graphs"
     if not any(map(is_update, rank.step.host)) and any(map(is_update, rank.trace.host)):
@@ -166,7 +168,7 @@ def _of_the_recording(rank: TracedRank) -> Iterator[str]:
     if max(times_s) > UNEVEN_STEPS * min(times_s):
         least, most, mean = map(format_duration, (min(times_s), max(times_s), fmean(times_s)))
         yield f"Its steps range from {least} to {most}, with a mean of {mean}; record more to be sure."
-    if cause := why_no_baseline(rank):
+    if cause := _why_no_baseline(rank):
         yield f"The trace gives no baseline, since {cause}."
     if rank.step.passes and not rank.shows_work:
         yield (
@@ -196,21 +198,21 @@ def _of_the_waits(rank: TracedRank) -> Iterator[str]:
         )
     if shares["communication"] > NOTABLE_SHARE:
         yield "Communication includes waits for slower ranks, which one trace cannot tell from a slow link."
-    if loader_settings(rank, 1):
+    if _loader_settings(rank, 1):
         yield (
             "The loader holds the step up. input.samples_per_s is a whole node's, with such a loader for "
             "each GPU: change it along with cluster.gpus_per_node."
         )
 
 
-def scenario_settings(rank: TracedRank) -> dict[str, Any]:
+def _scenario_settings(rank: TracedRank) -> dict[str, Any]:
     """The run's keys. A loader's rate is a node's, so it comes with the size of node that it holds for."""
-    size = rank.given.get("cluster.gpus_per_node") or _gpus_in_node(rank)
-    loader = loader_settings(rank, size)
-    return run_settings(rank) | (loader and loader | {"cluster.gpus_per_node": size})
+    size = rank.given.get(NODE_SIZE) or _gpus_in_node(rank)
+    loader = _loader_settings(rank, size)
+    return _run_settings(rank) | (loader and loader | {NODE_SIZE: size})
 
 
-def run_settings(rank: TracedRank) -> dict[str, Any]:
+def _run_settings(rank: TracedRank) -> dict[str, Any]:
     passes = len(rank.step.passes)
     sent = rank.buckets or rank.gradients
     settings = {
@@ -221,12 +223,12 @@ def run_settings(rank: TracedRank) -> dict[str, Any]:
         "training.optimizer": optimizer_of(rank.step),
         # PyTorch is otherwise taken to send 32-bit gradients, as it does under autocast.
         "sync.compression": "fp16" if sent and all(tensor.type in _HALF for tensor in sent) else None,
-        **loader_settings(rank, _gpus_in_node(rank)),
+        **_loader_settings(rank, _gpus_in_node(rank)),
     }
-    return {key: value for key, value in settings.items() if value is not None}
+    return known(settings)
 
 
-def loader_settings(rank: TracedRank, loaders: int) -> dict[str, Any]:
+def _loader_settings(rank: TracedRank, loaders: int) -> dict[str, Any]:
     """Only a loader that holds the step up shows how fast it is."""
     pace = rank.pace
     loads = [[span for span in step.host if is_loading(span)] for step in pace.steady]
@@ -239,7 +241,7 @@ def loader_settings(rank: TracedRank, loaders: int) -> dict[str, Any]:
     return {"input.samples_per_s": float(f"{rate:.4g}"), "input.prefetch": in_background}
 
 
-def why_no_profile(rank: TracedRank) -> str | None:
+def _why_no_profile(rank: TracedRank) -> str | None:
     if rank.model_traffic:
         return "this rank holds only a part of the model"
     if rank.trace.devices_used > 1:
@@ -257,12 +259,8 @@ def why_no_profile(rank: TracedRank) -> str | None:
     return None
 
 
-def profile_of(rank: TracedRank) -> str:
-    return profile_text(list(_rows(rank)))
-
-
 def _gpus_in_node(rank: TracedRank) -> int:
-    return min(rank.world_size or 1, int(rank.given.get("cluster.gpus_per_node") or USUAL_GPUS_PER_NODE))
+    return min(rank.world_size or 1, int(rank.given.get(NODE_SIZE) or USUAL_GPUS_PER_NODE))
 
 
 def _rows(rank: TracedRank) -> Iterator[dict[str, object]]:
