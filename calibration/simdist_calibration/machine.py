@@ -8,7 +8,7 @@ from rich.console import RenderableType
 
 from simdist.errors import Problem, ScenarioError, require
 from simdist.files.writing import check_output, place_for_measurement
-from simdist.prediction.collectives import doubts
+from simdist.prediction.collectives import calibration_warnings
 from simdist.prediction.display import Displayed
 from simdist.scenario.calibration import Calibration, write_calibration
 from simdist.views.calibration import calibration_view
@@ -51,7 +51,7 @@ def calibrate(
         raise ScenarioError(Problem("", "; ".join(["nothing was measured", *calibration.skipped[:1]])))
     path = place_for_measurement(wanted, force=force, complete=calibration.complete)
     write_calibration(calibration, path)
-    warnings = [_INCOMPLETE * (not calibration.complete), rivals, *doubts(calibration)]
+    warnings = [_INCOMPLETE * (not calibration.complete), rivals, *calibration_warnings(calibration)]
     return Calibrated(path, calibration, tuple(filter(None, warnings)))
 
 

@@ -14,7 +14,7 @@ from simdist.cli.arguments import read_words
 from simdist.cli.running import measuring, remark, stopping_gently
 from simdist.errors import refusal, require, suggest
 from simdist.files.writing import check_output, place_for_measurement, unused, write_whole
-from simdist.prediction.collectives import curve_misfits, doubts
+from simdist.prediction.collectives import calibration_warnings, curve_misfits
 from simdist.scenario.calibration import Calibration, write_calibration
 from simdist.scenario.schema import Precision
 from simdist.views.calibration import calibration_view
@@ -193,7 +193,7 @@ def _deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequen
     path = place_for_measurement(path, force=force, complete=calibration.complete)
     write_calibration(calibration, path)
     misfits = curve_misfits(calibration, str(path))
-    show(*calibration_view(calibration, misfits, [*warnings, *doubts(calibration)]))
+    show(*calibration_view(calibration, misfits, [*warnings, *calibration_warnings(calibration)]))
     _announce(path, "cluster.calibration", complete=calibration.complete)
 
 

@@ -20,6 +20,9 @@ class Action(NamedTuple):
     chunk: int
     micro_batch: int
 
+    def __str__(self) -> str:
+        return f"{self.kind} pass of micro-batch {self.micro_batch} through chunk {self.chunk}"
+
 
 class StagePosition(NamedTuple):
     """A stage's place in its pipeline, whose `stages × virtual_stages` chunks are numbered in model order."""
@@ -47,8 +50,9 @@ class PipelineSchedule:
     order: Callable[[StagePosition], list[Action]]  # one stage's passes in a step
     stage_of: Callable[[int, int], int] = looped  # of a chunk, among so many stages
     virtual_stages: int = 1  # the chunks on each stage; if above 1, `parallel.virtual_stages` may change it
+    wants_whole_rounds: bool = False  # the search then tries only multiples of the stages as micro-batches
     splits_backward: bool = False  # `weights` passes compute the weight gradients
-    overlaps_steps: bool = False  # a stage may begin its next step before the others have ended this one
+    overlaps_steps: bool = False  # a stage may begin its next step before the others end; the search skips it
     pytorch_name: str | None = None  # in `torch.distributed.pipelining`, which calls it "Schedule" + this
 
     @property
@@ -77,8 +81,12 @@ class PipelineSchedule:
         last_chunk, done = stages * virtual_stages - 1, set[Action | None]([None])
         while ready := [order for order in orders if order and _input_of(order[0], last_chunk) in done]:
             done.update(order.popleft() for order in ready)
-        if stuck := [order[0] for order in orders if order]:
-            raise SimulationError(f"{self.name} deadlocks: {stuck[0]} waits for a pass that cannot start")
+        for stage, order in enumerate(orders):
+            if order:
+                stuck = (
+                    f"stage {stage} cannot run the {order[0]} before the {_input_of(order[0], last_chunk)}"
+                )
+                raise SimulationError(f"{self.name} deadlocks: {stuck}")
 
 
 def gpipe(at: StagePosition) -> list[Action]:
@@ -117,15 +125,17 @@ def zero_bubble_2p(at: StagePosition) -> list[Action]:
 
 
 PLAIN = PipelineSchedule("1f1b", one_forward_one_backward, pytorch_name="1F1B")
-INTERLEAVED = PipelineSchedule("interleaved", interleaved, virtual_stages=2, pytorch_name="Interleaved1F1B")
+INTERLEAVED = PipelineSchedule(
+    "interleaved", interleaved, virtual_stages=2, wants_whole_rounds=True, pytorch_name="Interleaved1F1B"
+)
 ZERO_BUBBLE = PipelineSchedule("zero-bubble-1p", zero_bubble_1p, splits_backward=True)
 SCHEDULES = {
     schedule.name: schedule
     for schedule in (
+        PipelineSchedule("gpipe", gpipe, pytorch_name="GPipe"),
         PLAIN,
         INTERLEAVED,
         ZERO_BUBBLE,
-        PipelineSchedule("gpipe", gpipe, pytorch_name="GPipe"),
         PipelineSchedule("zero-bubble-2p", zero_bubble_2p, splits_backward=True, overlaps_steps=True),
     )
 }

@@ -112,7 +112,7 @@ def curve_misfits(calibration: Calibration, path: str) -> dict[MeasuredCurve, fl
     return {curve: misfit(curve) for curve in calibration.curves}
 
 
-def doubts(calibration: Calibration) -> list[str]:
+def calibration_warnings(calibration: Calibration) -> list[str]:
     """Warnings that a calibration was noisy, or that simdist follows it poorly."""
     timings = calibration.compute.timings if calibration.compute else ()
     points = [point for curve in calibration.curves for point in curve.points]

@@ -79,13 +79,13 @@ def exposure(
     floor = max(state.utilisation.get(LOADER, 0.0), state.utilisation.get(("network", WIRE), 0.0) * at_rating)
     calibrated = _is_calibrated(resolved)
     kernel_spread = _kernel_fit(resolved).least_spread if calibrated else 0.0
-    less, more = _unexplained_doubts(inherited, state.step_s)
+    less, more = _unexplained_range(inherited, state.step_s)
     return Exposure(
         links, shares["host"], bool(sizes), doublings, calibrated, unsettled, floor, kernel_spread, less, more
     )
 
 
-def _unexplained_doubts(inherited: Carried, step_s: float) -> tuple[float, float]:
+def _unexplained_range(inherited: Carried, step_s: float) -> tuple[float, float]:
     """What was left behind, as another size's or another model's, may be there after all."""
     doubt = min(UNEXPLAINED_DOUBT + UNEXPLAINED_DOUBT_PER_STEP * inherited.distance, 1.0)
     own_s, by_work_s = inherited.unexplained_s, inherited.unexplained_s - inherited.per_step_s

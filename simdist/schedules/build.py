@@ -50,12 +50,7 @@ def check_workers(job: Job) -> None:
 def build(job: Job, conditions: Conditions, most_waves: int | None = None) -> Built:
     """The job's workload in one draw. `most_waves` joins neighbouring gradients on their way to servers."""
     layout = job.layout
-    _validate(
-        layout.schedule,
-        layout.pipeline,
-        layout.virtual_stages,
-        min(layout.micro_batches, 2 * layout.pipeline),
-    )
+    _validate(layout.schedule, layout.pipeline, layout.virtual_stages, layout.micro_batches)
     context = BuildContext(job, conditions)
     strategy = _strategy(context, most_waves)
     programs = [_program(ProgramBuilder(context, stage), strategy) for stage in range(layout.pipeline)]

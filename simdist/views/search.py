@@ -132,7 +132,7 @@ def _legend(search: Search) -> Iterator[Text]:
     layouts = [one.layout() for one in search.rows().values()]
     marks = {
         "s: with sequence parallelism": any(one["sequence"] and one["tensor"] > 1 for one in layouts),
-        "virtual: interleaved stages": any((one["virtual_stages"] or 1) > 1 for one in layouts),
+        "virtual: chunks on each stage": any((one["virtual_stages"] or 1) > 1 for one in layouts),
         "/n: replicas in a shard group": any(one["shard_group"] for one in layouts),
         "ps: parameter servers": any(one["sync"] == "ps" for one in layouts),
     }

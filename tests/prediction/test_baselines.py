@@ -87,7 +87,8 @@ def test_the_result_spells_its_baselines_out_and_loads_again():
     result = json.loads(json.dumps(simdist.predict(changed).to_dict()))
     assert result["scenario"]["baselines"][0]["set"]["model.name"] == "vgg16"
     again = simdist.predict(result["scenario"]).to_dict()
-    assert again | {"assumed": None} == result | {"assumed": None}
+    unlike = {"assumed": None, "warnings": None}  # only the first knows what was changed
+    assert again | unlike == result | unlike
 
 
 def test_null_in_a_set_unsets_the_key():

@@ -5,8 +5,9 @@ The model's four layers take 1 s forward and 2 s backward in all, and its 1 GB o
 
 import pytest
 
-from simdist import override, predict
+from simdist import predict
 from simdist.cost.constants import read_table, trying
+from simdist.scenario.loading import load
 
 FREE = 1e18  # a rate that limits nothing
 COMPUTE_S = 3.0
@@ -46,4 +47,4 @@ def write_profile(path, gigabytes=(0.25,) * 4, forward_s=None, output_bytes=10):
 
 def on_the_rig(model, changes, exact=False):
     scenario = {"model": model, "cluster": CLUSTER, "software": "pytorch", "training.precision": "fp32"}
-    return predict(override(scenario, changes), exact=exact)
+    return predict(load(scenario, changes), exact=exact)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from simdist import SimulationError
+from simdist import SimulationError, predict
 from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule, StagePosition, most_in_flight
 from tests.schedules.rig import near, on_the_rig, write_profile
 
@@ -37,6 +37,18 @@ def test_the_validator_refuses_a_faulty_order(spoil):
     sound = SCHEDULES["1f1b"]
     with pytest.raises(SimulationError):
         replace(sound, order=lambda at: spoil(sound.order(at))).validate(4, 1, 8)
+
+
+def test_an_order_is_checked_at_the_size_that_is_predicted(monkeypatch):
+    def whole_rounds_only(at):
+        return SCHEDULES["1f1b"].order(at._replace(micro_batches=at.micro_batches // at.stages * at.stages))
+
+    monkeypatch.setitem(SCHEDULES, "gpipe", PipelineSchedule("gpipe", whole_rounds_only))
+    job = {"model": "gpt2-xl", "cluster": {"gpu": "t4", "gpus_per_node": 4}}
+    job |= {"parallel": {"pipeline": 4, "schedule": "gpipe"}}
+    assert predict(job | {"training.accumulation": 12}).step_s > 0
+    with pytest.raises(SimulationError):
+        predict(job | {"training.accumulation": 11})
 
 
 def test_a_schedule_places_its_chunks_as_it_likes(monkeypatch, tmp_path):

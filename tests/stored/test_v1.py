@@ -176,10 +176,10 @@ def test_a_calibration():
 def test_a_sweeps_results(tmp_path, monkeypatch):
     monkeypatch.setattr(sweep_results, "build", lambda: "0.1.0+fb15c9e5")  # no other build resumes them
     points = "pa19f23577f139ab8", "p08bd7b0487e31906", "pab822812d8ddbd7b"
-    wanted = [(point, {"training.global_batch": 64}) for point in points]
+    wanted = [sweep_results.StoredPoint(point, {"training.global_batch": 64}, {}) for point in points]
     file = sweep_results.ResultsFile(Path(shutil.copy(V1 / "sweep.csv", tmp_path)), ())
-    rows = file.read(wanted, force=False)
-    assert {column: value for column, value in rows[points[1]].items() if value} == {
+    rows = file.resume(wanted, force=False)
+    assert {column: value for column, value in rows[1].items() if value} == {
         "gpus": 2,
         "step_s": 0.04721647308207618,
         "step_s_low": 0.042890352261105436,
@@ -195,8 +195,8 @@ def test_a_sweeps_results(tmp_path, monkeypatch):
         "gradient_sync_s": 0.004065751443680068,
         "straggler_s": 0.0034852447631445686,
     }
-    assert [rows[point]["step_s"] for point in points] == [0.06253183953972338, 0.04721647308207618, None]
-    assert rows[points[2]]["skipped"].startswith("training.global_batch: 64 cannot be divided")
+    assert [rows[n]["step_s"] for n in range(3)] == [0.06253183953972338, 0.04721647308207618, None]
+    assert rows[2]["skipped"].startswith("training.global_batch: 64 cannot be divided")
 
 
 def test_any_build_draws_a_sweeps_results():

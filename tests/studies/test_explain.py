@@ -50,7 +50,7 @@ def test_a_wait_is_blamed_on_the_late_rank(two_layers, parallel, micro_batches):
     found = explain(two_layers(on, parallel=parallel, accumulation=micro_batches))
     assert "rank 3" in found.limit.resource and "50%" in found.limit.resource
     assert found.limit.seconds == pytest.approx(12 if parallel else 3, rel=0.05)
-    assert found.fixes[0].kind == "repair" and "rank 3" in found.fixes[0].action
+    assert "cluster.slow_gpus" in found.fixes[0].changes and "rank 3" in found.fixes[0].action
 
 
 def test_a_bubble_is_split_into_the_ramp_and_the_busiest_stage(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from simdist import override
+from simdist.scenario.loading import load
 from simdist.studies.search.launch import launch_of
 
 BASE = {
@@ -12,7 +12,7 @@ TITAN = {"software": "pytorch", "sync.sharding": "zero3"}
 
 
 def launch(changes):
-    return launch_of(override(BASE, changes))
+    return launch_of(load(BASE, changes))
 
 
 def test_megatron_gets_the_whole_layout():

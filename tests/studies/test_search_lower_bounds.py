@@ -6,10 +6,10 @@ import random
 import pytest
 
 import simdist
-from simdist import override
 from simdist.job.resolve import resolve
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.steady_state import steady_state
+from simdist.scenario.loading import load
 from simdist.studies.search.branch_and_bound import simulated
 from simdist.studies.search.lower_bounds.screening import LayoutJobs, screen
 from simdist.studies.search.lower_bounds.step import close_lower_bound_s, quick_lower_bound_s
@@ -39,7 +39,7 @@ LAUNCH_BOUND = {
 
 @pytest.mark.parametrize("scenario", [*map(varied, range(70)), LAUNCH_BOUND])
 def test_no_lower_bound_lies_above_the_simulated_step(scenario):
-    job = resolve(override(scenario, {})).job
+    job = resolve(load(scenario)).job
     step_s = steady_state(job).step_s
     assert 0 < quick_lower_bound_s(job) <= step_s * ROUNDING
     assert 0 < close_lower_bound_s(job) <= step_s * ROUNDING
@@ -49,14 +49,13 @@ def test_no_lower_bound_lies_above_the_simulated_step(scenario):
 def test_screening_never_overstates_time_or_memory(seed):
     rng, drawn = random.Random(seed), varied(seed)
     cluster = drawn["cluster"] | {"gpu": SMALL_GPU, "nodes": 2, "gpus_per_node": 4, "interconnect": "pcie4"}
-    scenario = override(
+    scenario = load(
         {
             "model": drawn["model"] | {"layers": rng.choice([4, 6, 7])},
             "cluster": cluster,
             "software": drawn["software"],
             "training": {"global_batch": 8, "seq_len": 2048},
-        },
-        {},
+        }
     )
     jobs = LayoutJobs(scenario, BaselineFit())
     choices = list(Space(scenario).choices())
@@ -78,7 +77,7 @@ def test_screening_never_overstates_time_or_memory(seed):
     ],
 )
 def test_lower_bounds_are_close_enough_to_prune_with(example, changes):
-    scenario = override(example, changes)
+    scenario = load(example, changes)
     assert close_lower_bound_s(resolve(scenario).job) > 0.97 * simdist.predict(scenario).step_s
 
 
@@ -90,7 +89,7 @@ def test_an_offloaded_optimizer_counts_also_where_stages_share_a_host(pipeline, 
         "training": {"micro_batch": 1, "accumulation": 4, "seq_len": 128, "offload": True},
         "parallel": {"pipeline": pipeline},
     }
-    job, step_s = resolve(override(scenario, {})).job, simdist.predict(scenario).step_s
+    job, step_s = resolve(load(scenario)).job, simdist.predict(scenario).step_s
     assert (
         share * step_s
         < quick_lower_bound_s(job)
@@ -111,6 +110,6 @@ def test_replicas_that_share_a_nic_are_known_to_crowd_it():
         "training": {"micro_batch": 1, "accumulation": 8, "seq_len": 2048},
         "parallel": {"pipeline": 4},
     }
-    job, step_s = resolve(override(scenario, {})).job, simdist.predict(scenario).step_s
+    job, step_s = resolve(load(scenario)).job, simdist.predict(scenario).step_s
     assert quick_lower_bound_s(job) < 0.8 * step_s
     assert 0.95 * step_s < close_lower_bound_s(job) <= step_s * ROUNDING

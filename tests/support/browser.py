@@ -37,7 +37,8 @@ def visit(html, folder):
         page.route_web_socket(lambda _: True, lambda socket: requests.append(socket.url))
         page.on("console", lambda message: console.append(message.text))
         page.on("pageerror", lambda error: console.append(error.message))
-        page.goto(file.as_uri(), wait_until="networkidle", timeout=300_000)
+        page.goto(file.as_uri(), timeout=300_000)
+        page.wait_for_load_state("networkidle")  # alone, it can come while the page is still being drawn
         marks, labels = {}, {}
         for plot in page.locator(".plot").all():
             name = plot.get_attribute("id")

@@ -2,7 +2,8 @@
 
 import random
 
-SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble-1p", "zero-bubble-2p")
+from simdist.job.pipeline_schedules import SCHEDULES
+
 MOST_GPUS = 24
 
 
@@ -79,8 +80,8 @@ def _parallel(rng, gpus, may_have_experts):
     if may_have_experts and rng.random() < 0.3:
         parallel["expert"] = _divisor(rng, gpus // pipeline, 4)
     if pipeline > 1:
-        parallel["schedule"] = rng.choice(SCHEDULES)
-        parallel["virtual_stages"] = 2 if parallel["schedule"] == "interleaved" else 1
+        parallel["schedule"] = rng.choice(list(SCHEDULES))
+        parallel["virtual_stages"] = SCHEDULES[parallel["schedule"]].virtual_stages
     return parallel, gpus // pipeline // tensor // context
 
 

@@ -42,7 +42,7 @@ TRANSPORT_CONSTANTS = {
 }
 
 
-class CollectiveTiming(NamedTuple):
+class MeasuredCollective(NamedTuple):
     source: str
     series: str
     op: Collective
@@ -53,7 +53,7 @@ class CollectiveTiming(NamedTuple):
 class TimedCluster(NamedTuple):
     cluster: Cluster
     transport: TransportName
-    timings: list[CollectiveTiming]
+    timings: list[MeasuredCollective]
 
 
 def refit(folder: Path) -> None:
@@ -75,10 +75,10 @@ def refit(folder: Path) -> None:
 
 def read_setups(folder: Path) -> list[TimedCluster]:
     """The timings by cluster. Those of hardware that simdist cannot describe are left out, and counted."""
-    by_cells: dict[tuple[tuple[str, str], ...], list[CollectiveTiming]] = defaultdict(list)
+    by_cells: dict[tuple[tuple[str, str], ...], list[MeasuredCollective]] = defaultdict(list)
     for row in read_records(folder / "collectives.csv"):
         source, series, op, size, seconds = map(row.pop, ("source", "series", "op", "bytes", "seconds"))
-        timing = CollectiveTiming(source, series, cast(Collective, op), float(size), float(seconds))
+        timing = MeasuredCollective(source, series, cast(Collective, op), float(size), float(seconds))
         by_cells[tuple(row.items())].append(timing)
     setups = []
     for cells, timings in by_cells.items():
@@ -140,7 +140,7 @@ def _report(scored: pd.DataFrame) -> None:
     print(f"median error {median:.1%}; mean of the sources' medians {typical:.1%}")
 
 
-def _setup(cells: dict[str, str], timings: list[CollectiveTiming]) -> TimedCluster:
+def _setup(cells: dict[str, str], timings: list[MeasuredCollective]) -> TimedCluster:
     transport = cast(TransportName, cells.pop("transport"))
     given = {column.removeprefix("cluster."): cell for column, cell in cells.items() if cell}
     return TimedCluster(load_cluster(given, NAME_CHECKS), transport, timings)

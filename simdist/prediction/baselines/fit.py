@@ -158,7 +158,7 @@ def _estimates(jobs: Sequence[TimedRun]) -> dict[Slot, Estimate]:
     spreads = {slot: spread_of(slot.name, job.resolved) for job in jobs for slot in job.slots}
     estimates = {
         slot: Estimate(
-            speed, spreads[slot], solution.doubts[slot], slot.factor.is_rare or is_shown(slot, jobs)
+            speed, spreads[slot], solution.spread_left[slot], slot.factor.is_rare or is_shown(slot, jobs)
         )
         for slot, speed in solution.speeds.items()
     }

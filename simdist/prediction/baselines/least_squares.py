@@ -27,7 +27,7 @@ _MOST_TRIES = 16
 
 class Solution(NamedTuple):
     speeds: dict[Slot, float]
-    doubts: dict[Slot, float]  # the share of each factor's spread that the runs leave
+    spread_left: dict[Slot, float]  # the share of each factor's spread that the runs leave
     cost: float
 
 
@@ -151,9 +151,11 @@ class _Fitter:
             max_nfev=_MOST_TRIES,
         )
         known = np.asarray(solution.jac)[: len(self.runs)] * scales
-        doubts = np.sqrt(np.diag(np.linalg.inv(known.T @ known + np.eye(len(slots))))).tolist()
+        spread_left = np.sqrt(np.diag(np.linalg.inv(known.T @ known + np.eye(len(slots))))).tolist()
         price = sum(self.price_of(slot) for slot in slots if slot.factor.is_rare)
-        return Solution(speeds(solution.x), dict(zip(slots, doubts, strict=True)), 2 * solution.cost + price)
+        return Solution(
+            speeds(solution.x), dict(zip(slots, spread_left, strict=True)), 2 * solution.cost + price
+        )
 
     def _surprise(self, slot: Slot, log_speed: float) -> float:
         if slot in self.given_rates:

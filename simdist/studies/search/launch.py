@@ -164,6 +164,7 @@ def _torchtitan(scenario: Scenario, job: Job) -> Flags:
 def _check_for_torchtitan(scenario: Scenario, job: Job) -> None:
     layout, parallel, zero_stage = job.layout, scenario.parallel, job.gradients.zero_stage
     overlaps, lent = parallel.tensor_overlap and layout.tensor > 1, layout.lockstep // layout.expert_tensor
+    plain = " without virtual stages" if layout.virtual_stages == 1 else ""
     lacks = {
         "has no zero1": zero_stage == 1,
         "splits a model only under FSDP": not zero_stage and (layout.gpus > layout.data or layout.expert > 1),
@@ -172,7 +173,7 @@ def _check_for_torchtitan(scenario: Scenario, job: Job) -> None:
         "always uses sequence parallelism": layout.tensor > 1 and not parallel.sequence,
         "overlaps tensor traffic only when compiled": overlaps and not scenario.software.compiled,
         f"needs expert groups that are a multiple of {lent}": layout.expert > 1 and layout.expert % lent,
-        f"has no {layout.schedule.name} schedule without virtual stages": not layout.schedule.pytorch_name,
+        f"has no {layout.schedule.name} schedule{plain}": not layout.schedule.pytorch_name,
     }
     if lack := next((words for words, applies in lacks.items() if applies), None):
         raise _CannotError(lack)

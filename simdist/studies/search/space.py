@@ -238,7 +238,7 @@ def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
 
 
 def _schedules_batch(choice: Choice, traits: Traits) -> bool:
-    """Interleaving goes in whole rounds, and PyTorch's schedules want a micro-batch for each stage."""
-    if choice.virtual_stages > 1:
+    """Whether the schedule and the framework take this many micro-batches."""
+    if SCHEDULES[choice.schedule].wants_whole_rounds:
         return choice.micro_batches % choice.pipeline == 0
     return not traits.needs_full_pipeline or choice.micro_batches >= choice.pipeline
