@@ -36,7 +36,7 @@ Progress = Callable[[int, int], None]  # told how many tasks are done, and of ho
 
 _LONG_ENOUGH_TO_JUDGE_S = 0.4  # the first tasks are slow, since they fill caches
 _WORTH_PROCESSES_S = 2.5  # starting them takes about a second
-_MOST_IN_FLIGHT = 1024  # a sweep may have a million tasks
+_MOST_IN_FLIGHT = 1024  # on a scheduler; a sweep may have a million tasks
 _CONNECT_TIMEOUT_S = 10
 
 
@@ -127,11 +127,11 @@ class Pool:
         executor = self._remote or self._local_executor(min(self.width, len(waiting)))
         wanted = build() if is_remote else None
         function, shared_files = _pickled(work, is_remote)
-        unsent = iter(list(waiting.items()))
+        unsent, most = iter(list(waiting.items())), _MOST_IN_FLIGHT if is_remote else 4 * self._processes
         running: dict[Future[bytes], int] = {}
         try:
             while waiting:
-                for index, task in islice(unsent, _MOST_IN_FLIGHT - len(running)):
+                for index, task in islice(unsent, most - len(running)):
                     argument, files = _pickled(task, is_remote)
                     message = pickle.dumps(_Task(wanted, shared_files | files, function, argument))
                     running[executor.submit(pickle.loads, message)] = index

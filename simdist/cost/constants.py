@@ -20,12 +20,13 @@ _trial: dict[Key, float] = {}
 
 @cache
 def read_table(table: str) -> dict[str, Any]:
-    """A file's `constants` and its rows' `values`, with each row's inner tables set apart as its `facts`."""
+    """A file's `constants`, their `defaults`, its rows' `values`, and each row's inner tables as `facts`."""
     content = tomllib.loads((files("simdist.cost") / "data" / f"{table}.toml").read_text(encoding="utf-8"))
     content["facts"] = {
         row: {name: values.pop(name) for name in list(values) if isinstance(values[name], dict)}
         for row, values in content["values"].items()
     }
+    content["defaults"] = {name: spec["default"] for name, spec in content["constants"].items()}
     return content
 
 
@@ -33,15 +34,9 @@ def constants(table: str, row: str) -> dict[str, float]:
     """Every constant of `table`, as it stands for `row`."""
     content = read_table(table)
     own = dict(content["values"].get(row, {}))
-    if like := own.pop("like", None):
-        inherited = constants(table, like)
-    else:
-        inherited = {
-            name: _trial.get((table, "default", name), spec["default"])
-            for name, spec in content["constants"].items()
-        }
-    tried = {name: value for (*where, name), value in _trial.items() if where == [table, row]}
-    return inherited | own | tried
+    like = own.pop("like", None)
+    inherited = constants(table, like) if like else content["defaults"] | _tried(table, "default")
+    return inherited | own | _tried(table, row)
 
 
 @contextmanager
@@ -54,3 +49,7 @@ def trying(values: Mapping[Key, float]) -> Iterator[None]:
     finally:
         _trial.clear()
         _trial.update(before)
+
+
+def _tried(table: str, row: str) -> dict[str, float]:
+    return {name: value for (*where, name), value in _trial.items() if where == [table, row]}

@@ -48,7 +48,9 @@ class PipelineSchedule:
 
     name: str  # as `parallel.schedule` gives it
     order: Callable[[StagePosition], list[Action]]  # one stage's passes in a step
-    stage_of: Callable[[int, int], int] = looped  # of a chunk, among so many stages
+    stage_of: Callable[[int, int], int] = (
+        looped  # of a chunk, among so many stages; stage s starts with chunk s
+    )
     virtual_stages: int = 1  # the chunks on each stage; if above 1, `parallel.virtual_stages` may change it
     wants_whole_rounds: bool = False  # the search then tries only multiples of the stages as micro-batches
     splits_backward: bool = False  # `weights` passes compute the weight gradients
@@ -72,11 +74,13 @@ class PipelineSchedule:
         """Raises `SimulationError` unless every pass runs once, on its stage, and none waits for ever."""
         kinds = KINDS[: KINDS.index(self.last_kind) + 1]
         orders = []
-        for stage in range(stages):
+        for stage, chunks in enumerate(chunks_by_stage(self, stages, virtual_stages)):
+            if len(chunks) != virtual_stages or chunks[0] != stage:
+                raise SimulationError(
+                    f"stage {stage} of {self.name} must hold {virtual_stages} chunks, from chunk {stage} on"
+                )
             orders.append(deque(self.order(StagePosition(stage, stages, virtual_stages, micro_batches))))
-            if sorted(orders[-1]) != sorted(
-                product(kinds, chunks_by_stage(self, stages, virtual_stages)[stage], range(micro_batches))
-            ):
+            if sorted(orders[-1]) != sorted(product(kinds, chunks, range(micro_batches))):
                 raise SimulationError(f"stage {stage} of {self.name} does not run each of its passes once")
         last_chunk, done = stages * virtual_stages - 1, set[Action | None]([None])
         while ready := [order for order in orders if order and _input_of(order[0], last_chunk) in done]:

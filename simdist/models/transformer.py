@@ -30,7 +30,8 @@ class Transformer:
         always: frozenset[Feature] = frozenset(
             {"tensor", "context", "sequence", "lora", "selective", "attention"}
         )
-        return always | {"expert"} if any(block.experts > 1 for block in self.shape.blocks()) else always
+        has_experts = self.shape.experts > 1 and any(block.experts > 1 for block in self.shape.blocks())
+        return always | {"expert"} if has_experts else always
 
     @property
     def fixed_keys(self) -> tuple[str, ...]:

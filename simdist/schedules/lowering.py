@@ -134,11 +134,11 @@ class Lowering:
 
     def across_shard_groups(self, bucket: Bucket) -> Sequence[Message]:
         """What then sums a shard with its copies in the other shard groups."""
-        layout, size_bytes = self.layout, self.job.gradients.codec.payload(bucket.tensors).summable
-        shard_bytes = size_bytes / layout.shards(bucket.expert).size
-        return self.gradient_collectives.lower(
-            "all_reduce", layout.shard_copies(bucket.expert), shard_bytes
-        ).messages
+        shards, copies = self.layout.shards(bucket.expert), self.layout.shard_copies(bucket.expert)
+        if copies.size == 1:
+            return []
+        shard_bytes = self.job.gradients.codec.payload(bucket.tensors).summable / shards.size
+        return self.gradient_collectives.lower("all_reduce", copies, shard_bytes).messages
 
     def all_gather(self, tensors: Sequence[Parameter]) -> Sequence[Message]:
         """What brings whole copies of these sharded weights to each GPU."""

@@ -100,7 +100,9 @@ def _result_at(base: Scenario, fit: BaselineFit, point: GridPoint) -> Row:
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         outcome = Skipped(point.gpus, (Problem("", f"the simulation failed: {error}"),))
     size = outcome if isinstance(outcome, Skipped) else Point(outcome, speedup=1, efficiency=1)
-    return result_in({column: cell(value) for column, value in ({"skipped": None} | size.to_row()).items()})
+    row = {"skipped": None} | size.to_row()
+    # Excel misreads `×` in a CSV, and would save it beside a user's own accents in two encodings at once.
+    return result_in({column: cell(value).replace("×", "x") for column, value in row.items()})
 
 
 def _rows(grid: Grid, results: list[Row]) -> list[Row]:

@@ -39,6 +39,15 @@ def test_the_validator_refuses_a_faulty_order(spoil):
         replace(sound, order=lambda at: spoil(sound.order(at))).validate(4, 1, 8)
 
 
+def test_the_validator_refuses_stages_out_of_the_models_order():
+    sound = SCHEDULES["1f1b"]
+    mirrored = PipelineSchedule(
+        "mirrored", lambda at: sound.order(at._replace(stage=at.stages_after)), lambda chunk, n: n - 1 - chunk
+    )
+    with pytest.raises(SimulationError):
+        mirrored.validate(4, 1, 8)
+
+
 def test_an_order_is_checked_at_the_size_that_is_predicted(monkeypatch):
     def whole_rounds_only(at):
         return SCHEDULES["1f1b"].order(at._replace(micro_batches=at.micro_batches // at.stages * at.stages))

@@ -6,6 +6,7 @@ import random
 import pytest
 
 import simdist
+from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule
 from simdist.job.resolve import resolve
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.steady_state import steady_state
@@ -113,3 +114,47 @@ def test_replicas_that_share_a_nic_are_known_to_crowd_it():
     job, step_s = resolve(load(scenario)).job, simdist.predict(scenario).step_s
     assert quick_lower_bound_s(job) < 0.8 * step_s
     assert 0.95 * step_s < close_lower_bound_s(job) <= step_s * ROUNDING
+
+
+def v_shaped(chunk, stages):
+    return min(chunk, 2 * stages - 1 - chunk)
+
+
+def in_a_v(at):
+    """Whichever pass can start first goes next, so the first stage, which holds both ends, hardly waits."""
+    way = [("forward", chunk) for chunk in range(2 * at.stages)]
+    way += [("backward", chunk) for _, chunk in way[::-1]]
+    home = [v_shaped(chunk, at.stages) for _, chunk in way]
+    free, order = [0] * at.stages, []
+    ready = dict.fromkeys(range(at.micro_batches), (0, 0))  # each one's next step of the way, and when
+    while ready:
+        start, *_, step, batch = min(
+            (max(when, free[home[step]]), step == len(way) - 1, step >= len(way) / 2, -way[step][1], step, n)
+            for n, (step, when) in ready.items()
+        )
+        (kind, chunk), stage = way[step], home[step]
+        free[stage] = start + (1 + (kind == "backward")) * (1 + (chunk == 2 * at.stages - 1))
+        ready[batch] = step + 1, free[stage]
+        ready = {n: place for n, place in ready.items() if place[0] < len(way)}
+        order += [Action(kind, chunk, batch)] * (stage == at.stage)
+    return order
+
+
+def test_the_bounds_hold_where_the_head_is_on_the_first_stage(monkeypatch):
+    monkeypatch.setitem(SCHEDULES, "interleaved", PipelineSchedule("interleaved", in_a_v, v_shaped, 2))
+    scenario = load(
+        {
+            "model": "gpt2",
+            "cluster": {"gpu": "h100-sxm", "gpus_per_node": 3},
+            "parallel": {"pipeline": 3, "schedule": "interleaved"},
+            "training": {"micro_batch": 32, "global_batch": 192},
+        }
+    )
+    keep = ["parallel.pipeline", "parallel.schedule", "parallel.virtual_stages", "training.micro_batch"]
+    jobs = LayoutJobs(scenario, BaselineFit())
+    screened = [one for one in screen(Space(scenario, keep).choices(), jobs) if one.step_s < math.inf]
+    assert screened
+    for one in screened:
+        job = jobs.job(one.choice)
+        bounds_s = one.step_s, quick_lower_bound_s(job), close_lower_bound_s(job)
+        assert max(bounds_s) <= steady_state(job).step_s * ROUNDING

@@ -296,3 +296,12 @@ def test_dask_gives_the_same_bytes(tmp_path):
         with distributed.Client(cluster, set_as_default=False) as client:
             assert swept_bytes(tmp_path, "client.csv", scheduler=client) == here
             assert client.status == "running"
+
+
+def test_a_note_that_excel_saved_in_its_own_encoding_survives_resuming(out):
+    job, vary = JOB | {"training": {"global_batch": 64, "micro_batch": 8}}, {"gpus": [1, 6]}
+    assert simdist.sweep(job, vary, out=out, workers=1)["skipped"][1]
+    header, first, second = out.read_bytes().decode("cp1252").splitlines()
+    out.write_bytes(f"{header},note\n{first},café\n{second}\n".encode("cp1252"))
+    assert predicted_anew(job, vary, out) == 0
+    assert pd.read_csv(out)["note"][0] == "café"

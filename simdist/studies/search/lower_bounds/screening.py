@@ -101,12 +101,12 @@ def screen(choices: Iterable[Choice], jobs: LayoutJobs) -> Iterator[Screened]:
 
 
 def _what_layers_depend_on(choice: Choice) -> Hashable:
-    stage_gpus = choice.tensor * choice.context * choice.data
+    stage_gpus, schedule = choice.tensor * choice.context * choice.data, SCHEDULES[choice.schedule]
     return (
         (choice.tensor, choice.context, choice.expert, stage_gpus % (choice.expert * choice.tensor) == 0),
         (choice.micro_batch, choice.sequence, choice.recompute, choice.framework, choice.kind),
         choice.sharding in ("zero2", "zero3") and (choice.sharding, choice.pipeline > 1),
-        SCHEDULES[choice.schedule].splits_backward and choice.schedule,
+        (schedule.splits_backward, schedule.overlaps_steps),
         choice.micro_batches > 1,
     )
 
@@ -134,7 +134,8 @@ class _Layers:
         if dealt := self._dealt(choice):
             # The last stage starts once a micro-batch has come through the others, and runs all its passes.
             # Unless it ends with weight gradients, its last backward pass then goes back through them.
-            busy_s = self.blocks // stages * sum(self.block_s) + self.last_s
+            head_stage = SCHEDULES[choice.schedule].stage_of(stages * choice.virtual_stages - 1, stages)
+            busy_s = self.blocks // stages * sum(self.block_s) + self.last_s * (head_stage == stages - 1)
             return passes * busy_s + (stages - 1) * dealt * sum(self.block_s[: 1 if self.defers else 2])
         # However it is cut, some stage has its share of the work, and of the blocks.
         least_s = passes * max(self.whole_s / stages, math.ceil(self.blocks / stages) * sum(self.block_s))
