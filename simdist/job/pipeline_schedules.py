@@ -80,11 +80,12 @@ class PipelineSchedule:
                     f"stage {stage} of {self.name} must hold {virtual_stages} chunks, from chunk {stage} on"
                 )
             orders.append(deque(self.order(StagePosition(stage, stages, virtual_stages, micro_batches))))
-            if sorted(orders[-1]) != sorted(product(kinds, chunks, range(micro_batches))):
+            passes = set(product(kinds, chunks, range(micro_batches)))
+            if len(orders[-1]) != len(passes) or not passes.issubset(orders[-1]):
                 raise SimulationError(f"stage {stage} of {self.name} does not run each of its passes once")
         last_chunk, done = stages * virtual_stages - 1, set[Action | None]([None])
         while ready := [order for order in orders if order and _input_of(order[0], last_chunk) in done]:
-            done.update(order.popleft() for order in ready)
+            done.update(map(deque.popleft, ready))
         for stage, order in enumerate(orders):
             if order:
                 stuck = (

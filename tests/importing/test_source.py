@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from simdist.errors import ScenarioError
+from simdist import ScenarioError
 from simdist.files import text
 
 DOCUMENT = '{"name": "caf\\u00e9", "sizes": [1.5e-3, -2, true, null], "block": {}}'

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from simdist.errors import ScenarioError
+from simdist import ScenarioError
 from simdist.models.cnns import CNNS
 from simdist.models.kernels import Conv, Pointwise
 from simdist.models.layer import LayerConfig

@@ -1,6 +1,6 @@
 import pytest
 
-from simdist.errors import ScenarioError
+from simdist import ScenarioError
 from simdist.models.catalog import MODELS
 from simdist.models.fully_connected import Mlp
 from simdist.models.layer import Exchange, LayerConfig

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from simdist.errors import ScenarioError
+from simdist import ScenarioError
 from simdist.models.cnns import CNNS
 from simdist.models.kernels import Measured
 from simdist.models.layer import LayerConfig

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from simdist.errors import ScenarioError
+from simdist import ScenarioError
 from simdist.job.layer_times import model_flops
 from simdist.models.catalog import language_defaults
 from simdist.models.kernels import Attention
