@@ -84,13 +84,13 @@ def _links_that_can_fill(users: dict[int, dict[int, float]]) -> list[int]:
 
 
 def _reachable(start: Route, unvisited: dict[LiveLink, list[Route]]) -> list[Route]:
-    found, frontier = {start: None}, [start]
+    reached, frontier = {start: None}, [start]
     while frontier:
         for link in frontier.pop().shares:
-            new = [route for route in unvisited.pop(link, ()) if route not in found]
-            found.update(dict.fromkeys(new))
+            new = [route for route in unvisited.pop(link, ()) if route not in reached]
+            reached.update(dict.fromkeys(new))
             frontier += new
-    return list(found)
+    return list(reached)
 
 
 class _EndOfInstant(simpy.Event):

@@ -2,7 +2,7 @@
 
 import random
 
-from tests.support.layouts import SCHEDULES
+from simdist.job.pipeline_schedules import SCHEDULES
 
 MACHINES = (
     {"preset": "dgx-h100"},
@@ -59,7 +59,7 @@ def _synchronous(rng, pipeline, stage_gpus):
     model = {"layers": 2 * pipeline + rng.choice([0, 1]), "hidden": rng.choice([1024, 4096]), "heads": 16}
     parallel = {"pipeline": pipeline, "tensor": tensor}
     if pipeline > 1:
-        parallel["schedule"] = rng.choice(SCHEDULES)
+        parallel["schedule"] = rng.choice(list(SCHEDULES))
     sync = rng.choice([{}, {}, {"sharding": "zero1"}, {"sharding": "zero3"}, {"kind": "ps"}])
     if "kind" not in sync and rng.random() < 0.2:
         model, parallel = model | {"experts": 4, "top_k": 2}, parallel | {"expert": 2}
