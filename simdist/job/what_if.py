@@ -12,12 +12,13 @@ from simdist.job.defaults import fill, fill_unsized, with_batch
 from simdist.job.layout import make_layout
 from simdist.job.notes import Notes
 from simdist.job.sync import uses_network
-from simdist.scenario.baselines import INFERRED_FROM, NOT_OF_A_RUN, is_named, swayed_by
+from simdist.scenario.baselines import INFERRED_FROM, NOT_OF_A_RUN, swayed_by
 from simdist.scenario.keys import (
     NETWORK,
     any_within,
     as_written,
     differences,
+    is_named,
     is_within,
     parent,
     value_at,

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from simdist.scenario.keys import any_within, is_within
+from simdist.scenario.keys import any_within, is_named, is_within
 from simdist.scenario.settings import changed
 
 NOT_OF_A_RUN = ("name", "baselines", "compare", "run", "price", "plan")
@@ -48,11 +48,6 @@ def swayed_by(changed: Collection[str]) -> list[str]:
     """The defaults that a change of these keys, or whole blocks, could move."""
     changed = [name for name in changed if name != "cluster.gpu"]  # all of them follow another GPU
     return [key for key, sources in INFERRED_FROM.items() if any(is_named(one, changed) for one in sources)]
-
-
-def is_named(key: str, changed: Collection[str]) -> bool:
-    """Whether `changed` has this key, or a block around it."""
-    return any(is_within(key, name) for name in changed)
 
 
 def _difference(values: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:

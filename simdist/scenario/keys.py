@@ -73,6 +73,11 @@ def any_within(keys: Iterable[str], *sections: str) -> bool:
     return any(is_within(key, section) for key in keys for section in sections)
 
 
+def is_named(key: str, names: Iterable[str]) -> bool:
+    """Whether `names` has this key, or a section around it."""
+    return any(is_within(key, name) for name in names)
+
+
 def is_within(key: str, section: str) -> bool:
     """Whether the key is the section, or lies inside it at any depth."""
     return key == section or key.startswith(f"{section}.")

@@ -16,9 +16,9 @@ from ruamel.yaml import YAML
 from simdist.errors import Problem, ScenarioError, refusal, suggest
 from simdist.files.versions import SCENARIO
 from simdist.formatting import shown
-from simdist.scenario.baselines import is_named, rebased, run_values
+from simdist.scenario.baselines import rebased, run_values
 from simdist.scenario.includes import own_settings, settings_in, with_includes
-from simdist.scenario.keys import is_within, parent
+from simdist.scenario.keys import is_named, is_within, parent
 from simdist.scenario.schema import Baseline, Cluster, Scenario
 from simdist.scenario.settings import INCLUDE, PATH_KEYS, Settings, changed, examples
 from simdist.scenario.validation import Checks, S, comparison_problems, validate

@@ -9,7 +9,7 @@ from typing import Any
 from simdist.errors import Problem
 from simdist.files.yaml_reader import LocatedMapping
 from simdist.formatting import shown, tidy_key
-from simdist.scenario.keys import SECTIONS, VALUE_TYPES, is_within, keys_of, parent, why_unknown
+from simdist.scenario.keys import SECTIONS, VALUE_TYPES, is_named, keys_of, parent, why_unknown
 from simdist.scenario.schema import Section
 from simdist.scenario.values import SENSIBLE, read_value, settled
 
@@ -192,7 +192,7 @@ def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     replaced = [key for key in changes if key in SECTIONS]
     if any(changes.get(key) is not None for key in _WAYS_TO_NAME_A_MODEL):
         replaced.append("model")
-    kept = {key: value for key, value in values.items() if not any(is_within(key, s) for s in replaced)}
+    kept = {key: value for key, value in values.items() if not is_named(key, replaced)}
     if any(parent(key) == "cluster.gpu" and value is not None for key, value in changes.items()):
         kept.pop("cluster.gpu", None)  # a datasheet takes the place of a name
     return {key: value for key, value in {**kept, **changes}.items() if value is not None}

@@ -22,7 +22,7 @@ from simdist.prediction.bisection import crossing
 from simdist.prediction.draws import check_repeats, rough_step_s
 from simdist.prediction.memory import MemoryUse
 from simdist.prediction.steady_state import steady_state
-from simdist.scenario.keys import is_within
+from simdist.scenario.keys import any_within, is_named
 from simdist.scenario.loading import baseline_run
 from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S, Scenario, Section
 from simdist.schedules.variation import has_chance_conditions
@@ -172,11 +172,7 @@ def is_shown(slot: Slot, runs: Sequence[TimedRun]) -> bool:
     """Whether two of the runs differ in a setting that this factor governs, and in nothing that hides it."""
 
     def isolates(keys: list[str]) -> bool:
-        others = [key for key in keys if not _is_among(key, slot.factor.shown_by)]
-        return len(others) < len(keys) and not any(_is_among(key, _CONFOUNDING) for key in others)
+        others = [key for key in keys if not is_named(key, slot.factor.shown_by)]
+        return len(others) < len(keys) and not any_within(others, *_CONFOUNDING)
 
     return any(isolates(run.differences(other.setup)) for run in runs if slot in run.slots for other in runs)
-
-
-def _is_among(key: str, blocks: Sequence[str]) -> bool:
-    return any(is_within(key, block) for block in blocks)

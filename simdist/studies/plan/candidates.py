@@ -14,7 +14,7 @@ from simdist.job.notes import Notes
 from simdist.job.what_if import with_gpus
 from simdist.scenario import limits
 from simdist.scenario.calibration import KEY as CALIBRATION
-from simdist.scenario.keys import is_within
+from simdist.scenario.keys import is_named, is_within
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Cluster, Planning, Run, Scenario
 from simdist.scenario.settings import Settings
@@ -209,7 +209,7 @@ def _written_keys(scenario: Scenario) -> dict[str, Any]:
 
 def _describes_links(key: str) -> bool:
     named = ("cluster.preset", "cluster.gpu", "cluster.nodes", "cluster.gpus_per_node")
-    return is_within(key, "cluster") and not any(is_within(key, name) for name in named)
+    return is_within(key, "cluster") and not is_named(key, named)
 
 
 def _own_name(scenario: Scenario) -> str:

@@ -12,7 +12,7 @@ from simdist.job.defaults import fill
 from simdist.job.measured_links import curves_in_force
 from simdist.job.notes import Notes
 from simdist.models.profile import Profile
-from simdist.scenario.keys import VALUE_TYPES, is_within
+from simdist.scenario.keys import VALUE_TYPES, is_named
 from simdist.scenario.loading import to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import PATH_KEYS, Settings
@@ -100,7 +100,7 @@ def settings_of(case: Case, authorship: Authorship) -> list[Assumption]:
     return [
         Assumption(key, spelled(key, value), origins.get(key, "default"))
         for key, value in values.items()
-        if value not in (None, [], {}) and not any(is_within(key, section) for section in idle)
+        if value not in (None, [], {}) and not is_named(key, idle)
     ]
 
 
