@@ -92,7 +92,7 @@ class TimedRun:
     def setup(self) -> Setup:
         return setup_of(self.resolved)
 
-    @property
+    @cached_property
     def cannot_have_fitted(self) -> bool:
         """It ran, so if it is far too large as described, the description lacks something."""
         memory = MemoryUse.of(self.resolved.job)

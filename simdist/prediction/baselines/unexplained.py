@@ -72,10 +72,8 @@ class Shortfall:
 
     def step_s(self, job: Resolved, suspect: Suspect | None) -> float:
         """What another job of this model would take if this suspect, or none, were at fault."""
-        fault = {suspect.slot: suspect.speed} if suspect and suspect.speed else {}
-        factors = factors_among({**self.sound, **fault}, slots_of(job))
-        unsimulated_s = self.expected_s - self.run.simulated_s(self.sound)
-        return steady_state(adjusted(job.job, factors)).step_s + self.run.scaled_to(job, unsimulated_s)
+        factors = factors_among(self._speeds_with(suspect), slots_of(job))
+        return steady_state(adjusted(job.job, factors)).step_s + self._unsimulated_s(job)
 
     def share_in(self, other: Resolved) -> float:
         """The chance that another job has this fault too: none if it lacks that link, or that GPU."""
@@ -89,6 +87,12 @@ class Shortfall:
             return 1.0
         weights = {one.slot: math.exp(-self._cost(one) / 2) for one in self.standing}
         return 1 - sum(weights.get(slot, 0.0) for slot in lacking) / (sum(weights.values()) or 1.0)
+
+    def _speeds_with(self, suspect: Suspect | None) -> Speeds:
+        return {**self.sound, suspect.slot: suspect.speed} if suspect and suspect.speed else self.sound
+
+    def _unsimulated_s(self, job: Resolved) -> float:
+        return self.run.scaled_to(job, self.expected_s - self.run.simulated_s(self.sound))
 
     def _is_suspect(self, slot: Slot) -> bool:
         is_redundant = slot.name == "transport" or (
@@ -106,7 +110,10 @@ class Shortfall:
 
     def _belies(self, other: TimedRun, suspect: Suspect) -> bool:
         """Whether the fault would have slowed a run that was sound, or spared one that was slow too."""
-        faulty_s, sound_s = (self.step_s(other.resolved, one) for one in (suspect, None))
+        faulty_s, sound_s = (
+            other.simulated_s(self._speeds_with(one)) + self._unsimulated_s(other.resolved)
+            for one in (suspect, None)
+        )
         is_as_slow = NOTABLE_SHORTFALL * other.step_s > sound_s + self.run.scaled_to(
             other.resolved, self.seconds
         )
