@@ -32,6 +32,7 @@ _PRECISIONS: dict[Precision, tuple[int, int]] = {
 }
 # Each generation's first compute capability, newest first.
 _GENERATIONS = (
+    ((12, 0), "rtx-blackwell"),
     ((10, 0), "blackwell"),
     ((9, 0), "hopper"),
     ((8, 9), "ada"),

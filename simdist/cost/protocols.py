@@ -151,5 +151,5 @@ def machines_part(departure: float) -> float:
 def interconnect_constants(kind: str, generation: str) -> dict[str, float]:
     """NVLink's constants go with its generation, however it is wired."""
     row = f"nvlink-{generation}"
-    measured = not kind.startswith("pcie") and row in read_table("links")["values"]
+    measured = kind.startswith("nv") and row in read_table("links")["values"]
     return constants("links", row if measured else kind)

@@ -17,7 +17,7 @@ _MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet c
 
 _LEAST_TENSOR_OVER_FP32 = 4  # in 16 bits, on any die that has tensor cores
 _SPEED_OVER_FP16 = {"tf32": 0.5, "fp16": 1.0, "bf16": 1.0, "fp8": 2.0}
-_BRANDS = re.compile(r"\b(nvidia|tesla|geforce|amd|instinct|hbm\d?e?)\b")
+_BRANDS = re.compile(r"\b(nvidia|tesla|geforce|amd|instinct|generation|hbm\d?e?)\b")
 _VARIANT = re.compile(r"(?<![a-z0-9])(?:(\d{1,4}) ?gi?b?|(sxm|pcie)\d?)\b")
 
 
@@ -27,7 +27,8 @@ class GenerationFeatures(NamedTuple):
     mixed_precision: Precision | None = None  # the best 16-bit type of its tensor cores, if it has any
     runs_flash3: bool = False
     sums_in_switch: bool = False  # its NVSwitch can do an all-reduce's sums
-    nvlinks: int = 18  # on one GPU; the most of any generation, where none is on record
+    links: InterconnectKind = "nvswitch"  # how an unlisted GPU with direct links is taken to be joined
+    nvlinks: int = 18  # or xGMI links, on one GPU; the most of any generation, where none is on record
     link_bytes_per_s: float = 0.0  # of one NVLink, for cards whose bridges are an extra and have no rating
     graphics_nvlinks: int = 0  # a card with no more than these is a graphics card, whose links are narrower
     graphics_link_bytes_per_s: float = 0.0
@@ -48,16 +49,17 @@ class Gpu:
     name: str
     generation: str
     year: int | None
-    memory_bytes: float
+    memory_bytes: float  # as `nvidia-smi` shows it, which with ECC on GDDR is less than its name says
     memory_bytes_per_s: float
     fp32_flops: float
     tf32_flops: float | None
     fp16_flops: float | None
+    bf16_flops: float | None
     fp8_flops: float | None
     modest_fp16: bool | None  # see `has_modest_fp16`; None if only a user's figures tell
     sms: int
     pcie_gen: int
-    nvlink_bytes_per_s: float | None
+    nvlink_bytes_per_s: float | None  # or AMD's xGMI
     tdp_w: float | None
     usual_interconnect: InterconnectKind
     usual_network: NetworkKind
@@ -79,12 +81,17 @@ class Gpu:
 
     @property
     def has_bf16(self) -> bool:
-        return self.mixed_precision == "bf16"
+        return self.bf16_flops is not None
+
+    @property
+    def is_half_a_module(self) -> bool:
+        """Whether it is one of the two dies of an AMD module, which software sees as two GPUs."""
+        return self.name.endswith("-gcd")
 
     @property
     def refuses_peer_copies(self) -> bool:
-        """Over PCIe, as GeForce cards do since Turing. Those are named `rtx` and a number."""
-        return re.match(r"rtx\d", self.name) is not None
+        """Over PCIe, as GeForce cards do since Turing. Their numbers end in 50 to 90, and others' in 00."""
+        return re.match(r"rtx\d0[5-9]0", self.name) is not None
 
     @property
     def mixed_precision(self) -> Precision | None:
@@ -101,13 +108,17 @@ class Gpu:
             "fp32": self.fp32_flops,
             "tf32": self.tf32_flops,
             "fp16": self.fp16_flops,
-            "bf16": self.fp16_flops,
+            "bf16": self.bf16_flops,
             "fp8": self.fp8_flops,
         }[precision]
 
     def peak_flops(self, precision: Precision) -> float:
-        """The peak rate of the unit that runs this precision, which may be a wider one."""
-        fallback = self.fp16_flops if precision == "fp8" else None
+        """The peak rate of the unit that runs this precision, which may be a wider one.
+
+        Before Ampere, PyTorch accepts bf16 and emulates it (2.13, `torch.cuda.is_bf16_supported`), so its
+        products run on the 32-bit units and not on the fp16 tensor cores.
+        """
+        fallback = self.bf16_flops if precision == "fp8" else None
         return self.native_flops(precision) or fallback or self.fp32_flops
 
     def tensor_flops(self, precision: Precision) -> float:
@@ -180,6 +191,7 @@ def identify_gpu(name: str, memory_bytes: float | None, sms: int | None) -> str 
             for gpu in map(find_gpu, _rows())
             if not parts.isdisjoint({_family(gpu.name), _family(gpu.name).removesuffix("gcd")})
             and ("nvl" in gpu.name) == ("nvl" in words)  # an NVL has a module's figures, but less power
+            and not ("sxm" in gpu.name and "pcie" in words)
             and gpu.sms == sms
             and math.isclose(gpu.memory_bytes, memory_bytes, rel_tol=_MEMORY_TOLERANCE)
         ]
@@ -198,11 +210,18 @@ def has_modest_fp16(fp16_rate: float | None, fp32_rate: float) -> bool:
 
 
 def typical_gpu(generation: str, has_nvlink: bool = True) -> Gpu:
-    """The generation's fastest built-in GPU, by preference one that is sold with NVLink, or one without."""
-    return max(
-        (gpu for gpu in map(find_gpu, _rows()) if gpu.generation == generation),
-        key=lambda gpu: (gpu.usual_interconnect.startswith("nv") == has_nvlink, gpu.peak_flops("fp16")),
-    )
+    """The generation's fastest built-in GPU, by preference one that is sold with NVLink, or one without.
+
+    A generation that has none gets that of the nearest one before it in `data/generations.toml`, or after it.
+    """
+    order = list(_generations())
+
+    def merit(gpu: Gpu) -> tuple[bool, int, bool, float]:
+        age = order.index(generation) - order.index(gpu.generation)
+        is_linked = not gpu.usual_interconnect.startswith("pcie")
+        return age >= 0, -abs(age), is_linked == has_nvlink, gpu.peak_flops("fp16")
+
+    return max(map(find_gpu, _rows()), key=merit)
 
 
 @cache
@@ -232,7 +251,7 @@ def _from_datasheet(sheet: Datasheet) -> Gpu:
         "generation": generation,
         "sms": sheet.sms or like.sms,
         "pcie_gen": pcie_gen,
-        "interconnect": "nvswitch" if has_nvlink else f"pcie{pcie_gen}",
+        "interconnect": _generations()[generation].links if has_nvlink else f"pcie{pcie_gen}",
         "network": like.usual_network,
         "network_gbps": like.usual_nic_bytes_per_s * 8 / 1e9,
         "nics": like.usual_nics,
@@ -249,23 +268,23 @@ def _usual_generation(sheet: Datasheet) -> Generation:
 
 def _from_row(row: dict[str, Any]) -> Gpu:
     def scaled(column: str, unit: float) -> float | None:
-        return float(row[column]) * unit if row[column] else None
+        return float(row[column]) * unit if row.get(column) else None
 
-    # Where a datasheet is silent, the die is the same as its generation's.
-    sibling = next(other for other in _rows().values() if other["generation"] == row["generation"])
+    has_bf16 = _generations()[row["generation"]].mixed_precision == "bf16"
     return Gpu(
         name=row["gpu"],
         generation=row["generation"],
         year=int(row["year"]) if row["year"] else None,
-        memory_bytes=float(row["memory_gib"]) * 2**30,
+        memory_bytes=scaled("capacity_mib", 2**20) or float(row["memory_gib"]) * 2**30,
         memory_bytes_per_s=float(row["mem_bw_gbs"]) * 1e9,
         fp32_flops=float(row["fp32_tflops"]) * 1e12,
         tf32_flops=scaled("tf32_tflops", 1e12),
         fp16_flops=scaled("fp16_tflops", 1e12),
+        bf16_flops=scaled("bf16_tflops", 1e12) or (scaled("fp16_tflops", 1e12) if has_bf16 else None),
         fp8_flops=scaled("fp8_tflops", 1e12),
         modest_fp16=has_modest_fp16(float(row["fp16_tflops"] or 0), float(row["fp32_tflops"])),
-        sms=int(row["sms"] or sibling["sms"]),
-        pcie_gen=int(row["pcie_gen"] or sibling["pcie_gen"]),
+        sms=int(row["sms"]),
+        pcie_gen=int(row["pcie_gen"]),
         nvlink_bytes_per_s=scaled("nvlink_gbs_per_direction", 1e9),
         tdp_w=scaled("tdp_w", 1),
         usual_interconnect=row["interconnect"],

@@ -51,9 +51,11 @@ class NodeSpec:
     socket_bytes_per_s: float
     memory_bytes_per_s: float
     staged_efficiency: float  # of a GPU-to-GPU copy that stops in host memory
-    nvlink_bytes_per_s: float  # of all one GPU's NVLinks
+    nvlink_bytes_per_s: float  # of all one GPU's NVLinks, or xGMI links
     nic_bytes_per_s: float
     is_cpu: bool = False  # the workers are the CPUs themselves
+    nvlink_name: str = "NVLink"
+    host_memory_bytes: float | None = None  # the whole node's RAM, however few of its GPUs are in use
 
     @property
     def gpus(self) -> int:
@@ -91,7 +93,7 @@ class Node:
         if access.peer_copies and spec.p2p and (same_island or not access.all_peers):
             if spec.wiring == "switch":
                 hops = itertools.pairwise((ends[0], ("nvswitch", 0), ends[1])) if source != target else ()
-                return _usage(_link("NVLink", hop, spec.nvlink_bytes_per_s) for hop in hops)
+                return _usage(_link(spec.nvlink_name, hop, spec.nvlink_bytes_per_s) for hop in hops)
             if spec.topology.pairs and self._mesh.joins(source, target):
                 return self._over_mesh(source, target)
             if self._socket(source) == self._socket(target):
@@ -176,7 +178,7 @@ class Node:
         return _usage(map(self._nvlink, self._mesh.route(source, target)))
 
     def _nvlink(self, hop: Hop) -> Link:
-        return _link("NVLink", (("gpu", hop[0]), ("gpu", hop[1])), self._mesh.bytes_per_s(hop))
+        return _link(self.spec.nvlink_name, (("gpu", hop[0]), ("gpu", hop[1])), self._mesh.bytes_per_s(hop))
 
 
 class _Mesh:
@@ -216,7 +218,13 @@ class _Mesh:
         among = nx.from_edgelist(hops)
         if len(among) < len(gpus) or not nx.is_biconnected(among):
             return None
-        return hops, min(sum(self.bytes_per_s((gpu, peer)) for peer in among[gpu]) for gpu in among)
+
+        def through(gpu: int) -> float:
+            """A ring comes from one peer and goes to another, so the widest link alone carries none."""
+            rates = [self.bytes_per_s((gpu, peer)) for peer in among[gpu]]
+            return min(sum(rates), 2 * (sum(rates) - max(rates)))
+
+        return hops, min(map(through, among))
 
 
 def total(parts: Iterable[tuple[float, Usage]]) -> Usage:

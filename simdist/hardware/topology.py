@@ -10,12 +10,25 @@ from typing import Literal
 
 Vertex = tuple[str, int]
 Branch = tuple[Vertex, ...]  # a socket, and then the PCIe switches on the way down to a device
-Pair = tuple[int, int, float]  # two GPUs, and the share of a GPU's NVLinks that joins them
+Pair = tuple[int, int, float]  # two GPUs, and the share of a GPU's NVLinks (or xGMI links) that joins them
 Wiring = Literal["none", "bridge", "mesh", "switch"]  # bridges join only some GPUs, and a mesh all
 
 # The DGX-1's hybrid cube mesh. The second set is doubled on V100s, which have six NVLinks and not four.
 _CUBE_SINGLE = ((0, 1), (0, 2), (1, 3), (2, 6), (3, 7), (4, 5), (4, 6), (5, 7))
 _CUBE_DOUBLED = ((0, 3), (0, 4), (1, 2), (1, 5), (2, 3), (4, 7), (5, 6), (6, 7))
+
+# An AMD GPU has seven xGMI links and no switch, so a job that uses only some peers uses only some links.
+XGMI_MESH: tuple[Pair, ...] = tuple((*pair, 1 / 7) for pair in itertools.combinations(range(8), 2))
+# Four MI250X modules, as in LUMI: four links join a module's dies, and two or one join some dies of different
+# modules. The counts are from LUMI's user guide; which of those dies are joined is unchecked.
+_LINKS_BETWEEN_DIES = {
+    4: ((0, 1), (2, 3), (4, 5), (6, 7)),
+    2: ((0, 6), (2, 4)),
+    1: ((0, 2), (1, 3), (1, 5), (3, 7), (4, 6), (5, 7)),
+}
+XGMI_DIES: tuple[Pair, ...] = tuple(
+    (*pair, links / 7) for links, pairs in _LINKS_BETWEEN_DIES.items() for pair in pairs
+)
 
 
 @dataclass(frozen=True)
@@ -138,7 +151,7 @@ class Matrix:
 
 @lru_cache(maxsize=256)
 def regular_topology(
-    gpus: int, per_switch: int | None, per_socket: int, nics: int, wiring: Wiring, nvlinks: int
+    gpus: int, per_switch: int | None, per_socket: int, nics: int, wiring: Wiring, pairs: tuple[Pair, ...]
 ) -> Topology:
     """A machine wired by counts. With `per_switch` of None there is no PCIe, as between CPU workers."""
 
@@ -149,7 +162,6 @@ def regular_topology(
         return socket, ("switch", gpu - gpu % per_socket % per_switch)  # no switch serves two sockets
 
     branches = tuple(map(branch, range(gpus)))
-    pairs = _regular_pairs(gpus, wiring, nvlinks)
     return Topology(branches, *_spread_nics(branches, nics, per_switch or 0), wiring, pairs)
 
 
@@ -170,6 +182,18 @@ def matrix_topology(
     return Topology(in_use, homes, nics_of, wiring, pairs)
 
 
+def nvlink_pairs(gpus: int, wiring: Wiring, nvlinks: int) -> tuple[Pair, ...]:
+    """The GPUs that NVLink joins directly in a regular machine, where each has `nvlinks`."""
+    if wiring == "bridge":
+        return tuple((gpu, gpu + 1, 1.0) for gpu in range(0, gpus, 2))
+    if wiring != "mesh":
+        return ()
+    if nvlinks > 6:
+        return tuple((*pair, 1 / max(gpus - 1, 3)) for pair in itertools.combinations(range(gpus), 2))
+    single, doubled = 1 / nvlinks, (nvlinks / 2 - 1) / nvlinks
+    return *((*pair, single) for pair in _CUBE_SINGLE), *((*pair, doubled) for pair in _CUBE_DOUBLED)
+
+
 def _spread_nics(
     gpus: Sequence[Branch], nics: int, per_switch: int
 ) -> tuple[tuple[Branch, ...], tuple[tuple[int, ...], ...]]:
@@ -185,17 +209,6 @@ def _deal(nics: Sequence[int], gpus: int) -> tuple[tuple[int, ...], ...]:
     """Even shares in order. Where NICs are fewer than GPUs, neighbours share one."""
     bounds = itertools.pairwise(gpu * len(nics) // gpus for gpu in range(gpus + 1))
     return tuple(tuple(nics[first : max(last, first + 1)]) for first, last in bounds)
-
-
-def _regular_pairs(gpus: int, wiring: Wiring, nvlinks: int) -> tuple[Pair, ...]:
-    if wiring == "bridge":
-        return tuple((gpu, gpu + 1, 1.0) for gpu in range(0, gpus, 2))
-    if wiring != "mesh":
-        return ()
-    if nvlinks > 6:
-        return tuple((*pair, 1 / max(gpus - 1, 3)) for pair in itertools.combinations(range(gpus), 2))
-    single, doubled = 1 / nvlinks, (nvlinks / 2 - 1) / nvlinks
-    return *((*pair, single) for pair in _CUBE_SINGLE), *((*pair, doubled) for pair in _CUBE_DOUBLED)
 
 
 def _connected(devices: range, joined: Iterable[tuple[int, int]]) -> list[set[int]]:

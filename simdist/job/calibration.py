@@ -164,7 +164,7 @@ def _with_links(gpu: Gpu, measured: Measurements) -> Gpu:
     peers, to_host = measured.best_peers, measured.host_bytes_per_s or math.inf
     if gpu.name in gpu_names() or not peers or peers.bytes_per_s < _NVLINK_OVER_PCIE * to_host:
         return gpu
-    return replace(gpu, usual_interconnect="nvswitch", nvlink_bytes_per_s=peers.bytes_per_s)
+    return replace(gpu, usual_interconnect=gpu.features.links, nvlink_bytes_per_s=peers.bytes_per_s)
 
 
 def _device_in_use(gpu: str | Datasheet | None, files: list[Calibration]) -> MeasuredDevice | None:

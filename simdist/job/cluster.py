@@ -6,7 +6,7 @@ from functools import cache
 from simdist.cost.constants import constants
 from simdist.cost.transports import STANDARD_MTU
 from simdist.formatting import format_rate
-from simdist.hardware.gpus import Gpu, find_gpu
+from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
 from simdist.hardware.presets import find_preset
 from simdist.hardware.topology import Matrix
 from simdist.job import measured_links, wiring
@@ -21,6 +21,7 @@ from simdist.scenario.schema import (
     Interconnect,
     Network,
     NetworkKind,
+    Precision,
 )
 
 _PLAIN_ETHERNET_BYTES_PER_S = 25e9 / 8  # a network no faster is taken to be Ethernet
@@ -79,6 +80,22 @@ def warn_of_unlikely_rate(given: Network, network: Network, notes: Notes) -> Non
         )
 
 
+def check_precision(precision: Precision, gpu: Gpu, notes: Notes) -> None:
+    """Refuses a precision that `gpu` cannot run, and warns of one that it runs on its 32-bit units."""
+    if gpu.native_flops(precision):
+        return
+    if precision == "fp8" and not gpu.is_cpu:
+        # Transformer Engine 2.22 (`pytorch/quantization.py`) and torchtitan 0.2.2
+        # (`components/quantization/float8.py`) both raise before compute capability 8.9.
+        cause = f"{gpu.name} has no fp8 units, and training libraries refuse fp8 without them"
+        instead = f"use {gpu.mixed_precision or 'fp32'}"
+        if gpu.name not in gpu_names():
+            instead += ", or give the datasheet's fp8_tflops"
+        notes.refuse("training.precision", f"{cause}; {instead}")
+    else:
+        notes.warn(f"{gpu.name} has no {precision} units on record; products are timed at its fp32 rate.")
+
+
 def _fill_datasheet(given: Datasheet, gpu: Gpu, notes: Notes) -> Datasheet:
     if given.generation is None:
         notes.assumed["cluster.gpu.generation"] = gpu.generation
@@ -105,25 +122,28 @@ def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
         "interconnect": filled(cluster.interconnect, **inside),
         "network": filled(cluster.network, **network),
     }
-    return filled(cluster, gpu=preset.gpu, gpus_per_node=size).model_copy(update=update)
+    machine = filled(cluster, gpu=preset.gpu, gpus_per_node=size, host_memory=preset.host_memory)
+    return machine.model_copy(update=update)
 
 
 def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -> Interconnect:
+    if (given.kind, gpu.usual_interconnect) == ("nvlink-mesh", "xgmi"):  # AMD's mesh by NVIDIA's name
+        given = given.model_copy(update={"kind": "xgmi"})
     kind = given.kind or gpu.usual_interconnect
-    if given.kind is None and kind == "nvlink-mesh" and size > 8:
+    if given.kind is None and wiring.WIRINGS.get(kind) == "mesh" and size > 8:
         kind = "nvswitch"
     if given.kind is None and size > 1:
         notes.assumed["cluster.interconnect"] = kind
     on_nvlink = kind in wiring.WIRINGS
     if on_nvlink and not (wiring.nvlink_bytes_per_s(given, gpu) or given.bandwidth):
+        link = wiring.link_name(kind)
         cause = (
-            f"{gpu.name} has no NVLink rate on record; choose PCIe, or give cluster.interconnect.bandwidth"
+            f"{gpu.name} has no {link} rate on record; choose PCIe, or give cluster.interconnect.bandwidth"
         )
         notes.refuse("cluster.interconnect.kind", cause)
-    if kind == "nvlink-mesh" and size > 8 and not given.topology:
-        notes.refuse(
-            "cluster.interconnect.kind", f"an NVLink mesh joins at most 8 GPUs, not {size}; try nvswitch"
-        )
+    if wiring.WIRINGS.get(kind) == "mesh" and size > 8 and not given.topology:
+        cause = f"an {wiring.link_name(kind)} mesh joins at most 8 GPUs, not {size}; try nvswitch"
+        notes.refuse("cluster.interconnect.kind", cause)
     if not on_nvlink and int(kind[-1]) > gpu.pcie_gen and not gpu.is_cpu:
         notes.warn(f"{gpu.name} is a PCIe {gpu.pcie_gen} device; it is simulated on {kind} as asked.")
     p2p = on_nvlink or not gpu.refuses_peer_copies

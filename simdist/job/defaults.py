@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from simdist.hardware.gpus import Gpu
-from simdist.job.cluster import fill_cluster, warn_of_unlikely_rate
+from simdist.job.cluster import check_precision, fill_cluster, warn_of_unlikely_rate
 from simdist.job.frameworks import (
     NEWEST_YEAR,
     Traits,
@@ -133,9 +133,7 @@ def _fill_software(
 def _fill_training(given: Training, architecture: Architecture, gpu: Gpu, notes: Notes) -> Training:
     training_defaults = architecture.training_defaults
     precision = given.precision or _usual_precision(architecture, gpu)
-    if not gpu.native_flops(precision) or (precision == "bf16" and not gpu.has_bf16):
-        rate = "16-bit" if gpu.peak_flops(precision) > gpu.fp32_flops else "fp32"
-        notes.warn(f"{gpu.name} has no {precision} units on record; products are timed at its {rate} rate.")
+    check_precision(precision, gpu, notes)
     return filled(
         given,
         image_size=training_defaults.image_size,

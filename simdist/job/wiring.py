@@ -16,7 +16,16 @@ from simdist.hardware.fabric import ClusterSpec, Fabric
 from simdist.hardware.gpus import Gpu
 from simdist.hardware.node import NodeSpec
 from simdist.hardware.nvidia_smi_topo import read_matrix
-from simdist.hardware.topology import Matrix, Topology, Wiring, matrix_topology, regular_topology
+from simdist.hardware.topology import (
+    XGMI_DIES,
+    XGMI_MESH,
+    Matrix,
+    Topology,
+    Wiring,
+    matrix_topology,
+    nvlink_pairs,
+    regular_topology,
+)
 from simdist.job import measured_links
 from simdist.job.calibration import measurements_of
 from simdist.job.notes import Notes
@@ -31,6 +40,7 @@ WIRINGS: dict[InterconnectKind | None, Wiring] = {
     "nvlink-bridge": "bridge",
     "nvlink-mesh": "mesh",
     "nvswitch": "switch",
+    "xgmi": "mesh",
 }
 
 
@@ -67,6 +77,8 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
         nvlink_bytes_per_s=nvlink,
         nic_bytes_per_s=_nic_bytes_per_s(network),
         is_cpu=gpu.is_cpu,
+        nvlink_name=link_name(inside.kind),
+        host_memory_bytes=cluster.host_memory,
     )
     latency_s = network.latency or 0.0
     return ClusterSpec(
@@ -86,6 +98,11 @@ def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
     curves = measured_links.curves_in_force(cluster, measurements_of(cluster), gpu)
     fits = ((c.transport, _correction(c, _as_measured(cluster, gpu, c), medium)) for c in curves)
     return replace(medium, corrections=tuple(fits))
+
+
+def link_name(kind: InterconnectKind | None) -> str:
+    """What people call the direct links between GPUs that are joined this way."""
+    return "Infinity Fabric" if kind == "xgmi" else "NVLink"
 
 
 def matrix_of(inside: Interconnect) -> Matrix | None:
@@ -194,9 +211,11 @@ def _topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
     wiring = WIRINGS.get(inside.kind, "none")
     if matrix := matrix_of(inside):
         return matrix_topology(matrix, size, per_switch, per_socket, nics, wiring)
-    return regular_topology(
-        size, None if gpu.is_cpu else per_switch, per_socket, nics, wiring, gpu.features.nvlinks
-    )
+    if inside.kind == "xgmi":
+        pairs = XGMI_DIES if gpu.is_half_a_module else XGMI_MESH
+    else:
+        pairs = nvlink_pairs(size, wiring, gpu.features.nvlinks)
+    return regular_topology(size, None if gpu.is_cpu else per_switch, per_socket, nics, wiring, pairs)
 
 
 def _warn_of_nvlinks(inside: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> None:

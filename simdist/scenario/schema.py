@@ -27,9 +27,19 @@ Optimizer = Literal["sgd", "momentum", "adam", "lamb"]
 Recompute = Literal["none", "selective", "full"]
 AttentionKernel = Literal["standard", "flash1", "flash2", "flash3"]
 Generation = Literal[
-    "kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna"
+    "kepler",
+    "maxwell",
+    "pascal",
+    "volta",
+    "turing",
+    "ampere",
+    "ada",
+    "hopper",
+    "blackwell",
+    "rtx-blackwell",
+    "cdna",
 ]
-InterconnectKind = Literal["pcie3", "pcie4", "pcie5", "nvlink-bridge", "nvlink-mesh", "nvswitch"]
+InterconnectKind = Literal["pcie3", "pcie4", "pcie5", "nvlink-bridge", "nvlink-mesh", "nvswitch", "xgmi"]
 NetworkKind = Literal["ethernet", "infiniband", "roce", "efa", "omnipath", "slingshot"]
 TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
@@ -139,6 +149,7 @@ class Cluster(Section):
     gpu: str | Datasheet | None = None
     nodes: Count = 1
     gpus_per_node: Annotated[Count, Field(le=MOST_IN_A_NODE)] | None = None
+    host_memory: Annotated[Size, Field(gt=0)] | None = None
     interconnect: Interconnect = Interconnect()
     network: Network = Network()
     slow_gpus: dict[Annotated[int, Field(ge=0)], Annotated[Share, Field(ge=0.01)]] = Field(

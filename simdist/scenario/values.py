@@ -81,6 +81,7 @@ SENSIBLE = {
     "cluster.gpu.fp8_tflops": Sensible(least="20", most="20000"),
     "cluster.gpu.nvlink_gbs_per_direction": Sensible(least="10", most="4000"),
     "cluster.gpu.tdp_w": Sensible(least="5", most="5000"),
+    "cluster.host_memory": Sensible(parse_size, "4 GB", "32 TiB"),
     "cluster.interconnect.bandwidth": Sensible(parse_rate, "100 MB/s", "4 TB/s"),
     "cluster.network.bandwidth": Sensible(parse_rate, most="3.2 Tb/s"),
     "cluster.network.achieved": Sensible(parse_rate, most="6.4 Tb/s"),

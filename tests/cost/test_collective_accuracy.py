@@ -11,7 +11,7 @@ from simdist_calibration.fitting.collectives import Bench, errors, read_setups, 
 
 BESIDE_CHECKOUT = Path(__file__).parents[3] / "shared" / "measured" / "kernels"
 TABLES = Path(os.environ.get("SIMDIST_KERNEL_TABLES", BESIDE_CHECKOUT))
-FITTED_ROWS = 2133  # no constant has seen the table's later rows
+FITTED_ROWS = 2133  # only xGMI's efficiency has seen the table's later rows
 
 pytestmark = pytest.mark.skipif(not TABLES.is_dir(), reason="the published collective timings are not here")
 

@@ -24,6 +24,12 @@ def gpu_name(written):
         ("GTX 1080", "gtx1080"),
         ("A6000 48 GB", "rtx-a6000"),
         ("H200", "h200-sxm"),
+        ("NVIDIA A10G", "a10g"),
+        ("A10 24GB", "a10"),
+        ("NVIDIA GeForce RTX 5090", "rtx5090"),
+        ("NVIDIA GeForce RTX 4080", "rtx4080"),
+        ("NVIDIA RTX 6000 Ada Generation", "rtx6000-ada"),
+        ("NVIDIA A800-SXM4-80GB", "a800-80gb-sxm"),
         ("AMD Instinct MI300X", "mi300x"),
     ],
 )
@@ -41,7 +47,10 @@ def test_every_built_in_name_means_itself():
         ("V100", "v100-16gb-sxm v100-16gb-pcie v100-32gb-sxm v100-32gb-pcie"),
         ("A100 80GB", "a100-80gb-sxm a100-80gb-pcie"),
         ("A100 60GB", "a100-40gb-sxm a100-40gb-pcie a100-80gb-sxm a100-80gb-pcie"),
-        *((written, None) for written in ("H100 NVL", "H200 PCIe", "RTX 3090 Ti", "A10G", "NVIDIA")),
+        *(
+            (written, None)
+            for written in ("H100 NVL", "H200 PCIe", "RTX 3090 Ti", "Quadro RTX 6000", "NVIDIA")
+        ),
     ],
 )
 def test_a_name_that_is_not_one_built_in_gpu_is_never_guessed(written, offered):
@@ -59,6 +68,9 @@ def test_a_name_that_is_not_one_built_in_gpu_is_never_guessed(written, offered):
         (("NVIDIA A100-PG509-210", 85e9, 108), "a100-80gb-sxm"),
         (("AMD Instinct MI250X", 68.7e9, 110), "mi250x-gcd"),
         (("NVIDIA GeForce RTX 4090 Laptop GPU", 17e9, 76), None),
+        (("NVIDIA A10G", 23.7e9, 80), "a10g"),
+        (("NVIDIA RTX 6000 Ada Generation", 51e9, 142), "rtx6000-ada"),
+        (("NVIDIA A800 80GB PCIe", 85e9, 108), None),
         (("Tesla T4", None, None), "t4"),
     ],
 )

@@ -27,8 +27,10 @@ bucket_bytes = 2e6
 tensor = 2025
 """
 NEW_GPU = (
-    "h100-nvl,hopper,2023,94,3900,60,417.5,835,1670,132,5,300,400,nvlink-bridge,infiniband,200,2,a test\n"
+    "h100-nvl,hopper,2023,94,95830,3900,60,417.5,835,,1670,132,5,300,400,"
+    "nvlink-bridge,infiniband,200,2,a test\n"
 )
+EMPTIED = ("kepler", "ada")  # generations whose GPUs the copy lacks
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +41,9 @@ def evaluate(tmp_path_factory):
     for name, text in ("cost/data/frameworks.toml", NEW_FRAMEWORK), ("hardware/data/gpus.csv", NEW_GPU):
         with (package / name).open("a", encoding="utf-8") as file:
             file.write(text)
+    table = package / "hardware/data/gpus.csv"
+    rows = table.read_text(encoding="utf-8").splitlines(keepends=True)
+    table.write_text("".join(row for row in rows if row.split(",")[1] not in EMPTIED), encoding="utf-8")
 
     def evaluate(expression):
         script = f"import json, simdist.hardware.gpus; print(json.dumps({expression}))"
@@ -66,13 +71,21 @@ def test_a_search_offers_only_what_a_new_framework_could_run_that_year(evaluate)
 def test_a_new_gpus_row_gives_its_name_figures_and_generation(evaluate):
     result = evaluate(f"simdist.predict({JOB | {'cluster.gpu': 'NVIDIA H100 NVL'}}).to_dict()")
     scenario = result["scenario"]
-    assert (scenario["cluster"]["gpu"], result["memory_capacity_bytes"]) == ("h100-nvl", 94 * 2**30)
+    assert (scenario["cluster"]["gpu"], result["memory_capacity_bytes"]) == ("h100-nvl", 95830 * 2**20)
     assert scenario["cluster"]["interconnect"]["kind"] == "nvlink-bridge"
     assert (scenario["training"]["precision"], scenario["software"]["attention"]) == ("bf16", "flash3")
 
 
 def test_a_new_gpu_is_recognised_by_what_its_driver_says(evaluate):
     assert evaluate("simdist.hardware.gpus.identify_gpu('NVIDIA H100 NVL', 100e9, 132)") == "h100-nvl"
+
+
+@pytest.mark.parametrize(("generation", "sms"), [("kepler", 24), ("ada", 108)])
+def test_a_generation_without_gpus_borrows_from_its_neighbour(evaluate, generation, sms):
+    sheet = {"memory_gib": 32, "mem_bw_gbs": 900, "fp32_tflops": 10, "generation": generation}
+    job = JOB | {"cluster": {"gpu": sheet}, "parallel.pipeline": 2}
+    gpu = evaluate(f"simdist.predict({job}).to_dict()")["scenario"]["cluster"]["gpu"]
+    assert (gpu["generation"], gpu["sms"]) == (generation, sms)  # an M40's, and an A100's
 
 
 @pytest.mark.parametrize(("written", "name"), [("TensorFlow 2", "tensorflow2"), ("Deep_Speed", "deepspeed")])

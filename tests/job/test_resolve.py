@@ -375,7 +375,7 @@ def test_a_key_that_cannot_matter_draws_a_warning_and_changes_nothing(context, k
         ({"software.attention": "flash3"}, "flash2"),
         ({"software.attention": "flash2", "training.precision": "fp32"}, "FlashAttention"),
         ({"software.attention": "flash2", "cluster.gpu": "k80"}, "FlashAttention"),
-        ({"training.precision": "fp8"}, "16-bit"),
+        ({"cluster.gpu": "t4", "training.precision": "bf16"}, "fp32 rate"),
         ({"training.precision": "tf32", "cluster.gpu": "t4"}, "fp32"),
         ({"training.precision": "bf16", "cluster.gpu": "t4"}, "bf16"),
         ({"cluster.interconnect": "pcie5"}, "PCIe 4"),

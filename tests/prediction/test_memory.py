@@ -148,7 +148,7 @@ def test_logits_are_kept_in_16_and_in_32_bits_and_split_by_tensor():
 def test_a_run_that_does_not_fit_is_timed_and_says_by_how_much():
     job = {"model": "llama3-8b", "cluster": {"preset": "dgx-h100"}, "training.recompute": "full"}
     whole, sharded = predict(job), predict(job | {"sync.sharding": "zero3"})
-    excess_gib = whole.memory_needed_bytes / 2**30 - 80
+    excess_gib = whole.memory_needed_bytes / 2**30 - 81559 / 1024
     assert (whole.fits, sharded.fits) == (False, True)
     assert whole.memory_needed_bytes > whole.memory_bytes > 16 * 8e9
     assert any(f"needs {excess_gib:.3g} GiB more" in warning for warning in whole.warnings)
