@@ -7,19 +7,18 @@ from simdist.job.cluster import check_precision, fill_cluster, warn_of_unlikely_
 from simdist.job.frameworks import (
     NEWEST_YEAR,
     Traits,
-    timed_attention,
     traits_of,
-    usual_attention,
 )
 from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
+from simdist.job.stack import fill_stack
 from simdist.job.sync import fill_sync, in_process, uses_network
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
 from simdist.scenario.keys import NETWORK, is_within
-from simdist.scenario.schema import Parallel, Precision, Scenario, Software, Training, is_32_bit
+from simdist.scenario.schema import Parallel, Precision, Scenario, Software, Training
 
 ASYNCHRONOUS_JITTER = 0.05  # without any, workers would stay in a lockstep that real ones never keep
 _NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
@@ -73,13 +72,14 @@ def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture,
                 "sequence" in architecture.features,
                 notes,
             ),
-            "sync": fill_sync(given, gpu, traits, notes),
+            "training": _fill_training(given.training, architecture, gpu, notes),
             "software": given.software.model_copy(update={"framework": framework, "year": year}),
         }
     )
-    training = _fill_training(given.training, architecture, gpu, notes)
-    software = _fill_software(scenario, architecture, gpu, traits, notes)
-    return scenario.model_copy(update={"training": training, "software": software}), architecture, gpu, traits
+    scenario = fill_stack(scenario, architecture, gpu, traits, notes)
+    scenario = scenario.model_copy(update={"sync": fill_sync(scenario, gpu, traits, notes)})
+    software = _with_launcher(scenario, traits, notes)
+    return scenario.model_copy(update={"software": software}), architecture, gpu, traits
 
 
 def with_batch(scenario: Scenario, layout: Layout) -> Scenario:
@@ -108,9 +108,7 @@ def _usual_framework(scenario: Scenario, architecture: Architecture) -> str:
     return "megatron" if split and plain_sync and "attention" in architecture.features else "pytorch"
 
 
-def _fill_software(
-    scenario: Scenario, architecture: Architecture, gpu: Gpu, traits: Traits, notes: Notes
-) -> Software:
+def _with_launcher(scenario: Scenario, traits: Traits, notes: Notes) -> Software:
     software, sync, year = scenario.software, scenario.sync, scenario.software.year
     assert year
     if year > NEWEST_YEAR:
@@ -118,16 +116,7 @@ def _fill_software(
     one_process = sync.transport == "copy" or (
         traits.drives_node and sync.kind == "ps" and sync.mode == "sync"
     )
-    software = filled(software, launcher="per-node" if one_process else "per-gpu")
-    if "attention" not in architecture.features:
-        return software
-    if software.attention not in (None, timed_attention(software.attention, gpu)):
-        notes.warn(f"flash3 needs Hopper or later; on {gpu.name} it is timed as flash2.")
-    wide = is_32_bit(scenario.training.precision)
-    fused = software.attention not in (None, "standard")
-    if fused and (wide or usual_attention(gpu, NEWEST_YEAR) == "standard"):
-        notes.warn("FlashAttention is modelled in 16 bits on Ampere or later; here it is extrapolated.")
-    return filled(software, attention="standard" if wide else usual_attention(gpu, year))
+    return filled(software, launcher="per-node" if one_process else "per-gpu")
 
 
 def _fill_training(given: Training, architecture: Architecture, gpu: Gpu, notes: Notes) -> Training:
@@ -155,7 +144,9 @@ def _usual_precision(architecture: Architecture, gpu: Gpu) -> Precision:
 def _note_assumptions(given: Scenario, scenario: Scenario, notes: Notes) -> None:
     """The defaults that move the answer most."""
     keys = ["software.framework", "training.precision", "training.micro_batch"]
-    keys += ["training.seq_len", "training.target_len"]
+    keys += ["training.seq_len", "training.target_len", "software.model_code", "training.lora_targets"]
+    if scenario.software.model_code == "transformers":
+        keys += ["training.master_weights", "software.fused_optimizer"]
     if scenario.model.profile:  # a profile does not say what trained it
         keys.append("training.optimizer")
     if scenario.parallel.pipeline > 1 and given.training.global_batch is None:
@@ -166,7 +157,7 @@ def _note_assumptions(given: Scenario, scenario: Scenario, notes: Notes) -> None
         section, name = key.split(".")
         value = getattr(getattr(scenario, section), name)
         if value is not None and getattr(getattr(given, section), name) is None:
-            notes.assumed[key] = str(value)
+            notes.assumed[key] = str(value).lower()
     if uses_network(scenario):
         warn_of_unlikely_rate(given.cluster.network, scenario.cluster.network, notes)
     else:

@@ -1,19 +1,32 @@
 """What a framework does, can do and costs in a given year, from its table in `cost/data/frameworks.toml`."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Literal
 
 from simdist.cost.constants import constants, read_table
 from simdist.cost.device import Device
-from simdist.cost.memory import fused_update_bytes
+from simdist.cost.optimizers import OPTIMIZERS
 from simdist.formatting import counted
 from simdist.hardware.gpus import Gpu
 from simdist.job.calibration import KernelFit, measurements_of
 from simdist.job.notes import Notes
+from simdist.models.model_code import in_year
 from simdist.scenario.calibration import KEY
 from simdist.scenario.schema import AttentionKernel, Placement, Scenario
 
 NEWEST_YEAR = 2026
+
+_OF_KERNELS = (
+    "launch_s",
+    "launch_exposure",
+    "kernel_speed",
+    "pointwise_traffic",
+    "overlap_slowdown",
+    "fp8_speed",
+)
 
 # A CPU's kernels are timed as training calls them, and there is no queue for a host to fill or wait on.
 _ON_A_CPU = {
@@ -31,27 +44,39 @@ class Traits:
     """A framework in one year. The defaults are typical behaviour."""
 
     newest: int = NEWEST_YEAR  # the year of its last release
-    fused_kernels: bool = False  # hand-fused norms, softmax and activations, without a compiler
-    brings_no_model: bool = False  # but it was checked on Megatron's, whose kernels it is given
+    model_code: str = "typical"  # its own, as a row of `models/model_codes.toml`
+    # Whether a config.json means Hugging Face's code, in any layout or without tensor and pipeline parallelism.
+    runs_transformers: Literal["always", "unsplit", "if asked"] = "if asked"
+    fused_optimizer: bool = True
     master_weights: bool = False  # 16-bit weights with a 32-bit copy, and not a cast in every pass
-    fp16_gradient_bytes: int = 4  # the type that gradients are summed and reduced in, under fp16
-    shards_narrow_gradients: bool = False  # from ZeRO-2 on, that type also holds under bf16
-    widens_gradients: bool = False  # 16-bit gradients also have a 32-bit copy for the optimizer
-    keeps_narrow_gradients: bool = False  # 32-bit sums of gradients do not replace the 16-bit ones
+    narrow_gradients_from: int = (
+        4  # the ZeRO stage from which such weights' bf16 gradients are summed in bf16
+    )
+    widens_gradients: Literal["never", "in the step", "for good"] = "never"  # 16-bit ones, for the optimizer
+    most_updated_at_once: float = math.inf  # parameters, under ZeRO-3
+    sums_ready_from: int = 4  # the ZeRO stage from which gradients are added into a standing buffer
+    bucket_copies: bool = False  # unsharded gradients are copied into standing buckets
+    has_fsdp: bool = False  # it shards the weights under zero2 too, and keeps them between the passes
+    shards_by_tensor: bool = False  # ZeRO works from hooks on each tensor, through buckets that it allocates
+    kept_parameters: float = 0  # that stay gathered at the end of the forward pass
+    all_reduces_shards: bool = False  # ZeRO's buckets, unless the weights are sharded too
+    replicas_every_pass: bool = False  # its own code all-reduces between shard groups after each micro-batch
     channels_last: bool = True  # images are laid out as tensor cores want them, without a compiler
-    dispatch_once_per_node: bool = False  # a token crosses the network once for all its experts on a node
     fused_accumulation: bool = False  # the weight-gradient product adds to the sum itself
-    recompute_by_op: bool = False
-    gradient_overlap: bool = False
     overlap: bool = True  # gradients leave during the backward pass
     overlap_gather: bool = True  # sharded weights are gathered during the next forward pass
-    overlap_sends: bool = True  # a pipeline stage works on while it sends
+    overlap_sends: Literal["always", "if interleaved", "never"] = "always"  # a stage works on while it sends
     bucket_bytes: float = 25 * 2**20
+    bucket_parameters: tuple[float, float] | None = (
+        None  # in its place: the least, and so many for each replica
+    )
+    buckets_first_chunk_only: bool = False
     drives_node: bool = False  # with servers or plain copies, one process drives all of a node's GPUs
     placement: Placement = "split"
     measured_by_calibrate: bool = False  # it launches and updates as `simdist calibrate` does
     needs_full_pipeline: bool = False  # its schedules want a micro-batch for each stage
     abilities: frozenset[str] | None = None  # what it can run; None for everything
+    refusals: Mapping[str, str] = field(default_factory=dict)  # what it cannot run, and why
 
 
 def framework_names() -> list[str]:
@@ -63,18 +88,23 @@ def framework_names() -> list[str]:
 def traits_of(framework: str, year: int = NEWEST_YEAR) -> Traits:
     """How the framework of this listed name behaved in `year`, and what it could run."""
     facts = read_table("frameworks")["facts"][framework]
-    traits = dict(facts.get("traits", {}))
-    for since, changes in sorted(facts.get("since", {}).items()):
-        if int(since) <= year:
-            traits |= changes
+    traits = in_year(facts.get("traits", {}) | {"since": facts.get("since", {})}, year)
     if "abilities" in facts:
         traits["abilities"] = frozenset(name for name, since in facts["abilities"].items() if since <= year)
-    return Traits(**traits)
+    return Traits(**traits, refusals=facts.get("refusals", {}))
 
 
 def software_costs(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> dict[str, float]:
     """A filled scenario's constants of `frameworks` and `clocks`, or what calibration measured of them."""
     fitted = constants("frameworks", str(scenario.software.framework)) | constants("clocks", gpu.generation)
+    software = scenario.software
+    if software.model_code == "transformers":  # whoever distributes it, PyTorch runs it
+        fitted |= {name: constants("frameworks", "pytorch")[name] for name in _OF_KERNELS}
+    runs_eagerly = software.model_code == "transformers" or (
+        software.model_code and traits.measured_by_calibrate
+    )
+    if runs_eagerly and not software.compiled:  # each kernel and its bytes are counted from a trace
+        fitted |= {"launch_s": fitted["operator_s"], "pointwise_traffic": 1.0, "yearly_pointwise_growth": 0.0}
     measured = measurements_of(scenario.cluster)
     precision, optimizer = scenario.training.precision, scenario.training.optimizer
     assert precision and optimizer
@@ -96,7 +126,9 @@ def software_costs(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -
         fitted["launch_s"] = measured.compute.launch_s or fitted["launch_s"]
         if seconds := measured.compute.optimizer_s_per_parameter.get(optimizer):
             stream_bytes_per_s = Device.of(gpu, precision).stream_bytes_per_s
-            fitted["optimizer_traffic"] = seconds * stream_bytes_per_s / fused_update_bytes(optimizer)
+            fitted["optimizer_traffic"] = (
+                seconds * stream_bytes_per_s / (4 * OPTIMIZERS[optimizer].passes(fused=False))
+            )
     return fitted | _ON_A_CPU if gpu.is_cpu else fitted
 
 

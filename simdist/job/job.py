@@ -3,19 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from simdist.cost.compression import Codec
-from simdist.cost.memory import Numerics
 from simdist.cost.transports import Transport
 from simdist.engine.ops import Ints
 from simdist.hardware.fabric import ClusterSpec
 from simdist.hardware.gpus import Gpu
 from simdist.job.layout import Layout
 from simdist.models.layer import Exchange, Layer, Parameter
-from simdist.scenario.schema import Algorithm, Placement
+from simdist.scenario.schema import Algorithm, Optimizer, Placement
 
 
 class Work(NamedTuple):
@@ -52,6 +52,41 @@ class TimedLayer:
     def seconds(self) -> float:
         return self.forward.seconds + self.backward.seconds + self.weights.seconds
 
+    @cached_property
+    def offloaded_bytes(self) -> float:
+        """Of what it saves, all that could wait in host memory."""
+        memory = self.layer.memory
+        return memory.forward.net.get("activations", 0.0) + memory.after_forward.net.get("activations", 0.0)
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The bytes of one value of each kind, and the optimizer that they are for."""
+
+    optimizer: Optimizer
+    value_bytes: int  # of an activation
+    weight_bytes: int  # of a trained weight, as it is stored
+    layer_bytes: int  # of one as it reaches its layer, and of the gradient that the layer makes
+    gradient_bytes: int  # as gradients are summed and sent
+    update_bytes: int  # as the optimizer works on weights and keeps its states
+    has_master: bool  # the optimizer has its own copy of the weights
+    is_fused: bool  # it makes one pass, with no temporary
+
+    def stored_bytes(self, tensor: Parameter) -> float:
+        """Of each of the tensor's values, at rest."""
+        return self.weight_bytes if tensor.trained else tensor.frozen_bytes or self.value_bytes
+
+    def gathered_bytes(self, tensor: Parameter) -> float:
+        """Of each of its values, on their way to the layer."""
+        return self.layer_bytes if tensor.trained else self.stored_bytes(tensor)
+
+
+class Offload(NamedTuple):
+    """What waits in host memory, besides any optimizer."""
+
+    weights: bool = False
+    activations: bool = False
+
 
 @dataclass(frozen=True)
 class Servers:
@@ -76,11 +111,22 @@ class Gradients:
     codec: Codec
     overlap: bool
     bucket_bytes: float
+    buckets_first_chunk_only: bool  # each later chunk's gradients leave in one piece
     priority: bool
-    every_pass: bool
+    every_pass: bool  # the all-reduce among replicas, or between shard groups, follows each micro-batch
     copy_efficiency: float  # of the plain copies by which a node's GPUs sum for its servers
     through_host: bool  # a node's gradients are summed by its CPUs
     zero_stage: int
+    shards_weights: bool
+    scatters_every_pass: bool  # so no whole gradients accumulate
+    all_reduces_shards: bool  # buckets are summed whole on every GPU, which then keeps its slice
+    by_tensor: bool  # weights are gathered tensor by tensor and in place, not as FSDP's units
+    kept_parameters: float  # so many of the model's last stay gathered for the backward pass
+    has_sums_ready: bool  # gradients are added into a buffer that is there all through the step
+    stay_as_they_come: bool  # or the first micro-batch's become the sums
+    has_bucket_copies: bool  # and are copied into buckets that are there all through the step
+    standing_bytes: float  # of a bucket that is always there
+    passing_bytes: float  # of buckets that a backward pass allocates
     prefetch: int
     overlap_gather: bool
     period: int | None  # of local SGD
@@ -108,8 +154,14 @@ class Update:
 
     bytes_per_parameter: float
     fused_bytes_per_parameter: float  # on a server or an offloading host
+    products_s_per_parameter: float  # beside that traffic
     launch_s: float
+    launches_per_tensor: float
     host_bytes_per_s: float | None  # set when the step is offloaded
+    in_backward: bool  # each tensor is updated as its gradient comes
+    widens_gradients: bool  # it flattens the 16-bit gradients, and makes a 32-bit copy
+    keeps_wide_gradients: bool  # or it has such a copy all through the step
+    most_at_once: float  # parameters
 
 
 @dataclass(frozen=True)
@@ -150,6 +202,8 @@ class Job:
     send_overhead_s: float
     gradients: Gradients
     update: Update
+    offload: Offload
+    recomputes: bool  # whole layers
     feed: Feed | None
     step_overhead_s: float
     gpus_per_process: int  # for which one process launches kernels
@@ -164,12 +218,29 @@ class Job:
     @property
     def syncs_every_pass(self) -> bool:
         """Whether gradients are summed after each micro-batch, and not only after the last."""
-        return (self.gradients.zero_stage > 1 or self.gradients.every_pass) and self.layout.pipeline == 1
+        gradients = self.gradients
+        scatters = gradients.scatters_every_pass or (gradients.every_pass and not gradients.zero_stage > 1)
+        return scatters and self.layout.pipeline == 1
 
     @property
     def gathers_every_pass(self) -> bool:
-        """Whether weights are gathered layer by layer. Under a pipeline, FSDP keeps them for a step."""
-        return self.gradients.zero_stage == 3 and self.layout.pipeline == 1
+        """Whether weights are fetched layer by layer. Under a pipeline, FSDP keeps them for a step."""
+        return (self.gradients.shards_weights or self.offload.weights) and self.layout.pipeline == 1
+
+    @cached_property
+    def layers_kept_gathered(self) -> int:
+        """How many of the last layers need not be fetched again for the backward pass."""
+        sizes = accumulate(sum(one.size for one in layer.tensors) for layer in reversed(self.chunks[0]))
+        return max(sum(1 for _ in takewhile(lambda size: size <= self.gradients.kept_parameters, sizes)), 1)
+
+    @property
+    def offloads_gradients(self) -> bool:
+        """Whether each bucket leaves for an offloaded optimizer as soon as it is summed."""
+        return (
+            bool(self.update.host_bytes_per_s)
+            and self.gradients.scatters_every_pass
+            and self.layout.pipeline == 1
+        )
 
     @property
     def layers(self) -> list[TimedLayer]:
@@ -186,7 +257,10 @@ class Job:
 
     def update_s(self, parameters: float) -> float:
         """What a GPU takes to update so many."""
-        return parameters * self.update.bytes_per_parameter / self.stream_bytes_per_s
+        update = self.update
+        return parameters * (
+            update.bytes_per_parameter / self.stream_bytes_per_s + update.products_s_per_parameter
+        )
 
     def stage_layers(self, stage: int) -> list[TimedLayer]:
         """Those of all the chunks that a stage holds."""

@@ -1,22 +1,28 @@
 """Puts times on a model's layers and its optimizer, in the number types that one GPU runs them in."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 
 from simdist.cost.kernels import KernelTimer
-from simdist.cost.memory import OPTIMIZER_STATES, Numerics, fused_update_bytes
+from simdist.cost.optimizers import OPTIMIZERS, update_products
 from simdist.hardware.gpus import Gpu, find_gpu, gpus_called
 from simdist.job.defaults import CompletedScenario
 from simdist.job.frameworks import NEWEST_YEAR, timed_attention
-from simdist.job.job import TimedLayer, TimedPass, Update, Work
+from simdist.job.job import Numerics, TimedLayer, TimedPass, Update, Work
 from simdist.job.layout import Layout
 from simdist.job.notes import Notes
 from simdist.job.sync import shards_by_layer
 from simdist.models.catalog import MODELS
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise
-from simdist.models.layer import Exchange, Layer, LayerConfig, Step, kernels_of
+from simdist.models.layer import Exchange, Layer, LayerConfig, Parameter, Step, kernels_of
 from simdist.models.profile import Profile
-from simdist.scenario.schema import Precision, bytes_per_value, is_32_bit, zero_stage_of
+from simdist.models.transformer import Transformer
+from simdist.scenario.schema import Precision, bytes_per_value
+
+_HOOKS_FORWARD = 0.3  # of ZeRO-3's host time, as timed on a CPU; the rest is in the backward pass
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class LayerTimer:
     """Times layers on one GPU under one framework. Speeds are relative to the kernel model's."""
 
     kernel_timer: KernelTimer
+    wide_timer: KernelTimer  # for products that stay in 32 bits
     layout: Layout
     kernel_speed: float
     quantized_speed: float
@@ -33,6 +40,7 @@ class LayerTimer:
     overlap_slowdown: float
     launch_s: float
     launch_exposure: float
+    hook_s: float  # for each tensor, in both passes together
     launches_for: int  # the GPUs that one process drives
     forward_bytes_per_parameter: float  # casts and copies of the weights, in every pass
     backward_bytes_per_parameter: float  # the same for the gradients, and adding them up
@@ -45,7 +53,7 @@ class LayerTimer:
 
     def _time_layer(self, layer: Layer) -> TimedLayer:
         tensors = tuple(tensor for tensor in layer.tensors if self.layout.pipeline > 1 or not tensor.tied)
-        trained = [tensor.size for tensor in layer.tensors if tensor.trained]
+        trained = [tensor for tensor in layer.tensors if tensor.trained]
         forward = [*_traffic(self.forward_bytes_per_parameter, trained), *layer.forward]
         backward, weights = list(layer.backward), _traffic(self.backward_bytes_per_parameter, trained)
         if self.layout.schedule.splits_backward:
@@ -53,9 +61,15 @@ class LayerTimer:
             backward = list(_without_weight_gradients(backward))
         else:
             backward, weights = backward + weights, []
-        return TimedLayer(layer, tensors, self._time(forward), self._time(backward), self._time(weights))
+        hooks_s = self.hook_s * sum(tensor.pieces for tensor in layer.tensors)
+        passes = (
+            (forward, hooks_s * _HOOKS_FORWARD),
+            (backward, hooks_s * (1 - _HOOKS_FORWARD)),
+            (weights, 0.0),
+        )
+        return TimedLayer(layer, tensors, *starmap(self._time, passes))
 
-    def _time(self, steps: Sequence[Step]) -> TimedPass:
+    def _time(self, steps: Sequence[Step], hooks_s: float) -> TimedPass:
         work, seconds, launch_s = [], 0.0, 0.0
         for step in steps:
             if not isinstance(step, Exchange):
@@ -69,7 +83,7 @@ class LayerTimer:
             work.append(Work(seconds + alone_s, step, beside_s - alone_s))
             seconds = 0.0
         return TimedPass(
-            (*work, Work(seconds + launch_s * self.launch_exposure)), launch_s * self.launches_for
+            (*work, Work(seconds + launch_s * self.launch_exposure)), launch_s * self.launches_for + hooks_s
         )
 
     def _kernel_s(self, kernel: Kernel) -> float:
@@ -83,6 +97,8 @@ class LayerTimer:
                 seconds = self.kernel_timer.seconds(kernel)
             elif isinstance(kernel, Attention):
                 seconds = self.kernel_timer.seconds(kernel) / self.attention_speed
+            elif isinstance(kernel, Matmul) and kernel.wide:
+                seconds = self.wide_timer.seconds(kernel) / self.kernel_speed
             elif isinstance(kernel, Matmul) and kernel.quantized:
                 seconds = self.kernel_timer.seconds(kernel) / self.quantized_speed
             else:
@@ -94,54 +110,6 @@ class LayerTimer:
         if isinstance(kernel, Measured):  # its time includes any wait for the host
             return min(self.launch_s, self._kernel_s(kernel))
         return self.launch_s * (kernel.launches if isinstance(kernel, Pointwise) else 1)
-
-
-def make_layer_config(completed: CompletedScenario) -> LayerConfig:
-    """How the scenario runs its model: the sizes, degrees and kernels that its layers depend on."""
-    scenario, layout, traits = completed.scenario, completed.layout, completed.traits
-    training, software, parallel = scenario.training, scenario.software, scenario.parallel
-    has_fused_kernels = traits.fused_kernels and "attention" in completed.architecture.features
-    return LayerConfig(
-        micro_batch=layout.micro_batch,
-        value_bytes=bytes_per_value(training.precision),
-        image_size=training.image_size or 0,
-        seq_len=training.seq_len or 0,
-        target_len=training.target_len or 0,
-        recompute=training.recompute,
-        fused_attention=software.attention != "standard",
-        compiled=software.compiled or has_fused_kernels,
-        lora_rank=training.lora_rank,
-        tensor=layout.tensor,
-        context=layout.context,
-        expert=layout.expert,
-        expert_tensor=layout.expert_tensor,
-        sequence=bool(parallel.sequence),
-        tensor_overlap=parallel.tensor_overlap,
-        gradient_overlap=traits.gradient_overlap,
-        recompute_by_op=traits.recompute_by_op,
-        dispatch_nodes=_dispatch_nodes(completed),
-    )
-
-
-def make_numerics(completed: CompletedScenario) -> Numerics:
-    """The bytes held for each parameter, under the scenario's precision, optimizer and framework."""
-    scenario, traits = completed.scenario, completed.traits
-    training, sharding = scenario.training, scenario.sync.sharding
-    assert training.optimizer
-    states = 4 * OPTIMIZER_STATES[training.optimizer]
-    if is_32_bit(training.precision):
-        return Numerics(4, 4, 4, states)
-    if traits.master_weights or training.offload:
-        is_sharded = traits.shards_narrow_gradients and zero_stage_of(sharding) >= 2
-        gradient_bytes = traits.fp16_gradient_bytes if training.precision == "fp16" or is_sharded else 4
-        if gradient_bytes == 2:
-            return Numerics(2, 2, 2, 4 + states + 4 * traits.widens_gradients)
-        return Numerics(2, 2, 4, 4 + states, 2 * traits.keeps_narrow_gradients)
-    # FSDP keeps only 32-bit shards, and casts what it gathers. Autocast keeps a cast beside the weights.
-    if sharding == "zero3" and completed.layout.pipeline > 1:  # the casts stay gathered for the whole step
-        sharding = "zero2"
-    weight_bytes, master_bytes = {"zero3": (4, 0), "zero2": (2, 4)}.get(sharding, (6, 0))
-    return Numerics(2, weight_bytes, 4, master_bytes + states)
 
 
 def make_layer_timer(
@@ -159,15 +127,10 @@ def make_layer_timer(
     scale, (forward_bytes, backward_bytes) = 1.0, _parameter_traffic(completed, numerics)
     if profile := completed.timed_profile:
         scale = _profile_scale(profile, gpu, precision, notes)
-        if not shards_by_layer(scenario):  # a profile has its own casts, but not FSDP's copies
+        if not shards_by_layer(scenario, traits):  # a profile has its own casts, but not FSDP's copies
             forward_bytes = backward_bytes = 0
     if isinstance(architecture, Profile):
         notes.warnings += architecture.warnings(config)
-    elif traits.brings_no_model and has_attention and layout.data == layout.gpus:
-        notes.warn(
-            f"{software.framework} is timed with Megatron's fused kernels, as in the published runs. Hugging "
-            "Face's model code is slower and needs more memory; for that, set software: pytorch."
-        )
     driven = {"per-node": scenario.cluster.gpus_per_node, "per-job": layout.gpus}.get(str(software.launcher))
     channels_last = software.compiled or traits.channels_last
     speed = fitted["kernel_speed"] * fitted["sustained_speed"]
@@ -175,6 +138,7 @@ def make_layer_timer(
     traffic = fitted["pointwise_traffic"] * (1 + fitted["yearly_pointwise_growth"] * age)
     return LayerTimer(
         kernel_timer=KernelTimer.of(gpu, precision, timed_attention(software.attention, gpu), channels_last),
+        wide_timer=KernelTimer.of(gpu, "fp32"),
         layout=layout,
         kernel_speed=speed,
         quantized_speed=speed * (fitted["fp8_speed"] if precision == "fp8" and gpu.fp8_flops else 1),
@@ -184,19 +148,45 @@ def make_layer_timer(
         overlap_slowdown=fitted["overlap_slowdown"],
         launch_s=fitted["launch_s"] * (fitted["compiled_launch_share"] if software.compiled else 1),
         launch_exposure=0.0 if profile else fitted["launch_exposure"],
+        hook_s=fitted["hook_s"] * (traits.shards_by_tensor and scenario.sync.sharding == "zero3"),
         launches_for=driven or 1,
         forward_bytes_per_parameter=forward_bytes,
         backward_bytes_per_parameter=backward_bytes,
     )
 
 
-def make_update(completed: CompletedScenario, timer: LayerTimer, fitted: dict[str, float]) -> Update:
-    """The optimizer step's memory traffic and launch time, on the GPU or offloaded to the host."""
-    training = completed.scenario.training
-    assert training.optimizer
-    fused = fused_update_bytes(training.optimizer)
-    host_rate = fitted["host_optimizer_bytes_per_s"] if training.offload else None
-    return Update(fused * fitted["optimizer_traffic"], fused, timer.launch_s * timer.launches_for, host_rate)
+def make_update(
+    completed: CompletedScenario,
+    layers: Sequence[Layer],
+    numerics: Numerics,
+    timer: LayerTimer,
+    fitted: dict[str, float],
+) -> Update:
+    """The optimizer step's work, launches and copies, on the GPU or offloaded to the host."""
+    training, traits, kind = completed.scenario.training, completed.traits, OPTIMIZERS[numerics.optimizer]
+    trained = [
+        (one, count) for layer, count in Counter(layers).items() for one in layer.tensors if one.trained
+    ]
+    products_s = sum(
+        count * timer.kernel_timer.seconds(product)
+        for tensor, count in trained
+        for product in update_products(numerics.optimizer, tensor)
+    )
+    is_narrow = numerics.gradient_bytes < numerics.update_bytes
+    return Update(
+        bytes_per_parameter=kind.passes(fused=numerics.is_fused)
+        * numerics.update_bytes
+        * fitted["optimizer_traffic"],
+        fused_bytes_per_parameter=kind.fused_passes * numerics.update_bytes,
+        products_s_per_parameter=products_s and products_s / sum(one.size * count for one, count in trained),
+        launch_s=timer.launch_s * timer.launches_for,
+        launches_per_tensor=max(kind.launches_per_tensor, training.optimizer_in_backward),
+        host_bytes_per_s=fitted["host_optimizer_bytes_per_s"] if training.offload else None,
+        in_backward=training.optimizer_in_backward,
+        widens_gradients=is_narrow and traits.widens_gradients == "in the step",
+        keeps_wide_gradients=is_narrow and traits.widens_gradients == "for good",
+        most_at_once=traits.most_updated_at_once if completed.scenario.sync.sharding == "zero3" else math.inf,
+    )
 
 
 def model_flops(layers: Iterable[Layer]) -> float:
@@ -212,8 +202,9 @@ def model_flops(layers: Iterable[Layer]) -> float:
     return sum(each[layer] for layer in layers)
 
 
-def _traffic(bytes_per_parameter: float, sizes: list[int]) -> list[Step]:
-    return [Pointwise(bytes_per_parameter * sum(sizes), len(sizes))] if bytes_per_parameter and sizes else []
+def _traffic(bytes_per_parameter: float, tensors: list[Parameter]) -> list[Step]:
+    size_bytes = bytes_per_parameter * sum(tensor.size for tensor in tensors)
+    return [Pointwise(size_bytes, sum(tensor.pieces for tensor in tensors))] if size_bytes else []
 
 
 def _without_weight_gradients(steps: Iterable[Step]) -> Iterable[Step]:
@@ -225,21 +216,17 @@ def _without_weight_gradients(steps: Iterable[Step]) -> Iterable[Step]:
             yield step
 
 
-def _dispatch_nodes(completed: CompletedScenario) -> int:
-    layout, node_gpus = completed.layout, completed.scenario.cluster.gpus_per_node or 1
-    nodes = min(-(-layout.groups("expert").span // node_gpus), layout.expert)
-    return nodes if completed.traits.dispatch_once_per_node else 1
-
-
 def _parameter_traffic(completed: CompletedScenario, numerics: Numerics) -> tuple[int, int]:
     """Bytes moved for each parameter in a forward and a backward pass, outside the layers' own kernels."""
     value, gradient, traits = numerics.value_bytes, numerics.gradient_bytes, completed.traits
-    if shards_by_layer(completed.scenario):
+    if shards_by_layer(completed.scenario, traits):
         return 2 * value, 3 * value + gradient  # copies out of the gather, and into the reduce-scatter
     if traits.fused_accumulation:
         return 0, 2 * gradient - value
-    cast = 0 if traits.master_weights or value == gradient else 4 + value
-    return cast, cast + (value + 2 * gradient if completed.layout.micro_batches > 1 else 0)
+    # A transformer's layers list their own casts.
+    is_cast = numerics.layer_bytes > value and not isinstance(completed.architecture, Transformer)
+    cast, adding = (4 + value) * is_cast, numerics.layer_bytes + 2 * gradient
+    return cast, cast + adding * (completed.layout.micro_batches > 1)
 
 
 def _profile_scale(profile: Profile, gpu: Gpu, precision: Precision, notes: Notes) -> float:

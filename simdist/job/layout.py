@@ -129,6 +129,8 @@ def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
         cause = f"{counted(gpus, 'GPU')} cannot be divided by {product}"
         raise LayoutError(Problem(f"parallel.{next(iter(used))}", cause))
     shard_group = min(scenario.sync.shard_group or data, data) if scenario.sync.sharding != "none" else data
+    if scenario.sync.sharding == "none" and scenario.training.offload_weights:
+        shard_group = 1  # each GPU fetches whole layers from its host
     layout = Layout(
         **degrees,
         data=data,
@@ -139,6 +141,11 @@ def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
         virtual_stages=(parallel.virtual_stages if parallel.pipeline > 1 else None) or 1,
         **_batches(scenario.training, data, parallel.pipeline, usual_micro_batch),
     )
+    if scenario.training.optimizer_in_backward and layout.micro_batches > 1:
+        cause = (
+            f"each gradient is used as it comes, so {layout.micro_batches} micro-batches cannot accumulate"
+        )
+        raise LayoutError(Problem("training.optimizer_in_backward", cause))
     if problems := _problems(layout):
         raise LayoutError(*problems)
     limits.STAGES.check(

@@ -2,28 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from simdist.cost.protocols import Medium
-from simdist.cost.transports import Transport, make_transport
+from simdist.cost.transports import make_transport
 from simdist.errors import Problem, ScenarioError
-from simdist.hardware.fabric import ClusterSpec
 from simdist.hardware.gpus import find_gpu, typical_gpu
 from simdist.hardware.presets import find_preset
-from simdist.job import stages
 from simdist.job.defaults import ASYNCHRONOUS_JITTER, CompletedScenario, fill
 from simdist.job.frameworks import software_costs
-from simdist.job.job import Feed, Job, TimedLayer, Unevenness, workers_per_stage
-from simdist.job.layer_times import (
-    make_layer_config,
-    make_layer_timer,
-    make_numerics,
-    make_update,
-    model_flops,
-)
+from simdist.job.job import Feed, Job, Offload, TimedLayer, Unevenness, workers_per_stage
+from simdist.job.layer_config import make_layer_config
+from simdist.job.layer_times import LayerTimer, make_layer_timer, make_update, model_flops
 from simdist.job.layout import Layout
 from simdist.job.notes import Notes
 from simdist.job.run import fill_run_and_price
+from simdist.job.stack import make_numerics
+from simdist.job.stages import staged
 from simdist.job.sync import make_gradients, server_nodes, usual_transport
 from simdist.job.unused_keys import warn_of_unused_keys
 from simdist.job.what_if import note_side_effects
@@ -67,31 +61,39 @@ def resolve(given: Scenario) -> Resolved:
     notes = Notes()
     completed = fill(given, notes)
     scenario, gpu, layout, traits = completed.scenario, completed.gpu, completed.layout, completed.traits
-    config, numerics = make_layer_config(completed), make_numerics(completed)
+    config, numerics = make_layer_config(completed), make_numerics(scenario, traits)
     layers = completed.architecture.layers(config)
     fitted = software_costs(scenario, gpu, traits, notes)
     timer = make_layer_timer(completed, config, numerics, fitted, notes)
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario))
     medium = medium_of(scenario.cluster, gpu)
     model_transport = make_transport(usual_transport(gpu), medium)
-    send_s_per_byte = _seconds_per_sent_byte(cluster, layout, model_transport)
+    timed, training = timer.time(layers), scenario.training
     job = Job(
         cluster=cluster,
         gpu=gpu,
         stream_bytes_per_s=timer.kernel_timer.device.stream_bytes_per_s,
         layout=layout,
-        chunks=_chunks(completed, timer.time(layers), send_s_per_byte, fitted),
+        chunks=(tuple(timed),),
         numerics=numerics,
         model_transport=model_transport,
-        overlap_sends=traits.overlap_sends or layout.schedule.splits_backward,
+        overlap_sends=_overlaps_sends(completed),
         send_overhead_s=fitted["send_overhead_s"],
-        gradients=make_gradients(scenario, gpu, layout, medium, traits, numerics.gradient_bytes, fitted),
-        update=make_update(completed, timer, fitted),
+        gradients=make_gradients(scenario, gpu, layout, medium, traits, numerics, fitted),
+        update=make_update(completed, layers, numerics, timer, fitted),
+        offload=Offload(training.offload_weights, training.offload_activations),
+        recomputes=training.recompute == "full",
         feed=_feed(completed, config, medium),
         step_overhead_s=fitted["step_overhead_s"],
         gpus_per_process=timer.launches_for,
         unevenness=_unevenness(scenario, layout, fitted, notes),
         rated_nic_bytes_per_s=scenario.cluster.network.bandwidth or 0.0,
+    )
+    job = staged(
+        job,
+        _weighed(completed, timed, fitted),
+        _recomputed(completed, timer, timed),
+        training.recompute_layers,
     )
     warn_of_unused_keys(scenario, job, notes)
     note_side_effects(scenario, notes)
@@ -106,19 +108,33 @@ def resolve(given: Scenario) -> Resolved:
     return Resolved(job, scenario, parameters, flops, counts_tokens, measured_here, notes, title)
 
 
-def _chunks(
-    completed: CompletedScenario, layers: list[TimedLayer], send_s_per_byte: float, fitted: dict[str, float]
-) -> tuple[tuple[TimedLayer, ...], ...]:
-    """A datasheet's pipeline is cut as on a typical GPU, so that changing a figure moves no layer."""
-    layout, weighed = completed.layout, layers
-    if layout.chunks > 1 and isinstance(completed.scenario.cluster.gpu, Datasheet):
-        typical = replace(completed, gpu=typical_gpu(completed.gpu.generation))
-        timer = make_layer_timer(
-            typical, make_layer_config(completed), make_numerics(completed), fitted, Notes()
-        )
-        weighed = timer.time([one.layer for one in layers])
-    chunks, rest = stages.cut(weighed, layout.chunks, send_s_per_byte), iter(layers)
-    return tuple(tuple(islice(rest, len(chunk))) for chunk in chunks)
+def _overlaps_sends(completed: CompletedScenario) -> bool:
+    layout, when = completed.layout, completed.traits.overlap_sends
+    is_interleaved = when == "if interleaved" and layout.virtual_stages > 1
+    return when == "always" or is_interleaved or layout.schedule.splits_backward
+
+
+def _weighed(
+    completed: CompletedScenario, layers: list[TimedLayer], fitted: dict[str, float]
+) -> list[TimedLayer]:
+    """A datasheet's pipeline is balanced as on a typical GPU, so that changing a speed moves no layer."""
+    if completed.layout.chunks == 1 or not isinstance(completed.scenario.cluster.gpu, Datasheet):
+        return layers
+    typical = replace(completed, gpu=typical_gpu(completed.gpu.generation))
+    numerics = make_numerics(completed.scenario, completed.traits)
+    timer = make_layer_timer(typical, make_layer_config(completed), numerics, fitted, Notes())
+    return timer.time([one.layer for one in layers])
+
+
+def _recomputed(
+    completed: CompletedScenario, timer: LayerTimer, layers: list[TimedLayer]
+) -> dict[TimedLayer, TimedLayer]:
+    """Each layer that `training.recompute_layers` could recompute, with what it would then be."""
+    if not completed.scenario.training.recompute_layers:
+        return {}
+    config = replace(make_layer_config(completed), recompute="full")
+    pairs = zip(layers, timer.time(completed.architecture.layers(config)), strict=True)
+    return {one: again for one, again in pairs if again.layer.backward != one.layer.backward}
 
 
 def _feed(completed: CompletedScenario, config: LayerConfig, medium: Medium) -> Feed | None:
@@ -151,14 +167,6 @@ def _unevenness(scenario: Scenario, layout: Layout, fitted: dict[str, float], no
             notes.warn(f"Asynchronous workers vary by {ASYNCHRONOUS_JITTER:.0%} or more, unless jitter is 0.")
         jitter, usual = max(jitter, ASYNCHRONOUS_JITTER), (0.0, 0.0)
     return Unevenness(speeds, jitter, *usual, cluster.network.variation, scenario.seed)
-
-
-def _seconds_per_sent_byte(cluster: ClusterSpec, layout: Layout, transport: Transport) -> float:
-    """Roughly, on the slowest link between stages; only for choosing where to cut."""
-    node = cluster.node
-    if cluster.nodes > 1:
-        return min(layout.stage_gpus, node.gpus) / node.network_bytes_per_s(transport.access)
-    return 1 / (node.pcie_bytes_per_s if node.wiring in ("none", "bridge") else node.nvlink_bytes_per_s)
 
 
 def _flops(completed: CompletedScenario, config: LayerConfig, layers: tuple[Layer, ...]) -> float:

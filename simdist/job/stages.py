@@ -1,37 +1,105 @@
 """Cuts a model into a pipeline's chunks."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from simdist.engine.ops import Floats
 from simdist.errors import Problem, ScenarioError
-from simdist.job.job import TimedLayer
+from simdist.job.job import Job, TimedLayer
+from simdist.job.memory import MemoryTimeline
+from simdist.job.pipeline_schedules import most_in_flight
+from simdist.job.resident import held_by, resident
 from simdist.scenario import limits
 
 _CELLS_AT_ONCE = 2**17  # of the table of chunks, which would be quadratic in the layers as a whole
+_MOST_RECUTS = 8
+_SLOWEST_RECUT = 3  # times an even deal's slowest chunk
 
 
-def cut(
-    layers: Sequence[TimedLayer], chunks: int, seconds_per_byte: float
-) -> tuple[tuple[TimedLayer, ...], ...]:
-    """The layers in `chunks` runs: like blocks evenly, as frameworks deal them, and others by their time.
+class Budgets(NamedTuple):
+    """Chunk c may hold layers i to j only if `before[c, j] - before[c, i]` is at most `most[c]`."""
 
-    `seconds_per_byte` prices the activations that cross a cut. Raises `ScenarioError` with too few layers.
+    before: Floats
+    most: Floats
+
+
+def staged(
+    job: Job,
+    weighed: Sequence[TimedLayer],
+    recomputed: Mapping[TimedLayer, TimedLayer],
+    recompute_layers: int,
+) -> Job:
+    """`job`, whose layers are all one chunk so far, with those dealt to its stages.
+
+    Like blocks are dealt evenly where they divide, as frameworks deal them. Otherwise the chunks are balanced
+    by the times of `weighed`, among the cuts that fit in memory if there are any. In each stage, the first
+    `recompute_layers` that are in `recomputed` are replaced. Raises `ScenarioError` with too few layers.
     """
+    layers, chunks = job.layers, job.layout.chunks
     if chunks > len(layers):
         cause = f"the model's {len(layers)} layers cannot fill {chunks} (virtual) stages"
         raise ScenarioError(Problem("parallel.pipeline", cause))
-    if chunks == 1:
-        cuts = []
-    elif (blocks := like_blocks(layers)) and blocks % chunks == 0:
-        cuts = [1 + blocks // chunks * chunk for chunk in range(1, chunks)]
-    else:
-        send_s = np.array([layer.layer.output_bytes for layer in layers[:-1]]) * seconds_per_byte
-        cuts = balance(np.array([layer.seconds for layer in layers]), send_s - send_s.min(), chunks)
-    return tuple(tuple(layers[start:end]) for start, end in itertools.pairwise([0, *cuts, len(layers)]))
+
+    def cut_at(cuts: list[int]) -> Job:
+        left = [recompute_layers] * job.layout.pipeline
+        pieces = [list(layers[start:end]) for start, end in itertools.pairwise([0, *cuts, len(layers)])]
+        for chunk, piece in enumerate(pieces if recomputed else ()):
+            stage = job.layout.stage_of(chunk)
+            for index in [index for index, layer in enumerate(piece) if layer in recomputed][: left[stage]]:
+                piece[index], left[stage] = recomputed[piece[index]], left[stage] - 1
+        return replace(job, chunks=tuple(map(tuple, pieces)))
+
+    if chunks == 1 or ((blocks := like_blocks(layers)) and blocks % chunks == 0):
+        return cut_at([1 + like_blocks(layers) // chunks * chunk for chunk in range(1, chunks)])
+    send_s = np.array([layer.layer.output_bytes for layer in layers[:-1]]) * _seconds_per_sent_byte(job)
+    work_s = np.array([layer.seconds for layer in weighed])
+    return _fitting(job, lambda too_full: balance(work_s, send_s - send_s.min(), chunks, too_full), cut_at)
+
+
+def _fitting(
+    job: Job, best_cuts: Callable[[Budgets | None], list[int]], cut_at: Callable[[list[int]], Job]
+) -> Job:
+    """The best cut; or if a stage overflows, the best in which its chunks weigh that much less, and so on."""
+    cuts = best_cuts(None)
+    fastest = current = cut_at(cuts)
+    layout, budgets = job.layout, None
+    for _ in range(_MOST_RECUTS):
+        timeline = MemoryTimeline(current)
+        excess = [timeline.needed_bytes(stage) - job.gpu.memory_bytes for stage in range(layout.pipeline)]
+        if max(excess) <= 0:
+            return current
+        budgets = budgets or Budgets(_weights(job), np.full(layout.chunks, np.inf))
+        for stage in (stage for stage in range(layout.pipeline) if excess[stage] > 0):
+            own, ends = list(layout.chunks_of(stage)), np.array([0, *cuts, len(job.layers)])
+            weights = budgets.before[own, ends[1:][own]] - budgets.before[own, ends[:-1][own]]
+            budgets.most[own[weights.argmax()]] = weights.max() - excess[stage] / len(own) / 2
+        if not (cuts := best_cuts(budgets)):
+            break
+        current = cut_at(cuts)
+    return fastest
+
+
+def _weights(job: Job) -> Floats:
+    """Roughly what the layers before each boundary would add to each chunk's stage. It only guides the cut."""
+    layout, layers = job.layout, job.layers
+    standing = {layer: sum(resident(job, {held_by(job, layer): 1}).values()) for layer in set(layers)}
+    held, saved = np.cumsum([(0, 0), *((standing[one], one.layer.saved_bytes) for one in layers)], axis=0).T
+    positions = (layout.schedule.shortened(layout.position(stage)) for stage in range(layout.pipeline))
+    waiting = np.array([most_in_flight(layout.schedule, at) / layout.virtual_stages for at in positions])
+    return np.asarray(held + np.outer(waiting[[*map(layout.stage_of, range(layout.chunks))]], saved))
+
+
+def _seconds_per_sent_byte(job: Job) -> float:
+    """Roughly, on the slowest link between stages."""
+    node = job.cluster.node
+    if job.cluster.nodes > 1:
+        return min(job.layout.stage_gpus, node.gpus) / node.network_bytes_per_s(job.model_transport.access)
+    return 1 / (node.pcie_bytes_per_s if node.wiring in ("none", "bridge") else node.nvlink_bytes_per_s)
 
 
 def like_blocks(layers: Sequence[object]) -> int:
@@ -39,8 +107,8 @@ def like_blocks(layers: Sequence[object]) -> int:
     return len(layers) - 2 if len(set(layers[1:-1])) == 1 else 0
 
 
-def balance(work_s: Floats, cut_s: Floats, chunks: int) -> list[int]:
-    """The cuts that make the slowest chunk fastest, and the rest most alike.
+def balance(work_s: Floats, cut_s: Floats, chunks: int, budgets: Budgets | None = None) -> list[int]:
+    """The cuts that make the slowest chunk fastest, and the rest most alike; none if the budgets allow none.
 
     A cut after layer i costs the chunks on both sides `cut_s[i]`.
     """
@@ -49,6 +117,7 @@ def balance(work_s: Floats, cut_s: Floats, chunks: int) -> list[int]:
     # No chunk of a best answer is slower than the slowest of an even deal, which bounds its length.
     even = np.linspace(0, len(work_s), chunks + 1).round().astype(int)
     bound_s = (np.diff(before[even]) + edge[even[:-1]] + edge[even[1:]]).max()
+    bound_s *= _SLOWEST_RECUT if budgets else 1
     ends = np.arange(len(before))
     longest = (np.searchsorted(before, before + bound_s * (1 + 1e-9), side="right") - 1 - ends).max()
     limits.CUTS.check(len(work_s) * int(longest) * chunks, "parallel.pipeline")
@@ -62,11 +131,18 @@ def balance(work_s: Floats, cut_s: Floats, chunks: int) -> list[int]:
         totals, lengths = np.where(ends == 0, 0.0, np.inf), np.empty((chunks, len(ends)), np.int32)
         for chunk in range(chunks):
             padded[1, :longest], padded[1, longest:] = np.inf, totals[:-1]
+            if budgets:  # the most layers that a chunk ending at each boundary may have
+                weights = budgets.before[chunk]
+                allowed = ends - np.searchsorted(weights, weights - budgets.most[chunk])
             for first in range(0, len(ends), height):
                 rows = slice(first, first + height)
                 options = extend(so_far[rows], closes[rows] - opens[rows])
+                if budgets:
+                    options = np.where(np.arange(longest) < allowed[rows, None], options, np.inf)
                 totals[rows], lengths[chunk, rows] = options.min(axis=1), options.argmin(axis=1) + 1
         cuts = [len(work_s)]
+        if np.isinf(totals[-1]):
+            return np.inf, []
         for length in lengths[:0:-1]:
             cuts.append(cuts[-1] - int(length[cuts[-1]]))
         return totals[-1], cuts[:0:-1]

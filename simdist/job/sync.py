@@ -1,5 +1,6 @@
 """Resolves the `sync` block, and refuses what it cannot combine."""
 
+import math
 from dataclasses import replace
 
 from simdist.cost.compression import Codec
@@ -9,10 +10,11 @@ from simdist.cost.transports import make_transport
 from simdist.errors import LayoutError, Problem
 from simdist.hardware.gpus import Gpu
 from simdist.job.frameworks import Traits
-from simdist.job.job import Gradients, Servers
+from simdist.job.job import Gradients, Numerics, Servers
 from simdist.job.layout import Layout
 from simdist.job.measured_links import transport_as_measured
 from simdist.job.notes import Notes, filled
+from simdist.job.stack import make_numerics, uses_fsdp
 from simdist.scenario import limits
 from simdist.scenario.schema import Compression, Scenario, Sync, TransportName, zero_stage_of
 
@@ -24,12 +26,21 @@ _SPEED_ONLY = "simdist predicts speed, not convergence"
 def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Sync:
     """The `sync` block with its defaults filled in. Conflicts and unused keys go to `notes`."""
     sync = scenario.sync
-    by_layer, transport = shards_by_layer(scenario), usual_transport(gpu)
+    by_layer, transport = shards_by_layer(scenario, traits), usual_transport(gpu)
     limits.SERVERS.check((sync.servers or 1) * sync.server_replicas, "sync.servers")
     _refuse_conflicts(scenario, notes)
-    _warn_of_unused_keys(sync, by_layer, notes)
+    _warn_of_unused_keys(sync, by_layer, traits, notes)
     _warn_of_changed_mathematics(sync, notes)
     sync = sync.model_copy(update={"compression": _fill_compression(sync.compression, notes)})
+    is_hybrid = (
+        sync.shard_group is not None and uses_fsdp(scenario, traits) and by_layer and not sync.keep_gradients
+    )
+    sync = filled(
+        sync,
+        every_pass=is_hybrid
+        and traits.replicas_every_pass
+        and scenario.software.model_code != "transformers",
+    )
     if sync.kind == "local-sgd":
         return filled(sync, transport=transport, period=8)
     if sync.kind == "ps":
@@ -38,9 +49,24 @@ def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Syn
             sync, transport="grpc", bucket=0.0, placement=traits.placement, local_reduce=local_reduce
         )
     if by_layer:
-        return filled(sync, transport=transport, overlap=True, prefetch=None if sync.overlap is False else 1)
-    overlap = traits.overlap or sync.kind == "ps" or sync.sharding in ("zero2", "zero3") or sync.priority
-    return filled(sync, transport=transport, overlap=overlap, bucket=float(traits.bucket_bytes))
+        bucket = traits.bucket_bytes if traits.shards_by_tensor else None
+        return filled(
+            sync,
+            transport=transport,
+            overlap=True,
+            bucket=bucket,
+            prefetch=None if sync.overlap is False else 1,
+        )
+    overlap = traits.overlap or sync.kind == "ps" or sync.sharding == "zero3" or sync.priority
+    return filled(sync, transport=transport, overlap=overlap, bucket=_usual_bucket_bytes(scenario, traits))
+
+
+def _usual_bucket_bytes(scenario: Scenario, traits: Traits) -> float:
+    if not traits.bucket_parameters:
+        return float(traits.bucket_bytes)
+    (least, each), cluster, parallel = traits.bucket_parameters, scenario.cluster, scenario.parallel
+    replicas = cluster.nodes * (cluster.gpus_per_node or 1) // (parallel.tensor * parallel.pipeline)
+    return max(least, each * replicas) * make_numerics(scenario, traits).gradient_bytes
 
 
 def usual_transport(gpu: Gpu) -> TransportName:
@@ -48,9 +74,19 @@ def usual_transport(gpu: Gpu) -> TransportName:
     return "gloo" if gpu.is_cpu else "nccl"
 
 
-def shards_by_layer(scenario: Scenario) -> bool:
-    """Whether sharded weights are gathered for each layer in every pass."""
-    return scenario.sync.sharding == "zero3" and scenario.parallel.pipeline == 1
+def shards_by_layer(scenario: Scenario, traits: Traits) -> bool:
+    """Whether weights are fetched for each layer in every micro-batch: from other GPUs, or from the host."""
+    is_fetched = _shards_weights(scenario, traits) or scenario.training.offload_weights
+    return is_fetched and scenario.parallel.pipeline == 1
+
+
+def _shards_weights(scenario: Scenario, traits: Traits) -> bool:
+    sharding = scenario.sync.sharding
+    return (
+        sharding == "zero3"
+        or uses_fsdp(scenario, traits)
+        or (sharding != "none" and scenario.training.offload_weights)
+    )
 
 
 def in_process(scenario: Scenario) -> bool:
@@ -78,10 +114,10 @@ def make_gradients(
     layout: Layout,
     medium: Medium,
     traits: Traits,
-    value_bytes: int,
+    numerics: Numerics,
     fitted: dict[str, float],
 ) -> Gradients:
-    """How a filled scenario sums its gradients, which the framework keeps in `value_bytes` each."""
+    """How a filled scenario sums its gradients, and where it keeps them meanwhile."""
     sync, compression = scenario.sync, scenario.sync.compression
     assert sync.transport
     if sync.transport == "copy" and uses_network(scenario):
@@ -94,6 +130,19 @@ def make_gradients(
     sparse_passes = (1 if sync.every_pass else layout.micro_batches) if sync.sparse and sends_gradients else 0
     name = "copy" if local else sync.transport
     transport, measured = make_transport(name, medium), transport_as_measured(scenario.cluster, gpu, name)
+    zero_stage, by_layer = zero_stage_of(sync.sharding), shards_by_layer(scenario, traits)
+    shards_weights, splits_gradients = _shards_weights(scenario, traits), zero_stage > 1 or by_layer
+    # A 32-bit sum of 16-bit gradients needs a buffer of its own.
+    is_ready = zero_stage >= traits.sums_ready_from or (
+        numerics.gradient_bytes > numerics.layer_bytes and not splits_gradients
+    )
+    in_backward, is_replicated = (
+        scenario.training.optimizer_in_backward,
+        layout.replicas(expert=False).size > 1,
+    )
+    # Each bucket is flattened for its collective. ZeRO-3 keeps one; the others fill one, or two with overlap.
+    bucket_bytes = (sync.bucket or 0.0) * traits.shards_by_tensor
+    buckets = (1 if by_layer else 2 + bool(sync.overlap)) if zero_stage else is_replicated
     return Gradients(
         transport=replace(
             transport,
@@ -103,7 +152,7 @@ def make_gradients(
         algorithm="auto" if local else sync.algorithm,
         codec=Codec(
             compression.kind,
-            value_bytes,
+            numerics.gradient_bytes,
             compression.ratio or 1.0,
             compression.rank or 1,
             sparse_passes,
@@ -111,13 +160,27 @@ def make_gradients(
         ),
         overlap=bool(sync.overlap),
         bucket_bytes=sync.bucket or 0.0,
+        buckets_first_chunk_only=traits.buckets_first_chunk_only,
         priority=sync.priority and sends_gradients,
-        every_pass=sync.every_pass,
+        every_pass=bool(sync.every_pass),
         copy_efficiency=constants("transports", "copy")["efficiency"],
         through_host=sync.local_reduce == "cpu",
-        zero_stage=zero_stage_of(sync.sharding),
+        zero_stage=zero_stage,
+        shards_weights=shards_weights,
+        scatters_every_pass=splits_gradients and not sync.keep_gradients,
+        all_reduces_shards=traits.all_reduces_shards and not shards_weights,
+        by_tensor=traits.shards_by_tensor,
+        kept_parameters=math.inf if zero_stage == 2 and traits.has_fsdp else traits.kept_parameters,
+        has_sums_ready=is_ready and not in_backward,
+        stay_as_they_come=not (is_ready or splits_gradients or in_backward),
+        has_bucket_copies=traits.bucket_copies
+        and is_replicated
+        and sync.kind == "allreduce"
+        and not splits_gradients,
+        standing_bytes=bucket_bytes * by_layer,
+        passing_bytes=bucket_bytes * buckets,
         prefetch=(sync.prefetch or 0) if sync.overlap else 0,
-        overlap_gather=traits.overlap_gather and bool(sync.overlap),
+        overlap_gather=(traits.overlap_gather or shards_weights) and bool(sync.overlap),
         period=sync.period if sync.kind == "local-sgd" else None,
         block_momentum=sync.block_momentum,
         servers=_servers(scenario) if sync.kind == "ps" and not on_gpus else None,
@@ -177,6 +240,11 @@ def _refuse_conflicts(scenario: Scenario, notes: Notes) -> None:
             "not modelled with a pipeline",
         ),
         ("sync.every_pass", sync.every_pass and parallel.pipeline > 1, "a pipeline synchronises once a step"),
+        (
+            "sync.every_pass",
+            sync.every_pass and sync.keep_gradients,
+            "sync.keep_gradients sends nothing until the last pass",
+        ),
         ("sync.every_pass", sync.every_pass and sync.kind != "allreduce", "it needs sync.kind: allreduce"),
         ("parallel.expert", served and parallel.expert > 1, "parameter servers for experts are not modelled"),
         (
@@ -190,7 +258,8 @@ def _refuse_conflicts(scenario: Scenario, notes: Notes) -> None:
             notes.refuse(key, cause)
 
 
-def _warn_of_unused_keys(sync: Sync, by_layer: bool, notes: Notes) -> None:
+def _warn_of_unused_keys(sync: Sync, by_layer: bool, traits: Traits, notes: Notes) -> None:
+    splits_gradients = sync.sharding in ("zero2", "zero3")
     unused = (
         (sync.kind != "ps", _SERVER_KEYS, "unless sync.kind is ps"),
         (sync.kind != "local-sgd", "period block_momentum", "unless sync.kind is local-sgd"),
@@ -198,10 +267,15 @@ def _warn_of_unused_keys(sync: Sync, by_layer: bool, notes: Notes) -> None:
         (sync.kind == "ps" or sync.sharding != "none", "algorithm", "with servers or sharding"),
         (sync.mode != "bounded", "staleness", "unless sync.mode is bounded"),
         (sync.sharding == "none", "shard_group", "without sync.sharding"),
-        (not by_layer, "prefetch", "unless sync.sharding is zero3, without a pipeline"),
+        (not by_layer, "prefetch", "unless weights are gathered layer by layer"),
         (by_layer and sync.overlap is False, "prefetch", "without sync.overlap"),
-        (by_layer, "bucket", "under zero3, which sends a layer at a time"),
-        (sync.sharding in ("zero2", "zero3"), "every_pass", "under zero2 and zero3, which always do so"),
+        (by_layer and not traits.shards_by_tensor, "bucket", "under FSDP, which sends a layer at a time"),
+        (
+            splits_gradients and sync.every_pass and not sync.shard_group,
+            "every_pass",
+            "under zero2 and zero3 without sync.shard_group",
+        ),
+        (not splits_gradients, "keep_gradients", "unless sync.sharding is zero2 or zero3"),
     )
     for applies, keys, reason in unused:
         if applies:

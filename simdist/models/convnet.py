@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from simdist.errors import Problem, ScenarioError
 from simdist.models.kernels import Conv, Kernel, Matmul, Pointwise
-from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults
+from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults, simple_layer
 
 Pair = tuple[int, int]
 _MapsShape = tuple[int, Pair]  # channels, image
@@ -232,16 +232,18 @@ def _trace(block: ConvBlock, source: Maps) -> tuple[Layer, _MapsShape]:
     # Both neighbours may save the tensor between them; it is counted once, with the layer that reads it.
     held = [maps.size_bytes for maps in (tape.saved - {output}) | {source}]
     tape.saved.clear()  # maps refer to their tape, so this frees both without the cycle collector
-    layer = Layer(
-        name=block.name,
+    layer = simple_layer(
+        tape.config,
+        block.name,
         forward=tape.forward.kernels(),
         backward=tape.backward.kernels(),
         tensors=tuple(tape.tensors),
         output_bytes=output.size_bytes,
         saved_bytes=sum(held) + tape.side_bytes,
         working_bytes=2 * max(*held, output.size_bytes),  # a gradient coming in and one going out
+        input_bytes=source.size_bytes,
     )
-    return layer.with_recompute(tape.config, source.size_bytes), (output.channels, output.image)
+    return layer, (output.channels, output.image)
 
 
 def _pair(size: int | Pair) -> Pair:

@@ -6,7 +6,16 @@ from itertools import pairwise
 
 from simdist.errors import Problem, ScenarioError
 from simdist.models.kernels import Matmul, Pointwise
-from simdist.models.layer import Exchange, Feature, Layer, LayerConfig, Parameter, Step, TrainingDefaults
+from simdist.models.layer import (
+    Exchange,
+    Feature,
+    Layer,
+    LayerConfig,
+    Parameter,
+    Step,
+    TrainingDefaults,
+    simple_layer,
+)
 from simdist.scenario import limits
 
 _COUNTED_LAYERS = 48
@@ -64,15 +73,17 @@ class Counted:
         width = math.ceil(math.sqrt(self.count / _COUNTED_LAYERS) / 8) * 8
         product = Matmul(config.micro_batch * _USES_PER_SAMPLE, width, width, quantized=True)
         output_bytes = product.m * width * config.value_bytes
-        layer = Layer(
-            name="layer",
+        layer = simple_layer(
+            config,
+            "layer",
             forward=(product,),
             backward=(product.input_gradient(), product.operand_gradient()),
             tensors=(Parameter((width, math.ceil(self.count / _COUNTED_LAYERS / width))),),
             output_bytes=output_bytes,
             saved_bytes=0.0,
+            input_bytes=0.0,
         )
-        return (layer.with_recompute(config, 0.0),) * _COUNTED_LAYERS
+        return (layer,) * _COUNTED_LAYERS
 
 
 def dense_layer(name: str, inputs: int, units: int, config: LayerConfig, *, first: bool = False) -> Layer:
@@ -92,13 +103,14 @@ def dense_layer(name: str, inputs: int, units: int, config: LayerConfig, *, firs
         if config.tensor > 1:
             forward.insert(0, Exchange("tensor", "all_gather", input_bytes))
             backward.append(Exchange("tensor", "reduce_scatter", input_bytes))
-    layer = Layer(
-        name=name,
+    return simple_layer(
+        config,
+        name,
         forward=tuple(forward),
         backward=(*backward, product.operand_gradient()),
         tensors=(Parameter((own, inputs)), Parameter((own,))),
         output_bytes=output_bytes,
         saved_bytes=input_bytes,
         working_bytes=input_bytes + output_bytes,
+        input_bytes=input_bytes,
     )
-    return layer.with_recompute(config, input_bytes)

@@ -73,6 +73,13 @@ class HfConfig:
             raise self.unexpected(name, "true or false")
         return bool(value)
 
+    def text(self, name: str) -> str:
+        """A word; empty if there is none."""
+        value = self._find(name)[1] or ""
+        if not isinstance(value, str):
+            raise self.unexpected(name, "a name")
+        return value
+
     def entries(self, name: str, kind: type) -> list[Any]:
         """A list's items or a mapping's keys, all of type `kind`; empty if there are none."""
         value = self._find(name)[1] or []

@@ -14,18 +14,32 @@ from simdist.models.hf_config import HfConfig, known_types
 from simdist.models.layer import LayerConfig, TrainingDefaults
 from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
 from simdist.models.transformer_blocks import stack
-from simdist.models.transformer_shape import Latent, Shape, Style
+from simdist.models.transformer_shape import Activation, Latent, Shape, Style
 from simdist.scenario import limits
 
 _TEXT_BLOCKS = ("text_config", "llm_config", "language_config")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_SHARED_WITH_TEXT = ("tie_word_embeddings", "quantization_config", "architectures", "id2label", "num_labels")
+_SHARED_WITH_TEXT = ("quantization_config", "architectures", "id2label", "num_labels", "dtype", "torch_dtype")
+_TIED = "tie_word_embeddings"
 _MAIN_SIZES = ("layers", "hidden", "heads", "vocab")
 _TELLING_NAME = re.compile(r"(?!checkpoint-\d+$|[0-9a-f]{40}$|config\.json$)\w[\w.+ -]{0,79}")
 
 _LONGEST_PRETRAINING = 8192  # tokens; a longer context was added afterwards, and is seldom trained in full
 _USUAL_SEQ_LEN = 4096
 
+_FIXED_STYLE = (
+    "norm",
+    "norms",
+    "qk_norm",
+    "positioning",
+    "joins_projections",
+    "scales_in_32_bits",
+    "softmax_in_32_bits",
+    "has_sdpa",
+    "all_linear_has_experts",
+)
+# Any other in transformers' activations.py is one kernel that saves its input.
+_ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu_new": "unfused", "gelu_fast": "unfused"}
 _HAS_WINDOW = {
     "full_attention": False,
     "global": False,
@@ -50,11 +64,11 @@ def model_in(file: SourceFile) -> Transformer:
     if model_type in known_types("families"):
         return _language_model(HfConfig(file, root, model_type), root)
     if model_type not in known_types("towers"):
-        model = _wrapped_model(file, model_type, usual_type=None)
+        model = _wrapped_model(file, model_type, tower=None)
         caveat = f"Only the language model of {shown(model_type)} is known: the rest is not counted or timed."
         return replace(model, caveats=(caveat, *model.caveats))
     tower = HfConfig(file, _block(file, "vision_config"), model_type, "vision_config.")
-    model = _wrapped_model(file, model_type, tower.fixed("text"))
+    model = _wrapped_model(file, model_type, tower)
     parameters = _tower_parameters(tower, model.shape.hidden)
     caveat = (
         f"The vision tower's {parameters / 1e6:,.0f}M parameters are counted and held as frozen weights, but "
@@ -95,9 +109,9 @@ def _block(file: SourceFile, key: str) -> dict[str, Any]:
     return block
 
 
-def _wrapped_model(file: SourceFile, wrapper: str, usual_type: str | None) -> Transformer:
+def _wrapped_model(file: SourceFile, wrapper: str, tower: HfConfig | None) -> Transformer:
     """Older wrappers keep the language model's keys beside their own."""
-    root = file.json
+    root, usual_type = file.json, tower and tower.fixed("text")
     key = next((key for key in _TEXT_BLOCKS if root.get(key)), None)
     named_type = _block(file, key).get("model_type") if key else None
     text_type = usual_type if named_type in (None, wrapper) else named_type
@@ -109,6 +123,13 @@ def _wrapped_model(file: SourceFile, wrapper: str, usual_type: str | None) -> Tr
         )
     shared = {name: root[name] for name in _SHARED_WITH_TEXT if name in root}
     block = shared | _block(file, key) if key else root
+    if tower and key:  # the wrapper's own setting wins, unless it is one that also heeds its language model's
+        is_tied = root.get(_TIED, tower.fixed("tied")) or (
+            tower.fixed("heeds_text_tying") and block.get(_TIED)
+        )
+        block[_TIED] = is_tied or False
+    elif _TIED in root:
+        block[_TIED] = root[_TIED]
     return _language_model(HfConfig(file, block, str(text_type), f"{key}." if key else ""), block)
 
 
@@ -126,7 +147,8 @@ def _language_model(config: HfConfig, block: dict[str, Any]) -> Transformer:
     if absent := [name for name in _MAIN_SIZES if not config.is_given(name) and config.fixed(name) > 1]:
         taken = ", ".join(f"{config.key(name)} {config.size(name):,}" for name in absent)
         caveats.append(f"The file leaves sizes to the defaults of {config.family}: {taken}.")
-    return replace(model, caveats=tuple(caveats))
+    usual = replace(model.training_defaults, is_saved_narrow=config.text("dtype") in ("bfloat16", "float16"))
+    return replace(model, caveats=tuple(caveats), training_defaults=usual)
 
 
 def _transformer(config: HfConfig) -> Transformer:
@@ -184,9 +206,10 @@ def _layers(config: HfConfig, name: str) -> int:
 
 
 def _style(config: HfConfig) -> Style:
-    traits = {name: config.fixed(name) for name in ("norm", "norms", "qk_norm", "positioning")}
+    traits = {name: config.fixed(name) for name in _FIXED_STYLE}
     traits |= {name: config.flag(name) for name in ("qkv_bias", "out_bias", "mlp_bias")}
-    return Style(**traits, dropout=config.number("dropout") > 0)
+    activation = _ACTIVATIONS.get(config.text("activation"), "fused")
+    return Style(**traits, dropout=config.number("dropout") > 0, activation=activation)
 
 
 def _latent(config: HfConfig) -> Latent | None:
@@ -247,6 +270,7 @@ def _with_ends(shape: Shape, config: HfConfig) -> Shape:
         classes=classes if config.flag("classifier") else 0,
         head_transform=config.flag("head_transform"),
         head_bias=config.flag("head_bias"),
+        capped_logits=config.number("logit_cap") > 0,
     )
 
 

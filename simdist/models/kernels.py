@@ -24,6 +24,7 @@ class Matmul:
     batch: int = 1
     quantized: bool = False  # runs in 8 bits under fp8 training; heads and attention scores do not
     weight_gradient: bool = False
+    wide: bool = False  # runs in 32 bits although training is in 16
 
     @property
     def flops(self) -> float:
@@ -31,11 +32,11 @@ class Matmul:
 
     def input_gradient(self) -> "Matmul":
         """The product that gives the gradient of the (m × k) operand."""
-        return Matmul(self.m, self.k, self.n, self.batch, self.quantized)
+        return Matmul(self.m, self.k, self.n, self.batch, self.quantized, wide=self.wide)
 
     def operand_gradient(self, *, weights: bool = True) -> "Matmul":
         """The gradient of the (k × n) operand, which is usually a weight."""
-        return Matmul(self.k, self.n, self.m, self.batch, self.quantized, weight_gradient=weights)
+        return Matmul(self.k, self.n, self.m, self.batch, self.quantized, weights, self.wide)
 
 
 @dataclass(frozen=True, slots=True)

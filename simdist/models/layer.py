@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
 
+from simdist.models.footprint import NOTHING, Change, Footprint, Part
 from simdist.models.kernels import Kernel
+from simdist.models.model_code import ModelCode
 from simdist.scenario.schema import Optimizer, Recompute
 
 Axis = Literal["tensor", "context", "expert"]
+Quantized = Literal["nf4", "int8"]
+
+# For each weight, in bitsandbytes 0.51. NF4 has an 8-bit scale for 64 values, and a 32-bit one for 256 scales.
+QUANTIZED_BYTES: dict[Quantized, float] = {"nf4": 0.5 + (1 + 4 / 256) / 64, "int8": 1.0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +46,24 @@ class Parameter:
     expert: bool = False  # replicated only across expert groups
     rows_used: int | None = None  # of an embedding: the rows that one micro-batch looks up
     tied: bool = False  # the first layer's tensor again; a pipeline has to keep a copy
+    role: Literal["embedding", "head"] | None = None
+    matrices: int = 1  # that its rows are made of, one for each expert
+    pieces: int = 1  # the separate tensors that those are
+    frozen_bytes: float | None = None  # of each value, if it is frozen and its model says
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+class LayerMemory(NamedTuple):
+    """What one micro-batch's passes through a layer allocate."""
+
+    forward: Footprint
+    after_forward: Footprint  # once the whole model's forward pass has ended
+    backward: Footprint  # the weights' gradients stay
+    accumulating: Footprint  # the backward pass, where each of them is added to a sum and freed
+    buffer_bytes: float = 0.0  # that its code keeps all through the step, and that all layers share
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,20 +78,12 @@ class Layer:
     backward: tuple[Step, ...]
     tensors: tuple[Parameter, ...]
     output_bytes: float
-    saved_bytes: float  # held from the forward pass until the backward pass
-    working_bytes: float = 0.0  # needed on top of that while this layer runs
-    holds_logits: bool = False  # its memory is mostly scores over a vocabulary
+    memory: LayerMemory
 
-    def with_recompute(self, config: "LayerConfig", input_bytes: float) -> "Layer":
-        """Under full recomputation it keeps only `input_bytes`, and runs forward again to go backward."""
-        if config.recompute != "full":
-            return self
-        return replace(
-            self,
-            backward=self.forward + self.backward,
-            saved_bytes=input_bytes,
-            working_bytes=self.working_bytes + self.saved_bytes,
-        )
+    @property
+    def saved_bytes(self) -> float:
+        """Held from the forward pass until the backward pass."""
+        return self.memory.forward.net_bytes + self.memory.after_forward.net_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,17 +97,67 @@ class LayerConfig:
     recompute: Recompute = "none"
     fused_attention: bool = False
     compiled: bool = False  # neighbouring memory-bound kernels are fused
+    code: ModelCode = ModelCode()  # noqa: RUF009 (frozen)
+    wide_weights: bool = False  # trained ones reach the layers in 32 bits
+    wide_frozen: bool = False  # frozen ones do, unless they are quantized
+    quantized: Quantized | None = None  # the frozen matrices of the blocks
+    autocast: bool = False  # products cast their operands to `value_bytes`
     lora_rank: int | None = None
+    lora_targets: frozenset[str] = frozenset()
+    lora_dropout: bool = False
+    keeps_outputs: bool = False  # the loop holds the logits through the backward pass
     tensor: int = 1
     context: int = 1
     expert: int = 1
     expert_tensor: int = 1
     sequence: bool = False
     tensor_overlap: bool = False
-    gradient_overlap: bool = False  # tensor-parallel traffic of the backward pass runs beside its products
     dispatch_nodes: int = 1  # the nodes of an expert group, if a token is sent to each only once
-    recompute_by_op: bool = False  # selective recomputation keeps attention and every other product
     target_len: int = 0  # the tokens of an encoder-decoder's decoder
+
+    def weight_bytes(self, trained: bool) -> int:
+        """Of a weight that is not quantized, as it reaches its layer."""
+        return 4 if (self.wide_weights if trained else self.wide_frozen) else self.value_bytes
+
+
+def simple_layer(
+    config: LayerConfig,
+    name: str,
+    *,
+    forward: tuple[Step, ...],
+    backward: tuple[Step, ...],
+    tensors: tuple[Parameter, ...],
+    output_bytes: float,
+    saved_bytes: float,
+    working_bytes: float = 0.0,
+    input_bytes: float | None = None,
+    part: Part = "activations",
+) -> Layer:
+    """A layer whose memory is what it saves for the backward pass, and what it needs on top while it runs.
+
+    One that has `input_bytes` can be recomputed: it then keeps only those, and runs forward again to go backward.
+    """
+    trained = sum(tensor.size for tensor in tensors if tensor.trained)
+    casts_bytes = trained * config.value_bytes * config.autocast
+    kept: list[Change] = [(part, saved_bytes), ("weights", casts_bytes)]
+    working: list[Change] = [(part, working_bytes)]
+    when = "the loss" if part == "logits" else ""
+    if config.recompute == "full" and input_bytes is not None:
+        kept, working = [(part, input_bytes)], [*kept, *working]
+        backward, when = forward + backward, "a recomputed layer"
+    gradients: Change = "gradients", trained * config.weight_bytes(trained=True)
+    returning = [*working, gradients, *_freed([*working, *kept])]
+    memory = LayerMemory(
+        forward=Footprint.of([*kept, *working, *_freed(working)], when or "the forward pass"),
+        after_forward=NOTHING,
+        backward=Footprint.of(returning, when or "the backward pass"),
+        accumulating=Footprint.of([*returning, *_freed([gradients])], when or "the backward pass"),
+    )
+    return Layer(name, forward, backward, tensors, output_bytes, memory)
+
+
+def _freed(changes: list[Change]) -> list[Change]:
+    return [(part, -size_bytes) for part, size_bytes in changes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +170,7 @@ class TrainingDefaults:
     image_size: int | None = None
     seq_len: int | None = None
     target_len: int | None = None
+    is_saved_narrow: bool = False  # its checkpoint holds 16-bit weights
 
     @property
     def one_sample(self) -> LayerConfig:

@@ -7,7 +7,16 @@ from simdist.errors import Problem, ScenarioError
 from simdist.models.convnet import COLOURS
 from simdist.models.fully_connected import dense_layer
 from simdist.models.kernels import Matmul, Pointwise
-from simdist.models.layer import Exchange, Feature, Layer, LayerConfig, Parameter, Step, TrainingDefaults
+from simdist.models.layer import (
+    Exchange,
+    Feature,
+    Layer,
+    LayerConfig,
+    Parameter,
+    Step,
+    TrainingDefaults,
+    simple_layer,
+)
 
 
 @dataclass(frozen=True)
@@ -86,13 +95,14 @@ class LocallyConnected:
         neighbours = swap(region.border(self.pool_window))
         pooling: tuple[Step, ...] = (*neighbours, Pointwise(2 * output_bytes))
         unpooling: tuple[Step, ...] = (Pointwise(3 * output_bytes), *neighbours)
-        layer = Layer(
-            name=f"stage{number}",
+        return simple_layer(
+            config,
+            f"stage{number}",
             forward=(*patches, filtering, *pooling * 2),  # normalising costs what pooling does
             backward=(*unpooling * 2, *input_gradient, filtering.operand_gradient()),
             tensors=(Parameter((region.positions, self.maps, filtering.k)),),
             output_bytes=output_bytes,
             saved_bytes=input_bytes + 2 * output_bytes,
             working_bytes=input_bytes + output_bytes,
+            input_bytes=input_bytes,
         )
-        return layer.with_recompute(config, input_bytes)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from simdist.errors import Problem, ScenarioError
 from simdist.models.kernels import Matmul, Pointwise
-from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults
+from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults, simple_layer
 
 _GATES = 4
 _TOKEN_BYTES = 8
@@ -37,13 +37,14 @@ class LstmLanguageModel:
             raise ScenarioError(Problem("training.seq_len", cause))
         tokens = config.micro_batch * config.seq_len
         state_bytes = tokens * self.hidden * config.value_bytes
-        cell = self._cell(config, state_bytes).with_recompute(config, state_bytes)
-        head = self._head(tokens, state_bytes, tokens * self.vocab * config.value_bytes)
-        return self._embedding(tokens, state_bytes), *[cell] * self.depth, head
+        cell = self._cell(config, state_bytes)
+        head = self._head(config, tokens, state_bytes, tokens * self.vocab * config.value_bytes)
+        return self._embedding(config, tokens, state_bytes), *[cell] * self.depth, head
 
-    def _embedding(self, tokens: int, state_bytes: int) -> Layer:
-        return Layer(
-            name="embedding",
+    def _embedding(self, config: LayerConfig, tokens: int, state_bytes: int) -> Layer:
+        return simple_layer(
+            config,
+            "embedding",
             forward=(Pointwise(2 * state_bytes),),
             backward=(Pointwise(3 * state_bytes, launches=2),),
             tensors=(Parameter((self.vocab, self.hidden), rows_used=min(tokens, self.vocab)),),
@@ -57,8 +58,9 @@ class LstmLanguageModel:
         all_steps = Matmul(config.micro_batch * steps, width, self.hidden)
         one_step = Matmul(config.micro_batch, width, self.hidden)
         gating = Pointwise((3 * _GATES + 3) * state_bytes, launches=steps)
-        return Layer(
-            name="lstm",
+        return simple_layer(
+            config,
+            "lstm",
             forward=(all_steps, *[one_step] * steps, gating),
             backward=(
                 gating,
@@ -70,12 +72,14 @@ class LstmLanguageModel:
             output_bytes=state_bytes,
             saved_bytes=(_GATES + 2) * state_bytes,  # the gates, the cell state and the input
             working_bytes=_GATES * state_bytes,
+            input_bytes=state_bytes,
         )
 
-    def _head(self, tokens: int, state_bytes: int, logit_bytes: int) -> Layer:
+    def _head(self, config: LayerConfig, tokens: int, state_bytes: int, logit_bytes: int) -> Layer:
         product = Matmul(tokens, self.vocab, self.hidden)
-        return Layer(
-            name="softmax",
+        return simple_layer(
+            config,
+            "softmax",
             forward=(product, Pointwise(3 * logit_bytes, launches=2)),
             backward=(
                 Pointwise(5 * logit_bytes, launches=4),
@@ -86,5 +90,5 @@ class LstmLanguageModel:
             output_bytes=0.0,
             saved_bytes=state_bytes + logit_bytes,  # the log-probabilities
             working_bytes=2 * logit_bytes,  # their gradient, and the logits'
-            holds_logits=True,
+            part="logits",
         )

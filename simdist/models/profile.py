@@ -12,7 +12,7 @@ from simdist.errors import LayoutError, Problem, ScenarioError
 from simdist.files.tables import Row, read_table
 from simdist.files.versions import PROFILE
 from simdist.models.kernels import Kernel, Measured, Pointwise, read_kernels
-from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults
+from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults, simple_layer
 from simdist.scenario import limits
 from simdist.scenario.schema import Precision, bytes_per_value
 from simdist.scenario.values import read_value
@@ -140,16 +140,18 @@ class Profile:
         def given_or(size_bytes: float | None, assumed_bytes: float) -> float:
             return assumed_bytes if size_bytes is None else size_bytes * widening
 
-        layer = Layer(
-            name=timing.name,
+        saved_bytes = given_or(timing.saved_bytes, 0.0 if timing.kind in ALIASING else made_bytes)
+        return simple_layer(
+            config,
+            timing.name,
             forward=forward,
             backward=backward,
             tensors=tensors,
             output_bytes=made_bytes or input_bytes,
-            saved_bytes=given_or(timing.saved_bytes, 0.0 if timing.kind in ALIASING else made_bytes),
+            saved_bytes=saved_bytes,
             working_bytes=given_or(timing.working_bytes, input_bytes + made_bytes),
+            input_bytes=saved_bytes,
         )
-        return layer.with_recompute(config, layer.saved_bytes)
 
     def _tensors(self, timing: MeasuredLayer) -> tuple[Parameter, ...]:
         """A layer's last tensor is the first to get its gradient. Those that get none are frozen."""

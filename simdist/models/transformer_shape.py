@@ -9,6 +9,9 @@ from simdist.scenario import limits
 Norm = Literal["layer", "unbiased", "bare", "rms"]  # the first three are layer norms, with ever fewer weights
 Positioning = Literal["learned", "rotary", "bias"]  # a bias on the scores is ALiBi's or T5's
 QkNorm = Literal["none", "head", "all"]  # queries and keys are normed with one head's weights, or with all
+Activation = Literal["fused", "relu", "unfused"]  # one kernel; one that saves only its output; or a formula
+
+_NORM_TENSORS = {"layer": 2, "unbiased": 1, "bare": 0, "rms": 1}
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,29 @@ class Style:
     dropout: bool = False  # until fused attention came, and the pretraining of decoders gave it up
     norms: int = 2  # 1 feeds attention and the MLP alike; 4 also norm what each of them gives
     qk_norm: QkNorm = "none"
+    joins_projections: bool = False  # queries, keys and values are one matrix, as are gate and up
+    # Only the family's own code has these:
+    activation: Activation = "fused"
+    scales_in_32_bits: bool = False  # its norm is a 32-bit formula, narrowed only after its weight is applied
+    softmax_in_32_bits: bool = True  # of standard attention
+    has_sdpa: bool = True  # it calls PyTorch's fused attention unless told otherwise
+    all_linear_has_experts: bool = True  # in PEFT
+
+    @property
+    def norm_tensors(self) -> int:
+        return _NORM_TENSORS[self.norm]
 
 
-_GPT2_STYLE = Style("layer", "learned", qkv_bias=True, out_bias=True, mlp_bias=True, dropout=True)
+_GPT2_STYLE = Style(
+    "layer",
+    "learned",
+    qkv_bias=True,
+    out_bias=True,
+    mlp_bias=True,
+    dropout=True,
+    joins_projections=True,
+    softmax_in_32_bits=False,
+)
 LLAMA_STYLE = Style("rms", "rotary")
 
 
@@ -74,10 +97,16 @@ class Shape:
     head_transform: bool = False  # a layer and a norm before the vocabulary's scores
     head_bias: bool = False
     scored_share: float = 1.0  # of the tokens go through the head
+    capped_logits: bool = False  # they pass through a tanh
 
     @property
     def style(self) -> Style:
         return self.own_style or (LLAMA_STYLE if self.gated else _GPT2_STYLE)
+
+    @property
+    def widening_targets(self) -> tuple[str, ...]:
+        """The matrices that an MLP begins with, by their names as targets of LoRA."""
+        return ("gate", "up") if self.gated else ("up",)
 
     @lru_cache(maxsize=16)  # noqa: B019 (a search asks thousands of times, and shapes are small)
     def blocks(self) -> tuple["Shape", ...]:

@@ -1,5 +1,6 @@
 """How fast will this scenario train, where does the time go, and does it fit?"""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from simdist.files.versions import SCENARIO
 from simdist.formatting import format_size
 from simdist.job.factors import adjusted
 from simdist.job.job import Job
+from simdist.job.memory import MemoryUse
 from simdist.job.resolve import Resolved, resolve
 from simdist.prediction.arguments import at_size, opened
 from simdist.prediction.baselines.factors import FACTORS
@@ -18,7 +20,6 @@ from simdist.prediction.bottleneck import USEFUL, bottleneck
 from simdist.prediction.display import Displayed
 from simdist.prediction.draws import Draw, simulate_draws
 from simdist.prediction.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
-from simdist.prediction.memory import MemoryUse, fits
 from simdist.prediction.steady_state import SteadyState, mean_of, steady_state
 from simdist.prediction.whole_run import Figure, WholeRun, whole_run
 from simdist.scenario.loading import Source, to_mapping
@@ -53,8 +54,11 @@ class Prediction(Displayed):
     busiest_link: BusiestLink | None
     memory_bytes: int
     memory_by_part: dict[str, int]
+    memory_peak: str  # when in the step the fullest GPU holds that much
     memory_needed_bytes: int
     memory_capacity_bytes: int
+    host_memory_bytes: int  # that the fullest node holds for offloading
+    host_capacity_bytes: int | None
     fits: bool | None  # None where the activations are not known
     staleness: float | None
     staleness_worst: float | None
@@ -170,9 +174,15 @@ def _predicted(
         busiest_link=max(links, key=lambda link: round(link.utilisation, 9), default=None),
         memory_bytes=sum(memory.by_part.values()),
         memory_by_part=memory.by_part,
+        memory_peak=memory.when,
         memory_needed_bytes=memory.needed_bytes,
         memory_capacity_bytes=memory.capacity_bytes,
-        fits=fits(resolved.scenario, memory),
+        host_memory_bytes=memory.host_bytes,
+        host_capacity_bytes=memory.host_capacity_bytes,
+        # A parameter count gives the weights, but not the activations.
+        fits=None
+        if resolved.scenario.model.parameters and not memory.is_too_large
+        else not memory.is_too_large,
         staleness=mean_staleness,
         staleness_worst=worst_staleness,
         server_bytes=state.server_bytes,
@@ -182,7 +192,7 @@ def _predicted(
             *resolved.notes.warnings,
             *state.warnings,
             *baseline_warnings(fit, resolved, inherited),
-            *_memory_warning(memory),
+            *_memory_warnings(memory),
             *_range_warning(untried),
             *(run.warnings if run else ()),
         ),
@@ -207,11 +217,14 @@ def _range_warning(untried: list[str]) -> list[str]:
     ]
 
 
-def _memory_warning(memory: MemoryUse) -> list[str]:
-    if not memory.is_too_large:
-        return []
-    excess = format_size(memory.needed_bytes - memory.capacity_bytes, binary=True)
-    capacity = format_size(memory.capacity_bytes, binary=True)
-    return [
-        f"{DOES_NOT_FIT}: the fullest GPU needs {excess} more than its {capacity}. It is timed as if it did."
-    ]
+def _memory_warnings(memory: MemoryUse) -> Iterator[str]:
+    def size(size_bytes: float) -> str:
+        return format_size(size_bytes, binary=True)
+
+    if memory.overfills_gpu:
+        excess, capacity = size(memory.needed_bytes - memory.capacity_bytes), size(memory.capacity_bytes)
+        yield f"{DOES_NOT_FIT}: the fullest GPU needs {excess} more than its {capacity}. It is timed as if it did."
+    if memory.host_capacity_bytes is None and memory.host_bytes:
+        yield f"Offloading needs {size(memory.host_bytes)} of RAM on a node. Give cluster.host_memory to have that checked."
+    elif memory.host_capacity_bytes and memory.overfills_host:
+        yield f"{DOES_NOT_FIT}: offloading needs {size(memory.host_bytes)} of RAM on a node, which has {size(memory.host_capacity_bytes)}."

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from simdist.cost.memory import OPTIMIZER_STATES
+from simdist.cost.optimizers import OPTIMIZERS
 from simdist.errors import LayoutError, Problem
 from simdist.formatting import format_count, format_number, format_span
 from simdist.job.resolve import Resolved
@@ -309,7 +309,7 @@ def _checkpoint_bytes(resolved: Resolved) -> float:
     """One copy of the weights that are trained, and of their optimizer's state."""
     tensors = [tensor for chunk in resolved.job.chunks for layer in chunk for tensor in layer.tensors]
     trained = sum(t.size for t in tensors if t.trained) / (sum(t.size for t in tensors) or 1)
-    states = OPTIMIZER_STATES[resolved.scenario.training.optimizer or "sgd"]
+    states = OPTIMIZERS[resolved.job.numerics.optimizer].states
     return resolved.parameters * trained * SAVED_VALUE_BYTES * (1 + states)
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, StrictBool, model_validator
 
+from simdist.scenario.lora_targets import standard_spelling
 from simdist.units import Duration, Large, NetworkRate, Power, Rate, Ratio, Size, Span
 
 USUAL_GPUS_PER_NODE, MOST_IN_A_NODE = 8, 128  # the limit is on NICs too
@@ -23,7 +24,7 @@ Money = Annotated[Large, Field(ge=0, le=1e15)]
 Changes = dict[str, Any]  # dotted keys to set
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
-Optimizer = Literal["sgd", "momentum", "adam", "lamb"]
+Optimizer = Literal["sgd", "momentum", "adam", "lamb", "adam-8bit", "adafactor", "muon"]
 Recompute = Literal["none", "selective", "full"]
 AttentionKernel = Literal["standard", "flash1", "flash2", "flash3"]
 Generation = Literal[
@@ -167,6 +168,12 @@ class Software(Section):
     year: Annotated[Count, Field(ge=2010, le=2100)] | None = None
     attention: AttentionKernel | None = None
     compiled: StrictBool = False
+    model_code: Literal["transformers", "native"] | None = None
+    fused_loss: StrictBool | None = None
+    fused_kernels: StrictBool | None = None
+    fused_optimizer: StrictBool | None = None
+    keeps_outputs: StrictBool | None = None
+    expert_dispatch: Literal["alltoall", "deepep"] | None = None
     launcher: Literal["per-gpu", "per-node", "per-job"] | None = None
 
 
@@ -178,10 +185,20 @@ class Training(Section):
     seq_len: Count | None = None
     target_len: Count | None = None
     lora_rank: Count | None = None
+    lora_targets: Annotated[str, AfterValidator(standard_spelling)] | None = None
+    lora_dropout: Share = 0.0
+    base_weights: Literal["nf4", "int8", "fp16", "bf16", "fp32"] | None = None
+    kbit_upcast: Literal["none", "autocast", "fp32"] | None = None
     precision: Precision | None = None
+    autocast: StrictBool | None = None
+    master_weights: Literal["fp32", "none"] | None = None
     optimizer: Optimizer | None = None
+    optimizer_in_backward: StrictBool = False
     recompute: Recompute = "none"
+    recompute_layers: Whole = 0
     offload: StrictBool = False
+    offload_weights: StrictBool = False
+    offload_activations: StrictBool = False
 
 
 class Parallel(Section):
@@ -215,7 +232,8 @@ class Sync(Section):
     compression: Compression = Compression()
     sparse: StrictBool = False
     priority: StrictBool = False
-    every_pass: StrictBool = False
+    every_pass: StrictBool | None = None
+    keep_gradients: StrictBool = False
     sharding: Sharding = "none"
     shard_group: Count | None = None
     prefetch: Whole | None = None

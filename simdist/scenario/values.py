@@ -91,6 +91,7 @@ SENSIBLE = {
     "cluster.network.other_traffic": _SHARE,
     "cluster.slow_gpus": _SHARE,
     "cluster.jitter": _SHARE,
+    "training.lora_dropout": _SHARE,
     "sync.bucket": Sensible(parse_size, most="10 GB"),
     "sync.compression.ratio": _SHARE,
     "input.samples_per_s": _SAMPLE_RATE,

@@ -12,6 +12,7 @@ from simdist.job.job import Job, worker_of, workers_per_stage
 from simdist.job.pipeline_schedules import PipelineSchedule
 from simdist.schedules.allreduce import AllReduce, LocalSgd
 from simdist.schedules.input_feed import add_feed
+from simdist.schedules.offload import add_activation_offload
 from simdist.schedules.parameter_servers import ParameterServers
 from simdist.schedules.pipeline import add_sends
 from simdist.schedules.program_builder import BuildContext, ProgramBuilder
@@ -73,7 +74,7 @@ def _strategy(context: BuildContext, most_waves: int | None) -> SyncStrategy:
     gradients = context.job.gradients
     if gradients.servers:
         return ParameterServers(context, gradients.servers, most_waves)
-    if gradients.zero_stage:
+    if gradients.zero_stage or context.job.gathers_every_pass:
         return Sharding(context)
     return LocalSgd(context) if gradients.period else AllReduce(context)
 
@@ -81,6 +82,8 @@ def _strategy(context: BuildContext, most_waves: int | None) -> SyncStrategy:
 def _program(builder: ProgramBuilder, strategy: SyncStrategy) -> Program:
     job = builder.job
     add_sends(builder)
+    if job.offload.activations:
+        add_activation_offload(builder)
     strategy.add_to(builder)
     builder.tail.append(Compute("between steps", "host", Block((), job.step_overhead_s), drains=True))
     if job.feed:

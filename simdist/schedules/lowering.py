@@ -4,9 +4,10 @@ The programs are built from these, and the search's lower bounds are read off th
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -81,6 +82,7 @@ class Lowering:
         self.model_collectives = collectives(job.model_transport)
         self.gradient_collectives = collectives(job.gradients.transport)
         self.pieces, self.send = cache(self._pieces), cache(self._send)
+        self._pcie = cache(self._make_pcie)
         self._host_channels = cache(self._make_host_channels)
 
     @cached_property
@@ -105,7 +107,15 @@ class Lowering:
     def buckets(self, passes: Iterable[Pass]) -> Iterator[Bucket]:
         """The gradients of backward passes, as they appear. Under FSDP each layer's travel alone."""
         if not self.job.gathers_every_pass:
-            return fill_buckets(passes, self.job.gradients.bucket_bytes / self.job.numerics.gradient_bytes)
+            gradients = self.job.gradients
+            limit = gradients.bucket_bytes / self.job.numerics.gradient_bytes
+            return (
+                bucket
+                for one in passes
+                for bucket in fill_buckets(
+                    [one], math.inf if one.action.chunk and gradients.buckets_first_chunk_only else limit
+                )
+            )
         return (
             bucket
             for one in passes
@@ -116,9 +126,18 @@ class Lowering:
     def reduction(self, bucket: Bucket) -> Sequence[Message]:
         """What sums a bucket: over its shard group if there is one, and otherwise over all its replicas."""
         gradients, lower = self.job.gradients, self.gradient_collectives.lower
-        if gradients.zero_stage:
-            size_bytes = gradients.codec.payload(bucket.tensors).summable
-            return lower("reduce_scatter", self.layout.shards(bucket.expert), size_bytes).messages
+        if gradients.zero_stage or self.job.gathers_every_pass:
+            shards, size_bytes = (
+                self.layout.shards(bucket.expert),
+                gradients.codec.payload(bucket.tensors).summable,
+            )
+            op: Collective = "all_reduce" if gradients.all_reduces_shards else "reduce_scatter"
+            leaving = (
+                [self.host_copy(size_bytes / shards.size, outward=True)]
+                if self.job.offloads_gradients
+                else []
+            )
+            return [*lower(op, shards, size_bytes).messages, *leaving]
         groups, messages = self.layout.replicas(bucket.expert), list[Message]()
         for op, size_bytes in self.reduction_steps(bucket):
             if gradients.through_host:
@@ -144,10 +163,34 @@ class Lowering:
         """What brings whole copies of these sharded weights to each GPU."""
         messages: list[Message] = []
         for expert in (False, True):
-            if size := sum(tensor.size for tensor in tensors if tensor.expert == expert):
-                groups, size_bytes = self.layout.shards(expert), size * self.job.numerics.value_bytes
+            if own := [(tensor.size, tensor) for tensor in tensors if tensor.expert == expert]:
+                numerics, groups = self.job.numerics, self.layout.shards(expert)
+                if self.job.offload.weights:
+                    stored_bytes = sum(size * numerics.stored_bytes(tensor) for size, tensor in own)
+                    messages.append(self.host_copy(stored_bytes / groups.size, outward=False))
+                size_bytes = sum(size * numerics.gathered_bytes(tensor) for size, tensor in own)
                 messages += self.gradient_collectives.lower("all_gather", groups, size_bytes).messages
         return messages
+
+    def host_copy(self, size_bytes: float, *, outward: bool) -> Message:
+        """So many bytes from each GPU to its host, or back, for a whole stage at once."""
+        return Message(self._pcie(outward), size_bytes)
+
+    def offloading(self, owned: float) -> list[tuple[str, Message]]:
+        """The named phases of an update that involves the host, where each GPU owns so many parameters."""
+        job, numerics = self.job, self.job.numerics
+        if not (job.update.host_bytes_per_s or job.offload.weights):
+            return []
+        weights = self.host_copy(owned * numerics.weight_bytes, outward=job.offload.weights)
+        if not job.update.host_bytes_per_s:
+            return [("weights to the host", weights)]
+        is_there = job.offloads_gradients and numerics.gradient_bytes == numerics.update_bytes
+        return [
+            *[("gradients to the host", self.host_copy(owned * numerics.update_bytes, outward=True))]
+            * (not is_there),
+            ("optimizer", Message(self._host_optimizer, owned * job.update.fused_bytes_per_parameter)),
+            *[("weights from the host", weights)] * (not job.offload.weights),
+        ]
 
     def gathering(self, group_of: Ints, local_reduce: str, *, outward: bool) -> Channel:
         """Gradients to the host, summed on the way as `local_reduce` says; or weights back to every GPU."""
@@ -174,6 +217,17 @@ class Lowering:
         return fabric.channel(
             "to the host" if outward else "from the host", group_of, per_node(fabric, group_of, usage)
         )
+
+    @cached_property
+    def _host_optimizer(self) -> Channel:
+        cpus = Link("the host's optimizer", None, self.job.update.host_bytes_per_s or math.inf)
+        placed = per_node(self.fabric, self.stage_of, lambda gpus: {cpus: float(len(gpus))})
+        return self.fabric.channel("optimizer", self.stage_of, placed)
+
+    def _make_pcie(self, outward: bool) -> Channel:
+        usage = partial(host_copies, self.fabric, outward=outward)
+        name = "copies to the host" if outward else "copies from the host"
+        return self.fabric.channel(name, self.stage_of, per_node(self.fabric, self.stage_of, usage))
 
     def _pieces(self, layer: TimedPass) -> list[Piece]:
         """One direction of one layer: its work, each stretch with the collective that follows it."""

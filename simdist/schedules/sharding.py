@@ -53,18 +53,19 @@ class Sharding:
     def _layer_by_layer(self, builder: ProgramBuilder) -> None:
         """Each layer is gathered just before it runs, `prefetch` layers ahead, and let go after."""
         ahead = self.job.gradients.prefetch
+        reducing = set(builder.gradient_passes(last_only=not self.job.syncs_every_pass))
         slots = [(one, index) for one in builder.passes for index in range(len(one.layers))]
 
         def gather_for(slot: int, after: Signal) -> None:
             one, index = slots[slot]
-            still_held = one.action.kind == "backward" and index == 0
+            still_held = one.action.kind == "backward" and index < self.job.layers_kept_gathered
             if not still_held and (gathered := self._gather(builder, one.layers[index].tensors, [after])):
                 one.wait_at(index, gathered)
 
         for slot in range(min(ahead + 1, len(slots))):
             gather_for(slot, Earlier(UPDATED))
         for slot, (one, index) in enumerate(slots):
-            if one.action.kind == "backward":
+            if one in reducing:
                 for bucket in layer_buckets(one, index):
                     self._scatter(builder, bucket, one.reached(index + 1))
             if slot + ahead + 1 < len(slots):
@@ -81,9 +82,13 @@ class Sharding:
         return builder.send(STREAM, "all-gather", self.context.all_gather(tensors), after, self.drag)
 
     def _scatter(self, builder: ProgramBuilder, bucket: Bucket, ready: Signal) -> Signal:
-        """Sums the bucket within its shard group, and after the last micro-batch across the groups."""
-        scattered = builder.send(STREAM, "reduce-scatter", self.context.reduction(bucket), [ready], self.drag)
-        if bucket.source.action.micro_batch == self.job.layout.micro_batches - 1:
+        """Sums the bucket within its shard group, and then across the groups if this pass does that."""
+        name = "all-reduce" if self.job.gradients.all_reduces_shards else "reduce-scatter"
+        scattered = builder.send(STREAM, name, self.context.reduction(bucket), [ready], self.drag)
+        if (
+            self.job.gradients.every_pass
+            or bucket.source.action.micro_batch == self.job.layout.micro_batches - 1
+        ):
             stream = COPIES_STREAM if self.job.gradients.overlap else STREAM
             builder.send(
                 stream,

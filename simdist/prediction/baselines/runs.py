@@ -8,6 +8,7 @@ from typing import Any
 
 from simdist.errors import Problem, ScenarioError
 from simdist.job.factors import Factors, adjusted
+from simdist.job.memory import MemoryUse
 from simdist.job.resolve import Resolved, resolve
 from simdist.prediction.baselines.factors import (
     LOADERS,
@@ -20,7 +21,6 @@ from simdist.prediction.baselines.factors import (
 )
 from simdist.prediction.bisection import crossing
 from simdist.prediction.draws import check_repeats, rough_step_s
-from simdist.prediction.memory import MemoryUse
 from simdist.prediction.steady_state import steady_state
 from simdist.scenario.keys import any_within, is_named
 from simdist.scenario.loading import baseline_run

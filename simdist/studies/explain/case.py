@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from simdist.errors import ScenarioError
 from simdist.job.defaults import fill
+from simdist.job.memory import MemoryUse
 from simdist.job.notes import Notes
 from simdist.job.what_if import what_if, with_gpus
-from simdist.prediction.memory import MemoryUse
 from simdist.prediction.predict import FittedScenario
 from simdist.scenario.calibration import read_calibration
 from simdist.scenario.loading import override, to_mapping

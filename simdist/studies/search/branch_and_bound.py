@@ -8,8 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from simdist.errors import ScenarioError
+from simdist.job.memory import MemoryUse
 from simdist.prediction.baselines.fit import BaselineFit
-from simdist.prediction.memory import MemoryUse
 from simdist.scenario import limits
 from simdist.scenario.schema import Scenario
 from simdist.studies.search.choice import Choice, keys_of

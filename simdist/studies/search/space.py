@@ -9,7 +9,7 @@ from typing import Any, get_args
 from simdist.errors import LayoutError, ScenarioError
 from simdist.job.defaults import fill
 from simdist.job.frameworks import Traits, traits_of
-from simdist.job.layer_times import make_layer_config
+from simdist.job.layer_config import make_layer_config
 from simdist.job.layout import check_batch_is_in_samples
 from simdist.job.notes import Notes
 from simdist.job.pipeline_schedules import PLAIN, SCHEDULES

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from simdist.errors import LayoutError, Problem, ScenarioError
 from simdist.formatting import format_size
+from simdist.job.memory import MemoryUse
 from simdist.job.resolve import resolve
 from simdist.models.convnet import ConvNet
-from simdist.prediction.memory import MemoryUse
 from simdist.scenario.loading import override
 from simdist.studies.search.branch_and_bound import Ranking, timed_frameworks
 from simdist.studies.search.choice import Choice, sketched

@@ -75,7 +75,7 @@ def _run(row: Row, path: Path) -> MeasuredRun:
     cells = {column: text for column, text in row.cells.items() if column and text}
     step_s, samples_per_s, memory_gib = (_positive(row, column) for column in _MEASUREMENTS[:3])
     kind = cells.get("measured.memory_kind", "").lower()
-    if memory_gib and kind not in _MEMORY_KINDS:
+    if kind and kind not in _MEMORY_KINDS:
         raise ValueError(f"measured.memory_kind must say what was measured: {', '.join(_MEMORY_KINDS)}")
     values = {
         column: _value(row, column) for column in cells if column not in (*_DESCRIPTIONS, *_MEASUREMENTS)

@@ -16,10 +16,10 @@ from simdist.errors import ScenarioError
 from simdist.hardware.fabric import ClusterSpec
 from simdist.job.job import Job
 from simdist.job.pipeline_schedules import SCHEDULES, StagePosition, most_in_flight
+from simdist.job.resident import held_by, resident
 from simdist.job.stages import like_blocks
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.baselines.unexplained import Carried, least_carried
-from simdist.prediction.memory import model_memory
 from simdist.prediction.predict import FittedScenario
 from simdist.scenario.schema import Scenario, zero_stage_of
 from simdist.schedules.variation import steps_overlap, usual_pace
@@ -162,7 +162,9 @@ class _Layers:
         zero_stage = zero_stage_of(choice.sharding)
         job = replace(self.job, layout=layout, gradients=replace(self.job.gradients, zero_stage=zero_stage))
         parts = self.layers[:1], self.layers[1:2], self.layers[:-1]
-        return _Held(*(sum(model_memory(job, Counter(part)).values()) for part in parts))
+        return _Held(
+            *(sum(resident(job, Counter(held_by(job, one) for one in part)).values()) for part in parts)
+        )
 
     def _dealt(self, choice: Choice) -> int:
         """The blocks in each chunk of a pipeline, if they are dealt evenly; otherwise 0."""

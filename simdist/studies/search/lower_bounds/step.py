@@ -26,6 +26,7 @@ from simdist.studies.search.lower_bounds.traffic import (
     Speeds,
     Wires,
     chunk_sync,
+    crossings,
     serving_s,
     step_messages,
 )
@@ -99,9 +100,8 @@ class StageTimes:
         if job.gradients.servers:
             return seconds
         owned = self._owned_by(stage)
-        if job.update.host_bytes_per_s:
-            return seconds + self._wires.offload_s(stage, owned)
-        return seconds + job.update_s(owned) * self.paces[stage]
+        on_gpu_s = 0.0 if job.update.host_bytes_per_s else job.update_s(owned) * self.paces[stage]
+        return seconds + on_gpu_s + self._wires.offload_s(stage, owned)
 
     def hosts_s(self) -> float:
         """The mean host's time in an offloaded optimizer. The stages of one node share their host."""
@@ -173,7 +173,7 @@ def _unpiped_s(times: StageTimes) -> float:
     timed = [getattr(layer, kind) for layer in job.chunks[0] for kind in KINDS]
     launch_s = passes * sum(one.launch_s for one in timed)
     gathers_late = not (gradients.overlap_gather or job.gathers_every_pass)  # `update_s` counts those
-    streams_s = max(sync.stream_s - sync.gather_s * gathers_late, sync.across_s)
+    streams_s = max(sync.stream_s - sync.gather_s * gathers_late, sync.across_s * crossings(job))
     # While they run, the GPU is in a collective of its own, or idle, or working 1 + drag times as slowly.
     inner_s = busy_s - passes * times.paces[0] * sum(work.seconds for one in timed for work in one.work)
     drag = gradients.drag

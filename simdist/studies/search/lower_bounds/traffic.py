@@ -17,7 +17,6 @@ from simdist.hardware.fabric import ClusterSpec, Fabric
 from simdist.job.job import Job, TimedPass
 from simdist.job.pipeline_schedules import Action
 from simdist.schedules.lowering import Bucket, Lowering, Pass
-from simdist.schedules.optimizer import offload_bytes, offload_channels
 
 
 class Speed(NamedTuple):
@@ -40,7 +39,6 @@ class Channels:
     def __init__(self, cluster: ClusterSpec) -> None:
         self.fabric = Fabric(cluster)
         self.speeds: Speeds = cache(self._speeds)
-        self.offload_rates = cache(self._offload_rates)
         self._collectives: list[Collectives] = []  # transports cannot be hashed
 
     def collectives(self, transport: Transport) -> Collectives:
@@ -50,11 +48,6 @@ class Channels:
                 return known
         self._collectives.append(Collectives(self.fabric, transport))
         return self._collectives[-1]
-
-    def _offload_rates(self, gpus: int, stages: int, host_bytes_per_s: float) -> list[list[float]]:
-        """Seconds for a byte of each GPU's, by phase and then by stage."""
-        channels = offload_channels(self.fabric, np.arange(gpus) // (gpus // stages), host_bytes_per_s)
-        return [[own.seconds_per_byte for own in self.speeds(one, stages)] for one in channels.values()]
 
     def _speeds(self, channel: Channel, parts: int) -> list[Speed]:
         """A group moves at the rate of its fullest link."""
@@ -86,28 +79,24 @@ class Wires(Lowering):
         )
 
     def offload_s(self, stage: int, owned: float) -> float:
-        """The step on the host, for the parameters that each GPU of a stage owns."""
-        layout, host_bytes_per_s = self.job.layout, self.job.update.host_bytes_per_s
-        assert host_bytes_per_s
-        rates = self.channels.offload_rates(layout.gpus, layout.pipeline, host_bytes_per_s)
-        return owned * sum(
-            size * rate[stage] for size, rate in zip(offload_bytes(self.job), rates, strict=True)
-        )
+        """The host's part of an update, for the parameters that each GPU of a stage owns."""
+        return sum(self._at_stage_s(message, stage) for _, message in self.offloading(owned))
 
     def onward_s(self, chunk: int, direction: int) -> float:
         """What `onward` takes from the stage that holds the chunk."""
         if (message := self.onward(chunk, direction)) is None:
             return 0.0
-        return self._speeds(message.channel, self.layout.pipeline)[self.layout.stage_of(chunk)].seconds(
-            message
-        )
+        return self._at_stage_s(message, self.layout.stage_of(chunk))
+
+    def _at_stage_s(self, message: Message, stage: int) -> float:
+        return self._speeds(message.channel, self.layout.pipeline)[stage].seconds(message)
 
 
 class ChunkSync(NamedTuple):
     """One chunk's traffic. Sums and gathers take turns on one stream."""
 
     reduce_s: float  # for the gradients of one backward pass
-    across_s: float  # then between shard groups, once a step, on another stream
+    across_s: float  # then between shard groups, on another stream
     gather_s: float  # for its weights
     stream_s: float  # all its sums and gathers in one step
     reduced_after_s: float  # with overlap, the sums last this long after the backward pass has ended
@@ -143,7 +132,7 @@ def step_messages(wires: Wires, chunk: int) -> Iterator[tuple[Message, int]]:
     for bucket in _buckets(wires, chunk):
         yield from ((message, _reductions(wires.job)) for message in wires.reduction(bucket))
         yield from ((message, _gathers(wires.job, bucket)) for message in _gather(wires, bucket))
-        yield from ((message, 1) for message in wires.across_shard_groups(bucket))
+        yield from ((message, crossings(wires.job)) for message in wires.across_shard_groups(bucket))
 
 
 def serving_s(job: Job) -> float:
@@ -163,14 +152,24 @@ def _buckets(wires: Wires, chunk: int) -> list[Bucket]:
     return list(wires.buckets([Pass(Action("backward", chunk, 0), wires.job.chunks[chunk][::-1])]))
 
 
+def crossings(job: Job) -> int:
+    """How often in a step gradients are summed between shard groups."""
+    return _reductions(job) if job.gradients.every_pass else 1
+
+
 def _reductions(job: Job) -> int:
     return job.layout.micro_batches if job.syncs_every_pass else 1
 
 
 def _gathers(job: Job, bucket: Bucket) -> int:
-    """FSDP gathers in both passes, but the last layer is still there for the second."""
-    return job.layout.micro_batches * min(bucket.boundary, 2) if job.gathers_every_pass else 1
+    """FSDP gathers in both passes, but the last layers are still there for the second."""
+    each = 1 + (bucket.boundary > job.layers_kept_gathered)
+    return job.layout.micro_batches * each if job.gathers_every_pass else 1
 
 
 def _gather(wires: Wires, bucket: Bucket) -> Sequence[Message]:
-    return wires.all_gather(bucket.tensors) if wires.job.gradients.zero_stage else ()
+    return (
+        wires.all_gather(bucket.tensors)
+        if wires.job.gradients.zero_stage or wires.job.gathers_every_pass
+        else ()
+    )
