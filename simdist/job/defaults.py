@@ -12,7 +12,7 @@ from simdist.job.frameworks import (
 from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
-from simdist.job.stack import fill_stack
+from simdist.job.stack import fill_stack, refusals
 from simdist.job.sync import fill_sync, in_process, uses_network
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
@@ -105,7 +105,12 @@ def _usual_framework(scenario: Scenario, architecture: Architecture) -> str:
     parallel = scenario.parallel
     split = parallel.tensor * parallel.pipeline * parallel.context * parallel.expert > 1
     plain_sync = scenario.sync.kind == "allreduce" and scenario.sync.sharding in ("none", "zero1")
-    return "megatron" if split and plain_sync and "attention" in architecture.features else "pytorch"
+    is_possible = not refusals(scenario, traits_of("megatron"))
+    return (
+        "megatron"
+        if split and plain_sync and is_possible and "attention" in architecture.features
+        else "pytorch"
+    )
 
 
 def _with_launcher(scenario: Scenario, traits: Traits, notes: Notes) -> Software:

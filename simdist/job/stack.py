@@ -84,6 +84,29 @@ def uses_fsdp(scenario: Scenario, traits: Traits) -> bool:
     return traits.has_fsdp and scenario.sync.sharding in ("zero2", "zero3")
 
 
+def refusals(scenario: Scenario, traits: Traits) -> list[tuple[str, str]]:
+    """Each key that asks for what a framework of these traits refuses, with its reason."""
+    software, training, sync = scenario.software, scenario.training, scenario.sync
+    is_piped, splits_gradients = scenario.parallel.pipeline > 1, sync.sharding in ("zero2", "zero3")
+    asked = {
+        "transformers": ("software.model_code", software.model_code == "transformers"),
+        "quantized": ("training.base_weights", training.base_weights in _QUANTIZED),
+        "optimizer_in_backward": ("training.optimizer_in_backward", training.optimizer_in_backward),
+        "keep_gradients": ("sync.keep_gradients", sync.keep_gradients and splits_gradients),
+        "pipeline+sharded_gradients": ("sync.sharding", is_piped and splits_gradients),
+        "offload_unsharded_weights": (
+            "training.offload_weights",
+            training.offload_weights and sync.sharding != "zero3",
+        ),
+        "offload+adam-8bit": ("training.optimizer", training.offload and training.optimizer == "adam-8bit"),
+    }
+    return [
+        (key, traits.refusals[need])
+        for need, (key, is_asked) in asked.items()
+        if is_asked and need in traits.refusals
+    ]
+
+
 def _fill_code(
     scenario: Scenario, architecture: Architecture, gpu: Gpu, traits: Traits, notes: Notes
 ) -> Software:
@@ -170,24 +193,10 @@ def _fill_formats(scenario: Scenario, architecture: Architecture, traits: Traits
 
 
 def _refuse_conflicts(scenario: Scenario, architecture: Architecture, traits: Traits, notes: Notes) -> None:
-    software, training, sync = scenario.software, scenario.training, scenario.sync
-    name, is_piped = software.framework, scenario.parallel.pipeline > 1
-    is_quantized, splits_gradients = training.base_weights in _QUANTIZED, sync.sharding in ("zero2", "zero3")
-    asked = {
-        "transformers": ("software.model_code", software.model_code == "transformers"),
-        "quantized": ("training.base_weights", is_quantized),
-        "optimizer_in_backward": ("training.optimizer_in_backward", training.optimizer_in_backward),
-        "keep_gradients": ("sync.keep_gradients", sync.keep_gradients and splits_gradients),
-        "pipeline+sharded_gradients": ("sync.sharding", is_piped and splits_gradients),
-        "offload_unsharded_weights": (
-            "training.offload_weights",
-            training.offload_weights and sync.sharding != "zero3",
-        ),
-        "offload+adam-8bit": ("training.optimizer", training.offload and training.optimizer == "adam-8bit"),
-    }
-    for need, (key, is_asked) in asked.items():
-        if is_asked and need in traits.refusals:
-            notes.refuse(key, f"{name} {traits.refusals[need]}")
+    training, sync, is_piped = scenario.training, scenario.sync, scenario.parallel.pipeline > 1
+    is_quantized = training.base_weights in _QUANTIZED
+    for key, cause in refusals(scenario, traits):
+        notes.refuse(key, f"{scenario.software.framework} {cause}")
     conflicts = (
         (
             "training.base_weights",

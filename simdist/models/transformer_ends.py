@@ -41,7 +41,7 @@ def patch_embedding(shard: Shard, pixels: int) -> Layer:
     patches = Tensor(product.m * pixels, config.value_bytes, needs_gradient=False)
     shapes = (hidden,), (config.seq_len, hidden), (hidden, pixels), (hidden,)
     placing = Pointwise(4 * shard.full_bytes, launches=3)
-    steps = [product, placing], [placing, product.operand_gradient()]
+    steps: tuple[list[Step], list[Step]] = [product, placing], [placing, product.operand_gradient()]
     shard.tape.record(Operator([shard.weight(*one) for one in shapes], [stream, patches], *steps, [patches]))
     return _first_layer(shard, stream)
 

@@ -18,6 +18,7 @@ from simdist.studies.search.space import Space
 from tests.support.layouts import random_scenario
 
 ROUNDING = 1 + 1e-9
+LAID_OUT = ("micro_batch", "accumulation", "recompute")
 SMALL_GPU = {"memory_gib": 2.2, "mem_bw_gbs": 1500, "fp32_tflops": 19, "fp16_tflops": 300}
 
 
@@ -46,7 +47,7 @@ def test_no_lower_bound_lies_above_the_simulated_step(scenario):
     assert 0 < close_lower_bound_s(job) <= step_s * ROUNDING
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
 def test_screening_never_overstates_time_or_memory(seed):
     rng, drawn = random.Random(seed), varied(seed)
     cluster = drawn["cluster"] | {"gpu": SMALL_GPU, "nodes": 2, "gpus_per_node": 4, "interconnect": "pcie4"}
@@ -55,7 +56,8 @@ def test_screening_never_overstates_time_or_memory(seed):
             "model": drawn["model"] | {"layers": rng.choice([4, 6, 7])},
             "cluster": cluster,
             "software": drawn["software"],
-            "training": {"global_batch": 8, "seq_len": 2048},
+            "training": {key: value for key, value in drawn["training"].items() if key not in LAID_OUT}
+            | {"global_batch": 8, "seq_len": 2048},
         }
     )
     jobs = LayoutJobs(scenario, BaselineFit())

@@ -16,7 +16,7 @@ def random_scenario(seed):
     if "sharding" in sync and "expert" not in parallel:
         sync["shard_group"] = _divisor(rng, data)
     chunks = parallel["pipeline"] * parallel.get("virtual_stages", 1)
-    return {
+    scenario = {
         "seed": seed,
         "model": _model(rng, chunks, parallel.get("expert")),
         "cluster": cluster,
@@ -32,6 +32,40 @@ def random_scenario(seed):
         "sync": sync,
         "input": rng.choice([{}] * 6 + [{"samples_per_s": 500.0, "prefetch": rng.random() < 0.5}]),
     }
+    return _with_stack(rng, scenario)
+
+
+def _with_stack(rng, scenario):
+    """Half are fine-tuned, fused or offloaded, as far as their framework allows."""
+    sync, training, is_piped = scenario["sync"], scenario["training"], scenario["parallel"]["pipeline"] > 1
+    splits_gradients = sync.get("sharding") in ("zero2", "zero3")
+    if scenario["software"] == "deepspeed" and is_piped and splits_gradients:
+        scenario["software"] = "pytorch"
+    if rng.random() < 0.5:
+        return scenario
+    framework = scenario["software"] or "pytorch"
+
+    def chance(share=0.3):
+        return rng.random() < share
+
+    software = {"framework": framework, "fused_loss": chance(), "fused_optimizer": chance(0.5)}
+    if framework != "megatron":
+        software["model_code"] = rng.choice(["transformers", "native"])
+    if chance(0.5):
+        training |= {"lora_rank": 8, "lora_targets": rng.choice(["qv", "all-linear"])}
+        training["base_weights"] = rng.choice([None, "nf4", "int8"]) if framework != "megatron" else None
+    training["optimizer"] = (
+        "adam" if training["offload"] else rng.choice(["adam", "adam-8bit", "adafactor", "muon"])
+    )
+    training["recompute_layers"] = int(training["recompute"] == "none" and chance())
+    if not is_piped:
+        training["offload_activations"] = chance()
+        may_fetch = sync.get("sharding") == "zero3" if framework == "deepspeed" else "sharding" in sync
+        training["offload_weights"] = may_fetch and chance()
+    if splits_gradients and not is_piped:
+        sync["keep_gradients"] = framework != "deepspeed" and chance()
+        sync["every_pass"] = "shard_group" in sync and not sync["keep_gradients"] and chance(0.5)
+    return scenario | {"software": software}
 
 
 def _divisor(rng, number, most=MOST_GPUS):

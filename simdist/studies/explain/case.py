@@ -28,6 +28,7 @@ _ALONE: Changes = {
     "cluster.jitter": None,
     "software.launcher": None,
     "training.global_batch": None,
+    "training.offload_weights": None,
     "parallel": None,
     "sync": None,
     "input.feed": None,

@@ -1,38 +1,89 @@
 """Ways to make a job fit, each taken only as far as it has to be."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 
-from simdist.formatting import uncapitalised
+from simdist.formatting import counted, uncapitalised
+from simdist.scenario.schema import is_32_bit
 from simdist.studies.explain.case import Case, Changes, Remedies, Remedy, batches, rebatched, relaid
+
+Ladder = Callable[[Case], Remedies]  # one way to save memory, from its mildest form up
 
 USUAL_LORA_RANK = 16
 _MOST_DOUBLINGS = 6
 
-
-def memory_remedies_for(case: Case) -> list[Remedy]:
-    """The first rung of each ladder that fits. Until one is free, the same on top of more savings."""
-    remedies, beside = _first_that_fit(case, Remedy("", {})), Remedy("", {})
-    for saving in (Remedy("Recompute every layer", {"training.recompute": "full"}), rebatched(case, 1)):
-        if not any(one.kind == "setting" for one in remedies) and case.needed(saving.changes):
-            beside = _both(beside, saving)
-            remedies += _first_that_fit(case, beside)
-    return remedies
-
-
-def _first_that_fit(case: Case, beside: Remedy) -> list[Remedy]:
-    def fits(remedy: Remedy) -> bool:
-        return bool((variant := case.if_possible(remedy.changes)) and not variant.is_too_large)
-
-    base = case.changed(beside.changes)
-    firsts = (next(filter(fits, (_both(beside, rung) for rung in ladder(base))), None) for ladder in _LADDERS)
-    return list(filter(None, firsts))
+FUSED_LOSS = Remedy("Fuse the loss with the head", {"software.fused_loss": True})
+FUSED_KERNELS = Remedy("Fuse norms and activations, as Liger does", {"software.fused_kernels": True})
+FUSED_OPTIMIZER = Remedy("Use the fused optimizer", {"software.fused_optimizer": True})
+_RECOMPUTE = Remedy("Recompute every layer", {"training.recompute": "full"})
+_SHARD = Remedy("Shard everything (ZeRO-3)", {"sync.sharding": "zero3", "sync.shard_group": None})
+_OFFLOAD = Remedy("Offload the optimizer to the host", {"training.offload": True})
+_OFFLOAD_ALL = Remedy(
+    "Offload the optimizer and the weights to the host",
+    {"training.offload": True, "training.offload_weights": True},
+)
+_OFFLOAD_ACTIVATIONS = Remedy("Offload activations to the host", {"training.offload_activations": True})
 
 
-def _both(first: Remedy, second: Remedy) -> Remedy:
-    action = f"{first.action}; {uncapitalised(second.action)}" if first.action else second.action
-    return Remedy(
-        action, {**first.changes, **second.changes}, second.kind if first.kind == "setting" else first.kind
+def memory_remedies_for(case: Case, *, keep_layout: bool = False) -> list[Remedy]:
+    """The first rung of each ladder that fits. Until one is free, the others on top of more and more savings.
+
+    With `keep_layout`, the GPUs, degrees, batch, sharding and recomputation stay as they are.
+    """
+    ladders = _SAVINGS if keep_layout else (*_SAVINGS, *_LAYOUTS)
+    free = [FUSED_LOSS, FUSED_KERNELS, FUSED_OPTIMIZER]
+    if not keep_layout:
+        free += [_RECOMPUTE, rebatched(case, 1), *[_SHARD] * (case.job.layout.data > 1)]
+    free = [one for one in (*free, _OFFLOAD_ACTIVATIONS) if _applies(case, one)]
+    fitting: dict[Ladder, Remedy] = {}
+    for count in range(len(free) + 1):
+        base = case.if_possible(_together(free[:count]).changes)
+        for ladder in (one for one in ladders if base and one not in fitting):
+            assert base
+            rungs = ([*free[:count], rung] for rung in ladder(base) if _applies(base, rung))
+            if steps := next((steps for steps in rungs if _fits(case, steps)), None):
+                fitting[ladder] = _together(_fewest(case, steps))
+        if any(one.kind == "setting" for one in fitting.values()):
+            break
+    return list({repr(sorted(one.changes.items())): one for one in fitting.values()}.values())
+
+
+def _applies(case: Case, remedy: Remedy) -> bool:
+    """Whether simdist accepts it, and it is not how the job runs already."""
+    variant = case.if_possible(remedy.changes)
+    return bool(variant and variant.filled != case.filled and not _is_idle(variant, remedy))
+
+
+def _is_idle(variant: Case, remedy: Remedy) -> bool:
+    return any(
+        text.startswith(f"{key} has no effect")
+        for key in remedy.changes
+        for text in variant.resolved.notes.warnings
     )
+
+
+def _fits(case: Case, steps: Sequence[Remedy]) -> bool:
+    variant = case.if_possible(_together(steps).changes)
+    return bool(variant and not variant.is_too_large)
+
+
+def _fewest(case: Case, steps: list[Remedy]) -> list[Remedy]:
+    """Without the savings that it fits without. The later ones cost more, and so go first."""
+    for step in reversed(steps[:-1]):
+        if _fits(case, fewer := [one for one in steps if one is not step]):
+            steps = fewer
+    return steps
+
+
+def _together(steps: Sequence[Remedy]) -> Remedy:
+    """It is of the last one's kind, unless an earlier one is more than a setting."""
+    action = "; ".join(uncapitalised(one.action) if index else one.action for index, one in enumerate(steps))
+    changes = {key: value for one in steps for key, value in one.changes.items()}
+    return Remedy(action, changes, next((one.kind for one in steps if one.kind != "setting"), "setting"))
+
+
+def _just(*remedies: Remedy) -> Ladder:
+    return lambda case: iter(remedies)
 
 
 def _doublings() -> Iterator[int]:
@@ -45,7 +96,32 @@ def _smaller_micro_batches(case: Case) -> Remedies:
 
 
 def _adapters(case: Case) -> Remedies:
-    yield Remedy("If this is fine-tuning, use LoRA", {"training.lora_rank": USUAL_LORA_RANK}, "mathematics")
+    rank = case.filled.training.lora_rank
+    lora = {"training.lora_rank": rank or USUAL_LORA_RANK}
+    yield Remedy("If this is fine-tuning, use LoRA", lora, "mathematics")
+    action = "Keep the frozen weights in 4 bits (QLoRA)" if rank else "If this is fine-tuning, use QLoRA"
+    yield Remedy(action, {**lora, "training.base_weights": "nf4"}, "mathematics")
+
+
+def _eight_bit_base(case: Case) -> Remedies:
+    if case.filled.training.lora_rank and not case.filled.training.base_weights:
+        yield Remedy("Keep the frozen weights in 8 bits", {"training.base_weights": "int8"}, "mathematics")
+
+
+def _smaller_optimizers(case: Case) -> Remedies:
+    if case.filled.training.optimizer in ("adam", "lamb"):
+        for name, optimizer in ("8-bit Adam", "adam-8bit"), ("Adafactor", "adafactor"):
+            yield Remedy(f"Use {name}", {"training.optimizer": optimizer}, "mathematics")
+
+
+def _muon(case: Case) -> Remedies:
+    if case.filled.training.optimizer in ("adam", "lamb") and not case.filled.training.lora_rank:
+        yield Remedy("Use Muon", {"training.optimizer": "muon"}, "mathematics")
+
+
+def _update_in_backward(case: Case) -> Remedies:
+    action = "Update each weight as its gradient arrives, without clipping"
+    yield Remedy(action, {"training.optimizer_in_backward": True}, "mathematics")
 
 
 def _shorter_sequences(case: Case) -> Remedies:
@@ -56,12 +132,30 @@ def _shorter_sequences(case: Case) -> Remedies:
 
 def _recomputation(case: Case) -> Remedies:
     yield Remedy("Recompute selectively", {"training.recompute": "selective"})
-    yield Remedy("Recompute every layer", {"training.recompute": "full"})
+    yield _RECOMPUTE
+
+
+def _some_recomputation(case: Case) -> Remedies:
+    """The fewest layers that make it fit, unless that is nearly all."""
+
+    def recomputing(count: int) -> Remedy:
+        each = " in each stage" * (case.job.layout.pipeline > 1)
+        return Remedy(f"Recompute {counted(count, 'layer')}{each}", {"training.recompute_layers": count})
+
+    counts = range(1, len(case.job.stage_layers(0)) - 2)
+    if counts and case.filled.training.recompute != "full" and _fits(case, [recomputing(counts[-1])]):
+        yield recomputing(
+            counts[bisect_left(counts, True, key=lambda count: _fits(case, [recomputing(count)]))]
+        )
 
 
 def _narrower_numbers(case: Case) -> Remedies:
-    if narrow := case.resolved.job.gpu.mixed_precision:
+    narrow = case.resolved.job.gpu.mixed_precision
+    if narrow and is_32_bit(case.filled.training.precision):
         yield Remedy(f"Train in {narrow} mixed precision", {"training.precision": narrow}, "mathematics")
+    if narrow == "bf16":
+        pure = {"training.precision": narrow, "training.master_weights": "none"}
+        yield Remedy("Train in pure bf16, without 32-bit weights", pure, "mathematics")
 
 
 def _sharding(case: Case) -> Remedies:
@@ -69,10 +163,6 @@ def _sharding(case: Case) -> Remedies:
         for stage, what in enumerate(("the optimizer", "the optimizer and the gradients", "everything"), 1):
             changes = {"sync.sharding": f"zero{stage}", "sync.shard_group": None}
             yield Remedy(f"Shard {what} (ZeRO-{stage})", changes)
-
-
-def _offload(case: Case) -> Remedies:
-    yield Remedy("Offload the optimizer to the host", {"training.offload": True})
 
 
 def _deeper(case: Case, axis: str) -> Remedies:
@@ -115,14 +205,32 @@ def _more_stages(case: Case) -> Remedies:
         yield Remedy(action, changes, "hardware")
 
 
-_LADDERS = (
-    _smaller_micro_batches,
-    _shorter_sequences,
-    _recomputation,
+_SAVINGS: tuple[Ladder, ...] = (
+    _just(FUSED_LOSS),
+    _just(FUSED_KERNELS),
+    _just(FUSED_OPTIMIZER),
+    _just(Remedy("Free the model's outputs before the backward pass", {"software.keeps_outputs": False})),
+    _just(Remedy("Reduce gradients after every micro-batch", {"sync.keep_gradients": False})),
+    _just(_OFFLOAD_ACTIVATIONS),
+    _just(_OFFLOAD, _OFFLOAD_ALL),
+    _just(
+        Remedy(
+            "Offload nothing", dict.fromkeys([*_OFFLOAD_ALL.changes, *_OFFLOAD_ACTIVATIONS.changes], False)
+        )
+    ),
+    _update_in_backward,
     _narrower_numbers,
+    _smaller_optimizers,
+    _muon,
     _adapters,
+    _eight_bit_base,
+    _shorter_sequences,
+)
+_LAYOUTS: tuple[Ladder, ...] = (
+    _smaller_micro_batches,
+    _recomputation,
+    _some_recomputation,
     _sharding,
-    _offload,
     lambda case: _deeper(case, "tensor"),
     lambda case: _deeper(case, "pipeline"),
     lambda case: _deeper(case, "context"),

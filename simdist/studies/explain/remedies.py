@@ -9,6 +9,7 @@ from simdist.job.pipeline_schedules import INTERLEAVED, ZERO_BUBBLE
 from simdist.prediction.baselines.factors import ENDLESS_SAMPLES_PER_S, shared_ranks
 from simdist.scenario.schema import Sharding, is_32_bit, zero_stage_of
 from simdist.studies.explain.case import Case, Kind, Remedies, Remedy, batches, rebatched, relaid
+from simdist.studies.explain.memory_remedies import FUSED_KERNELS, FUSED_LOSS, FUSED_OPTIMIZER
 
 USUAL_BUCKET = "25 MiB"
 _SMALL_BUCKET_BYTES, _LARGE_BUCKET_BYTES = 2**20, 100e6
@@ -58,6 +59,8 @@ def _model_traffic(case: Case) -> Remedies:
         yield Remedy(f"{lower}, with more replicas", relaid(case, {"parallel.tensor": less}))
         deeper = {"parallel.tensor": less, "parallel.pipeline": parallel.pipeline * tensor // less}
         yield Remedy(f"{lower}, with a deeper pipeline", relaid(case, deeper))
+    if case.filled.software.expert_dispatch == "alltoall" and case.job.cluster.has_network:
+        yield Remedy("Send each token to a node only once (DeepEP)", {"software.expert_dispatch": "deepep"})
     for axis in ("context", "expert"):
         if (degree := getattr(parallel, axis)) % 2 == 0:
             yield Remedy(f"Halve {axis} parallelism", relaid(case, {f"parallel.{axis}": degree // 2}))
@@ -73,7 +76,8 @@ def _all_reduce(case: Case) -> Remedies:
     if sync.algorithm != "auto":
         yield Remedy("Let the library choose the algorithm", {"sync.algorithm": None})
     if sync.every_pass:
-        yield Remedy("Synchronise only after the last micro-batch", {"sync.every_pass": False})
+        between = " between shard groups" * (case.job.layout.shard_group < case.job.layout.data)
+        yield Remedy(f"Synchronise{between} only after the last micro-batch", {"sync.every_pass": False})
 
 
 def _sharding(case: Case) -> Remedies:
@@ -83,10 +87,21 @@ def _sharding(case: Case) -> Remedies:
         yield Remedy("Shard inside each node only (HSDP)", {"sync.shard_group": in_node})
     if sync.sharding == "zero3" and sync.prefetch is not None and sync.prefetch < _AMPLE_PREFETCH:
         yield Remedy(f"Gather {_AMPLE_PREFETCH} layers ahead", {"sync.prefetch": _AMPLE_PREFETCH})
+    if case.job.gradients.scatters_every_pass and layout.micro_batches > 1 and layout.pipeline == 1:
+        whole = {"sync.keep_gradients": True, "sync.every_pass": None}
+        yield Remedy("Keep whole gradients until the last micro-batch (no_sync)", whole)
+    if (
+        sync.sharding == "zero3"
+        and case.job.gradients.by_tensor
+        and case.filled.software.model_code == "transformers"
+    ):
+        yield Remedy(
+            "Shard with FSDP in place of ZeRO-3", {"software.framework": "pytorch", "sync.bucket": None}
+        )
     for less, action in _LESS_SHARDING.items():
         if zero_stage_of(less) < zero_stage_of(sync.sharding):
-            whole = {"sync.shard_group": None} if less == "none" else {}
-            yield Remedy(action, {"sync.sharding": less, "sync.prefetch": None, **whole})
+            ungrouped = {"sync.shard_group": None} if less == "none" else {}
+            yield Remedy(action, {"sync.sharding": less, "sync.prefetch": None, **ungrouped})
 
 
 def _servers(case: Case) -> Remedies:
@@ -251,6 +266,32 @@ def _input(case: Case) -> Remedies:
 def _compiling(case: Case) -> Remedies:
     if not (case.filled.software.compiled or _is_opaque(case)):
         yield Remedy("Compile the model", {"software.compiled": True})
+    software, training = case.filled.software, case.filled.training
+    if software.model_code == "transformers":
+        yield from (FUSED_KERNELS, FUSED_LOSS)
+        if any(tensor.pieces > 1 for layer in set(case.job.layers) for tensor in layer.tensors):
+            yield Remedy(
+                "Move to transformers 5, which runs all experts at once", {"software.year": NEWEST_YEAR}
+            )
+    if training.lora_rank and case.job.numerics.layer_bytes > case.job.numerics.value_bytes:
+        yield Remedy("Run the adapters under autocast", {"training.autocast": True}, "mathematics")
+
+
+def _savings_undone(case: Case) -> Remedies:
+    """What saves memory at a price in time. A fix is offered only where the job still fits."""
+    training = case.filled.training
+    if training.offload and not training.offload_weights:
+        yield Remedy("Keep the optimizer on the GPUs", {"training.offload": False})
+    if training.offload_weights:
+        both = {"training.offload": False, "training.offload_weights": False}
+        yield Remedy(f"Keep the weights{' and the optimizer' * training.offload} on the GPUs", both)
+    if training.offload_activations:
+        yield Remedy("Keep the activations on the GPUs", {"training.offload_activations": False})
+    if training.recompute_layers:
+        yield Remedy("Recompute no whole layer", {"training.recompute_layers": None})
+    if training.lora_rank and training.base_weights in ("nf4", "int8"):
+        unquantized = {"training.base_weights": None, "training.kbit_upcast": None}
+        yield Remedy("Keep the frozen weights in 16 bits", unquantized, "mathematics")
 
 
 def _is_opaque(case: Case) -> bool:
@@ -294,8 +335,9 @@ def _compute(case: Case) -> Remedies:
 def _optimizer(case: Case) -> Remedies:
     scenario = case.filled
     if scenario.training.offload:
-        yield Remedy("Keep the optimizer on the GPUs", {"training.offload": False})
-    elif scenario.sync.sharding == "none" and case.job.layout.data > 1:
+        return
+    yield FUSED_OPTIMIZER
+    if scenario.sync.sharding == "none" and case.job.layout.data > 1:
         yield Remedy("Shard the optimizer (ZeRO-1)", {"sync.sharding": "zero1"})
 
 
@@ -332,7 +374,8 @@ _CAUSES_WITHIN_REACH: dict[Callable[[Case], Remedies], tuple[str, ...]] = {
     _optimizer: ("optimizer", "gradient_sync"),
     _input: ("input",),
     _gradients: ("gradient_sync",),
-    _sharding: ("compute", "gradient_sync"),
+    _sharding: ("compute", "host", "gradient_sync"),
+    _savings_undone: ("compute", "optimizer", "host", "gradient_sync", "model_traffic"),
     _model_traffic: ("compute", "host", "model_traffic"),
     _links: ("gradient_sync", "model_traffic"),
     _host_links: ("optimizer", "input", "gradient_sync", "model_traffic"),

@@ -174,12 +174,21 @@ def _priced(fix: Fix) -> str:
 
 def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
     part, size_bytes = max(own.memory_by_part.items(), key=lambda item: item[1])
-    sizes = own.memory_needed_bytes, own.memory_capacity_bytes, size_bytes
-    needed, capacity, largest = (format_size(size, binary=True) for size in sizes)
-    yield (
-        f"But it does not fit: the fullest GPU needs {needed} of its {capacity}. "
-        f"The largest part is the {part}, at {largest}."
+    sizes = (
+        own.memory_needed_bytes,
+        own.memory_capacity_bytes,
+        size_bytes,
+        own.host_memory_bytes,
+        own.host_capacity_bytes or 0,
     )
+    needed, capacity, largest, offloaded, ram = (format_size(size, binary=True) for size in sizes)
+    if own.memory_needed_bytes > own.memory_capacity_bytes:
+        yield (
+            f"But it does not fit: the fullest GPU needs {needed} of its {capacity}. "
+            f"The peak comes in {own.memory_peak}, and its largest part is the {part}, at {largest}."
+        )
+    else:
+        yield f"But it does not fit: offloading needs {offloaded} of a node's {ram} of RAM."
     if fixes:
         yield f"To make it fit, {_priced(fixes[0])}.{_CATCHES[fixes[0].kind]}"
     else:

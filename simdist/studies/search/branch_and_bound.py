@@ -182,8 +182,9 @@ class Ranking:
             return
         first = entry.level == _SCREENED
         stages = [0] if first else None  # the first is usually the fullest
-        least_bytes = max(entry.least_bytes, MemoryUse.of(job, stages).needed_bytes * _ROUNDED)
-        if least_bytes > job.gpu.memory_bytes:
+        memory = MemoryUse.of(job, stages)
+        least_bytes = max(entry.least_bytes, memory.needed_bytes * _ROUNDED)
+        if least_bytes > job.gpu.memory_bytes or memory.overfills_host:
             return
         self._passes_left -= 0 if first else _WALKED_SHARE * _passes(entry.choice)
         try:

@@ -195,8 +195,8 @@ def divisors(number: int) -> list[int]:
 
 def _without_layout(scenario: Scenario) -> Scenario:
     """Plain data parallelism, which works on any number of GPUs."""
-    batch = {"micro_batch": None, "accumulation": None, "global_batch": None, "recompute": "none"}
-    training = scenario.training.model_copy(update=batch)
+    batch: dict[str, Any] = {"micro_batch": None, "accumulation": None, "global_batch": None}
+    training = scenario.training.model_copy(update=batch | {"recompute": "none", "offload_weights": False})
     sync = scenario.sync.model_copy(update={"sharding": "none", "shard_group": None})
     return scenario.model_copy(update={"parallel": Parallel(), "training": training, "sync": sync})
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from simdist.errors import LayoutError, Problem, ScenarioError
 from simdist.formatting import format_size
 from simdist.job.memory import MemoryUse
-from simdist.job.resolve import resolve
 from simdist.models.convnet import ConvNet
+from simdist.prediction.baselines.fit import BaselineFit
 from simdist.scenario.loading import override
+from simdist.studies.explain.case import Case
+from simdist.studies.explain.memory_remedies import memory_remedies_for
 from simdist.studies.search.branch_and_bound import Ranking, timed_frameworks
 from simdist.studies.search.choice import Choice, sketched
 from simdist.studies.search.ranked_layout import RankedLayout, layout_in_words
@@ -101,15 +103,28 @@ def why_nothing_in_full(ranking: Ranking) -> str:
     error = why_nothing(ranking)
     problem = error.problems[0]
     if problem.key == MEMORY and (nearest := _nearest_miss(ranking)):
-        sizes = nearest[0], ranking.space.gpu.memory_bytes
-        needed, capacity = (format_size(size, binary=True) for size in sizes)
-        layout = layout_in_words(resolve(sketched(nearest[1], ranking.space.scenario)).scenario)
-        return f"{problem.cause}. The nearest ({layout}) needs {needed} of a GPU's {capacity}"
+        return f"{problem.cause}. {_how_near(Case(sketched(nearest, ranking.space.scenario), BaselineFit()))}"
     return problem.cause if problem.cause.startswith("no layout") else f"no layout works. {problem}"
 
 
-def _nearest_miss(ranking: Ranking) -> tuple[float, Choice] | None:
-    """The layout that needs least memory, and how much."""
+def _how_near(case: Case) -> str:
+    """By how much the layout misses, and which settings beyond the search's reach would make it fit."""
+    memory = MemoryUse.of(case.job)
+    sizes, what = (memory.needed_bytes, memory.capacity_bytes), "GPU"
+    if not memory.overfills_gpu:
+        sizes, what = (memory.host_bytes, memory.host_capacity_bytes or 0), "host"
+    needed, capacity = (format_size(size, binary=True) for size in sizes)
+    miss = f"The nearest ({layout_in_words(case.filled)}) needs {needed} of a {what}'s {capacity}"
+    ways = sorted(memory_remedies_for(case, keep_layout=True), key=lambda one: one.kind != "setting")
+    keys = (
+        " and ".join(f"{key}={str(value).lower()}" for key, value in case.needed(one.changes).items())
+        for one in ways
+    )
+    return f"{miss}. It would fit with {'; or with '.join(keys)}" if ways else miss
+
+
+def _nearest_miss(ranking: Ranking) -> Choice | None:
+    """The layout that needs least memory on a GPU."""
     by_batch = sorted(ranking.screened, key=lambda one: -one.choice.micro_batch)
     smallest = {one.choice.without_batch: one for one in by_batch}
     least, nearest = math.inf, None
@@ -120,4 +135,4 @@ def _nearest_miss(ranking: Ranking) -> tuple[float, Choice] | None:
         if job and MemoryUse.of(job, [0]).needed_bytes < least:
             needed = MemoryUse.of(job).needed_bytes
             least, nearest = (needed, choice) if needed < least else (least, nearest)
-    return (least, nearest) if nearest else None
+    return nearest

@@ -21,7 +21,7 @@ from simdist.job.stages import like_blocks
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.baselines.unexplained import Carried, least_carried
 from simdist.prediction.predict import FittedScenario
-from simdist.scenario.schema import Scenario, zero_stage_of
+from simdist.scenario.schema import Scenario
 from simdist.schedules.variation import steps_overlap, usual_pace
 from simdist.studies.search.choice import Choice, sketched
 from simdist.studies.search.lower_bounds.traffic import Channels, Wires
@@ -74,7 +74,7 @@ def screen(choices: Iterable[Choice], jobs: LayoutJobs) -> Iterator[Screened]:
     """Leaves out layouts that the resolver refuses, whose faults `jobs` keeps."""
     alike: dict[Hashable, list[Choice]] = defaultdict(list)
     for choice in sorted(choices, key=lambda choice: choice.micro_batch):
-        alike[_what_layers_depend_on(choice)].append(choice)
+        alike[_what_layers_depend_on(choice, jobs.scenario)].append(choice)
     too_big: dict[Hashable, float] = {}  # a larger micro-batch never needs less memory
     held: dict[Hashable, _Held] = {}
     paces: dict[str, float] = {}
@@ -100,12 +100,13 @@ def screen(choices: Iterable[Choice], jobs: LayoutJobs) -> Iterator[Screened]:
             yield Screened(choice, needed, layers.least_s(choice) if fits else math.inf)
 
 
-def _what_layers_depend_on(choice: Choice) -> Hashable:
+def _what_layers_depend_on(choice: Choice, scenario: Scenario) -> Hashable:
     stage_gpus, schedule = choice.tensor * choice.context * choice.data, SCHEDULES[choice.schedule]
     return (
         (choice.tensor, choice.context, choice.expert, stage_gpus % (choice.expert * choice.tensor) == 0),
         (choice.micro_batch, choice.sequence, choice.recompute, choice.framework, choice.kind),
-        choice.sharding in ("zero2", "zero3") and (choice.sharding, choice.pipeline > 1),
+        (choice.sharding, choice.pipeline > 1),
+        scenario.training.recompute_layers and (choice.pipeline, choice.virtual_stages, choice.schedule),
         (schedule.splits_backward, schedule.overlaps_steps),
         choice.micro_batches > 1,
     )
@@ -125,6 +126,7 @@ class _Layers:
         self.block_s, self.last_s = each_s[layers[1]] if self.blocks else [0.0], sum(each_s[layers[-1]])
         self.whole_s = sum(count * sum(each_s[layer]) for layer, count in counts.items())
         self.saved_bytes = sum(count * layer.layer.saved_bytes for layer, count in counts.items())
+        self.saved_bytes *= not self.job.offload.activations
         self.overlapping, self.defers = steps_overlap(self.job), self.job.layout.schedule.splits_backward
 
     def least_s(self, choice: Choice) -> float:
@@ -157,10 +159,13 @@ class _Layers:
         return (held.whole + self.saved_bytes * waiting) / stages
 
     def held(self, choice: Choice) -> _Held:
-        shard_group = choice.shard_group or choice.data
+        shard_group = (
+            (choice.shard_group or choice.data)
+            if self.job.gradients.zero_stage
+            else self.job.layout.shard_group
+        )
         layout = replace(self.job.layout, pipeline=choice.pipeline, data=choice.data, shard_group=shard_group)
-        zero_stage = zero_stage_of(choice.sharding)
-        job = replace(self.job, layout=layout, gradients=replace(self.job.gradients, zero_stage=zero_stage))
+        job = replace(self.job, layout=layout)
         parts = self.layers[:1], self.layers[1:2], self.layers[:-1]
         return _Held(
             *(sum(resident(job, Counter(held_by(job, one) for one in part)).values()) for part in parts)

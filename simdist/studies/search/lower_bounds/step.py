@@ -262,7 +262,14 @@ def _in_unison(wires: Wires, traffic: Traffic) -> Speeds | None:
     None where chance, or traffic that is not listed here, could tell them apart.
     """
     job, layout, uneven, gradients = wires.job, wires.job.layout, wires.job.unevenness, wires.job.gradients
-    unlisted = job.feed or gradients.servers or gradients.period or gradients.through_host
+    unlisted = (
+        job.update.host_bytes_per_s
+        or any(job.offload)
+        or job.feed
+        or gradients.servers
+        or gradients.period
+        or gradients.through_host
+    )
     if unlisted or uneven.jitter or uneven.speeds or uneven.network_variation:
         return None
     stage_of, network = np.arange(layout.gpus) // layout.stage_gpus, wires.channels
