@@ -94,6 +94,7 @@ def resolve(given: Scenario) -> Resolved:
         _weighed(completed, timed, fitted),
         _recomputed(completed, timer, timed),
         training.recompute_layers,
+        notes,
     )
     warn_of_unused_keys(scenario, job, notes)
     note_side_effects(scenario, notes)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ from simdist.engine.ops import Floats
 from simdist.errors import Problem, ScenarioError
 from simdist.job.job import Job, TimedLayer
 from simdist.job.memory import MemoryTimeline
+from simdist.job.notes import Notes
 from simdist.job.pipeline_schedules import most_in_flight
 from simdist.job.resident import held_by, resident
 from simdist.scenario import limits
 
 _CELLS_AT_ONCE = 2**17  # of the table of chunks, which would be quadratic in the layers as a whole
+_EXPOSED_SHARES = (1.0, 0.25, 2.0)
 _MOST_RECUTS = 8
 _SLOWEST_RECUT = 3  # times an even deal's slowest chunk
 
@@ -33,6 +36,7 @@ def staged(
     weighed: Sequence[TimedLayer],
     recomputed: Mapping[TimedLayer, TimedLayer],
     recompute_layers: int,
+    notes: Notes,
 ) -> Job:
     """`job`, whose layers are all one chunk so far, with those dealt to its stages.
 
@@ -58,11 +62,31 @@ def staged(
         return cut_at([1 + like_blocks(layers) // chunks * chunk for chunk in range(1, chunks)])
     send_s = np.array([layer.layer.output_bytes for layer in layers[:-1]]) * _seconds_per_sent_byte(job)
     work_s = np.array([layer.seconds for layer in weighed])
-    return _fitting(job, lambda too_full: balance(work_s, send_s - send_s.min(), chunks, too_full), cut_at)
+    return _fitting(job, partial(_best_cuts, job, work_s, send_s), cut_at, notes)
+
+
+def _best_cuts(job: Job, work_s: Floats, send_s: Floats, budgets: Budgets | None) -> list[int]:
+    """How much of a send is exposed depends on the cut, so cuts for several shares of it are compared."""
+    layout, extra_s = job.layout, send_s - send_s.min()
+    if not (job.overlap_sends and extra_s.any()):
+        return balance(work_s, extra_s, layout.chunks, budgets)
+    in_flight = most_in_flight(layout.schedule, layout.schedule.shortened(layout.position(0)))
+
+    def step_s(cuts: list[int]) -> float:
+        chunks_s, sends_s = np.add.reduceat(work_s, [0, *cuts]), send_s[np.array(cuts) - 1]
+        round_trip_s = work_s.sum() + 2 * sends_s.sum()
+        period_s = max(chunks_s.max(), sends_s.max(), round_trip_s / in_flight) * layout.virtual_stages
+        return float(round_trip_s + (layout.micro_batches - 1) * period_s)
+
+    candidates = (balance(work_s, share * extra_s, layout.chunks, budgets) for share in _EXPOSED_SHARES)
+    return min(filter(None, candidates), key=step_s, default=[])
 
 
 def _fitting(
-    job: Job, best_cuts: Callable[[Budgets | None], list[int]], cut_at: Callable[[list[int]], Job]
+    job: Job,
+    best_cuts: Callable[[Budgets | None], list[int]],
+    cut_at: Callable[[list[int]], Job],
+    notes: Notes,
 ) -> Job:
     """The best cut; or if a stage overflows, the best in which its chunks weigh that much less, and so on."""
     cuts = best_cuts(None)
@@ -72,6 +96,8 @@ def _fitting(
         timeline = MemoryTimeline(current)
         excess = [timeline.needed_bytes(stage) - job.gpu.memory_bytes for stage in range(layout.pipeline)]
         if max(excess) <= 0:
+            if current is not fastest:
+                notes.warn("The pipeline's fastest cut does not fit in memory, so it is cut where it does.")
             return current
         budgets = budgets or Budgets(_weights(job), np.full(layout.chunks, np.inf))
         for stage in (stage for stage in range(layout.pipeline) if excess[stage] > 0):

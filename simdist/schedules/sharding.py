@@ -67,7 +67,9 @@ class Sharding:
         for slot, (one, index) in enumerate(slots):
             if one in reducing:
                 for bucket in layer_buckets(one, index):
-                    self._scatter(builder, bucket, one.reached(index + 1))
+                    scattered = self._scatter(builder, bucket, one.reached(index + 1))
+                    if scattered and not self.job.gradients.overlap:
+                        one.insert(index + 1, wait("wait for gradients", "gradient_sync", scattered))
             if slot + ahead + 1 < len(slots):
                 gather_for(slot + ahead + 1, one.reached(index + 1))
         self._update(builder)

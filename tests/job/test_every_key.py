@@ -22,6 +22,7 @@ THIN = {"cluster.nodes": 4, "cluster.network": {"oversubscription": 16, "nodes_p
 TENSOR = {"parallel.tensor": 2}
 PIPELINE = {"parallel.pipeline": 2}
 FSDP = {"sync.sharding": "zero3"}
+LORA = {"training.lora_rank": 8}
 SERVERS = TCP | {"sync.kind": "ps"}
 BOUNDED = CNN | {"cluster.gpus_per_node": 2, "sync": {"kind": "ps", "mode": "bounded", "staleness": 0}}
 LOCAL = {"sync.kind": "local-sgd"}
@@ -94,6 +95,12 @@ TRIALS = {
     "software.year": (2021, {}),
     "software.attention": ("standard", {}),
     "software.compiled": (True, {}),
+    "software.model_code": ("transformers", {}),
+    "software.fused_loss": (True, {}),
+    "software.fused_kernels": (True, {"model.gated": True}),
+    "software.fused_optimizer": (False, {}),
+    "software.keeps_outputs": (True, {}),
+    "software.expert_dispatch": ("deepep", {"model.experts": 8, "parallel.expert": 8}),
     "software.launcher": ("per-job", {}),
     "training.micro_batch": (2, {}),
     "training.global_batch": (64, {}),
@@ -102,6 +109,16 @@ TRIALS = {
     "training.seq_len": (512, {}),
     "training.target_len": (512, T5),
     "training.lora_rank": (8, {}),
+    "training.lora_targets": ("qv", LORA),
+    "training.lora_dropout": (0.05, LORA),
+    "training.autocast": (True, LORA),
+    "training.base_weights": ("nf4", LORA),
+    "training.kbit_upcast": ("autocast", LORA | {"training.base_weights": "nf4"}),
+    "training.master_weights": ("none", {}),
+    "training.optimizer_in_backward": (True, {"training.seq_len": 64}),
+    "training.recompute_layers": (2, {}),
+    "training.offload_weights": (True, {}),
+    "training.offload_activations": (True, {}),
     "training.precision": ("fp32", {}),
     "training.optimizer": ("lamb", {}),
     "training.recompute": ("selective", {}),
@@ -127,6 +144,7 @@ TRIALS = {
     "sync.priority": (True, CNN | TCP),
     "sync.every_pass": (True, {"training.accumulation": 2}),
     "sync.sharding": ("zero1", {}),
+    "sync.keep_gradients": (True, FSDP | {"training.accumulation": 2}),
     "sync.shard_group": (4, FSDP),
     "sync.prefetch": (0, FSDP),
     "sync.servers": (1, SERVERS),
@@ -174,7 +192,12 @@ PLAN_TRIALS = {
     "plan.max_gpus": (4, PLANNED | {"plan": {"layout": "written"}}),
     "plan.layout": (
         "best",
-        PLANNED | {"plan": {"layout": "written", "gpus": [4]}, "training.micro_batch": 1},
+        PLANNED
+        | {
+            "plan": {"layout": "written", "gpus": [4]},
+            "training.micro_batch": 1,
+            "training.recompute": "full",
+        },
     ),
     "plan.keep": (
         ["micro_batch"],

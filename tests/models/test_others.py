@@ -66,7 +66,7 @@ def test_the_lstm_does_six_flops_per_weight_and_token():
 
 def test_the_lstm_holds_three_copies_of_its_logits_at_the_peak():
     head = LSTM.layers(LayerConfig(micro_batch=128, seq_len=35))[-1]
-    assert head.saved_bytes + head.working_bytes == pytest.approx(3 * 128 * 35 * 200_000 * 4, rel=0.01)
+    assert head.memory.forward.peak["logits"] == pytest.approx(3 * 128 * 35 * 200_000 * 4, rel=0.01)
 
 
 def test_an_endless_unroll_is_refused():

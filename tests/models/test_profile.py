@@ -99,7 +99,7 @@ def test_listed_gradients_become_tensors_and_the_rest_is_frozen(read):
 def test_measured_activations_are_interpolated(read):
     profile = read("2,1,2,4,80,200,20", "6,1,2,4,80,600,60", extra=",saved_bytes,working_bytes")
     (layer,) = profile.layers(LayerConfig(3))
-    assert (layer.saved_bytes, layer.working_bytes) == (300, 30)
+    assert (layer.saved_bytes, layer.memory.forward.peak_bytes) == (300, 330)
 
 
 @pytest.mark.parametrize(

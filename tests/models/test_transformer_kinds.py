@@ -69,8 +69,8 @@ def test_more_norms_move_more_bytes():
     saved = [
         blocks(replace(PLAIN, own_style=replace(LLAMA_STYLE, norms=n)))[0].saved_bytes for n in (1, 2, 4)
     ]
-    one_norm = 3 * TOKENS * HIDDEN * 4
-    assert saved == [saved[0], saved[0] + one_norm, saved[0] + 3 * one_norm]
+    stream = TOKENS * HIDDEN * 4  # a norm saves its input and its normed values; a product, its result
+    assert saved == [saved[0], saved[0] + 3 * stream, saved[0] + 7 * stream]
 
 
 def test_a_decoder_attends_to_its_encoder_and_passes_its_output_on():

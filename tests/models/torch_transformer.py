@@ -8,14 +8,18 @@ FlopCounterMode = pytest.importorskip("torch.utils.flop_counter").FlopCounterMod
 
 
 class Adapted(nn.Module):
-    def __init__(self, frozen, rank):
+    """With an adapter for each of the matrices that are joined in `frozen`."""
+
+    def __init__(self, frozen, rank, widths):
         super().__init__()
         self.frozen = frozen
-        self.down = nn.Linear(frozen.in_features, rank, bias=False)
-        self.up = nn.Linear(rank, frozen.out_features, bias=False)
+        self.adapters = nn.ModuleList(
+            nn.Sequential(nn.Linear(frozen.in_features, rank, bias=False), nn.Linear(rank, width, bias=False))
+            for width in widths
+        )
 
     def forward(self, x):
-        return self.frozen(x) + self.up(self.down(x))
+        return self.frozen(x) + torch.cat([adapter(x) for adapter in self.adapters], dim=-1)
 
 
 def norm(shape):
@@ -79,8 +83,12 @@ class Decoder(nn.Module):
             self.head.weight = self.words.weight
         if lora_rank:
             self.requires_grad_(False)
-            for _, half in self.halves:
-                half.inward, half.outward = Adapted(half.inward, lora_rank), Adapted(half.outward, lora_rank)
+            qkv = [heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+            for index, (_, half) in enumerate(self.halves):
+                half.inward = Adapted(
+                    half.inward, lora_rank, [shape.ffn] * (1 + shape.gated) if index % 2 else qkv
+                )
+                half.outward = Adapted(half.outward, lora_rank, [shape.hidden])
 
     def forward(self, tokens):
         # With a frozen embedding too, as fine-tuning libraries arrange so that checkpointing works.

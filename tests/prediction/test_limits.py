@@ -38,7 +38,7 @@ TOO_LARGE = [
     (
         limits.WIRING,
         predict,
-        DEEP | {"cluster.nodes": 2**15, "parallel.pipeline": 256, "training.offload": True},
+        DEEP | {"cluster.nodes": 2**15, "parallel.pipeline": 256, "sync.kind": "ps"},
     ),
     (limits.EXACT_LAYER_PASSES, partial(predict, exact=True), MANY_PASSES | {"cluster.nodes": 100}),
     (limits.PREDICTIONS, partial(scaling_curve, gpus=[8], compare=True), RESNET | QUESTIONS),

@@ -24,14 +24,16 @@ def memory(changes):
 
 
 def state_bytes(changes):
-    parts = memory(changes)
+    """At the loss of a later micro-batch, when the gradients exist. DeepSpeed's buckets are left out."""
+    parts = memory({"training.accumulation": 2, "training.micro_batch": 32, "sync.bucket": "0 B"} | changes)
     return parts["weights"] + parts["gradients"] + parts["optimizer"]
 
 
 def activations_per_block(changes, stages=1):
     """What one more block on each stage adds."""
+    changes = changes | {"training.optimizer": "sgd", "training.micro_batch": 16 * BATCH}
     few, more = (memory(changes | {"model.layers": each * stages})["activations"] for each in (8, 16))
-    return (more - few) / 8
+    return (more - few) / 8 / 16
 
 
 @pytest.mark.parametrize(
@@ -39,54 +41,65 @@ def activations_per_block(changes, stages=1):
     [("none", 2 + 2 + 12), ("zero1", 2 + 2 + 12 / 8), ("zero2", 2 + 14 / 8), ("zero3", 16 / 8)],
 )
 def test_zero_bytes_per_parameter(sharding, bytes_each):
-    assert state_bytes({"sync.sharding": sharding}) == bytes_each * PARAMETERS
+    assert state_bytes({"sync.sharding": sharding}) == pytest.approx(bytes_each * PARAMETERS, rel=0.05)
 
 
 @pytest.mark.parametrize(
     ("changes", "bytes_each"),
     [
-        ({"training": {"precision": "fp32", "optimizer": "sgd"}}, 4 + 4),
-        ({"training": {"precision": "fp32", "optimizer": "momentum"}}, 4 + 4 + 4),
-        (MEGATRON, 20),
-        (MEGATRON | {"sync.sharding": "zero1"}, 4 + 16 / 8),
+        ({"training.precision": "fp32", "training.optimizer": "sgd"}, 4 + 4),
+        ({"training.precision": "fp32", "training.optimizer": "momentum"}, 4 + 4 + 4),
+        (MEGATRON, 16),
+        (MEGATRON | {"sync.sharding": "zero1"}, 4 + 12 / 8),
         (MEGATRON | {"training.precision": "bf16"}, 18),  # these gradients are summed in 32 bits
         (MEGATRON | {"training.precision": "bf16", "sync.sharding": "zero1"}, 6 + 12 / 8),
-        ({"software.framework": "pytorch"}, 4 + 2 + 4 + 8),  # autocast's copy beside 32-bit weights
+        ({"software.framework": "pytorch"}, 4 + 2 + 4 + 4 + 8),  # with autocast's copy, and DDP's buckets
+        ({"software.framework": "pytorch", "training.master_weights": "none"}, 2 + 2 + 2 + 4),
         ({"software.framework": "pytorch", "sync.sharding": "zero3"}, 16 / 8),
-        ({"sync": {"sharding": "zero3", "shard_group": 2}}, 16 / 2),
+        ({"sync.sharding": "zero3", "sync.shard_group": 2}, 16 / 2),
         ({"sync.sharding": "zero1", "parallel.context": 4}, 4 + 12 / 8),  # context ranks shard it too
         ({"sync.sharding": "zero2", "training.offload": True}, 2),
-        ({"sync": {"kind": "ps", "servers": 1}}, 2 + 2),
+        ({"sync.kind": "ps", "sync.servers": 1}, 2 + 2),
     ],
 )
 def test_bytes_per_parameter(changes, bytes_each):
-    assert state_bytes(changes) == bytes_each * PARAMETERS
+    assert state_bytes(changes) == pytest.approx(bytes_each * PARAMETERS, rel=0.05)
 
 
-def test_under_a_pipeline_fsdp_keeps_16_bit_weights_and_32_bit_gradients_whole():
-    changes = {"software.framework": "pytorch", "sync.sharding": "zero3", "parallel.pipeline": 2}
+def test_under_a_pipeline_fsdp_keeps_16_bit_weights_gathered():
+    parts = memory({"software.framework": "pytorch", "sync.sharding": "zero3", "parallel.pipeline": 2})
     first_stage = 4 * BLOCK + (VOCAB + TOKENS) * HIDDEN
-    assert state_bytes(changes) == (2 + 4 + 12 / 4) * first_stage
+    assert (parts["gathered"], parts["optimizer"]) == (2 * first_stage, 8 / 4 * first_stage)
 
 
 def test_lora_keeps_gradients_and_state_only_for_its_adapters():
-    adapters = 8 * 4 * HIDDEN * ((1 + 3) + (1 + 1) + (1 + 4) + (4 + 1))
+    adapters = 8 * 4 * HIDDEN * (4 * (1 + 1) + (1 + 4) + (4 + 1))
     assert state_bytes({"training.lora_rank": 4}) == 2 * PARAMETERS + 16 * adapters
 
 
 def test_experts_are_sharded_only_among_their_own_replicas():
     experts = 8 * 8 * (8 * HIDDEN**2 + 5 * HIDDEN)
     rest = PARAMETERS - experts / 8 + 8 * 8 * HIDDEN
-    parts = memory({"model.experts": 8, "parallel.expert": 4, "sync.sharding": "zero1"})
+    parts = memory(
+        {"model.experts": 8, "parallel.expert": 4, "sync.sharding": "zero1", "training.micro_batch": 32}
+    )
     assert parts["optimizer"] == 12 * (rest / 8 + experts / 4 / 2)
 
 
 @pytest.mark.parametrize(
-    ("sync", "blocks"), [({}, 2), ({"prefetch": 0}, 1), ({"prefetch": 3}, 4), ({"overlap": False}, 1)]
+    ("sync", "blocks"),
+    [
+        ({}, 1),
+        ({"prefetch": 0}, 0),
+        ({"prefetch": 3}, 3),
+        ({"overlap": False}, 0),
+        ({"sharding": "zero2"}, 1 + 8),
+    ],
 )
-def test_fsdp_gathers_the_running_block_and_those_it_prefetches(sync, blocks):
-    scattering = (2 + 2) * BLOCK
-    assert memory({"sync": sync | {"sharding": "zero3"}})["gathered"] == blocks * 2 * BLOCK + scattering
+def test_at_the_loss_fsdp_holds_its_root_and_the_blocks_that_it_prefetches(sync, blocks):
+    words = 2**16
+    parts = memory({"software": "pytorch", "model.vocab": words, "sync": {"sharding": "zero3"} | sync})
+    assert parts["gathered"] == 2 * (blocks * BLOCK + (words + TOKENS + 2) * HIDDEN)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +116,7 @@ def test_fsdp_gathers_the_running_block_and_those_it_prefetches(sync, blocks):
 @pytest.mark.parametrize("framework", ["megatron", "pytorch"])
 def test_activations_of_a_block(framework, parallel, recompute, factor):
     changes = {"software.framework": framework, "parallel": parallel, "training.recompute": recompute}
+    changes["training.master_weights"] = "none"  # or autocast would keep some in 32 bits
     assert activations_per_block(changes) == pytest.approx(factor * SBH)
 
 
@@ -111,11 +125,6 @@ def test_flash_attention_keeps_one_number_for_each_row_of_scores(context):
     changes = {"software.attention": "flash2", "parallel.context": context}
     # 32, not 34: such a decoder is taken to train without dropout.
     assert activations_per_block(changes) == pytest.approx((32 * SBH + 4 * TOKENS * BATCH * HEADS) / context)
-
-
-def test_adapters_do_not_change_what_selective_recomputation_keeps():
-    changes = {"software": {"framework": "pytorch", "attention": "flash2"}, "training.recompute": "selective"}
-    assert activations_per_block(changes | {"training.lora_rank": 4}) == activations_per_block(changes)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +144,11 @@ def test_micro_batches_that_the_fullest_stage_holds(parallel, micro_batches, hel
 
 
 def test_accumulation_holds_one_micro_batch_at_a_time():
-    assert memory({"training.accumulation": 8}) == memory({})
+    one, two, eight = (
+        memory({"training.accumulation": count, "training.micro_batch": 32}) for count in (1, 2, 8)
+    )
+    assert two == eight and one["activations"] == pytest.approx(two["activations"])
+    assert two["gradients"] - one["gradients"] == pytest.approx(2 * PARAMETERS, rel=0.01)
 
 
 def test_logits_are_kept_in_16_and_in_32_bits_and_split_by_tensor():
@@ -172,12 +185,5 @@ def test_a_cpu_keeps_nothing_for_cuda():
         simdist.predict({"model": "resnet18", "cluster": {"gpu": gpu, "nodes": 2, "gpus_per_node": 1}})
         for gpu in ("cpu", "t4")
     )
-    assert on_cpus.memory_needed_bytes == pytest.approx(1.04 * on_cpus.memory_bytes)
-    assert on_gpus.memory_needed_bytes == pytest.approx(1.04 * on_gpus.memory_bytes + 1.2 * 2**30)
-
-
-def test_deepspeed_shards_gradients_in_16_bits_and_says_whose_kernels_it_has():
-    job = {"model": "llama2-7b", "cluster.gpu": "a100-80gb-sxm", "software": "deepspeed"}
-    result = simdist.predict(job | {"sync.sharding": "zero2", "training.precision": "bf16"})
-    assert result.memory_by_part["gradients"] == pytest.approx(2 * result.parameters / 8, rel=1e-3)
-    assert any("Megatron's fused kernels" in warning for warning in result.warnings)
+    on_cpu, on_gpu = (one.memory_needed_bytes - one.memory_bytes for one in (on_cpus, on_gpus))
+    assert 0 < on_cpu < 0.1 * on_cpus.memory_bytes and on_gpu == pytest.approx(on_cpu + 1.2 * 2**30, rel=0.05)

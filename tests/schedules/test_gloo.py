@@ -11,7 +11,9 @@ ON_CPUS = {"cluster.gpu": "cpu", "cluster.nodes": 2, "training.optimizer": "sgd"
 
 @pytest.mark.parametrize(("transport", "scatter_s"), [("nccl", 0.75), ("gloo", 1.5)])
 def test_its_reduce_scatter_is_a_whole_all_reduce(run, transport, scatter_s):
-    result = run({"sync.sharding": "zero1", "sync.overlap": False, "sync.transport": transport})
+    result = run(
+        {"software": "other", "sync.sharding": "zero1", "sync.overlap": False, "sync.transport": transport}
+    )
     assert result.step_s == near(COMPUTE_S + scatter_s + 0.75)
 
 

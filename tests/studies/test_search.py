@@ -110,12 +110,13 @@ def test_no_layout_is_passed_over_that_would_change_the_lead(seed):
 
 
 def test_the_simplest_wins_a_tie_and_you_are_told_to_keep_yours():
-    result = simdist.search(CNN, top=2, workers=1)
-    sharded = simdist.predict(CNN | {"sync.sharding": "zero2"})
+    job = CNN | {"software": "other"}
+    result = simdist.search(job, top=2, workers=1)
+    sharded = simdist.predict(job | {"sync.sharding": "zero2"})
     assert sharded.step_s < result.winner.step_s < 1.02 * sharded.step_s
     assert (result.winner.layout()["sharding"], result.winner.layout()["recompute"]) == ("none", "none")
     assert "Your own layout is the winner" in str(result)
-    assert "Keep your own layout" in str(simdist.search(CNN | {"sync.sharding": "zero2"}, top=1, workers=1))
+    assert "Keep your own layout" in str(simdist.search(job | {"sync.sharding": "zero2"}, top=1, workers=1))
 
 
 def test_a_search_that_runs_out_of_simulations_says_so():
@@ -214,9 +215,9 @@ def test_layouts_are_those_that_their_framework_can_run():
     assert {one[1] for one in free if one[0] == "megatron"} <= {"1f1b", "interleaved"}
     assert {one[2] for one in offered("megatron")} == {"none", "zero1"}
     assert offered({"framework": "megatron", "year": 2021}) == {("megatron", "1f1b", "none", False)}
-    assert {one[2] for one in offered("pytorch")} == {"none", "zero2", "zero3"}
-    kept = choices(DECODER, {"software": "pytorch", "sync.sharding": "zero1"}, ["sharding"])
-    assert {c.sharding for c in kept} == {"zero1"}
+    assert {one[2] for one in offered("pytorch")} == {"none", "zero1", "zero2", "zero3"}
+    kept = choices(DECODER, {"software": "megatron", "sync.sharding": "zero2"}, ["sharding"])
+    assert {c.sharding for c in kept} == {"zero2"}
     assert {one[:3] for one in offered("mxnet")} == {("mxnet", "1f1b", "none")}
 
 
