@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
 from simdist.formatting import counted, uncapitalised
-from simdist.scenario.schema import is_32_bit
+from simdist.scenario.schema import USUAL_GPUS_PER_NODE, is_32_bit
 from simdist.studies.explain.case import Case, Changes, Remedies, Remedy, batches, rebatched, relaid
 
 Ladder = Callable[[Case], Remedies]  # one way to save memory, from its mildest form up
@@ -26,26 +26,33 @@ _OFFLOAD_ACTIVATIONS = Remedy("Offload activations to the host", {"training.offl
 
 
 def memory_remedies_for(case: Case, *, keep_layout: bool = False) -> list[Remedy]:
-    """The first rung of each ladder that fits. Until one is free, the others on top of more and more savings.
+    """The first rung of each ladder that fits. If none is free, also those that fit on top of free savings.
 
     With `keep_layout`, the GPUs, degrees, batch, sharding and recomputation stay as they are.
     """
     ladders = _SAVINGS if keep_layout else (*_SAVINGS, *_LAYOUTS)
-    free = [FUSED_LOSS, FUSED_KERNELS, FUSED_OPTIMIZER]
-    if not keep_layout:
-        free += [_RECOMPUTE, rebatched(case, 1), *[_SHARD] * (case.job.layout.data > 1)]
-    free = [one for one in (*free, _OFFLOAD_ACTIVATIONS) if _applies(case, one)]
-    fitting: dict[Ladder, Remedy] = {}
-    for count in range(len(free) + 1):
-        base = case.if_possible(_together(free[:count]).changes)
-        for ladder in (one for one in ladders if base and one not in fitting):
-            assert base
-            rungs = ([*free[:count], rung] for rung in ladder(base) if _applies(base, rung))
-            if steps := next((steps for steps in rungs if _fits(case, steps)), None):
-                fitting[ladder] = _together(_fewest(case, steps))
-        if any(one.kind == "setting" for one in fitting.values()):
-            break
-    return list({repr(sorted(one.changes.items())): one for one in fitting.values()}.values())
+    remedies = _first_that_fit(case, ladders, [])
+    if not any(one.kind == "setting" for one in remedies):
+        free = [FUSED_LOSS, FUSED_KERNELS, FUSED_OPTIMIZER]
+        if not keep_layout:
+            free += [_RECOMPUTE, rebatched(case, 1), *[_SHARD] * (case.job.layout.data > 1)]
+        free = [one for one in (*free, _OFFLOAD_ACTIVATIONS) if _applies(case, one)]
+        if _fits(case, free):  # then only some of them are tried with each ladder
+            remedies.append(_together(enough := _fewest(case, free)))
+            free = enough[:-1]
+        remedies += _first_that_fit(case, ladders, free) if free else []
+    return list({repr(sorted(one.changes.items())): one for one in remedies}.values())
+
+
+def _first_that_fit(case: Case, ladders: Sequence[Ladder], beside: list[Remedy]) -> list[Remedy]:
+    """Each with as few of the savings `beside` it as it needs."""
+    if not (base := case.if_possible(_together(beside).changes)):
+        return []
+    firsts = (
+        next((rung for rung in ladder(base) if _applies(base, rung) and _fits(case, [*beside, rung])), None)
+        for ladder in ladders
+    )
+    return [_together(_fewest(case, [*beside, rung])) for rung in firsts if rung]
 
 
 def _applies(case: Case, remedy: Remedy) -> bool:
@@ -69,7 +76,7 @@ def _fits(case: Case, steps: Sequence[Remedy]) -> bool:
 
 def _fewest(case: Case, steps: list[Remedy]) -> list[Remedy]:
     """Without the savings that it fits without. The later ones cost more, and so go first."""
-    for step in reversed(steps[:-1]):
+    for step in reversed(steps):
         if _fits(case, fewer := [one for one in steps if one is not step]):
             steps = fewer
     return steps
@@ -173,8 +180,11 @@ def _deeper(case: Case, axis: str) -> Remedies:
 
 def _more_gpus(case: Case, times: int) -> Changes:
     cluster = case.filled.cluster
-    if cluster.nodes == 1 and (gpus := (cluster.gpus_per_node or 1) * times) <= 8:
+    gpus = (cluster.gpus_per_node or 1) * times
+    if cluster.nodes == 1 and gpus <= USUAL_GPUS_PER_NODE:
         return {"cluster.gpus_per_node": gpus}
+    if cluster.nodes == 1 and gpus % USUAL_GPUS_PER_NODE == 0 and gpus // times < USUAL_GPUS_PER_NODE:
+        return {"cluster.gpus_per_node": USUAL_GPUS_PER_NODE, "cluster.nodes": gpus // USUAL_GPUS_PER_NODE}
     return {"cluster.nodes": cluster.nodes * times}
 
 

@@ -185,7 +185,7 @@ def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
     if own.memory_needed_bytes > own.memory_capacity_bytes:
         yield (
             f"But it does not fit: the fullest GPU needs {needed} of its {capacity}. "
-            f"The peak comes in {own.memory_peak}, and its largest part is the {part}, at {largest}."
+            f"It peaks during {own.memory_peak}, and its largest part is the {part}, at {largest}."
         )
     else:
         yield f"But it does not fit: offloading needs {offloaded} of a node's {ram} of RAM."

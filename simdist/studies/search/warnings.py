@@ -10,7 +10,7 @@ from simdist.job.memory import MemoryUse
 from simdist.models.convnet import ConvNet
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.scenario.loading import override
-from simdist.studies.explain.case import Case
+from simdist.studies.explain.case import Case, Remedy
 from simdist.studies.explain.memory_remedies import memory_remedies_for
 from simdist.studies.search.branch_and_bound import Ranking, timed_frameworks
 from simdist.studies.search.choice import Choice, sketched
@@ -116,11 +116,16 @@ def _how_near(case: Case) -> str:
     needed, capacity = (format_size(size, binary=True) for size in sizes)
     miss = f"The nearest ({layout_in_words(case.filled)}) needs {needed} of a {what}'s {capacity}"
     ways = sorted(memory_remedies_for(case, keep_layout=True), key=lambda one: one.kind != "setting")
-    keys = (
-        " and ".join(f"{key}={str(value).lower()}" for key, value in case.needed(one.changes).items())
-        for one in ways
+    return (
+        f"{miss}. It would fit with {'; or with '.join(_in_keys(case, one) for one in ways)}"
+        if ways
+        else miss
     )
-    return f"{miss}. It would fit with {'; or with '.join(keys)}" if ways else miss
+
+
+def _in_keys(case: Case, remedy: Remedy) -> str:
+    keys = " and ".join(f"{key}={str(value).lower()}" for key, value in case.needed(remedy.changes).items())
+    return keys + ", which changes the mathematics" * (remedy.kind == "mathematics")
 
 
 def _nearest_miss(ranking: Ranking) -> Choice | None:
