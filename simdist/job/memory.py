@@ -230,8 +230,8 @@ class MemoryTimeline:
         job, gradients = self.job, self._gradients
         if gradients.stay_as_they_come or gradients.has_sums_ready or job.update.in_backward:
             return []
-        whole, shard = (size * job.numerics.gradient_bytes for size in (held.trained, held.updated))
-        shard *= not job.offloads_gradients
+        whole = held.trained * self._reduced_bytes
+        shard = held.updated * job.numerics.gradient_bytes * (not job.offloads_gradients)
         if job.syncs_every_pass:  # a later pass fills a second shard, unless FSDP adds as it goes
             return [("gradients", shard * (first or not self._has_root))]
         return [("gradients", whole * (first - last) + shard * last)]
@@ -269,7 +269,13 @@ class MemoryTimeline:
         return Footprint.of(changes, _UPDATE)
 
     def _scatter_bytes(self, layer: TimedLayer) -> float:
-        return self._held(layer).trained * self.job.numerics.gradient_bytes
+        return self._held(layer).trained * self._reduced_bytes
+
+    @cached_property
+    def _reduced_bytes(self) -> int:
+        """Of a gradient until it is scattered. Sending it in 16 bits is FSDP's `reduce_dtype`."""
+        numerics = self.job.numerics
+        return numerics.layer_bytes if self._gradients.codec.kind == "fp16" else numerics.gradient_bytes
 
     @cached_property
     def _has_root(self) -> bool:
