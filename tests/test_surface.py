@@ -32,7 +32,7 @@ OTHER_NAMES = {"Prediction", "ScenarioError", "SimulationError", "__version__"}
 JOB, OUT, CORES = "--model --gpu --preset --gpus --set", "-o --out --force", "--workers --scheduler"
 COMMANDS = {
     "": "--version",
-    "predict": f"{JOB} --compare --exact --json --csv --plot --force",
+    "predict": f"{JOB} --compare --exact --json --csv --plot --plot-memory --force",
     "explain": f"{JOB} --efficiency --trace --plot --force --json",
     "sweep": f"{JOB} --vary --compare --json --csv {OUT} {CORES}",
     "search": f"{JOB} --keep --top --simulations --json --csv {OUT} {CORES}",
@@ -50,8 +50,8 @@ COMMANDS = {
 
 RESULTS = {
     "prediction": "gpus parameters step_s step_s_low step_s_high samples_per_s tokens_per_s tflops_per_gpu "
-    "mfu breakdown_s bottleneck memory_bytes memory_by_part memory_needed_bytes memory_capacity_bytes fits "
-    "run warnings assumed scenario to_dict",
+    "mfu breakdown_s bottleneck memory_bytes memory_by_part memory_peak memory_needed_bytes "
+    "memory_capacity_bytes host_memory_bytes host_capacity_bytes fits run warnings assumed scenario to_dict",
     "explanation": "prediction summary healthy efficiency parts limit fixes to_dict",
     "part": "cause resource seconds busy",
     "fix": "action kind changes gain prediction",

@@ -1,5 +1,6 @@
 """`simdist predict`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,14 +10,15 @@ import typer
 from simdist.cli import arguments
 from simdist.cli.arguments import loaded, overriding
 from simdist.cli.running import remark
-from simdist.errors import ScenarioError
+from simdist.errors import ScenarioError, refusal
 from simdist.files.writing import check_page_output
+from simdist.prediction.predict import Prediction
 from simdist.scenario.loading import input_files
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
 from simdist.studies.scaling import Curve, scale, to_dicts, to_rows
 from simdist.views.curves import comparison_view, curve_view
-from simdist.views.prediction import name_of, prediction_view
+from simdist.views.prediction import fit_lines, name_of, prediction_view, small_print_notes, unseen_warnings
 from simdist.views.terminal import as_csv, as_json, show
 
 _PLOTTED_HALVINGS = 6
@@ -26,6 +28,10 @@ Exact = Annotated[bool, typer.Option("--exact", help="Simulate every rank, foldi
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each size.")]
 Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="OUT.html", help="Plot the curve as a web page.")
+]
+PlotMemory = Annotated[
+    Path | None,
+    typer.Option("--plot-memory", metavar="OUT.html", help="Plot memory over the step as a web page."),
 ]
 
 
@@ -41,15 +47,18 @@ def predict(
     json: arguments.Json = False,
     csv: Csv = False,
     plot: Plot = None,
+    plot_memory: PlotMemory = None,
     force: arguments.Force = False,
 ) -> None:
     """Predict step time, throughput and memory, at one size or along a curve."""
     with overriding(assignments, model=model, gpu=gpu, preset=preset) as overrides:
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
         arguments.check_one_format(json=json, csv=csv)
+        if plot_memory:
+            _check_memory_plot(plot_memory, plot, is_one_job=not compare and len(sizes or ()) <= 1)
         with loaded(file, overrides) as scenario:
-            if plot:
-                check_page_output(plot, force=force, inputs=input_files(scenario))
+            for out in filter(None, (plot, plot_memory)):
+                check_page_output(out, force=force, inputs=input_files(scenario))
             curves = scale(scenario, sizes, compare=compare, exact=exact)
             _print(curves, json=json, csv=csv, as_list=compare or sizes is not None)
             _refuse_if_nothing_works(curves)
@@ -58,7 +67,16 @@ def predict(
                     curves if sizes else scale(scenario, _halvings(curves), compare=compare, exact=exact)
                 )
                 _write_plot(plotted, plot)
+            if plot_memory:
+                _write_memory_plot(curves[0].points[0].prediction, plot_memory)
         _remark_on_comparison(scenario, overrides, compare)
+
+
+def _check_memory_plot(path: Path, plot: Path | None, *, is_one_job: bool) -> None:
+    if not is_one_job:
+        raise refusal("--plot-memory", "it draws one job; give at most one size, and no --compare")
+    if plot and os.path.realpath(plot) == os.path.realpath(path):
+        raise refusal("--plot-memory", f"{path} is also the file of --plot")
 
 
 def _print(curves: Sequence[Curve], *, json: bool, csv: bool, as_list: bool) -> None:
@@ -93,6 +111,18 @@ def _write_plot(curves: Sequence[Curve], path: Path) -> None:
     from simdist.views.figures.curves import plot_page  # plotly is slow to load
 
     arguments.write(path, plot_page(curves, _name(curves)))
+
+
+def _write_memory_plot(prediction: Prediction, path: Path) -> None:
+    from simdist.views.figures.memory import memory_timeline_figure
+    from simdist.views.page import page, table_rows
+
+    caption = " ".join(line.plain for line in fit_lines(prediction))
+    notes = small_print_notes(prediction.assumed, unseen_warnings(prediction), ())
+    below = f'<table class="notes">{table_rows(notes)}</table>'
+    arguments.write(
+        path, page(name_of(prediction), caption, memory_timeline_figure(prediction), "memory", below)
+    )
 
 
 def _name(curves: Sequence[Curve]) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from simdist.errors import LayoutError, Problem, in_one_line
 from simdist.job.what_if import resized
+from simdist.models.footprint import PARTS
 from simdist.prediction.arguments import at_size, opened
 from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
 from simdist.prediction.draws import check_repeats
@@ -28,9 +29,14 @@ MEASURES = (
     "mfu",
     "memory_bytes",
     "memory_needed_bytes",
+    "memory_capacity_bytes",
+    "memory_peak",
+    "host_memory_bytes",
+    "host_capacity_bytes",
     "fits",
     "bottleneck",
 )
+PART_COLUMNS: dict[str, str] = {part: f"memory_{part}_bytes" for part in PARTS}
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class Point:
         row: dict[str, Any] = {"gpus": self.gpus, "speedup": self.speedup, "efficiency": self.efficiency}
         row |= {name: getattr(self.prediction, name) for name in MEASURES}
         row |= {f"{cause}_s": seconds for cause, seconds in self.prediction.breakdown_s.items()}
+        row |= {PART_COLUMNS[part]: size for part, size in self.prediction.memory_by_part.items()}
         row |= self.prediction.run.to_row() if self.prediction.run else {}
         return row | {"warnings": " | ".join(self.prediction.warnings)}
 

@@ -26,7 +26,7 @@ from simdist.files.versions import SWEEP
 from simdist.files.writing import HOW_TO_FORCE, check_output, check_suffix, write_whole, writing
 from simdist.formatting import shown
 from simdist.prediction.bottleneck import CAUSE_NAMES
-from simdist.studies.scaling import MEASURES
+from simdist.studies.scaling import MEASURES, PART_COLUMNS
 
 Row = dict[str, Any]
 _Cells = dict[str, str]
@@ -39,11 +39,12 @@ COLUMNS = (
     "gpus",
     *MEASURES,
     *(f"{cause}_s" for cause in CAUSE_NAMES),
+    *PART_COLUMNS.values(),
     *_OF_A_RUN.split(),
     "warnings",
     "skipped",
 )
-_WHOLE = ("gpus", "memory_bytes", "memory_needed_bytes", "steps", "global_batch")
+_WHOLE = ("gpus", "steps", "global_batch", *(column for column in COLUMNS if column.endswith("_bytes")))
 _ROUNDING = 6e-6  # a little more than keeping six digits can move a number
 _MOST_READINGS = 4096
 _OWN_COLUMNS = (SWEEP.key, "simdist", "point")

@@ -1,5 +1,6 @@
 """Scaling curves, comparisons and sweeps for the terminal, and the notes that go with them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -22,8 +23,9 @@ from simdist.formatting import (
 from simdist.prediction.bottleneck import CAUSES
 from simdist.prediction.predict import DOES_NOT_FIT
 from simdist.prediction.whole_run import Figure
+from simdist.studies.memory_needs import memory_named, memory_needs, unmet_needs
 from simdist.studies.scaling import Curve, Point, Skipped
-from simdist.views.prediction import memory, title, unseen_warnings
+from simdist.views.prediction import memory, title, unseen_warnings, with_meaning
 from simdist.views.quantities import ranged, row_rate, time_unit
 from simdist.views.terminal import Cell, Figures, Note, Paragraphs, labelled, notes_table, text
 
@@ -34,6 +36,7 @@ _Size = tuple[Curve, Point | Skipped]
 
 _SHARE_WORTH_A_COLUMN = 0.02
 _MOST_NOTES = 10
+_BRIEFLY = re.compile(r"^(the|a) | (pass|step|layer)$")  # `the backward pass` becomes `backward`
 
 _SPEED: _Columns = {
     "step": lambda row: format_duration(row["step_s"]),
@@ -55,11 +58,11 @@ def curve_view(curve: Curve) -> Paragraphs:
         for cause, names in CAUSES.items()
         if any(row[f"{cause}_s"] >= _SHARE_WORTH_A_COLUMN * row["step_s"] for row in points)
     }
-    columns: _Columns = {**_SPEED, **_SCALING, "memory": _marked_memory, **shares}
+    columns: _Columns = {**_SPEED, **_SCALING, **_memory_columns(points), **shares}
     rows = ([f"{size.gpus:,}", *_cells(size.to_row(), columns)] for size in curve.sizes)
     return [
         text(title(curve.points[0].prediction), "bold"),
-        Group(Figures(["GPUs", *columns], rows), *_legend(points)),
+        Group(Figures(["GPUs", *columns], rows), _peaks(curve), *_legend(points)),
         _runs([], [((), row) for row in points], _GOODPUT),
         text(curve.verdict, "bold"),
         notes_table(curve_notes([curve])),
@@ -88,7 +91,8 @@ def sweep_view(rows: Sequence[Row]) -> Paragraphs:
     varied = varied_columns(rows[0])
     points = [([_value(row[column]) for column in varied], row) for row in rows]
     columns = _SPEED | (_SCALING if "speedup" in rows[0] else {})
-    columns["memory"] = lambda row: memory(row["memory_needed_bytes"])
+    columns |= _memory_columns(rows)
+    columns["peak in"] = lambda row: _BRIEFLY.sub("", row["memory_peak"])
     columns["bottleneck"] = lambda row: spaced(row["bottleneck"])
     return [
         Group(_table(varied, points, columns), *_legend(rows)),
@@ -188,8 +192,26 @@ def _throughput(size: Point | Skipped) -> Text:
     return _marked(format_number(size.prediction.samples_per_s), size.to_row())
 
 
-def _marked_memory(row: Row) -> Text:
-    return _marked(">" * (row["fits"] is None) + memory(row["memory_needed_bytes"]), row)
+def _memory_columns(rows: Sequence[Row]) -> _Columns:
+    """A GPU's, and a host's if any row offloads."""
+    offloads = any(row.get("host_memory_bytes") for row in rows)
+    return {"memory": partial(_need, "GPU")} | ({"host RAM": partial(_need, "host")} if offloads else {})
+
+
+def _need(holder: str, row: Row) -> Text:
+    need = next((one for one in memory_needs(row) if one.holder == holder), None)
+    if need is None:
+        return text("-", "dim")
+    figure = ">" * (holder == "GPU" and row["fits"] is None) + memory(need.needed_bytes)
+    return text(f"*{figure}", "red") if need.excess_bytes else text(figure)
+
+
+def _peaks(curve: Curve) -> Text:
+    """A curve's table has no room for another column of words."""
+    points = [(curve, point) for point in curve.points]
+    places = by_remark(points, lambda size: [size[1].prediction.memory_peak])
+    each = (f"in {place} {_scope(points, about)}".strip() for place, about in places.items())
+    return text(f"Memory peaks {'; '.join(each)}.", "dim")
 
 
 def _marked(figure: str, row: Row) -> Text:
@@ -197,7 +219,8 @@ def _marked(figure: str, row: Row) -> Text:
 
 
 def _legend(rows: Sequence[Row]) -> list[Text]:
-    return [text("* does not fit in GPU memory", "red")] * any(row.get("fits") is False for row in rows)
+    unmet = [need for row in rows if row.get("fits") is False for need in unmet_needs(row)]
+    return [text(f"* does not fit in {memory_named(unmet, 'or')}", "red")] * bool(unmet)
 
 
 def _spread(rows: Sequence[Row]) -> Text:
@@ -229,7 +252,7 @@ def _assumptions(curves: Sequence[Curve], points: Sequence[_Size]) -> list[str]:
     def of_curve(curve: Curve) -> Iterator[str]:
         assumed = [point.prediction.assumed for point in curve.points]
         for key in dict.fromkeys(chain(*assumed)):
-            values = dict.fromkeys(at_size[key] for at_size in assumed if key in at_size)
+            values = dict.fromkeys(with_meaning(key, at_size[key]) for at_size in assumed if key in at_size)
             yield f"{key}: {', then '.join(values)}"
 
     by_scope = defaultdict(list)

@@ -35,7 +35,7 @@ def explanation_view(explanation: Explanation) -> Paragraphs:
         _parts(explanation),
         _references(explanation) if explanation.references else None,
         *(table for one in explanation.diagnoses if one.candidates for table in _diagnosis(one)),
-        *_fixes(explanation),
+        *fixes_view(explanation),
         _needs(explanation) if explanation.needs else None,
         small_print(prediction.assumed, unseen_warnings(prediction), prediction.factors.values()),
     ]
@@ -133,7 +133,8 @@ def _diagnosis(diagnosis: Diagnosis) -> Iterator[Table]:
         yield wrapping(headers, outcomes, "w" + "n" * len(diagnosis.experiments))
 
 
-def _fixes(explanation: Explanation) -> Paragraphs:
+def fixes_view(explanation: Explanation) -> Paragraphs:
+    """Each fix alone, with its options, and then those that add to each other."""
     unit = "tokens/s" if explanation.prediction.tokens_per_s else "samples/s"
     shown, idle = helpful_and_idle(explanation)
     rows = [(*_outcome(fix), fix.kind, _with_options(fix.action, fix.changes or {})) for fix in shown]

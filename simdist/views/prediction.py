@@ -21,11 +21,21 @@ from simdist.prediction.baselines.findings import Finding
 from simdist.prediction.predict import DOES_NOT_FIT, Prediction
 from simdist.prediction.verdict import verdict
 from simdist.prediction.whole_run import WholeRun, describe_break_even, format_money
+from simdist.studies.memory_needs import MemoryNeed, memory_needs
 from simdist.units import DAY_S
 from simdist.views.quantities import ranged
 from simdist.views.terminal import Cell, Figures, Note, Paragraphs, labelled, notes_table, text
 
 _BAR_WIDTH = 30
+_MEANINGS = {  # of assumed values that do not explain themselves
+    ("software.model_code", "transformers"): "Hugging Face's code",
+    ("software.model_code", "native"): "not Hugging Face's code",
+    ("software.fused_optimizer", "true"): "as adamw_torch_fused",
+    ("software.fused_optimizer", "false"): "for-each, as adamw_torch",
+    ("training.master_weights", "fp32"): "what is trained stays in 32 bits",
+    ("training.master_weights", "none"): "weights and optimizer in 16 bits",
+    ("training.lora_targets", "all-linear"): "adapters on attention and MLP",
+}
 
 
 def prediction_view(prediction: Prediction) -> Paragraphs:
@@ -33,7 +43,7 @@ def prediction_view(prediction: Prediction) -> Paragraphs:
     return [
         Group(heading(prediction), _headline(prediction)),
         _breakdown(prediction),
-        Group(_memory(prediction), _fit(prediction)),
+        Group(_memory(prediction), *fit_lines(prediction)),
         run_view(prediction.run) if prediction.run else None,
         text(verdict([prediction]), "bold"),
         small_print(prediction.assumed, unseen_warnings(prediction), prediction.factors.values()),
@@ -92,8 +102,26 @@ def small_print_notes(
 
 
 def assumed_in_words(assumed: Mapping[str, str]) -> str:
-    """`key: value; key: value`."""
-    return "; ".join(f"{key}: {value}" for key, value in assumed.items())
+    """`key: value; key: value`, each value with its meaning."""
+    return "; ".join(f"{key}: {with_meaning(key, value)}" for key, value in assumed.items())
+
+
+def with_meaning(key: str, value: str) -> str:
+    """An assumed value, followed by what it means if that is not plain."""
+    return f"{value} ({_MEANINGS[key, value]})" if (key, value) in _MEANINGS else value
+
+
+def fit_lines(prediction: Prediction) -> list[Text]:
+    """Whether the job fits on the fullest GPU, and when that peaks; then the host, if it offloads."""
+    gpu, *hosts = memory_needs(prediction)
+    needs, peak = f"needs {gpu.amount}", f"The peak is in {prediction.memory_peak}."
+    if gpu.excess_bytes:
+        line = text(f"Over by {memory(gpu.excess_bytes)}: {needs}. {peak}", "red")
+    elif prediction.scenario.model.parameters:
+        line = text(f"May not fit: {needs} before activations.", "yellow")
+    else:
+        line = text(f"{'Fits' if prediction.fits else 'The GPU has room'}: {needs}. {peak}", "green")
+    return [line, *map(_host_line, hosts)]
 
 
 def unseen_warnings(prediction: Prediction) -> list[str]:
@@ -153,7 +181,7 @@ def _memory(prediction: Prediction) -> Figures:
         for part, size in parts.items()
         if size > 0
     ]
-    return Figures(["on the fullest GPU ", "memory", "share", ""], rows, labels=1)
+    return Figures(["on the fullest GPU ", "at peak", "share", ""], rows, labels=1)
 
 
 def _share(name: str, amount: str, fraction: float) -> list[Cell]:
@@ -161,14 +189,11 @@ def _share(name: str, amount: str, fraction: float) -> list[Cell]:
     return [spaced(name), amount, f"{fraction:.0%}" if fraction > 0.005 else "<1%", bar]
 
 
-def _fit(prediction: Prediction) -> Text:
-    needed, capacity = prediction.memory_needed_bytes, prediction.memory_capacity_bytes
-    needs = f"needs {memory(needed)} of {memory(capacity)}"
-    if prediction.fits is None:
-        return text(f"May not fit: {needs} before activations.", "yellow")
-    if prediction.fits:
-        return text(f"Fits: {needs}.", "green")
-    return text(f"Over by {memory(needed - capacity)}: {needs}.", "red")
+def _host_line(host: MemoryNeed) -> Text:
+    needs = f"needs {host.amount} of RAM" if host.capacity_bytes is None else f"needs {host.amount}"
+    if host.excess_bytes:
+        return text(f"Over by {memory(host.excess_bytes)} in the host's RAM: offloading {needs}.", "red")
+    return text(f"On the host, offloading {needs}.", "green" if host.capacity_bytes else "yellow")
 
 
 def _goodput(run: WholeRun) -> str:

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from simdist.formatting import format_duration
 from simdist.job.pipeline_schedules import INTERLEAVED
+from simdist.studies.memory_needs import memory_needs, unmet_needs
 from simdist.studies.search.branch_and_bound import TIE
 from simdist.studies.search.ranked_layout import LITTLE_SPARE, RankedLayout
 from simdist.studies.search.search import TOO_CLOSE, Search
@@ -165,11 +166,12 @@ def _layout(one: RankedLayout) -> dict[str, str]:
 
 def _figures(search: Search, one: RankedLayout) -> dict[str, str]:
     prediction = one.prediction
+    need = (unmet_needs(prediction) or memory_needs(prediction))[0]
     mark = "no fit:" if prediction.is_too_large else "!" * one.has_little_spare
     behind = f"{'≈ ' * search.is_too_close(one)}{search.behind(one):+.1%}"
     return {
         "step": format_duration(prediction.step_s),
         "behind": behind if not prediction.is_too_large and not search.is_winner(one) else "",
         "MFU": f"{prediction.mfu:.0%}" if prediction.mfu else "",
-        "memory": f"{mark} {memory(prediction.memory_needed_bytes)}".strip(),
+        "memory": f"{mark} {memory(need.needed_bytes)}".strip() + " host" * (need.holder == "host"),
     }

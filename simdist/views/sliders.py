@@ -1,44 +1,112 @@
-"""`simdist.explore`: a scaling curve in Jupyter, under a slider for each question of a comparison."""
+"""`simdist.explore`: a scaling curve or a job's memory in Jupyter, under a slider for each question."""
 
-from collections.abc import Iterable
-from functools import cache
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import plotly.graph_objects as go
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
 from simdist.errors import ScenarioError, SimulationError, require
+from simdist.formatting import format_duration
+from simdist.job.resolve import resolve
 from simdist.prediction.arguments import checked_sizes, opened
-from simdist.prediction.baselines.fit import fit_baselines
-from simdist.scenario.loading import Source
+from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
+from simdist.scenario.loading import Source, to_mapping
 from simdist.scenario.schema import Scenario
+from simdist.studies.explain.case import Case
+from simdist.studies.explain.explanation import explain_case
 from simdist.studies.grid import Grid, Variant, questions_of
 from simdist.studies.scaling import Curve, predict_curves
 from simdist.views.curves import curve_notes, curve_view
+from simdist.views.explanation import fixes_view
 from simdist.views.figures.curves import curves_figure
+from simdist.views.figures.memory import memory_timeline_figure
+from simdist.views.prediction import fit_lines, small_print, unseen_warnings
 from simdist.views.results import html_of
-from simdist.views.terminal import labelled, text
+from simdist.views.terminal import Paragraphs, labelled, text
 
 if TYPE_CHECKING:
     import ipywidgets
 
 _SIZE = {"width": 860, "height": 420, "margin_t": 40}  # a widget's figure does not stretch to its cell
+_AS_WRITTEN = "as written"
 
 
-def explore(scenario: Source, gpus: Iterable[int]) -> "ipywidgets.VBox":
-    """A widget with a slider for each question of the `compare` block, over the curve that they pick."""
+class _Shown(NamedTuple):
+    figure: go.Figure | None
+    paragraphs: Paragraphs  # without a figure, the reasons
+
+
+def explore(scenario: Source, gpus: Iterable[int] | None = None) -> "ipywidgets.VBox":
+    """A widget with a slider for each question of the `compare` block, over the curve that they pick.
+
+    Without `gpus` it shows the job's memory over a step, and if that does not fit, what would make it.
+    Those sliders start from the job as written.
+    """
     require("notebooks")
     with opened(scenario) as written:
-        return _Explorer(written, checked_sizes(gpus)).widget
+        questions, fit = questions_of(written), fit_baselines(written)
+        if gpus is not None:
+            first = {question: next(iter(answers)) for question, answers in questions.items()}
+            return _Explorer(questions, first, partial(_curve, written, fit, checked_sizes(gpus))).widget
+        own = {question: _own_answer(written, question) for question in questions}
+        compare = {
+            question: answers if own[question] in answers else {_AS_WRITTEN: {}, **answers}
+            for question, answers in written.compare.items()
+        }
+        return _Explorer(
+            compare, own, partial(_memory, written.model_copy(update={"compare": compare}), fit)
+        ).widget
+
+
+def _own_answer(scenario: Scenario, question: str) -> str:
+    """The answer that leaves the job as it is, if there is one."""
+    own = to_mapping(resolve(scenario).scenario)
+    for answer in scenario.compare[question]:
+        with suppress(ScenarioError):
+            if to_mapping(resolve(Variant({question: answer}).scenario(scenario)).scenario) == own:
+                return answer
+    return _AS_WRITTEN
+
+
+def _curve(scenario: Scenario, fit: BaselineFit, sizes: list[int], variant: Variant) -> _Shown:
+    curve = Curve({}, predict_curves(Grid(scenario, [variant], sizes), fit)[0].sizes)
+    if not curve.points:
+        return _Shown(None, [labelled(curve_notes([curve]))])
+    _title, table, runs, verdict, notes = curve_view(curve)
+    return _Shown(curves_figure([curve]), [verdict, table, runs, notes])
+
+
+def _memory(scenario: Scenario, fit: BaselineFit, variant: Variant) -> _Shown:
+    case = Case(variant.scenario(scenario), fit)
+    own = case.prediction
+    step, low, high = map(format_duration, (own.step_s, own.step_s_low, own.step_s_high))
+    speed = text(f"A step takes {step} (80% of real runs: {low} to {high}).")
+    notes = small_print(own.assumed, unseen_warnings(own), own.factors.values())
+    advice = _ways_to_fit(case) if own.is_too_large else speed
+    return _Shown(memory_timeline_figure(own), [Group(*fit_lines(own)), advice, notes])
+
+
+def _ways_to_fit(case: Case) -> RenderableType:
+    explanation = explain_case(case)
+    if not explanation.fixes:
+        return text("Nothing that simdist tried makes it fit.", "bold")
+    return Group(text("What would make it fit", "bold"), *filter(None, fixes_view(explanation)))
 
 
 class _Explorer:
-    def __init__(self, scenario: Scenario, sizes: list[int]) -> None:
+    def __init__(
+        self,
+        questions: Mapping[str, Iterable[str]],
+        first: Mapping[str, str],
+        show: Callable[[Variant], _Shown],
+    ) -> None:
         import ipywidgets
 
-        self._scenario, self._sizes, self._fit = scenario, sizes, fit_baselines(scenario)
-        self._curve = cache(self._simulate)
-        self._sliders = [_slider(question, answers) for question, answers in questions_of(scenario).items()]
+        self._shown = cache(lambda answers: show(Variant(dict(zip(questions, answers, strict=True)))))
+        self._sliders = [_slider(question, questions[question], first[question]) for question in questions]
         self._figure, self._words = go.FigureWidget(), ipywidgets.HTML()
         self._frame = ipywidgets.VBox([self._figure])  # to hide it by, since its own `layout` is plotly's
         self.widget = ipywidgets.VBox([*map(_with_answer, self._sliders), self._frame, self._words])
@@ -46,47 +114,41 @@ class _Explorer:
             slider.observe(self._redraw, "value")
         self._redraw()
 
-    def _simulate(self, answers: tuple[str, ...]) -> Curve:
-        choices = dict(zip(self._scenario.compare, answers, strict=True))
-        return predict_curves(Grid(self._scenario, [Variant(choices)], self._sizes), self._fit)[0]
-
     def _redraw(self, _change: object = None) -> None:
-        # Jupyter only logs an error that is raised here, so the last curve must not pass for the new one.
+        # Jupyter only logs an error that is raised here, so the last figure must not pass for the new one.
         self._say(text("Simulating...", "dim"))
         try:
-            curve = self._curve(tuple(slider.value for slider in self._sliders))
-            self._draw(Curve({}, curve.sizes))
+            self._draw(*self._shown(tuple(slider.value for slider in self._sliders)))
         except (ScenarioError, SimulationError) as error:
             self._refuse(*map(text, str(error).splitlines()))
         except BaseException:
             self._refuse(text("The simulation was stopped or failed; Jupyter's log has the error."))
             raise
 
-    def _draw(self, curve: Curve) -> None:
-        if not curve.points:
-            self._refuse(labelled(curve_notes([curve])))
+    def _draw(self, figure: go.Figure | None, paragraphs: Paragraphs) -> None:
+        if figure is None:
+            self._refuse(*paragraphs)
             return
-        drawn = curves_figure([curve]).update_layout(**_SIZE)
         self._frame.layout.display, self._figure.data = None, ()
-        self._figure.add_traces(drawn.data)
-        self._figure.update_layout(drawn.layout, overwrite=True)
-        _title, table, runs, verdict, small_print = curve_view(curve)
-        self._say(verdict, table, runs, small_print)
+        self._figure.add_traces(figure.data)
+        self._figure.layout = figure.update_layout(**_SIZE).layout
+        self._say(*paragraphs)
 
-    def _refuse(self, *reasons: RenderableType) -> None:
+    def _refuse(self, *reasons: RenderableType | None) -> None:
         self._frame.layout.display, self._figure.data = "none", ()
-        self._say(text("There is no curve for this setting.", "bold red"), *reasons)
+        self._say(text("There is no figure for this setting.", "bold red"), *reasons)
 
     def _say(self, *paragraphs: RenderableType | None) -> None:
         self._words.value = html_of(*paragraphs)
 
 
-def _slider(question: str, answers: Iterable[str]) -> "ipywidgets.SelectionSlider":
+def _slider(question: str, answers: Iterable[str], first: str) -> "ipywidgets.SelectionSlider":
     import ipywidgets
 
     return ipywidgets.SelectionSlider(
         description=question,
         options=list(answers),
+        value=first,
         readout=False,
         continuous_update=False,
         layout={"width": "30em"},

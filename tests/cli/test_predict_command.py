@@ -137,3 +137,11 @@ def test_a_prediction_loads_no_slow_library():
 def test_a_cpu_has_no_share_of_a_peak(simdist):
     printed = simdist("predict --model resnet50 --gpu cpu").stdout
     assert "TFLOP/s" in printed and "of peak" not in printed
+
+
+def test_memory_is_plotted_for_one_job(simdist):
+    simdist("predict fine-tune --plot-memory memory.html")
+    assert "program order" in Path("memory.html").read_text(encoding="utf-8")
+    for options in ("--gpus 1,2", "--compare", "--plot other.html"):
+        refused = simdist(f"predict vgg16-links --plot-memory other.html {options}", status=2)
+        assert "--plot-memory" in refused.stderr and not Path("other.html").exists()

@@ -5,7 +5,7 @@ import pytest
 
 import simdist as library
 from simdist.formatting import format_duration
-from simdist.views.figures.breakdown import breakdown_figure, memory_figure
+from simdist.views.figures.breakdown import breakdown_figure
 
 JOB = "--model alexnet --gpu t4 --set cluster.gpus_per_node=2 --workers 1"
 RUN = "--set run.samples=100M --set price.gpu_hour=1"
@@ -85,6 +85,6 @@ def test_the_figures_add_up_to_the_step_and_to_the_memory():
     shares = {bar.name: bar.x[0] for bar in breakdown_figure(own).data}
     assert shares["computing"] == own.breakdown_s["compute"] / own.step_s
     assert sum(shares.values()) == pytest.approx(1, abs=0.01)
-    figure = memory_figure(own)
+    figure = library.plot(own, "memory")
     assert sum(bar.x[0] for bar in figure.data) * 2**30 == pytest.approx(own.memory_needed_bytes)
-    assert figure.layout.shapes[0].x0 == 16
+    assert figure.layout.shapes[0].x0 == 15  # a T4's, with ECC

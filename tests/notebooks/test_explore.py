@@ -65,3 +65,20 @@ def test_it_needs_a_comparison_and_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "anywidget", None)
     with pytest.raises(simdist.ScenarioError, match=r"pip install '\.\[notebooks\]'"):
         simdist.explore("vgg16-links", [1, 2])
+
+
+def test_without_sizes_the_sliders_start_from_the_job_and_draw_its_memory():
+    batches = {str(size): {"training.micro_batch": size} for size in (16, 64, 4096)}
+    compare = {"batch": batches, "precision": {"16 bits": {"training.precision": "fp16"}}}
+    job = JOB | {"training.micro_batch": 64}
+    *rows, frame, words = simdist.explore(job | {"compare": compare}).children
+    (batch, precision), (figure,) = (row.children[0] for row in rows), frame.children
+    assert (batch.value, precision.value, len(precision.options)) == ("64", "as written", 2)
+    assert figure.layout.annotations[0].y * 2**30 == pytest.approx(simdist.predict(job).memory_bytes)
+    assert "--set" not in words.value
+
+    batch.value = "4096"
+    why = simdist.explain(job | batches["4096"])
+    assert why.prediction.fits is False and why.fixes[0].action in words.value
+    (mark,) = figure.layout.annotations
+    assert mark.y * 2**30 == pytest.approx(why.prediction.memory_bytes)

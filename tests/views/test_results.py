@@ -93,6 +93,7 @@ def test_a_search_that_found_nothing_says_why():
         ("explain", "memory", "GiB"),
         ("search", None, "share of the step"),
         ("search", "memory", "GiB"),
+        *((call, "memory-timeline", "program order") for call in ("predict", "explain", "search")),
         ("plan", None, "hours"),
     ],
 )

@@ -23,7 +23,7 @@ def point():
     timing = {"step_s": 0.5, "breakdown_s": breakdown, "bottleneck": "gradient_sync"}
     timing |= {"step_s_low": 0.4, "step_s_high": 1.0}
     memory = {"memory_by_part": {"weights": 10 * GIB}, "memory_bytes": 10 * GIB, "fits": True}
-    memory |= {"memory_needed_bytes": 12 * GIB, "memory_capacity_bytes": 16 * GIB}
+    memory |= {"memory_needed_bytes": 12 * GIB, "memory_capacity_bytes": 16 * GIB, "memory_peak": "the loss"}
     round_numbers = replace(real, name="job", warnings=(), assumed={}, **timing, **memory)
 
     def point(gpus, **changes):
@@ -54,13 +54,15 @@ def test_a_prediction_shows_time_memory_and_small_print(point, shown):
     } <= set(lines)
     assert any(line.startswith("gradient sync 125 ms 25%") for line in lines)
     assert any(line.startswith("allocator, runtime 2 GiB 17%") for line in lines)
-    assert "Over by 3 GiB: needs 12 GiB of 9 GiB." in lines
+    assert "Over by 3 GiB: needs 12 GiB of 9 GiB. The peak is in the loss." in lines
     assert lines.count("warning Rough.") == 1
 
 
 @pytest.mark.parametrize("width", [30, 80])
 def test_a_curve_keeps_its_numbers_whole_at_any_width(point, shown, width):
-    curve = Curve({}, (point(1, fits=False), Skipped(3, (Problem("", "odd"),)), point(1024)))
+    curve = Curve(
+        {}, (point(1, fits=False, memory_capacity_bytes=GIB), Skipped(3, (Problem("", "odd"),)), point(1024))
+    )
     lines = shown(curve_view(curve), width)
     assert "1 500 ms 100 50–125 1× 100% *12 GiB 75% 25%" in lines
     assert "1,024 500 ms 102,400 51.2k–128k 1,024× 100% 12 GiB 75% 25%" in lines

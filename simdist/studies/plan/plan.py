@@ -7,7 +7,6 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from simdist.errors import LayoutError, Problem
-from simdist.formatting import format_size
 from simdist.job.notes import Notes
 from simdist.job.resolve import resolve
 from simdist.prediction.arguments import Budget, Deadline, limits, opened
@@ -15,6 +14,7 @@ from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
 from simdist.prediction.display import Displayed
 from simdist.scenario.loading import Source
 from simdist.scenario.schema import Planning, Scenario
+from simdist.studies.memory_needs import shortfall_in_words
 from simdist.studies.plan import summary
 from simdist.studies.plan.candidates import Candidate, blaming, candidates
 from simdist.studies.plan.options import Option, Rejected, Shortlist, Tenure
@@ -161,9 +161,8 @@ def _options_of(plan: Planning, fit: BaselineFit, candidate: Candidate) -> list[
 def _written(scenario: Scenario, fit: BaselineFit) -> _LaidOut:
     ranked = RankedLayout.of(scenario, fit)
     if ranked.prediction.is_too_large:
-        sizes = ranked.prediction.memory_needed_bytes, ranked.prediction.memory_capacity_bytes
-        needed, capacity = (format_size(size, binary=True) for size in sizes)
-        raise LayoutError(Problem(MEMORY, f"it does not fit in memory: a GPU needs {needed} of {capacity}"))
+        cause = f"it does not fit in memory: {shortfall_in_words(ranked.prediction)}"
+        raise LayoutError(Problem(MEMORY, cause))
     return _LaidOut(ranked)
 
 

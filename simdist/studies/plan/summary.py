@@ -15,6 +15,7 @@ from simdist.formatting import (
     scoped_remarks,
 )
 from simdist.prediction.whole_run import describe_break_even, format_money
+from simdist.studies.memory_needs import memory_needs
 from simdist.studies.plan.options import Option, Rejected, Shortlist, cheapest_of, fastest_of
 from simdist.studies.search.warnings import CONTEXT_DOUBT
 from simdist.units import DAY_S, parse_span
@@ -26,7 +27,12 @@ _REMEDIES = {
     "plan.max_gpus": "Raise it to try them.",
 }
 
-_SAME_TRAINING = ("global_batch", "seq_len", "image_size", "optimizer", "precision", "lora_rank")
+# The keys of `training` that change the mathematics, and not only where or when it is done.
+_SAME_TRAINING = (
+    *("global_batch", "seq_len", "target_len", "image_size", "optimizer", "optimizer_in_backward"),
+    *("precision", "autocast", "master_weights", "base_weights", "kbit_upcast"),
+    *("lora_rank", "lora_targets", "lora_dropout"),
+)
 
 
 def advice(shortlist: Shortlist, rejected: Sequence[Rejected]) -> list[str]:
@@ -112,6 +118,8 @@ def _slow_end(shortlist: Shortlist, best: Option) -> Iterator[str]:
 
 
 def _memory(shortlist: Shortlist, best: Option) -> Iterator[str]:
+    for host in memory_needs(best.prediction)[1:]:
+        yield f"Offloading needs {host.amount} in a host's RAM{', which may run out' * host.is_narrow}."
     if not best.ranked.has_little_spare:
         return
     spare = format_size(best.ranked.spare_bytes, binary=True)
@@ -360,8 +368,8 @@ def _unlike_training(options: Sequence[Option]) -> list[str]:
     ]
 
 
-def _spread(values: set[int | str | None]) -> str:
-    if len(numbers := [value for value in values if isinstance(value, int)]) == len(values):
+def _spread(values: set[float | str | None]) -> str:
+    if len(numbers := [value for value in values if type(value) is int]) == len(values):
         return f"{min(numbers):,} to {max(numbers):,}"
     return " or ".join(sorted(str(value).lower() for value in values))
 

@@ -159,7 +159,7 @@ def _idle_sections(case: Case) -> list[str]:
     is_alone = job.layout.gpus == 1 and not job.gradients.servers
     idle = {
         "cluster.network": not case.job.cluster.has_network,
-        "cluster.interconnect": is_alone and not (job.feed or case.filled.training.offload),
+        "cluster.interconnect": is_alone and not (job.feed or case.prediction.host_memory_bytes),
         "sync": is_alone,
         **dict.fromkeys(_OF_SERVERS, case.filled.sync.kind != "ps"),
         "sync.block_momentum": case.filled.sync.kind != "local-sgd",

@@ -20,6 +20,7 @@ from simdist.studies.explain.explanation import Explanation, case_of, explain_ca
 from simdist.studies.explain.memory_remedies import memory_remedies_for
 from simdist.studies.explain.remedies import remedies_for
 from simdist.studies.explain.summary import WORTH_A_WORD, as_fast, best_fix, best_steps
+from simdist.studies.memory_needs import memory_named, narrow_needs, unmet_needs
 from simdist.studies.plan.options import Option
 from simdist.studies.plan.plan import Plan, plan
 from simdist.studies.plan.summary import up_front
@@ -32,7 +33,6 @@ from simdist.studies.report.assumptions import (
     speeds_of,
 )
 from simdist.studies.scaling import Curve, Skipped, curve_of, with_curve_warnings
-from simdist.studies.search.ranked_layout import LITTLE_SPARE
 from simdist.workers import Pool, Progress, Scheduler, pool
 
 _HALVINGS = 5
@@ -90,14 +90,6 @@ def gather(
         )
     study = _study(case, curve, of_job(scenario, case.scenario))
     return Report(scenario, _job_headline(study.explanation, curve, tried_all=not study.skipped_fixes), study)
-
-
-def is_narrow(prediction: Prediction) -> bool:
-    """Whether a small error in the memory needed would change whether the job fits."""
-    return (
-        prediction.fits is not None
-        and abs(prediction.memory_needed_bytes / prediction.memory_capacity_bytes - 1) < LITTLE_SPARE
-    )
 
 
 def _described(written: Case, sizes: list[int]) -> Case:
@@ -224,8 +216,9 @@ def _asynchronous_workers(case: Case) -> int:
 def _job_headline(explanation: Explanation, curve: Curve, *, tried_all: bool) -> str:
     prediction = explanation.prediction
     if prediction.is_too_large:
-        verb = "probably does" if is_narrow(prediction) else "does"
-        return f"Do not order this as it stands: the job {verb} not fit in GPU memory."
+        verb = "probably does" if narrow_needs(prediction) else "does"
+        where = memory_named(unmet_needs(prediction))
+        return f"Do not order this as it stands: the job {verb} not fit in {where}."
     if explanation.has_fault:
         return "Find the fault before you buy more: a timed run was slower than its hardware should be."
     if repair := best_fix(explanation, "repair", WORTH_A_CHANGE):
@@ -242,8 +235,8 @@ def _job_headline(explanation: Explanation, curve: Curve, *, tried_all: bool) ->
         return f"Change the settings first: at no cost, the job would run {as_fast(free[-1].gain)}."
     if prediction.fits is None:
         return f"Try it before you order: {_UNKNOWN_MEMORY}."
-    if is_narrow(prediction):
-        return "Try it before you order: the job only just fits in GPU memory."
+    if narrow := narrow_needs(prediction):
+        return f"Try it before you order: the job only just fits in {memory_named(narrow)}."
     if explanation.healthy:
         return f"Go ahead: the job fits on {count_gpus(prediction.gpus)}, and nothing unusual holds it back."
     wasted = 1 - useful_share(prediction.breakdown_s)
@@ -264,7 +257,8 @@ def _plan_headline(planned: Plan) -> str:
     risks = ["miss the deadline"] * (not planned.in_time(best.days.high))
     risks += ["break the budget"] * (not planned.affordable(best.outlay.high))
     catch = f", but a slow run would {' and '.join(risks)}" if risks else ""
-    warnings = ["It only just fits in GPU memory, so try it first."] * is_narrow(best.prediction)
+    narrow = narrow_needs(best.prediction)
+    warnings = [f"It only just fits in {memory_named(narrow)}, so try it first."] * bool(narrow)
     warnings += [f"Try it first: {_UNKNOWN_MEMORY}."] * (best.prediction.fits is None)
     warnings += _if_kept_busy(planned, best)
     warnings += ["Its lead is too small to be sure of."] * bool(planned.too_close)

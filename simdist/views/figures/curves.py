@@ -40,7 +40,7 @@ def plot_page(curves: Sequence[Curve], title: str) -> str:
     else:
         verdicts = f"<table>{table_rows([(curve.label, curve.verdict) for curve in curves])}</table>"
     caption = "Predicted, not measured: 80% of real runs fall in the band. Both axes are logarithmic."
-    hollow = "" if all_fit else " A hollow point does not fit in GPU memory."
+    hollow = "" if all_fit else " A hollow point does not fit in memory."
     small_print = f'<table class="notes">{table_rows(curve_notes(curves))}</table>'
     return page(title, caption + hollow, curves_figure(curves), "scaling", verdicts + small_print)
 

@@ -11,9 +11,10 @@ from simdist.prediction.predict import Prediction
 from simdist.studies.explain.explanation import Explanation
 from simdist.studies.plan.plan import Plan
 from simdist.studies.search.search import Search
-from simdist.views.figures.breakdown import breakdown_figure, memory_figure
+from simdist.views.figures.breakdown import breakdown_figure
 from simdist.views.figures.cost import plan_figure
 from simdist.views.figures.curves import frame_figure
+from simdist.views.figures.memory import memory_figure, memory_timeline_figure
 from simdist.views.figures.timeline import timeline_figure
 from simdist.views.search import place_name
 
@@ -32,15 +33,22 @@ def _cost_figure(plan: Plan) -> go.Figure:
     return plan_figure(plan)
 
 
+def _of_memory(prediction_of: Callable[[Any], Prediction]) -> dict[str, Callable[[Any], go.Figure]]:
+    return {
+        "memory": lambda result: memory_figure(prediction_of(result)),
+        "memory-timeline": lambda result: memory_timeline_figure(prediction_of(result)),
+    }
+
+
 _FIGURES: dict[type, dict[str, Callable[[Any], go.Figure]]] = {
     pd.DataFrame: {"throughput": frame_figure},
-    Prediction: {"breakdown": breakdown_figure, "memory": memory_figure},
+    Prediction: {"breakdown": breakdown_figure, **_of_memory(lambda result: result)},
     Explanation: {
         "timeline": lambda result: timeline_figure(result.timeline),
         "breakdown": lambda result: breakdown_figure(result.prediction),
-        "memory": lambda result: memory_figure(result.prediction),
+        **_of_memory(lambda result: result.prediction),
     },
-    Search: {"breakdown": _layouts_figure, "memory": lambda result: memory_figure(result.winner.prediction)},
+    Search: {"breakdown": _layouts_figure, **_of_memory(lambda result: result.winner.prediction)},
     Plan: {"cost": _cost_figure},
 }
 
@@ -50,8 +58,8 @@ def plot(
 ) -> go.Figure:
     """A plotly figure of a result. Its first kind is the default.
 
-    From `scaling_curve` or `sweep`: throughput. From `predict` or `search`: breakdown, memory.
-    From `explain`: timeline, breakdown, memory. From `plan`: cost.
+    From `scaling_curve` or `sweep`: throughput. From `predict` or `search`: breakdown, memory,
+    memory-timeline. From `explain`: timeline, and those three. From `plan`: cost.
     """
     name = type(result).__name__
     figures = next((_FIGURES[known] for known in _FIGURES if isinstance(result, known)), None)

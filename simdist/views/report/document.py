@@ -13,7 +13,7 @@ from simdist.studies.report.assumptions import Assumption, Origin, spelled
 from simdist.studies.report.report import Report, Study, gather
 from simdist.views.curves import curve_notes
 from simdist.views.page import render
-from simdist.views.prediction import assumed_in_words, name_of
+from simdist.views.prediction import assumed_in_words, name_of, with_meaning
 from simdist.views.report.front import front_of, trust
 from simdist.views.report.sections import sections_of
 from simdist.workers import Progress, Scheduler
@@ -36,7 +36,12 @@ _LEADING = {
     "cluster.network.bandwidth": "Speed of a network card",
     "cluster.network.nics": "Network cards in a machine",
     "software.framework": "Training software",
+    "software.model_code": "The model's code",
     "training.precision": "Number format",
+    "training.master_weights": "Master copy of the weights",
+    "training.lora_rank": "Rank of the LoRA adapters",
+    "training.lora_targets": "Where the adapters are",
+    "training.base_weights": "Format of the frozen weights",
     "training.seq_len": "Tokens in a sample",
     "training.micro_batch": "Samples that a GPU takes at a time",
     "training.global_batch": "Samples in a step",
@@ -119,7 +124,7 @@ def _leading(study: Study) -> list[Assumption]:
 
     def in_words(key: str) -> Assumption:
         unit = f" {currency}" if currency and key in _MONEY else ""
-        return Assumption(_LEADING[key], by_key[key].value + unit, by_key[key].origin)
+        return Assumption(_LEADING[key], with_meaning(key, by_key[key].value) + unit, by_key[key].origin)
 
     return [*study.speeds, *(in_words(key) for key in _LEADING if key in by_key)]
 

@@ -4,7 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from simdist.formatting import count_gpus, format_count, format_days, format_duration, uncapitalised
+from simdist.formatting import (
+    capitalised,
+    count_gpus,
+    format_count,
+    format_days,
+    format_duration,
+    uncapitalised,
+)
 from simdist.prediction.bottleneck import CAUSES, useful_share
 from simdist.prediction.predict import Prediction
 from simdist.prediction.whole_run import Figure, WholeRun
@@ -12,6 +19,7 @@ from simdist.scenario.schema import Datasheet
 from simdist.studies.explain.case import Kind
 from simdist.studies.explain.explanation import Explanation
 from simdist.studies.explain.summary import WORTH_A_WORD, actions_in_words, as_fast, best_fix, best_steps
+from simdist.studies.memory_needs import MemoryNeed, memory_needs, shortfall_in_words
 from simdist.studies.plan.options import Option
 from simdist.studies.plan.plan import Plan
 from simdist.studies.report.report import WORTH_A_CHANGE, Report, Study
@@ -119,15 +127,20 @@ def _tiles(prediction: Prediction, option: Option | None) -> list[Tile]:
         Tile("One training step", format_duration(prediction.step_s), between(step, format_duration)),
         Tile("Useful work", f"{useful_share(prediction.breakdown_s):.0%}", "of the GPUs' time"),
     ]
-    holds = {True: "fits in {}", False: "does not fit in {}", None: "of {}, before activations"}[
-        prediction.fits
-    ]
-    fullness = Tile(
-        "Memory on a GPU",
-        memory(prediction.memory_needed_bytes),
-        holds.format(memory(prediction.memory_capacity_bytes)),
-    )
-    return [*of_run, *of_step[: max(len(of_step) - len(of_run), 0)], fullness]
+    fullness = [_fullness(need, prediction) for need in memory_needs(prediction)]
+    return [*of_run, *of_step[: max(len(of_step) - len(of_run), 0)], *fullness]
+
+
+def _fullness(need: MemoryNeed, prediction: Prediction) -> Tile:
+    if need.capacity_bytes is None:
+        beneath = "check that it has so much"
+    elif need.excess_bytes:
+        beneath = f"does not fit in {memory(need.capacity_bytes)}"
+    elif need.holder == "GPU" and prediction.scenario.model.parameters:
+        beneath = f"of {memory(need.capacity_bytes)}, before activations"
+    else:
+        beneath = f"fits in {memory(need.capacity_bytes)}"
+    return Tile(f"Memory on a {need.holder}", memory(need.needed_bytes), beneath)
 
 
 def _of_run(run: WholeRun, option: Option | None) -> Iterator[Tile]:
@@ -170,8 +183,7 @@ def _shortfalls(explanation: Explanation) -> Iterator[str]:
 def _obstacle(explanation: Explanation) -> str:
     prediction, limit = explanation.prediction, explanation.limit
     if prediction.is_too_large:
-        needed, capacity = memory(prediction.memory_needed_bytes), memory(prediction.memory_capacity_bytes)
-        return f"A GPU would need {needed}, and has {capacity}."
+        return f"{capitalised(shortfall_in_words(prediction))}."
     words = f"Useful work fills {useful_share(prediction.breakdown_s):.0%} of the time."
     share = prediction.breakdown_s.get(prediction.bottleneck, 0.0) / prediction.step_s
     if share < WORTH_A_WORD:

@@ -21,22 +21,24 @@ from simdist.studies.explain.explanation import Explanation
 from simdist.studies.explain.fixes import Fix
 from simdist.studies.explain.parts import Part
 from simdist.studies.explain.summary import actions_in_words, gain_in_words
+from simdist.studies.memory_needs import memory_needs, narrow_needs
 from simdist.studies.plan.options import Option
 from simdist.studies.plan.plan import Plan
-from simdist.studies.report.report import Report, Study, is_narrow
+from simdist.studies.report.report import Report, Study
 from simdist.studies.scaling import Curve, Point
 from simdist.views.curves import curve_notes
 from simdist.views.explanation import as_options, helpful_and_idle, with_the_rest
-from simdist.views.figures.breakdown import breakdown_figure, memory_figure
+from simdist.views.figures.breakdown import breakdown_figure
 from simdist.views.figures.cost import cost_figure, plan_figure, ring
 from simdist.views.figures.curves import curves_figure
+from simdist.views.figures.memory import memory_timeline_figure
 from simdist.views.figures.timeline import timeline_figure
 from simdist.views.plan import BUDGET_EXPLAINED, OUTLOOKS_EXPLAINED, plan_notes
 from simdist.views.prediction import memory
 from simdist.views.quantities import priced, rate, rough, rough_money, with_range
 from simdist.views.terminal import Note
 
-_MEMORY_NOTES = {True: "", False: ", too much", None: " and activations"}
+_MEMORY_HEADERS = {"GPU": "Memory", "host": "Host memory"}
 _TAKES = {
     "repair": "a repair",
     "setting": "only a setting",
@@ -128,8 +130,18 @@ def _size(point: Point) -> dict[str, str]:
         "Speed-up": f"{format_number(point.speedup)}×",
         "Of ideal": f"{point.efficiency:.0%}",
         "Samples in a step": f"{prediction.scenario.training.global_batch:,}",
-        "Memory": memory(prediction.memory_needed_bytes) + _MEMORY_NOTES[prediction.fits],
+        **_memory_cells(prediction),
     }
+
+
+def _memory_cells(prediction: Prediction) -> dict[str, str]:
+    cells = dict.fromkeys(_MEMORY_HEADERS.values(), "")
+    for need in memory_needs(prediction):
+        cells[_MEMORY_HEADERS[need.holder]] = memory(need.needed_bytes) + ", too much" * bool(
+            need.excess_bytes
+        )
+    cells["Memory"] += " and activations" * (prediction.fits is None)
+    return cells
 
 
 def _along(curve: Curve, prediction: Prediction) -> Iterator[str]:
@@ -165,20 +177,26 @@ def _part(part: Part, step_s: float) -> ReportRow:
 
 
 def _memory(prediction: Prediction) -> ReportSection:
-    needed, capacity = prediction.memory_needed_bytes, prediction.memory_capacity_bytes
+    gpu, *hosts = memory_needs(prediction)
     lead = {True: "Yes.", False: "No.", None: "That is not known."}[prediction.fits]
-    lead += f" The fullest GPU needs {memory(needed)} of its {memory(capacity)}"
+    lead += f" The fullest GPU needs {gpu.amount}"
     lead += (
         ", and room for activations, which a parameter count does not give."
-        if prediction.fits is None
-        else "."
+        if prediction.scenario.model.parameters
+        else f", at its peak in {prediction.memory_peak}."
     )
-    if is_narrow(prediction):
+    for host in hosts:
+        lead += f" {'But what' if host.excess_bytes and not gpu.excess_bytes else 'What'} is offloaded needs "
+        lead += f"{host.amount} in the host, the machine that holds the GPUs."
+        lead += " How much that has is not known, so check it." * (host.capacity_bytes is None)
+    if narrow_needs(prediction):
         lead += " The margin is narrow, so try it before you rely on that."
-    caption = "At the peak. Activations are the results that the model keeps until it has learnt from them."
-    return ReportSection(
-        "Does it fit in memory?", lead, ReportPlot("memory", memory_figure(prediction), caption)
+    caption = (
+        "A GPU has room if the dotted line is below the dashed one. Activations are the results that the "
+        "model keeps until it has learnt from them, and logits are its scores for each possible answer."
     )
+    plot = ReportPlot("memory", memory_timeline_figure(prediction), caption)
+    return ReportSection("Does it fit in memory?", lead, plot)
 
 
 def _timeline(explanation: Explanation) -> ReportSection:
