@@ -1,6 +1,7 @@
 """What a job needs of a GPU's memory and of its host's. Either alone can keep it from fitting."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from simdist.formatting import format_size
@@ -61,5 +62,9 @@ def memory_named(needs: list[MemoryNeed], joiner: str = "and") -> str:
 
 
 def shortfall_in_words(prediction: Prediction) -> str:
-    """`a GPU needs 20 GiB of 16 GiB`, and likewise for a host, if that is what overflows."""
-    return ", and ".join(f"a {need.holder} needs {need.amount}" for need in unmet_needs(prediction))
+    """`a GPU needs 20 GiB, and has 16 GiB`, and likewise for a host, if that is what overflows."""
+    size = partial(format_size, binary=True)
+    return "; ".join(
+        f"a {holder} needs {size(needed)}, and has {size(capacity or 0)}"
+        for holder, needed, capacity in unmet_needs(prediction)
+    )

@@ -368,7 +368,7 @@ def _unlike_training(options: Sequence[Option]) -> list[str]:
     ]
 
 
-def _spread(values: set[float | str | None]) -> str:
+def _spread(values: set[object]) -> str:
     if len(numbers := [value for value in values if type(value) is int]) == len(values):
         return f"{min(numbers):,} to {max(numbers):,}"
     return " or ".join(sorted(str(value).lower() for value in values))

@@ -186,9 +186,8 @@ def _memory(prediction: Prediction) -> ReportSection:
         else f", at its peak in {prediction.memory_peak}."
     )
     for host in hosts:
-        lead += f" {'But what' if host.excess_bytes and not gpu.excess_bytes else 'What'} is offloaded needs "
-        lead += f"{host.amount} in the host, the machine that holds the GPUs."
-        lead += " How much that has is not known, so check it." * (host.capacity_bytes is None)
+        has = f"it has {memory(host.capacity_bytes)}" if host.capacity_bytes else "check that it has so much"
+        lead += f" Offloading needs {memory(host.needed_bytes)} in the machine that holds the GPUs; {has}."
     if narrow_needs(prediction):
         lead += " The margin is narrow, so try it before you rely on that."
     caption = (
