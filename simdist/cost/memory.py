@@ -5,9 +5,9 @@ from simdist.hardware.gpus import Gpu
 _RUNTIME_BYTES = 0.6 * 2**30  # the CUDA context and library workspaces
 _COMMUNICATION_BYTES = 0.6 * 2**30  # NCCL's buffers
 
-# What the caching allocator cannot hand out again when it is pressed. Traces of sixteen jobs were replayed by
-# its rules on ever smaller cards; these are the medians, as shares of the activations and logits at their peak.
-# Inputs kept for recomputing are small and long-lived, and split the large blocks that they are cut from.
+# What the caching allocator cannot hand out again when it is pressed, as shares of the activations and logits
+# at their peak: the medians of sixteen traced jobs, replayed by its rules on ever smaller cards. Inputs that
+# are kept for recomputing are small and long-lived, and split the large blocks that they are cut from.
 _FRAGMENTED, _FRAGMENTED_BY_RECOMPUTING = 0.07, 0.19
 
 

@@ -45,7 +45,7 @@ class Traits:
 
     newest: int = NEWEST_YEAR  # the year of its last release
     model_code: str = "typical"  # its own, as a row of `models/model_codes.toml`
-    # Whether a config.json means Hugging Face's code, in any layout or without tensor and pipeline parallelism.
+    # When a config.json means Hugging Face's code. Unsplit is without tensor and pipeline parallelism.
     runs_transformers: Literal["always", "unsplit", "if asked"] = "if asked"
     fused_optimizer: bool = True
     master_weights: bool = False  # 16-bit weights with a 32-bit copy, and not a cast in every pass

@@ -1,19 +1,19 @@
 """A GPU's allocated memory through one step: the footprints of its work, summed in program order."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
+from itertools import starmap, zip_longest
 from typing import NamedTuple
 
 from simdist.cost.memory import needed_bytes
 from simdist.cost.optimizers import OPTIMIZERS
 from simdist.job.job import Job, TimedLayer
-from simdist.job.pipeline_schedules import Action
-from simdist.job.resident import Held, held_by, host_bytes, resident
-from simdist.models.footprint import NOTHING, PARTS, Change, Footprint, Parts
-
-_FORWARD, _BACKWARD, _UPDATE = "the forward pass", "the backward pass", "the optimizer step"
+from simdist.job.pass_memory import PassMemory
+from simdist.job.pipeline_schedules import Kind, StagePosition
+from simdist.job.resident import Held, host_bytes, resident, total_of
+from simdist.models.footprint import NOTHING, PARTS, Footprint, Parts
 
 
 @dataclass(frozen=True)
@@ -65,259 +65,104 @@ class Stretch(NamedTuple):
     seconds: float = 0.0
 
 
-class _Place(NamedTuple):
-    """What a layer's footprint depends on, besides the layer."""
+class _PassKey(NamedTuple):
+    """What a pass's footprint depends on."""
 
-    is_first: bool
-    is_last: bool
-    stays_gathered: bool  # from its forward pass to its backward pass
-    scattered_bytes: float  # FSDP's buffer for the layer that went backward just before it
+    kind: Kind
+    layers: tuple[TimedLayer, ...]
+    first: bool = False  # it is of the step's first micro-batch
+    last: bool = False
 
 
 class MemoryTimeline:
     """Of one job. Nothing is simulated: a stage's order of passes says what is allocated when."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self._gradients = job, job.gradients
-        self._held = cache(lambda layer: held_by(job, layer))
-        self._layer_forward, self._layer_backward = cache(self._make_forward), cache(self._make_backward)
-        self.step = cache(self._make_step)  # a whole step on one of a stage's GPUs, from an empty card
-        self._passes_of = cache(lambda stage: [self._pass(*key) for key in self._passes(stage)])
-        self._pass = cache(lambda *key: Footprint.chain([one.footprint for one in self._stretches(*key)]))
+        self.job, self._layers = job, PassMemory(job)
+        self._pass = cache(lambda key: Footprint.chain(self._footprints(key)))
+        self._passes = cache(lambda stage: [*map(self._pass, self._order(stage))])
+        self._steps: dict[int, Footprint] = {}
+
+    def step(self, stage: int) -> Footprint:
+        """A whole step on one of a stage's GPUs, from an empty card."""
+        if stage not in self._steps:
+            self._steps[stage] = Footprint.chain(
+                [self._resident(stage), *self._passes(stage), self._update(stage)]
+            )
+        return self._steps[stage]
 
     def needed_bytes(self, stage: int) -> float:
         """What a stage's GPUs must have: the step's peak, with the allocator's and the runtime's share."""
-        live = most = 0.0
-        for one in self._passes_of(stage):
+        job, live, most = self.job, 0.0, 0.0
+        for one in self._passes(stage):
             most, live = max(most, live + _working_bytes(one.peak)), live + _working_bytes(one.net)
-        job = self.job
         return needed_bytes(self.step(stage).peak_bytes, job.gpu, job.layout.gpus, most, job.recomputes)
 
-    def _make_step(self, stage: int) -> Footprint:
-        return Footprint.chain([self._resident(stage), *self._passes_of(stage), self._update(stage)])
+    def position(self, stage: int) -> StagePosition:
+        """The stage with the fewest micro-batches that reach the same peak. Its order is the timeline's."""
+        job, whole = self.job, self.job.layout.position(stage)
+        if job.layout.pipeline == 1 and job.gradients.zero_stage > 1 and not job.syncs_every_pass:
+            return whole._replace(micro_batches=min(whole.micro_batches, 3))  # the first and last are special
+        return job.layout.schedule.shortened(whole)
 
     def stretches(self, stage: int) -> list[Stretch]:
-        """The same step layer by layer. Of many like micro-batches, only the first few and the last appear."""
-        layers = self.job.stage_layers(stage)
-        update = Stretch(self._update(stage), self.job.update_s(self.job.updated_parameters(layers)))
-        passes = (one for key in self._passes(stage) for one in self._stretches(*key))
-        return [Stretch(self._resident(stage)), *passes, update]
+        """The step layer by layer, from what is resident to the update."""
+        job, stretches = self.job, [Stretch(self._resident(stage))]
+        for key in self._order(stage):
+            footprints = self._footprints(key)
+            seconds = [getattr(layer, key.kind).seconds for layer in key.layers]
+            if key.kind != "forward":
+                seconds = seconds[::-1] if len(footprints) == len(seconds) else [sum(seconds)]
+            stretches += starmap(Stretch, zip_longest(footprints, seconds, fillvalue=0.0))
+        update_s = job.update_s(job.updated_parameters(job.stage_layers(stage)))
+        return [*stretches, Stretch(self._update(stage), update_s)]
 
-    def _passes(self, stage: int) -> Iterator[tuple[str, tuple[TimedLayer, ...], bool, bool]]:
-        """Each pass's kind and layers, and whether its micro-batch is the step's first, or its last."""
-        layout, chunks = self.job.layout, self.job.chunks
-        position = layout.schedule.shortened(layout.position(stage))
-        order: Iterable[Action] = layout.schedule.order(position)
-        for kind, chunk, batch in order:
-            is_forward = kind == "forward"
-            yield (
-                kind,
-                chunks[chunk],
-                is_forward or batch == 0,
-                is_forward or batch == position.micro_batches - 1,
-            )
+    def _order(self, stage: int) -> Iterator[_PassKey]:
+        position, chunks = self.position(stage), self.job.chunks
+        for kind, chunk, batch in self.job.layout.schedule.order(position):
+            ends = () if kind == "forward" else (batch == 0, batch == position.micro_batches - 1)
+            yield _PassKey(kind, chunks[chunk], *ends)
+
+    def _footprints(self, key: _PassKey) -> list[Footprint]:
+        if key.kind == "forward":
+            return self._layers.forward(key.layers)
+        footprints = self._layers.backward(key.layers, first=key.first, last=key.last)
+        if not self.job.layout.schedule.splits_backward:
+            return footprints
+        # What the layers saved is freed only by the later pass that makes the weights' gradients.
+        whole = Footprint.chain(footprints)
+        return [Footprint(whole.net, {}) if key.kind == "weights" else Footprint({}, whole.peak, whole.when)]
+
+    def _held(self, stage: int) -> Counter[Held]:
+        return Counter(map(self._layers.held, self.job.stage_layers(stage)))
 
     def _resident(self, stage: int) -> Footprint:
-        buffer_bytes = max(layer.layer.memory.buffer_bytes for layer in set(self.job.stage_layers(stage)))
-        return Footprint.of(
-            [*resident(self.job, self._counted(stage)).items(), ("activations", buffer_bytes)], _FORWARD
-        )
-
-    def _counted(self, stage: int) -> Mapping[Held, int]:
-        counts: Counter[Held] = Counter()
-        for layer, count in Counter(self.job.stage_layers(stage)).items():
-            counts[self._held(layer)] += count
-        return counts
-
-    def _stretches(self, kind: str, layers: tuple[TimedLayer, ...], first: bool, last: bool) -> list[Stretch]:
-        placed = list(zip(layers, self._places(layers), strict=True))
-        if kind == "forward":
-            ended = Footprint.chain([layer.layer.memory.after_forward for layer in layers])
-            return [
-                *(Stretch(self._layer_forward(*one), one[0].forward.seconds) for one in placed),
-                Stretch(ended),
-            ]
-        back = [
-            Stretch(self._layer_backward(*one, first, last), one[0].backward.seconds) for one in placed[::-1]
-        ]
-        if not self.job.layout.schedule.splits_backward:
-            return [Stretch(self._buckets(1)), *back, Stretch(self._closing(layers, first))]
-        # What the layers saved is freed only by the later pass that makes the weights' gradients.
-        whole = Footprint.chain([one.footprint for one in back])
-        seconds = sum(getattr(layer, kind).seconds for layer in layers)
-        return [
-            Stretch(
-                Footprint(whole.net, {}) if kind == "weights" else Footprint({}, whole.peak, whole.when),
-                seconds,
-            )
-        ]
-
-    def _places(self, layers: tuple[TimedLayer, ...]) -> Iterator[_Place]:
-        last = len(layers) - 1
-        if not (self.job.gathers_every_pass or self._tied_bytes or self.job.offload.activations):
-            return iter([_Place(False, False, False, 0.0)] * len(layers))
-        first_kept = len(layers) - self.job.layers_kept_gathered
-        scattered = [self._scatter_bytes(layer) * self._has_root for layer in layers[1:last]] + [0.0, 0.0]
-        return (_Place(at == 0, at == last, at >= first_kept, scattered[at]) for at in range(len(layers)))
-
-    def _make_forward(self, layer: TimedLayer, place: _Place) -> Footprint:
-        work, size_bytes = layer.layer.memory.forward, self._held(layer).gathered_bytes
-        before: list[Change] = []
-        after: list[Change] = []
-        if self._has_root and place.is_first:
-            before = [("gathered", self._root_bytes * (1 + self._is_buffered))]
-            after = [("gathered", self._ahead_bytes - self._root_bytes * self._is_buffered)]
-        elif self.job.gathers_every_pass and not (self._has_root and place.is_last):
-            buffer_bytes = size_bytes * self._is_buffered
-            before = [("gathered", size_bytes + buffer_bytes), ("gathered", -buffer_bytes)]
-            after = [("gathered", -size_bytes * (not place.stays_gathered))]
-        if self.job.offload.activations and not place.is_last:
-            after.append(("activations", -layer.offloaded_bytes))
-        if self.job.offload.activations and place.is_first:
-            after.append(("activations", self._in_transit_bytes))
-        return _between(before, work, after, _FORWARD)
-
-    def _make_backward(self, layer: TimedLayer, place: _Place, first: bool, last: bool) -> Footprint:
-        job, held, memory = self.job, self._held(layer), layer.layer.memory
-        before: list[Change] = []
-        if job.offload.activations and not place.is_last:
-            before.append(("activations", layer.offloaded_bytes - self._in_transit_bytes * place.is_first))
-        if self._has_root:
-            return self._under_fsdp(layer, place, before, first, last)
-        after: list[Change] = []
-        if job.gathers_every_pass:
-            before.append(("gathered", held.gathered_bytes * (not place.stays_gathered)))
-            after.append(("gathered", -held.gathered_bytes))
-        # The head's gradient of a tied table waits for the embedding's, and their sum is a third.
-        tied = self._tied_bytes * place.is_last
-        stays = first and self._gradients.stay_as_they_come
-        if stays or tied:
-            after.append(("gradients", -held.arriving_bytes * (not stays)))
-        if self._tied_bytes and place.is_first:
-            waiting = self._tied_bytes * (2 - stays)
-            after += [("gradients", waiting), ("gradients", -waiting - self._tied_bytes)]
-        after += self._summed(held, first, last)
-        return _between(before, memory.backward if stays or tied else memory.accumulating, after, _BACKWARD)
-
-    def _under_fsdp(
-        self, layer: TimedLayer, place: _Place, before: list[Change], first: bool, last: bool
-    ) -> Footprint:
-        """A unit's gradients stay until it ends, and are then copied into one buffer to be scattered."""
-        held, work = self._held(layer), layer.layer.memory.backward
-        summed, scatters = self._summed(held, first, last), self.job.syncs_every_pass or last
-        if place.is_last:  # its unit is the root, which ends with the first layer
-            return _between(before, work, summed, _BACKWARD)
-        units = [layer, self.job.chunks[0][-1]] if place.is_first else [layer]
-        gathered = self._root_bytes if place.is_first else held.gathered_bytes
-        arrived = sum(self._held(one).arriving_bytes for one in units)
-        scatter, tied = sum(map(self._scatter_bytes, units)) * scatters, self._tied_bytes * place.is_first
-        before.append(
-            ("gathered", -self._ahead_bytes if place.is_first else gathered * (not place.stays_gathered))
-        )
-        after: list[Change] = [
-            ("gradients", tied),
-            ("gradients", -2 * tied),
-            ("gathered", -gathered - place.scattered_bytes * scatters),
-            ("gathered", scatter),
-            ("gradients", -arrived),
-            *summed,
-            ("gathered", -scatter * place.is_first),
-        ]
-        return _between(before, work, after, _BACKWARD)
-
-    def _summed(self, held: Held, first: bool, last: bool) -> list[Change]:
-        """What a layer's gradients add to the sums that last until the update, beside any that just stay."""
-        job, gradients = self.job, self._gradients
-        if gradients.stay_as_they_come or gradients.has_sums_ready or job.update.in_backward:
-            return []
-        whole = held.trained * self._reduced_bytes
-        shard = held.updated * job.numerics.gradient_bytes * (not job.offloads_gradients)
-        if job.syncs_every_pass:  # a later pass fills a second shard, unless FSDP adds as it goes
-            return [("gradients", shard * (first or not self._has_root))]
-        return [("gradients", whole * (first - last) + shard * last)]
-
-    def _buckets(self, sign: int) -> Footprint:
-        return Footprint.of([("gradients", sign * self._gradients.passing_bytes)], _BACKWARD)
-
-    def _closing(self, layers: tuple[TimedLayer, ...], first: bool) -> Footprint:
-        """The buckets are freed, and any second shard is added to the first."""
-        has_second = self.job.syncs_every_pass and not (first or self._has_root)
-        second = [
-            one for layer in layers for one in self._summed(self._held(layer), first, False)
-        ] * has_second
-        return Footprint.chain([self._buckets(-1), Footprint.of((part, -size) for part, size in second)])
+        buffer_bytes = max(layer.layer.memory.buffer_bytes for layer in self.job.stage_layers(stage))
+        return Footprint.of([*resident(self.job, self._held(stage)).items(), ("activations", buffer_bytes)])
 
     def _update(self, stage: int) -> Footprint:
-        job, numerics, counts = self.job, self.job.numerics, self._counted(stage)
-        if job.update.host_bytes_per_s or self._gradients.servers:
+        """The optimizer's temporaries."""
+        job, numerics, update, held = self.job, self.job.numerics, self.job.update, self._held(stage)
+        if update.host_bytes_per_s or job.gradients.servers:
             return NOTHING
-        updated = sum(held.updated * count for held, count in counts.items())
-        largest, kind = max(held.largest for held in counts), OPTIMIZERS[numerics.optimizer]
-        at_once = largest if job.update.in_backward else min(updated, job.update.most_at_once)
-        copy_bytes = kind.unfused_copies * numerics.update_bytes * (not numerics.is_fused)
-        changes: list[Change] = []
-        if job.update.widens_gradients and not self._gradients.by_tensor:
-            copy_bytes += numerics.update_bytes
-        elif (
-            job.update.widens_gradients
-        ):  # a flat copy of the gradients is widened, and freed before the update
-            copy_bytes = numerics.update_bytes + max(numerics.gradient_bytes, copy_bytes)
-        if job.update.widens_gradients and self._gradients.stay_as_they_come:  # only this GPU's shard is kept
-            arrived = sum(held.arriving_bytes * count for held, count in counts.items())
-            changes = [("gradients", updated * numerics.gradient_bytes - arrived)]
-        changes.append(("optimizer", copy_bytes * at_once + 4 * kind.loop_copies * largest))
-        return Footprint.of(changes, _UPDATE)
-
-    def _scatter_bytes(self, layer: TimedLayer) -> float:
-        return self._held(layer).trained * self._reduced_bytes
-
-    @cached_property
-    def _reduced_bytes(self) -> int:
-        """Of a gradient until it is scattered. Sending it in 16 bits is FSDP's `reduce_dtype`."""
-        numerics = self.job.numerics
-        return numerics.layer_bytes if self._gradients.codec.kind == "fp16" else numerics.gradient_bytes
-
-    @cached_property
-    def _has_root(self) -> bool:
-        """FSDP gathers the first and the last layer as one unit, which it keeps for a whole micro-batch."""
-        return self.job.gathers_every_pass and not self._gradients.by_tensor and len(self.job.chunks[0]) > 1
-
-    @cached_property
-    def _is_buffered(self) -> bool:
-        """FSDP gathers into a buffer, and copies the weights out of it."""
-        return self._has_root and self.job.layout.shards(expert=False).size > 1
-
-    @cached_property
-    def _root_bytes(self) -> float:
-        return sum(self._held(self.job.chunks[0][end]).gathered_bytes for end in (0, -1))
-
-    @cached_property
-    def _ahead_bytes(self) -> float:
-        sizes = (self._held(layer).gathered_bytes for layer in set(self.job.chunks[0][1:-1]))
-        return (
-            max(sizes, default=0.0)
-            * self._gradients.prefetch
-            * (self._is_buffered or self.job.offload.weights)
+        total, largest, kind = (
+            total_of(held),
+            max(one.largest for one in held),
+            OPTIMIZERS[numerics.optimizer],
         )
-
-    @cached_property
-    def _in_transit_bytes(self) -> float:
-        """One layer's activations are on their way while the next one runs."""
-        return max((layer.offloaded_bytes for layer in self.job.chunks[0][:-1]), default=0.0)
-
-    @cached_property
-    def _tied_bytes(self) -> float:
-        """Of the head's gradient for the embedding's table, where one GPU holds both."""
-        last = self.job.chunks[-1][-1]
-        shared = (one for one in last.layer.tensors if one.trained and one not in last.tensors)
-        return sum(one.size for one in shared) * self.job.numerics.layer_bytes
+        copy_bytes, freed_bytes = 0 if numerics.is_fused else kind.unfused_copies * numerics.update_bytes, 0.0
+        if update.widens_gradients:  # DeepSpeed flattens them first, and frees that copy before it updates
+            copy_bytes = numerics.update_bytes + max(
+                copy_bytes, numerics.gradient_bytes * job.gradients.by_tensor
+            )
+            if job.gradients.stay_as_they_come:  # only this GPU's shard of them is kept
+                freed_bytes = total.arriving_bytes - total.updated * numerics.gradient_bytes
+        at_once = largest if update.in_backward else min(total.updated, update.most_at_once)
+        temporary_bytes = copy_bytes * at_once + 4 * kind.loop_copies * largest
+        return Footprint.of(
+            [("gradients", -freed_bytes), ("optimizer", temporary_bytes)], "the optimizer step"
+        )
 
 
 def _working_bytes(parts: Parts) -> float:
     return parts.get("activations", 0.0) + parts.get("logits", 0.0)
-
-
-def _between(before: list[Change], work: Footprint, after: list[Change], when: str) -> Footprint:
-    if not any(size_bytes for _, size_bytes in before + after):
-        return work
-    return Footprint.chain([Footprint.of(before, when), work, Footprint.of(after, when)])

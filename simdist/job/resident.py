@@ -1,6 +1,8 @@
 """What a GPU and its host hold all through a step: weights, optimizer state and buffers for gradients."""
 
+from collections import Counter
 from collections.abc import Mapping
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +44,7 @@ def held_by(job: Job, layer: TimedLayer) -> Held:
 
 def resident(job: Job, layers: Mapping[Held, int]) -> dict[Part, float]:
     """On a GPU that has so many of each layer, in bytes by part."""
-    total, numerics, gradients = _total(layers), job.numerics, job.gradients
+    total, numerics, gradients = total_of(layers), job.numerics, job.gradients
     summed = total.trained
     if gradients.has_sums_ready and job.syncs_every_pass and gradients.zero_stage > 1:
         summed = 0.0 if job.offloads_gradients else total.updated
@@ -68,8 +70,7 @@ def host_bytes(job: Job) -> float:
 
 
 def _offloaded_bytes(job: Job, layers: list[TimedLayer]) -> float:
-    each, numerics = {layer: held_by(job, layer) for layer in set(layers)}, job.numerics
-    total = _total({held: sum(each[layer] == held for layer in layers) for held in set(each.values())})
+    total, numerics = total_of(Counter(map(cache(partial(held_by, job)), layers))), job.numerics
     size_bytes = total.stored_bytes * job.offload.weights
     if job.offload.activations:
         size_bytes += sum(layer.offloaded_bytes for layer in layers[:-1])
@@ -79,5 +80,6 @@ def _offloaded_bytes(job: Job, layers: list[TimedLayer]) -> float:
     return size_bytes
 
 
-def _total(layers: Mapping[Held, int]) -> Held:
-    return Held(*np.dot(list(layers.values()), list(layers)).tolist())
+def total_of(layers: Mapping[Held, int]) -> Held:
+    """The sums over so many of each layer."""
+    return Held(*(sum(held[at] * count for held, count in layers.items()) for at in range(len(Held._fields))))

@@ -111,7 +111,7 @@ def _fitting(
 
 
 def _weights(job: Job) -> Floats:
-    """Roughly what the layers before each boundary would add to each chunk's stage. It only guides the cut."""
+    """Roughly what the layers before each boundary would add to each chunk's stage, to guide the cut."""
     layout, layers = job.layout, job.layers
     standing = {layer: sum(resident(job, {held_by(job, layer): 1}).values()) for layer in set(layers)}
     held, saved = np.cumsum([(0, 0), *((standing[one], one.layer.saved_bytes) for one in layers)], axis=0).T

@@ -39,20 +39,15 @@ class Footprint:
     @classmethod
     def chain(cls, blocks: Sequence["Footprint"]) -> "Footprint":
         """Of the blocks one after another. Of equal peaks, the first counts."""
-        total = highest = 0.0
-        at = 0
+        if not blocks:
+            return NOTHING
+        total, highest, at = 0.0, 0.0, 0
         for index, block in enumerate(blocks):
             if total + block.peak_bytes > highest:
                 highest, at = total + block.peak_bytes, index
             total += block.net_bytes
-        if not blocks:
-            return NOTHING
         before = _after({}, blocks[:at])
         return cls(_after(before, blocks[at:]), _sum(before, blocks[at].peak), blocks[at].when)
-
-    def called(self, when: str) -> "Footprint":
-        """The same, with this name for its highest point."""
-        return Footprint(self.net, self.peak, when)
 
 
 NOTHING = Footprint({}, {})

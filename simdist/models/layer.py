@@ -13,7 +13,7 @@ from simdist.scenario.schema import Optimizer, Recompute
 Axis = Literal["tensor", "context", "expert"]
 Quantized = Literal["nf4", "int8"]
 
-# For each weight, in bitsandbytes 0.51. NF4 has an 8-bit scale for 64 values, and a 32-bit one for 256 scales.
+# For each weight, in bitsandbytes 0.51. NF4 has an 8-bit scale to 64 values, and 32 bits to 256 scales.
 QUANTIZED_BYTES: dict[Quantized, float] = {"nf4": 0.5 + (1 + 4 / 256) / 64, "int8": 1.0}
 
 
@@ -135,7 +135,7 @@ def simple_layer(
 ) -> Layer:
     """A layer whose memory is what it saves for the backward pass, and what it needs on top while it runs.
 
-    One that has `input_bytes` can be recomputed: it then keeps only those, and runs forward again to go backward.
+    One with `input_bytes` can be recomputed: it then keeps only those, and runs forward again to go backward.
     """
     trained = sum(tensor.size for tensor in tensors if tensor.trained)
     casts_bytes = trained * config.value_bytes * config.autocast

@@ -223,8 +223,10 @@ def _memory_warnings(memory: MemoryUse) -> Iterator[str]:
 
     if memory.overfills_gpu:
         excess, capacity = size(memory.needed_bytes - memory.capacity_bytes), size(memory.capacity_bytes)
-        yield f"{DOES_NOT_FIT}: the fullest GPU needs {excess} more than its {capacity}. It is timed as if it did."
+        lack = f"the fullest GPU needs {excess} more than its {capacity}"
+        yield f"{DOES_NOT_FIT}: {lack}. It is timed as if it did."
+    need = f"needs {size(memory.host_bytes)} of RAM on a node"
     if memory.host_capacity_bytes is None and memory.host_bytes:
-        yield f"Offloading needs {size(memory.host_bytes)} of RAM on a node. Give cluster.host_memory to have that checked."
+        yield f"Offloading {need}. Give cluster.host_memory to have that checked."
     elif memory.host_capacity_bytes and memory.overfills_host:
-        yield f"{DOES_NOT_FIT}: offloading needs {size(memory.host_bytes)} of RAM on a node, which has {size(memory.host_capacity_bytes)}."
+        yield f"{DOES_NOT_FIT}: offloading {need}, which has {size(memory.host_capacity_bytes)}."

@@ -7,7 +7,7 @@ STREAM = "activations"
 
 
 def add_activation_offload(builder: ProgramBuilder) -> None:
-    """A layer's activations leave while the next layer runs, and return while the one after it goes backward."""
+    """A layer's activations leave while the next layer runs, and return while that one goes backward."""
     ops = builder.streams[STREAM]
 
     def move(size_bytes: float, after: Signal, *, outward: bool) -> Signal:

@@ -106,9 +106,9 @@ def _bar(name: str, colour: str, size_bytes: float) -> go.Bar:
 
 def _profile(job: Job, stage: int) -> _Profile:
     """Each stretch gives its peak and its end. Within a pass, a layer is as wide as its share of the time."""
-    layout, stretches = job.layout, MemoryTimeline(job).stretches(stage)
-    position = layout.schedule.shortened(layout.position(stage))
-    passes = list(layout.schedule.order(position))
+    timeline = MemoryTimeline(job)
+    stretches, position = timeline.stretches(stage), timeline.position(stage)
+    passes = list(job.layout.schedule.order(position))
     nets = np.array([[one.footprint.net.get(part, 0.0) for part in PARTS] for one in stretches])
     rises = np.array([[one.footprint.peak.get(part, 0.0) for part in PARTS] for one in stretches])
     ends = nets.cumsum(axis=0)
