@@ -14,7 +14,7 @@ from simdist.files.versions import SCENARIO
 from simdist.scenario.keys import KEYS, SECTIONS, VALUE_TYPES, parent
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import CANDIDATE_KEYS, INCLUDE
-from simdist.scenario.values import SYNONYMS
+from simdist.scenario.spellings import SPELLINGS, SYNONYMS
 from simdist.units import parse_count, parse_share
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -47,7 +47,7 @@ _ONLY_AT_THE_TOP = {
     "compare": {"type": "object", "additionalProperties": _NAMED_CHANGES},
 }
 _READ_APART = _ONLY_AT_THE_TOP | dict.fromkeys(CANDIDATE_KEYS, _NAMED_CHANGES)
-_READ_APART |= {"cluster.calibration": _TEXTS, "plan.keep": _TEXTS}
+_READ_APART |= {"cluster.calibration": _TEXTS, "plan.keep": _TEXTS, "training.lora_targets": _TEXTS}
 
 
 def documented() -> dict[str, tuple[str, str]]:
@@ -112,7 +112,11 @@ def _value_forms(key: str) -> list[Json]:
     kind = VALUE_TYPES[key]
     if get_origin(kind) is Literal:
         choices = get_args(kind)
-        return [{"enum": [*choices, *(word for word, choice in SYNONYMS.items() if choice in choices)]}]
+        words = [*(word for word, choice in SYNONYMS.items() if choice in choices), *SPELLINGS.get(key, ())]
+        typed = [
+            json.loads(word) for word in words if re.fullmatch(r"\d+|true|false", word)
+        ]  # as YAML has them
+        return [{"enum": [*choices, *words, *typed]}]
     if kind in (str, bool):
         return [_TEXT if kind is str else _TRUTH]
     section, name = SECTIONS.get(parent(key), Scenario), key.rpartition(".")[2]

@@ -11,6 +11,7 @@ from simdist.files.yaml_reader import LocatedMapping
 from simdist.formatting import shown, tidy_key
 from simdist.scenario.keys import SECTIONS, VALUE_TYPES, is_named, keys_of, parent, why_unknown
 from simdist.scenario.schema import Section
+from simdist.scenario.spellings import meaning
 from simdist.scenario.values import SENSIBLE, read_value, settled
 
 INCLUDE = "include"  # not in the schema: it is gone once the files are read
@@ -40,7 +41,10 @@ class Settings:
         self.files: set[Path] = set()  # those that it was read from, and those that any of its keys names
         self.origin = origin
         self._folder, self._is_stored = folder, is_stored
+        self._spelled: dict[str, Any] = {}  # as typed, by key
         self._add_block("", mapping, origin)
+        for key, word in self._spelled.items():
+            self._add_implied(key, word)
 
     def _add_block(self, prefix: str, block: Mapping[Any, Any], place: str) -> None:
         for written, value in block.items():
@@ -87,10 +91,22 @@ class Settings:
             self.problems.append(Problem(key, f"given twice{first}", place))
             return
         self.places[key] = place
+        if keys := meaning(key, value):
+            self.values[key], self._spelled[key] = keys[key], value
+            return
         try:
             self.values[key] = None if value is None else self._read(key, value, place)
         except ValueError as error:
             self.problems.append(Problem(key, str(error), place))
+
+    def _add_implied(self, key: str, word: Any) -> None:
+        """The other keys that a spelling sets, unless this source contradicts it."""
+        for other, value in (meaning(key, word) or {}).items():
+            if (given := self.values.get(other)) is None:
+                self.values[other], self.places[other] = value, self.places[key]
+            elif given != value:
+                cause = f"{word} means {other}: {value}, but that is given as {given}".lower()
+                self.problems.append(Problem(key, f"{cause}; drop one of the two", self.places[key]))
 
     def _read(self, key: str, value: Any, place: str) -> Any:
         if key == "compare":
@@ -107,9 +123,11 @@ class Settings:
             return [self._absolute(path) for path in _listed(value)]
         if key == "plan.keep":
             return _listed(value)
+        if key == "training.lora_targets":
+            return " ".join(_listed(value))
         if VALUE_TYPES[key] is float or key in SENSIBLE:
             value = settled(key, value, is_stored=self._is_stored)
-        value = read_value(value, VALUE_TYPES[key])
+        value = read_value(value, VALUE_TYPES[key], key)
         if key in PATH_KEYS:
             value = self._absolute(value)
         if key == "model.hf_config":  # it may name the model's folder

@@ -16,6 +16,7 @@ from typing import Any, Literal, get_args, get_origin
 from simdist.errors import suggest
 from simdist.formatting import shown
 from simdist.scenario.keys import alternatives
+from simdist.scenario.spellings import SPELLINGS, SYNONYMS, folded, is_not_modelled
 from simdist.units import (
     Readings,
     parse_count,
@@ -32,7 +33,6 @@ from simdist.units import (
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _OTHER_WORDS = {"fsdp": "zero3", "ddp": "allreduce", "amp": "fp16", "hogwild": "async"}
-SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "adamw": "adam", "ib": "infiniband"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -123,8 +123,8 @@ SENSIBLE = {
 }
 
 
-def read_value(value: Any, kind: Any) -> Any:
-    """`value` as a JSON-like instance of `kind`. Raises ValueError with the cause."""
+def read_value(value: Any, kind: Any, key: str = "") -> Any:
+    """`value` as a JSON-like instance of `kind`. Raises ValueError with the cause, and a hint for `key`."""
     if hasattr(value, "tolist"):  # numpy's scalars and arrays, as sweeps produce them
         value = value.tolist()
     origin, arguments = get_origin(kind), get_args(kind)
@@ -135,7 +135,7 @@ def read_value(value: Any, kind: Any) -> Any:
     if not isinstance(value, str | int | float | os.PathLike):
         raise ValueError(f"expected a single value, not {shown(value)}")
     if origin is Literal:
-        return _read_choice(value, arguments)
+        return _read_choice(value, arguments, key)
     return _SCALAR_READERS[kind](value)
 
 
@@ -200,20 +200,18 @@ def _read_mapping(value: object, key_kind: Any, item_kind: Any) -> dict[Any, Any
     return mapping
 
 
-def _read_choice(value: object, choices: tuple[Any, ...]) -> Any:
-    by_spelling = {_spelling(choice): choice for choice in choices}
+def _read_choice(value: object, choices: tuple[Any, ...], key: str) -> Any:
+    by_spelling = {folded(choice): choice for choice in choices}
     by_spelling |= {word: choice for word, choice in SYNONYMS.items() if choice in choices}
-    if _spelling(value) not in by_spelling:
-        words = [str(choice) for choice in choices]
-        hint = suggest(_OTHER_WORDS.get(_spelling(value), str(value)[:100]), words)
-        others = "" if hint.startswith("choose") else f" (one of {', '.join(words)})"
-        raise ValueError(f"{shown(value)} is not a valid choice; {hint}{others}")
-    return by_spelling[_spelling(value)]
-
-
-def _spelling(word: object) -> str:
-    """What `All-Reduce`, `all_reduce` and `allreduce` have in common."""
-    return re.sub(r"(?<=.)[\s_-]", "", str(word).strip().lower())
+    if folded(value) in by_spelling:
+        return by_spelling[folded(value)]
+    words = [str(choice) for choice in choices]
+    listed = ", ".join(words)
+    if is_not_modelled(key, value):
+        raise ValueError(f"{shown(value)} is not modelled; those that are: {listed}")
+    hint = suggest(_OTHER_WORDS.get(folded(value), str(value)[:100]), [*words, *SPELLINGS.get(key, ())])
+    hint = f"choose from {listed}" if hint.startswith("choose") else f"{hint} (one of {listed})"
+    raise ValueError(f"{shown(value)} is not a valid choice; {hint}")
 
 
 def _read_truth(value: object) -> bool:
