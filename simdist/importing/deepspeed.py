@@ -1,4 +1,4 @@
-"""DeepSpeed's JSON configuration."""
+"""DeepSpeed's JSON configuration, as version 0.20 reads it in runtime/{config,engine}.py."""
 
 import math
 import re
@@ -23,7 +23,12 @@ _BATCH_KEYS = {
     "training.accumulation": "gradient_accumulation_steps",
 }
 _BUCKET, _OVERLAP = "zero_optimization.reduce_bucket_size", "zero_optimization.overlap_comm"
-_OPTIMIZERS = ("adam", "lamb", "sgd")  # as a part of its name, such as FusedAdam
+_OPTIMIZERS = ("adam", "lamb", "sgd", "muon")  # as a part of its name, such as FusedAdam
+_NARROW_MASTER = ("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states")
+_SENT_AS, _SUMMED_AS = "communication_data_type", "data_types.grad_accum_dtype"
+_TYPE_BYTES = {"fp32": 4, "float32": 4, "float": 4} | dict.fromkeys(
+    ("fp16", "float16", "half", "bf16", "bfloat16"), 2
+)
 _PRECISIONS = {
     "bf16.enabled": "bf16",
     "bfloat16.enabled": "bf16",
@@ -61,6 +66,9 @@ class _DeepSpeedConfig:
     def is_on(self, path: str) -> bool:
         return self.written(path) not in (None, False, AUTO, "none")
 
+    def type_bytes(self, path: str) -> int | None:
+        return _TYPE_BYTES.get(str(self.written(path)).lower().removeprefix("torch."))
+
 
 def recognises(file: SourceFile) -> bool:
     """Whether it is JSON with a key of DeepSpeed's, other than the Trainer's saved state, which has one."""
@@ -72,9 +80,23 @@ def read(file: SourceFile) -> ImportedFile:
     """The batch, precision, optimizer and ZeRO settings. A value that is "auto" sets nothing."""
     config = _DeepSpeedConfig(_strict(file))
     stage = _stage(config)
-    settings = known({"software.framework": "deepspeed", **_training(config), **_sync(config, stage)})
+    settings = known({**_software(config), **_training(config, stage), **_sync(config, stage)})
     summary = _summary(config, stage, settings)
     return ImportedFile(KIND, summary, _facts(config, stage), settings, warnings=tuple(_warnings(config)))
+
+
+def auto_bucket(file: ImportedFile, hidden: int, precision: str | None) -> str | None:
+    """The bucket for a model of this width, if `file` is a configuration that leaves it "auto".
+
+    The Trainer makes it hidden² values (transformers 5.27: integrations/deepspeed.py).
+    """
+    is_auto = file.kind == KIND and file.facts["zero_stage"] != 0 and file.facts["reduce_bucket_size"] == AUTO
+    return _bucket(hidden**2, precision) if is_auto else None
+
+
+def _bucket(values: int, precision: str | None) -> str:
+    megabytes = values * (4 if precision in ("fp32", "tf32") else 2) / 1e6
+    return str(unmistakable("sync.bucket", f"{megabytes:.12g} MB"))
 
 
 def _strict(file: SourceFile) -> SourceFile:
@@ -112,14 +134,22 @@ def _stage(config: _DeepSpeedConfig) -> int | None:
     return None if config.if_auto("zero_optimization.stage") else stage or 0
 
 
-def _training(config: _DeepSpeedConfig) -> dict[str, Any]:
+def _software(config: _DeepSpeedConfig) -> dict[str, Any]:
+    is_adam = str(config.written("optimizer.type")).lower() in ("adam", "adamw")
+    is_fused = not config.is_on("optimizer.params.torch_adam")
+    return {"software.framework": "deepspeed", "software.fused_optimizer": is_fused if is_adam else None}
+
+
+def _training(config: _DeepSpeedConfig, stage: int | None) -> dict[str, Any]:
     batch = {key: config.count(name) for key, name in _BATCH_KEYS.items()}
     if all(batch.values()):  # together they fix the number of GPUs, which a curve varies
         batch = batch | {"training.accumulation": None}
     return batch | {
         "training.precision": _precision(config),
+        "training.master_weights": "none" if all(map(config.flag, _NARROW_MASTER)) else None,
         "training.optimizer": _optimizer(config),
         "training.offload": bool(_offloaded_to(config, "optimizer")) or None,
+        "training.offload_weights": (stage == 3 and bool(_offloaded_to(config, "param"))) or None,
         "parallel.tensor": config.count("tensor_parallel.autotp_size", least=0) or None,
     }
 
@@ -140,21 +170,20 @@ def _precision(config: _DeepSpeedConfig) -> str | None:
 
 
 def _sync(config: _DeepSpeedConfig, stage: int | None) -> dict[str, Any]:
+    halved = "fp16" if config.type_bytes(_SENT_AS) == 2 and _precision(config) in (None, "fp32") else None
     if not stage:
         one_bit = str(config.written("optimizer.type")).lower().startswith(("onebit", "zeroone"))
         return {
             "sync.sharding": None if stage is None else "none",
-            "sync.compression.kind": "1bit" if one_bit else None,
+            "sync.compression.kind": "1bit" if one_bit else halved,
         }
-    overlap = config.flag(_OVERLAP)
-    elements = config.count(_BUCKET)
-    element_bytes = 4 if _precision(config) == "fp32" else 2
-    bucket = f"{elements * element_bytes / 1e6:.12g} MB" if elements and stage < 3 else None
+    overlap, values = config.flag(_OVERLAP), config.count(_BUCKET)
     group = config.written("zero_optimization.mics_shard_size")
     return {
         "sync.sharding": f"zero{stage}",
         "sync.overlap": stage == 3 if overlap is None else overlap,  # DeepSpeed's default
-        "sync.bucket": unmistakable("sync.bucket", bucket),
+        "sync.bucket": values and _bucket(values, _precision(config)),
+        "sync.compression.kind": halved,
         "sync.shard_group": group if type(group) is int and group > 0 else None,
     }
 
@@ -170,20 +199,26 @@ def _summary(config: _DeepSpeedConfig, stage: int | None, settings: dict[str, An
     parts = [f"ZeRO stage {stage}" if stage else "no ZeRO" if stage == 0 else "any ZeRO stage"]
     parts += [settings[key] for key in ("training.precision", "training.optimizer") if key in settings]
     parts += ["the optimizer offloaded"] if "training.offload" in settings else []
+    parts += ["the weights offloaded"] if "training.offload_weights" in settings else []
     parts += [f"{name} {count:,}" for name in _BATCH_KEYS.values() if (count := config.count(name))]
     that_matter = [*_BATCH_KEYS.values(), "fp16.enabled", "bf16.enabled", "zero_optimization.stage"]
-    autos = [path for path in [*that_matter, _BUCKET] if config.if_auto(path)]
+    autos = [path for path in that_matter if config.if_auto(path)]
     left = [f'Left to the scenario or its defaults, being "auto": {", ".join(autos)}.'] if autos else []
+    if stage != 0 and config.if_auto(_BUCKET):
+        left.append('Its "auto" bucket holds hidden² values, and is set if the import has a model.')
     return (f"DeepSpeed with {', '.join(parts)}.", *left)
 
 
 def _warnings(config: _DeepSpeedConfig) -> Iterator[str]:
     yield from unsupported("deepspeed", config.written)
-    if _offloaded_to(config, "param"):
-        yield "Offloading the parameters is not modelled, so steps read too fast and memory too high."
+    for path, what in ((_SENT_AS, "sent"), (_SUMMED_AS, "accumulated")):
+        if config.type_bytes(path) == 4 and _precision(config) != "fp32":
+            yield f"Gradients are {what} in 32 bits ({path}), which is not carried over: 16 are counted."
+    if config.flag(_NARROW_MASTER[0]) and not config.flag(_NARROW_MASTER[1]):
+        yield "Its master weights are in bf16 and its optimizer's state is not; both are counted in 32 bits."
     if config.is_on("activation_checkpointing"):
         yield "It does not say whether the model checkpoints its activations; if so, set training.recompute."
-    if _offloaded_to(config, "optimizer") == "nvme":
+    if "nvme" in (_offloaded_to(config, "optimizer"), _offloaded_to(config, "param")):
         yield "Offloading to NVMe is timed as offloading to host memory, which is faster."
     if (config.count("zero_optimization.zero_hpz_partition_size", least=0) or 1) > 1:
         yield "ZeRO++'s copy of the weights in each node is not modelled; sync.shard_group comes nearest."

@@ -24,7 +24,6 @@ _OFF = ("", "none", "false", "0", "0.0", "[]", "{}", "auto")
 
 # Variants, by the listed family that has the same chip. Their clocks, units or links differ.
 _SAME_CHIP = {
-    "a10g": "a10",
     "a800": "a100",
     "h800": "h100",
     "l40": "l40s",

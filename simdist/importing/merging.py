@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from simdist.errors import ScenarioError
 from simdist.formatting import counted, format_count
 from simdist.hardware.presets import find_preset
+from simdist.importing.deepspeed import auto_bucket
 from simdist.importing.imported_file import NODE_SIZE, NODES, Files, ImportedFile, ImportedRun
 from simdist.job.model import find_model
 from simdist.models.transformer import Transformer
@@ -55,6 +56,7 @@ def merge(files: Files, given: Mapping[str, Any]) -> Merged:
     _take_size_of_largest_run(merged, runs, size, given)
     _lay_over(merged, {key: value for key, value in given.items() if key != "baselines"}, OVERRIDES)
     _leave_one_batch_key_free(merged)
+    _size_auto_bucket(merged, files)
     merged.baselines = [Entry(_baseline(run, size, merged, files), origin) for run, origin in runs]
     merged.baselines += [Entry(baseline, OVERRIDES) for baseline in given.get("baselines") or ()]
     if len(merged.baselines) > MOST_BASELINES:
@@ -85,7 +87,7 @@ def model_warnings(files: Files, merged: Merged) -> Iterator[str]:
         own.pop("model.parameters", None)  # a bare count is the last resort, and contradicts nothing
         if str(path) != winner and (own or file.profile) and (what := _difference(own, chosen)):
             yield f"{path} and {winner} disagree on {what}; {winner} wins."
-        if warning := _miscount(file, own or chosen):
+        if warning := _miscount(file, own or chosen, "training.lora_rank" in merged.entries):
             yield f"{path} {warning}"
 
 
@@ -133,6 +135,16 @@ def _leave_one_batch_key_free(merged: Merged) -> None:
         imported = [key for key in (_PASSES, _WHOLE, _MICRO) if merged.entries[key].origin != OVERRIDES]
         for key in imported[:1]:
             del merged.entries[key]
+
+
+def _size_auto_bucket(merged: Merged, files: Files) -> None:
+    """It follows from the model, which another file gives."""
+    values = merged.values
+    if "sync.bucket" in values or not (hidden := _figures(_model_keys(values)).get("hidden")):
+        return
+    for path, file in files.items():
+        if bucket := auto_bucket(file, hidden, values.get("training.precision")):
+            merged.entries["sync.bucket"] = Entry(bucket, str(path))
 
 
 def _take_size_of_largest_run(
@@ -208,10 +220,10 @@ def _shown(name: str, figures: Mapping[str, int]) -> str:
     return format_count(figures[name]) if name == "parameters" else str(figures[name]).lower()
 
 
-def _miscount(file: ImportedFile, model: Mapping[str, Any]) -> str | None:
+def _miscount(file: ImportedFile, model: Mapping[str, Any], has_adapters: bool) -> str | None:
     """A log that counts its parameters shows whether the model is the one that ran."""
     trained, expected = file.facts.get("trained_parameters"), _figures(model).get("parameters")
-    if not (trained and expected) or _agree("parameters", trained, expected):
+    if not (trained and expected) or has_adapters or _agree("parameters", trained, expected):
         return None
     advice = "correct the model" + (
         ", or set training.lora_rank if it was frozen" if trained < expected else ""

@@ -20,6 +20,7 @@ def test_the_sample():
     assert result.settings == {
         **{"software.framework": "deepspeed", "training.micro_batch": 4, "training.accumulation": 2},
         **{"training.precision": "bf16", "training.optimizer": "adam", "training.offload": True},
+        "software.fused_optimizer": True,
         **{"sync.sharding": "zero2", "sync.overlap": True, "sync.bucket": "200 MB"},
     }
     assert (result.kind, result.facts["auto_values"], result.warnings) == ("deepspeed-config", 2, ())
@@ -51,6 +52,25 @@ def test_comments_and_trailing_commas_are_allowed(tmp_path):
         ({"zero_optimization": {"stage": 3, "mics_shard_size": 8}}, "sync.shard_group", 8),
         ({"optimizer": {"type": "OneBitLamb"}}, "sync.compression.kind", "1bit"),
         ({"optimizer": {"type": "SGD", "params": {"momentum": 0.9}}}, "training.optimizer", "momentum"),
+        ({"optimizer": {"type": "Muon"}}, "training.optimizer", "muon"),
+        ({"optimizer": {"type": "Adam", "params": {"torch_adam": True}}}, "software.fused_optimizer", False),
+        (
+            {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}},
+            "training.offload_weights",
+            True,
+        ),
+        (
+            {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}},
+            "training.offload_weights",
+            None,
+        ),
+        ({"zero_optimization": {"stage": 3, "reduce_bucket_size": 1e6}}, "sync.bucket", "4 MB"),
+        ({"communication_data_type": "fp16"}, "sync.compression.kind", "fp16"),
+        (
+            {"bf16": {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}},
+            "training.master_weights",
+            "none",
+        ),
     ],
 )
 def test_a_setting(config, key, value):
@@ -60,7 +80,7 @@ def test_a_setting(config, key, value):
 @pytest.mark.parametrize(
     ("zero", "warning"),
     [
-        ({"offload_param": {"device": "cpu"}}, "parameters"),
+        ({"offload_param": {"device": "nvme"}}, "NVMe"),
         ({"offload_optimizer": {"device": "nvme"}}, "NVMe"),
         ({"zero_hpz_partition_size": 8}, "ZeRO++"),
     ],

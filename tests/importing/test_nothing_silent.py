@@ -76,10 +76,9 @@ def nccl(nodes, size, bus_gbs, op="all_reduce"):
     ("text", "name"),
     [
         (megatron(window_size=(4096, 0)), "window_size"),
-        (megatron(optimizer="muon"), "optimizer"),
-        (titan("Applied CPU Offloading to the model"), "Applied CPU Offloading"),
-        ("fsdp=[<FSDPOption.FULL_SHARD: 'full_shard'>],\n" + sample("log-hf-trainer.txt"), "fsdp"),
-        ("optim=OptimizerNames.ADAFACTOR,\n" + sample("log-hf-trainer.txt"), "optim"),
+        (megatron(optimizer="lion"), "optimizer"),
+        (titan("Selected memory budget"), "Selected memory budget"),
+        ("group_by_length=True,\n" + sample("log-hf-trainer.txt"), "group_by_length"),
         (sample("log-mxnet.txt").replace("Namespace(", "Namespace(gc_type='2bit', "), "gc_type"),
         ('{"train_batch_size": 8, "pipeline": {"stages": 4}}', "pipeline.stages"),
         ('{"zero_optimization": {"offload_optimizer": {"ratio": 0.3}}}', "offload_optimizer.ratio"),
@@ -107,13 +106,13 @@ def test_megatrons_fsdp_outranks_the_distributed_optimizer(read, strategy, shard
 
 
 @pytest.mark.parametrize(
-    ("each", "recompute", "share"), [(1, "none", "12%"), (6, "full", "75%"), (8, "full", "")]
+    ("each", "virtual", "recompute", "layers"), [(1, 1, "none", 1), (3, 2, "none", 6), (8, 1, "full", None)]
 )
-def test_recomputing_some_layers_of_each_stage(read, each, recompute, share):
+def test_recomputing_some_layers_of_each_stage(read, each, virtual, recompute, layers):
     block = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": each}
-    result = read(megatron(num_layers=16, **block))
+    result = read(megatron(num_layers=16, virtual_pipeline_model_parallel_size=virtual, **block))
     assert result.runs[0].settings["training.recompute"] == recompute
-    assert "".join(re.findall(r"\d+%", said(result))) == share
+    assert result.runs[0].settings.get("training.recompute_layers") == layers
 
 
 def test_a_hybrid_is_no_decoder(read):
@@ -248,7 +247,7 @@ def test_a_stand_in_for_the_file_is_called_one(read, text, cause):
 
 @pytest.mark.parametrize(
     ("name", "choice"),
-    [("NVIDIA A800-SXM4-80GB", "(a100-80gb-sxm)"), ("NVIDIA H100 NVL", "h100-pcie"), ("Z9", "list gpus")],
+    [("NVIDIA H800 PCIe", "(h100-pcie)"), ("NVIDIA H100 NVL", "h100-pcie"), ("Z9", "list gpus")],
 )
 def test_an_unlisted_gpu_has_a_way_on(name, choice):
     assert choice in said(read_text(nccl(1, 4, 200).replace("NVIDIA H200", name)))

@@ -76,7 +76,7 @@ def test_megatrons_arguments_describe_the_run():
     assert result.settings == {
         **{"model.layers": 4, "model.hidden": 1024, "model.heads": 8, "model.kv_heads": 2},
         **{"model.ffn": 2816, "model.vocab": 32000, "model.gated": True, "model.tied": False},
-        **{"software.framework": "megatron", "software.year": 2024},
+        **{"software.framework": "megatron", "software.year": 2024, "software.model_code": "native"},
         **{"training.micro_batch": 2, "training.global_batch": 64, "training.seq_len": 2048},
         **{"training.precision": "bf16", "training.optimizer": "adam", "training.recompute": "selective"},
         **{"parallel.tensor": 2, "parallel.pipeline": 2, "parallel.sequence": True},

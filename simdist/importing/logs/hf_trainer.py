@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from simdist.files.text import SourceFile
 from simdist.formatting import format_duration
 from simdist.importing.imported_file import ImportedFile, unsupported
+from simdist.importing.logs.hf_settings import argument, logged_settings
 from simdist.importing.logs.timed_runs import (
     NUMBER,
     WHOLE,
@@ -65,12 +66,15 @@ def read(file: SourceFile) -> ImportedFile:
 
 
 def _run(log: Log) -> LoggedRun:
-    warnings = unsupported("hf_trainer", lambda name: _argument(name, log))
+    warnings = unsupported("hf_trainer", lambda name: argument(name, log))
     micro_batch, passes = _micro_batch(log, warnings), _announced("Gradient Accumulation steps", log)
     batch = _announced(r"Total train batch size \(.*?\)", log)
     steps = _announced("Total optimization steps", log)
     gpus = _gpus(batch, micro_batch * passes, warnings) if batch and micro_batch and passes else None
-    settings = _settings(log) | {"training.micro_batch": micro_batch, "training.accumulation": passes}
+    settings = logged_settings(log, passes, warnings) | {
+        "training.micro_batch": micro_batch,
+        "training.accumulation": passes,
+    }
     step_s, samples_per_s = _averages(log, steps)
     if bar := _training_bar(log, steps):
         warnings += _disagreement(bar, step_s)
@@ -145,10 +149,6 @@ def _averages(log: Log, steps: int | None) -> tuple[float | None, float | None]:
     return 1 / step_rate if step_rate and step_rate >= _LEAST_PRECISE_STEP_RATE else None, rate
 
 
-def _argument(name: str, log: Log) -> str | None:
-    return log.last(rf"(?<![\w.-]){name}=(?:OptimizerNames\.)?([^,\n]{{1,100}}),")
-
-
 def _announced(label: str, log: Log) -> int | None:
     return log.whole(rf"{label} = ({WHOLE})")
 
@@ -160,18 +160,6 @@ def _metric(name: str, log: Log) -> float | None:
 def _runtime_s(log: Log) -> float | None:
     clock = re.search(r"train_runtime += +(\d{1,5}:\d\d:\d\d\.?\d*)", log.text)
     return _metric("train_runtime", log) or (clock and _seconds(clock[1])) or None
-
-
-def _settings(log: Log) -> dict[str, Any]:
-    """From the arguments that the example scripts print, and from what DeepSpeed prints."""
-    stage = log.last(r"(?:zero_optimization_stage \.*|Creating \S+ ZeRO stage) *(\d)")
-    return {
-        "software.framework": "deepspeed" if stage else None,
-        "software.compiled": log.last(r"\b(torch_compile)=True") and True,
-        "training.precision": log.last(r"\b(bf16|fp16)=True"),
-        "training.recompute": log.last(r"\b(gradient_checkpointing)=True") and "full",
-        "sync.sharding": stage and ("none" if stage == "0" else f"zero{stage}"),
-    }
 
 
 def _training_bar(log: Log, steps: int | None) -> _ProgressBar | None:

@@ -31,13 +31,17 @@ _OTHER_ARCHITECTURES = {
     "multi_latent_attention": "latent attention",
     "moe_shared_expert_intermediate_size": "shared experts",
     "hybrid_override_pattern": "hybrid layers",
+    "hybrid_layer_pattern": "hybrid layers",
     "hybrid_attention_ratio": "hybrid layers",
     "is_hybrid_model": "hybrid layers",
     "linear_attention_type": "linear attention",
+    "experimental_attention_variant": "linear or sparse attention",
     "retro_add_retriever": "a retriever",
     "decoder_seq_length": "an encoder and a decoder",
     "mtp_num_layers": "multi-token prediction",
 }
+_OPTIMIZERS = {"adam": "adam", "sgd": "momentum", "muon": "muon", "dist_muon": "muon"}
+_DISPATCHERS = {"alltoall": "alltoall", "alltoall_seq": "alltoall", "flex": "deepep"}
 _FSDP_STAGES = {"no_shard": "none", "optim": "zero1", "optim_grads": "zero2"}
 
 _ITERATION = re.compile(r"iteration[ =]\s*(?P<step>\d{1,9})/\s*\d+\s*\|")
@@ -135,6 +139,8 @@ class _Arguments:
         ulysses = self._count("ds_sequence_parallel_size") or 1
         self.context = ulysses if ulysses > 1 else self._degree("context_parallel_size")
         self.micro_batch = self._count("micro_batch_size", "batch_size")
+        self.expert = self._count("expert_model_parallel_size", "moe_expert_parallel_size")
+        self.dispatcher = self._values.get("moe_token_dispatcher_type") if (self.expert or 1) > 1 else None
 
     @property
     def replicas(self) -> int | None:
@@ -153,10 +159,8 @@ class _Arguments:
 
     def warnings(self) -> list[str]:
         warnings = unsupported("megatron", self._values.get)
-        if 0 < (share := self._recomputed_share()) < 1:
-            warnings.append(
-                f"It recomputes {share:.0%} of its layers, and is read as the nearer of none and full."
-            )
+        if self.dispatcher and self.dispatcher not in _DISPATCHERS:
+            warnings.append(f"Its token dispatcher, {self.dispatcher}, is timed as all-to-alls.")
         if self.replicas and (printed := self._count("data_parallel_size")) not in (None, self.replicas):
             warnings.append(
                 f"It has {printed} replicas, but its GPUs and degrees come to {self.replicas}; "
@@ -174,6 +178,7 @@ class _Arguments:
     def settings(self, uses_deepspeed: bool) -> dict[str, Any]:
         uses_deepspeed = is_on(self._values.get("deepspeed", uses_deepspeed))
         settings = {"software.framework": "deepspeed" if uses_deepspeed else "megatron", **self._parallel()}
+        settings["software.model_code"] = "native"  # also beside a config.json
         if not self._is_whole:
             return settings
         overlap = self._values.get("overlap_grad_reduce")
@@ -181,13 +186,16 @@ class _Arguments:
             **({} if self._other_architecture() else self._model()),
             **settings,
             "software.attention": None if self._fuses_attention() else "standard",
+            "software.fused_loss": self._fuses_loss() or None,
+            "software.expert_dispatch": _DISPATCHERS.get(self.dispatcher or ""),
             "training.micro_batch": self.micro_batch,
             "training.precision": self._precision(),
-            "training.optimizer": {"adam": "adam", "sgd": "momentum"}.get(self._values.get("optimizer", "")),
-            "training.recompute": self._recompute(),
+            "training.optimizer": _OPTIMIZERS.get(self._values.get("optimizer", "")),
+            **self._recomputation(),
             "training.offload": self._flag("cpu_optimizer", "optimizer_cpu_offload"),
             "sync.sharding": self._sharding(uses_deepspeed),
             "sync.overlap": None if overlap is None else is_on(overlap),
+            "sync.compression.kind": "fp16" if self._flag("grad_reduce_in_bf16") else None,
         }
 
     def _model(self) -> dict[str, Any]:
@@ -217,7 +225,7 @@ class _Arguments:
             "parallel.tensor": self.tensor,
             "parallel.pipeline": self.pipeline,
             "parallel.context": self.context,
-            "parallel.expert": self._count("expert_model_parallel_size", "moe_expert_parallel_size"),
+            "parallel.expert": self.expert,
             "parallel.virtual_stages": self.virtual_stages if staged else None,
             "parallel.sequence": self._flag("sequence_parallel") if split and self._is_whole else None,
             "parallel.tensor_overlap": self._flag("tp_comm_overlap") if split and self._is_whole else None,
@@ -227,23 +235,28 @@ class _Arguments:
         named = next((name for name in ("fp8", "bf16", "fp16") if self._flag(name)), None)
         return named or ("fp32" if "fp16" in self._values else None)
 
-    def _recompute(self) -> str:
-        if self._recomputed_share() >= 0.5:
-            return "full"
-        return "selective" if self._values.get("recompute_granularity") == "selective" else "none"
-
-    def _recomputed_share(self) -> float:
-        """Of the layers. The `block` method takes only so many of each virtual stage."""
+    def _recomputation(self) -> dict[str, Any]:
+        """The `block` method takes only so many layers of each virtual stage."""
         method = self._values.get("activations_checkpoint_method", "")
-        is_full = self._values.get("recompute_granularity") == "full"
-        if not (is_full or is_on(method) or self._flag("checkpoint_activations")):
-            return 0.0
-        layers = self._count("num_layers")
-        if not layers or "block" not in (method, self._values.get("recompute_method")):
-            return 1.0
-        stages = (self.pipeline or 1) * (self.virtual_stages or 1)
+        granularity = self._values.get("recompute_granularity")
+        if not (granularity == "full" or is_on(method) or self._flag("checkpoint_activations")):
+            return {"training.recompute": "selective" if granularity == "selective" else "none"}
         each = self._count("recompute_num_layers", "activations_checkpoint_num_layers") or 0
-        return min(each * stages / layers, 1.0)
+        in_a_stage = each * (self.virtual_stages or 1)
+        is_block = "block" in (method, self._values.get("recompute_method"))
+        if is_block and in_a_stage * (self.pipeline or 1) < (self._count("num_layers") or 0):
+            return {"training.recompute": "none", "training.recompute_layers": in_a_stage}
+        return {"training.recompute": "full"}
+
+    def _fuses_loss(self) -> bool:
+        """Megatron's own fusion and Liger's make 32-bit logits (0.21: ops/loss/, model_parallel_config.py).
+
+        Transformer Engine's does not (2.22: pytorch/triton/cross_entropy.py).
+        """
+        by_engine = self._values.get("cross_entropy_fusion_impl") == "te"
+        return (by_engine and self._flag("cross_entropy_loss_fusion")) or self._flag(
+            "linear_cross_entropy_loss_fusion"
+        )
 
     def _sharding(self, uses_deepspeed: bool) -> str:
         """Megatron's own FSDP turns the distributed optimizer on too, so it is asked first."""

@@ -154,6 +154,7 @@ def _settings(log: Log, mesh: dict[str, int]) -> dict[str, Any]:
         micro_batch = micro_batch // parts or None
     settings = {
         "software.framework": "pytorch",
+        "software.model_code": "native",  # also beside a config.json
         "training.micro_batch": micro_batch,
         "training.accumulation": samples // micro_batch if samples and micro_batch else None,
         "training.seq_len": log.whole(r"sequence length (\d+)"),
@@ -164,12 +165,14 @@ def _settings(log: Log, mesh: dict[str, int]) -> dict[str, Any]:
     shards = math.prod(mesh.get(axis, 1) for axis in _DATA_AXES if axis != "dp_replicate")
     in_fp8 = re.search(r"Float8Linear|Float8 (\w+ scaled )?training", log.text)
     stages, pipeline = log.whole(r"microbatches and (\d+) stages"), mesh.get("pp", 1)
+    offloads = "Applied CPU Offloading" in log.text
     return settings | {
         **{key: mesh.get(axis, 1) for axis, key in _DEGREES.items()},
         "software.compiled": "with torch.compile" in log.text,
         "training.precision": "fp8" if in_fp8 else None,
         "training.recompute": log.last(r"Applied (selective|full) activation checkpointing") or "none",
-        "training.offload": "Applied CPU Offloading" in log.text,
+        "training.offload": offloads,
+        "training.offload_weights": offloads,
         "parallel.expert": mesh.get("ep") or mesh.get("dp_shard_in_ep", 0) * mesh.get("cp", 1) or None,
         "parallel.schedule": _SCHEDULES.get(log.last(_SCHEDULE) or ""),
         "parallel.virtual_stages": stages // pipeline if stages and stages > pipeline > 1 else None,
@@ -177,4 +180,6 @@ def _settings(log: Log, mesh: dict[str, int]) -> dict[str, Any]:
         "parallel.tensor_overlap": bool(re.search(r"Async (Tensor Parallelism|TP)", log.text)),
         "sync.sharding": "none" if copies > 1 and shards == 1 else "zero3",
         "sync.shard_group": shards if copies > 1 and shards > 1 else None,
+        # Up to 0.2, whose lines these are, nothing holds the replicas' all-reduce back (0.2.2: train.py).
+        "sync.every_pass": (copies > 1 and pipeline == 1) or None,
     }
