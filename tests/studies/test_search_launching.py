@@ -9,6 +9,7 @@ BASE = {
     "training": {"micro_batch": 2, "global_batch": 128, "seq_len": 4096},
 }
 TITAN = {"software": "pytorch", "sync.sharding": "zero3"}
+MEGATRON = {"software": "megatron"}
 
 
 def launch(changes):
@@ -36,6 +37,7 @@ def test_a_setting_that_was_timed_gets_its_flag_or_is_named():
         "sync.compression.kind",
         "sync.bucket",
         "sync.algorithm",
+        "sync.every_pass",
     }
 
 
@@ -87,3 +89,64 @@ def test_no_arguments_are_given_that_would_run_another_layout(changes, reason):
     found = launch(changes)
     assert (found.program, found.arguments) == (None, ())
     assert reason in found.reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags"),
+    [
+        (MEGATRON | {"training.recompute_layers": 3}, "--recompute-method block --recompute-num-layers 3"),
+        (
+            MEGATRON | {"software.fused_loss": True},
+            "--cross-entropy-loss-fusion --cross-entropy-fusion-impl te",
+        ),
+        (
+            MEGATRON | {"model": "mixtral-8x7b", "parallel.expert": 8, "software.expert_dispatch": "deepep"},
+            "--moe-token-dispatcher-type flex",
+        ),
+        (TITAN | {"training.precision": "bf16-true"}, "--training.dtype bfloat16"),
+        (TITAN | {"training.optimizer": "adamw_torch"}, "--optimizer.implementation foreach"),
+        (
+            TITAN | {"training.optimizer_in_backward": True, "training.global_batch": 64},
+            "--optimizer.early_step_in_backward",
+        ),
+        (
+            TITAN | {"training.offload": True, "training.offload_weights": True},
+            "--training.enable_cpu_offload",
+        ),
+    ],
+)
+def test_a_key_of_the_stack_becomes_its_flag(changes, flags):
+    found = launch(changes)
+    assert flags in " ".join(found.arguments) and not found.omitted
+
+
+@pytest.mark.parametrize("program", [MEGATRON, TITAN])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"training.optimizer": "adafactor"},
+        {"training.offload_activations": True},
+        {"training.offload_weights": True},
+        {"training.master_weights": "none"},
+        {"training.recompute": "selective", "training.recompute_layers": 2},
+        {"software.fused_kernels": True},
+        {"software.fused_loss": True},
+        {"software.fused_optimizer": False},
+        {"sync.keep_gradients": True},
+    ],
+)
+def test_no_key_of_the_stack_is_dropped_in_silence(program, changes):
+    *others, key = changes
+    without, found = launch(program | {name: changes[name] for name in others}), launch(program | changes)
+    assert found.reason or key in found.omitted or found.arguments != without.arguments
+
+
+def test_hugging_faces_code_gets_no_flags():
+    found = launch(TITAN | {"software.model_code": "transformers"})
+    assert not found.arguments and "software.model_code" in found.reason
+
+
+@pytest.mark.parametrize("every_pass", [True, False])
+def test_torchtitan_sums_between_shard_groups_after_every_pass(every_pass):
+    found = launch(TITAN | {"sync.shard_group": 8, "sync.every_pass": every_pass})
+    assert found.omitted == (() if every_pass else ("sync.every_pass",))

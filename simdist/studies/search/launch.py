@@ -24,9 +24,31 @@ _ALWAYS_COVERED = (
     "software.year",
     "parallel.tensor_overlap",
     "parallel.split_experts",
+    "training.global_batch",
+    "training.accumulation",
+    "training.seq_len",
+    "training.precision",
 )
 _COVERED_BY = {MEGATRON: ["sync.overlap"], TORCHTITAN: ["software.compiled"]}
-_KEY_OF = {"grad-reduce-in-bf16": "sync.compression.kind", "ddp-bucket-size": "sync.bucket"}
+_KEYS_OF = {
+    "grad-reduce-in-bf16": ["sync.compression.kind"],
+    "ddp-bucket-size": ["sync.bucket"],
+    "recompute-num-layers": ["training.recompute_layers"],
+    "moe-token-dispatcher-type": ["software.expert_dispatch"],
+    "cross-entropy-loss-fusion": ["software.fused_loss"],
+    "training.enable_cpu_offload": ["training.offload", "training.offload_weights"],
+    "training.dtype": ["training.master_weights"],
+    "optimizer.implementation": ["software.fused_optimizer"],
+    "optimizer.early_step_in_backward": ["training.optimizer_in_backward"],
+}
+# What both programs do without a flag.
+_USUAL = {
+    "software.model_code": "native",
+    "software.fused_optimizer": True,
+    "software.fused_loss": False,
+    "training.master_weights": "fp32",
+    "training.optimizer": "adam",
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +82,11 @@ def launch_of(scenario: Scenario) -> Launch:
     if framework not in ("megatron", "pytorch") or scenario.sync.kind != "allreduce":
         how = framework if scenario.sync.kind == "allreduce" else f"sync.kind: {scenario.sync.kind}"
         return Launch(reason=f"it was timed for {how}, and not for Megatron-LM or torchtitan")
+    if scenario.software.model_code == "transformers":
+        return Launch(
+            reason="it was timed for Hugging Face's model code; for Megatron-LM's or torchtitan's, "
+            "set software.model_code: native"
+        )
     program, flags = (MEGATRON, _megatron) if framework == "megatron" else (TORCHTITAN, _torchtitan)
     try:
         given = {flag: value for flag, value in flags(scenario, resolved.job) if value is not False}
@@ -70,13 +97,29 @@ def launch_of(scenario: Scenario) -> Launch:
     words = (
         word for flag, value in given.items() for word in (f"--{flag}", *[str(value)] * (value is not True))
     )
-    return Launch(program, tuple(words), omitted=_omitted(written, given, program))
+    omitted = _omitted(written, given, program)
+    if program == TORCHTITAN and _defers_all_reduce(resolved.job):
+        omitted = tuple(dict.fromkeys([*omitted, "sync.every_pass"]))
+    return Launch(program, tuple(words), omitted=omitted)
 
 
 def _omitted(written: Scenario, flags: Collection[str], program: str) -> tuple[str, ...]:
-    covered = {*_ALWAYS_COVERED, *_COVERED_BY[program], *(_KEY_OF.get(flag) for flag in flags)}
-    tuning = written.model_dump(mode="json", include={"software", "parallel", "sync"}, exclude_defaults=True)
-    return tuple(key for key in Settings(tuning).values if key not in covered)
+    covered = {
+        *_ALWAYS_COVERED,
+        *_COVERED_BY[program],
+        *(key for flag in flags for key in _KEYS_OF.get(flag, ())),
+    }
+    usual = _USUAL | {"sync.every_pass": program == TORCHTITAN}
+    sections = {"software", "training", "parallel", "sync"}
+    tuning = Settings(written.model_dump(mode="json", include=sections, exclude_defaults=True)).values
+    return tuple(key for key, value in tuning.items() if key not in covered and usual.get(key) != value)
+
+
+def _defers_all_reduce(job: Job) -> bool:
+    """Whether replicas were timed as summing once a step, where torchtitan 0.2 sums after every pass."""
+    layout = job.layout
+    has_replicas = layout.data > (layout.shard_group if job.gradients.zero_stage else 1)
+    return has_replicas and layout.pipeline == 1 and layout.micro_batches > 1 and not job.gradients.every_pass
 
 
 def _megatron(scenario: Scenario, job: Job) -> Flags:
@@ -93,7 +136,10 @@ def _megatron(scenario: Scenario, job: Job) -> Flags:
     yield "pipeline-model-parallel-size", layout.pipeline
     yield from _megatron_stages(job, year)
     yield "expert-model-parallel-size", layout.expert > 1 and layout.expert
-    yield "moe-token-dispatcher-type", layout.expert > 1 and "alltoall"
+    if layout.expert > 1 and scenario.software.expert_dispatch == "deepep":
+        yield from {"moe-token-dispatcher-type": "flex", "moe-flex-dispatcher-backend": "deepep"}.items()
+    else:
+        yield "moe-token-dispatcher-type", layout.expert > 1 and "alltoall"
     if parallel.split_experts is not None and layout.expert_tensor != layout.tensor:
         yield "expert-tensor-parallel-size", layout.expert_tensor
     yield "micro-batch-size", layout.micro_batch
@@ -105,6 +151,14 @@ def _megatron(scenario: Scenario, job: Job) -> Flags:
         yield "recompute-granularity", scenario.training.recompute
         if scenario.training.recompute == "full":
             yield from {"recompute-method": "uniform", "recompute-num-layers": 1}.items()
+    elif (layers := scenario.training.recompute_layers) and year >= 2022 and layout.virtual_stages == 1:
+        yield from {
+            "recompute-granularity": "full",
+            "recompute-method": "block",
+            "recompute-num-layers": layers,
+        }.items()
+    if scenario.software.fused_loss and year >= 2025:  # only Transformer Engine's avoids 32-bit logits
+        yield from {"cross-entropy-loss-fusion": True, "cross-entropy-fusion-impl": "te"}.items()
     yield "use-distributed-optimizer", gradients.zero_stage == 1
     yield "overlap-grad-reduce", gradients.overlap
     yield "overlap-param-gather", gradients.overlap_gather and gradients.zero_stage == 1
@@ -156,6 +210,10 @@ def _torchtitan(scenario: Scenario, job: Job) -> Flags:
     yield "training.global_batch_size", layout.global_batch
     yield "training.seq_len", scenario.training.seq_len
     yield "training.enable_cpu_offload", scenario.training.offload
+    is_pure = scenario.training.master_weights == "none" and scenario.training.precision in ("bf16", "fp8")
+    yield "training.dtype", is_pure and "bfloat16"
+    yield "optimizer.implementation", not scenario.software.fused_optimizer and "foreach"
+    yield "optimizer.early_step_in_backward", scenario.training.optimizer_in_backward
     yield "activation_checkpoint.mode", recompute
     yield "activation_checkpoint.selective_ac_option", recompute == "selective" and "op"
     yield "compile.enable", scenario.software.compiled
@@ -164,11 +222,15 @@ def _torchtitan(scenario: Scenario, job: Job) -> Flags:
 def _check_for_torchtitan(scenario: Scenario, job: Job) -> None:
     layout, parallel, zero_stage = job.layout, scenario.parallel, job.gradients.zero_stage
     overlaps, lent = parallel.tensor_overlap and layout.tensor > 1, layout.lockstep // layout.expert_tensor
-    plain = " without virtual stages" if layout.virtual_stages == 1 else ""
+    training, plain = scenario.training, " without virtual stages" if layout.virtual_stages == 1 else ""
     lacks = {
         "has no zero1": zero_stage == 1,
         "splits a model only under FSDP": not zero_stage and (layout.gpus > layout.data or layout.expert > 1),
-        "offloads only under FSDP": not zero_stage and scenario.training.offload,
+        "offloads only under FSDP": not zero_stage and training.offload,
+        "offloads the weights and the optimizer only together": training.offload != training.offload_weights,
+        "has no optimizer in the backward pass with a pipeline or expert parallelism": (
+            training.optimizer_in_backward and layout.pipeline * layout.expert > 1
+        ),
         "gathers weights for every micro-batch, unlike zero2": zero_stage == 2 and layout.micro_batches > 1,
         "always uses sequence parallelism": layout.tensor > 1 and not parallel.sequence,
         "overlaps tensor traffic only when compiled": overlaps and not scenario.software.compiled,
