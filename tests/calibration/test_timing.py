@@ -79,10 +79,11 @@ def test_a_gpu_that_another_job_holds_draws_a_warning(gpu, cuda):
         ("NVIDIA A100-SXM4-40GB", 108, 39.4, (8, 0), "a100-40gb-sxm", "ampere"),
         ("NVIDIA A100 80GB PCIe", 108, 79.2, (8, 0), "a100-80gb-pcie", "ampere"),
         ("NVIDIA A100-SXM4-80GB MIG 3g.40gb", 42, 39.3, (8, 0), None, "ampere"),
-        ("NVIDIA A10G", 80, 22.0, (8, 6), None, "ampere"),
+        ("NVIDIA A10G", 80, 22.0, (8, 6), "a10g", "ampere"),
         ("NVIDIA RTX A6000", 84, 47.5, (8, 6), "rtx-a6000", "ampere"),
         ("NVIDIA GeForce RTX 4090", 128, 23.6, (8, 9), "rtx4090", "ada"),
-        ("NVIDIA GeForce RTX 5090", 170, 31.4, (12, 0), None, "blackwell"),
+        ("NVIDIA GeForce RTX 5090", 170, 31.4, (12, 0), "rtx5090", "rtx-blackwell"),
+        ("NVIDIA GeForce RTX 5080", 84, 15.5, (12, 0), None, "rtx-blackwell"),
         ("Tesla T4", 40, 14.6, (7, 5), "t4", "turing"),
     ],
 )

@@ -77,8 +77,13 @@ def test_sustained_timings_are_not_slowed_again(write):
 
 def test_the_measured_launch_and_optimizer_are_used(write):
     compute = kernels(launch_s=1e-3, optimizer_s_per_parameter={"adam": 1e-8})
-    result = gpt2(write(device=A100, compute=compute))
+    path = write(device=A100, compute=compute)
+    result = gpt2(path, software__fused_optimizer=False)  # as the survey times it
     assert result.breakdown_s["optimizer"] == pytest.approx(1e-8 * result.parameters, rel=0.01)
+    assert (
+        gpt2(path, software__fused_optimizer=True).breakdown_s["optimizer"]
+        < result.breakdown_s["optimizer"] / 2
+    )
     assert result.breakdown_s["host"] > 0.1
 
 

@@ -38,7 +38,8 @@ from simdist_calibration.timing import Effort, measure
 
 THOROUGH = Effort(warm_up_s=0.0, sample_s=0.1, samples=7)
 QUICK = Effort(warm_up_s=0.0, sample_s=0.001, samples=3)
-_INPUT_KEYS = ("training.image_size", "training.seq_len", "software.attention")
+_INPUT_KEYS = ("training.image_size", "training.seq_len", "software.attention", "software.fused_loss")
+_SOFTWARE = {"framework": "pytorch", "fused_optimizer": False}  # as `OPTIMIZERS` makes them
 SETTLING_STEPS = 2  # the first makes the optimizer's state, and the second lays DDP's buckets out anew
 _WATCHED = "watched step"
 
@@ -177,7 +178,7 @@ class _Checking:
         return {batch: timed[0].layers}
 
     def _scenario(self, keys: Keys) -> Scenario:
-        return load({"software": "pytorch"}, self.cluster | keys, NAME_CHECKS)
+        return load({"software": _SOFTWARE}, self.cluster | keys, NAME_CHECKS)
 
     def _net(self, scenario: Scenario) -> Net:
         assert scenario.training.precision

@@ -42,6 +42,7 @@ def _transformer(layers: int, hidden: int, vocab: int, seq_len: int, batch: int)
         "training.micro_batch": batch,
         "training.optimizer": "adam",
         "software.attention": "flash2",
+        "software.fused_loss": False,
     }
 
 
@@ -107,11 +108,7 @@ def _alone(net: Net, resolved: Resolved) -> Step:
 
 
 def _ddp(net: Net, resolved: Resolved) -> Step:
-    module = nn.parallel.DistributedDataParallel(
-        net.module,
-        bucket_cap_mb=BUCKET_MIB,
-        gradient_as_bucket_view=True,  # simdist counts one copy of the gradients
-    )
+    module = nn.parallel.DistributedDataParallel(net.module, bucket_cap_mb=BUCKET_MIB)
     return _alone(replace(net, module=module), resolved)
 
 

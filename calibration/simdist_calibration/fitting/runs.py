@@ -43,6 +43,8 @@ MOST_OPS = 25_000
 
 # These launch from C++, and none of their runs is bound by it: a fit would only pull them towards Python's.
 ASSUMED = {("frameworks", row, "launch_s") for row in ("tensorflow1", "mxnet")}
+# These have their own evidence, and would trade against the constants that multiply them.
+ASSUMED |= {("frameworks", "default", name) for name in ("operator_s", "hook_s")}
 
 _SERVER_CONSTANTS = ("message_s", "tcp_node_bytes_per_s", "tcp_connection_bytes_per_s", "fan_in_efficiency")
 OTHER_KEYS: list[Key] = [
@@ -228,5 +230,9 @@ def _slopes(values: dict[Key, float], nudged: dict[Key, float], case: FittedRuns
 def _rows_read(runs: Sequence[TimedRun]) -> list[tuple[str, str]]:
     scenario, generation = runs[-1].resolved.scenario, runs[-1].resolved.job.gpu.generation
     transports = {"nccl", "copy", *(str(run.resolved.scenario.sync.transport) for run in runs)}
-    rows = [("frameworks", str(scenario.software.framework)), ("clocks", generation), ("kernels", generation)]
+    frameworks = [
+        str(scenario.software.framework),
+        "pytorch",
+    ]  # which runs Hugging Face's code under any other
+    rows = [*(("frameworks", name) for name in frameworks), ("clocks", generation), ("kernels", generation)]
     return rows + [("transports", name) for name in sorted(transports)]

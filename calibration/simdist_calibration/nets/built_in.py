@@ -160,7 +160,7 @@ class TransformerBlock(nn.Module):
         self.attend = nn.Sequential(_norm(shape), SelfAttention(shape, seq_len), _dropout(shape))
         self.feed = nn.Sequential(
             _norm(shape),
-            nn.Linear(shape.hidden, shape.ffn * (2 if shape.gated else 1), bias=not shape.gated),
+            Projections(shape, [shape.ffn] * 2) if shape.gated else nn.Linear(shape.hidden, shape.ffn),
             SwiGlu() if shape.gated else nn.GELU(),
             nn.Linear(shape.ffn, shape.hidden, bias=not shape.gated),
             _dropout(shape),
@@ -173,18 +173,33 @@ class TransformerBlock(nn.Module):
         return x
 
 
+class Projections(nn.Module):
+    """Products of one input. They share a matrix only in a family that joins them, as GPT-2 does."""
+
+    def __init__(self, shape: Shape, widths: list[int]) -> None:
+        super().__init__()
+        self.widths = widths
+        sizes = [sum(widths)] if shape.style.joins_projections else widths
+        self.parts = nn.ModuleList(nn.Linear(shape.hidden, size, bias=not shape.gated) for size in sizes)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """One output of each width."""
+        outputs = [part(x) for part in self.parts]
+        return outputs if len(outputs) > 1 else list(outputs[0].split(self.widths, -1))
+
+
 class SelfAttention(nn.Module):
     def __init__(self, shape: Shape, seq_len: int) -> None:
         super().__init__()
-        self.shape, self.heads = shape, [shape.heads, shape.kv_heads, shape.kv_heads]
-        self.inward = nn.Linear(shape.hidden, sum(self.heads) * shape.head_dim, bias=not shape.gated)
+        self.shape, heads = shape, (shape.heads, shape.kv_heads, shape.kv_heads)
+        self.inward = Projections(shape, [count * shape.head_dim for count in heads])
         self.outward = nn.Linear(shape.heads * shape.head_dim, shape.hidden, bias=not shape.gated)
         self.rotate = Rotary(seq_len, shape.head_dim) if shape.gated else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         """Mixes (batch, sequence, hidden) along the sequence, causally unless in an encoder."""
         shape = self.shape
-        parts = self.inward(x).unflatten(-1, (-1, shape.head_dim)).split(self.heads, 2)
+        parts = (part.unflatten(-1, (-1, shape.head_dim)) for part in self.inward(x))
         queries, keys, values = (part.transpose(1, 2) for part in parts)
         mixed = functional.scaled_dot_product_attention(
             self.rotate(queries),
@@ -215,9 +230,9 @@ class Rotary(nn.Module):
 
 
 class SwiGlu(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        """Gates the second half of the last dimension by the first."""
-        gate, value = x.chunk(2, -1)
+    def forward(self, pair: list[Tensor]) -> Tensor:
+        """Gates the second tensor by the first."""
+        gate, value = pair
         return functional.silu(gate) * value
 
 
