@@ -26,9 +26,8 @@ _BUCKET, _OVERLAP = "zero_optimization.reduce_bucket_size", "zero_optimization.o
 _OPTIMIZERS = ("adam", "lamb", "sgd", "muon")  # as a part of its name, such as FusedAdam
 _NARROW_MASTER = ("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states")
 _SENT_AS, _SUMMED_AS = "communication_data_type", "data_types.grad_accum_dtype"
-_TYPE_BYTES = {"fp32": 4, "float32": 4, "float": 4} | dict.fromkeys(
-    ("fp16", "float16", "half", "bf16", "bfloat16"), 2
-)
+_TYPE_BYTES = {"fp32": 4, "float32": 4, "float": 4}
+_TYPE_BYTES |= {"fp16": 2, "float16": 2, "half": 2, "bf16": 2, "bfloat16": 2}
 _PRECISIONS = {
     "bf16.enabled": "bf16",
     "bfloat16.enabled": "bf16",

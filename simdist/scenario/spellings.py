@@ -29,11 +29,7 @@ _ROWS: dict[str, tuple[tuple[str, str | None, Keys], ...]] = {
         ("eager", "standard", {}),
         ("flash_attention_2", "flash2", {}),
         ("flash_attention_3", "flash3", {}),
-        (
-            "sdpa",
-            None,
-            {},
-        ),  # PyTorch picks a kernel by the GPU, the precision and the model, as our default does
+        ("sdpa", None, {}),  # PyTorch picks a kernel by GPU, precision and model, as our default does
     ),
     "training.base_weights": (  # with LitGPT's names; fp4 has the size of nf4, and the same kernels
         ("4bit fp4 bnb.nf4 bnb.nf4-dq bnb.fp4 bnb.fp4-dq", "nf4", {}),

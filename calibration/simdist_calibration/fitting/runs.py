@@ -230,9 +230,6 @@ def _slopes(values: dict[Key, float], nudged: dict[Key, float], case: FittedRuns
 def _rows_read(runs: Sequence[TimedRun]) -> list[tuple[str, str]]:
     scenario, generation = runs[-1].resolved.scenario, runs[-1].resolved.job.gpu.generation
     transports = {"nccl", "copy", *(str(run.resolved.scenario.sync.transport) for run in runs)}
-    frameworks = [
-        str(scenario.software.framework),
-        "pytorch",
-    ]  # which runs Hugging Face's code under any other
+    frameworks = [str(scenario.software.framework), "pytorch"]  # it runs Hugging Face's code under any
     rows = [*(("frameworks", name) for name in frameworks), ("clocks", generation), ("kernels", generation)]
     return rows + [("transports", name) for name in sorted(transports)]

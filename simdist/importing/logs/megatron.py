@@ -254,9 +254,8 @@ class _Arguments:
         Transformer Engine's does not (2.22: pytorch/triton/cross_entropy.py).
         """
         by_engine = self._values.get("cross_entropy_fusion_impl") == "te"
-        return (by_engine and self._flag("cross_entropy_loss_fusion")) or self._flag(
-            "linear_cross_entropy_loss_fusion"
-        )
+        with_head = self._flag("linear_cross_entropy_loss_fusion")
+        return with_head or (by_engine and self._flag("cross_entropy_loss_fusion"))
 
     def _sharding(self, uses_deepspeed: bool) -> str:
         """Megatron's own FSDP turns the distributed optimizer on too, so it is asked first."""
