@@ -12,6 +12,7 @@ from simdist.prediction.baselines.factors import is_measured
 from simdist.prediction.baselines.fit import BaselineFit, Estimate
 from simdist.prediction.baselines.unexplained import Carried
 from simdist.prediction.steady_state import LOADER, SteadyState
+from simdist.scenario.schema import Scenario
 
 EIGHTY_PERCENT = 1.2816  # standard deviations on each side
 UNVALIDATED_WIDENING = 1.5  # a judgement, since there is nothing to fit it to
@@ -21,7 +22,18 @@ UNEXPLAINED_DOUBT, UNEXPLAINED_DOUBT_PER_STEP = 0.25, 0.25  # judgements
 
 # What the shipped tables of runs cover.
 VALIDATED_GPUS = 3072
-VALIDATED_GENERATIONS = ("kepler", "pascal", "volta", "turing", "ampere", "hopper", "blackwell")
+VALIDATED_GENERATIONS = (
+    "kepler",
+    "pascal",
+    "volta",
+    "turing",
+    "ampere",
+    "ada",
+    "hopper",
+    "blackwell",
+    "rtx-blackwell",
+    "cdna",
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,7 @@ class Exposure:
     kernel_spread: float = 0.0  # the least that a poor or noisy calibration leaves of compute time
     unexplained_less: float = 0.0  # shares of the step by which unexplained time may fall or rise
     unexplained_more: float = 0.0
+    fine_tunes: bool = False  # with a stack to which no step time was fitted
 
 
 def exposure(
@@ -81,7 +94,28 @@ def exposure(
     kernel_spread = _kernel_fit(resolved).least_spread if calibrated else 0.0
     less, more = _unexplained_range(inherited, state.step_s)
     return Exposure(
-        links, shares["host"], bool(sizes), doublings, calibrated, unsettled, floor, kernel_spread, less, more
+        links=links,
+        host=shares["host"],
+        anchored=bool(sizes),
+        doublings=doublings,
+        calibrated=calibrated,
+        unsettled=unsettled,
+        floor=floor,
+        kernel_spread=kernel_spread,
+        unexplained_less=less,
+        unexplained_more=more,
+        fine_tunes=_fine_tunes(resolved.scenario),
+    )
+
+
+def _fine_tunes(scenario: Scenario) -> bool:
+    """Whether the job has anything that only the fine-tuning runs have."""
+    training = scenario.training
+    return (
+        scenario.software.model_code == "transformers"
+        or training.lora_rank is not None
+        or training.master_weights == "none"
+        or any((training.offload, training.offload_weights, training.offload_activations))
     )
 
 
@@ -105,11 +139,12 @@ def _doubt(name: str, resolved: Resolved, estimates: Mapping[str, Estimate]) -> 
 
 def bounds(exposed: Exposure, fitted: Mapping[str, float], widening: float = 1.0) -> tuple[float, float]:
     """The interval, as multiples of the predicted step time. Independent causes add in squares."""
+    blind = fitted["finetuning_spread" if exposed.fine_tunes else "blind_spread"]
     if exposed.anchored:
         carried = math.hypot(fitted["anchored_spread"], fitted["doubling_spread"] * exposed.doublings)
-        common = [min(carried, fitted["blind_spread"])]  # a distant baseline is no worse than none
+        common = [min(carried, blind)]  # a distant baseline is no worse than none
     else:
-        compute = fitted["blind_spread"]
+        compute = blind
         if exposed.calibrated:
             compute = CALIBRATED_SHARE * compute + (1 - CALIBRATED_SHARE) * fitted["anchored_spread"]
         common = [max(compute, exposed.kernel_spread), fitted["host_spread"] * exposed.host]
@@ -139,8 +174,8 @@ def unvalidated(resolved: Resolved) -> list[str]:
         f"{sync.compression.kind} compression": sync.compression.kind in ("int8", "topk", "powersgd")
         and replicated,
         "sparse gradients": sync.sparse and replicated,
-        "optimizer offload": training.offload,
-        "LoRA": training.lora_rank is not None,
+        "8-bit frozen weights": training.base_weights == "int8",
+        f"the optimizer {training.optimizer}": training.optimizer in ("adafactor", "muon"),
     }
     return [feature for feature, present in features.items() if present]
 

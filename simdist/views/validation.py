@@ -11,50 +11,54 @@ from simdist.views.terminal import Figures, Paragraphs, labelled, text
 
 _MOST_REFUSALS = 10
 _OTHER_SCORES = {
-    "regret": ("regret", "the layout predicted fastest is really {} slower than the best, on average"),
-    "memory": ("memory", "allocated memory is off by {} at the median"),
-    "finished_said_to_fit": ("fits", "{} of the runs that finished are said to fit"),
-    "failed_said_not_to_fit": ("does not fit", "{} of those that ran out of memory are said not to"),
+    "regret": "regret of the layout predicted fastest",
+    "memory": "allocated memory: typical error",
+    "memory_median": "allocated memory: median over runs",
+    "finished_said_to_fit": "finished, and said to fit",
+    "failed_said_not_to_fit": "ran out of memory, and said not to fit",
 }
 
 
 def validation_view(validation: Validation) -> Paragraphs:
-    """What `simdist validate` prints: errors by mode and by source, the worst runs, and refusals."""
-    sources, worst = validation.by_source(), validation.worst()
-    apart = sources["held_out"].nunique() > 1
+    """What `simdist validate` prints: each table's scores, errors by source, the worst runs, and refusals."""
+    tables, worst = validation.tables(), validation.worst()
+    apart = validation.runs["held_out"].nunique() > 1
+    header, *scores = other_scores(validation)
     return [
-        _modes(validation.by_mode(), apart) if len(sources) else None,
-        labelled(other_scores(validation)),
-        *(_sources(str(mode), of_mode, apart) for mode, of_mode in sources.groupby("mode")),
+        _modes(tables, apart) if len(worst) else None,
+        Figures(header, scores, labels=1) if scores else None,
+        *(
+            _sources(f"{name}, {mode}", sources, apart)
+            for name, table in tables.items()
+            for mode, sources in table.by_source().groupby("mode")
+        ),
+        _memory(validation.memory_by_source()),
         Group(text("The worst runs", "bold"), _worst(worst)) if len(worst) else None,
         _refusals(validation.runs),
     ]
 
 
-def other_scores(validation: Validation) -> list[tuple[str, str]]:
-    """Regret and the scores of memory, each as a label and a sentence, where there is one."""
-    scored = validation.scores()
-    scores = ((name, words, scored[key]) for key, (name, words) in _OTHER_SCORES.items())
-    return [(name, words.format(_share(score))) for name, words, score in scores if score is not None]
+def other_scores(validation: Validation) -> list[list[str]]:
+    """Regret and the scores of memory: a header, then a row for each, with a column for each table."""
+    scores = pd.DataFrame({name: table.scores() for name, table in validation.tables().items()})
+    known = scores.loc[list(_OTHER_SCORES)].dropna(how="all").dropna(how="all", axis="columns")
+    rows = [[_OTHER_SCORES[str(key)], *map(_share, row)] for key, row in known.iterrows()]
+    return [["", *known.columns], *rows]
 
 
-def _modes(modes: pd.DataFrame, apart: bool) -> Figures:
-    columns = {
-        "error": "typical error",
-        "fitted": "fitted sources",
-        "held_out": "held out",
-        "inside": "in interval",
-    }
+def _modes(tables: dict[str, Validation], apart: bool) -> Figures:
+    columns = {"error": "typical error", "fitted": "fitted", "held_out": "held out", "inside": "in interval"}
     if not apart:
         del columns["fitted"], columns["held_out"]
     rows = [
-        [row["mode"], f"{row['runs']:,}", *(_share(row[column]) for column in columns)]
-        for row in modes.to_dict("records")
+        [name, row["mode"], f"{row['runs']:,}", *(_share(row[column]) for column in columns)]
+        for name, table in tables.items()
+        for row in table.by_mode().to_dict("records")
     ]
-    return Figures(["mode", "runs", *columns.values()], rows, labels=1)
+    return Figures(["step time", "mode", "runs", *columns.values()], rows, labels=2)
 
 
-def _sources(mode: str, sources: pd.DataFrame, apart: bool) -> Figures:
+def _sources(title: str, sources: pd.DataFrame, apart: bool) -> Figures:
     rows = [
         [
             row["source"] + " (held out)" * (apart and row["held_out"]),
@@ -65,9 +69,19 @@ def _sources(mode: str, sources: pd.DataFrame, apart: bool) -> Figures:
         ]
         for row in sources.to_dict("records")
     ]
-    return Figures(
-        [f"{mode}, by source", "runs", "median error", "signed (+ is slow)", "in interval"], rows, labels=1
-    )
+    return Figures([title, "runs", "median error", "signed (+ is slow)", "in interval"], rows, labels=1)
+
+
+def _memory(sources: pd.DataFrame) -> Figures | None:
+    rows = [
+        [
+            *(row["table"], row["source"], f"{row['runs']:,}"),
+            *(_share(row["error"]), _share(row["bias"], "+"), _share(row["worst"])),
+        ]
+        for row in sources.to_dict("records")
+    ]
+    headers = ["memory", "source", "runs", "median error", "signed (+ is more)", "worst"]
+    return Figures(headers, rows, labels=2) if rows else None
 
 
 def _worst(runs: pd.DataFrame) -> Figures:

@@ -3,7 +3,7 @@ import pytest
 import simdist
 from simdist.cost.constants import constants, trying
 from simdist.studies.validate.runs import MeasuredRun
-from simdist.studies.validate.validation import HELD_OUT, shipped_runs
+from simdist.studies.validate.validation import FITTED_SOURCES, shipped_runs
 from simdist.workers import pool
 from simdist_calibration.fitting.runs import FittedRuns, RunFit, fitted_runs
 
@@ -33,4 +33,4 @@ def test_three_sources_of_each_table_are_kept_out_of_the_fit():
     for table, fitted in zip(("transformers", "scaling"), fitted_runs(), strict=True):
         left_out = {run.source for run in shipped_runs(table)} - {run.source for run in fitted}
         assert len(left_out) >= 3
-        assert left_out <= HELD_OUT
+        assert left_out.isdisjoint(FITTED_SOURCES)

@@ -6,7 +6,14 @@ import simdist
 from simdist import override
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import resolve
-from simdist.prediction.interval import VALIDATED_GENERATIONS, VALIDATED_GPUS, Exposure, LinkExposure, bounds
+from simdist.prediction.interval import (
+    VALIDATED_GENERATIONS,
+    VALIDATED_GPUS,
+    Exposure,
+    LinkExposure,
+    bounds,
+    unvalidated,
+)
 from simdist.studies.validate.validation import shipped_runs, size_of
 
 JOB = {
@@ -14,6 +21,12 @@ JOB = {
     "cluster.gpu": "v100-16gb-sxm",
     "cluster.nodes": 4,
     "cluster.network.bandwidth": "10 Gb/s",
+}
+DECODER = {
+    "model": "llama3-8b",
+    "cluster.gpu": "h100-sxm",
+    "cluster.gpus_per_node": 1,
+    "training.seq_len": 4096,
 }
 SPREADS = {"blind_spread": 0.1, "host_spread": 0.4, "network_spread": 0.5, "measured_link_share": 0.2}
 
@@ -59,9 +72,28 @@ def test_going_beyond_the_published_runs_is_warned_of():
 
 
 def test_the_validated_range_is_what_the_shipped_tables_cover():
-    runs = shipped_runs("scaling") + shipped_runs("transformers")
+    runs = shipped_runs("scaling") + shipped_runs("transformers") + shipped_runs("finetuning")
     assert max(size_of(run)[0] for run in runs) == VALIDATED_GPUS
     assert {find_gpu(run.values["cluster.gpu"]).generation for run in runs} == set(VALIDATED_GENERATIONS)
+
+
+def test_no_published_fine_tune_is_said_to_be_unlike_the_published_runs():
+    assert not any(unvalidated(resolve(override(run.values, {}))) for run in shipped_runs("finetuning"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"training.optimizer": "muon"}, {"training.lora_rank": 8, "training.base_weights": "int8"}],
+)
+def test_a_way_to_fine_tune_that_no_published_run_has_is_unvalidated(change):
+    assert len(unvalidated(resolve(override(DECODER, change)))) == 1
+
+
+@pytest.mark.parametrize("change", [{"software.model_code": "transformers"}, {"training.lora_rank": 8}])
+def test_a_fine_tune_has_a_wider_interval_until_it_is_timed(change):
+    job = DECODER | change
+    baselines = [{"step_s": simdist.predict(job).step_s}]
+    assert width(job) > width(DECODER) > width(job | {"baselines": baselines})
 
 
 def test_no_run_is_expected_to_outpace_its_loader():

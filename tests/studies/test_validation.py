@@ -6,6 +6,8 @@ from typer.testing import CliRunner
 
 import simdist
 from simdist.cli import application
+from simdist.studies.validate.runs import read_runs
+from simdist.studies.validate.validation import blind_trials, run_trials, scored
 
 BASE = {"model.name": "alexnet", "cluster.gpu": "k80", "cluster.gpus_per_node": 1, "training.micro_batch": 64}
 
@@ -60,11 +62,45 @@ def test_memory_is_scored_on_allocated_rows_alone(table):
     rows = [
         row("a", 1) | {"measured.memory_gib": gib / 1.25, "measured.memory_kind": "allocated"},
         row("a", 1) | {"measured.memory_gib": gib * 9, "measured.memory_kind": "reserved"},
+        row("a", 1) | {"measured.memory_gib": gib * 7},
+        row("a", 1) | {"measured.memory_gib": gib * 7},
         row("a", 1) | {"measured.step_s": "", "measured.oom": "true"},
     ]
     summary = simdist.validate(table(*rows), workers=1).scores()
     assert summary["memory"] == pytest.approx(0.25)
     assert (summary["finished_said_to_fit"], summary["failed_said_not_to_fit"]) == (1, 0)
+
+
+def weighed(source, error):
+    """An untimed run whose memory is predicted with this error."""
+    gib = simdist.predict(BASE).memory_bytes / 2**30 / (1 + error)
+    return {"source": source, **BASE, "measured.memory_gib": gib, "measured.memory_kind": "allocated"}
+
+
+def test_memory_has_a_typical_error_and_a_median_over_rows(table, tmp_path):
+    path = table(*(weighed("large", error) for error in (0.1, -0.1, 0.1, 0.5)), weighed("small", -0.3))
+    scores = simdist.validate(path, workers=1).scores()
+    assert [scores[name] for name in ("memory", "memory_median", "memory_worst")] == pytest.approx(
+        [0.2, 0.1, 0.5]
+    )
+    shown = CliRunner().invoke(application(), ["validate", str(path), "--plot", str(tmp_path / "out.html")])
+    assert "20.0%" in shown.output and "20.0%" in (tmp_path / "out.html").read_text()
+
+
+def test_each_table_is_scored_alone_and_the_headline_is_the_firsts(table, tmp_path):
+    rows = {
+        "transformers": [row("a", 1 / 1.1), weighed("a", 0.05)],
+        "finetuning": [row("b", 1 / 1.4, "s", training__micro_batch=batch) for batch in (8, 16, 32, 64)],
+        "traced": [weighed("c", 0.01)],
+    }
+    runs = [run for name in rows for run in read_runs(table(*rows[name]).rename(tmp_path / f"{name}.csv"))]
+    validation = scored(run_trials(blind_trials(runs), workers=1), shipped=True)
+    alone = {scores["table"]: scores for scores in validation.to_dict()["tables"]}
+    assert validation.scores() | {"table": "transformers"} == alone["transformers"]
+    assert validation.by_mode()["error"].tolist() == pytest.approx([0.1])
+    assert (alone["finetuning"]["blind"], alone["traced"]["memory"]) == pytest.approx((0.4, 0.01))
+    assert alone["finetuning"]["regret"] is None
+    assert alone["traced"]["finished_said_to_fit"] is None
 
 
 def test_anchored_and_pilot_runs_are_what_a_user_with_those_baselines_would_get(table):
@@ -91,7 +127,7 @@ def test_what_describes_a_row_does_not_move_its_prediction(table):
         ({"measured.steps": 2}, "measured.step_s"),
         ({"measured.step_s": "fast"}, "runs.csv:2: measured.step_s"),
         ({"measured.step_s": 0}, "runs.csv:2: measured.step_s"),
-        ({"measured.memory_gib": 3}, "measured.memory_kind"),
+        ({"measured.memory_gib": 3, "measured.memory_kind": "peak"}, "measured.memory_kind"),
     ],
 )
 def test_a_bad_table_exits_with_its_cause(table, change, complaint):

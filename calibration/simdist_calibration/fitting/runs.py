@@ -23,7 +23,7 @@ from simdist.scenario.loading import load
 from simdist.schedules.variation import ops_per_replica
 from simdist.studies.validate.runs import MeasuredRun
 from simdist.studies.validate.validation import (
-    HELD_OUT,
+    FITTED_SOURCES,
     blind_trials,
     run_trials,
     scaling_trials,
@@ -85,9 +85,11 @@ def refit_interval() -> None:
     """Fits the interval's spreads to the shipped runs, and rewrites their table.
 
     It minimises the interval score (Gneiting and Raftery, 2007): the width, plus a fine for each miss.
+    The fine-tuning runs count here, though no step time is fitted to them.
     """
     layouts, series = fitted_runs()
-    outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts)])
+    fine_tunes = [run for run in shipped_runs("finetuning") if run.is_timed]
+    outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts + fine_tunes)])
     scored = [(outcome, outcome.exposure) for outcome in outcomes if outcome.exposure]
     truth = np.array([math.log(outcome.measured_s / outcome.predicted_s) for outcome, _ in scored])
     rows = Counter((outcome.mode, outcome.run.source) for outcome, _ in scored)
@@ -115,7 +117,7 @@ def refit_interval() -> None:
 def fitted_runs() -> tuple[list[MeasuredRun], list[MeasuredRun]]:
     """The timed runs of both tables, less the sources that are held out."""
     layouts, series = (
-        [run for run in shipped_runs(name) if run.is_timed and run.source not in HELD_OUT]
+        [run for run in shipped_runs(name) if run.is_timed and run.source in FITTED_SOURCES]
         for name in ("transformers", "scaling")
     )
     return layouts, series

@@ -33,6 +33,7 @@ class MeasuredRun:
     samples_per_s: float | None
     allocated_bytes: float | None
     out_of_memory: bool
+    table: str = ""  # its file's name, without the suffix
 
     @property
     def is_timed(self) -> bool:
@@ -92,6 +93,7 @@ def _run(row: Row, path: Path) -> MeasuredRun:
         samples_per_s=samples_per_s,
         allocated_bytes=memory_gib * 2**30 if memory_gib and kind == "allocated" else None,
         out_of_memory=_ran_out_of_memory(cells.get("measured.oom", "false")),
+        table=path.stem,
     )
 
 

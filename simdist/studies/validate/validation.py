@@ -31,16 +31,29 @@ _PILOT_NODES = 2
 _SHIPPED = Path(__file__).parent / "data"
 _FEWEST_LAYOUTS = 4  # in a series that regret is scored on
 
-# No constant was fitted to these sources.
-HELD_OUT = frozenset(
+# The shipped tables whose runs are predicted blind. Those of `scaling` are predicted from one another.
+_BLIND_TABLES = ("transformers", "finetuning", "traced")
+
+# Step times were fitted to these sources. Every other is held out.
+FITTED_SOURCES = frozenset(
     {
-        "horovod-2017",
-        "pollux",
-        "lambda-tf",
-        "megatron-2020",
-        "megatron-bridge",
-        "bigscience-v100",
-        "ds3lab-gpipe",
+        "bigscience-176b",
+        "deepspeed-1bit",
+        "dgxc",
+        "dlperf",
+        "ds3lab-megatron",
+        "hkbu-ddl",
+        "korthikanti",
+        "megatron-sc21",
+        "moe-modelzoo",
+        "mosaic-mpt",
+        "mxnet-readme",
+        "nvidia-dle",
+        "tf-benchmarks",
+        "torchgpipe",
+        "torchtitan",
+        "vtrain",
+        "zero-bubble",
     }
 )
 
@@ -74,17 +87,25 @@ class Outcome:
 
 @dataclass(frozen=True, repr=False)
 class Validation(Displayed):
-    """`runs` has a row for each run in each mode. `error` is predicted over measured step time, less 1."""
+    """`runs` has a row for each run in each mode. `error` is predicted over measured step time, less 1.
+
+    Tables are never pooled. `scores` and `by_mode` take each mode from the first table that has it, so that
+    of the published runs they describe `scaling` and `transformers`. `tables` gives every table alone.
+    """
 
     runs: pd.DataFrame
 
     def __repr__(self) -> str:
         return f"<Validation: {counted(len(self.runs), 'prediction')}>"
 
+    def tables(self) -> dict[str, "Validation"]:
+        """Each table's runs alone, by its name."""
+        return {str(name): Validation(runs) for name, runs in self.runs.groupby("table", sort=False)}
+
     def by_source(self) -> pd.DataFrame:
-        """Median absolute and signed errors, and the share of runs inside their intervals."""
+        """Median absolute and signed errors in step time, and the share of runs inside their intervals."""
         return (
-            self._timed.groupby(["mode", "held_out", "source"])
+            self._timed.groupby(["mode", "held_out", "source", "table"])
             .agg(
                 runs=("miss", "size"),
                 error=("miss", "median"),
@@ -94,9 +115,22 @@ class Validation(Displayed):
             .reset_index()
         )
 
+    def memory_by_source(self) -> pd.DataFrame:
+        """Median absolute and signed errors in allocated memory, and the largest."""
+        return (
+            self._weighed.groupby(["table", "source"], sort=False)
+            .agg(
+                runs=("miss", "size"),
+                error=("miss", "median"),
+                bias=("memory_error", "median"),
+                worst=("miss", "max"),
+            )
+            .reset_index()
+        )
+
     def by_mode(self) -> pd.DataFrame:
         """Typical error: the mean of the sources' medians, so that a large one cannot drown the rest."""
-        sources, modes = self.by_source(), self._timed.groupby("mode")
+        sources, modes = self._leading.by_source(), self._leading._timed.groupby("mode")
         table = pd.DataFrame({"runs": modes.size(), "error": sources.groupby("mode")["error"].mean()})
         for column, held_out in (("fitted", False), ("held_out", True)):
             table[column] = sources[sources["held_out"] == held_out].groupby("mode")["error"].mean()
@@ -121,41 +155,46 @@ class Validation(Displayed):
         return self._timed.sort_values("miss", ascending=False, kind="stable").head(count)
 
     def scores(self) -> dict[str, Any]:
-        """The headline figures; None where the tables have nothing to score."""
-        blind = self.runs.query("mode == 'blind'")
-        finished, failed = blind.query("not out_of_memory"), blind.query("out_of_memory")
+        """The headline figures; None where there is nothing to score. `refused` counts every table's."""
+        leading = self._leading
+        tried = leading.runs.query("mode == 'blind' and ran_on_gpus")
+        finished, failed = tried.query("not out_of_memory"), tried.query("out_of_memory")
         figures = {mode: float("nan") for mode in ("anchored", "pilot", "blind")}
-        figures |= dict(self.by_mode()[["mode", "error"]].itertuples(index=False))
+        figures |= dict(leading.by_mode()[["mode", "error"]].itertuples(index=False))
         figures |= {
-            "regret": self.regrets()["regret"].mean(),
-            "memory": blind.query("has_memory")["memory_error"].abs().fillna(1.0).median(),
+            "regret": leading.regrets()["regret"].mean(),
+            "memory": leading.memory_by_source()["error"].mean(),
+            "memory_median": leading._weighed["miss"].median(),
+            "memory_worst": leading._weighed["miss"].max(),
             "finished_said_to_fit": finished["fits"].mean(),
             "failed_said_not_to_fit": (~failed["fits"] & (failed["refusal"] == "")).mean(),
-            "inside_interval": self._timed["inside"].mean(),
+            "inside_interval": leading._timed["inside"].mean(),
         }
         known = {name: None if pd.isna(figure) else float(figure) for name, figure in figures.items()}
         return known | {"refused": int((self.runs["refusal"] != "").sum())}
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each run in each mode."""
-        return self.runs.drop(columns=["timed", "has_memory"])
+        return self.runs.drop(columns=["timed", "has_memory", "is_layout", "ran_on_gpus"])
 
     def to_dict(self) -> dict[str, Any]:
-        """The scores, and each table as a list of rows, with None for what is missing."""
-        tables = {
+        """The scores, each table's own under `tables`, and lists of rows, with None for what is missing."""
+        frames = {
             "modes": self.by_mode(),
             "sources": self.by_source(),
+            "memory_sources": self.memory_by_source(),
             "regrets": self.regrets(),
             "runs": self.to_frame(),
         }
         rows = {
-            name: table.astype(object).where(table.notna(), None).to_dict("records")
-            for name, table in tables.items()
+            name: frame.astype(object).where(frame.notna(), None).to_dict("records")
+            for name, frame in frames.items()
         }
-        return self.scores() | rows
+        tables = [{"table": name, **alone.scores()} for name, alone in self.tables().items()]
+        return self.scores() | {"tables": tables} | rows
 
     def _layout_series(self) -> list[tuple[Any, pd.DataFrame]]:
-        blind = self._timed.query("mode == 'blind' and series != ''")
+        blind = self._timed.query("mode == 'blind' and is_layout")
         return [
             (names, runs)
             for names, runs in blind.groupby(["source", "series"])
@@ -163,10 +202,18 @@ class Validation(Displayed):
         ]
 
     @property
+    def _leading(self) -> "Validation":
+        """Of each mode, the runs of the first table that has it."""
+        first = self.runs.groupby("mode")["table"].transform("first")
+        return Validation(self.runs[self.runs["table"] == first])
+
+    @property
     def _timed(self) -> pd.DataFrame:
-        """A refused run counts as an error of 100%."""
-        timed = self.runs[self.runs["timed"]]
-        return timed.assign(miss=timed["error"].abs().fillna(1.0))
+        return _with_misses(self.runs[self.runs["timed"]], "error")
+
+    @property
+    def _weighed(self) -> pd.DataFrame:
+        return _with_misses(self.runs.query("mode == 'blind' and has_memory"), "memory_error")
 
 
 def validate(
@@ -183,13 +230,14 @@ def validate(
 def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:
     """All the trials of a table, or for None, of the published runs."""
     if table is None:
-        return [*scaling_trials(shipped_runs("scaling")), *blind_trials(shipped_runs("transformers"))]
+        blind = [run for name in _BLIND_TABLES for run in shipped_runs(name)]
+        return [*scaling_trials(shipped_runs("scaling")), *blind_trials(blind)]
     runs = read_runs(Path(table))
     return [*scaling_trials(runs), *blind_trials(runs)]
 
 
 def shipped_runs(name: str) -> list[MeasuredRun]:
-    """The published runs of one table: `scaling` or `transformers`."""
+    """The published runs of one table: `scaling`, `transformers`, `finetuning` or `traced`."""
     return read_runs(_SHIPPED / f"{name}.csv")
 
 
@@ -286,8 +334,12 @@ def _row(outcome: Outcome, shipped: bool) -> dict[str, Any]:
     return {
         "mode": outcome.mode,
         "source": run.source,
-        "held_out": run.source in HELD_OUT or not shipped,
+        "held_out": not (shipped and run.source in FITTED_SOURCES),
         "series": run.series,
+        # The runs of a fine-tuning series differ in their work, so that the fastest is not the best.
+        "is_layout": bool(run.series) and not (shipped and run.table == "finetuning"),
+        # A trace ends well however much it allocates.
+        "ran_on_gpus": not (shipped and run.table == "traced"),
         "name": run.name,
         "where": Path(run.where).name,
         "gpus": outcome.gpus,
@@ -304,7 +356,14 @@ def _row(outcome: Outcome, shipped: bool) -> dict[str, Any]:
         "fits": outcome.fits,
         "out_of_memory": run.out_of_memory,
         "refusal": outcome.refusal,
+        "table": run.table,
+        "memory_bytes": outcome.memory_bytes,
     }
+
+
+def _with_misses(runs: pd.DataFrame, error: str) -> pd.DataFrame:
+    """`miss` is the size of the error. A refused run counts as 100%."""
+    return runs.assign(miss=runs[error].abs().fillna(1.0))
 
 
 def _regret(runs: pd.DataFrame) -> float:
