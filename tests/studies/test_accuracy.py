@@ -3,30 +3,47 @@
 import numpy as np
 import pytest
 
-import simdist
 from simdist.studies.search.search import TOO_CLOSE
-
-pytestmark = pytest.mark.accuracy
+from simdist.studies.validate.validation import run_trials, scored, trials_for
 
 CEILINGS = {
-    "anchored": 0.097,
-    "pilot": 0.085,
-    "blind": 0.091,
-    "regret": 0.048,
-    "memory": 0.03,
-    "vtrain": 0.07,
-    "refused": 0,
-    "anchored_interval": 0.85,
-    "pilot_interval": 0.545,
-    "blind_interval": 0.70,
+    "scaling": {
+        "anchored": 0.081,
+        "anchored_fitted": 0.045,
+        "anchored_interval": 0.83,
+        "pilot": 0.077,
+        "pilot_fitted": 0.041,
+        "pilot_interval": 0.545,
+    },
+    "transformers": {
+        "blind": 0.127,
+        "blind_fitted": 0.085,
+        "blind_interval": 0.99,
+        "regret": 0.055,
+        "vtrain": 0.07,
+        "memory": 0.052,
+        "memory_median": 0.032,
+    },
+    "finetuning": {"blind": 0.132, "blind_interval": 0.77, "memory": 0.09, "memory_median": 0.078},
+    "traced": {"memory": 0.002, "memory_worst": 0.01},
 }
 FLOORS = {
-    "finished_said_to_fit": 0.97,
-    "failed_said_not_to_fit": 0.5,
-    "least_coverage": 0.7,
-    "pairs_in_order": 0.81,
-    "distant_pairs_in_order": 0.88,
+    "scaling": {"anchored_inside": 0.72, "pilot_inside": 0.77},
+    "transformers": {
+        "blind_inside": 0.64,
+        "finished_said_to_fit": 0.975,
+        "failed_said_not_to_fit": 3 / 9,
+        "pairs_in_order": 0.82,
+        "distant_pairs_in_order": 0.905,
+    },
+    "finetuning": {"blind_inside": 0.73, "finished_said_to_fit": 0.97, "failed_said_not_to_fit": 16 / 23},
+    "traced": {},
 }
+
+
+@pytest.fixture(scope="module")
+def trials():
+    return trials_for(None)
 
 
 def interval_scores(runs):
@@ -39,15 +56,30 @@ def interval_scores(runs):
     return (high - low + 10 * miss).groupby(runs["mode"]).mean()
 
 
-def test_the_published_runs_are_predicted_no_worse():
-    validation = simdist.validate()
-    runs, pairs = validation.to_frame(), validation.orderings()
-    scores = validation.scores() | {
+def all_scores(validation):
+    runs, pairs, modes = validation.to_frame(), validation.orderings(), validation.by_mode().set_index("mode")
+    return validation.scores() | {
         **interval_scores(runs).add_suffix("_interval"),
+        **modes["fitted"].add_suffix("_fitted"),
+        **modes["inside"].add_suffix("_inside"),
         "vtrain": runs.query("source == 'vtrain' and gpus > 8")["error"].abs().mean(),
-        "least_coverage": validation.by_mode()["inside"].min(),
         "pairs_in_order": pairs["right"].mean(),
         "distant_pairs_in_order": pairs[pairs["gap"] >= TOO_CLOSE]["right"].mean(),
     }
-    assert {name: scores[name] for name, most in CEILINGS.items() if not scores[name] <= most} == {}
-    assert {name: scores[name] for name, least in FLOORS.items() if not scores[name] >= least} == {}
+
+
+@pytest.mark.parametrize(
+    ("table", "workers"),
+    [
+        ("traced", 1),
+        ("finetuning", 1),
+        pytest.param("transformers", None, marks=pytest.mark.accuracy),
+        pytest.param("scaling", None, marks=pytest.mark.accuracy),
+    ],
+)
+def test_a_shipped_table_is_predicted_no_worse(trials, table, workers):
+    own = [trial for trial in trials if trial.scored[0].table == table]
+    scores = all_scores(scored(run_trials(own, workers), shipped=True))
+    assert scores["refused"] == 0
+    assert {name: scores[name] for name, most in CEILINGS[table].items() if not scores[name] <= most} == {}
+    assert {name: scores[name] for name, least in FLOORS[table].items() if not scores[name] >= least} == {}

@@ -70,7 +70,8 @@ def _figure(validation: Validation) -> go.Figure:
         for source, points in runs.groupby("source"):
             plot.add_trace(_points(points, *styles[source]).update(showlegend=source not in named), **at)
             named.add(source)
-        axis = {"type": "log", "dtick": 1 if ends[1] > 100 * ends[0] else "D2", "title_standoff": 4}
+        ticks = 1 if ends[1] > 100 * ends[0] else "D2"  # at powers of ten, or also at 2 and 5 times them
+        axis = {"type": "log", "dtick": ticks, "tickformat": "~g", "title_standoff": 4}
         plot.update_xaxes(title_text=f"measured {panel.quantity}", **axis, **at)
         plot.update_yaxes(title_text=f"predicted {panel.quantity}", **axis, **at)
     plot.update_annotations(font_size=14)
