@@ -27,6 +27,7 @@ _OF_KERNELS = (
     "overlap_slowdown",
     "fp8_speed",
 )
+_TRACED = {"pointwise_traffic": 1.0, "yearly_pointwise_growth": 0.0}  # each kernel's bytes are known
 
 # A CPU's kernels are timed as training calls them, and there is no queue for a host to fill or wait on.
 _ON_A_CPU = {
@@ -100,11 +101,12 @@ def software_costs(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -
     software = scenario.software
     if software.model_code == "transformers":  # whoever distributes it, PyTorch runs it
         fitted |= {name: constants("frameworks", "pytorch")[name] for name in _OF_KERNELS}
-    runs_eagerly = software.model_code == "transformers" or (
+        fitted |= {} if software.compiled else _TRACED
+    is_pytorchs = software.model_code == "transformers" or (
         software.model_code and traits.measured_by_calibrate
     )
-    if runs_eagerly and not software.compiled:  # each kernel and its bytes are counted from a trace
-        fitted |= {"launch_s": fitted["operator_s"], "pointwise_traffic": 1.0, "yearly_pointwise_growth": 0.0}
+    if is_pytorchs and not software.compiled:
+        fitted["launch_s"] = fitted["operator_s"]
     measured = measurements_of(scenario.cluster)
     precision, optimizer = scenario.training.precision, scenario.training.optimizer
     assert precision and optimizer

@@ -29,8 +29,9 @@ def routed_experts(shard: Shard, normed: Tensor) -> Tensor:
     shard.tape.record(Operator([normed], [routed], outward, homeward))
     results = _mlps(shard, routed, Matmul(rows, 0, shape.hidden, count, quantized=True))
     weighing, saves = [], []
-    if shard.code.follows_family:  # each result is multiplied by its token's choice, in kernels of their own
-        weighing, saves = Sweeps(7, 3).kernels(results), [results]
+    if shard.code.follows_family:  # the results are put back in order and weighed, and each step saves them
+        placed = shard.sweep([results], Sweeps(2), Sweeps(2), "inputs")
+        results, weighing, saves = placed, Sweeps(5, 2).kernels(placed), [placed]
     summed = normed.like()
     return shard.tape.record(
         Operator([results, choices], [summed], weighing + homeward, outward + weighing, saves)

@@ -48,7 +48,9 @@ _GPT2_STYLE = Style(
     dropout=True,
     joins_projections=True,
     softmax_in_32_bits=False,
+    activation="unfused",
 )
+_BERT_STYLE = replace(_GPT2_STYLE, joins_projections=False, activation="fused")
 LLAMA_STYLE = Style("rms", "rotary")
 
 
@@ -101,7 +103,7 @@ class Shape:
 
     @property
     def style(self) -> Style:
-        return self.own_style or (LLAMA_STYLE if self.gated else _GPT2_STYLE)
+        return self.own_style or (LLAMA_STYLE if self.gated else _BERT_STYLE if self.encoder else _GPT2_STYLE)
 
     @property
     def widening_targets(self) -> tuple[str, ...]:

@@ -304,14 +304,14 @@ def test_explain_knows_the_ways_to_make_a_fine_tune_fit():
         assert all(predict(override(job, fix.changes)).fits for fix in fixes)
         return {key for fix in fixes for key in fix.changes}
 
-    pure = LLAMA_8B | ALONE | {"training": {"master_weights": "none", "seq_len": 8192}}
-    del pure["training.seq_len"]
-    assert keys(pure) >= {
-        "training.recompute_layers",
+    pure = LLAMA_8B | ALONE | {"training.master_weights": "none", "training.seq_len": 8192}
+    assert keys(pure) >= {"training.recompute_layers", "training.offload_activations", "training.lora_rank"}
+    mixed = pure | {"training.master_weights": "fp32"}
+    assert keys(mixed) >= {
         "training.offload",
-        "training.offload_activations",
         "training.optimizer",
-        "training.lora_rank",
+        "training.master_weights",
+        "software.fused_loss",
     }
     small = LLAMA_8B | LORA | {"cluster": {"gpu": "rtx4080", "gpus_per_node": 1}}
     assert keys(small) >= {"training.base_weights", "training.offload_weights", "training.recompute"}
@@ -334,3 +334,8 @@ def test_a_pipeline_is_cut_where_it_fits():
 @pytest.mark.parametrize("name", sorted(simdist.scenario.settings.examples().keys() - {"lm-out-of-memory"}))
 def test_every_example_fits(name):
     assert predict(name).fits is not False
+
+
+def test_gpt2_is_as_large_by_name_as_its_trace():
+    job = {"model": "gpt2", "software": {"model_code": "transformers"}, "training.micro_batch": 8} | ALONE
+    assert predict(job).memory_bytes == pytest.approx(12.316 * GIB, rel=0.002)

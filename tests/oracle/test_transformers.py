@@ -52,10 +52,7 @@ DIFFERENCES = {
     "PEFT adapts the router too, and adds each adapter into the experts' weights twice": [
         "*/mixtral/*lora/trained_parameters",
         "*/mixtral/*lora/product_flops",
-    ],
-    "putting the experts' results back in order saves them a second time": [
-        "*/mixtral/full/saved_bytes",
-        "*/mixtral/lora/saved_bytes",
+        "block/mixtral/lora/saved_bytes",
     ],
     "BERT's pooler is counted, though the masked language model has none": [
         "model/bert/*/trained_parameters",
