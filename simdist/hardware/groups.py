@@ -33,7 +33,7 @@ class Groups:
         return [local[first :: self.stride] for first in range(min(self.stride, len(local)))]
 
 
-class Footprint(NamedTuple):
+class NodeShare(NamedTuple):
     """`group[i]` has the GPUs `local` on `node[i]`."""
 
     local: range
@@ -41,7 +41,7 @@ class Footprint(NamedTuple):
     node: Ints
 
 
-def footprints(group_of: Ints, gpus_per_node: int) -> Iterator[Footprint]:
+def node_shares(group_of: Ints, gpus_per_node: int) -> Iterator[NodeShare]:
     """Runs of one group's ranks on one node, gathered by their place in the node. There are few places."""
     starts_run = np.diff(group_of, prepend=NO_GROUP - 1) != 0
     starts_run[::gpus_per_node] = True
@@ -53,4 +53,4 @@ def footprints(group_of: Ints, gpus_per_node: int) -> Iterator[Footprint]:
     for one in np.flatnonzero(np.bincount(place)).tolist():
         start, length = divmod(one, gpus_per_node + 1)
         ranks = first[place == one]
-        yield Footprint(range(start, start + length), group_of[ranks], ranks // gpus_per_node)
+        yield NodeShare(range(start, start + length), group_of[ranks], ranks // gpus_per_node)

@@ -10,7 +10,7 @@ import numpy as np
 
 from simdist.engine.ops import NO_GROUP, Channel, Floats, Ints
 from simdist.hardware.fabric import Fabric, Placed
-from simdist.hardware.groups import Groups, footprints
+from simdist.hardware.groups import Groups, node_shares
 from simdist.hardware.node import Access, Link, Node, Usage, total
 
 
@@ -74,7 +74,7 @@ def ring(
     """
     node, member_of = fabric.node, groups.member_of(fabric.spec.gpus)
     on_nodes, remote, lanes = [], [np.empty(0, int)], 1
-    for gpus, group, nodes in footprints(member_of, node.spec.gpus):
+    for gpus, group, nodes in node_shares(member_of, node.spec.gpus):
         parts = []
         for members in groups.rings_among(gpus):
             if len(members) == groups.size:
@@ -104,7 +104,7 @@ def all_pairs(fabric: Fabric, groups: Groups, access: Access) -> Traffic:
     """Every rank sends an equal part of a byte straight to each rank of its ring, itself included."""
     node, member_of = fabric.node, groups.member_of(fabric.spec.gpus)
     on_nodes, remote = [], [np.empty(0, int)]
-    for gpus, group, nodes in footprints(member_of, node.spec.gpus):
+    for gpus, group, nodes in node_shares(member_of, node.spec.gpus):
         parts = []
         for members in groups.rings_among(gpus):
             parts += [
@@ -161,7 +161,7 @@ def shift(fabric: Fabric, together: int, distance: int, access: Access) -> Traff
 
 def per_node(fabric: Fabric, group_of: Ints, usage: Callable[[range], Usage]) -> list[Placed]:
     """Places `usage(gpus)` wherever a group has those GPUs of a node."""
-    places = footprints(group_of, fabric.node.spec.gpus)
+    places = node_shares(group_of, fabric.node.spec.gpus)
     return [Placed(usage(gpus), group, node) for gpus, group, node in places]
 
 
@@ -174,7 +174,7 @@ def hosts_of(fabric: Fabric, group_of: Ints, copies: Callable[[range], float]) -
     """A host for each run of a group's ranks on a node, handling `copies(gpus)` bytes for each byte."""
     columns = [
         (group, node, np.full(len(node), gpus.start), np.full(len(node), float(copies(gpus))))
-        for gpus, group, node in footprints(group_of, fabric.node.spec.gpus)
+        for gpus, group, node in node_shares(group_of, fabric.node.spec.gpus)
     ]
     return Hosts(*map(np.concatenate, zip(*columns, strict=True)))
 
