@@ -12,12 +12,9 @@ _FRAGMENTED, _FRAGMENTED_BY_RECOMPUTING = 0.07, 0.19
 
 
 def needed_bytes(
-    allocated_bytes: float, device: Gpu, gpus: int, working_bytes: float = 0.0, recomputes: bool = False
+    allocated_bytes: float, device: Gpu, gpus: int, working_bytes: float = 0.0, recomputed_share: float = 0.0
 ) -> float:
     """What has to be on the device for this peak, if activations and logits reach `working_bytes`."""
     of_cuda = 0 if device.is_cpu else _RUNTIME_BYTES + _COMMUNICATION_BYTES * (gpus > 1)
-    return (
-        allocated_bytes
-        + working_bytes * (_FRAGMENTED_BY_RECOMPUTING if recomputes else _FRAGMENTED)
-        + of_cuda
-    )
+    fragmented = _FRAGMENTED + (_FRAGMENTED_BY_RECOMPUTING - _FRAGMENTED) * recomputed_share
+    return allocated_bytes + working_bytes * fragmented + of_cuda

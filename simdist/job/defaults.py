@@ -12,7 +12,7 @@ from simdist.job.frameworks import (
 from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
-from simdist.job.stack import fill_stack, refusals
+from simdist.job.stack import fill_stack, refusals, uses_fsdp
 from simdist.job.sync import fill_sync, in_process, uses_network
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
@@ -51,7 +51,7 @@ def fill(given: Scenario, notes: Notes) -> CompletedScenario:
         check_batch_is_in_samples(given.training.global_batch, seq_len, gpus)
     layout = make_layout(scenario, architecture.training_defaults.micro_batch)
     scenario = with_batch(scenario, layout)
-    _note_assumptions(given, scenario, notes)
+    _note_assumptions(given, scenario, traits, notes)
     return CompletedScenario(scenario, architecture, gpu, traits, layout)
 
 
@@ -96,9 +96,9 @@ def with_batch(scenario: Scenario, layout: Layout) -> Scenario:
 def _with_expert_split(parallel: Parallel, architecture: Architecture, notes: Notes) -> Parallel:
     if not isinstance(architecture, Transformer) or architecture.shape.experts == 1 or parallel.tensor == 1:
         notes.unused("parallel", parallel, "split_experts", "without both experts and parallel.tensor")
-        return parallel
+        return parallel.model_copy(update={"split_experts": None})
     narrow = architecture.shape.ffn < _NARROWEST_EXPERT_SHARD * parallel.tensor
-    return filled(parallel, split_experts=parallel.expert == 1 or not narrow)
+    return filled(parallel, split_experts=parallel.expert == 1 or not narrow, sequence=True)
 
 
 def _usual_framework(scenario: Scenario, architecture: Architecture) -> str:
@@ -146,12 +146,15 @@ def _usual_precision(architecture: Architecture, gpu: Gpu) -> Precision:
     return "tf32" if gpu.tf32_flops else "fp32"
 
 
-def _note_assumptions(given: Scenario, scenario: Scenario, notes: Notes) -> None:
+def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes: Notes) -> None:
     """The defaults that move the answer most."""
     keys = ["software.framework", "training.precision", "training.micro_batch"]
     keys += ["training.seq_len", "training.target_len", "software.model_code", "training.lora_targets"]
     if scenario.software.model_code == "transformers":
-        keys += ["training.master_weights", "software.fused_optimizer"]
+        keys += ["training.master_weights", "software.fused_optimizer", "training.kbit_upcast"]
+        accumulates_shards = uses_fsdp(scenario, traits) and scenario.training.accumulation != 1
+        if accumulates_shards and "keep_gradients" not in given.sync.model_fields_set:
+            notes.assumed["sync.keep_gradients"] = "false"
     if scenario.model.profile:  # a profile does not say what trained it
         keys.append("training.optimizer")
     if scenario.parallel.pipeline > 1 and given.training.global_batch is None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, takewhile
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -70,15 +70,21 @@ class Numerics:
     gradient_bytes: int  # as gradients are summed and sent
     update_bytes: int  # as the optimizer works on weights and keeps its states
     has_master: bool  # the optimizer has its own copy of the weights
+    narrows_frozen: (
+        bool  # frozen weights rest in 32 bits, unless quantized, and are cast as they are gathered
+    )
     is_fused: bool  # it makes one pass, with no temporary
 
     def stored_bytes(self, tensor: Parameter) -> float:
         """Of each of the tensor's values, at rest."""
-        return self.weight_bytes if tensor.trained else tensor.frozen_bytes or self.value_bytes
+        if tensor.trained:
+            return self.weight_bytes
+        gathered_bytes = self.gathered_bytes(tensor)
+        return 4 if self.narrows_frozen and gathered_bytes == self.value_bytes else gathered_bytes
 
     def gathered_bytes(self, tensor: Parameter) -> float:
         """Of each of its values, on their way to the layer."""
-        return self.layer_bytes if tensor.trained else self.stored_bytes(tensor)
+        return self.layer_bytes if tensor.trained else tensor.frozen_bytes or self.value_bytes
 
 
 class Offload(NamedTuple):
@@ -102,6 +108,11 @@ class Servers:
     staleness: int | None  # the bound, if there is one
 
 
+# Where a step's gradients add up: in a buffer that is always ready, in the first micro-batch's own tensors,
+# in shards that are made as they are needed, or nowhere, as each is used at once.
+Sums = Literal["ready", "first", "shards", "none"]
+
+
 @dataclass(frozen=True)
 class Gradients:
     """How replicas are kept alike."""
@@ -122,9 +133,8 @@ class Gradients:
     all_reduces_shards: bool  # buckets are summed whole on every GPU, which then keeps its slice
     by_tensor: bool  # weights are gathered tensor by tensor and in place, not as FSDP's units
     kept_parameters: float  # so many of the model's last stay gathered for the backward pass
-    has_sums_ready: bool  # gradients are added into a buffer that is there all through the step
-    stay_as_they_come: bool  # or the first micro-batch's become the sums
-    has_bucket_copies: bool  # and are copied into buckets that are there all through the step
+    sums: Sums
+    has_bucket_copies: bool  # gradients are copied into buckets that are there all through the step
     standing_bytes: float  # of a bucket that is always there
     passing_bytes: float  # of buckets that a backward pass allocates
     prefetch: int
@@ -203,7 +213,7 @@ class Job:
     gradients: Gradients
     update: Update
     offload: Offload
-    recomputes: bool  # whole layers
+    recomputed_share: float  # of the layers that could be recomputed whole
     feed: Feed | None
     step_overhead_s: float
     gpus_per_process: int  # for which one process launches kernels
@@ -226,6 +236,11 @@ class Job:
     def gathers_every_pass(self) -> bool:
         """Whether weights are fetched layer by layer. Under a pipeline, FSDP keeps them for a step."""
         return (self.gradients.shards_weights or self.offload.weights) and self.layout.pipeline == 1
+
+    @property
+    def scatters(self) -> bool:
+        """Whether gradients are reduce-scattered and weights gathered, be it from the host alone."""
+        return bool(self.gradients.zero_stage) or self.gathers_every_pass
 
     @cached_property
     def layers_kept_gathered(self) -> int:

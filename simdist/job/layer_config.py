@@ -10,13 +10,10 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
     """The sizes, degrees, formats and kernels of the scenario's layers."""
     scenario, layout, traits = completed.scenario, completed.layout, completed.traits
     training, software, parallel = scenario.training, scenario.software, scenario.parallel
-    numerics, base = make_numerics(scenario, traits), training.base_weights
-    quantized = base if training.lora_rank and (base == "nf4" or base == "int8") else None
-    is_upcast = bool(quantized) and training.kbit_upcast != "none"
+    numerics = make_numerics(scenario, traits)
     # FSDP and a master copy's owner hand every weight to its layer in 16 bits.
     casts_all = uses_fsdp(scenario, traits) or traits.master_weights
     wide_weights = numerics.layer_bytes > numerics.value_bytes
-    wide_frozen = bool(training.lora_rank) and (is_upcast or base == "fp32") and not casts_all
     return LayerConfig(
         micro_batch=layout.micro_batch,
         value_bytes=numerics.value_bytes,
@@ -28,8 +25,8 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         compiled=software.compiled,
         code=code_of(software, traits),
         wide_weights=wide_weights,
-        wide_frozen=wide_frozen,
-        quantized=quantized,
+        wide_frozen=training.is_base_wide and not casts_all,
+        quantized=training.quantized,
         autocast=bool(training.autocast) if training.lora_rank else wide_weights,
         lora_rank=training.lora_rank,
         lora_targets=targets_of(training.lora_targets or "") if training.lora_rank else frozenset(),

@@ -96,7 +96,7 @@ class MemoryTimeline:
         job, live, most = self.job, 0.0, 0.0
         for one in self._passes(stage):
             most, live = max(most, live + _working_bytes(one.peak)), live + _working_bytes(one.net)
-        return needed_bytes(self.step(stage).peak_bytes, job.gpu, job.layout.gpus, most, job.recomputes)
+        return needed_bytes(self.step(stage).peak_bytes, job.gpu, job.layout.gpus, most, job.recomputed_share)
 
     def position(self, stage: int) -> StagePosition:
         """The stage with the fewest micro-batches that reach the same peak. Its order is the timeline's."""
@@ -155,7 +155,7 @@ class MemoryTimeline:
             copy_bytes = numerics.update_bytes + max(
                 copy_bytes, numerics.gradient_bytes * job.gradients.by_tensor
             )
-            if job.gradients.stay_as_they_come:  # only this GPU's shard of them is kept
+            if job.gradients.sums == "first":  # only this GPU's shard of them is kept
                 freed_bytes = total.arriving_bytes - total.updated * numerics.gradient_bytes
         at_once = largest if update.in_backward else min(total.updated, update.most_at_once)
         temporary_bytes = copy_bytes * at_once + 4 * kind.loop_copies * largest

@@ -41,25 +41,23 @@ class PassMemory:
             self._gather_units(one)
         elif self.job.gathers_every_pass:
             self._gather_layers(one, range(len(layers)), buffers=0)
-        if self.job.offload.activations:
-            for layer, after in zip(layers[:-1], one.after, strict=False):
+        if self.job.offload.activations:  # they leave while the next layer runs
+            for layer, after in zip(layers[:-1], one.after[1:], strict=True):
                 after.append(("activations", -layer.offloaded_bytes))
-            one.after[0].append(("activations", _in_transit_bytes(layers)))
         ended = Footprint.chain([layer.layer.memory.after_forward for layer in layers])
         return [*self._footprints(one, "the forward pass"), ended]
 
     def backward(self, layers: Sequence[TimedLayer], *, first: bool, last: bool) -> list[Footprint]:
         """One for each layer, in running order. The micro-batch may be the step's `first`, or its `last`."""
-        stay = self._has_root or (first and self._gradients.stay_as_they_come)
+        stay = self._has_root or (first and self._gradients.sums == "first")
         memories = [layer.layer.memory for layer in layers]
         one = _Pass(
             layers, [*map(self.held, layers)], [m.backward if stay else m.accumulating for m in memories]
         )
         one.before[-1].append(("gradients", self._gradients.passing_bytes))
         if self.job.offload.activations:
-            for layer, before in zip(layers[:-1], one.before, strict=False):
+            for layer, before in zip(layers[:-1], one.before[1:], strict=True):
                 before.append(("activations", layer.offloaded_bytes))
-            one.before[0].append(("activations", -_in_transit_bytes(layers)))
         if self._tied_bytes:
             self._join_tied_gradients(one, stay)
         if self._has_root:
@@ -136,8 +134,8 @@ class PassMemory:
 
     def _summed_bytes(self, held: Held, first: bool, last: bool) -> float:
         """What these gradients add to the sums that last until the update, beside any that simply stay."""
-        job, gradients = self.job, self._gradients
-        if gradients.stay_as_they_come or gradients.has_sums_ready or job.update.in_backward:
+        job = self.job
+        if job.gradients.sums != "shards":
             return 0.0
         shard_bytes = 0.0 if job.offloads_gradients else held.updated * job.numerics.gradient_bytes
         if job.syncs_every_pass:
@@ -156,11 +154,6 @@ class PassMemory:
 
 def _root(one: _Pass) -> Held:
     return Held(*map(sum, zip(one.held[0], one.held[-1], strict=True)))
-
-
-def _in_transit_bytes(layers: Sequence[TimedLayer]) -> float:
-    """One layer's offloaded activations are on their way while the next one runs."""
-    return max((layer.offloaded_bytes for layer in layers[:-1]), default=0.0)
 
 
 def _around(before: tuple[Change, ...], work: Footprint, after: tuple[Change, ...], when: str) -> Footprint:

@@ -46,9 +46,9 @@ def resident(job: Job, layers: Mapping[Held, int]) -> dict[Part, float]:
     """On a GPU that has so many of each layer, in bytes by part."""
     total, numerics, gradients = total_of(layers), job.numerics, job.gradients
     summed = total.trained
-    if gradients.has_sums_ready and job.syncs_every_pass and gradients.zero_stage > 1:
+    if gradients.sums == "ready" and job.syncs_every_pass and gradients.zero_stage > 1:
         summed = 0.0 if job.offloads_gradients else total.updated
-    buffers = summed * numerics.gradient_bytes * (gradients.has_sums_ready or gradients.has_bucket_copies)
+    buffers = summed * numerics.gradient_bytes * (gradients.sums == "ready" or gradients.has_bucket_copies)
     wide_copies = total.updated * numerics.update_bytes * job.update.keeps_wide_gradients
     is_elsewhere = gradients.servers or job.update.host_bytes_per_s
     return {

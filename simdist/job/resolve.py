@@ -82,7 +82,7 @@ def resolve(given: Scenario) -> Resolved:
         gradients=make_gradients(scenario, gpu, layout, medium, traits, numerics, fitted),
         update=make_update(completed, layers, numerics, timer, fitted),
         offload=Offload(training.offload_weights, training.offload_activations),
-        recomputes=training.recompute == "full",
+        recomputed_share=float(training.recompute == "full"),
         feed=_feed(completed, config, medium),
         step_overhead_s=fitted["step_overhead_s"],
         gpus_per_process=timer.launches_for,

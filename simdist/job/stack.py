@@ -20,8 +20,6 @@ from simdist.scenario.schema import (
     zero_stage_of,
 )
 
-_QUANTIZED = ("nf4", "int8")
-
 
 def fill_stack(
     scenario: Scenario, architecture: Architecture, gpu: Gpu, traits: Traits, notes: Notes
@@ -75,6 +73,7 @@ def make_numerics(scenario: Scenario, traits: Traits) -> Numerics:
         gradient_bytes=gradient,
         update_bytes=update,
         has_master=has_master,
+        narrows_frozen=is_fsdp and training.is_base_wide,
         is_fused=bool(scenario.software.fused_optimizer),
     )
 
@@ -87,16 +86,21 @@ def uses_fsdp(scenario: Scenario, traits: Traits) -> bool:
 def refusals(scenario: Scenario, traits: Traits) -> list[tuple[str, str]]:
     """Each key that asks for what a framework of these traits refuses, with its reason."""
     software, training, sync = scenario.software, scenario.training, scenario.sync
-    is_piped, splits_gradients = scenario.parallel.pipeline > 1, sync.sharding in ("zero2", "zero3")
+    parallel = scenario.parallel
+    is_piped, splits_gradients = parallel.pipeline > 1, sync.sharding in ("zero2", "zero3")
     asked = {
         "transformers": ("software.model_code", software.model_code == "transformers"),
-        "quantized": ("training.base_weights", training.base_weights in _QUANTIZED),
+        "quantized": ("training.base_weights", training.quantized),
         "optimizer_in_backward": ("training.optimizer_in_backward", training.optimizer_in_backward),
         "keep_gradients": ("sync.keep_gradients", sync.keep_gradients and splits_gradients),
         "pipeline+sharded_gradients": ("sync.sharding", is_piped and splits_gradients),
         "offload_unsharded_weights": (
             "training.offload_weights",
             training.offload_weights and sync.sharding != "zero3",
+        ),
+        "experts+tensor_alone": (
+            "parallel.sequence",
+            parallel.tensor > 1 and parallel.split_experts is not None and parallel.sequence is False,
         ),
         "offload+adam-8bit": ("training.optimizer", training.offload and training.optimizer == "adam-8bit"),
     }
@@ -164,7 +168,7 @@ def _usual_attention(
 def _fill_formats(scenario: Scenario, architecture: Architecture, traits: Traits, notes: Notes) -> Training:
     training = scenario.training
     if training.lora_rank:
-        is_quantized = training.base_weights in _QUANTIZED
+        is_quantized = bool(training.quantized)
         # Adapters beside a 16-bit base need no autocast, since PEFT casts around them.
         autocast = (is_quantized and training.kbit_upcast == "autocast") or training.base_weights == "fp32"
         kbit_upcast = "none" if is_quantized else None
@@ -175,9 +179,11 @@ def _fill_formats(scenario: Scenario, architecture: Architecture, traits: Traits
         notes.unused(
             "training",
             training,
-            "lora_targets lora_dropout kbit_upcast autocast",
+            "lora_targets lora_dropout kbit_upcast",
             "without training.lora_rank",
         )
+        if training.autocast != (training.master_weights != "none"):
+            notes.unused("training", training, "autocast", "without training.lora_rank")
     if is_32_bit(training.precision):
         if training.master_weights == "none":
             notes.unused("training", training, "master_weights", f"in {training.precision}")
@@ -194,7 +200,7 @@ def _fill_formats(scenario: Scenario, architecture: Architecture, traits: Traits
 
 def _refuse_conflicts(scenario: Scenario, architecture: Architecture, traits: Traits, notes: Notes) -> None:
     training, sync, is_piped = scenario.training, scenario.sync, scenario.parallel.pipeline > 1
-    is_quantized = training.base_weights in _QUANTIZED
+    is_quantized = bool(training.quantized)
     for key, cause in refusals(scenario, traits):
         notes.refuse(key, f"{scenario.software.framework} {cause}")
     conflicts = (
@@ -248,8 +254,13 @@ def _is_fused_with_head(scenario: Scenario, traits: Traits) -> bool:
 
 def _warn_of_surprises(scenario: Scenario, architecture: Architecture, traits: Traits, notes: Notes) -> None:
     training = scenario.training
-    if training.base_weights not in _QUANTIZED and not training.lora_rank:
+    if not (training.quantized or training.lora_rank):
         notes.unused("training", training, "base_weights", "without training.lora_rank")
+    if training.is_base_wide and traits.master_weights and not is_32_bit(training.precision):
+        key, framework = "kbit_upcast" if training.quantized else "base_weights", scenario.software.framework
+        notes.unused(
+            "training", training, key, f"on the weights under {framework}, which casts them to 16 bits"
+        )
     if training.recompute == "full":
         notes.unused("training", training, "recompute_layers", "where training.recompute is full")
     if uses_fsdp(scenario, traits) and training.offload != training.offload_weights:
@@ -258,11 +269,7 @@ def _warn_of_surprises(scenario: Scenario, architecture: Architecture, traits: T
             "training.offload and training.offload_weights."
         )
     has_experts = "expert" in architecture.features
-    if (
-        has_experts
-        and training.base_weights in _QUANTIZED
-        and code_of(scenario.software, traits).experts == "grouped"
-    ):
+    if has_experts and training.quantized and code_of(scenario.software, traits).experts == "grouped":
         notes.warn(
             "The experts are taken to be quantized too. Transformers 5 leaves them in 16 bits unless your "
             "trainer quantizes them itself; if it does not, leave out training.base_weights."

@@ -56,7 +56,9 @@ def staged(
             stage = job.layout.stage_of(chunk)
             for index in [index for index, layer in enumerate(piece) if layer in recomputed][: left[stage]]:
                 piece[index], left[stage] = recomputed[piece[index]], left[stage] - 1
-        return replace(job, chunks=tuple(map(tuple, pieces)))
+        done = recompute_layers * job.layout.pipeline - sum(left)
+        share = done / sum(layer in recomputed for layer in layers) if done else job.recomputed_share
+        return replace(job, chunks=tuple(map(tuple, pieces)), recomputed_share=share)
 
     if chunks == 1 or ((blocks := like_blocks(layers)) and blocks % chunks == 0):
         return cut_at([1 + like_blocks(layers) // chunks * chunk for chunk in range(1, chunks)])

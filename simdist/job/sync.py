@@ -29,7 +29,7 @@ def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Syn
     by_layer, transport = shards_by_layer(scenario, traits), usual_transport(gpu)
     limits.SERVERS.check((sync.servers or 1) * sync.server_replicas, "sync.servers")
     _refuse_conflicts(scenario, notes)
-    _warn_of_unused_keys(sync, by_layer, traits, notes)
+    _warn_of_unused_keys(scenario, traits, notes)
     _warn_of_changed_mathematics(sync, notes)
     sync = sync.model_copy(update={"compression": _fill_compression(sync.compression, notes)})
     is_hybrid = (
@@ -78,6 +78,11 @@ def shards_by_layer(scenario: Scenario, traits: Traits) -> bool:
     """Whether weights are fetched for each layer in every micro-batch: from other GPUs, or from the host."""
     is_fetched = _shards_weights(scenario, traits) or scenario.training.offload_weights
     return is_fetched and scenario.parallel.pipeline == 1
+
+
+def _splits_gradients(scenario: Scenario, traits: Traits) -> bool:
+    """Whether a GPU can let go of most of each gradient as soon as it is made."""
+    return zero_stage_of(scenario.sync.sharding) > 1 or shards_by_layer(scenario, traits)
 
 
 def _shards_weights(scenario: Scenario, traits: Traits) -> bool:
@@ -131,7 +136,7 @@ def make_gradients(
     name = "copy" if local else sync.transport
     transport, measured = make_transport(name, medium), transport_as_measured(scenario.cluster, gpu, name)
     zero_stage, by_layer = zero_stage_of(sync.sharding), shards_by_layer(scenario, traits)
-    shards_weights, splits_gradients = _shards_weights(scenario, traits), zero_stage > 1 or by_layer
+    shards_weights, splits_gradients = _shards_weights(scenario, traits), _splits_gradients(scenario, traits)
     # A 32-bit sum of 16-bit gradients needs a buffer of its own.
     is_ready = zero_stage >= traits.sums_ready_from or (
         numerics.gradient_bytes > numerics.layer_bytes and not splits_gradients
@@ -171,8 +176,7 @@ def make_gradients(
         all_reduces_shards=traits.all_reduces_shards and not shards_weights,
         by_tensor=traits.shards_by_tensor,
         kept_parameters=math.inf if zero_stage == 2 and traits.has_fsdp else traits.kept_parameters,
-        has_sums_ready=is_ready and not in_backward,
-        stay_as_they_come=not (is_ready or splits_gradients or in_backward),
+        sums="none" if in_backward else "ready" if is_ready else "shards" if splits_gradients else "first",
         has_bucket_copies=traits.bucket_copies
         and is_replicated
         and sync.kind == "allreduce"
@@ -214,14 +218,17 @@ def _refuse_conflicts(scenario: Scenario, notes: Notes) -> None:
     sync, parallel = scenario.sync, scenario.parallel
     served, sharded = sync.kind == "ps", sync.sharding != "none"
     encoded = sync.compression.kind not in _PLAIN_COMPRESSIONS
+    # Offloaded weights take ZeRO's path, even where nothing is divided.
+    is_scattered = sharded or scenario.training.offload_weights
+    zero = "ZeRO" if sharded else "training.offload_weights"
     conflicts = (
         ("sync.sharding", sharded and sync.kind != "allreduce", f"ZeRO needs all-reduce, not {sync.kind}"),
-        ("sync.compression", sharded and encoded, "ZeRO's reduce-scatter can only be cut to 16 bits"),
-        ("sync.sparse", sharded and sync.sparse, "ZeRO shards dense gradients only"),
-        ("sync.priority", sharded and sync.priority, "ZeRO has an order of its own"),
+        ("sync.compression", is_scattered and encoded, f"with {zero}, gradients can only be cut to 16 bits"),
+        ("sync.sparse", is_scattered and sync.sparse, f"{zero} sends dense gradients only"),
+        ("sync.priority", is_scattered and sync.priority, f"{zero} has an order of its own"),
         ("sync.priority", sync.priority and sync.overlap is False, "it needs sync.overlap"),
         ("sync.priority", sync.priority and sync.every_pass, "it cannot be combined with sync.every_pass"),
-        ("sync.local_reduce", sharded and sync.local_reduce == "cpu", "ZeRO sums on the GPUs"),
+        ("sync.local_reduce", is_scattered and sync.local_reduce == "cpu", f"{zero} sums on the GPUs"),
         (
             "sync.local_reduce",
             not served and sync.local_reduce == "none",
@@ -258,8 +265,9 @@ def _refuse_conflicts(scenario: Scenario, notes: Notes) -> None:
             notes.refuse(key, cause)
 
 
-def _warn_of_unused_keys(sync: Sync, by_layer: bool, traits: Traits, notes: Notes) -> None:
-    splits_gradients = sync.sharding in ("zero2", "zero3")
+def _warn_of_unused_keys(scenario: Scenario, traits: Traits, notes: Notes) -> None:
+    sync, by_layer = scenario.sync, shards_by_layer(scenario, traits)
+    splits_gradients = _splits_gradients(scenario, traits)
     unused = (
         (sync.kind != "ps", _SERVER_KEYS, "unless sync.kind is ps"),
         (sync.kind != "local-sgd", "period block_momentum", "unless sync.kind is local-sgd"),

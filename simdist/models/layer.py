@@ -8,10 +8,9 @@ from typing import Literal, NamedTuple, Protocol
 from simdist.models.footprint import NOTHING, Change, Footprint, Part
 from simdist.models.kernels import Kernel
 from simdist.models.model_code import ModelCode
-from simdist.scenario.schema import Optimizer, Recompute
+from simdist.scenario.schema import Optimizer, Quantized, Recompute
 
 Axis = Literal["tensor", "context", "expert"]
-Quantized = Literal["nf4", "int8"]
 
 # For each weight, in bitsandbytes 0.51. NF4 has an 8-bit scale to 64 values, and 32 bits to 256 scales.
 QUANTIZED_BYTES: dict[Quantized, float] = {"nf4": 0.5 + (1 + 4 / 256) / 64, "int8": 1.0}

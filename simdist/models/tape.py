@@ -105,7 +105,8 @@ class Tape:
             *(_run(operator, operator.outputs, operator.inputs) for operator in self._operators),
             _Event((), [*inputs, output]),
         ]
-        backward = _Backward(self._operators, self._regions, output)
+        is_needed = any(one.needs_gradient for one in (*inputs, *self._weights))
+        backward = _Backward(self._operators * is_needed, self._regions, output)
         arriving = {backward.gradients[one] for one in self._weights if one in backward.gradients}
         events = [*forward, _Event((), self._held), *backward.events, _Event((), self._held_longer)]
         changes, frees = _changes(events, len(forward), arriving)

@@ -74,8 +74,7 @@ def head(shard: Shard, words: int) -> Layer:
 
 
 def _first_layer(shard: Shard, output: Tensor) -> Layer:
-    layer = shard.tape.layer("embedding", [], output, shard.full_bytes / shard.config.tensor)
-    return layer if shard.trained else replace(layer, backward=())
+    return shard.tape.layer("embedding", [], output, shard.full_bytes / shard.config.tensor)
 
 
 def _projection(shard: Shard, tensor: Tensor, inputs: int, outputs: int) -> Tensor:

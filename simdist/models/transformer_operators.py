@@ -54,7 +54,7 @@ class Shard:
         """The residual stream, in the embedding's type. Only sequence parallelism splits it."""
         config = self.config
         values = self.tokens * self.shape.hidden / (config.tensor if config.sequence else 1)
-        return Tensor(values, config.weight_bytes(self.trained))
+        return Tensor(values, config.weight_bytes(self.trained), config.lora_targets != {"head"})
 
     def weight(self, *shape: int, may_be_quantized: bool = False, **traits: Any) -> Tensor:
         """One of the model's own parameters. `traits` are fields of `Parameter`."""

@@ -24,7 +24,16 @@ _OTHER_NAMES = {
     "pp": "parallel.pipeline",
     "zero": "sync.sharding",
     "fsdp": "sync.sharding",
+    "per_device_train_batch_size": "training.micro_batch",
+    "gradient_accumulation_steps": "training.accumulation",
+    "gradient_checkpointing": "training.recompute",
+    "max_length": "training.seq_len",
+    "load_in_4bit": "training.base_weights",
+    "load_in_8bit": "training.base_weights",
+    "target_modules": "training.lora_targets",
+    "use_liger_kernel": "software.fused_kernels and software.fused_loss",
 }
+_WITHOUT_EFFECT = ("lora_alpha", "learning_rate", "lr", "weight_decay")
 
 S = TypeVar("S", bound=Section)
 
@@ -97,6 +106,8 @@ def why_unknown(key: str) -> str:
         if nearest := _nearest(key, namesakes, cutoff=0.85):
             return f"unknown key; did you mean {nearest}?"
         return f"unknown key here; did you mean {' or '.join(namesakes)}?"
+    if name in _WITHOUT_EFFECT:
+        return "unknown key; it changes neither time nor memory, so leave it out"
     if guess := _OTHER_NAMES.get(name) or _guess(section, name):
         return f"unknown key; did you mean {guess}?"
     while section and section not in SECTIONS:

@@ -25,6 +25,7 @@ Changes = dict[str, Any]  # dotted keys to set
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 Optimizer = Literal["sgd", "momentum", "adam", "lamb", "adam-8bit", "adafactor", "muon"]
+Quantized = Literal["nf4", "int8"]
 Recompute = Literal["none", "selective", "full"]
 AttentionKernel = Literal["standard", "flash1", "flash2", "flash3"]
 Generation = Literal[
@@ -187,7 +188,7 @@ class Training(Section):
     lora_rank: Count | None = None
     lora_targets: Annotated[str, AfterValidator(standard_spelling)] | None = None
     lora_dropout: Share = 0.0
-    base_weights: Literal["nf4", "int8", "fp16", "bf16", "fp32"] | None = None
+    base_weights: Literal[Quantized, "fp16", "bf16", "fp32"] | None = None
     kbit_upcast: Literal["none", "autocast", "fp32"] | None = None
     precision: Precision | None = None
     autocast: StrictBool | None = None
@@ -199,6 +200,17 @@ class Training(Section):
     offload: StrictBool = False
     offload_weights: StrictBool = False
     offload_activations: StrictBool = False
+
+    @property
+    def quantized(self) -> Quantized | None:
+        """The format of the frozen matrices, if it is below 16 bits."""
+        return self.base_weights if self.base_weights in ("nf4", "int8") else None
+
+    @property
+    def is_base_wide(self) -> bool:
+        """Whether frozen weights that are not quantized are loaded in 32 bits."""
+        is_upcast = self.quantized and self.kbit_upcast not in (None, "none")
+        return bool(self.lora_rank and (is_upcast or self.base_weights == "fp32"))
 
 
 class Parallel(Section):

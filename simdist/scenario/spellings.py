@@ -7,6 +7,7 @@ Keys = dict[str, Any]
 
 PRECISION, OPTIMIZER = "training.precision", "training.optimizer"
 _MASTER, _FUSED = "training.master_weights", "software.fused_optimizer"
+_PURE, _MIXED = {_MASTER: "none", "training.autocast": False}, {_MASTER: "fp32", "training.autocast": True}
 
 # At any key that has the choice.
 SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "adamw": "adam", "ib": "infiniband"}
@@ -14,10 +15,10 @@ SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "adamw": "
 # By key: the words, the value that they give it, and the other keys that they set.
 _ROWS: dict[str, tuple[tuple[str, str | None, Keys], ...]] = {
     PRECISION: (  # Lightning 2.6: fabric/plugins/precision/precision.py
-        ("bf16-true", "bf16", {_MASTER: "none"}),
-        ("bf16-mixed", "bf16", {_MASTER: "fp32"}),
-        ("16-true", "fp16", {_MASTER: "none"}),
-        ("16-mixed 16", "fp16", {_MASTER: "fp32"}),
+        ("bf16-true", "bf16", _PURE),
+        ("bf16-mixed", "bf16", _MIXED),
+        ("16-true", "fp16", _PURE),
+        ("16-mixed 16", "fp16", _MIXED),
         ("32-true 32", "fp32", {_MASTER: "fp32"}),
     ),
     OPTIMIZER: (  # transformers 5.27 and 4.57: training_args.py, trainer_optimizer.py
@@ -34,6 +35,11 @@ _ROWS: dict[str, tuple[tuple[str, str | None, Keys], ...]] = {
     "training.base_weights": (  # with LitGPT's names; fp4 has the size of nf4, and the same kernels
         ("4bit fp4 bnb.nf4 bnb.nf4-dq bnb.fp4 bnb.fp4-dq", "nf4", {}),
         ("8bit bnb.int8-training", "int8", {}),
+    ),
+    "sync.sharding": (  # FSDP's ShardingStrategy
+        ("full_shard", "zero3", {}),
+        ("shard_grad_op", "zero2", {}),
+        ("no_shard", "none", {}),
     ),
     "software.model_code": (("hf huggingface", "transformers", {}),),
     "training.recompute": (("true yes on", "full", {}), ("false no off", "none", {})),

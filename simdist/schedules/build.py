@@ -74,7 +74,7 @@ def _strategy(context: BuildContext, most_waves: int | None) -> SyncStrategy:
     gradients = context.job.gradients
     if gradients.servers:
         return ParameterServers(context, gradients.servers, most_waves)
-    if gradients.zero_stage or context.job.gathers_every_pass:
+    if context.job.scatters:
         return Sharding(context)
     return LocalSgd(context) if gradients.period else AllReduce(context)
 

@@ -126,7 +126,7 @@ class Lowering:
     def reduction(self, bucket: Bucket) -> Sequence[Message]:
         """What sums a bucket: over its shard group if there is one, and otherwise over all its replicas."""
         gradients, lower = self.job.gradients, self.gradient_collectives.lower
-        if gradients.zero_stage or self.job.gathers_every_pass:
+        if self.job.scatters:
             shards, size_bytes = (
                 self.layout.shards(bucket.expert),
                 gradients.codec.payload(bucket.tensors).summable,

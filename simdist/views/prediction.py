@@ -34,6 +34,8 @@ _MEANINGS = {  # of assumed values that do not explain themselves
     ("software.fused_optimizer", "false"): "for-each, as adamw_torch",
     ("training.master_weights", "fp32"): "what is trained stays in 32 bits",
     ("training.master_weights", "none"): "weights and optimizer in 16 bits",
+    ("training.kbit_upcast", "none"): "prepare_model_for_kbit_training is not called",
+    ("sync.keep_gradients", "false"): "Hugging Face's Trainer does keep them, and then needs more memory",
     ("training.lora_targets", "all-linear"): "adapters on attention and MLP",
 }
 
@@ -119,6 +121,8 @@ def fit_lines(prediction: Prediction) -> list[Text]:
         line = text(f"Over by {memory(gpu.excess_bytes)}: {needs}. {peak}", "red")
     elif prediction.scenario.model.parameters:
         line = text(f"May not fit: {needs} before activations.", "yellow")
+    elif prediction.fits and gpu.is_narrow:
+        line = text(f"Fits narrowly: {needs}. {peak}", "yellow")
     else:
         line = text(f"{'Fits' if prediction.fits else 'The GPU has room'}: {needs}. {peak}", "green")
     return [line, *map(_host_line, hosts)]

@@ -182,6 +182,58 @@ def test_recomputing_some_layers_lies_between_none_and_all():
     assert half.step_s == pytest.approx((none.step_s + full.step_s) / 2, rel=0.01)
 
 
+def test_recomputing_all_layers_by_number_needs_what_full_recomputation_does():
+    job = LLAMA_8B | ALONE | LORA
+    counted, full = (
+        predict(job | {"training.recompute_layers": 32}),
+        predict(job | {"training.recompute": "full"}),
+    )
+    assert counted.memory_needed_bytes == full.memory_needed_bytes
+
+
+def test_fsdp_keeps_a_32_bit_base_in_32_bits():
+    result = predict(LLAMA_8B | NODE | LORA | {"sync.sharding": "zero3", "training.base_weights": "fp32"})
+    assert result.memory_by_part["weights"] == pytest.approx(4 * result.parameters / 8, rel=0.01)
+
+
+def test_blocks_before_the_only_adapter_save_nothing_and_run_no_backward_pass():
+    job = LLAMA_8B | ALONE | LORA
+    head, blocks = (
+        predict(job | {"training.lora_targets": "head"}),
+        predict(job | {"training.lora_targets": "qv"}),
+    )
+    assert head.memory_by_part["activations"] < 0.1 * GIB
+    assert head.step_s < 0.6 * blocks.step_s
+
+
+@pytest.mark.parametrize("model", ["vgg16", "resnet50", "gpt2"])
+def test_offloading_activations_never_raises_the_peak(model):
+    job = ALONE | {"model": model}
+    assert predict(job | {"training.offload_activations": True}).memory_bytes <= predict(job).memory_bytes
+
+
+def test_mixed_precision_by_name_runs_adapters_under_autocast():
+    mixed = {"training.precision": "bf16-mixed"}
+    assert predict(LLAMA_8B | ALONE | LORA | mixed).scenario.training.autocast
+    assert not any("no effect" in text for text in predict(LLAMA_8B | ALONE | mixed).warnings)
+
+
+def test_explain_offers_the_optimizer_in_the_backward_pass_beside_other_savings():
+    training = {"precision": "bf16-true", "optimizer": "adam-8bit", "micro_batch": 2, "seq_len": 4096}
+    job = {"model": "llama2-7b", "software.model_code": "transformers", "training": training}
+    fixes = explain(job | {"cluster": {"gpu": "rtx5090", "gpus_per_node": 1}}).fixes
+    assert any("training.optimizer_in_backward" in fix.changes for fix in fixes)
+
+
+def test_explain_offers_fp16_on_a_card_without_bf16_units():
+    job = {
+        "model": "gpt2",
+        "training": {"precision": "bf16", "micro_batch": 2},
+        "cluster": {"gpu": "t4", "gpus_per_node": 1},
+    }
+    assert any(fix.changes.get("training.precision") == "fp16" for fix in explain(job).fixes)
+
+
 def test_recomputed_layers_are_counted_in_each_stage():
     job = {"model": "llama3-8b", "parallel.pipeline": 4} | NODE
     assert (
@@ -278,6 +330,11 @@ def test_a_python_loop_over_experts_is_many_times_slower_than_megatron():
             "sync.keep_gradients",
         ),
         (LORA | {"training.lora_targets": "q head", "software.fused_loss": True}, "software.fused_loss"),
+        ({"training.offload_weights": True, "sync.compression": "int8"}, "sync.compression"),
+        (
+            {"model": "mixtral-8x7b", "software": "megatron", "parallel": {"tensor": 2, "sequence": False}},
+            "parallel.sequence",
+        ),
         (LORA | {"model": "gpt2", "training.lora_targets": "gate"}, "training.lora_targets"),
     ],
 )

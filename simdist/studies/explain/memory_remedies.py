@@ -4,15 +4,16 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
 from simdist.formatting import counted, uncapitalised
+from simdist.scenario.lora_targets import ALL_LINEAR
 from simdist.scenario.schema import USUAL_GPUS_PER_NODE, is_32_bit
 from simdist.studies.explain.case import Case, Changes, Remedies, Remedy, batches, rebatched, relaid
 
 Ladder = Callable[[Case], Remedies]  # one way to save memory, from its mildest form up
 
-USUAL_LORA_RANK = 16
+USUAL_LORA_RANK, _LEAST_LORA_RANK = 16, 8
 _MOST_DOUBLINGS = 6
 
-FUSED_LOSS = Remedy("Fuse the loss with the head", {"software.fused_loss": True})
+FUSED_LOSS = Remedy("Use a fused or chunked loss", {"software.fused_loss": True})
 FUSED_KERNELS = Remedy("Fuse norms and activations, as Liger does", {"software.fused_kernels": True})
 FUSED_OPTIMIZER = Remedy("Use the fused optimizer", {"software.fused_optimizer": True})
 _RECOMPUTE = Remedy("Recompute every layer", {"training.recompute": "full"})
@@ -41,6 +42,8 @@ def memory_remedies_for(case: Case, *, keep_layout: bool = False) -> list[Remedy
             remedies.append(_together(enough := _fewest(case, free)))
             free = enough[:-1]
         remedies += _first_that_fit(case, ladders, free) if free else []
+        if (one_pass := [one for one in free if "training.accumulation" not in one.changes]) != free:
+            remedies += _first_that_fit(case, [_update_in_backward], one_pass)  # it cannot accumulate
     return list({repr(sorted(one.changes.items())): one for one in remedies}.values())
 
 
@@ -108,6 +111,17 @@ def _adapters(case: Case) -> Remedies:
     yield Remedy("If this is fine-tuning, use LoRA", lora, "mathematics")
     action = "Keep the frozen weights in 4 bits (QLoRA)" if rank else "If this is fine-tuning, use QLoRA"
     yield Remedy(action, {**lora, "training.base_weights": "nf4"}, "mathematics")
+
+
+def _smaller_adapters(case: Case) -> Remedies:
+    rank = case.filled.training.lora_rank or 0
+    for lower in filter(lambda lower: lower >= _LEAST_LORA_RANK, (rank // parts for parts in _doublings())):
+        yield Remedy(f"Lower the adapters' rank to {lower}", {"training.lora_rank": lower}, "mathematics")
+
+
+def _fewer_adapters(case: Case) -> Remedies:
+    if case.filled.training.lora_targets == ALL_LINEAR:
+        yield Remedy("Adapt only the attention", {"training.lora_targets": "attention"}, "mathematics")
 
 
 def _eight_bit_base(case: Case) -> Remedies:
@@ -233,6 +247,8 @@ _SAVINGS: tuple[Ladder, ...] = (
     _smaller_optimizers,
     _muon,
     _adapters,
+    _smaller_adapters,
+    _fewer_adapters,
     _eight_bit_base,
     _shorter_sequences,
 )

@@ -289,7 +289,7 @@ def _savings_undone(case: Case) -> Remedies:
         yield Remedy("Keep the activations on the GPUs", {"training.offload_activations": False})
     if training.recompute_layers:
         yield Remedy("Recompute no whole layer", {"training.recompute_layers": None})
-    if training.lora_rank and training.base_weights in ("nf4", "int8"):
+    if training.quantized:
         unquantized = {"training.base_weights": None, "training.kbit_upcast": None}
         yield Remedy("Keep the frozen weights in 16 bits", unquantized, "mathematics")
 
@@ -319,12 +319,13 @@ def _compute(case: Case) -> Remedies:
         return
     if training.precision == "fp32" and gpu.tf32_flops:
         yield Remedy("Allow TF32 in products", {"training.precision": "tf32"}, "mathematics")
-    if is_32_bit(training.precision) and (narrow := case.resolved.job.gpu.mixed_precision):
+    lacks_units = training.precision == "bf16" and gpu.mixed_precision == "fp16"
+    if (is_32_bit(training.precision) or lacks_units) and (narrow := gpu.mixed_precision):
         yield Remedy(f"Train in {narrow} mixed precision", {"training.precision": narrow}, "mathematics")
     elif scenario.software.attention and (best := usual_attention(gpu, NEWEST_YEAR)) != "standard":
         if scenario.software.attention != best:
             yield Remedy(f"Use FlashAttention {best[-1]}", {"software.attention": best})
-        if gpu.fp8_flops and training.precision != "fp8":
+        if gpu.fp8_flops and training.precision != "fp8" and not training.quantized:
             yield Remedy("Run the linear layers in fp8", {"training.precision": "fp8"}, "mathematics")
     for less in {"full": ("selective", "none"), "selective": ("none",)}.get(training.recompute, ()):
         yield Remedy(

@@ -105,7 +105,7 @@ def _what_layers_depend_on(choice: Choice, scenario: Scenario) -> Hashable:
     return (
         (choice.tensor, choice.context, choice.expert, stage_gpus % (choice.expert * choice.tensor) == 0),
         (choice.micro_batch, choice.sequence, choice.recompute, choice.framework, choice.kind),
-        (choice.sharding, choice.pipeline > 1),
+        (choice.sharding, choice.pipeline > 1, choice.data > 1),
         scenario.training.recompute_layers and (choice.pipeline, choice.virtual_stages, choice.schedule),
         (schedule.splits_backward, schedule.overlaps_steps),
         choice.micro_batches > 1,

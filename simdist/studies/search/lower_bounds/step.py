@@ -49,7 +49,8 @@ class StageTimes:
             cache(lambda layer: self.job.updated_parameters([layer])),
         )
         chunks = range(self.layout.chunks)
-        alike = [(self.job.chunks[chunk], self.paces[self.layout.stage_of(chunk)]) for chunk in chunks]
+        # The first chunk may be the only one whose gradients leave in buckets.
+        alike = [(self.job.chunks[one], self.paces[self.layout.stage_of(one)], one == 0) for one in chunks]
         examples = dict(zip(alike, chunks, strict=True))
         costs = {key: self._chunk_costs(chunk, key[1]) for key, chunk in examples.items()}
         self.pass_s = {kind: [costs[key][0][kind] for key in alike] for kind in KINDS}

@@ -168,8 +168,4 @@ def _gathers(job: Job, bucket: Bucket) -> int:
 
 
 def _gather(wires: Wires, bucket: Bucket) -> Sequence[Message]:
-    return (
-        wires.all_gather(bucket.tensors)
-        if wires.job.gradients.zero_stage or wires.job.gathers_every_pass
-        else ()
-    )
+    return wires.all_gather(bucket.tensors) if wires.job.scatters else ()
