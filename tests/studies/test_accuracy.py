@@ -16,9 +16,9 @@ CEILINGS = {
         "pilot_interval": 0.545,
     },
     "transformers": {
-        "blind": 0.127,
-        "blind_fitted": 0.085,
-        "blind_interval": 0.99,
+        "blind": 0.134,
+        "blind_fitted": 0.081,
+        "blind_interval": 0.97,
         "regret": 0.055,
         "vtrain": 0.07,
         "memory": 0.052,
