@@ -65,7 +65,7 @@ RESULTS = {
     "figure": "expected low high",
     "report": "headline html save",
     "import": "to_dicts save",
-    "validation": "scores by_mode by_source worst to_frame to_dict",
+    "validation": "scores tables by_mode by_source memory_by_source worst to_frame to_dict",
     "calibration": "path warnings",
 }
 MANUAL = (Path(__file__).parents[1] / "docs" / "library.md").read_text(encoding="utf-8")

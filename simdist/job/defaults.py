@@ -60,18 +60,17 @@ def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture,
     model, architecture = find_model(given.model)
     cluster, gpu = fill_cluster(given.cluster, notes)
     check_features(given, architecture, notes)
-    framework = given.software.framework or _usual_framework(given, architecture)
+    parallel = fill_parallel(
+        _with_expert_split(given.parallel, architecture, notes), "sequence" in architecture.features, notes
+    )
+    laid_out = given.model_copy(update={"parallel": parallel})
+    framework = given.software.framework or _usual_framework(laid_out, architecture)
     year = given.software.year or traits_of(framework).newest
     traits = traits_of(framework, year)
-    scenario = given.model_copy(
+    scenario = laid_out.model_copy(
         update={
             "model": model,
             "cluster": filled(cluster, jitter=None if given.sync.mode == "sync" else ASYNCHRONOUS_JITTER),
-            "parallel": fill_parallel(
-                _with_expert_split(given.parallel, architecture, notes),
-                "sequence" in architecture.features,
-                notes,
-            ),
             "training": _fill_training(given.training, architecture, gpu, notes),
             "software": given.software.model_copy(update={"framework": framework, "year": year}),
         }

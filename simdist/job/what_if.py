@@ -121,10 +121,8 @@ def resized(cluster: Cluster, gpus: int) -> Cluster:
 def note_side_effects(scenario: Scenario, notes: Notes) -> None:
     """Notes the defaults that what-ifs kept or moved in a filled scenario, if they still stand and matter."""
     followed = defaultdict(list)
-    idle = [NETWORK] * (not uses_network(scenario))
-    idle += ["cluster.interconnect"] * (scenario.cluster.gpus_per_node == 1)
     for key, old, new, causes in scenario.side_effects:
-        if value_at(scenario, key) != new or is_named(key, idle):
+        if value_at(scenario, key) != new or (is_within(key, NETWORK) and not uses_network(scenario)):
             continue
         if old == new:
             notes.assumed[key] = f"{_in_words(key, new)}, as before the change"

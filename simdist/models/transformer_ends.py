@@ -74,7 +74,10 @@ def head(shard: Shard, words: int) -> Layer:
 
 
 def _first_layer(shard: Shard, output: Tensor) -> Layer:
-    return shard.tape.layer("embedding", [], output, shard.full_bytes / shard.config.tensor)
+    # For its checkpoints' sake, transformers has even a frozen embedding's output ask for a gradient.
+    asking = Tensor(0, 0, needs_gradient=shard.config.recompute == "full")
+    layer = shard.tape.layer("embedding", [asking], output, shard.full_bytes / shard.config.tensor)
+    return layer if shard.trained else replace(layer, backward=())
 
 
 def _projection(shard: Shard, tensor: Tensor, inputs: int, outputs: int) -> Tensor:

@@ -7,7 +7,7 @@ Keys = dict[str, Any]
 
 PRECISION, OPTIMIZER = "training.precision", "training.optimizer"
 _MASTER, _FUSED = "training.master_weights", "software.fused_optimizer"
-_PURE, _MIXED = {_MASTER: "none", "training.autocast": False}, {_MASTER: "fp32", "training.autocast": True}
+_PURE, _MIXED = {_MASTER: "none", "training.autocast": None}, {_MASTER: "fp32", "training.autocast": True}
 
 # At any key that has the choice.
 SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "adamw": "adam", "ib": "infiniband"}

@@ -41,6 +41,8 @@ def _with_stack(rng, scenario):
     splits_gradients = sync.get("sharding") in ("zero2", "zero3")
     if scenario["software"] == "deepspeed" and is_piped and splits_gradients:
         scenario["software"] = "pytorch"
+    if scenario["software"] == "megatron" and scenario["model"].get("experts", 1) > 1:
+        scenario["parallel"].pop("sequence", None)
     if rng.random() < 0.5:
         return scenario
     framework = scenario["software"] or "pytorch"

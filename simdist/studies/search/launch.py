@@ -47,6 +47,7 @@ _USUAL = {
     "software.fused_optimizer": True,
     "software.fused_loss": False,
     "training.master_weights": "fp32",
+    "training.autocast": True,
     "training.optimizer": "adam",
 }
 
