@@ -1,0 +1,1 @@
+"""Records an unmodified training script on a GPU that does not exist."""
