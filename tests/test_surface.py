@@ -41,6 +41,7 @@ COMMANDS = {
     "collective": "--gpu --preset --gpus --set --op --sizes --transport --json",
     "validate": f"--json --csv --plot --force {CORES}",
     "import": f"--set --json {OUT}",
+    "capture": f"--gpus --gpu --preset --gpus-per-node {OUT}",
     "calibrate": f"--device --quick {OUT}",
     "calibrate links": f"--device --quick --ranks-per-node {OUT}",
     "calibrate model": f"--device --quick --batches --precision --seq-len --image-size --shapes-only {OUT}",
@@ -51,6 +52,7 @@ COMMANDS = {
 RESULTS = {
     "prediction": "gpus parameters step_s step_s_low step_s_high samples_per_s tokens_per_s tflops_per_gpu "
     "mfu breakdown_s bottleneck memory_bytes memory_by_part memory_peak memory_needed_bytes "
+    "memory_reserved_bytes estimated_share "
     "memory_capacity_bytes host_memory_bytes host_capacity_bytes fits run warnings assumed scenario to_dict",
     "explanation": "prediction summary healthy efficiency parts limit fixes to_dict",
     "part": "cause resource seconds busy",

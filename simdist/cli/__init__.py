@@ -23,6 +23,7 @@ COMMANDS = {
     "collective": ("collective", "collective"),
     "validate": ("validate", "validate"),
     "import": ("importing", "import_"),
+    "capture": ("capture", "capture"),
     "calibrate": ("calibrate", "app"),
     "list": ("listing", "list_built_ins"),
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from simdist.cost.device import Device, round_up
 from simdist.hardware.gpus import Gpu
-from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise
+from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise, Typed
 from simdist.scenario.schema import AttentionKernel, Precision
 
 _LOAD_BYTES = 16  # tensor cores are fed in aligned loads of this size
@@ -41,6 +41,10 @@ class KernelTimer:
 
     def seconds(self, kernel: Kernel) -> float:
         """Time on the device in a short burst, without the host's cost of launching."""
+        if isinstance(kernel, Typed):
+            return self.of(self.gpu, kernel.precision, self.attention, kernel.channels_last).seconds(
+                kernel.kernel
+            )
         if self.gpu.is_calibrated_cpu:
             return _Cpu(self.device.fitted, self.gpu.fp32_flops, self.gpu.memory_bytes_per_s).seconds(kernel)
         match kernel:
@@ -175,7 +179,7 @@ class _Cpu:
     flops: float
     memory_bytes_per_s: float
 
-    def seconds(self, kernel: Kernel) -> float:
+    def seconds(self, kernel: Matmul | Conv | Attention | Pointwise | Measured) -> float:
         match kernel:
             case Pointwise():
                 return self._pointwise_s(kernel)

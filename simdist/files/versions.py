@@ -38,6 +38,7 @@ class Format:
 SCENARIO = Format("scenario", "version", 1)
 PROFILE = Format("profile", "profile_version", 1)
 CALIBRATION = Format("calibration", "version", 1)
+CAPTURE = Format("capture", "capture_version", 1)
 SWEEP = Format("sweep", "sweep_version", 1)
 
 

@@ -48,14 +48,14 @@ def check_page_output(path: Path, *, force: bool, inputs: Iterable[Path]) -> Non
     check_output(path, replace=force or _is_our_page(path), inputs=inputs)
 
 
-def write_whole(text: str, path: Path) -> None:
+def write_whole(content: str | bytes, path: Path) -> None:
     """Either the whole file takes the place of `path`, or `path` is untouched."""
     with writing(path):
         target = _target(path)
         draft = target.with_name(f".{target.name}.{os.getpid()}")
         try:
-            with draft.open("w", encoding="utf-8", errors="replace") as file:
-                file.write(text)
+            with draft.open("wb") as file:
+                file.write(content.encode(errors="replace") if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():

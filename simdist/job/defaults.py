@@ -12,13 +12,15 @@ from simdist.job.frameworks import (
 from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
+from simdist.job.replay import as_captured, check_unchanged
 from simdist.job.stack import fill_stack, refusals, uses_fsdp
 from simdist.job.sync import fill_sync, in_process, uses_network
+from simdist.models.capture import Capture
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
 from simdist.scenario.keys import NETWORK, is_within
-from simdist.scenario.schema import Parallel, Precision, Scenario, Software, Training
+from simdist.scenario.schema import Model, Parallel, Precision, Scenario, Software, Training
 
 ASYNCHRONOUS_JITTER = 0.05  # without any, workers would stay in a lockstep that real ones never keep
 _NARROWEST_EXPERT_SHARD = 1024  # fine-grained experts are kept whole, as their products are small already
@@ -58,6 +60,16 @@ def fill(given: Scenario, notes: Notes) -> CompletedScenario:
 def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture, Gpu, Traits]:
     """Fills in every key but the batch's, which needs a layout that works. Conflicts are left in `notes`."""
     model, architecture = find_model(given.model)
+    if not isinstance(architecture, Capture):
+        return _fill_around(given, model, architecture, notes)
+    scenario, _, gpu, traits = _fill_around(as_captured(given, architecture), model, architecture, notes)
+    check_unchanged(given, scenario, architecture, gpu)
+    return scenario, architecture, gpu, traits
+
+
+def _fill_around(
+    given: Scenario, model: Model, architecture: Architecture, notes: Notes
+) -> tuple[Scenario, Architecture, Gpu, Traits]:
     cluster, gpu = fill_cluster(given.cluster, notes)
     check_features(given, architecture, notes)
     parallel = fill_parallel(
@@ -160,7 +172,7 @@ def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes
         keys.append("training.accumulation")
     if scenario.sync.kind == "ps" and not in_process(scenario):
         keys.append("sync.transport")
-    for key in keys:
+    for key in () if scenario.model.capture else keys:
         section, name = key.split(".")
         value = getattr(getattr(scenario, section), name)
         if value is not None and getattr(getattr(given, section), name) is None:

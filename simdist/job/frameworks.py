@@ -99,12 +99,11 @@ def software_costs(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -
     """A filled scenario's constants of `frameworks` and `clocks`, or what calibration measured of them."""
     fitted = constants("frameworks", str(scenario.software.framework)) | constants("clocks", gpu.generation)
     software = scenario.software
-    if software.model_code == "transformers":  # whoever distributes it, PyTorch runs it
+    is_traced = software.model_code == "transformers" or bool(scenario.model.capture)
+    if is_traced:  # whoever distributes it, PyTorch runs it
         fitted |= {name: constants("frameworks", "pytorch")[name] for name in _OF_KERNELS}
         fitted |= {} if software.compiled else _TRACED
-    is_pytorchs = software.model_code == "transformers" or (
-        software.model_code and traits.measured_by_calibrate
-    )
+    is_pytorchs = is_traced or (software.model_code and traits.measured_by_calibrate)
     if is_pytorchs and not software.compiled:
         fitted["launch_s"] = fitted["operator_s"]
     measured = measurements_of(scenario.cluster)

@@ -1,7 +1,7 @@
 """A job: everything that a simulation depends on, as physical quantities."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import Literal, NamedTuple
@@ -13,7 +13,10 @@ from simdist.cost.transports import Transport
 from simdist.engine.ops import Ints
 from simdist.hardware.fabric import ClusterSpec
 from simdist.hardware.gpus import Gpu
+from simdist.hardware.groups import Groups
 from simdist.job.layout import Layout
+from simdist.models.capture import Segment
+from simdist.models.capture_file import CapturedTransfer
 from simdist.models.layer import Exchange, Layer, Parameter
 from simdist.scenario.schema import Algorithm, Optimizer, Placement
 
@@ -197,6 +200,27 @@ class Unevenness:
     seed: int
 
 
+class ReplayedTransfer(NamedTuple):
+    facts: CapturedTransfer
+    groups: Groups | None  # None for a copy
+    after_segments: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A captured step, whose segments are the job's layers."""
+
+    segments: tuple[Segment, ...]
+    transfers: tuple[ReplayedTransfer, ...]
+    reserved_bytes: int
+    least_reserved_bytes: int
+    trained_parameters: int
+
+    def alone(self) -> "Replay":
+        """With nothing to send, and nothing to wait for."""
+        return replace(self, segments=tuple(one._replace(waits=()) for one in self.segments), transfers=())
+
+
 @dataclass(frozen=True)
 class Job:
     """A resolved scenario: frozen, and free of defaults and of a framework's name."""
@@ -219,6 +243,7 @@ class Job:
     gpus_per_process: int  # for which one process launches kernels
     unevenness: Unevenness
     rated_nic_bytes_per_s: float
+    replay: Replay | None = None
 
     @property
     def node_bytes_per_s(self) -> float:
@@ -242,9 +267,17 @@ class Job:
         """Whether gradients are reduce-scattered and weights gathered, be it from the host alone."""
         return bool(self.gradients.zero_stage) or self.gathers_every_pass
 
+    @property
+    def has_root_unit(self) -> bool:
+        """FSDP gathers the first and the last layer as one unit, its root, and keeps it for a micro-batch."""
+        return self.gathers_every_pass and not self.gradients.by_tensor and len(self.chunks[0]) > 1
+
+    def stays_gathered(self, index: int) -> bool:
+        """Whether this layer is still there for its backward pass, and need not be fetched again."""
+        return index >= len(self.chunks[0]) - self._layers_kept_gathered or (self.has_root_unit and not index)
+
     @cached_property
-    def layers_kept_gathered(self) -> int:
-        """How many of the last layers need not be fetched again for the backward pass."""
+    def _layers_kept_gathered(self) -> int:
         sizes = accumulate(sum(one.size for one in layer.tensors) for layer in reversed(self.chunks[0]))
         return max(sum(1 for _ in takewhile(lambda size: size <= self.gradients.kept_parameters, sizes)), 1)
 

@@ -1,7 +1,7 @@
 """Puts times on a model's layers and its optimizer, in the number types that one GPU runs them in."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
@@ -16,7 +16,7 @@ from simdist.job.layout import Layout
 from simdist.job.notes import Notes
 from simdist.job.sync import shards_by_layer
 from simdist.models.catalog import MODELS
-from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise
+from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise, Typed
 from simdist.models.layer import Exchange, Layer, LayerConfig, Parameter, Step, kernels_of
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
@@ -89,24 +89,40 @@ class LayerTimer:
     def _kernel_s(self, kernel: Kernel) -> float:
         seconds = self._seconds.get(kernel)
         if seconds is None:
-            if isinstance(kernel, Measured):
-                seconds = kernel.seconds * self.measured_scale
-            elif isinstance(kernel, Pointwise):
-                seconds = self.kernel_timer.seconds(kernel) * self.pointwise_traffic
-            elif isinstance(kernel, Conv):  # their constants were checked on whole training steps already
-                seconds = self.kernel_timer.seconds(kernel)
-            elif isinstance(kernel, Attention):
-                seconds = self.kernel_timer.seconds(kernel) / self.attention_speed
-            elif isinstance(kernel, Matmul) and kernel.wide:
-                seconds = self.wide_timer.seconds(kernel) / self.kernel_speed
-            elif isinstance(kernel, Matmul) and kernel.quantized:
-                seconds = self.kernel_timer.seconds(kernel) / self.quantized_speed
-            else:
-                seconds = self.kernel_timer.seconds(kernel) / self.kernel_speed
-            self._seconds[kernel] = seconds
+            seconds = self._seconds[kernel] = self._own_timer(kernel).seconds(kernel) * self._slowdown(kernel)
         return seconds
 
+    def _own_timer(self, kernel: Kernel) -> KernelTimer:
+        return self.wide_timer if isinstance(kernel, Matmul) and kernel.wide else self.kernel_timer
+
+    def _slowdown(self, kernel: Kernel) -> float:
+        """Of a kernel in training, against the kernel model's short bursts."""
+        match kernel:
+            case Typed():
+                return self._slowdown(kernel.kernel)
+            case Measured():
+                return self.measured_scale
+            case Pointwise():
+                return self.pointwise_traffic
+            case Conv():  # their constants were checked on whole training steps already
+                return 1.0
+            case Attention():
+                return 1 / self.attention_speed
+            case Matmul():
+                return 1 / (
+                    self.quantized_speed if kernel.quantized and not kernel.wide else self.kernel_speed
+                )
+
+    def shares_by_doubt(self, layers: Iterable[Layer]) -> dict[str, float]:
+        """Of the layers' time on the GPU, the parts in captured operators that are only estimated."""
+        seconds: dict[str, float] = defaultdict(float)
+        for kernel, count in Counter(kernel for layer in layers for kernel in layer.forward).items():
+            if isinstance(kernel, Typed):
+                seconds[kernel.doubt] += count * self._kernel_s(kernel)
+        return {doubt: own / sum(seconds.values()) for doubt, own in seconds.items() if doubt and own}
+
     def _launch_s(self, kernel: Kernel) -> float:
+        kernel = kernel.kernel if isinstance(kernel, Typed) else kernel
         if isinstance(kernel, Measured):  # its time includes any wait for the host
             return min(self.launch_s, self._kernel_s(kernel))
         return self.launch_s * (kernel.launches if isinstance(kernel, Pointwise) else 1)
@@ -132,12 +148,13 @@ def make_layer_timer(
     if isinstance(architecture, Profile):
         notes.warnings += architecture.warnings(config)
     driven = {"per-node": scenario.cluster.gpus_per_node, "per-job": layout.gpus}.get(str(software.launcher))
+    attention = "flash2" if scenario.model.capture else software.attention
     channels_last = software.compiled or traits.channels_last
     speed = fitted["kernel_speed"] * fitted["sustained_speed"]
     age = max(NEWEST_YEAR - (software.year or NEWEST_YEAR), 0)
     traffic = fitted["pointwise_traffic"] * (1 + fitted["yearly_pointwise_growth"] * age)
     return LayerTimer(
-        kernel_timer=KernelTimer.of(gpu, precision, timed_attention(software.attention, gpu), channels_last),
+        kernel_timer=KernelTimer.of(gpu, precision, timed_attention(attention, gpu), channels_last),
         wide_timer=KernelTimer.of(gpu, "fp32"),
         layout=layout,
         kernel_speed=speed,
@@ -193,6 +210,7 @@ def model_flops(layers: Iterable[Layer]) -> float:
     """One micro-batch's products and convolutions, counting attention in full, as papers on MFU do."""
 
     def flops(kernel: Kernel) -> float:
+        kernel = kernel.kernel if isinstance(kernel, Typed) else kernel
         if isinstance(kernel, Attention):
             return kernel.unmasked_flops * (2 if kernel.backward else 1)
         return kernel.flops

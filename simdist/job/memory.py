@@ -94,6 +94,8 @@ class MemoryTimeline:
     def needed_bytes(self, stage: int) -> float:
         """What a stage's GPUs must have: the step's peak, with the allocator's and the runtime's share."""
         job, live, most = self.job, 0.0, 0.0
+        if job.replay:  # its allocations were replayed by the allocator's own rules
+            return needed_bytes(job.replay.least_reserved_bytes, job.gpu, job.layout.gpus)
         for one in self._passes(stage):
             most, live = max(most, live + _working_bytes(one.peak)), live + _working_bytes(one.net)
         return needed_bytes(self.step(stage).peak_bytes, job.gpu, job.layout.gpus, most, job.recomputed_share)

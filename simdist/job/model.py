@@ -6,6 +6,7 @@ from typing import Any
 
 from simdist.errors import Problem, ScenarioError
 from simdist.job.notes import Notes, filled
+from simdist.models.capture import Capture, read_capture
 from simdist.models.catalog import MODELS, language_defaults, model_name
 from simdist.models.fully_connected import Counted, Mlp
 from simdist.models.hf_models import load_model
@@ -15,7 +16,7 @@ from simdist.models.transformer import Transformer
 from simdist.models.transformer_shape import Shape
 from simdist.scenario.schema import Model, Scenario
 
-_SOURCES = ("name", "hf_config", "profile", "mlp", "parameters")
+_SOURCES = ("name", "hf_config", "profile", "capture", "mlp", "parameters")
 
 _USUAL_TOP_K = 2
 _SHAPE_KEYS = tuple(key for key in Model.model_fields if key in Shape.__dataclass_fields__)
@@ -30,6 +31,8 @@ def find_model(model: Model) -> tuple[Model, Architecture]:
     architecture: Architecture
     if model.profile:
         architecture = read_profile(Path(model.profile))
+    elif model.capture:
+        architecture = read_capture(Path(model.capture))
     elif model.hf_config:
         architecture = load_model(Path(model.hf_config))
     elif model.mlp:
@@ -68,6 +71,8 @@ def check_features(scenario: Scenario, architecture: Architecture, notes: Notes)
         notes.refuse("parallel.tensor_overlap", "this setting needs a transformer")
     if "attention" not in architecture.features:
         notes.unused("software", scenario.software, "attention", "on a model without attention")
+    if isinstance(architecture, Capture):
+        notes.warnings += architecture.file.warnings
     if isinstance(architecture, Counted):
         notes.warn(
             "Only the parameter count is known: gradients are taken to appear evenly through the backward "

@@ -24,8 +24,6 @@ class PassMemory:
         self.job, self._gradients = job, job.gradients
         self.held = cache(lambda layer: held_by(job, layer))
         self._around = cache(_around)
-        # FSDP gathers the first and the last layer as one unit, its root, and keeps it for a micro-batch.
-        self._has_root = job.gathers_every_pass and not job.gradients.by_tensor and len(job.chunks[0]) > 1
         # The head's gradient for the embedding's table, where one GPU holds both.
         head = job.chunks[-1][-1]
         shared = (one for one in head.layer.tensors if one.trained and one not in head.tensors)
@@ -37,7 +35,7 @@ class PassMemory:
     def forward(self, layers: Sequence[TimedLayer]) -> list[Footprint]:
         """One for each layer, and a last for what is freed as the pass ends."""
         one = _Pass(layers, [*map(self.held, layers)], [layer.layer.memory.forward for layer in layers])
-        if self._has_root:
+        if self.job.has_root_unit:
             self._gather_units(one)
         elif self.job.gathers_every_pass:
             self._gather_layers(one, range(len(layers)), buffers=0)
@@ -49,7 +47,7 @@ class PassMemory:
 
     def backward(self, layers: Sequence[TimedLayer], *, first: bool, last: bool) -> list[Footprint]:
         """One for each layer, in running order. The micro-batch may be the step's `first`, or its `last`."""
-        stay = self._has_root or (first and self._gradients.sums == "first")
+        stay = self.job.has_root_unit or (first and self._gradients.sums == "first")
         memories = [layer.layer.memory for layer in layers]
         one = _Pass(
             layers, [*map(self.held, layers)], [m.backward if stay else m.accumulating for m in memories]
@@ -60,7 +58,7 @@ class PassMemory:
                 before.append(("activations", layer.offloaded_bytes))
         if self._tied_bytes:
             self._join_tied_gradients(one, stay)
-        if self._has_root:
+        if self.job.has_root_unit:
             self._scatter_units(one, first, last)
         else:
             self._sum_by_layer(one, first, last)
@@ -81,7 +79,7 @@ class PassMemory:
                 ("gathered", size_bytes * (1 + buffers)),
                 ("gathered", -size_bytes * buffers),
             ]
-            if not self._stays_gathered(one, index):
+            if not self.job.stays_gathered(index):
                 one.after[index].append(("gathered", -size_bytes))
 
     def _gather_units(self, one: _Pass) -> None:
@@ -97,7 +95,7 @@ class PassMemory:
         one.before[0].append(("gathered", -self._prefetched_bytes(one)))
         for index in reversed(range(len(one.layers) - 1)):
             unit = one.held[index] if index else _root(one)
-            if index and not self._stays_gathered(one, index):
+            if index and not self.job.stays_gathered(index):
                 one.before[index].append(("gathered", unit.gathered_bytes))
             one.after[index].append(("gathered", -unit.gathered_bytes - buffer_bytes))
             buffer_bytes = unit.trained * self._reduced_bytes * scatters
@@ -116,7 +114,7 @@ class PassMemory:
         for index, held in enumerate(one.held):
             if job.gathers_every_pass:
                 one.before[index].append(
-                    ("gathered", held.gathered_bytes * (not self._stays_gathered(one, index)))
+                    ("gathered", held.gathered_bytes * (not self.job.stays_gathered(index)))
                 )
                 one.after[index].append(("gathered", -held.gathered_bytes))
             if summed[index]:
@@ -142,9 +140,6 @@ class PassMemory:
             return shard_bytes * first
         whole_bytes = held.trained * self._reduced_bytes
         return whole_bytes * first + (shard_bytes - whole_bytes) * last
-
-    def _stays_gathered(self, one: _Pass, index: int) -> bool:
-        return index >= len(one.layers) - self.job.layers_kept_gathered
 
     def _prefetched_bytes(self, one: _Pass) -> float:
         is_fetched = self.job.layout.shards(expert=False).size > 1 or self.job.offload.weights

@@ -15,6 +15,7 @@ from simdist.job.layer_config import make_layer_config
 from simdist.job.layer_times import LayerTimer, make_layer_timer, make_update, model_flops
 from simdist.job.layout import Layout
 from simdist.job.notes import Notes
+from simdist.job.replay import replaying, warn_of_estimates
 from simdist.job.run import fill_run_and_price
 from simdist.job.stack import make_numerics
 from simdist.job.stages import staged
@@ -22,6 +23,7 @@ from simdist.job.sync import make_gradients, server_nodes, usual_transport
 from simdist.job.unused_keys import warn_of_unused_keys
 from simdist.job.what_if import note_side_effects
 from simdist.job.wiring import cluster_spec, medium_of
+from simdist.models.capture import Capture
 from simdist.models.catalog import model_name
 from simdist.models.layer import Layer, LayerConfig
 from simdist.models.transformer import Transformer
@@ -47,6 +49,16 @@ class Resolved:
     measured_here: bool  # a profile gives the compute time, for this GPU, precision and batch
     notes: Notes
     model_title: str | None = None
+    estimated_share: float = 0.0  # of a capture's time on the GPU, in operators that are only estimated
+
+    @property
+    def trained_parameters(self) -> float:
+        """Of the whole model."""
+        if self.job.replay:
+            return self.job.replay.trained_parameters
+        tensors = [tensor for layer in self.job.layers for tensor in layer.tensors]
+        share = sum(one.size for one in tensors if one.trained) / (sum(one.size for one in tensors) or 1)
+        return self.parameters * share
 
     @property
     def samples_per_step(self) -> float:
@@ -96,6 +108,10 @@ def resolve(given: Scenario) -> Resolved:
         training.recompute_layers,
         notes,
     )
+    shares: dict[str, float] = {}
+    if isinstance(capture := completed.architecture, Capture):
+        job, shares = replaying(job, capture), timer.shares_by_doubt(layers)
+        warn_of_estimates(shares, notes)
     warn_of_unused_keys(scenario, job, notes)
     note_side_effects(scenario, notes)
     architecture, profile = completed.architecture, completed.timed_profile
@@ -106,7 +122,17 @@ def resolve(given: Scenario) -> Resolved:
     scenario = keeping_baselines(given, scenario).model_copy(update={"compare": {}, "plan": Planning()})
     title = architecture.title if isinstance(architecture, Transformer) else None
     flops = _flops(completed, config, layers)
-    return Resolved(job, scenario, parameters, flops, counts_tokens, measured_here, notes, title)
+    return Resolved(
+        job,
+        scenario,
+        parameters,
+        flops,
+        counts_tokens,
+        measured_here,
+        notes,
+        title,
+        sum(shares.values(), 0.0),
+    )
 
 
 def _overlaps_sends(completed: CompletedScenario) -> bool:
@@ -173,6 +199,12 @@ def _unevenness(scenario: Scenario, layout: Layout, fitted: dict[str, float], no
 def _flops(completed: CompletedScenario, config: LayerConfig, layers: tuple[Layer, ...]) -> float:
     if completed.scenario.model.parameters:
         return 0.0
+    if completed.scenario.model.capture:
+        once = (
+            model_flops(layer for layer in layers if layer.name != "recompute")
+            / completed.layout.micro_batches
+        )
+        return once * completed.layout.lockstep / config.micro_batch
     if config.recompute != "none":
         layers = completed.architecture.layers(replace(config, recompute="none"))
     return model_flops(layers) * completed.layout.lockstep / config.micro_batch

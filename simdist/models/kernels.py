@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
 from simdist.formatting import shown
+from simdist.scenario.schema import Precision
 
 _MAY_BE_ZERO = ("padding", "size_bytes")
 _EXAMPLE = '[{"matmul": {"m": 8, "n": 64, "k": 32}}]'
@@ -115,7 +116,22 @@ class Measured:
     flops = 0.0
 
 
-Kernel = Matmul | Conv | Attention | Pointwise | Measured
+@dataclass(frozen=True, slots=True, eq=False)
+class Typed:
+    """A captured kernel, which runs in a precision and a layout of its own."""
+
+    kernel: "Kernel"
+    precision: Precision
+    channels_last: bool
+    doubt: str  # what it is, if it is only estimated
+    weight_gradient = False
+
+    @property
+    def flops(self) -> float:
+        return self.kernel.flops
+
+
+Kernel = Matmul | Conv | Attention | Pointwise | Measured | Typed
 
 # Stored profiles hold these names and the kernels' fields. If one is renamed, translate it in `read_kernels`.
 _KINDS = {"matmul": Matmul, "conv": Conv, "attention": Attention, "pointwise": Pointwise}
@@ -124,15 +140,29 @@ _NAMES = {kind: name for name, kind in _KINDS.items()}
 
 def write_kernels(kernels: Iterable[Kernel]) -> str:
     """The kernels as one line of JSON, which `read_kernels` reads back."""
-    return json.dumps([{_NAMES[type(one)]: asdict(one)} for one in kernels], separators=(",", ":"))
+    return json.dumps(kernels_to_json(kernels), separators=(",", ":"))
+
+
+def kernels_to_json(kernels: Iterable[Kernel]) -> list[dict[str, Any]]:
+    """The kernels as JSON values, which `kernels_from` reads back."""
+    return [{_NAMES[type(one)]: asdict(one)} for one in kernels]
 
 
 def read_kernels(text: str) -> tuple[Kernel, ...]:
     """The kernels in a profile's cell. Raises `ValueError` with a cause that is fit to show."""
     try:
-        entries = [entry for one in json.loads(text) for entry in one.items()]
+        values = json.loads(text)
+    except (ValueError, RecursionError):
+        values = None
+    return kernels_from(values)
+
+
+def kernels_from(values: Any) -> tuple[Kernel, ...]:
+    """The kernels that JSON values list. Raises `ValueError` with a cause that is fit to show."""
+    try:
+        entries = [entry for one in values for entry in one.items()]
         kernels = tuple(_reader(kind).validate_python(fields) for kind, fields in entries)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"is not a list of kernels, such as {_EXAMPLE}") from None
     for (kind, fields), kernel in zip(entries, kernels, strict=True):
         if unknown := sorted(fields.keys() - asdict(kernel).keys()):  # or a default would take its place

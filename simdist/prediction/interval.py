@@ -88,6 +88,8 @@ def exposure(
     unsettled = math.hypot(inherited.scatter, inherited.misfit * min(inherited.distance, 1.0))
     if (compute := estimates.get("compute")) and sizes and min(sizes) > resolved.job.layout.gpus:
         unsettled = math.hypot(unsettled, compute.doubt * compute.prior)
+    guessed = math.log1p(resolved.estimated_share) / EIGHTY_PERCENT  # those operators may take twice as long
+    unsettled = math.hypot(unsettled, guessed)
     at_rating = job.cluster.node.nic_bytes_per_s / job.rated_nic_bytes_per_s
     floor = max(state.utilisation.get(LOADER, 0.0), state.utilisation.get(("network", WIRE), 0.0) * at_rating)
     calibrated = _is_calibrated(resolved)
@@ -113,6 +115,7 @@ def _fine_tunes(scenario: Scenario) -> bool:
     training = scenario.training
     return (
         scenario.software.model_code == "transformers"
+        or scenario.model.capture is not None
         or training.lora_rank is not None
         or training.master_weights == "none"
         or any((training.offload, training.offload_weights, training.offload_activations))

@@ -51,11 +51,13 @@ class Prediction(Displayed):
     mfu: float | None
     breakdown_s: dict[str, float]
     bottleneck: str
+    estimated_share: float  # of a capture's time on the GPU, in operators that are only estimated
     busiest_link: BusiestLink | None
     memory_bytes: int
     memory_by_part: dict[str, int]
     memory_peak: str  # when in the step the fullest GPU holds that much
     memory_needed_bytes: int
+    memory_reserved_bytes: int | None  # what a captured script's allocator takes where there is room
     memory_capacity_bytes: int
     host_memory_bytes: int  # that the fullest node holds for offloading
     host_capacity_bytes: int | None
@@ -171,11 +173,13 @@ def _predicted(
         mfu=flops_per_gpu and peak_flops and flops_per_gpu / peak_flops,
         breakdown_s=state.breakdown_s,
         bottleneck=bottleneck(state.breakdown_s, _excused_s(resolved, fit, job, state)),
+        estimated_share=resolved.estimated_share,
         busiest_link=max(links, key=lambda link: round(link.utilisation, 9), default=None),
         memory_bytes=sum(memory.by_part.values()),
         memory_by_part=memory.by_part,
         memory_peak=memory.when,
         memory_needed_bytes=memory.needed_bytes,
+        memory_reserved_bytes=job.replay.reserved_bytes if job.replay else None,
         memory_capacity_bytes=memory.capacity_bytes,
         host_memory_bytes=memory.host_bytes,
         host_capacity_bytes=memory.host_capacity_bytes,

@@ -307,10 +307,8 @@ def _interruptions(resolved: Resolved) -> Interruptions:
 
 def _checkpoint_bytes(resolved: Resolved) -> float:
     """One copy of the weights that are trained, and of their optimizer's state."""
-    tensors = [tensor for chunk in resolved.job.chunks for layer in chunk for tensor in layer.tensors]
-    trained = sum(t.size for t in tensors if t.trained) / (sum(t.size for t in tensors) or 1)
     states = OPTIMIZERS[resolved.job.numerics.optimizer].states
-    return resolved.parameters * trained * SAVED_VALUE_BYTES * (1 + states)
+    return resolved.trained_parameters * SAVED_VALUE_BYTES * (1 + states)
 
 
 def _why_hopeless(stops: Interruptions, interval_s: float) -> str:

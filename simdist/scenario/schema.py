@@ -83,6 +83,7 @@ class Model(Section):
     name: str | None = None
     hf_config: str | None = None
     profile: str | None = None
+    capture: str | None = None
     parameters: Annotated[Large, Field(ge=1000, le=1e14)] | None = None
     mlp: Annotated[tuple[Count, ...], Field(min_length=2)] | None = None
     layers: Count | None = None

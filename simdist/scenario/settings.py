@@ -16,11 +16,18 @@ from simdist.scenario.values import SENSIBLE, read_value, settled
 
 INCLUDE = "include"  # not in the schema: it is gone once the files are read
 
-PATH_KEYS = {"model.hf_config", "model.profile", "cluster.interconnect.topology"}
+PATH_KEYS = {"model.hf_config", "model.profile", "model.capture", "cluster.interconnect.topology"}
 CANDIDATE_KEYS = ("plan.machines", "plan.networks")
 _ONLY_AT_THE_TOP = {"compare", "baselines", INCLUDE}
 _CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}
-_WAYS_TO_NAME_A_MODEL = {"model.name", "model.hf_config", "model.profile", "model.mlp", "model.parameters"}
+_WAYS_TO_NAME_A_MODEL = {
+    "model.name",
+    "model.hf_config",
+    "model.profile",
+    "model.capture",
+    "model.mlp",
+    "model.parameters",
+}
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 

@@ -16,10 +16,11 @@ from simdist.schedules.offload import add_activation_offload
 from simdist.schedules.parameter_servers import ParameterServers
 from simdist.schedules.pipeline import add_sends
 from simdist.schedules.program_builder import BuildContext, ProgramBuilder
+from simdist.schedules.replay import Replaying
 from simdist.schedules.sharding import Sharding
 from simdist.schedules.variation import Conditions, steps_overlap
 
-SyncStrategy = AllReduce | Sharding | ParameterServers
+SyncStrategy = AllReduce | Sharding | ParameterServers | Replaying
 
 _validate = cache(PipelineSchedule.validate)
 
@@ -72,6 +73,8 @@ def build(job: Job, conditions: Conditions, most_waves: int | None = None) -> Bu
 
 def _strategy(context: BuildContext, most_waves: int | None) -> SyncStrategy:
     gradients = context.job.gradients
+    if context.job.replay:
+        return Replaying(context, context.job.replay)
     if gradients.servers:
         return ParameterServers(context, gradients.servers, most_waves)
     if context.job.scatters:

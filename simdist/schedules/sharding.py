@@ -58,7 +58,9 @@ class Sharding:
 
         def gather_for(slot: int, after: Signal) -> None:
             one, index = slots[slot]
-            still_held = one.action.kind == "backward" and index < self.job.layers_kept_gathered
+            still_held = one.action.kind == "backward" and self.job.stays_gathered(
+                len(one.layers) - 1 - index
+            )
             if not still_held and (gathered := self._gather(builder, one.layers[index].tensors, [after])):
                 one.wait_at(index, gathered)
 

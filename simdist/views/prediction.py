@@ -84,7 +84,7 @@ def title(prediction: Prediction) -> str:
 def name_of(prediction: Prediction) -> str:
     """The scenario's name, or else its model's, or else that of its profile's file."""
     model = prediction.scenario.model
-    return prediction.name or model.name or Path(model.profile or "Your model").name
+    return prediction.name or model.name or Path(model.profile or model.capture or "Your model").name
 
 
 def small_print(

@@ -10,7 +10,7 @@ from simdist.models.layer import LayerConfig
 
 torch = pytest.importorskip("torch")
 built_in_net = pytest.importorskip("simdist_calibration.nets.built_in").built_in_net
-capture = pytest.importorskip("simdist_calibration.profiling.capture").capture
+capture = pytest.importorskip("simdist_calibration.profiling.shapes").capture
 
 
 def captured(name, batch=4):

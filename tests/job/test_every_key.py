@@ -39,6 +39,7 @@ TRIALS = {
     "baselines": ([TIMED_ALONE], {}),
     "model.name": ("vgg16", CNN),
     "model.hf_config": (T5["model.hf_config"], {}),
+    "model.capture": (str(ROOT / "tests/stored/v1/step.capture"), {"cluster.gpus_per_node": 2}),
     "model.profile": (str(ROOT / "scenarios/profiles/vgg16-v100.csv"), {}),
     "model.mlp": ([100, 100], {}),
     "model.parameters": ("2B", {"model": {"parameters": "1B"}, "baselines": [TIMED_ALONE]}),

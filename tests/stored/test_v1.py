@@ -1,5 +1,6 @@
 """Every value of a stored file arrives. No prediction is pinned, since predictions may improve."""
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from simdist import plan, plot
 from simdist.job.calibration import measurements_of
 from simdist.job.resolve import NAME_CHECKS, resolve
+from simdist.models.capture import read_capture
 from simdist.models.kernels import Attention, Conv, Matmul, Pointwise
 from simdist.models.profile import MeasuredLayer, read_profile
 from simdist.scenario.calibration import read_calibration
@@ -266,3 +268,11 @@ def test_a_calibration_may_hold_any_constant_at_either_end_of_its_range(tmp_path
     compute = CALIBRATION["compute"] | {"generation": generation, "constants": constants}
     (path := tmp_path / "c.json").write_text(json.dumps(CALIBRATION | {"device": device, "compute": compute}))
     assert measurements_of(load_cluster({"calibration": path})).compute.constants == constants
+
+
+def test_a_capture():
+    stored = json.loads(gzip.decompress((V1 / "step.capture").read_bytes()))
+    read = read_capture(V1 / "step.capture").file.model_dump(mode="json")
+    assert {key: read[key] for key in stored} == stored
+    scenario = load({"model.capture": str(V1 / "step.capture"), "cluster.preset": "dgx-h100"})
+    assert resolve(scenario).samples_per_step == 8 * 8

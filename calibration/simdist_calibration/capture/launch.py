@@ -75,6 +75,11 @@ def read_launch(words: Sequence[str], gpus: int | None, gpus_per_node: int | Non
     )
 
 
+def interpreter_of(words: Sequence[str]) -> str | None:
+    """The Python that a command names by its path, if it does. Unlike `read_launch`, this imports nothing."""
+    return _read_program(_split_variables(words)[1]).interpreter
+
+
 def torchrun_environment(gpus: int, gpus_per_node: int) -> dict[str, str]:
     """What torchrun sets for rank 0 (torch 2.13, distributed/elastic/agent/server/local_elastic_agent.py)."""
     return {

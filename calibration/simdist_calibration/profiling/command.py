@@ -21,8 +21,8 @@ from simdist.views.terminal import Figures, show, text
 from simdist_calibration.device import DeviceUnderTest, first_line, is_out_of_memory, listed_name, open_device
 from simdist_calibration.nets.building import described_net, factory_files, own_net, set_math
 from simdist_calibration.nets.net import Net
-from simdist_calibration.profiling.capture import capture
 from simdist_calibration.profiling.layers import QUICK, THOROUGH, TimedLayers, time_layers
+from simdist_calibration.profiling.shapes import capture
 from simdist_calibration.timing import Effort
 
 FACTORY_BATCH = 32

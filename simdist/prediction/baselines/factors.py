@@ -121,7 +121,7 @@ def chip_of(resolved: Resolved) -> Hashable:
 def family_of(resolved: Resolved) -> Hashable:
     """What names a job's model, whatever its shape keys then change."""
     model = resolved.scenario.model
-    return model.name, model.hf_config, model.profile, bool(model.mlp), bool(model.parameters)
+    return model.name, model.hf_config, model.profile, model.capture, bool(model.mlp), bool(model.parameters)
 
 
 def _network(resolved: Resolved) -> Hashable:

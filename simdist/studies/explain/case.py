@@ -74,6 +74,11 @@ class Case(FittedScenario):
     @cached_property
     def alone(self) -> "Case":
         """One GPU with one replica's micro-batches and the whole model, memory aside."""
+        if self.job.replay:  # it cannot be laid out anew, so each of its GPUs works by itself
+            apart = replace(self)
+            even = replace(self.job.unevenness, speeds={}, jitter=0.0, usual_spread=0.0, usual_delay_s=0.0)
+            apart.job = replace(self.job, replay=self.job.replay.alone(), unevenness=even, feed=None)
+            return apart
         return replace(self, scenario=override(self.filled, _ALONE))
 
     @property
@@ -85,7 +90,7 @@ class Case(FittedScenario):
     @property
     def ideal_samples_per_s(self) -> float:
         """Of each GPU."""
-        return self.alone.resolved.samples_per_step / self.ideal_step_s
+        return self.alone.resolved.samples_per_step / self.alone.job.layout.gpus / self.ideal_step_s
 
     @property
     def efficiency(self) -> float:

@@ -254,9 +254,7 @@ def _input(case: Case) -> Remedies:
     if not (feed and feed.samples_per_s):
         return
     never_short = case.changed({"input.samples_per_s": ENDLESS_SAMPLES_PER_S, "input.prefetch": True})
-    enough = math.ceil(
-        never_short.alone.prediction.samples_per_s * (cluster.gpus if feed.shared else cluster.node.gpus)
-    )
+    enough = math.ceil(never_short.ideal_samples_per_s * (cluster.gpus if feed.shared else cluster.node.gpus))
     if enough > feed.samples_per_s:
         action = f"Load {format_number(enough)} samples/s, with more workers, faster storage or less decoding"
         shared = {"input.shared": True} if feed.shared else {}

@@ -166,6 +166,8 @@ def _advice(explanation: "Explanation") -> Iterator[str]:
             yield f"Then these help too, for {gain} in all: {actions}."
     elif not so_far:
         yield f"No fix that simdist tried gains {WORTH_A_WORD:.0%} alone."
+    if explanation.prediction.scenario.model.capture and not explanation.loses_little:
+        yield "Changes to the script, such as its batch or sharding, were not tried: each needs a capture."
 
 
 def _priced(fix: Fix) -> str:
@@ -191,6 +193,8 @@ def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
         yield f"But it does not fit: offloading needs {offloaded} of a node's {ram} of RAM."
     if fixes:
         yield f"To make it fit, {_priced(fixes[0])}.{_CATCHES[fixes[0].kind]}"
+    elif own.scenario.model.capture:
+        yield "Lower the batch in the script, or recompute or shard there, and capture it again."
     else:
         yield "Nothing that simdist tried makes it fit; `simdist search` tries whole layouts."
 

@@ -62,6 +62,10 @@ def candidates(scenario: Scenario, notes: Notes) -> list[Candidate]:
         except ScenarioError as error:
             notes.refuse("plan.keep", error.problems[0].cause)
     written = scenario.model_copy(update={"compare": {}})
+    if scenario.model.capture:  # each replica does what the script did
+        settled = {"layout": "written", "batch": "growing"}
+        left_open = settled.keys() - scenario.plan.model_fields_set
+        written = override(written, {f"plan.{key}": settled[key] for key in left_open})
     limits.PLAN_VARIANTS.check(len(written.plan.machines), "plan.machines")
     limits.PLAN_VARIANTS.check(len(written.plan.networks), "plan.networks")
     machines = _machines_of(written, notes)

@@ -12,7 +12,7 @@ from simdist.job.defaults import fill
 from simdist.job.measured_links import curves_in_force
 from simdist.job.notes import Notes
 from simdist.models.profile import Profile
-from simdist.scenario.keys import VALUE_TYPES, is_named
+from simdist.scenario.keys import KEYS, VALUE_TYPES, is_named
 from simdist.scenario.loading import to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import PATH_KEYS, Settings
@@ -166,6 +166,10 @@ def _idle_sections(case: Case) -> list[str]:
         "input": job.feed is None,
         "price": case.prediction.run is None,
     }
+    if job.replay:  # the script settles these, and they are only placeholders
+        batch = ("training.micro_batch", "training.accumulation", "training.global_batch", "training.seq_len")
+        of_script = (key for key in KEYS if is_named(key, ("software", "training", "parallel", "sync")))
+        idle |= {key: True for key in of_script if "." in key and key not in (*batch, "training.precision")}
     return [*_NOT_SETTINGS, *(section for section, is_idle in idle.items() if is_idle)]
 
 
@@ -187,6 +191,10 @@ def _from_files(case: Case) -> list[str]:
         "training.precision": profile and profile.precision,
         "training.micro_batch": profile and case.job.layout.micro_batch in profile.batches,
     }
+    if case.job.replay:
+        evidence |= {
+            f"training.{name}": True for name in ("precision", "micro_batch", "accumulation", "seq_len")
+        }
     return [key for key, is_measured in evidence.items() if is_measured]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from typing import Any, get_args
 
-from simdist.errors import LayoutError, ScenarioError
+from simdist.errors import LayoutError, Problem, ScenarioError
 from simdist.job.defaults import fill
 from simdist.job.frameworks import Traits, traits_of
 from simdist.job.layer_config import make_layer_config
@@ -34,6 +34,9 @@ class Space:
     """Raises `ScenarioError` if no layout could mend the scenario, or its global batch cannot be told."""
 
     def __init__(self, scenario: Scenario, keep: Collection[str] = ()) -> None:
+        if scenario.model.capture:
+            cause = "its script settles its layout; capture each one that you consider, or describe the model"
+            raise ScenarioError(Problem("model.capture", cause))
         self.scenario, self._plain = scenario, fill(_without_layout(scenario), Notes())
         self.global_batch = scenario.training.global_batch or fill(scenario, Notes()).layout.global_batch
         self.gpus, self._node_gpus = self._plain.layout.gpus, self._plain.scenario.cluster.gpus_per_node or 1

@@ -1,5 +1,6 @@
 """The fullest GPU's memory by part: as one bar at its peak, and as areas over the step."""
 
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from simdist.job.job import Job
 from simdist.job.memory import MemoryTimeline, MemoryUse
+from simdist.job.pipeline_schedules import StagePosition
 from simdist.job.resolve import resolve
 from simdist.models.footprint import PARTS
 from simdist.prediction.predict import Prediction
@@ -27,6 +29,7 @@ _PARTS = {  # from the bottom up: what lasts comes first, so that its bands are 
     "overhead": ("allocator and runtime", GREY),
 }
 _PHASES = {"weights": "weights' gradients"}  # the other passes are called by their kind
+_CAPTURED_PHASES = {"recompute": "backward", "update": "optimizer"}
 _CAPACITY_LINE = {"color": "#222", "dash": "dash", "width": 1.5}
 
 _UPDATE_WIDTH = 0.12  # of all the passes together
@@ -108,29 +111,38 @@ def _profile(job: Job, stage: int) -> _Profile:
     """Each stretch gives its peak and its end. Within a pass, a layer is as wide as its share of the time."""
     timeline = MemoryTimeline(job)
     stretches, position = timeline.stretches(stage), timeline.position(stage)
-    passes = list(job.layout.schedule.order(position))
     nets = np.array([[one.footprint.net.get(part, 0.0) for part in PARTS] for one in stretches])
     rises = np.array([[one.footprint.peak.get(part, 0.0) for part in PARTS] for one in stretches])
     ends = nets.cumsum(axis=0)
     peaks = ends - nets + rises
 
-    passes_s = [sum(getattr(layer, kind).seconds for layer in job.chunks[chunk]) for kind, chunk, _ in passes]
+    kinds, passes_s = zip(*_passes(job, position), strict=True)
     lengths_s = np.array([one.seconds for one in stretches[:-1]])
     times_s = np.column_stack([lengths_s.cumsum() - lengths_s / 2, lengths_s.cumsum()]).ravel()
-    places = np.interp(times_s, np.cumsum([0.0, *passes_s]), range(len(passes) + 1))
+    places = np.interp(times_s, np.cumsum([0.0, *passes_s]), range(len(kinds) + 1))
     live = np.stack([peaks[:-1], ends[:-1]], axis=1).reshape(-1, len(PARTS))
 
     # The update is one stretch, whose temporaries last about as long as it does.
-    update = _Phase("optimizer", len(passes), len(passes) * (1 + _UPDATE_WIDTH))
+    update = _Phase("optimizer", len(kinds), len(kinds) * (1 + _UPDATE_WIDTH * (not job.replay)))
     return _Profile(
         np.append(np.maximum.accumulate(places), [update.start, update.end]),
         np.vstack([live, peaks[-1], peaks[-1]]),
-        [*_phases([one.kind for one in passes]), update],
+        [*_phases(kinds), update],
         position.micro_batches,
     )
 
 
-def _phases(kinds: list[str]) -> list[_Phase]:
+def _passes(job: Job, position: StagePosition) -> Iterator[tuple[str, float]]:
+    """Each one's kind and seconds. Those of a captured step are its runs of segments in one phase."""
+    if job.replay:
+        for name, layers in groupby(job.layers, lambda one: one.layer.name):
+            yield _CAPTURED_PHASES.get(name, name), sum(layer.seconds for layer in layers)
+        return
+    for kind, chunk, _ in job.layout.schedule.order(position):
+        yield kind, sum(getattr(layer, kind).seconds for layer in job.chunks[chunk])
+
+
+def _phases(kinds: Sequence[str]) -> list[_Phase]:
     """Like passes in a row make one."""
     phases, start = [], 0
     for kind, alike in groupby(kinds):

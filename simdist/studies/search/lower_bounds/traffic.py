@@ -162,8 +162,8 @@ def _reductions(job: Job) -> int:
 
 
 def _gathers(job: Job, bucket: Bucket) -> int:
-    """FSDP gathers in both passes, but the last layers are still there for the second."""
-    each = 1 + (bucket.boundary > job.layers_kept_gathered)
+    """FSDP gathers in both passes, but some layers are still there for the second."""
+    each = 1 + (not job.stays_gathered(len(job.chunks[0]) - bucket.boundary))
     return job.layout.micro_batches * each if job.gathers_every_pass else 1
 
 

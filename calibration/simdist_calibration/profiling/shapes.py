@@ -1,0 +1,70 @@
+"""A model's kernels by shape, from a pass on the meta device, which does no arithmetic and holds no data."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from simdist.models.kernels import Kernel, Pointwise
+from simdist.models.profile import MeasuredLayer
+from simdist_calibration.nets.net import HALF_TYPES, Batch, Net
+from simdist_calibration.operators import Call, attention_as_on_cuda, is_free, kernels_of_call
+from simdist_calibration.profiling.layers import Position, Walk, sized_layers, storage_of
+
+
+class Captured(NamedTuple):
+    layers: list[MeasuredLayer]
+    warnings: set[str]
+
+
+def capture(net: Net, batch_size: int) -> Captured:
+    """The layers of `net`, which must be on the meta device, with their kernels in place of times."""
+    value_type = HALF_TYPES.get(net.precision, torch.float32)
+    net.module.to(value_type)
+    with torch.device("meta"):
+        inputs, targets = net.batch(batch_size)
+        inputs = tree_map_only(Tensor, lambda x: x.to(value_type) if x.is_floating_point() else x, inputs)
+    recorder = _Recorder(walk := Walk(net))
+    # Left alone, attention on meta tensors falls apart into products that ignore causality.
+    with torch.library._scoped_library("aten", "IMPL") as library, recorder:
+        library.impl("scaled_dot_product_attention", attention_as_on_cuda(has_flash=True), "AutogradMeta")
+        layers = sized_layers(walk, Batch(inputs, targets))
+    kernels: dict[Position, list[Kernel]] = defaultdict(list)
+    for position, kernel in recorder.kernels:
+        kernels[Position(position.backward, walk.row_of(position))].append(kernel)
+    layers = [
+        layer._replace(kernels=tuple(_pooled(kernels[Position(backward, row)]) for backward in (False, True)))
+        for row, layer in enumerate(layers)
+    ]
+    return Captured(layers, recorder.warnings)
+
+
+def _pooled(kernels: list[Kernel]) -> tuple[Kernel, ...]:
+    """Memory-bound kernels become one, since only their totals matter."""
+    streams = [kernel.size_bytes for kernel in kernels if isinstance(kernel, Pointwise)]
+    others = [kernel for kernel in kernels if not isinstance(kernel, Pointwise)]
+    return (*others, Pointwise(sum(streams), len(streams))) if streams else tuple(others)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, walk: Walk) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.walk = walk
+        self.weights = set(map(storage_of, walk.net.module.parameters()))  # autograd saves detached views
+        self.kernels: list[tuple[Position, Kernel]] = []
+        self.warnings: set[str] = set()
+
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result, position = op(*args, **kwargs or {}), self.walk.position
+        if not is_free(op):
+            call = Call(
+                op, args, kwargs or {}, result, lambda one: storage_of(one) in self.weights, position.backward
+            )
+            kernels, doubt = kernels_of_call(call)
+            self.kernels += [(position, kernel) for kernel in kernels]
+            self.warnings |= {doubt} - {""}
+        return result

@@ -1,0 +1,156 @@
+"""The file that `simdist capture` writes: one steady step of rank 0, as facts. It is gzipped JSON."""
+
+import gzip
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from simdist.errors import refusal
+from simdist.files.text import open_source
+from simdist.files.versions import CAPTURE
+from simdist.models.footprint import Part
+from simdist.models.kernels import Kernel, kernels_from, kernels_to_json
+from simdist.scenario.schema import Collective, Count, Optimizer, Precision
+
+KEY = "model.capture"
+
+Phase = Literal["forward", "recompute", "backward", "update"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+Bytes = Annotated[int, Field(ge=0, le=10**18)]
+Index = Annotated[int, Field(ge=0)]
+
+# In program order: a phase begins; the GPU runs an operator, or waits for a transfer; the host waits for the
+# GPU; or so many bytes of a part are allocated, or freed if negative.
+Event = tuple[Literal["run", "wait", "sync"] | Phase | Part, Annotated[int, Field(ge=-(10**18), le=10**18)]]
+
+
+class _Facts(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class CapturedOperator(_Facts):
+    """One of PyTorch's operators, with these operands."""
+
+    name: str
+    operands: tuple[tuple[str, tuple[int, ...]], ...]  # each one's type and shape
+    precision: Precision
+    channels_last: bool = False
+    kernels: tuple[Kernel, ...]
+    doubt: str = ""  # what it is, if its kernels are only an estimate
+
+    @field_validator("kernels", mode="plain")
+    @classmethod
+    def _read_kernels(cls, value: object) -> tuple[Kernel, ...]:
+        return value if isinstance(value, tuple) else kernels_from(value)
+
+    @field_serializer("kernels")
+    def _write_kernels(self, kernels: tuple[Kernel, ...]) -> object:
+        return kernels_to_json(kernels)
+
+
+class CapturedTransfer(_Facts):
+    """A collective, sized as nccl-tests sizes it, or a copy. Those of one `queue` take turns."""
+
+    op: Collective | Literal["to_host", "from_host"]
+    size_bytes: Bytes
+    queue: Index  # for a collective, its group
+    cause: Literal["gradient_sync", "model_traffic", "input"]
+    after_operators: Index  # it starts once the GPU has run so many of the step's
+    after: tuple[Index, ...] = ()  # and these earlier transfers have ended
+
+
+class CaptureFile(_Facts):
+    """`groups` lists the ranks of each process group that rank 0 used."""
+
+    capture_version: int = CAPTURE.version
+    command: tuple[str, ...]
+    torch_version: str
+    gpus: Count
+    lockstep: Count  # ranks that work on the same samples
+    resizable_from: Count | None = None  # the fewest GPUs, if captures with other numbers of replicas agreed
+    has_flash: bool | None = (
+        None  # whether its card had flash attention, if that changed what attention holds
+    )
+    parameters: Bytes
+    trained_parameters: Bytes
+    optimizer: Optimizer
+    micro_batch: Count
+    accumulation: Count
+    seq_len: Count | None
+    reserved_bytes: Bytes  # by the caching allocator, on a card without limit
+    least_reserved_bytes: Bytes  # on the smallest card that it gets by with
+    warnings: tuple[str, ...] = ()
+    groups: tuple[tuple[Index, ...], ...]
+    operators: tuple[CapturedOperator, ...]
+    transfers: tuple[CapturedTransfer, ...]
+    events: tuple[Event, ...]
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        limits = {"run": len(self.operators), "wait": len(self.transfers)}
+        runs = sum(kind == "run" for kind, _ in self.events)
+        faults = {
+            "an event names no operator or transfer": any(
+                kind in limits and not 0 <= number < limits[kind] for kind, number in self.events
+            ),
+            "it runs no operator": not runs,
+            "a transfer follows one that comes later": any(
+                one.after_operators > runs or any(other >= index for other in one.after)
+                for index, one in enumerate(self.transfers)
+            ),
+            "a collective has no group": any(
+                one.queue >= len(self.groups) for one in self.transfers if not one.op.endswith("host")
+            ),
+            "a group's ranks do not tile the job": not all(tiles(one, self.gpus) for one in self.groups),
+            "its replicas do not divide its GPUs": self.gpus % self.lockstep,
+        }
+        if fault := next((fault for fault, applies in faults.items() if applies), None):
+            raise ValueError(fault)
+        return self
+
+    @property
+    def replica_gpus(self) -> int:
+        """Those of one replica: the widest spacing of a group that spans the job."""
+        spacings = (ranks[1] for queue, ranks in enumerate(self.groups) if self.spans_job(queue))
+        return max(spacings, default=self.gpus)
+
+    def spans_job(self, queue: int) -> bool:
+        """Whether this group would grow with the number of replicas."""
+        return len(self.groups[queue]) * self.groups[queue][1] == self.gpus
+
+    def to_bytes(self) -> bytes:
+        """The file's content, which is the same for the same facts."""
+        return gzip.compress(self.model_dump_json().encode(), mtime=0)
+
+
+def tiles(ranks: tuple[int, ...], gpus: int) -> bool:
+    """Whether a group starts at rank 0 and is evenly spaced, so that like groups cover the job."""
+    if len(ranks) < 2 or not ranks[1]:
+        return False
+    span = len(ranks) * ranks[1]
+    return ranks == tuple(range(0, span, ranks[1])) and gpus % span == 0
+
+
+def read_capture_file(path: Path) -> CaptureFile:
+    """Raises `ScenarioError` for a file that is no capture, is damaged, or is of a later version."""
+    file = open_source(path)
+    if not isinstance(file.json, dict) or CAPTURE.key not in file.json:
+        raise file.refusal("not a file that `simdist capture` wrote")
+    try:
+        CAPTURE.check(file.json[CAPTURE.key])
+        return CaptureFile.model_validate(file.json)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"][:3]))
+        raise refusal(path, f"it is damaged: {where}{': ' * bool(where)}{first['msg']}") from None
+    except ValueError as error:
+        raise refusal(path, str(error)) from None
