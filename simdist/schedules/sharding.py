@@ -94,13 +94,14 @@ class Sharding:
             or bucket.source.action.micro_batch == self.job.layout.micro_batches - 1
         ):
             stream = COPIES_STREAM if self.job.gradients.overlap else STREAM
-            builder.send(
+            summed = builder.send(
                 stream,
                 "all-reduce",
                 self.context.across_shard_groups(bucket),
                 [scattered or ready],
                 self.drag,
             )
+            return scattered if self.job.gradients.overlap else summed or scattered
         return scattered
 
     @staticmethod

@@ -130,7 +130,7 @@ def test_operations_that_are_not_understood_draw_a_warning(simdist):
     printed = words(simdist(f"{OWN}:odd --shapes-only --batches 2 -o net.csv").stdout)
     assert "linalg_inv_ex" in printed
     assert "convolutions" in printed
-    assert Matmul(2 * 4 * 4, 1, 9, batch=8) in read_profile(Path("net.csv")).layers(LayerConfig(2))[0].forward
+    assert Matmul(2 * 4 * 4, 8, 9) in read_profile(Path("net.csv")).layers(LayerConfig(2))[0].forward
 
 
 @pytest.mark.parametrize(

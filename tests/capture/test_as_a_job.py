@@ -8,6 +8,8 @@ import pytest
 
 import simdist
 from simdist import ScenarioError, predict
+from simdist.scenario.loading import load
+from simdist.studies.report.report import gather
 
 STEP = Path(__file__).parents[1] / "stored" / "v1" / "step.capture"
 JOB = {"model.capture": str(STEP), "cluster.gpu": "h100-sxm", "cluster.nodes": 2, "cluster.gpus_per_node": 8}
@@ -52,9 +54,10 @@ def test_a_plan_grows_the_batch_with_the_gpus_and_a_report_holds_it():
     job = JOB | {"run.samples": "1B", "price.gpu_hour": 2, "plan.gpus": [8, 32]}
     options = simdist.plan(job, workers=1).options
     assert {one.gpus: one.prediction.run.global_batch for one in options} == {8: 64, 32: 256}
-    page = simdist.report(job, workers=1).html
-    assert "training.micro_batch" in page
-    assert "training.recompute" not in page
+    assert "step.capture" in simdist.report(job, workers=1).html
+    listed = {one.subject for one in gather(load(JOB), None, workers=1).study.settings}
+    assert "training.micro_batch" in listed
+    assert not listed & {"training.recompute", "sync.sharding"}  # the script settles these
 
 
 def test_the_memory_figure_reaches_the_peak():
@@ -64,7 +67,7 @@ def test_the_memory_figure_reaches_the_peak():
 
 
 def test_search_says_why_it_cannot():
-    with pytest.raises(ScenarioError, match="model.capture"):
+    with pytest.raises(ScenarioError, match=r"model\.capture"):
         simdist.search(JOB)
 
 

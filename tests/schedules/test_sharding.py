@@ -22,7 +22,7 @@ SCATTERING = {"software": "other"}  # ZeRO as its paper has it
         ("deepspeed", "zero1", 3, 0),
         ("deepspeed", "zero2", 1, 2),
         ("pytorch", "zero2", 0, 2),  # FSDP gathers for every micro-batch
-        ("pytorch", "zero3", 0, 3 - 1 / 4),  # twice, but for the last of the four layers
+        ("pytorch", "zero3", 0, 3 - 2 / 4),  # twice, but for the first and last of the four layers
         ("deepspeed", "zero3", 0, 2),  # which keeps a billion parameters between the passes
     ],
 )
@@ -36,7 +36,7 @@ def test_bytes_on_the_wire(run, framework, sharding, each_step, each_pass, passe
 def test_keeping_gradients_scatters_once_a_step(run):
     sync = {"sharding": "zero3", "overlap": False, "keep_gradients": True}
     result = run({"sync": sync, "training.accumulation": 3})
-    assert result.step_s == near(3 * COMPUTE_S + (1 + 3 * (2 - 1 / 4)) * HALF_RING_S)
+    assert result.step_s == near(3 * COMPUTE_S + (1 + 3 * (2 - 2 / 4)) * HALF_RING_S)
 
 
 def test_zero1_can_scatter_on_every_pass(run):
@@ -116,7 +116,7 @@ def test_offloaded_weights_cross_pcie_for_each_pass_and_gradients_once(run):
         "sync.overlap": False,
     }
     with pinned("frameworks", host_optimizer_bytes_per_s=FREE):
-        assert run(changes).step_s == near(3 * (COMPUTE_S + (2 - 1 / 4 + 1) / 2))
+        assert run(changes).step_s == near(3 * (COMPUTE_S + (2 - 2 / 4 + 1) / 2))
 
 
 @pytest.mark.parametrize(("rate", "step_s"), [("100 GB/s", COMPUTE_S), ("0.1 GB/s", 0.25 + 6 * 10 + 0.5)])

@@ -114,8 +114,8 @@ def _ddp(net: Net, resolved: Resolved) -> Step:
 
 def _fsdp(net: Net, resolved: Resolved) -> Step:
     mesh, layers = init_device_mesh(net.place.type, (distributed.get_world_size(),)), [*net.layers.values()]
-    for layer in layers:
-        fully_shard(layer, mesh=mesh, reshard_after_forward=layer is not layers[-1])
+    for layer in layers[1:-1]:  # the first and the last are left to the root, as is usual
+        fully_shard(layer, mesh=mesh)
     fully_shard(net.module, mesh=mesh)
     return _alone(net, resolved)
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from simdist.models.kernels import Kernel, Pointwise
 from simdist.models.profile import MeasuredLayer
 from simdist_calibration.nets.net import HALF_TYPES, Batch, Net
-from simdist_calibration.operators import Call, attention_as_on_cuda, is_free, kernels_of_call
+from simdist_calibration.operators import Call, is_free, kernels_of_call
 from simdist_calibration.profiling.layers import Position, Walk, sized_layers, storage_of
 
 
@@ -31,7 +31,7 @@ def capture(net: Net, batch_size: int) -> Captured:
     recorder = _Recorder(walk := Walk(net))
     # Left alone, attention on meta tensors falls apart into products that ignore causality.
     with torch.library._scoped_library("aten", "IMPL") as library, recorder:
-        library.impl("scaled_dot_product_attention", attention_as_on_cuda(has_flash=True), "AutogradMeta")
+        library.impl("scaled_dot_product_attention", recorder.attend, "AutogradMeta")
         layers = sized_layers(walk, Batch(inputs, targets))
     kernels: dict[Position, list[Kernel]] = defaultdict(list)
     for position, kernel in recorder.kernels:
@@ -66,5 +66,22 @@ class _Recorder(TorchDispatchMode):
             )
             kernels, doubt = kernels_of_call(call)
             self.kernels += [(position, kernel) for kernel in kernels]
-            self.warnings |= {doubt} - {""}
+            self.warnings |= {f"Only estimated: {doubt}."} if doubt else set()
         return result
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **_: object,
+    ) -> Any:
+        """One fused kernel, in any precision, since a profile may be timed in another."""
+        if attn_mask is not None:
+            self.warnings.add("Attention with a mask is timed as a fused kernel that skips nothing.")
+        operands = (one.reshape(-1, *(1, *one.shape)[-3:]) for one in (queries, keys, values))
+        attended = torch.ops.aten._scaled_dot_product_flash_attention(*operands, dropout_p, is_causal)[0]
+        return attended.reshape(*queries.shape[:-1], -1)
