@@ -158,7 +158,7 @@ def portable(key: str, value: Any, folder: Path) -> Any:
     """Paths in or near the folder become relative, so that they survive a move together."""
     if value and key == "cluster.calibration":
         return [_relative(path, folder) for path in value]
-    return _relative(value, folder) if value and key in PATH_KEYS else value
+    return _relative(value, folder) if isinstance(value, str) and key in PATH_KEYS else value
 
 
 def _layers(source: Source) -> list[Settings]:

@@ -186,6 +186,9 @@ class Training(Section):
     image_size: Count | None = None
     seq_len: Count | None = None
     target_len: Count | None = None
+    lengths: Annotated[tuple[Count, ...], Field(min_length=1)] | str | None = None  # or a file of them
+    packing: StrictBool = False
+    objective: Literal["plain", "dpo", "pairs"] = "plain"
     lora_rank: Count | None = None
     lora_targets: Annotated[str, AfterValidator(standard_spelling)] | None = None
     lora_dropout: Share = 0.0

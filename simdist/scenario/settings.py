@@ -1,6 +1,7 @@
 """A scenario as flat dotted keys: the one form in which files, mappings and overrides are combined."""
 
 import math
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,8 @@ from simdist.scenario.values import SENSIBLE, read_value, settled
 
 INCLUDE = "include"  # not in the schema: it is gone once the files are read
 
-PATH_KEYS = {"model.hf_config", "model.profile", "model.capture", "cluster.interconnect.topology"}
+LENGTHS = "training.lengths"
+PATH_KEYS = {LENGTHS, "model.hf_config", "model.profile", "model.capture", "cluster.interconnect.topology"}
 CANDIDATE_KEYS = ("plan.machines", "plan.networks")
 _ONLY_AT_THE_TOP = {"compare", "baselines", INCLUDE}
 _CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}
@@ -128,6 +130,8 @@ class Settings:
             return [self._read_baseline(f"{key}.{n}", entry, place) for n, entry in enumerate(value, 1)]
         if key == "cluster.calibration":
             return [self._absolute(path) for path in _listed(value)]
+        if key == LENGTHS and not isinstance(value, str | os.PathLike):
+            return read_value(value, tuple[int, ...])
         if key == "plan.keep":
             return _listed(value)
         if key == "training.lora_targets":
