@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from simdist.errors import Problem, ScenarioError
+from simdist.files.hub import is_hub_id
 from simdist.job.notes import Notes, filled
 from simdist.models.capture import Capture, read_capture
-from simdist.models.catalog import MODELS, language_defaults, model_name
+from simdist.models.catalog import language_defaults
 from simdist.models.fully_connected import Counted, Mlp
 from simdist.models.hf_models import load_model
 from simdist.models.layer import Architecture, Feature
+from simdist.models.names import named_model
 from simdist.models.profile import Profile, read_profile
 from simdist.models.transformer import Transformer
 from simdist.models.transformer_shape import Shape
@@ -40,8 +42,8 @@ def find_model(model: Model) -> tuple[Model, Architecture]:
     elif model.parameters:
         architecture = Counted(round(model.parameters))
     elif model.name is not None:
-        model = model.model_copy(update={"name": model_name(model.name)})
-        architecture = MODELS[str(model.name)]
+        name, architecture = named_model(model.name)
+        model = model.model_copy(update={"name": name})
     else:
         model = _fill_shape(model)
         return model, Transformer(_shape_of(model), language_defaults(2048))
@@ -50,6 +52,11 @@ def find_model(model: Model) -> tuple[Model, Architecture]:
     if not isinstance(architecture, Transformer):
         raise ScenarioError(*(Problem(f"model.{key}", "only a transformer has this key") for key in shape))
     return model, replace(architecture, shape=_reshaped(architecture, shape))
+
+
+def is_hugging_face(model: Model) -> bool:
+    """Whether a `config.json` or a Hub id names the model. Takes the block that `find_model` gives."""
+    return bool(model.hf_config) or is_hub_id(model.name or "")
 
 
 def check_features(scenario: Scenario, architecture: Architecture, notes: Notes) -> None:

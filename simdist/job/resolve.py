@@ -24,14 +24,14 @@ from simdist.job.unused_keys import warn_of_unused_keys
 from simdist.job.what_if import note_side_effects
 from simdist.job.wiring import cluster_spec, medium_of
 from simdist.models.capture import Capture
-from simdist.models.catalog import model_name
 from simdist.models.layer import Layer, LayerConfig
+from simdist.models.names import named_model
 from simdist.models.transformer import Transformer
 from simdist.scenario.loading import keeping_baselines
 from simdist.scenario.schema import Datasheet, Input, Planning, Scenario
 
 NAME_CHECKS: dict[str, Callable[[str], object]] = {
-    "model.name": model_name,
+    "model.name": named_model,
     "cluster.gpu": find_gpu,
     "cluster.preset": find_preset,
 }

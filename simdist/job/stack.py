@@ -5,6 +5,7 @@ from dataclasses import replace
 from simdist.hardware.gpus import Gpu
 from simdist.job.frameworks import NEWEST_YEAR, Traits, timed_attention, usual_attention
 from simdist.job.job import Numerics
+from simdist.job.model import is_hugging_face
 from simdist.job.notes import Notes, filled
 from simdist.models.layer import Architecture
 from simdist.models.model_code import ModelCode, model_code
@@ -128,7 +129,7 @@ def _fill_code(
         traits.runs_transformers == "unsplit" and not is_split
     )
     software = filled(
-        software, model_code="transformers" if scenario.model.hf_config and is_usual else "native"
+        software, model_code="transformers" if is_hugging_face(scenario.model) and is_usual else "native"
     )
     software = filled(software, attention=_usual_attention(scenario, software, architecture, gpu, notes))
     code = code_of(software.model_copy(update={"compiled": False}), traits)

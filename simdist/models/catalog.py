@@ -1,11 +1,9 @@
-"""The built-in models, by name."""
+"""The built-in models that have names of simdist's own."""
 
 import re
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Any
 
-from simdist.errors import Problem, ScenarioError, suggest
 from simdist.formatting import letters
 from simdist.models.cnns import CNNS
 from simdist.models.fully_connected import Mlp
@@ -99,21 +97,18 @@ _OTHER_NAMES = {
     "gpt3": "gpt3-175b",
     **{f"llama3.1-{size}": f"llama3-{size}" for size in ("8b", "70b", "405b")},
 }
-_FILE_KEYS = {".json": "model.hf_config", ".csv": "model.profile"}
 # What a hub's name adds to a model's, without changing its shape.
 _HUB_AFFIXES = re.compile(r"^[\w-]+/(meta-)?|^meta-|(-(hf|chat|instruct|uncased|v0\.1))+$")
+_BILLIONS = re.compile(r"[- ]([\d.]+b)$")
 
 
-def model_name(name: str) -> str:
-    """The built-in name that `name` spells, whatever its case and punctuation (`ResNet-50`)."""
+def catalog_name(name: str) -> str | None:
+    """The name in `MODELS` that `name` spells, whatever its case and punctuation (`ResNet-50`)."""
     names = {one: one for one in MODELS} | _OTHER_NAMES
-    bare = letters(_HUB_AFFIXES.sub("", name.lower()))
-    listed = names.get(name) or next((names[one] for one in names if letters(one) == bare), None)
-    if listed is None:
-        key = _FILE_KEYS.get(PurePath(name).suffix.lower())
-        hint = f"give a file as {key}, as in --set {key}=FILE" if key else suggest(name, MODELS)
-        raise ScenarioError(Problem("model.name", f"unknown model {name!r}; {hint}"))
-    return listed
+    bare = _HUB_AFFIXES.sub("", name.lower())
+    listed = next((names[one] for one in names if letters(one) == letters(bare)), None)
+    size = _BILLIONS.search(bare)  # Llama-3-18B has the letters of Llama-3.1-8B
+    return None if listed and size and not listed.endswith(size[1]) else listed
 
 
 def describe_models() -> list[dict[str, Any]]:

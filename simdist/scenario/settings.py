@@ -143,7 +143,9 @@ class Settings:
             value = self._absolute(value)
         if key == "model.hf_config":  # it may name the model's folder
             self.files.add(Path(value, "config.json"))
-        return value.lower() if key in _CATALOG_KEYS else value
+        return (
+            value.lower() if key in _CATALOG_KEYS and "/" not in value else value
+        )  # a Hub id keeps its case
 
     def _absolute(self, path: str) -> str:
         try:

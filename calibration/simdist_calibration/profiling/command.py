@@ -12,7 +12,8 @@ from simdist.errors import refusal
 from simdist.formatting import format_duration, format_number
 from simdist.importing.imported_file import profile_text
 from simdist.job.calibration import NOISY_SPREAD
-from simdist.models.catalog import MODELS, model_name
+from simdist.models.catalog import catalog_name
+from simdist.models.names import named_model
 from simdist.models.kernels import write_kernels
 from simdist.models.profile import GRADIENTS_COLUMN, KERNEL_COLUMNS, MEMORY_COLUMNS, MeasuredLayer
 from simdist.scenario.schema import Model, Precision, Training
@@ -51,7 +52,7 @@ class ProfileRequest:
         if ":" in self.model:
             return own_net(self.model, place, self.precision)
         training = Training(seq_len=self.seq_len, image_size=self.image_size)
-        return described_net(Model(name=self.model), training, place, self.precision)
+        return described_net(Model(name=_net_name(self.model)), training, place, self.precision)
 
 
 def profile_model(request: ProfileRequest, device_name: str | None, *, quick: bool) -> tuple[str, bool]:
@@ -134,9 +135,16 @@ class _Profiling:
         return True
 
 
+def _net_name(name: str) -> str:
+    """Only simdist's own models have PyTorch versions here, so one stands for the Hub's of its shape."""
+    return catalog_name(name) or name
+
+
 def _batches(request: ProfileRequest) -> list[int]:
     """Also refuses an input size that the model has no use for."""
-    training_defaults = None if ":" in request.model else MODELS[model_name(request.model)].training_defaults
+    training_defaults = (
+        None if ":" in request.model else named_model(_net_name(request.model)).architecture.training_defaults
+    )
     for size in ("seq_len", "image_size"):
         if getattr(request, size) and not getattr(training_defaults, size, None):
             option = "--" + size.replace("_", "-")

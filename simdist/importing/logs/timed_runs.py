@@ -3,18 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from statistics import median
 from typing import Any, NamedTuple
 
-from simdist.errors import ScenarioError
 from simdist.files.text import SourceFile
 from simdist.formatting import counted, format_duration, format_number
 from simdist.hardware.gpus import identify_gpu
 from simdist.importing.imported_file import NODE_SIZE, NODES, ImportedFile, ImportedRun, known, unlisted_gpu
-from simdist.models.catalog import model_name
+from simdist.models.catalog import catalog_name
 from simdist.scenario.keys import SECTIONS
 
 KIND = "training-log"
@@ -136,9 +134,7 @@ def imported_log(
 
 def built_in_model(name: str | None) -> str | None:
     """simdist's name for a model that a log calls `name`, or None if it has none."""
-    with suppress(ScenarioError):
-        return model_name(_VARIANT.sub("", (name or "").lower()).replace("v3", "3"))
-    return None
+    return catalog_name(_VARIANT.sub("", (name or "").lower()).replace("v3", "3"))
 
 
 def one_pass(micro_batch: int | None) -> dict[str, Any]:

@@ -1,0 +1,99 @@
+"""Small files of a model on the Hugging Face Hub, through huggingface_hub and its cache."""
+
+import re
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from threading import Thread
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_ANSWER_WITHIN_S = 4.0
+_DOWNLOAD_S_PER_MB = 10.0
+
+
+class HubError(Exception):
+    """The Hub does not give a model's files. The message says why, as a clause."""
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether the name has the form `owner/model`."""
+    return bool(_ID.fullmatch(name))
+
+
+def hub_file(hub_id: str, *names: str) -> Path | None:
+    """The first of these files that the model has, if any. Raises `HubError` within seconds.
+
+    What is in the cache is taken without asking the Hub, so only the first process of a study fetches.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    hub_id = _as_cached(hub_id)
+    cached = {name: try_to_load_from_cache(hub_id, name) for name in names}
+    if path := next((path for path in cached.values() if isinstance(path, str)), None):
+        return Path(path)
+    unknown = (name for name in names if cached[name] is None)  # the others are known to be absent
+    return next(filter(None, (_download(hub_id, name) for name in unknown)), None)
+
+
+def _as_cached(hub_id: str) -> str:
+    """The Hub ignores an id's case, but its cache does not."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folders = sorted(Path(HF_HUB_CACHE).glob("models--*/snapshots"))
+    ids = [folder.parent.name.removeprefix("models--").replace("--", "/") for folder in folders]
+    return hub_id if hub_id in ids else next((one for one in ids if one.lower() == hub_id.lower()), hub_id)
+
+
+def _download(hub_id: str, name: str) -> Path | None:
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    def size_mb() -> float:
+        try:
+            return (get_hf_file_metadata(hf_hub_url(hub_id, name)).size or 0) / 1e6
+        except errors.EntryNotFoundError:
+            return 0  # downloading it makes the cache remember that
+
+    try:
+        # A download retries for minutes, so the Hub is first asked a question that does not.
+        limit_s = _ANSWER_WITHIN_S + _DOWNLOAD_S_PER_MB * _within(_ANSWER_WITHIN_S, size_mb)
+        return Path(_within(limit_s, lambda: hf_hub_download(hub_id, name)))
+    except errors.LocalEntryNotFoundError:
+        raise HubError("the Hugging Face Hub cannot be reached") from None
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # its HTTP client, and so the kinds of error, change between its versions
+        raise HubError(_cause(error)) from None
+
+
+def _cause(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    match error:
+        case errors.GatedRepoError():
+            return "it is gated (accept its licence on the Hugging Face Hub, then run `hf auth login`)"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return "the Hugging Face Hub has no such model, or it is private"
+        case errors.OfflineModeIsEnabled():
+            return "it is not in the cache, and HF_HUB_OFFLINE is set"
+        case errors.HfHubHTTPError() if error.response is not None:
+            return f"the Hugging Face Hub answers with status {error.response.status_code}"
+        case OSError(filename=str()):
+            return f"the cache cannot be written ({error.filename}: {error.strerror})"
+    return "the Hugging Face Hub cannot be reached"
+
+
+def _within(limit_s: float, work: Callable[[], T]) -> T:
+    """Raises `TimeoutError` after so long. A client's own timeouts leave out name look-ups and retries."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    Thread(target=run, daemon=True).start()  # an executor's thread would hold up the exit
+    return result.result(limit_s)

@@ -1,0 +1,129 @@
+"""The Hub's models that are built in, and the names that they go by."""
+
+import json
+import re
+import tomllib
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from simdist.files.text import SourceFile
+from simdist.models.hf_models import model_in
+from simdist.models.transformer import Transformer
+
+_SIZE_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "intermediate_size",
+)
+_MIRRORS = ("unsloth", "nousresearch")
+_MIRRORS_FORMAT = re.compile(r"(?P<quantized>(-unsloth)?-bnb-4bit)$|-bf16$")
+_ONLY_SPELLING = re.compile(r"^meta-|-hf$")
+_VARIANT = re.compile(r"-(instruct|chat|thinking|it|pt|base|uncased|v0\.\d|2\d{3})\b")
+_WORD = re.compile(r"\d+(?:\.\d+)?(?:[bm](?![a-z]))?|[a-z]+")
+# Beside a model's name, these tell of another size or architecture.
+_OTHER_MODEL = re.compile(
+    r"[\d.]+[bm]|x|vision|vl|llava|omni|audio|multimodal|guard|embed\w*|moe|mamba|prun\w*|sheared|"
+    r"distil\w*|draft|eagle|tiny|nano|mini|small|lite|medium|large|xl|layers?"
+)
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """A model's id, and as much of its `config.json` as simdist reads."""
+
+    id: str
+    family: str
+    config: dict[str, Any]
+    is_checked: bool
+    is_mirrored: bool
+
+    def transformer(self) -> Transformer:
+        """What `model.hf_config` would make of the file."""
+        model = model_in(SourceFile(Path(self.id), json.dumps(self.config)))
+        if self.is_checked:
+            return model
+        caveat = (
+            f"The built-in sizes of {self.id} were not checked against its config.json; "
+            "to be sure, give that as model.hf_config."
+        )
+        return replace(model, caveats=(caveat, *model.caveats))
+
+
+@cache
+def hub_models() -> tuple[HubModel, ...]:
+    """Every id in `hub_models.toml`, in its order."""
+    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    return tuple(
+        HubModel(
+            hub_id,
+            family,
+            _config(table, row),
+            is_checked=hub_id not in _expanded(table.get("unchecked", "")),
+            is_mirrored=table.get("mirrored", True),
+        )
+        for family, table in tables.items()
+        for ids, row in table["models"].items()
+        for hub_id in _expanded(ids)
+    )
+
+
+def built_in(name: str) -> HubModel | None:
+    """The model of this id or of a known mirror's, in any case. The owner may be left out."""
+    owner, _, repository = name.lower().rpartition("/")
+    saved_as = _MIRRORS_FORMAT.search(repository) if owner in _MIRRORS else None
+    words = _words(repository[: saved_as.start()] if saved_as else repository)
+    for model in _by_words().get(words, ()):
+        is_own = owner in ("", model.id.lower().partition("/")[0])
+        if is_own and not saved_as:
+            return model
+        if owner in _MIRRORS and model.is_mirrored:
+            quantized = {"quantization_config": "bitsandbytes"} if saved_as and saved_as["quantized"] else {}
+            return replace(model, id=name, config=model.config | quantized)
+    return None
+
+
+def resembled(name: str) -> HubModel | None:
+    """The model whose name is most fully part of this one, unless the rest tells of another model."""
+    words = _words(name.lower().rpartition("/")[2])
+    candidates = [
+        (part, model)
+        for model in hub_models()
+        for repository in [model.id.lower().partition("/")[2]]
+        for part in (_words(repository), _words(_VARIANT.sub("", repository)))
+        if part in words
+    ]
+    part, model = max(candidates, key=lambda pair: len(pair[0]), default=("", None))
+    rest = words.replace(part, " ", 1).split()
+    return None if any(map(_OTHER_MODEL.fullmatch, rest)) else model
+
+
+@cache
+def _by_words() -> dict[str, list[HubModel]]:
+    index: dict[str, list[HubModel]] = {}
+    for model in hub_models():
+        index.setdefault(_words(model.id.lower().partition("/")[2]), []).append(model)
+    return index
+
+
+def _words(repository: str) -> str:
+    """Each between spaces. Numbers stay whole, so that 1.7b is not 17b."""
+    return f" {' '.join(_WORD.findall(_ONLY_SPELLING.sub('', repository)))} "
+
+
+def _config(table: dict[str, Any], row: list[Any]) -> dict[str, Any]:
+    config = {"dtype": "bfloat16", **table["config"], **dict(zip(_SIZE_KEYS, row, strict=False))}
+    config |= dict(*row[len(_SIZE_KEYS) :])
+    return {**table["wrapper"], "text_config": config} if "wrapper" in table else config
+
+
+def _expanded(patterns: str) -> list[str]:
+    """`a{b,c} d` gives `ab`, `ac` and `d`."""
+    names = []
+    for pattern in patterns.split():
+        head, *rest = re.split(r"[{}]", pattern, maxsplit=2)
+        names += _expanded(" ".join(head + one + rest[1] for one in rest[0].split(","))) if rest else [head]
+    return names

@@ -1,0 +1,101 @@
+"""What a `model.name` stands for: one of simdist's own models, or one on the Hugging Face Hub."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from simdist.errors import Problem, ScenarioError, suggest
+from simdist.files.hub import HubError, hub_file, is_hub_id
+from simdist.files.text import open_source
+from simdist.formatting import shown
+from simdist.models.catalog import MODELS, catalog_name
+from simdist.models.hf_models import model_in
+from simdist.models.hub_models import built_in, hub_models, resembled
+from simdist.models.layer import Architecture
+from simdist.models.transformer import Transformer
+
+_FILE_KEYS = {".json": "model.hf_config", ".csv": "model.profile"}
+_ADAPTER = "adapter_config.json"
+_WAY_ROUND = "give its config.json as model.hf_config, as in --set model.hf_config=FILE"
+
+
+class NamedModel(NamedTuple):
+    """A model, and its name as it is listed. That of a Hugging Face model is its Hub id."""
+
+    name: str
+    architecture: Architecture
+
+
+@cache
+def named_model(name: str) -> NamedModel:
+    """Asks the Hub only for an id that is neither built in nor cached. Raises `ScenarioError`."""
+    own = catalog_name(name)
+    if own and not (is_hub_id(name) and isinstance(MODELS[own], Transformer)):
+        return NamedModel(own, MODELS[own])
+    if model := built_in(name):
+        return NamedModel(model.id, model.transformer())
+    if key := _file_key(name):
+        raise _refusal(f"unknown model {name!r}; give a file or a folder as {key}, as in --set {key}=FILE")
+    if not is_hub_id(name):
+        raise _refusal(f"unknown model {name!r}; {_hint(name)}")
+    return NamedModel(name, _from_hub(name))
+
+
+def _from_hub(hub_id: str, is_base: bool = False) -> Transformer:
+    try:
+        if not (path := hub_file(hub_id, "config.json", _ADAPTER)):
+            raise HubError("its repository has none")
+    except HubError as error:
+        return _stand_in(hub_id, f"the config.json of {hub_id} cannot be fetched: {error}")
+    try:
+        file = open_source(path)
+        if path.name != _ADAPTER or is_base:
+            return model_in(file)
+    except ScenarioError as error:
+        raise _refusal(f"{hub_id}: {error.problems[0].cause}") from None
+    return _base_of(hub_id, file.json.get("base_model_name_or_path") if isinstance(file.json, dict) else None)
+
+
+def _base_of(adapter: str, base: object) -> Transformer:
+    if not (isinstance(base, str) and (known := built_in(base) or is_hub_id(base))):
+        raise _refusal(f"{adapter} is an adapter whose base model, {shown(base)}, is no Hub id; {_WAY_ROUND}")
+    model = _from_hub(base, is_base=True) if known is True else known.transformer()
+    return _warning(model, f"{adapter} is an adapter, so its base model {base} is costed.")
+
+
+def _stand_in(hub_id: str, failure: str) -> Transformer:
+    """The built-in model that the id resembles, with a warning."""
+    if alike := resembled(hub_id):
+        name, model = alike.id, alike.transformer()
+    elif (own := catalog_name(hub_id)) and isinstance(listed := MODELS[own], Transformer):
+        name, model = own, listed
+    else:
+        raise _refusal(f"{failure}; {_WAY_ROUND}")
+    guess = f"It is taken to have the shape of {name}, which its name resembles"
+    return _warning(model, f"{failure[0].upper()}{failure[1:]}. {guess}; if not, {_WAY_ROUND}.")
+
+
+def _warning(model: Transformer, text: str) -> Transformer:
+    return replace(model, caveats=(text, *model.caveats))
+
+
+def _file_key(name: str) -> str | None:
+    """The key that takes what seems to be a path."""
+    try:
+        is_path = name.startswith(("/", ".", "~")) or Path(name, "config.json").is_file()
+    except (OSError, ValueError):
+        is_path = False
+    return _FILE_KEYS.get(PurePath(name).suffix.lower(), "model.hf_config" if is_path else None)
+
+
+def _hint(name: str) -> str:
+    repositories = {model.id.lower().partition("/")[2]: model.id for model in hub_models()}
+    hint = suggest(name, MODELS)
+    if not hint.startswith("did") and (other := suggest(name, repositories)).startswith("did"):
+        hint = other
+    return f"{hint} (a model on the Hugging Face Hub is named owner/model)"
+
+
+def _refusal(cause: str) -> ScenarioError:
+    return ScenarioError(Problem("model.name", cause))
