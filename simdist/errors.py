@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 _EXTRAS = {
     "torch": ("calibrating needs PyTorch, which is an extra", ["torch"]),
+    "tokenizers": ("counting tokens needs the tokenizers library, which is an extra", ["tokenizers"]),
     "notebooks": ("sliders need ipywidgets and anywidget, which are an extra", ["ipywidgets", "anywidget"]),
 }
 

@@ -44,6 +44,8 @@ def import_(
     Training logs: Megatron, torchtitan, the Hugging Face Trainer, Horovod's benchmark, tf_cnn_benchmarks,
     MXNet's Speedometer.
 
+    Training data, whose tokens are counted: JSON lines or a JSON array, of text or chat messages.
+
     Measured compute: PyTorch profiler traces, PipeDream's graphs.
 
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.

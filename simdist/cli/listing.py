@@ -1,5 +1,6 @@
 """`simdist list`."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated
 
@@ -11,15 +12,44 @@ from simdist.formatting import format_count, format_number, format_rate
 from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
 from simdist.hardware.presets import PRESETS
 from simdist.models.catalog import describe_models
+from simdist.models.hub_models import hub_models
 from simdist.scenario.loading import load
 from simdist.scenario.settings import examples
 from simdist.views.prediction import memory
 from simdist.views.terminal import Figures, labelled, show, text
 
+_BEFORE_SIZE = re.compile(r"(?<=-)(?=[\d.x]+b\b)", re.IGNORECASE)
+
 
 def _models() -> RenderableType:
     rows = [[model["name"], model["input"], format_count(model["parameters"])] for model in describe_models()]
-    return Figures(["model", "input", "parameters"], rows, labels=2)
+    heading = text(
+        "\nHub ids that need no network, with their variants and mirrors; any other is fetched", "bold"
+    )
+    return Group(
+        Figures(["model", "input", "parameters"], rows, labels=2), heading, labelled(_hub_rows(), style="")
+    )
+
+
+def _hub_rows() -> list[tuple[str, str]]:
+    """Each owner's series with their sizes, as `Qwen3-{4B,8B}`. Mere variants are left out."""
+    names = {model.stem: model.id for model in reversed(hub_models())}
+    owners: dict[str, dict[str, list[str]]] = {}
+    for model in hub_models():
+        if names[model.stem] == model.id:
+            owner, name = model.id.split("/")
+            series, *size = _BEFORE_SIZE.split(name, maxsplit=1)
+            owners.setdefault(f"{owner}/", {}).setdefault(series, []).extend(size)
+    return [
+        (
+            owner,
+            " ".join(
+                f"{name}{{{','.join(ends)}}}" if ends[1:] else name + "".join(ends)
+                for name, ends in series.items()
+            ),
+        )
+        for owner, series in owners.items()
+    ]
 
 
 def _gpus() -> RenderableType:

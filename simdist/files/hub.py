@@ -1,6 +1,7 @@
 """Small files of a model on the Hugging Face Hub, through huggingface_hub and its cache."""
 
 import re
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,6 +13,10 @@ T = TypeVar("T")
 _ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _ANSWER_WITHIN_S = 4.0
 _DOWNLOAD_S_PER_MB = 10.0
+_ASK_AGAIN_AFTER_S = 10.0  # a scenario's model is looked up for each of its variants, and each would wait
+_UNREACHABLE = "the Hugging Face Hub cannot be reached"
+
+_silent_until: dict[str, float] = {}  # by the Hub's address
 
 
 class HubError(Exception):
@@ -34,8 +39,12 @@ def hub_file(hub_id: str, *names: str) -> Path | None:
     cached = {name: try_to_load_from_cache(hub_id, name) for name in names}
     if path := next((path for path in cached.values() if isinstance(path, str)), None):
         return Path(path)
-    unknown = (name for name in names if cached[name] is None)  # the others are known to be absent
-    return next(filter(None, (_download(hub_id, name) for name in unknown)), None)
+    try:
+        return next(filter(None, (_download(hub_id, name) for name in names)), None)
+    except HubError:
+        if None in cached.values():
+            raise
+        return None  # each was absent when the Hub last answered
 
 
 def _as_cached(hub_id: str) -> str:
@@ -48,7 +57,7 @@ def _as_cached(hub_id: str) -> str:
 
 
 def _download(hub_id: str, name: str) -> Path | None:
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     def size_mb() -> float:
         try:
@@ -56,12 +65,15 @@ def _download(hub_id: str, name: str) -> Path | None:
         except errors.EntryNotFoundError:
             return 0  # downloading it makes the cache remember that
 
+    if time.monotonic() < _silent_until.get(constants.ENDPOINT, 0):
+        raise HubError(_UNREACHABLE)
     try:
         # A download retries for minutes, so the Hub is first asked a question that does not.
         limit_s = _ANSWER_WITHIN_S + _DOWNLOAD_S_PER_MB * _within(_ANSWER_WITHIN_S, size_mb)
         return Path(_within(limit_s, lambda: hf_hub_download(hub_id, name)))
-    except errors.LocalEntryNotFoundError:
-        raise HubError("the Hugging Face Hub cannot be reached") from None
+    except (TimeoutError, errors.LocalEntryNotFoundError):
+        _silent_until[constants.ENDPOINT] = time.monotonic() + _ASK_AGAIN_AFTER_S
+        raise HubError(_UNREACHABLE) from None
     except errors.EntryNotFoundError:
         return None
     except Exception as error:  # its HTTP client, and so the kinds of error, change between its versions
@@ -82,7 +94,7 @@ def _cause(error: Exception) -> str:
             return f"the Hugging Face Hub answers with status {error.response.status_code}"
         case OSError(filename=str()):
             return f"the cache cannot be written ({error.filename}: {error.strerror})"
-    return "the Hugging Face Hub cannot be reached"
+    return _UNREACHABLE
 
 
 def _within(limit_s: float, work: Callable[[], T]) -> T:

@@ -8,8 +8,9 @@ from typing import Any
 
 from simdist.errors import ScenarioError
 from simdist.hardware.gpus import find_gpu
+from simdist.importing.dataset.lengths import is_dataset, read_dataset
 from simdist.importing.imported_file import ImportedFile, known
-from simdist.importing.merging import Merged, model_warnings
+from simdist.importing.merging import Merged, merge, model_warnings
 from simdist.importing.read_files import read_files
 from simdist.importing.saving import SavedImport, write_scenario
 from simdist.importing.socket_fallback import merge_minding_sockets
@@ -19,6 +20,8 @@ from simdist.scenario.loading import OVERRIDES, load
 from simdist.scenario.settings import Settings
 
 PathLike = str | os.PathLike[str]
+
+_HF_CONFIG = "model.hf_config"
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +36,8 @@ class Imported(Displayed):
     def is_empty(self) -> bool:
         """Whether the files had facts only, and nothing for a scenario."""
         return not any(
-            one.settings or one.runs or one.calibration or one.profile for one in self.files.values()
+            one.settings or one.runs or one.calibration or one.profile or one.lengths
+            for one in self.files.values()
         )
 
     def to_dicts(self) -> list[dict[str, Any]]:
@@ -57,9 +61,25 @@ def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, An
     """Recognises and reads each file. `settings` are dotted keys that the files leave open, or get wrong."""
     given = _checked(settings or {})
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files, merged = merge_minding_sockets(read_files(map(Path, listed), known(given)), given)
+    files, merged = merge_minding_sockets(_read(list(map(Path, listed)), given), given)
     merged.warnings += model_warnings(files, merged)
     return Imported(files, merged, frozenset(map(Path.resolve, files)).union(Settings(given).files))
+
+
+def _read(paths: list[Path], given: Mapping[str, Any]) -> dict[Path, ImportedFile]:
+    """Training data comes last, since any other file may name the model whose tokenizer counts it."""
+    datasets = list(filter(is_dataset, dict.fromkeys(paths)))
+    files = read_files([path for path in paths if path not in datasets], known(given))
+    if not datasets:
+        return files
+    merged = merge(files, given)
+    keys = merged.values
+    if config := merged.entries.get(
+        _HF_CONFIG
+    ):  # as typed: in the Hub's cache, it is a link out of its folder
+        typed = files.get(Path(config.origin))
+        keys[_HF_CONFIG] = typed.settings.get(_HF_CONFIG, config.value) if typed else config.value
+    return files | {path: read_dataset(path, keys) for path in datasets}
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,6 +54,7 @@ class ImportedFile:
     runs: tuple[ImportedRun, ...] = ()  # become baselines
     calibration: Calibration | None = None  # becomes a file of `cluster.calibration`
     profile: str | None = None  # the text of a CSV for `model.profile`
+    lengths: Sequence[int] = ()  # become a file of `training.lengths`
     warnings: tuple[str, ...] = ()
     on_sockets: bool = False  # NCCL says that it used TCP between nodes
 

@@ -16,7 +16,7 @@ from simdist.models.transformer import Transformer
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import OVERRIDES, load, load_cluster
 from simdist.scenario.schema import MOST_BASELINES, USUAL_GPUS_PER_NODE, Cluster
-from simdist.scenario.settings import Settings, changed
+from simdist.scenario.settings import LENGTHS, Settings, changed
 
 _MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")
 _MODEL_MARKS = ("model.name", "model.layers", "model.hidden")
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Merged:
-    """A scenario's dotted keys and baselines. Until it is saved, `model.profile` names the imported file."""
+    """A scenario's dotted keys and baselines. Until it is saved, a profile or lengths name their source."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     baselines: list[Entry] = field(default_factory=list)
@@ -107,6 +107,8 @@ def _values_of(path: Path, file: ImportedFile, merged: Merged) -> dict[str, Any]
         del values[NODES]  # a test of part of the cluster does not shrink it
     if file.profile:
         values["model.profile"] = str(path)
+    if file.lengths:
+        values[LENGTHS] = str(path)
     if any(map(is_of_model, merged.entries)):
         values.pop("model.parameters", None)  # a bare count is the last resort
     return {"model": None, **values} if any(map(is_of_model, values)) else values  # never half of each

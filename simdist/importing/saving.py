@@ -1,5 +1,6 @@
 """Saves what was imported: a scenario that says where each value came from, and the files that it names."""
 
+import io
 import json
 import re
 import textwrap
@@ -21,7 +22,7 @@ from simdist.scenario.calibration import write_calibration
 from simdist.scenario.keys import KEYS, any_within
 from simdist.scenario.loading import baseline_run, load, portable
 from simdist.scenario.schema import Scenario
-from simdist.scenario.settings import PATH_KEYS, nested
+from simdist.scenario.settings import LENGTHS, PATH_KEYS, nested
 from simdist.scenario.values import unmistakable
 
 Writer = Callable[[Path], None]
@@ -89,13 +90,23 @@ def _with_companions(files: Files, merged: Merged, path: Path) -> tuple[Merged, 
         if file.calibration:
             measured[target := _companion(path, source, ".json", writers)] = source.name
             writers[target] = partial(write_calibration, file.calibration)
-        if file.profile and entries.get("model.profile") == Entry(str(source), str(source)):
-            writers[target := _companion(path, source, ".csv", writers)] = partial(write_whole, file.profile)
-            entries["model.profile"] = Entry(str(target), str(source))
+        for key, suffix, text in (
+            ("model.profile", ".csv", file.profile),
+            (LENGTHS, ".lengths.txt", _one_on_each_line(file.lengths)),
+        ):
+            if text and entries.get(key) == Entry(str(source), str(source)):
+                writers[target := _companion(path, source, suffix, writers)] = partial(write_whole, text)
+                entries[key] = Entry(str(target), str(source))
     if measured:
         given = entries[CALIBRATION].value if CALIBRATION in entries else []
         entries[CALIBRATION] = Entry([*map(str, measured), *given], ", ".join(measured.values()))
     return replace(merged, entries=entries), writers
+
+
+def _one_on_each_line(numbers: Iterable[int]) -> str:
+    text = io.StringIO()  # joining would hold a string for each of millions
+    text.writelines(f"{number}\n" for number in numbers)
+    return text.getvalue()
 
 
 def _companion(scenario: Path, source: Path, suffix: str, taken: Iterable[Path]) -> Path:

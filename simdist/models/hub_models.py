@@ -22,8 +22,10 @@ _SIZE_KEYS = (
 _MIRRORS = ("unsloth", "nousresearch")
 _MIRRORS_FORMAT = re.compile(r"(?P<quantized>(-unsloth)?-bnb-4bit)$|-bf16$")
 _ONLY_SPELLING = re.compile(r"^meta-|-hf$")
-_VARIANT = re.compile(r"-(instruct|chat|thinking|it|pt|base|uncased|v0\.\d|2\d{3})\b")
+_VARIANT = re.compile(r"-(instruct|chat|thinking|it|pt|base|uncased|v0\.\d|\d{4})\b")
 _WORD = re.compile(r"\d+(?:\.\d+)?(?:[bm](?![a-z]))?|[a-z]+")
+_SIZE = re.compile(r"\db | mini | medium | lite | nemo ")
+_NUMBER_FORMAT = re.compile(r"\d+|awq|gptq|bnb|bit|int|fp|bf|nvfp|dynamic")
 # Beside a model's name, these tell of another size or architecture.
 _OTHER_MODEL = re.compile(
     r"[\d.]+[bm]|x|vision|vl|llava|omni|audio|multimodal|guard|embed\w*|moe|mamba|prun\w*|sheared|"
@@ -36,10 +38,19 @@ class HubModel:
     """A model's id, and as much of its `config.json` as simdist reads."""
 
     id: str
-    family: str
     config: dict[str, Any]
     is_checked: bool
     is_mirrored: bool
+
+    @property
+    def repository(self) -> str:
+        """The id without its owner, in lower case."""
+        return self.id.lower().partition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        """What it has in common with its variants, such as `-Instruct`."""
+        return _VARIANT.sub("", self.repository)
 
     def transformer(self) -> Transformer:
         """What `model.hf_config` would make of the file."""
@@ -60,12 +71,11 @@ def hub_models() -> tuple[HubModel, ...]:
     return tuple(
         HubModel(
             hub_id,
-            family,
             _config(table, row),
             is_checked=hub_id not in _expanded(table.get("unchecked", "")),
             is_mirrored=table.get("mirrored", True),
         )
-        for family, table in tables.items()
+        for table in tables.values()
         for ids, row in table["models"].items()
         for hub_id in _expanded(ids)
     )
@@ -92,12 +102,13 @@ def resembled(name: str) -> HubModel | None:
     candidates = [
         (part, model)
         for model in hub_models()
-        for repository in [model.id.lower().partition("/")[2]]
-        for part in (_words(repository), _words(_VARIANT.sub("", repository)))
+        for part in (_words(model.repository), _words(model.stem))
         if part in words
     ]
     part, model = max(candidates, key=lambda pair: len(pair[0]), default=("", None))
     rest = words.replace(part, " ", 1).split()
+    if not _SIZE.search(part):  # DeepSeek-R1-Medical may be any of its distilled models
+        return model if all(map(_NUMBER_FORMAT.fullmatch, rest)) else None
     return None if any(map(_OTHER_MODEL.fullmatch, rest)) else model
 
 
@@ -105,7 +116,7 @@ def resembled(name: str) -> HubModel | None:
 def _by_words() -> dict[str, list[HubModel]]:
     index: dict[str, list[HubModel]] = {}
     for model in hub_models():
-        index.setdefault(_words(model.id.lower().partition("/")[2]), []).append(model)
+        index.setdefault(_words(model.repository), []).append(model)
     return index
 
 

@@ -1,6 +1,7 @@
 """What a `model.name` stands for: one of simdist's own models, or one on the Hugging Face Hub."""
 
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path, PurePath
 from typing import NamedTuple
@@ -42,6 +43,13 @@ def named_model(name: str) -> NamedModel:
     return NamedModel(name, _from_hub(name))
 
 
+def hub_id_of(name: str) -> str | None:
+    """The Hub's id for a `model.name`, if it has one. Raises `ScenarioError` for an unknown name."""
+    listed = named_model(name).name
+    ids = (model.id for model in hub_models() if catalog_name(model.id) == listed)
+    return listed if is_hub_id(listed) else next(ids, None)
+
+
 def _from_hub(hub_id: str, is_base: bool = False) -> Transformer:
     try:
         if not (path := hub_file(hub_id, "config.json", _ADAPTER)):
@@ -58,9 +66,10 @@ def _from_hub(hub_id: str, is_base: bool = False) -> Transformer:
 
 
 def _base_of(adapter: str, base: object) -> Transformer:
-    if not (isinstance(base, str) and (known := built_in(base) or is_hub_id(base))):
+    known = built_in(str(base))
+    if not (known or is_hub_id(str(base))):
         raise _refusal(f"{adapter} is an adapter whose base model, {shown(base)}, is no Hub id; {_WAY_ROUND}")
-    model = _from_hub(base, is_base=True) if known is True else known.transformer()
+    model = known.transformer() if known else _from_hub(str(base), is_base=True)
     return _warning(model, f"{adapter} is an adapter, so its base model {base} is costed.")
 
 
@@ -90,11 +99,12 @@ def _file_key(name: str) -> str | None:
 
 
 def _hint(name: str) -> str:
-    repositories = {model.id.lower().partition("/")[2]: model.id for model in hub_models()}
-    hint = suggest(name, MODELS)
-    if not hint.startswith("did") and (other := suggest(name, repositories)).startswith("did"):
-        hint = other
-    return f"{hint} (a model on the Hugging Face Hub is named owner/model)"
+    names = {model.repository: model.id for model in hub_models()} | {one: one for one in MODELS}
+    begun = [one for one in MODELS if one.startswith(f"{name.lower()}-")]
+    nearest = [names[one] for one in begun or get_close_matches(name.lower(), names, n=1, cutoff=0.5)]
+    return (
+        f"did you mean {' or '.join(nearest)}?" if nearest else f"{suggest(name, MODELS)}, or give a Hub id"
+    )
 
 
 def _refusal(cause: str) -> ScenarioError:

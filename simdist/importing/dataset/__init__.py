@@ -1,0 +1,1 @@
+"""Training data, as the length of each sample in tokens."""
