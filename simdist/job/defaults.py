@@ -166,6 +166,12 @@ def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes
         accumulates_shards = uses_fsdp(scenario, traits) and scenario.training.accumulation != 1
         if accumulates_shards and "keep_gradients" not in given.sync.model_fields_set:
             notes.assumed["sync.keep_gradients"] = "false"
+    training = scenario.training
+    is_fine_tune = scenario.software.model_code == "transformers" or training.lora_rank
+    if is_fine_tune and training.seq_len and not (training.lengths or training.packing):
+        notes.assumed["training.lengths"] = (
+            f"none, so every sample is taken to fill all {training.seq_len:,} tokens"
+        )
     if scenario.model.profile:  # a profile does not say what trained it
         keys.append("training.optimizer")
     if scenario.parallel.pipeline > 1 and given.training.global_batch is None:

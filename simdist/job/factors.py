@@ -5,7 +5,7 @@ from functools import cache
 
 from simdist.cost.transports import Transport
 from simdist.hardware.node import NodeSpec
-from simdist.job.job import Feed, Job, TimedLayer, TimedPass, Unevenness, Work
+from simdist.job.job import Feed, Job, TimedLayer, Unevenness
 
 
 @dataclass(frozen=True)
@@ -69,19 +69,7 @@ def _feed(feed: Feed | None, factors: Factors) -> Feed | None:
 
 
 def _chunks(job: Job, factors: Factors) -> tuple[tuple[TimedLayer, ...], ...]:
-    def faster(timed: TimedPass) -> TimedPass:
-        speed = factors.compute * factors.model
-        work = tuple(
-            Work(seconds / speed, exchange, beside_s / speed) for seconds, exchange, beside_s in timed.work
-        )
-        return TimedPass(work, timed.launch_s / factors.launch)
-
-    @cache
-    def layer(one: TimedLayer) -> TimedLayer:
-        return TimedLayer(
-            one.layer, one.tensors, faster(one.forward), faster(one.backward), faster(one.weights)
-        )
-
+    layer = cache(lambda one: one.scaled(1 / (factors.compute * factors.model), 1 / factors.launch))
     return tuple(tuple(map(layer, chunk)) for chunk in job.chunks)
 
 

@@ -40,6 +40,11 @@ class TimedPass:
     def seconds(self) -> float:
         return sum(work.seconds + work.beside_s for work in self.work)
 
+    def scaled(self, work: float, launch: float) -> "TimedPass":
+        """With the device's and the host's times multiplied by these."""
+        each = (Work(seconds * work, exchange, beside_s * work) for seconds, exchange, beside_s in self.work)
+        return TimedPass(tuple(each), self.launch_s * launch)
+
 
 @dataclass(frozen=True, eq=False)
 class TimedLayer:
@@ -54,6 +59,15 @@ class TimedLayer:
     @cached_property
     def seconds(self) -> float:
         return self.forward.seconds + self.backward.seconds + self.weights.seconds
+
+    @property
+    def launch_s(self) -> float:
+        return self.forward.launch_s + self.backward.launch_s + self.weights.launch_s
+
+    def scaled(self, work: float, launch: float) -> "TimedLayer":
+        """With each pass scaled."""
+        passes = (one.scaled(work, launch) for one in (self.forward, self.backward, self.weights))
+        return TimedLayer(self.layer, self.tensors, *passes)
 
     @cached_property
     def offloaded_bytes(self) -> float:
@@ -198,6 +212,7 @@ class Unevenness:
     usual_delay_s: float  # the mean of a process's chance delays in a step
     network_variation: float
     seed: int
+    padded_pace: float = 1.0  # of the replica whose batches happen to be longest
 
 
 class ReplayedTransfer(NamedTuple):

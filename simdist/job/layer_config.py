@@ -15,7 +15,7 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
     casts_all = uses_fsdp(scenario, traits) or traits.master_weights
     wide_weights = numerics.layer_bytes > numerics.value_bytes
     return LayerConfig(
-        micro_batch=layout.micro_batch,
+        micro_batch=layout.micro_batch * training.sequences,
         value_bytes=numerics.value_bytes,
         image_size=training.image_size or 0,
         seq_len=training.seq_len or 0,
@@ -32,6 +32,7 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         lora_targets=targets_of(training.lora_targets or "") if training.lora_rank else frozenset(),
         lora_dropout=training.lora_dropout > 0,
         keeps_outputs=bool(software.keeps_outputs),
+        has_reference=training.objective == "dpo",
         tensor=layout.tensor,
         context=layout.context,
         expert=layout.expert,

@@ -12,9 +12,11 @@ from simdist.job.defaults import ASYNCHRONOUS_JITTER, CompletedScenario, fill
 from simdist.job.frameworks import software_costs
 from simdist.job.job import Feed, Job, Offload, TimedLayer, Unevenness, workers_per_stage
 from simdist.job.layer_config import make_layer_config
-from simdist.job.layer_times import LayerTimer, make_layer_timer, make_update, model_flops
+from simdist.job.layer_times import make_layer_timer, make_update, model_flops
 from simdist.job.layout import Layout
+from simdist.job.lengths import Lengths, cut_lengths
 from simdist.job.notes import Notes
+from simdist.job.padding import Padded
 from simdist.job.replay import replaying, warn_of_estimates
 from simdist.job.run import fill_run_and_price
 from simdist.job.stack import make_numerics
@@ -45,11 +47,12 @@ class Resolved:
     scenario: Scenario  # with its defaults filled in
     parameters: int
     flops_per_sample: float  # without recomputation; 0 where they are not known
-    counts_tokens: bool
+    tokens_per_sample: float | None  # without padding; None where samples are not made of tokens
     measured_here: bool  # a profile gives the compute time, for this GPU, precision and batch
     notes: Notes
     model_title: str | None = None
     estimated_share: float = 0.0  # of a capture's time on the GPU, in operators that are only estimated
+    lengths: Lengths | None = None  # of the user's samples, as they are cut
 
     @property
     def trained_parameters(self) -> float:
@@ -80,7 +83,11 @@ def resolve(given: Scenario) -> Resolved:
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario))
     medium = medium_of(scenario.cluster, gpu)
     model_transport = make_transport(usual_transport(gpu), medium)
-    timed, training = timer.time(layers), scenario.training
+    training, architecture = scenario.training, completed.architecture
+    lengths = cut_lengths(training, architecture, notes)
+    padded = Padded(architecture, config, timer, lengths) if lengths and not training.packing else None
+    timing = padded.layers if padded else lambda setting: timer.time(architecture.layers(setting))
+    timed = timing(config)
     job = Job(
         cluster=cluster,
         gpu=gpu,
@@ -104,34 +111,37 @@ def resolve(given: Scenario) -> Resolved:
     job = staged(
         job,
         _weighed(completed, timed, fitted),
-        _recomputed(completed, timer, timed),
+        _recomputed(completed, timing, timed),
         training.recompute_layers,
         notes,
     )
+    if padded:
+        job = replace(job, unevenness=replace(job.unevenness, padded_pace=padded.slowest_pace(job)))
     shares: dict[str, float] = {}
     if isinstance(capture := completed.architecture, Capture):
         job, shares = replaying(job, capture), timer.shares_by_doubt(layers)
         warn_of_estimates(shares, notes)
     warn_of_unused_keys(scenario, job, notes)
     note_side_effects(scenario, notes)
-    architecture, profile = completed.architecture, completed.timed_profile
-    parameters, counts_tokens = architecture.parameters(config), bool(architecture.training_defaults.seq_len)
+    profile, parameters = completed.timed_profile, architecture.parameters(config)
+    tokens = _tokens_per_sample(completed, lengths)
     measured_here = profile is not None and timer.measured_scale == 1 and not profile.warnings(config)
-    scenario = fill_run_and_price(scenario, gpu, counts_tokens, notes)
+    scenario = fill_run_and_price(scenario, gpu, bool(tokens), lengths, notes)
     # A comparison's answers, or a plan's, would mean something else on top of the defaults filled in now.
     scenario = keeping_baselines(given, scenario).model_copy(update={"compare": {}, "plan": Planning()})
     title = architecture.title if isinstance(architecture, Transformer) else None
-    flops = _flops(completed, config, layers)
+    flops = _flops(completed, config, layers, padded)
     return Resolved(
         job,
         scenario,
         parameters,
         flops,
-        counts_tokens,
+        tokens,
         measured_here,
         notes,
         title,
         sum(shares.values(), 0.0),
+        lengths,
     )
 
 
@@ -154,13 +164,13 @@ def _weighed(
 
 
 def _recomputed(
-    completed: CompletedScenario, timer: LayerTimer, layers: list[TimedLayer]
+    completed: CompletedScenario, timing: Callable[[LayerConfig], list[TimedLayer]], layers: list[TimedLayer]
 ) -> dict[TimedLayer, TimedLayer]:
     """Each layer that `training.recompute_layers` could recompute, with what it would then be."""
     if not completed.scenario.training.recompute_layers:
         return {}
     config = replace(make_layer_config(completed), recompute="full")
-    pairs = zip(layers, timer.time(completed.architecture.layers(config)), strict=True)
+    pairs = zip(layers, timing(config), strict=True)
     return {one: again for one, again in pairs if again.layer.backward != one.layer.backward}
 
 
@@ -196,15 +206,23 @@ def _unevenness(scenario: Scenario, layout: Layout, fitted: dict[str, float], no
     return Unevenness(speeds, jitter, *usual, cluster.network.variation, scenario.seed)
 
 
-def _flops(completed: CompletedScenario, config: LayerConfig, layers: tuple[Layer, ...]) -> float:
-    if completed.scenario.model.parameters:
+def _tokens_per_sample(completed: CompletedScenario, lengths: Lengths | None) -> float | None:
+    training = completed.scenario.training
+    if not (completed.architecture.training_defaults.seq_len and training.seq_len):
+        return None
+    return training.sequences * (lengths.mean if lengths and not training.packing else training.seq_len)
+
+
+def _flops(
+    completed: CompletedScenario, config: LayerConfig, layers: tuple[Layer, ...], padded: Padded | None
+) -> float:
+    model, layout, once = completed.scenario.model, completed.layout, replace(config, recompute="none")
+    if model.parameters:
         return 0.0
-    if completed.scenario.model.capture:
-        once = (
-            model_flops(layer for layer in layers if layer.name != "recompute")
-            / completed.layout.micro_batches
-        )
-        return once * completed.layout.lockstep / config.micro_batch
-    if config.recompute != "none":
-        layers = completed.architecture.layers(replace(config, recompute="none"))
-    return model_flops(layers) * completed.layout.lockstep / config.micro_batch
+    if model.capture:
+        flops = model_flops(layer for layer in layers if layer.name != "recompute") / layout.micro_batches
+    elif padded:
+        flops = padded.flops(once)
+    else:
+        flops = model_flops(layers if once == config else completed.architecture.layers(once))
+    return flops * layout.lockstep / layout.micro_batch

@@ -1,8 +1,9 @@
 """Resolves the `run` and `price` blocks, which change what a whole run takes and leave the step alone."""
 
-from simdist.formatting import format_number, format_rate, format_span
+from simdist.formatting import format_count, format_number, format_rate, format_span
 from simdist.hardware.gpus import Gpu
 from simdist.hardware.presets import find_preset
+from simdist.job.lengths import Lengths
 from simdist.job.notes import Notes
 from simdist.job.sync import server_nodes
 from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Price, Run, Scenario
@@ -19,12 +20,22 @@ _USUAL_POWER_OVER_GPUS = 1.8  # for the host, the network and cooling
 _LENGTHS = ("tokens", "samples", "epochs")
 
 
-def fill_run_and_price(scenario: Scenario, gpu: Gpu, counts_tokens: bool, notes: Notes) -> Scenario:
+def fill_run_and_price(
+    scenario: Scenario, gpu: Gpu, counts_tokens: bool, lengths: Lengths | None, notes: Notes
+) -> Scenario:
     """`scenario`, whose other blocks are filled, with these two filled too. Raises `ScenarioError`."""
     if scenario.run == Run():
         if scenario.price != Price():
             notes.warn("price has no effect without a run, such as `run: {tokens: 2T}`.")
         return scenario
+    if lengths and scenario.run.epochs:
+        epoch = f"{lengths.samples:,} of {format_count(lengths.samples * lengths.mean)} tokens in all"
+        run = notes.assume(
+            "run", scenario.run, "dataset_samples", lengths.samples, f"{epoch}, as in training.lengths"
+        )
+        scenario = scenario.model_copy(update={"run": run})
+    elif scenario.training.packing and (scenario.run.epochs or scenario.run.samples) and not lengths:
+        notes.warn("Without training.lengths, each of the run's samples is taken to fill a packed row alone.")
     _check_length(scenario.run, counts_tokens, notes)
     update = {"run": _fill_run(scenario, notes), "price": _fill_price(scenario, gpu, notes)}
     notes.stop_if_refused()

@@ -221,6 +221,17 @@ def _refuse_conflicts(scenario: Scenario, architecture: Architecture, traits: Tr
             _is_fused_with_head(scenario, traits) and "head" in targets_of(training.lora_targets or ""),
             "Liger's loss reads the head's weights itself, and would skip the head's adapter",
         ),
+        (
+            "training.objective",
+            training.objective != "plain"
+            and not (isinstance(architecture, Transformer) and architecture.shape.lm_head),
+            "pairs of sequences need a language model",
+        ),
+        (
+            "training.packing",
+            training.packing and training.objective != "plain",
+            "pairs of sequences cannot be packed",
+        ),
         ("training.offload_weights", training.offload_weights and is_piped, "not modelled with a pipeline"),
         (
             "training.offload_weights",

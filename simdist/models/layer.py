@@ -105,6 +105,7 @@ class LayerConfig:
     lora_targets: frozenset[str] = frozenset()
     lora_dropout: bool = False
     keeps_outputs: bool = False  # the loop holds the logits through the backward pass
+    has_reference: bool = False  # each batch also goes forward through the model as it was before training
     tensor: int = 1
     context: int = 1
     expert: int = 1

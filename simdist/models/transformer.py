@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from simdist.errors import Problem, ScenarioError
+from simdist.models.footprint import Footprint, Part
 from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults
 from simdist.models.transformer_blocks import stack
 from simdist.models.transformer_ends import head, patch_embedding, token_embedding
@@ -57,7 +58,17 @@ class Transformer:
         """Raises `ScenarioError` unless heads, experts and tokens divide among their ranks."""
         self._check(config)
         multiple = 1 if config.code.follows_family else _VOCAB_MULTIPLE if config.tensor > 1 else 8
-        return self._layers(config, math.ceil(self.shape.vocab / config.tensor / multiple) * multiple)
+        words = math.ceil(self.shape.vocab / config.tensor / multiple) * multiple
+        return self._with_reference(config, words) if config.has_reference else self._layers(config, words)
+
+    @lru_cache(maxsize=256)  # noqa: B019 (as for `_layers`)
+    def _with_reference(self, config: LayerConfig, words: int) -> tuple[Layer, ...]:
+        """With adapters, the reference is the model without them. Otherwise it is a frozen copy."""
+        plain = replace(config, lora_targets=frozenset(), recompute="none")
+        pairs = [*zip(self._layers(config, words), self._layers(plain, words), strict=True)]
+        frozen_bytes = None if config.lora_rank else config.weight_bytes(trained=True)
+        joined = {pair: _beside_reference(*pair, frozen_bytes) for pair in dict.fromkeys(pairs)}
+        return tuple(joined[pair] for pair in pairs)
 
     @lru_cache(maxsize=1024)  # noqa: B019 (a search's layouts share a few hundred configs)
     def _layers(self, config: LayerConfig, words: int) -> tuple[Layer, ...]:
@@ -94,6 +105,20 @@ class Transformer:
         ]
         if problems:
             raise ScenarioError(*problems)
+
+
+def _beside_reference(layer: Layer, reference: Layer, frozen_bytes: float | None) -> Layer:
+    """The reference saves nothing. It has weights of its own if they have a size."""
+    copies = [replace(one, trained=False, frozen_bytes=frozen_bytes) for one in layer.tensors if frozen_bytes]
+    passing = reference.memory.forward
+    working: dict[Part, float] = {"logits": passing.peak["logits"]} if "logits" in passing.peak else {}
+    forward = Footprint.chain([layer.memory.forward, Footprint({}, working, passing.when)])
+    return replace(
+        layer,
+        forward=layer.forward + reference.forward,
+        tensors=(*layer.tensors, *copies),
+        memory=layer.memory._replace(forward=forward),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

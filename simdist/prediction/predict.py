@@ -155,7 +155,7 @@ def _predicted(
     flops_per_gpu = resolved.flops_per_sample * samples_per_s / job.layout.gpus or None
     # A CPU has no datasheet, only rates that some kernels reached.
     peak_flops = None if job.gpu.is_cpu else job.gpu.peak_flops(training.precision or "fp32")
-    tokens = training.seq_len if resolved.counts_tokens else None
+    tokens = resolved.tokens_per_sample
     memory = MemoryUse.of(job)
     links = [BusiestLink(name, share) for (_, name), share in state.utilisation.items() if share]
     mean_staleness, worst_staleness = state.staleness or (None, None)

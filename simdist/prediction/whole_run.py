@@ -287,10 +287,12 @@ def whole_run(resolved: Resolved, step_s: Figure) -> WholeRun | None:
 
 
 def _samples(resolved: Resolved) -> float:
-    run = resolved.scenario.run
+    """As a batch counts them, to which a packed row is one."""
+    run, training, lengths = resolved.scenario.run, resolved.scenario.training, resolved.lengths
     if run.tokens:
-        return run.tokens / (resolved.scenario.training.seq_len or 1)
-    return run.samples or (run.epochs or 0.0) * (run.dataset_samples or 0.0)
+        return run.tokens / (resolved.tokens_per_sample or 1)
+    share = lengths.mean / training.seq_len if lengths and training.packing and training.seq_len else 1.0
+    return share * (run.samples or (run.epochs or 0.0) * (run.dataset_samples or 0.0))
 
 
 def _interruptions(resolved: Resolved) -> Interruptions:

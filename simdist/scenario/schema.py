@@ -206,6 +206,11 @@ class Training(Section):
     offload_activations: StrictBool = False
 
     @property
+    def sequences(self) -> int:
+        """In one sample: a preference has a chosen and a rejected one."""
+        return 1 if self.objective == "plain" else 2
+
+    @property
     def quantized(self) -> Quantized | None:
         """The format of the frozen matrices, if it is below 16 bits."""
         return self.base_weights if self.base_weights in ("nf4", "int8") else None

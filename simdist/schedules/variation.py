@@ -108,7 +108,7 @@ def _balanced_noise(job: Job, rng: np.random.Generator, draws: int) -> Floats:
 def _paces(job: Job, noise: Floats) -> Floats:
     """Shaped like `noise`. Ranks that exchange activations in every layer keep their slowest one's pace."""
     layout, uneven = job.layout, job.unevenness
-    pace = noise * _slowest_chip(job)
+    pace = noise * _slowest_chip(job) * uneven.padded_pace
     pace[list(uneven.speeds)] /= np.array(list(uneven.speeds.values()))[:, None]
     return _slowest_of_each(pace + _longest_delay(job), layout.lockstep)
 

@@ -275,6 +275,11 @@ def _compiling(case: Case) -> Remedies:
         yield Remedy("Run the adapters under autocast", {"training.autocast": True}, "mathematics")
 
 
+def _packing(case: Case) -> Remedies:
+    if case.resolved.lengths and not case.filled.training.packing:
+        yield Remedy("Pack the samples into full rows", {"training.packing": True}, "mathematics")
+
+
 def _savings_undone(case: Case) -> Remedies:
     """What saves memory at a price in time. A fix is offered only where the job still fits."""
     training = case.filled.training
@@ -370,6 +375,7 @@ _CAUSES_WITHIN_REACH: dict[Callable[[Case], Remedies], tuple[str, ...]] = {
     _compute: ("compute",),
     _compiling: ("compute", "host"),
     _larger_batches: ("compute", "optimizer", "host", "gradient_sync", "model_traffic"),
+    _packing: ("compute", "optimizer", "host", "gradient_sync", "straggler"),
     _optimizer: ("optimizer", "gradient_sync"),
     _input: ("input",),
     _gradients: ("gradient_sync",),
