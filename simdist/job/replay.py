@@ -36,8 +36,9 @@ def as_captured(given: Scenario, capture: Capture) -> Scenario:
 
 def check_unchanged(given: Scenario, filled: Scenario, capture: Capture, gpu: Gpu) -> None:
     """Refuses whatever `given` asks for that only the script could tell. `filled` is as it was captured."""
-    file, gpus = capture.file, filled.cluster.nodes * (filled.cluster.gpus_per_node or 1)
-    again = f"capture it again: {capture.command(gpus, gpu.name)}"
+    file, node_gpus = capture.file, filled.cluster.gpus_per_node or 1
+    gpus = filled.cluster.nodes * node_gpus
+    again = f"capture it again: {capture.command(gpus, node_gpus, gpu.name)}"
     asked = [
         key
         for name, blank in _OF_THE_SCRIPT.items()
@@ -55,6 +56,9 @@ def check_unchanged(given: Scenario, filled: Scenario, capture: Capture, gpu: Gp
     if gpus != file.gpus and not is_alike:
         cause = f"the script was captured on {counted(file.gpus, 'GPU')}, and may do other work on {gpus:,}"
         raise LayoutError(Problem("cluster.nodes", f"{cause}; {again}"))
+    if file.gpus > file.gpus_per_node != node_gpus and tuple(range(file.gpus_per_node)) in file.groups:
+        cause = f"the script may size its groups by its nodes, which had {file.gpus_per_node} GPUs; {again}"
+        raise LayoutError(Problem("cluster.gpus_per_node", cause))
     batch = file.micro_batch * file.accumulation * gpus // file.lockstep
     if given.training.global_batch not in (None, batch):
         cause = f"the script's is {batch:,} on {counted(gpus, 'GPU')}; change it there, and {again}"
@@ -79,7 +83,7 @@ def replaying(job: Job, capture: Capture) -> Job:
     transfers = (
         ReplayedTransfer(
             one,
-            None if one.op.endswith("host") else groups[one.queue],
+            None if one.is_copy else groups[one.queue],
             bisect_left(starts, one.after_operators),
         )
         for one in file.transfers

@@ -1,7 +1,7 @@
 """A captured step as a model: its layers are the stretches of work between the points where streams meet."""
 
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -72,8 +72,7 @@ class Capture:
     def precision(self) -> Precision:
         """That of most of its arithmetic."""
         flops: dict[Precision, float] = defaultdict(float)
-        for index, count in Counter(number for kind, number in self.file.events if kind == "run").items():
-            operator = self.file.operators[index]
+        for operator, count in self.file.runs():
             flops[operator.precision] += count * sum(kernel.flops for kernel in operator.kernels)
         return max(flops, key=lambda precision: flops[precision])
 
@@ -116,9 +115,10 @@ class Capture:
         """The whole step, as forward passes."""
         return tuple(segment.layer for segment in self.segments)
 
-    def command(self, gpus: int, gpu: str) -> str:
+    def command(self, gpus: int, gpus_per_node: int, gpu: str) -> str:
         """The line that captures the script again, on so many GPUs."""
         options = f"--gpus {gpus} --gpu {shlex.quote(gpu)} -o NEW.yaml"
+        options += f" --gpus-per-node {gpus_per_node}" * (gpus_per_node != min(gpus, self.file.gpus_per_node))
         return f"simdist capture {options} -- {shlex.join(self.file.command)}"
 
 

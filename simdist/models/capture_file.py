@@ -1,6 +1,8 @@
 """The file that `simdist capture` writes: one steady step of rank 0, as facts. It is gzipped JSON."""
 
 import gzip
+from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
@@ -17,7 +19,7 @@ from pydantic import (
 from simdist.errors import refusal
 from simdist.files.text import open_source
 from simdist.files.versions import CAPTURE
-from simdist.models.footprint import Part
+from simdist.models.footprint import PARTS, Part
 from simdist.models.kernels import Kernel, kernels_from, kernels_to_json
 from simdist.scenario.schema import Collective, Count, Optimizer, Precision
 
@@ -67,6 +69,10 @@ class CapturedTransfer(_Facts):
     after_operators: Index  # it starts once the GPU has run so many of the step's
     after: tuple[Index, ...] = ()  # and these earlier transfers have ended
 
+    @property
+    def is_copy(self) -> bool:
+        return self.op in ("to_host", "from_host")
+
 
 class CaptureFile(_Facts):
     """`groups` lists the ranks of each process group that rank 0 used."""
@@ -75,6 +81,7 @@ class CaptureFile(_Facts):
     command: tuple[str, ...]
     torch_version: str
     gpus: Count
+    gpus_per_node: Count
     lockstep: Count  # ranks that work on the same samples
     resizable_from: Count | None = None  # the fewest GPUs, if captures with other numbers of replicas agreed
     has_flash: bool | None = (
@@ -108,14 +115,40 @@ class CaptureFile(_Facts):
                 for index, one in enumerate(self.transfers)
             ),
             "a collective has no group": any(
-                one.queue >= len(self.groups) for one in self.transfers if not one.op.endswith("host")
+                one.queue >= len(self.groups) for one in self.transfers if not one.is_copy
             ),
             "a group's ranks do not tile the job": not all(tiles(one, self.gpus) for one in self.groups),
             "its replicas do not divide its GPUs": self.gpus % self.lockstep,
         }
-        if fault := next((fault for fault, applies in faults.items() if applies), None):
+        if (
+            fault := next((fault for fault, applies in faults.items() if applies), None)
+            or self._order_fault()
+        ):
             raise ValueError(fault)
         return self
+
+    def _order_fault(self) -> str | None:
+        runs = 0
+        for kind, number in self.events:
+            runs += kind == "run"
+            if kind == "wait" and self.transfers[number].after_operators > runs:
+                return "the GPU waits for a transfer that has not begun"
+        if not any(one.kernels for one in self.operators):
+            return "no operator has a kernel"
+        return None if 0 < self.peak_bytes <= self.least_reserved_bytes else "its memory does not add up"
+
+    def runs(self) -> list[tuple[CapturedOperator, int]]:
+        """Each operator, with how often the step runs it."""
+        counts = Counter(number for kind, number in self.events if kind == "run")
+        return [(self.operators[number], count) for number, count in counts.items()]
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(accumulate((size for kind, size in self.events if kind in PARTS), initial=0))
+
+    def is_among_replicas(self, transfer: CapturedTransfer) -> bool:
+        """Whether it is a collective whose group would grow with the number of replicas."""
+        return not transfer.is_copy and self.spans_job(transfer.queue)
 
     @property
     def replica_gpus(self) -> int:

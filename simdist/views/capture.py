@@ -19,7 +19,7 @@ def capture_view(file: CaptureFile, held_back: Sequence[str], written: Sequence[
     parameters = f"{whole} parameters" + f", of which {trained} are trained" * (trained != whole)
     operators = sum(kind == "run" for kind, _ in file.events)
     tokens = f" of {file.seq_len:,} tokens" if file.seq_len else ""
-    collectives = sum(not one.op.endswith("host") for one in file.transfers)
+    collectives = sum(not one.is_copy for one in file.transfers)
     sizes = (
         f"any from {file.resizable_from:,} up"
         if file.resizable_from

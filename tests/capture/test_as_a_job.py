@@ -78,6 +78,7 @@ def test_search_says_why_it_cannot():
         ({"events": [["run", 10**6]]}, "damaged"),
         ({"groups": [[0, 3]]}, "damaged"),
         ({"gpus": "many"}, "damaged"),
+        ({"least_reserved_bytes": 0}, "damaged"),
     ],
 )
 def test_a_faulty_file_is_refused(tmp_path, damage, cause):

@@ -151,6 +151,79 @@ def test_flops_and_bytes_equal_those_of_a_real_run_over_gloo(tmp_path, monkeypat
     assert {"flops": flops(file), **sent} == json.loads(printed)
 
 
+HABITS = """
+import sys, torch, torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+net, other = (nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(8))).cuda() for _ in "12")
+optimizer = torch.optim.SGD(net.parameters())
+def learn(rows=4096, model=None):
+    (model or net)(torch.randn(rows, 2048, device="cuda")).sum().backward()
+%s
+"""
+DDP = "dist.init_process_group(); net = nn.parallel.DistributedDataParallel(net)\n"
+STEPS = "\nfor _ in range(9): learn(); optimizer.step(); optimizer.zero_grad()"
+
+
+def habit(folder, lines, gpus=1):
+    folder.mkdir(exist_ok=True)
+    (folder / "train.py").write_text(HABITS % lines)
+    return captured(folder, "python train.py", gpus)
+
+
+def test_a_step_waits_for_an_optimizer_that_has_only_every_fifth_turn(tmp_path):
+    lines = """
+rare = torch.optim.SGD(other.parameters())
+for step in range(1, 99):
+    learn(64); optimizer.step()
+    if step % 5 == 0: learn(32, other); rare.step()"""
+    _, file = habit(tmp_path, lines)
+    assert (file.micro_batch, file.accumulation) == (64, 5)
+    assert flops(file) == (5 * 64 + 32) * 2 * 2048**2 * (3 * 8 - 1)
+
+
+def test_two_optimizers_of_one_model_share_its_samples(tmp_path):
+    lines = """
+first, second = torch.optim.SGD(net[:4].parameters()), torch.optim.Adam(net[4:].parameters())
+for _ in range(9): learn(8); learn(8); first.step(); second.step()"""
+    _, file = habit(tmp_path, lines)
+    assert (file.micro_batch, file.accumulation) == (8, 2)
+
+
+def test_two_like_batches_in_a_row_are_no_proof_where_others_differed(tmp_path):
+    _, file = habit(tmp_path, "for rows in 512, 256, 64, 64, 2048, 128: learn(rows); optimizer.step()")
+    assert file.micro_batch == 2048
+
+
+def test_a_closures_passes_are_compute(tmp_path):
+    parts = predict(habit(tmp_path, "for _ in range(9): optimizer.step(learn)")[0]).breakdown_s
+    assert parts["compute"] > 10 * parts["optimizer"]
+
+
+def test_replicas_that_sum_an_activation_still_have_samples_of_their_own(tmp_path):
+    summing = "net.register_forward_hook(lambda _, __, out: dist.all_reduce(out.detach()))\n"
+    assert habit(tmp_path, summing + DDP + STEPS, gpus=2)[1].lockstep == 1
+
+
+def test_a_compressing_hook_still_overlaps_the_backward_pass(tmp_path):
+    slow = {"cluster.gpus_per_node": 1, "cluster.nodes": 2, "cluster.network": {"bandwidth": "50 Gb/s"}}
+    plain, halved = (
+        predict({"include": str(habit(tmp_path / name, DDP + hook + STEPS, gpus=2)[0])} | slow).breakdown_s
+        for name, hook in (("plain", ""), ("halved", "net.register_comm_hook(None, bf16_compress_hook)"))
+    )
+    assert 0 < halved["gradient_sync"] < plain["gradient_sync"]
+
+
+def test_time_may_be_the_first_dimension(tmp_path):
+    lines = """
+net = nn.Sequential(nn.Embedding(99, 64), nn.TransformerEncoderLayer(64, 4)).cuda()
+optimizer = torch.optim.SGD(net.parameters())
+for _ in range(9): net(torch.randint(99, (35, 20)).cuda()).sum().backward(); optimizer.step()"""
+    _, file = habit(tmp_path, lines)
+    assert (file.micro_batch, file.seq_len) == (20, 35)
+
+
 LOOP = """
 import torch
 from torch import nn
@@ -200,7 +273,9 @@ def test_an_earlier_job_is_replaced_only_by_force(tmp_path):
     assert "--force" in run_capture(tmp_path, "python gan.py").stderr
     assert (tmp_path / "job.yaml").read_text() == "mine"
     result = run_capture(
-        tmp_path, "HF_TOKEN=secret python gan.py", options=["--preset", "dgx-a100", "--force"]
+        tmp_path,
+        "HF_TOKEN=secret python gan.py --hub_token secret --api-key=secret",
+        options=["--preset", "dgx-a100", "--force"],
     )
     assert result.returncode == 0
     assert predict(tmp_path / "job.yaml").scenario.cluster.preset == "dgx-a100"

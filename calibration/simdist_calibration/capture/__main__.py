@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import runpy
 import sys
 import traceback
@@ -12,7 +11,7 @@ from typing import NoReturn
 
 import torch
 
-from simdist.errors import ScenarioError, in_one_line
+from simdist.errors import ScenarioError
 from simdist.hardware.gpus import Gpu, find_gpu
 from simdist_calibration.capture.child import Request
 from simdist_calibration.capture.cuda_operators import take_cudas_paths
@@ -25,12 +24,10 @@ from simdist_calibration.capture.libraries import adapt_libraries
 from simdist_calibration.capture.native_device import pretend_cuda_exists
 from simdist_calibration.capture.process_group import fake_process_groups
 from simdist_calibration.capture.protection import protect
-from simdist_calibration.capture.recorder import RecordedStep, Recorder
+from simdist_calibration.capture.recorder import Recorder
 from simdist_calibration.capture.steps import Step, StepFinder
 from simdist_calibration.capture.tracer import Tracer
 from simdist_calibration.capture.uncaptured import refuse_uncaptured, way_round
-
-_SECRET = re.compile(r"\w*(TOKEN|KEY|SECRET|PASSWORD)=")  # a capture is passed around, with its command
 
 
 def main(request: Request) -> NoReturn:
@@ -49,7 +46,7 @@ def main(request: Request) -> NoReturn:
     try:
         launch = read_launch(request.command, request.gpus, request.gpus_per_node)
     except ScenarioError as error:
-        refuse(in_one_line(error.problems))
+        refuse(str(error))
     os.environ.update(launch.environment)
     if request.as_torchrun:
         os.environ.update(torchrun_environment(launch.gpus, launch.gpus_per_node))
@@ -96,7 +93,7 @@ def _run(launch: Launch) -> None:
         if stop.code:
             refuse(f"the script stopped by itself: {stop.code}")
     except ScenarioError as error:
-        refuse(in_one_line(error.problems))
+        refuse(str(error))
     except Exception as error:
         if (
             isinstance(error, KeyError)
@@ -119,13 +116,9 @@ def _show_own_traceback(error: Exception) -> None:
     traceback.print_exception(type(error), error, entry)
 
 
-def _finish(
-    tracer: Tracer, launch: Launch, request: Request, held_back: set[str], step: Step, recorded: RecordedStep
-) -> NoReturn:
-    facts = facts_of(
-        step, recorded, tracer, launch.gpus, [one for one in request.command if not _SECRET.match(one)]
-    )
-    notes = {"script": launch.script, "gpus_per_node": launch.gpus_per_node, "repeats": step.repeats}
+def _finish(tracer: Tracer, launch: Launch, request: Request, held_back: set[str], step: Step) -> NoReturn:
+    facts = facts_of(step, tracer, launch, request.command)
+    notes = {"script": launch.script, "repeats": step.repeats}
     leave(NOTES, json.dumps(notes | {"held_back": _briefly(held_back)}).encode())
     leave(RESULT, facts.to_bytes())
     end()

@@ -31,7 +31,6 @@ class Request:
 class Captured(NamedTuple):
     file: CaptureFile
     script: str
-    gpus_per_node: int
     repeats: bool  # its steps' shapes do not depend on the data
     held_back: list[str]  # paths, programs, trackers and hosts
 

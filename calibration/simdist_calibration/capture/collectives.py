@@ -29,6 +29,8 @@ _KINDS: dict[str, Collective] = {
     "broadcast": "broadcast",
     "scatter": "broadcast",
 }
+Ranks = tuple[int, ...]
+
 _DATA_PARALLEL = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.distributed.algorithms")
 _SUM = 0  # as c10d::ReduceOp numbers it
 _LEAST_ACTIVATION_BYTES = 2**12
@@ -40,14 +42,20 @@ class CollectiveTracer:
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer = tracer
         self.axes: dict[str, int] = {}  # the sizes of a device mesh's tensor and context axes
-        self._summing = 1  # the most ranks that were seen to sum parts of one activation
+        self._summing: set[Ranks] = set()  # that were seen to sum parts of one activation
+        self._replicas: set[Ranks] = set()  # that DDP or FSDP joins, whatever else they sum
         self.latest: Clock = {}  # the end of the transfer that began last
         self._model_groups: set[str] = set()
 
     @property
     def lockstep(self) -> int:
         """The ranks that work on the same samples."""
-        return max(math.prod(self.axes.values()), self._summing)
+        return max(math.prod(self.axes.values()), *map(len, self._summing - self._replicas), 1)
+
+    @property
+    def context(self) -> int:
+        """Those of them that each get a part of every sequence."""
+        return self.axes.get("cp") or self.axes.get("context") or 1
 
     def in_place(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Stands in for an operator of `torch.distributed`, whose first operand takes the result."""
@@ -92,23 +100,30 @@ class CollectiveTracer:
             return
         tracer.touch(sources)
         size_bytes = max(sum(one.nbytes for one in side) for side in (sources, results))
-        is_data_parallel = _is_called_from(_DATA_PARALLEL)
-        if tracer.modules_running and not is_data_parallel and size_bytes >= _LEAST_ACTIVATION_BYTES:
-            self._model_groups.add(group.group_name)
-            if op in ("all_reduce", "reduce_scatter") and sources[0].ndim > 1:
-                self._summing = max(self._summing, group.size())
-        is_model_traffic = group.group_name in self._model_groups and not is_data_parallel
-        if is_data_parallel and op != "broadcast":
-            tracer.label(
-                sources if op != "all_gather" else results, "gradients" if op == "all_reduce" else "gathered"
-            )
         queue = group.group_name, tuple(distributed.get_process_group_ranks(group))
-        cause = "model_traffic" if is_model_traffic else "gradient_sync"
+        if _is_called_from(_DATA_PARALLEL):
+            cause = "gradient_sync"
+            self._note_replicas(op, queue[1], sources, results)
+        else:
+            if tracer.modules_running and size_bytes >= _LEAST_ACTIVATION_BYTES:
+                self._model_groups.add(group.group_name)
+                if op in ("all_reduce", "reduce_scatter") and sources[0].ndim > 1:
+                    self._summing.add(queue[1])
+            cause = "model_traffic" if group.group_name in self._model_groups else "gradient_sync"
         self.latest = recorder.transfer(queue, op=op, size_bytes=size_bytes, cause=cause)
         if is_async:
             tracer.expect(results, self.latest)
         else:
             recorder.wait(recorder.stream, self.latest)
+
+    def _note_replicas(
+        self, op: Collective, ranks: Ranks, sources: list[Tensor], results: list[Tensor]
+    ) -> None:
+        if op == "all_gather":
+            self._tracer.label(results, "gathered")
+        elif op != "broadcast":
+            self._tracer.label(sources, "gradients" if op == "all_reduce" else "gathered")
+            self._replicas.add(ranks)
 
     def _follow_values(self, sources: list[Tensor], results: list[Tensor]) -> None:
         values = self._tracer.values

@@ -2,17 +2,14 @@
 
 import math
 import shlex
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 from simdist.errors import ScenarioError
 from simdist.files.writing import check_output, check_scenario_output, write_whole
 from simdist.formatting import printable
 from simdist.models.capture_file import CaptureFile
-from simdist.models.footprint import PARTS
 from simdist.models.kernels import Pointwise
 from simdist.scenario.loading import job_as_yaml, load
 from simdist_calibration.capture.child import Captured, Request, run_child
@@ -27,7 +24,7 @@ def capture_job(request: Request, machine: dict[str, str], path: Path, *, force:
     check_output(companion, replace=force, inputs=inputs)
     captured = run_child(request)
     file = captured.file.model_copy(update={"resizable_from": _resizable_from(request, captured)})
-    size = {"nodes": file.gpus // captured.gpus_per_node, "gpus_per_node": captured.gpus_per_node}
+    size = {"nodes": file.gpus // file.gpus_per_node, "gpus_per_node": file.gpus_per_node}
     scenario = load(
         {"name": Path(captured.script).name, "model": {"capture": str(companion)}, "cluster": machine | size}
     )
@@ -48,43 +45,38 @@ def _resizable_from(request: Request, captured: Captured) -> int | None:
     Only running it tells: a script may divide its batch among the replicas, or use DDP only on several.
     """
     file, one = captured.file, captured.file.replica_gpus
-    if (
-        one == file.gpus
-        or not captured.repeats
-        or any(t.op == "reduce_scatter" and file.spans_job(t.queue) for t in file.transfers)
-    ):
+    is_sharded_by_all = any(
+        sent.op == "reduce_scatter" and file.is_among_replicas(sent) for sent in file.transfers
+    )
+    if one == file.gpus or is_sharded_by_all or not captured.repeats:
         return None
-    for gpus, least in (one, one), (2 * one if file.gpus > 2 * one else 4 * one, 2 * one):
-        per_node = math.gcd(gpus, captured.gpus_per_node)
-        try:
-            other = run_child(
-                replace(request, gpus=gpus, gpus_per_node=per_node, as_torchrun=True), quietly=True
-            )
-        except ScenarioError:
-            continue
-        mine, theirs = _outline(file, gpus > one), _outline(other.file, gpus > one)
-        if all(
-            math.isclose(mine[key], theirs[key], rel_tol=_SAME, abs_tol=_TRIFLE_BYTES)
-            for key in mine | theirs
-        ):
-            return (
-                least
-                if (file.micro_batch, file.accumulation) == (other.file.micro_batch, other.file.accumulation)
-                else None
-            )
-    return None
+    if _is_alike_on(one, request, file):
+        return one
+    return 2 * one if _is_alike_on(2 * one if file.gpus > 2 * one else 4 * one, request, file) else None
 
 
-def _outline(file: CaptureFile, with_replicas: bool) -> Counter[object]:
+def _is_alike_on(gpus: int, request: Request, file: CaptureFile) -> bool:
+    resized = replace(request, gpus=gpus, gpus_per_node=math.gcd(gpus, file.gpus_per_node), as_torchrun=True)
+    try:
+        other = run_child(resized, quietly=True).file
+    except ScenarioError:
+        return False
+    # On one replica, every group that is left spans the job.
+    mine, theirs = _outline(file, with_replicas=gpus > file.replica_gpus), _outline(other, with_replicas=True)
+    return (file.micro_batch, file.accumulation) == (other.micro_batch, other.accumulation) and all(
+        math.isclose(mine[key], theirs[key], rel_tol=_SAME, abs_tol=_TRIFLE_BYTES) for key in mine | theirs
+    )
+
+
+def _outline(file: CaptureFile, *, with_replicas: bool) -> dict[object, float]:
     """What a step computes, reads, holds and sends, in FLOPs or bytes."""
-    totals: dict[object, Any] = Counter()
-    for number, count in Counter(number for kind, number in file.events if kind == "run").items():
-        for kernel in file.operators[number].kernels:
+    totals: dict[object, float] = defaultdict(float)
+    for operator, count in file.runs():
+        for kernel in operator.kernels:
             totals[type(kernel)] += count * (
                 kernel.size_bytes if isinstance(kernel, Pointwise) else kernel.flops
             )
     for transfer in file.transfers:
-        is_among_replicas = not transfer.op.endswith("host") and file.spans_job(transfer.queue)
-        totals[transfer.op] += transfer.size_bytes * (with_replicas or not is_among_replicas)
-    totals["peak"] = max(accumulate(size for kind, size in file.events if kind in PARTS))
-    return Counter(totals)
+        totals[transfer.op] += transfer.size_bytes * (with_replicas or not file.is_among_replicas(transfer))
+    totals["peak"] = file.peak_bytes
+    return totals

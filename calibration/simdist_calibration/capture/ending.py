@@ -9,6 +9,8 @@ from typing import NoReturn
 FOLDER = "SIMDIST_CAPTURE_FOLDER"  # the variable that names where the process leaves these files:
 READY, RESULT, NOTES, REFUSAL, NEEDS_RANK = "ready", "capture", "notes", "refusal", "needs-rank"
 
+DESCRIBE = "describe the job in a scenario"  # the usual way round a refusal
+
 _OURS = (f"{os.sep}torch{os.sep}", f"{os.sep}simdist_calibration{os.sep}", "<frozen")
 
 

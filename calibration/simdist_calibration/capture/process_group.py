@@ -10,8 +10,11 @@ from torch.distributed import device_mesh, distributed_c10d
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from simdist_calibration.capture.ending import refuse
-from simdist_calibration.capture.tracer import Tracer
+from simdist_calibration.capture.recorder import Clock
+from simdist_calibration.capture.tracer import Tracer, on_gpu
+from simdist_calibration.nets.net import tensors_in
 
+_CALLBACKS_STREAM = -1
 _COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce", "broadcast")
 _SAME_SAMPLES = ("tp", "cp", "sp", "tensor", "context", "tensor_parallel")  # names of a device mesh's axes
 
@@ -63,10 +66,35 @@ def _note_waits(tracer: Tracer) -> None:
     """A script may wait for a collective well before it reads the result."""
     recorder = tracer.recorder
 
+    class Arriving(torch.futures.Future[Any]):
+        """NCCL runs a callback, such as that of a DDP hook, on a stream of its own."""
+
+        end: Clock
+
+        def then(self, callback: Callable[[Any], Any]) -> Any:
+            outer, recorder.stream = recorder.stream, _CALLBACKS_STREAM
+            recorder.wait(recorder.stream, recorder.clock(outer) | self.end)
+            try:
+                result = callback(self)
+                self.end = recorder.clock(recorder.stream)
+            finally:
+                recorder.stream = outer
+            return arriving(result, self.end)
+
+    def arriving(result: object, end: Clock) -> Arriving:
+        future = Arriving()
+        future.end = end
+        future.set_result(result)
+        tracer.expect([*filter(on_gpu, tensors_in(result))], end)
+        return future
+
     class Started(distributed.Work):
         def __init__(self, work: Any) -> None:
             super().__init__()
-            self.get_future, self._end = work.get_future, tracer.collectives.latest  # type: ignore[method-assign]
+            self._work, self._end = work, tracer.collectives.latest
+
+        def get_future(self) -> Any:
+            return arriving(self._work.get_future().value(), self._end)
 
         def wait(self, *_: object, **__: object) -> bool:
             recorder.wait(recorder.stream, self._end)

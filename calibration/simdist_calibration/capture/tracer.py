@@ -19,8 +19,8 @@ from simdist.models.footprint import Part
 from simdist.models.kernels import Conv
 from simdist.scenario.schema import Precision
 from simdist_calibration.capture.collectives import CollectiveTracer
-from simdist_calibration.capture.ending import caller, refuse
-from simdist_calibration.capture.recorder import Clock, Recorder, Storage
+from simdist_calibration.capture.ending import DESCRIBE, caller, refuse
+from simdist_calibration.capture.recorder import MAIN_STREAM, Clock, Recorder, Storage
 from simdist_calibration.capture.values import CPU, Values, is_small
 from simdist_calibration.nets.net import tensors_in
 from simdist_calibration.operators import Call, is_free, kernels_of_call, name_of, written_by
@@ -43,7 +43,6 @@ _ANSWERS = {
 }
 _LEAST_COPY_BYTES = 2**16  # a smaller one costs only its launch
 _MOST_OPERANDS = 8
-_DESCRIBE = "describe the job in a scenario"
 
 
 class Tracer(TorchDispatchMode):
@@ -59,7 +58,8 @@ class Tracer(TorchDispatchMode):
         self.collectives = CollectiveTracer(self)
         self.modules_running = self.compiled_running = self.optimizers_running = 0
         self._storages: dict[int, Storage] = {}
-        self._arriving: dict[int, Clock] = {}  # by storage: a transfer that whoever touches it has waited for
+        # By storage: the bytes that transfers are filling. Whoever touches them has waited for those.
+        self._arriving: dict[int, dict[tuple[int, int], Clock]] = {}
         self._known: dict[tuple[Any, ...], tuple[int, bool]] = {}
         self._cards: set[int] = set()  # the indices of those in use
         self._lock = threading.RLock()
@@ -106,7 +106,8 @@ class Tracer(TorchDispatchMode):
             kwargs = {**kwargs, "pin_memory": False}
         if not _is_fake(name, args, kwargs, operands):
             return op(*args, **kwargs)
-        self.touch(operands)
+        if not op.is_view:
+            self.touch(operands)
         if (answer := self._to_the_host(op, name, args, kwargs)) is not None:
             return answer
         return self._run(op, name, args, kwargs, operands)
@@ -136,12 +137,16 @@ class Tracer(TorchDispatchMode):
     def touch(self, tensors: Sequence[Tensor]) -> None:
         """The current stream uses these, so it has waited for any transfer that fills them."""
         for tensor in tensors if self._arriving else ():
-            if isinstance(tensor, FakeTensor) and (clock := self._arriving.pop(_key(tensor), None)):
-                self.recorder.wait(self.recorder.stream, clock)
+            if isinstance(tensor, FakeTensor) and (spans := self._arriving.get(_key(tensor))):
+                start, end = _span(tensor)
+                for span in [one for one in spans if one[0] < end and start < one[1]]:
+                    is_main = self.recorder.stream == MAIN_STREAM  # which may yet have to wait for it too
+                    self.recorder.wait(self.recorder.stream, spans.pop(span) if is_main else spans[span])
 
     def expect(self, tensors: Sequence[Tensor], clock: Clock) -> None:
         """A transfer is filling these."""
-        self._arriving |= {_key(tensor): clock for tensor in tensors}
+        for tensor in tensors:
+            self._arriving.setdefault(_key(tensor), {})[_span(tensor)] = clock
 
     def label(self, tensors: object, part: Part) -> None:
         """Says what these tensors' memory is for."""
@@ -222,7 +227,7 @@ class Tracer(TorchDispatchMode):
         except fake_tensor.UnsupportedOperatorException:
             refuse(
                 f"{op.namespace}::{name} at {caller()} cannot run without a GPU. Give it a "
-                f"torch.library.register_fake, or use other operators, or {_DESCRIBE}"
+                f"torch.library.register_fake, or use other operators, or {DESCRIBE}"
             )
         except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
             self._refuse_unknown_shape(name)
@@ -257,7 +262,7 @@ class Tracer(TorchDispatchMode):
     def _refuse_unknown_shape(self, name: str) -> Any:
         refuse(
             f"the shape that {name} gives at {caller()} depends on values that only real weights would tell. "
-            f"Keep the shape fixed there, with torch.where or a weight of 0, or {_DESCRIBE}"
+            f"Keep the shape fixed there, with torch.where or a weight of 0, or {DESCRIBE}"
         )
 
     def _follow_phase(self, operands: list[Tensor]) -> None:
@@ -274,9 +279,7 @@ class Tracer(TorchDispatchMode):
 
     def _allocate(self, tensor: Tensor, name: str, operands: list[Tensor]) -> None:
         if tensor.layout != torch.strided:
-            refuse(
-                f"sparse tensors are not captured. Do without sparse=True, or {_DESCRIBE} with sync.sparse"
-            )
+            refuse(f"sparse tensors are not captured. Do without sparse=True, or {DESCRIBE} with sync.sparse")
         raw = tensor.untyped_storage()
         if raw.nbytes() >= _LEAST_COPY_BYTES and isinstance(tensor, FakeTensor):
             self._note_card(tensor.fake_device.index)
@@ -290,7 +293,7 @@ class Tracer(TorchDispatchMode):
     def _note_card(self, index: int) -> None:
         self._cards.add(index)
         if len(self._cards) > 1:
-            refuse(f"one process uses several GPUs at {caller()}; {_DESCRIBE}, with parallel.pipeline")
+            refuse(f"one process uses several GPUs at {caller()}; {DESCRIBE}, with parallel.pipeline")
 
     def _likely_part(self, tensor: Tensor, name: str, operands: list[Tensor]) -> Part:
         if name == "_to_copy" and self._is_weight(operands[0]):
@@ -322,7 +325,7 @@ class Tracer(TorchDispatchMode):
             ):
                 refuse(
                     "the optimizer steps on the CPU, which is not captured. Move the model to the GPU; or "
-                    f"for offloading, {_DESCRIBE} with training.offload and training.offload_weights"
+                    f"for offloading, {DESCRIBE} with training.offload and training.offload_weights"
                 )
             return
         index, computes = self._operator(call, operands)
@@ -372,6 +375,13 @@ def on_gpu(tensor: Tensor) -> bool:
 
 def _key(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """The first byte of its storage that it covers, and the one after its last."""
+    start, size = int(tensor.storage_offset()), tensor.element_size()
+    reach = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start * size, (start + reach + 1) * size
 
 
 def _is_fake(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], operands: list[Tensor]) -> bool:

@@ -11,23 +11,24 @@ from unittest.mock import MagicMock
 import torch
 
 from simdist.scenario.spellings import folded
-from simdist_calibration.capture.ending import caller, refuse
+from simdist_calibration.capture.ending import DESCRIBE, caller, refuse
 from simdist_calibration.capture.importing import when_imported
 
-_DESCRIBE = "describe the job in a scenario, with"
-_FUSED = f"Run it without for an upper bound, or {_DESCRIBE} software.fused_kernels and software.fused_loss"
-QUANTIZED = f"bitsandbytes is not captured; {_DESCRIBE} training.base_weights or optimizer: adam-8bit"
+_FUSED = (
+    f"Run it without for an upper bound, or {DESCRIBE}, with software.fused_kernels and software.fused_loss"
+)
+QUANTIZED = f"bitsandbytes is not captured; {DESCRIBE}, with training.base_weights or optimizer: adam-8bit"
 # By a module that a script may need: why it is not captured, and the way round.
 _WAYS_ROUND = {
     "bitsandbytes": QUANTIZED,
-    "deepspeed": f"DeepSpeed is not captured; {_DESCRIBE} software.framework: deepspeed and sync.sharding",
+    "deepspeed": f"DeepSpeed is not captured; {DESCRIBE}, with software.framework: deepspeed",
     "triton": f"the script's Triton kernel cannot run without a GPU. {_FUSED}",
     "liger_kernel": f"the script's Liger kernels cannot run without a GPU. {_FUSED}",
     "torch.utils.cpp_extension": f"the script's own C++ or CUDA kernel cannot be captured. {_FUSED}",
     "flash_attn": "flash-attn cannot run without a GPU; scaled_dot_product_attention takes the same kernel",
     "torch.cuda.graphs": "CUDA graphs are not captured. Run it without; the host's share is then too large",
     "torch.nn.attention.flex_attention": "flex attention has to be compiled; use sdpa in its place",
-    "torch.distributed.pipelining": f"a pipeline's ranks differ; {_DESCRIBE} parallel.pipeline",
+    "torch.distributed.pipelining": f"a pipeline's ranks differ; {DESCRIBE}, with parallel.pipeline",
 }
 # What a script calls when it really uses one of those.
 _ENTRIES = {

@@ -22,6 +22,7 @@ from simdist_calibration.capture.protection.callers import is_called_by
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MOST_LINKS = 40
 _DEVICES = ("/dev/", "/proc/")
+_RAM_DISK = "/dev/shm/"  # no device: people stage data and checkpoints there
 # Not `Dataset.map`: a real run would reuse what it had computed with fake weights.
 _DOWNLOADERS = (
     "huggingface_hub.file_download",
@@ -35,6 +36,10 @@ _DOWNLOADERS = (
 def os_error(number: int, path: str) -> OSError:
     """The error that the system gives under this number."""
     return OSError(number, os.strerror(number), path)
+
+
+def _is_device(path: str) -> bool:
+    return path.startswith(_DEVICES) and not path.startswith(_RAM_DISK)
 
 
 def _kind(location: str | None) -> int:
@@ -63,7 +68,7 @@ class Overlay:
 
     def __init__(self, scratch: str, caches: list[str], held_back: set[str]) -> None:
         self._copies = f"{scratch}/files"
-        self._writable = (f"{scratch}/", *_DEVICES)
+        self._writable = f"{scratch}/"
         self._caches = tuple(f"{cache}/" for cache in caches)
         self._held_back = held_back
         # Where the real content of a renamed path lies, so that renaming copies nothing; None if removed.
@@ -96,11 +101,15 @@ class Overlay:
 
     def is_writable(self, path: str) -> bool:
         """Whether writes to this path are real: in the scratch folder, to a device, or of a download."""
-        return f"{path}/".startswith(self._writable) or (
-            f"{path}/".startswith(self._caches)
-            and self._original(path) == path
-            and _kind(self._copies + path) in (0, stat.S_IFDIR)
-            and is_called_by(*_DOWNLOADERS)
+        return (
+            f"{path}/".startswith(self._writable)
+            or _is_device(f"{path}/")
+            or (
+                f"{path}/".startswith(self._caches)
+                and self._original(path) == path
+                and _kind(self._copies + path) in (0, stat.S_IFDIR)
+                and is_called_by(*_DOWNLOADERS)
+            )
         )
 
     def to_read(self, path: str) -> str:
@@ -113,7 +122,7 @@ class Overlay:
 
     def to_write(self, path: str, keep: bool = True) -> str:
         """A location that is safe to change. The file is there if it exists, with its content if `keep`."""
-        if self.kind(os.path.dirname(path)) != stat.S_IFDIR and not path.startswith(_DEVICES):
+        if self.kind(os.path.dirname(path)) != stat.S_IFDIR and not _is_device(path):
             raise os_error(errno.ENOENT, path)
         location = path if self.is_writable(path) else self._copies + path
         _make_folders(os.path.dirname(location))
@@ -193,7 +202,7 @@ class Overlay:
             if not last:
                 return "/"
             path = os.path.normpath(os.path.join(self._resolve_folder(folder), last))
-            if not follow or path.startswith(_DEVICES) or self.kind(path) != stat.S_IFLNK:
+            if not follow or _is_device(path) or self.kind(path) != stat.S_IFLNK:
                 return path
             name = os.path.join(os.path.dirname(path), posix.readlink(self.to_read(path)))
         raise os_error(errno.ELOOP, name)
