@@ -15,7 +15,7 @@ from rich.text import Text
 
 from simdist.files.tables import csv_text
 from simdist.formatting import printable
-from simdist.studies.search.launch import Launch
+from simdist.studies.search.launch.record import Launch
 
 Cell = str | Text
 Paragraphs = list[RenderableType | None]  # a view; None is left out
@@ -100,7 +100,9 @@ def arguments_view(whose: str, launch: Launch) -> Group:
     *first, last = re.split(r" (?=--)", shlex.join(launch.arguments))
     heading = f"{whose} for {launch.program}, beside your arguments for model, data and precision:"
     omitted = [text(f"Timed, but yours to set: {', '.join(launch.omitted)}.")] * bool(launch.omitted)
-    return Group(verbatim(heading, [*(f"{flag} \\" for flag in first), last]), *omitted)
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in launch.environment.items()]
+    environment = [verbatim("In this environment:", exports)] * bool(exports)
+    return Group(verbatim(heading, [*(f"{flag} \\" for flag in first), last]), *environment, *omitted)
 
 
 def verbatim(heading: str, lines: list[str]) -> Group:

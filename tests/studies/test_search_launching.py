@@ -1,7 +1,7 @@
 import pytest
 
 from simdist.scenario.loading import load
-from simdist.studies.search.launch import launch_of
+from simdist.studies.search.launch.choose import launch_of
 
 BASE = {
     "model": "llama3-8b",

@@ -12,7 +12,7 @@ from simdist.formatting import count_gpus
 from simdist.prediction.predict import Prediction
 from simdist.prediction.whole_run import Figure, WholeRun, columns, format_money
 from simdist.scenario.schema import Scenario
-from simdist.studies.search.launch import Launch
+from simdist.studies.search.launch.record import Launch
 from simdist.studies.search.ranked_layout import RankedLayout, layout_in_words
 from simdist.studies.search.warnings import Alternatives
 

@@ -11,7 +11,8 @@ from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.predict import FittedScenario, Prediction
 from simdist.scenario.loading import input_files, job_as_yaml, override
 from simdist.scenario.schema import Scenario
-from simdist.studies.search.launch import Launch, launch_of
+from simdist.studies.search.launch.choose import launch_of
+from simdist.studies.search.launch.record import Launch
 
 LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of predicted memory
 
