@@ -5,13 +5,20 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from simdist.formatting import format_duration
+from simdist.formatting import format_duration, format_number
 from simdist.job.pipeline_schedules import INTERLEAVED
 from simdist.studies.memory_needs import memory_needs, unmet_needs
 from simdist.studies.search.branch_and_bound import TIE
-from simdist.studies.search.ranked_layout import LITTLE_SPARE, RankedLayout
+from simdist.studies.search.ranked_layout import (
+    LITTLE_SPARE,
+    RankedLayout,
+    fused_parts,
+    layout_in_words,
+    offloaded_parts,
+)
 from simdist.studies.search.search import TOO_CLOSE, Search
-from simdist.studies.search.warnings import CONTEXT_DOUBT
+from simdist.studies.search.stack import MATHEMATICS_KEYS
+from simdist.studies.search.warnings import CONTEXT_DOUBT, in_keys, other_stack_in_words
 from simdist.views.prediction import heading, memory, run_view, small_print, unseen_warnings
 from simdist.views.terminal import Figures, Paragraphs, arguments_view, labelled, text, verbatim
 
@@ -72,6 +79,16 @@ def _verdict(search: Search) -> Iterator[str]:
             f"{TOO_CLOSE:.0%} of each other often came in the other order, so time these before a long run."
         )
     yield from _warnings(search)
+    if other := search.other_mathematics:
+        changed = {key: value for key, value in other.changes.items() if key in MATHEMATICS_KEYS and value}
+        yield f"With {in_keys(changed)}, which changes the mathematics, {_instead(search, other)}."
+    if other := search.other_stack:
+        yield f"{other_stack_in_words(search.winner, other)}."
+
+
+def _instead(search: Search, other: RankedLayout) -> str:
+    times = format_number(search.winner.step_s / other.step_s)
+    return f"a layout is {times}× as fast ({layout_in_words(other.prediction.scenario)})"
 
 
 def _on_your_layout(search: Search) -> Iterator[str]:
@@ -142,7 +159,7 @@ def _legend(search: Search) -> Iterator[Text]:
 
 
 def _layout(one: RankedLayout) -> dict[str, str]:
-    layout = one.layout()
+    layout, scenario = one.layout(), one.prediction.scenario
     schedule = layout["schedule"].replace("zero-bubble", "zb") if layout["pipeline"] > 1 else ""
     if (virtual := layout["virtual_stages"] or 1) > 1:
         is_implied = schedule == INTERLEAVED.name  # it is the default with virtual stages
@@ -161,6 +178,8 @@ def _layout(one: RankedLayout) -> dict[str, str]:
         "schedule": schedule,
         "sync": by_sync.get(layout["sync"], layout["sync"]),
         "recompute": layout["recompute"].replace("none", ""),
+        "fused": ", ".join(fused_parts(scenario)) * (scenario.software.model_code == "transformers"),
+        "offload": ", ".join(offloaded_parts(scenario)),
     }
 
 

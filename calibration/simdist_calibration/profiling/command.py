@@ -13,8 +13,8 @@ from simdist.formatting import format_duration, format_number
 from simdist.importing.imported_file import profile_text
 from simdist.job.calibration import NOISY_SPREAD
 from simdist.models.catalog import catalog_name
-from simdist.models.names import named_model
 from simdist.models.kernels import write_kernels
+from simdist.models.names import named_model
 from simdist.models.profile import GRADIENTS_COLUMN, KERNEL_COLUMNS, MEMORY_COLUMNS, MeasuredLayer
 from simdist.scenario.schema import Model, Precision, Training
 from simdist.views.prediction import memory, small_print

@@ -170,6 +170,8 @@ class _Blamer:
     def _late(self, span: Span | None, manner: Manner) -> list[tuple[Blame, float]]:
         """A slow GPU is blamed only for as much of the lateness as its speed explains."""
         by_chance = "chance delays" if self.job.unevenness.jitter else UNEVENNESS, None
+        if self.job.unevenness.padded_pace > self._usual_pace:
+            by_chance = "waiting for the GPU with the longest batch", None
         rank = self.timeline.actors[span.actor].actor if span else 0
         speed = self._speed(rank) if span else 1.0
         if span is None or speed == 1:

@@ -18,11 +18,18 @@ from simdist.studies.memory_needs import shortfall_in_words
 from simdist.studies.plan import summary
 from simdist.studies.plan.candidates import Candidate, blaming, candidates
 from simdist.studies.plan.options import Option, Rejected, Shortlist, Tenure
-from simdist.studies.search.branch_and_bound import Ranking
 from simdist.studies.search.choice import KEYS
 from simdist.studies.search.ranked_layout import RankedLayout
-from simdist.studies.search.space import Space
-from simdist.studies.search.warnings import MEMORY, Alternatives, alternatives, search_warnings, why_nothing
+from simdist.studies.search.ranking import Searcher
+from simdist.studies.search.stack import MATHEMATICS_KEYS, STACK_KEYS
+from simdist.studies.search.warnings import (
+    MEMORY,
+    Alternatives,
+    alternatives,
+    other_stack_in_words,
+    search_warnings,
+    why_nothing,
+)
 from simdist.units import DAY_S
 from simdist.workers import Progress, Scheduler, pool
 
@@ -114,17 +121,28 @@ def plan(
         for candidate in tried:  # a fault is worth knowing before the long wait
             with suppress(LayoutError), blaming(loaded.plan, candidate.machine, candidate.network):
                 resolve(candidate.scenario)
-        trying = partial(_options_of, loaded.plan, fit_baselines(loaded))
+        fit = fit_baselines(loaded)
         with pool(workers, scheduler) as running:
-            outcomes = list(chain.from_iterable(running.map(trying, tried, progress)))
-    return _judged(loaded, outcomes, notes)
+            for retrains in (False, True):  # the mathematics changes only if nothing else fits anywhere
+                trying = partial(_options_of, loaded.plan, fit, retrains)
+                outcomes = list(chain.from_iterable(running.map(trying, tried, progress)))
+                if not all(isinstance(one, Rejected) for one in outcomes):
+                    break
+        return _judged(loaded, outcomes, notes, fit)
 
 
-def _judged(scenario: Scenario, outcomes: list[Option | Rejected], notes: Notes) -> Plan:
+def _judged(scenario: Scenario, outcomes: list[Option | Rejected], notes: Notes, fit: BaselineFit) -> Plan:
     options = tuple(outcome for outcome in outcomes if isinstance(outcome, Option))
     rejected = tuple(outcome for outcome in outcomes if isinstance(outcome, Rejected))
     deadline_s, budget = scenario.plan.deadline, scenario.plan.budget
     shortlist = Shortlist(options, deadline_s and deadline_s / DAY_S, budget)
+    best = shortlist.recommended
+    if (
+        best
+        and best.searched
+        and (other := Searcher(best.ranked.scenario, fit).faster_elsewhere(best.ranked))
+    ):
+        notes.warn(f"{other_stack_in_words(best.ranked, other)}.")
     return Plan(
         options=options,
         deadline_days=shortlist.deadline_days,
@@ -145,12 +163,18 @@ class _LaidOut(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def _options_of(plan: Planning, fit: BaselineFit, candidate: Candidate) -> list[Option | Rejected]:
+def _options_of(
+    plan: Planning, fit: BaselineFit, retrains: bool, candidate: Candidate
+) -> list[Option | Rejected]:
     try:
         with blaming(plan, candidate.machine, candidate.network):
             scenario = candidate.scenario
-            kept = {*plan.keep, *(plan.machines.get(candidate.machine, {}).keys() & KEYS)}
-            tried = _best(scenario, fit, kept) if scenario.plan.layout == "best" else _written(scenario, fit)
+            kept = {*plan.keep, *(plan.machines.get(candidate.machine, {}).keys() & {*KEYS, *STACK_KEYS})}
+            tried = (
+                _best(scenario, fit, kept, retrains)
+                if scenario.plan.layout == "best"
+                else _written(scenario, fit)
+            )
     except LayoutError as error:
         reason = "; ".join(problem.cause for problem in error.problems)
         return [Rejected(candidate.machine, candidate.network, candidate.gpus, reason, error.problems[0].key)]
@@ -166,9 +190,16 @@ def _written(scenario: Scenario, fit: BaselineFit) -> _LaidOut:
     return _LaidOut(ranked)
 
 
-def _best(scenario: Scenario, fit: BaselineFit, kept: set[str]) -> _LaidOut:
-    ranking = Ranking(Space(scenario, kept), fit)
+def _best(scenario: Scenario, fit: BaselineFit, kept: set[str], retrains: bool) -> _LaidOut:
+    ranking = (searcher := Searcher(scenario, fit, kept)).ranking()
+    if retrains:
+        ranking = searcher.with_other_mathematics(ranking) or ranking
     if (ranked := ranking.pick()) is None:
         raise why_nothing(ranking)
-    searched, instead = frozenset(KEYS.keys() - ranking.space.kept), alternatives(ranking, ranked)
+    searched, instead = (
+        frozenset(
+            {*KEYS, *ranked.changes.keys() & {*STACK_KEYS, *MATHEMATICS_KEYS}} - ranking.space.kept.keys()
+        ),
+        alternatives(ranking, ranked),
+    )
     return _LaidOut(ranked, searched, instead, tuple(search_warnings(ranking, ranked)))

@@ -31,7 +31,7 @@ _REMEDIES = {
 _SAME_TRAINING = (
     *("global_batch", "seq_len", "target_len", "image_size", "optimizer", "optimizer_in_backward"),
     *("precision", "autocast", "master_weights", "base_weights", "kbit_upcast"),
-    *("lora_rank", "lora_targets", "lora_dropout"),
+    *("lora_rank", "lora_targets", "lora_dropout", "packing", "objective"),
 )
 
 

@@ -113,7 +113,7 @@ class Ranking:
                 self._least_s(one.step_s), number, _SCREENED, one.choice, one.needed_bytes * _ROUNDED
             )
             for number, one in enumerate(self.screened)
-            if one.needed_bytes <= space.gpu.memory_bytes
+            if one.needed_bytes <= space.usable_bytes
         )
         self._simulated: dict[Choice, RankedLayout] = {}
         self._ahead: dict[Choice, RankedLayout | ScenarioError] = {}  # simulated beside another, in case
@@ -184,7 +184,7 @@ class Ranking:
         stages = [0] if first else None  # the first is usually the fullest
         memory = MemoryUse.of(job, stages)
         least_bytes = max(entry.least_bytes, memory.needed_bytes * _ROUNDED)
-        if least_bytes > job.gpu.memory_bytes or memory.overfills_host:
+        if least_bytes > self.space.usable_bytes or memory.overfills_host:
             return
         self._passes_left -= 0 if first else _WALKED_SHARE * _passes(entry.choice)
         try:
@@ -214,7 +214,10 @@ class Ranking:
         self._passes_left -= _passes(choice)
         if isinstance(result, ScenarioError):
             self.jobs.refused[choice] = result
-        elif not result.prediction.is_too_large:
+        elif (
+            not result.prediction.is_too_large
+            and result.prediction.memory_needed_bytes <= self.space.usable_bytes
+        ):
             self._simulated[choice] = result
         if self._progress:
             self._progress(self._considered - sum(map(is_open, self._waiting)), self._considered)
@@ -226,11 +229,8 @@ def _passes(choice: Choice) -> int:
 
 def simulated(scenario: Scenario, fit: BaselineFit, choice: Choice) -> RankedLayout | ScenarioError:
     """The layout with its prediction, or its refusal, which is returned so that a worker can send it."""
-    keys = keys_of(choice, scenario)
-    if fit.runs and choice.framework not in timed_frameworks(fit):  # a change that has to show in the file
-        keys["software.framework"] = choice.framework
     try:
-        return RankedLayout.of(scenario, fit, keys)
+        return RankedLayout.of(scenario, fit, keys_of(choice, scenario))
     except ScenarioError as error:
         return error
 

@@ -18,6 +18,7 @@ from simdist.scenario.keys import SECTIONS, is_within
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Recompute, Scenario, Sharding
 from simdist.scenario.settings import Settings
+from simdist.studies.search.stack import FRAMEWORK, STACK_KEYS, Variant, names_framework
 
 _RECOMPUTES, _SHARDINGS = get_args(Recompute), get_args(Sharding)  # from the mildest up
 
@@ -25,7 +26,7 @@ _UNSET = {"parallel.schedule": PLAIN.name, "parallel.virtual_stages": 1}  # with
 
 
 class Choice(NamedTuple):
-    """The fields up to `servers` are scenario keys. The rest follow from them."""
+    """The fields up to `servers` are scenario keys, and so is what `variant` holds. The rest follow."""
 
     tensor: int
     context: int
@@ -43,10 +44,11 @@ class Choice(NamedTuple):
     data: int
     micro_batches: int
     framework: str
+    variant: Variant = ()
 
     @property
     def without_batch(self) -> tuple[object, ...]:
-        return self[:4] + self[5:-2]
+        return (*self[:4], *self[5:-3], self.variant)
 
     @property
     def family(self) -> Hashable:
@@ -63,6 +65,7 @@ class Choice(NamedTuple):
             self.sharding != "none",
             self.shard_group is not None,
             self.kind == "ps",
+            *(value is True or key == FRAMEWORK for key, value in self.variant),
         )
         levels = _RECOMPUTES.index(self.recompute), _SHARDINGS.index(self.sharding)
         return sum(features), self.kind == "ps", self.context > 1, *levels
@@ -94,7 +97,7 @@ def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
     keys |= {key: None for key, value in keys.items() if value == _default(key)}
     keys["training.accumulation"] = None  # it follows, and would pin the micro-batch
     keys["training.global_batch"] = choice.data * choice.micro_batch * choice.micro_batches
-    if scenario.software.framework is None or scenario.has_kept("software.framework"):
+    if not names_framework(scenario):
         keys["software.framework"] = None  # the user named none, so it follows the layout
     if choice.pipeline == 1:
         keys |= dict.fromkeys(["parallel.schedule", "parallel.virtual_stages"])
@@ -102,7 +105,7 @@ def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
         keys |= dict.fromkeys(["parallel.sequence", "parallel.tensor_overlap", "parallel.split_experts"])
     if choice.kind != scenario.sync.kind:
         keys |= {f"sync.{name}": None for name in _OF_ONE_KIND}
-    return keys
+    return keys | dict(choice.variant)
 
 
 def sketched(choice: Choice, scenario: Scenario) -> Scenario:
@@ -131,7 +134,11 @@ def fixed_keys(scenario: Scenario, model: Architecture, keep: Collection[str]) -
 
 def layout_keys_in(overrides: Mapping[str, Any]) -> list[str]:
     """What is set on the command line is meant to hold, so commands keep it."""
-    return [key for key, value in Settings(overrides).values.items() if key in KEYS and value is not None]
+    return [
+        key
+        for key, value in Settings(overrides).values.items()
+        if key in (*KEYS, *STACK_KEYS) and value is not None
+    ]
 
 
 def keeping(scenario: Scenario, overrides: Mapping[str, Any]) -> Scenario:
@@ -169,7 +176,7 @@ def _forced(scenario: Scenario, model: Architecture) -> dict[str, str]:
 def keys_named(name: str) -> list[str]:
     """A dotted key, its last word, or a whole section."""
     word = tidy_key(name)
-    if keys := [key for key, field in KEYS.items() if word == field or is_within(key, word)]:
+    if keys := [key for key in (*KEYS, *STACK_KEYS) if word == key.partition(".")[2] or is_within(key, word)]:
         return keys
     cause = f"{name!r} is not a key that the search varies; {suggest(word, KEYS)}"
     raise refusal("--keep", cause)

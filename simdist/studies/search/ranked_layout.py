@@ -16,6 +16,13 @@ from simdist.studies.search.launch.record import Launch
 
 LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of predicted memory
 
+LEAST_SPARE = 0.04  # runs that fill more than the rest slow down, or fail
+
+
+def usable(capacity_bytes: float) -> float:
+    """What a layout that the search offers may need at most."""
+    return (1 - LEAST_SPARE) * capacity_bytes
+
 
 def leaves_little(needed_bytes: float, capacity_bytes: float) -> bool:
     """Whether so little memory is spare that simdist's error could use it up."""
@@ -64,6 +71,8 @@ class RankedLayout:
             **training.model_dump(include={"micro_batch", "accumulation", "recompute"}),
             "sync": sync.kind,
             **sync.model_dump(include={"sharding", "shard_group", "servers"}),
+            **scenario.software.model_dump(include={"fused_loss", "fused_kernels"}),
+            **training.model_dump(include={"offload", "offload_weights", "offload_activations"}),
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -87,6 +96,17 @@ class RankedLayout:
         return path
 
 
+def fused_parts(scenario: Scenario) -> list[str]:
+    """Of a resolved scenario, in a word each."""
+    return [name for name in ("loss", "kernels") if getattr(scenario.software, f"fused_{name}")]
+
+
+def offloaded_parts(scenario: Scenario) -> list[str]:
+    """Likewise."""
+    keys = {"optimizer": "offload", "weights": "offload_weights", "activations": "offload_activations"}
+    return [name for name, key in keys.items() if getattr(scenario.training, key)]
+
+
 def layout_in_words(scenario: Scenario) -> str:
     """Takes a resolved scenario: `tensor 4 × pipeline 4 × data 8, 1f1b, micro-batch 1`."""
     parallel, sync, training = scenario.parallel, scenario.sync, scenario.training
@@ -94,6 +114,8 @@ def layout_in_words(scenario: Scenario) -> str:
     replicas = training.global_batch // (training.micro_batch * training.accumulation)
     degrees = {name: getattr(parallel, name) for name in ("tensor", "context", "pipeline")}
     split = [f"{name} {degree}" for name, degree in degrees.items() if degree > 1]
+    software = scenario.software
+    is_hugging_face = software.model_code == "transformers"
     features = {
         f"expert {parallel.expert}": parallel.expert > 1,
         "sequence parallel": parallel.sequence and parallel.tensor > 1,
@@ -102,6 +124,9 @@ def layout_in_words(scenario: Scenario) -> str:
         f"micro-batch {training.micro_batch}": True,
         f"{training.recompute} recomputation": training.recompute != "none",
         sync.sharding + f" in groups of {sync.shard_group}" * bool(sync.shard_group): sync.sharding != "none",
+        "DeepSpeed": is_hugging_face and software.framework == "deepspeed",
+        " and ".join(fused_parts(scenario)) + " fused": is_hugging_face and fused_parts(scenario),
+        " and ".join(offloaded_parts(scenario)) + " offloaded": offloaded_parts(scenario),
         f"{sync.servers or ''} parameter servers".strip(): sync.kind == "ps",
         "local SGD": sync.kind == "local-sgd",
     }

@@ -10,9 +10,9 @@ from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
 from simdist.prediction.display import Displayed
 from simdist.scenario.loading import Source
 from simdist.scenario.schema import Scenario
-from simdist.studies.search.branch_and_bound import MOST_SIMULATIONS, Counts, Ranking
+from simdist.studies.search.branch_and_bound import MOST_SIMULATIONS, Counts
 from simdist.studies.search.ranked_layout import RankedLayout
-from simdist.studies.search.space import Space
+from simdist.studies.search.ranking import Searcher
 from simdist.studies.search.warnings import Alternatives, alternatives, search_warnings, why_nothing_in_full
 from simdist.workers import Progress, Scheduler, pool
 
@@ -32,6 +32,8 @@ class Search(Displayed):
     layouts: tuple[RankedLayout, ...]  # the best first; each is the best of its family
     rival: RankedLayout | None  # the best by servers or by all-reduce, whichever `layouts` has none of
     alternatives: Alternatives  # to what is doubtful about the winner
+    other_mathematics: RankedLayout | None  # much faster, but another training
+    other_stack: RankedLayout | None  # much faster, but it means porting the job
     written: RankedLayout | None  # the scenario's own layout, if it works at this size
     global_batch: int
     global_batch_given: bool
@@ -93,6 +95,8 @@ class Search(Displayed):
         return {
             "layouts": list(map(self._as_dict, self.layouts)),
             **{role: one and self._as_dict(one) for role, one in self._others().items()},
+            "other_mathematics": self.other_mathematics and self._as_dict(self.other_mathematics),
+            "other_stack": self.other_stack and self._as_dict(self.other_stack),
             "global_batch": self.global_batch,
             "global_batch_given": self.global_batch_given,
             "kept": self.kept,
@@ -128,14 +132,19 @@ def search(
 ) -> Search:
     """The `top` best layouts that fit, for the scenario's model, cluster and global batch.
 
-    The best is the simplest of those within 2% of the fastest. The layout that the scenario has makes no
+    They stay inside its stack. The best is the simplest of those within 2% of the fastest.
+    The layout that the scenario has makes no
     difference, except in the dotted keys to `keep`. Each result takes at most so many `simulations`.
     """
     top, simulations = checked_count(top, "top"), checked_count(simulations, "simulations")
     with opened(scenario) as written, pool(workers, scheduler) as running:
         loaded = at_size(written, gpus)
-        space, fit = Space(loaded, keep), fit_baselines(loaded)
-        ranking = Ranking(space, fit, simulations, running, progress)
+        fit = fit_baselines(loaded)
+        searcher = Searcher(loaded, fit, keep, simulations, running, progress)
+        ranking = searcher.ranking()
+        if not ranking.pick():
+            ranking = searcher.with_other_mathematics(ranking) or ranking
+        space = ranking.space
         layouts = ranking.best(top)
         kinds = {one.layout()["sync"] for one in layouts}
         rival = ranking.pick(lambda choice: choice.kind not in kinds) if layouts else None
@@ -144,6 +153,8 @@ def search(
             layouts=tuple(layouts),
             rival=rival,
             alternatives=instead,
+            other_mathematics=searcher.faster_by_mathematics(ranking, layouts[0]) if layouts else None,
+            other_stack=searcher.faster_elsewhere(layouts[0]) if layouts else None,
             written=_written(loaded, fit),
             global_batch=space.global_batch,
             global_batch_given=loaded.training.global_batch is not None,

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from functools import cache
 from typing import Any, get_args
 
@@ -15,8 +15,12 @@ from simdist.job.notes import Notes
 from simdist.job.pipeline_schedules import PLAIN, SCHEDULES
 from simdist.models.transformer import Transformer
 from simdist.scenario import limits
+from simdist.scenario.keys import differences, value_at
 from simdist.scenario.schema import Parallel, Recompute, Scenario, Sharding
 from simdist.studies.search.choice import Choice, fixed_keys, kept_value, sketched
+from simdist.studies.search.launch.trainers import as_the_trainer_runs
+from simdist.studies.search.ranked_layout import usable
+from simdist.studies.search.stack import FRAMEWORK, Reach, Variant, is_fine_tune, shardings, variants
 
 WIDEST_TENSOR = 16  # or a whole node, if that is more
 FEWEST_CONTEXT_TOKENS = 1024  # on one GPU
@@ -27,13 +31,15 @@ FEWEST_COUNTED_LAYERS = 100  # a layout of fewer is no cheaper to screen
 _SEARCHED_SCHEDULES = [name for name, schedule in SCHEDULES.items() if not schedule.overlaps_steps]
 
 Mesh = tuple[int, int, int, int]  # tensor, context, pipeline, expert
-Axes = tuple[list[Any], ...]  # on one mesh: micro-batches, schedules, sequence, recomputation and syncs
+Axes = tuple[
+    list[Any], ...
+]  # on one mesh: micro-batches, schedules, sequence, recomputation, syncs and variants
 
 
 class Space:
     """Raises `ScenarioError` if no layout could mend the scenario, or its global batch cannot be told."""
 
-    def __init__(self, scenario: Scenario, keep: Collection[str] = ()) -> None:
+    def __init__(self, scenario: Scenario, keep: Collection[str] = (), reach: Reach = Reach()) -> None:  # noqa: B008 (a tuple)
         if scenario.model.capture:
             cause = "its script settles its layout; capture each one that you consider, or describe the model"
             raise ScenarioError(Problem("model.capture", cause))
@@ -49,6 +55,10 @@ class Space:
         self._is_small = self.model.parameters(setting) <= MOST_PARAMETERS_WITH_SERVERS
         self.gpu, self.reasons = self._plain.gpu, fixed_keys(scenario, self.model, keep)
         self.kept = {key: kept_value(scenario, key) for key in self.reasons}
+        self.plain, self.reach, self.usable_bytes = self._plain.scenario, reach, usable(self.gpu.memory_bytes)
+        self._is_fine_tune = is_fine_tune(self.plain)
+        self._variants = variants(scenario, self.plain, self.kept, reach)
+        self._as_run: dict[Hashable, Variant | None] = {}
         self.refusal: ScenarioError | None = None  # the first conflict with the scenario's other keys
         self._software: dict[tuple[Any, ...], tuple[str, int] | None] = {}
 
@@ -62,21 +72,45 @@ class Space:
                 raise limits.SEARCHED_LAYERS.refusal(
                     math.inf, "", "keep some of the layout's keys as they are"
                 )
-        for choice in itertools.chain.from_iterable(itertools.starmap(self._on_mesh, axes.items())):
+        choices: Iterable[Choice] = itertools.chain.from_iterable(
+            itertools.starmap(self._on_mesh, axes.items())
+        )
+        if self._is_fine_tune:
+            choices = dict.fromkeys(filter(None, map(self._for_the_trainer, choices)))
+        for choice in choices:
             if software := self._software_for(choice):
                 choice = choice._replace(framework=software[0])
                 if can_run(choice, software[1], self._layers - 2, kept):
                     yield choice
 
+    def _for_the_trainer(self, choice: Choice) -> Choice | None:
+        """With the keys that the user's trainer would force; None if it cannot run this."""
+        keys = dict(choice.variant)
+        offloads = any(
+            keys.get(key, value_at(self.plain, key))
+            for key in ("training.offload", "training.offload_weights")
+        )
+        levels = shardings(keys.get(FRAMEWORK, self.plain.software.framework), self.gpus, offloads=offloads)
+        if "sync.sharding" not in self.kept and choice.sharding not in levels:
+            return None
+        key = choice.variant, choice.sharding, choice.shard_group, choice.recompute, choice.micro_batches > 1
+        if key not in self._as_run:
+            asked = sketched(choice, self.scenario)
+            run = as_the_trainer_runs(asked)
+            forced = {name: new for name, _, new in differences(asked, run)} if run else {}
+            self._as_run[key] = tuple((keys | forced).items()) if run else None
+        return None if (variant := self._as_run[key]) is None else choice._replace(variant=variant)
+
     def _options(self, key: str, usual: Iterable[Any]) -> list[Any]:
         return [self.kept[key]] if key in self.kept else list(usual)
 
     def _meshes(self) -> Iterator[Mesh]:
-        tensors, contexts, experts = self._degrees()
+        tensors, contexts, experts = ([1], [1], [1]) if self._is_fine_tune else self._degrees()
+        deepest = 1 if self._is_fine_tune else self._layers
         for tensor, context, pipeline, expert in itertools.product(
             self._options("parallel.tensor", tensors),
             self._options("parallel.context", contexts),
-            self._options("parallel.pipeline", (one for one in divisors(self.gpus) if one <= self._layers)),
+            self._options("parallel.pipeline", (one for one in divisors(self.gpus) if one <= deepest)),
             self._options("parallel.expert", experts),
         ):
             data, spare = divmod(self.gpus, tensor * context * pipeline)
@@ -103,21 +137,25 @@ class Space:
         tensor, context, pipeline, _ = mesh
         data = self.gpus // (tensor * context * pipeline)
         batch = self.global_batch // data
-        recomputes = [one for one in get_args(Recompute) if one != "selective" or one in self.model.features]
+        is_selective = "selective" in self.model.features and not self._is_fine_tune
+        recomputes = [one for one in get_args(Recompute) if one != "selective" or is_selective]
         return (
             [size for size in self._options("training.micro_batch", divisors(batch)) if batch % size == 0],
             list(self._schedules(pipeline)),
             self._sequences(tensor),
             self._options("training.recompute", recomputes),
             list(self._syncs(mesh, data)),
+            self._variants,
         )
 
     def _on_mesh(self, mesh: Mesh, axes: Axes) -> Iterator[Choice]:
         data = self.gpus // math.prod(mesh[:3])
         batch = self.global_batch // data
-        for micro_batch, schedule, sequence, recompute, sync in itertools.product(*axes):
+        for micro_batch, schedule, sequence, recompute, sync, variant in itertools.product(*axes):
             keys = *mesh, micro_batch, *schedule, sequence, recompute, *sync
-            yield Choice._make((*keys, data, batch // micro_batch, "other"))  # its framework comes later
+            yield Choice._make(
+                (*keys, data, batch // micro_batch, "other", variant)
+            )  # its framework comes later
 
     def _schedules(self, pipeline: int) -> Iterator[tuple[Any, int]]:
         """With their virtual stages: two, or as many as deal out the blocks or all the layers evenly."""
@@ -151,10 +189,10 @@ class Space:
         levels = [one for one in get_args(Sharding) if one != "zero2" or pipeline == 1]
         groups = [one for one in divisors(data)[1:-1] if one * lockstep % self._node_gpus == 0]
         expert_span = mesh[3] * (mesh[0] if data * mesh[1] % mesh[3] == 0 else 1)  # with its tensor ranks
-        served = self._is_small and math.prod(mesh) == 1 and nodes > 1
+        served = self._is_small and math.prod(mesh) == 1 and nodes > 1 and not self._is_fine_tune
         for kind, sharding in itertools.product(
             self._options("sync.kind", ["allreduce", "ps"] if served else ["allreduce"]),
-            self._options("sync.sharding", levels if data * mesh[1] > 1 else ["none"]),
+            self._options("sync.sharding", levels if data * mesh[1] > 1 or self._is_fine_tune else ["none"]),
         ):
             hybrid = sharding in ("zero2", "zero3") and pipeline == 1
             sizes = self._options("sync.shard_group", [None, *groups] if hybrid else [None])
@@ -175,6 +213,7 @@ class Space:
             choice.expert > 1,
             choice.kind,
             choice.sharding,
+            choice.variant,
         )
         if key not in self._software:
             try:

@@ -1,11 +1,11 @@
 """What is doubtful about a winner and which layouts are free of it, or why there is no winner."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from simdist.errors import LayoutError, Problem, ScenarioError
-from simdist.formatting import format_size
+from simdist.formatting import format_number, format_size
 from simdist.job.memory import MemoryUse
 from simdist.models.convnet import ConvNet
 from simdist.prediction.baselines.fit import BaselineFit
@@ -14,8 +14,9 @@ from simdist.studies.explain.case import Case, Remedy
 from simdist.studies.explain.memory_remedies import memory_remedies_for
 from simdist.studies.search.branch_and_bound import Ranking, timed_frameworks
 from simdist.studies.search.choice import Choice, sketched
-from simdist.studies.search.ranked_layout import RankedLayout, layout_in_words
+from simdist.studies.search.ranked_layout import LEAST_SPARE, RankedLayout, layout_in_words
 from simdist.studies.search.space import Space
+from simdist.studies.search.stack import is_fine_tune
 
 CONTEXT_DOUBT = "simdist may be optimistic about context parallelism, which few published runs check"
 
@@ -50,6 +51,8 @@ def search_warnings(ranking: Ranking, winner: RankedLayout) -> Iterator[str]:
             f"The layout is not proved best: the search stopped after {ranking.simulations:,} simulations "
             "for one result. `simdist search --simulations N` goes further."
         )
+    if changed := {key: value for key, value in space.reach.mathematics if value is not None}:
+        yield f"Nothing fits as the job is trained now, so this changes the mathematics: {in_keys(changed)}."
     if timed := _ported_from(ranking, winner):
         yield (
             f"The baselines were timed in {timed}, and this layout is for {layout['framework']}. It means "
@@ -64,14 +67,13 @@ def search_warnings(ranking: Ranking, winner: RankedLayout) -> Iterator[str]:
 
 def _ported_from(ranking: Ranking, winner: RankedLayout) -> str | None:
     timed = timed_frameworks(ranking.jobs.fit)
-    return timed[0] if timed and winner.layout()["framework"] not in timed else None
+    has_moved = winner.layout()["framework"] not in timed and not is_fine_tune(ranking.space.plain)
+    return timed[0] if timed and has_moved else None
 
 
 def _unported(ranking: Ranking) -> RankedLayout | None:
-    """A search of its own, since a framework is offered more layouts when it is named."""
+    """A search of its own, in the framework that was timed."""
     space, fit = ranking.space, ranking.jobs.fit
-    if space.scenario.software.framework:  # whoever names another framework means to move
-        return None
     try:
         named = override(space.scenario, {"software.framework": timed_frameworks(fit)[0]})
         return Ranking(Space(named, space.kept), fit, ranking.simulations).pick()
@@ -111,10 +113,12 @@ def _how_near(case: Case) -> str:
     """By how much the layout misses, and which settings beyond the search's reach would make it fit."""
     memory = MemoryUse.of(case.job)
     sizes, what = (memory.needed_bytes, memory.capacity_bytes), "GPU"
-    if not memory.overfills_gpu:
+    if memory.overfills_host and not memory.overfills_gpu:
         sizes, what = (memory.host_bytes, memory.host_capacity_bytes or 0), "host"
     needed, capacity = (format_size(size, binary=True) for size in sizes)
     miss = f"The nearest ({layout_in_words(case.filled)}) needs {needed} of a {what}'s {capacity}"
+    if not memory.is_too_large:
+        return f"{miss}, and a run that leaves less than {LEAST_SPARE:.0%} slows down or fails"
     ways = sorted(memory_remedies_for(case, keep_layout=True), key=lambda one: one.kind != "setting")
     return (
         f"{miss}. It would fit with {'; or with '.join(_in_keys(case, one) for one in ways)}"
@@ -123,9 +127,23 @@ def _how_near(case: Case) -> str:
     )
 
 
+def other_stack_in_words(winner: RankedLayout, other: RankedLayout) -> str:
+    """How much a port to Megatron-LM would gain, and how to search there."""
+    return (
+        f"Ported to Megatron-LM, the job would be {format_number(winner.step_s / other.step_s)}× as fast; "
+        "to search there, set software.framework=megatron and software.model_code=native"
+    )
+
+
+def in_keys(changes: Mapping[str, Any]) -> str:
+    """As they would follow `--set`."""
+    return " and ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+
+
 def _in_keys(case: Case, remedy: Remedy) -> str:
-    keys = " and ".join(f"{key}={str(value).lower()}" for key, value in case.needed(remedy.changes).items())
-    return keys + ", which changes the mathematics" * (remedy.kind == "mathematics")
+    return in_keys(case.needed(remedy.changes)) + ", which changes the mathematics" * (
+        remedy.kind == "mathematics"
+    )
 
 
 def _nearest_miss(ranking: Ranking) -> Choice | None:

@@ -89,7 +89,14 @@ def screen(choices: Iterable[Choice], jobs: LayoutJobs) -> Iterator[Screened]:
                     continue
                 pace = paces[choice.framework] = paces.get(choice.framework) or _least_pace(job)
                 layers = _Layers(Wires(job, jobs.networks(job.cluster)), pace)
-            key = choice[:4], choice.sharding, choice.shard_group, choice.kind, choice.framework
+            key = (
+                choice[:4],
+                choice.sharding,
+                choice.shard_group,
+                choice.kind,
+                choice.framework,
+                choice.variant,
+            )
             held[key] = held.get(key) or layers.held(choice)
             needed = needed_bytes(
                 layers.least_bytes(choice, held[key]), layers.job.gpu, layers.job.layout.gpus
@@ -104,7 +111,14 @@ def _what_layers_depend_on(choice: Choice, scenario: Scenario) -> Hashable:
     stage_gpus, schedule = choice.tensor * choice.context * choice.data, SCHEDULES[choice.schedule]
     return (
         (choice.tensor, choice.context, choice.expert, stage_gpus % (choice.expert * choice.tensor) == 0),
-        (choice.micro_batch, choice.sequence, choice.recompute, choice.framework, choice.kind),
+        (
+            choice.micro_batch,
+            choice.sequence,
+            choice.recompute,
+            choice.framework,
+            choice.kind,
+            choice.variant,
+        ),
         (choice.sharding, choice.pipeline > 1, choice.data > 1),
         scenario.training.recompute_layers and (choice.pipeline, choice.virtual_stages, choice.schedule),
         (schedule.splits_backward, schedule.overlaps_steps),

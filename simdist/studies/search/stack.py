@@ -1,0 +1,99 @@
+"""The user's stack, which a search stays inside: what may vary in it beside the layout, and in what order."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from simdist.scenario.keys import value_at
+from simdist.scenario.schema import Scenario, Sharding
+
+Variant = tuple[tuple[str, Any], ...]  # dotted keys, and their values
+
+FRAMEWORK = "software.framework"
+_FUSED = "software.fused_loss", "software.fused_kernels"
+_OFFLOADED = "training.offload", "training.offload_weights", "training.offload_activations"
+STACK_KEYS = (FRAMEWORK, *_FUSED, *_OFFLOADED, "sync.keep_gradients")
+MATHEMATICS_KEYS = "training.optimizer", "training.lora_rank", "training.base_weights"
+
+# The levels that Hugging Face's trainers reach through each library.
+_SHARDINGS: dict[str, tuple[Sharding, ...]] = {
+    "pytorch": ("none", "zero2", "zero3"),
+    "deepspeed": ("zero1", "zero2", "zero3"),
+}
+_OF_ONE_LIBRARY = "sync.bucket", "sync.overlap", "sync.prefetch", "sync.every_pass"
+_USUAL_LORA_RANK = 16
+
+
+class Reach(NamedTuple):
+    """How far a search goes to make a job fit."""
+
+    offloads: bool = False
+    mathematics: Variant = ()  # that it changes
+
+
+def is_fine_tune(filled: Scenario) -> bool:
+    """Whether it runs Hugging Face's code, which trainers replicate and shard but do not split."""
+    return filled.software.model_code == "transformers"
+
+
+def names_framework(scenario: Scenario) -> bool:
+    """Whether its user chose one."""
+    return scenario.software.framework is not None and not scenario.has_kept(FRAMEWORK)
+
+
+def variants(written: Scenario, filled: Scenario, kept: Collection[str], reach: Reach) -> list[Variant]:
+    """`filled` is the job without its layout. One that shows no stack at all may have any framework."""
+    if not is_fine_tune(filled):
+        shows_stack = not names_framework(written) and (written.baselines or written.training.lora_rank)
+        return [((FRAMEWORK, filled.software.framework),) * bool(shows_stack)]
+
+    def options(keys: tuple[str, ...], *values: tuple[Any, ...]) -> list[dict[str, Any]]:
+        return [
+            {
+                key: value
+                for key, value in zip(keys, one, strict=True)
+                if key not in kept and value != value_at(filled, key)
+            }
+            for one in values
+        ]
+
+    own = filled.software.framework
+    is_free = own in _SHARDINGS and FRAMEWORK not in kept and not names_framework(written)
+    others = [
+        {FRAMEWORK: name, **dict.fromkeys(_OF_ONE_LIBRARY)} for name in _SHARDINGS if is_free and name != own
+    ]
+    offloaded = [(True, False), (True, True), (False, False)] if reach.offloads else []
+    axes = (
+        [{}, *others],
+        [{}, *options(_FUSED, (True, True), (True, False))],
+        _offloading(kept, [(*both, too) for both in offloaded for too in (False, True) if any((*both, too))]),
+        [{} if "sync.keep_gradients" in kept else {"sync.keep_gradients": None}],
+    )
+    joined = (tuple(item for part in parts for item in part.items()) for parts in itertools.product(*axes))
+    return [(*one, *reach.mathematics) for one in dict.fromkeys(joined)]
+
+
+def shardings(framework: str, gpus: int, *, offloads: bool) -> tuple[Sharding, ...]:
+    """Those worth trying for a fine-tune. One GPU has nothing to shard, but offloads only by sharding."""
+    levels = _SHARDINGS.get(framework, ("none",))
+    return tuple(one for one in levels if (one != "none" if offloads else gpus > 1 or one == "none"))
+
+
+def other_mathematics(filled: Scenario) -> Iterator[Variant]:
+    """Ways in which a fine-tune needs less memory by training differently, from the mildest on."""
+    training = filled.training
+    if not is_fine_tune(filled) or training.quantized:
+        return
+    adapters: Variant = ()
+    if not training.lora_rank:
+        if training.optimizer == "adam":
+            yield (("training.optimizer", "adam-8bit"),)
+        yield (adapters := (("training.lora_rank", _USUAL_LORA_RANK), ("training.master_weights", None)))
+    yield (*adapters, ("training.base_weights", "nf4"))
+
+
+def _offloading(kept: Collection[str], choices: list[tuple[bool, ...]]) -> list[dict[str, Any]]:
+    return [
+        {key: value or None for key, value in zip(_OFFLOADED, one, strict=True) if key not in kept}
+        for one in choices or [(False,) * len(_OFFLOADED)]
+    ]
