@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from simdist.formatting import format_size
+
 JOB = """\
 name: "[bold]tiny"
 model: {layers: 4, hidden: 2048, heads: 1, vocab: 4000}
@@ -40,8 +42,8 @@ def test_a_winner_with_little_room_is_flagged(simdist):
     needed = json.loads(simdist("search job.yaml --json").stdout)["layouts"][0]["prediction"][
         "memory_needed_bytes"
     ]
-    shown = simdist(f"search job.yaml --set cluster.gpu.memory_gib={needed / 2**30 + 0.01}").stdout
-    assert "10.2 MiB" in shown
+    shown = simdist(f"search job.yaml --set cluster.gpu.memory_gib={needed / 2**30 / 0.95}").stdout
+    assert format_size(needed / 0.95 - needed, binary=True) in shown
 
 
 def test_when_nothing_fits_nothing_is_written(simdist):

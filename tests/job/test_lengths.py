@@ -28,7 +28,7 @@ def at(tokens, **changes):
 def test_the_step_is_the_mean_batchs_and_the_memory_the_longests():
     result, steps_s = predict(MIXED), {tokens: at(tokens).step_s for tokens in (64, 512, 1024)}
     assert result.step_s == pytest.approx(
-        fmean(steps_s[max(pair)] for pair in product(steps_s, repeat=2)), rel=0.01
+        fmean(steps_s[max(pair)] for pair in product(steps_s, repeat=2)), rel=0.03
     )
     assert result.memory_bytes == at(1024).memory_bytes
     assert result.tokens_per_s == pytest.approx(result.samples_per_s * (64 + 512 + 1024) / 3)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from simdist import ScenarioError, override, plan, predict
+from simdist.formatting import format_size
 
 SMALL = {
     "model": "resnet50",
@@ -153,13 +154,13 @@ def test_a_layout_with_little_memory_to_spare_is_priced_with_room_and_safe_only_
         return plan(job | {"run.samples": "1B", "plan": {"gpus": [1], **changes}}, workers=1)
 
     free = on(80).recommended
-    full_gib, deadline = free.prediction.memory_needed_bytes / 2**30 + 0.01, f"{free.days.high * 1.01} days"
+    full_gib, deadline = free.prediction.memory_needed_bytes / 2**30 / 0.95, f"{free.days.high * 1.01} days"
     tight = on(full_gib, deadline=deadline)
     (row,), roomy = tight.to_rows(), tight.recommended.with_room
     assert "full recomputation" in roomy.layout and roomy.cost.expected > 1.2 * free.cost.expected
     assert (row["little_spare_memory"], row["roomy_cost"]) == (True, roomy.cost.expected)
     assert (row["deadline_outlook"], tight.cheapest_safe) == ("likely", None)
-    assert "10.2 MiB" in said(tight)
+    assert format_size(0.05 * full_gib * 2**30, binary=True) in said(tight)
     assert f" {roomy.cost.expected:,.0f} (" in said(tight)
     assert on(full_gib, deadline="1 year").to_rows()[0]["deadline_outlook"] == "safe"
     assert on(full_gib, deadline="1 year", layout="written").to_rows()[0]["deadline_outlook"] == "likely"

@@ -142,9 +142,8 @@ def test_a_winner_in_another_framework_than_the_baselines_says_so():
         "model": {"layers": 2, "hidden": 4096, "vocab": 4000},
         "training": {"micro_batch": 1, "seq_len": 128},
     }
-    result = simdist.search(
-        job | {"baselines": [{"step_s": 1.2 * simdist.predict(job).step_s}]}, top=1, workers=1
-    )
+    timed = job | {"baselines": [{"step_s": 1.2 * simdist.predict(job).step_s}]}
+    result = simdist.search(override(timed, {"software.framework": "megatron"}), top=1, workers=1)
     assert "pytorch" in result.warnings[0] and "megatron" in result.warnings[0]
     assert "framework: megatron" in result.winner.to_yaml()
     assert result.alternatives.unported.layout()["framework"] == "pytorch"
@@ -251,7 +250,7 @@ def test_the_winner_loads_again_with_its_baselines_unchanged(tmp_path):
 def test_a_winner_that_barely_fits_comes_with_the_fastest_that_has_room():
     job = {"model": "resnet50", "cluster": {"gpu": gpu(40)}, "training": {"micro_batch": 256}}
     needed = simdist.search(job, top=1, workers=1).winner.prediction.memory_needed_bytes
-    scenario = override(job, {"cluster.gpu": gpu(needed / 2**30 + 0.01)})
+    scenario = override(job, {"cluster.gpu": gpu(needed / 2**30 / 0.95)})
     result = simdist.search(scenario, top=1, workers=1)
     roomy = {choice: one for choice, one in fitting(scenario).items() if not one.has_little_spare}
     assert result.winner.has_little_spare

@@ -142,10 +142,10 @@ def search(
         fit = fit_baselines(loaded)
         searcher = Searcher(loaded, fit, keep, simulations, running, progress)
         ranking = searcher.ranking()
-        if not ranking.pick():
+        if not (layouts := ranking.best(top)):
             ranking = searcher.with_other_mathematics(ranking) or ranking
+            layouts = ranking.best(top)
         space = ranking.space
-        layouts = ranking.best(top)
         kinds = {one.layout()["sync"] for one in layouts}
         rival = ranking.pick(lambda choice: choice.kind not in kinds) if layouts else None
         instead = alternatives(ranking, layouts[0]) if layouts else Alternatives()

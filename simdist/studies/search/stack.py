@@ -76,7 +76,7 @@ def variants(written: Scenario, filled: Scenario, kept: Collection[str], reach: 
 def shardings(framework: str, gpus: int, *, offloads: bool) -> tuple[Sharding, ...]:
     """Those worth trying for a fine-tune. One GPU has nothing to shard, but offloads only by sharding."""
     levels = _SHARDINGS.get(framework, ("none",))
-    return tuple(one for one in levels if (one != "none" if offloads else gpus > 1 or one == "none"))
+    return tuple(one for one in levels if one != "none") if offloads else levels if gpus > 1 else levels[:1]
 
 
 def other_mathematics(filled: Scenario) -> Iterator[Variant]:
