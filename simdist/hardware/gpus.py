@@ -4,6 +4,7 @@ import csv
 import math
 import re
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -11,13 +12,20 @@ from typing import Any, NamedTuple
 
 from simdist.errors import Problem, ScenarioError, suggest
 from simdist.formatting import letters
-from simdist.scenario.schema import Datasheet, Generation, InterconnectKind, NetworkKind, Precision
+from simdist.scenario.schema import (
+    USUAL_GPUS_PER_NODE,
+    Datasheet,
+    Generation,
+    InterconnectKind,
+    NetworkKind,
+    Precision,
+)
 
 _MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
 
 _LEAST_TENSOR_OVER_FP32 = 4  # in 16 bits, on any die that has tensor cores
 _SPEED_OVER_FP16 = {"tf32": 0.5, "fp16": 1.0, "bf16": 1.0, "fp8": 2.0}
-_BRANDS = re.compile(r"\b(nvidia|tesla|geforce|amd|instinct|generation|hbm\d?e?)\b")
+_BRANDS = re.compile(r"\b(nvidia|tesla|geforce|amd|radeon|instinct|generation|oam|vf|hbm\d?e?)\b")
 _VARIANT = re.compile(r"(?<![a-z0-9])(?:(\d{1,4}) ?gi?b?|(sxm|pcie)\d?)\b")
 
 
@@ -32,6 +40,7 @@ class GenerationFeatures(NamedTuple):
     link_bytes_per_s: float = 0.0  # of one NVLink, for cards whose bridges are an extra and have no rating
     graphics_nvlinks: int = 0  # a card with no more than these is a graphics card, whose links are narrower
     graphics_link_bytes_per_s: float = 0.0
+    typical: Sequence[str] = ()  # the GPUs that stand for it, where a variant is faster than they are
 
 
 class Tuning(NamedTuple):
@@ -56,15 +65,18 @@ class Gpu:
     fp16_flops: float | None
     bf16_flops: float | None
     fp8_flops: float | None
+    fp4_flops: float | None
     modest_fp16: bool | None  # see `has_modest_fp16`; None if only a user's figures tell
     sms: int
     pcie_gen: int
     nvlink_bytes_per_s: float | None  # or AMD's xGMI
     tdp_w: float | None
     usual_interconnect: InterconnectKind
+    usual_gpus_per_node: int
+    usual_domain: int | None  # the GPUs that NVLink joins across hosts, where it is sold in racks
     usual_network: NetworkKind
     usual_nic_bytes_per_s: float
-    usual_nics: int
+    usual_nics: int  # in a node of its usual size
     tunings: tuple[Tuning, ...] = ()
 
     @property
@@ -152,8 +164,8 @@ def find_gpu(gpu: str | Datasheet) -> Gpu:
         case [name]:
             return _from_row(_rows()[name])
         case []:
-            family = gpus_called(re.split(r"[\s_-]", gpu)[0])
-            hint = f"did you mean {' or '.join(family)}?" if family else suggest(gpu, _rows())
+            alike = gpus_like(gpu)
+            hint = f"did you mean {' or '.join(alike)}?" if alike else _spelling_hint(gpu)
             raise ScenarioError(Problem("cluster.gpu", f"unknown GPU {gpu!r}; {hint}"))
         case names:
             raise ScenarioError(
@@ -163,12 +175,14 @@ def find_gpu(gpu: str | Datasheet) -> Gpu:
 
 def gpus_called(name: str) -> list[str]:
     """The built-in GPUs that a name such as `V100`, `RTX 4090` or `NVIDIA A100-SXM4-80GB` may mean."""
+    words = " ".join(re.findall(r"[a-z0-9]+", name.lower()))
     if exact := [known for known in _rows() if letters(known) == letters(name)]:
         return exact
-    words = " ".join(re.findall(r"[a-z0-9]+", name.lower()))
+    if known := _other_names().get(letters(_BRANDS.sub("", words))):
+        return [known]
     # Drivers call the H100 module by its memory, which the card lacks, and only Maxwell's Titan X a GTX.
     words = re.sub(r"\bhbm3\b", "sxm", words).replace("gtx titan", "titan")
-    return [
+    variants = [
         known
         for known, row in _rows().items()
         if _family(words) in (_family(known), _family(known).removeprefix("rtx").removeprefix("gtx"))
@@ -177,19 +191,26 @@ def gpus_called(name: str) -> list[str]:
             for size, form in _VARIANT.findall(words)
         )
     ]
+    usual = _other_names().get(_family(words))
+    return [usual] if usual in variants else variants
+
+
+def gpus_like(name: str) -> list[str]:
+    """The built-in GPUs that a name may mean, or else those of a family that one of its words names."""
+    families = map(gpus_called, re.findall(r"\b[a-z]*\d+[a-z]?\b", name.lower().replace("_", " ")))
+    return gpus_called(name) or next(filter(None, families), [])
 
 
 def identify_gpu(name: str, memory_bytes: float | None, sms: int | None) -> str | None:
     """The built-in name of a device. A slice of a GPU, or a variant with other figures, has none."""
     words = re.findall(r"[a-z0-9]+", name.lower())
-    if not (memory_bytes and sms):
-        names = gpus_called(name)
-    else:  # the figures vouch for a name that also holds a board's number
+    names = called = gpus_called(name)
+    if memory_bytes and sms:  # the figures vouch for a name that also holds a board's number
         parts = {"".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
         names = [
             gpu.name
             for gpu in map(find_gpu, _rows())
-            if not parts.isdisjoint({_family(gpu.name), _family(gpu.name).removesuffix("gcd")})
+            if (_family(gpu.name).removesuffix("gcd") in parts or gpu.name in called)
             and ("nvl" in gpu.name) == ("nvl" in words)  # an NVL has a module's figures, but less power
             and not ("sxm" in gpu.name and "pcie" in words)
             and gpu.sms == sms
@@ -197,6 +218,8 @@ def identify_gpu(name: str, memory_bytes: float | None, sms: int | None) -> str 
         ]
         if len(names) > 1:  # a card says so in its name; a module may not
             names = [known for known in names if ("pcie" in known) == ("pcie" in words)]
+        if len(names) > 1:  # one name is part of another, as a card's is of its Max-Q's
+            names = [known for known in names if known in called]
     return names[0] if len(names) == 1 else None
 
 
@@ -210,16 +233,23 @@ def has_modest_fp16(fp16_rate: float | None, fp32_rate: float) -> bool:
 
 
 def typical_gpu(generation: str, has_nvlink: bool = True) -> Gpu:
-    """The generation's fastest built-in GPU, by preference one that is sold with NVLink, or one without.
+    """The GPU that stands for a generation, by preference one that is sold with NVLink, or one without.
 
-    A generation that has none gets that of the nearest one before it in `data/generations.toml`, or after it.
+    That is the fastest, unless `data/generations.toml` names others. A generation that has none gets that of
+    the nearest one before it in that file, or after it.
     """
     order = list(_generations())
 
-    def merit(gpu: Gpu) -> tuple[bool, int, bool, float]:
+    def merit(gpu: Gpu) -> tuple[bool, int, bool, bool, float]:
         age = order.index(generation) - order.index(gpu.generation)
         is_linked = not gpu.usual_interconnect.startswith("pcie")
-        return age >= 0, -abs(age), is_linked == has_nvlink, gpu.peak_flops("fp16")
+        return (
+            age >= 0,
+            -abs(age),
+            is_linked == has_nvlink,
+            gpu.name in gpu.features.typical,
+            gpu.peak_flops("fp16"),
+        )
 
     return max(map(find_gpu, _rows()), key=merit)
 
@@ -234,6 +264,22 @@ def _generations() -> dict[str, GenerationFeatures]:
 def _rows() -> dict[str, dict[str, str]]:
     table = (files("simdist.hardware") / "data" / "gpus.csv").read_text(encoding="utf-8")
     return {row["gpu"]: row for row in csv.DictReader(table.splitlines())}
+
+
+@cache
+def _other_names() -> dict[str, str]:
+    """The GPU that each name in the column `also_called` means. A family's name means its usual GPU."""
+    called = ((other, name) for name, row in _rows().items() for other in row["also_called"].split(";"))
+    return {letters(other): name for other, name in called if other}
+
+
+def _spelling_hint(name: str) -> str:
+    """Names that differ in their number are other GPUs, however alike they look, and so are not offered."""
+    numbers = re.findall(r"\d+", name)[:1]
+    alike = [known for known in _rows() if re.findall(r"\d+", known)[:1] == numbers]
+    if len(alike) == 1:
+        return f"did you mean {alike[0]}?"
+    return suggest(name, alike) if alike else "see `simdist list gpus`, or give its datasheet's figures"
 
 
 def _family(name: str) -> str:
@@ -282,12 +328,15 @@ def _from_row(row: dict[str, Any]) -> Gpu:
         fp16_flops=scaled("fp16_tflops", 1e12),
         bf16_flops=scaled("bf16_tflops", 1e12) or (scaled("fp16_tflops", 1e12) if has_bf16 else None),
         fp8_flops=scaled("fp8_tflops", 1e12),
+        fp4_flops=scaled("fp4_tflops", 1e12),
         modest_fp16=has_modest_fp16(float(row["fp16_tflops"] or 0), float(row["fp32_tflops"])),
         sms=int(row["sms"]),
         pcie_gen=int(row["pcie_gen"]),
         nvlink_bytes_per_s=scaled("nvlink_gbs_per_direction", 1e9),
         tdp_w=scaled("tdp_w", 1),
         usual_interconnect=row["interconnect"],
+        usual_gpus_per_node=int(row.get("gpus_per_node") or USUAL_GPUS_PER_NODE),
+        usual_domain=int(row["domain"]) if row.get("domain") else None,
         usual_network=row["network"],
         usual_nic_bytes_per_s=float(row["network_gbps"]) * 1e9 / 8,
         usual_nics=int(row["nics"]),

@@ -1,6 +1,5 @@
 """What a reader makes of a file, and the parts of it that several readers build alike."""
 
-import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from simdist.files.tables import csv_text
 from simdist.files.text import SourceFile
 from simdist.files.versions import PROFILE
 from simdist.formatting import shown
-from simdist.hardware.gpus import gpus_called, identify_gpu
+from simdist.hardware.gpus import gpus_like, identify_gpu
 from simdist.scenario.calibration import Calibration, MeasuredDevice
 from simdist.scenario.values import unmistakable
 
@@ -21,15 +20,6 @@ NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
 NETWORK_KIND, NICS, ACHIEVED = "cluster.network.kind", "cluster.network.nics", "cluster.network.achieved"
 
 _OFF = ("", "none", "false", "0", "0.0", "[]", "{}", "auto")
-
-# Variants, by the listed family that has the same chip. Their clocks, units or links differ.
-_SAME_CHIP = {
-    "a800": "a100",
-    "h800": "h100",
-    "l40": "l40s",
-    "gb200": "b200",
-    "mi250": "mi250x",
-}
 
 
 @dataclass(frozen=True)
@@ -87,7 +77,7 @@ def unsupported(tool: str, value_of: Callable[[str], object]) -> list[str]:
 
 def unlisted_gpu(name: str) -> str:
     """The warning for a GPU that is not built in, which names the nearest that are."""
-    nearest = " or ".join(_nearest(name.lower()))
+    nearest = " or ".join(gpus_like(name))
     choice = f"the nearest ({nearest})" if nearest else "one of `simdist list gpus`"
     return (
         f"Its GPU, {shown(name)}, is no single built-in one. Name {choice} with "
@@ -134,9 +124,3 @@ def profile_text(rows: Sequence[Mapping[str, object]]) -> str:
 @cache
 def _table() -> dict[str, Any]:
     return tomllib.loads((files("simdist.importing") / "unsupported.toml").read_text(encoding="utf-8"))
-
-
-def _nearest(name: str) -> list[str]:
-    words = [_SAME_CHIP.get(word, word) for word in re.findall(r"[a-z0-9]+", name)]
-    families = (gpus_called(word) for word in words if re.fullmatch(r"[a-z]+\d+[a-z]?", word))
-    return gpus_called(" ".join(words)) or next(filter(None, families), [])

@@ -15,7 +15,6 @@ from simdist.job.notes import Notes, filled
 from simdist.scenario import limits
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import (
-    USUAL_GPUS_PER_NODE,
     Cluster,
     Datasheet,
     Interconnect,
@@ -41,7 +40,7 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     measured_size = max((curve.ranks_per_node for curve in measured.curves), default=None)
     matrix = wiring.matrix_of(cluster.interconnect)
     known_size = matrix.gpus if matrix else measured_size
-    size = cluster.gpus_per_node or known_size or (1 if gpu.is_cpu else USUAL_GPUS_PER_NODE)
+    size = cluster.gpus_per_node or known_size or (1 if gpu.is_cpu else gpu.usual_gpus_per_node)
     limits.GPUS.check(cluster.nodes * size, "cluster.nodes")
     if cluster.gpus_per_node is None and not (cluster.preset or matrix or gpu.is_cpu):
         notes.assumed["cluster.gpus_per_node"] = str(size)
@@ -184,7 +183,7 @@ def _network_kind(given: Network, gpu: Gpu) -> NetworkKind:
 
 def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:
     kind = _network_kind(given, gpu)
-    usual_nics = math.ceil(gpu.usual_nics * min(size / USUAL_GPUS_PER_NODE, 1))
+    usual_nics = math.ceil(gpu.usual_nics * min(size / gpu.usual_gpus_per_node, 1))
     # Someone who gives a NIC's speed and no count means one NIC, and so does a rate measured over TCP.
     beside_fabric = bool(given.achieved) and kind == "ethernet" != gpu.usual_network
     nics = given.nics or (1 if given.bandwidth or beside_fabric else usual_nics)

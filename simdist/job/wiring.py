@@ -135,7 +135,7 @@ def nvlink_bytes_per_s(inside: Interconnect, gpu: Gpu) -> float:
 def with_kind_shown(given: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> Interconnect:
     """`given`, with the kind that the matrix shows. Only PCIe's generation is left for the user to say."""
     wiring = matrix.wiring(gpu.features.nvlinks)
-    kinds = [kind for kind, its in WIRINGS.items() if its == wiring] or ["pcie3", "pcie4", "pcie5"]
+    kinds = [kind for kind, its in WIRINGS.items() if its == wiring] or ["pcie3", "pcie4", "pcie5", "pcie6"]
     if wiring == "mesh" and matrix.gpus == 2:  # one pair looks the same however it is joined
         kinds = list(WIRINGS)
     if given.kind not in (None, *kinds):

@@ -41,7 +41,9 @@ Generation = Literal[
     "rtx-blackwell",
     "cdna",
 ]
-InterconnectKind = Literal["pcie3", "pcie4", "pcie5", "nvlink-bridge", "nvlink-mesh", "nvswitch", "xgmi"]
+InterconnectKind = Literal[
+    "pcie3", "pcie4", "pcie5", "pcie6", "nvlink-bridge", "nvlink-mesh", "nvswitch", "xgmi"
+]
 NetworkKind = Literal["ethernet", "infiniband", "roce", "efa", "omnipath", "slingshot"]
 TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
@@ -113,7 +115,7 @@ class Datasheet(Section):
     generation: Generation | None = None
     year: Count | None = None
     sms: Count | None = None
-    pcie_gen: Literal[3, 4, 5] | None = None
+    pcie_gen: Literal[3, 4, 5, 6] | None = None
     nvlink_gbs_per_direction: Positive | None = None
     tdp_w: Positive | None = None
 

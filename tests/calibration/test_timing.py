@@ -75,7 +75,7 @@ def test_a_gpu_that_another_job_holds_draws_a_warning(gpu, cuda):
     [
         ("NVIDIA H100 80GB HBM3", 132, 79.1, (9, 0), "h100-sxm", "hopper"),
         ("NVIDIA H100 PCIe", 114, 79.1, (9, 0), "h100-pcie", "hopper"),
-        ("NVIDIA H100 NVL", 132, 93.1, (9, 0), None, "hopper"),
+        ("NVIDIA H100 NVL", 132, 93.1, (9, 0), "h100-nvl", "hopper"),
         ("NVIDIA A100-SXM4-40GB", 108, 39.4, (8, 0), "a100-40gb-sxm", "ampere"),
         ("NVIDIA A100 80GB PCIe", 108, 79.2, (8, 0), "a100-80gb-pcie", "ampere"),
         ("NVIDIA A100-SXM4-80GB MIG 3g.40gb", 42, 39.3, (8, 0), None, "ampere"),

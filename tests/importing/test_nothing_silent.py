@@ -247,7 +247,7 @@ def test_a_stand_in_for_the_file_is_called_one(read, text, cause):
 
 @pytest.mark.parametrize(
     ("name", "choice"),
-    [("NVIDIA H800 PCIe", "(h100-pcie)"), ("NVIDIA H100 NVL", "h100-pcie"), ("Z9", "list gpus")],
+    [("NVIDIA H200 PCIe", "(h200-sxm)"), ("NVIDIA H100 CNX", "h100-pcie"), ("Z9", "list gpus")],
 )
 def test_an_unlisted_gpu_has_a_way_on(name, choice):
     assert choice in said(read_text(nccl(1, 4, 200).replace("NVIDIA H200", name)))

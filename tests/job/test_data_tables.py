@@ -27,8 +27,8 @@ bucket_bytes = 2e6
 tensor = 2025
 """
 NEW_GPU = (
-    "h100-nvl,hopper,2023,94,95830,3900,60,417.5,835,,1670,132,5,300,400,"
-    "nvlink-bridge,infiniband,200,2,a test\n"
+    "h900-nvl,hopper,2023,94,95830,3900,60,417.5,835,,1670,,132,5,300,400,"
+    "nvlink-bridge,,,infiniband,200,2,,a test\n"
 )
 EMPTIED = ("kepler", "ada")  # generations whose GPUs the copy lacks
 
@@ -69,15 +69,15 @@ def test_a_search_offers_only_what_a_new_framework_could_run_that_year(evaluate)
 
 
 def test_a_new_gpus_row_gives_its_name_figures_and_generation(evaluate):
-    result = evaluate(f"simdist.predict({JOB | {'cluster.gpu': 'NVIDIA H100 NVL'}}).to_dict()")
+    result = evaluate(f"simdist.predict({JOB | {'cluster.gpu': 'NVIDIA H900 NVL'}}).to_dict()")
     scenario = result["scenario"]
-    assert (scenario["cluster"]["gpu"], result["memory_capacity_bytes"]) == ("h100-nvl", 95830 * 2**20)
+    assert (scenario["cluster"]["gpu"], result["memory_capacity_bytes"]) == ("h900-nvl", 95830 * 2**20)
     assert scenario["cluster"]["interconnect"]["kind"] == "nvlink-bridge"
     assert (scenario["training"]["precision"], scenario["software"]["attention"]) == ("bf16", "flash3")
 
 
 def test_a_new_gpu_is_recognised_by_what_its_driver_says(evaluate):
-    assert evaluate("simdist.hardware.gpus.identify_gpu('NVIDIA H100 NVL', 100e9, 132)") == "h100-nvl"
+    assert evaluate("simdist.hardware.gpus.identify_gpu('NVIDIA H900 NVL', 100e9, 132)") == "h900-nvl"
 
 
 @pytest.mark.parametrize(("generation", "sms"), [("kepler", 24), ("ada", 108)])
