@@ -180,7 +180,7 @@ class Collectives:
 
     def _two_level(self, groups: Groups, size_bytes: float) -> Lowered:
         """Reduce-scatter in each node, all-reduce each part between nodes, and all-gather in each node."""
-        fitting, spare = divmod(self.fabric.node.spec.gpus, groups.stride)
+        fitting, spare = divmod(traffic.reach_of(self.fabric, self.transport.access), groups.stride)
         inner = Groups(1 if spare else math.gcd(groups.size, fitting), groups.stride)
         outer = Groups(groups.size // inner.size, inner.span)
         phases = (
@@ -192,8 +192,8 @@ class Collectives:
         return Lowered("two-level", messages, sum(phase.seconds for phase in phases))
 
     def _nodes_spanned(self, groups: Groups) -> int:
-        """By the ring that spans most."""
-        per_node = self.fabric.node.spec.gpus
+        """By the ring that spans most. To a collective, an NVLink domain is one node."""
+        per_node = traffic.reach_of(self.fabric, self.transport.access)
         starts = range(0, min(math.lcm(groups.span, per_node), self.fabric.spec.gpus), groups.span)
         offsets = {
             (start + ring) % per_node for start in starts for ring in range(min(groups.stride, per_node))

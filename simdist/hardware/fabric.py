@@ -1,5 +1,6 @@
 """A whole cluster: like nodes under leaf switches, with its links numbered in flat arrays."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -20,10 +21,16 @@ class ClusterSpec:
     latency_s: float = 0.0  # one way, between nodes
     nodes_per_leaf: int = 16
     oversubscription: float = 1.0
+    nodes_per_domain: int = 1  # that NVLink switches join, and that the job uses
 
     @property
     def gpus(self) -> int:
         return self.nodes * self.node.gpus
+
+    @property
+    def domain_gpus(self) -> int:
+        """How many consecutive GPUs reach one another without the network."""
+        return self.nodes_per_domain * self.node.gpus
 
     @property
     def has_network(self) -> bool:
@@ -36,7 +43,9 @@ class ClusterSpec:
     @property
     def sharing_gpus(self) -> int:
         """How many consecutive GPUs have a way out in common."""
-        return self.node.gpus * (self.nodes_per_leaf if self.has_thin_spine else 1)
+        return self.node.gpus * math.lcm(
+            self.nodes_per_leaf if self.has_thin_spine else 1, self.nodes_per_domain
+        )
 
 
 @dataclass(frozen=True)

@@ -92,15 +92,15 @@ class Node:
         same_island = source // PEER_ISLAND == target // PEER_ISLAND or spec.wiring == "switch"
         if access.peer_copies and spec.p2p and (same_island or not access.all_peers):
             if spec.wiring == "switch":
-                hops = itertools.pairwise((ends[0], ("nvswitch", 0), ends[1])) if source != target else ()
-                return _usage(_link(spec.nvlink_name, hop, spec.nvlink_bytes_per_s) for hop in hops)
+                legs = self.switch_copy(source, outward=True) | self.switch_copy(target, outward=False)
+                return legs if source != target else {}
             if spec.topology.pairs and self._mesh.joins(source, target):
                 return self._over_mesh(source, target)
             if self._socket(source) == self._socket(target):
                 return self._over_pcie(*ends)
         memory, weight = ("memory", self._socket(source)), 1 / spec.staged_efficiency
-        legs = self._over_pcie(ends[0], memory), self._over_pcie(memory, ends[1]), self.software(access)
-        return total(zip((weight, weight, 0.0 if access.peer_copies else 1.0), legs, strict=True))
+        staged = self._over_pcie(ends[0], memory), self._over_pcie(memory, ends[1]), self.software(access)
+        return total(zip((weight, weight, 0.0 if access.peer_copies else 1.0), staged, strict=True))
 
     def _ring(self, gpus: Sequence[int], access: Access, *, closed: bool) -> Usage:
         """Each GPU sending to the next. On a mesh, several rings share the work over all its links."""
@@ -111,6 +111,11 @@ class Node:
             share = len(hops) / len(gpus) / bytes_per_s
             return {link: link.bytes_per_s * share for link in map(self._nvlink, used)}
         return total((1.0, self.copy(source, target, access)) for source, target in hops)
+
+    def switch_copy(self, gpu: int, *, outward: bool) -> Usage:
+        """From a GPU to the NVLink switches, or back."""
+        hop = (("gpu", gpu), ("nvswitch", 0))[:: 1 if outward else -1]
+        return _usage([_link(self.spec.nvlink_name, (hop[0], hop[1]), self.spec.nvlink_bytes_per_s)])
 
     def host_copy(self, gpu: int, *, outward: bool) -> Usage:
         """From a GPU to host memory, or back."""

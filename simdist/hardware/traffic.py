@@ -72,6 +72,8 @@ def ring(
 
     A collective is `spread` over several rings, one for each NIC. Plain sends follow the order of the ranks.
     """
+    if _spans_hosts_in_domains(fabric, groups, access):
+        return _ring_in_domains(fabric, groups, access, local, network, spread=spread)
     node, member_of = fabric.node, groups.member_of(fabric.spec.gpus)
     on_nodes, remote, lanes = [], [np.empty(0, int)], 1
     for gpus, group, nodes in node_shares(member_of, node.spec.gpus):
@@ -102,6 +104,14 @@ def ring(
 
 def all_pairs(fabric: Fabric, groups: Groups, access: Access) -> Traffic:
     """Every rank sends an equal part of a byte straight to each rank of its ring, itself included."""
+    if _spans_hosts_in_domains(fabric, groups, access):
+        return _in_domains(
+            f"all pairs {groups}",
+            fabric,
+            groups,
+            access,
+            lambda near: ((near - 1) / groups.size, 1 - near / groups.size),
+        )
     node, member_of = fabric.node, groups.member_of(fabric.spec.gpus)
     on_nodes, remote = [], [np.empty(0, int)]
     for gpus, group, nodes in node_shares(member_of, node.spec.gpus):
@@ -138,13 +148,18 @@ def shift(fabric: Fabric, together: int, distance: int, access: Access) -> Traff
     listener_of = np.full(len(rank), NO_GROUP)
     listener_of[target] = member_of
     source_node, target_node = rank // size, target // size
+    reach = reach_of(fabric, access)
+    is_far = rank // reach != target // reach
     on_nodes = []
     for gpu in range(size):
         peer = (gpu + distance) % size
         group, here, there = member_of[gpu::size], source_node[gpu::size], target_node[gpu::size]
-        near, far = here == there, here != there
+        near, far = here == there, is_far[gpu::size]
         if near.any():
             on_nodes.append(Placed(node.copy(gpu, peer, access), group[near], here[near]))
+        if (switched := ~near & ~far).any():
+            on_nodes.append(Placed(node.switch_copy(gpu, outward=True), group[switched], here[switched]))
+            on_nodes.append(Placed(node.switch_copy(peer, outward=False), group[switched], there[switched]))
         if far.any():
             on_nodes.append(Placed(_send_out(node, gpu, access, distance), group[far], here[far]))
             on_nodes.append(Placed(node.network_copy(peer, access, outward=False), group[far], there[far]))
@@ -153,10 +168,69 @@ def shift(fabric: Fabric, together: int, distance: int, access: Access) -> Traff
         fabric,
         member_of,
         on_nodes,
-        member_of[source_node != target_node],
-        lambda: fabric.across_spine(member_of, source_node, target_node, 1.0),
+        member_of[is_far],
+        lambda: fabric.across_spine(member_of, source_node, target_node, is_far * 1.0),
         listener_of,
     )
+
+
+def reach_of(fabric: Fabric, access: Access) -> int:
+    """How many consecutive GPUs this transport joins without the network. Only NCCL's kind uses a domain."""
+    return fabric.spec.domain_gpus if access.peer_copies and access.gpu_direct else fabric.node.spec.gpus
+
+
+def _spans_hosts_in_domains(fabric: Fabric, groups: Groups, access: Access) -> bool:
+    size = fabric.node.spec.gpus
+    return reach_of(fabric, access) > size and size % groups.span != 0
+
+
+def _ring_in_domains(
+    fabric: Fabric, groups: Groups, access: Access, local: float, network: float, *, spread: bool
+) -> Traffic:
+    """A ring enters a domain at each of its members in turn, so each NIC carries an equal part."""
+
+    def loads(near: int) -> tuple[float, float]:
+        if near == groups.size:
+            return local, 0.0
+        return local * (1 - 1 / near), network / (near if spread else 1)
+
+    return _in_domains(f"ring {groups}", fabric, groups, access, loads)
+
+
+def _in_domains(
+    name: str, fabric: Fabric, groups: Groups, access: Access, loads: Callable[[int], tuple[float, float]]
+) -> Traffic:
+    """`loads` gives a rank's bytes over NVLink and over the network, by its ring's ranks in its domain."""
+    node, spec = fabric.node, fabric.spec
+    rank, member_of = np.arange(spec.gpus), groups.member_of(spec.gpus)
+    domain = rank // spec.domain_gpus
+    ring_and_domain = (member_of * groups.stride + rank % groups.stride) * (domain[-1] + 1) + domain
+    _, which, counts = np.unique(ring_and_domain, return_inverse=True, return_counts=True)
+    near, on_nodes = counts[which], []
+    for gpus, group, nodes in node_shares(member_of, node.spec.gpus):
+        nearby = near[np.add.outer(nodes * node.spec.gpus, gpus)]
+        for kind in np.unique(nearby, axis=0):
+            parts = [
+                part
+                for gpu, (switched, away) in zip(gpus, map(loads, kind.tolist()), strict=True)
+                for outward in (True, False)
+                for part in (
+                    (switched, node.switch_copy(gpu, outward=outward)),
+                    (away, node.network_copy(gpu, access, outward=outward)),
+                )
+            ]
+            alike = (nearby == kind).all(axis=1)
+            on_nodes.append(Placed(total(parts), group[alike], nodes[alike]))
+
+    def on_spine() -> list[Placed]:
+        away = np.array([loads(int(count))[1] for count in counts])[which]
+        onward = (
+            member_of * groups.span
+            + (rank % groups.span + max(spec.domain_gpus, groups.stride)) % groups.span
+        )
+        return fabric.across_spine(member_of, rank // node.spec.gpus, onward // node.spec.gpus, away)
+
+    return Traffic(f"{name} in domains", fabric, member_of, on_nodes, member_of[near < groups.size], on_spine)
 
 
 def per_node(fabric: Fabric, group_of: Ints, usage: Callable[[range], Usage]) -> list[Placed]:

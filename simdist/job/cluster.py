@@ -5,7 +5,7 @@ from functools import cache
 
 from simdist.cost.constants import constants
 from simdist.cost.transports import STANDARD_MTU
-from simdist.formatting import format_rate
+from simdist.formatting import counted, format_rate
 from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
 from simdist.hardware.presets import find_preset
 from simdist.hardware.topology import Matrix
@@ -111,7 +111,7 @@ def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
     """Another kind of interconnect, or another network, does not inherit the preset's rate."""
     inside, network = dict(preset.interconnect), dict(preset.network)
     if cluster.interconnect.kind not in (None, preset.interconnect.kind):
-        del inside["bandwidth"]
+        del inside["bandwidth"], inside["domain"]
     is_measured_on_another = cluster.calibration and cluster.network.kind not in (None, preset.network.kind)
     if is_measured_on_another or is_another_network(cluster.network, preset.network.kind):
         del network["bandwidth"], network["nics"]
@@ -146,6 +146,11 @@ def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -
         notes.refuse("cluster.interconnect.kind", cause)
     if not on_nvlink and int(kind[-1]) > gpu.pcie_gen and not gpu.is_cpu:
         notes.warn(f"{gpu.name} is a PCIe {gpu.pcie_gen} device; it is simulated on {kind} as asked.")
+    if given.domain and (kind != "nvswitch" or given.domain < size):
+        cause = (
+            f"a domain joins whole nodes by NVLink switches, and these have {counted(size, 'GPU')} on {kind}"
+        )
+        notes.refuse("cluster.interconnect.domain", cause)
     p2p = on_nvlink or not gpu.refuses_peer_copies
     return filled(given, kind=kind, p2p=p2p, lanes=16, **_usual_counts(size))
 

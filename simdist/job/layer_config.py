@@ -2,6 +2,7 @@
 
 from simdist.job.defaults import CompletedScenario
 from simdist.job.stack import code_of, make_numerics, uses_fsdp
+from simdist.job.wiring import domain_gpus
 from simdist.models.layer import LayerConfig
 from simdist.scenario.lora_targets import targets_of
 
@@ -44,6 +45,6 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
 
 
 def _dispatch_nodes(completed: CompletedScenario) -> int:
-    layout, node_gpus = completed.layout, completed.scenario.cluster.gpus_per_node or 1
+    layout, node_gpus = completed.layout, domain_gpus(completed.scenario.cluster, completed.layout.together)
     nodes = min(-(-layout.groups("expert").span // node_gpus), layout.expert)
     return nodes if completed.scenario.software.expert_dispatch == "deepep" else 1

@@ -1,5 +1,6 @@
 """The degrees of parallelism, and the batch that they divide."""
 
+import math
 from dataclasses import dataclass
 
 from simdist.errors import LayoutError, Problem, ScenarioError
@@ -63,6 +64,11 @@ class Layout:
     def expert_tensor(self) -> int:
         """Experts are split by tensor only where the stage has GPUs for both."""
         return self.tensor if self.split_experts and self.stage_gpus % (self.expert * self.tensor) == 0 else 1
+
+    @property
+    def together(self) -> int:
+        """The consecutive ranks that meet inside every layer."""
+        return math.lcm(self.lockstep, self.groups("expert").span)
 
     def position(self, stage: int) -> StagePosition:
         """Of a stage, for its schedule."""

@@ -80,7 +80,7 @@ def resolve(given: Scenario) -> Resolved:
     layers = completed.architecture.layers(config)
     fitted = software_costs(scenario, gpu, traits, notes)
     timer = make_layer_timer(completed, config, numerics, fitted, notes)
-    cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario))
+    cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario), layout.together)
     medium = medium_of(scenario.cluster, gpu)
     model_transport = make_transport(usual_transport(gpu), medium)
     training, architecture = scenario.training, completed.architecture

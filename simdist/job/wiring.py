@@ -44,8 +44,11 @@ WIRINGS: dict[InterconnectKind | None, Wiring] = {
 }
 
 
-def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSpec:
-    """A filled cluster's wiring and payload rates, with `server_nodes` dedicated servers beside it."""
+def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0, together: int = 1) -> ClusterSpec:
+    """A filled cluster's wiring and payload rates, with `server_nodes` dedicated servers beside it.
+
+    Its job has groups of so many GPUs that should stay `together` in an NVLink domain.
+    """
     inside, network = cluster.interconnect, cluster.network
     assert inside.lanes
     topology = _topology_of(cluster, gpu)
@@ -82,8 +85,30 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
     )
     latency_s = network.latency or 0.0
     return ClusterSpec(
-        node, cluster.nodes, server_nodes, latency_s, network.nodes_per_leaf, network.oversubscription
+        node,
+        cluster.nodes,
+        server_nodes,
+        latency_s,
+        network.nodes_per_leaf,
+        network.oversubscription,
+        _nodes_per_domain(cluster, together),
     )
+
+
+def domain_gpus(cluster: Cluster, together: int) -> int:
+    """Those that a job uses of each NVLink domain, or without one, of each node."""
+    return _nodes_per_domain(cluster, together) * (cluster.gpus_per_node or 1)
+
+
+def _nodes_per_domain(cluster: Cluster, together: int) -> int:
+    """A job fills its racks if that cuts no group and leaves none part empty. Otherwise it uses 64 of 72."""
+    size, domain = cluster.gpus_per_node or 1, cluster.interconnect.domain
+    if not domain or not cluster.interconnect.p2p:
+        return 1
+    most = domain // size
+    if cluster.nodes <= most or (cluster.nodes % most == 0 and most * size % together == 0):
+        return min(cluster.nodes, most) or 1
+    return 1 << most.bit_length() >> 1 or 1
 
 
 def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:

@@ -126,6 +126,7 @@ class Interconnect(Section):
     p2p: StrictBool | None = None
     topology: str | None = None
     lanes: Literal[1, 2, 4, 8, 16] | None = None
+    domain: Count | None = None
     gpus_per_switch: Count | None = None
     gpus_per_socket: Count | None = None
 
@@ -176,6 +177,7 @@ class Software(Section):
     fused_optimizer: StrictBool | None = None
     keeps_outputs: StrictBool | None = None
     expert_dispatch: Literal["alltoall", "deepep"] | None = None
+    cuda_graphs: StrictBool = False
     launcher: Literal["per-gpu", "per-node", "per-job"] | None = None
 
 
@@ -189,6 +191,7 @@ class Training(Section):
     lengths: Annotated[tuple[Count, ...], Field(min_length=1)] | str | None = None  # or a file of them
     packing: StrictBool = False
     objective: Literal["plain", "dpo", "pairs"] = "plain"
+    expert_imbalance: Annotated[float, Field(ge=1, le=1000)] | None = None
     lora_rank: Count | None = None
     lora_targets: Annotated[str, AfterValidator(standard_spelling)] | None = None
     lora_dropout: Share = 0.0
@@ -232,6 +235,7 @@ class Parallel(Section):
     virtual_stages: Count | None = None
     sequence: StrictBool | None = None
     tensor_overlap: StrictBool = False
+    expert_overlap: StrictBool = False
 
 
 class Compression(Section):
