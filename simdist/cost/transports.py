@@ -134,7 +134,8 @@ def _nccl_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tuple
     }
     if medium.in_switch:
         delays = _IN_SWITCH_US * 1e-6, 0.0, network_hop_s(_IN_SWITCH_NETWORK_US)
-        protocols["in-switch"] = (Protocol(fitted["efficiency"] * fitted["in_switch_efficiency"], *delays),)
+        efficiency = fitted["efficiency"] * fitted["in_switch_efficiency"] * inside["in_switch_share"]
+        protocols["in-switch"] = (Protocol(efficiency, *delays),)
     return protocols
 
 

@@ -28,6 +28,7 @@ _OF_KERNELS = (
     "fp8_speed",
 )
 _TRACED = {"pointwise_traffic": 1.0, "yearly_pointwise_growth": 0.0}  # each kernel's bytes are known
+_REPLAYED = dict.fromkeys(["launch_s", "hook_s", "step_overhead_s", "host_noise_s"], 0.0)  # as one CUDA graph
 
 # A CPU's kernels are timed as training calls them, and there is no queue for a host to fill or wait on.
 _ON_A_CPU = {
@@ -106,6 +107,12 @@ def software_costs(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -
     is_pytorchs = is_traced or (software.model_code and traits.measured_by_calibrate)
     if is_pytorchs and not software.compiled:
         fitted["launch_s"] = fitted["operator_s"]
+    return _as_calibrated(fitted, scenario, gpu, traits, notes) | (_REPLAYED if software.cuda_graphs else {})
+
+
+def _as_calibrated(
+    fitted: dict[str, float], scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes
+) -> dict[str, float]:
     measured = measurements_of(scenario.cluster)
     precision, optimizer = scenario.training.precision, scenario.training.optimizer
     assert precision and optimizer

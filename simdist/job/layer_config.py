@@ -40,6 +40,7 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         expert_tensor=layout.expert_tensor,
         sequence=bool(parallel.sequence),
         tensor_overlap=parallel.tensor_overlap,
+        expert_imbalance=(training.expert_imbalance or 1.0) if layout.expert > 1 else 1.0,
         dispatch_nodes=_dispatch_nodes(completed),
     )
 

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 
 from simdist.cost.kernels import KernelTimer
@@ -22,6 +22,7 @@ from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
 from simdist.scenario.schema import Precision, bytes_per_value
 
+_DEEPEP_SHARE = 20 / 132  # of a GPU's multiprocessors, in DeepSeek-V3's training (arXiv 2505.09343)
 _HOOKS_FORWARD = 0.3  # of ZeRO-3's host time, as timed on a CPU; the rest is in the backward pass
 
 
@@ -38,6 +39,8 @@ class LayerTimer:
     pointwise_traffic: float
     measured_scale: float  # for a profile that was taken on another GPU
     overlap_slowdown: float
+    expert_overlap: float  # the share of the experts' all-to-alls that have another micro-batch beside them
+    dispatch_slowdown: float  # of the kernels that run then
     launch_s: float
     launch_exposure: float
     hook_s: float  # for each tensor, in both passes together
@@ -82,9 +85,19 @@ class LayerTimer:
             alone_s = beside_s / self.layout.groups(step.axis).size
             work.append(Work(seconds + alone_s, step, beside_s - alone_s))
             seconds = 0.0
-        return TimedPass(
-            (*work, Work(seconds + launch_s * self.launch_exposure)), launch_s * self.launches_for + hooks_s
-        )
+        work.append(Work(seconds + launch_s * self.launch_exposure))
+        return TimedPass(tuple(self._overlapped(work)), launch_s * self.launches_for + hooks_s)
+
+    def _overlapped(self, work: list[Work]) -> Iterator[Work]:
+        """Another micro-batch's kernels are like this one's, so its own stand in beside its all-to-alls."""
+        dispatches = sum(bool(one.exchange and one.exchange.axis == "expert") for one in work)
+        share = self.expert_overlap * bool(dispatches)
+        beside_s = share * sum(one.seconds for one in work) * self.dispatch_slowdown / (dispatches or 1)
+        for seconds, exchange, own_beside_s in work:
+            if share and exchange and exchange.axis == "expert":
+                yield Work(0.0, replace(exchange, size_bytes=exchange.size_bytes * share), beside_s)
+                exchange = replace(exchange, size_bytes=exchange.size_bytes * (1 - share))
+            yield Work(seconds * (1 - share), exchange, own_beside_s)
 
     def _kernel_s(self, kernel: Kernel) -> float:
         seconds = self._seconds.get(kernel)
@@ -163,6 +176,12 @@ def make_layer_timer(
         pointwise_traffic=traffic if has_attention else 1.0,
         measured_scale=scale,
         overlap_slowdown=fitted["overlap_slowdown"],
+        # The passes that fill and drain a pipeline have no partner.
+        expert_overlap=max(1 - layout.pipeline / layout.micro_batches, 0.0)
+        * scenario.parallel.expert_overlap,
+        dispatch_slowdown=1 / (1 - _DEEPEP_SHARE)
+        if software.expert_dispatch == "deepep"
+        else 1 + fitted["overlap_slowdown"],
         launch_s=fitted["launch_s"] * (fitted["compiled_launch_share"] if software.compiled else 1),
         launch_exposure=0.0 if profile else fitted["launch_exposure"],
         hook_s=fitted["hook_s"] * (traits.shards_by_tensor and scenario.sync.sharding == "zero3"),

@@ -216,7 +216,11 @@ def _tokens_per_sample(completed: CompletedScenario, lengths: Lengths | None) ->
 def _flops(
     completed: CompletedScenario, config: LayerConfig, layers: tuple[Layer, ...], padded: Padded | None
 ) -> float:
-    model, layout, once = completed.scenario.model, completed.layout, replace(config, recompute="none")
+    model, layout, once = (
+        completed.scenario.model,
+        completed.layout,
+        replace(config, recompute="none", expert_imbalance=1.0),
+    )
     if model.parameters:
         return 0.0
     if model.capture:

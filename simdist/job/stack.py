@@ -273,6 +273,13 @@ def _warn_of_surprises(scenario: Scenario, architecture: Architecture, traits: T
         notes.unused(
             "training", training, key, f"on the weights under {framework}, which casts them to 16 bits"
         )
+    if scenario.parallel.expert == 1:
+        notes.unused("parallel", scenario.parallel, "expert_overlap", "without parallel.expert")
+        notes.unused("training", training, "expert_imbalance", "without parallel.expert")
+    elif training.expert_imbalance is None:
+        notes.assumed["training.expert_imbalance"] = (
+            "1, or balanced routing; real routing costs 8 to 20% more"
+        )
     if training.recompute == "full":
         notes.unused("training", training, "recompute_layers", "where training.recompute is full")
     if uses_fsdp(scenario, traits) and training.offload != training.offload_weights:

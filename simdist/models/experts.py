@@ -1,4 +1,4 @@
-"""A mixture of experts as one GPU runs it. Routing is taken to be balanced, and no token is dropped."""
+"""A mixture of experts as its busiest GPU runs it, for which the others wait. No token is dropped."""
 
 import math
 from typing import Literal
@@ -14,8 +14,9 @@ def routed_experts(shard: Shard, normed: Tensor) -> Tensor:
     shape, config, looped = shard.shape, shard.config, shard.code.experts == "loop"
     own_tokens = math.ceil(shard.tokens / config.tensor)
     count = shape.experts // config.expert
-    rows = math.ceil(own_tokens * shape.top_k * config.expert_tensor / count)
-    routed_bytes = own_tokens * shape.top_k * shape.hidden * config.value_bytes
+    visits = own_tokens * shape.top_k * config.expert_imbalance
+    rows = math.ceil(visits * config.expert_tensor / count)
+    routed_bytes = visits * shape.hidden * config.value_bytes
     outward, homeward = (
         _moves(shard, routed_bytes, "all_gather"),
         _moves(shard, routed_bytes, "reduce_scatter")[::-1],

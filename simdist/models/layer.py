@@ -112,6 +112,7 @@ class LayerConfig:
     expert_tensor: int = 1
     sequence: bool = False
     tensor_overlap: bool = False
+    expert_imbalance: float = 1.0  # the tokens of the busiest GPU's experts, over the mean
     dispatch_nodes: int = 1  # the nodes of an expert group, if a token is sent to each only once
     target_len: int = 0  # the tokens of an encoder-decoder's decoder
 

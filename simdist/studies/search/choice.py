@@ -103,6 +103,8 @@ def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
         keys |= dict.fromkeys(["parallel.schedule", "parallel.virtual_stages"])
     if choice.tensor == 1:
         keys |= dict.fromkeys(["parallel.sequence", "parallel.tensor_overlap", "parallel.split_experts"])
+    if choice.expert == 1 and scenario.parallel.expert > 1:
+        keys |= dict.fromkeys(["parallel.expert_overlap", "software.expert_dispatch"])
     if choice.kind != scenario.sync.kind:
         keys |= {f"sync.{name}": None for name in _OF_ONE_KIND}
     return keys | dict(choice.variant)

@@ -32,7 +32,7 @@ _SHIPPED = Path(__file__).parent / "data"
 _FEWEST_LAYOUTS = 4  # in a series that regret is scored on
 
 # The shipped tables whose runs are predicted blind. Those of `scaling` are predicted from one another.
-_BLIND_TABLES = ("transformers", "finetuning", "traced")
+_BLIND_TABLES = ("transformers", "finetuning", "frontier", "traced")
 
 # Step times were fitted to these sources. Every other is held out.
 FITTED_SOURCES = frozenset(
@@ -237,7 +237,7 @@ def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:
 
 
 def shipped_runs(name: str) -> list[MeasuredRun]:
-    """The published runs of one table: `scaling`, `transformers`, `finetuning` or `traced`."""
+    """The published runs of one table: `scaling`, `transformers`, `finetuning`, `frontier` or `traced`."""
     return read_runs(_SHIPPED / f"{name}.csv")
 
 

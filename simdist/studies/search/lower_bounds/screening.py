@@ -121,6 +121,7 @@ def _what_layers_depend_on(choice: Choice, scenario: Scenario) -> Hashable:
         ),
         (choice.sharding, choice.pipeline > 1, choice.data > 1),
         scenario.training.recompute_layers and (choice.pipeline, choice.virtual_stages, choice.schedule),
+        scenario.parallel.expert_overlap and choice.expert > 1 and (choice.pipeline, choice.micro_batches),
         (schedule.splits_backward, schedule.overlaps_steps),
         choice.micro_batches > 1,
     )
