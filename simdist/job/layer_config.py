@@ -1,7 +1,7 @@
 """How a scenario runs its model: all that the model's layers depend on."""
 
 from simdist.job.defaults import CompletedScenario
-from simdist.job.stack import code_of, make_numerics, uses_fsdp
+from simdist.job.stack import code_of, gathers_narrow, make_numerics
 from simdist.job.wiring import domain_gpus
 from simdist.models.layer import LayerConfig
 from simdist.scenario.lora_targets import targets_of
@@ -12,8 +12,8 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
     scenario, layout, traits = completed.scenario, completed.layout, completed.traits
     training, software, parallel = scenario.training, scenario.software, scenario.parallel
     numerics = make_numerics(scenario, traits)
-    # FSDP and a master copy's owner hand every weight to its layer in 16 bits.
-    casts_all = uses_fsdp(scenario, traits) or traits.master_weights
+    # Sharding and a master copy's owner hand every weight to its layer in 16 bits.
+    casts_all = gathers_narrow(scenario, traits) or traits.master_weights
     wide_weights = numerics.layer_bytes > numerics.value_bytes
     return LayerConfig(
         micro_batch=layout.micro_batch * training.sequences,

@@ -52,7 +52,7 @@ def make_numerics(scenario: Scenario, traits: Traits) -> Numerics:
     """Takes a scenario whose stack is filled."""
     training, value = scenario.training, bytes_per_value(scenario.training.precision)
     assert training.optimizer
-    is_fsdp = uses_fsdp(scenario, traits)
+    is_cast = gathers_narrow(scenario, traits)
     update = value if training.master_weights == "none" else 4
     # An offloaded optimizer needs its own copy of the weights, unless they wait on the host too.
     has_master = (traits.master_weights and update > value) or (
@@ -70,11 +70,11 @@ def make_numerics(scenario: Scenario, traits: Traits) -> Numerics:
         optimizer=training.optimizer,
         value_bytes=value,
         weight_bytes=weight,
-        layer_bytes=value if is_fsdp else weight,
+        layer_bytes=value if is_cast else weight,
         gradient_bytes=gradient,
         update_bytes=update,
         has_master=has_master,
-        narrows_frozen=is_fsdp and training.is_base_wide,
+        narrows_frozen=is_cast and not traits.master_weights and training.is_base_wide,
         is_fused=bool(scenario.software.fused_optimizer),
     )
 
@@ -82,6 +82,11 @@ def make_numerics(scenario: Scenario, traits: Traits) -> Numerics:
 def uses_fsdp(scenario: Scenario, traits: Traits) -> bool:
     """Whether PyTorch's FSDP shards the job, which it does to the weights at either level."""
     return traits.has_fsdp and scenario.sync.sharding in ("zero2", "zero3")
+
+
+def gathers_narrow(scenario: Scenario, traits: Traits) -> bool:
+    """Whether weights are cast as they are gathered, so that no layer sees one in 32 bits."""
+    return uses_fsdp(scenario, traits) or scenario.sync.sharding == "zero3"
 
 
 def refusals(scenario: Scenario, traits: Traits) -> list[tuple[str, str]]:
@@ -172,6 +177,7 @@ def _fill_formats(scenario: Scenario, architecture: Architecture, traits: Traits
         is_quantized = bool(training.quantized)
         # Adapters beside a 16-bit base need no autocast, since PEFT casts around them.
         autocast = (is_quantized and training.kbit_upcast == "autocast") or training.base_weights == "fp32"
+        autocast |= scenario.software.model_code == "native" and not is_quantized  # only PEFT does so
         kbit_upcast = "none" if is_quantized else None
         training = filled(training, lora_targets=ALL_LINEAR, kbit_upcast=kbit_upcast, autocast=autocast)
         if not is_quantized and training.kbit_upcast != "none":

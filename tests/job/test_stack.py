@@ -191,6 +191,11 @@ def test_recomputing_all_layers_by_number_needs_what_full_recomputation_does():
     assert counted.memory_needed_bytes == full.memory_needed_bytes
 
 
+def test_sharded_weights_leave_no_whole_copy_in_any_framework():
+    result = predict(NODE | {"model": "llama3-8b", "software": "other", "sync.sharding": "zero3"})
+    assert result.memory_by_part["weights"] == pytest.approx(4 * result.parameters / 8, rel=0.01)
+
+
 def test_fsdp_keeps_a_32_bit_base_in_32_bits():
     result = predict(LLAMA_8B | NODE | LORA | {"sync.sharding": "zero3", "training.base_weights": "fp32"})
     assert result.memory_by_part["weights"] == pytest.approx(4 * result.parameters / 8, rel=0.01)
