@@ -20,7 +20,7 @@ FUNCTIONS = {
     "search": f"scenario * gpus top keep simulations {SPREAD}",
     "plan": f"scenario * deadline budget {SPREAD}",
     "report": f"scenario * gpus deadline budget {SPREAD}",
-    "import_files": "paths settings",
+    "import_files": "paths settings * progress",
     "validate": f"table * {SPREAD}",
     "collective_time": "cluster op size_bytes transport",
     "calibrate": "out * device quick force",

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from simdist.cli import arguments
-from simdist.cli.running import remark
+from simdist.cli.running import progress_bar, remark
 from simdist.formatting import printable
 from simdist.importing.import_files import import_files
 from simdist.views.importing import findings_view, next_commands, outcome_view
@@ -50,7 +50,8 @@ def import_(
 
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
     """
-    imported = import_files(files, arguments.read_overrides(assignments))
+    with progress_bar("Importing, in MB") as progress:
+        imported = import_files(files, arguments.read_overrides(assignments), progress=progress)
     is_wanted = not imported.is_empty and (output is not None or not json)
     written = imported.write(output or _USUAL_OUTPUT, force=force) if is_wanted else None
     if json:

@@ -69,7 +69,7 @@ def _download(hub_id: str, name: str) -> Path | None:
         raise HubError(_UNREACHABLE)
     try:
         # A download retries for minutes, so the Hub is first asked a question that does not.
-        limit_s = _ANSWER_WITHIN_S + _DOWNLOAD_S_PER_MB * _within(_ANSWER_WITHIN_S, size_mb)
+        limit_s = 2 * _ANSWER_WITHIN_S + _DOWNLOAD_S_PER_MB * _within(_ANSWER_WITHIN_S, size_mb)
         return Path(_within(limit_s, lambda: hf_hub_download(hub_id, name)))
     except (TimeoutError, errors.LocalEntryNotFoundError):
         _silent_until[constants.ENDPOINT] = time.monotonic() + _ASK_AGAIN_AFTER_S

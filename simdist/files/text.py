@@ -35,7 +35,7 @@ _FENCE = re.compile(r"^```[^\r\n]*", re.MULTILINE)
 _HOLE = re.compile(r"\x00{4,}")
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-_UNFINISHED_VALUE = re.compile(r"[\w.+\\-]{0,8}\s*")
+_UNFINISHED_VALUE = re.compile(r"[\w.+\\-]{0,12}\s*")
 _TOO_DEEP = f"its JSON nests more than {MAX_DEPTH} deep"
 
 
@@ -85,7 +85,7 @@ class SourceFile:
         except ValueError as error:
             if not isinstance(error, json.JSONDecodeError) or not _meant_as_json(error):
                 return None, None
-            if _ends_early(error):
+            if ends_early(error):
                 raise self.refusal("cut short: its JSON stops in the middle; copy the whole file") from None
             return None, f"not valid JSON at line {error.lineno}, column {error.colno}"
         if _nests_too_deep(value):
@@ -186,7 +186,8 @@ def _meant_as_json(error: json.JSONDecodeError) -> bool:
     return bool(_JSON_START.match(error.doc)) and error.msg != "Extra data"
 
 
-def _ends_early(error: json.JSONDecodeError) -> bool:
+def ends_early(error: json.JSONDecodeError) -> bool:
+    """Whether more text could mend the fault."""
     return error.msg.startswith("Unterminated") or bool(_UNFINISHED_VALUE.fullmatch(error.doc, error.pos))
 
 

@@ -18,6 +18,7 @@ from simdist.job.resolve import NAME_CHECKS
 from simdist.prediction.display import Displayed
 from simdist.scenario.loading import OVERRIDES, load
 from simdist.scenario.settings import Settings
+from simdist.workers import Progress
 
 PathLike = str | os.PathLike[str]
 
@@ -57,16 +58,24 @@ class Imported(Displayed):
         return write_scenario(self.files, self.merged, out, force, self.inputs)
 
 
-def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, Any] | None = None) -> Imported:
-    """Recognises and reads each file. `settings` are dotted keys that the files leave open, or get wrong."""
+def import_files(
+    paths: PathLike | Iterable[PathLike],
+    settings: Mapping[str, Any] | None = None,
+    *,
+    progress: Progress | None = None,
+) -> Imported:
+    """Recognises and reads each file. `settings` are dotted keys that the files leave open, or get wrong.
+
+    `progress` is told how many megabytes of a file of training data have been counted, and of how many.
+    """
     given = _checked(settings or {})
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files, merged = merge_minding_sockets(_read(list(map(Path, listed)), given), given)
+    files, merged = merge_minding_sockets(_read(list(map(Path, listed)), given, progress), given)
     merged.warnings += model_warnings(files, merged)
     return Imported(files, merged, frozenset(map(Path.resolve, files)).union(Settings(given).files))
 
 
-def _read(paths: list[Path], given: Mapping[str, Any]) -> dict[Path, ImportedFile]:
+def _read(paths: list[Path], given: Mapping[str, Any], progress: Progress | None) -> dict[Path, ImportedFile]:
     """Training data comes last, since any other file may name the model whose tokenizer counts it."""
     datasets = list(filter(is_dataset, dict.fromkeys(paths)))
     files = read_files([path for path in paths if path not in datasets], known(given))
@@ -79,7 +88,7 @@ def _read(paths: list[Path], given: Mapping[str, Any]) -> dict[Path, ImportedFil
     ):  # as typed: in the Hub's cache, it is a link out of its folder
         typed = files.get(Path(config.origin))
         keys[_HF_CONFIG] = typed.settings.get(_HF_CONFIG, config.value) if typed else config.value
-    return files | {path: read_dataset(path, keys) for path in datasets}
+    return files | {path: read_dataset(path, keys, progress) for path in datasets}
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ SAME_RATE = 0.1  # two tests of one link agree this well
 _BATCHES = ("training.micro_batch", "training.global_batch")
 
 _SCENARIO = re.compile(r"^(model|cluster|baselines|include)(\.[\w.]+)?:(\s|$)", re.MULTILINE)
-_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
+_RECORD = re.compile(r'^[ \[]*\{\s*"', re.MULTILINE)
 _WEB_PAGE = re.compile(r"\s*<(!doctype html|html)", re.IGNORECASE)
 # With NCCL_DEBUG=INFO, any log may have these.
 _ON_SOCKETS = ("Using network Socket", "Using internal Network Socket", "via NET/Socket")
@@ -120,8 +120,8 @@ def _why_unknown(file: SourceFile) -> str:
         return "a profile needs no importing; name it in a scenario as model.profile"
     if "measured." in header:
         return "a table of runs needs no importing; `simdist validate` scores it"
-    if _RECORDS.match(file.text) and not (file.json_fault or document):
-        return f"if this is training data, give it as a saved file of JSON whose samples have {FIELDS}"
+    if _RECORD.search(file.text[:10_000]) and not (file.json_fault or document):
+        return f"if this is training data, it must be a saved file of only JSON, whose samples have {FIELDS}"
     return file.json_fault or "not a file that simdist can import; `simdist import --help` lists the kinds"
 
 

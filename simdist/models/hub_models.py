@@ -133,7 +133,7 @@ def _config(table: dict[str, Any], row: list[Any]) -> dict[str, Any]:
 
 def _expanded(patterns: str) -> list[str]:
     """`a{b,c} d` gives `ab`, `ac` and `d`."""
-    names = []
+    names: list[str] = []
     for pattern in patterns.split():
         head, *rest = re.split(r"[{}]", pattern, maxsplit=2)
         names += _expanded(" ".join(head + one + rest[1] for one in rest[0].split(","))) if rest else [head]

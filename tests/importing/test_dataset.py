@@ -141,6 +141,7 @@ def test_however_it_is_saved_and_wherever_a_chunk_ends(save, chunk, model, tmp_p
     [
         (b'{"text": "a"}\n{"text": "b\n' + b'{"text": "c"}\n' * 3, "line 2"),
         (b'{"text": "a"}\n{"text": "b', "cut short"),
+        (b'{"text": "a"}\n{"text": "b",}\n', "not valid JSON at line 2"),
         (b'[{"text": "a"},\n', "cut short"),
         (gzip.compress(b'{"text": "a"}\n' * 200_000)[:-9], "cut short"),
         (b'{"text": "caf\xe9"}\n', "UTF-8"),
@@ -151,7 +152,7 @@ def test_however_it_is_saved_and_wherever_a_chunk_ends(save, chunk, model, tmp_p
         (b'{"text": ""}\n', "empty"),
         (b'{"title": "a"}\n{"title": "b"}\n', "input_ids"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_fault_is_named(content, cause, model, tmp_path):
     (path := tmp_path / "data.jsonl").write_bytes(content)

@@ -142,7 +142,7 @@ def test_a_built_in_model_is_what_its_real_file_describes(name, file):
     assert replace(ours.shape, positions=0) == replace(real.shape, positions=0)
     assert parameters(name) == real.parameters(real.training_defaults.one_sample)
     assert ours.training_defaults.is_saved_narrow == real.training_defaults.is_saved_narrow
-    assert ours.caveats == real.caveats
+    assert list(ours.caveats) == [one for one in real.caveats if "to the defaults" not in one]
 
 
 @pytest.mark.parametrize(

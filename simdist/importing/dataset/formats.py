@@ -53,6 +53,13 @@ def has_media(record: Record) -> bool:
     return any(map(record.get, _MEDIA)) or any(part.get("type", "text") != "text" for part in parts)
 
 
+def described(value: Any) -> str:
+    """For a message: an object by the fields that it has."""
+    if not isinstance(value, dict):
+        return shown(value)
+    return f"only {shown(', '.join(name for name in value if value[name] is not None))}"
+
+
 def _objects(value: Any) -> list[Record]:
     return [one for one in value if isinstance(one, dict)] if isinstance(value, list) else []
 
@@ -116,7 +123,7 @@ def _messages(value: Any, role: str) -> list[ChatMessage]:
 def _message(given: Any) -> ChatMessage:
     role = _first(given, ("role", "from")) if isinstance(given, dict) else None
     if not isinstance(role, str) or not {"content", "value", "tool_calls"} & set(given):
-        raise ValueError(f"a message should have role and content, or from and value, not {shown(given)}")
+        raise ValueError(f"a message should have role and content, or from and value, not {described(given)}")
     content = _first(given, ("content", "value")) or ""
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         content = "".join(_text(part.get("text") or "") for part in content)

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from simdist.errors import ScenarioError, refusal
-from simdist.formatting import counted, format_count, shown
-from simdist.importing.dataset.formats import FIELDS, PAIRS, Chat, Content, format_of, has_media
+from simdist.formatting import counted, format_count
+from simdist.importing.dataset.formats import FIELDS, PAIRS, Chat, Content, described, format_of, has_media
 from simdist.importing.dataset.records import first_record, records
 from simdist.importing.dataset.tokenizer import ModelTokenizer, TokenizerError
 from simdist.importing.imported_file import ImportedFile
+from simdist.workers import Progress
 
 _BATCH_CHARACTERS = 2**20  # enough to occupy the tokenizer's threads
 _BATCH_SAMPLES = 2**12
@@ -27,11 +28,11 @@ def is_dataset(path: Path) -> bool:
     return False
 
 
-def read_dataset(path: Path, keys: Mapping[str, Any]) -> ImportedFile:
+def read_dataset(path: Path, keys: Mapping[str, Any], progress: Progress | None = None) -> ImportedFile:
     """The lengths, by the tokenizer of the model in the scenario's dotted `keys`. Raises `ScenarioError`."""
     tally = _Tally(ModelTokenizer(keys))
     try:
-        for record in records(path):
+        for record in records(path, progress):
             tally.add(record)
         tally.flush()
     except ScenarioError:
@@ -76,7 +77,7 @@ class _Tally:
         self.lengths.append(0)
         try:
             if not (layout := format_of(record)):
-                raise ValueError(f"expected {FIELDS}, not {shown(record)}")
+                raise ValueError(f"expected {FIELDS}, not {described(record)}")
             for content in layout.contents(record):
                 self._queue(content)
         except ScenarioError:
