@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = re.compile(r"^(?:\$ )?(?:\w+=\w+ )*(?:torchrun .*-m )?(?:simdist|\./run) (.*)$", re.MULTILINE)
 
-# These need a GPU, or take minutes. Here they are only parsed; tests of their own run them.
+# These need a GPU or the Hub, or take minutes. Here they are only parsed; tests of their own run them.
 ONLY_PARSED = ("calibrate", "capture", "validate --plot", "plan plan-70b", "import data.jsonl")
 
 JOB = "model: resnet50\ncluster: {preset: aws-p3.16xlarge, nodes: %d}\n"
