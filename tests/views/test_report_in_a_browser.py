@@ -44,7 +44,8 @@ def test_each_of_those_checks_can_fail_and_no_request_is_sent(listener, tmp_path
     fetched, image, opened = f"http://{address}/fetched", f"http://{address}/image", f"ws://{address}/socket"
     faults = f"""
         <div class="plot" id="undrawn"></div>
-        <div class="plot" id="empty"></div><script>draw("empty", {{data: [], layout: {{}}}}, false)</script>
+        <div class="plot" id="empty"></div>
+        <script>draw("empty", {{data: [], layout: {{}}}}, null, false)</script>
         <script>console.error("logged"); fetch("{fetched}"); new WebSocket("{opened}"); missing()</script>
         <img src="{image}">"""
     seen = visit(page("", "", go.Figure(go.Bar(y=[1, 2])), "drawn", faults), tmp_path)

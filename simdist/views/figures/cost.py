@@ -15,6 +15,7 @@ from simdist.prediction.whole_run import Figure, format_money
 from simdist.studies.plan.options import Option
 from simdist.studies.plan.plan import Plan
 from simdist.studies.plan.summary import up_front
+from simdist.views.narrow import on_a_phone
 from simdist.views.page import COLOURS, label, page, styled, table_rows
 from simdist.views.plan import layouts, plan_notes
 from simdist.views.quantities import priced, time_unit
@@ -61,7 +62,7 @@ def plan_figure(plan: Plan) -> go.Figure:
     plot = go.Figure([front])
     for (hardware, tenure), options in series.items():
         name = label(f"{hardware}, {tenure}")
-        strokes, points = _series(dots(options), name, colours[hardware], gap="\N{EN SPACE}")
+        strokes, points = _series(dots(options), name, colours[hardware])
         points.update(hovertext=[_hover(option) for option in options], hoverinfo="text")
         plot.add_traces([strokes.update(legendgroup=name), points.update(legendgroup=name)])
     if plan.recommended:
@@ -69,7 +70,7 @@ def plan_figure(plan: Plan) -> go.Figure:
     _draw_limits(plot, plan, per_day)
     xaxis = _log_axis(unit, [dot.time for dot in dots(plan.options)], (plan.deadline_days or 0) * per_day)
     yaxis = _log_axis(priced(_COST, plan.currency), [option.cost for option in plan.options], plan.budget)
-    return styled(plot, 560, margin_l=70, legend_y=1.02, xaxis=xaxis, yaxis=yaxis)
+    return styled(plot, 560, margin_l=70, legend_y=1.02, **_axes(xaxis, yaxis))
 
 
 def cost_figure(predictions: Sequence[Prediction], marked_gpus: int) -> go.Figure:
@@ -84,13 +85,13 @@ def cost_figure(predictions: Sequence[Prediction], marked_gpus: int) -> go.Figur
             _Dot(one.gpus, run.days.times(per_day), getattr(run, kind), "circle" + "-open" * one.is_too_large)
             for one, run in runs
         ]
-        strokes, points = _series(dots, kind if tenures else "predicted", colour, gap="\N{EM SPACE}")
+        strokes, points = _series(dots, kind if tenures else "predicted", colour)
         plot.add_traces([strokes, points.update(cliponaxis=False, hoverinfo="x+y+name")])
         drawn += dots
     plot.add_trace(ring(**_at([dot for dot in drawn if dot.gpus == marked_gpus])))
     xaxis = _log_axis(unit, [dot.time for dot in drawn])
     yaxis = _log_axis(priced(_COST, first.currency) if tenures else "GPU-hours", [dot.cost for dot in drawn])
-    return styled(plot, 400, margin={"l": 70, "t": 40}, legend_y=1.02, xaxis=xaxis, yaxis=yaxis)
+    return styled(plot, 400, margin={"l": 70, "t": 40}, legend_y=1.02, **_axes(xaxis, yaxis))
 
 
 def ring(x: Sequence[float], y: Sequence[float], name: str = "this job") -> go.Scatter:
@@ -103,8 +104,8 @@ def _at(dots: Sequence[_Dot]) -> dict[str, Any]:
     return {"x": [dot.time.expected for dot in dots], "y": [dot.cost.expected for dot in dots]}
 
 
-def _series(dots: Sequence[_Dot], name: str, colour: str, gap: str) -> list[go.Scatter]:
-    """Strokes along the intervals, and on them the dots, with their GPUs a `gap` to the left."""
+def _series(dots: Sequence[_Dot], name: str, colour: str) -> list[go.Scatter]:
+    """Strokes along the intervals, and on them the dots, with their GPUs to the left, clear of a ring."""
     strokes = go.Scatter(
         x=[time for dot in dots for time in (dot.time.low, dot.time.high, None)],
         y=[cost for dot in dots for cost in (dot.cost.low, dot.cost.high, None)],
@@ -119,7 +120,7 @@ def _series(dots: Sequence[_Dot], name: str, colour: str, gap: str) -> list[go.S
         name=name,
         mode="markers+text",
         marker={"color": colour, "size": 9, "symbol": [dot.symbol for dot in dots]},
-        text=[f"{dot.gpus:,}{gap}" for dot in dots],
+        text=[f"{dot.gpus:,}\N{EM SPACE}" for dot in dots],
         textposition="middle left",
         textfont={"color": colour, "size": 11},
     )
@@ -147,7 +148,8 @@ def _draw_limits(plot: go.Figure, plan: Plan, per_day: int) -> None:
         words = f"deadline, {format_days(plan.deadline_days)}"
         plot.add_vline(plan.deadline_days * per_day, line=_LIMIT)
         place = {"x": math.log10(plan.deadline_days * per_day), "y": 0, "yref": "paper"}
-        side = "right" if plan.cheapest else "left"  # with nothing in time, the line is at the left edge
+        days = [option.days.expected for option in plan.options]
+        side = "right" if plan.deadline_days**2 > min(days) * max(days) else "left"  # towards the middle
         plot.add_annotation(**place, text=words, showarrow=False, xanchor=side, yanchor="bottom")
     if plan.budget:
         hollow = any(_is_too_dear_to_buy(plan, option) for option in plan.options)
@@ -156,6 +158,18 @@ def _draw_limits(plot: go.Figure, plan: Plan, per_day: int) -> None:
         plot.add_hline(plan.budget, line=_LIMIT)
         place = {"y": math.log10(plan.budget), "x": 1, "xref": "paper"}
         plot.add_annotation(**place, text=words, showarrow=False, xanchor="right", yanchor="bottom")
+
+
+def _axes(xaxis: dict[str, Any], yaxis: dict[str, Any]) -> dict[str, Any]:
+    """A phone's are shorter, so the labels to the left of the dots and below them need more of each."""
+    (left, right), (low, high) = xaxis["range"], yaxis["range"]
+    meta = on_a_phone(
+        {
+            "xaxis.range": [left - 2 * _PADDING * (right - left), right],
+            "yaxis.range": [low - _PADDING * (high - low), high],
+        }
+    )
+    return {"xaxis": xaxis, "yaxis": yaxis, "meta": meta}
 
 
 def _log_axis(title: str, figures: Sequence[Figure], limit: float | None = None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from simdist.job.resolve import resolve
 from simdist.models.footprint import PARTS
 from simdist.prediction.predict import Prediction
 from simdist.views.figures.breakdown import STACKED
+from simdist.views.narrow import on_a_phone
 from simdist.views.page import BLUE, DARK_GREY, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, bars, styled
 from simdist.views.prediction import memory
 
@@ -33,7 +34,7 @@ _CAPTURED_PHASES = {"recompute": "backward", "update": "optimizer"}
 _CAPACITY_LINE = {"color": "#222", "dash": "dash", "width": 1.5}
 
 _UPDATE_WIDTH = 0.12  # of all the passes together
-_LETTERS_ACROSS = 85  # that the axis has room for
+_LETTERS_ACROSS, _LETTERS_ON_A_PHONE = 85, 36  # that the axis has room for
 _MOST_SLOTS = 600  # across the figure; each keeps only its highest point and its lowest
 _MOST_HEADROOM = 4  # a card of more times the job's need is left off the scale
 
@@ -90,15 +91,17 @@ def memory_timeline_figure(prediction: Prediction) -> go.Figure:
     figure.add_trace(_level(profile, holds, capacity, _CAPACITY_LINE))
     _mark_peak(figure, profile, prediction, 1.08 * top / _GIB)
     where = f"stage {stage + 1} of {job.layout.pipeline}" if job.layout.pipeline > 1 else "the fullest GPU"
+    narrow_axis = _phase_axis(profile, job.layout.micro_batches, _LETTERS_ON_A_PHONE)
     return styled(
         figure,
         420,
-        xaxis=_phase_axis(profile, job.layout.micro_batches),
+        xaxis=_phase_axis(profile, job.layout.micro_batches, _LETTERS_ACROSS),
         yaxis={"title": f"GiB on {where}", "range": [0, 1.13 * top / _GIB]},
         shapes=[_shading(phase) for phase in profile.phases[1::2]],
         legend={"orientation": "v", "yanchor": "top", "traceorder": "reversed", "title": "at the peak"},
         hovermode="x unified",
         margin_t=40,
+        meta=on_a_phone({"xaxis": narrow_axis, "annotations[0].text": _peak_in_words(prediction)}),
     )
 
 
@@ -194,7 +197,7 @@ def _mark_peak(figure: go.Figure, profile: _Profile, prediction: Prediction, lab
     place = float(profile.places[at])
     is_late = place > profile.phases[-1].end / 2
     figure.add_annotation(
-        text=f"<b>peak: {memory(prediction.memory_bytes)}</b>, in {prediction.memory_peak}",
+        text=f"{_peak_in_words(prediction)}, in {prediction.memory_peak}",
         x=place,
         y=totals[at] / _GIB,
         ax=0,
@@ -206,13 +209,17 @@ def _mark_peak(figure: go.Figure, profile: _Profile, prediction: Prediction, lab
     )
 
 
-def _phase_axis(profile: _Profile, micro_batches: int) -> dict[str, object]:
+def _peak_in_words(prediction: Prediction) -> str:
+    return f"<b>peak: {memory(prediction.memory_bytes)}</b>"
+
+
+def _phase_axis(profile: _Profile, micro_batches: int, letters_across: int) -> dict[str, object]:
     """A narrow phase is labelled with its initial, and a sliver not at all."""
     width, phases = profile.phases[-1].end, profile.phases
 
     def name(phase: _Phase) -> str:
         share = (phase.end - phase.start) / width
-        letters = share * _LETTERS_ACROSS
+        letters = share * letters_across
         return phase.name if letters >= len(phase.name) else phase.name[0].upper() * (letters >= 1.25)
 
     title = "one step in program order, not to scale in time"
