@@ -34,7 +34,7 @@ def origins(page):
 
 def sizes(page):
     """The job's GPUs, which the scaling figure rings, and those of its curve."""
-    figure = json.loads(re.search(r'draw\("scaling", (.*), false\)', page.html)[1])
+    figure = json.JSONDecoder().raw_decode(page.html.partition('draw("scaling", ')[2])[0]
     _band, curve, _ideal, ring = figure["data"]
     return ring["x"][0], curve["x"]
 
@@ -235,3 +235,69 @@ def test_a_slow_network_is_to_be_mended_first_and_a_setting_serves_meanwhile():
     reasons = re.findall("<li>([^<]*)", unescape(page.html.rpartition("<body>")[2]).lower())
     assert page.headline.startswith(repair.action)
     assert repair.action.lower() in reasons[1] and setting.action.lower() in reasons[2]
+
+
+def marks(scenario):
+    """The origins of a report's prices, by machine."""
+    prices = gathered(scenario).prices
+    return {name: {one.origin for one in terms} for name, terms in prices.items()}
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "plan-lab",
+        {"include": "plan-lab", "name": "Ours"},
+        override("plan-lab", {"plan.budget": 500, "name": "Ours"}),
+    ],
+    ids=["named", "included", "overridden"],
+)
+def test_an_example_s_prices_are_marked_as_examples(scenario):
+    assert marks(scenario) == {name: {"example"} for name in ("own box", "cloud T4", "cloud A100")}
+
+
+def test_in_a_copy_of_an_example_only_the_prices_that_were_changed_are_the_user_s(tmp_path):
+    copy = tmp_path / "ours.yaml"
+    text = (PROFILE.parents[1] / "plan-lab.yaml").read_text()
+    copy.write_text(text.replace("node_hour: 3.9", "node_hour: 22").replace("kwh: 0.2", "kwh: 0.31"))
+    assert marks(copy) == {"own box": {"example", "given"}, "cloud T4": {"given"}, "cloud A100": {"example"}}
+    result = origins(report(copy))
+    assert (result["Price of a machine"], result["Price of electricity for a kWh"]) == ("example", "given")
+
+
+def test_an_option_that_was_saved_from_an_example_keeps_the_mark(tmp_path):
+    saved = plan("plan-lab", workers=1).recommended.save(tmp_path / "best.yaml")
+    assert marks(saved) == {"": {"example"}}
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        {"include": "plan-lab", "plan.machines": {"cloud A100": {"price.node_hour": 31}}},
+        {"include": "plan-lab", "plan.machines": None, "price.node_hour": 22},
+        {"include": "fine-tune"} | RUN,
+        SMALL | RUN | {"plan": {"gpus": [2], "machines": {"cloud A100": {"price.node_hour": 22}}}},
+    ],
+)
+def test_the_user_s_own_prices_are_never_called_examples(scenario):
+    assert list(marks(scenario).values()) == [{"given"}]
+    assert "example" not in report(scenario).html.rpartition("<body>")[2].lower()
+
+
+def test_only_the_prices_that_are_charged_are_listed_and_none_is_rounded():
+    price = {"node_hour": 12.345, "network_node_hour": 1, "purchase": 0, "kwh": 0.2, "currency": "EUR"}
+    alone, pair = (
+        {one.subject: one for one in gathered(SMALL | {"run.samples": "1B", "price": price}, [n]).prices[""]}
+        for n in (2, 4)
+    )
+    assert alone.keys() == {"price.node_hour", "price.purchase", "price.kwh", "price.power"}
+    assert pair.keys() - alone.keys() == {"price.network_node_hour"}
+    assert "12.345 EUR" in alone["price.node_hour"].value and alone["price.power"].origin == "default"
+    assert gathered(SMALL | {"price": price}).prices == {"": []}
+
+
+def test_a_list_of_lengths_is_summed_up_and_the_cap_is_not_called_every_sample_s_length():
+    training = {"seq_len": 512, "lengths": [100, 200, 600] * 50}
+    page = report({"model": "gpt2", "cluster": {"gpu": "t4", "gpus_per_node": 1}, "training": training}, [1])
+    first_screen = page.html.rpartition("<header>")[2].partition("</header>")[0]
+    assert "100 to 600, 300 on average" in first_screen and "every sample" not in first_screen

@@ -15,11 +15,11 @@ from simdist.models.profile import Profile
 from simdist.scenario.keys import KEYS, VALUE_TYPES, is_named
 from simdist.scenario.loading import to_mapping
 from simdist.scenario.schema import Scenario
-from simdist.scenario.settings import PATH_KEYS, Settings
+from simdist.scenario.settings import LENGTHS, PATH_KEYS, Settings
 from simdist.studies.explain.case import Case
 from simdist.studies.plan.options import Option
 
-Origin = Literal["measured", "given", "preset", "chosen", "derived", "default"]
+Origin = Literal["measured", "given", "example", "preset", "chosen", "derived", "default"]
 
 _ACHIEVED, _PEER_RATE = "cluster.network.achieved", "cluster.interconnect.bandwidth"
 _MEASUREMENTS = (_ACHIEVED, _PEER_RATE, "cluster.calibration", "cluster.interconnect.topology")
@@ -52,6 +52,7 @@ class Assumption:
 class Authorship(NamedTuple):
     given: frozenset[str]
     chosen: frozenset[str] = frozenset()  # by a plan
+    of_example: frozenset[str] = frozenset()  # prices that are still a shipped example's
 
 
 def of_job(written: Scenario, resized: Scenario) -> Authorship:
@@ -88,6 +89,7 @@ def settings_of(case: Case, authorship: Authorship) -> list[Assumption]:
     origins |= dict.fromkeys(_from_topology(case), "measured")
     origins |= {key: "measured" if key in _MEASUREMENTS else "given" for key in authorship.given}
     origins |= dict.fromkeys(authorship.chosen, "chosen")
+    origins |= dict.fromkeys(authorship.of_example, "example")
     if case.filled.cluster.gpu is None:  # a calibration names it
         values["cluster.gpu"], origins["cluster.gpu"] = case.job.gpu.name, "measured"
     if achieved := case.filled.cluster.network.achieved:  # from a curve, it has all a float's digits
@@ -119,6 +121,8 @@ def speeds_of(case: Case, settings: Iterable[Assumption]) -> list[Assumption]:
 
 def spelled(key: str, value: Any) -> str:
     """A value in words. A report is sent on, so it names files without their folders."""
+    if key == LENGTHS and isinstance(value, list):
+        return f"{min(value):,} to {max(value):,}, {format_number(sum(value) / len(value))} on average"
     if isinstance(value, list):
         return ", ".join(spelled(key, one) for one in value)
     if isinstance(value, dict):

@@ -1,7 +1,7 @@
 """Gathers all that a report says, of one job or of a plan."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, get_args
 
@@ -32,6 +32,7 @@ from simdist.studies.report.assumptions import (
     settings_of,
     speeds_of,
 )
+from simdist.studies.report.prices import ExamplePrices, job_prices, plan_prices
 from simdist.studies.scaling import Curve, Skipped, curve_of, with_curve_warnings
 from simdist.workers import Pool, Progress, Scheduler, pool
 
@@ -65,6 +66,7 @@ class Report:
     study: Study | None  # None only where a plan has no option at all
     plan: Plan | None = None
     option: Option | None = None  # the one that is studied
+    prices: dict[str, list[Assumption]] = field(default_factory=dict)  # by a plan's machines and networks
 
 
 def gather(
@@ -88,8 +90,10 @@ def gather(
         curve = _curve_through(
             written, case, sizes if len(sizes) > 1 else _sizes_around(case), running, progress
         )
-    study = _study(case, curve, of_job(scenario, case.scenario))
-    return Report(scenario, _job_headline(study.explanation, curve, tried_all=not study.skipped_fixes), study)
+    of_example = ExamplePrices.behind(scenario).of_job(scenario.price)
+    study = _study(case, curve, of_job(scenario, case.scenario)._replace(of_example=of_example))
+    headline = _job_headline(study.explanation, curve, tried_all=not study.skipped_fixes)
+    return Report(scenario, headline, study, prices={"": job_prices(case.prediction, of_example)})
 
 
 def _described(written: Case, sizes: list[int]) -> Case:
@@ -117,8 +121,10 @@ def _of_plan(scenario: Scenario, planned: Plan) -> Report:
     if len(curve.points) == 1:
         with pool(1) as running:
             curve = _curve_through(case, case, _sizes_around(case), running)
-    study = _study(case, curve, of_option(scenario, option))
-    return Report(scenario, _plan_headline(planned), study, planned, option)
+    example = ExamplePrices.behind(scenario)
+    authorship = of_option(scenario, option)._replace(of_example=example.of_option(scenario, option))
+    prices = plan_prices(scenario, planned, option, example)
+    return Report(scenario, _plan_headline(planned), _study(case, curve, authorship), planned, option, prices)
 
 
 def _nearest(planned: Plan) -> Option:

@@ -7,13 +7,16 @@ from pathlib import Path
 
 from simdist.files.writing import check_page_output, write_whole
 from simdist.prediction.arguments import Budget, Deadline, limits, opened
+from simdist.scenario.keys import is_within
 from simdist.scenario.loading import Source, input_files
 from simdist.scenario.schema import Planning
 from simdist.studies.report.assumptions import Assumption, Origin, spelled
+from simdist.studies.report.prices import MONEY
 from simdist.studies.report.report import Report, Study, gather
 from simdist.views.curves import curve_notes
 from simdist.views.page import render
 from simdist.views.prediction import assumed_in_words, name_of, with_meaning
+from simdist.views.report.basis import basis_of
 from simdist.views.report.front import front_of, trust
 from simdist.views.report.sections import sections_of
 from simdist.workers import Progress, Scheduler
@@ -21,12 +24,12 @@ from simdist.workers import Progress, Scheduler
 _ORIGINS: dict[Origin, str] = {
     "measured": "from a test or a timed run",
     "given": "written by the author of the scenario",
+    "example": "from one of simdist's examples, and no quote",
     "preset": "from the named machine's specification",
     "chosen": "picked by the plan",
     "derived": "worked out from other figures",
     "default": "simdist's own guess at what is usual",
 }
-_MONEY = ("price.gpu_hour", "price.node_hour", "price.purchase", "price.kwh")
 _LEADING = {
     "model.name": "Model",
     "cluster.gpu": "GPU",
@@ -43,6 +46,7 @@ _LEADING = {
     "training.lora_targets": "Where the adapters are",
     "training.base_weights": "Format of the frozen weights",
     "training.seq_len": "Tokens in a sample",
+    "training.lengths": "Lengths of the samples",
     "training.micro_batch": "Samples that a GPU takes at a time",
     "training.global_batch": "Samples in a step",
     "run.tokens": "Tokens in the run",
@@ -53,8 +57,10 @@ _LEADING = {
     "run.restart_time": "Time to restart after one",
     "price.gpu_hour": "Rent of a GPU for an hour",
     "price.node_hour": "Rent of a machine for an hour",
+    "price.network_node_hour": "Rent of its network for an hour",
     "price.purchase": "Price of a machine",
-    "price.lifetime": "Its lifetime",
+    "price.network_purchase": "Price of its network",
+    "price.lifetime": "Lifetime of a machine",
     "price.utilisation": "The share of that in which it has work",
     "price.kwh": "Price of electricity for a kWh",
     "price.power": "Power that a machine draws",
@@ -103,6 +109,7 @@ def report_page(gathered: Report) -> str:
         "report.html",
         title=gathered.scenario.name or (name_of(study.explanation.prediction) if study else "A plan"),
         front=front_of(gathered),
+        basis=study and basis_of(gathered, study),
         sections=list(sections_of(gathered)),
         leading=study and _leading(study),
         rest=study and _the_rest(study),
@@ -123,20 +130,21 @@ def _leading(study: Study) -> list[Assumption]:
     currency = study.explanation.prediction.scenario.price.currency
 
     def in_words(key: str) -> Assumption:
-        unit = f" {currency}" if currency and key in _MONEY else ""
+        unit = f" {currency}" if currency and key in MONEY else ""
         return Assumption(_LEADING[key], with_meaning(key, by_key[key].value) + unit, by_key[key].origin)
 
     return [*study.speeds, *(in_words(key) for key in _LEADING if key in by_key)]
 
 
 def _candidates(plan: Planning) -> dict[str, list[Assumption]]:
-    """What each of a plan's machines and networks sets, its prices among them."""
+    """What each of a plan's machines and networks sets, but for its prices, which have their own list."""
     named = {f"Machine: {name}": keys for name, keys in plan.machines.items()}
     named |= {f"Network: {name}": keys for name, keys in plan.networks.items()}
     return {
         name: [
             Assumption(key, "unset" if one is None else spelled(key, one), "given")
             for key, one in keys.items()
+            if not is_within(key, "price")
         ]
         for name, keys in named.items()
     }

@@ -1,4 +1,4 @@
-"""The first screen: the decision, its reasons and figures, and how far they can be trusted."""
+"""The first screen: the decision, its figures and reasons, and how far they can be trusted."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -148,7 +148,8 @@ def _of_run(run: WholeRun, option: Option | None) -> Iterator[Tile]:
     costs = {option.tenure: option.cost} if option else {"rented": run.rented, "owned": run.owned}
     for tenure, cost in costs.items():
         if cost:
-            yield Tile(f"It costs, {tenure}", rough_money(cost.expected, run.currency), between(cost, rough))
+            spread = " ".join(filter(None, (between(cost, rough), run.currency)))
+            yield Tile(f"It costs, {tenure}", rough_money(cost.expected, run.currency), spread)
     if costs.get("owned") and run.ownership and run.ownership.purchase:
         yield Tile("To pay up front", rough_money(run.ownership.purchase, run.currency), "the purchase")
     if not any(costs.values()):
@@ -223,20 +224,6 @@ def _next_size(study: Study) -> Iterator[str]:
 
 
 def _certainty(study: Study) -> str:
-    ranges = (
-        "The ranges are a judgement, since no published run is like this one."
-        if study.unvalidated
-        else "The ranges are drawn to hold eight real runs in ten."
-    )
-    return f"These are predictions. {ranges} {_basis(study)}"
-
-
-def _basis(study: Study) -> str:
-    def listed(origin: str) -> str:
-        return "; ".join(uncapitalised(one.subject) for one in study.speeds if one.origin == origin)
-
-    by_lead = {"Measured": listed("measured"), "Inferred from timings": listed("derived")}
-    sentences = [f"{lead}: {subjects}." for lead, subjects in by_lead.items() if subjects]
-    if study.explanation.prediction.breakdown_s["unexplained"]:
-        sentences.append("They include time that a timed run took, and that nothing explains.")
-    return " ".join(sentences) or "No timing of this hardware went into them."
+    if study.unvalidated:
+        return "a judgement, since no published run is like this one"
+    return "drawn to hold 8 real runs in 10"

@@ -72,6 +72,14 @@ class ReportTable(NamedTuple):
     rows: Sequence[ReportRow]
     numeric: Collection[str] = ()
 
+    @property
+    def letters(self) -> list[int]:
+        """The width that each column needs on a phone, where a cell may take two lines."""
+        columns = zip(self.headers, *(row.cells for row in self.rows), strict=True)
+        return [
+            max(max(len(cell) // 2, *map(len, cell.split(" "))) for cell in column) + 2 for column in columns
+        ]
+
 
 class ReportSection(NamedTuple):
     title: str
@@ -162,9 +170,7 @@ def _breakdown(study: Study) -> ReportSection:
     lead = f"On {gpus}, {useful_share(prediction.breakdown_s):.0%} of a step is useful work: "
     lead += "computing, and updating the weights."
     figure = breakdown_figure([point.prediction for point in study.curve.points])
-    caption = (
-        "Each bar is one step, with its length on the left. Traffic counts only while it holds a GPU up."
-    )
+    caption = "Each bar is one step, labelled with its length. Traffic counts only while it holds a GPU up."
     step_s, numbers = prediction.step_s, ["Time", "Share"]
     rows = [_part(part, step_s) for part in with_the_rest(study.explanation.parts, step_s)]
     table = ReportTable([f"On {gpus}", "Because of", *numbers], rows, numbers)
