@@ -298,6 +298,8 @@ def test_only_the_prices_that_are_charged_are_listed_and_none_is_rounded():
 
 def test_a_list_of_lengths_is_summed_up_and_the_cap_is_not_called_every_sample_s_length():
     training = {"seq_len": 512, "lengths": [100, 200, 600] * 50}
-    page = report({"model": "gpt2", "cluster": {"gpu": "t4", "gpus_per_node": 1}, "training": training}, [1])
+    job = {"model": "gpt2", "cluster": {"gpu": "t4", "gpus_per_node": 1}, "run.epochs": 3}
+    page = report(job | {"training": training}, [1])
     first_screen = page.html.rpartition("<header>")[2].partition("</header>")[0]
     assert "100 to 600, 300 on average" in first_screen and "every sample" not in first_screen
+    assert "150 samples, 3 epochs" in first_screen and origins(page)["Samples in the data"] == "derived"

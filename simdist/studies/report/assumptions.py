@@ -83,7 +83,7 @@ def settings_of(case: Case, authorship: Authorship) -> list[Assumption]:
     """Each key that has a value, but for those of links and blocks that this job does not use."""
     values, idle = dict(_flat(to_mapping(case.filled))), _idle_sections(case)
     # Each source in turn overrules those before it, as it does when the scenario is resolved.
-    origins: dict[str, Origin] = {_derived_batch(authorship): "derived"}
+    origins: dict[str, Origin] = {_derived_batch(authorship): "derived", "run.dataset_samples": "derived"}
     origins |= dict.fromkeys([*_from_files(case), *_MEASUREMENTS], "measured")
     origins |= dict.fromkeys(_from_preset(case, values), "preset")
     origins |= dict.fromkeys(_from_topology(case), "measured")

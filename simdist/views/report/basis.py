@@ -7,7 +7,7 @@ from typing import NamedTuple
 from simdist.formatting import format_days, format_number, uncapitalised
 from simdist.prediction.whole_run import format_money
 from simdist.studies.plan.plan import Plan
-from simdist.studies.report.assumptions import Assumption, Origin
+from simdist.studies.report.assumptions import Assumption, Origin, spelled
 from simdist.studies.report.prices import RENTS
 from simdist.studies.report.report import Report, Study
 
@@ -114,8 +114,10 @@ def _settings(study: Study) -> Iterator[BasisLine]:
     settings = {one.subject: one for one in study.settings}
     values = {key: one.value for key, one in settings.items()}
     run = study.explanation.prediction.scenario.run
-    if "run.failures_per_gpu_year" in values:  # without the remark on its source
-        values["run.failures_per_gpu_year"] = format_number(run.failures_per_gpu_year or 0)
+    if run.failures_per_gpu_year:  # these two without the remarks on their sources
+        values["run.failures_per_gpu_year"] = format_number(run.failures_per_gpu_year)
+    if run.dataset_samples:
+        values["run.dataset_samples"] = spelled("run.dataset_samples", run.dataset_samples)
     if "training.lengths" in values and "training.seq_len" in values:  # then it is only a cap
         values["training.lengths"] += f", cut at {values.pop('training.seq_len')} tokens"
     if not run.epochs:
