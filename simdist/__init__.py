@@ -11,6 +11,7 @@ from simdist.prediction.arguments import override
 from simdist.prediction.collectives import collective_time
 from simdist.prediction.display import Displayed
 from simdist.prediction.predict import Prediction, predict
+from simdist.scenario.includes import ForeignFiles
 from simdist.scenario.keys import set_choices
 from simdist.studies.scaling import scaling_curve
 
@@ -64,6 +65,7 @@ _LAZY = {
 
 # What earlier packages need of later ones, which they may not import.
 Displayed.views = lambda: import_module("simdist.views.results")
+ForeignFiles.read = lambda *file: import_module("simdist.importing.trainers.config").settings_of(*file)
 set_choices("software.framework", framework_names())
 set_choices("parallel.schedule", SCHEDULES)
 

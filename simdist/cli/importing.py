@@ -47,6 +47,8 @@ def import_(
     Measured compute: PyTorch profiler traces, PipeDream's graphs.
 
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
+
+    Trainers' files: accelerate, TRL, LLaMA-Factory, axolotl, torchtune, torchtitan.
     """
     imported = import_files(files, arguments.read_overrides(assignments))
     is_wanted = not imported.is_empty and (output is not None or not json)

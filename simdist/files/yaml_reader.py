@@ -14,7 +14,6 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from simdist.errors import Problem, ScenarioError, refusal, refusing
-from simdist.files.text import read_text
 from simdist.units import check_list, two_readings
 
 MAX_BYTES = 2**20
@@ -34,10 +33,8 @@ class LocatedMapping(dict[str, Any]):
         self.places: dict[str, str] = {}
 
 
-def read_document(path: Path) -> LocatedMapping:
-    """The mapping in a scenario's file. Raises `ScenarioError` if the file holds anything else."""
-    with refusing(path):
-        text = read_text(path, MAX_BYTES)
+def document_in(text: str, path: Path) -> LocatedMapping:
+    """The mapping in a scenario's file. Raises `ScenarioError` if its `text` holds anything else."""
     document = parse(text, str(path))
     if document is None:
         raise refusal(path, "the file is empty; a scenario needs a model and a cluster")
@@ -46,8 +43,11 @@ def read_document(path: Path) -> LocatedMapping:
     return document
 
 
-def parse(text: str, origin: str) -> Any:
-    """The one YAML value in `text`. `origin` names the text in places and errors."""
+def parse(text: str, origin: str, *, is_foreign: bool = False) -> Any:
+    """The one YAML value in `text`. `origin` names the text in places and errors.
+
+    Another program's file is read as PyYAML reads it: a repeated key takes its last value, and `[1,000]` is a list.
+    """
     yaml = YAML(typ="safe", pure=True)
     yaml.composer.warn_double_anchors = False
     try:
@@ -58,9 +58,9 @@ def parse(text: str, origin: str) -> Any:
         raise refusal(origin, "not valid YAML text") from None
     except RecursionError:
         raise refusal(origin, _TOO_DEEP) from None
-    builder = _Builder(origin)
+    builder = _Builder(origin, is_foreign)
     value = None if root is None else builder.build(root)
-    if builder.duplicates:
+    if builder.duplicates and not is_foreign:
         raise ScenarioError(*dict.fromkeys(builder.duplicates))
     return value
 
@@ -68,8 +68,8 @@ def parse(text: str, origin: str) -> Any:
 class _Builder:
     """Turns composed nodes into values, within the limits."""
 
-    def __init__(self, origin: str) -> None:
-        self.origin = origin
+    def __init__(self, origin: str, is_foreign: bool) -> None:
+        self.origin, self.is_foreign = origin, is_foreign
         self.values_left = _MAX_VALUES
         self.duplicates: list[Problem] = []
 
@@ -83,7 +83,7 @@ class _Builder:
             return self._block(node, path, depth + 1)
         if isinstance(node, SequenceNode):
             with refusing(self._place(node)):
-                check_list(_as_listed(node.value))
+                check_list([] if self.is_foreign else _as_listed(node.value))
             return [self.build(item, path, depth + 1) for item in node.value]
         return None if node.tag == _NULL else _text(node)
 

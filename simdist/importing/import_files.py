@@ -59,7 +59,8 @@ def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, An
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     files, merged = merge_minding_sockets(read_files(map(Path, listed), known(given)), given)
     merged.warnings += model_warnings(files, merged)
-    return Imported(files, merged, frozenset(map(Path.resolve, files)).union(Settings(given).files))
+    followed = [Path(path) for file in files.values() for path in file.facts.get("follows", ())]
+    return Imported(files, merged, frozenset(map(Path.resolve, [*files, *followed])).union(Settings(given).files))
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:

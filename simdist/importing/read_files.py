@@ -22,17 +22,21 @@ from simdist.importing.imported_file import (
     NODES,
     Files,
     ImportedFile,
+    known,
 )
 from simdist.importing.links import ib_write_bw, iperf3, nccl_tests, p2p, topology
 from simdist.importing.logs import hf_trainer, horovod, megatron, mxnet, tf_cnn, torchtitan
 from simdist.importing.merging import node_size, preset_cluster
 from simdist.importing.trace import torch_profiler
+from simdist.importing.trainers import config as trainer_config
 from simdist.scenario.calibration import KIND as CALIBRATION
 from simdist.scenario.loading import load
 from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S
 
 SAME_RATE = 0.1  # two tests of one link agree this well
 
+_CONFIGURATIONS = (trainer_config.KIND, deepspeed.KIND)
+_DATASET = "run.dataset_samples"
 _BATCHES = ("training.micro_batch", "training.global_batch")
 
 _SCENARIO = re.compile(r"^(model|cluster|baselines|include)(\.[\w.]+)?:(\s|$)", re.MULTILINE)
@@ -56,6 +60,7 @@ class Reader(Protocol):
 READERS: list[Reader] = [
     # JSON
     deepspeed,
+    trainer_config,  # or YAML, or TOML
     torch_profiler,
     hf_config,
     iperf3,  # or text
@@ -84,6 +89,8 @@ def read_files(paths: Iterable[Path], hints: Mapping[str, Any]) -> dict[Path, Im
     for path, result in alone.items():
         if ACHIEVED in result.settings:
             result = _as_link_test(path, result, alone, hints)
+        elif result.kind in _CONFIGURATIONS:
+            result = _with_other_configurations(path, result, alone, hints)
         elif NODE_SIZE not in hints and (size := _size_for(result, alone, hints)):
             result = _reread(path, result, {**hints, NODE_SIZE: size})
         files[path] = _warned(result, *_gaps(result, hints), *_displaced(result, files))
@@ -172,6 +179,23 @@ def _as_link_test(path: Path, result: ImportedFile, files: Files, hints: Mapping
         return _reread(path, result, {**hints, NICS: nics})
     if ports > 1:
         return _warned(result, f"The topology's {ports} ports are for RDMA, so they are not counted for TCP.")
+    return result
+
+
+def _with_other_configurations(
+    path: Path, result: ImportedFile, files: Files, hints: Mapping[str, Any]
+) -> ImportedFile:
+    """A trainer's file takes in accelerate's and DeepSpeed's, and its epochs count once the data is known."""
+    others = [other for other, its in files.items() if its.kind in _CONFIGURATIONS and other != path]
+    if not all(map(Path.is_file, [path, *others])):  # a pipe cannot be read twice
+        return result
+    if result.kind == deepspeed.KIND:
+        is_taken_in = any(files[one].settings.get("software.model_code") == "transformers" for one in others)
+        return replace(result, settings={}, warnings=()) if is_taken_in else result
+    shown = {key: one.settings[key] for one in files.values() for key in [_DATASET] if key in one.settings}
+    shown |= known({NODE_SIZE: node_size(files, hints)})
+    file = open_source(path, shown | dict(hints))
+    _check(result := trainer_config.read(file, list(map(open_source, others))), file)
     return result
 
 

@@ -255,6 +255,7 @@ def _is_fused_with_head(scenario: Scenario, traits: Traits) -> bool:
 
 def _warn_of_surprises(scenario: Scenario, architecture: Architecture, traits: Traits, notes: Notes) -> None:
     training = scenario.training
+    notes.warnings += scenario.software.caveats
     if not (training.quantized or training.lora_rank):
         notes.unused("training", training, "base_weights", "without training.lora_rank")
     if training.is_base_wide and traits.master_weights and not is_32_bit(training.precision):

@@ -99,7 +99,12 @@ def with_gpus(scenario: Scenario, gpus: int) -> Scenario:
         _check_batches_agree(scenario)
         if training.micro_batch:
             training = training.model_copy(update={"accumulation": None})
-    update = {"cluster": resized(scenario.cluster, gpus), "training": training}
+    cluster, sync = scenario.cluster, scenario.sync
+    if gpus > 1 and scenario.software.trainer == "torchtune" and sync.sharding == "none":
+        # A single-device recipe says nothing of the machine, and the distributed ones all use FSDP.
+        cluster = cluster.model_copy(update={"gpus_per_node": None} if cluster.gpus_per_node == 1 else {})
+        sync = sync.model_copy(update={"sharding": "zero3"})
+    update = {"cluster": resized(cluster, gpus), "training": training, "sync": sync}
     return keeping_baselines(scenario, scenario.model_copy(update=update))
 
 

@@ -1,15 +1,16 @@
 """`include`: other files' keys, lying under a scenario's own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from simdist.errors import Problem, ScenarioError, refusing
+from simdist.files.text import read_text
 from simdist.files.versions import SCENARIO
-from simdist.files.yaml_reader import LocatedMapping, read_document
+from simdist.files.yaml_reader import MAX_BYTES, LocatedMapping, document_in
 from simdist.formatting import tidy_key
 from simdist.scenario.baselines import rebased
 from simdist.scenario.calibration import KEY as CALIBRATION
@@ -20,9 +21,24 @@ from simdist.scenario.settings import INCLUDE, Settings, changed
 _MAX_DEPTH = 8
 
 
-def settings_in(path: Path) -> Settings:
-    """The file's own keys, without those that it includes."""
-    settings = own_settings(read_document(path), str(path), path.parent)
+class ForeignFiles:
+    """The package's root fills in `read`, which gives a trainer's file as keys, or None for any other text."""
+
+    read: ClassVar[Callable[[Path, str, Sequence[Path]], Settings | None]]
+
+
+def settings_in(path: Path, beside: Sequence[Path] = ()) -> Settings:
+    """The file's own keys, without those that it includes. A trainer's file gains from those `beside` it."""
+    with refusing(path):
+        text = read_text(path, MAX_BYTES)
+    try:
+        settings = own_settings(document_in(text, path), str(path), path.parent)
+    except ScenarioError:
+        if not (foreign := ForeignFiles.read(path, text, beside)):
+            raise
+        settings = foreign
+    if settings.problems:  # so a sound scenario never waits for the trainers' tables
+        settings = ForeignFiles.read(path, text, beside) or settings
     settings.files.add(path.resolve())
     return settings
 
@@ -101,7 +117,7 @@ def _opened(settings: Settings, within: tuple[Path, ...], known: dict[Path, _Fil
 
 def _read(path: Path, including: Settings) -> Settings:
     try:
-        return settings_in(path)
+        return settings_in(path, including.includes)
     except ScenarioError as error:  # a fault of the whole file is best shown where the file is named
         of_the_file = Problem(INCLUDE, str(error), including.places[INCLUDE])
         raise ScenarioError(*(of_the_file if p.where == str(path) else p for p in error.problems)) from None

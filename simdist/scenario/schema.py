@@ -47,6 +47,7 @@ TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 Algorithm = Literal["auto", "ring", "tree", "two-level", "in-switch"]
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
+TrainerName = Literal["transformers", "trl", "trl-0.19", "llama-factory", "axolotl", "torchtune", "torchtitan"]
 Placement = Literal["round-robin", "balanced", "split"]
 
 
@@ -177,6 +178,9 @@ class Software(Section):
     keeps_outputs: StrictBool | None = None
     expert_dispatch: Literal["alltoall", "deepep"] | None = None
     launcher: Literal["per-gpu", "per-node", "per-job"] | None = None
+    trainer: TrainerName | None = None
+    trainer_file: str | None = None
+    caveats: tuple[str, ...] = ()
 
 
 class Training(Section):

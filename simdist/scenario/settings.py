@@ -18,7 +18,8 @@ from simdist.scenario.values import SENSIBLE, read_value, settled
 INCLUDE = "include"  # not in the schema: it is gone once the files are read
 
 LENGTHS = "training.lengths"
-PATH_KEYS = {LENGTHS, "model.hf_config", "model.profile", "model.capture", "cluster.interconnect.topology"}
+TRAINER_FILE, CAVEATS = "software.trainer_file", "software.caveats"
+PATH_KEYS = {LENGTHS, TRAINER_FILE, "model.hf_config", "model.profile", "model.capture", "cluster.interconnect.topology"}
 CANDIDATE_KEYS = ("plan.machines", "plan.networks")
 _ONLY_AT_THE_TOP = {"compare", "baselines", INCLUDE}
 _CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}
@@ -132,7 +133,7 @@ class Settings:
             return [self._absolute(path) for path in _listed(value)]
         if key == LENGTHS and not isinstance(value, str | os.PathLike):
             return read_value(value, tuple[int, ...])
-        if key == "plan.keep":
+        if key in ("plan.keep", CAVEATS):
             return _listed(value)
         if key == "training.lora_targets":
             return " ".join(_listed(value))

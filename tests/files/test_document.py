@@ -4,7 +4,7 @@ import json
 import pytest
 
 from simdist import ScenarioError
-from simdist.files.yaml_reader import read_document
+from simdist.files.yaml_reader import MAX_BYTES, document_in
 
 TEXT = "name: café\nmodel: vgg16\ncluster:\n  nodes: 4\n"
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 9))
