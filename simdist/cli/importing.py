@@ -41,8 +41,8 @@ def import_(
 
     Links: nccl-tests, nvidia-smi topo -m, p2pBandwidthLatencyTest, iperf3, ib_write_bw.
 
-    Training logs: Megatron, torchtitan, the Hugging Face Trainer, Horovod's benchmark, tf_cnn_benchmarks,
-    MXNet's Speedometer.
+    Training logs: Megatron, NeMo, torchtitan, the Hugging Face Trainer, Horovod's benchmark,
+    tf_cnn_benchmarks, MXNet's Speedometer.
 
     Measured compute: PyTorch profiler traces, PipeDream's graphs.
 

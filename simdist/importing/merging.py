@@ -223,7 +223,11 @@ def _shown(name: str, figures: Mapping[str, int]) -> str:
 def _miscount(file: ImportedFile, model: Mapping[str, Any], has_adapters: bool) -> str | None:
     """A log that counts its parameters shows whether the model is the one that ran."""
     trained, expected = file.facts.get("trained_parameters"), _figures(model).get("parameters")
-    if not (trained and expected) or has_adapters or _agree("parameters", trained, expected):
+    if not (trained and expected) or has_adapters:
+        return None
+    # Under FSDP, the Trainer may count one GPU's shard.
+    shards = file.facts.get("gpus", 1) if file.settings.get("sync.sharding") in ("zero2", "zero3") else 1
+    if any(_agree("parameters", trained * copies, expected) for copies in (1, shards)):
         return None
     advice = "correct the model" + (
         ", or set training.lora_rank if it was frozen" if trained < expected else ""

@@ -24,7 +24,7 @@ from simdist.importing.imported_file import (
     ImportedFile,
 )
 from simdist.importing.links import ib_write_bw, iperf3, nccl_tests, p2p, topology
-from simdist.importing.logs import hf_trainer, horovod, megatron, mxnet, tf_cnn, torchtitan
+from simdist.importing.logs import hf_trainer, horovod, megatron, mxnet, nemo, tf_cnn, torchtitan
 from simdist.importing.merging import node_size, preset_cluster
 from simdist.importing.trace import torch_profiler
 from simdist.scenario.calibration import KIND as CALIBRATION
@@ -66,6 +66,7 @@ READERS: list[Reader] = [
     ib_write_bw,
     pipedream,
     megatron,
+    nemo,
     torchtitan,
     tf_cnn,
     horovod,

@@ -72,6 +72,7 @@ OF_VARIANTS = [
     ),
     ("llama", SMALL | {"architectures": ["LlamaForSequenceClassification"], "num_labels": 30}, 2_100_992),
     ("mistral", SMALL | {"architectures": ["MistralModel"]}, 2_093_312),
+    ("ministral3", SMALL | {"head_dim": 32}, 2_349_312),
     ("ministral", SMALL | {"head_dim": 32}, 2_349_312),
     ("nemotron", SMALL | {"head_dim": 32}, 1_958_400),
     ("starcoder2", SMALL | {"use_bias": False}, 1_702_400),

@@ -26,10 +26,8 @@ REFUSED = (
     "lookalike",
     "trainer-config/",
     "rocm-smi-topo/",
-    "nemo2_",
     "qwen3-next",
     "qwen3.5",
-    "devstral-small-2",
 )
 MUTANTS = 60
 
@@ -68,7 +66,7 @@ def test_a_real_file_is_recognised_and_what_is_written_predicts(row, tmp_path):
     job = {"include": str(written.paths[0])} | {key: STAND_INS[key] for key in written.missing}
     if "training.global_batch" in imported.merged.values and "model" in written.missing:
         job["training.micro_batch"] = imported.merged.values.get(
-            "training.micro_batch", 128
+            "training.micro_batch", 64
         )  # few passes are quick
     assert predict(job).step_s > 0
 

@@ -231,3 +231,21 @@ def test_real_logs_give_their_facts_and_are_reproduced(path, expected, tmp_path)
     rows = [row for row in read_runs(open_source(path).lines)[0].rows if row.size_bytes]
     timed = collective_table(cluster_of(result, tmp_path), facts["op"], [row.size_bytes for row in rows])
     assert median(abs(one.seconds / row.seconds - 1) for one, row in zip(timed, rows, strict=True)) < 0.01
+
+
+@pytest.mark.parametrize("has_header", [True, False])
+def test_columns_of_single_iterations_are_not_the_in_place_timing(has_header):
+    text = sample("nccl_tests_per_iteration.txt")
+    result = read(text if has_header else re.sub(".*algbw.*", "", text))
+    assert result.facts["peak_in_place_bus_bytes_per_s"] == result.facts["peak_bus_bytes_per_s"] == 471.91e9
+    assert ("i_p99" in " ".join(result.warnings)) == has_header
+
+
+def test_an_unknown_column_among_the_rates_is_refused_by_name():
+    assert "linkbw" in refusal(table(1.75, header=HEADER.replace("busbw", "linkbw busbw")))
+
+
+def test_a_ranks_device_shows_the_size_of_its_node():
+    line = "#  Rank 31 Group  0 Pid 137 on n7 device  3 [0019:06:00] NVIDIA B200\n"
+    result = read(line + table(2 * 31 / 32))
+    assert layout(result) == ("all_reduce", 8, 4)

@@ -28,6 +28,7 @@ def timing(result):
 
 RIGHT = {
     "megatron": (0.1, 640, 16),
+    "nemo": (2.5, 25.6, 16),
     "torchtitan": (4, 8, 16),
     "hf-trainer": (0.5, 256, 4),
     "horovod": (0.2, 1000, 4),
@@ -268,9 +269,114 @@ def test_the_trainers_bar_is_told_from_others_without_the_header():
         ("megatron_176b", (106.25, 19.276, None)),
         ("hf_trainer_2025", (3.66, 24 / 3.66, 24)),
         ("hf_trainer_zero3", (57.45, 64 / 57.45, 16)),
+        ("nemo2", (46.9, 512 / 46.9, None)),
+        ("trainer_state", (7.79, 14.427, None)),
         ("torchtitan", (None, None, None)),
     ],
 )
 def test_real_logs(name, right):
     (result,) = import_files(INPUTS.glob(f"{name}*")).files.values()
     assert timing(result) == tuple(figure and approx(figure, rel=0.01) for figure in right)
+
+
+@pytest.mark.skipif(not INPUTS.is_dir(), reason="needs the folder of real files")
+@pytest.mark.parametrize(
+    ("name", "right"),
+    [
+        ("megatron_2025", {"trained_parameters": 28.107e9, "memory_gib": 72.3}),
+        ("trainer_state", {"step_s": 7.79, "micro_batch": 2, "global_batch": 112, "tokens_per_sample": 286}),
+        ("hf_trainer_2025", {"tokens_per_sample": 8192}),
+    ],
+)
+def test_further_facts_of_real_logs(name, right):
+    (result,) = import_files(INPUTS.glob(f"{name}*")).files.values()
+    assert {name: result.facts[name] for name in right} == approx(right, rel=0.001)
+
+
+def test_nemos_groups_give_its_degrees():
+    settings = read_text(sample("nemo")).settings
+    assert (settings["parallel.tensor"], settings["parallel.pipeline"]) == (2, 2)
+    assert (settings["software.framework"], settings["training.global_batch"]) == ("megatron", 64)
+
+
+def test_nemos_progress_bar():
+    bar = (
+        "Epoch 0: :  4%|4 | {0}/99 [00:09<03:00, v_num=1, global_step={0}.000, train_step_timing in s={1}]\r"
+    )
+    result = read_text("".join(bar.format(*one) for one in enumerate(["9.100", "2.310", "2.310", "2.310"])))
+    assert timing(result) == (2.31, None, None)
+
+
+def test_nemos_ramp_up_is_left_out():
+    line = "iteration 1/9 | global_batch_size: {} | global_step: {} | train_step_timing in s: {}\n"
+    steps = [(16, 0, 1), (16, 1, 1), (16, 2, 1), (32, 3, 2), (32, 4, 2)]
+    assert timing(read_text("".join(line.format(*step) for step in steps))) == (2, 16, None)
+
+
+@pytest.mark.parametrize(("name", "what"), [("hybrid", "hybrid"), ("linear-attention", "linear")])
+def test_megatrons_newer_architectures_are_named_and_not_read_as_dense(name, what):
+    result = read_text(sample(f"megatron-{name}"))
+    assert what in result.facts["architecture"] and what in result.warnings[0]
+    assert not [key for key in result.settings if key.startswith("model.")]
+
+
+@pytest.mark.parametrize(("factor", "is_doubted"), [(1, False), (1.3, True)])
+def test_megatrons_own_count_gives_away_an_architecture_that_no_argument_names(tmp_path, factor, is_doubted):
+    result = read_text(sample("megatron"))
+    tensor, stages = result.facts["tensor"], result.facts["pipeline"]
+    line = " > number of parameters on (tensor, pipeline) model parallel rank (0, {}): {}\n"
+    each = round(factor * parameters(result) / tensor / stages)
+    (path := tmp_path / "run.log").write_text(
+        sample("megatron") + "".join(line.format(stage, each) for stage in range(stages))
+    )
+    assert any("parameters" in warning for warning in import_files(path).merged.warnings) == is_doubted
+
+
+def test_torchtitan_from_0_4_on_counts_tokens_and_recomputes_by_default():
+    result = read_text(sample("torchtitan-0.4"))
+    assert timing(result) == approx((2.5, 6.4, 8), rel=0.001)
+    keys = "model.name", "training.seq_len", "training.micro_batch", "training.recompute"
+    assert [result.settings[key] for key in keys] == ["llama3-8b", 8192, 2, "selective"]
+    told = read_text(sample("torchtitan-0.4"), {"training.recompute": "none"})
+    assert (told.runs[0].settings["training.recompute"], told.warnings) == ("none", ())
+    hybrid = sample("torchtitan-0.4").replace("dp_replicate=1", "dp_replicate=2")
+    assert read_text(hybrid).settings["sync.every_pass"] is False
+
+
+@pytest.mark.parametrize(
+    ("line", "recompute"),
+    [
+        ("Applied SelectiveAC activation checkpointing to the model", "selective"),
+        ("Applied FullActivationRematConfig to 32 transformer blocks. Save patterns: none", "full"),
+        ("Applied ActivationRematConfig to 32 transformer blocks. Save patterns: ['*w2']", None),
+    ],
+)
+def test_torchtitans_later_names_for_recomputation(line, recompute):
+    result = read_text(sample("torchtitan-0.4").replace("Applied FSDP to the model", line))
+    assert result.settings.get("training.recompute") == recompute
+    assert bool(result.warnings) == (recompute is None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"), [("ep=1", "ep=1, sp=2", "sp"), ("Llama3Model", "MuseModel", "Muse")]
+)
+def test_torchtitan_says_what_it_does_not_know(old, new, named):
+    assert any(named in one for one in read_text(sample("torchtitan-0.4").replace(old, new)).warnings)
+
+
+@pytest.mark.parametrize(("end", "layers"), [('with {\n  "dim": 4096,\n  "n_layers": 8\n}', 8), ("", None)])
+def test_torchtitans_model_as_0_2_2_and_0_3_print_it(end, layers):
+    settings = read_text(sample("torchtitan").replace(" with TransformerModelArgs(dim=4096)", end)).settings
+    assert (settings["model.name"], settings.get("model.layers")) == ("llama3-8b", layers)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '  "_name_or_path": "meta-llama/Meta-Llama-3-8B",',
+        "from cache at /hub/models--meta-llama--Meta-Llama-3-8B/snapshots/8c/config.json",
+        "Could not locate the custom_generate/generate.py inside meta-llama/Meta-Llama-3-8B.",
+    ],
+)
+def test_the_trainers_model_is_its_hub_id(line):
+    assert read_text(f"{line}\n{sample('hf-trainer')}").settings["model.name"] == "llama3-8b"

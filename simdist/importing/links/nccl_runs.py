@@ -29,6 +29,8 @@ _START = re.compile(
 _NUMBER, _RATE = r"\d{1,12}(?:\.\d{1,6})?(?:e\+\d\d)?", r"\d{1,6}\.\d\d(?!\d)"
 _ROOT = re.compile(rf"\s+(-1|\d{{1,6}})(?![\d.])(?!\s+{_RATE}\s+{_RATE}(?!\s+{_RATE}))")
 _TIMING = re.compile(rf"(?<![\w.])({_NUMBER})\s+({_RATE})\s+({_RATE})(?:\s+(N/A|\d+(?:e[-+]\d+)?)(?!\S))?")
+_ANY_TIMING = re.compile(f"(?={_TIMING.pattern})")  # also those that overlap
+_COLUMNS = "size bytes count N type op redop root time algbw busbw #wrong error res delta"
 _RANK = re.compile(
     r"#\s+(?:Rank|Device)\s+(?P<rank>\d{1,7})\s+(?:Group\s+(?P<group>\d{1,7})\s+)?"
     r"(?:Pid\s+\d+\s+on\s+(?P<host>\S+)\s+device|->|uses device)\s+(?P<slot>\d+\s+\[[^\]]*\])(?P<gpu>.*)"
@@ -65,6 +67,11 @@ class NcclRank(NamedTuple):
     slot: str  # the device's number and bus
     gpu: str
 
+    @property
+    def device(self) -> int:
+        """Its number on the host."""
+        return int(self.slot.split()[0][-7:])
+
 
 @dataclass
 class NcclRun:
@@ -75,6 +82,17 @@ class NcclRun:
     notes: list[str] = field(default_factory=list)  # every other line
     damaged_rows: int = 0
     is_finished: bool = False
+
+    @property
+    def columns(self) -> list[str]:
+        """The header's names, if there is one."""
+        start = _HEADER.search(self.header)
+        return self.header[start.start() :].split() if start else []
+
+    @property
+    def unknown_columns(self) -> list[str]:
+        """Each once. None of them is read."""
+        return [name for name in dict.fromkeys(self.columns) if name not in _COLUMNS.split()]
 
     def find(self, pattern: str) -> str | None:
         """The first group of the first note that matches."""
@@ -100,9 +118,9 @@ def read_runs(lines: Iterable[str]) -> list[NcclRun]:
         # A row's size is printed before its timing is known, so NCCL's own messages can split it.
         start = _START.search(line)
         begun = start or begun
-        timings = _TIMING.findall(line, _root_end(start) if start else 0) if begun else []
-        if begun and timings:
-            _add_row(run, begun, timings)
+        timing = _TIMING.search(line, _root_end(start) if start else 0) if begun else None
+        if begun and timing:
+            _add_row(run, begun, timing)
             begun = None
         else:
             _add_note(run, line)
@@ -177,6 +195,8 @@ def ranks_per_node(run: NcclRun, ranks: int, given: int | None, warnings: list[s
     per_process = math.prod(int(run.find(rf"\b{key} ([1-9]\d?)\b") or 1) for key in ("nThread", "nGpus"))
     sizes = range(per_process, min(ranks, MOST_IN_A_NODE) + 1, per_process)
     fitting = [size for size in sizes if not ranks % size and _fills_in_order(listed, size)]
+    if any(rank.device for rank in listed):  # a rank takes the device of its place on the node, or sees one
+        fitting = [size for size in fitting if all(r.number % size == r.device for r in listed)] or fitting
     if len(fitting) < 2:
         return fitting[0] if fitting else None
     if given and min(given, ranks) not in fitting:
@@ -218,14 +238,14 @@ def _root_end(start: re.Match[str]) -> int:
     return root.end() if root else start.end()
 
 
-def _add_row(run: NcclRun, start: re.Match[str], timings: list[tuple[str, str, str, str]]) -> None:
+def _add_row(run: NcclRun, start: re.Match[str], timing: re.Match[str]) -> None:
     size, part_bytes = int(start["size"]), int(start["count"]) * _TYPE_BYTES[start["type"]]
-    parts, (time, algorithm, bus, _) = size // part_bytes if part_bytes else 0, timings[0]
+    parts, (time, algorithm, bus, verdict) = size // part_bytes if part_bytes else 0, timing.groups("")
     unit_s = _unit_s(run, size, float(time), float(algorithm) * 1e9, parts)
     if unit_s is None or parts * part_bytes != size or (not size and float(bus)):
         run.damaged_rows += 1
         return
-    root, in_place = start.string[start.end() : _root_end(start)].strip(), timings[1:2]
+    root, in_place = start.string[start.end() : _root_end(start)].strip(), _in_place(run, timing, size, parts)
     row = NcclRow(
         size_bytes=size,
         parts=parts,
@@ -235,11 +255,24 @@ def _add_row(run: NcclRun, start: re.Match[str], timings: list[tuple[str, str, s
         rounding=10.0 ** int(Decimal(time).as_tuple().exponent) / float(time) if size else 0.0,
         algorithm_bytes_per_s=float(Decimal(algorithm) * 10**9),
         bus_bytes_per_s=float(Decimal(bus) * 10**9),
-        in_place_s=float(in_place[0][0]) * unit_s if in_place else None,
-        in_place_bus_bytes_per_s=float(Decimal(in_place[0][2]) * 10**9) if in_place else None,
-        checked=tuple(verdict not in ("", "N/A") for *_, verdict in timings[:2]),
+        in_place_s=float(in_place[0]) * unit_s if in_place else None,
+        in_place_bus_bytes_per_s=float(Decimal(in_place[2]) * 10**9) if in_place else None,
+        checked=tuple(one not in ("", "N/A") for one in (verdict, *in_place[3:])),
     )
     run.rows.append(row)
+
+
+def _in_place(run: NcclRun, first: re.Match[str], size: int, parts: int) -> tuple[str, ...]:
+    """The second timing of a row, or nothing. Other columns may lie between, as after `-I 1`.
+
+    Its rate must follow from its time. The header, if there is one, says how many columns to pass over.
+    """
+    rest, times = first.string[first.start() :], [i for i, name in enumerate(run.columns) if name == "time"]
+    passed = times[1] - times[0] if len(times) > 1 and run.unknown_columns else len(first[0].split())
+    for later in _ANY_TIMING.finditer(" ".join(rest.split()[passed:])):
+        if _unit_s(run, size, float(later[1]), float(later[2]) * 1e9, parts):
+            return later.groups("")
+    return ()
 
 
 def _unit_s(run: NcclRun, size: int, time: float, algorithm_bytes_per_s: float, parts: int) -> float | None:

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from simdist.files.text import SourceFile
-from simdist.formatting import counted, format_rate, format_size
+from simdist.formatting import counted, format_rate, format_size, shown
 from simdist.importing.imported_file import NETWORK_KIND, NODE_SIZE, NODES, ImportedFile, measured_on
 from simdist.importing.links import nccl_runs
 from simdist.importing.links.nccl_runs import NcclRun, is_part_of_log, read_runs
@@ -90,6 +90,8 @@ def _read_run(run: NcclRun, file: SourceFile) -> ImportedFile:
 
 
 def _check_rows(run: NcclRun) -> None:
+    if run.unknown_columns and "time algbw busbw" not in " ".join(run.columns):
+        raise ValueError(f"it has columns that are not known: {_unknown_columns(run)}")
     if run.damaged_rows > len(run.rows):
         raise ValueError("its times do not agree with its sizes and rates, as after -C 1 or an edit")
     if not any(row.size_bytes for row in run.rows):
@@ -101,6 +103,8 @@ def _check_rows(run: NcclRun) -> None:
 
 def _faults(run: NcclRun) -> list[str]:
     faults = []
+    if run.unknown_columns:
+        faults.append(f"These columns are not read: {_unknown_columns(run)}.")
     if run.damaged_rows:
         faults.append(f"Left out, as time and rate disagree: {counted(run.damaged_rows, 'row')}.")
     if run.find(r"Out of bounds values\s*:\s*([1-9]\d*)"):
@@ -111,6 +115,10 @@ def _faults(run: NcclRun) -> list[str]:
             f"The run failed or the log is cut short: it stops at {format_size(largest, binary=True)}."
         )
     return faults
+
+
+def _unknown_columns(run: NcclRun) -> str:
+    return shown(" ".join(run.unknown_columns))
 
 
 def _facts(run: NcclRun, op: Collective) -> dict[str, Any]:

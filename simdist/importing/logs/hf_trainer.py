@@ -16,6 +16,7 @@ from simdist.importing.logs.timed_runs import (
     Log,
     LoggedRun,
     Reading,
+    built_in_model,
     by_step,
     imported_log,
     number,
@@ -35,6 +36,7 @@ _LABELLED = re.compile(r"[A-Za-z]{3}[\w ()=-]{0,40}: +\d{1,3}$")
 _HEADER = re.compile(r"\*{5} Running training \*{5}|TrainingArguments\(")
 _TIMING = re.compile(r"\{'loss': |train_runtime")
 _LOSS = re.compile(r"\{'loss': .*'epoch': ")
+_MODEL = r'(?:"_name_or_path": "|generate\.py inside |/models--)(\w[\w.-]*(?:/|--)[\w.-]*\w)'  # a Hub id
 _LEAST_PRECISE_STEP_RATE = 0.05  # it is rounded to three decimals
 
 
@@ -70,12 +72,14 @@ def _run(log: Log) -> LoggedRun:
     micro_batch, passes = _micro_batch(log, warnings), _announced("Gradient Accumulation steps", log)
     batch = _announced(r"Total train batch size \(.*?\)", log)
     steps = _announced("Total optimization steps", log)
+    model = (log.last(_MODEL) or "").replace("--", "/") or None
     gpus = _gpus(batch, micro_batch * passes, warnings) if batch and micro_batch and passes else None
     settings = logged_settings(log, passes, warnings) | {
+        "model.name": built_in_model(model),
         "training.micro_batch": micro_batch,
         "training.accumulation": passes,
     }
-    step_s, samples_per_s = _averages(log, steps)
+    step_s, samples_per_s = _averages(log, steps or _saved("max_steps", log))
     if bar := _training_bar(log, steps):
         warnings += _disagreement(bar, step_s)
         step_s, samples_per_s = bar.step_s, None if batch else _rate_at(bar, log)
@@ -84,12 +88,17 @@ def _run(log: Log) -> LoggedRun:
         warnings.append(
             f"It has no progress bar, so the timing includes warm-up, evaluation and checkpoints.{resumed}"
         )
+    samples = batch * steps if batch and steps else _samples(log)
+    tokens = _tokens_per_sample(log, samples)
     if not {"training.seq_len", "training.image_size"} & set(log.given):
-        warnings.append(
-            "It does not say how long the sequences were; `--set training.seq_len=S --force` does."
-        )
+        settings["training.seq_len"] = tokens and max(round(tokens), 1)
+        warnings += _on_lengths(tokens)
+    if samples and not batch and (saved_steps := _saved("max_steps", log)):
+        batch = round(samples / saved_steps)  # only roughly, as each epoch's last batch is short
     facts = {
+        "model": model,
         "steps": steps,
+        "tokens_per_sample": tokens,
         "trained_parameters": log.whole(rf"Number of trainable parameters = ({NUMBER})"),
         "train_runtime_s": _runtime_s(log),
         "train_samples_per_second": _metric("train_samples_per_second", log),
@@ -102,6 +111,8 @@ def _run(log: Log) -> LoggedRun:
 def _micro_batch(log: Log, warnings: list[str]) -> int | None:
     """The Trainer blames DataParallel for any change, but only `auto_find_batch_size` lowers the batch."""
     asked = _announced("Instantaneous batch size per (?:device|GPU)", log)
+    if _saved("max_steps", log):
+        asked = _saved("train_batch_size", log)
     adjusted = log.whole(rf"batch size has been adjusted to: ({WHOLE})")
     if not (asked and adjusted):
         return asked
@@ -110,6 +121,25 @@ def _micro_batch(log: Log, warnings: list[str]) -> int | None:
             "One process drove all its GPUs (DataParallel), which is slower than what is simulated."
         )
     return min(asked, adjusted)
+
+
+def _samples(log: Log) -> float | None:
+    """In the whole run, by its closing figures."""
+    rate, runtime_s = _metric("train_samples_per_second", log), _runtime_s(log)
+    return rate * runtime_s if rate and runtime_s and "train_steps_per_second" in log.text else None
+
+
+def _tokens_per_sample(log: Log, samples: float | None) -> float | None:
+    """The mean, if the run counted its tokens and came to its end."""
+    tokens = _metric("num_input_tokens_seen", log)
+    return tokens / samples if tokens and samples and _samples(log) else None
+
+
+def _on_lengths(tokens: float | None) -> list[str]:
+    if not tokens:
+        return ["It does not say how long the sequences were; `--set training.seq_len=S --force` does."]
+    mean = f"Every sample is taken to have the mean length, {tokens:,.0f}; longer ones need more memory."
+    return [] if tokens.is_integer() else [mean]
 
 
 def _gpus(batch: int, each: int, warnings: list[str]) -> int | None:
@@ -131,10 +161,8 @@ def _disagreement(bar: _ProgressBar, average_s: float | None) -> list[str]:
 
 def _rate_at(bar: _ProgressBar, log: Log) -> float | None:
     """The closing rate counts all the bar's steps, even those before a resumption, so it gives the batch."""
-    rate, runtime_s = _metric("train_samples_per_second", log), _runtime_s(log)
-    if not (rate and runtime_s and bar.total and "train_steps_per_second" in log.text):
-        return None
-    return rate * runtime_s / bar.total / bar.step_s
+    samples = _samples(log)
+    return samples / bar.total / bar.step_s if samples and bar.total else None
 
 
 def _averages(log: Log, steps: int | None) -> tuple[float | None, float | None]:
@@ -143,7 +171,7 @@ def _averages(log: Log, steps: int | None) -> tuple[float | None, float | None]:
     resumed_at = log.whole(r"Continuing training from global step (\d+)")
     runtime_s = _runtime_s(log)
     if steps and runtime_s and steps > (resumed_at or 0):  # its own rates count the steps before resuming
-        return runtime_s / (steps - (resumed_at or 0)), None
+        return runtime_s / (steps - (resumed_at or 0)), rate if _saved("max_steps", log) else None
     if "train_steps_per_second" not in log.text:  # versions before 4.7 call steps/s samples/s
         return rate and 1 / rate, None
     return 1 / step_rate if step_rate and step_rate >= _LEAST_PRECISE_STEP_RATE else None, rate
@@ -151,6 +179,11 @@ def _averages(log: Log, steps: int | None) -> tuple[float | None, float | None]:
 
 def _announced(label: str, log: Log) -> int | None:
     return log.whole(rf"{label} = ({WHOLE})")
+
+
+def _saved(name: str, log: Log) -> int | None:
+    """A field of a trainer_state.json."""
+    return log.whole(rf'"{name}": *(\d+)') if '"log_history"' in log.text else None
 
 
 def _metric(name: str, log: Log) -> float | None:

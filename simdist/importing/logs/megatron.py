@@ -27,19 +27,33 @@ _BANNER = {
     "context_parallel_size": r"context-parallel size: (\d+)",
     "vocab_size": r"padded vocab \(size: (\d+)\)",
 }
-_OTHER_ARCHITECTURES = {
+# Arguments that make a model other than a plain decoder (0.21 and before). A config.json can describe these:
+_CONFIGURABLE = {
     "multi_latent_attention": "latent attention",
     "moe_shared_expert_intermediate_size": "shared experts",
+    "decoder_seq_length": "an encoder and a decoder",
+    "mtp_num_layers": "multi-token prediction",
+}
+_UNMODELLED = {
     "hybrid_override_pattern": "hybrid layers",
     "hybrid_layer_pattern": "hybrid layers",
     "hybrid_attention_ratio": "hybrid layers",
     "is_hybrid_model": "hybrid layers",
     "linear_attention_type": "linear attention",
+    "linear_attention_freq": "linear attention",
     "experimental_attention_variant": "linear or sparse attention",
+    "attention_output_gate": "gated attention",
+    "heterogeneous_layers_config_path": "layers of several sizes",
+    "heterogeneous_layers_config_encoded_json": "layers of several sizes",
+    "moe_latent_size": "latent experts",
+    "moe_shortcut_connection": "shortcuts around its experts",
+    "enable_mhc_connections": "several residual streams",
+    "wide_residual_num_streams": "several residual streams",
     "retro_add_retriever": "a retriever",
-    "decoder_seq_length": "an encoder and a decoder",
-    "mtp_num_layers": "multi-token prediction",
 }
+_STAGE_PARAMETERS = re.compile(
+    r"number of parameters on \(.{0,60}\) model parallel rank \(.*?(\d{1,4})\): (\d{1,15})"
+)
 _OPTIMIZERS = {"adam": "adam", "sgd": "momentum", "muon": "muon", "dist_muon": "muon"}
 _DISPATCHERS = {"alltoall": "alltoall", "alltoall_seq": "alltoall", "flex": "deepep"}
 _FSDP_STAGES = {"no_shard": "none", "optim": "zero1", "optim_grads": "zero2"}
@@ -131,6 +145,8 @@ class _Arguments:
         self._is_whole = "num_layers" in dump and "hidden_size" in dump
         tokenizer = self._values.get("tokenizer_type", "")
         self._is_bert = "building BERT model" in log.text or tokenizer.startswith("Bert")
+        self._held = {int(stage): int(count) for stage, count in _STAGE_PARAMETERS.findall(log.text)}
+        self._peak_mib = max(map(float, re.findall(r"max allocated: (\d{1,9}\.\d+)", log.text)), default=0)
         self.gpus = self._count("world_size")
         self.seq_len = self._count("seq_length")
         self.tensor = self._count("tensor_model_parallel_size", "model_parallel_size")
@@ -140,6 +156,7 @@ class _Arguments:
         self.context = ulysses if ulysses > 1 else self._degree("context_parallel_size")
         self.micro_batch = self._count("micro_batch_size", "batch_size")
         self.expert = self._count("expert_model_parallel_size", "moe_expert_parallel_size")
+        self._experts = self._count("num_experts") or 1
         self.dispatcher = self._values.get("moe_token_dispatcher_type") if (self.expert or 1) > 1 else None
 
     @property
@@ -153,9 +170,17 @@ class _Arguments:
         one_pass = self.micro_batch * self.replicas if self.micro_batch and self.replicas else None
         return self._count("global_batch_size", "train_batch_size") or one_pass
 
-    def facts(self) -> dict[str, int | None]:
-        shape = {"layers": self._count("num_layers"), "hidden": self._count("hidden_size")}
-        return {"tensor": self.tensor, "pipeline": self.pipeline, "data": self.replicas, **shape}
+    def facts(self) -> dict[str, Any]:
+        return {
+            "tensor": self.tensor,
+            "pipeline": self.pipeline,
+            "data": self.replicas,
+            "layers": self._count("num_layers"),
+            "hidden": self._count("hidden_size"),
+            "architecture": self._other_architecture(),
+            "trained_parameters": self._parameters(),
+            "memory_gib": self._peak_mib / 1024 or None,
+        }
 
     def warnings(self) -> list[str]:
         warnings = unsupported("megatron", self._values.get)
@@ -167,7 +192,14 @@ class _Arguments:
                 "set the `parallel` keys yourself."
             )
         if other := self._other_architecture():
-            warnings.append(f"Its model has {other}, so its shape is not read; import its config.json too.")
+            instead = (
+                "simdist cannot describe that; give model.parameters or model.profile"
+                if other in _UNMODELLED.values()
+                else "import its config.json too"
+            )
+            warnings.append(f"Its model has {other}, so its shape is not read: {instead}.")
+        if self._experts > 1 and self._values.get("moe_grouped_gemm") == "False":
+            warnings.append("Its experts ran one by one, without --moe-grouped-gemm, but are timed together.")
         if not self.tensor:
             warnings.append(
                 "It lacks the arguments that Megatron prints at the start, so the run is taken to have the "
@@ -190,10 +222,12 @@ class _Arguments:
             "software.expert_dispatch": _DISPATCHERS.get(self.dispatcher or ""),
             "training.micro_batch": self.micro_batch,
             "training.precision": self._precision(),
-            "training.optimizer": _OPTIMIZERS.get(self._values.get("optimizer", "")),
+            "training.optimizer": self._optimizer(),
             **self._recomputation(),
             "training.offload": self._flag("cpu_optimizer", "optimizer_cpu_offload"),
             "sync.sharding": self._sharding(uses_deepspeed),
+            "sync.shard_group": self._shard_group(),
+            "sync.bucket": self._bucket(),
             "sync.overlap": None if overlap is None else is_on(overlap),
             "sync.compression.kind": "fp16" if self._flag("grad_reduce_in_bf16") else None,
         }
@@ -209,27 +243,56 @@ class _Arguments:
         }
         if self._is_bert:
             return {"model.name": "bert-large", **sizes}
-        if (experts := self._count("num_experts") or 1) > 1:
+        if (experts := self._experts) > 1:
             sizes["model.experts"], sizes["model.top_k"] = experts, self._count("moe_router_topk", "topk")
             sizes["model.ffn"] = self._count("moe_ffn_hidden_size") or sizes["model.ffn"]
         grouped = ["num_query_groups"] if self._flag("group_query_attention") else []
         return sizes | {
             "model.kv_heads": self._count(*grouped, "num_key_value_heads"),
-            "model.gated": self._flag("swiglu", "glu_activation"),
+            "model.gated": self._flag("swiglu", "glu_activation", "quick_geglu"),
             "model.tied": not self._flag("untie_embeddings_and_output_weights"),
         }
 
     def _parallel(self) -> dict[str, Any]:
         split, staged = (self.tensor or 1) > 1, (self.pipeline or 1) > 1
+        expert_tensor = self._count("expert_tensor_parallel_size") if split and self._experts > 1 else None
         return {
             "parallel.tensor": self.tensor,
             "parallel.pipeline": self.pipeline,
             "parallel.context": self.context,
             "parallel.expert": self.expert,
+            "parallel.split_experts": expert_tensor and expert_tensor > 1,
             "parallel.virtual_stages": self.virtual_stages if staged else None,
             "parallel.sequence": self._flag("sequence_parallel") if split and self._is_whole else None,
             "parallel.tensor_overlap": self._flag("tp_comm_overlap") if split and self._is_whole else None,
         }
+
+    def _parameters(self) -> int | None:
+        """As its stages counted them, which gives away any architecture that its arguments did not."""
+        if not self.tensor or len(self._held) != self.pipeline or (self.expert or 1) > 1:
+            return None
+        if self._count("expert_tensor_parallel_size") not in (None, self.tensor):
+            return None
+        is_copied = self.pipeline > 1 and not self._flag("untie_embeddings_and_output_weights")
+        embedding = (self._count("padded_vocab_size", "vocab_size") or 0) * (self._count("hidden_size") or 0)
+        return sum(self._held.values()) * self.tensor - embedding * is_copied
+
+    def _optimizer(self) -> str | None:
+        name = self._values.get("optimizer", "")
+        return (
+            name
+            if name == "sgd" and not is_on(self._values.get("sgd_momentum", 0.9))
+            else _OPTIMIZERS.get(name)
+        )
+
+    def _shard_group(self) -> int | None:
+        copies = self._count("num_distributed_optimizer_instances") or 1
+        return self.replicas // copies or None if self.replicas and copies > 1 else None
+
+    def _bucket(self) -> str | None:
+        """It counts parameters, whose gradients have 32 bits except in fp16."""
+        parameters = self._count("ddp_bucket_size") if self._flag("overlap_grad_reduce") else None
+        return f"{parameters * (2 if self._flag('fp16') else 4)} B" if parameters else None
 
     def _precision(self) -> str | None:
         named = next((name for name in ("fp8", "bf16", "fp16") if self._flag(name)), None)
@@ -267,17 +330,21 @@ class _Arguments:
         return f"zero{int(stage)}" if stage else "none"
 
     def _fuses_attention(self) -> bool:
+        if self._values.get("attention_backend", "").endswith(("unfused", "local")):
+            return False
         flash = [name for name in self._values if name.startswith("use_flash_attn")]
         engine = self._values.get("transformer_impl") == "transformer_engine"
         return engine or self._flag(*flash)
 
     def _other_architecture(self) -> str | None:
+        if unmodelled := next((what for name, what in _UNMODELLED.items() if self._flag(name)), None):
+            return unmodelled
         spacings = {self._values.get(name, "1") for name in ("moe_layer_freq", "expert_interval")}
-        if (self._count("num_experts") or 1) > 1 and spacings != {"1"}:
+        if self._experts > 1 and spacings != {"1"}:
             return "experts in only some layers"
         if "," in self._values.get("num_experts", ""):
             return "unequal numbers of experts"
-        return next((what for name, what in _OTHER_ARCHITECTURES.items() if self._flag(name)), None)
+        return next((what for name, what in _CONFIGURABLE.items() if self._flag(name)), None)
 
     def _degree(self, *names: str) -> int | None:
         """A version that lacks the argument lacks that kind of parallelism."""

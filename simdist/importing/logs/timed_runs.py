@@ -137,7 +137,7 @@ def imported_log(
 def built_in_model(name: str | None) -> str | None:
     """simdist's name for a model that a log calls `name`, or None if it has none."""
     with suppress(ScenarioError):
-        return model_name(_VARIANT.sub("", (name or "").lower()).replace("v3", "3"))
+        return model_name(_VARIANT.sub("", (name or "").lower()))
     return None
 
 

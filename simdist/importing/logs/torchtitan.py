@@ -1,4 +1,4 @@
-"""torchtitan. Every rank prints the tokens that one GPU processed in a second."""
+"""torchtitan up to 0.5. Every rank prints the tokens that one GPU processed in a second."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from simdist.files.text import SourceFile
+from simdist.formatting import letters
 from simdist.importing.imported_file import ImportedFile, unsupported
 from simdist.importing.logs.timed_runs import (
     NUMBER,
@@ -34,7 +35,15 @@ _STAMPED_STEP = re.compile(
     r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[,.]\d{3}).{0,80}?(?<!validate )step: +(\d{1,9}) +loss: "
 )
 _HEADER = re.compile(r"Starting job: ")
-_BUILDING = r"Building (?!device mesh)(\w+ [\w.-]+) with"
+_BUILDING = r"Building (?!device mesh)(\w+ [\w.-]+?)(?: ?with |\s*$)"  # 0.2.2 forgets the space
+_FAMILY = r"Model (\w+?)Model\.Config size: "  # all that 0.4 says, beside the parameters
+_PARAMETERS = rf"({NUMBER}) total parameters"
+_TOKENS = r"(\d+) tokens per DP rank"  # from 0.4 on
+_RECOMPUTATION = r"Applied (\w+) (?:activation checkpointing|to \d+ transformer blocks)"
+_RECOMPUTES = {
+    **dict.fromkeys(["full", "FullAC", "FullActivationRematConfig"], "full"),
+    **dict.fromkeys(["selective", "SelectiveAC", "DefaultActivationRematConfig"], "selective"),
+}
 _SIZES = {
     "n_layers": "layers",
     "dim": "hidden",
@@ -44,6 +53,7 @@ _SIZES = {
 }
 _DEGREES = {"tp": "parallel.tensor", "cp": "parallel.context", "pp": "parallel.pipeline"}
 _DATA_AXES = ("dp", "dp_replicate", "dp_shard", "dp_shard_mod_ep", "dp_shard_in_ep")
+_AXES = {*_DEGREES, *_DATA_AXES, "ep", "etp"}
 _SCHEDULE = r"pipeline schedule (\w+)"
 _SCHEDULES = {one.pytorch_name: name for name, one in SCHEDULES.items() if one.pytorch_name}
 _NO_STEP_TIME = (
@@ -66,7 +76,7 @@ def read(file: SourceFile) -> ImportedFile:
 
 def _run(log: Log) -> LoggedRun:
     readings, mesh = log.readings(_STEP), _mesh(log)
-    rate, model = steady_rate(readings), log.last(_BUILDING)
+    rate, model = steady_rate(readings), log.last(_BUILDING) or _model_of_family(log)
     settings = _settings(log, mesh) | _model(model, log)
     known = {**log.given, **{key: value for key, value in settings.items() if value}}
     splitting = math.prod(known.get(key, 1) for key in _DEGREES.values())
@@ -77,7 +87,7 @@ def _run(log: Log) -> LoggedRun:
     step_s = (mesh and computed_s) or _stamped_step_s(log) or computed_s
     facts = {
         "model": model,
-        "trained_parameters": log.whole(rf"({NUMBER}) total parameters"),
+        "trained_parameters": log.whole(_PARAMETERS),
         "seq_len": seq_len,
         "tokens_per_s_per_gpu": rate,
         "mfu_percent": log.number(rf"mfu: +({NUMBER})%"),
@@ -93,14 +103,25 @@ def _run(log: Log) -> LoggedRun:
     return replace(run, tokens_only=not step_s, paces=paces(readings))
 
 
+def _model_of_family(log: Log) -> str | None:
+    """The built-in model of the printed family and size, or else the family."""
+    family, parameters = log.last(_FAMILY), log.whole(_PARAMETERS)
+    for name in (name for name in MODELS if family and letters(name).startswith(letters(family))):
+        if MODELS[name].parameters(MODELS[name].training_defaults.one_sample) == parameters:
+            return name
+    return family
+
+
 def _model(name: str | None, log: Log) -> dict[str, Any]:
     """A flavour keeps its name when its sizes are changed, so those that are printed count."""
     known = built_in_model(name)
     model = MODELS.get(known or "")
     if not isinstance(model, Transformer):
         return {"model.name": known}
-    line = replace(log, text=log.last(r"Building \w+ [\w.-]+ with (\w+\(.*)") or "")
-    sizes = {ours: line.whole(rf"\b{theirs}=(\d+)") for theirs, ours in _SIZES.items()}
+    printed = log.last(r"Building \w+ [\w.-]+? ?with (\w+\(.*|\{[^{}]{0,3000})")
+    sizes = {
+        ours: Log(printed or "", {}).whole(rf'\b{theirs}(?:=|": )(\d+)') for theirs, ours in _SIZES.items()
+    }
     changed = {
         f"model.{key}": size for key, size in sizes.items() if size and size != getattr(model.shape, key)
     }
@@ -112,6 +133,16 @@ def _warnings(log: Log, mesh: dict[str, int]) -> list[str]:
     if (schedule := log.last(_SCHEDULE)) and schedule not in _SCHEDULES:
         warnings.append(
             f"Its schedule, {schedule}, is not carried over; name the nearest as parallel.schedule."
+        )
+    if unknown := [axis for axis, size in mesh.items() if size > 1 and axis not in _AXES]:
+        warnings.append(f"Its mesh has an unknown axis, {unknown[0]}, whose GPUs are not counted.")
+    policy = log.last(_RECOMPUTATION)
+    if policy and policy not in _RECOMPUTES:
+        warnings.append(f"Its recomputation, {policy}, is not known; name the nearest as training.recompute.")
+    elif mesh and not policy and log.last(_TOKENS) and "training.recompute" not in log.given:
+        warnings.append(
+            "It does not show what was recomputed, so this version's default is assumed, as `selective`; "
+            "`--set training.recompute=none --force` says otherwise."
         )
     if "dp_shard_in_ep" in mesh and mesh.get("tp", 1) > 1:
         warnings.append(
@@ -130,8 +161,26 @@ def _mesh(log: Log) -> dict[str, int]:
     return {axis: whole(size) or 1 for axis, size in axes}
 
 
+def _seq_len(log: Log) -> int | None:
+    return log.whole(r"(?:sequence|maximum context) length (\d+)")
+
+
+def _local_batch(log: Log) -> int | None:
+    """The samples of one replica in one round of accumulation. Documents are packed to fill them."""
+    tokens, seq_len = log.whole(_TOKENS), _seq_len(log)
+    if tokens and seq_len and not tokens % seq_len:
+        return tokens // seq_len
+    return log.whole(r"local batch size (\d+)")
+
+
+def _recomputation(log: Log) -> str | None:
+    if policy := log.last(_RECOMPUTATION):
+        return _RECOMPUTES.get(policy)
+    return log.given.get("training.recompute", "selective") if log.last(_TOKENS) else "none"
+
+
 def _replica_batch(log: Log, known: dict[str, Any]) -> int | None:
-    if local := log.whole(r"local batch size (\d+)"):
+    if local := _local_batch(log):
         return local * (log.whole(r"gradient accumulation steps (\d+)") or 1)
     micro_batch: int | None = known.get("training.micro_batch")
     return micro_batch and micro_batch * known.get("training.accumulation", 1)
@@ -149,7 +198,7 @@ def _stamped_step_s(log: Log) -> float | None:
 
 
 def _settings(log: Log, mesh: dict[str, int]) -> dict[str, Any]:
-    micro_batch, samples = log.whole(r"local batch size (\d+)"), _replica_batch(log, {})
+    micro_batch, samples = _local_batch(log), _replica_batch(log, {})
     if micro_batch and (parts := log.whole(r"with (\d+) microbatches")):
         micro_batch = micro_batch // parts or None
     settings = {
@@ -157,7 +206,7 @@ def _settings(log: Log, mesh: dict[str, int]) -> dict[str, Any]:
         "software.model_code": "native",  # also beside a config.json
         "training.micro_batch": micro_batch,
         "training.accumulation": samples // micro_batch if samples and micro_batch else None,
-        "training.seq_len": log.whole(r"sequence length (\d+)"),
+        "training.seq_len": _seq_len(log),
     }
     if not mesh:  # then the lines on what was applied to the model are missing too
         return settings
@@ -165,21 +214,23 @@ def _settings(log: Log, mesh: dict[str, int]) -> dict[str, Any]:
     shards = math.prod(mesh.get(axis, 1) for axis in _DATA_AXES if axis != "dp_replicate")
     in_fp8 = re.search(r"Float8Linear|Float8 (\w+ scaled )?training", log.text)
     stages, pipeline = log.whole(r"microbatches and (\d+) stages"), mesh.get("pp", 1)
+    splits_both = min(mesh.get("ep", 1), mesh.get("tp", 1)) > 1
     offloads = "Applied CPU Offloading" in log.text
     return settings | {
         **{key: mesh.get(axis, 1) for axis, key in _DEGREES.items()},
         "software.compiled": "with torch.compile" in log.text,
         "training.precision": "fp8" if in_fp8 else None,
-        "training.recompute": log.last(r"Applied (selective|full) activation checkpointing") or "none",
+        "training.recompute": _recomputation(log),
         "training.offload": offloads,
         "training.offload_weights": offloads,
         "parallel.expert": mesh.get("ep") or mesh.get("dp_shard_in_ep", 0) * mesh.get("cp", 1) or None,
+        "parallel.split_experts": mesh["etp"] > 1 if splits_both and "etp" in mesh else None,
         "parallel.schedule": _SCHEDULES.get(log.last(_SCHEDULE) or ""),
         "parallel.virtual_stages": stages // pipeline if stages and stages > pipeline > 1 else None,
         "parallel.sequence": mesh.get("tp", 1) > 1 or None,
         "parallel.tensor_overlap": bool(re.search(r"Async (Tensor Parallelism|TP)", log.text)),
         "sync.sharding": "none" if copies > 1 and shards == 1 else "zero3",
         "sync.shard_group": shards if copies > 1 and shards > 1 else None,
-        # Up to 0.2, whose lines these are, nothing holds the replicas' all-reduce back (0.2.2: train.py).
-        "sync.every_pass": (copies > 1 and pipeline == 1) or None,
+        # Only from 0.4 on is the replicas' all-reduce held back (0.2.2: train.py; 0.4: training_engine.py).
+        "sync.every_pass": not log.last(_TOKENS) if copies > 1 and pipeline == 1 else None,
     }
