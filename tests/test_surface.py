@@ -59,7 +59,7 @@ RESULTS = {
     "fix": "action kind changes gain prediction",
     "search": "winner layouts warnings to_frame to_dict",
     "layout": "prediction scenario changes launch to_yaml save",
-    "launch": "program arguments environment reason omitted",
+    "launch": "program arguments environment notes reason omitted",
     "plan": "summary recommended cheapest fastest cheapest_safe fastest_safe front too_close options "
     "warnings to_frame to_dict",
     "option": "machine network gpus days cost outlay prediction scenario launch to_yaml save",

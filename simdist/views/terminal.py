@@ -98,11 +98,12 @@ def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
 def arguments_view(whose: str, launch: Launch) -> Group:
     """A launch's arguments, one to a line, ready to paste. It must have some."""
     *first, last = re.split(r" (?=--)", shlex.join(launch.arguments))
-    heading = f"{whose} for {launch.program}, beside your arguments for model, data and precision:"
+    heading = f"{whose} for {launch.program}, beside your arguments for model and data:"
     omitted = [text(f"Timed, but yours to set: {', '.join(launch.omitted)}.")] * bool(launch.omitted)
+    notes = [text(" ".join(launch.notes))] * bool(launch.notes)
     exports = [f"export {name}={shlex.quote(value)}" for name, value in launch.environment.items()]
     environment = [verbatim("In this environment:", exports)] * bool(exports)
-    return Group(verbatim(heading, [*(f"{flag} \\" for flag in first), last]), *environment, *omitted)
+    return Group(verbatim(heading, [*(f"{flag} \\" for flag in first), last]), *environment, *notes, *omitted)
 
 
 def verbatim(heading: str, lines: list[str]) -> Group:

@@ -1,7 +1,9 @@
 import pytest
 
+from simdist.job.resolve import resolve
 from simdist.scenario.loading import load
 from simdist.studies.search.launch.choose import launch_of
+from simdist.views.terminal import arguments_view, plain
 
 BASE = {
     "model": "llama3-8b",
@@ -10,6 +12,7 @@ BASE = {
 }
 TITAN = {"software": "pytorch", "sync.sharding": "zero3"}
 MEGATRON = {"software": "megatron"}
+MOE = {"model": "mixtral-8x7b"}
 
 
 def launch(changes):
@@ -19,11 +22,12 @@ def launch(changes):
 def test_megatron_gets_the_whole_layout():
     parallel = {"tensor": 2, "sequence": True, "pipeline": 4, "virtual_stages": 2}
     found = launch({"parallel": parallel, "sync.sharding": "zero1", "training.recompute": "full"})
-    assert found.program == "Megatron-LM"
+    assert found.program == "Megatron-LM 0.21"
     assert " ".join(found.arguments) == (
         "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 4 "
         "--num-layers-per-virtual-pipeline-stage 4 --micro-batch-size 2 --global-batch-size 128 "
         "--seq-length 4096 --recompute-granularity full --recompute-method uniform --recompute-num-layers 1 "
+        "--bf16 --attention-dropout 0 --hidden-dropout 0 "
         "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
     )
 
@@ -37,7 +41,6 @@ def test_a_setting_that_was_timed_gets_its_flag_or_is_named():
         "sync.compression.kind",
         "sync.bucket",
         "sync.algorithm",
-        "sync.every_pass",
     }
 
 
@@ -50,9 +53,11 @@ def test_megatron_is_told_of_stages_that_are_not_alike():
 def test_torchtitan_counts_a_pipelines_batch_as_local():
     parallel = {"tensor": 2, "sequence": True, "pipeline": 2, "virtual_stages": 4}
     found = launch(TITAN | {"parallel": parallel, "sync.shard_group": 2})
-    names = (one.removeprefix("--").removeprefix("parallelism.") for one in found.arguments[::2])
-    flags = dict(zip(names, found.arguments[1::2], strict=True))
-    assert flags == {
+    *words, compiles = (one.removeprefix("--").removeprefix("parallelism.") for one in found.arguments)
+    words.remove("no-enable_async_tensor_parallel")
+    assert (found.program, compiles) == ("torchtitan 0.2.2", "compile.no-enable")
+    assert dict(zip(words[::2], words[1::2], strict=True)) == {
+        "fsdp_reshard_after_forward": "default",
         "data_parallel_shard_degree": "2",
         "data_parallel_replicate_degree": "4",
         "tensor_parallel_degree": "2",
@@ -73,16 +78,13 @@ def test_torchtitan_counts_a_pipelines_batch_as_local():
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"parallel": {"pipeline": 2, "schedule": "gpipe"}}, "Megatron-LM has no gpipe"),
-        ({"software": "megatron", "sync.sharding": "zero3"}, "only with its distributed optimizer"),
-        ({"software.year": 2022, "model.layers": 5, "parallel.pipeline": 2}, "of 2022 takes no list"),
-        (TITAN | {"sync.sharding": "zero1"}, "has no zero1"),
-        (TITAN | {"sync.sharding": "zero2"}, "for every micro-batch"),
-        (TITAN | {"parallel.tensor": 2}, "always uses sequence parallelism"),
-        (TITAN | {"model.layers": 5, "parallel.pipeline": 2}, "stages of 4, 1 blocks"),
+        ({"parallel": {"pipeline": 2, "schedule": "gpipe"}}, "has no gpipe"),
+        (MEGATRON | {"sync.sharding": "zero3", "parallel.pipeline": 2}, "without a pipeline"),
+        ({"software.year": 2022, "model.layers": 5, "parallel.pipeline": 2}, "of 2022 has no --pipeline"),
+        (TITAN | MOE | {"parallel.expert": 8, "sync.sharding": "zero1"}, "has no zero1"),
+        (TITAN | {"parallel": {"pipeline": 2, "schedule": "zero-bubble-1p"}}, "has no zero-bubble-1p"),
         ({"software": "deepspeed"}, "timed for deepspeed"),
-        ({"model": "bert-base", "training.seq_len": 128}, "a decoder"),
-        ({"training.lora_rank": 8, "parallel.tensor": 2}, "set software.framework"),
+        ({"training.lora_rank": 8, "parallel.tensor": 2} | MEGATRON, "set software.framework"),
     ],
 )
 def test_no_arguments_are_given_that_would_run_another_layout(changes, reason):
@@ -146,7 +148,65 @@ def test_hugging_faces_code_gets_no_flags():
     assert not found.arguments and "software.model_code" in found.reason
 
 
-@pytest.mark.parametrize("every_pass", [True, False])
-def test_torchtitan_sums_between_shard_groups_after_every_pass(every_pass):
-    found = launch(TITAN | {"sync.shard_group": 8, "sync.every_pass": every_pass})
-    assert found.omitted == (() if every_pass else ("sync.every_pass",))
+def test_by_default_shard_groups_are_timed_as_torchtitan_sums_them():
+    hybrid = TITAN | {"sync.shard_group": 8}
+    assert resolve(load(BASE, hybrid)).job.gradients.every_pass
+    assert launch(hybrid).program.startswith("torchtitan")
+
+
+@pytest.mark.parametrize("expert", [1, 8])
+def test_megatrons_experts_are_grouped_and_dispatched_by_all_to_all(expert):
+    flags = " ".join(launch(MEGATRON | MOE | {"parallel": {"expert": expert, "tensor": 2}}).arguments)
+    assert "--moe-grouped-gemm --moe-token-dispatcher-type alltoall" in flags
+    assert "--sequence-parallel" in flags
+
+
+@pytest.mark.parametrize(
+    ("changes", "connections"),
+    [
+        ({"parallel.tensor": 2}, "1"),
+        ({"parallel.context": 2}, "1"),
+        ({"parallel.pipeline": 2}, None),
+        ({"parallel.tensor": 2, "cluster.preset": "dgx-b200"}, None),
+        ({"parallel.tensor": 2, "sync.sharding": "zero3"}, None),
+    ],
+)
+def test_megatron_wants_one_connection_for_split_layers_before_blackwell(changes, connections):
+    found = launch(MEGATRON | changes)
+    assert found.program and found.environment.get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
+
+
+def test_torchtitan_is_told_of_stages_that_are_not_alike():
+    arguments = launch(TITAN | {"model.layers": 5, "parallel.pipeline": 2}).arguments
+    start = arguments.index("--parallelism.module_fqns_per_model_part") + 1
+    assert arguments[start : start + 2] == (
+        "tok_embeddings,layers.0,layers.1,layers.2,layers.3",
+        "layers.4,norm,output",
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "calls"),
+    [
+        ({"sync.sharding": "zero1"}, ["DistributedDataParallel", "ZeroRedundancyOptimizer"]),
+        ({"sync.sharding": "none"}, ["DistributedDataParallel", "no_sync"]),
+        ({"sync.shard_group": 8, "sync.every_pass": False}, ["4 × 8", "set_requires_all_reduce"]),
+        ({"sync.keep_gradients": True}, ["fully_shard", "set_requires_gradient_sync"]),
+        ({"training.precision": "fp16"}, ["float16"]),
+        ({"parallel.tensor": 2}, ["parallelize_module", "16 GPUs"]),
+        ({"model": "gpt2-xl", "training.seq_len": 1024, "parallel.pipeline": 2}, ["25, 25", "Schedule1F1B"]),
+        ({"model": "resnet50", "sync.sharding": "none"}, ["DistributedDataParallel"]),
+    ],
+)
+def test_what_torchtitan_cannot_run_is_left_to_a_script(changes, calls):
+    found = launch(TITAN | changes)
+    assert found.arguments == ("--nnodes", "4", "--nproc-per-node", "8")
+    assert [call for call in calls if call not in " ".join(found.notes)] == []
+
+
+def test_the_terminal_shows_the_environment_and_the_notes():
+    found = launch(
+        MEGATRON | MOE | {"parallel": {"tensor": 2, "expert": 8}, "software.expert_dispatch": "deepep"}
+    )
+    shown = plain(arguments_view("It", found))
+    assert "export CUDA_DEVICE_MAX_CONNECTIONS=1" in shown and "DeepEP" in shown

@@ -2,18 +2,22 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
+from simdist.job.frameworks import usual_attention
 from simdist.job.job import Job
+from simdist.job.resolve import Resolved
 from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
 from simdist.studies.search.choice import KEYS
+from simdist.studies.search.launch.record import UnlaunchableError
 
-Flags = Iterator[tuple[str, object]]  # True and False put a flag in or leave it out
+Flags = Iterator[tuple[str, object]]  # True and False put a flag in or leave it out; a list is several words
 
-# The scenario's keys that the arguments stand for in every program.
+# The scenario's keys that every launch stands for.
 _ALWAYS_COVERED = (
     *KEYS,
     "software.framework",
     "software.year",
+    "software.model_code",
     "parallel.tensor_overlap",
     "parallel.split_experts",
     "training.global_batch",
@@ -21,20 +25,8 @@ _ALWAYS_COVERED = (
     "training.seq_len",
     "training.precision",
 )
-_KEYS_OF = {
-    "grad-reduce-in-bf16": ["sync.compression.kind"],
-    "ddp-bucket-size": ["sync.bucket"],
-    "recompute-num-layers": ["training.recompute_layers"],
-    "moe-token-dispatcher-type": ["software.expert_dispatch"],
-    "cross-entropy-loss-fusion": ["software.fused_loss"],
-    "training.enable_cpu_offload": ["training.offload", "training.offload_weights"],
-    "training.dtype": ["training.master_weights"],
-    "optimizer.implementation": ["software.fused_optimizer"],
-    "optimizer.early_step_in_backward": ["training.optimizer_in_backward"],
-}
-# What both programs do without a flag.
+# What the programs do without a flag.
 _USUAL = {
-    "software.model_code": "native",
     "software.fused_optimizer": True,
     "software.fused_loss": False,
     "training.master_weights": "fp32",
@@ -43,25 +35,48 @@ _USUAL = {
 }
 
 
+def given(flags: Flags) -> dict[str, object]:
+    """Those that are not left out."""
+    return {flag: value for flag, value in flags if value is not False}
+
+
 def as_words(flags: Mapping[str, object]) -> tuple[str, ...]:
-    """A command line's words. True is a flag without a value."""
-    return tuple(
-        word for flag, value in flags.items() for word in (f"--{flag}", *[str(value)] * (value is not True))
-    )
+    """A command line's words."""
+    words: list[object] = []
+    for flag, value in flags.items():
+        words += [f"--{flag}", *(value if isinstance(value, list) else [] if value is True else [value])]
+    return tuple(map(str, words))
 
 
 def omitted_keys(
-    written: Scenario, flags: Collection[str], covered: Collection[str], usual: Mapping[str, object]
+    written: Scenario, resolved: Resolved, covered: Collection[str], usual: Mapping[str, object]
 ) -> tuple[str, ...]:
-    """The keys that `written` sets, that no flag stands for, and whose values are not the program's own."""
-    covered = {*_ALWAYS_COVERED, *covered, *(key for flag in flags for key in _KEYS_OF.get(flag, ()))}
-    usual = {**_USUAL, **usual}
+    """The keys that `written` sets, that are not `covered`, and whose values are not the program's own."""
+    assert resolved.scenario.software.year
+    attention = usual_attention(resolved.job.gpu, resolved.scenario.software.year)
+    usual, covered = {**_USUAL, "software.attention": attention, **usual}, {*_ALWAYS_COVERED, *covered}
     sections = {"software", "training", "parallel", "sync"}
     tuning = Settings(written.model_dump(mode="json", include=sections, exclude_defaults=True)).values
     return tuple(key for key, value in tuning.items() if key not in covered and usual.get(key) != value)
 
 
+def holding(sentences: Mapping[str, object]) -> tuple[str, ...]:
+    """The sentences whose conditions are true."""
+    return tuple(sentence for sentence, holds in sentences.items() if holds)
+
+
+def check_lacks(program: str, lacks: Mapping[str, object]) -> None:
+    """Raises `UnlaunchableError` with the first of what the program lacks that the job needs."""
+    if needed := holding(lacks):
+        raise UnlaunchableError(f"{program} {needed[0]}")
+
+
+def precision_environment(scenario: Scenario) -> dict[str, str]:
+    """PyTorch multiplies 32-bit matrices in full unless told otherwise."""
+    return {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"} if scenario.training.precision == "tf32" else {}
+
+
 def blocks_by_chunk(job: Job) -> list[int]:
-    """In each chunk, without the embedding and the head."""
+    """How many each chunk of a pipeline has, without the embedding and the head."""
     last = len(job.chunks) - 1
     return [len(layers) - (chunk == 0) - (chunk == last) for chunk, layers in enumerate(job.chunks)]

@@ -13,10 +13,11 @@ class Launch:
     reason: str | None = None
     omitted: tuple[str, ...] = ()  # keys that were set and timed, and that no argument stands for
     environment: dict[str, str] = field(default_factory=dict)  # variables that the program needs
+    notes: tuple[str, ...] = ()  # sentences on what else it needs, or does otherwise than was timed
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON values."""
-        return asdict(self) | {"arguments": list(self.arguments), "omitted": list(self.omitted)}
+        return {name: list(one) if isinstance(one, tuple) else one for name, one in asdict(self).items()}
 
 
 class UnlaunchableError(Exception):

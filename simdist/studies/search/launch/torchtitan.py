@@ -1,99 +1,183 @@
-"""A job as arguments for torchtitan."""
+"""A job as arguments for torchtitan 0.2.2, whose model code is the one that is timed.
+
+They override a TOML file, so whatever a search varies is spelled out even where it is off.
+"""
+
+from itertools import accumulate, pairwise
 
 from simdist.job.job import Job
 from simdist.job.resolve import Resolved
-from simdist.scenario.schema import Scenario
-from simdist.studies.search.launch.flags import Flags, as_words, blocks_by_chunk, omitted_keys
-from simdist.studies.search.launch.record import Launch, UnlaunchableError
+from simdist.models.transformer_shape import Shape
+from simdist.scenario.schema import Scenario, is_32_bit
+from simdist.studies.search.launch.flags import (
+    Flags,
+    as_words,
+    blocks_by_chunk,
+    check_lacks,
+    given,
+    holding,
+    omitted_keys,
+    precision_environment,
+)
+from simdist.studies.search.launch.record import Launch
+
+PROGRAM = "torchtitan 0.2.2"
+
+_COVERED = (
+    "software.compiled",
+    "software.expert_dispatch",
+    "software.fused_optimizer",
+    "sync.every_pass",
+    "training.master_weights",
+    "training.offload",
+    "training.offload_weights",
+    "training.optimizer_in_backward",
+)
 
 
-def torchtitan_launch(written: Scenario, resolved: Resolved) -> Launch:
+def torchtitan_launch(written: Scenario, resolved: Resolved, shape: Shape) -> Launch:
     """Raises `UnlaunchableError` if torchtitan cannot run the job."""
-    flags = {
-        flag: value for flag, value in _torchtitan(resolved.scenario, resolved.job) if value is not False
+    scenario, job = resolved.scenario, resolved.job
+    check_lacks(PROGRAM, _lacks_in_training(scenario, job, shape) | _lacks_in_layout(scenario, job, shape))
+    flags = given(_layout(scenario, job, shape)) | given(_training(scenario, job, shape))
+    notes = {
+        "Later versions take other flags, and from 0.4 on none.": True,
+        "It needs DeepEP.": "parallelism.expert_parallel_comm_backend" in flags,
+        "It needs torchao.": "model.converters" in flags,
+        "It sends gradients in 32 bits, which is twice what was timed.": (
+            _has_fsdp(job) and job.numerics.gradient_bytes < 4
+        ),
     }
-    omitted = omitted_keys(written, flags, ["software.compiled"], {"sync.every_pass": True})
-    if _defers_all_reduce(resolved.job):
-        omitted = tuple(dict.fromkeys([*omitted, "sync.every_pass"]))
-    return Launch("torchtitan 0.2", as_words(flags), omitted=omitted)
-
-
-def _defers_all_reduce(job: Job) -> bool:
-    """Whether replicas were timed as summing once a step, where torchtitan 0.2 sums after every pass."""
-    layout = job.layout
-    has_replicas = layout.data > (layout.shard_group if job.gradients.zero_stage else 1)
-    return has_replicas and layout.pipeline == 1 and layout.micro_batches > 1 and not job.gradients.every_pass
-
-
-def _torchtitan(scenario: Scenario, job: Job) -> Flags:
-    layout, parallel, recompute = job.layout, scenario.parallel, scenario.training.recompute
-    _check_for_torchtitan(scenario, job)
-    shards = layout.shard_group if job.gradients.zero_stage else 1
-    yield "parallelism.data_parallel_shard_degree", shards
-    yield "parallelism.data_parallel_replicate_degree", layout.data // shards
-    yield "parallelism.fsdp_reshard_after_forward", job.gradients.zero_stage == 2 and "never"
-    yield "parallelism.tensor_parallel_degree", layout.tensor
-    yield "parallelism.enable_async_tensor_parallel", parallel.tensor_overlap and layout.tensor > 1
-    yield "parallelism.context_parallel_degree", layout.context
-    yield "parallelism.context_parallel_rotate_method", layout.context > 1 and "alltoall"
-    yield "parallelism.expert_parallel_degree", layout.expert > 1 and layout.expert
-    yield "parallelism.expert_tensor_parallel_degree", layout.expert > 1 and layout.expert_tensor
-    yield "parallelism.pipeline_parallel_degree", layout.pipeline
-    if layout.pipeline > 1:
-        yield from (
-            (f"parallelism.pipeline_parallel_{flag}", value) for flag, value in _torchtitan_stages(job)
-        )
-    yield (
-        "training.local_batch_size",
-        layout.micro_batch * (layout.micro_batches if layout.pipeline > 1 else 1),
+    return Launch(
+        PROGRAM,
+        as_words(flags),
+        omitted=omitted_keys(written, resolved, _COVERED, {"software.fused_kernels": False}),
+        environment=precision_environment(scenario),
+        notes=holding(notes),
     )
-    yield "training.global_batch_size", layout.global_batch
-    yield "training.seq_len", scenario.training.seq_len
-    yield "training.enable_cpu_offload", scenario.training.offload
-    is_pure = scenario.training.master_weights == "none" and scenario.training.precision in ("bf16", "fp8")
-    yield "training.dtype", is_pure and "bfloat16"
-    yield "optimizer.implementation", not scenario.software.fused_optimizer and "foreach"
-    yield "optimizer.early_step_in_backward", scenario.training.optimizer_in_backward
-    yield "activation_checkpoint.mode", recompute
-    yield "activation_checkpoint.selective_ac_option", recompute == "selective" and "op"
-    yield "compile.enable", scenario.software.compiled
 
 
-def _check_for_torchtitan(scenario: Scenario, job: Job) -> None:
-    layout, parallel, zero_stage = job.layout, scenario.parallel, job.gradients.zero_stage
-    overlaps, lent = parallel.tensor_overlap and layout.tensor > 1, layout.lockstep // layout.expert_tensor
-    training, plain = scenario.training, " without virtual stages" if layout.virtual_stages == 1 else ""
-    lacks = {
-        "has no zero1": zero_stage == 1,
-        "splits a model only under FSDP": not zero_stage and (layout.gpus > layout.data or layout.expert > 1),
-        "offloads only under FSDP": not zero_stage and training.offload,
+def _shards(job: Job) -> int:
+    return job.layout.shard_group if job.gradients.zero_stage else 1
+
+
+def _has_fsdp(job: Job) -> bool:
+    """distributed/parallel_dims.py: context ranks shard too, and one rank alone is no FSDP."""
+    return job.gradients.zero_stage > 1 and _shards(job) * job.layout.context > 1
+
+
+def _lacks_in_training(scenario: Scenario, job: Job, shape: Shape) -> dict[str, object]:
+    layout, training, gradients = job.layout, scenario.training, job.gradients
+    accumulates = layout.pipeline == 1 and layout.micro_batches > 1
+    keeps_whole = _has_fsdp(job) and scenario.sync.keep_gradients
+    return {
+        "has no adapters": training.lora_rank,
+        "has no fp16": training.precision == "fp16",
+        "has no zero1": gradients.zero_stage == 1,
+        "sums gradients after every micro-batch": accumulates
+        and (keeps_whole or (layout.data > _shards(job) and not gradients.every_pass)),
+        "offloads only under FSDP": training.offload and not _has_fsdp(job),
         "offloads the weights and the optimizer only together": training.offload != training.offload_weights,
         "has no optimizer in the backward pass with a pipeline or expert parallelism": (
             training.optimizer_in_backward and layout.pipeline * layout.expert > 1
         ),
-        "gathers weights for every micro-batch, unlike zero2": zero_stage == 2 and layout.micro_batches > 1,
-        "always uses sequence parallelism": layout.tensor > 1 and not parallel.sequence,
-        "overlaps tensor traffic only when compiled": overlaps and not scenario.software.compiled,
-        f"needs expert groups that are a multiple of {lent}": layout.expert > 1 and layout.expert % lent,
-        f"has no {layout.schedule.name} schedule{plain}": not layout.schedule.pytorch_name,
+        "has no fp8 for experts with a pipeline or context parallelism": (
+            training.precision == "fp8" and shape.experts > 1 and layout.pipeline * layout.context > 1
+        ),
     }
-    if lack := next((words for words, applies in lacks.items() if applies), None):
-        raise UnlaunchableError(f"torchtitan 0.2 {lack}")
 
 
-def _torchtitan_stages(job: Job) -> Flags:
-    """It deals out the blocks, counting the embedding and the head as `weight` each. Spares go first."""
-    layout, blocks = job.layout, blocks_by_chunk(job)
+def _lacks_in_layout(scenario: Scenario, job: Job, shape: Shape) -> dict[str, object]:
+    layout, parallel, software = job.layout, scenario.parallel, scenario.software
+    is_split, parts = layout.gpus > layout.data or layout.expert > 1, 2 * layout.lockstep
+    # Without FSDP, it splits only a single replica, and casts nothing (distributed/utils.py).
+    is_mixed = job.numerics.weight_bytes > job.numerics.value_bytes
+    needs_fsdp = is_mixed or layout.data * layout.context * layout.expert > 1
+    return {
+        "splits this model only under FSDP, over two or more GPUs": is_split
+        and needs_fsdp
+        and not _has_fsdp(job),
+        "always uses sequence parallelism": layout.tensor > 1 and not parallel.sequence,
+        f"needs sequences that divide into {parts} parts": (scenario.training.seq_len or 0) % parts,
+        "overlaps tensor traffic only when compiled": (
+            parallel.tensor_overlap and layout.tensor > 1 and not software.compiled
+        ),
+        "keeps experts whole only with expert parallelism": (
+            shape.experts > 1 and layout.expert == 1 and layout.expert_tensor < layout.tensor
+        ),
+        "has DeepEP only for whole experts": _has_deepep(scenario) and layout.expert_tensor > 1,
+        f"has no {layout.schedule.name} schedule": not layout.schedule.pytorch_name,
+        "needs a micro-batch for each stage": layout.micro_batches < layout.pipeline,
+        "interleaves only whole rounds of micro-batches": (
+            layout.virtual_stages > 1 and layout.micro_batches % layout.pipeline
+        ),
+        "cannot tie the embedding to a head on another stage": shape.tied and layout.pipeline > 1,
+    }
+
+
+def _has_deepep(scenario: Scenario) -> bool:
+    return scenario.parallel.expert > 1 and scenario.software.expert_dispatch == "deepep"
+
+
+def _switch(name: str, is_on: bool) -> tuple[str, object]:
+    section, _, option = name.partition(".")
+    return name if is_on else f"{section}.no-{option}", True
+
+
+def _layout(scenario: Scenario, job: Job, shape: Shape) -> Flags:
+    layout, zero_stage = job.layout, job.gradients.zero_stage
+    yield "parallelism.data_parallel_shard_degree", _shards(job)
+    yield "parallelism.data_parallel_replicate_degree", layout.data // _shards(job)
+    yield "parallelism.fsdp_reshard_after_forward", {2: "never", 3: "default"}.get(zero_stage, False)
+    yield "parallelism.tensor_parallel_degree", layout.tensor
+    if layout.tensor > 1:
+        yield _switch("parallelism.enable_async_tensor_parallel", scenario.parallel.tensor_overlap)
+    yield "parallelism.context_parallel_degree", layout.context
+    yield "parallelism.context_parallel_rotate_method", layout.context > 1 and "alltoall"
+    if shape.experts > 1:
+        yield "parallelism.expert_parallel_degree", layout.expert
+        yield "parallelism.expert_tensor_parallel_degree", layout.expert_tensor if layout.expert > 1 else 1
+        yield "parallelism.expert_parallel_comm_backend", _has_deepep(scenario) and "deepep"
+    yield "parallelism.pipeline_parallel_degree", layout.pipeline
+    if layout.pipeline > 1:
+        yield "parallelism.pipeline_parallel_schedule", layout.schedule.pytorch_name
+        yield "parallelism.pipeline_parallel_microbatch_size", layout.micro_batch
+        yield from _stages(job)
+    at_once = layout.micro_batches if layout.pipeline > 1 else 1
+    yield "training.local_batch_size", layout.micro_batch * at_once
+    yield "training.global_batch_size", layout.global_batch
+    yield "training.seq_len", scenario.training.seq_len
+
+
+def _stages(job: Job) -> Flags:
+    """It deals out the blocks, counting the embedding and the head as `weight` each; or it takes a list."""
+    blocks = blocks_by_chunk(job)
     for weight in (0, 1):
-        units = [blocks[0] + weight, *blocks[1:-1], blocks[-1] + weight]
-        each, spare = divmod(sum(units), len(units))
-        told = layout.virtual_stages <= 2 or not spare  # without `layers_per_stage`, it interleaves two
-        if each and told and units == [each + (stage < spare) for stage in range(len(units))]:
-            yield "schedule", layout.schedule.pytorch_name
-            yield "microbatch_size", layout.micro_batch
-            yield "layers_per_stage", not spare and each
-            yield from (("first_stage_less_layers", weight), ("last_stage_less_layers", weight))
+        units = {blocks[0] + weight, *blocks[1:-1], blocks[-1] + weight}
+        if len(units) == 1:
+            yield "parallelism.pipeline_parallel_layers_per_stage", units.pop()
+            yield "parallelism.pipeline_parallel_first_stage_less_layers", weight
+            yield "parallelism.pipeline_parallel_last_stage_less_layers", weight
             return
-    raise UnlaunchableError(
-        f"torchtitan 0.2 needs module_fqns_per_model_part for stages of {', '.join(map(str, blocks))} blocks"
-    )
+    parts = [[f"layers.{index}" for index in range(*ends)] for ends in pairwise(accumulate([0, *blocks]))]
+    parts[0], parts[-1] = ["tok_embeddings", *parts[0]], [*parts[-1], "norm", "output"]
+    yield "parallelism.pipeline_parallel_layers_per_stage", "None"
+    yield "parallelism.module_fqns_per_model_part", [",".join(part) for part in parts]
+
+
+def _training(scenario: Scenario, job: Job, shape: Shape) -> Flags:
+    training, software = scenario.training, scenario.software
+    yield "training.dtype", job.numerics.weight_bytes == 2 and "bfloat16"
+    yield "training.mixed_precision_param", is_32_bit(training.precision) and "float32"
+    if training.precision == "fp8":  # in the blocks' products alone
+        has_experts = shape.experts > 1
+        yield "model.converters", "quantize.linear.float8" + ",quantize.grouped_mm.float8" * has_experts
+        yield "quantize.linear.float8.filter_fqns", "output" + ",router.gate" * has_experts
+        yield "quantize.grouped_mm.float8.fqns", has_experts and "experts"
+    yield "training.enable_cpu_offload", training.offload
+    yield "optimizer.implementation", not software.fused_optimizer and "foreach"
+    yield "optimizer.early_step_in_backward", training.optimizer_in_backward
+    yield "activation_checkpoint.mode", training.recompute
+    yield "activation_checkpoint.selective_ac_option", training.recompute == "selective" and "op"
+    yield "activation_checkpoint.early_stop", training.recompute != "none"
+    yield _switch("compile.enable", software.compiled)
