@@ -26,7 +26,7 @@ from simdist.importing.imported_file import (
     known,
 )
 from simdist.importing.links import ib_write_bw, iperf3, nccl_tests, p2p, topology
-from simdist.importing.logs import hf_trainer, horovod, megatron, mxnet, tf_cnn, torchtitan
+from simdist.importing.logs import hf_trainer, horovod, megatron, mxnet, nemo, tf_cnn, torchtitan
 from simdist.importing.merging import node_size, preset_cluster
 from simdist.importing.trace import torch_profiler
 from simdist.importing.trainers import config as trainer_config
@@ -73,6 +73,7 @@ READERS: list[Reader] = [
     ib_write_bw,
     pipedream,
     megatron,
+    nemo,
     torchtitan,
     tf_cnn,
     horovod,

@@ -134,7 +134,7 @@ def imported_log(
 
 def built_in_model(name: str | None) -> str | None:
     """simdist's name for a model that a log calls `name`, or None if it has none."""
-    return catalog_name(_VARIANT.sub("", (name or "").lower()).replace("v3", "3"))
+    return catalog_name(_VARIANT.sub("", (name or "").lower()))
 
 
 def one_pass(micro_batch: int | None) -> dict[str, Any]:
