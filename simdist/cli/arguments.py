@@ -20,7 +20,9 @@ from simdist.units import check_list
 
 File = Annotated[
     str | None,
-    typer.Argument(metavar="FILE", help="A scenario, a trainer's file, or the name of an example.", show_default=False),
+    typer.Argument(
+        metavar="FILE", help="A scenario, a trainer's file, or the name of an example.", show_default=False
+    ),
 ]
 Model = Annotated[
     str | None, typer.Option("--model", metavar="NAME", help="A model from `simdist list models`.")

@@ -10,7 +10,7 @@ from simdist.errors import ScenarioError
 from simdist.hardware.gpus import find_gpu
 from simdist.importing.dataset.lengths import is_dataset, read_dataset
 from simdist.importing.imported_file import ImportedFile, known
-from simdist.importing.merging import Merged, merge, model_warnings
+from simdist.importing.merging import Merged, merge, model_warnings, trainers_epochs
 from simdist.importing.read_files import read_files
 from simdist.importing.saving import SavedImport, write_scenario
 from simdist.importing.socket_fallback import merge_minding_sockets
@@ -64,7 +64,9 @@ def import_files(paths: PathLike | Iterable[PathLike], settings: Mapping[str, An
     files, merged = merge_minding_sockets(_read(list(map(Path, listed)), given), given)
     merged.warnings += model_warnings(files, merged)
     followed = [Path(path) for file in files.values() for path in file.facts.get("follows", ())]
-    return Imported(files, merged, frozenset(map(Path.resolve, [*files, *followed])).union(Settings(given).files))
+    return Imported(
+        files, merged, frozenset(map(Path.resolve, [*files, *followed])).union(Settings(given).files)
+    )
 
 
 def _read(paths: list[Path], given: Mapping[str, Any]) -> dict[Path, ImportedFile]:
@@ -75,6 +77,8 @@ def _read(paths: list[Path], given: Mapping[str, Any]) -> dict[Path, ImportedFil
         return files
     merged = merge(files, given)
     keys = merged.values
+    if epochs := trainers_epochs(files, keys):
+        keys["run.epochs"] = epochs.value
     if config := merged.entries.get(
         _HF_CONFIG
     ):  # as typed: in the Hub's cache, it is a link out of its folder

@@ -57,12 +57,22 @@ def merge(files: Files, given: Mapping[str, Any]) -> Merged:
     _lay_over(merged, {key: value for key, value in given.items() if key != "baselines"}, OVERRIDES)
     _leave_one_batch_key_free(merged)
     _size_auto_bucket(merged, files)
+    if "run.dataset_samples" in merged.entries and (epochs := trainers_epochs(files, merged.values)):
+        merged.entries["run.epochs"] = epochs
     merged.baselines = [Entry(_baseline(run, size, merged, files), origin) for run, origin in runs]
     merged.baselines += [Entry(baseline, OVERRIDES) for baseline in given.get("baselines") or ()]
     if len(merged.baselines) > MOST_BASELINES:
         merged.warnings.append(f"Of {len(merged.baselines)} runs, only the last {MOST_BASELINES} are kept.")
         del merged.baselines[:-MOST_BASELINES]
     return merged
+
+
+def trainers_epochs(files: Files, values: Mapping[str, Any]) -> Entry | None:
+    """Those of a trainer's file, unless `values` give the run a length. They need the size of the data."""
+    stated = [
+        Entry(epochs, str(path)) for path, file in files.items() if (epochs := file.facts.get("epochs"))
+    ]
+    return stated[-1] if stated and not {"run.tokens", "run.samples", "run.epochs"} & set(values) else None
 
 
 def node_size(files: Files, given: Mapping[str, Any]) -> int | None:

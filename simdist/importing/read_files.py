@@ -37,7 +37,6 @@ from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S
 SAME_RATE = 0.1  # two tests of one link agree this well
 
 _CONFIGURATIONS = (trainer_config.KIND, deepspeed.KIND)
-_DATASET = "run.dataset_samples"
 _BATCHES = ("training.micro_batch", "training.global_batch")
 
 _SCENARIO = re.compile(r"^(model|cluster|baselines|include)(\.[\w.]+)?:(\s|$)", re.MULTILINE)
@@ -190,16 +189,14 @@ def _as_link_test(path: Path, result: ImportedFile, files: Files, hints: Mapping
 def _with_other_configurations(
     path: Path, result: ImportedFile, files: Files, hints: Mapping[str, Any]
 ) -> ImportedFile:
-    """A trainer's file takes in accelerate's and DeepSpeed's, and its epochs count once the data is known."""
+    """A trainer's file takes in accelerate's and DeepSpeed's."""
     others = [other for other, its in files.items() if its.kind in _CONFIGURATIONS and other != path]
     if not all(map(Path.is_file, [path, *others])):  # a pipe cannot be read twice
         return result
     if result.kind == deepspeed.KIND:
         is_taken_in = any(files[one].settings.get("software.model_code") == "transformers" for one in others)
         return replace(result, settings={}, warnings=()) if is_taken_in else result
-    shown = {key: one.settings[key] for one in files.values() for key in [_DATASET] if key in one.settings}
-    shown |= known({NODE_SIZE: node_size(files, hints)})
-    file = open_source(path, shown | dict(hints))
+    file = open_source(path, known({NODE_SIZE: node_size(files, hints)}) | dict(hints))
     _check(result := trainer_config.read(file, list(map(open_source, others))), file)
     return result
 

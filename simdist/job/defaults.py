@@ -167,7 +167,11 @@ def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes
         if accumulates_shards and "keep_gradients" not in given.sync.model_fields_set:
             notes.assumed["sync.keep_gradients"] = "false"
     training = scenario.training
-    is_fine_tune = scenario.software.model_code == "transformers" or training.lora_rank
+    is_fine_tune = (
+        scenario.software.model_code == "transformers"
+        or training.lora_rank
+        or scenario.software.trainer == "torchtune"
+    )
     if is_fine_tune and training.seq_len and not (training.lengths or training.packing):
         notes.assumed["training.lengths"] = (
             f"none, so every sample is taken to fill all {training.seq_len:,} tokens"

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -125,11 +126,19 @@ def value_at(section: Section, key: str) -> Any:
 
 def with_values(section: S, values: Mapping[str, Any]) -> S:
     """A copy with these values, which are not checked."""
+    update: dict[str, Any] = {}
     for key, value in values.items():
         name, _, rest = key.partition(".")
-        inner = with_values(getattr(section, name), {rest: value}) if rest else value
-        section = section.model_copy(update={name: inner})
-    return section
+        update[name] = (
+            with_values(update.get(name) or getattr(section, name), {rest: value}) if rest else value
+        )
+    return section.model_copy(update=update)
+
+
+@cache
+def default_of(key: str) -> Any:
+    """What a key of a block holds when it is not given."""
+    return SECTIONS[parent(key)].model_fields[_last(key)].default
 
 
 def differences(old: Section, new: Section, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -47,7 +47,9 @@ TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 Algorithm = Literal["auto", "ring", "tree", "two-level", "in-switch"]
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
-TrainerName = Literal["transformers", "trl", "trl-0.19", "llama-factory", "axolotl", "torchtune", "torchtitan"]
+TrainerName = Literal[
+    "transformers", "trl", "trl-0.19", "llama-factory", "axolotl", "torchtune", "torchtitan"
+]
 Placement = Literal["round-robin", "balanced", "split"]
 
 

@@ -19,7 +19,14 @@ INCLUDE = "include"  # not in the schema: it is gone once the files are read
 
 LENGTHS = "training.lengths"
 TRAINER_FILE, CAVEATS = "software.trainer_file", "software.caveats"
-PATH_KEYS = {LENGTHS, TRAINER_FILE, "model.hf_config", "model.profile", "model.capture", "cluster.interconnect.topology"}
+PATH_KEYS = {
+    LENGTHS,
+    TRAINER_FILE,
+    "model.hf_config",
+    "model.profile",
+    "model.capture",
+    "cluster.interconnect.topology",
+}
 CANDIDATE_KEYS = ("plan.machines", "plan.networks")
 _ONLY_AT_THE_TOP = {"compare", "baselines", INCLUDE}
 _CATALOG_KEYS = {"model.name", "cluster.gpu", "cluster.preset"}

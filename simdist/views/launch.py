@@ -43,7 +43,9 @@ def _edits(launch: Launch) -> Iterator[RenderableType]:
     kept = {key: value for key, value in launch.changes.items() if value is not None}
     if kept:
         lines = _toml(kept) if (launch.file or "").endswith(".toml") else _yaml(nested(kept))
-        heading = f"Set these lines in {launch.file}:" if launch.file else "In your script, load the model with:"
+        heading = (
+            f"Set these lines in {launch.file}:" if launch.file else "In your script, set:"
+        )
         yield verbatim(heading, list(lines))
     if removed := [key for key in launch.changes if key not in kept]:
         yield verbatim(f"Remove from {launch.file}:", removed)
@@ -53,7 +55,9 @@ def _edits(launch: Launch) -> Iterator[RenderableType]:
 
 def _command_lines(launch: Launch) -> list[str]:
     """Arguments go one to a line, unless they only name a file."""
-    flags = [shlex.join(launch.arguments)] if launch.file else re.split(r" (?=--)", shlex.join(launch.arguments))
+    flags = (
+        [shlex.join(launch.arguments)] if launch.file else re.split(r" (?=--)", shlex.join(launch.arguments))
+    )
     command = shlex.join(launch.command)
     *first, last = [f"{command} {flags[0]}"] if launch.file else filter(None, [command, *flags])
     return [*(f"{line} \\" for line in first), last]

@@ -9,9 +9,10 @@ from simdist.formatting import format_count, format_number
 from simdist.studies.plan.options import Option, Outlook
 from simdist.studies.plan.plan import Plan
 from simdist.studies.search.ranked_layout import LITTLE_SPARE
+from simdist.views.launch import launch_view
 from simdist.views.prediction import small_print_notes
 from simdist.views.quantities import priced, ranged, time_unit
-from simdist.views.terminal import Cell, Figures, Note, Paragraphs, arguments_view, notes_table, text
+from simdist.views.terminal import Cell, Figures, Note, Paragraphs, notes_table, text
 
 OUTLOOKS_EXPLAINED = (
     "Safe: even a slow run with memory to spare meets the limit. Likely: the predicted run does. "
@@ -62,7 +63,7 @@ def plan_notes(plan: Plan) -> list[Note]:
 
 def _arguments(plan: Plan) -> RenderableType | None:
     launch = plan.recommended.launch if plan.recommended else None
-    return arguments_view("The recommended layout", launch) if launch and launch.program else None
+    return launch_view("The recommended layout", launch) if launch and launch.program else None
 
 
 def _table(plan: Plan, shown: list[Option]) -> Figures:

@@ -19,8 +19,9 @@ from simdist.studies.search.ranked_layout import (
 from simdist.studies.search.search import TOO_CLOSE, Search
 from simdist.studies.search.stack import MATHEMATICS_KEYS
 from simdist.studies.search.warnings import CONTEXT_DOUBT, in_keys, other_stack_in_words
+from simdist.views.launch import launch_view
 from simdist.views.prediction import heading, memory, run_view, small_print, unseen_warnings
-from simdist.views.terminal import Figures, Paragraphs, arguments_view, labelled, text, verbatim
+from simdist.views.terminal import Figures, Paragraphs, labelled, text, verbatim
 
 _ROLES = {"written": "yours", "without_context": "no cp"}
 _IDLE = "1", ""  # a column of nothing else is left out
@@ -128,9 +129,7 @@ def _arguments(search: Search) -> RenderableType:
     excuse = [text(f"No arguments for the winner: {reason}.")] if reason else []
     for place, one in enumerate(search.layouts, 1):
         if one.launch.program:
-            return Group(
-                *excuse, arguments_view("The winner" if place == 1 else f"Layout {place}", one.launch)
-            )
+            return Group(*excuse, launch_view("The winner" if place == 1 else f"Layout {place}", one.launch))
     return Group(*excuse)
 
 

@@ -2,8 +2,6 @@
 
 import io
 import json
-import re
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +13,6 @@ from rich.text import Text
 
 from simdist.files.tables import csv_text
 from simdist.formatting import printable
-from simdist.studies.search.launch.record import Launch
 
 Cell = str | Text
 Paragraphs = list[RenderableType | None]  # a view; None is left out
@@ -93,17 +90,6 @@ def as_json(result: object) -> str:
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     """Rows that all have the same columns. Text is never left for a spreadsheet to run."""
     return csv_text([rows[0], *(row.values() for row in rows)])
-
-
-def arguments_view(whose: str, launch: Launch) -> Group:
-    """A launch's arguments, one to a line, ready to paste. It must have some."""
-    *first, last = re.split(r" (?=--)", shlex.join(launch.arguments))
-    heading = f"{whose} for {launch.program}, beside your arguments for model and data:"
-    omitted = [text(f"Timed, but yours to set: {', '.join(launch.omitted)}.")] * bool(launch.omitted)
-    notes = [text(" ".join(launch.notes))] * bool(launch.notes)
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in launch.environment.items()]
-    environment = [verbatim("In this environment:", exports)] * bool(exports)
-    return Group(verbatim(heading, [*(f"{flag} \\" for flag in first), last]), *environment, *notes, *omitted)
 
 
 def verbatim(heading: str, lines: list[str]) -> Group:

@@ -4,6 +4,8 @@ import json
 import pytest
 
 from simdist import ScenarioError
+from simdist.errors import refusing
+from simdist.files.text import read_text
 from simdist.files.yaml_reader import MAX_BYTES, document_in
 
 TEXT = "name: café\nmodel: vgg16\ncluster:\n  nodes: 4\n"
@@ -15,7 +17,9 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "s.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_document(path)
+        with refusing(path):
+            text = read_text(path, MAX_BYTES)
+        return document_in(text, path)
 
     return read
 

@@ -3,7 +3,8 @@ import pytest
 from simdist.job.resolve import resolve
 from simdist.scenario.loading import load
 from simdist.studies.search.launch.choose import launch_of
-from simdist.views.terminal import arguments_view, plain
+from simdist.views.launch import launch_view
+from simdist.views.terminal import plain
 
 BASE = {
     "model": "llama3-8b",
@@ -208,5 +209,5 @@ def test_the_terminal_shows_the_environment_and_the_notes():
     found = launch(
         MEGATRON | MOE | {"parallel": {"tensor": 2, "expert": 8}, "software.expert_dispatch": "deepep"}
     )
-    shown = plain(arguments_view("It", found))
+    shown = plain(launch_view("It", found))
     assert "export CUDA_DEVICE_MAX_CONNECTIONS=1" in shown and "DeepEP" in shown

@@ -99,7 +99,7 @@ def _size(keys: Keys, given: Mapping[str, Any]) -> Iterator[str]:
         yield f"Its {replicas} shard groups are sized for {node * given.get(NODES, 1)} GPUs (sync.shard_group)."
     data = (gpus or node * given.get(NODES, 1)) // split
     is_fsdp = keys.get("software.framework") == "pytorch" and keys.get("sync.sharding") != "none"
-    if is_fsdp and shards == 1 and split == 1 and (replicas > 1 or "derived.gpus" not in keys):
+    if is_fsdp and shards == keys.get("parallel.context", 1) == 1 and "derived.gpus" not in keys:
         keys["sync.sharding"] = "none"
     elif is_fsdp and replicas > 1:
         keys["sync.shard_group"] = shards or max(data // replicas, 1)
@@ -126,7 +126,11 @@ def _stages(keys: Keys) -> Iterator[str]:
         yield f"Its pipeline schedule, {name}, is not modelled; 1F1B stands in for it."
         return
     keys["parallel.schedule"] = schedule.name
-    if schedule.virtual_stages > 1 and (each := keys.get("derived.layers_per_stage")) and (shape := shape_of(keys)):
+    if (
+        schedule.virtual_stages > 1
+        and (each := keys.get("derived.layers_per_stage"))
+        and (shape := shape_of(keys))
+    ):
         keys["parallel.virtual_stages"] = max(round(shape.layers / each / keys["parallel.pipeline"]), 2)
 
 

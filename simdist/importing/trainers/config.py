@@ -49,8 +49,6 @@ def read(file: SourceFile, beside: Sequence[SourceFile] = ()) -> ImportedFile:
         settings, caveats = {key: settings[key] for key in (NODES, NODE_SIZE) if key in settings}, []
     elif not is_launcher and file.path.is_file():
         settings[TRAINER_FILE] = str(file.path)
-    if "derived.epochs" in reading.keys and "run.dataset_samples" in file.given:
-        settings["run.epochs"] = reading.keys["derived.epochs"]
     facts = {"trainer": setup.trainer.name, "read_as": setup.trainer.title}
     facts |= {"epochs": reading.keys.get("derived.epochs"), "follows": list(map(str, followed))}
     settings |= {CAVEATS: caveats} if caveats else {}
@@ -122,13 +120,19 @@ def setup_of(file: SourceFile, beside: Sequence[SourceFile] = ()) -> tuple[Setup
 
 
 def _alone(file: SourceFile) -> Setup | None:
-    keys = keys_in(file) if _SIGN.search(file.text[:2**20]) else None
-    if not keys or _NOT_A_TRAINERS & {key.partition(".")[0] for key in keys} or not (trainer := trainer_of(keys)):
+    keys = keys_in(file) if _SIGN.search(file.text[: 2**20]) else None
+    if (
+        not keys
+        or _NOT_A_TRAINERS & {key.partition(".")[0] for key in keys}
+        or not (trainer := trainer_of(keys))
+    ):
         return None
     document = Document.of(keys, trainer.aliases)
     recipe = _RECIPE.search(file.text)
     about = {
-        "name": f"{file.path.absolute().parent.name}/{file.path.name}" if _is_generic(file.path) else file.path.name,
+        "name": f"{file.path.absolute().parent.name}/{file.path.name}"
+        if _is_generic(file.path)
+        else file.path.name,
         "keys": " ".join(document.values),
         "recipe": recipe[1] if recipe else file.path.stem,
     }
@@ -152,16 +156,25 @@ def _find(name: str, origin: Path) -> Path | None:
     bases = (folder, *folder.parents[:_MOST_LEVELS_UP], Path())
     beside = [] if name.endswith("/config.json") else [folder / Path(name).name]
     try:
-        return next((one for one in (*(base / Path(name).expanduser() for base in bases), *beside) if one.is_file()), None)
+        return next(
+            (one for one in (*(base / Path(name).expanduser() for base in bases), *beside) if one.is_file()),
+            None,
+        )
     except (OSError, RuntimeError, ValueError):  # what cannot be a path is no file either
         return None
 
 
 def _by_name(file: SourceFile, name: str) -> ImportedFile:
-    rows = [row for pattern, row in table("deepspeed_files").items() if re.fullmatch(pattern, Path(name).name.lower())]
+    rows = [
+        row
+        for pattern, row in table("deepspeed_files").items()
+        if re.fullmatch(pattern, Path(name).name.lower())
+    ]
     zero = {key: value for row in rows for key, value in row.items()}
     if "stage" not in zero:
-        raise file.refusal(f"it names DeepSpeed's configuration {shown(name)}, which was not found; put that beside it")
+        raise file.refusal(
+            f"it names DeepSpeed's configuration {shown(name)}, which was not found; put that beside it"
+        )
     return deepspeed_config({"zero_optimization": zero, "bf16": {"enabled": deepspeed.AUTO}})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from simdist.importing.trainers.arithmetic import Keys
 from simdist.importing.trainers.document import Document, flattened
 from simdist.importing.trainers.setup import ACCELERATE, Setup, deepspeed_config
-from simdist.importing.trainers.table import filled_in, trainer_named
+from simdist.importing.trainers.table import Rule, filled_in, trainer_named
 from simdist.units import parse_size
 
 DEEPSPEED_FILE, ACCELERATE_FILE = "simdist_deepspeed.json", "simdist_accelerate.yaml"
@@ -25,7 +25,13 @@ _DISTRIBUTION = (
     "training.offload",
     "training.offload_weights",
 )
-_IN_DEEPSPEEDS_FILE = ("training.micro_batch", "training.accumulation", "training.optimizer", "sync.overlap", "sync.bucket")
+_IN_DEEPSPEEDS_FILE = (
+    "training.micro_batch",
+    "training.accumulation",
+    "training.optimizer",
+    "sync.overlap",
+    "sync.bucket",
+)
 _FSDP_KEYS = ("fsdp", "fsdp_config", "fsdp_version")
 
 
@@ -35,18 +41,11 @@ def edited_to_run(setup: Setup, job: Keys) -> tuple[Setup, dict[str, dict[str, A
     `job` has scenario keys, and those under `derived.` that the tables write. A key that it lacks may have
     any value. Raises `ValueError` if the files then contradict themselves.
     """
-    copies = setup.trainer.copies
-    changed = [key for key in differing(setup, job, copies) if job[key] is not None and "derived." not in key]
-    setup = _edited(setup, {copies[key]: job[key] for key in changed})
+    setup = _with_copies(setup, job)
     setup, files = _redistributed(setup, job) if setup.trainer.code == "transformers" else (setup, {})
     for write in setup.trainer.writes:
-        if write.applies(setup.value, job.get) and (not write.differing or any(differing(setup, job, write.differing))):
-
-            def lookup(key: str, now: Setup = setup) -> Any:
-                return job[key] if key in job else now.value(key)
-
-            setup = _edited(setup, {key: filled_in(value, lookup) for key, value in write.assignments.items()})
-    return setup, files
+        setup = _written(setup, write, job)
+    return _with_copies(setup, job), files  # a write may have brought more defaults into play
 
 
 def differing(setup: Setup, job: Keys, keys: Iterable[str]) -> Iterator[str]:
@@ -85,6 +84,20 @@ def _is_worth_saying(key: str, value: Any, changes: Mapping[str, Any], old: Setu
     return not (is_new and value is False and not block and _edited(new, {key: None}).reading == new.reading)
 
 
+def _with_copies(setup: Setup, job: Keys) -> Setup:
+    copies = {key: name for key, name in setup.trainer.copies.items() if not key.startswith("derived.")}
+    return _edited(setup, {copies[key]: job[key] for key in differing(setup, job, copies) if job[key] is not None})
+
+
+def _written(setup: Setup, write: Rule, job: Keys) -> Setup:
+    def lookup(key: str) -> Any:
+        return job[key] if key in job else setup.value(key)
+
+    if not write.applies(setup.value, job.get) or (write.differing and not any(differing(setup, job, write.differing))):
+        return setup
+    return _edited(setup, {key: filled_in(value, lookup) for key, value in write.assignments.items()})
+
+
 def _edited(setup: Setup, edits: Mapping[str, Any]) -> Setup:
     """A value that the trainer would take anyway is not written."""
     needed = {key: value for key, value in edits.items() if value != setup.value(key)}
@@ -121,7 +134,12 @@ def _deepspeed(job: Keys) -> dict[str, Any]:
         zero |= {f"offload_{part}": {"device": "cpu", "pin_memory": True}} if job[key] else {}
     if zero["stage"] == 3:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
-    automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    automatic = (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
     precisions = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
     return {"zero_optimization": zero, **precisions, **dict.fromkeys(automatic, "auto")}
 

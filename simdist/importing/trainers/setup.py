@@ -20,7 +20,15 @@ ACCELERATE = "accelerate"
 
 _COUNTS = {key for key, kind in VALUE_TYPES.items() if kind is int} | {
     f"derived.{name}"
-    for name in ("gpus", "nodes", "shards", "replicas", "replica_batch", "recompute_every", "layers_per_stage")
+    for name in (
+        "gpus",
+        "nodes",
+        "shards",
+        "replicas",
+        "replica_batch",
+        "recompute_every",
+        "layers_per_stage",
+    )
 }
 _AUTOMATIC = (-1, "auto")
 _MOST_COUNTED = 10**9
@@ -75,9 +83,13 @@ class Setup:
         """Sentences that name each key in use that no scenario key stands for, or that the tables lack."""
         values, names = self.document.values, self.document.names
         in_use = [key for key, value in values.items() if is_on(value) and not key.startswith("file.")]
-        if listed := [f"{self.trainer.unsupported[k]} ({names[k]})" for k in in_use if k in self.trainer.unsupported]:
+        if listed := [
+            f"{self.trainer.unsupported[k]} ({names[k]})" for k in in_use if k in self.trainer.unsupported
+        ]:
             yield f"These change speed or memory, and are not carried over: {'; '.join(listed)}."
-        if unknown := [names[key] for key in in_use if values[key] is not BLOCK and not self.trainer.knows(key)]:
+        if unknown := [
+            names[key] for key in in_use if values[key] is not BLOCK and not self.trainer.knows(key)
+        ]:
             more = ", ..." * (len(unknown) > _MOST_LISTED)
             yield f"These keys are not known to simdist, and are ignored: {', '.join(unknown[:_MOST_LISTED])}{more}."
         if self.accelerate:
@@ -108,12 +120,17 @@ class Setup:
 
     def _assign(self, keys: Keys, key: str, value: Any, name: str) -> None:
         name = self.document.names.get(name, name)
-        if value is None or value == "None" or (key in _COUNTS and value in _AUTOMATIC):
-            keys.pop(key, None)
-        elif key == "training.lora_rank" and value == 0:
+        if (
+            value is None
+            or value == "None"
+            or (key in _COUNTS and value in _AUTOMATIC)
+            or (key == "training.lora_rank" and value == 0)
+        ):
             keys.pop(key, None)
         elif key in _COUNTS and (type(value) is not int or not 1 <= value <= _MOST_COUNTED):
             raise ValueError(f"{name}: expected a whole number from 1 up, not {shown(as_text(value))}")
+        elif key == "derived.epochs" and (type(value) not in (int, float) or not 0 <= value <= _MOST_COUNTED):
+            raise ValueError(f"{name}: expected a number, not {shown(as_text(value))}")
         elif VALUE_TYPES.get(key) is bool and not isinstance(value, bool):
             raise ValueError(f"{name}: expected true or false, not {shown(as_text(value))}")
         else:
@@ -123,15 +140,25 @@ class Setup:
         """Its configuration wins over the Trainer's, but for a precision that it leaves out."""
         if self.deepspeed:
             its = self.deepspeed.settings
-            keys |= {key: value for key, value in its.items() if (key, value) != ("training.precision", "fp32")}
+            keys |= {
+                key: value for key, value in its.items() if (key, value) != ("training.precision", "fp32")
+            }
 
     def _apply_bucket(self, keys: Keys) -> list[str]:
         if not self.deepspeed or self.deepspeed.facts["reduce_bucket_size"] != deepspeed.AUTO:
             return []
         if shape := shape_of(keys):
-            keys |= known({"sync.bucket": deepspeed.auto_bucket(self.deepspeed, shape.hidden, keys.get("training.precision"))})
+            keys |= known(
+                {
+                    "sync.bucket": deepspeed.auto_bucket(
+                        self.deepspeed, shape.hidden, keys.get("training.precision")
+                    )
+                }
+            )
             return []
-        return ['DeepSpeed\'s "auto" bucket depends on the model, which is not known here; its default is timed.']
+        return [
+            'DeepSpeed\'s "auto" bucket depends on the model, which is not known here; its default is timed.'
+        ]
 
 
 def deepspeed_config(config: Mapping[str, Any], path: Path = Path("deepspeed")) -> ImportedFile:

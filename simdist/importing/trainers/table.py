@@ -55,7 +55,9 @@ class Trainer:
 
     def knows(self, key: str) -> bool:
         """Whether its tables say what this key of a file does, or that it does nothing."""
-        is_listed = any(name in self.unsupported or self.idle.fullmatch(name) for name in (*parents(key), key))
+        is_listed = any(
+            name in self.unsupported or self.idle.fullmatch(name) for name in (*parents(key), key)
+        )
         return is_listed or key in self._read_keys
 
     @cached_property
@@ -118,7 +120,16 @@ def _rule(row: Mapping[str, Any]) -> Rule:
         return {key: value for key, value in flat if value is not BLOCK}
 
     caveat, refuse, cannot = (row.get(name) for name in ("caveat", "refuse", "cannot"))
-    return Rule(keys("if"), keys("with", "when"), keys("for"), keys("set"), caveat, refuse, cannot, "reads_deepspeed" in row)
+    return Rule(
+        keys("if"),
+        keys("with", "when"),
+        keys("for"),
+        keys("set"),
+        caveat,
+        refuse,
+        cannot,
+        "reads_deepspeed" in row,
+    )
 
 
 def _passes(tests: Tests, lookup: Lookup) -> bool:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
-from functools import cache
 from typing import Any, NamedTuple, get_args
 
 from simdist.errors import refusal, suggest
@@ -14,7 +13,7 @@ from simdist.models.convnet import ConvNet
 from simdist.models.fully_connected import Counted
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
-from simdist.scenario.keys import SECTIONS, is_within
+from simdist.scenario.keys import default_of, is_within, with_values
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Recompute, Scenario, Sharding
 from simdist.scenario.settings import Settings
@@ -94,7 +93,7 @@ _OF_ONE_KIND = "transport", "algorithm", "local_reduce", "placement", "colocated
 def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
     """The dotted keys that turn `scenario` into this layout. None unsets a key."""
     keys = {key: getattr(choice, field) for key, field in KEYS.items()}
-    keys |= {key: None for key, value in keys.items() if value == _default(key)}
+    keys |= {key: None for key, value in keys.items() if value == default_of(key)}
     keys["training.accumulation"] = None  # it follows, and would pin the micro-batch
     keys["training.global_batch"] = choice.data * choice.micro_batch * choice.micro_batches
     if not names_framework(scenario):
@@ -112,16 +111,10 @@ def sketched(choice: Choice, scenario: Scenario) -> Scenario:
     """`scenario` with this layout, many times faster than by `override`. Its baselines are dropped."""
     updates: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in keys_of(choice, scenario).items():
-        section, name = key.split(".")
-        updates[section][name] = _default(key) if value is None else value
-    sections = {name: getattr(scenario, name).model_copy(update=update) for name, update in updates.items()}
+        section, _, name = key.partition(".")
+        updates[section][name] = default_of(key) if value is None else value
+    sections = {name: with_values(getattr(scenario, name), update) for name, update in updates.items()}
     return scenario.model_copy(update={**sections, "baselines": ()})
-
-
-@cache
-def _default(key: str) -> Any:
-    section, name = key.split(".")
-    return SECTIONS[section].model_fields[name].default
 
 
 def fixed_keys(scenario: Scenario, model: Architecture, keep: Collection[str]) -> dict[str, str]:

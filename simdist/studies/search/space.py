@@ -75,7 +75,7 @@ class Space:
         choices: Iterable[Choice] = itertools.chain.from_iterable(
             itertools.starmap(self._on_mesh, axes.items())
         )
-        if self._is_fine_tune:
+        if self._is_fine_tune or self.plain.software.trainer:
             choices = dict.fromkeys(filter(None, map(self._for_the_trainer, choices)))
         for choice in choices:
             if software := self._software_for(choice):
@@ -93,12 +93,13 @@ class Space:
         levels = shardings(keys.get(FRAMEWORK, self.plain.software.framework), self.gpus, offloads=offloads)
         if "sync.sharding" not in self.kept and choice.sharding not in levels:
             return None
-        key = choice.variant, choice.sharding, choice.shard_group, choice.recompute, choice.micro_batches > 1
+        key = choice.without_batch, choice.micro_batches > 1
         if key not in self._as_run:
             asked = sketched(choice, self.scenario)
             run = as_the_trainer_runs(asked)
             forced = {name: new for name, _, new in differences(asked, run)} if run else {}
-            self._as_run[key] = tuple((keys | forced).items()) if run else None
+            is_repeated = keys.get("sync.keep_gradients") and "sync.keep_gradients" in forced
+            self._as_run[key] = tuple((keys | forced).items()) if run and not is_repeated else None
         return None if (variant := self._as_run[key]) is None else choice._replace(variant=variant)
 
     def _options(self, key: str, usual: Iterable[Any]) -> list[Any]:

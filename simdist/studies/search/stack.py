@@ -12,7 +12,8 @@ Variant = tuple[tuple[str, Any], ...]  # dotted keys, and their values
 FRAMEWORK = "software.framework"
 _FUSED = "software.fused_loss", "software.fused_kernels"
 _OFFLOADED = "training.offload", "training.offload_weights", "training.offload_activations"
-STACK_KEYS = (FRAMEWORK, *_FUSED, *_OFFLOADED, "sync.keep_gradients")
+_KEEP = "sync.keep_gradients"
+STACK_KEYS = (FRAMEWORK, *_FUSED, *_OFFLOADED, _KEEP)
 MATHEMATICS_KEYS = "training.optimizer", "training.lora_rank", "training.base_weights"
 
 # The levels that Hugging Face's trainers reach through each library.
@@ -32,8 +33,8 @@ class Reach(NamedTuple):
 
 
 def is_fine_tune(filled: Scenario) -> bool:
-    """Whether it runs Hugging Face's code, which trainers replicate and shard but do not split."""
-    return filled.software.model_code == "transformers"
+    """Whether it runs Hugging Face's code or torchtune's, which trainers replicate and shard but do not split."""
+    return filled.software.model_code == "transformers" or filled.software.trainer == "torchtune"
 
 
 def names_framework(scenario: Scenario) -> bool:
@@ -58,7 +59,8 @@ def variants(written: Scenario, filled: Scenario, kept: Collection[str], reach: 
         ]
 
     own = filled.software.framework
-    is_free = own in _SHARDINGS and FRAMEWORK not in kept and not names_framework(written)
+    is_named = names_framework(written) and not written.software.trainer  # whose file always shows one
+    is_free = own in _SHARDINGS and FRAMEWORK not in kept and not is_named
     others = [
         {FRAMEWORK: name, **dict.fromkeys(_OF_ONE_LIBRARY)} for name in _SHARDINGS if is_free and name != own
     ]
@@ -67,7 +69,7 @@ def variants(written: Scenario, filled: Scenario, kept: Collection[str], reach: 
         [{}, *others],
         [{}, *options(_FUSED, (True, True), (True, False))],
         _offloading(kept, [(*both, too) for both in offloaded for too in (False, True) if any((*both, too))]),
-        [{} if "sync.keep_gradients" in kept else {"sync.keep_gradients": None}],
+        [{}] if _KEEP in kept else [{_KEEP: None}, {_KEEP: True}],
     )
     joined = (tuple(item for part in parts for item in part.items()) for parts in itertools.product(*axes))
     return [(*one, *reach.mathematics) for one in dict.fromkeys(joined)]

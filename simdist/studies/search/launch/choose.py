@@ -10,24 +10,31 @@ from simdist.studies.search.launch.megatron import megatron_launch
 from simdist.studies.search.launch.record import Launch, UnlaunchableError
 from simdist.studies.search.launch.torchrun import torchrun_launch
 from simdist.studies.search.launch.torchtitan import torchtitan_launch
+from simdist.studies.search.launch.trainer_files import trainer_launch, with_flags
+from simdist.studies.search.launch.trainers import trainer_run
 
 
 def launch_of(scenario: Scenario) -> Launch:
     """What starts exactly this job, or the reason why nothing does."""
-    written, resolved = scenario, resolve(scenario)
-    scenario, framework = resolved.scenario, resolved.scenario.software.framework
-    if framework not in ("megatron", "pytorch") or scenario.sync.kind != "allreduce":
-        how = framework if scenario.sync.kind == "allreduce" else f"sync.kind: {scenario.sync.kind}"
-        return Launch(reason=f"it was timed for {how}, and not for Megatron-LM or torchtitan")
-    if scenario.software.model_code == "transformers":
-        return Launch(
-            reason="it was timed for Hugging Face's model code; for Megatron-LM's or torchtitan's, "
-            "set software.model_code: native"
-        )
     try:
-        return _native_launch(written, resolved)
+        return _launch(scenario, resolve(scenario))
     except UnlaunchableError as error:
         return Launch(reason=str(error))
+
+
+def _launch(written: Scenario, resolved: Resolved) -> Launch:
+    scenario, framework = resolved.scenario, resolved.scenario.software.framework
+    if run := trainer_run(written):
+        launch = trainer_launch(written, scenario, run)
+        if run.before.trainer.name != "torchtitan":
+            return launch
+        model = find_model(scenario.model)[1]
+        assert isinstance(model, Transformer)
+        return with_flags(launch, torchtitan_launch(written, resolved, model.shape), run)
+    if framework not in ("megatron", "pytorch") or scenario.sync.kind != "allreduce":
+        how = framework if scenario.sync.kind == "allreduce" else f"sync.kind: {scenario.sync.kind}"
+        raise UnlaunchableError(f"it was timed for {how}, and not for Megatron-LM or torchtitan")
+    return _native_launch(written, resolved)
 
 
 def _native_launch(written: Scenario, resolved: Resolved) -> Launch:

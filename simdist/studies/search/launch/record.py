@@ -14,6 +14,10 @@ class Launch:
     omitted: tuple[str, ...] = ()  # keys that were set and timed, and that no argument stands for
     environment: dict[str, str] = field(default_factory=dict)  # variables that the program needs
     notes: tuple[str, ...] = ()  # sentences on what else it needs, or does otherwise than was timed
+    command: tuple[str, ...] = ()  # the words before the arguments, where they are known
+    file: str | None = None  # the user's own, in which to make the `changes`
+    changes: dict[str, Any] = field(default_factory=dict)  # by the trainer's dotted keys. None removes one
+    files: dict[str, str] = field(default_factory=dict)  # the text of those to save, by name
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON values."""

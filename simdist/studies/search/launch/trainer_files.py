@@ -17,32 +17,55 @@ from simdist.studies.search.launch.record import Launch
 from simdist.studies.search.launch.trainers import CHOSEN, FOLLOWING, PASSED_ON, TrainerRun
 
 _NOT_FOR_THE_TRAINER = {
-    *("software.trainer", "software.trainer_file", "software.caveats", "software.model_code", "software.year"),
+    *(
+        "software.trainer",
+        "software.trainer_file",
+        "software.caveats",
+        "software.model_code",
+        "software.year",
+    ),
     *("training.global_batch", "training.lengths"),
     *("parallel.schedule", "parallel.virtual_stages", "parallel.split_experts"),
 }
+# liger_kernel_config is one too, but the parser of transformers 5.27 cannot read it.
 _TRAINING_ARGUMENTS = {
     *("per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16", "tf32", "optim"),
     *("gradient_checkpointing", "gradient_checkpointing_kwargs", "torch_compile", "ddp_bucket_cap_mb"),
-    *("use_liger_kernel", "liger_kernel_config", "accelerator_config", "deepspeed"),
+    *("use_liger_kernel", "accelerator_config", "deepspeed"),
 }
-_PACKAGES = {"liger": "liger-kernel", "bnb": "bitsandbytes", "load_in": "bitsandbytes", "adamw_torch_8bit": "torchao"}
+_PACKAGES = {
+    "liger": "liger-kernel",
+    "bnb": "bitsandbytes",
+    "load_in": "bitsandbytes",
+    "adamw_torch_8bit": "torchao",
+}
 _PACKAGES |= {"quantization_bit": "bitsandbytes", "torchao": "torchao", "deepspeed": "DeepSpeed 0.20"}
 _FIRST_NODE, _PORT = "FIRST_NODE", 29500
 
 
 def trainer_launch(written: Scenario, filled: Scenario, run: TrainerRun) -> Launch:
-    """Without a file of the user's, the Trainer takes arguments, and `changes` say how to load the model."""
+    """Without a file of the user's, the Trainer takes arguments, and `changes` are for the script to make."""
     trainer, changes = run.before.trainer, changes_between(run.before, run.after)
     file = written.software.trainer_file if "file.name" in run.before.document.values else None
     packages = dict.fromkeys(
-        package for key, value in changes.items() for sign, package in _PACKAGES.items() if value and sign in f"{key} {value}"
+        package
+        for key, value in changes.items()
+        for sign, package in _PACKAGES.items()
+        if value and sign in f"{key} {value}"
     )
     row = table("trainers")[trainer.name]
-    names = {"file": file or row.get("file", "config.yaml"), "recipe": _recipe(run), "method": _method(filled)}
-    script, arguments = ([filled_in(word, names.get) for word in row[part]] for part in ("script", "arguments"))
+    names = {
+        "file": file or f"YOUR_FILE.{'toml' if trainer.name == 'torchtitan' else 'yaml'}",
+        "recipe": _recipe(run),
+        "method": _method(filled),
+    }
+    script, arguments = (
+        [filled_in(word, names.get) for word in row[part]] for part in ("script", "arguments")
+    )
     if trainer.name == "transformers" and not file:
-        batch = {trainer.copies[key]: run.job[key] for key in ("training.micro_batch", "training.accumulation")}
+        batch = {
+            trainer.copies[key]: run.job[key] for key in ("training.micro_batch", "training.accumulation")
+        }
         flags = {key: one for key, one in changes.items() if key.partition(".")[0] in _TRAINING_ARGUMENTS}
         arguments, changes = _words(batch | flags), {key: changes[key] for key in changes if key not in flags}
     elif not file:
@@ -71,7 +94,9 @@ def with_flags(launch: Launch, flags: Launch, run: TrainerRun) -> Launch:
     values = {
         key: [part.split(",") for part in words] if "fqns" in key else words[0]
         for key, words in changes.items()
-        if key.startswith(("parallelism.pipeline", "parallelism.module", "parallelism.expert", "parallelism.context"))
+        if key.startswith(
+            ("parallelism.pipeline", "parallelism.module", "parallelism.expert", "parallelism.context")
+        )
     }
     more = changes_between(run.before, replace(run.after, document=run.after.document.edited(values)))
     idle = {key for key, value in values.items() if value == run.before.value(key)}
@@ -107,7 +132,9 @@ def _method(filled: Scenario) -> str:
 
 def _words(flags: Mapping[str, Any]) -> list[str]:
     """As HfArgumentParser takes them: a block is JSON."""
-    pairs = ((f"--{name}", one if isinstance(one, str) else json.dumps(one)) for name, one in nested(flags).items())
+    pairs = (
+        (f"--{name}", one if isinstance(one, str) else json.dumps(one)) for name, one in nested(flags).items()
+    )
     return [word for pair in pairs for word in pair]
 
 

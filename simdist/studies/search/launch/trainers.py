@@ -19,7 +19,7 @@ from simdist.importing.trainers.table import Trainer, trainer_named
 from simdist.job.defaults import fill_unsized
 from simdist.job.layout import make_layout
 from simdist.job.notes import Notes
-from simdist.scenario.keys import SECTIONS, parent, value_at, with_values
+from simdist.scenario.keys import default_of, value_at, with_values
 from simdist.scenario.lora_targets import targets_of
 from simdist.scenario.schema import Scenario, bytes_per_value, zero_stage_of
 from simdist.studies.search.launch.record import UnlaunchableError
@@ -43,6 +43,8 @@ PASSED_ON = (
     *("software.attention", "software.compiled", "training.precision", "training.seq_len"),
     *("training.lora_targets", "training.lora_dropout", "training.objective", "parallel.tensor_overlap"),
 )
+# Of the first kind, those that a library settles: FSDP offloads both or neither, and DeepSpeed keeps no gradients.
+_SETTLED = ("training.offload", "training.offload_weights", "training.base_weights", "sync.keep_gradients", "sync.shard_group")
 _ATTENTION = ("q", "k", "v", "o")
 
 
@@ -88,23 +90,22 @@ def trainer_run(written: Scenario) -> TrainerRun | None:
     if obstacles:
         raise UnlaunchableError(f"{trainer.title} {obstacles[0]}")
     unmet = list(differing(after, job, CHOSEN))
-    if lacking := [key for key in unmet if not (key.startswith("software.fused") and value_at(written, key) is None)]:
+    if lacking := [
+        key for key in unmet if not (key.startswith("software.fused") and value_at(written, key) is None)
+    ]:
         wanted = f"{lacking[0]}: {json.dumps(job[lacking[0]])}".replace('"', "")
         raise UnlaunchableError(f"{trainer.title} has no way to say {wanted} in this job")
-    forced = {key: job[key] for key in CHOSEN if key in job and key in _SETTLED} | {
+    forced = {key: job[key] for key in _SETTLED} | {
         key: value_in(after, key, job) for key in (*FOLLOWING, *unmet)
     }
     return TrainerRun(job, before, after, configurations, _changes(forced, written, filled))
-
-
-_SETTLED = ("training.offload", "training.offload_weights", "training.base_weights", "sync.keep_gradients")
 
 
 def _trainer_of(filled: Scenario) -> Trainer | None:
     """The one that the job names, unless it has moved to other code; or else the Trainer, for Hugging Face's."""
     code = filled.software.model_code
     named = trainer_named(filled.software.trainer or "transformers")
-    if named.code == code and (code == "transformers" or filled.software.framework != "megatron"):
+    if named.code == code and filled.software.framework != "megatron":
         return named
     return trainer_named("transformers") if code == "transformers" else None
 
@@ -114,7 +115,7 @@ def _setup(trainer: Trainer, path: str | None) -> Setup:
     with suppress(OSError, ScenarioError):
         if path and (setup := _read(path, Path(path).stat().st_mtime_ns)) and setup.trainer is trainer:
             return setup
-    return Setup(trainer, Document(trainer.blank))
+    return Setup(trainer, Document())
 
 
 @lru_cache(maxsize=8)
@@ -176,8 +177,7 @@ def _changes(values: dict[str, Any], written: Scenario, filled: Scenario) -> dic
     """Those that the scenario neither says nor assumes. None stands for a key's default."""
     changes = {}
     for key, value in values.items():
-        default = SECTIONS[parent(key)].model_fields[key.rpartition(".")[2]].default
-        value, own = default if value is None else value, value_at(written, key)
+        value, own = default_of(key) if value is None else value, value_at(written, key)
         is_lossy = key == "sync.compression.kind" and own not in ("none", "fp16")  # the script's own hook
         if value != own and not is_lossy and not (own is None and value == value_at(filled, key)):
             changes[key] = value

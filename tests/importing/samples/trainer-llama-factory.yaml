@@ -1,0 +1,12 @@
+model_name_or_path: Qwen/Qwen3-0.6B
+stage: sft
+do_train: true
+finetuning_type: full
+deepspeed: examples/deepspeed/ds_z2_config.json
+dataset: tickets
+template: qwen3
+cutoff_len: 512
+output_dir: saves/tickets
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+bf16: true

@@ -1,0 +1,199 @@
+"""Trainers' files. Each expected default is the one in the trainer's source."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from simdist import ScenarioError, import_files, predict
+from simdist.scenario.loading import input_files, load
+from tests.importing.reading import read_file, read_text, refusal
+
+SAMPLES = Path(__file__).parent / "samples"
+REAL = Path(__file__).parents[3] / "shared" / "inputs" / "trainer-config"
+GPU = {"cluster.gpu": "a100-80gb-sxm"}
+
+AXOLOTL = "base_model: Qwen/Qwen3-0.6B\n"
+FACTORY = "model_name_or_path: Qwen/Qwen3-0.6B\ntemplate: qwen3\nbf16: true\n"
+TRL = "model_name_or_path: Qwen/Qwen3-0.6B\n"
+ACCELERATE = "compute_environment: LOCAL_MACHINE\nmixed_precision: bf16\nnum_processes: 4\n"
+FSDP = ACCELERATE + "distributed_type: FSDP\nfsdp_config:\n"
+TUNE = "dtype: bf16\nbatch_size: 1\noptimizer: {_component_: torch.optim.AdamW}\nmodel:\n  _component_: torchtune.models."
+TITAN = '[model]\nname = "llama3"\nflavor = "8B"\n'
+
+
+def by_name(settings):
+    return {key.partition(".")[2]: value for key, value in settings.items()}
+
+
+def assert_sets(settings, expected):
+    found = by_name(settings)
+    assert {name: found.get(name) for name in expected} == expected
+
+
+# fmt: off
+FILES = [
+    # What a file leaves out
+    (AXOLOTL, dict(trainer="axolotl", seq_len=512, micro_batch=1, recompute="none", master_weights="none", precision=None)),
+    (FACTORY, dict(trainer="llama-factory", seq_len=2048, micro_batch=8, lora_rank=8, lora_targets="all-linear", recompute="full")),
+    (TRL, dict(trainer="trl", seq_len=1024, precision="bf16", recompute="full", fused_loss=True, master_weights="fp32")),
+    (TRL + "max_seq_length: 99", dict(trainer="trl-0.19", seq_len=99, recompute="none", fused_loss=None, fused_optimizer=False)),
+    ("per_device_train_batch_size: 3", dict(trainer="transformers", micro_batch=3, precision="fp32", recompute="none")),
+    (TUNE + "llama3_2.llama3_2_1b", dict(name="meta-llama/Llama-3.2-1B", sharding="zero3", master_weights="none", seq_len=None)),
+    (TITAN, dict(name="meta-llama/Llama-3.1-8B", model_code="native", micro_batch=8, recompute="none", recompute_layers=16)),
+    # Number formats
+    (TRL + "use_peft: true", dict(lora_rank=16, lora_targets="qv", lora_dropout=0.05, base_weights="fp32", autocast=True)),
+    (TRL + "use_peft: true\ndtype: bfloat16\nload_in_4bit: true", dict(base_weights="nf4", kbit_upcast="none", master_weights="none")),
+    (TRL + "dtype: bfloat16", dict(master_weights="none", lora_rank=None)),
+    (TRL + "dtype: bfloat16\nfsdp: full_shard auto_wrap", {"master_weights": "fp32", "compression.kind": "fp16"}),
+    (FACTORY + "finetuning_type: full", dict(master_weights="fp32", lora_rank=None)),
+    (FACTORY + "finetuning_type: full\npure_bf16: true", dict(master_weights="none")),
+    (FACTORY + "quantization_bit: 8\nlora_target: q_proj,k_proj", dict(base_weights="int8", lora_targets="q k")),
+    (AXOLOTL + "fsdp_config: {offload_params: true}", dict(master_weights="none", offload=True, offload_weights=True)),
+    (AXOLOTL + "fp16: true\nadapter: qlora\nlora_r: 4\nload_in_4bit: true", dict(precision="fp16", kbit_upcast="none")),
+    (AXOLOTL + "adapter: lora\nlora_r: 4\nlora_target_modules: 'layers.[\\d]+.mlp.(up|down)_proj'", dict(lora_targets="up down")),
+    (TUNE + "qwen2_5.qlora_qwen2_5_0_5b\n  lora_attn_modules: [q_proj]", dict(name="Qwen/Qwen2.5-0.5B", base_weights="nf4", lora_rank=8)),
+    # Sharding
+    (TRL + "fsdp: true\ngradient_accumulation_steps: 2", dict(sharding="zero3", keep_gradients=True)),
+    (TRL + "fsdp: [shard_grad_op, offload]", dict(sharding="zero2", offload=True, keep_gradients=None)),
+    (AXOLOTL + "deepspeed: deepspeed_configs/zero2.json", dict(framework="deepspeed", sharding="zero2", offload=True, overlap=True)),
+    (FACTORY + "deepspeed: ds_z3_offload_config.json", dict(sharding="zero3", offload_weights=True, bucket="2.097152 MB")),
+    (TRL + "deepspeed: {zero_optimization: {stage: 1}}", dict(sharding="zero1", precision="bf16")),
+    (AXOLOTL + "fsdp_config: {reshard_after_forward: true}\ndp_shard_size: 4\ndp_replicate_size: 4", dict(shard_group=4, nodes=2)),
+    (FSDP + "  fsdp_version: 2\n  fsdp_reshard_after_forward: false", dict(sharding="zero2", nodes=1, gpus_per_node=4)),
+    (FSDP + "  fsdp_sharding_strategy: 4", dict(sharding="zero3", shard_group=4)),
+    (ACCELERATE + "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 2, offload_optimizer_device: cpu}", dict(sharding="zero2", offload=True)),
+    ("distributed_type: 'NO'\nmixed_precision: 'no'", dict(gpus_per_node=1, sharding="none", precision=None)),
+    (TITAN + "[parallelism]\ndata_parallel_replicate_degree = 2\ndata_parallel_shard_degree = 8", dict(nodes=2, shard_group=8, every_pass=True)),
+    (TITAN + "[parallelism]\npipeline_parallel_degree = 2\ntensor_parallel_degree = 8", dict(nodes=2, micro_batch=1, accumulation=8, sequence=True)),
+    (TITAN + "[training]\nglobal_batch_size = 128", dict(global_batch=128, accumulation=None)),
+    # Methods and kernels
+    (TRL + "beta: 0.1", dict(objective="dpo")),
+    (TRL + "beta: 0.1\noutput_dir: runs/orpo", dict(objective="pairs")),
+    (TRL + "beta: 0.1\nprecompute_ref_log_probs: true", dict(objective="pairs")),
+    (TRL + "output_dir: before-dpo", dict(objective=None)),
+    (FACTORY + "stage: dpo\nenable_liger_kernel: true", dict(objective="dpo", fused_kernels=True, fused_loss=None)),
+    (FACTORY + "stage: dpo\npref_loss: simpo", dict(objective="pairs")),
+    (FACTORY + "stage: pt", dict(packing=True)),
+    (AXOLOTL + "rl: ipo", dict(objective="dpo")),
+    (AXOLOTL + "liger_rms_norm: true", dict(fused_kernels=None)),  # without the plugin
+    (AXOLOTL + "adapter: lora\nlora_r: 4\ngradient_checkpointing: true\nactivation_offloading: true", dict(recompute="none", offload_activations=True)),
+    (AXOLOTL + "sequence_len: 1\nsequence_len: 2", dict(seq_len=2)),  # as PyYAML reads it
+]
+REAL_FILES = {
+    "accelerate_zero3.yaml": dict(framework="deepspeed", sharding="zero3", precision="bf16", nodes=1, gpus_per_node=8),
+    "accelerate_fsdp_2nodes.yaml": dict(framework="pytorch", sharding="zero3", nodes=2, gpus_per_node=8),
+    "llamafactory_qwen3_lora_ds3.yaml": dict(lora_rank=8, seq_len=2048, micro_batch=1, accumulation=2, sharding="zero3"),
+    "axolotl_gptoss20b_fsdp2.yaml": dict(seq_len=4096, recompute="full", optimizer="adam-8bit", fused_loss=True),
+    "axolotl_llama3_70b_qlora_fsdp.yml": dict(base_weights="nf4", lora_rank=8, offload_weights=True, accumulation=4),
+    "torchtune_llama31_8b_full.yaml": dict(name="meta-llama/Llama-3.1-8B", micro_batch=2, master_weights="none"),
+    "torchtune_llama32_3b_qlora.yaml": dict(base_weights="nf4", lora_rank=64, accumulation=8, seq_len=None),
+    "torchtitan_llama3_8b.toml": dict(micro_batch=1, seq_len=8192, sharding="zero3", recompute="selective"),
+    "trl_mistral_qlora.yaml": dict(base_weights="nf4", lora_rank=16, lora_targets="all-linear", seq_len=2048),
+    "trl_dpo_qlora.yaml": dict(objective="dpo", lora_rank=128, seq_len=1024),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize(("text", "expected"), FILES)
+def test_a_file_gives_what_its_trainer_does(text, expected):
+    found = read_text(text)
+    assert found.kind == "trainer-config"
+    assert_sets(found.settings, expected)
+
+
+@pytest.mark.skipif(not REAL.exists(), reason="other people's files are not part of the project")
+@pytest.mark.parametrize("name", REAL_FILES)
+def test_a_real_file_gives_its_facts(name):
+    assert_sets(read_file(REAL / name).settings, REAL_FILES[name])
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (TRL + "num_generations: 8", "GRPO"),
+        (AXOLOTL + "rl: grpo", "grpo"),
+        (FACTORY + "stage: ppo", "ppo"),
+        (FACTORY + "export_dir: merged", "export"),
+        (AXOLOTL + "micro_batch_size: many", "micro_batch_size"),
+        (AXOLOTL + "sample_packing: 3", "sample_packing"),
+        (AXOLOTL + "deepspeed: mine.json", "mine.json"),
+        (FSDP + "  fsdp_version: 2\nnum_machines: 3", "3 machines"),
+    ],
+)
+def test_what_cannot_be_timed_is_refused_by_name(text, named):
+    assert named in refusal(text)
+
+
+def test_what_is_not_carried_over_is_named_in_every_prediction(tmp_path):
+    (path := tmp_path / "job.yml").write_text(
+        AXOLOTL + "tiled_mlp: true\nnew_trick: true\nlearning_rate: 1e-4"
+    )
+    saved = import_files(path, GPU).save(tmp_path / "imported.yaml")
+    direct = predict({"include": str(path)} | GPU)
+    for prediction in (direct, predict(saved), predict(direct.to_dict()["scenario"])):
+        said = " ".join(prediction.warnings)
+        assert "tiled_mlp" in said and "new_trick" in said and "learning_rate" not in said
+        assert prediction.step_s == direct.step_s
+
+
+def test_a_named_file_is_followed_from_the_repositorys_root_and_is_an_input(tmp_path):
+    (tmp_path / "recipes").mkdir()
+    (config := tmp_path / "zero3.json").write_text(json.dumps({"zero_optimization": {"stage": 1}}))
+    (path := tmp_path / "recipes" / "job.yml").write_text(AXOLOTL + "deepspeed: zero3.json")
+    scenario = load(path, GPU)
+    assert scenario.sync.sharding == "zero1"  # its content, and not its name
+    assert {path, config} <= input_files(scenario) & import_files(path).inputs
+    with pytest.raises(ScenarioError):
+        import_files(path, GPU).save(path, force=True)
+
+
+def test_a_local_model_is_read_from_its_folder(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (config := tmp_path / "mine" / "config.json").write_text((SAMPLES / "hf_config_experts.json").read_text())
+    (path := tmp_path / "job.yml").write_text("base_model: ./mine")
+    assert load(path, GPU).model.model_dump(exclude_none=True) == {"hf_config": str(config)}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_accelerates_file_and_the_trainers_make_one_job(order):
+    paths = [SAMPLES / "trainer-accelerate.yaml", SAMPLES / "trainer-trl.yaml"][::order]
+    expected = dict(sharding="zero3", shard_group=4, nodes=2, keep_gradients=True, master_weights="fp32")
+    imported = import_files(paths)
+    assert_sets(imported.merged.values, expected)
+    assert not imported.merged.warnings
+    included = load({"include": list(map(str, paths))} | GPU)
+    assert included == load(imported.merged.values | GPU)
+
+
+def test_epochs_count_once_the_size_of_the_data_is_known():
+    path = SAMPLES / "trainer-axolotl.yml"
+    assert "run.epochs" not in import_files(path).merged.values
+    assert import_files(path, {"run.dataset_samples": 900}).merged.values["run.epochs"] == 2
+
+
+def test_each_gpu_keeps_its_batch_along_a_curve():
+    job = load(SAMPLES / "trainer-axolotl.yml", GPU)
+    curve = [predict(job, gpus=gpus).scenario for gpus in (1, 2, 4)]
+    assert [(one.cluster.nodes, one.training.global_batch) for one in curve] == [(1, 8), (1, 16), (1, 32)]
+
+
+def test_a_single_device_recipe_grows_into_the_distributed_one(tmp_path):
+    (path := tmp_path / "1B_single_device.yaml").write_text(TUNE + "llama3_2.llama3_2_1b")
+    job = {"include": str(path), "training.seq_len": 256} | GPU
+    assert predict(job).gpus == 1
+    grown = predict(job, gpus=4).scenario
+    assert (grown.cluster.nodes, grown.sync.sharding) == (1, "zero3")
+
+
+def test_reading_runs_nothing_of_the_file(tmp_path):
+    mark = tmp_path / "ran"
+    read_text(AXOLOTL + f"output_dir: !!python/object/apply:os.mkdir [{mark}]")
+    assert not mark.exists()
+
+
+def test_a_plain_scenario_does_not_load_the_trainers():
+    code = "import simdist, sys; simdist.predict('vgg16-links'); sys.exit('simdist.importing' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
