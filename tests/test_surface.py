@@ -59,7 +59,7 @@ RESULTS = {
     "fix": "action kind changes gain prediction",
     "search": "winner layouts warnings to_frame to_dict",
     "layout": "prediction scenario changes launch to_yaml save",
-    "launch": "program arguments environment notes reason omitted",
+    "launch": "program arguments environment notes reason omitted command file changes files",
     "plan": "summary recommended cheapest fastest cheapest_safe fastest_safe front too_close options "
     "warnings to_frame to_dict",
     "option": "machine network gpus days cost outlay prediction scenario launch to_yaml save",
@@ -147,7 +147,8 @@ def key_paths(value, path):
         for item in value:
             yield from key_paths(item, path)
     elif isinstance(value, dict) and not re.search(
-        r"\.(scenario|prediction|before|assumed|change[ds]|kept|environment|factors|samples_per_s)$", path
+        r"\.(scenario|prediction|before|assumed|change[ds]|kept|environment|files|factors|samples_per_s)$",
+        path,
     ):
         for key, item in value.items():
             yield from key_paths(item, f"{path}.{key}")

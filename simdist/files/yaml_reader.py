@@ -46,7 +46,7 @@ def document_in(text: str, path: Path) -> LocatedMapping:
 def parse(text: str, origin: str, *, is_foreign: bool = False) -> Any:
     """The one YAML value in `text`. `origin` names the text in places and errors.
 
-    Another program's file is read as PyYAML reads it: a repeated key takes its last value, and `[1,000]` is a list.
+    In another program's file, as for PyYAML, a repeated key takes its last value and `[1,000]` is a list.
     """
     yaml = YAML(typ="safe", pure=True)
     yaml.composer.warn_double_anchors = False

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from simdist.errors import ScenarioError
 from simdist.formatting import counted, format_count
 from simdist.hardware.presets import find_preset
-from simdist.importing.deepspeed import auto_bucket
+from simdist.importing import deepspeed
 from simdist.importing.imported_file import NODE_SIZE, NODES, Files, ImportedFile, ImportedRun
 from simdist.job.model import find_model
 from simdist.models.transformer import Transformer
@@ -152,10 +152,11 @@ def _leave_one_batch_key_free(merged: Merged) -> None:
 def _size_auto_bucket(merged: Merged, files: Files) -> None:
     """It follows from the model, which another file gives."""
     values = merged.values
-    if "sync.bucket" in values or not (hidden := _figures(_model_keys(values)).get("hidden")):
+    is_open = "sync.bucket" not in values and any(file.kind == deepspeed.KIND for file in files.values())
+    if not is_open or not (hidden := _figures(_model_keys(values)).get("hidden")):
         return
     for path, file in files.items():
-        if bucket := auto_bucket(file, hidden, values.get("training.precision")):
+        if bucket := deepspeed.auto_bucket(file, hidden, values.get("training.precision")):
             merged.entries["sync.bucket"] = Entry(bucket, str(path))
 
 
@@ -234,7 +235,8 @@ def _shown(name: str, figures: Mapping[str, int]) -> str:
 
 def _miscount(file: ImportedFile, model: Mapping[str, Any], has_adapters: bool) -> str | None:
     """A log that counts its parameters shows whether the model is the one that ran."""
-    trained, expected = file.facts.get("trained_parameters"), _figures(model).get("parameters")
+    trained = file.facts.get("trained_parameters")
+    expected = trained and _figures(model).get("parameters")  # which may ask the Hub
     if not (trained and expected) or has_adapters:
         return None
     # Under FSDP, the Trainer may count one GPU's shard.

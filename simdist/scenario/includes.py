@@ -22,7 +22,7 @@ _MAX_DEPTH = 8
 
 
 class ForeignFiles:
-    """The package's root fills in `read`, which gives a trainer's file as keys, or None for any other text."""
+    """The package's root fills in `read`, which gives a trainer's file as keys, or else None."""
 
     read: ClassVar[Callable[[Path, str, Sequence[Path]], Settings | None]]
 

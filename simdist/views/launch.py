@@ -17,7 +17,7 @@ _PLAIN = re.compile(r"[A-Za-z_][\w./,-]*")
 
 
 def launch_view(whose: str, launch: Launch) -> Group:
-    """Its edits, files, environment and arguments, in the order in which they are needed. It has a program."""
+    """The edits, files, environment and arguments of a launch that has a program."""
     return Group(*_parts(whose, launch))
 
 
@@ -43,9 +43,7 @@ def _edits(launch: Launch) -> Iterator[RenderableType]:
     kept = {key: value for key, value in launch.changes.items() if value is not None}
     if kept:
         lines = _toml(kept) if (launch.file or "").endswith(".toml") else _yaml(nested(kept))
-        heading = (
-            f"Set these lines in {launch.file}:" if launch.file else "In your script, set:"
-        )
+        heading = f"Set these lines in {launch.file}:" if launch.file else "In your script, set:"
         yield verbatim(heading, list(lines))
     if removed := [key for key in launch.changes if key not in kept]:
         yield verbatim(f"Remove from {launch.file}:", removed)

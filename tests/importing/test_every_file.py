@@ -24,7 +24,6 @@ KINDS = {
 # Not what they seem, or of a kind that simdist does not read. None may be mistaken for something else.
 REFUSED = (
     "lookalike",
-    "trainer-config/",
     "rocm-smi-topo/",
     "qwen3-next",
     "qwen3.5",

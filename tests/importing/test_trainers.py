@@ -20,7 +20,8 @@ FACTORY = "model_name_or_path: Qwen/Qwen3-0.6B\ntemplate: qwen3\nbf16: true\n"
 TRL = "model_name_or_path: Qwen/Qwen3-0.6B\n"
 ACCELERATE = "compute_environment: LOCAL_MACHINE\nmixed_precision: bf16\nnum_processes: 4\n"
 FSDP = ACCELERATE + "distributed_type: FSDP\nfsdp_config:\n"
-TUNE = "dtype: bf16\nbatch_size: 1\noptimizer: {_component_: torch.optim.AdamW}\nmodel:\n  _component_: torchtune.models."
+TUNE = "dtype: bf16\nbatch_size: 1\noptimizer: {_component_: torch.optim.AdamW}\n"
+TUNE += "model:\n  _component_: torchtune.models."
 TITAN = '[model]\nname = "llama3"\nflavor = "8B"\n'
 
 
@@ -33,68 +34,227 @@ def assert_sets(settings, expected):
     assert {name: found.get(name) for name in expected} == expected
 
 
-# fmt: off
 FILES = [
     # What a file leaves out
-    (AXOLOTL, dict(trainer="axolotl", seq_len=512, micro_batch=1, recompute="none", master_weights="none", precision=None)),
-    (FACTORY, dict(trainer="llama-factory", seq_len=2048, micro_batch=8, lora_rank=8, lora_targets="all-linear", recompute="full")),
-    (TRL, dict(trainer="trl", seq_len=1024, precision="bf16", recompute="full", fused_loss=True, master_weights="fp32")),
-    (TRL + "max_seq_length: 99", dict(trainer="trl-0.19", seq_len=99, recompute="none", fused_loss=None, fused_optimizer=False)),
-    ("per_device_train_batch_size: 3", dict(trainer="transformers", micro_batch=3, precision="fp32", recompute="none")),
-    (TUNE + "llama3_2.llama3_2_1b", dict(name="meta-llama/Llama-3.2-1B", sharding="zero3", master_weights="none", seq_len=None)),
-    (TITAN, dict(name="meta-llama/Llama-3.1-8B", model_code="native", micro_batch=8, recompute="none", recompute_layers=16)),
+    (
+        AXOLOTL,
+        {
+            "trainer": "axolotl",
+            "seq_len": 512,
+            "micro_batch": 1,
+            "recompute": "none",
+            "master_weights": "none",
+            "precision": None,
+        },
+    ),
+    (
+        FACTORY,
+        {
+            "trainer": "llama-factory",
+            "seq_len": 2048,
+            "micro_batch": 8,
+            "lora_rank": 8,
+            "lora_targets": "all-linear",
+            "recompute": "full",
+        },
+    ),
+    (
+        TRL,
+        {
+            "trainer": "trl",
+            "seq_len": 1024,
+            "precision": "bf16",
+            "recompute": "full",
+            "fused_loss": True,
+            "master_weights": "fp32",
+        },
+    ),
+    (
+        TRL + "max_seq_length: 99",
+        {
+            "trainer": "trl-0.19",
+            "seq_len": 99,
+            "recompute": "none",
+            "fused_loss": None,
+            "fused_optimizer": False,
+        },
+    ),
+    (
+        "per_device_train_batch_size: 3",
+        {"trainer": "transformers", "micro_batch": 3, "precision": "fp32", "recompute": "none"},
+    ),
+    (
+        TUNE + "llama3_2.llama3_2_1b",
+        {"name": "meta-llama/Llama-3.2-1B", "sharding": "zero3", "master_weights": "none", "seq_len": None},
+    ),
+    (
+        TITAN,
+        {
+            "name": "meta-llama/Llama-3.1-8B",
+            "model_code": "native",
+            "micro_batch": 8,
+            "recompute": "none",
+            "recompute_layers": 16,
+        },
+    ),
     # Number formats
-    (TRL + "use_peft: true", dict(lora_rank=16, lora_targets="qv", lora_dropout=0.05, base_weights="fp32", autocast=True)),
-    (TRL + "use_peft: true\ndtype: bfloat16\nload_in_4bit: true", dict(base_weights="nf4", kbit_upcast="none", master_weights="none")),
-    (TRL + "dtype: bfloat16", dict(master_weights="none", lora_rank=None)),
-    (TRL + "dtype: bfloat16\nfsdp: full_shard auto_wrap", {"master_weights": "fp32", "compression.kind": "fp16"}),
-    (FACTORY + "finetuning_type: full", dict(master_weights="fp32", lora_rank=None)),
-    (FACTORY + "finetuning_type: full\npure_bf16: true", dict(master_weights="none")),
-    (FACTORY + "quantization_bit: 8\nlora_target: q_proj,k_proj", dict(base_weights="int8", lora_targets="q k")),
-    (AXOLOTL + "fsdp_config: {offload_params: true}", dict(master_weights="none", offload=True, offload_weights=True)),
-    (AXOLOTL + "fp16: true\nadapter: qlora\nlora_r: 4\nload_in_4bit: true", dict(precision="fp16", kbit_upcast="none")),
-    (AXOLOTL + "adapter: lora\nlora_r: 4\nlora_target_modules: 'layers.[\\d]+.mlp.(up|down)_proj'", dict(lora_targets="up down")),
-    (TUNE + "qwen2_5.qlora_qwen2_5_0_5b\n  lora_attn_modules: [q_proj]", dict(name="Qwen/Qwen2.5-0.5B", base_weights="nf4", lora_rank=8)),
+    (
+        TRL + "use_peft: true",
+        {
+            "lora_rank": 16,
+            "lora_targets": "qv",
+            "lora_dropout": 0.05,
+            "base_weights": "fp32",
+            "autocast": True,
+        },
+    ),
+    (
+        TRL + "use_peft: true\ndtype: bfloat16\nload_in_4bit: true",
+        {"base_weights": "nf4", "kbit_upcast": "none", "master_weights": "none"},
+    ),
+    (TRL + "dtype: bfloat16", {"master_weights": "none", "lora_rank": None}),
+    (
+        TRL + "dtype: bfloat16\nfsdp: full_shard auto_wrap",
+        {"master_weights": "fp32", "compression.kind": "fp16"},
+    ),
+    (FACTORY + "finetuning_type: full", {"master_weights": "fp32", "lora_rank": None}),
+    (FACTORY + "finetuning_type: full\npure_bf16: true", {"master_weights": "none"}),
+    (
+        FACTORY + "quantization_bit: 8\nlora_target: q_proj,k_proj",
+        {"base_weights": "int8", "lora_targets": "q k"},
+    ),
+    (
+        AXOLOTL + "fsdp_config: {offload_params: true}",
+        {"master_weights": "none", "offload": True, "offload_weights": True},
+    ),
+    (
+        AXOLOTL + "fp16: true\nadapter: qlora\nlora_r: 4\nload_in_4bit: true",
+        {"precision": "fp16", "kbit_upcast": "none"},
+    ),
+    (
+        AXOLOTL + "adapter: lora\nlora_r: 4\nlora_target_modules: 'layers.[\\d]+.mlp.(up|down)_proj'",
+        {"lora_targets": "up down"},
+    ),
+    (
+        TUNE + "qwen2_5.qlora_qwen2_5_0_5b\n  lora_attn_modules: [q_proj]",
+        {"name": "Qwen/Qwen2.5-0.5B", "base_weights": "nf4", "lora_rank": 8},
+    ),
     # Sharding
-    (TRL + "fsdp: true\ngradient_accumulation_steps: 2", dict(sharding="zero3", keep_gradients=True)),
-    (TRL + "fsdp: [shard_grad_op, offload]", dict(sharding="zero2", offload=True, keep_gradients=None)),
-    (AXOLOTL + "deepspeed: deepspeed_configs/zero2.json", dict(framework="deepspeed", sharding="zero2", offload=True, overlap=True)),
-    (FACTORY + "deepspeed: ds_z3_offload_config.json", dict(sharding="zero3", offload_weights=True, bucket="2.097152 MB")),
-    (TRL + "deepspeed: {zero_optimization: {stage: 1}}", dict(sharding="zero1", precision="bf16")),
-    (AXOLOTL + "fsdp_config: {reshard_after_forward: true}\ndp_shard_size: 4\ndp_replicate_size: 4", dict(shard_group=4, nodes=2)),
-    (FSDP + "  fsdp_version: 2\n  fsdp_reshard_after_forward: false", dict(sharding="zero2", nodes=1, gpus_per_node=4)),
-    (FSDP + "  fsdp_sharding_strategy: 4", dict(sharding="zero3", shard_group=4)),
-    (ACCELERATE + "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 2, offload_optimizer_device: cpu}", dict(sharding="zero2", offload=True)),
-    ("distributed_type: 'NO'\nmixed_precision: 'no'", dict(gpus_per_node=1, sharding="none", precision=None)),
-    (TITAN + "[parallelism]\ndata_parallel_replicate_degree = 2\ndata_parallel_shard_degree = 8", dict(nodes=2, shard_group=8, every_pass=True)),
-    (TITAN + "[parallelism]\npipeline_parallel_degree = 2\ntensor_parallel_degree = 8", dict(nodes=2, micro_batch=1, accumulation=8, sequence=True)),
-    (TITAN + "[training]\nglobal_batch_size = 128", dict(global_batch=128, accumulation=None)),
+    (TRL + "fsdp: true\ngradient_accumulation_steps: 2", {"sharding": "zero3", "keep_gradients": True}),
+    (TRL + "fsdp: [shard_grad_op, offload]", {"sharding": "zero2", "offload": True, "keep_gradients": None}),
+    (
+        AXOLOTL + "deepspeed: deepspeed_configs/zero2.json",
+        {"framework": "deepspeed", "sharding": "zero2", "offload": True, "overlap": True},
+    ),
+    (
+        FACTORY + "deepspeed: ds_z3_offload_config.json",
+        {"sharding": "zero3", "offload_weights": True, "bucket": "2.097152 MB"},
+    ),
+    (TRL + "deepspeed: {zero_optimization: {stage: 1}}", {"sharding": "zero1", "precision": "bf16"}),
+    (
+        AXOLOTL + "fsdp_config: {reshard_after_forward: true}\ndp_shard_size: 4\ndp_replicate_size: 4",
+        {"shard_group": 4, "nodes": 2},
+    ),
+    (
+        FSDP + "  fsdp_version: 2\n  fsdp_reshard_after_forward: false",
+        {"sharding": "zero2", "nodes": 1, "gpus_per_node": 4},
+    ),
+    (FSDP + "  fsdp_sharding_strategy: 4", {"sharding": "zero3", "shard_group": 4}),
+    (
+        ACCELERATE
+        + "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 2, offload_optimizer_device: cpu}",
+        {"sharding": "zero2", "offload": True},
+    ),
+    (
+        "distributed_type: 'NO'\nmixed_precision: 'no'",
+        {"gpus_per_node": 1, "sharding": "none", "precision": None},
+    ),
+    (
+        TITAN + "[parallelism]\ndata_parallel_replicate_degree = 2\ndata_parallel_shard_degree = 8",
+        {"nodes": 2, "shard_group": 8, "every_pass": True},
+    ),
+    (
+        TITAN + "[parallelism]\npipeline_parallel_degree = 2\ntensor_parallel_degree = 8",
+        {"nodes": 2, "micro_batch": 1, "accumulation": 8, "sequence": True},
+    ),
+    (TITAN + "[training]\nglobal_batch_size = 128", {"global_batch": 128, "accumulation": None}),
     # Methods and kernels
-    (TRL + "beta: 0.1", dict(objective="dpo")),
-    (TRL + "beta: 0.1\noutput_dir: runs/orpo", dict(objective="pairs")),
-    (TRL + "beta: 0.1\nprecompute_ref_log_probs: true", dict(objective="pairs")),
-    (TRL + "output_dir: before-dpo", dict(objective=None)),
-    (FACTORY + "stage: dpo\nenable_liger_kernel: true", dict(objective="dpo", fused_kernels=True, fused_loss=None)),
-    (FACTORY + "stage: dpo\npref_loss: simpo", dict(objective="pairs")),
-    (FACTORY + "stage: pt", dict(packing=True)),
-    (AXOLOTL + "rl: ipo", dict(objective="dpo")),
-    (AXOLOTL + "liger_rms_norm: true", dict(fused_kernels=None)),  # without the plugin
-    (AXOLOTL + "adapter: lora\nlora_r: 4\ngradient_checkpointing: true\nactivation_offloading: true", dict(recompute="none", offload_activations=True)),
-    (AXOLOTL + "sequence_len: 1\nsequence_len: 2", dict(seq_len=2)),  # as PyYAML reads it
+    (TRL + "beta: 0.1", {"objective": "dpo"}),
+    (TRL + "beta: 0.1\noutput_dir: runs/orpo", {"objective": "pairs"}),
+    (TRL + "beta: 0.1\nprecompute_ref_log_probs: true", {"objective": "pairs"}),
+    (TRL + "output_dir: before-dpo", {"objective": None}),
+    (
+        FACTORY + "stage: dpo\nenable_liger_kernel: true",
+        {"objective": "dpo", "fused_kernels": True, "fused_loss": None},
+    ),
+    (FACTORY + "stage: dpo\npref_loss: simpo", {"objective": "pairs"}),
+    (FACTORY + "stage: pt", {"packing": True}),
+    (AXOLOTL + "rl: ipo", {"objective": "dpo"}),
+    (AXOLOTL + "liger_rms_norm: true", {"fused_kernels": None}),  # without the plugin
+    (
+        AXOLOTL + "adapter: lora\nlora_r: 4\ngradient_checkpointing: true\nactivation_offloading: true",
+        {"recompute": "none", "offload_activations": True},
+    ),
+    (AXOLOTL + "sequence_len: 1\nsequence_len: 2", {"seq_len": 2}),  # as PyYAML reads it
 ]
 REAL_FILES = {
-    "accelerate_zero3.yaml": dict(framework="deepspeed", sharding="zero3", precision="bf16", nodes=1, gpus_per_node=8),
-    "accelerate_fsdp_2nodes.yaml": dict(framework="pytorch", sharding="zero3", nodes=2, gpus_per_node=8),
-    "llamafactory_qwen3_lora_ds3.yaml": dict(lora_rank=8, seq_len=2048, micro_batch=1, accumulation=2, sharding="zero3"),
-    "axolotl_gptoss20b_fsdp2.yaml": dict(seq_len=4096, recompute="full", optimizer="adam-8bit", fused_loss=True),
-    "axolotl_llama3_70b_qlora_fsdp.yml": dict(base_weights="nf4", lora_rank=8, offload_weights=True, accumulation=4),
-    "torchtune_llama31_8b_full.yaml": dict(name="meta-llama/Llama-3.1-8B", micro_batch=2, master_weights="none"),
-    "torchtune_llama32_3b_qlora.yaml": dict(base_weights="nf4", lora_rank=64, accumulation=8, seq_len=None),
-    "torchtitan_llama3_8b.toml": dict(micro_batch=1, seq_len=8192, sharding="zero3", recompute="selective"),
-    "trl_mistral_qlora.yaml": dict(base_weights="nf4", lora_rank=16, lora_targets="all-linear", seq_len=2048),
-    "trl_dpo_qlora.yaml": dict(objective="dpo", lora_rank=128, seq_len=1024),
+    "accelerate_zero3.yaml": {
+        "framework": "deepspeed",
+        "sharding": "zero3",
+        "precision": "bf16",
+        "nodes": 1,
+        "gpus_per_node": 8,
+    },
+    "accelerate_fsdp_2nodes.yaml": {
+        "framework": "pytorch",
+        "sharding": "zero3",
+        "nodes": 2,
+        "gpus_per_node": 8,
+    },
+    "llamafactory_qwen3_lora_ds3.yaml": {
+        "lora_rank": 8,
+        "seq_len": 2048,
+        "micro_batch": 1,
+        "accumulation": 2,
+        "sharding": "zero3",
+    },
+    "axolotl_gptoss20b_fsdp2.yaml": {
+        "seq_len": 4096,
+        "recompute": "full",
+        "optimizer": "adam-8bit",
+        "fused_loss": True,
+    },
+    "axolotl_llama3_70b_qlora_fsdp.yml": {
+        "base_weights": "nf4",
+        "lora_rank": 8,
+        "offload_weights": True,
+        "accumulation": 4,
+    },
+    "torchtune_llama31_8b_full.yaml": {
+        "name": "meta-llama/Llama-3.1-8B",
+        "micro_batch": 2,
+        "master_weights": "none",
+    },
+    "torchtune_llama32_3b_qlora.yaml": {
+        "base_weights": "nf4",
+        "lora_rank": 64,
+        "accumulation": 8,
+        "seq_len": None,
+    },
+    "torchtitan_llama3_8b.toml": {
+        "micro_batch": 1,
+        "seq_len": 8192,
+        "sharding": "zero3",
+        "recompute": "selective",
+    },
+    "trl_mistral_qlora.yaml": {
+        "base_weights": "nf4",
+        "lora_rank": 16,
+        "lora_targets": "all-linear",
+        "seq_len": 2048,
+    },
+    "trl_dpo_qlora.yaml": {"objective": "dpo", "lora_rank": 128, "seq_len": 1024},
 }
-# fmt: on
 
 
 @pytest.mark.parametrize(("text", "expected"), FILES)
@@ -160,7 +320,13 @@ def test_a_local_model_is_read_from_its_folder(tmp_path):
 @pytest.mark.parametrize("order", [1, -1])
 def test_accelerates_file_and_the_trainers_make_one_job(order):
     paths = [SAMPLES / "trainer-accelerate.yaml", SAMPLES / "trainer-trl.yaml"][::order]
-    expected = dict(sharding="zero3", shard_group=4, nodes=2, keep_gradients=True, master_weights="fp32")
+    expected = {
+        "sharding": "zero3",
+        "shard_group": 4,
+        "nodes": 2,
+        "keep_gradients": True,
+        "master_weights": "fp32",
+    }
     imported = import_files(paths)
     assert_sets(imported.merged.values, expected)
     assert not imported.merged.warnings

@@ -209,7 +209,15 @@ PLAN_TRIALS = {
     ),
     "plan.batch": ("growing", PLANNED),
 }
-LABELS = {"name", "cluster.gpu.name", "cluster.gpu.year", "price.currency"}
+LABELS = {
+    "software.trainer",
+    "software.trainer_file",
+    "software.caveats",
+    "name",
+    "cluster.gpu.name",
+    "cluster.gpu.year",
+    "price.currency",
+}
 
 
 def outcome(scenario):
@@ -252,5 +260,10 @@ def test_each_answer_of_a_comparison_is_a_result_of_its_own():
 
 def test_labels_move_nothing():
     labels = {"name": "slow", "cluster.gpu.name": "h100", "cluster.gpu.year": 2012, "price.currency": "EUR"}
+    labels |= {
+        "software.trainer": "trl",
+        "software.trainer_file": "sft.yaml",
+        "software.caveats": ["Beware."],
+    }
     assert set(labels) == LABELS
     assert outcome(load(BASE, SHEET | labels)) == outcome(load(BASE, SHEET))

@@ -23,7 +23,7 @@ def _own_environment(tmp_path, monkeypatch):
 
 
 def launches(name, file=None):
-    """Resolved scenarios with their launches; only those that bring a `file` of this suffix, if one is named."""
+    """Resolved scenarios with their launches; if a suffix is named, those that bring such a `file`."""
     for job in runnable_jobs(name, 30):
         launch = launch_of(job)
         if not file or any(one.endswith(file) for one in launch.files):

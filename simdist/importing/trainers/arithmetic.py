@@ -1,4 +1,4 @@
-"""The scenario keys that a file gives only through others: its size, groups and batch, and what needs the model."""
+"""The scenario keys that a file gives only through others, or together with its model."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -62,7 +62,8 @@ def _hub_id(builder: str, builders: Mapping[str, str]) -> str:
 def _targets(keys: Keys) -> Iterator[str]:
     if not keys.get("training.lora_rank"):
         return
-    known, unknown = [], []
+    known: list[str] = []
+    unknown: list[str] = []
     for word in re.findall(r"[^\s,]+", as_text(keys.get("training.lora_targets"))):
         try:
             known += targets_of(word)
@@ -87,7 +88,8 @@ def _size(keys: Keys, given: Mapping[str, Any]) -> Iterator[str]:
     node = given.get(NODE_SIZE) or USUAL_GPUS_PER_NODE
     gpus = keys.get("derived.gpus") or (shards and shards * replicas * split)
     least = max(split * replicas, keys.get("parallel.expert", 1) * keys.get("parallel.pipeline", 1))
-    if not gpus and least > node * given.get(NODES, 1):
+    usual = node * given.get(NODES, 1)
+    if not gpus and least > usual:
         gpus = least
         yield f"It does not give the number of GPUs, so {gpus} are assumed: the fewest that its layout needs."
     if gpus:
@@ -96,8 +98,8 @@ def _size(keys: Keys, given: Mapping[str, Any]) -> Iterator[str]:
             raise ValueError(f"{counted(gpus, 'GPU')} cannot be divided among {nodes} machines")
         keys[NODES], keys[NODE_SIZE] = nodes, (node := gpus // nodes)
     elif replicas > 1:
-        yield f"Its {replicas} shard groups are sized for {node * given.get(NODES, 1)} GPUs (sync.shard_group)."
-    data = (gpus or node * given.get(NODES, 1)) // split
+        yield f"Its {replicas} shard groups are sized for {usual} GPUs (sync.shard_group)."
+    data = (gpus or usual) // split
     is_fsdp = keys.get("software.framework") == "pytorch" and keys.get("sync.sharding") != "none"
     if is_fsdp and shards == keys.get("parallel.context", 1) == 1 and "derived.gpus" not in keys:
         keys["sync.sharding"] = "none"

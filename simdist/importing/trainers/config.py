@@ -20,8 +20,9 @@ KIND = "trainer-config"
 
 # Tested before parsing, since most files that come this way are logs.
 _SIGN = re.compile(
-    r"""(^|[{,])[ \t"']*(distributed_type|compute_environment|base_model|model_name_or_path|_component_|template
-    |per_device_train_batch_size|num_train_epochs|use_peft|max_length|flavor|dump_folder|local_batch_size)
+    r"""(^|[{,])[ \t"']*(distributed_type|compute_environment|base_model|model_name_or_path|_component_
+    |template|per_device_train_batch_size|num_train_epochs|use_peft|max_length|flavor|dump_folder
+    |local_batch_size)
     ["']?[ \t]*[:=]""",
     re.MULTILINE | re.VERBOSE,
 )
@@ -36,7 +37,7 @@ def recognises(file: SourceFile) -> bool:
 
 
 def read(file: SourceFile, beside: Sequence[SourceFile] = ()) -> ImportedFile:
-    """The job that the trainer runs with this file, and with accelerate's or DeepSpeed's among those `beside`.
+    """The job that the trainer runs with this file, and with accelerate's or DeepSpeed's `beside` it.
 
     Raises `ScenarioError` for a wrong value, and for a method that generates text.
     """
@@ -49,7 +50,7 @@ def read(file: SourceFile, beside: Sequence[SourceFile] = ()) -> ImportedFile:
         settings, caveats = {key: settings[key] for key in (NODES, NODE_SIZE) if key in settings}, []
     elif not is_launcher and file.path.is_file():
         settings[TRAINER_FILE] = str(file.path)
-    facts = {"trainer": setup.trainer.name, "read_as": setup.trainer.title}
+    facts: dict[str, Any] = {"trainer": setup.trainer.name, "read_as": setup.trainer.title}
     facts |= {"epochs": reading.keys.get("derived.epochs"), "follows": list(map(str, followed))}
     settings |= {CAVEATS: caveats} if caveats else {}
     return ImportedFile(KIND, _summary(setup, reading), facts, settings, warnings=tuple(caveats))
@@ -72,7 +73,7 @@ def settings_of(path: Path, text: str, beside: Iterable[Path]) -> Settings | Non
 
 
 def setup_of(file: SourceFile, beside: Sequence[SourceFile] = ()) -> tuple[Setup, list[str], list[Path]]:
-    """A recognised file with the others that belong to it; what was assumed of any that is absent; and their paths."""
+    """A recognised file with those that belong to it, what was assumed of absent ones, and the paths read."""
     setup = _alone(file)
     assert setup
     notes: list[str] = []
@@ -151,7 +152,7 @@ def _is_a_trainers(file: SourceFile) -> bool:
 
 
 def _find(name: str, origin: Path) -> Path | None:
-    """From the folder of the file that names it, those above, or the current one; or else beside that file."""
+    """From the naming file's folder, those above, or the current one; or else beside that file."""
     folder = origin.absolute().parent
     bases = (folder, *folder.parents[:_MOST_LEVELS_UP], Path())
     beside = [] if name.endswith("/config.json") else [folder / Path(name).name]

@@ -65,7 +65,7 @@ def value_in(setup: Setup, key: str, job: Keys) -> Any:
 
 
 def changes_between(old: Setup, new: Setup) -> dict[str, Any]:
-    """The keys of the trainer's own file that differ, as it spells them. None removes one, or a whole block."""
+    """The keys of the trainer's own file that differ, as it spells them. None removes a key or a block."""
     before, after = old.document.values, new.document.values
     changes = {key: after.get(key) for key in {**before, **after} if before.get(key) != after.get(key)}
     return {
@@ -86,14 +86,18 @@ def _is_worth_saying(key: str, value: Any, changes: Mapping[str, Any], old: Setu
 
 def _with_copies(setup: Setup, job: Keys) -> Setup:
     copies = {key: name for key, name in setup.trainer.copies.items() if not key.startswith("derived.")}
-    return _edited(setup, {copies[key]: job[key] for key in differing(setup, job, copies) if job[key] is not None})
+    return _edited(
+        setup, {copies[key]: job[key] for key in differing(setup, job, copies) if job[key] is not None}
+    )
 
 
 def _written(setup: Setup, write: Rule, job: Keys) -> Setup:
     def lookup(key: str) -> Any:
         return job[key] if key in job else setup.value(key)
 
-    if not write.applies(setup.value, job.get) or (write.differing and not any(differing(setup, job, write.differing))):
+    if not write.applies(setup.value, job.get) or (
+        write.differing and not any(differing(setup, job, write.differing))
+    ):
         return setup
     return _edited(setup, {key: filled_in(value, lookup) for key, value in write.assignments.items()})
 

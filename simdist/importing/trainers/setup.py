@@ -91,7 +91,7 @@ class Setup:
             names[key] for key in in_use if values[key] is not BLOCK and not self.trainer.knows(key)
         ]:
             more = ", ..." * (len(unknown) > _MOST_LISTED)
-            yield f"These keys are not known to simdist, and are ignored: {', '.join(unknown[:_MOST_LISTED])}{more}."
+            yield f"These keys are unknown, and are ignored: {', '.join(unknown[:_MOST_LISTED])}{more}."
         if self.accelerate:
             yield from Setup(trainer_named(ACCELERATE), self.accelerate).left_out()
         if self.deepspeed:

@@ -99,6 +99,8 @@ class Space:
             run = as_the_trainer_runs(asked)
             forced = {name: new for name, _, new in differences(asked, run)} if run else {}
             is_repeated = keys.get("sync.keep_gradients") and "sync.keep_gradients" in forced
+            if choice.micro_batches > 1 and choice.sharding in ("zero2", "zero3") and run:
+                forced["sync.keep_gradients"] = run.sync.keep_gradients  # said, and so not listed as assumed
             self._as_run[key] = tuple((keys | forced).items()) if run and not is_repeated else None
         return None if (variant := self._as_run[key]) is None else choice._replace(variant=variant)
 

@@ -33,7 +33,7 @@ class Reach(NamedTuple):
 
 
 def is_fine_tune(filled: Scenario) -> bool:
-    """Whether it runs Hugging Face's code or torchtune's, which trainers replicate and shard but do not split."""
+    """Whether it has Hugging Face's or torchtune's code, which trainers shard but do not split."""
     return filled.software.model_code == "transformers" or filled.software.trainer == "torchtune"
 
 

@@ -39,7 +39,7 @@ _PACKAGES = {
     "load_in": "bitsandbytes",
     "adamw_torch_8bit": "torchao",
 }
-_PACKAGES |= {"quantization_bit": "bitsandbytes", "torchao": "torchao", "deepspeed": "DeepSpeed 0.20"}
+_PACKAGES |= {"quantization_bit": "bitsandbytes", "torchao": "torchao", "deepspeed": "DeepSpeed"}
 _FIRST_NODE, _PORT = "FIRST_NODE", 29500
 
 
@@ -66,6 +66,9 @@ def trainer_launch(written: Scenario, filled: Scenario, run: TrainerRun) -> Laun
         batch = {
             trainer.copies[key]: run.job[key] for key in ("training.micro_batch", "training.accumulation")
         }
+        batch |= (
+            {run.job["derived.precision"]: True} if run.job["derived.precision"] in ("bf16", "fp16") else {}
+        )
         flags = {key: one for key, one in changes.items() if key.partition(".")[0] in _TRAINING_ARGUMENTS}
         arguments, changes = _words(batch | flags), {key: changes[key] for key in changes if key not in flags}
     elif not file:
@@ -162,7 +165,7 @@ def _notes(filled: Scenario, packages: list[str]) -> Iterator[str]:
     if filled.cluster.nodes > 1:
         yield f"Run it on each node, with the first one's address for {_FIRST_NODE}."
     if filled.training.offload:
-        yield "Set OMP_NUM_THREADS to a node's cores over its GPUs: the launcher's 1 would slow the host's optimizer."
+        yield "Set OMP_NUM_THREADS to the cores that each GPU has: the launcher's 1 would slow the optimizer."
 
 
 def _text(name: str, content: Mapping[str, Any]) -> str:

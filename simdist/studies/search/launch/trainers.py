@@ -43,8 +43,14 @@ PASSED_ON = (
     *("software.attention", "software.compiled", "training.precision", "training.seq_len"),
     *("training.lora_targets", "training.lora_dropout", "training.objective", "parallel.tensor_overlap"),
 )
-# Of the first kind, those that a library settles: FSDP offloads both or neither, and DeepSpeed keeps no gradients.
-_SETTLED = ("training.offload", "training.offload_weights", "training.base_weights", "sync.keep_gradients", "sync.shard_group")
+# Chosen keys that `_job` settles, as where FSDP offloads both or neither.
+_SETTLED = (
+    "training.offload",
+    "training.offload_weights",
+    "training.base_weights",
+    "sync.keep_gradients",
+    "sync.shard_group",
+)
 _ATTENTION = ("q", "k", "v", "o")
 
 
@@ -102,7 +108,7 @@ def trainer_run(written: Scenario) -> TrainerRun | None:
 
 
 def _trainer_of(filled: Scenario) -> Trainer | None:
-    """The one that the job names, unless it has moved to other code; or else the Trainer, for Hugging Face's."""
+    """The one that the job names, if it still has that code; or else the Trainer, for Hugging Face's."""
     code = filled.software.model_code
     named = trainer_named(filled.software.trainer or "transformers")
     if named.code == code and filled.software.framework != "megatron":
