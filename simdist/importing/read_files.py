@@ -104,6 +104,7 @@ def read_file(path: Path, given: Mapping[str, Any] | None = None) -> ImportedFil
     file = open_source(path, given)
     reader = next((reader for reader in READERS if reader.recognises(file)), None)
     if reader is None:
+        trainer_config.check_syntax(file)
         raise file.refusal(_why_unknown(file))
     result = reader.read(file)
     _check(result, file)

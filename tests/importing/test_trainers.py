@@ -278,6 +278,8 @@ def test_a_real_file_gives_its_facts(name):
         (FACTORY + "stage: ppo", "ppo"),
         (FACTORY + "export_dir: merged", "export"),
         (AXOLOTL + "micro_batch_size: many", "micro_batch_size"),
+        (TITAN + '[activation_checkpoint]\nmode = "ful"', "activation_checkpoint.mode"),
+        ("distributed_type: MEGATRON_LM", "MEGATRON_LM"),
         (AXOLOTL + "sample_packing: 3", "sample_packing"),
         (AXOLOTL + "deepspeed: mine.json", "mine.json"),
         (FSDP + "  fsdp_version: 2\nnum_machines: 3", "3 machines"),
@@ -332,6 +334,31 @@ def test_accelerates_file_and_the_trainers_make_one_job(order):
     assert not imported.merged.warnings
     included = load({"include": list(map(str, paths))} | GPU)
     assert included == load(imported.merged.values | GPU)
+
+
+def test_a_model_in_a_folder_elsewhere_is_known_by_its_name():
+    job = read_text("base_model: /data/models/Qwen2.5-7B-Instruct/").settings | GPU
+    assert predict(job).parameters == predict({"model": "Qwen/Qwen2.5-7B"} | GPU).parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("job.yml", AXOLOTL + "fsdp_config:\n\toffload_params: true", "tab"),
+        ("job.toml", TITAN + "a =", "TOML"),
+    ],
+)
+@pytest.mark.parametrize("read", [import_files, predict])
+def test_a_syntax_error_is_named(name, text, named, read, tmp_path):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(ScenarioError, match=named):
+        read(path)
+
+
+def test_a_scenario_with_a_trainers_key_is_still_a_scenario(tmp_path):
+    (path := tmp_path / "job.yaml").write_text("model: gpt2\nper_device_train_batch_size: 4")
+    with pytest.raises(ScenarioError, match=r"training\.micro_batch"):
+        load(path, GPU)
 
 
 def test_epochs_count_once_the_size_of_the_data_is_known():

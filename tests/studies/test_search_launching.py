@@ -144,9 +144,9 @@ def test_no_key_of_the_stack_is_dropped_in_silence(program, changes):
     assert found.reason or key in found.omitted or found.arguments != without.arguments
 
 
-def test_hugging_faces_code_gets_no_flags():
+def test_hugging_faces_code_gets_the_trainers_arguments():
     found = launch(TITAN | {"software.model_code": "transformers"})
-    assert not found.arguments and "software.model_code" in found.reason
+    assert "--per_device_train_batch_size" in found.arguments
 
 
 def test_by_default_shard_groups_are_timed_as_torchtitan_sums_them():

@@ -6,11 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from simdist.errors import refusing
+from simdist.errors import ScenarioError, refusing
+from simdist.files.hub import is_hub_id
 from simdist.files.text import SourceFile, open_source
+from simdist.files.yaml_reader import MAX_BYTES
 from simdist.formatting import counted, shown
 from simdist.importing import deepspeed
 from simdist.importing.imported_file import NODE_SIZE, NODES, ImportedFile
+from simdist.importing.trainers.arithmetic import shape_of
 from simdist.importing.trainers.document import Document, flattened, keys_in
 from simdist.importing.trainers.setup import ACCELERATE, Reading, Setup, deepspeed_config
 from simdist.importing.trainers.table import table, trainer_of
@@ -21,19 +24,25 @@ KIND = "trainer-config"
 # Tested before parsing, since most files that come this way are logs.
 _SIGN = re.compile(
     r"""(^|[{,])[ \t"']*(distributed_type|compute_environment|base_model|model_name_or_path|_component_
-    |template|per_device_train_batch_size|num_train_epochs|use_peft|max_length|flavor|dump_folder
-    |local_batch_size)
+    |template|per_device_train_batch_size|num_train_epochs|use_peft|max_length|flavor|dump_folder)
     ["']?[ \t]*[:=]""",
     re.MULTILINE | re.VERBOSE,
 )
 _RECIPE = re.compile(r"^\s*#.*\btune run\b.*?(\w+_(?:single_device|distributed))\b", re.MULTILINE)
-_NOT_A_TRAINERS = {"cluster", "baselines", "include", "log_history", "architectures", "peft_type"}
+_SCENARIO_BLOCKS = {"cluster", "cluster.gpu", "software", "parallel", "sync", "baselines", "include"}
+_OTHER_FILES = {"log_history", "architectures", "peft_type"}  # the Trainer's state, a model's, an adapter's
 _MOST_LEVELS_UP = 4  # trainers run from a repository's root, and name files from there
 
 
 def recognises(file: SourceFile) -> bool:
     """Whether it is a configuration of one of the trainers, or of accelerate."""
     return _alone(file) is not None
+
+
+def check_syntax(file: SourceFile) -> None:
+    """Raises `ScenarioError` if a file that no reader knows has a trainer's keys, and cannot be parsed."""
+    if file.path.suffix.lower() in (".yaml", ".yml", ".toml"):
+        _keys(file)
 
 
 def read(file: SourceFile, beside: Sequence[SourceFile] = ()) -> ImportedFile:
@@ -60,6 +69,7 @@ def settings_of(path: Path, text: str, beside: Iterable[Path]) -> Settings | Non
     """A trainer's or DeepSpeed's file as a scenario's keys, or None if `text` is neither."""
     file = SourceFile(path, text)
     if not recognises(file) and not deepspeed.recognises(file):
+        check_syntax(file)
         return None
     others = [open_source(other) for other in beside if other != path and other.is_file()]
     if recognises(file):
@@ -94,6 +104,9 @@ def setup_of(file: SourceFile, beside: Sequence[SourceFile] = ()) -> tuple[Setup
     key = setup.trainer.copies.get("model.name", "")
     if setup.value(key) and (local := _find(f"{setup.value(key)}/config.json", file.path)):
         setup = replace(setup, local_model=str(local), document=setup.document.edited({key: None}))
+    elif stand_in := _built_in_namesake(str(setup.value(key))):
+        notes.append(f"The folder {setup.value(key)} was not found, so the model is taken to be {stand_in}.")
+        setup = replace(setup, document=setup.document.edited({key: stand_in}))
     if setup.trainer.code != "transformers":
         return setup, notes, followed
 
@@ -121,19 +134,17 @@ def setup_of(file: SourceFile, beside: Sequence[SourceFile] = ()) -> tuple[Setup
 
 
 def _alone(file: SourceFile) -> Setup | None:
-    keys = keys_in(file) if _SIGN.search(file.text[: 2**20]) else None
-    if (
-        not keys
-        or _NOT_A_TRAINERS & {key.partition(".")[0] for key in keys}
-        or not (trainer := trainer_of(keys))
-    ):
+    try:
+        keys = _keys(file)
+    except ScenarioError:  # a log may well quote a trainer's keys
         return None
-    document = Document.of(keys, trainer.aliases)
-    recipe = _RECIPE.search(file.text)
+    if not keys or _is_simdists(keys) or _OTHER_FILES & set(keys) or not (trainer := trainer_of(keys)):
+        return None
+    document, recipe = Document.of(keys, trainer.aliases), _RECIPE.search(file.plain)
+    # In `dpo/config_full.yaml`, the folder says what the file is for.
+    folder = f"{file.path.absolute().parent.name}/" * file.path.name.startswith("config")
     about = {
-        "name": f"{file.path.absolute().parent.name}/{file.path.name}"
-        if _is_generic(file.path)
-        else file.path.name,
+        "name": folder + file.path.name,
         "keys": " ".join(document.values),
         "recipe": recipe[1] if recipe else file.path.stem,
     }
@@ -141,9 +152,14 @@ def _alone(file: SourceFile) -> Setup | None:
     return Setup(trainer, replace(document, values=values), given=file.given)
 
 
-def _is_generic(path: Path) -> bool:
-    """As in `dpo/config_full.yaml`, where the folder says what the file is for."""
-    return path.name.startswith("config")
+def _keys(file: SourceFile) -> dict[str, Any] | None:
+    return keys_in(file) if len(file.text) <= MAX_BYTES and _SIGN.search(file.plain) else None
+
+
+def _is_simdists(keys: Mapping[str, Any]) -> bool:
+    """A scenario with a trainer's key in it by mistake is still a scenario."""
+    names_model = isinstance(keys.get("model"), str) and "template" not in keys  # as LLaMA-Factory's v1 does
+    return names_model or not _SCENARIO_BLOCKS.isdisjoint(keys)
 
 
 def _is_a_trainers(file: SourceFile) -> bool:
@@ -163,6 +179,12 @@ def _find(name: str, origin: Path) -> Path | None:
         )
     except (OSError, RuntimeError, ValueError):  # what cannot be a path is no file either
         return None
+
+
+def _built_in_namesake(folder: str) -> str | None:
+    """A model that was downloaded on another machine is usually in a folder of its own name."""
+    name = folder.rstrip("/").rpartition("/")[2]
+    return name if name != folder and not is_hub_id(folder) and shape_of({"model.name": name}) else None
 
 
 def _by_name(file: SourceFile, name: str) -> ImportedFile:

@@ -8,9 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from simdist.errors import ScenarioError
 from simdist.files.text import SourceFile
-from simdist.files.yaml_reader import MAX_BYTES, parse
+from simdist.files.yaml_reader import parse
 
 BLOCK = object()  # the value of a key that has others within it
 
@@ -18,7 +17,7 @@ _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _OFF = ("", "false", "none", "0", "0.0")
 _NUMBER = re.compile(r"[-+]?\d[\d_]{0,18}(\.\d*)?(e[-+]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")  # OmegaConf's
-_TOML_SECTION = re.compile(r"^\s*\[[\w.]+\]\s*(#.*)?$", re.MULTILINE)
+_TOML_SECTION = re.compile(r"^\[[\w.]+\][ \t]*(#.*)?$", re.MULTILINE)
 _KEPT_WHOLE = "deepspeed"  # another tool's configuration, which may stand in place of its path
 _MOST_REFERENCES = 8  # in a chain
 
@@ -51,16 +50,18 @@ class Document:
 
 
 def keys_in(file: SourceFile) -> dict[str, Any] | None:
-    """The flat keys of a YAML, JSON or TOML mapping, with references followed, or None for any other text."""
-    if len(file.text) > MAX_BYTES:
-        return None
+    """The flat keys of a YAML, JSON or TOML mapping, with references followed; None for another value.
+
+    Raises `ScenarioError` for a syntax error.
+    """
     document = file.json
-    if document is None and _TOML_SECTION.search(file.text):
-        with suppress(tomllib.TOMLDecodeError, RecursionError, ValueError):
-            document = tomllib.loads(file.text)
-    if document is None:
-        with suppress(ScenarioError):
-            document = parse(file.text, str(file.path), is_foreign=True)
+    if document is None and _TOML_SECTION.search(file.plain):
+        try:
+            document = tomllib.loads(file.plain)
+        except (ValueError, RecursionError) as error:
+            raise file.refusal(f"not valid TOML: {error}") from None
+    elif document is None:
+        document = parse(file.plain, str(file.path), is_foreign=True)
     if not isinstance(document, dict):
         return None
     flat = dict(flattened(_typed(document)))

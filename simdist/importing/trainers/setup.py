@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from simdist.files.text import SourceFile
-from simdist.formatting import shown
+from simdist.formatting import either, shown
 from simdist.importing import deepspeed
 from simdist.importing.imported_file import ImportedFile, known
 from simdist.importing.trainers.arithmetic import Keys, shape_of, work_out
@@ -101,6 +101,10 @@ class Setup:
         def lookup(key: str) -> Any:
             return keys.get(key) if (value := self.value(key)) is None else value
 
+        for key, choices in self.trainer.choices.items():
+            if (word := as_text(self.value(key))) and word.lower() not in choices.split():
+                name, words = self.document.names.get(key, key), either(choices.split())
+                raise ValueError(f"{name}: expected {words}, not {shown(word)}")
         caveats, obstacles = [], []
         for key, name in self.trainer.copies.items():
             if name in self.document.values or key not in keys:

@@ -14,7 +14,7 @@ Lookup = Callable[[str], Any]
 Tests = Mapping[str, bool | str]
 
 _PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
-_BY_KEY = ("aliases", "written_as", "defaults", "copies", "unsupported", "builders")
+_BY_KEY = ("aliases", "written_as", "defaults", "choices", "copies", "unsupported", "builders")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Trainer:
     aliases: Mapping[str, str] = field(default_factory=dict)
     written_as: Mapping[str, str] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    choices: Mapping[str, str] = field(default_factory=dict)
     copies: Mapping[str, str] = field(default_factory=dict)
     unsupported: Mapping[str, str] = field(default_factory=dict)
     builders: Mapping[str, str] = field(default_factory=dict)
