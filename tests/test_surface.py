@@ -36,7 +36,7 @@ COMMANDS = {
     "explain": f"{JOB} --efficiency --trace --plot --force --json",
     "sweep": f"{JOB} --vary --compare --json --csv {OUT} {CORES}",
     "search": f"{JOB} --keep --top --simulations --json --csv {OUT} {CORES}",
-    "plan": f"--deadline --budget --set --all --json --csv --plot {OUT} {CORES}",
+    "plan": f"--gpu --deadline --budget --set --all --json --csv --plot {OUT} {CORES}",
     "report": f"{JOB} --deadline --budget {OUT} {CORES}",
     "collective": "--gpu --preset --gpus --set --op --sizes --transport --json",
     "validate": f"--json --csv --plot --force {CORES}",

@@ -17,7 +17,7 @@ from simdist.views.plan import plan_view
 from simdist.views.terminal import as_csv, as_json, show
 
 File = Annotated[
-    str, typer.Argument(metavar="FILE", help="A scenario with a plan, or the name of an example.")
+    str, typer.Argument(metavar="FILE", help="A scenario with a plan, a trainer's file, or an example.")
 ]
 Everything = Annotated[bool, typer.Option("--all", help="List every option, not only the best.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each option.")]
@@ -32,6 +32,7 @@ Output = Annotated[
 
 def plan(
     file: File,
+    gpu: arguments.Gpu = None,
     deadline: arguments.Deadline = None,
     budget: arguments.Budget = None,
     assignments: arguments.Assignments = None,
@@ -45,7 +46,7 @@ def plan(
     scheduler: arguments.Scheduler = None,
 ) -> None:
     """Find the cheapest cluster that meets a deadline, and the fastest within a budget."""
-    with overriding(assignments, deadline=deadline, budget=budget) as overrides:
+    with overriding(assignments, gpu=gpu, deadline=deadline, budget=budget) as overrides:
         arguments.check_one_format(json=json, csv=csv)
         with loaded(file, overrides) as scenario, progress_bar("Planning") as progress:
             if plot:

@@ -178,6 +178,7 @@ FILES = [
         {"nodes": 2, "micro_batch": 1, "accumulation": 8, "sequence": True},
     ),
     (TITAN + "[training]\nglobal_batch_size = 128", {"global_batch": 128, "accumulation": None}),
+    (AXOLOTL + "deepspeed: zero2.json\noptimizer: adamw_bnb_8bit", {"optimizer": "adam", "offload": True}),
     # Methods and kernels
     (TRL + "beta: 0.1", {"objective": "dpo"}),
     (TRL + "beta: 0.1\noutput_dir: runs/orpo", {"objective": "pairs"}),
@@ -365,6 +366,12 @@ def test_epochs_count_once_the_size_of_the_data_is_known():
     path = SAMPLES / "trainer-axolotl.yml"
     assert "run.epochs" not in import_files(path).merged.values
     assert import_files(path, {"run.dataset_samples": 900}).merged.values["run.epochs"] == 2
+
+
+def test_epochs_count_once_the_data_is_imported_too(tmp_path):
+    (data := tmp_path / "data.jsonl").write_text('{"input_ids": [1, 2, 3]}\n' * 5)
+    values = import_files([SAMPLES / "trainer-axolotl.yml", data]).merged.values
+    assert (values["run.epochs"], values["run.dataset_samples"]) == (2, 5)
 
 
 def test_each_gpu_keeps_its_batch_along_a_curve():

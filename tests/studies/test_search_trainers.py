@@ -2,7 +2,7 @@
 
 import pytest
 
-from simdist import override, search
+from simdist import ScenarioError, override, search
 from simdist.job.resolve import resolve
 from simdist.scenario.keys import differences
 from simdist.scenario.loading import load
@@ -89,6 +89,13 @@ def test_changes_are_in_the_files_own_words():
 
 def test_a_key_that_the_trainer_lacks_is_left_to_the_user():
     assert launch_of(job("axolotl.yml", {"sync.algorithm": "tree"})).omitted == ("sync.algorithm",)
+
+
+def test_the_winner_is_never_saved_over_the_users_file(tmp_path):
+    (path := tmp_path / "job.yaml").write_text(text := (SAMPLES / "trainer-trl.yaml").read_text())
+    with pytest.raises(ScenarioError):
+        search(load(path, CLUSTER), gpus=1, workers=1).winner.save(path, force=True)
+    assert path.read_text() == text
 
 
 def test_a_launch_outlives_the_users_file(tmp_path):

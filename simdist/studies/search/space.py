@@ -90,7 +90,8 @@ class Space:
             keys.get(key, value_at(self.plain, key))
             for key in ("training.offload", "training.offload_weights")
         )
-        levels = shardings(keys.get(FRAMEWORK, self.plain.software.framework), self.gpus, offloads=offloads)
+        framework = str(keys.get(FRAMEWORK, self.plain.software.framework))
+        levels = shardings(framework, self.gpus, offloads=offloads)
         if "sync.sharding" not in self.kept and choice.sharding not in levels:
             return None
         key = choice.without_batch, choice.micro_batches > 1
