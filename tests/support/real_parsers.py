@@ -56,7 +56,12 @@ def megatron(launch):
 def _megatrons_blocks(config, chunk, stage):
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
-    with mock.patch("megatron.core.parallel_state.get_pipeline_model_parallel_rank", return_value=stage):
+    virtual = config.virtual_pipeline_model_parallel_size
+    with mock.patch.multiple(
+        "megatron.core.parallel_state",
+        get_pipeline_model_parallel_rank=lambda: stage,
+        get_virtual_pipeline_model_parallel_world_size=lambda: virtual,
+    ):
         return get_num_layers_to_build(config, chunk, stage)
 
 

@@ -36,7 +36,7 @@ _LABELLED = re.compile(r"[A-Za-z]{3}[\w ()=-]{0,40}: +\d{1,3}$")
 _HEADER = re.compile(r"\*{5} Running training \*{5}|TrainingArguments\(")
 _TIMING = re.compile(r"\{'loss': |train_runtime")
 _LOSS = re.compile(r"\{'loss': .*'epoch': ")
-_MODEL = r'(?:"_name_or_path": "|generate\.py inside |/models--)(\w[\w.-]*(?:/|--)[\w.-]*\w)'  # a Hub id
+_MODEL = r'(?:"_name_or_path": "|generate\.py inside |/models--)(\w[\w.-]*?(?:/|--)[\w.-]*\w)'  # a Hub id
 _LEAST_PRECISE_STEP_RATE = 0.05  # it is rounded to three decimals
 
 
