@@ -44,9 +44,13 @@ def import_(
     Training logs: Megatron, NeMo, torchtitan, the Hugging Face Trainer, Horovod's benchmark,
     tf_cnn_benchmarks, MXNet's Speedometer.
 
+    Training data, whose tokens are counted: JSON lines or a JSON array, of text or chat messages.
+
     Measured compute: PyTorch profiler traces, PipeDream's graphs.
 
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
+
+    Trainers' files: accelerate, TRL, LLaMA-Factory, axolotl, torchtune, torchtitan.
     """
     imported = import_files(files, arguments.read_overrides(assignments))
     is_wanted = not imported.is_empty and (output is not None or not json)

@@ -16,7 +16,7 @@ from simdist.models.transformer import Transformer
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import OVERRIDES, load, load_cluster
 from simdist.scenario.schema import MOST_BASELINES, USUAL_GPUS_PER_NODE, Cluster
-from simdist.scenario.settings import Settings, changed
+from simdist.scenario.settings import LENGTHS, Settings, changed
 
 _MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")
 _MODEL_MARKS = ("model.name", "model.layers", "model.hidden")
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Merged:
-    """A scenario's dotted keys and baselines. Until it is saved, `model.profile` names the imported file."""
+    """A scenario's dotted keys and baselines. Until it is saved, a profile or lengths name their source."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     baselines: list[Entry] = field(default_factory=list)
@@ -57,12 +57,22 @@ def merge(files: Files, given: Mapping[str, Any]) -> Merged:
     _lay_over(merged, {key: value for key, value in given.items() if key != "baselines"}, OVERRIDES)
     _leave_one_batch_key_free(merged)
     _size_auto_bucket(merged, files)
+    if "run.dataset_samples" in merged.entries and (epochs := trainers_epochs(files, merged.values)):
+        merged.entries["run.epochs"] = epochs
     merged.baselines = [Entry(_baseline(run, size, merged, files), origin) for run, origin in runs]
     merged.baselines += [Entry(baseline, OVERRIDES) for baseline in given.get("baselines") or ()]
     if len(merged.baselines) > MOST_BASELINES:
         merged.warnings.append(f"Of {len(merged.baselines)} runs, only the last {MOST_BASELINES} are kept.")
         del merged.baselines[:-MOST_BASELINES]
     return merged
+
+
+def trainers_epochs(files: Files, values: Mapping[str, Any]) -> Entry | None:
+    """Those of a trainer's file, unless `values` give the run a length. They need the size of the data."""
+    stated = [
+        Entry(epochs, str(path)) for path, file in files.items() if (epochs := file.facts.get("epochs"))
+    ]
+    return stated[-1] if stated and not {"run.tokens", "run.samples", "run.epochs"} & set(values) else None
 
 
 def node_size(files: Files, given: Mapping[str, Any]) -> int | None:
@@ -107,6 +117,8 @@ def _values_of(path: Path, file: ImportedFile, merged: Merged) -> dict[str, Any]
         del values[NODES]  # a test of part of the cluster does not shrink it
     if file.profile:
         values["model.profile"] = str(path)
+    if file.lengths:
+        values[LENGTHS] = str(path)
     if any(map(is_of_model, merged.entries)):
         values.pop("model.parameters", None)  # a bare count is the last resort
     return {"model": None, **values} if any(map(is_of_model, values)) else values  # never half of each

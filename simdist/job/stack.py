@@ -5,6 +5,7 @@ from dataclasses import replace
 from simdist.hardware.gpus import Gpu
 from simdist.job.frameworks import NEWEST_YEAR, Traits, timed_attention, usual_attention
 from simdist.job.job import Numerics
+from simdist.job.model import is_hugging_face
 from simdist.job.notes import Notes, filled
 from simdist.models.layer import Architecture
 from simdist.models.model_code import ModelCode, model_code
@@ -128,7 +129,7 @@ def _fill_code(
         traits.runs_transformers == "unsplit" and not is_split
     )
     software = filled(
-        software, model_code="transformers" if scenario.model.hf_config and is_usual else "native"
+        software, model_code="transformers" if is_hugging_face(scenario.model) and is_usual else "native"
     )
     software = filled(software, attention=_usual_attention(scenario, software, architecture, gpu, notes))
     code = code_of(software.model_copy(update={"compiled": False}), traits)
@@ -221,6 +222,17 @@ def _refuse_conflicts(scenario: Scenario, architecture: Architecture, traits: Tr
             _is_fused_with_head(scenario, traits) and "head" in targets_of(training.lora_targets or ""),
             "Liger's loss reads the head's weights itself, and would skip the head's adapter",
         ),
+        (
+            "training.objective",
+            training.objective != "plain"
+            and not (isinstance(architecture, Transformer) and architecture.shape.lm_head),
+            "pairs of sequences need a language model",
+        ),
+        (
+            "training.packing",
+            training.packing and training.objective != "plain",
+            "pairs of sequences cannot be packed",
+        ),
         ("training.offload_weights", training.offload_weights and is_piped, "not modelled with a pipeline"),
         (
             "training.offload_weights",
@@ -254,6 +266,7 @@ def _is_fused_with_head(scenario: Scenario, traits: Traits) -> bool:
 
 def _warn_of_surprises(scenario: Scenario, architecture: Architecture, traits: Traits, notes: Notes) -> None:
     training = scenario.training
+    notes.warnings += scenario.software.caveats
     if not (training.quantized or training.lora_rank):
         notes.unused("training", training, "base_weights", "without training.lora_rank")
     if training.is_base_wide and traits.master_weights and not is_32_bit(training.precision):

@@ -47,6 +47,9 @@ TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 Algorithm = Literal["auto", "ring", "tree", "two-level", "in-switch"]
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
+TrainerName = Literal[
+    "transformers", "trl", "trl-0.19", "llama-factory", "axolotl", "torchtune", "torchtitan"
+]
 Placement = Literal["round-robin", "balanced", "split"]
 
 
@@ -177,6 +180,9 @@ class Software(Section):
     keeps_outputs: StrictBool | None = None
     expert_dispatch: Literal["alltoall", "deepep"] | None = None
     launcher: Literal["per-gpu", "per-node", "per-job"] | None = None
+    trainer: TrainerName | None = None
+    trainer_file: str | None = None
+    caveats: tuple[str, ...] = ()
 
 
 class Training(Section):
@@ -204,6 +210,11 @@ class Training(Section):
     offload: StrictBool = False
     offload_weights: StrictBool = False
     offload_activations: StrictBool = False
+
+    @property
+    def sequences(self) -> int:
+        """In one sample: a preference has a chosen and a rejected one."""
+        return 1 if self.objective == "plain" else 2
 
     @property
     def quantized(self) -> Quantized | None:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
-from functools import cache
 from typing import Any, NamedTuple, get_args
 
 from simdist.errors import refusal, suggest
@@ -14,10 +13,11 @@ from simdist.models.convnet import ConvNet
 from simdist.models.fully_connected import Counted
 from simdist.models.layer import Architecture
 from simdist.models.profile import Profile
-from simdist.scenario.keys import SECTIONS, is_within
+from simdist.scenario.keys import default_of, is_within, with_values
 from simdist.scenario.loading import override
 from simdist.scenario.schema import Recompute, Scenario, Sharding
 from simdist.scenario.settings import Settings
+from simdist.studies.search.stack import FRAMEWORK, STACK_KEYS, Variant, names_framework
 
 _RECOMPUTES, _SHARDINGS = get_args(Recompute), get_args(Sharding)  # from the mildest up
 
@@ -25,7 +25,7 @@ _UNSET = {"parallel.schedule": PLAIN.name, "parallel.virtual_stages": 1}  # with
 
 
 class Choice(NamedTuple):
-    """The fields up to `servers` are scenario keys. The rest follow from them."""
+    """The fields up to `servers` are scenario keys, and so is what `variant` holds. The rest follow."""
 
     tensor: int
     context: int
@@ -43,10 +43,11 @@ class Choice(NamedTuple):
     data: int
     micro_batches: int
     framework: str
+    variant: Variant = ()
 
     @property
     def without_batch(self) -> tuple[object, ...]:
-        return self[:4] + self[5:-2]
+        return (*self[:4], *self[5:-3], self.variant)
 
     @property
     def family(self) -> Hashable:
@@ -63,6 +64,7 @@ class Choice(NamedTuple):
             self.sharding != "none",
             self.shard_group is not None,
             self.kind == "ps",
+            *(value is True or key == FRAMEWORK for key, value in self.variant),
         )
         levels = _RECOMPUTES.index(self.recompute), _SHARDINGS.index(self.sharding)
         return sum(features), self.kind == "ps", self.context > 1, *levels
@@ -91,10 +93,10 @@ _OF_ONE_KIND = "transport", "algorithm", "local_reduce", "placement", "colocated
 def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
     """The dotted keys that turn `scenario` into this layout. None unsets a key."""
     keys = {key: getattr(choice, field) for key, field in KEYS.items()}
-    keys |= {key: None for key, value in keys.items() if value == _default(key)}
+    keys |= {key: None for key, value in keys.items() if value == default_of(key)}
     keys["training.accumulation"] = None  # it follows, and would pin the micro-batch
     keys["training.global_batch"] = choice.data * choice.micro_batch * choice.micro_batches
-    if scenario.software.framework is None or scenario.has_kept("software.framework"):
+    if not names_framework(scenario):
         keys["software.framework"] = None  # the user named none, so it follows the layout
     if choice.pipeline == 1:
         keys |= dict.fromkeys(["parallel.schedule", "parallel.virtual_stages"])
@@ -102,23 +104,17 @@ def keys_of(choice: Choice, scenario: Scenario) -> dict[str, Any]:
         keys |= dict.fromkeys(["parallel.sequence", "parallel.tensor_overlap", "parallel.split_experts"])
     if choice.kind != scenario.sync.kind:
         keys |= {f"sync.{name}": None for name in _OF_ONE_KIND}
-    return keys
+    return keys | dict(choice.variant)
 
 
 def sketched(choice: Choice, scenario: Scenario) -> Scenario:
     """`scenario` with this layout, many times faster than by `override`. Its baselines are dropped."""
     updates: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in keys_of(choice, scenario).items():
-        section, name = key.split(".")
-        updates[section][name] = _default(key) if value is None else value
-    sections = {name: getattr(scenario, name).model_copy(update=update) for name, update in updates.items()}
+        section, _, name = key.partition(".")
+        updates[section][name] = default_of(key) if value is None else value
+    sections = {name: with_values(getattr(scenario, name), update) for name, update in updates.items()}
     return scenario.model_copy(update={**sections, "baselines": ()})
-
-
-@cache
-def _default(key: str) -> Any:
-    section, name = key.split(".")
-    return SECTIONS[section].model_fields[name].default
 
 
 def fixed_keys(scenario: Scenario, model: Architecture, keep: Collection[str]) -> dict[str, str]:
@@ -131,7 +127,11 @@ def fixed_keys(scenario: Scenario, model: Architecture, keep: Collection[str]) -
 
 def layout_keys_in(overrides: Mapping[str, Any]) -> list[str]:
     """What is set on the command line is meant to hold, so commands keep it."""
-    return [key for key, value in Settings(overrides).values.items() if key in KEYS and value is not None]
+    return [
+        key
+        for key, value in Settings(overrides).values.items()
+        if key in (*KEYS, *STACK_KEYS) and value is not None
+    ]
 
 
 def keeping(scenario: Scenario, overrides: Mapping[str, Any]) -> Scenario:
@@ -169,7 +169,7 @@ def _forced(scenario: Scenario, model: Architecture) -> dict[str, str]:
 def keys_named(name: str) -> list[str]:
     """A dotted key, its last word, or a whole section."""
     word = tidy_key(name)
-    if keys := [key for key, field in KEYS.items() if word == field or is_within(key, word)]:
+    if keys := [key for key in (*KEYS, *STACK_KEYS) if word == key.partition(".")[2] or is_within(key, word)]:
         return keys
     cause = f"{name!r} is not a key that the search varies; {suggest(word, KEYS)}"
     raise refusal("--keep", cause)
