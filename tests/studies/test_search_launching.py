@@ -1,10 +1,12 @@
 import pytest
 
+from simdist import predict
 from simdist.job.resolve import resolve
 from simdist.scenario.loading import load
 from simdist.studies.search.launch.choose import launch_of
 from simdist.views.launch import launch_view
 from simdist.views.terminal import plain
+from tests.importing.reading import read_text
 
 BASE = {
     "model": "llama3-8b",
@@ -84,7 +86,8 @@ def test_torchtitan_counts_a_pipelines_batch_as_local():
         ({"software.year": 2022, "model.layers": 5, "parallel.pipeline": 2}, "of 2022 has no --pipeline"),
         (TITAN | MOE | {"parallel.expert": 8, "sync.sharding": "zero1"}, "has no zero1"),
         (TITAN | {"parallel": {"pipeline": 2, "schedule": "zero-bubble-1p"}}, "has no zero-bubble-1p"),
-        ({"software": "deepspeed"}, "timed for deepspeed"),
+        ({"software": "deepspeed", "sync": {"sharding": "zero3", "shard_group": 8}}, "shard groups"),
+        ({"software": "mxnet"}, "mxnet"),
         ({"training.lora_rank": 8, "parallel.tensor": 2} | MEGATRON, "set software.framework"),
     ],
 )
@@ -203,6 +206,26 @@ def test_what_torchtitan_cannot_run_is_left_to_a_script(changes, calls):
     found = launch(TITAN | changes)
     assert found.arguments == ("--nnodes", "4", "--nproc-per-node", "8")
     assert [call for call in calls if call not in " ".join(found.notes)] == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sync.sharding": "none", "training.precision": "fp16"},
+        {"sync.sharding": "zero1", "parallel": {"tensor": 2, "pipeline": 4}},
+        {"sync": {"sharding": "zero2", "overlap": True, "bucket": "200 MB"}, "training.offload": True},
+        {"sync.sharding": "zero3", "training": {"offload": True, "offload_weights": True}},
+    ],
+)
+def test_deepspeeds_configuration_reads_back_as_the_job(changes):
+    found = launch({"software": "deepspeed"} | changes)
+    (text,) = found.files.values()
+    unsaid = {"training.seq_len": 4096, "parallel": changes.get("parallel", {})}
+    machine = {"model": BASE["model"], "cluster": BASE["cluster"]}
+    run = predict(load(machine | unsaid, read_text(text).settings))
+    timed = predict(load(BASE, {"software": "deepspeed"} | changes))
+    assert (run.step_s, run.memory_bytes, found.omitted) == (timed.step_s, timed.memory_bytes, ())
+    assert ("8, 8, 8, 8" in " ".join(found.notes)) == ("parallel" in changes)
 
 
 def test_the_terminal_shows_the_environment_and_the_notes():

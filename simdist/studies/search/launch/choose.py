@@ -6,6 +6,7 @@ from simdist.job.model import find_model
 from simdist.job.resolve import Resolved, resolve
 from simdist.models.transformer import Transformer
 from simdist.scenario.schema import Scenario
+from simdist.studies.search.launch.deepspeed import deepspeed_launch
 from simdist.studies.search.launch.megatron import megatron_launch
 from simdist.studies.search.launch.record import Launch, UnlaunchableError
 from simdist.studies.search.launch.torchrun import torchrun_launch
@@ -31,9 +32,12 @@ def _launch(written: Scenario, resolved: Resolved) -> Launch:
         model = find_model(scenario.model)[1]
         assert isinstance(model, Transformer)
         return with_flags(launch, torchtitan_launch(written, resolved, model.shape), run)
-    if framework not in ("megatron", "pytorch") or scenario.sync.kind != "allreduce":
-        how = framework if scenario.sync.kind == "allreduce" else f"sync.kind: {scenario.sync.kind}"
-        raise UnlaunchableError(f"it was timed for {how}, and not for Megatron-LM or torchtitan")
+    if scenario.sync.kind != "allreduce":
+        raise UnlaunchableError(f"launches are given for all-reduce, and not for {scenario.sync.kind}")
+    if framework == "deepspeed":
+        return deepspeed_launch(written, resolved)
+    if framework not in ("megatron", "pytorch"):
+        raise UnlaunchableError(f"launches are given for PyTorch, Megatron and DeepSpeed, not {framework}")
     return _native_launch(written, resolved)
 
 
