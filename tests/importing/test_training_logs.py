@@ -379,4 +379,4 @@ def test_torchtitans_model_as_0_2_2_and_0_3_print_it(end, layers):
     ],
 )
 def test_the_trainers_model_is_its_hub_id(line):
-    assert read_text(f"{line}\n{sample('hf-trainer')}").settings["model.name"] == "llama3-8b"
+    assert read_text(f"{line}\n{sample('hf-trainer')}").settings["model.name"] == "meta-llama/Meta-Llama-3-8B"

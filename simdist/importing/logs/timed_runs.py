@@ -13,6 +13,7 @@ from simdist.formatting import counted, format_duration, format_number
 from simdist.hardware.gpus import identify_gpu
 from simdist.importing.imported_file import NODE_SIZE, NODES, ImportedFile, ImportedRun, known, unlisted_gpu
 from simdist.models.catalog import catalog_name
+from simdist.models.hub_models import built_in
 from simdist.scenario.keys import SECTIONS
 
 KIND = "training-log"
@@ -134,6 +135,8 @@ def imported_log(
 
 def built_in_model(name: str | None) -> str | None:
     """simdist's name for a model that a log calls `name`, or None if it has none."""
+    if name and "/" in name and built_in(name):
+        return name
     return catalog_name(_VARIANT.sub("", (name or "").lower()))
 
 
