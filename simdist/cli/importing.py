@@ -41,14 +41,16 @@ def import_(
 
     Links: nccl-tests, nvidia-smi topo -m, p2pBandwidthLatencyTest, iperf3, ib_write_bw.
 
-    Training logs: Megatron, torchtitan, the Hugging Face Trainer, Horovod's benchmark, tf_cnn_benchmarks,
-    MXNet's Speedometer.
+    Training logs: Megatron, NeMo, torchtitan, the Hugging Face Trainer, Horovod's benchmark,
+    tf_cnn_benchmarks, MXNet's Speedometer.
 
     Training data, whose tokens are counted: JSON lines or a JSON array, of text or chat messages.
 
     Measured compute: PyTorch profiler traces, PipeDream's graphs.
 
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
+
+    Trainers' files: accelerate, TRL, LLaMA-Factory, axolotl, torchtune, torchtitan.
     """
     with progress_bar("Importing, in MB") as progress:
         imported = import_files(files, arguments.read_overrides(assignments), progress=progress)

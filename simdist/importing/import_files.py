@@ -10,7 +10,7 @@ from simdist.errors import ScenarioError
 from simdist.hardware.gpus import find_gpu
 from simdist.importing.dataset.lengths import is_dataset, read_dataset
 from simdist.importing.imported_file import ImportedFile, known
-from simdist.importing.merging import Merged, merge, model_warnings
+from simdist.importing.merging import Merged, merge, model_warnings, trainers_epochs
 from simdist.importing.read_files import read_files
 from simdist.importing.saving import SavedImport, write_scenario
 from simdist.importing.socket_fallback import merge_minding_sockets
@@ -72,7 +72,10 @@ def import_files(
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     files, merged = merge_minding_sockets(_read(list(map(Path, listed)), given, progress), given)
     merged.warnings += model_warnings(files, merged)
-    return Imported(files, merged, frozenset(map(Path.resolve, files)).union(Settings(given).files))
+    followed = [Path(path) for file in files.values() for path in file.facts.get("follows", ())]
+    return Imported(
+        files, merged, frozenset(map(Path.resolve, [*files, *followed])).union(Settings(given).files)
+    )
 
 
 def _read(paths: list[Path], given: Mapping[str, Any], progress: Progress | None) -> dict[Path, ImportedFile]:
@@ -83,6 +86,8 @@ def _read(paths: list[Path], given: Mapping[str, Any], progress: Progress | None
         return files
     merged = merge(files, given)
     keys = merged.values
+    if epochs := trainers_epochs(files, keys):
+        keys["run.epochs"] = epochs.value
     if config := merged.entries.get(
         _HF_CONFIG
     ):  # as typed: in the Hub's cache, it is a link out of its folder

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from simdist.errors import ScenarioError
 from simdist.formatting import counted, format_count
 from simdist.hardware.presets import find_preset
-from simdist.importing.deepspeed import auto_bucket
+from simdist.importing import deepspeed
 from simdist.importing.imported_file import NODE_SIZE, NODES, Files, ImportedFile, ImportedRun
 from simdist.job.model import find_model
 from simdist.models.transformer import Transformer
@@ -57,12 +57,22 @@ def merge(files: Files, given: Mapping[str, Any]) -> Merged:
     _lay_over(merged, {key: value for key, value in given.items() if key != "baselines"}, OVERRIDES)
     _leave_one_batch_key_free(merged)
     _size_auto_bucket(merged, files)
+    if "run.dataset_samples" in merged.entries and (epochs := trainers_epochs(files, merged.values)):
+        merged.entries["run.epochs"] = epochs
     merged.baselines = [Entry(_baseline(run, size, merged, files), origin) for run, origin in runs]
     merged.baselines += [Entry(baseline, OVERRIDES) for baseline in given.get("baselines") or ()]
     if len(merged.baselines) > MOST_BASELINES:
         merged.warnings.append(f"Of {len(merged.baselines)} runs, only the last {MOST_BASELINES} are kept.")
         del merged.baselines[:-MOST_BASELINES]
     return merged
+
+
+def trainers_epochs(files: Files, values: Mapping[str, Any]) -> Entry | None:
+    """Those of a trainer's file, unless `values` give the run a length. They need the size of the data."""
+    stated = [
+        Entry(epochs, str(path)) for path, file in files.items() if (epochs := file.facts.get("epochs"))
+    ]
+    return stated[-1] if stated and not {"run.tokens", "run.samples", "run.epochs"} & set(values) else None
 
 
 def node_size(files: Files, given: Mapping[str, Any]) -> int | None:
@@ -142,10 +152,11 @@ def _leave_one_batch_key_free(merged: Merged) -> None:
 def _size_auto_bucket(merged: Merged, files: Files) -> None:
     """It follows from the model, which another file gives."""
     values = merged.values
-    if "sync.bucket" in values or not (hidden := _figures(_model_keys(values)).get("hidden")):
+    is_open = "sync.bucket" not in values and any(file.kind == deepspeed.KIND for file in files.values())
+    if not is_open or not (hidden := _figures(_model_keys(values)).get("hidden")):
         return
     for path, file in files.items():
-        if bucket := auto_bucket(file, hidden, values.get("training.precision")):
+        if bucket := deepspeed.auto_bucket(file, hidden, values.get("training.precision")):
             merged.entries["sync.bucket"] = Entry(bucket, str(path))
 
 
@@ -224,8 +235,13 @@ def _shown(name: str, figures: Mapping[str, int]) -> str:
 
 def _miscount(file: ImportedFile, model: Mapping[str, Any], has_adapters: bool) -> str | None:
     """A log that counts its parameters shows whether the model is the one that ran."""
-    trained, expected = file.facts.get("trained_parameters"), _figures(model).get("parameters")
-    if not (trained and expected) or has_adapters or _agree("parameters", trained, expected):
+    trained = file.facts.get("trained_parameters")
+    expected = trained and _figures(model).get("parameters")  # which may ask the Hub
+    if not (trained and expected) or has_adapters:
+        return None
+    # Under FSDP, the Trainer may count one GPU's shard.
+    shards = file.facts.get("gpus", 1) if file.settings.get("sync.sharding") in ("zero2", "zero3") else 1
+    if any(_agree("parameters", trained * copies, expected) for copies in (1, shards)):
         return None
     advice = "correct the model" + (
         ", or set training.lora_rank if it was frozen" if trained < expected else ""
