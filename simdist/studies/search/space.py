@@ -277,6 +277,8 @@ def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
     if choice.sharding != "none":
         piped = choice.pipeline > 1 and choice.sharding != "zero1"
         yield "sync.sharding", "pipeline+" * piped + choice.sharding
+    if choice.expert > 1:
+        yield "sync.sharding", f"expert+{choice.sharding}"
     if choice.shard_group:
         yield "sync.shard_group", "shard_group"
     if choice.kind == "ps":
