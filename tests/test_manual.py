@@ -35,6 +35,11 @@ USERS_FILES = {
     ),
 }
 USERS_LOGS = {"nccl.log": "nccl_tests.txt", "train.log": "log-megatron.txt"}
+USERS_LOGS |= {
+    "my_axolotl.yml": "trainer-axolotl.yml",
+    "sft.yaml": "trainer-trl.yaml",
+    "accelerate.yaml": "trainer-accelerate.yaml",
+}
 
 
 def blocks(page, *languages):

@@ -10,7 +10,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w[\w.-]{0,95}\b/\w[\w.-]{0,95}\b", re.ASCII)  # as the Hub validates it
+_ID = re.compile(
+    r"(?!.*(--|\.\.|\.git$))\w[\w.-]{0,95}\b/\w[\w.-]{0,95}\b", re.ASCII
+)  # as the Hub validates it
 _ANSWER_WITHIN_S = 4.0
 _DOWNLOAD_S_PER_MB = 10.0
 _ASK_AGAIN_AFTER_S = 10.0  # a scenario's model is looked up for each of its variants, and each would wait

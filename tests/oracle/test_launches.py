@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from simdist.scenario.loading import load
 from simdist.studies.search.launch.choose import launch_of
 from simdist.studies.search.launch.flags import blocks_by_chunk
 from tests.importing.reading import read_text
+from tests.support.trainer_jobs import carried_out, runnable_jobs
 
 PARSERS = Path(__file__).parents[1] / "support" / "real_parsers.py"
 JOBS = 60
@@ -195,3 +197,17 @@ def test_torchtitans_configuration_of_a_launch_is_the_job_that_was_timed(torchti
     model = {key: value for key, value in keys.items() if key.startswith("model.")}
     read_back = torchtitans_job(outcome["config"], outcome["has_fsdp"], len(outcome["blocks"]))
     assert_same_job(keys, model | read_back, outcome["blocks"])
+
+
+@pytest.mark.skipif(not find_spec("torchtitan"), reason="needs torchtitan 0.2.2")
+def test_torchtitan_takes_the_users_changed_file(tmp_path):
+    jobs = []
+    for number, scenario in enumerate(runnable_jobs("torchtitan.toml", 15)):
+        (folder := tmp_path / str(number)).mkdir()
+        (path,) = carried_out(launch := launch_of(scenario), folder)
+        keys = scenario.model_dump(mode="json", exclude_unset=True) | {"model.layers": 36}
+        jobs.append((keys, replace(launch, arguments=("--job.config_file", str(path)))))
+    for (keys, _), outcome in zip(jobs, parsed("torchtitan", jobs), strict=True):
+        assert outcome["has_fsdp"] == (keys["sync"]["sharding"] != "none")
+        assert outcome["config"]["training"]["local_batch_size"] == keys["training"]["micro_batch"]
+        assert outcome["config"]["activation_checkpoint"]["mode"] == keys["training"]["recompute"]

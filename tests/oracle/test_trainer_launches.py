@@ -115,11 +115,3 @@ def test_trl_takes_the_changed_file(tmp_path):
         assert arguments.activation_checkpointing == (training.recompute == "full")
         assert (arguments.packing, arguments.max_length) == (training.packing, training.seq_len)
         assert (model.use_peft and model.lora_r) == (training.lora_rank or False)
-
-
-def test_torchtitan_takes_the_changed_file(tmp_path):
-    manager = pytest.importorskip("torchtitan.config").ConfigManager
-    for resolved, launch in launches("torchtitan.toml"):
-        config = manager().parse_args(["--job.config_file", str(carried_out(launch, tmp_path)[0])])
-        assert config.training.local_batch_size == resolved.scenario.training.micro_batch
-        assert config.activation_checkpoint.mode == resolved.scenario.training.recompute
