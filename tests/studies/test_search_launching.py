@@ -1,6 +1,6 @@
 import pytest
 
-from simdist import predict
+from simdist import predict, search
 from simdist.job.resolve import resolve
 from simdist.scenario.loading import load
 from simdist.studies.search.launch.choose import launch_of
@@ -234,3 +234,11 @@ def test_the_terminal_shows_the_environment_and_the_notes():
     )
     shown = plain(launch_view("It", found))
     assert "export CUDA_DEVICE_MAX_CONNECTIONS=1" in shown and "DeepEP" in shown
+
+
+@pytest.mark.parametrize("framework", ["pytorch", "megatron", "deepspeed"])
+def test_every_layout_that_is_offered_for_experts_has_a_launch(framework):
+    job = load(BASE, MOE | {"software": framework, "cluster.nodes": 8, "training.global_batch": 64})
+    found = search(job, top=8, workers=1).layouts
+    assert any(one.layout()["expert"] > 1 for one in found)
+    assert [launch_of(one.scenario).reason for one in found] == [None] * len(found)
