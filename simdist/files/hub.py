@@ -10,7 +10,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_ID = re.compile(
+    r"(?!.*(--|\.\.|\.git$))\w[\w.-]{0,95}\b/\w[\w.-]{0,95}\b", re.ASCII
+)  # as the Hub validates it
 _ANSWER_WITHIN_S = 4.0
 _DOWNLOAD_S_PER_MB = 10.0
 _ASK_AGAIN_AFTER_S = 10.0  # a scenario's model is looked up for each of its variants, and each would wait
@@ -69,7 +71,7 @@ def _download(hub_id: str, name: str) -> Path | None:
         raise HubError(_UNREACHABLE)
     try:
         # A download retries for minutes, so the Hub is first asked a question that does not.
-        limit_s = _ANSWER_WITHIN_S + _DOWNLOAD_S_PER_MB * _within(_ANSWER_WITHIN_S, size_mb)
+        limit_s = 2 * _ANSWER_WITHIN_S + _DOWNLOAD_S_PER_MB * _within(_ANSWER_WITHIN_S, size_mb)
         return Path(_within(limit_s, lambda: hf_hub_download(hub_id, name)))
     except (TimeoutError, errors.LocalEntryNotFoundError):
         _silent_until[constants.ENDPOINT] = time.monotonic() + _ASK_AGAIN_AFTER_S

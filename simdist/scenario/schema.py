@@ -49,6 +49,9 @@ TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 Algorithm = Literal["auto", "ring", "tree", "two-level", "in-switch"]
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
+TrainerName = Literal[
+    "transformers", "trl", "trl-0.19", "llama-factory", "axolotl", "torchtune", "torchtitan"
+]
 Placement = Literal["round-robin", "balanced", "split"]
 
 
@@ -181,6 +184,9 @@ class Software(Section):
     expert_dispatch: Literal["alltoall", "deepep"] | None = None
     cuda_graphs: StrictBool = False
     launcher: Literal["per-gpu", "per-node", "per-job"] | None = None
+    trainer: TrainerName | None = None
+    trainer_file: str | None = None
+    caveats: tuple[str, ...] = ()
 
 
 class Training(Section):
