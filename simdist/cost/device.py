@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from simdist.cost.constants import constants
 from simdist.hardware.gpus import Gpu
-from simdist.scenario.schema import Precision, bytes_per_value
+from simdist.models.block_scaling import BLOCK_SCALED_BYTES
+from simdist.scenario.schema import Precision, bytes_per_value, is_narrow
 
 _TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (128, 32), (64, 32))  # of the output; largest first
 
@@ -35,6 +36,9 @@ class Cores:
         full_clock_w = fitted[f"{unit}_joules_per_flop"] * load_flops
         # Voltage falls with the clock, so power goes about as the clock's square.
         clock = min(1.0, math.sqrt((gpu.tdp_w or math.inf) / full_clock_w))
+        # cuBLAS keeps about the same share of the 8-bit peak as of the 16-bit one (ml-engineering: 72 and
+        # 73% on a GB200). Starting a tile and writing it take as long in any format, and so count for more.
+        speedup = peak / gpu.peak_flops("bf16") if precision in BLOCK_SCALED_BYTES else 1.0
         return cls(
             tensor=tensor,
             sms=gpu.sms,
@@ -42,7 +46,7 @@ class Cores:
             ceiling_flops=peak,
             efficiency=fitted["fp8_efficiency" if tensor and precision == "fp8" else f"{unit}_efficiency"],
             tiles=_priced_tiles(fitted[f"{unit}_load_cost"]),
-            ramp_depth=fitted[f"{unit}_ramp_depth"],
+            ramp_depth=fitted[f"{unit}_ramp_depth"] * speedup,
             split_depth=fitted["split_depth"],
             tail_share=fitted["tail_share"],
         )
@@ -69,12 +73,13 @@ class Cores:
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """One GPU working in one precision. Under fp8, `cores` are the 16-bit ones that run everything else."""
+    """One GPU working in one precision. Under a narrow one, `cores` are the 16-bit ones that run the rest."""
 
     fitted: dict[str, float]
     cores: Cores
     vector_cores: Cores
-    fp8_cores: Cores | None
+    narrow_cores: Cores | None
+    block_scaled_bytes: float | None  # of their operands, in a format whose casts the layers list
     value_bytes: int
     memory_bytes_per_s: float
 
@@ -82,11 +87,13 @@ class Device:
     def of(cls, gpu: Gpu, precision: Precision) -> "Device":
         """With its generation's kernel constants, or those that calibration fitted on it."""
         fitted = _kernel_constants(gpu, precision)
+        has_narrow = is_narrow(precision) and gpu.native_flops(precision)
         return cls(
             fitted,
-            cores=Cores.of(gpu, "bf16" if precision == "fp8" else precision, fitted),
+            cores=Cores.of(gpu, "bf16" if is_narrow(precision) else precision, fitted),
             vector_cores=Cores.of(gpu, "fp32", fitted),
-            fp8_cores=Cores.of(gpu, "fp8", fitted) if precision == "fp8" and gpu.fp8_flops else None,
+            narrow_cores=Cores.of(gpu, precision, fitted) if has_narrow else None,
+            block_scaled_bytes=BLOCK_SCALED_BYTES.get(precision),
             value_bytes=bytes_per_value(precision),
             memory_bytes_per_s=gpu.memory_bytes_per_s,
         )

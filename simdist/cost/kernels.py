@@ -62,10 +62,12 @@ class KernelTimer:
 
 def _matmul_s(device: Device, product: Matmul) -> float:
     m, n, k, batch = product.m, product.n, product.k, product.batch
-    if product.quantized and device.fp8_cores:
-        quantizing_s = device.roofline_s(0.0, batch * m * k * device.fitted["quantize_bytes"])
-        size_bytes = batch * (m * k + k * n + 2 * m * n)
-        return quantizing_s + device.roofline_s(device.fp8_cores.product_s(m, n, k, batch), size_bytes)
+    if product.quantized and device.narrow_cores:
+        size_bytes = batch * ((m * k + k * n) * (device.block_scaled_bytes or 1) + 2 * m * n)
+        product_s = device.roofline_s(device.narrow_cores.product_s(m, n, k, batch), size_bytes)
+        if device.block_scaled_bytes:
+            return product_s
+        return device.roofline_s(0.0, batch * m * k * device.fitted["quantize_bytes"]) + product_s
     if not device.cores.tensor or _is_aligned(product, device.value_bytes):
         arithmetic_s = device.cores.product_s(m, n, k, batch)
     elif batch == 1:

@@ -19,12 +19,13 @@ from simdist.scenario.schema import (
     InterconnectKind,
     NetworkKind,
     Precision,
+    is_narrow,
 )
 
 _MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
 
 _LEAST_TENSOR_OVER_FP32 = 4  # in 16 bits, on any die that has tensor cores
-_SPEED_OVER_FP16 = {"tf32": 0.5, "fp16": 1.0, "bf16": 1.0, "fp8": 2.0}
+_SPEED_OVER_FP16 = {"tf32": 0.5, "fp16": 1.0, "bf16": 1.0, "fp8": 2.0, "mxfp8": 2.0, "nvfp4": 4.0}
 _BRANDS = re.compile(r"\b(nvidia|tesla|geforce|amd|radeon|instinct|generation|oam|vf|hbm\d?e?)\b")
 _VARIANT = re.compile(r"(?<![a-z0-9])(?:(\d{1,4}) ?gi?b?|(sxm|pcie)\d?)\b")
 
@@ -33,6 +34,7 @@ class GenerationFeatures(NamedTuple):
     """What the GPUs of one generation have in common, as `data/generations.toml` gives it."""
 
     mixed_precision: Precision | None = None  # the best 16-bit type of its tensor cores, if it has any
+    block_formats: Sequence[Precision] = ()  # that those of its GPUs with 4-bit units can multiply in
     runs_flash3: bool = False
     sums_in_switch: bool = False  # its NVSwitch can do an all-reduce's sums
     links: InterconnectKind = "nvswitch"  # how an unlisted GPU with direct links is taken to be joined
@@ -116,12 +118,15 @@ class Gpu:
 
     def native_flops(self, precision: Precision) -> float | None:
         """The peak FLOP/s of a unit made for `precision`, or None if it has none."""
+        scales_blocks = self.fp4_flops and precision in self.features.block_formats
         return {
             "fp32": self.fp32_flops,
             "tf32": self.tf32_flops,
             "fp16": self.fp16_flops,
             "bf16": self.bf16_flops,
             "fp8": self.fp8_flops,
+            "mxfp8": self.fp8_flops if scales_blocks else None,
+            "nvfp4": self.fp4_flops if scales_blocks else None,
         }[precision]
 
     def peak_flops(self, precision: Precision) -> float:
@@ -130,7 +135,7 @@ class Gpu:
         Before Ampere, PyTorch accepts bf16 and emulates it (2.13, `torch.cuda.is_bf16_supported`), so its
         products run on the 32-bit units and not on the fp16 tensor cores.
         """
-        fallback = self.bf16_flops if precision == "fp8" else None
+        fallback = self.bf16_flops if is_narrow(precision) else None
         return self.native_flops(precision) or fallback or self.fp32_flops
 
     def tensor_flops(self, precision: Precision) -> float:
@@ -307,6 +312,8 @@ def _from_datasheet(sheet: Datasheet) -> Gpu:
 
 def _usual_generation(sheet: Datasheet) -> Generation:
     """By the units that it lists."""
+    if sheet.fp4_tflops:
+        return "blackwell"
     if sheet.fp8_tflops:
         return "hopper"
     return "ampere" if sheet.fp16_tflops or sheet.tf32_tflops else "pascal"

@@ -21,6 +21,7 @@ from simdist.scenario.schema import (
     Network,
     NetworkKind,
     Precision,
+    is_narrow,
 )
 
 _PLAIN_ETHERNET_BYTES_PER_S = 25e9 / 8  # a network no faster is taken to be Ethernet
@@ -83,13 +84,14 @@ def check_precision(precision: Precision, gpu: Gpu, notes: Notes) -> None:
     """Refuses a precision that `gpu` cannot run, and warns of one that it runs on its 32-bit units."""
     if gpu.native_flops(precision):
         return
-    if precision == "fp8" and not gpu.is_cpu:
+    if is_narrow(precision) and not gpu.is_cpu:
         # Transformer Engine 2.22 (`pytorch/quantization.py`) and torchtitan 0.2.2
-        # (`components/quantization/float8.py`) both raise before compute capability 8.9.
-        cause = f"{gpu.name} has no fp8 units, and training libraries refuse fp8 without them"
-        instead = f"use {gpu.mixed_precision or 'fp32'}"
+        # (`components/quantization/float8.py`) both raise.
+        cause = f"{gpu.name} has no {precision} units, and training libraries refuse {precision} without them"
+        instead = f"use {'fp8' if gpu.fp8_flops else gpu.mixed_precision or 'fp32'}"
         if gpu.name not in gpu_names():
             instead += ", or give the datasheet's fp8_tflops"
+            instead += "" if precision == "fp8" else " and fp4_tflops, and a generation that has the format"
         notes.refuse("training.precision", f"{cause}; {instead}")
     else:
         notes.warn(f"{gpu.name} has no {precision} units on record; products are timed at its fp32 rate.")

@@ -1,8 +1,11 @@
 """How a scenario runs its model: all that the model's layers depend on."""
 
+from dataclasses import replace
+
 from simdist.job.defaults import CompletedScenario
 from simdist.job.stack import code_of, gathers_narrow, make_numerics
 from simdist.job.wiring import domain_gpus
+from simdist.models.block_scaling import RECIPES
 from simdist.models.layer import LayerConfig
 from simdist.scenario.lora_targets import targets_of
 
@@ -15,6 +18,10 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
     # Sharding and a master copy's owner hand every weight to its layer in 16 bits.
     casts_all = gathers_narrow(scenario, traits) or traits.master_weights
     wide_weights = numerics.layer_bytes > numerics.value_bytes
+    code = code_of(software, traits)
+    scaling = RECIPES.get((code.scales_blocks_with, training.precision))
+    if scaling and scenario.sync.sharding == "zero3":  # no weight stays whole, so no copy of one does
+        scaling = replace(scaling, weights="each pass")
     return LayerConfig(
         micro_batch=layout.micro_batch * training.sequences,
         value_bytes=numerics.value_bytes,
@@ -24,10 +31,11 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         recompute=training.recompute,
         fused_attention=software.attention != "standard",
         compiled=software.compiled,
-        code=code_of(software, traits),
+        code=code,
         wide_weights=wide_weights,
         wide_frozen=training.is_base_wide and not casts_all,
         quantized=training.quantized,
+        scaling=scaling,
         autocast=bool(training.autocast) if training.lora_rank else wide_weights,
         lora_rank=training.lora_rank,
         lora_targets=targets_of(training.lora_targets or "") if training.lora_rank else frozenset(),

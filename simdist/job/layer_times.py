@@ -212,7 +212,8 @@ def make_update(
     return Update(
         bytes_per_parameter=kind.passes(fused=numerics.is_fused)
         * numerics.update_bytes
-        * fitted["optimizer_traffic"],
+        * fitted["optimizer_traffic"]
+        + _recast_bytes(completed, trained),
         fused_bytes_per_parameter=kind.fused_passes * numerics.update_bytes,
         products_s_per_parameter=products_s and products_s / sum(one.size * count for one, count in trained),
         launch_s=timer.launch_s * timer.launches_for,
@@ -237,6 +238,23 @@ def model_flops(layers: Iterable[Layer]) -> float:
     layers = list(layers)
     each = {one: sum(map(flops, kernels_of(one.forward + one.backward))) for one in dict.fromkeys(layers)}
     return sum(each[layer] for layer in layers)
+
+
+def _recast_bytes(completed: CompletedScenario, trained: list[tuple[Parameter, int]]) -> float:
+    """The traffic of renewing the weights' block-scaled copies, for each parameter that a GPU updates.
+
+    Every GPU casts all of its weights, however small a share of them it updates.
+    """
+    cast_bytes = sum(
+        count * one.scaling.cast(one.size, copies=2).size_bytes
+        for one, count in trained
+        if one.scaling and one.scaling.weights != "each pass"
+    )
+    if not cast_bytes:
+        return 0.0
+    is_sharded = completed.scenario.sync.sharding != "none"
+    shards = {expert: completed.layout.shards(expert).size if is_sharded else 1 for expert in (False, True)}
+    return cast_bytes / sum(count * one.size / shards[one.expert] for one, count in trained)
 
 
 def _traffic(bytes_per_parameter: float, tensors: list[Parameter]) -> list[Step]:

@@ -39,6 +39,7 @@ def held_by(job: Job, layer: TimedLayer) -> Held:
     states += updated * numerics.update_bytes * numerics.has_master
     if shards[False] == 1 and stored == gathered and not job.offload.weights:
         gathered = 0.0  # the stored weights are used as they are
+    stored += sum(one.size * one.scaling.extra_weight_bytes for one in layer.tensors if one.scaling)
     return Held(trained, updated, largest, stored, gathered, trained * numerics.layer_bytes, states)
 
 

@@ -73,12 +73,15 @@ class Counted:
         width = math.ceil(math.sqrt(self.count / _COUNTED_LAYERS) / 8) * 8
         product = Matmul(config.micro_batch * _USES_PER_SAMPLE, width, width, quantized=True)
         output_bytes = product.m * width * config.value_bytes
+        casts, gradient_casts = _casts(product, config)
         layer = simple_layer(
             config,
             "layer",
-            forward=(product,),
-            backward=(product.input_gradient(), product.operand_gradient()),
-            tensors=(Parameter((width, math.ceil(self.count / _COUNTED_LAYERS / width))),),
+            forward=(*casts, product),
+            backward=(*gradient_casts, product.input_gradient(), product.operand_gradient()),
+            tensors=(
+                Parameter((width, math.ceil(self.count / _COUNTED_LAYERS / width)), scaling=config.scaling),
+            ),
             output_bytes=output_bytes,
             saved_bytes=0.0,
             input_bytes=0.0,
@@ -96,8 +99,12 @@ def dense_layer(name: str, inputs: int, units: int, config: LayerConfig, *, firs
     input_bytes = config.micro_batch * inputs * config.value_bytes
     output_bytes = config.micro_batch * own * config.value_bytes
     product = Matmul(config.micro_batch, own, inputs, quantized=True)
-    forward: list[Step] = [product, Pointwise(2 * output_bytes)]
-    backward: list[Step] = [Pointwise(4 * output_bytes, launches=1 if config.compiled else 2)]
+    casts, gradient_casts = _casts(product, config)
+    forward: list[Step] = [*casts, product, Pointwise(2 * output_bytes)]
+    backward: list[Step] = [
+        Pointwise(4 * output_bytes, launches=1 if config.compiled else 2),
+        *gradient_casts,
+    ]
     if not first:
         backward.append(product.input_gradient())
         if config.tensor > 1:
@@ -108,9 +115,17 @@ def dense_layer(name: str, inputs: int, units: int, config: LayerConfig, *, firs
         name,
         forward=tuple(forward),
         backward=(*backward, product.operand_gradient()),
-        tensors=(Parameter((own, inputs)), Parameter((own,))),
+        tensors=(Parameter((own, inputs), scaling=config.scaling), Parameter((own,))),
         output_bytes=output_bytes,
         saved_bytes=input_bytes,
         working_bytes=input_bytes + output_bytes,
         input_bytes=input_bytes,
     )
+
+
+def _casts(product: Matmul, config: LayerConfig) -> tuple[list[Pointwise], list[Pointwise]]:
+    """Of a trained matrix's operands in a block-scaled format, in the forward and the backward pass."""
+    if config.scaling is None:
+        return [], []
+    inputs, outputs = product.m * product.k, product.m * product.n
+    return config.scaling.casts(product, inputs, outputs, trained=True, saves_copy=False)

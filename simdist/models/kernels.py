@@ -23,7 +23,7 @@ class Matmul:
     n: int
     k: int
     batch: int = 1
-    quantized: bool = False  # runs in 8 bits under fp8 training; heads and attention scores do not
+    quantized: bool = False  # runs in a narrow precision, such as fp8; heads and attention scores do not
     weight_gradient: bool = False
     wide: bool = False  # runs in 32 bits although training is in 16
 

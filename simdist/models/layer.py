@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from simdist.models.block_scaling import BlockScaling
 from simdist.models.footprint import NOTHING, Change, Footprint, Part
 from simdist.models.kernels import Kernel
 from simdist.models.model_code import ModelCode
@@ -49,6 +50,7 @@ class Parameter:
     matrices: int = 1  # that its rows are made of, one for each expert
     pieces: int = 1  # the separate tensors that those are
     frozen_bytes: float | None = None  # of each value, if it is frozen and its model says
+    scaling: BlockScaling | None = None  # if its products run on block-scaled copies of it
 
     @property
     def size(self) -> int:
@@ -100,6 +102,7 @@ class LayerConfig:
     wide_weights: bool = False  # trained ones reach the layers in 32 bits
     wide_frozen: bool = False  # frozen ones do, unless they are quantized
     quantized: Quantized | None = None  # the frozen matrices of the blocks
+    scaling: BlockScaling | None = None  # of the linear layers, in mxfp8 and nvfp4
     autocast: bool = False  # products cast their operands to `value_bytes`
     lora_rank: int | None = None
     lora_targets: frozenset[str] = frozenset()

@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+from simdist.models.block_scaling import Library
+
 Loss = Literal["plain", "in-place", "chunked", "with-head"]
 Experts = Literal["loop", "grouped", "dispatched"]
 
@@ -27,6 +29,7 @@ class ModelCode:
     stops_early: bool = False
     recomputes_by_operator: bool = False
     overlaps_tensor_gradients: bool = False
+    scales_blocks_with: Library = "torchao"
 
 
 @cache

@@ -82,6 +82,10 @@ class Tape:
         self._operators.append(operator)
         return operator.outputs[0]
 
+    def saves(self, tensor: Tensor) -> bool:
+        """Whether an operator that is already recorded keeps the tensor for its backward pass."""
+        return any(tensor in operator.saves for operator in self._operators)
+
     def hold(self, tensor: Tensor, *, through_backward: bool = False) -> None:
         """Keeps a tensor until the whole model's forward pass has ended, or the layer's backward pass."""
         (self._held_longer if through_backward else self._held).append(tensor)

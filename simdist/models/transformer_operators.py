@@ -6,8 +6,10 @@ bitsandbytes 0.51. Tensor parallelism is Megatron's (Shoeybi et al., 2019; Korth
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from simdist.models.block_scaling import BlockScaling
 from simdist.models.footprint import Part
 from simdist.models.kernels import Kernel, Matmul, Pointwise
 from simdist.models.layer import QUANTIZED_BYTES, Exchange, LayerConfig, Parameter, Step
@@ -65,11 +67,11 @@ class Shard:
             Parameter(shape, self.trained, frozen_bytes=frozen_bytes, **traits), value_bytes
         )
 
-    def gather(self, *beside: Kernel) -> list[Step]:
-        """What gives every tensor rank the whole sequence, with kernels that may run meanwhile."""
+    def gather(self, *beside: Kernel, share: float = 1.0) -> list[Step]:
+        """What gives every tensor rank the whole sequence, in `share` of its bytes, while kernels may run."""
         if self.config.tensor == 1 or not self.config.sequence:
             return list(beside)
-        return [Exchange("tensor", "all_gather", self.full_bytes, beside)]
+        return [Exchange("tensor", "all_gather", share * self.full_bytes, beside)]
 
     def combine(self, *beside: Kernel) -> list[Step]:
         """What sums the tensor ranks' partial results."""
@@ -202,7 +204,10 @@ class Shard:
         """One matrix of a block, with its adapters: an output for each width. `rows` lacks only its `n`."""
         product = replace(rows, n=sum(widths.values()))
         traits: dict[str, Any] = {"expert": expert, "matrices": product.batch, "pieces": tensor.pieces}
-        matrix = self.weight(product.batch * product.n, product.k, may_be_quantized=True, **traits)
+        scaling = self.config.scaling if product.quantized else None
+        matrix = self.weight(
+            product.batch * product.n, product.k, may_be_quantized=True, scaling=scaling, **traits
+        )
         weights = [matrix, *[self.weight(product.batch * product.n, **traits) for _ in range(bias)]]
         targets = {} if expert and self._skips_experts else self._adapted(widths)
         if targets and expert and self.code.experts == "grouped":
@@ -252,9 +257,8 @@ class Shard:
         self._products += 1
         is_kept = self.config.recompute == "selective" and self._products % 2 == 1
         scratch = scratch_bytes, scratch_bytes
-        self.tape.record(
-            Operator([tensor, *weights], outputs, forward, backward, saves, scratch, is_kept=is_kept)
-        )
+        operator = Operator([tensor, *weights], outputs, forward, backward, saves, scratch, is_kept=is_kept)
+        self.tape.record(self._block_scaled(operator, each))
         if is_quantized and not self.config.autocast:
             return [self.cast(one, given_bytes) for one in outputs]
         return list(outputs)
@@ -321,18 +325,49 @@ class Shard:
         widen = Pointwise(matrix.size_bytes + 3 * whole_bytes, 3 * pieces)
         return [Pointwise(around_bytes, 16 * pieces)], [widen]
 
+    def _scaling_of(self, product: Matmul) -> BlockScaling | None:
+        return self.config.scaling if product.quantized and not product.wide else None
+
+    def _block_scaled(self, operator: Operator, product: Matmul) -> Operator:
+        """A product's operator, with the casts and the copies of its operands if those are block-scaled."""
+        scaling = self._scaling_of(product)
+        if scaling is None:
+            return operator
+        tensor, matrix = operator.inputs[:2]
+        pieces, trained = tensor.pieces, matrix.needs_gradient
+        inputs, outputs = tensor.values / pieces, sum(one.values for one in operator.outputs) / pieces
+        # Attention keeps its output anyway, so Megatron-Core 0.21 saves no copy (`transformer/attention.py`).
+        saves_copy = trained and scaling.casts_both_ways and not self.tape.saves(tensor)
+        forward, backward = scaling.casts(product, inputs, outputs, trained=trained, saves_copy=saves_copy)
+        copy = Tensor(tensor.values, scaling.value_bytes, False, pieces=pieces)
+        # The input's first copy, and the gradient's, last only while the products run.
+        passing = copy.size_bytes, (1 + trained) * outputs * pieces * scaling.value_bytes
+        return replace(
+            operator,
+            outputs=[*operator.outputs, *[copy] * saves_copy],
+            forward=[*forward * pieces, *operator.forward],
+            backward=[*backward * pieces, *operator.backward],
+            saves=[copy, matrix] if saves_copy else operator.saves,
+            scratch_bytes=(operator.scratch_bytes[0] + passing[0], operator.scratch_bytes[1] + passing[1]),
+        )
+
     def _exchanging(self, product: Matmul, split: Split, trained: bool) -> tuple[list[Step], list[Step]]:
         """A product and its gradients, with the tensor ranks' exchanges around them or beside them."""
         inward, weights = product.input_gradient(), [product.operand_gradient()] * trained
-        overlaps = self.config.tensor_overlap
+        overlaps, scaling = self.config.tensor_overlap, self._scaling_of(product)
+        share = 1.0
+        if scaling and scaling.gathers_copies:  # one of an input, and of a gradient one for each product
+            copies = 1 + (trained and split == "rows")
+            share = copies * scaling.value_bytes / self.config.value_bytes
+        gather = partial(self.gather, share=share)
         if split == "none":
             return [product], [inward, *weights]
         if split == "rows" and overlaps:
-            return self.combine(product), [*self.gather(inward), *weights]
+            return self.combine(product), [*gather(inward), *weights]
         if split == "rows":
-            return [product, *self.combine()], [*self.gather(), inward, *weights]
-        forward = self.gather(product) if overlaps else [*self.gather(), product]
-        regather = self.gather if trained else lambda *kernels: list(kernels)
+            return [product, *self.combine()], [*gather(), inward, *weights]
+        forward = gather(product) if overlaps else [*gather(), product]
+        regather = gather if trained else lambda *kernels: list(kernels)
         if overlaps or self.code.overlaps_tensor_gradients:
             return forward, [*regather(inward), *self.combine(*weights)]
         return forward, [*regather(), inward, *self.combine(), *weights]

@@ -8,7 +8,7 @@ from simdist.scenario.settings import changed
 
 NOT_OF_A_RUN = ("name", "baselines", "compare", "run", "price", "plan")
 
-_UNITS = ("cluster.gpu.tf32_tflops", "cluster.gpu.fp16_tflops", "cluster.gpu.fp8_tflops")
+_UNITS = tuple(f"cluster.gpu.{unit}_tflops" for unit in ("tf32", "fp16", "fp8", "fp4"))
 _NETWORK = ("cluster.network.kind", "cluster.network.bandwidth", "cluster.network.achieved")
 _SOLD_WITH = (*_UNITS, "cluster.gpu.nvlink_gbs_per_direction")
 _DEGREES = ("parallel.tensor", "parallel.pipeline", "parallel.context", "parallel.expert")

@@ -23,7 +23,7 @@ Amount = Annotated[Large, Field(ge=1, le=1e18)]
 Money = Annotated[Large, Field(ge=0, le=1e15)]
 Changes = dict[str, Any]  # dotted keys to set
 
-Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8", "mxfp8", "nvfp4"]
 Optimizer = Literal["sgd", "momentum", "adam", "lamb", "adam-8bit", "adafactor", "muon"]
 Quantized = Literal["nf4", "int8"]
 Recompute = Literal["none", "selective", "full"]
@@ -57,13 +57,18 @@ def is_32_bit(precision: Precision | None) -> bool:
     return precision in ("fp32", "tf32")
 
 
+def is_narrow(precision: Precision | None) -> bool:
+    """Whether linear layers multiply in 8 bits or fewer, while all else is in bf16."""
+    return precision in ("fp8", "mxfp8", "nvfp4")
+
+
 def zero_stage_of(sharding: Sharding) -> int:
     """ZeRO's stage, from 1 to 3, or 0 without sharding."""
     return get_args(Sharding).index(sharding)
 
 
 def bytes_per_value(precision: Precision | None) -> int:
-    """The size of an activation. Under fp8, only the operands of products are narrower than 16 bits."""
+    """The size of an activation. Only the operands of products are ever narrower than 16 bits."""
     return 4 if is_32_bit(precision) else 2
 
 
@@ -112,6 +117,7 @@ class Datasheet(Section):
     tf32_tflops: Positive | None = None
     fp16_tflops: Positive | None = None
     fp8_tflops: Positive | None = None
+    fp4_tflops: Positive | None = None
     generation: Generation | None = None
     year: Count | None = None
     sms: Count | None = None

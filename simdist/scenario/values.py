@@ -80,6 +80,7 @@ SENSIBLE = {
     "cluster.gpu.fp16_tflops": Sensible(least="3", most="6000"),
     "cluster.gpu.fp8_tflops": Sensible(least="20", most="20000"),
     "cluster.gpu.nvlink_gbs_per_direction": Sensible(least="10", most="4000"),
+    "cluster.gpu.fp4_tflops": Sensible(least="100", most="100000"),
     "cluster.gpu.tdp_w": Sensible(least="5", most="5000"),
     "cluster.host_memory": Sensible(parse_size, "4 GB", "32 TiB"),
     "cluster.interconnect.bandwidth": Sensible(parse_rate, "100 MB/s", "4 TB/s"),

@@ -63,6 +63,10 @@ TRIALS = {
     "cluster.gpu.tf32_tflops": (150, SHEET | {"training.precision": "tf32"}),
     "cluster.gpu.fp16_tflops": (280, SHEET),
     "cluster.gpu.fp8_tflops": (600, SHEET | {"training.precision": "fp8", "cluster.gpu.fp8_tflops": 300}),
+    "cluster.gpu.fp4_tflops": (
+        1200,
+        SHEET | {"training.precision": "nvfp4", "cluster.gpu.fp8_tflops": 300, "cluster.gpu.fp4_tflops": 600},
+    ),
     "cluster.gpu.generation": ("volta", SHEET),
     "cluster.gpu.sms": (50, SHEET),
     "cluster.gpu.pcie_gen": (3, SHEET),

@@ -7,7 +7,7 @@ from simdist.formatting import format_number, format_rate, ranks_in_words
 from simdist.job.frameworks import NEWEST_YEAR, usual_attention
 from simdist.job.pipeline_schedules import INTERLEAVED, ZERO_BUBBLE
 from simdist.prediction.baselines.factors import ENDLESS_SAMPLES_PER_S, shared_ranks
-from simdist.scenario.schema import Sharding, is_32_bit, zero_stage_of
+from simdist.scenario.schema import Sharding, is_32_bit, is_narrow, zero_stage_of
 from simdist.studies.explain.case import Case, Kind, Remedies, Remedy, batches, rebatched, relaid
 from simdist.studies.explain.memory_remedies import FUSED_KERNELS, FUSED_LOSS, FUSED_OPTIMIZER
 
@@ -328,7 +328,7 @@ def _compute(case: Case) -> Remedies:
     elif scenario.software.attention and (best := usual_attention(gpu, NEWEST_YEAR)) != "standard":
         if scenario.software.attention != best:
             yield Remedy(f"Use FlashAttention {best[-1]}", {"software.attention": best})
-        if gpu.fp8_flops and training.precision != "fp8" and not training.quantized:
+        if gpu.fp8_flops and not is_narrow(training.precision) and not training.quantized:
             yield Remedy("Run the linear layers in fp8", {"training.precision": "fp8"}, "mathematics")
     for less in {"full": ("selective", "none"), "selective": ("none",)}.get(training.recompute, ()):
         yield Remedy(
