@@ -39,7 +39,7 @@ def import_(
 ) -> None:
     """Turn logs, traces and configs into a scenario.
 
-    Links: nccl-tests, nvidia-smi topo -m, p2pBandwidthLatencyTest, iperf3, ib_write_bw.
+    Links: nccl-tests, nvidia-smi topo -m, rocm-smi --showtopo, p2pBandwidthLatencyTest, iperf3, ib_write_bw.
 
     Training logs: Megatron, torchtitan, the Hugging Face Trainer, Horovod's benchmark, tf_cnn_benchmarks,
     MXNet's Speedometer.

@@ -17,8 +17,6 @@ Wiring = Literal["none", "bridge", "mesh", "switch"]  # bridges join only some G
 _CUBE_SINGLE = ((0, 1), (0, 2), (1, 3), (2, 6), (3, 7), (4, 5), (4, 6), (5, 7))
 _CUBE_DOUBLED = ((0, 3), (0, 4), (1, 2), (1, 5), (2, 3), (4, 7), (5, 6), (6, 7))
 
-# An AMD GPU has seven xGMI links and no switch, so a job that uses only some peers uses only some links.
-XGMI_MESH: tuple[Pair, ...] = tuple((*pair, 1 / 7) for pair in itertools.combinations(range(8), 2))
 # Four MI250X modules, as in LUMI: four links join a module's dies, and two or one join some dies of different
 # modules. The counts are from LUMI's user guide; which of those dies are joined is unchecked.
 _LINKS_BETWEEN_DIES = {
@@ -63,6 +61,7 @@ class Matrix:
     reach: tuple[tuple[Reach | None, ...], ...]  # from each GPU to each device; NVLink hides it
     nvlinks: tuple[tuple[int, ...], ...]  # from each GPU to each GPU
     cpus: tuple[str | None, ...]  # those nearest to each GPU, by any name
+    is_amd: bool = False  # its links are xGMI, and each linked pair is shown with one, however many it has
 
     @property
     def gpus(self) -> int:
@@ -83,13 +82,22 @@ class Matrix:
             return "none"
         is_complete = 2 * len(self.linked) == self.gpus * (self.gpus - 1)
         is_even = is_complete and len(set(self.linked.values())) == 1
-        if is_even and self.gpus > 2 and sum(self.nvlinks[0]) > nvlinks_per_gpu:
+        if is_even and not self.is_amd and self.gpus > 2 and sum(self.nvlinks[0]) > nvlinks_per_gpu:
             return "switch"
         return "mesh" if len(_connected(range(self.gpus), self.linked)[0]) == self.gpus else "bridge"
 
     def nvlinks_in_use(self, wiring: Wiring) -> int:
         """By the GPU that has most."""
         return max(self.linked.values()) if wiring == "switch" else max(map(sum, self.nvlinks))
+
+    def pairs(self, wiring: Wiring, usual: tuple[Pair, ...]) -> tuple[Pair, ...]:
+        """The GPUs that are joined directly. Where links are not counted, a pair has its `usual` share."""
+        if wiring == "switch" or not self.linked:
+            return ()
+        if not self.is_amd:
+            return tuple((*pair, count / self.nvlinks_in_use(wiring)) for pair, count in self.linked.items())
+        shares = {(one, other): share for one, other, share in usual}
+        return tuple((*pair, shares.get(pair, min(shares.values()))) for pair in self.linked)
 
     def near_nics(self, gpus: int) -> list[int]:
         """Those that the first `gpus` would train over. NICs for storage and management sit further off."""
@@ -167,7 +175,13 @@ def regular_topology(
 
 @lru_cache(maxsize=256)
 def matrix_topology(
-    matrix: Matrix, gpus: int, per_switch: int, per_socket: int, nics: int, wiring: Wiring
+    matrix: Matrix,
+    gpus: int,
+    per_switch: int,
+    per_socket: int,
+    nics: int,
+    wiring: Wiring,
+    usual_pairs: tuple[Pair, ...],
 ) -> Topology:
     """Of the first `gpus`. More NICs than the matrix shows are put where they usually sit."""
     branches = matrix.branches(per_switch, per_socket)
@@ -177,9 +191,12 @@ def matrix_topology(
     else:
         picked = matrix.pick_nics(gpus, nics)
         homes, nics_of = tuple(branches[matrix.gpus + nic] for nic in picked), matrix.share_nics(gpus, picked)
-    linked = {} if wiring == "switch" else matrix.linked
-    pairs = tuple((*pair, count / matrix.nvlinks_in_use(wiring)) for pair, count in linked.items())
-    return Topology(in_use, homes, nics_of, wiring, pairs)
+    return Topology(in_use, homes, nics_of, wiring, matrix.pairs(wiring, usual_pairs))
+
+
+def full_mesh(gpus: int) -> tuple[Pair, ...]:
+    """Each GPU's links are divided among all the others, so a group of k has only k - 1 of those parts."""
+    return tuple((*pair, 1 / (gpus - 1)) for pair in itertools.combinations(range(gpus), 2))
 
 
 def nvlink_pairs(gpus: int, wiring: Wiring, nvlinks: int) -> tuple[Pair, ...]:
@@ -189,7 +206,7 @@ def nvlink_pairs(gpus: int, wiring: Wiring, nvlinks: int) -> tuple[Pair, ...]:
     if wiring != "mesh":
         return ()
     if nvlinks > 6:
-        return tuple((*pair, 1 / max(gpus - 1, 3)) for pair in itertools.combinations(range(gpus), 2))
+        return full_mesh(max(gpus, 4))
     single, doubled = 1 / nvlinks, (nvlinks / 2 - 1) / nvlinks
     return *((*pair, single) for pair in _CUBE_SINGLE), *((*pair, doubled) for pair in _CUBE_DOUBLED)
 

@@ -128,7 +128,7 @@ def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
 
 
 def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -> Interconnect:
-    if (given.kind, gpu.usual_interconnect) == ("nvlink-mesh", "xgmi"):  # AMD's mesh by NVIDIA's name
+    if (given.kind, gpu.features.links) == ("nvlink-mesh", "xgmi"):  # AMD's mesh by NVIDIA's name
         given = given.model_copy(update={"kind": "xgmi"})
     kind = given.kind or gpu.usual_interconnect
     if given.kind is None and wiring.WIRINGS.get(kind) == "mesh" and size > 8:
@@ -153,7 +153,10 @@ def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -
         )
         notes.refuse("cluster.interconnect.domain", cause)
     p2p = on_nvlink or not gpu.refuses_peer_copies
-    return filled(given, kind=kind, p2p=p2p, lanes=16, **_usual_counts(size))
+    domain = gpu.usual_domain if kind == "nvswitch" and size <= (gpu.usual_domain or 0) else None
+    if domain and given.domain is None:
+        notes.assumed["cluster.interconnect.domain"] = str(domain)
+    return filled(given, kind=kind, domain=domain, p2p=p2p, lanes=16, **_usual_counts(size))
 
 
 def _usual_counts(size: int) -> dict[str, int]:

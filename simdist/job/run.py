@@ -6,7 +6,7 @@ from simdist.hardware.presets import find_preset
 from simdist.job.lengths import Lengths
 from simdist.job.notes import Notes
 from simdist.job.sync import server_nodes
-from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Cluster, Price, Run, Scenario
+from simdist.scenario.schema import Cluster, Price, Run, Scenario
 from simdist.units import DAY_S, YEAR_S
 
 # Meta's Llama 3 report counts 419 unplanned stops in 54 days on 16,384 H100s.
@@ -82,7 +82,7 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
         if price != Price(currency=price.currency):
             notes.warn("price has no effect without gpu_hour, node_hour or purchase.")
         return price
-    if (price.node_hour or price.purchase) and not gpu.is_cpu and _may_leave_gpus_idle(scenario.cluster):
+    if (price.node_hour or price.purchase) and not gpu.is_cpu and _may_leave_gpus_idle(scenario.cluster, gpu):
         notes.warn("A price per node pays for the whole machine, however few of its GPUs the job uses.")
     if server_nodes(scenario):
         text = "1, a server's node costs what a worker's does"
@@ -95,12 +95,12 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
     return price
 
 
-def _may_leave_gpus_idle(cluster: Cluster) -> bool:
+def _may_leave_gpus_idle(cluster: Cluster, gpu: Gpu) -> bool:
     """Only a preset says how many GPUs the machine has; without one, a small lone node may be part of one."""
     used = cluster.gpus_per_node or 1
     if cluster.preset:
         return bool(used < find_preset(cluster.preset).cluster["gpus_per_node"])
-    return cluster.nodes == 1 and used < USUAL_GPUS_PER_NODE
+    return cluster.nodes == 1 and used < gpu.usual_gpus_per_node
 
 
 def _fill_ownership(price: Price, gpu: Gpu, gpus_per_node: int, notes: Notes) -> Price:

@@ -16,12 +16,13 @@ from simdist.hardware.fabric import ClusterSpec, Fabric
 from simdist.hardware.gpus import Gpu
 from simdist.hardware.node import NodeSpec
 from simdist.hardware.nvidia_smi_topo import read_matrix
+from simdist.hardware.rocm_smi_topo import is_rocm_topology, read_rocm_matrix
 from simdist.hardware.topology import (
     XGMI_DIES,
-    XGMI_MESH,
     Matrix,
     Topology,
     Wiring,
+    full_mesh,
     matrix_topology,
     nvlink_pairs,
     regular_topology,
@@ -131,7 +132,7 @@ def link_name(kind: InterconnectKind | None) -> str:
 
 
 def matrix_of(inside: Interconnect) -> Matrix | None:
-    """The saved `nvidia-smi topo -m`, if there is one. Raises `ScenarioError` if it cannot be read."""
+    """The saved topology, if there is one. Raises `ScenarioError` if it cannot be read."""
     if inside.topology is None:
         return None
     path = Path(inside.topology)
@@ -147,7 +148,7 @@ def matrix_of(inside: Interconnect) -> Matrix | None:
 def nvlink_bytes_per_s(inside: Interconnect, gpu: Gpu) -> float:
     """The rated speed of all the NVLinks that a GPU has in use, or 0 if it is not known."""
     matrix = matrix_of(inside)
-    if matrix is None:
+    if matrix is None or matrix.is_amd:
         return gpu.nvlink_bytes_per_s or 0.0
     features = gpu.features
     links = min(matrix.nvlinks_in_use(WIRINGS.get(inside.kind, "none")), features.nvlinks)
@@ -163,8 +164,10 @@ def with_kind_shown(given: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes)
     kinds = [kind for kind, its in WIRINGS.items() if its == wiring] or ["pcie3", "pcie4", "pcie5", "pcie6"]
     if wiring == "mesh" and matrix.gpus == 2:  # one pair looks the same however it is joined
         kinds = list(WIRINGS)
+    if matrix.is_amd and matrix.linked:
+        kinds = ["xgmi", "nvlink-mesh"]
     if given.kind not in (None, *kinds):
-        shown = "no NVLink" if wiring == "none" else kinds[0]
+        shown = f"no {'xGMI' if matrix.is_amd else 'NVLink'}" if wiring == "none" else kinds[0]
         notes.refuse(
             "cluster.interconnect.kind", f"{_KEY} shows {shown}, not {given.kind}; unset one of them"
         )
@@ -183,7 +186,9 @@ def check_matrix(cluster: Cluster, matrix: Matrix, gpu: Gpu, measured_size: int,
             break
     if 0 < matrix.nics < nics:
         notes.warn(f"{_KEY} shows {matrix.nics} of the {nics} NICs, so they are spread evenly over the GPUs.")
-    if matrix.linked and not inside.bandwidth:
+    if matrix.is_amd and gpu.features.links != "xgmi":
+        notes.warn(f"{_KEY} is of AMD's GPUs, and {gpu.name} is not one.")
+    if matrix.linked and not (inside.bandwidth or matrix.is_amd):
         _warn_of_nvlinks(inside, matrix, gpu, notes)
 
 
@@ -225,7 +230,8 @@ def _nic_bytes_per_s(network: Network) -> float:
 
 @lru_cache(maxsize=16)  # a sweep reads the same file for every prediction
 def _read(path: Path, *version: int) -> Matrix:
-    return read_matrix(open_source(path))
+    file = open_source(path)
+    return read_rocm_matrix(file) if is_rocm_topology(file) else read_matrix(file)
 
 
 def _topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
@@ -234,12 +240,14 @@ def _topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
     per_switch, per_socket = inside.gpus_per_switch, inside.gpus_per_socket
     assert size and per_switch and per_socket
     wiring = WIRINGS.get(inside.kind, "none")
-    if matrix := matrix_of(inside):
-        return matrix_topology(matrix, size, per_switch, per_socket, nics, wiring)
+    matrix = matrix_of(inside)
     if inside.kind == "xgmi":
-        pairs = XGMI_DIES if gpu.is_half_a_module else XGMI_MESH
+        whole = max(matrix.gpus if matrix else size, gpu.usual_gpus_per_node)
+        pairs = XGMI_DIES if gpu.is_half_a_module else full_mesh(whole)
     else:
         pairs = nvlink_pairs(size, wiring, gpu.features.nvlinks)
+    if matrix:
+        return matrix_topology(matrix, size, per_switch, per_socket, nics, wiring, pairs)
     return regular_topology(size, None if gpu.is_cpu else per_switch, per_socket, nics, wiring, pairs)
 
 

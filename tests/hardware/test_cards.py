@@ -79,6 +79,37 @@ def test_a_group_of_mi300x_has_one_link_to_each_peer(gpus, kind):
     assert rate == pytest.approx(bus_gbs("mi300x", 8) * (gpus - 1) / 7, rel=0.03)
 
 
+@pytest.mark.parametrize(("gpu", "pair_gbs"), [("gh200", 150), ("mi300a", 128)])
+def test_a_mesh_of_four_gives_each_pair_a_third_of_the_links(gpu, pair_gbs):
+    assert predict(SMALL | {"cluster.gpu": gpu}).gpus == 4
+    assert 0.65 * pair_gbs < bus_gbs(gpu, 2) < pair_gbs
+    assert bus_gbs(gpu, 4) == pytest.approx(3 * bus_gbs(gpu, 2), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "gpus", "measured_gbs"),
+    [
+        ({"preset": "alps"}, 4, 340),
+        ({"preset": "alps", "nodes": 8}, 32, 93),
+        ({"gpu": "gh200", "nodes": 8}, 32, 93),
+        ({"preset": "azure-nd-mi300x-v5", "nodes": 2}, 16, 350),
+        ({"preset": "amd-mi355x", "nodes": 2}, 16, 369),
+    ],
+)
+def test_meshes_reach_their_published_all_reduce_rates(cluster, gpus, measured_gbs):
+    seconds = collective_time(cluster, "all_reduce", 8e9)
+    assert 2 * (gpus - 1) / gpus * 8 / seconds == pytest.approx(measured_gbs, rel=0.15)
+
+
+@pytest.mark.parametrize(("gpu", "preset"), [("gb200", "gb200-nvl72"), ("gb300", "gb300-nvl72")])
+def test_a_grace_blackwell_comes_in_its_rack(gpu, preset):
+    for machine in {"gpu": gpu}, {"preset": preset}:
+        cluster = predict(SMALL | {"cluster": machine | {"nodes": 2}}).scenario.cluster
+        assert (cluster.gpus_per_node, cluster.interconnect.domain, cluster.network.nics) == (4, 72, 4)
+        on_pcie = predict(SMALL | {"cluster": machine | {"interconnect": "pcie5"}}).scenario.cluster
+        assert on_pcie.interconnect.domain is None
+
+
 def test_an_amd_datasheet_has_a_mesh_and_no_switch():
     sheet = {"memory_gib": 192, "mem_bw_gbs": 5300, "fp32_tflops": 163, "nvlink_gbs_per_direction": 448}
     assert bus_gbs(sheet | {"generation": "cdna"}, 2) == pytest.approx(bus_gbs("mi300x", 2))

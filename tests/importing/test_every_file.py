@@ -17,6 +17,7 @@ INDEX = Path(__file__).parents[3] / "shared" / "inputs" / "index.csv"
 ROWS = list(csv.DictReader(INDEX.read_text().splitlines())) if INDEX.exists() else []
 KINDS = {
     "nvidia-smi-topo": "topology",
+    "rocm-smi-topo": "topology",
     "p2p-bandwidth": "p2p",
     "ib_write_bw": "ib-write-bw",
     "kineto-trace": "trace",
@@ -25,7 +26,6 @@ KINDS = {
 REFUSED = (
     "lookalike",
     "trainer-config/",
-    "rocm-smi-topo/",
     "nemo2_",
     "qwen3-next",
     "qwen3.5",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from simdist.formatting import counted, uncapitalised
 from simdist.scenario.lora_targets import ALL_LINEAR
-from simdist.scenario.schema import USUAL_GPUS_PER_NODE, is_32_bit
+from simdist.scenario.schema import is_32_bit
 from simdist.studies.explain.case import Case, Changes, Remedies, Remedy, batches, rebatched, relaid
 
 Ladder = Callable[[Case], Remedies]  # one way to save memory, from its mildest form up
@@ -193,12 +193,12 @@ def _deeper(case: Case, axis: str) -> Remedies:
 
 
 def _more_gpus(case: Case, times: int) -> Changes:
-    cluster = case.filled.cluster
+    cluster, usual = case.filled.cluster, case.job.gpu.usual_gpus_per_node
     gpus = (cluster.gpus_per_node or 1) * times
-    if cluster.nodes == 1 and gpus <= USUAL_GPUS_PER_NODE:
+    if cluster.nodes == 1 and gpus <= usual:
         return {"cluster.gpus_per_node": gpus}
-    if cluster.nodes == 1 and gpus % USUAL_GPUS_PER_NODE == 0 and gpus // times < USUAL_GPUS_PER_NODE:
-        return {"cluster.gpus_per_node": USUAL_GPUS_PER_NODE, "cluster.nodes": gpus // USUAL_GPUS_PER_NODE}
+    if cluster.nodes == 1 and gpus % usual == 0 and gpus // times < usual:
+        return {"cluster.gpus_per_node": usual, "cluster.nodes": gpus // usual}
     return {"cluster.nodes": cluster.nodes * times}
 
 
