@@ -17,6 +17,7 @@ INDEX = Path(__file__).parents[3] / "shared" / "inputs" / "index.csv"
 ROWS = list(csv.DictReader(INDEX.read_text().splitlines())) if INDEX.exists() else []
 KINDS = {
     "nvidia-smi-topo": "topology",
+    "rocm-smi-topo": "topology",
     "p2p-bandwidth": "p2p",
     "ib_write_bw": "ib-write-bw",
     "kineto-trace": "trace",
@@ -24,7 +25,6 @@ KINDS = {
 # Not what they seem, or of a kind that simdist does not read. None may be mistaken for something else.
 REFUSED = (
     "lookalike",
-    "rocm-smi-topo/",
     "qwen3-next",
     "qwen3.5",
 )
