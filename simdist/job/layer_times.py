@@ -52,7 +52,7 @@ class LayerTimer:
         return [timed[layer] for layer in layers]
 
     def _time_layer(self, layer: Layer) -> TimedLayer:
-        tensors = tuple(tensor for tensor in layer.tensors if self.layout.pipeline > 1 or not tensor.tied)
+        tensors = tuple(tensor for tensor in layer.tensors if not (tensor.tied and self.layout.joins_ends))
         trained = [tensor for tensor in layer.tensors if tensor.trained]
         forward = [*_traffic(self.forward_bytes_per_parameter, trained), *layer.forward]
         backward, weights = list(layer.backward), _traffic(self.backward_bytes_per_parameter, trained)

@@ -64,6 +64,11 @@ class Layout:
         """Experts are split by tensor only where the stage has GPUs for both."""
         return self.tensor if self.split_experts and self.stage_gpus % (self.expert * self.tensor) == 0 else 1
 
+    @property
+    def joins_ends(self) -> bool:
+        """Whether one stage holds both ends of the model, and so one copy of a tied embedding."""
+        return self.schedule.joins_ends(self.pipeline, self.virtual_stages)
+
     def position(self, stage: int) -> StagePosition:
         """Of a stage, for its schedule."""
         return StagePosition(stage, self.pipeline, self.virtual_stages, self.micro_batches)
@@ -112,9 +117,10 @@ def fill_parallel(parallel: Parallel, can_split_sequence: bool, notes: Notes) ->
         return parallel
     usual = INTERLEAVED if (parallel.virtual_stages or 1) > 1 else PLAIN
     schedule = SCHEDULES[parallel.schedule] if parallel.schedule else usual
-    if usual is INTERLEAVED and schedule.virtual_stages == 1:
-        having = either([name for name, other in SCHEDULES.items() if other.virtual_stages > 1])
-        notes.refuse("parallel.virtual_stages", f"only the {having} schedule has them, not {schedule.name}")
+    if (asked := parallel.virtual_stages) and not schedule.takes_virtual_stages(asked):
+        having = either([name for name, other in SCHEDULES.items() if other.takes_virtual_stages(asked)])
+        cause = f"{schedule.name} puts {counted(schedule.virtual_stages, 'chunk')} on each stage"
+        notes.refuse("parallel.virtual_stages", f"{cause}; {asked} needs the {having} schedule")
     return filled(parallel, schedule=schedule.name, virtual_stages=schedule.virtual_stages)
 
 
@@ -146,6 +152,13 @@ def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
             f"each gradient is used as it comes, so {layout.micro_batches} micro-batches cannot accumulate"
         )
         raise LayoutError(Problem("training.optimizer_in_backward", cause))
+    if layout.micro_batches < (fewest := layout.schedule.fewest_rounds * layout.pipeline):
+        cause = (
+            f"{layout.schedule.name} needs at least {fewest} micro-batches to fill {layout.pipeline} stages, "
+            f"and a global batch of {layout.global_batch:,} gives each replica {layout.micro_batches}"
+        )
+        key = "accumulation" if scenario.training.accumulation else "global_batch"
+        raise LayoutError(Problem(f"training.{key}", cause))
     if problems := _problems(layout):
         raise LayoutError(*problems)
     limits.STAGES.check(

@@ -56,8 +56,10 @@ class PassMemory:
         if self.job.offload.activations:
             for layer, before in zip(layers[:-1], one.before[1:], strict=True):
                 before.append(("activations", layer.offloaded_bytes))
-        if self._tied_bytes:
+        if self._tied_bytes and self.job.layout.chunks == 1:
             self._join_tied_gradients(one, stay)
+        elif self._tied_bytes and stay and layers[0] is self.job.chunks[0][0]:
+            one.after[0].append(("gradients", -self._tied_bytes))  # it is added to the head's, from its pass
         if self.job.has_root_unit:
             self._scatter_units(one, first, last)
         else:

@@ -1,8 +1,8 @@
 """Pipeline schedules. Each is one record in `SCHEDULES`, and no other code tests a schedule's name."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, product
 from typing import Literal, NamedTuple
@@ -24,6 +24,9 @@ class Action(NamedTuple):
         return f"{self.kind} pass of micro-batch {self.micro_batch} through chunk {self.chunk}"
 
 
+Call = list[Action]  # passes in a row that send nothing until the last of them has ended
+
+
 class StagePosition(NamedTuple):
     """A stage's place in its pipeline, whose `stages × virtual_stages` chunks are numbered in model order."""
 
@@ -42,6 +45,11 @@ def looped(chunk: int, stages: int) -> int:
     return chunk % stages
 
 
+def v_shaped(chunk: int, stages: int) -> int:
+    """Deals the chunks down the stages and up again, so that the first stage holds both ends of the model."""
+    return min(chunk, 2 * stages - 1 - chunk)
+
+
 @dataclass(frozen=True)
 class PipelineSchedule:
     """When each stage runs which pass. It holds no times: a pass starts as soon as its input has come."""
@@ -52,8 +60,12 @@ class PipelineSchedule:
         looped  # of a chunk, among so many stages; stage s starts with chunk s
     )
     virtual_stages: int = 1  # the chunks on each stage; if above 1, `parallel.virtual_stages` may change it
+    fixes_virtual_stages: bool = False  # then it may not
+    fewest_rounds: int = 0  # it refuses fewer micro-batches than so many for each stage
+    steady_rounds: int = 2  # with so many for each stage, a step reaches the peak memory of any longer one
     wants_whole_rounds: bool = False  # the search then tries only multiples of the stages as micro-batches
     splits_backward: bool = False  # `weights` passes compute the weight gradients
+    calls: Callable[[StagePosition], list[Call]] | None = None  # `order` in groups, unless each pass is alone
     overlaps_steps: bool = False  # a stage may begin its next step before the others end; the search skips it
     pytorch_name: str | None = None  # in `torch.distributed.pipelining`, which calls it "Schedule" + this
 
@@ -62,35 +74,52 @@ class PipelineSchedule:
         """The pass that completes a micro-batch's gradients, and frees its activations."""
         return "weights" if self.splits_backward else "backward"
 
+    def takes_virtual_stages(self, count: int) -> bool:
+        """Whether each stage may hold so many chunks."""
+        return count == self.virtual_stages or (self.virtual_stages > 1 and not self.fixes_virtual_stages)
+
+    def joins_ends(self, stages: int, virtual_stages: int) -> bool:
+        """Whether one stage holds both the first chunk and the last."""
+        return self.stage_of(stages * virtual_stages - 1, stages) == 0
+
+    def sent_after(self, at: StagePosition) -> dict[Action, Action]:
+        """The stage's passes whose results leave late, each with the pass at whose end they do."""
+        return {early: call[-1] for call in self.calls(at) for early in call[:-1]} if self.calls else {}
+
     @cache  # noqa: B019 (the records last as long as the program)
     def shortened(self, at: StagePosition) -> StagePosition:
         """With fewer micro-batches, where the stage then holds as many activations at its peak."""
-        two, three = (at._replace(micro_batches=rounds * at.stages) for rounds in (2, 3))
-        has_like_rounds = at.virtual_stages == 1 or at.micro_batches % at.stages == 0
-        is_longer = has_like_rounds and at.micro_batches > two.micro_batches
-        return two if is_longer and most_in_flight(self, two) == most_in_flight(self, three) else at
+        few, more = (at._replace(micro_batches=(self.steady_rounds + n) * at.stages) for n in (0, 1))
+        has_like_rounds = not self.wants_whole_rounds or at.micro_batches % at.stages == 0
+        is_longer = has_like_rounds and at.micro_batches > few.micro_batches
+        return few if is_longer and most_in_flight(self, few) == most_in_flight(self, more) else at
 
     def validate(self, stages: int, virtual_stages: int, micro_batches: int) -> None:
         """Raises `SimulationError` unless every pass runs once, on its stage, and none waits for ever."""
         kinds = KINDS[: KINDS.index(self.last_kind) + 1]
-        orders = []
+        orders, late = [], dict[Action | None, Action]()
         for stage, chunks in enumerate(chunks_by_stage(self, stages, virtual_stages)):
             if len(chunks) != virtual_stages or chunks[0] != stage:
                 raise SimulationError(
                     f"stage {stage} of {self.name} must hold {virtual_stages} chunks, from chunk {stage} on"
                 )
-            orders.append(deque(self.order(StagePosition(stage, stages, virtual_stages, micro_batches))))
+            at = StagePosition(stage, stages, virtual_stages, micro_batches)
+            orders.append(deque(self.order(at)))
+            late.update(self.sent_after(at).items())
             passes = set(product(kinds, chunks, range(micro_batches)))
             if len(orders[-1]) != len(passes) or not passes.issubset(orders[-1]):
                 raise SimulationError(f"stage {stage} of {self.name} does not run each of its passes once")
         last_chunk, done = stages * virtual_stages - 1, set[Action | None]([None])
-        while ready := [order for order in orders if order and _input_of(order[0], last_chunk) in done]:
+
+        def awaited(action: Action) -> Action | None:
+            source = _input_of(action, last_chunk)
+            return source if action.kind == "weights" else late.get(source, source)
+
+        while ready := [order for order in orders if order and awaited(order[0]) in done]:
             done.update(map(deque.popleft, ready))
         for stage, order in enumerate(orders):
             if order:
-                stuck = (
-                    f"stage {stage} cannot run the {order[0]} before the {_input_of(order[0], last_chunk)}"
-                )
+                stuck = f"stage {stage} cannot run the {order[0]} before the {awaited(order[0])}"
                 raise SimulationError(f"{self.name} deadlocks: {stuck}")
 
 
@@ -129,11 +158,54 @@ def zero_bubble_2p(at: StagePosition) -> list[Action]:
     return _with_weights(_alternate(*_plain_passes(at), ahead=2 * at.stages_after), lag=2 * at.stage)
 
 
+def zero_bubble_v(at: StagePosition) -> list[Action]:
+    """ZB-V (Qi et al., 2024), as `ScheduleZBVZeroBubble` of PyTorch 2.13 orders it."""
+    before, onward = at.stage, at.stages - at.stage
+    filling = "F" * (2 * onward - 1) + "fF" * before + "fbw" * onward
+    steady = "FBWfbw" * max(at.micro_batches - at.stages, at.stages - 1)
+    draining = "Bb" * before + "BW" * onward + "w" * before + "W" * before
+    return _spelled(at, filling + steady + draining)[0]
+
+
+def dualpipe_v_calls(at: StagePosition) -> list[Call]:
+    """DualPipeV (DeepSeek, 2025), as `ScheduleDualPipeV` of PyTorch 2.13 orders it.
+
+    Only its first and last backward passes are split. In between, a forward pass and a whole backward pass
+    of the other chunk make one call.
+    """
+    so_far, after = at.stage + 1, at.stages_after
+    filling = "F F " * after + "F f " * so_far + "b w f " * after
+    steady = "Fbw fBW " * (max(at.micro_batches - 2 * at.stages, 0) + so_far) + "bw fBW " * after
+    if not after:  # where the V turns, the first pair is taken apart to feed the way up sooner
+        steady = steady.replace("Fbw", "F bw", 1)
+    left, weights_of = "bB" * so_far, {"b": "w", "B": "W"}
+    whole, split = left[:so_far], left[so_far:]
+    owed = [weights_of[one] for one in split + "B" * after]
+    draining = [one + weights_of[one] for one in whole] + [*split]
+    draining += [f"{one} B" for one in owed[:after]] + owed[after:]
+    return _spelled(at, filling + steady + " ".join(draining))
+
+
+def dualpipe_v(at: StagePosition) -> list[Action]:
+    """The passes of each of its calls run one after the other."""
+    return [action for call in dualpipe_v_calls(at) for action in call]
+
+
 PLAIN = PipelineSchedule("1f1b", one_forward_one_backward, pytorch_name="1F1B")
 INTERLEAVED = PipelineSchedule(
     "interleaved", interleaved, virtual_stages=2, wants_whole_rounds=True, pytorch_name="Interleaved1F1B"
 )
 ZERO_BUBBLE = PipelineSchedule("zero-bubble-1p", zero_bubble_1p, splits_backward=True)
+ZERO_BUBBLE_V = PipelineSchedule(
+    "zero-bubble-v",
+    zero_bubble_v,
+    v_shaped,
+    virtual_stages=2,
+    fixes_virtual_stages=True,
+    steady_rounds=3,
+    splits_backward=True,
+    pytorch_name="ZBVZeroBubble",
+)
 SCHEDULES = {
     schedule.name: schedule
     for schedule in (
@@ -142,6 +214,15 @@ SCHEDULES = {
         INTERLEAVED,
         ZERO_BUBBLE,
         PipelineSchedule("zero-bubble-2p", zero_bubble_2p, splits_backward=True, overlaps_steps=True),
+        ZERO_BUBBLE_V,
+        replace(
+            ZERO_BUBBLE_V,
+            name="dualpipe-v",
+            order=dualpipe_v,
+            calls=dualpipe_v_calls,
+            fewest_rounds=2,
+            pytorch_name="DualPipeV",
+        ),
     )
 }
 
@@ -154,10 +235,21 @@ def chunks_by_stage(schedule: PipelineSchedule, stages: int, virtual_stages: int
 
 
 @cache
+def in_flight_by_chunk(schedule: PipelineSchedule, at: StagePosition) -> Counter[int]:
+    """The forward passes whose activations the stage holds, when it first holds the most."""
+    order, last_kind = schedule.order(at), schedule.last_kind
+    held = list(accumulate((kind == "forward") - (kind == last_kind) for kind, _, _ in order))
+    so_far = order[: held.index(max(held)) + 1]
+    made, freed = (
+        Counter(one.chunk for one in so_far if one.kind == kind) for kind in ("forward", last_kind)
+    )
+    return made - freed
+
+
+@cache
 def most_in_flight(schedule: PipelineSchedule, at: StagePosition) -> int:
     """The most forward passes whose activations the stage holds at once."""
-    changes = ((kind == "forward") - (kind == schedule.last_kind) for kind, _, _ in schedule.order(at))
-    return max(accumulate(changes))
+    return in_flight_by_chunk(schedule, at).total()
 
 
 def _input_of(action: Action, last_chunk: int) -> Action | None:
@@ -176,6 +268,21 @@ def _plain_passes(at: StagePosition) -> tuple[list[Action], list[Action]]:
     batches = range(at.micro_batches)
     forwards = [Action("forward", at.stage, batch) for batch in batches]
     return forwards, [Action("backward", at.stage, batch) for batch in batches]
+
+
+def _spelled(at: StagePosition, words: str) -> list[Call]:
+    """A call for each word. F, B and W are the next such pass down the V, and f, b and w the next up it.
+
+    Passes of micro-batches that the step does not have are left out.
+    """
+    chunks = {"FBW": at.stage, "fbw": 2 * at.stages - 1 - at.stage}
+    passes = {
+        letter: iter([Action(kind, chunk, batch) for batch in range(at.micro_batches)])
+        for letters, chunk in chunks.items()
+        for letter, kind in zip(letters, KINDS, strict=True)
+    }
+    calls = ([action for letter in word if (action := next(passes[letter], None))] for word in words.split())
+    return [call for call in calls if call]
 
 
 def _alternate(forwards: list[Action], backwards: list[Action], ahead: int) -> list[Action]:

@@ -14,7 +14,7 @@ from simdist.errors import Problem, ScenarioError
 from simdist.job.job import Job, TimedLayer
 from simdist.job.memory import MemoryTimeline
 from simdist.job.notes import Notes
-from simdist.job.pipeline_schedules import most_in_flight
+from simdist.job.pipeline_schedules import in_flight_by_chunk, most_in_flight
 from simdist.job.resident import held_by, resident
 from simdist.scenario import limits
 
@@ -117,9 +117,12 @@ def _weights(job: Job) -> Floats:
     layout, layers = job.layout, job.layers
     standing = {layer: sum(resident(job, {held_by(job, layer): 1}).values()) for layer in set(layers)}
     held, saved = np.cumsum([(0, 0), *((standing[one], one.layer.saved_bytes) for one in layers)], axis=0).T
-    positions = (layout.schedule.shortened(layout.position(stage)) for stage in range(layout.pipeline))
-    waiting = np.array([most_in_flight(layout.schedule, at) / layout.virtual_stages for at in positions])
-    return np.asarray(held + np.outer(waiting[[*map(layout.stage_of, range(layout.chunks))]], saved))
+    positions = [layout.schedule.shortened(layout.position(stage)) for stage in range(layout.pipeline)]
+    waiting = [
+        in_flight_by_chunk(layout.schedule, positions[layout.stage_of(chunk)])[chunk]
+        for chunk in range(layout.chunks)
+    ]
+    return np.asarray(held + np.outer(waiting, saved))
 
 
 def _seconds_per_sent_byte(job: Job) -> float:

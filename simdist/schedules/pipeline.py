@@ -12,6 +12,8 @@ def add_sends(builder: ProgramBuilder) -> None:
         return
     ways = [(chunk, direction) for chunk in job.layout.chunks_of(builder.stage) for direction in (1, -1)]
     messages = {way: context.onward(*way) for way in ways}
+    late = job.layout.schedule.sent_after(job.layout.position(builder.stage))
+    passes = {one.action: one for one in builder.passes} if late else {}
     on_request = job.model_transport.sends_on_request and job.overlap_sends
     for previous, one in zip([None, *builder.passes], builder.passes, strict=False):
         kind, chunk, micro_batch = one.action
@@ -26,11 +28,14 @@ def add_sends(builder: ProgramBuilder) -> None:
             name = f"send {kind} {micro_batch} of chunk {chunk}"
             arrived = kind, chunk + direction, micro_batch
             send = Transfer(name, "model_traffic", message, signal=arrived)
+            sender = passes[late[one.action]] if one.action in late else one
             if job.overlap_sends:
-                send.after = (builder.end_of(one), *[("wanted", *arrived)] * on_request)
-                builder.streams[f"send {kind}"].append(send)
+                send.after = (builder.end_of(sender), *[("wanted", *arrived)] * on_request)
+                # What goes to one neighbour does not queue behind what goes to the other.
+                is_up_a_v = context.hop(chunk, direction) * direction < 0
+                builder.streams[f"send {kind}" + " up the V" * is_up_a_v].append(send)
             else:
-                one.insert(len(one.layers), send)
+                sender.insert(len(sender.layers), send)
 
 
 def _request(builder: ProgramBuilder, one: Pass, previous: Pass | None, hop: int) -> None:
@@ -44,11 +49,11 @@ def _request(builder: ProgramBuilder, one: Pass, previous: Pass | None, hop: int
 
 
 def add_tied_exchange(builder: ProgramBuilder) -> None:
-    """The stages with the first and the last chunk each hold a tied embedding, and swap its gradients."""
+    """If the model's ends are on two stages, each holds a tied embedding, and they swap its gradients."""
     job, layout = builder.job, builder.job.layout
     tied = sum(tensor.size for tensor in job.chunks[-1][-1].tensors if tensor.tied and tensor.trained)
     first, last = layout.stage_of(0), layout.stage_of(layout.chunks - 1)
-    if tied and first != last and builder.stage in (first, last):
+    if tied and builder.stage in (first, last):
         hop = (last - first - layout.pipeline) * (1 if builder.stage == first else -1)  # the short way round
         message, name = builder.context.send(hop, tied * job.numerics.gradient_bytes), "swap tied gradients"
         builder.tail.append(Transfer(name, "gradient_sync", message, signal=(name, hop)))

@@ -1,12 +1,13 @@
 """A search for the terminal."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from simdist.formatting import format_duration, format_number
-from simdist.job.pipeline_schedules import INTERLEAVED
+from simdist.job.pipeline_schedules import INTERLEAVED, SCHEDULES
 from simdist.studies.memory_needs import memory_needs, unmet_needs
 from simdist.studies.search.branch_and_bound import TIE
 from simdist.studies.search.ranked_layout import (
@@ -150,7 +151,7 @@ def _legend(search: Search) -> Iterator[Text]:
     layouts = [one.layout() for one in search.rows().values()]
     marks = {
         "s: with sequence parallelism": any(one["sequence"] and one["tensor"] > 1 for one in layouts),
-        "virtual: chunks on each stage": any((one["virtual_stages"] or 1) > 1 for one in layouts),
+        "virtual: chunks on each stage": any(map(_chosen_virtual_stages, layouts)),
         "/n: replicas in a shard group": any(one["shard_group"] for one in layouts),
         "ps: parameter servers": any(one["sync"] == "ps" for one in layouts),
     }
@@ -158,10 +159,16 @@ def _legend(search: Search) -> Iterator[Text]:
         yield text("; ".join(used), "dim")
 
 
+def _chosen_virtual_stages(layout: dict[str, Any]) -> int | None:
+    """None if there are none, or the schedule's name already says how many."""
+    count: int = layout["virtual_stages"] or 1
+    return count if count > 1 and not SCHEDULES[layout["schedule"]].fixes_virtual_stages else None
+
+
 def _layout(one: RankedLayout) -> dict[str, str]:
     layout, scenario = one.layout(), one.prediction.scenario
     schedule = layout["schedule"].replace("zero-bubble", "zb") if layout["pipeline"] > 1 else ""
-    if (virtual := layout["virtual_stages"] or 1) > 1:
+    if virtual := _chosen_virtual_stages(layout):
         is_implied = schedule == INTERLEAVED.name  # it is the default with virtual stages
         schedule = f"{virtual} virtual" if is_implied else f"{schedule}, {virtual} virtual"
     sharding = layout["sharding"] + (f"/{layout['shard_group']}" if layout["shard_group"] else "")

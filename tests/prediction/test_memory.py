@@ -136,6 +136,12 @@ def test_flash_attention_keeps_one_number_for_each_row_of_scores(context):
         ({"virtual_stages": 2}, 16, 4 * (1 + 3 / (4 * 2))),  # Korthikanti et al., section 4.2.3
         ({"schedule": "zero-bubble-1p"}, 16, 4),  # Qi et al. (2024), table 2
         ({"schedule": "zero-bubble-2p"}, 16, 2 * 4 - 1),
+        ({"schedule": "zero-bubble-v"}, 16, 4),  # their section 6
+        (
+            {"schedule": "dualpipe-v"},
+            16,
+            (2 * 4 + 1) / 2,
+        ),  # one more than there are chunks, of half a stage each
     ],
 )
 def test_micro_batches_that_the_fullest_stage_holds(parallel, micro_batches, held):

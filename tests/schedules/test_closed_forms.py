@@ -32,6 +32,12 @@ def pipeline(folder, stages, batches, schedule, virtual=1, output_bytes=1, **on)
         ("interleaved", 3, (F + B) / 3),
         ("zero-bubble-1p", 1, F),  # Qi et al.'s F + B − W, with all three equal
         ("zero-bubble-2p", 1, 0),  # and their F + B − 2W
+        ("zero-bubble-v", 2, F / 2),  # a chunk's forward pass: the next step would have to fill that wait
+        (
+            "dualpipe-v",
+            2,
+            (F + B + B - 3 * B / 2) / 2,
+        ),  # DeepSeek's F&B + B − 3W, of a chunk, with no overlap
     ],
 )
 def test_pipeline_bubbles(tmp_path, stages, batches, schedule, virtual, bubble_per_stage_s):

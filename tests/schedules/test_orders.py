@@ -4,7 +4,17 @@ from types import SimpleNamespace
 import pytest
 
 from simdist import SimulationError, predict
-from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule, StagePosition, most_in_flight
+from simdist.job.memory import MemoryTimeline
+from simdist.job.pipeline_schedules import (
+    SCHEDULES,
+    Action,
+    PipelineSchedule,
+    StagePosition,
+    most_in_flight,
+    v_shaped,
+)
+from simdist.job.resolve import resolve
+from simdist.scenario.loading import load
 from tests.schedules.rig import near, on_the_rig, write_profile
 
 KINDS = {"F": "forward", "B": "backward", "I": "backward", "W": "weights"}
@@ -21,6 +31,26 @@ def test_every_schedule_is_valid_and_a_shortened_step_holds_as_much(schedule):
         schedule.validate(stages, schedule.virtual_stages, batches)
         for at in (StagePosition(stage, stages, schedule.virtual_stages, batches) for stage in range(stages)):
             assert most_in_flight(schedule, schedule.shortened(at)) == most_in_flight(schedule, at)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(("stages", "batches"), [(2, 13), (4, 20)])
+def test_a_shortened_step_has_the_peak_of_the_whole_one(monkeypatch, schedule, stages, batches):
+    scenario = {
+        "model": {"layers": 8, "hidden": 1024, "vocab": 32000},
+        "cluster": {"gpu": "a100-80gb-sxm", "gpus_per_node": 4},
+        "software": "pytorch",
+        "training": {"micro_batch": 1, "accumulation": batches, "seq_len": 1024},
+        "parallel": {"pipeline": stages, "schedule": schedule},
+    }
+    job = resolve(load(scenario)).job
+
+    def peaks():
+        return [MemoryTimeline(job).step(stage).peak_bytes for stage in range(stages)]
+
+    shortened = peaks()
+    monkeypatch.setattr(PipelineSchedule, "shortened", lambda _, at: at)
+    assert shortened == pytest.approx(peaks())
 
 
 @pytest.mark.parametrize(
@@ -48,6 +78,12 @@ def test_the_validator_refuses_stages_out_of_the_models_order():
         mirrored.validate(4, 1, 8)
 
 
+def test_the_validator_refuses_a_call_that_holds_back_what_it_waits_for():
+    sound = SCHEDULES["1f1b"]
+    with pytest.raises(SimulationError):
+        replace(sound, calls=lambda at: [sound.order(at)]).validate(4, 1, 8)
+
+
 def test_an_order_is_checked_at_the_size_that_is_predicted(monkeypatch):
     def whole_rounds_only(at):
         return SCHEDULES["1f1b"].order(at._replace(micro_batches=at.micro_batches // at.stages * at.stages))
@@ -67,9 +103,6 @@ def test_a_schedule_places_its_chunks_as_it_likes(monkeypatch, tmp_path):
         down, up = at.stage, 2 * at.stages - 1 - at.stage
         passes = ("forward", down), ("forward", up), ("backward", up), ("backward", down)
         return [Action(*one, batch) for batch in range(at.micro_batches) for one in passes]
-
-    def v_shaped(chunk, stages):
-        return min(chunk, 2 * stages - 1 - chunk)
 
     monkeypatch.setitem(
         SCHEDULES, "gpipe", PipelineSchedule("gpipe", one_at_a_time, v_shaped, virtual_stages=2)
@@ -120,3 +153,37 @@ def test_the_interleaved_order_is_pytorchs(pytorch, virtual):
         theirs = pytorch.ScheduleInterleaved1F1B(chunks, batches).pipeline_order
         for stage in range(stages):
             assert order("interleaved", stage, stages, batches, virtual) == passes(theirs[stage])
+
+
+def calls(actions):
+    """PyTorch's actions as our calls. A whole backward pass is two of our passes, and a pair is one call."""
+    kinds = {"F": ["forward"], "I": ["backward"], "W": ["weights"], "B": ["backward", "weights"]}
+    return [
+        [
+            (kind, one.stage_index, one.microbatch_index)
+            for one in action.sub_actions or [action]
+            for kind in kinds[one.computation_type.value]
+        ]
+        for action in actions
+        if action
+    ]
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4, 5, 8, 16])
+@pytest.mark.parametrize("name", ["zero-bubble-v", "dualpipe-v"])
+def test_v_shaped_orders_placements_and_refusals_are_pytorchs(pytorch, name, stages):
+    ours = SCHEDULES[name]
+    sizes = {"num_stages": 2 * stages, "group_size": stages, "group_rank": 0, "submod": None}
+    chunks = [SimpleNamespace(stage_index=chunk, **sizes) for chunk in (0, 2 * stages - 1)]
+    for batches in {1, 2, 3, stages, *range(2 * stages - 2, 2 * stages + 3), 3 * stages + 1, 4 * stages}:
+        if batches < ours.fewest_rounds * stages:
+            with pytest.raises(ValueError, match="microbatches"):
+                pytorch.get_schedule_class(ours.pytorch_name)(chunks, batches)
+            continue
+        theirs = pytorch.get_schedule_class(ours.pytorch_name)(chunks, batches)
+        homes = {chunk: ours.stage_of(chunk, stages) for chunk in range(2 * stages)}
+        assert homes == theirs.stage_index_to_group_rank
+        for at in (StagePosition(stage, stages, 2, batches) for stage in range(stages)):
+            expected = calls(theirs.pipeline_order[at.stage])
+            assert ours.order(at) == [one for call in expected for one in call]
+            assert ours.sent_after(at) == {one: call[-1] for call in expected for one in call[:-1]}

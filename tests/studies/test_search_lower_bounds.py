@@ -6,7 +6,7 @@ import random
 import pytest
 
 import simdist
-from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule
+from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule, v_shaped
 from simdist.job.resolve import resolve
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.steady_state import steady_state
@@ -118,8 +118,21 @@ def test_replicas_that_share_a_nic_are_known_to_crowd_it():
     assert 0.95 * step_s < close_lower_bound_s(job) <= step_s * ROUNDING
 
 
-def v_shaped(chunk, stages):
-    return min(chunk, 2 * stages - 1 - chunk)
+@pytest.mark.parametrize("schedule", ["zero-bubble-v", "dualpipe-v"])
+@pytest.mark.parametrize(("bandwidth", "share"), [("1 Gb/s", 0.3), ("400 Gb/s", 0.95)])
+@pytest.mark.parametrize("stages", [2, 3])
+def test_the_bounds_follow_a_v_down_and_up(schedule, bandwidth, share, stages):
+    scenario = {
+        "model": {"layers": 12, "hidden": 2048, "vocab": 4000},
+        "cluster": {"gpu": "a100-80gb-sxm", "nodes": stages, "gpus_per_node": 1},
+        "cluster.network": {"kind": "infiniband", "bandwidth": bandwidth},
+        "training": {"micro_batch": 2, "accumulation": 7, "seq_len": 2048},
+        "parallel": {"pipeline": stages, "schedule": schedule},
+    }
+    job = resolve(load(scenario)).job
+    step_s = steady_state(job).step_s
+    assert quick_lower_bound_s(job) <= step_s * ROUNDING
+    assert share * step_s < close_lower_bound_s(job) <= step_s * ROUNDING
 
 
 def in_a_v(at):

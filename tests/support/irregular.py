@@ -60,6 +60,7 @@ def _synchronous(rng, pipeline, stage_gpus):
     parallel = {"pipeline": pipeline, "tensor": tensor}
     if pipeline > 1:
         parallel["schedule"] = rng.choice(list(SCHEDULES))
+    few = max(SCHEDULES[parallel.get("schedule", "1f1b")].fewest_rounds, 1)
     sync = rng.choice([{}, {}, {"sharding": "zero1"}, {"sharding": "zero3"}, {"kind": "ps"}])
     if "kind" not in sync and rng.random() < 0.2:
         model, parallel = model | {"experts": 4, "top_k": 2}, parallel | {"expert": 2}
@@ -67,7 +68,7 @@ def _synchronous(rng, pipeline, stage_gpus):
         "seed": rng.randrange(1000),
         "model": model | {"vocab": 32000},
         "cluster": machine | {"nodes": pipeline * stage_gpus // machine.get("gpus_per_node", 8)},
-        "training": {"micro_batch": rng.choice([1, 8]), "accumulation": pipeline * rng.choice([1, 4])},
+        "training": {"micro_batch": rng.choice([1, 8]), "accumulation": pipeline * rng.choice([few, 4])},
         "parallel": parallel,
         "sync": sync,
     }

@@ -16,6 +16,7 @@ def random_scenario(seed):
     if "sharding" in sync and "expert" not in parallel:
         sync["shard_group"] = _divisor(rng, data)
     chunks = parallel["pipeline"] * parallel.get("virtual_stages", 1)
+    fewest = SCHEDULES[parallel.get("schedule", "1f1b")].fewest_rounds * parallel["pipeline"]
     scenario = {
         "seed": seed,
         "model": _model(rng, chunks, parallel.get("expert")),
@@ -23,7 +24,7 @@ def random_scenario(seed):
         "software": rng.choice([{}, "pytorch", "megatron", "deepspeed"]),
         "training": {
             "micro_batch": rng.choice([1, 8]),
-            "accumulation": rng.randint(1, 7 if chunks > 1 else 2),
+            "accumulation": max(rng.randint(1, 7 if chunks > 1 else 2), fewest),
             "seq_len": 768,
             "recompute": rng.choice(["none", "none", "full"]),
             "offload": sync["kind"] != "ps" and rng.random() < 0.1,

@@ -28,7 +28,7 @@ JOBS = {
     "with a baseline": ALONE | {"baselines": [{"step_s": 0.1}]},
     "thinned": PIPED | {"parallel.schedule": "gpipe", "training.accumulation": 256},
     "interleaved": PIPED | {"parallel.virtual_stages": 2},
-    **{name: PIPED | {"parallel.schedule": name} for name in ("1f1b", "zero-bubble-1p")},
+    **{name: PIPED | {"parallel.schedule": name} for name in ("1f1b", "zero-bubble-1p", "zero-bubble-v")},
 }
 
 

@@ -348,7 +348,7 @@ def _optimizer(case: Case) -> Remedies:
 def _bubble(case: Case) -> Remedies:
     layout = case.job.layout
     size, passes, virtual = layout.micro_batch, layout.micro_batches, 2 * layout.virtual_stages
-    looping = layout.schedule if layout.virtual_stages > 1 else INTERLEAVED
+    looping = layout.schedule if layout.schedule.takes_virtual_stages(virtual) else INTERLEAVED
     interleaved = {"parallel.schedule": looping.name, "parallel.virtual_stages": virtual}
     yield Remedy(f"Interleave {virtual} chunks on each stage", interleaved)
     if not layout.schedule.splits_backward:

@@ -77,10 +77,11 @@ class Space:
         )
         if self._is_fine_tune:
             choices = dict.fromkeys(filter(None, map(self._for_the_trainer, choices)))
+        compiled = bool(self.plain.software.compiled)
         for choice in choices:
             if software := self._software_for(choice):
                 choice = choice._replace(framework=software[0])
-                if can_run(choice, software[1], self._layers - 2, kept):
+                if can_run(choice, software[1], self._layers - 2, kept, compiled=compiled):
                     yield choice
 
     def _for_the_trainer(self, choice: Choice) -> Choice | None:
@@ -170,9 +171,9 @@ class Space:
             self._options("parallel.schedule", _SEARCHED_SCHEDULES),
             self._options("parallel.virtual_stages", sorted({1, 2} | even)),
         ):
-            if (virtual > 1) == (
-                SCHEDULES[schedule].virtual_stages > 1
-            ) and virtual * pipeline <= self._layers:
+            record = SCHEDULES[schedule]
+            suits = record.takes_virtual_stages(virtual) and (virtual > 1) == (record.virtual_stages > 1)
+            if suits and virtual * pipeline <= self._layers:
                 yield schedule, virtual
 
     def _sequences(self, tensor: int) -> list[bool]:
@@ -243,23 +244,25 @@ def _without_layout(scenario: Scenario) -> Scenario:
     return scenario.model_copy(update={"parallel": Parallel(), "training": training, "sync": sync})
 
 
-def can_run(choice: Choice, year: int, blocks: int, kept: frozenset[str]) -> bool:
+def can_run(choice: Choice, year: int, blocks: int, kept: frozenset[str], *, compiled: bool) -> bool:
     """Whoever keeps a key vouches for its value."""
     traits = traits_of(choice.framework, year)
     if (known := traits.abilities) is None:
         return True
-    return all(need in known or key in kept for key, need in _needs(choice, blocks)) and (
+    return all(need in known or key in kept for key, need in _needs(choice, blocks, compiled)) and (
         "parallel.schedule" in kept or _schedules_batch(choice, traits)
     )
 
 
-def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
+def _needs(choice: Choice, blocks: int, compiled: bool) -> Iterator[tuple[str, str]]:
     """Each ability that is needed, after the key that asks for it."""
     for axis in ("tensor", "context", "expert"):
         if getattr(choice, axis) > 1:
             yield f"parallel.{axis}", axis
     if choice.pipeline > 1:
         yield "parallel.schedule", choice.schedule
+        if compiled and SCHEDULES[choice.schedule].splits_backward:
+            yield "parallel.schedule", "compiled+split_backward"
     if blocks % (choice.pipeline * choice.virtual_stages):
         yield "parallel.virtual_stages" if choice.virtual_stages > 1 else "parallel.pipeline", "uneven_stages"
     if choice.pipeline == 2 and choice.virtual_stages > 1:
@@ -281,6 +284,6 @@ def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
 
 def _schedules_batch(choice: Choice, traits: Traits) -> bool:
     """Whether the schedule and the framework take this many micro-batches."""
-    if SCHEDULES[choice.schedule].wants_whole_rounds:
+    if (schedule := SCHEDULES[choice.schedule]).wants_whole_rounds:
         return choice.micro_batches % choice.pipeline == 0
-    return not traits.needs_full_pipeline or choice.micro_batches >= choice.pipeline
+    return choice.micro_batches >= max(schedule.fewest_rounds, traits.needs_full_pipeline) * choice.pipeline

@@ -122,6 +122,7 @@ def _what_layers_depend_on(choice: Choice, scenario: Scenario) -> Hashable:
         (choice.sharding, choice.pipeline > 1, choice.data > 1),
         scenario.training.recompute_layers and (choice.pipeline, choice.virtual_stages, choice.schedule),
         (schedule.splits_backward, schedule.overlaps_steps),
+        schedule.joins_ends(choice.pipeline, choice.virtual_stages),
         choice.micro_batches > 1,
     )
 
@@ -148,11 +149,12 @@ class _Layers:
         if stages == 1 or self.overlapping:  # see `quick_lower_bound_s`
             return passes * self.whole_s if stages == 1 else 0.0
         if dealt := self._dealt(choice):
-            # The last stage starts once a micro-batch has come through the others, and runs all its passes.
+            # A stage starts once a micro-batch has come through those before it, and runs all its passes.
             # Unless it ends with weight gradients, its last backward pass then goes back through them.
             head_stage = SCHEDULES[choice.schedule].stage_of(stages * choice.virtual_stages - 1, stages)
-            busy_s = self.blocks // stages * sum(self.block_s) + self.last_s * (head_stage == stages - 1)
-            return passes * busy_s + (stages - 1) * dealt * sum(self.block_s[: 1 if self.defers else 2])
+            away_s = dealt * sum(self.block_s[: 1 if self.defers else 2])
+            beyond_blocks_s = max((stages - 1) * away_s, head_stage * away_s + passes * self.last_s)
+            return passes * (self.blocks // stages) * sum(self.block_s) + beyond_blocks_s
         # However it is cut, some stage has its share of the work, and of the blocks.
         least_s = passes * max(self.whole_s / stages, math.ceil(self.blocks / stages) * sum(self.block_s))
         if self.defers or choice.virtual_stages > 1:

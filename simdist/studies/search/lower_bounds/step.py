@@ -17,7 +17,7 @@ from simdist.engine.ops import Channel, Floats, Message, Workload
 from simdist.errors import TooIrregularError
 from simdist.hardware.fabric import ClusterSpec
 from simdist.job.job import Job, TimedLayer
-from simdist.job.pipeline_schedules import KINDS, Kind
+from simdist.job.pipeline_schedules import KINDS, Action, Kind
 from simdist.schedules.variation import draw_conditions, steps_overlap
 from simdist.studies.search.lower_bounds.traffic import (
     Channels,
@@ -204,11 +204,14 @@ def _filled_and_drained_s(times: StageTimes) -> float:
 
 
 def _walked_s(times: StageTimes) -> float:
-    """Each pass starts when its stage is free and its input has come. Sends of one kind take turns."""
+    """Each pass starts when its stage is free and its input has come. Sends of one stream take turns."""
     layout, holds_up = times.layout, not times.job.overlap_sends
     orders = [deque(layout.schedule.order(layout.position(stage))) for stage in range(layout.pipeline)]
     free_s, complete_s = [0.0] * len(orders), [0.0] * layout.chunks
-    sent_s = {kind: [0.0] * len(orders) for kind in times.send_s}
+    late = [layout.schedule.sent_after(layout.position(stage)) for stage in range(layout.pipeline)]
+    unsent: list[list[Action]] = [[] for _ in orders]
+    homes = list(map(layout.stage_of, range(layout.chunks)))
+    sent_s: dict[tuple[Kind, int, int], float] = {}  # by the stages at both ends
     gathered_s = list(map(times.gathered_s, range(layout.chunks)))
     ends = ("forward", 0), ("backward", layout.chunks - 1)  # these need nothing from another stage
     came_s = {(*end, batch): 0.0 for end in ends for batch in range(layout.micro_batches)}
@@ -220,12 +223,16 @@ def _walked_s(times: StageTimes) -> float:
             kind, chunk, batch = action = order.popleft()
             start_s = max(free_s[stage], came_s.pop(action, 0.0))
             free_s[stage] = complete_s[chunk] = max(start_s + times.pass_s[kind][chunk], gathered_s[chunk])
-            target = chunk + (1 if kind == "forward" else -1)
-            if kind != "weights" and 0 <= target < layout.chunks:
-                there_s = max(free_s[stage], sent_s[kind][stage]) + times.send_s[kind][chunk]
-                came_s[kind, target, batch] = sent_s[kind][stage] = there_s
-                free_s[stage] = there_s if holds_up else free_s[stage]
-                woken.append(layout.stage_of(target))
+            unsent[stage].append(action)
+            while unsent[stage] and action not in late[stage]:
+                kind, chunk, batch = unsent[stage].pop(0)
+                target = chunk + (1 if kind == "forward" else -1)
+                if kind != "weights" and 0 <= target < len(homes):
+                    way = kind, stage, homes[target]
+                    there_s = max(free_s[stage], sent_s.get(way, 0.0)) + times.send_s[kind][chunk]
+                    came_s[kind, target, batch] = sent_s[way] = there_s
+                    free_s[stage] = there_s if holds_up else free_s[stage]
+                    woken.append(homes[target])
     summed_s = [
         max(end_s + times.summing_s(stage), times.summed_s(stage, complete_s))
         for stage, end_s in enumerate(free_s)
