@@ -51,9 +51,8 @@ class Traits:
     runs_transformers: Literal["always", "unsplit", "if asked"] = "if asked"
     fused_optimizer: bool = True
     master_weights: bool = False  # 16-bit weights with a 32-bit copy, and not a cast in every pass
-    narrow_gradients_from: int = (
-        4  # the ZeRO stage from which such weights' bf16 gradients are summed in bf16
-    )
+    narrow_gradients_from: int = 4  # the ZeRO stage from which their bf16 gradients are summed in bf16
+    keeps_gradients_as_sent: bool = False  # so under `sync.compression: fp16` they never have 32 bits
     widens_gradients: Literal["never", "in the step", "for good"] = "never"  # 16-bit ones, for the optimizer
     most_updated_at_once: float = math.inf  # parameters, under ZeRO-3
     sums_ready_from: int = 4  # the ZeRO stage from which gradients are added into a standing buffer

@@ -64,6 +64,7 @@ def make_numerics(scenario: Scenario, traits: Traits) -> Numerics:
         is_narrow = (
             training.precision == "fp16"
             or zero_stage_of(scenario.sync.sharding) >= traits.narrow_gradients_from
+            or (traits.keeps_gradients_as_sent and scenario.sync.compression.kind == "fp16")
         )
         gradient = value if is_narrow else update
     return Numerics(

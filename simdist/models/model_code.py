@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from simdist.models.block_scaling import Library
 
-Loss = Literal["plain", "in-place", "chunked", "with-head"]
+Loss = Literal["plain", "in-place", "compiled", "chunked", "with-head"]
 Experts = Literal["loop", "grouped", "dispatched"]
 
 

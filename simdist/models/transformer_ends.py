@@ -105,9 +105,10 @@ def _head_then_loss(shard: Shard, hidden: Tensor, weights: list[Tensor], product
         logits = shard.sweep([logits], Sweeps(4, 2, scratch=1), Sweeps(5, 2, scratch=1), "output")
         logits = shard.sweep([logits], Sweeps(2), Sweeps(2))
     among_ranks = [Exchange("tensor", "all_reduce", 3 * 4.0 * product.m)] * (config.tensor > 1)
-    if kind == "chunked":
+    if kind in ("compiled", "chunked"):
         steps = Sweeps(2, 2).kernels(logits)
-        reused = -logits.size_bytes * shard.code.fuses_all  # each chunk's gradient takes its place
+        is_in_place = kind == "chunked" and shard.code.fuses_all  # each chunk's gradient takes its place
+        reused = -logits.size_bytes * is_in_place
         return _loss(shard, [logits], steps + among_ranks, steps, [logits], reused)
     if kind == "in-place":
         steps, softmax = Sweeps(6, 4).kernels(logits), Tensor(logits.values, 4, False, "logits")
