@@ -119,7 +119,7 @@ def _fill_shape(model: Model) -> Model:
 
 def _shape_of(model: Model) -> Shape:
     """Takes a filled block."""
-    return _checked(Shape(**{key: getattr(model, key) for key in _SHAPE_KEYS}))
+    return _checked(Shape(**model.model_dump(include=set(_SHAPE_KEYS), exclude_none=True)))
 
 
 def _reshaped(model: Transformer, changes: dict[str, Any]) -> Shape:

@@ -214,7 +214,7 @@ def _refuse_conflicts(scenario: Scenario, architecture: Architecture, traits: Tr
             "training.lora_targets",
             training.lora_rank
             and isinstance(architecture, Transformer)
-            and not _has_target(training, architecture),
+            and not architecture.can_adapt(targets_of(training.lora_targets or ALL_LINEAR)),
             "the model has none of these matrices",
         ),
         (
@@ -253,11 +253,6 @@ def _refuse_conflicts(scenario: Scenario, architecture: Architecture, traits: Tr
     for key, applies, cause in conflicts:
         if applies:
             notes.refuse(key, cause)
-
-
-def _has_target(training: Training, model: Transformer) -> bool:
-    lacking = {"gate": not model.shape.gated, "head": not model.shape.lm_head}
-    return any(not lacking.get(name) for name in targets_of(training.lora_targets or ALL_LINEAR))
 
 
 def _is_fused_with_head(scenario: Scenario, traits: Traits) -> bool:

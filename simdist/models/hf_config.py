@@ -47,6 +47,10 @@ class HfConfig:
         """Whether the file has the value, rather than leaving it to its family."""
         return self._find(name)[0] is not None
 
+    def is_automatic(self, name: str) -> bool:
+        """Whether the file says `auto`."""
+        return bool(self._find(name)[1] == "auto")
+
     def size(self, name: str) -> int:
         """A whole number from 1 up. This and the other readers raise `ScenarioError` for anything else."""
         return self._whole(name, least=1)

@@ -1,5 +1,6 @@
 """The transformer that a Hugging Face `config.json` describes, inside any multimodal wrapper."""
 
+import math
 import re
 from dataclasses import replace
 from itertools import pairwise
@@ -11,7 +12,9 @@ from simdist.files.text import SourceFile, open_source
 from simdist.formatting import shown
 from simdist.models.catalog import encoder_defaults, language_defaults
 from simdist.models.hf_config import HfConfig, known_types
+from simdist.models.hf_hybrids import listed_blocks, with_mixers
 from simdist.models.layer import LayerConfig, TrainingDefaults
+from simdist.models.scans import scan_caveat
 from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
 from simdist.models.transformer_blocks import stack
 from simdist.models.transformer_shape import Activation, Latent, Shape, Style
@@ -33,6 +36,7 @@ _FIXED_STYLE = (
     "qk_norm",
     "positioning",
     "joins_projections",
+    "gates_attention",
     "scales_in_32_bits",
     "softmax_in_32_bits",
     "has_sdpa",
@@ -142,9 +146,18 @@ def _language_model(config: HfConfig, block: dict[str, Any]) -> Transformer:
         caveats.append(
             f"The model brings code of its own (auto_map), but is costed as a plain {config.family}."
         )
+    if model.shape.mixer and model.shape.has("mixer"):
+        caveats.append(scan_caveat(model.shape.mixer.kind))
+    if further := config.amount("mtp_layers"):
+        caveats.append(
+            f"The file lists multi-token prediction layers ({config.key('mtp_layers')}: {further}), which "
+            "transformers does not train. They count only as model.mtp_layers says."
+        )
     if config.fixed("headless"):
         caveats.append("The file's architecture has no head, so model.lm_head is false by default.")
-    if absent := [name for name in _MAIN_SIZES if not config.is_given(name) and config.fixed(name) > 1]:
+    if absent := [
+        name for name in _MAIN_SIZES if not config.is_given(name) and (config.fixed(name) or 0) > 1
+    ]:
         taken = ", ".join(f"{config.key(name)} {config.size(name):,}" for name in absent)
         caveats.append(f"The file leaves sizes to the defaults of {config.family}: {taken}.")
     usual = replace(model.training_defaults, is_saved_narrow=config.text("dtype") in ("bfloat16", "float16"))
@@ -152,7 +165,7 @@ def _language_model(config: HfConfig, block: dict[str, Any]) -> Transformer:
 
 
 def _transformer(config: HfConfig) -> Transformer:
-    shape = _with_ends(_with_experts(_block_shape(config), config), config)
+    shape = _with_ends(with_mixers(_with_experts(_block_shape(config), config), config), config)
     match config.fixed("kind"):
         case "encoder":
             return Transformer(shape, encoder_defaults())
@@ -183,8 +196,14 @@ def _block_shape(config: HfConfig) -> Shape:
         raise config.unexpected("heads", f"a divisor of the hidden size, {hidden}")
     if not (ffn := config.size_or("ffn", int(config.number("ffn_ratio") * hidden))):
         raise config.unexpected("ffn_ratio", "above 0")
+    if multiple := config.amount("ffn_multiple"):  # the file gives the width of an MLP without a gate
+        ffn = (
+            math.ceil(int((config.number("ffn_scale") or 1) * (2 * ffn // 3)) / multiple) * multiple
+            or multiple
+        )
     return Shape(
-        layers=_layers(config, "layers"),
+        layers=(len(listed_blocks(config)) if config.flag("lone_branches") else 0)
+        or _layers(config, "layers"),
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads,
@@ -236,12 +255,23 @@ def _windows(config: HfConfig) -> tuple[int, ...]:
 
 
 def _with_experts(shape: Shape, config: HfConfig) -> Shape:
-    if not (experts := config.amount("experts")):
-        return shape
+    if (experts := config.amount("experts")) < 2:
+        return (
+            replace(shape, ffn=config.size("shared_ffn"))
+            if config.flag("keeps_shared") and not experts
+            else shape
+        )
     if not 0 < config.amount("top_k") <= experts:
         raise config.unexpected("top_k", f"from 1 to the {experts} experts")
     width = config.size_or("expert_ffn", shape.ffn)
-    leading = range(min(config.amount("leading_dense"), limits.BLOCKS.most))
+    dense = [
+        *range(min(config.amount("leading_dense"), limits.BLOCKS.most)),
+        *config.entries("dense_blocks", int),
+    ]
+    if types := config.entries("mlp_types", str):
+        dense = [index for index, one in enumerate(types) if one == "dense"]
+    if period := config.amount("expert_period"):
+        dense = [index for index in range(shape.layers) if index % period != config.amount("first_experts")]
     return replace(
         shape,
         experts=experts,
@@ -249,7 +279,8 @@ def _with_experts(shape: Shape, config: HfConfig) -> Shape:
         ffn=width,
         shared_ffn=config.amount("shared_ffn") + config.amount("shared_experts") * width,
         dense_ffn=shape.ffn,
-        dense_blocks=frozenset([*leading, *config.entries("dense_blocks", int)]),
+        dense_blocks=frozenset(dense),
+        expert_hidden=config.amount("expert_hidden"),
         experts_every=config.size("experts_every"),
     )
 

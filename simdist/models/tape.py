@@ -145,7 +145,7 @@ class _Backward:
     def _recompute(self, operators: list[Operator], stops_early: bool) -> list[Tensor]:
         """Returns what the operators take from outside."""
         made = {tensor for operator in operators for tensor in operator.outputs}
-        taken = [tensor for operator in operators for tensor in operator.inputs if tensor not in made]
+        taken = self._current(one for operator in operators for one in operator.inputs if one not in made)
         if stops_early:  # an operator saves its inputs before it runs
             last = max(index for index, operator in enumerate(operators) if operator.saves)
             needs_run = any(tensor not in operators[last].inputs for tensor in operators[last].saves)

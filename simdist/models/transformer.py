@@ -8,10 +8,10 @@ from functools import lru_cache
 from simdist.errors import Problem, ScenarioError
 from simdist.models.footprint import Footprint, Part
 from simdist.models.layer import Feature, Layer, LayerConfig, Parameter, TrainingDefaults
-from simdist.models.transformer_blocks import stack
+from simdist.models.transformer_blocks import mtp_blocks, stack
 from simdist.models.transformer_ends import head, patch_embedding, token_embedding
-from simdist.models.transformer_operators import Shard
-from simdist.models.transformer_shape import Shape
+from simdist.models.transformer_operators import UNNAMED, Shard, adapted_names
+from simdist.models.transformer_shape import Branch, Shape
 
 _VOCAB_MULTIPLE = 128  # Megatron pads each tensor rank's part of the vocabulary to this
 MASKED_SHARE = 0.15  # of an encoder's tokens are predicted
@@ -38,7 +38,29 @@ class Transformer:
     @property
     def fixed_keys(self) -> tuple[str, ...]:
         """The shape keys that mean nothing here."""
-        return ("kv_heads", "head_dim") if self.shape.latent else ()
+        shape = self.shape
+        lacking: dict[Branch, tuple[str, ...]] = {
+            "attention": ("heads", "kv_heads", "head_dim", "mtp_layers"),
+            "mlp": ("ffn", "gated", "experts", "top_k", "mtp_layers"),
+        }
+        keys = [key for branch, keys in lacking.items() if not shape.has(branch) for key in keys]
+        return *keys, *["kv_heads", "head_dim"] * bool(shape.latent), *["mtp_layers"] * shape.encoder
+
+    @property
+    def linear_names(self) -> frozenset[str]:
+        """Of its linear layers, as targets of LoRA."""
+        shape = self.shape
+        names: dict[Branch, tuple[str, ...]] = {
+            "attention": ("q", "k", "v", "o"),
+            "mixer": (UNNAMED,),
+            "mlp": (*shape.widening_targets, "down"),
+        }
+        in_blocks = [name for branch in names if shape.has(branch) for name in names[branch]]
+        return frozenset(in_blocks + ["head"] * shape.lm_head)
+
+    def can_adapt(self, targets: frozenset[str]) -> bool:
+        """Whether LoRA on these targets would give any layer an adapter."""
+        return bool(self.linear_names & adapted_names(targets))
 
     def parameters(self, config: LayerConfig) -> int:
         """Of all experts, with a tied head counted once."""
@@ -73,7 +95,8 @@ class Transformer:
     @lru_cache(maxsize=1024)  # noqa: B019 (a search's layouts share a few hundred configs)
     def _layers(self, config: LayerConfig, words: int) -> tuple[Layer, ...]:
         first, last = Shard(self.shape, config), Shard(self.shape, config)
-        return (self._embedding(first, words), *stack(self.shape, config), head(last, words))
+        blocks = *stack(self.shape, config), *mtp_blocks(self.shape, config)
+        return (self._embedding(first, words), *blocks, head(last, words))
 
     def _embedding(self, shard: Shard, words: int) -> Layer:
         layer = token_embedding(shard, words)
@@ -92,9 +115,26 @@ class Transformer:
 
     def _check(self, config: LayerConfig) -> None:
         shape, tensor, problems = self.shape, config.tensor, []
-        if shape.heads % tensor or (shape.kv_heads % tensor and tensor % shape.kv_heads):
+        if shape.has("attention") and (
+            shape.heads % tensor or (shape.kv_heads % tensor and tensor % shape.kv_heads)
+        ):
             heads = f"{shape.heads} heads" + f" ({shape.kv_heads} for keys)" * (shape.kv_heads != shape.heads)
             problems.append(Problem("parallel.tensor", f"{heads} do not divide among {tensor} GPUs"))
+        if shape.mixer and shape.has("mixer"):
+            heads_and_ranks = {
+                "parallel.tensor": (shape.mixer.key_heads, tensor),
+                "parallel.context": (shape.mixer.heads, tensor * config.context if config.context > 1 else 1),
+            }
+            problems += [
+                Problem(key, f"the mixer's {count} heads or groups do not divide among {ranks} GPUs")
+                for key, (count, ranks) in heads_and_ranks.items()
+                if count % ranks
+            ]
+        if shape.mtp_layers and (config.code.follows_family or not shape.lm_head):
+            cause = (
+                "they need a head, and software.model_code: native, since transformers does not train them"
+            )
+            problems.append(Problem("model.mtp_layers", cause))
         if shape.experts % config.expert:
             cause = f"{shape.experts} experts do not divide among {config.expert} GPUs"
             problems.append(Problem("parallel.expert", cause))
@@ -160,7 +200,7 @@ class VisionTransformer(Transformer):
 
     @property
     def fixed_keys(self) -> tuple[str, ...]:
-        return "vocab", "tied", "lm_head"
+        return "vocab", "tied", "lm_head", "mtp_layers"
 
     def sample_bytes(self, config: LayerConfig) -> float:
         """An image in 32-bit pixels."""

@@ -1,16 +1,17 @@
-"""A transformer's blocks as one GPU runs them: attention, and an MLP or its experts."""
+"""A transformer's blocks as one GPU runs them: attention or another mixer, and an MLP or its experts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from simdist.models.experts import routed_experts
-from simdist.models.kernels import Attention, Matmul
+from simdist.models.kernels import Attention, Matmul, Pointwise
 from simdist.models.layer import Exchange, Layer, LayerConfig, Step, kernels_of
+from simdist.models.mixers import mixed
 from simdist.models.tape import Operator, Tensor
-from simdist.models.transformer_operators import Shard, Sweeps
-from simdist.models.transformer_shape import Latent, Shape
+from simdist.models.transformer_operators import UNNAMED, Shard, Sweeps
+from simdist.models.transformer_shape import Indexer, Latent, Shape
 
 
 def stack(shape: Shape, config: LayerConfig, source: tuple[Shape, LayerConfig] | None = None) -> list[Layer]:
@@ -21,25 +22,57 @@ def stack(shape: Shape, config: LayerConfig, source: tuple[Shape, LayerConfig] |
     return [layers[id(one)] for one in shapes]
 
 
+def mtp_blocks(shape: Shape, config: LayerConfig) -> list[Layer]:
+    """Each joins the last block's result to the next token's embedding, and ends in a norm for the head.
+
+    As in Megatron-Core 0.21, transformer/multi_token_prediction.py.
+    """
+    if not shape.mtp_layers:
+        return []
+    shard, hidden = Shard(shape.mtp_block(), config), shape.hidden
+    given = shard.stream()
+    embedded = shard.sweep([given], Sweeps(2, 2), Sweeps(3, 2))
+    pair = [shard.norm(one, hidden) for one in (given, embedded)]
+    (joined,) = _rearranged(shard, pair, [2 * given.values])
+    width = math.ceil(hidden / config.tensor)
+    (narrowed,) = shard.projections(joined, 2 * hidden, {UNNAMED: width}, bias=False, split="columns")
+    gather = [Exchange("tensor", "all_gather", shard.full_bytes)] * (config.tensor > 1)
+    stream = shard.tape.record(Operator([narrowed], [shard.stream()], gather))
+    output = shard.norm(_through_branches(shard, stream, None), hidden)
+    sent_bytes = (1 + shape.mtp_layers) * shard.full_bytes / config.tensor
+    return [shard.tape.layer("block", [given], output, sent_bytes)] * shape.mtp_layers
+
+
+def whole_block(shard: Shard) -> AbstractContextManager[None]:
+    """Around a block's operators: the checkpoint that recomputation puts there, if any."""
+    return _checkpoint(shard, shard.config.recompute == "full" or _recomputes_by_operator(shard))
+
+
 def _block(shard: Shard, encoder: tuple[Shape, LayerConfig] | None) -> Layer:
-    config, norms, hidden = shard.config, shard.style.norms, shard.shape.hidden
-    source = Shard(*encoder, shard.tape) if encoder else None
-    branches = [_self_attention, _feed_forward]
+    source, given = Shard(*encoder, shard.tape) if encoder else None, shard.stream()
+    output = _through_branches(shard, given, source)
+    passed_on_bytes = shard.full_bytes + (source.full_bytes if source else 0)
+    return shard.tape.layer("block", [given], output, passed_on_bytes / shard.config.tensor)  # a part each
+
+
+def _through_branches(shard: Shard, stream: Tensor, source: Shard | None) -> Tensor:
+    shape, norms, hidden = shard.shape, shard.style.norms, shard.shape.hidden
+    branches: list[Callable[[Shard, Tensor], Tensor]] = []
+    if shape.has("attention") or shape.has("mixer"):
+        branches.append(_mixers)
     if source:
-        branches.insert(1, lambda shard, normed: _cross_attention(shard, normed, source))
-    given = stream = shard.stream()
+        branches.append(lambda shard, normed: _cross_attention(shard, normed, source))
+    if shape.has("mlp"):
+        branches.append(_feed_forward)
     normed = None
-    with _checkpoint(shard, config.recompute == "full" or _recomputes_by_operator(shard)):
+    with whole_block(shard):
         for branch in branches:
             normed = shard.norm(stream, hidden) if norms > 1 or not normed else normed
             result = branch(shard, normed)
             stream = shard.add(
                 stream, shard.dropout(shard.norm(result, hidden) if norms == 4 else result, before_sum=True)
             )
-    passed_on_bytes = shard.full_bytes + (source.full_bytes if source else 0)
-    return shard.tape.layer(
-        "block", [given], stream, passed_on_bytes / config.tensor
-    )  # each rank sends a part
+    return stream
 
 
 def _checkpoint(shard: Shard, is_wanted: bool) -> AbstractContextManager[None]:
@@ -51,10 +84,48 @@ def _recomputes_by_operator(shard: Shard) -> bool:
     return config.recompute == "selective" and shard.code.recomputes_by_operator and config.fused_attention
 
 
+def _mixers(shard: Shard, normed: Tensor) -> Tensor:
+    """Attention, the other mixer, or the two side by side."""
+    if not shard.shape.has("attention"):
+        return mixed(shard, normed)
+    attended = _self_attention(shard, normed)
+    return shard.add(attended, mixed(shard, normed)) if shard.shape.has("mixer") else attended
+
+
 def _self_attention(shard: Shard, normed: Tensor) -> Tensor:
     shape, latent = shard.shape, shard.shape.latent
+    causal, window = not shape.encoder, shape.windows[0]
     operands = _latent_projections(shard, normed, latent) if latent else _projections(shard, normed)
-    return _output(shard, _core(shard, shard, operands, causal=not shape.encoder, window=shape.windows[0]))
+    if shape.indexer and latent:
+        if shape.has("indexer"):
+            _choose_keys(shard, normed, shape.indexer, latent.query_rank)
+        # Transformers turns the choice into a mask, under which no score is skipped.
+        causal, window = (False, 0) if shard.code.follows_family else (causal, shape.indexer.top_k)
+    attended = attention(shard, shard, operands, causal=causal, window=window)
+    if shard.style.gates_attention:
+        (gate,) = shard.projections(normed, shape.hidden, {"q": _widths(shard)[0]}, shard.style.qkv_bias)
+        attended = shard.activation(attended, gate)
+    return _output(shard, attended)
+
+
+def _choose_keys(shard: Shard, normed: Tensor, indexer: Indexer, query_rank: int) -> None:
+    """Every tensor rank scores every key, in 32 bits. No gradient passes through the choice."""
+    config, hidden = shard.config, shard.shape.hidden
+    matrices = (indexer.heads * indexer.head_dim, query_rank), (indexer.head_dim + indexer.heads, hidden)
+    weights = [shard.weight(*one) for one in (*matrices, (2 * indexer.head_dim,))]
+    rows = shard.queries * indexer.heads
+    scoring = Matmul(
+        rows, config.seq_len, indexer.head_dim, config.micro_batch, wide=shard.code.follows_family
+    )
+    scores_bytes = 4.0 * scoring.batch * scoring.m * scoring.n
+    forward: list[Step] = [
+        *(Matmul(shard.tokens, *one) for one in matrices),
+        scoring,
+        Pointwise(3 * scores_bytes, launches=12),
+    ]
+    chosen = Tensor(shard.tokens * min(indexer.top_k, config.seq_len), 4, needs_gradient=False)
+    working_bytes = scores_bytes * (2 if shard.code.follows_family else 1 / indexer.heads)
+    shard.tape.record(Operator([normed, *weights], [chosen], forward, scratch_bytes=(working_bytes, 0.0)))
 
 
 def _cross_attention(shard: Shard, normed: Tensor, source: Shard) -> Tensor:
@@ -62,7 +133,7 @@ def _cross_attention(shard: Shard, normed: Tensor, source: Shard) -> Tensor:
     (width, kv_width), hidden, bias = _widths(shard), shard.shape.hidden, shard.style.qkv_bias
     queries = shard.projections(normed, hidden, {"q": width}, bias, "columns")
     pair = source.projections(source.stream(), hidden, {"k": kv_width, "v": kv_width}, bias, "columns")
-    return _output(shard, _core(shard, source, [*queries, *pair], causal=False, window=0))
+    return _output(shard, attention(shard, source, [*queries, *pair], causal=False, window=0))
 
 
 def _output(shard: Shard, attended: Tensor) -> Tensor:
@@ -120,7 +191,8 @@ def _rearranged(shard: Shard, tensors: list[Tensor], sizes: Sequence[float]) -> 
     return outputs
 
 
-def _core(shard: Shard, source: Shard, operands: list[Tensor], *, causal: bool, window: int) -> Tensor:
+def attention(shard: Shard, source: Shard, operands: list[Tensor], *, causal: bool, window: int) -> Tensor:
+    """From the queries of `shard`, and the keys and values of `source`, to what each query finds."""
     config, keys = shard.config, source.config.seq_len
     operands = [shard.narrowed(one) for one in operands]
     # PyTorch has no fused kernel for grouped queries in 32 bits.
@@ -200,7 +272,12 @@ def _feed_forward(shard: Shard, normed: Tensor) -> Tensor:
     shape = shard.shape
     if shape.experts == 1:
         return _mlp(shard, normed, shape.ffn)
-    routed = routed_experts(shard, normed)
+    if width := shape.expert_hidden:
+        narrow = Shard(replace(shape, hidden=width), shard.config, shard.tape)
+        routed = routed_experts(narrow, shard.on_stream(normed, shape.hidden, width))
+        routed = shard.on_stream(routed, width, shape.hidden)
+    else:
+        routed = routed_experts(shard, normed)
     return shard.add(routed, _mlp(shard, normed, shape.shared_ffn)) if shape.shared_ffn else routed
 
 

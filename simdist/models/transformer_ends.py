@@ -30,7 +30,7 @@ def token_embedding(shard: Shard, words: int) -> Layer:
     ]
     shard.tape.record(Operator(tables, [stream], forward, backward))
     if shape.embedding_dim:
-        stream = _projection(shard, stream, shape.embedding_dim, shape.hidden)
+        stream = shard.on_stream(stream, shape.embedding_dim, shape.hidden)
     return _first_layer(shard, shard.dropout(stream))
 
 
@@ -55,11 +55,11 @@ def head(shard: Shard, words: int) -> Layer:
         Operator([output, *(shard.weight(*one) for one in idle)], [output.like()], hands_on_gradient=True)
     )
     if shape.embedding_dim:
-        output = _projection(shard, output, shape.hidden, shape.embedding_dim)
+        output = shard.on_stream(output, shape.hidden, shape.embedding_dim)
     if not shape.lm_head:
         return shard.tape.layer("head", [given], output, 0.0)
     if shape.head_transform:
-        output = shard.activation(_projection(shard, output, shape.hidden, shape.hidden))
+        output = shard.activation(shard.on_stream(output, shape.hidden, shape.hidden))
         output = shard.norm(output, shape.hidden)
     share = 1.0 if shard.code.follows_family else shape.scored_share
     product = Matmul(math.ceil(shard.tokens * share), words, shape.embedding_dim or shape.hidden)
@@ -69,8 +69,11 @@ def head(shard: Shard, words: int) -> Layer:
     ]
     scoring = _head_with_loss if shard.code.loss == "with-head" else _head_then_loss
     loss = scoring(shard, output, weights, product)
+    further = [shard.stream() for _ in range(shape.mtp_layers)]
+    for hidden in further:
+        loss = shard.add(loss, scoring(shard, hidden, weights, product))
     logit_bytes = product.m * product.n * shard.config.value_bytes
-    return shard.tape.layer("head", [given], loss, logit_bytes, "the loss")
+    return shard.tape.layer("head", [given, *further], loss, logit_bytes, "the loss")
 
 
 def _first_layer(shard: Shard, output: Tensor) -> Layer:
@@ -78,12 +81,6 @@ def _first_layer(shard: Shard, output: Tensor) -> Layer:
     asking = Tensor(0, 0, needs_gradient=shard.config.recompute == "full")
     layer = shard.tape.layer("embedding", [asking], output, shard.full_bytes / shard.config.tensor)
     return layer if shard.trained else replace(layer, backward=())
-
-
-def _projection(shard: Shard, tensor: Tensor, inputs: int, outputs: int) -> Tensor:
-    """A layer on the residual stream, which every tensor rank holds whole."""
-    rows = math.ceil(shard.tokens / (shard.config.tensor if shard.config.sequence else 1))
-    return shard.product(tensor, [shard.weight(outputs, inputs)], Matmul(rows, outputs, inputs))[0]
 
 
 def _classifier(shard: Shard) -> list[tuple[int, ...]]:

@@ -4,8 +4,10 @@ Eager ones are counted from traces of transformers 5.27 and peft 0.22 on torch 2
 bitsandbytes 0.51. Tensor parallelism is Megatron's (Shoeybi et al., 2019; Korthikanti et al., 2022).
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from simdist.models.footprint import Part
@@ -16,6 +18,8 @@ from simdist.models.transformer_shape import Shape
 from simdist.scenario.lora_targets import ALL_LINEAR, targets_of
 
 Split = Literal["none", "columns", "rows"]
+
+UNNAMED = "unnamed"  # a linear layer that LoRA adapts only as one of `all-linear`
 
 
 class Sweeps(NamedTuple):
@@ -31,6 +35,12 @@ class Sweeps(NamedTuple):
 
 
 FREE = Sweeps(0)
+
+
+@cache
+def adapted_names(targets: frozenset[str]) -> frozenset[str]:
+    """The names of the linear layers that get an adapter."""
+    return targets | {UNNAMED} if targets >= targets_of(ALL_LINEAR) else targets
 
 
 class Shard:
@@ -173,6 +183,11 @@ class Shard:
         tanh = self.sweep([self.widened(tensor)], Sweeps(11, 5, 1), Sweeps(17, 7, 2), "both")
         return self.sweep([half, self.sweep([tanh], Sweeps(2), FREE)], Sweeps(3), Sweeps(6, 2), "inputs")
 
+    def on_stream(self, tensor: Tensor, inputs: int, outputs: int) -> Tensor:
+        """A layer on the residual stream, which every tensor rank holds whole."""
+        rows = math.ceil(self.tokens / (self.config.tensor if self.config.sequence else 1))
+        return self.product(tensor, [self.weight(outputs, inputs)], Matmul(rows, outputs, inputs))[0]
+
     def projections(
         self, tensor: Tensor, inputs: int, widths: Mapping[str, int], bias: bool, split: Split = "none"
     ) -> list[Tensor]:
@@ -276,11 +291,15 @@ class Shard:
 
     @property
     def _skips_experts(self) -> bool:
-        is_all = self.config.lora_targets == targets_of(ALL_LINEAR)
-        return is_all and self.code.follows_family and not self.style.all_linear_has_experts
+        return (
+            self.config.lora_targets == targets_of(ALL_LINEAR)
+            and self.code.follows_family
+            and not self.style.all_linear_has_experts
+        )
 
     def _targets(self, widths: Mapping[str, int]) -> dict[str, int]:
-        return {name: width for name, width in widths.items() if name in self.config.lora_targets}
+        targets = adapted_names(self.config.lora_targets)
+        return {name: width for name, width in widths.items() if name in targets}
 
     def _adapted(self, widths: Mapping[str, int]) -> dict[str, int]:
         """The adapters' widths. PEFT gives one adapter to a matrix that the family joins."""

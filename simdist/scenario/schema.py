@@ -98,6 +98,7 @@ class Model(Section):
     lm_head: StrictBool | None = None
     experts: Count | None = None
     top_k: Count | None = None
+    mtp_layers: Annotated[Count, Field(le=16)] | None = None
 
 
 class Datasheet(Section):

@@ -55,6 +55,7 @@ TRIALS = {
     "model.lm_head": (False, {}),
     "model.experts": (4, {}),
     "model.top_k": (1, EXPERTS),
+    "model.mtp_layers": (1, EXPERTS),
     "cluster.preset": ("aws-p4d.24xlarge", {}),
     "cluster.gpu": ("h100-sxm", {}),
     "cluster.gpu.memory_gib": (1, SHEET),

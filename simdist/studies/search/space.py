@@ -128,7 +128,7 @@ class Space:
         rings = self._plain.scenario.software.attention != "standard" and not shape.encoder
         contexts = range(2, tokens // FEWEST_CONTEXT_TOKENS + 1) if rings else ()
         return (
-            [one for one in tensors if math.gcd(shape.heads, shape.kv_heads) % one == 0],
+            [one for one in tensors if shape.tensor_divisor % one == 0],
             [1, *(one for one in contexts if tokens % (2 * one) == 0)],
             divisors(shape.experts),
         )
