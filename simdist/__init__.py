@@ -7,6 +7,7 @@ from simdist.errors import ScenarioError, SimulationError
 from simdist.files.versions import RELEASE
 from simdist.job.frameworks import framework_names
 from simdist.job.pipeline_schedules import SCHEDULES
+from simdist.models.trace_cache import TracerHook
 from simdist.prediction.arguments import override
 from simdist.prediction.collectives import collective_time
 from simdist.prediction.display import Displayed
@@ -64,6 +65,7 @@ _LAZY = {
 
 # What earlier packages need of later ones, which they may not import.
 Displayed.views = lambda: import_module("simdist.views.results")
+TracerHook.tracer = lambda: import_module("simdist_calibration.families.tracing")
 set_choices("software.framework", framework_names())
 set_choices("parallel.schedule", SCHEDULES)
 

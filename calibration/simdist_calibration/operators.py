@@ -82,6 +82,7 @@ _MEMORY_BOUND = (
         "sort",
         "polar",
         "sigmoid",
+        "floor_divide",
     ),
 )
 _NOT_MEMORY_BOUND = ("lstm", "gru", "rnn", "attention", "linalg_", "fft", "cdist", "conv", "ctc")

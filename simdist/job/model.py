@@ -14,6 +14,7 @@ from simdist.models.hf_models import load_model
 from simdist.models.layer import Architecture, Feature
 from simdist.models.names import named_model
 from simdist.models.profile import Profile, read_profile
+from simdist.models.traced_model import TracedModel
 from simdist.models.transformer import Transformer
 from simdist.models.transformer_shape import Shape
 from simdist.scenario.schema import Model, Scenario
@@ -71,11 +72,17 @@ def check_features(scenario: Scenario, architecture: Architecture, notes: Notes)
         "selective": ("training.recompute", training.recompute == "selective"),
     }
     needs = {"tensor": "a transformer or a fully or locally connected net", "expert": "a mixture of experts"}
+    usual = "a transformer"
+    if isinstance(architecture, TracedModel):
+        usual, needs = (
+            "a built-in family, and this one is only traced",
+            {"expert": "experts that transformers runs as one group"},
+        )
     for feature, (key, wanted) in asked.items():
         if wanted and feature not in architecture.features:
-            notes.refuse(key, f"this setting needs {needs.get(feature, 'a transformer')}")
+            notes.refuse(key, f"this setting needs {needs.get(feature, usual)}")
     if parallel.tensor_overlap and "sequence" not in architecture.features:
-        notes.refuse("parallel.tensor_overlap", "this setting needs a transformer")
+        notes.refuse("parallel.tensor_overlap", f"this setting needs {usual}")
     if "attention" not in architecture.features:
         notes.unused("software", scenario.software, "attention", "on a model without attention")
     if isinstance(architecture, Capture):

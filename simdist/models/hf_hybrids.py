@@ -63,8 +63,8 @@ def _mixer(config: HfConfig, shape: Shape) -> Mixer:
     # Mamba 1 and a convolution treat each channel alone.
     heads = width if kind in ("mamba", "convolution") else config.amount("mixer_heads") or shape.heads
     key_heads = heads if kind in ("mamba", "convolution") else config.amount("key_heads") or heads
-    if not heads:
-        raise config.unexpected("expand", "above 0")
+    if config.fixed("expand") and width < max(heads, 1):
+        raise config.unexpected("expand", "large enough to give each head a channel")
     if heads % key_heads:
         raise config.unexpected("key_heads", f"a divisor of the mixer's {heads} heads")
     key_dim = config.size_or("key_dim", int(config.number("key_ratio") * shape.hidden / key_heads)) or 1

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path, PureWindowsPath
@@ -13,8 +14,10 @@ from simdist.formatting import shown
 from simdist.models.catalog import encoder_defaults, language_defaults
 from simdist.models.hf_config import HfConfig, known_types
 from simdist.models.hf_hybrids import listed_blocks, with_mixers
-from simdist.models.layer import LayerConfig, TrainingDefaults
+from simdist.models.layer import LayerConfig, TrainingDefaults, usual_seq_len
 from simdist.models.scans import scan_caveat
+from simdist.models.trace_cache import UntraceableError
+from simdist.models.traced_model import traced_model
 from simdist.models.transformer import EncoderDecoder, Transformer, VisionTransformer
 from simdist.models.transformer_blocks import stack
 from simdist.models.transformer_shape import Activation, Latent, Shape, Style
@@ -27,8 +30,7 @@ _TIED = "tie_word_embeddings"
 _MAIN_SIZES = ("layers", "hidden", "heads", "vocab")
 _TELLING_NAME = re.compile(r"(?!checkpoint-\d+$|[0-9a-f]{40}$|config\.json$)\w[\w.+ -]{0,79}")
 
-_LONGEST_PRETRAINING = 8192  # tokens; a longer context was added afterwards, and is seldom trained in full
-_USUAL_SEQ_LEN = 4096
+_SAME_COUNT = 1e-3  # the tables leave out a few small tensors
 
 _FIXED_STYLE = (
     "norm",
@@ -41,6 +43,7 @@ _FIXED_STYLE = (
     "softmax_in_32_bits",
     "has_sdpa",
     "all_linear_has_experts",
+    "runs_all_experts",
 )
 # Any other in transformers' activations.py is one kernel that saves its input.
 _ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu_new": "unfused", "gelu_fast": "unfused"}
@@ -63,16 +66,20 @@ def load_model(path: Path) -> Transformer:
 
 
 def model_in(file: SourceFile) -> Transformer:
-    """The model that the file describes. Raises `ScenarioError` if it is faulty or of an unknown family."""
+    """The model that the file describes. Raises `ScenarioError` if it is faulty or cannot be costed."""
     root, model_type = file.json, _model_type(file)
     if model_type in known_types("families"):
         return _language_model(HfConfig(file, root, model_type), root)
-    if model_type not in known_types("towers"):
-        model = _wrapped_model(file, model_type, tower=None)
-        caveat = f"Only the language model of {shown(model_type)} is known: the rest is not counted or timed."
-        return replace(model, caveats=(caveat, *model.caveats))
-    tower = HfConfig(file, _block(file, "vision_config"), model_type, "vision_config.")
-    model = _wrapped_model(file, model_type, tower)
+    has_tower = model_type in known_types("towers")
+    tower = HfConfig(file, _block(file, "vision_config"), model_type, "vision_config.") if has_tower else None
+    key, text_type = _text_block(file, model_type, tower)
+    if text_type not in known_types("families"):
+        return _unlisted_model(file, model_type, key, text_type)
+    model = _wrapped_model(file, key, text_type, tower)
+    if not tower:
+        return _in_unlisted_wrapper(file, model_type, model)
+    if tower.fixed("has_text_class") and "ConditionalGeneration" not in str(root.get("architectures")):
+        return model
     parameters = _tower_parameters(tower, model.shape.hidden)
     caveat = (
         f"The vision tower's {parameters / 1e6:,.0f}M parameters are counted and held as frozen weights, but "
@@ -113,18 +120,49 @@ def _block(file: SourceFile, key: str) -> dict[str, Any]:
     return block
 
 
-def _wrapped_model(file: SourceFile, wrapper: str, tower: HfConfig | None) -> Transformer:
-    """Older wrappers keep the language model's keys beside their own."""
-    root, usual_type = file.json, tower and tower.fixed("text")
-    key = next((key for key in _TEXT_BLOCKS if root.get(key)), None)
+def _text_block(file: SourceFile, wrapper: str, tower: HfConfig | None) -> tuple[str | None, object]:
+    """The language model's key and type. Older wrappers keep its keys beside their own."""
+    key = next((key for key in _TEXT_BLOCKS if file.json.get(key)), None)
     named_type = _block(file, key).get("model_type") if key else None
-    text_type = usual_type if named_type in (None, wrapper) else named_type
-    if text_type not in known_types("families"):
+    return key, (tower and tower.fixed("text")) if named_type in (None, wrapper) else named_type
+
+
+def _unlisted_model(file: SourceFile, model_type: str, key: str | None, text_type: object) -> Transformer:
+    try:
+        return traced_model(file.json)
+    except UntraceableError as error:
+        if key and isinstance(text_type, str):
+            with suppress(UntraceableError):
+                return _text_alone(model_type, traced_model(_block(file, key) | {"model_type": text_type}))
         inner = f", whose language model is {shown(text_type)}," if text_type else ""
         raise file.refusal(
-            f"the model_type {shown(wrapper)}{inner} is not one that simdist can cost; describe it with "
+            f"the model_type {shown(model_type)}{inner} is not built in, and {error}; or describe it with "
             "model.layers, model.hidden and the other shape keys, or measure it for model.profile"
-        )
+        ) from None
+
+
+def _in_unlisted_wrapper(file: SourceFile, wrapper: str, model: Transformer) -> Transformer:
+    """A trace tells what else there is, and is taken whole if text runs more than the listed family."""
+    try:
+        traced = traced_model(file.json)
+    except UntraceableError:
+        return _text_alone(wrapper, model)
+    sample, idle = model.training_defaults.one_sample, traced.idle_parameters
+    if not math.isclose(model.parameters(sample) + idle, traced.parameters(sample), rel_tol=_SAME_COUNT):
+        return traced
+    caveat = f"Only the language model of {shown(wrapper)} is timed: the rest is held as frozen weights."
+    return replace(model, idle_parameters=idle, caveats=(caveat, *model.caveats))
+
+
+def _text_alone(wrapper: str, model: Transformer) -> Transformer:
+    caveat = f"Only the language model of {shown(wrapper)} is known: the rest is not counted or timed."
+    return replace(model, caveats=(caveat, *model.caveats))
+
+
+def _wrapped_model(
+    file: SourceFile, key: str | None, text_type: object, tower: HfConfig | None
+) -> Transformer:
+    root = file.json
     shared = {name: root[name] for name in _SHARED_WITH_TEXT if name in root}
     block = shared | _block(file, key) if key else root
     if tower and key:  # the wrapper's own setting wins, unless it is one that also heeds its language model's
@@ -192,7 +230,7 @@ def _block_shape(config: HfConfig) -> Shape:
     if heads % kv_heads:
         raise config.unexpected("kv_heads", f"a divisor of the {heads} heads")
     head_dim = config.size("plain_dim") + latent.rotary_dim if latent else config.amount("head_dim")
-    if not head_dim and hidden % heads:
+    if not head_dim and (hidden < heads if config.fixed("rounds_heads") else hidden % heads):
         raise config.unexpected("heads", f"a divisor of the hidden size, {hidden}")
     if not (ffn := config.size_or("ffn", int(config.number("ffn_ratio") * hidden))):
         raise config.unexpected("ffn_ratio", "above 0")
@@ -306,8 +344,7 @@ def _with_ends(shape: Shape, config: HfConfig) -> Shape:
 
 
 def _seq_len(config: HfConfig) -> int:
-    context = config.amount("original_context") or config.amount("context")
-    return context if 0 < context <= _LONGEST_PRETRAINING else _USUAL_SEQ_LEN
+    return usual_seq_len(config.amount("original_context") or config.amount("context"))
 
 
 def _tower_parameters(config: HfConfig, text_hidden: int) -> int:

@@ -15,6 +15,9 @@ Axis = Literal["tensor", "context", "expert"]
 # For each weight, in bitsandbytes 0.51. NF4 has an 8-bit scale to 64 values, and 32 bits to 256 scales.
 QUANTIZED_BYTES: dict[Quantized, float] = {"nf4": 0.5 + (1 + 4 / 256) / 64, "int8": 1.0}
 
+_LONGEST_PRETRAINING = 8192  # tokens; a longer context was added afterwards, and is seldom trained in full
+_USUAL_SEQ_LEN = 4096
+
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
@@ -175,6 +178,11 @@ class TrainingDefaults:
     @property
     def one_sample(self) -> LayerConfig:
         return LayerConfig(micro_batch=1, image_size=self.image_size or 0, seq_len=self.seq_len or 0)
+
+
+def usual_seq_len(context: int) -> int:
+    """The tokens that a model with this context, or 0 for none, is likely to be trained on."""
+    return context if 0 < context <= _LONGEST_PRETRAINING else _USUAL_SEQ_LEN
 
 
 Feature = Literal["tensor", "context", "expert", "sequence", "lora", "selective", "attention"]

@@ -1,7 +1,7 @@
 """What mixes tokens in place of attention, as one GPU runs it: linear attention, Mamba, a short convolution.
 
-The layers are those of transformers 5.27 (models/{qwen3_next,kimi_linear,mamba,mamba2,lfm2}). They are split as
-in Megatron-Core 0.21 (ssm/): tensor ranks share the heads, and context ranks trade their tokens for heads.
+The layers are those of transformers 5.27 (models/{qwen3_next,kimi_linear,mamba,mamba2,lfm2}). As in
+Megatron-Core 0.21 (ssm/), tensor ranks share the heads, and context ranks trade their tokens for heads.
 """
 
 import math

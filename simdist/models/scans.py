@@ -1,8 +1,8 @@
-"""The fused kernels that carry a state along a sequence, in place of attention: their work, and what they save.
+"""The fused kernels that carry a state along a sequence: their work, and what they save.
 
 Read from flash-linear-attention 0.6.2 (ops/gated_delta_rule/chunk.py, ops/kda/chunk.py, ops/common/) and
-mamba-ssm 2.3.2 (ops/triton/ssd_combined.py, ops/selective_scan_interface.py). The products inside a kernel are
-timed as batched products, and the backward pass as two for each of them, after those that it redoes.
+mamba-ssm 2.3.2 (ops/triton/ssd_combined.py, ops/selective_scan_interface.py). A kernel's products are
+timed as batched products, and its backward pass as two for each of them, after those that it redoes.
 """
 
 import math
@@ -15,7 +15,7 @@ from simdist.models.tape import Operator, Tensor
 from simdist.models.transformer_operators import Shard
 from simdist.models.transformer_shape import MixerKind
 
-_SELECTIVE_FLOPS = 9  # for each value of the state and each token: decay, input, the scan itself, and output
+_SELECTIVE_FLOPS = 9  # assumed for each token and value of the state: decay, input, scan and output
 
 _LIBRARIES: dict[MixerKind, str] = {
     "delta": "flash-linear-attention",
@@ -41,7 +41,7 @@ class Scan:
 def scan_caveat(kind: MixerKind) -> str:
     """What a user should know of how this kind is timed."""
     return (
-        f"Mixers that replace attention are timed from the shapes of the fused kernels of {_LIBRARIES[kind]}, "
+        f"Mixers that replace attention are timed from the shapes of {_LIBRARIES[kind]}'s fused kernels, "
         "which no real run has checked. Without that package they are slower and need more memory."
     )
 

@@ -99,7 +99,9 @@ class Transformer:
         return (self._embedding(first, words), *blocks, head(last, words))
 
     def _embedding(self, shard: Shard, words: int) -> Layer:
-        layer = token_embedding(shard, words)
+        return self._with_idle(token_embedding(shard, words))
+
+    def _with_idle(self, layer: Layer) -> Layer:
         idle = [Parameter((self.idle_parameters,), trained=False)] if self.idle_parameters else []
         return replace(layer, tensors=(*layer.tensors, *idle))
 

@@ -276,6 +276,8 @@ def _feed_forward(shard: Shard, normed: Tensor) -> Tensor:
         narrow = Shard(replace(shape, hidden=width), shard.config, shard.tape)
         routed = routed_experts(narrow, shard.on_stream(normed, shape.hidden, width))
         routed = shard.on_stream(routed, width, shape.hidden)
+    elif shard.style.runs_all_experts and shard.code.follows_family and shard.config.expert == 1:
+        routed = routed_experts(Shard(replace(shape, top_k=shape.experts), shard.config, shard.tape), normed)
     else:
         routed = routed_experts(shard, normed)
     return shard.add(routed, _mlp(shard, normed, shape.shared_ffn)) if shape.shared_ffn else routed

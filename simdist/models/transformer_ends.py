@@ -13,9 +13,14 @@ _USUAL_CHUNKS = 8  # as in torchtitan 0.4
 
 def token_embedding(shard: Shard, words: int) -> Layer:
     """Of `words` rows on this GPU, with any learned positions."""
+    return first_layer(shard, looked_up(shard, words))
+
+
+def looked_up(shard: Shard, words: int) -> Tensor:
+    """The tokens' embeddings."""
     shape, stream = shard.shape, shard.stream()
-    looked_up = None if shape.tied and shape.lm_head else shard.tokens
-    tables = [shard.weight(words, shape.embedding_dim or shape.hidden, rows_used=looked_up, role="embedding")]
+    rows_used = None if shape.tied and shape.lm_head else shard.tokens
+    tables = [shard.weight(words, shape.embedding_dim or shape.hidden, rows_used=rows_used, role="embedding")]
     if shard.style.positioning == "learned":
         rows = max(shape.positions, shard.config.seq_len) + shape.extra_positions
         tables.append(shard.weight(rows, shape.hidden, role="embedding"))
@@ -31,7 +36,7 @@ def token_embedding(shard: Shard, words: int) -> Layer:
     shard.tape.record(Operator(tables, [stream], forward, backward))
     if shape.embedding_dim:
         stream = shard.on_stream(stream, shape.embedding_dim, shape.hidden)
-    return _first_layer(shard, shard.dropout(stream))
+    return shard.dropout(stream)
 
 
 def patch_embedding(shard: Shard, pixels: int) -> Layer:
@@ -43,7 +48,7 @@ def patch_embedding(shard: Shard, pixels: int) -> Layer:
     placing = Pointwise(4 * shard.full_bytes, launches=3)
     steps: tuple[list[Step], list[Step]] = [product, placing], [placing, product.operand_gradient()]
     shard.tape.record(Operator([shard.weight(*one) for one in shapes], [stream, patches], *steps, [patches]))
-    return _first_layer(shard, stream)
+    return first_layer(shard, stream)
 
 
 def head(shard: Shard, words: int) -> Layer:
@@ -61,6 +66,12 @@ def head(shard: Shard, words: int) -> Layer:
     if shape.head_transform:
         output = shard.activation(shard.on_stream(output, shape.hidden, shape.hidden))
         output = shard.norm(output, shape.hidden)
+    return scored(shard, words, [given], output)
+
+
+def scored(shard: Shard, words: int, given: list[Tensor], output: Tensor) -> Layer:
+    """The last layer, which has made `output` from what it was `given`, with its scores and their loss."""
+    shape = shard.shape
     share = 1.0 if shard.code.follows_family else shape.scored_share
     product = Matmul(math.ceil(shard.tokens * share), words, shape.embedding_dim or shape.hidden)
     weights = [
@@ -73,10 +84,11 @@ def head(shard: Shard, words: int) -> Layer:
     for hidden in further:
         loss = shard.add(loss, scoring(shard, hidden, weights, product))
     logit_bytes = product.m * product.n * shard.config.value_bytes
-    return shard.tape.layer("head", [given, *further], loss, logit_bytes, "the loss")
+    return shard.tape.layer("head", [*given, *further], loss, logit_bytes, "the loss")
 
 
-def _first_layer(shard: Shard, output: Tensor) -> Layer:
+def first_layer(shard: Shard, output: Tensor) -> Layer:
+    """All that the shard has recorded, as the layer that takes the model's input."""
     # For its checkpoints' sake, transformers has even a frozen embedding's output ask for a gradient.
     asking = Tensor(0, 0, needs_gradient=shard.config.recompute == "full")
     layer = shard.tape.layer("embedding", [asking], output, shard.full_bytes / shard.config.tensor)

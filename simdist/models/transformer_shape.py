@@ -11,7 +11,7 @@ Norm = Literal["layer", "unbiased", "bare", "rms"]  # the first three are layer 
 Positioning = Literal["learned", "rotary", "bias", "none"]  # a bias on the scores is ALiBi's or T5's
 QkNorm = Literal["none", "head", "all"]  # queries and keys are normed with one head's weights, or with all
 Activation = Literal["fused", "relu", "unfused"]  # one kernel; one that saves only its output; or a formula
-# The gated delta rule, with a decay for each head or each channel; two state-space models; a short convolution.
+# The first two are the gated delta rule, with a decay for each head or for each channel.
 MixerKind = Literal["delta", "channel-delta", "mamba", "mamba2", "convolution"]
 Branch = Literal["attention", "indexer", "mixer", "mlp"]
 
@@ -40,6 +40,7 @@ class Style:
     softmax_in_32_bits: bool = True  # of standard attention
     has_sdpa: bool = True  # it calls PyTorch's fused attention unless told otherwise
     all_linear_has_experts: bool = True  # in PEFT
+    runs_all_experts: bool = False  # on every token, weighing those that were not chosen by 0
 
     @property
     def norm_tensors(self) -> int:

@@ -27,9 +27,6 @@ REFUSED = (
     "trainer-config/",
     "rocm-smi-topo/",
     "nemo2_",
-    "qwen3-next",
-    "qwen3.5",
-    "devstral-small-2",
 )
 MUTANTS = 60
 

@@ -136,9 +136,9 @@ def test_what_is_left_out_is_said(saved, model_type, keys, said):
 @pytest.mark.parametrize(
     ("model_type", "keys", "said"),
     [
-        ("mamba", SMALL, "mamba"),
+        ("cobra", SMALL, "cobra"),
         ("_gated", SMALL, "_gated"),
-        ("llava", {"text_config": {"model_type": "jamba"}}, "jamba"),
+        ("llava", {"text_config": {"model_type": "cobra"}}, "cobra"),
         ("llava", {"text_config": [1]}, "text_config"),
         ("llava", {"vision_config": {"patch_size": 0}}, "vision_config.patch_size"),
         (None, {"architectures": ["Net"]}, "model_type"),

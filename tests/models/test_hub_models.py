@@ -291,8 +291,8 @@ def test_a_hub_that_does_not_answer_is_asked_once(hub, monkeypatch):
 
 
 def test_a_fetched_model_of_an_unknown_family_is_refused_whatever_it_resembles(hub):
-    hub.models["acme/Qwen3-8B-ssm"] = {"config.json": {"model_type": "mamba"}}
-    with pytest.raises(ScenarioError, match=r"acme/Qwen3-8B-ssm.*mamba"):
+    hub.models["acme/Qwen3-8B-ssm"] = {"config.json": {"model_type": "cobra"}}
+    with pytest.raises(ScenarioError, match=r"acme/Qwen3-8B-ssm.*cobra"):
         predict(job("acme/Qwen3-8B-ssm"))
 
 

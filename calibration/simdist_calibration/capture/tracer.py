@@ -21,7 +21,7 @@ from simdist.scenario.schema import Precision
 from simdist_calibration.capture.collectives import CollectiveTracer
 from simdist_calibration.capture.ending import DESCRIBE, caller, refuse
 from simdist_calibration.capture.recorder import MAIN_STREAM, Clock, Recorder, Storage
-from simdist_calibration.capture.values import CPU, Values, is_small
+from simdist_calibration.capture.values import CPU, SHAPED_BY, Values, is_small
 from simdist_calibration.nets.net import tensors_in
 from simdist_calibration.operators import Call, is_free, kernels_of_call, name_of, written_by
 
@@ -31,10 +31,6 @@ _DEVICE, _META = torch.ops.prim.device.default, torch.device("meta")
 _PLAIN_TYPES = (Tensor, FakeTensor, torch.nn.Parameter)
 _PRECISIONS: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _MOST_REAL_EMPTY, _MOST_REAL = 2**12, 2**25  # floats on the CPU; modules make their weights with `empty`
-_SHAPED_BY = {  # operators whose result's shape depends on the values of an operand, and which one
-    **dict.fromkeys(["nonzero", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive"], 0),
-    **dict.fromkeys(["masked_select", "repeat_interleave", "_pack_padded_sequence", "_ctc_loss"], -1),
-}
 _ANSWERS = {
     "is_pinned": True,
     "record_stream": None,
@@ -197,7 +193,7 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         if name == "index" and any(one is not None and one.dtype == torch.bool for one in args[1]):
             args = args[0], [index for one in args[1] for index in self._as_indices(one)]
-        if name in _SHAPED_BY and kwargs.get("output_size") is None:
+        if name in SHAPED_BY and kwargs.get("output_size") is None:
             result = self._by_values(op, args, kwargs, operands)
         else:
             result = self._by_shapes(op, name, args, kwargs)
@@ -234,7 +230,7 @@ class Tracer(TorchDispatchMode):
 
     def _by_values(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any], operands: list[Tensor]) -> Any:
         """For an operator whose result's shape depends on its operands' values."""
-        name, deciding = name_of(op), operands[_SHAPED_BY[name_of(op)]]
+        name, deciding = name_of(op), operands[SHAPED_BY[name_of(op)]]
         if self.values.is_guessed(deciding):
             self._refuse_unknown_shape(name)
         self._note_read_choice(deciding)

@@ -5,7 +5,7 @@ the script cannot do without it.
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,10 @@ from simdist_calibration.nets.net import tensors_in
 from simdist_calibration.operators import name_of
 
 CPU = torch.device("cpu")
+SHAPED_BY = {  # operators whose result's shape depends on the values of an operand, and which one
+    **dict.fromkeys(["nonzero", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive"], 0),
+    **dict.fromkeys(["masked_select", "repeat_interleave", "_pack_padded_sequence", "_ctc_loss"], -1),
+}
 
 _MOST_FLOATS, _MOST_INTEGERS, _MOST_STORAGE_BYTES = 2**18, 2**22, 2**25
 _FILLING = ("copy_", "fill_", "zero_")
@@ -44,23 +48,24 @@ def is_small(tensor: Tensor) -> bool:
 class Values:
     """They are kept by storage, so that views share them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_fake: Callable[[Tensor], bool] = lambda one: isinstance(one, FakeTensor)) -> None:
+        self._is_fake = is_fake
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._guessed: set[int] = set()  # those of the storages that follow from an invented number
         self.has_chosen = False  # it has invented a choice among scores, such as a router's
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether it has values, real or invented."""
-        return not isinstance(tensor, FakeTensor) or tensor.untyped_storage()._cdata in self._storages
+        return not self._is_fake(tensor) or tensor.untyped_storage()._cdata in self._storages
 
     def is_guessed(self, tensor: Tensor) -> bool:
         """Whether only real weights would tell its values. An even choice among scores is no mere guess."""
-        is_fake = isinstance(tensor, FakeTensor)
+        is_fake = self._is_fake(tensor)
         return is_fake and (not self.knows(tensor) or tensor.untyped_storage()._cdata in self._guessed)
 
     def of(self, tensor: Tensor) -> Tensor:
         """On the CPU. Unknown numbers read as 1, and unknown indices and truths as 0."""
-        if not isinstance(tensor, FakeTensor):
+        if not self._is_fake(tensor):
             return tensor
         if (storage := self._storages.get(tensor.untyped_storage()._cdata)) is None:
             return torch.full(tensor.shape, tensor.is_floating_point(), dtype=tensor.dtype)
@@ -70,7 +75,7 @@ class Values:
 
     def assign(self, tensor: Tensor, values: Tensor) -> None:
         """Does nothing for a view of a large storage."""
-        if not isinstance(tensor, FakeTensor) or self._make_known(tensor):
+        if not self._is_fake(tensor) or self._make_known(tensor):
             with suppress(RuntimeError):  # as for a broadcast view
                 self.of(tensor).copy_(values)
 
@@ -80,7 +85,7 @@ class Values:
 
     def run(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The operator, on the CPU."""
-        args, kwargs = tree_map_only(FakeTensor, self.of, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs))
         return op(*args, **{**kwargs, "device": CPU} if kwargs.get("device") else kwargs)
 
     def follow(
@@ -117,11 +122,7 @@ class Values:
                 self.forget(tensor)
             values = self._invent(name, args, kwargs, results)
         for tensor, known in zip(results, values, strict=False):
-            if (
-                known is not None
-                and isinstance(tensor, FakeTensor)
-                and not any(tensor is one for one in written)
-            ):
+            if known is not None and self._is_fake(tensor) and not any(tensor is one for one in written):
                 self.assign(tensor, known)
                 if is_guess and self.knows(tensor):
                     self._guessed.add(tensor.untyped_storage()._cdata)

@@ -4,14 +4,14 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from simdist.models.kernels import Kernel, Pointwise
 from simdist.models.profile import MeasuredLayer
-from simdist_calibration.nets.net import HALF_TYPES, Batch, Net
+from simdist_calibration.nets.net import HALF_TYPES, Batch, Net, tensors_in
 from simdist_calibration.operators import Call, is_free, kernels_of_call
 from simdist_calibration.profiling.layers import Position, Walk, sized_layers, storage_of
 
@@ -37,37 +37,63 @@ def capture(net: Net, batch_size: int) -> Captured:
     for position, kernel in recorder.kernels:
         kernels[Position(position.backward, walk.row_of(position))].append(kernel)
     layers = [
-        layer._replace(kernels=tuple(_pooled(kernels[Position(backward, row)]) for backward in (False, True)))
+        layer._replace(kernels=tuple(pooled(kernels[Position(backward, row)]) for backward in (False, True)))
         for row, layer in enumerate(layers)
     ]
     return Captured(layers, recorder.warnings)
 
 
-def _pooled(kernels: list[Kernel]) -> tuple[Kernel, ...]:
+def pooled(kernels: list[Kernel]) -> tuple[Kernel, ...]:
     """Memory-bound kernels become one, since only their totals matter."""
     streams = [kernel.size_bytes for kernel in kernels if isinstance(kernel, Pointwise)]
     others = [kernel for kernel in kernels if not isinstance(kernel, Pointwise)]
     return (*others, Pointwise(sum(streams), len(streams))) if streams else tuple(others)
 
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self, walk: Walk) -> None:
+class KernelRecorder(TorchDispatchMode):
+    """Within it, each operator that launches kernels is handed to `note`."""
+
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.walk = walk
-        self.weights = set(map(storage_of, walk.net.module.parameters()))  # autograd saves detached views
-        self.kernels: list[tuple[Position, Kernel]] = []
+        self.weights = set(map(storage_of, module.parameters()))  # autograd saves detached views
         self.warnings: set[str] = set()
 
     def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        result, position = op(*args, **kwargs or {}), self.walk.position
+        result = self.run(op, args, kwargs or {})
         if not is_free(op):
             call = Call(
-                op, args, kwargs or {}, result, lambda one: storage_of(one) in self.weights, position.backward
+                op, args, kwargs or {}, result, lambda one: storage_of(one) in self.weights, self.is_backward
             )
             kernels, doubt = kernels_of_call(call)
-            self.kernels += [(position, kernel) for kernel in kernels]
-            self.warnings |= {f"Only estimated: {doubt}."} if doubt else set()
+            self.note(call, kernels)
+            self.warnings |= (
+                {f"Only estimated: {doubt}."}
+                if doubt and any(one.is_meta for one in tensors_in(result))
+                else set()
+            )
         return result
+
+    @property
+    def is_backward(self) -> bool:
+        return torch._C._current_autograd_node() is not None
+
+    def run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """The operator's result."""
+        return op(*args, **kwargs)
+
+    def note(self, call: Call, kernels: list[Kernel]) -> None:
+        """Keeps what is wanted of one call."""
+        raise NotImplementedError
+
+
+class _Recorder(KernelRecorder):
+    def __init__(self, walk: Walk) -> None:
+        super().__init__(walk.net.module)
+        self.walk = walk
+        self.kernels: list[tuple[Position, Kernel]] = []
+
+    def note(self, call: Call, kernels: list[Kernel]) -> None:
+        self.kernels += [(self.walk.position, kernel) for kernel in kernels]
 
     def attend(
         self,

@@ -124,6 +124,8 @@ class Space:
         if not isinstance(self.model, Transformer):
             return tensors if "tensor" in self.model.features else [1], [1], [1]
         shape, tokens = self.model.shape, self._plain.scenario.training.seq_len or 1
+        if "tensor" not in self.model.features:
+            return [1], [1], divisors(shape.experts)
         # Ring attention needs a fused kernel, and deals each rank two pieces so that their work is equal.
         rings = self._plain.scenario.software.attention != "standard" and not shape.encoder
         contexts = range(2, tokens // FEWEST_CONTEXT_TOKENS + 1) if rings else ()

@@ -1,0 +1,1 @@
+"""Traces families of transformers that simdist has no table for."""
