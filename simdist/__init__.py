@@ -12,6 +12,7 @@ from simdist.prediction.arguments import override
 from simdist.prediction.collectives import collective_time
 from simdist.prediction.display import Displayed
 from simdist.prediction.predict import Prediction, predict
+from simdist.scenario.includes import ForeignFiles
 from simdist.scenario.keys import set_choices
 from simdist.studies.scaling import scaling_curve
 
@@ -65,6 +66,7 @@ _LAZY = {
 
 # What earlier packages need of later ones, which they may not import.
 Displayed.views = lambda: import_module("simdist.views.results")
+ForeignFiles.read = lambda *file: import_module("simdist.importing.trainers.config").settings_of(*file)
 TracerHook.tracer = lambda: import_module("simdist_calibration.families.tracing")
 set_choices("software.framework", framework_names())
 set_choices("parallel.schedule", SCHEDULES)

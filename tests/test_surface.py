@@ -20,7 +20,7 @@ FUNCTIONS = {
     "search": f"scenario * gpus top keep simulations {SPREAD}",
     "plan": f"scenario * deadline budget {SPREAD}",
     "report": f"scenario * gpus deadline budget {SPREAD}",
-    "import_files": "paths settings",
+    "import_files": "paths settings * progress",
     "validate": f"table * {SPREAD}",
     "collective_time": "cluster op size_bytes transport",
     "calibrate": "out * device quick force",
@@ -36,7 +36,7 @@ COMMANDS = {
     "explain": f"{JOB} --efficiency --trace --plot --force --json",
     "sweep": f"{JOB} --vary --compare --json --csv {OUT} {CORES}",
     "search": f"{JOB} --keep --top --simulations --json --csv {OUT} {CORES}",
-    "plan": f"--deadline --budget --set --all --json --csv --plot {OUT} {CORES}",
+    "plan": f"--gpu --deadline --budget --set --all --json --csv --plot {OUT} {CORES}",
     "report": f"{JOB} --deadline --budget {OUT} {CORES}",
     "collective": "--gpu --preset --gpus --set --op --sizes --transport --json",
     "validate": f"--json --csv --plot --force {CORES}",
@@ -59,7 +59,7 @@ RESULTS = {
     "fix": "action kind changes gain prediction",
     "search": "winner layouts warnings to_frame to_dict",
     "layout": "prediction scenario changes launch to_yaml save",
-    "launch": "program arguments environment reason omitted",
+    "launch": "program arguments environment notes reason omitted command file changes files",
     "plan": "summary recommended cheapest fastest cheapest_safe fastest_safe front too_close options "
     "warnings to_frame to_dict",
     "option": "machine network gpus days cost outlay prediction scenario launch to_yaml save",
@@ -147,7 +147,8 @@ def key_paths(value, path):
         for item in value:
             yield from key_paths(item, path)
     elif isinstance(value, dict) and not re.search(
-        r"\.(scenario|prediction|before|assumed|change[ds]|kept|environment|factors|samples_per_s)$", path
+        r"\.(scenario|prediction|before|assumed|change[ds]|kept|environment|files|factors|samples_per_s)$",
+        path,
     ):
         for key, item in value.items():
             yield from key_paths(item, f"{path}.{key}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from simdist.cli import arguments
-from simdist.cli.running import remark
+from simdist.cli.running import progress_bar, remark
 from simdist.formatting import printable
 from simdist.importing.import_files import import_files
 from simdist.views.importing import findings_view, next_commands, outcome_view
@@ -39,18 +39,21 @@ def import_(
 ) -> None:
     """Turn logs, traces and configs into a scenario.
 
-    Links: nccl-tests, nvidia-smi topo -m, p2pBandwidthLatencyTest, iperf3, ib_write_bw.
+    Links: nccl-tests, nvidia-smi topo -m, rocm-smi --showtopo, p2pBandwidthLatencyTest, iperf3, ib_write_bw.
 
-    Training logs: Megatron, torchtitan, the Hugging Face Trainer, Horovod's benchmark, tf_cnn_benchmarks,
-    MXNet's Speedometer.
+    Training logs: Megatron, NeMo, torchtitan, the Hugging Face Trainer, Horovod's benchmark,
+    tf_cnn_benchmarks, MXNet's Speedometer.
 
     Training data, whose tokens are counted: JSON lines or a JSON array, of text or chat messages.
 
     Measured compute: PyTorch profiler traces, PipeDream's graphs.
 
     Models and settings: a Hugging Face config.json, DeepSpeed's configuration.
+
+    Trainers' files: accelerate, TRL, LLaMA-Factory, axolotl, torchtune, torchtitan.
     """
-    imported = import_files(files, arguments.read_overrides(assignments))
+    with progress_bar("Importing, in MB") as progress:
+        imported = import_files(files, arguments.read_overrides(assignments), progress=progress)
     is_wanted = not imported.is_empty and (output is not None or not json)
     written = imported.write(output or _USUAL_OUTPUT, force=force) if is_wanted else None
     if json:

@@ -5,7 +5,7 @@ from functools import cache
 
 from simdist.cost.constants import constants
 from simdist.cost.transports import STANDARD_MTU
-from simdist.formatting import format_rate
+from simdist.formatting import counted, format_rate
 from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
 from simdist.hardware.presets import find_preset
 from simdist.hardware.topology import Matrix
@@ -15,13 +15,13 @@ from simdist.job.notes import Notes, filled
 from simdist.scenario import limits
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import (
-    USUAL_GPUS_PER_NODE,
     Cluster,
     Datasheet,
     Interconnect,
     Network,
     NetworkKind,
     Precision,
+    is_narrow,
 )
 
 _PLAIN_ETHERNET_BYTES_PER_S = 25e9 / 8  # a network no faster is taken to be Ethernet
@@ -41,7 +41,7 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     measured_size = max((curve.ranks_per_node for curve in measured.curves), default=None)
     matrix = wiring.matrix_of(cluster.interconnect)
     known_size = matrix.gpus if matrix else measured_size
-    size = cluster.gpus_per_node or known_size or (1 if gpu.is_cpu else USUAL_GPUS_PER_NODE)
+    size = cluster.gpus_per_node or known_size or (1 if gpu.is_cpu else gpu.usual_gpus_per_node)
     limits.GPUS.check(cluster.nodes * size, "cluster.nodes")
     if cluster.gpus_per_node is None and not (cluster.preset or matrix or gpu.is_cpu):
         notes.assumed["cluster.gpus_per_node"] = str(size)
@@ -84,13 +84,14 @@ def check_precision(precision: Precision, gpu: Gpu, notes: Notes) -> None:
     """Refuses a precision that `gpu` cannot run, and warns of one that it runs on its 32-bit units."""
     if gpu.native_flops(precision):
         return
-    if precision == "fp8" and not gpu.is_cpu:
+    if is_narrow(precision) and not gpu.is_cpu:
         # Transformer Engine 2.22 (`pytorch/quantization.py`) and torchtitan 0.2.2
-        # (`components/quantization/float8.py`) both raise before compute capability 8.9.
-        cause = f"{gpu.name} has no fp8 units, and training libraries refuse fp8 without them"
-        instead = f"use {gpu.mixed_precision or 'fp32'}"
+        # (`components/quantization/float8.py`) both raise.
+        cause = f"{gpu.name} has no {precision} units, and training libraries refuse {precision} without them"
+        instead = f"use {'fp8' if gpu.fp8_flops else gpu.mixed_precision or 'fp32'}"
         if gpu.name not in gpu_names():
             instead += ", or give the datasheet's fp8_tflops"
+            instead += "" if precision == "fp8" else " and fp4_tflops, and a generation that has the format"
         notes.refuse("training.precision", f"{cause}; {instead}")
     else:
         notes.warn(f"{gpu.name} has no {precision} units on record; products are timed at its fp32 rate.")
@@ -111,7 +112,7 @@ def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
     """Another kind of interconnect, or another network, does not inherit the preset's rate."""
     inside, network = dict(preset.interconnect), dict(preset.network)
     if cluster.interconnect.kind not in (None, preset.interconnect.kind):
-        del inside["bandwidth"]
+        del inside["bandwidth"], inside["domain"]
     is_measured_on_another = cluster.calibration and cluster.network.kind not in (None, preset.network.kind)
     if is_measured_on_another or is_another_network(cluster.network, preset.network.kind):
         del network["bandwidth"], network["nics"]
@@ -127,7 +128,7 @@ def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
 
 
 def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -> Interconnect:
-    if (given.kind, gpu.usual_interconnect) == ("nvlink-mesh", "xgmi"):  # AMD's mesh by NVIDIA's name
+    if (given.kind, gpu.features.links) == ("nvlink-mesh", "xgmi"):  # AMD's mesh by NVIDIA's name
         given = given.model_copy(update={"kind": "xgmi"})
     kind = given.kind or gpu.usual_interconnect
     if given.kind is None and wiring.WIRINGS.get(kind) == "mesh" and size > 8:
@@ -146,8 +147,16 @@ def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -
         notes.refuse("cluster.interconnect.kind", cause)
     if not on_nvlink and int(kind[-1]) > gpu.pcie_gen and not gpu.is_cpu:
         notes.warn(f"{gpu.name} is a PCIe {gpu.pcie_gen} device; it is simulated on {kind} as asked.")
+    if given.domain and (kind != "nvswitch" or given.domain < size):
+        cause = (
+            f"a domain joins whole nodes by NVLink switches, and these have {counted(size, 'GPU')} on {kind}"
+        )
+        notes.refuse("cluster.interconnect.domain", cause)
     p2p = on_nvlink or not gpu.refuses_peer_copies
-    return filled(given, kind=kind, p2p=p2p, lanes=16, **_usual_counts(size))
+    domain = gpu.usual_domain if kind == "nvswitch" and size <= (gpu.usual_domain or 0) else None
+    if domain and given.domain is None:
+        notes.assumed["cluster.interconnect.domain"] = str(domain)
+    return filled(given, kind=kind, domain=domain, p2p=p2p, lanes=16, **_usual_counts(size))
 
 
 def _usual_counts(size: int) -> dict[str, int]:
@@ -184,7 +193,7 @@ def _network_kind(given: Network, gpu: Gpu) -> NetworkKind:
 
 def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:
     kind = _network_kind(given, gpu)
-    usual_nics = math.ceil(gpu.usual_nics * min(size / USUAL_GPUS_PER_NODE, 1))
+    usual_nics = math.ceil(gpu.usual_nics * min(size / gpu.usual_gpus_per_node, 1))
     # Someone who gives a NIC's speed and no count means one NIC, and so does a rate measured over TCP.
     beside_fabric = bool(given.achieved) and kind == "ethernet" != gpu.usual_network
     nics = given.nics or (1 if given.bandwidth or beside_fabric else usual_nics)

@@ -1,7 +1,11 @@
 """How a scenario runs its model: all that the model's layers depend on."""
 
+from dataclasses import replace
+
 from simdist.job.defaults import CompletedScenario
-from simdist.job.stack import code_of, make_numerics, uses_fsdp
+from simdist.job.stack import code_of, gathers_narrow, make_numerics
+from simdist.job.wiring import domain_gpus
+from simdist.models.block_scaling import RECIPES
 from simdist.models.layer import LayerConfig
 from simdist.scenario.lora_targets import targets_of
 
@@ -11,9 +15,13 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
     scenario, layout, traits = completed.scenario, completed.layout, completed.traits
     training, software, parallel = scenario.training, scenario.software, scenario.parallel
     numerics = make_numerics(scenario, traits)
-    # FSDP and a master copy's owner hand every weight to its layer in 16 bits.
-    casts_all = uses_fsdp(scenario, traits) or traits.master_weights
+    # Sharding and a master copy's owner hand every weight to its layer in 16 bits.
+    casts_all = gathers_narrow(scenario, traits) or traits.master_weights
     wide_weights = numerics.layer_bytes > numerics.value_bytes
+    code = code_of(software, traits)
+    scaling = RECIPES.get((code.scales_blocks_with, training.precision))
+    if scaling and scenario.sync.sharding == "zero3":  # no weight stays whole, so no copy of one does
+        scaling = replace(scaling, weights="each pass")
     return LayerConfig(
         micro_batch=layout.micro_batch * training.sequences,
         value_bytes=numerics.value_bytes,
@@ -23,10 +31,11 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         recompute=training.recompute,
         fused_attention=software.attention != "standard",
         compiled=software.compiled,
-        code=code_of(software, traits),
+        code=code,
         wide_weights=wide_weights,
         wide_frozen=training.is_base_wide and not casts_all,
         quantized=training.quantized,
+        scaling=scaling,
         autocast=bool(training.autocast) if training.lora_rank else wide_weights,
         lora_rank=training.lora_rank,
         lora_targets=targets_of(training.lora_targets or "") if training.lora_rank else frozenset(),
@@ -39,11 +48,12 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         expert_tensor=layout.expert_tensor,
         sequence=bool(parallel.sequence),
         tensor_overlap=parallel.tensor_overlap,
+        expert_imbalance=(training.expert_imbalance or 1.0) if layout.expert > 1 else 1.0,
         dispatch_nodes=_dispatch_nodes(completed),
     )
 
 
 def _dispatch_nodes(completed: CompletedScenario) -> int:
-    layout, node_gpus = completed.layout, completed.scenario.cluster.gpus_per_node or 1
+    layout, node_gpus = completed.layout, domain_gpus(completed.scenario.cluster, completed.layout.together)
     nodes = min(-(-layout.groups("expert").span // node_gpus), layout.expert)
     return nodes if completed.scenario.software.expert_dispatch == "deepep" else 1

@@ -16,12 +16,13 @@ from simdist.hardware.fabric import ClusterSpec, Fabric
 from simdist.hardware.gpus import Gpu
 from simdist.hardware.node import NodeSpec
 from simdist.hardware.nvidia_smi_topo import read_matrix
+from simdist.hardware.rocm_smi_topo import is_rocm_topology, read_rocm_matrix
 from simdist.hardware.topology import (
     XGMI_DIES,
-    XGMI_MESH,
     Matrix,
     Topology,
     Wiring,
+    full_mesh,
     matrix_topology,
     nvlink_pairs,
     regular_topology,
@@ -44,8 +45,11 @@ WIRINGS: dict[InterconnectKind | None, Wiring] = {
 }
 
 
-def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSpec:
-    """A filled cluster's wiring and payload rates, with `server_nodes` dedicated servers beside it."""
+def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0, together: int = 1) -> ClusterSpec:
+    """A filled cluster's wiring and payload rates, with `server_nodes` dedicated servers beside it.
+
+    Its job has groups of so many GPUs that should stay `together` in an NVLink domain.
+    """
     inside, network = cluster.interconnect, cluster.network
     assert inside.lanes
     topology = _topology_of(cluster, gpu)
@@ -82,8 +86,30 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0) -> ClusterSp
     )
     latency_s = network.latency or 0.0
     return ClusterSpec(
-        node, cluster.nodes, server_nodes, latency_s, network.nodes_per_leaf, network.oversubscription
+        node,
+        cluster.nodes,
+        server_nodes,
+        latency_s,
+        network.nodes_per_leaf,
+        network.oversubscription,
+        _nodes_per_domain(cluster, together),
     )
+
+
+def domain_gpus(cluster: Cluster, together: int) -> int:
+    """Those that a job uses of each NVLink domain, or without one, of each node."""
+    return _nodes_per_domain(cluster, together) * (cluster.gpus_per_node or 1)
+
+
+def _nodes_per_domain(cluster: Cluster, together: int) -> int:
+    """A job fills its racks if that cuts no group and leaves none part empty. Otherwise it uses 64 of 72."""
+    size, domain = cluster.gpus_per_node or 1, cluster.interconnect.domain
+    if not domain or not cluster.interconnect.p2p:
+        return 1
+    most = domain // size
+    if cluster.nodes <= most or (cluster.nodes % most == 0 and most * size % together == 0):
+        return min(cluster.nodes, most) or 1
+    return 1 << most.bit_length() >> 1 or 1
 
 
 def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:
@@ -106,7 +132,7 @@ def link_name(kind: InterconnectKind | None) -> str:
 
 
 def matrix_of(inside: Interconnect) -> Matrix | None:
-    """The saved `nvidia-smi topo -m`, if there is one. Raises `ScenarioError` if it cannot be read."""
+    """The saved topology, if there is one. Raises `ScenarioError` if it cannot be read."""
     if inside.topology is None:
         return None
     path = Path(inside.topology)
@@ -122,7 +148,7 @@ def matrix_of(inside: Interconnect) -> Matrix | None:
 def nvlink_bytes_per_s(inside: Interconnect, gpu: Gpu) -> float:
     """The rated speed of all the NVLinks that a GPU has in use, or 0 if it is not known."""
     matrix = matrix_of(inside)
-    if matrix is None:
+    if matrix is None or matrix.is_amd:
         return gpu.nvlink_bytes_per_s or 0.0
     features = gpu.features
     links = min(matrix.nvlinks_in_use(WIRINGS.get(inside.kind, "none")), features.nvlinks)
@@ -135,11 +161,13 @@ def nvlink_bytes_per_s(inside: Interconnect, gpu: Gpu) -> float:
 def with_kind_shown(given: Interconnect, matrix: Matrix, gpu: Gpu, notes: Notes) -> Interconnect:
     """`given`, with the kind that the matrix shows. Only PCIe's generation is left for the user to say."""
     wiring = matrix.wiring(gpu.features.nvlinks)
-    kinds = [kind for kind, its in WIRINGS.items() if its == wiring] or ["pcie3", "pcie4", "pcie5"]
+    kinds = [kind for kind, its in WIRINGS.items() if its == wiring] or ["pcie3", "pcie4", "pcie5", "pcie6"]
     if wiring == "mesh" and matrix.gpus == 2:  # one pair looks the same however it is joined
         kinds = list(WIRINGS)
+    if matrix.is_amd and matrix.linked:
+        kinds = ["xgmi", "nvlink-mesh"]
     if given.kind not in (None, *kinds):
-        shown = "no NVLink" if wiring == "none" else kinds[0]
+        shown = f"no {'xGMI' if matrix.is_amd else 'NVLink'}" if wiring == "none" else kinds[0]
         notes.refuse(
             "cluster.interconnect.kind", f"{_KEY} shows {shown}, not {given.kind}; unset one of them"
         )
@@ -158,7 +186,9 @@ def check_matrix(cluster: Cluster, matrix: Matrix, gpu: Gpu, measured_size: int,
             break
     if 0 < matrix.nics < nics:
         notes.warn(f"{_KEY} shows {matrix.nics} of the {nics} NICs, so they are spread evenly over the GPUs.")
-    if matrix.linked and not inside.bandwidth:
+    if matrix.is_amd and gpu.features.links != "xgmi":
+        notes.warn(f"{_KEY} is of AMD's GPUs, and {gpu.name} is not one.")
+    if matrix.linked and not (inside.bandwidth or matrix.is_amd):
         _warn_of_nvlinks(inside, matrix, gpu, notes)
 
 
@@ -200,7 +230,8 @@ def _nic_bytes_per_s(network: Network) -> float:
 
 @lru_cache(maxsize=16)  # a sweep reads the same file for every prediction
 def _read(path: Path, *version: int) -> Matrix:
-    return read_matrix(open_source(path))
+    file = open_source(path)
+    return read_rocm_matrix(file) if is_rocm_topology(file) else read_matrix(file)
 
 
 def _topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
@@ -209,12 +240,14 @@ def _topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
     per_switch, per_socket = inside.gpus_per_switch, inside.gpus_per_socket
     assert size and per_switch and per_socket
     wiring = WIRINGS.get(inside.kind, "none")
-    if matrix := matrix_of(inside):
-        return matrix_topology(matrix, size, per_switch, per_socket, nics, wiring)
+    matrix = matrix_of(inside)
     if inside.kind == "xgmi":
-        pairs = XGMI_DIES if gpu.is_half_a_module else XGMI_MESH
+        whole = max(matrix.gpus if matrix else size, gpu.usual_gpus_per_node)
+        pairs = XGMI_DIES if gpu.is_half_a_module else full_mesh(whole)
     else:
         pairs = nvlink_pairs(size, wiring, gpu.features.nvlinks)
+    if matrix:
+        return matrix_topology(matrix, size, per_switch, per_socket, nics, wiring, pairs)
     return regular_topology(size, None if gpu.is_cpu else per_switch, per_socket, nics, wiring, pairs)
 
 

@@ -23,7 +23,7 @@ Amount = Annotated[Large, Field(ge=1, le=1e18)]
 Money = Annotated[Large, Field(ge=0, le=1e15)]
 Changes = dict[str, Any]  # dotted keys to set
 
-Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8", "mxfp8", "nvfp4"]
 Optimizer = Literal["sgd", "momentum", "adam", "lamb", "adam-8bit", "adafactor", "muon"]
 Quantized = Literal["nf4", "int8"]
 Recompute = Literal["none", "selective", "full"]
@@ -41,12 +41,17 @@ Generation = Literal[
     "rtx-blackwell",
     "cdna",
 ]
-InterconnectKind = Literal["pcie3", "pcie4", "pcie5", "nvlink-bridge", "nvlink-mesh", "nvswitch", "xgmi"]
+InterconnectKind = Literal[
+    "pcie3", "pcie4", "pcie5", "pcie6", "nvlink-bridge", "nvlink-mesh", "nvswitch", "xgmi"
+]
 NetworkKind = Literal["ethernet", "infiniband", "roce", "efa", "omnipath", "slingshot"]
 TransportName = Literal["nccl", "gloo", "grpc", "mpi", "zmq", "rdma", "copy"]
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 Algorithm = Literal["auto", "ring", "tree", "two-level", "in-switch"]
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
+TrainerName = Literal[
+    "transformers", "trl", "trl-0.19", "llama-factory", "axolotl", "torchtune", "torchtitan"
+]
 Placement = Literal["round-robin", "balanced", "split"]
 
 
@@ -55,13 +60,18 @@ def is_32_bit(precision: Precision | None) -> bool:
     return precision in ("fp32", "tf32")
 
 
+def is_narrow(precision: Precision | None) -> bool:
+    """Whether linear layers multiply in 8 bits or fewer, while all else is in bf16."""
+    return precision in ("fp8", "mxfp8", "nvfp4")
+
+
 def zero_stage_of(sharding: Sharding) -> int:
     """ZeRO's stage, from 1 to 3, or 0 without sharding."""
     return get_args(Sharding).index(sharding)
 
 
 def bytes_per_value(precision: Precision | None) -> int:
-    """The size of an activation. Under fp8, only the operands of products are narrower than 16 bits."""
+    """The size of an activation. Only the operands of products are ever narrower than 16 bits."""
     return 4 if is_32_bit(precision) else 2
 
 
@@ -111,10 +121,11 @@ class Datasheet(Section):
     tf32_tflops: Positive | None = None
     fp16_tflops: Positive | None = None
     fp8_tflops: Positive | None = None
+    fp4_tflops: Positive | None = None
     generation: Generation | None = None
     year: Count | None = None
     sms: Count | None = None
-    pcie_gen: Literal[3, 4, 5] | None = None
+    pcie_gen: Literal[3, 4, 5, 6] | None = None
     nvlink_gbs_per_direction: Positive | None = None
     tdp_w: Positive | None = None
 
@@ -127,6 +138,7 @@ class Interconnect(Section):
     p2p: StrictBool | None = None
     topology: str | None = None
     lanes: Literal[1, 2, 4, 8, 16] | None = None
+    domain: Count | None = None
     gpus_per_switch: Count | None = None
     gpus_per_socket: Count | None = None
 
@@ -177,7 +189,11 @@ class Software(Section):
     fused_optimizer: StrictBool | None = None
     keeps_outputs: StrictBool | None = None
     expert_dispatch: Literal["alltoall", "deepep"] | None = None
+    cuda_graphs: StrictBool = False
     launcher: Literal["per-gpu", "per-node", "per-job"] | None = None
+    trainer: TrainerName | None = None
+    trainer_file: str | None = None
+    caveats: tuple[str, ...] = ()
 
 
 class Training(Section):
@@ -190,6 +206,7 @@ class Training(Section):
     lengths: Annotated[tuple[Count, ...], Field(min_length=1)] | str | None = None  # or a file of them
     packing: StrictBool = False
     objective: Literal["plain", "dpo", "pairs"] = "plain"
+    expert_imbalance: Annotated[float, Field(ge=1, le=1000)] | None = None
     lora_rank: Count | None = None
     lora_targets: Annotated[str, AfterValidator(standard_spelling)] | None = None
     lora_dropout: Share = 0.0
@@ -233,6 +250,7 @@ class Parallel(Section):
     virtual_stages: Count | None = None
     sequence: StrictBool | None = None
     tensor_overlap: StrictBool = False
+    expert_overlap: StrictBool = False
 
 
 class Compression(Section):

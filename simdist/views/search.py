@@ -1,12 +1,13 @@
 """A search for the terminal."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from simdist.formatting import format_duration, format_number
-from simdist.job.pipeline_schedules import INTERLEAVED
+from simdist.job.pipeline_schedules import INTERLEAVED, SCHEDULES
 from simdist.studies.memory_needs import memory_needs, unmet_needs
 from simdist.studies.search.branch_and_bound import TIE
 from simdist.studies.search.ranked_layout import (
@@ -19,8 +20,9 @@ from simdist.studies.search.ranked_layout import (
 from simdist.studies.search.search import TOO_CLOSE, Search
 from simdist.studies.search.stack import MATHEMATICS_KEYS
 from simdist.studies.search.warnings import CONTEXT_DOUBT, in_keys, other_stack_in_words
+from simdist.views.launch import launch_view
 from simdist.views.prediction import heading, memory, run_view, small_print, unseen_warnings
-from simdist.views.terminal import Figures, Paragraphs, arguments_view, labelled, text, verbatim
+from simdist.views.terminal import Figures, Paragraphs, labelled, text, verbatim
 
 _ROLES = {"written": "yours", "without_context": "no cp"}
 _IDLE = "1", ""  # a column of nothing else is left out
@@ -128,9 +130,7 @@ def _arguments(search: Search) -> RenderableType:
     excuse = [text(f"No arguments for the winner: {reason}.")] if reason else []
     for place, one in enumerate(search.layouts, 1):
         if one.launch.program:
-            return Group(
-                *excuse, arguments_view("The winner" if place == 1 else f"Layout {place}", one.launch)
-            )
+            return Group(*excuse, launch_view("The winner" if place == 1 else f"Layout {place}", one.launch))
     return Group(*excuse)
 
 
@@ -150,7 +150,7 @@ def _legend(search: Search) -> Iterator[Text]:
     layouts = [one.layout() for one in search.rows().values()]
     marks = {
         "s: with sequence parallelism": any(one["sequence"] and one["tensor"] > 1 for one in layouts),
-        "virtual: chunks on each stage": any((one["virtual_stages"] or 1) > 1 for one in layouts),
+        "virtual: chunks on each stage": any(map(_chosen_virtual_stages, layouts)),
         "/n: replicas in a shard group": any(one["shard_group"] for one in layouts),
         "ps: parameter servers": any(one["sync"] == "ps" for one in layouts),
     }
@@ -158,10 +158,16 @@ def _legend(search: Search) -> Iterator[Text]:
         yield text("; ".join(used), "dim")
 
 
+def _chosen_virtual_stages(layout: dict[str, Any]) -> int | None:
+    """None if there are none, or the schedule's name already says how many."""
+    count: int = layout["virtual_stages"] or 1
+    return count if count > 1 and not SCHEDULES[layout["schedule"]].fixes_virtual_stages else None
+
+
 def _layout(one: RankedLayout) -> dict[str, str]:
     layout, scenario = one.layout(), one.prediction.scenario
     schedule = layout["schedule"].replace("zero-bubble", "zb") if layout["pipeline"] > 1 else ""
-    if (virtual := layout["virtual_stages"] or 1) > 1:
+    if virtual := _chosen_virtual_stages(layout):
         is_implied = schedule == INTERLEAVED.name  # it is the default with virtual stages
         schedule = f"{virtual} virtual" if is_implied else f"{schedule}, {virtual} virtual"
     sharding = layout["sharding"] + (f"/{layout['shard_group']}" if layout["shard_group"] else "")

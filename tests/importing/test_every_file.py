@@ -17,6 +17,7 @@ INDEX = Path(__file__).parents[3] / "shared" / "inputs" / "index.csv"
 ROWS = list(csv.DictReader(INDEX.read_text().splitlines())) if INDEX.exists() else []
 KINDS = {
     "nvidia-smi-topo": "topology",
+    "rocm-smi-topo": "topology",
     "p2p-bandwidth": "p2p",
     "ib_write_bw": "ib-write-bw",
     "kineto-trace": "trace",
@@ -24,9 +25,6 @@ KINDS = {
 # Not what they seem, or of a kind that simdist does not read. None may be mistaken for something else.
 REFUSED = (
     "lookalike",
-    "trainer-config/",
-    "rocm-smi-topo/",
-    "nemo2_",
 )
 MUTANTS = 60
 
@@ -65,7 +63,7 @@ def test_a_real_file_is_recognised_and_what_is_written_predicts(row, tmp_path):
     job = {"include": str(written.paths[0])} | {key: STAND_INS[key] for key in written.missing}
     if "training.global_batch" in imported.merged.values and "model" in written.missing:
         job["training.micro_batch"] = imported.merged.values.get(
-            "training.micro_batch", 128
+            "training.micro_batch", 64
         )  # few passes are quick
     assert predict(job).step_s > 0
 

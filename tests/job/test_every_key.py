@@ -64,6 +64,10 @@ TRIALS = {
     "cluster.gpu.tf32_tflops": (150, SHEET | {"training.precision": "tf32"}),
     "cluster.gpu.fp16_tflops": (280, SHEET),
     "cluster.gpu.fp8_tflops": (600, SHEET | {"training.precision": "fp8", "cluster.gpu.fp8_tflops": 300}),
+    "cluster.gpu.fp4_tflops": (
+        1200,
+        SHEET | {"training.precision": "nvfp4", "cluster.gpu.fp8_tflops": 300, "cluster.gpu.fp4_tflops": 600},
+    ),
     "cluster.gpu.generation": ("volta", SHEET),
     "cluster.gpu.sms": (50, SHEET),
     "cluster.gpu.pcie_gen": (3, SHEET),
@@ -117,6 +121,10 @@ TRIALS = {
     "training.lengths": ([100, 900], {}),
     "training.packing": (True, {"training.lengths": [100, 900]}),
     "training.objective": ("dpo", {}),
+    "training.expert_imbalance": (1.5, EXPERTS | {"parallel.expert": 4}),
+    "parallel.expert_overlap": (True, EXPERTS | {"parallel.expert": 4, "training.accumulation": 4}),
+    "software.cuda_graphs": (True, {}),
+    "cluster.interconnect.domain": (8, {}),
     "training.base_weights": ("nf4", LORA),
     "training.kbit_upcast": ("autocast", LORA | {"training.base_weights": "nf4"}),
     "training.master_weights": ("none", {}),
@@ -210,7 +218,15 @@ PLAN_TRIALS = {
     ),
     "plan.batch": ("growing", PLANNED),
 }
-LABELS = {"name", "cluster.gpu.name", "cluster.gpu.year", "price.currency"}
+LABELS = {
+    "software.trainer",
+    "software.trainer_file",
+    "software.caveats",
+    "name",
+    "cluster.gpu.name",
+    "cluster.gpu.year",
+    "price.currency",
+}
 
 
 def outcome(scenario):
@@ -253,5 +269,10 @@ def test_each_answer_of_a_comparison_is_a_result_of_its_own():
 
 def test_labels_move_nothing():
     labels = {"name": "slow", "cluster.gpu.name": "h100", "cluster.gpu.year": 2012, "price.currency": "EUR"}
+    labels |= {
+        "software.trainer": "trl",
+        "software.trainer_file": "sft.yaml",
+        "software.caveats": ["Beware."],
+    }
     assert set(labels) == LABELS
     assert outcome(load(BASE, SHEET | labels)) == outcome(load(BASE, SHEET))

@@ -75,12 +75,13 @@ class Space:
         choices: Iterable[Choice] = itertools.chain.from_iterable(
             itertools.starmap(self._on_mesh, axes.items())
         )
-        if self._is_fine_tune:
+        if self._is_fine_tune or self.plain.software.trainer:
             choices = dict.fromkeys(filter(None, map(self._for_the_trainer, choices)))
+        compiled = bool(self.plain.software.compiled)
         for choice in choices:
             if software := self._software_for(choice):
                 choice = choice._replace(framework=software[0])
-                if can_run(choice, software[1], self._layers - 2, kept):
+                if can_run(choice, software[1], self._layers - 2, kept, compiled=compiled):
                     yield choice
 
     def _for_the_trainer(self, choice: Choice) -> Choice | None:
@@ -90,15 +91,19 @@ class Space:
             keys.get(key, value_at(self.plain, key))
             for key in ("training.offload", "training.offload_weights")
         )
-        levels = shardings(keys.get(FRAMEWORK, self.plain.software.framework), self.gpus, offloads=offloads)
+        framework = str(keys.get(FRAMEWORK, self.plain.software.framework))
+        levels = shardings(framework, self.gpus, offloads=offloads)
         if "sync.sharding" not in self.kept and choice.sharding not in levels:
             return None
-        key = choice.variant, choice.sharding, choice.shard_group, choice.recompute, choice.micro_batches > 1
+        key = choice.without_batch, choice.micro_batches > 1
         if key not in self._as_run:
             asked = sketched(choice, self.scenario)
             run = as_the_trainer_runs(asked)
             forced = {name: new for name, _, new in differences(asked, run)} if run else {}
-            self._as_run[key] = tuple((keys | forced).items()) if run else None
+            is_repeated = keys.get("sync.keep_gradients") and "sync.keep_gradients" in forced
+            if choice.micro_batches > 1 and choice.sharding in ("zero2", "zero3") and run:
+                forced["sync.keep_gradients"] = run.sync.keep_gradients  # said, and so not listed as assumed
+            self._as_run[key] = tuple((keys | forced).items()) if run and not is_repeated else None
         return None if (variant := self._as_run[key]) is None else choice._replace(variant=variant)
 
     def _options(self, key: str, usual: Iterable[Any]) -> list[Any]:
@@ -172,9 +177,9 @@ class Space:
             self._options("parallel.schedule", _SEARCHED_SCHEDULES),
             self._options("parallel.virtual_stages", sorted({1, 2} | even)),
         ):
-            if (virtual > 1) == (
-                SCHEDULES[schedule].virtual_stages > 1
-            ) and virtual * pipeline <= self._layers:
+            record = SCHEDULES[schedule]
+            suits = record.takes_virtual_stages(virtual) and (virtual > 1) == (record.virtual_stages > 1)
+            if suits and virtual * pipeline <= self._layers:
                 yield schedule, virtual
 
     def _sequences(self, tensor: int) -> list[bool]:
@@ -245,23 +250,25 @@ def _without_layout(scenario: Scenario) -> Scenario:
     return scenario.model_copy(update={"parallel": Parallel(), "training": training, "sync": sync})
 
 
-def can_run(choice: Choice, year: int, blocks: int, kept: frozenset[str]) -> bool:
+def can_run(choice: Choice, year: int, blocks: int, kept: frozenset[str], *, compiled: bool) -> bool:
     """Whoever keeps a key vouches for its value."""
     traits = traits_of(choice.framework, year)
     if (known := traits.abilities) is None:
         return True
-    return all(need in known or key in kept for key, need in _needs(choice, blocks)) and (
+    return all(need in known or key in kept for key, need in _needs(choice, blocks, compiled)) and (
         "parallel.schedule" in kept or _schedules_batch(choice, traits)
     )
 
 
-def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
+def _needs(choice: Choice, blocks: int, compiled: bool) -> Iterator[tuple[str, str]]:
     """Each ability that is needed, after the key that asks for it."""
     for axis in ("tensor", "context", "expert"):
         if getattr(choice, axis) > 1:
             yield f"parallel.{axis}", axis
     if choice.pipeline > 1:
         yield "parallel.schedule", choice.schedule
+        if compiled and SCHEDULES[choice.schedule].splits_backward:
+            yield "parallel.schedule", "compiled+split_backward"
     if blocks % (choice.pipeline * choice.virtual_stages):
         yield "parallel.virtual_stages" if choice.virtual_stages > 1 else "parallel.pipeline", "uneven_stages"
     if choice.pipeline == 2 and choice.virtual_stages > 1:
@@ -275,6 +282,8 @@ def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
     if choice.sharding != "none":
         piped = choice.pipeline > 1 and choice.sharding != "zero1"
         yield "sync.sharding", "pipeline+" * piped + choice.sharding
+    if choice.expert > 1:
+        yield "sync.sharding", f"expert+{choice.sharding}"
     if choice.shard_group:
         yield "sync.shard_group", "shard_group"
     if choice.kind == "ps":
@@ -283,6 +292,6 @@ def _needs(choice: Choice, blocks: int) -> Iterator[tuple[str, str]]:
 
 def _schedules_batch(choice: Choice, traits: Traits) -> bool:
     """Whether the schedule and the framework take this many micro-batches."""
-    if SCHEDULES[choice.schedule].wants_whole_rounds:
+    if (schedule := SCHEDULES[choice.schedule]).wants_whole_rounds:
         return choice.micro_batches % choice.pipeline == 0
-    return not traits.needs_full_pipeline or choice.micro_batches >= choice.pipeline
+    return choice.micro_batches >= max(schedule.fewest_rounds, traits.needs_full_pipeline) * choice.pipeline
