@@ -25,8 +25,6 @@ KINDS = {
 # Not what they seem, or of a kind that simdist does not read. None may be mistaken for something else.
 REFUSED = (
     "lookalike",
-    "qwen3-next",
-    "qwen3.5",
 )
 MUTANTS = 60
 
