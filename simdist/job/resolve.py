@@ -121,7 +121,7 @@ def resolve(given: Scenario) -> Resolved:
     if isinstance(capture := completed.architecture, Capture):
         job, shares = replaying(job, capture), timer.shares_by_doubt(layers)
         warn_of_estimates(shares, notes)
-    warn_of_unused_keys(scenario, job, notes)
+    warn_of_unused_keys(scenario, job, traits, notes)
     note_side_effects(scenario, notes)
     profile, parameters = completed.timed_profile, architecture.parameters(config)
     tokens = _tokens_per_sample(completed, lengths)

@@ -59,25 +59,27 @@ def make_numerics(scenario: Scenario, traits: Traits) -> Numerics:
         training.offload and not training.offload_weights
     )
     weight = value if has_master or traits.master_weights else update
-    gradient = update
-    if traits.master_weights and value == 2:
-        is_narrow = (
-            training.precision == "fp16"
-            or zero_stage_of(scenario.sync.sharding) >= traits.narrow_gradients_from
-            or (traits.keeps_gradients_as_sent and scenario.sync.compression.kind == "fp16")
-        )
-        gradient = value if is_narrow else update
+    is_halved = traits.keeps_gradients_as_sent and scenario.sync.compression.kind == "fp16"
     return Numerics(
         optimizer=training.optimizer,
         value_bytes=value,
         weight_bytes=weight,
         layer_bytes=value if is_cast else weight,
-        gradient_bytes=gradient,
+        gradient_bytes=value if is_halved else usual_gradient_bytes(scenario, traits),
         update_bytes=update,
         has_master=has_master,
         narrows_frozen=is_cast and not traits.master_weights and training.is_base_wide,
         is_fused=bool(scenario.software.fused_optimizer),
     )
+
+
+def usual_gradient_bytes(scenario: Scenario, traits: Traits) -> int:
+    """Of a gradient as it is summed, if nothing compresses it."""
+    training = scenario.training
+    is_narrow = traits.master_weights and (
+        training.precision == "fp16" or zero_stage_of(scenario.sync.sharding) >= traits.narrow_gradients_from
+    )
+    return bytes_per_value(training.precision) if is_narrow or training.master_weights == "none" else 4
 
 
 def uses_fsdp(scenario: Scenario, traits: Traits) -> bool:

@@ -4,18 +4,20 @@ import math
 from collections.abc import Iterator
 
 from simdist.cost.transports import STANDARD_MTU
+from simdist.job.frameworks import Traits
 from simdist.job.job import Job
 from simdist.job.notes import Notes
-from simdist.scenario.schema import Cluster, Input, Network, Scenario, Sync
+from simdist.job.stack import usual_gradient_bytes
+from simdist.scenario.schema import Cluster, Input, Network, Scenario
 
 _UnusedKeys = Iterator[tuple[str, str]]  # a key, and when it has no effect
 
 
-def warn_of_unused_keys(scenario: Scenario, job: Job, notes: Notes) -> None:
+def warn_of_unused_keys(scenario: Scenario, job: Job, traits: Traits, notes: Notes) -> None:
     """Warns of each key of a filled scenario that has no effect on `job`."""
     unused = (
         *_in_cluster(scenario.cluster, job),
-        *_in_sync(scenario.sync, job),
+        *_in_sync(scenario, job, traits),
         *_in_input(scenario.input, job),
     )
     for key, reason in unused:
@@ -39,9 +41,9 @@ def _in_cluster(cluster: Cluster, job: Job) -> _UnusedKeys:
         yield "cluster.network.mtu", "where nothing is sent over TCP"
 
 
-def _in_sync(sync: Sync, job: Job) -> _UnusedKeys:
-    gradients = job.gradients
-    if sync.compression.kind == "fp16" and job.numerics.gradient_bytes <= 2:
+def _in_sync(scenario: Scenario, job: Job, traits: Traits) -> _UnusedKeys:
+    sync, gradients = scenario.sync, job.gradients
+    if sync.compression.kind == "fp16" and usual_gradient_bytes(scenario, traits) <= 2:
         yield "sync.compression", "on gradients that have 16 bits already"
     layers = set(job.layers) if sync.sparse else None
     if layers and not any(one.rows_used and one.trained for layer in layers for one in layer.tensors):
