@@ -58,6 +58,7 @@ class TracedExperts:
     ffn: int
     gated: bool
     bias: bool
+    is_borrowed: bool  # an earlier block holds their weights
 
 
 @dataclass(frozen=True, slots=True)

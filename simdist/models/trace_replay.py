@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from simdist.models.experts import routed_experts
 from simdist.models.kernels import Matmul, Pointwise
@@ -24,6 +25,14 @@ from simdist.models.transformer_operators import Shard
 from simdist.models.transformer_shape import Latent, Shape
 
 _TRACED_BYTES = 2
+
+
+class _BorrowingShard(Shard):
+    """Its weights are another layer's, to whose gradients it only adds."""
+
+    def weight(self, *shape: int, **traits: Any) -> Tensor:
+        """As `Shard.weight`, but the layer does not come to own it."""
+        return Shard(self.shape, self.config).weight(*shape, **traits)
 
 
 class Replay:
@@ -82,7 +91,10 @@ class Replay:
                     top_k=work.top_k,
                     own_style=replace(shard.style, mlp_bias=work.bias),
                 )
-                return [routed_experts(self._part(sizes, 1, self._times(work.tokens, operator)), inputs[0])]
+                part = self._part(sizes, 1, self._times(work.tokens, operator))
+                if work.is_borrowed:
+                    part = _BorrowingShard(sizes, part.config, part.tape)
+                return [routed_experts(part, inputs[0])]
             case TracedScan():
                 part = self._part(shard.shape, self._times(work.batch, operator), work.tokens)
                 return [scan(part, work.sizes, inputs)]

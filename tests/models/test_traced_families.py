@@ -131,7 +131,15 @@ def test_traced_experts_are_spread_over_their_group(saved):
 def test_a_search_offers_only_what_a_trace_can_do(saved):
     job = scenario(saved(UNLISTED), training={"seq_len": 256, "global_batch": 8})
     found = search(job | {"cluster": {"gpu": "h100-sxm", "gpus_per_node": 2}})
-    assert found.best.prediction.to_dict()["scenario"]["parallel"]["tensor"] == 1
+    assert {one.scenario.parallel.tensor for one in found.layouts} == {1}
+
+
+@pytest.mark.parametrize("model_type", ["zamba", "hrm_text", "inkling2_loop_text"])
+def test_weights_that_blocks_share_are_held_once(saved, model_type):
+    model = load_model(saved({"model_type": model_type}))
+    assert weights(model.layers(replace(USUAL, seq_len=128))) == pytest.approx(
+        model.parameters(USUAL), rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("key", ["tensor", "context"])

@@ -48,7 +48,7 @@ def _maker(config: Any) -> tuple[Any, str]:
         (one, one._model_mapping[type(config)].__name__)
         for one in makers
         if type(config) in one._model_mapping
-    ]  # type: ignore[attr-defined]
+    ]
     if not known:
         raise UntraceableError(f"{LIBRARY} has no causal language model of this type")
     maker, name = next((pair for pair in known if pair[1] in (config.architectures or ())), known[0])

@@ -63,7 +63,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    *_: object,
+    *_unused: object,
     **options: Any,
 ) -> tuple[Tensor, None]:
     (batch, heads, queries, head_dim), (_, kv_heads, keys, value_dim) = query.shape, value.shape
@@ -88,8 +88,9 @@ def _experts(recorder: GraphRecorder, module: Any, hidden: Tensor, chosen: Tenso
     (tokens, width), count = hidden.shape, len(module.down_proj)
     ffn = module.down_proj[0].numel() // width
     is_gated, has_bias = hasattr(module, "gate_up_proj"), getattr(module, "has_bias", False)
+    is_borrowed = storage_of(module.down_proj) in recorder.used
     recorder.used.update(map(storage_of, module.parameters()))
-    work = TracedExperts(count, chosen.shape[-1], tokens, width, ffn, is_gated, has_bias)
+    work = TracedExperts(count, chosen.shape[-1], tokens, width, ffn, is_gated, has_bias, is_borrowed)
     return _fused(recorder, work, hidden.shape, hidden, weights)
 
 

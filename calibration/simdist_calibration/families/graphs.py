@@ -44,7 +44,7 @@ class OpenGraph:
         self.output = 0
 
 
-class GraphRecorder(KernelRecorder):
+class GraphRecorder(KernelRecorder):  # type: ignore[no-untyped-call]
     """Operators go to `graph`. Small tensors that follow from the data keep real values, as in a capture."""
 
     def __init__(self, model: nn.Module, tokens: Tensor) -> None:

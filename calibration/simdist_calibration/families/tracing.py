@@ -156,7 +156,7 @@ class _Pass:
         """All that could make one block's work differ from another's, but for its place."""
         yield from (one.shape for one in block.parameters())
         for module in block.modules():
-            yield type(module)
+            yield type(module).__name__
             yield from (
                 pair
                 for pair in vars(module).items()

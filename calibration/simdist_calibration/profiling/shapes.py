@@ -86,7 +86,7 @@ class KernelRecorder(TorchDispatchMode):
         raise NotImplementedError
 
 
-class _Recorder(KernelRecorder):
+class _Recorder(KernelRecorder):  # type: ignore[no-untyped-call]
     def __init__(self, walk: Walk) -> None:
         super().__init__(walk.net.module)
         self.walk = walk
