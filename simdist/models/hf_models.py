@@ -293,12 +293,8 @@ def _windows(config: HfConfig) -> tuple[int, ...]:
 
 
 def _with_experts(shape: Shape, config: HfConfig) -> Shape:
-    if (experts := config.amount("experts")) < 2:
-        return (
-            replace(shape, ffn=config.size("shared_ffn"))
-            if config.flag("keeps_shared") and not experts
-            else shape
-        )
+    if not (experts := config.amount("experts")):
+        return replace(shape, ffn=config.size("shared_ffn")) if config.flag("keeps_shared") else shape
     if not 0 < config.amount("top_k") <= experts:
         raise config.unexpected("top_k", f"from 1 to the {experts} experts")
     width = config.size_or("expert_ffn", shape.ffn)
