@@ -97,6 +97,7 @@ FILES = [
             "recompute_layers": 16,
         },
     ),
+    (TRL + "max_length: null", {"seq_len": None}),
     # Number formats
     (
         TRL + "use_peft: true",

@@ -146,6 +146,7 @@ def _alone(file: SourceFile) -> Setup | None:
     about = {
         "name": folder + file.path.name,
         "keys": " ".join(document.values),
+        "nulls": " ".join(key for key, value in keys.items() if value is None),
         "recipe": recipe[1] if recipe else file.path.stem,
     }
     values = {**document.values, **dict(flattened(about, "file."))}

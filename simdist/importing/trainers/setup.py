@@ -83,13 +83,11 @@ class Setup:
         """Sentences that name each key in use that no scenario key stands for, or that the tables lack."""
         values, names = self.document.values, self.document.names
         in_use = [key for key, value in values.items() if is_on(value) and not key.startswith("file.")]
-        if listed := [
-            f"{self.trainer.unsupported[k]} ({names[k]})" for k in in_use if k in self.trainer.unsupported
-        ]:
+        unsupported = self.trainer.unsupported
+        if listed := [f"{unsupported[key]} ({names[key]})" for key in in_use if key in unsupported]:
             yield f"These change speed or memory, and are not carried over: {'; '.join(listed)}."
-        if unknown := [
-            names[key] for key in in_use if values[key] is not BLOCK and not self.trainer.knows(key)
-        ]:
+        leaves = (key for key in in_use if values[key] is not BLOCK)
+        if unknown := [names[key] for key in leaves if not self.trainer.knows(key)]:
             more = ", ..." * (len(unknown) > _MOST_LISTED)
             yield f"These keys are unknown, and are ignored: {', '.join(unknown[:_MOST_LISTED])}{more}."
         if self.accelerate:
@@ -124,12 +122,8 @@ class Setup:
 
     def _assign(self, keys: Keys, key: str, value: Any, name: str) -> None:
         name = self.document.names.get(name, name)
-        if (
-            value is None
-            or value == "None"
-            or (key in _COUNTS and value in _AUTOMATIC)
-            or (key == "training.lora_rank" and value == 0)
-        ):
+        is_automatic = key in _COUNTS and value in _AUTOMATIC
+        if value in (None, "None") or is_automatic or (key, value) == ("training.lora_rank", 0):
             keys.pop(key, None)
         elif key in _COUNTS and (type(value) is not int or not 1 <= value <= _MOST_COUNTED):
             raise ValueError(f"{name}: expected a whole number from 1 up, not {shown(as_text(value))}")
@@ -143,22 +137,16 @@ class Setup:
     def _apply_deepspeed(self, keys: Keys) -> None:
         """Its configuration wins over the Trainer's, but for a precision that it leaves out."""
         if self.deepspeed:
-            its = self.deepspeed.settings
-            keys |= {
-                key: value for key, value in its.items() if (key, value) != ("training.precision", "fp32")
-            }
+            keys.update(
+                one for one in self.deepspeed.settings.items() if one != ("training.precision", "fp32")
+            )
 
     def _apply_bucket(self, keys: Keys) -> list[str]:
         if not self.deepspeed or self.deepspeed.facts["reduce_bucket_size"] != deepspeed.AUTO:
             return []
         if shape := shape_of(keys):
-            keys |= known(
-                {
-                    "sync.bucket": deepspeed.auto_bucket(
-                        self.deepspeed, shape.hidden, keys.get("training.precision")
-                    )
-                }
-            )
+            bucket = deepspeed.auto_bucket(self.deepspeed, shape.hidden, keys.get("training.precision"))
+            keys |= known({"sync.bucket": bucket})
             return []
         return [
             'DeepSpeed\'s "auto" bucket depends on the model, which is not known here; its default is timed.'

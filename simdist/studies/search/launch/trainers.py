@@ -19,6 +19,7 @@ from simdist.importing.trainers.table import Trainer, trainer_named
 from simdist.job.defaults import fill_unsized
 from simdist.job.layout import make_layout
 from simdist.job.notes import Notes
+from simdist.models.transformer import Transformer
 from simdist.scenario.keys import default_of, value_at, with_values
 from simdist.scenario.lora_targets import targets_of
 from simdist.scenario.schema import Scenario, bytes_per_value, zero_stage_of
@@ -81,7 +82,7 @@ def as_the_trainer_runs(scenario: Scenario) -> Scenario | None:
 def trainer_run(written: Scenario) -> TrainerRun | None:
     """None if no trainer runs this code. Raises `UnlaunchableError` if its own cannot run this job."""
     filled, architecture, _, _ = fill_unsized(written, Notes())
-    if not (trainer := _trainer_of(filled)):
+    if not isinstance(architecture, Transformer) or not (trainer := _trainer_of(filled)):
         return None
     if filled.sync.kind != "allreduce" or filled.software.framework not in ("pytorch", "deepspeed"):
         raise UnlaunchableError(f"{trainer.title} runs only PyTorch's all-reduce, FSDP and DeepSpeed")
