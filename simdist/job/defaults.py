@@ -13,7 +13,7 @@ from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel,
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
 from simdist.job.replay import as_captured, check_unchanged
-from simdist.job.stack import fill_stack, refusals, uses_fsdp
+from simdist.job.stack import fill_stack, has_fine_tuning_code, refusals, uses_fsdp
 from simdist.job.sync import fill_sync, in_process, uses_network
 from simdist.models.capture import Capture
 from simdist.models.layer import Architecture
@@ -167,11 +167,7 @@ def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes
         if accumulates_shards and "keep_gradients" not in given.sync.model_fields_set:
             notes.assumed["sync.keep_gradients"] = "false"
     training = scenario.training
-    is_fine_tune = (
-        scenario.software.model_code == "transformers"
-        or training.lora_rank
-        or scenario.software.trainer == "torchtune"
-    )
+    is_fine_tune = has_fine_tuning_code(scenario.software) or training.lora_rank
     if is_fine_tune and training.seq_len and not (training.lengths or training.packing):
         notes.assumed["training.lengths"] = (
             f"none, so every sample is taken to fill all {training.seq_len:,} tokens"

@@ -1,7 +1,7 @@
 """A job: everything that a simulation depends on, as physical quantities."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import Literal, NamedTuple
@@ -55,6 +55,8 @@ class TimedLayer:
     forward: TimedPass
     backward: TimedPass
     weights: TimedPass
+    # The mean batch's tokens, over those of the longest, which its memory is for.
+    usual_fill: float = field(default=1.0, kw_only=True)
 
     @cached_property
     def seconds(self) -> float:
@@ -66,8 +68,10 @@ class TimedLayer:
 
     def scaled(self, work: float, launch: float) -> "TimedLayer":
         """With each pass scaled."""
-        passes = (one.scaled(work, launch) for one in (self.forward, self.backward, self.weights))
-        return TimedLayer(self.layer, self.tensors, *passes)
+        forward, backward, weights = (
+            one.scaled(work, launch) for one in (self.forward, self.backward, self.weights)
+        )
+        return replace(self, forward=forward, backward=backward, weights=weights)
 
     @cached_property
     def offloaded_bytes(self) -> float:

@@ -36,6 +36,11 @@ class Lengths:
     def mean(self) -> float:
         return float(self.tokens @ (self.counts / self.samples))
 
+    @property
+    def around_a_token(self) -> int:
+        """The mean length of the sample that a token, drawn at random, is in."""
+        return round(float(np.average(self.tokens, weights=self.tokens * self.counts)))
+
     def cut(self, most: int) -> "Lengths":
         """With the longer samples cut short."""
         tokens, places = np.unique(self.tokens.clip(max=most), return_inverse=True)

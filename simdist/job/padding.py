@@ -20,7 +20,7 @@ class Padded:
     """Of one job. `lengths` are cut already."""
 
     def __init__(self, model: Architecture, config: LayerConfig, timer: LayerTimer, lengths: Lengths) -> None:
-        self._model, self._config, self._timer = model, config, timer
+        self._model, self._config, self._timer, self._lengths = model, config, timer, lengths
         self._tokens, self._chances = lengths.tokens, lengths.chances(timer.layout.micro_batch)
         self._typical = self._rounded(float(self._tokens @ self._chances))
         shortest, longest = self._tokens[[0, -1]]
@@ -46,6 +46,7 @@ class Padded:
             (one, fullest): replace(
                 one.scaled(mean_work_s / own.work_s, launch_scale),
                 layer=replace(one.layer, memory=fullest.memory),
+                usual_fill=self._typical / self._timed[-1],
             )
             for one, fullest in dict.fromkeys(zip(typical, longest, strict=True))
         }
@@ -57,14 +58,20 @@ class Padded:
         return float(np.interp(self._tokens, self._timed, each) @ self._chances)
 
     def slowest_pace(self, job: Job) -> float:
-        """Replicas meet once a step, or in every pass where they gather weights or sum gradients in each."""
+        """Replicas meet once a step, or in every pass where they gather weights or sum gradients in each.
+
+        A pipeline holds a batch for each stage, and takes no other until the longest of those is back.
+        """
         layout, gradients = job.layout, job.gradients
-        if layout.data == 1 or gradients.is_asynchronous:
+        replicas = 1 if gradients.is_asynchronous else layout.data
+        if replicas * layout.pipeline == 1:
             return 1.0
         meets = job.syncs_every_pass or (job.gathers_every_pass and layout.shard_group > 1)
         passes = 1 if meets else layout.micro_batches * (gradients.period or 1)
         work_s, pass_s = self._passes_s(self._config)
-        slowest_s = slowest_sum(pass_s, self._chances, passes, layout.data) / passes
+        in_flight = min(layout.pipeline, layout.micro_batches)
+        rounds, chances = math.ceil(passes / in_flight), self._lengths.chances(layout.micro_batch * in_flight)
+        slowest_s = slowest_sum(pass_s, chances, rounds, replicas) / rounds
         if math.isclose(slowest_s, pass_s @ self._chances):
             return 1.0
         update_s = job.update_s(job.updated_parameters(job.layers)) / layout.micro_batches

@@ -19,7 +19,7 @@ from simdist.job.notes import Notes
 from simdist.job.padding import Padded
 from simdist.job.replay import replaying, warn_of_estimates
 from simdist.job.run import fill_run_and_price
-from simdist.job.stack import make_numerics
+from simdist.job.stack import has_fine_tuning_code, make_numerics
 from simdist.job.stages import staged
 from simdist.job.sync import make_gradients, server_nodes, usual_transport
 from simdist.job.unused_keys import warn_of_unused_keys
@@ -76,15 +76,17 @@ def resolve(given: Scenario) -> Resolved:
     notes = Notes()
     completed = fill(given, notes)
     scenario, gpu, layout, traits = completed.scenario, completed.gpu, completed.layout, completed.traits
+    training, architecture = scenario.training, completed.architecture
     config, numerics = make_layer_config(completed), make_numerics(scenario, traits)
-    layers = completed.architecture.layers(config)
+    lengths = cut_lengths(training, architecture, notes)
+    if lengths and training.packing and has_fine_tuning_code(scenario.software):
+        config = replace(config, packed_len=lengths.around_a_token)
+    layers = architecture.layers(config)
     fitted = software_costs(scenario, gpu, traits, notes)
     timer = make_layer_timer(completed, config, numerics, fitted, notes)
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario))
     medium = medium_of(scenario.cluster, gpu)
     model_transport = make_transport(usual_transport(gpu), medium)
-    training, architecture = scenario.training, completed.architecture
-    lengths = cut_lengths(training, architecture, notes)
     padded = Padded(architecture, config, timer, lengths) if lengths and not training.packing else None
     timing = padded.layers if padded else lambda setting: timer.time(architecture.layers(setting))
     timed = timing(config)
@@ -111,7 +113,7 @@ def resolve(given: Scenario) -> Resolved:
     job = staged(
         job,
         _weighed(completed, timed, fitted),
-        _recomputed(completed, timing, timed),
+        _recomputed(config, timing, timed) if training.recompute_layers else {},
         training.recompute_layers,
         notes,
     )
@@ -164,13 +166,10 @@ def _weighed(
 
 
 def _recomputed(
-    completed: CompletedScenario, timing: Callable[[LayerConfig], list[TimedLayer]], layers: list[TimedLayer]
+    config: LayerConfig, timing: Callable[[LayerConfig], list[TimedLayer]], layers: list[TimedLayer]
 ) -> dict[TimedLayer, TimedLayer]:
     """Each layer that `training.recompute_layers` could recompute, with what it would then be."""
-    if not completed.scenario.training.recompute_layers:
-        return {}
-    config = replace(make_layer_config(completed), recompute="full")
-    pairs = zip(layers, timing(config), strict=True)
+    pairs = zip(layers, timing(replace(config, recompute="full")), strict=True)
     return {one: again for one, again in pairs if again.layer.backward != one.layer.backward}
 
 

@@ -48,6 +48,11 @@ def code_of(software: Software, traits: Traits) -> ModelCode:
     return replace(code, loss=code.fused_loss) if software.fused_loss else code
 
 
+def has_fine_tuning_code(software: Software) -> bool:
+    """Whether a filled block has Hugging Face's or torchtune's, which trainers shard but do not split."""
+    return software.model_code == "transformers" or software.trainer == "torchtune"
+
+
 def make_numerics(scenario: Scenario, traits: Traits) -> Numerics:
     """Takes a scenario whose stack is filled."""
     training, value = scenario.training, bytes_per_value(scenario.training.precision)

@@ -93,6 +93,7 @@ class LayerConfig:
     value_bytes: int = 4  # of an activation
     image_size: int = 0
     seq_len: int = 0
+    packed_len: int = 0  # of the sample that a packed row's typical token is in, if attention stays inside it
     recompute: Recompute = "none"
     fused_attention: bool = False
     compiled: bool = False  # neighbouring memory-bound kernels are fused

@@ -128,6 +128,7 @@ def _core(shard: Shard, source: Shard, operands: list[Tensor], *, causal: bool, 
     with _checkpoint(shard, config.recompute == "selective" and not _recomputes_by_operator(shard)):
         if not config.fused_attention or lacks_kernel:  # a window only masks scores, which are all computed
             return _standard(shard, source, operands)
+        keys = min(keys, config.packed_len or keys)
         if 0 < window < keys:
             early_shortfall = window**2 // (2 * keys) if causal else 0
             return _fused(shard, source, operands, window - early_shortfall, causal=False)

@@ -19,7 +19,7 @@ def add_activation_offload(builder: ProgramBuilder) -> None:
     for forward, backward in zip(builder.passes[::2], builder.passes[1::2], strict=True):
         count = len(forward.layers)
         moved = [
-            (at, layer.offloaded_bytes)
+            (at, layer.offloaded_bytes * layer.usual_fill)
             for at, layer in enumerate(forward.layers[:-1])
             if layer.offloaded_bytes
         ]

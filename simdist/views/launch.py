@@ -23,15 +23,16 @@ def launch_view(whose: str, launch: Launch) -> Group:
 
 def _parts(whose: str, launch: Launch) -> Iterator[RenderableType]:
     exports = [f"export {name}={shlex.quote(value)}" for name, value in launch.environment.items()]
+    files = [verbatim(f"Save as {name}:", content.splitlines()) for name, content in launch.files.items()]
     if launch.command:
         yield text(f"{whose}, for {launch.program}:", "bold")
         yield from _edits(launch)
-        for name, content in launch.files.items():
-            yield verbatim(f"Save as {name}:", content.splitlines())
+        yield from files
         yield verbatim("Start it with:", [*exports, *_command_lines(launch)])
     else:
         heading = f"{whose} for {launch.program}, beside your arguments for model and data:"
         yield verbatim(heading, _command_lines(launch))
+        yield from files
         yield from [verbatim("In this environment:", exports)] * bool(exports)
     if launch.notes:
         yield text(" ".join(launch.notes))

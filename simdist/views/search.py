@@ -101,7 +101,7 @@ def _on_your_layout(search: Search) -> Iterator[str]:
     elif not yours.prediction.is_too_large and yours.step_s * (1 + TIE) < search.winner.step_s:
         yield "Your own layout is faster, but is not among those searched; --keep KEY takes its values in."
     elif search.behind(yours) <= TIE and not yours.has_little_spare:
-        yield f"Keep your own layout: it is within {TIE:.0%} of the winner."
+        yield f"Keep your own layout: it is within {TIE:.0%} of the winner, so nothing needs to change."
 
 
 def _warnings(search: Search) -> Iterator[str]:

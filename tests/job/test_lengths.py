@@ -61,7 +61,7 @@ def test_an_epoch_has_the_datas_tokens_and_packing_needs_fewer_steps_for_them():
     job = JOB | {"training.lengths": [64, 192] * 800, "run.epochs": 3}
     padded, packed = predict(job), predict(job | {"training.packing": True})
     assert (padded.run.steps, packed.run.steps) == (3 * 1600 / 2, 3 * 1600 * 128 / 1024 / 2)
-    assert packed.step_s == at(1024).step_s
+    assert 0.95 < packed.step_s / at(1024).step_s < 1  # attention stays inside each sample
     assert any(fix.changes == {"training.packing": True} and fix.gain > 0.5 for fix in explain(job).fixes)
 
 
@@ -100,3 +100,48 @@ def test_with_adapters_the_reference_needs_no_weights_of_its_own():
     plain, dpo = predict(job), predict(job | {"training.objective": "dpo"})
     assert dpo.memory_by_part["weights"] == plain.memory_by_part["weights"]
     assert dpo.step_s > 2 * plain.step_s
+
+
+def test_one_long_sample_hardly_slows_the_offloading_of_the_others():
+    job = JOB | {"training.offload_activations": True, "training.lengths": [128] * 9999}
+    with_one_long = predict(job | {"training.lengths": [128] * 9999 + [1024]})
+    assert with_one_long.step_s == pytest.approx(predict(job).step_s, rel=0.02)
+
+
+def test_a_packed_row_attends_only_inside_its_samples():
+    job = JOB | {"model": "Qwen/Qwen3-1.7B", "training.seq_len": 16384, "training.lengths": [256]}
+    packed = predict(job | {"training.packing": True, "training.micro_batch": 1})
+    assert packed.step_s == pytest.approx(predict(job | {"training.micro_batch": 64}).step_s, rel=0.03)
+
+
+def one_f_one_b_s(forwards_s, stages):
+    """Replays the schedule; a backward pass takes twice its forward pass."""
+    count, ended, free = len(forwards_s), {}, [0.0] * stages
+    queues = []
+    for stage in range(stages):
+        ahead = stages - 1 - stage
+        turns = sorted([(at - ahead, 1, at) for at in range(count)] + [(at, 2, at) for at in range(count)])
+        queues.append([turn[1:] for turn in turns])
+    while any(queues):
+        for stage, queue in enumerate(queues):
+            while queue:
+                cost, at = queue[0]
+                source = stage - 1 if cost == 1 else stage + 1
+                if 0 <= source < stages and (source, cost, at) not in ended:
+                    break
+                free[stage] = max(free[stage], ended.get((source, cost, at), 0)) + cost * forwards_s[at]
+                ended[stage, cost, at] = free[stage]
+                queue.pop(0)
+    return max(free)
+
+
+def test_a_pipeline_stalls_behind_its_long_batches():
+    lengths, draw = [2048] * 6 + [4096] * 3 + [8192], np.random.default_rng(0).choice
+    job = {"model": "llama3-8b", "cluster.gpu": "a100-80gb-sxm", "parallel.pipeline": 8}
+    job |= {"training.micro_batch": 1, "training.accumulation": 64}
+    uneven = predict(job | {"training.seq_len": 8192, "training.lengths": lengths})
+    even = predict(job | {"training.seq_len": round(fmean(lengths))})
+    replayed = fmean(one_f_one_b_s(draw(lengths, 64), 8) for _ in range(50))
+    assert uneven.step_s / even.step_s == pytest.approx(
+        replayed / one_f_one_b_s([fmean(lengths)] * 64, 8), rel=0.15
+    )

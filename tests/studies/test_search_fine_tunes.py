@@ -80,3 +80,21 @@ def test_a_winner_leaves_4_percent_of_the_card():
     keep = ["training.micro_batch", "training.recompute"]
     assert best(job | on(sheet | {"memory_gib": needed_gib / 0.95}, 1), keep=keep).layouts
     assert "4%" in best(job | on(sheet | {"memory_gib": needed_gib / 0.97}, 1), keep=keep).reason
+
+
+def test_one_gpu_is_not_moved_to_deepspeed():
+    job = LORA | on("rtx4090", 1) | {"training.base_weights": "nf4"}
+    assert {one.layout()["framework"] for one in best(job, top=5).layouts} == {"pytorch"}
+
+
+def test_a_split_checkpoint_stays_in_the_code_that_splits_it():
+    job = QWEN | on("h100-sxm", 8) | {"parallel.pipeline": 2}
+    winner = best(job, top=1).winner
+    assert winner.prediction.scenario.software.model_code == "native"
+    assert "Trainer" not in winner.launch.program
+
+
+def test_only_what_recomputation_leaves_is_offloaded():
+    found = best(QWEN | on("t4", 2) | {"training.seq_len": 4096}, top=5).layouts
+    offloading = [one.layout() for one in found if one.layout()["offload_activations"]]
+    assert {layout["recompute"] for layout in offloading} == {"full"}

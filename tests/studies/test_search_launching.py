@@ -242,3 +242,8 @@ def test_every_layout_that_is_offered_for_experts_has_a_launch(framework):
     found = search(job, top=8, workers=1).layouts
     assert any(one.layout()["expert"] > 1 for one in found)
     assert [launch_of(one.scenario).reason for one in found] == [None] * len(found)
+
+
+def test_the_terminal_shows_deepspeeds_configuration():
+    deepspeed = launch({"software": "deepspeed", "sync.sharding": "zero2"})
+    assert '"zero_optimization"' in plain(launch_view("It", deepspeed))

@@ -1,8 +1,10 @@
 """A job stays in its trainer, and what is timed is what its launch runs."""
 
+import json
+
 import pytest
 
-from simdist import ScenarioError, override, search
+from simdist import ScenarioError, explain, override, search
 from simdist.job.resolve import resolve
 from simdist.scenario.keys import differences
 from simdist.scenario.loading import load
@@ -101,3 +103,37 @@ def test_the_winner_is_never_saved_over_the_users_file(tmp_path):
 def test_a_launch_outlives_the_users_file(tmp_path):
     scenario = override(job("axolotl.yml"), {"software.trainer_file": str(tmp_path / "gone.yml")})
     assert launch_of(scenario).changes["lora_r"] == 32
+
+
+def full_fine_tune(folder, **deepspeed):
+    config = {"zero_optimization": {"stage": 2}, "bf16": {"enabled": "auto"}, **deepspeed}
+    (folder / "ds.json").write_text(json.dumps(config))
+    lines = "base_model: Qwen/Qwen3-1.7B", "sequence_len: 2048", "micro_batch_size: 1", "bf16: true"
+    (folder / "job.yml").write_text("\n".join([*lines, f"deepspeed: {folder / 'ds.json'}"]))
+    return load(folder / "job.yml", CLUSTER)
+
+
+def test_no_layout_gives_up_the_master_weights(tmp_path):
+    found = search(full_fine_tune(tmp_path), top=6, workers=1).layouts
+    assert {one.prediction.scenario.training.master_weights for one in found} == {"fp32"}
+
+
+def test_a_new_deepspeed_file_keeps_how_the_old_one_trained(tmp_path):
+    own = {"gradient_clipping": 0.3, "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 9}}}
+    scenario = full_fine_tune(tmp_path, **own)
+    (text,) = launch_of(override(scenario, {"sync.sharding": "zero3"})).files.values()
+    assert own.items() <= json.loads(text).items()
+    assert json.loads(text)["zero_optimization"]["stage"] == 3
+    assert "scheduler, gradient_clipping" in " ".join(launch_of(override(scenario, FSDP)).notes)
+
+
+def test_a_launch_names_another_model():
+    launch = launch_of(job("axolotl.yml", {"model": "Qwen/Qwen3-4B"}))
+    assert launch.changes["base_model"] == "Qwen/Qwen3-4B"
+
+
+def test_explain_offers_a_trainer_only_what_it_can_run():
+    crowded = {"cluster.gpu": "t4", "cluster.gpus_per_node": 1, "training.micro_batch": 16}
+    fixes = explain(job("axolotl.yml", crowded)).fixes
+    assert fixes
+    assert all(fix.prediction.scenario.parallel.pipeline == 1 for fix in fixes)

@@ -118,19 +118,19 @@ def setup_of(file: SourceFile, beside: Sequence[SourceFile] = ()) -> tuple[Setup
     with refusing(file.path):
         named = setup.reading.keys.get("derived.deepspeed")
     if given := [other for other in beside if deepspeed.recognises(other)]:
-        config = deepspeed.read(given[-1])
+        config, written = deepspeed.read(given[-1]), given[-1].json
     elif isinstance(named, Mapping):
-        config = deepspeed_config(named, file.path)
+        config, written = deepspeed_config(named, file.path), named
     elif not named:
         return setup, notes, followed
     elif other := follow(named, origin):
         if not deepspeed.recognises(other):
             raise other.refusal(f"{file.path.name} names it as DeepSpeed's configuration, which it is not")
-        config = deepspeed.read(other)
+        config, written = deepspeed.read(other), other.json
     else:
-        config = _by_name(file, str(named))
+        config, written = _by_name(file, str(named)), None
         notes.append(f"{named} was not found, so it is read by its name, as: {config.summary[0]}")
-    return replace(setup, deepspeed=config), notes, followed
+    return replace(setup, deepspeed=config, deepspeed_keys=written or {}), notes, followed
 
 
 def _alone(file: SourceFile) -> Setup | None:

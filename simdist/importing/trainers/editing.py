@@ -116,9 +116,12 @@ def _redistributed(setup: Setup, job: Keys) -> tuple[Setup, dict[str, dict[str, 
     by_accelerate = job["derived.fsdp"] and setup.trainer.fsdp == ACCELERATE
     cleared = () if job["derived.fsdp"] and not by_accelerate else _FSDP_KEYS
     edits = dict.fromkeys(cleared) | {"deepspeed": DEEPSPEED_FILE if is_deepspeed else None}
+    own = dict(setup.deepspeed_keys)
+    if any(differing(setup, job, ["training.optimizer"])):
+        own.pop("optimizer", None)
     setup = replace(_edited(setup, edits), deepspeed=None)
     if is_deepspeed:
-        config = _deepspeed(job)
+        config = {"gradient_clipping": "auto"} | own | _deepspeed(job)
         return replace(setup, deepspeed=deepspeed_config(config)), {DEEPSPEED_FILE: config}
     if by_accelerate:
         config = _accelerate(job)
@@ -138,12 +141,7 @@ def _deepspeed(job: Keys) -> dict[str, Any]:
         zero |= {f"offload_{part}": {"device": "cpu", "pin_memory": True}} if job[key] else {}
     if zero["stage"] == 3:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
-    automatic = (
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    )
+    automatic = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
     precisions = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
     return {"zero_optimization": zero, **precisions, **dict.fromkeys(automatic, "auto")}
 

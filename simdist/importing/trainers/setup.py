@@ -57,6 +57,7 @@ class Setup:
     document: Document
     accelerate: Document | None = None
     deepspeed: ImportedFile | None = None
+    deepspeed_keys: Mapping[str, Any] = field(default_factory=dict)  # as the user wrote them
     local_model: str | None = None  # the config.json of a model that the file names as a folder
     given: Mapping[str, Any] = field(default_factory=dict)  # the user's dotted keys, as hints
 

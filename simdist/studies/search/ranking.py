@@ -10,7 +10,7 @@ from simdist.scenario.schema import Scenario
 from simdist.studies.search.branch_and_bound import MOST_SIMULATIONS, Ranking
 from simdist.studies.search.ranked_layout import RankedLayout
 from simdist.studies.search.space import Space
-from simdist.studies.search.stack import Reach, Variant, is_fine_tune, other_mathematics
+from simdist.studies.search.stack import Reach, Variant, other_mathematics, ported
 from simdist.workers import Pool, Progress
 
 MUCH_FASTER = 1.25  # worth a port, or a change to the mathematics
@@ -31,7 +31,7 @@ class Searcher:
     def ranking(self, mathematics: Variant = ()) -> Ranking:
         """A fine-tune offloads only if nothing else fits, since that is far slower."""
         ranking = self._ranking(Reach(False, mathematics))
-        if is_fine_tune(ranking.space.plain) and not ranking.pick():
+        if ranking.space.is_fine_tune and not ranking.pick():
             return self._ranking(Reach(True, mathematics))
         return ranking
 
@@ -54,17 +54,8 @@ class Searcher:
         own = winner.prediction.scenario
         if own.software.framework == "megatron" or not own.software.model_code or winner.prediction.gpus == 1:
             return None
-        moved = {
-            "software": None,
-            "software.framework": "megatron",
-            "sync": None,
-            "training.master_weights": None,
-        }
-        moved |= dict.fromkeys(
-            ["training.offload", "training.offload_weights", "training.offload_activations"]
-        )
         try:
-            scenario = override(winner.scenario, moved | {"software.model_code": "native"})
+            scenario = override(winner.scenario, ported(winner.scenario))
             return _if_much_faster(Ranking(Space(scenario), self.fit, _FEW_SIMULATIONS).pick(), winner)
         except ScenarioError:
             return None

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any, get_args
 
@@ -13,14 +14,15 @@ from simdist.job.layer_config import make_layer_config
 from simdist.job.layout import check_batch_is_in_samples
 from simdist.job.notes import Notes
 from simdist.job.pipeline_schedules import PLAIN, SCHEDULES
+from simdist.job.stack import has_fine_tuning_code
 from simdist.models.transformer import Transformer
 from simdist.scenario import limits
-from simdist.scenario.keys import differences, value_at
+from simdist.scenario.keys import differences, value_at, with_values
 from simdist.scenario.schema import Parallel, Recompute, Scenario, Sharding
 from simdist.studies.search.choice import Choice, fixed_keys, kept_value, sketched
 from simdist.studies.search.launch.trainers import as_the_trainer_runs
 from simdist.studies.search.ranked_layout import usable
-from simdist.studies.search.stack import FRAMEWORK, Reach, Variant, is_fine_tune, shardings, variants
+from simdist.studies.search.stack import FRAMEWORK, Reach, Variant, shardings, variants
 
 WIDEST_TENSOR = 16  # or a whole node, if that is more
 FEWEST_CONTEXT_TOKENS = 1024  # on one GPU
@@ -56,7 +58,7 @@ class Space:
         self.gpu, self.reasons = self._plain.gpu, fixed_keys(scenario, self.model, keep)
         self.kept = {key: kept_value(scenario, key) for key in self.reasons}
         self.plain, self.reach, self.usable_bytes = self._plain.scenario, reach, usable(self.gpu.memory_bytes)
-        self._is_fine_tune = is_fine_tune(self.plain)
+        self.is_fine_tune = has_fine_tuning_code(self.plain.software)
         self._variants = variants(scenario, self.plain, self.kept, reach)
         self._as_run: dict[Hashable, Variant | None] = {}
         self.refusal: ScenarioError | None = None  # the first conflict with the scenario's other keys
@@ -75,7 +77,7 @@ class Space:
         choices: Iterable[Choice] = itertools.chain.from_iterable(
             itertools.starmap(self._on_mesh, axes.items())
         )
-        if self._is_fine_tune or self.plain.software.trainer:
+        if self.is_fine_tune or self.plain.software.trainer:
             choices = dict.fromkeys(filter(None, map(self._for_the_trainer, choices)))
         for choice in choices:
             if software := self._software_for(choice):
@@ -84,7 +86,7 @@ class Space:
                     yield choice
 
     def _for_the_trainer(self, choice: Choice) -> Choice | None:
-        """With the keys that the user's trainer would force; None if it cannot run this."""
+        """With the keys that the user's trainer would force; None if it cannot run this training so."""
         keys = dict(choice.variant)
         offloads = any(
             keys.get(key, value_at(self.plain, key))
@@ -94,23 +96,29 @@ class Space:
         levels = shardings(framework, self.gpus, offloads=offloads)
         if "sync.sharding" not in self.kept and choice.sharding not in levels:
             return None
+        # Every activation would take hundreds of gigabytes of a host whose memory is seldom known.
+        if keys.get("training.offload_activations") and choice.recompute == "none":
+            return None
         key = choice.without_batch, choice.micro_batches > 1
         if key not in self._as_run:
             asked = sketched(choice, self.scenario)
             run = as_the_trainer_runs(asked)
             forced = {name: new for name, _, new in differences(asked, run)} if run else {}
             is_repeated = keys.get("sync.keep_gradients") and "sync.keep_gradients" in forced
+            is_coarser = forced.get("training.master_weights") == "none" != self.plain.training.master_weights
             if choice.micro_batches > 1 and choice.sharding in ("zero2", "zero3") and run:
                 forced["sync.keep_gradients"] = run.sync.keep_gradients  # said, and so not listed as assumed
-            self._as_run[key] = tuple((keys | forced).items()) if run and not is_repeated else None
+            self._as_run[key] = (
+                tuple((keys | forced).items()) if run and not (is_repeated or is_coarser) else None
+            )
         return None if (variant := self._as_run[key]) is None else choice._replace(variant=variant)
 
     def _options(self, key: str, usual: Iterable[Any]) -> list[Any]:
         return [self.kept[key]] if key in self.kept else list(usual)
 
     def _meshes(self) -> Iterator[Mesh]:
-        tensors, contexts, experts = ([1], [1], [1]) if self._is_fine_tune else self._degrees()
-        deepest = 1 if self._is_fine_tune else self._layers
+        tensors, contexts, experts = ([1], [1], [1]) if self.is_fine_tune else self._degrees()
+        deepest = 1 if self.is_fine_tune else self._layers
         for tensor, context, pipeline, expert in itertools.product(
             self._options("parallel.tensor", tensors),
             self._options("parallel.context", contexts),
@@ -141,7 +149,7 @@ class Space:
         tensor, context, pipeline, _ = mesh
         data = self.gpus // (tensor * context * pipeline)
         batch = self.global_batch // data
-        is_selective = "selective" in self.model.features and not self._is_fine_tune
+        is_selective = "selective" in self.model.features and not self.is_fine_tune
         recomputes = [one for one in get_args(Recompute) if one != "selective" or is_selective]
         return (
             [size for size in self._options("training.micro_batch", divisors(batch)) if batch % size == 0],
@@ -193,10 +201,10 @@ class Space:
         levels = [one for one in get_args(Sharding) if one != "zero2" or pipeline == 1]
         groups = [one for one in divisors(data)[1:-1] if one * lockstep % self._node_gpus == 0]
         expert_span = mesh[3] * (mesh[0] if data * mesh[1] % mesh[3] == 0 else 1)  # with its tensor ranks
-        served = self._is_small and math.prod(mesh) == 1 and nodes > 1 and not self._is_fine_tune
+        served = self._is_small and math.prod(mesh) == 1 and nodes > 1 and not self.is_fine_tune
         for kind, sharding in itertools.product(
             self._options("sync.kind", ["allreduce", "ps"] if served else ["allreduce"]),
-            self._options("sync.sharding", levels if data * mesh[1] > 1 or self._is_fine_tune else ["none"]),
+            self._options("sync.sharding", levels if data * mesh[1] > 1 or self.is_fine_tune else ["none"]),
         ):
             hybrid = sharding in ("zero2", "zero3") and pipeline == 1
             sizes = self._options("sync.shard_group", [None, *groups] if hybrid else [None])
@@ -240,11 +248,16 @@ def divisors(number: int) -> list[int]:
 
 
 def _without_layout(scenario: Scenario) -> Scenario:
-    """Plain data parallelism, which works on any number of GPUs."""
+    """Plain data parallelism, which works on any number of GPUs, in the code that the scenario has."""
     batch: dict[str, Any] = {"micro_batch": None, "accumulation": None, "global_batch": None}
     training = scenario.training.model_copy(update=batch | {"recompute": "none", "offload_weights": False})
     sync = scenario.sync.model_copy(update={"sharding": "none", "shard_group": None})
-    return scenario.model_copy(update={"parallel": Parallel(), "training": training, "sync": sync})
+    plain = scenario.model_copy(update={"parallel": Parallel(), "training": training, "sync": sync})
+    with suppress(ScenarioError):  # its own layout may not work
+        return with_values(
+            plain, {"software.model_code": fill(scenario, Notes()).scenario.software.model_code}
+        )
+    return plain
 
 
 def can_run(choice: Choice, year: int, blocks: int, kept: frozenset[str]) -> bool:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from simdist.job.model import is_hugging_face
+from simdist.job.stack import has_fine_tuning_code
 from simdist.scenario.keys import value_at
 from simdist.scenario.schema import Scenario, Sharding
 
@@ -32,11 +34,6 @@ class Reach(NamedTuple):
     mathematics: Variant = ()  # that it changes
 
 
-def is_fine_tune(filled: Scenario) -> bool:
-    """Whether it has Hugging Face's or torchtune's code, which trainers shard but do not split."""
-    return filled.software.model_code == "transformers" or filled.software.trainer == "torchtune"
-
-
 def names_framework(scenario: Scenario) -> bool:
     """Whether its user chose one."""
     return scenario.software.framework is not None and not scenario.has_kept(FRAMEWORK)
@@ -44,9 +41,12 @@ def names_framework(scenario: Scenario) -> bool:
 
 def variants(written: Scenario, filled: Scenario, kept: Collection[str], reach: Reach) -> list[Variant]:
     """`filled` is the job without its layout. One that shows no stack at all may have any framework."""
-    if not is_fine_tune(filled):
+    if not has_fine_tuning_code(filled.software):
         shows_stack = not names_framework(written) and (written.baselines or written.training.lora_rank)
-        return [((FRAMEWORK, filled.software.framework),) * bool(shows_stack)]
+        # Once it was no longer split, a checkpoint's model would fall to Hugging Face's code.
+        may_fall = is_hugging_face(written.model) and not written.software.model_code
+        pinned = {FRAMEWORK: shows_stack, "software.model_code": may_fall and filled.software.model_code}
+        return [tuple((key, value_at(filled, key)) for key, is_pinned in pinned.items() if is_pinned)]
 
     def options(keys: tuple[str, ...], *values: tuple[Any, ...]) -> list[dict[str, Any]]:
         return [
@@ -60,7 +60,8 @@ def variants(written: Scenario, filled: Scenario, kept: Collection[str], reach: 
 
     own = filled.software.framework
     is_named = names_framework(written) and not written.software.trainer  # whose file always shows one
-    is_free = own in _SHARDINGS and FRAMEWORK not in kept and not is_named
+    is_alone = filled.cluster.nodes * (filled.cluster.gpus_per_node or 1) == 1 and not reach.offloads
+    is_free = own in _SHARDINGS and FRAMEWORK not in kept and not is_named and not is_alone
     others = [
         {FRAMEWORK: name, **dict.fromkeys(_OF_ONE_LIBRARY)} for name in _SHARDINGS if is_free and name != own
     ]
@@ -81,10 +82,16 @@ def shardings(framework: str, gpus: int, *, offloads: bool) -> tuple[Sharding, .
     return tuple(one for one in levels if one != "none") if offloads else levels if gpus > 1 else levels[:1]
 
 
+def ported(written: Scenario) -> dict[str, Any]:
+    """The changes that move a job to Megatron-LM, and drop its tuning for the stack that it leaves."""
+    dropped = [key for key in ("training.master_weights", *_OFFLOADED) if value_at(written, key)]
+    return dict.fromkeys(["software", "sync", *dropped]) | {FRAMEWORK: "megatron"}
+
+
 def other_mathematics(filled: Scenario) -> Iterator[Variant]:
     """Ways in which a fine-tune needs less memory by training differently, from the mildest on."""
     training = filled.training
-    if not is_fine_tune(filled) or training.quantized:
+    if not has_fine_tuning_code(filled.software) or training.quantized:
         return
     adapters: Variant = ()
     if not training.lora_rank:

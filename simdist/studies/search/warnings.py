@@ -16,7 +16,7 @@ from simdist.studies.search.branch_and_bound import Ranking, timed_frameworks
 from simdist.studies.search.choice import Choice, sketched
 from simdist.studies.search.ranked_layout import LEAST_SPARE, RankedLayout, layout_in_words
 from simdist.studies.search.space import Space
-from simdist.studies.search.stack import is_fine_tune
+from simdist.studies.search.stack import ported
 
 CONTEXT_DOUBT = "simdist may be optimistic about context parallelism, which few published runs check"
 
@@ -67,7 +67,7 @@ def search_warnings(ranking: Ranking, winner: RankedLayout) -> Iterator[str]:
 
 def _ported_from(ranking: Ranking, winner: RankedLayout) -> str | None:
     timed = timed_frameworks(ranking.jobs.fit)
-    has_moved = winner.layout()["framework"] not in timed and not is_fine_tune(ranking.space.plain)
+    has_moved = winner.layout()["framework"] not in timed and not ranking.space.is_fine_tune
     return timed[0] if timed and has_moved else None
 
 
@@ -131,13 +131,15 @@ def other_stack_in_words(winner: RankedLayout, other: RankedLayout) -> str:
     """How much a port to Megatron-LM would gain, and how to search there."""
     return (
         f"Ported to Megatron-LM, the job would be {format_number(winner.step_s / other.step_s)}× as fast; "
-        "to search there, set software.framework=megatron and software.model_code=native"
+        f"to search there, set {in_keys(ported(winner.scenario))}"
     )
 
 
 def in_keys(changes: Mapping[str, Any]) -> str:
     """As they would follow `--set`."""
-    return " and ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+    return " and ".join(
+        f"{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items()
+    )
 
 
 def _in_keys(case: Case, remedy: Remedy) -> str:

@@ -78,7 +78,7 @@ def trainer_launch(written: Scenario, filled: Scenario, run: TrainerRun) -> Laun
         tuple(arguments),
         omitted=_omitted(written, run),
         environment=_environment(filled),
-        notes=tuple(_notes(filled, list(packages))),
+        notes=tuple(_notes(filled, run, list(packages))),
         command=(*_launcher(filled, run), *script),
         file=file,
         changes=changes,
@@ -159,7 +159,11 @@ def _environment(filled: Scenario) -> dict[str, str]:
     return {"NCCL_P2P_DISABLE": "1"} | ({} if uses_rdma else {"NCCL_IB_DISABLE": "1"})
 
 
-def _notes(filled: Scenario, packages: list[str]) -> Iterator[str]:
+def _notes(filled: Scenario, run: TrainerRun, packages: list[str]) -> Iterator[str]:
+    own = run.before.deepspeed_keys
+    left = [key for key in ("optimizer", "scheduler", "gradient_clipping") if own.get(key, "auto") != "auto"]
+    if left and not run.after.deepspeed:
+        yield f"Give the trainer what your DeepSpeed configuration set: {', '.join(left)}."
     if packages:
         yield f"It needs {' and '.join(packages)}."
     if filled.cluster.nodes > 1:

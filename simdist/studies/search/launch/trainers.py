@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from simdist.errors import ScenarioError
+from simdist.files.hub import is_hub_id
 from simdist.files.text import open_source
 from simdist.importing.imported_file import NODE_SIZE, NODES
 from simdist.importing.trainers import config
@@ -89,6 +90,8 @@ def trainer_run(written: Scenario) -> TrainerRun | None:
     before = _setup(trainer, written.software.trainer_file)
     before = replace(before, given={NODES: filled.cluster.nodes, NODE_SIZE: filled.cluster.gpus_per_node})
     job = _job(written, filled, architecture.training_defaults.micro_batch)
+    if all(is_hub_id(name or "") for name in (written.model.name, before.reading.keys.get("model.name"))):
+        job["model.name"] = written.model.name
     try:
         after, configurations = edited_to_run(before, job)
         obstacles = after.reading.obstacles
