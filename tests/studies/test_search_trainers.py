@@ -2,7 +2,7 @@
 
 import pytest
 
-from simdist import ScenarioError, override, search
+from simdist import ScenarioError, import_files, override, search
 from simdist.job.resolve import resolve
 from simdist.scenario.keys import differences
 from simdist.scenario.loading import load
@@ -101,3 +101,15 @@ def test_the_winner_is_never_saved_over_the_users_file(tmp_path):
 def test_a_launch_outlives_the_users_file(tmp_path):
     scenario = override(job("axolotl.yml"), {"software.trainer_file": str(tmp_path / "gone.yml")})
     assert launch_of(scenario).changes["lora_r"] == 32
+
+
+@pytest.mark.parametrize("sharding", ["zero2", "zero3"])
+def test_a_single_device_file_is_launched_on_every_gpu_that_was_timed(sharding, tmp_path):
+    text = (SAMPLES / "trainer-torchtune.yaml").read_text().replace("_distributed", "_single_device")
+    (path := tmp_path / "job_single_device.yaml").write_text(text)
+    assert as_the_trainer_runs(load(path, CLUSTER | {"sync.sharding": "none"})) is None
+    launch = launch_of(scenario := load(path, CLUSTER | {"sync.sharding": sharding}))
+    assert launch.command[2:4] == ("--nproc_per_node", "4") and launch.command[4].endswith("_distributed")
+    (copy := tmp_path / "copy").mkdir()
+    assert lost_on_the_way(scenario, launch, copy) == {}
+    assert "cluster.gpus_per_node" not in import_files(copy / path.name).merged.values
