@@ -172,7 +172,11 @@ def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes
         or training.lora_rank
         or scenario.software.trainer == "torchtune"
     )
-    if is_fine_tune and training.seq_len and not (training.lengths or training.packing):
+    if (
+        is_fine_tune
+        and training.seq_len
+        and not (training.lengths or training.packing or training.pad_to_seq_len)
+    ):
         notes.assumed["training.lengths"] = (
             f"none, so every sample is taken to fill all {training.seq_len:,} tokens"
         )

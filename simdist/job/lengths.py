@@ -49,7 +49,7 @@ class Lengths:
 def cut_lengths(training: Training, model: Architecture, notes: Notes) -> Lengths | None:
     """Of a filled block; None unless they are given for a transformer. A bad file raises `ScenarioError`."""
     if not (isinstance(model, Transformer) and model.training_defaults.seq_len and training.seq_len):
-        notes.unused("training", training, "lengths packing", "on this model")
+        notes.unused("training", training, "lengths packing pad_to_seq_len", "on this model")
         return None
     if not (given := training.lengths):
         return None

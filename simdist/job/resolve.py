@@ -85,7 +85,8 @@ def resolve(given: Scenario) -> Resolved:
     model_transport = make_transport(usual_transport(gpu), medium)
     training, architecture = scenario.training, completed.architecture
     lengths = cut_lengths(training, architecture, notes)
-    padded = Padded(architecture, config, timer, lengths) if lengths and not training.packing else None
+    has_full_rows = training.packing or training.pad_to_seq_len
+    padded = Padded(architecture, config, timer, lengths) if lengths and not has_full_rows else None
     timing = padded.layers if padded else lambda setting: timer.time(architecture.layers(setting))
     timed = timing(config)
     job = Job(

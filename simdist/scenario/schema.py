@@ -194,6 +194,7 @@ class Training(Section):
     target_len: Count | None = None
     lengths: Annotated[tuple[Count, ...], Field(min_length=1)] | str | None = None  # or a file of them
     packing: StrictBool = False
+    pad_to_seq_len: StrictBool = False
     objective: Literal["plain", "dpo", "pairs"] = "plain"
     lora_rank: Count | None = None
     lora_targets: Annotated[str, AfterValidator(standard_spelling)] | None = None

@@ -398,3 +398,22 @@ def test_reading_runs_nothing_of_the_file(tmp_path):
 def test_a_plain_scenario_does_not_load_the_trainers():
     code = "import simdist, sys; simdist.predict('vgg16-links'); sys.exit('simdist.importing' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_padded"),
+    [
+        (AXOLOTL + "pad_to_sequence_len: true", True),
+        (AXOLOTL + "reward_model: true", True),
+        (TRL + "pad_to_multiple_of: 1024", True),
+        (AXOLOTL, False),
+        (AXOLOTL + "pad_to_sequence_len: true\nrl: dpo", False),
+        (TRL + "pad_to_multiple_of: 8", False),
+    ],
+)
+def test_short_samples_save_nothing_where_each_is_padded_to_the_cap(text, is_padded):
+    job = read_text(text).settings | GPU
+    full, short = predict(job), predict(job | {"training.lengths": [20, 30, 40], "run.epochs": 1})
+    assert (short.memory_bytes == full.memory_bytes) == is_padded
+    assert short.step_s == full.step_s or not is_padded
+    assert short.scenario.run.dataset_samples == 3

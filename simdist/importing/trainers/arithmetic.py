@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from simdist.errors import ScenarioError
@@ -32,6 +32,8 @@ def work_out(keys: Keys, builders: Mapping[str, str], given: Mapping[str, Any]) 
         keys["model.name"] = _hub_id(str(builder), builders)
     caveats = [*_targets(keys), *_size(keys, given), *_stages(keys), *_recomputed_layers(keys)]
     _batch(keys)
+    if keys.get("derived.pad_multiple", 0) >= keys.get("training.seq_len", inf):
+        keys["training.pad_to_seq_len"] = True
     for key in (*_SPLITS, "parallel.expert"):
         if keys.get(key) == 1:
             del keys[key]

@@ -28,6 +28,7 @@ _COUNTS = {key for key, kind in VALUE_TYPES.items() if kind is int} | {
         "replica_batch",
         "recompute_every",
         "layers_per_stage",
+        "pad_multiple",
     )
 }
 _AUTOMATIC = (-1, "auto")

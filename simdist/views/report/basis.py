@@ -28,6 +28,7 @@ _LINES: dict[str, dict[str, str | dict[str, str]]] = {
         "training.seq_len": "every sample {} tokens long",
         "training.lengths": "lengths: {}",
         "training.packing": {"yes": "packed"},
+        "training.pad_to_seq_len": {"yes": "padded to the cap"},
         "training.objective": {"dpo": "DPO", "pairs": "pairs of sequences"},
     },
     "Method": {

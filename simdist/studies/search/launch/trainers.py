@@ -43,6 +43,7 @@ FOLLOWING = (
 PASSED_ON = (
     *("software.attention", "software.compiled", "training.precision", "training.seq_len"),
     *("training.lora_targets", "training.lora_dropout", "training.objective", "parallel.tensor_overlap"),
+    "training.pad_to_seq_len",
 )
 # Chosen keys that `_job` settles, as where FSDP offloads both or neither.
 _SETTLED = (
