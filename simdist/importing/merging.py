@@ -16,7 +16,7 @@ from simdist.models.transformer import Transformer
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import OVERRIDES, load, load_cluster
 from simdist.scenario.schema import MOST_BASELINES, USUAL_GPUS_PER_NODE, Cluster
-from simdist.scenario.settings import LENGTHS, Settings, changed
+from simdist.scenario.settings import LENGTHS, RUN_LENGTHS, Settings, changed
 
 _MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")
 _MODEL_MARKS = ("model.name", "model.layers", "model.hidden")
@@ -72,7 +72,7 @@ def trainers_epochs(files: Files, values: Mapping[str, Any]) -> Entry | None:
     stated = [
         Entry(epochs, str(path)) for path, file in files.items() if (epochs := file.facts.get("epochs"))
     ]
-    return stated[-1] if stated and not {"run.tokens", "run.samples", "run.epochs"} & set(values) else None
+    return stated[-1] if stated and values.keys().isdisjoint(RUN_LENGTHS) else None
 
 
 def node_size(files: Files, given: Mapping[str, Any]) -> int | None:

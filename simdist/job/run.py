@@ -17,7 +17,7 @@ _USUAL_RESTART_S = 600.0
 _USUAL_LIFETIME_S = 4 * YEAR_S
 _USUAL_POWER_OVER_GPUS = 1.8  # for the host, the network and cooling
 
-_LENGTHS = ("tokens", "samples", "epochs")
+_LENGTHS = ("tokens", "samples", "steps", "epochs")
 
 
 def fill_run_and_price(
@@ -45,7 +45,7 @@ def fill_run_and_price(
 def _check_length(run: Run, counts_tokens: bool, notes: Notes) -> None:
     given = [name for name in _LENGTHS if getattr(run, name)]
     if not given:
-        notes.refuse("run", "missing its length; give tokens, samples, or epochs with dataset_samples")
+        notes.refuse("run", "missing its length; give tokens, samples, steps, or epochs with dataset_samples")
     elif len(given) > 1:
         notes.refuse(f"run.{given[-1]}", f"give one length, not {' and '.join(given)}")
     elif run.tokens and not counts_tokens:

@@ -253,7 +253,7 @@ def whole_run(resolved: Resolved, step_s: Figure) -> WholeRun | None:
     run, price, cluster = resolved.scenario.run, resolved.scenario.price, resolved.job.cluster
     if run == Run():
         return None
-    steps = math.ceil(round(_samples(resolved) / resolved.samples_per_step, 6)) or 1
+    steps = run.steps or math.ceil(round(_samples(resolved) / resolved.samples_per_step, 6)) or 1
     stops, work_s = _interruptions(resolved), steps * step_s.expected
 
     def interval_s(wanted_s: float, one_step_s: float) -> float:

@@ -288,6 +288,7 @@ class Input(Section):
 class Run(Section):
     tokens: Amount | None = None
     samples: Amount | None = None
+    steps: Count | None = None
     epochs: Annotated[Positive, Field(le=1e9)] | None = None
     dataset_samples: Amount | None = None
     checkpoint_time: Span | None = None

@@ -39,6 +39,8 @@ _WAYS_TO_NAME_A_MODEL = {
     "model.parameters",
 }
 
+RUN_LENGTHS = ("run.tokens", "run.samples", "run.steps", "run.epochs")
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -231,6 +233,8 @@ def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     replaced = [key for key in changes if key in SECTIONS]
     if any(changes.get(key) is not None for key in _WAYS_TO_NAME_A_MODEL):
         replaced.append("model")
+    if any(changes.get(key) is not None for key in RUN_LENGTHS):
+        replaced += RUN_LENGTHS
     kept = {key: value for key, value in values.items() if not is_named(key, replaced)}
     if any(parent(key) == "cluster.gpu" and value is not None for key, value in changes.items()):
         kept.pop("cluster.gpu", None)  # a datasheet takes the place of a name

@@ -417,3 +417,25 @@ def test_short_samples_save_nothing_where_each_is_padded_to_the_cap(text, is_pad
     assert (short.memory_bytes == full.memory_bytes) == is_padded
     assert short.step_s == full.step_s or not is_padded
     assert short.scenario.run.dataset_samples == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        (TITAN, 10_000),
+        (TITAN + "[training]\nsteps = 70", 70),
+        *((text + "max_steps: 70", 70) for text in (AXOLOTL, FACTORY, TRL)),
+        (TRL + "max_steps: -1", None),
+        (TUNE + "llama3_2.llama3_2_1b\nepochs: 2\nmax_steps_per_epoch: 35", 70),
+    ],
+)
+def test_a_count_of_steps_is_the_length_of_the_run(text, steps):
+    assert read_text(text).settings.get("run.steps") == steps
+
+
+def test_a_run_has_the_files_steps_at_every_size_unless_the_user_gives_a_length(tmp_path):
+    (path := tmp_path / "job.yml").write_text(AXOLOTL + "max_steps: 70")
+    job = {"include": str(path)} | GPU
+    assert [predict(job, gpus=gpus).run.steps for gpus in (1, 2)] == [70, 70]
+    assert predict(job | {"run.samples": 2000}, gpus=2).run.steps == 1000
+    assert "run.steps" not in import_files(path, {"run.tokens": "1B"}).merged.values

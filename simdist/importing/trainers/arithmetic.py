@@ -32,6 +32,8 @@ def work_out(keys: Keys, builders: Mapping[str, str], given: Mapping[str, Any]) 
         keys["model.name"] = _hub_id(str(builder), builders)
     caveats = [*_targets(keys), *_size(keys, given), *_stages(keys), *_recomputed_layers(keys)]
     _batch(keys)
+    if steps := keys.get("derived.epoch_steps"):
+        keys["run.steps"] = max(round(steps * keys.pop("derived.epochs", 1)), 1)
     if keys.get("derived.pad_multiple", 0) >= keys.get("training.seq_len", inf):
         keys["training.pad_to_seq_len"] = True
     for key in (*_SPLITS, "parallel.expert"):

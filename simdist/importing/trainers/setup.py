@@ -29,6 +29,7 @@ _COUNTS = {key for key, kind in VALUE_TYPES.items() if kind is int} | {
         "recompute_every",
         "layers_per_stage",
         "pad_multiple",
+        "epoch_steps",
     )
 }
 _AUTOMATIC = (-1, "auto")

@@ -358,7 +358,8 @@ def _unlike_training(options: Sequence[Option]) -> list[str]:
     values = {f"training.{key}": {getattr(s.training, key) for s in scenarios} for key in _SAME_TRAINING}
     differences = [f"{key} ({_spread(taken)})" for key, taken in values.items() if len(taken) > 1]
     differences += ["the model"] if len({scenario.model for scenario in scenarios}) > 1 else []
-    lengths = {(s.run.tokens, s.run.samples, s.run.epochs, s.run.dataset_samples) for s in scenarios}
+    runs = [(s.run, (s.run.steps or 0) * (s.training.global_batch or 0)) for s in scenarios]
+    lengths = {(run.tokens, run.samples or stepped, run.epochs, run.dataset_samples) for run, stepped in runs}
     differences += ["the length of the run"] if len(lengths) > 1 else []
     if not differences:
         return []

@@ -20,6 +20,7 @@ _LINES: dict[str, dict[str, str | dict[str, str]]] = {
     "Run": {
         "run.tokens": "{} tokens",
         "run.samples": "{} samples",
+        "run.steps": "{} steps",
         "run.dataset_samples": "{} samples",
         "run.epochs": {"1": "one epoch", _OTHERWISE: "{} epochs"},
     },

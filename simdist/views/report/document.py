@@ -51,6 +51,7 @@ _LEADING = {
     "training.global_batch": "Samples in a step",
     "run.tokens": "Tokens in the run",
     "run.samples": "Samples in the run",
+    "run.steps": "Steps in the run",
     "run.epochs": "Passes over the data",
     "run.dataset_samples": "Samples in the data",
     "run.failures_per_gpu_year": "Failures of a GPU in a year",
