@@ -10,6 +10,7 @@ from simdist.job.frameworks import (
     traits_of,
 )
 from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
+from simdist.job.lengths import longest_sample
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
 from simdist.job.replay import as_captured, check_unchanged
@@ -83,7 +84,7 @@ def _fill_around(
         update={
             "model": model,
             "cluster": filled(cluster, jitter=None if given.sync.mode == "sync" else ASYNCHRONOUS_JITTER),
-            "training": _fill_training(given.training, architecture, gpu, notes),
+            "training": _fill_training(_with_cap(given), architecture, gpu, notes),
             "software": given.software.model_copy(update={"framework": framework, "year": year}),
         }
     )
@@ -133,6 +134,11 @@ def _with_launcher(scenario: Scenario, traits: Traits, notes: Notes) -> Software
         traits.drives_node and sync.kind == "ps" and sync.mode == "sync"
     )
     return filled(software, launcher="per-node" if one_process else "per-gpu")
+
+
+def _with_cap(given: Scenario) -> Training:
+    """A trainer that is given no cap cuts nothing."""
+    return filled(given.training, seq_len=longest_sample(given.training) if given.software.trainer else None)
 
 
 def _fill_training(given: Training, architecture: Architecture, gpu: Gpu, notes: Notes) -> Training:

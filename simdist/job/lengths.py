@@ -53,10 +53,19 @@ def cut_lengths(training: Training, model: Architecture, notes: Notes) -> Length
         return None
     if not (given := training.lengths):
         return None
-    whole = _in_file(given) if isinstance(given, str) else _counted(given)
+    whole = _whole(given)
     if (cut := whole.counts[whole.tokens > training.seq_len].sum() / whole.samples) > _NOTABLY_CUT:
         notes.warn(f"{cut:.0%} of the samples are longer than training.seq_len, and are cut short.")
     return whole.cut(training.seq_len)
+
+
+def longest_sample(training: Training) -> int | None:
+    """In tokens, if the lengths are given and rows are not packed. A bad file raises `ScenarioError`."""
+    return int(_whole(training.lengths).tokens[-1]) if training.lengths and not training.packing else None
+
+
+def _whole(given: str | tuple[int, ...]) -> Lengths:
+    return _in_file(given) if isinstance(given, str) else _counted(given)
 
 
 def _in_file(given: str) -> Lengths:

@@ -439,3 +439,10 @@ def test_a_run_has_the_files_steps_at_every_size_unless_the_user_gives_a_length(
     assert [predict(job, gpus=gpus).run.steps for gpus in (1, 2)] == [70, 70]
     assert predict(job | {"run.samples": 2000}, gpus=2).run.steps == 1000
     assert "run.steps" not in import_files(path, {"run.tokens": "1B"}).merged.values
+
+
+@pytest.mark.parametrize("longest", [300, 9000])
+@pytest.mark.parametrize("text", [TRL + "max_length: null", TUNE + "llama3_2.llama3_2_1b"])
+def test_without_a_cap_no_sample_is_cut(text, longest):
+    job = read_text(text).settings | GPU | {"training.lengths": [20, longest]}
+    assert predict(job).scenario.training.seq_len == longest
