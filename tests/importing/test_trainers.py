@@ -446,3 +446,12 @@ def test_a_run_has_the_files_steps_at_every_size_unless_the_user_gives_a_length(
 def test_without_a_cap_no_sample_is_cut(text, longest):
     job = read_text(text).settings | GPU | {"training.lengths": [20, longest]}
     assert predict(job).scenario.training.seq_len == longest
+
+
+def test_a_prediction_says_when_a_file_is_taken_for_an_old_version():
+    old, new = (
+        " ".join(predict(read_text(f"{TRL}max_length: 64\n{key}: bfloat16").settings | GPU).warnings)
+        for key in ("torch_dtype", "dtype")
+    )
+    assert all(fact in old for fact in ("0.19", "torch_dtype", "training.recompute"))
+    assert "0.19" not in new

@@ -52,8 +52,8 @@ def read(file: SourceFile, beside: Sequence[SourceFile] = ()) -> ImportedFile:
     """
     setup, notes, followed = setup_of(file, beside)
     with refusing(file.path):
-        reading = setup.reading
-    settings, caveats = reading.settings, [*reading.caveats, *notes, *setup.left_out()]
+        reading, version = setup.reading, list(setup.version_caveat())
+    settings, caveats = reading.settings, [*version, *reading.caveats, *notes, *setup.left_out()]
     is_launcher = setup.trainer.name == ACCELERATE
     if is_launcher and any(_is_a_trainers(other) for other in beside):
         settings, caveats = {key: settings[key] for key in (NODES, NODE_SIZE) if key in settings}, []

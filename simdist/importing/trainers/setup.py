@@ -1,8 +1,9 @@
 """A trainer's files, and the job that it runs with them."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ _COUNTS = {key for key, kind in VALUE_TYPES.items() if kind is int} | {
         "epoch_steps",
     )
 }
+_VERSION_KEYS = ("software.trainer", "software.year")
 _AUTOMATIC = (-1, "auto")
 _MOST_COUNTED = 10**9
 _MOST_LISTED = 12
@@ -96,6 +98,20 @@ class Setup:
             yield from Setup(trainer_named(ACCELERATE), self.accelerate).left_out()
         if self.deepspeed:
             yield from self.deepspeed.warnings
+
+    def version_caveat(self) -> Iterator[str]:
+        """A sentence, if the file is taken for an old version, and a later one would run another job."""
+        if not self.trainer.newer:
+            return
+        newer = replace(self, trainer=trainer_named(self.trainer.newer))
+        ours, theirs = self.reading.settings, newer.reading.settings
+        keys = (key for key in ours | theirs if key not in _VERSION_KEYS and ours.get(key) != theirs.get(key))
+        if unlike := [f"{key}: {as_text(theirs.get(key, 'unset'))}" for key in keys]:
+            old = (name for name in self.document.names.values() if re.fullmatch(self.trainer.old_keys, name))
+            yield (
+                f"It is read as for {self.trainer.title}, since {newer.trainer.title} has no "
+                f"{next(old, 'such keys')}. The later version would run it with {', '.join(unlike)}."
+            )
 
     def _apply_table(self, keys: Keys) -> tuple[list[str], list[str]]:
         def lookup(key: str) -> Any:

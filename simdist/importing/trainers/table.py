@@ -43,6 +43,8 @@ class Trainer:
     title: str
     code: str
     fsdp: str | None
+    newer: str | None
+    old_keys: str
     rules: tuple[Rule, ...]
     writes: tuple[Rule, ...]
     idle: re.Pattern[str]
@@ -84,6 +86,8 @@ def trainer_named(name: str) -> Trainer:
         row["title"],
         row.get("code", "transformers"),
         row.get("fsdp"),
+        row.get("newer"),
+        row.get("old_keys", ""),
         tuple(_rule(rule) for part in parts for rule in part.get("rules", ())),
         tuple(_rule(rule) for part in parts for rule in part.get("writes", ())),
         re.compile("|".join(part["idle"] for part in parts if "idle" in part), re.VERBOSE),
@@ -97,8 +101,12 @@ def trainer_of(keys: Collection[str]) -> Trainer | None:
     def shows(sign: str) -> bool:
         return any(re.fullmatch(sign, key) for key in keys)
 
-    rows = table("trainers").items()
-    names = (name for name, row in rows if all(map(shows, row["signs"])) and not shows(row.get("unless", "")))
+    def matches(row: Mapping[str, Any]) -> bool:
+        return all(map(shows, [*row["signs"], row.get("old_keys", ".*")])) and not shows(
+            row.get("unless", "")
+        )
+
+    names = (name for name, row in table("trainers").items() if matches(row))
     return next(map(trainer_named, names), None)
 
 
