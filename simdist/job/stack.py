@@ -208,7 +208,8 @@ def _refuse_conflicts(scenario: Scenario, architecture: Architecture, traits: Tr
         (
             "training.base_weights",
             is_quantized and not training.lora_rank,
-            "quantized weights cannot be trained; add adapters with training.lora_rank",
+            "quantized weights cannot be trained; add adapters with training.lora_rank, or else load a "
+            "checkpoint that is not quantized",
         ),
         (
             "training.lora_targets",

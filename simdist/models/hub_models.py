@@ -20,7 +20,8 @@ _SIZE_KEYS = (
     "intermediate_size",
 )
 _MIRRORS = ("unsloth", "nousresearch")
-_MIRRORS_FORMAT = re.compile(r"(?P<quantized>(-unsloth)?-bnb-4bit)$|-bf16$")
+_MIRRORS_FORMAT = re.compile(r"(-unsloth)?-bnb-4bit$|-bf16$")
+_QUANTIZED = re.compile(r"(?<![a-z])(awq|gptq|aqlm|bnb|int[48]|[48]-?bit|fp8|(nv|mx)fp4|w[48]a\d+)(?![a-z])")
 _ONLY_SPELLING = re.compile(r"^meta-|-hf$")
 _VARIANT = re.compile(r"-(instruct|chat|thinking|it|pt|base|uncased|v0\.\d|\d{4})\b")
 _WORD = re.compile(r"\d+(?:\.\d+)?(?:[bm](?![a-z]))?|[a-z]+")
@@ -91,8 +92,7 @@ def built_in(name: str) -> HubModel | None:
         if is_own and not saved_as:
             return model
         if owner in _MIRRORS and model.is_mirrored:
-            quantized = {"quantization_config": "bitsandbytes"} if saved_as and saved_as["quantized"] else {}
-            return replace(model, id=name, config=model.config | quantized)
+            return replace(_saved_as(name, model), id=name)
     return None
 
 
@@ -108,8 +108,16 @@ def resembled(name: str) -> HubModel | None:
     part, model = max(candidates, key=lambda pair: len(pair[0]), default=("", None))
     rest = words.replace(part, " ", 1).split()
     if not _SIZE.search(part):  # DeepSeek-R1-Medical may be any of its distilled models
-        return model if all(map(_NUMBER_FORMAT.fullmatch, rest)) else None
-    return None if any(map(_OTHER_MODEL.fullmatch, rest)) else model
+        is_alike = all(map(_NUMBER_FORMAT.fullmatch, rest))
+    else:
+        is_alike = not any(map(_OTHER_MODEL.fullmatch, rest))
+    return _saved_as(name, model) if model and is_alike else None
+
+
+def _saved_as(name: str, model: HubModel) -> HubModel:
+    """Quantized, if the name says so."""
+    method = _QUANTIZED.search(name.lower().rpartition("/")[2])
+    return replace(model, config=model.config | {"quantization_config": method[0]}) if method else model
 
 
 @cache

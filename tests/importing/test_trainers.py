@@ -455,3 +455,11 @@ def test_a_prediction_says_when_a_file_is_taken_for_an_old_version():
     )
     assert all(fact in old for fact in ("0.19", "torch_dtype", "training.recompute"))
     assert "0.19" not in new
+
+
+@pytest.mark.parametrize(
+    ("ending", "weights"), [("AWQ", "nf4"), ("GPTQ-Int4", "nf4"), ("GPTQ-Int8", "int8"), ("bnb-4bit", "nf4")]
+)
+@pytest.mark.parametrize("text", [AXOLOTL + "adapter: lora", FACTORY, TRL + "use_peft: true"])
+def test_adapters_on_a_quantized_checkpoint_leave_it_quantized(text, ending, weights):
+    assert read_text(text.replace("0.6B", f"0.6B-{ending}")).settings["training.base_weights"] == weights
