@@ -463,3 +463,10 @@ def test_a_prediction_says_when_a_file_is_taken_for_an_old_version():
 @pytest.mark.parametrize("text", [AXOLOTL + "adapter: lora", FACTORY, TRL + "use_peft: true"])
 def test_adapters_on_a_quantized_checkpoint_leave_it_quantized(text, ending, weights):
     assert read_text(text.replace("0.6B", f"0.6B-{ending}")).settings["training.base_weights"] == weights
+
+
+def test_an_adapter_that_axolotl_lacks_is_refused_unless_a_plugin_may_bring_it():
+    assert "qlora." in refusal(AXOLOTL + "adapter: qlora.")
+    assert (
+        read_text(AXOLOTL + "adapter: mora\nlora_r: 4\nplugins: [Mora]").settings["training.lora_rank"] == 4
+    )
