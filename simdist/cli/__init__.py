@@ -1,15 +1,17 @@
 """The `simdist` command: arguments in, views out."""
 
 import io
+import shlex
 import sys
 from collections.abc import Iterable
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from simdist.cli.running import reporting_failure
+from simdist.errors import refusal
 from simdist.files.versions import RELEASE
 
 # By name: its module in this package, and its function or group there.
@@ -27,6 +29,7 @@ COMMANDS = {
     "calibrate": ("calibrate", "app"),
     "list": ("listing", "list_built_ins"),
 }
+_OF_ONE_SCENARIO = ("predict", "sweep", "search", "plan", "report")
 
 
 def main() -> None:
@@ -54,7 +57,7 @@ def application(names: Iterable[str] = COMMANDS) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=_OfOneFile if name in _OF_ONE_SCENARIO else None)(command)
     return app
 
 
@@ -62,6 +65,17 @@ class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         with reporting_failure():
             return super().invoke(ctx)
+
+
+class _OfOneFile(TyperCommand):
+    allow_extra_args = True  # so as to refuse them with advice
+
+    def invoke(self, ctx: Any) -> Any:
+        if ctx.args:
+            files = shlex.join([ctx.params["file"], *ctx.args])
+            advice = f"to make one job of several, run `simdist import {files} --out job.yaml`"
+            raise refusal(ctx.args[0], f"`simdist {self.name}` takes one file; {advice}")
+        return super().invoke(ctx)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,6 +56,7 @@ _KEYS = {  # that options of their own stand for
     "deadline": "plan.deadline",
     "budget": "plan.budget",
 }
+_SUPPLIED_BY = {"model": "--model", "cluster": "--gpu or --preset"}
 
 
 @contextmanager
@@ -135,11 +137,41 @@ def source_of(file: str | None) -> Source:
     return {} if file is None else file
 
 
-def loaded(file: str | None, overrides: Mapping[str, Any]) -> AbstractContextManager[Scenario]:
+@contextmanager
+def loaded(file: str | None, overrides: Mapping[str, Any]) -> Iterator[Scenario]:
     """The scenario with its overrides. A fault in the block is located in the file or at `--set`."""
     if file is None and not overrides:
         raise refusal("", "give a scenario file, an example (simdist list examples), or --model and --gpu")
-    return opened(source_of(file), overrides, OVERRIDES)
+    try:
+        with opened(source_of(file), overrides, OVERRIDES) as scenario:
+            yield scenario
+    except ScenarioError as error:
+        raise type(error)(*(_with_options(problem, file) for problem in error.problems)) from None
+
+
+def _with_options(problem: Problem, file: str | None) -> Problem:
+    """Says how a command supplies what is missing, since a trainer's file has no place for it."""
+    if problem.key not in _SUPPLIED_BY or not problem.cause.startswith("missing; name"):
+        return problem
+    if problem.key == "model" and file and _only_distributes(file):
+        cause = (
+            "missing; this file says how a job is distributed, and names no model. Give --model, or join "
+            f"your trainer's file to it with `simdist import TRAINER.yaml {file} --out job.yaml`"
+        )
+        return replace(problem, cause=cause)
+    return replace(problem, cause=f"{problem.cause}, or give {_SUPPLIED_BY[problem.key]}")
+
+
+def _only_distributes(file: str) -> bool:
+    """Whether it is accelerate's or DeepSpeed's."""
+    from simdist.importing import deepspeed
+    from simdist.importing.read_files import read_file
+
+    with suppress(ScenarioError, OSError):
+        if Path(file).is_file():  # a pipe cannot be read twice
+            result = read_file(Path(file))
+            return result.kind == deepspeed.KIND or result.facts.get("trainer") == "accelerate"
+    return False
 
 
 def write(path: Path, text: str) -> None:
