@@ -414,8 +414,8 @@ def test_a_plain_scenario_does_not_load_the_trainers():
 def test_short_samples_save_nothing_where_each_is_padded_to_the_cap(text, is_padded):
     job = read_text(text).settings | GPU
     full, short = predict(job), predict(job | {"training.lengths": [20, 30, 40], "run.epochs": 1})
-    assert (short.memory_bytes == full.memory_bytes) == is_padded
-    assert short.step_s == full.step_s or not is_padded
+    assert (short.step_s == full.step_s) == is_padded
+    assert short.memory_bytes == full.memory_bytes or not is_padded
     assert short.scenario.run.dataset_samples == 3
 
 
