@@ -39,7 +39,8 @@ _WAYS_TO_NAME_A_MODEL = {
     "model.parameters",
 }
 
-RUN_LENGTHS = ("run.tokens", "run.samples", "run.steps", "run.epochs")
+_STEPS = "run.steps"
+RUN_LENGTHS = ("run.tokens", "run.samples", _STEPS, "run.epochs")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -234,7 +235,7 @@ def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     if any(changes.get(key) is not None for key in _WAYS_TO_NAME_A_MODEL):
         replaced.append("model")
     if any(changes.get(key) is not None for key in RUN_LENGTHS):
-        replaced += RUN_LENGTHS
+        replaced += [_STEPS]  # which a trainer's file gives unasked
     kept = {key: value for key, value in values.items() if not is_named(key, replaced)}
     if any(parent(key) == "cluster.gpu" and value is not None for key, value in changes.items()):
         kept.pop("cluster.gpu", None)  # a datasheet takes the place of a name

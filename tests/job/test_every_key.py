@@ -168,7 +168,7 @@ TRIALS = {
     "input.shared": (True, LOADER),
     "input.feed": ("rpc", CNN),
     "run.tokens": ("2T", {}),
-    "run.steps": (100, RUN),
+    "run.steps": (100, {"run.steps": 10}),
     "run.samples": ("2B", RUN),
     "run.epochs": (2, EPOCHS),
     "run.dataset_samples": (2000, EPOCHS),

@@ -102,9 +102,8 @@ def trainer_of(keys: Collection[str]) -> Trainer | None:
         return any(re.fullmatch(sign, key) for key in keys)
 
     def matches(row: Mapping[str, Any]) -> bool:
-        return all(map(shows, [*row["signs"], row.get("old_keys", ".*")])) and not shows(
-            row.get("unless", "")
-        )
+        signs = [*row["signs"], row.get("old_keys", ".*")]
+        return all(map(shows, signs)) and not shows(row.get("unless", ""))
 
     names = (name for name, row in table("trainers").items() if matches(row))
     return next(map(trainer_named, names), None)
