@@ -54,14 +54,23 @@ class Lengths:
 def cut_lengths(training: Training, model: Architecture, notes: Notes) -> Lengths | None:
     """Of a filled block; None unless they are given for a transformer. A bad file raises `ScenarioError`."""
     if not (isinstance(model, Transformer) and model.training_defaults.seq_len and training.seq_len):
-        notes.unused("training", training, "lengths packing", "on this model")
+        notes.unused("training", training, "lengths packing pad_to_seq_len", "on this model")
         return None
     if not (given := training.lengths):
         return None
-    whole = _in_file(given) if isinstance(given, str) else _counted(given)
+    whole = _whole(given)
     if (cut := whole.counts[whole.tokens > training.seq_len].sum() / whole.samples) > _NOTABLY_CUT:
         notes.warn(f"{cut:.0%} of the samples are longer than training.seq_len, and are cut short.")
     return whole.cut(training.seq_len)
+
+
+def longest_sample(training: Training) -> int | None:
+    """In tokens, if the lengths are given and rows are not packed. A bad file raises `ScenarioError`."""
+    return int(_whole(training.lengths).tokens[-1]) if training.lengths and not training.packing else None
+
+
+def _whole(given: str | tuple[int, ...]) -> Lengths:
+    return _in_file(given) if isinstance(given, str) else _counted(given)
 
 
 def _in_file(given: str) -> Lengths:

@@ -194,6 +194,7 @@ class Training(Section):
     target_len: Count | None = None
     lengths: Annotated[tuple[Count, ...], Field(min_length=1)] | str | None = None  # or a file of them
     packing: StrictBool = False
+    pad_to_seq_len: StrictBool = False
     objective: Literal["plain", "dpo", "pairs"] = "plain"
     lora_rank: Count | None = None
     lora_targets: Annotated[str, AfterValidator(standard_spelling)] | None = None
@@ -287,6 +288,7 @@ class Input(Section):
 class Run(Section):
     tokens: Amount | None = None
     samples: Amount | None = None
+    steps: Count | None = None
     epochs: Annotated[Positive, Field(le=1e9)] | None = None
     dataset_samples: Amount | None = None
     checkpoint_time: Span | None = None

@@ -398,3 +398,75 @@ def test_reading_runs_nothing_of_the_file(tmp_path):
 def test_a_plain_scenario_does_not_load_the_trainers():
     code = "import simdist, sys; simdist.predict('vgg16-links'); sys.exit('simdist.importing' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_padded"),
+    [
+        (AXOLOTL + "pad_to_sequence_len: true", True),
+        (AXOLOTL + "reward_model: true", True),
+        (TRL + "pad_to_multiple_of: 1024", True),
+        (AXOLOTL, False),
+        (AXOLOTL + "pad_to_sequence_len: true\nrl: dpo", False),
+        (TRL + "pad_to_multiple_of: 8", False),
+    ],
+)
+def test_short_samples_save_nothing_where_each_is_padded_to_the_cap(text, is_padded):
+    job = read_text(text).settings | GPU
+    full, short = predict(job), predict(job | {"training.lengths": [20, 30, 40], "run.epochs": 1})
+    assert (short.step_s == full.step_s) == is_padded
+    assert short.memory_bytes == full.memory_bytes or not is_padded
+    assert short.scenario.run.dataset_samples == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        (TITAN, 10_000),
+        (TITAN + "[training]\nsteps = 70", 70),
+        *((text + "max_steps: 70", 70) for text in (AXOLOTL, FACTORY, TRL)),
+        (TRL + "max_steps: -1", None),
+        (TUNE + "llama3_2.llama3_2_1b\nepochs: 2\nmax_steps_per_epoch: 35", 70),
+    ],
+)
+def test_a_count_of_steps_is_the_length_of_the_run(text, steps):
+    assert read_text(text).settings.get("run.steps") == steps
+
+
+def test_a_run_has_the_files_steps_at_every_size_unless_the_user_gives_a_length(tmp_path):
+    (path := tmp_path / "job.yml").write_text(AXOLOTL + "max_steps: 70")
+    job = {"include": str(path)} | GPU
+    assert [predict(job, gpus=gpus).run.steps for gpus in (1, 2)] == [70, 70]
+    assert predict(job | {"run.samples": 2000}, gpus=2).run.steps == 1000
+    assert "run.steps" not in import_files(path, {"run.tokens": "1B"}).merged.values
+
+
+@pytest.mark.parametrize("longest", [300, 9000])
+@pytest.mark.parametrize("text", [TRL + "max_length: null", TUNE + "llama3_2.llama3_2_1b"])
+def test_without_a_cap_no_sample_is_cut(text, longest):
+    job = read_text(text).settings | GPU | {"training.lengths": [20, longest]}
+    assert predict(job).scenario.training.seq_len == longest
+
+
+def test_a_prediction_says_when_a_file_is_taken_for_an_old_version():
+    old, new = (
+        " ".join(predict(read_text(f"{TRL}max_length: 64\n{key}: bfloat16").settings | GPU).warnings)
+        for key in ("torch_dtype", "dtype")
+    )
+    assert all(fact in old for fact in ("0.19", "torch_dtype", "training.recompute"))
+    assert "0.19" not in new
+
+
+@pytest.mark.parametrize(
+    ("ending", "weights"), [("AWQ", "nf4"), ("GPTQ-Int4", "nf4"), ("GPTQ-Int8", "int8"), ("bnb-4bit", "nf4")]
+)
+@pytest.mark.parametrize("text", [AXOLOTL + "adapter: lora", FACTORY, TRL + "use_peft: true"])
+def test_adapters_on_a_quantized_checkpoint_leave_it_quantized(text, ending, weights):
+    assert read_text(text.replace("0.6B", f"0.6B-{ending}")).settings["training.base_weights"] == weights
+
+
+def test_an_adapter_that_axolotl_lacks_is_refused_unless_a_plugin_may_bring_it():
+    assert "qlora." in refusal(AXOLOTL + "adapter: qlora.")
+    assert (
+        read_text(AXOLOTL + "adapter: mora\nlora_r: 4\nplugins: [Mora]").settings["training.lora_rank"] == 4
+    )

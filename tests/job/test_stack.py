@@ -374,10 +374,10 @@ def test_explain_knows_the_ways_to_make_a_fine_tune_fit():
     assert keys(small) >= {"training.base_weights", "training.offload_weights", "training.recompute"}
 
 
-def test_a_search_that_finds_nothing_names_what_would_fit():
+def test_a_search_that_finds_nothing_else_quantizes():
     job = LLAMA_8B | LORA | {"cluster": {"gpu": "rtx4080", "gpus_per_node": 1}, "training.global_batch": 1}
-    result = search(job, workers=1)
-    assert not result.layouts and "training.base_weights=nf4" in result.reason
+    result = search(job | {"cluster.host_memory": "8 GiB"}, workers=1)
+    assert result.winner.changes["training.base_weights"] == "nf4"
 
 
 def test_a_pipeline_is_cut_where_it_fits():

@@ -3,6 +3,9 @@
 import pytest
 
 from simdist import plan, predict, search
+from simdist.scenario.loading import load
+from simdist.studies.search.space import Space
+from simdist.studies.search.stack import Reach
 
 QWEN = {"model": "Qwen/Qwen3-8B", "training.seq_len": 2048, "training.global_batch": 8}
 LORA = QWEN | {"training.lora_rank": 16}
@@ -95,6 +98,6 @@ def test_a_split_checkpoint_stays_in_the_code_that_splits_it():
 
 
 def test_only_what_recomputation_leaves_is_offloaded():
-    found = best(QWEN | on("t4", 2) | {"training.seq_len": 4096}, top=5).layouts
-    offloading = [one.layout() for one in found if one.layout()["offload_activations"]]
-    assert {layout["recompute"] for layout in offloading} == {"full"}
+    choices = Space(load(QWEN | on("t4", 2)), reach=Reach(offloads=True)).choices()
+    offloading = [one for one in choices if dict(one.variant).get("training.offload_activations")]
+    assert {one.recompute for one in offloading} == {"full"}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from simdist import ScenarioError, explain, override, search
+from simdist import ScenarioError, explain, import_files, override, search
 from simdist.job.resolve import resolve
 from simdist.scenario.keys import differences
 from simdist.scenario.loading import load
@@ -137,3 +137,15 @@ def test_explain_offers_a_trainer_only_what_it_can_run():
     fixes = explain(job("axolotl.yml", crowded)).fixes
     assert fixes
     assert all(fix.prediction.scenario.parallel.pipeline == 1 for fix in fixes)
+
+
+@pytest.mark.parametrize("sharding", ["zero2", "zero3"])
+def test_a_single_device_file_is_launched_on_every_gpu_that_was_timed(sharding, tmp_path):
+    text = (SAMPLES / "trainer-torchtune.yaml").read_text().replace("_distributed", "_single_device")
+    (path := tmp_path / "job_single_device.yaml").write_text(text)
+    assert as_the_trainer_runs(load(path, CLUSTER | {"sync.sharding": "none"})) is None
+    launch = launch_of(scenario := load(path, CLUSTER | {"sync.sharding": sharding}))
+    assert launch.command[2:4] == ("--nproc_per_node", "4") and launch.command[4].endswith("_distributed")
+    (copy := tmp_path / "copy").mkdir()
+    assert lost_on_the_way(scenario, launch, copy) == {}
+    assert "cluster.gpus_per_node" not in import_files(copy / path.name).merged.values

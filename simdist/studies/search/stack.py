@@ -62,9 +62,10 @@ def variants(written: Scenario, filled: Scenario, kept: Collection[str], reach: 
     is_named = names_framework(written) and not written.software.trainer  # whose file always shows one
     is_alone = filled.cluster.nodes * (filled.cluster.gpus_per_node or 1) == 1 and not reach.offloads
     is_free = own in _SHARDINGS and FRAMEWORK not in kept and not is_named and not is_alone
-    others = [
-        {FRAMEWORK: name, **dict.fromkeys(_OF_ONE_LIBRARY)} for name in _SHARDINGS if is_free and name != own
-    ]
+    moved: dict[str, Any] = dict.fromkeys(_OF_ONE_LIBRARY)
+    if filled.training.master_weights == "fp32" and not filled.training.lora_rank:
+        moved["training.master_weights"] = "fp32"  # which another library may not keep unasked
+    others = [{FRAMEWORK: name, **moved} for name in _SHARDINGS if is_free and name != own]
     offloaded = [(True, False), (True, True), (False, False)] if reach.offloads else []
     axes = (
         [{}, *others],
