@@ -10,10 +10,11 @@ from simdist.job.frameworks import (
     traits_of,
 )
 from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel, make_layout
+from simdist.job.lengths import longest_sample
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
 from simdist.job.replay import as_captured, check_unchanged
-from simdist.job.stack import fill_stack, refusals, uses_fsdp
+from simdist.job.stack import fill_stack, has_fine_tuning_code, refusals, uses_fsdp
 from simdist.job.sync import fill_sync, in_process, uses_network
 from simdist.models.capture import Capture
 from simdist.models.layer import Architecture
@@ -83,7 +84,7 @@ def _fill_around(
         update={
             "model": model,
             "cluster": filled(cluster, jitter=None if given.sync.mode == "sync" else ASYNCHRONOUS_JITTER),
-            "training": _fill_training(given.training, architecture, gpu, notes),
+            "training": _fill_training(_with_cap(given), architecture, gpu, notes),
             "software": given.software.model_copy(update={"framework": framework, "year": year}),
         }
     )
@@ -135,6 +136,11 @@ def _with_launcher(scenario: Scenario, traits: Traits, notes: Notes) -> Software
     return filled(software, launcher="per-node" if one_process else "per-gpu")
 
 
+def _with_cap(given: Scenario) -> Training:
+    """A trainer that is given no cap cuts nothing."""
+    return filled(given.training, seq_len=longest_sample(given.training) if given.software.trainer else None)
+
+
 def _fill_training(given: Training, architecture: Architecture, gpu: Gpu, notes: Notes) -> Training:
     training_defaults = architecture.training_defaults
     precision = given.precision or _usual_precision(architecture, gpu)
@@ -167,12 +173,9 @@ def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes
         if accumulates_shards and "keep_gradients" not in given.sync.model_fields_set:
             notes.assumed["sync.keep_gradients"] = "false"
     training = scenario.training
-    is_fine_tune = (
-        scenario.software.model_code == "transformers"
-        or training.lora_rank
-        or scenario.software.trainer == "torchtune"
-    )
-    if is_fine_tune and training.seq_len and not (training.lengths or training.packing):
+    is_fine_tune = has_fine_tuning_code(scenario.software) or training.lora_rank
+    has_known_rows = training.lengths or training.packing or training.pad_to_seq_len
+    if is_fine_tune and training.seq_len and not has_known_rows:
         notes.assumed["training.lengths"] = (
             f"none, so every sample is taken to fill all {training.seq_len:,} tokens"
         )

@@ -205,6 +205,7 @@ class Training(Section):
     target_len: Count | None = None
     lengths: Annotated[tuple[Count, ...], Field(min_length=1)] | str | None = None  # or a file of them
     packing: StrictBool = False
+    pad_to_seq_len: StrictBool = False
     objective: Literal["plain", "dpo", "pairs"] = "plain"
     expert_imbalance: Annotated[float, Field(ge=1, le=1000)] | None = None
     lora_rank: Count | None = None
@@ -300,6 +301,7 @@ class Input(Section):
 class Run(Section):
     tokens: Amount | None = None
     samples: Amount | None = None
+    steps: Count | None = None
     epochs: Annotated[Positive, Field(le=1e9)] | None = None
     dataset_samples: Amount | None = None
     checkpoint_time: Span | None = None

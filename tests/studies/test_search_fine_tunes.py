@@ -3,6 +3,9 @@
 import pytest
 
 from simdist import plan, predict, search
+from simdist.scenario.loading import load
+from simdist.studies.search.space import Space
+from simdist.studies.search.stack import Reach
 
 QWEN = {"model": "Qwen/Qwen3-8B", "training.seq_len": 2048, "training.global_batch": 8}
 LORA = QWEN | {"training.lora_rank": 16}
@@ -80,3 +83,21 @@ def test_a_winner_leaves_4_percent_of_the_card():
     keep = ["training.micro_batch", "training.recompute"]
     assert best(job | on(sheet | {"memory_gib": needed_gib / 0.95}, 1), keep=keep).layouts
     assert "4%" in best(job | on(sheet | {"memory_gib": needed_gib / 0.97}, 1), keep=keep).reason
+
+
+def test_one_gpu_is_not_moved_to_deepspeed():
+    job = LORA | on("rtx4090", 1) | {"training.base_weights": "nf4"}
+    assert {one.layout()["framework"] for one in best(job, top=5).layouts} == {"pytorch"}
+
+
+def test_a_split_checkpoint_stays_in_the_code_that_splits_it():
+    job = QWEN | on("h100-sxm", 8) | {"parallel.pipeline": 2}
+    winner = best(job, top=1).winner
+    assert winner.prediction.scenario.software.model_code == "native"
+    assert "Trainer" not in winner.launch.program
+
+
+def test_only_what_recomputation_leaves_is_offloaded():
+    choices = Space(load(QWEN | on("t4", 2)), reach=Reach(offloads=True)).choices()
+    offloading = [one for one in choices if dict(one.variant).get("training.offload_activations")]
+    assert {one.recompute for one in offloading} == {"full"}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from simdist.errors import ScenarioError
+from simdist.files.hub import is_hub_id
 from simdist.files.text import open_source
 from simdist.importing.imported_file import NODE_SIZE, NODES
 from simdist.importing.trainers import config
@@ -19,6 +20,7 @@ from simdist.importing.trainers.table import Trainer, trainer_named
 from simdist.job.defaults import fill_unsized
 from simdist.job.layout import make_layout
 from simdist.job.notes import Notes
+from simdist.models.transformer import Transformer
 from simdist.scenario.keys import default_of, value_at, with_values
 from simdist.scenario.lora_targets import targets_of
 from simdist.scenario.schema import Scenario, bytes_per_value, zero_stage_of
@@ -42,6 +44,7 @@ FOLLOWING = (
 PASSED_ON = (
     *("software.attention", "software.compiled", "training.precision", "training.seq_len"),
     *("training.lora_targets", "training.lora_dropout", "training.objective", "parallel.tensor_overlap"),
+    "training.pad_to_seq_len",
 )
 # Chosen keys that `_job` settles, as where FSDP offloads both or neither.
 _SETTLED = (
@@ -81,13 +84,15 @@ def as_the_trainer_runs(scenario: Scenario) -> Scenario | None:
 def trainer_run(written: Scenario) -> TrainerRun | None:
     """None if no trainer runs this code. Raises `UnlaunchableError` if its own cannot run this job."""
     filled, architecture, _, _ = fill_unsized(written, Notes())
-    if not (trainer := _trainer_of(filled)):
+    if not isinstance(architecture, Transformer) or not (trainer := _trainer_of(filled)):
         return None
     if filled.sync.kind != "allreduce" or filled.software.framework not in ("pytorch", "deepspeed"):
         raise UnlaunchableError(f"{trainer.title} runs only PyTorch's all-reduce, FSDP and DeepSpeed")
     before = _setup(trainer, written.software.trainer_file)
     before = replace(before, given={NODES: filled.cluster.nodes, NODE_SIZE: filled.cluster.gpus_per_node})
     job = _job(written, filled, architecture.training_defaults.micro_batch)
+    if all(is_hub_id(name or "") for name in (written.model.name, before.reading.keys.get("model.name"))):
+        job["model.name"] = written.model.name
     try:
         after, configurations = edited_to_run(before, job)
         obstacles = after.reading.obstacles
