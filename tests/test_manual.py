@@ -18,7 +18,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = re.compile(r"^(?:\$ )?(?:\w+=\w+ )*(?:torchrun .*-m )?(?:simdist|\./run) (.*)$", re.MULTILINE)
 
 # These need a GPU or the Hub, or take minutes. Here they are only parsed; tests of their own run them.
-ONLY_PARSED = ("calibrate", "capture", "validate --plot", "plan plan-70b", "import data.jsonl")
+ONLY_PARSED = (
+    "calibrate",
+    "capture",
+    "validate --plot",
+    "plan plan-70b",
+    "plan plan-experts",
+    "import data.jsonl",
+)
 
 JOB = "model: resnet50\ncluster: {preset: aws-p3.16xlarge, nodes: %d}\n"
 LLAMA = {"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 1024, "num_attention_heads": 8}

@@ -88,11 +88,14 @@ def _cluster(rng):
         ]
     )
     slow = rng.sample(range(size * nodes), min(rng.choice([0, 0, 0, 1, 2]), size * nodes))
+    inside = {"kind": kind, "p2p": rng.random() < 0.8, "gpus_per_switch": rng.choice([1, 2, 4])}
+    if kind == "nvswitch" and nodes > 2:
+        inside["domain"] = size * (1 + nodes // 2)
     return {
         "gpu": gpu,
         "nodes": nodes,
         "gpus_per_node": size,
-        "interconnect": {"kind": kind, "p2p": rng.random() < 0.8, "gpus_per_switch": rng.choice([1, 2, 4])},
+        "interconnect": inside,
         "network": {
             "kind": rng.choice(["ethernet", "infiniband"]),
             "bandwidth": rng.choice(["10 Gb/s", "100 Gb/s"]),
@@ -116,6 +119,7 @@ def _parallel(rng, gpus, may_have_experts):
         parallel["sequence"] |= parallel["tensor_overlap"]
     if may_have_experts and rng.random() < 0.3:
         parallel["expert"] = _divisor(rng, gpus // pipeline, 4)
+        parallel["expert_overlap"] = parallel["expert"] > 2
     if pipeline > 1:
         parallel["schedule"] = rng.choice(list(SCHEDULES))
         parallel["virtual_stages"] = SCHEDULES[parallel["schedule"]].virtual_stages

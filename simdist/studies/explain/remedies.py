@@ -61,6 +61,10 @@ def _model_traffic(case: Case) -> Remedies:
         yield Remedy(f"{lower}, with a deeper pipeline", relaid(case, deeper))
     if case.filled.software.expert_dispatch == "alltoall" and case.job.cluster.has_network:
         yield Remedy("Send each token to a node only once (DeepEP)", {"software.expert_dispatch": "deepep"})
+    if parallel.expert > 1 and case.filled.software.framework == "megatron" and not parallel.expert_overlap:
+        yield Remedy(
+            "Overlap the experts' traffic with another micro-batch", {"parallel.expert_overlap": True}
+        )
     for axis in ("context", "expert"):
         if (degree := getattr(parallel, axis)) % 2 == 0:
             yield Remedy(f"Halve {axis} parallelism", relaid(case, {f"parallel.{axis}": degree // 2}))
@@ -262,9 +266,11 @@ def _input(case: Case) -> Remedies:
 
 
 def _compiling(case: Case) -> Remedies:
-    if not (case.filled.software.compiled or _is_opaque(case)):
-        yield Remedy("Compile the model", {"software.compiled": True})
     software, training = case.filled.software, case.filled.training
+    if not (software.compiled or _is_opaque(case) or case.job.layout.schedule.splits_backward):
+        yield Remedy("Compile the model", {"software.compiled": True})
+    if software.framework == "megatron" and not (software.cuda_graphs or training.lengths):
+        yield Remedy("Replay the step as CUDA graphs", {"software.cuda_graphs": True})
     if software.model_code == "transformers":
         yield from (FUSED_KERNELS, FUSED_LOSS)
         if any(tensor.pieces > 1 for layer in set(case.job.layers) for tensor in layer.tensors):

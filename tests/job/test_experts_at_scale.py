@@ -1,0 +1,54 @@
+"""Uneven routing, overlapped all-to-alls, CUDA graphs, and what Megatron and a compiled loss keep."""
+
+import pytest
+
+from simdist import explain, predict
+
+JOB = {
+    "model": "Qwen/Qwen3-30B-A3B",
+    "cluster": {"preset": "dgx-h100", "nodes": 2, "jitter": 0},
+    "software": "megatron",
+    "training": {"micro_batch": 1, "accumulation": 16, "seq_len": 4096},
+    "parallel.expert": 16,
+    "sync.sharding": "zero1",
+}
+
+
+def test_the_busiest_gpu_sets_traffic_and_memory_but_not_the_models_flops():
+    even, uneven = predict(JOB), predict(JOB | {"training.expert_imbalance": 1.5})
+    assert uneven.breakdown_s["model_traffic"] == pytest.approx(1.5 * even.breakdown_s["model_traffic"], 0.05)
+    assert uneven.memory_by_part["activations"] > 1.2 * even.memory_by_part["activations"]
+    assert uneven.mfu * uneven.step_s == pytest.approx(even.mfu * even.step_s)
+    assert "training.expert_imbalance" in even.assumed.keys() - uneven.assumed.keys()
+
+
+def test_overlap_hides_no_more_than_the_shorter_of_traffic_and_kernels():
+    plain, overlapped = predict(JOB), predict(JOB | {"parallel.expert_overlap": True})
+    most_s = min(plain.breakdown_s["model_traffic"], plain.breakdown_s["compute"])
+    assert most_s / 2 < plain.step_s - overlapped.step_s < most_s * 1.1
+    assert {"parallel.expert_overlap": True} in [fix.changes for fix in explain(JOB).fixes]
+
+
+def test_one_micro_batch_has_nothing_to_overlap_with():
+    alone = JOB | {"training.accumulation": 1}
+    assert predict(alone | {"parallel.expert_overlap": True}).step_s == predict(alone).step_s
+
+
+def test_graphs_free_a_job_that_waits_for_its_host():
+    small = JOB | {"training.seq_len": 128, "cluster.nodes": 1, "parallel.expert": 8, "model.layers": 8}
+    eager, graphed = predict(small), predict(small | {"software.cuda_graphs": True})
+    assert eager.bottleneck == "host"
+    assert graphed.breakdown_s["host"] < eager.breakdown_s["host"] / 10
+    assert {"software.cuda_graphs": True} in [fix.changes for fix in explain(small).fixes]
+
+
+def test_megatron_keeps_gradients_as_it_sends_them():
+    wide, narrow = predict(JOB), predict(JOB | {"sync.compression": "fp16"})
+    assert narrow.memory_by_part["gradients"] == pytest.approx(wide.memory_by_part["gradients"] / 2, 0.01)
+    assert not any("no effect" in warning for warning in narrow.warnings)
+
+
+def test_a_compiled_loss_holds_two_16_bit_copies_of_the_logits():
+    job = {"model": "llama3-8b", "cluster.preset": "dgx-h100", "sync.sharding": "zero3"}
+    job |= {"software.compiled": True, "training": {"micro_batch": 4, "seq_len": 8192, "recompute": "full"}}
+    assert predict(job).memory_by_part["logits"] == pytest.approx(2 * 2 * 4 * 8192 * 128256, rel=0.01)
