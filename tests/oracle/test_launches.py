@@ -36,15 +36,21 @@ def random_job(rng, framework):
 
     experts, tensor, pipeline = maybe(8, share=0.4), rng.choice([1, 2, 4]), rng.choice([1, 1, 2, 4])
     is_titan, offloads = framework == "pytorch", maybe(True, share=0.1)
+    gpu = rng.choice(["a100-80gb-sxm", "h100-sxm", "b200", "b200"])
+    scaled = maybe("mxfp8", "nvfp4", share=0.6) if gpu == "b200" else None
+    in_v = (
+        maybe("zero-bubble-v", "dualpipe-v", "dualpipe-v", share=0.6) if is_titan and pipeline > 1 else None
+    )
     keys = {
         **{f"model.{name}": size for name, size in SIZES.items()},
         "model.layers": rng.choice([6, 8, 11, 16]),
         "model.experts": experts,
         "model.top_k": experts and 2,
-        "cluster.gpu": rng.choice(["a100-80gb-sxm", "h100-sxm", "b200"]),
+        "cluster.gpu": gpu,
         "cluster.nodes": rng.choice([1, 2, 4]),
         "software.framework": framework,
         "software.compiled": is_titan and rng.random() < 0.5,
+        "software.cuda_graphs": None if is_titan else maybe(True),
         "software.fused_loss": None if is_titan else maybe(True),
         "software.fused_optimizer": maybe(False) if is_titan else None,
         "software.attention": None if is_titan else maybe("standard"),
@@ -55,12 +61,15 @@ def random_job(rng, framework):
         "parallel.context": maybe(2),
         "parallel.expert": experts and rng.choice([1, 2, 8]),
         "parallel.split_experts": experts and maybe(True, False, share=0.5),
+        "parallel.expert_overlap": experts and maybe(True, share=0.6),
         "parallel.pipeline": pipeline,
-        "parallel.virtual_stages": maybe(2, 3, share=0.5) if pipeline > 1 else None,
+        "parallel.schedule": in_v,
+        "parallel.virtual_stages": maybe(2, 3, share=0.5) if pipeline > 1 and not in_v else None,
         "training.seq_len": 1024,
         "training.micro_batch": rng.choice([1, 2]),
         "training.accumulation": pipeline * rng.choice([1, 2]),
-        "training.precision": maybe("fp8", "fp16", "fp32", "bf16-true" if is_titan else "bf16", share=0.4),
+        "training.precision": scaled
+        or maybe("fp8", "fp16", "fp32", "bf16-true" if is_titan else "bf16", share=0.4),
         "training.optimizer": None if is_titan else maybe("sgd", "momentum", "muon"),
         "training.recompute": maybe("selective", "full", share=0.6),
         "training.recompute_layers": None if is_titan else maybe(1),
@@ -75,9 +84,24 @@ def random_job(rng, framework):
     return {key: value for key, value in keys.items() if value is not None}
 
 
+def rare_jobs(framework):
+    """Those that chance seldom gives: the experts' overlap, with what may go with it."""
+    keys = {f"model.{name}": size for name, size in SIZES.items()}
+    keys |= {"model.layers": 8, "model.experts": 8, "model.top_k": 2, "cluster.gpu": "b200"}
+    keys |= {"software.framework": framework, "training.seq_len": 1024, "training.accumulation": 4}
+    keys |= {"parallel.expert": 4, "parallel.pipeline": 2, "parallel.expert_overlap": True}
+    if framework == "pytorch":
+        keys |= {"parallel.schedule": "dualpipe-v", "sync.sharding": "zero3"}
+        others = {"parallel.expert_overlap": False, "training.recompute": "full"}
+    else:
+        keys |= {"parallel.virtual_stages": 2, "sync.sharding": "zero1"}
+        others = {"software.cuda_graphs": True, "training.precision": "nvfp4"}
+    return [keys | {"training.precision": "mxfp8"}, keys | others]
+
+
 def launched_jobs(framework, program):
     """Seeded jobs whose launch is for this program and leaves nothing out, each with that launch."""
-    rng, jobs = random.Random(program), []
+    rng, jobs = random.Random(program), [(keys, launch_of(load(keys))) for keys in rare_jobs(framework)]
     for _ in range(50 * JOBS):
         keys = random_job(rng, framework)
         try:
@@ -158,8 +182,11 @@ def torchtitans_job(config, has_fsdp, chunks):
     }
     is_piped, is_split = degrees["pipeline"] > 1, degrees["tensor"] * degrees["pipeline"] > 1
     computed_in = training["mixed_precision_param"] if has_fsdp or not is_split else training["dtype"]
-    precision = (
-        "fp8" if config["model"]["converters"] else {"bfloat16": "bf16", "float32": "fp32"}[computed_in]
+    converted = {name.rpartition(".")[2] for name in config["model"]["converters"]}
+    (kind,) = converted or {computed_in}
+    precision = {"float8": "fp8", "mx": "mxfp8", "bfloat16": "bf16", "float32": "fp32"}[kind]
+    schedule = {"ZBVZeroBubble": "zero-bubble-v", "DualPipeV": "dualpipe-v"}.get(
+        parallel["pipeline_parallel_schedule"]
     )
     assert recompute["mode"] != "selective" or recompute["selective_ac_option"] == "op"
     assert recompute["mode"] == "none" or recompute["early_stop"]
@@ -169,6 +196,7 @@ def torchtitans_job(config, has_fsdp, chunks):
         "parallel.sequence": degrees["tensor"] > 1,
         "parallel.tensor_overlap": parallel["enable_async_tensor_parallel"],
         "parallel.split_experts": degrees["expert"] == 1 or parallel["expert_tensor_parallel_degree"] > 1,
+        "parallel.schedule": schedule,
         "parallel.virtual_stages": chunks // degrees["pipeline"],
         "software.framework": "pytorch",
         "software.compiled": config["compile"]["enable"],
@@ -196,6 +224,7 @@ def test_torchtitans_configuration_of_a_launch_is_the_job_that_was_timed(torchti
     assert "error" not in outcome, outcome["error"]
     model = {key: value for key, value in keys.items() if key.startswith("model.")}
     read_back = torchtitans_job(outcome["config"], outcome["has_fsdp"], len(outcome["blocks"]))
+    read_back["parallel.expert_overlap"] = outcome["overlaps_experts"]
     assert_same_job(keys, model | read_back, outcome["blocks"])
 
 

@@ -16,6 +16,10 @@ BASE = {
 TITAN = {"software": "pytorch", "sync.sharding": "zero3"}
 MEGATRON = {"software": "megatron"}
 MOE = {"model": "mixtral-8x7b"}
+EXPERTS = MOE | {"parallel.expert": 8}
+OVERLAP = EXPERTS | {"parallel.expert_overlap": True}
+DUAL = {"parallel.pipeline": 2, "parallel.schedule": "dualpipe-v"}
+MXFP8, NVFP4 = ({"cluster.preset": "dgx-b200", "training.precision": one} for one in ("mxfp8", "nvfp4"))
 
 
 def launch(changes):
@@ -35,10 +39,47 @@ def test_megatron_gets_the_whole_layout():
     )
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (MEGATRON | MXFP8 | {"sync.sharding": "zero1"}, "--fp8-recipe mxfp8 --fp8-param-gather"),
+        (MEGATRON | NVFP4, "--bf16 --fp4-format e2m1"),
+        (MEGATRON | {"software.cuda_graphs": True}, "--cuda-graph-impl full_iteration"),
+        (MEGATRON | OVERLAP, "--overlap-moe-expert-parallel-comm"),
+        (TITAN | MXFP8, "--model.converters quantize.linear.mx"),
+        (TITAN | OVERLAP | DUAL, "--parallelism.pipeline_parallel_expert_parallel_overlap"),
+        (TITAN | EXPERTS | DUAL, "--parallelism.no-pipeline_parallel_expert_parallel_overlap"),
+        (TITAN | NVFP4, "NVFP4"),
+    ],
+)
+def test_formats_graphs_and_overlap_reach_the_program(changes, words):
+    found = launch(changes)
+    assert words in " ".join([*found.arguments, *found.notes]) and not found.omitted
+
+
+@pytest.mark.parametrize(
+    ("changes", "lack"),
+    [
+        (MEGATRON | OVERLAP | {"parallel.pipeline": 2}, "virtual stages"),
+        (MEGATRON | OVERLAP | {"training.precision": "fp8", "training.recompute": "full"}, "fp8"),
+        (MEGATRON | EXPERTS | {"software.cuda_graphs": True, "training.recompute": "full"}, "CUDA graphs"),
+        (TITAN | OVERLAP, "dualpipe-v"),
+        (TITAN | OVERLAP | DUAL | {"training.recompute": "full"}, "recomputation"),
+        (TITAN | DUAL | {"software.compiled": True}, "compiled"),
+        (TITAN | EXPERTS | NVFP4, "nvfp4"),
+        ({"software": "deepspeed"} | MXFP8, "mxfp8"),
+        ({"software": "deepspeed"} | OVERLAP, "overlap"),
+        ({"software": "pytorch", "software.model_code": "transformers"} | MXFP8, "mxfp8"),
+    ],
+)
+def test_what_a_program_refuses_of_them_has_no_launch(changes, lack):
+    assert lack in launch(changes).reason
+
+
 def test_a_setting_that_was_timed_gets_its_flag_or_is_named():
     tuned = {"sync": {"compression": "fp16", "bucket": "100 MB", "algorithm": "tree"}}
     found = launch({"software": "megatron"} | tuned)
-    assert found.arguments[-3:] == ("--ddp-bucket-size", "25000000", "--grad-reduce-in-bf16")
+    assert found.arguments[-3:] == ("--ddp-bucket-size", "50000000", "--grad-reduce-in-bf16")
     assert found.omitted == ("sync.algorithm",)
     assert set(launch({"software": "pytorch"} | tuned).omitted) == {
         "sync.compression.kind",

@@ -87,6 +87,19 @@ def test_changes_are_in_the_files_own_words():
     assert "micro_batch_size: 8" in plain(launch_view("It", launch))
 
 
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_torchtitans_file_gets_the_experts_format_and_overlap(overlaps, tmp_path):
+    keys = {"model": "Qwen/Qwen3-30B-A3B", "cluster": {"gpu": "b200", "nodes": 2, "gpus_per_node": 8}}
+    keys |= {"parallel.pipeline": 2, "parallel.expert": 8, "parallel.schedule": "dualpipe-v"}
+    keys |= {"training.precision": "mxfp8", "training.recompute": "none", "training.accumulation": 4}
+    keys |= {"parallel.expert_overlap": overlaps, "software.compiled": False}
+    launch = launch_of(load(SAMPLES / "trainer-torchtitan.toml", keys))
+    assert launch.changes["model.converters"] == ["quantize.linear.mx", "quantize.grouped_mm.mx"]
+    back = load(*carried_out(launch, tmp_path), {"cluster": keys["cluster"]})
+    assert (back.training.precision, back.parallel.expert_overlap) == ("mxfp8", overlaps)
+    assert not launch.omitted
+
+
 def test_a_key_that_the_trainer_lacks_is_left_to_the_user():
     assert launch_of(job("axolotl.yml", {"sync.algorithm": "tree"})).omitted == ("sync.algorithm",)
 

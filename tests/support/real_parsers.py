@@ -66,9 +66,9 @@ def _megatrons_blocks(config, chunk, stage):
 
 
 def torchtitan(launch):
-    """Its whole configuration, whether it applies FSDP, and the blocks of each chunk."""
+    """Its whole configuration, whether it applies FSDP and the experts' overlap, and the blocks of each chunk."""
     from torchtitan.config import ConfigManager
-    from torchtitan.distributed import ParallelDims, pipeline_parallel
+    from torchtitan.distributed import ParallelDims, dual_pipe_v, pipeline_parallel
     from torchtitan.protocols.model_converter import _registry_model_converter_cls as converters
 
     config = ConfigManager().parse_args(launch["arguments"])
@@ -90,7 +90,12 @@ def torchtitan(launch):
         layers = [f"layers.{index}" for index in range(launch["layers"])]
         assert [name for part in parts for name in part] == ["tok_embeddings", *layers, "norm", "output"]
         blocks = [sum(name in layers for name in part) for part in parts]
-    return {"config": config.to_dict(), "has_fsdp": dims.fsdp_enabled, "blocks": blocks}
+    return {
+        "config": config.to_dict(),
+        "has_fsdp": dims.fsdp_enabled,
+        "overlaps_experts": dual_pipe_v.get_dual_pipe_v_flag(config, dims),
+        "blocks": blocks,
+    }
 
 
 def _outcome(parse, launch):

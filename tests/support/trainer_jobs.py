@@ -66,6 +66,14 @@ def runnable_jobs(name, count):
             continue
 
 
+def toml_lines(block, title=""):
+    tables = {name: inner for name, inner in block.items() if isinstance(inner, dict)}
+    yield from (f"{name} = {json.dumps(value)}\n" for name, value in block.items() if name not in tables)
+    for name, inner in tables.items():
+        yield f"[{title}{name}]\n"
+        yield from toml_lines(inner, f"{title}{name}.")
+
+
 def carried_out(launch, folder):
     """The files that a user has after following the launch, less any that another names."""
     for name, text in launch.files.items():
@@ -88,11 +96,7 @@ def carried_out(launch, folder):
         else:
             block[name] = value
     if path.suffix == ".toml":
-        lines = (
-            f"[{title}]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in block.items())
-            for title, block in document.items()
-        )
-        path.write_text("".join(lines))
+        path.write_text("".join(toml_lines(document)))
     else:
         is_single = any(word.endswith("single_device") for word in launch.command)
         YAML().dump(document, path)

@@ -183,7 +183,11 @@ class _Arguments:
         }
 
     def warnings(self) -> list[str]:
-        warnings = unsupported("megatron", self._values.get)
+        warnings = unsupported("megatron", self._unmodelled_value)
+        if self._precision() == "mxfp8" and self._values.get("fp8_param_gather") == "False":
+            warnings.append(
+                "Without --fp8-param-gather, it held 2 bytes more for each weight than is counted."
+            )
         if self.dispatcher and self.dispatcher not in _DISPATCHERS:
             warnings.append(f"Its token dispatcher, {self.dispatcher}, is timed as all-to-alls.")
         if self.replicas and (printed := self._count("data_parallel_size")) not in (None, self.replicas):
@@ -220,10 +224,12 @@ class _Arguments:
             "software.attention": None if self._fuses_attention() else "standard",
             "software.fused_loss": self._fuses_loss() or None,
             "software.expert_dispatch": _DISPATCHERS.get(self.dispatcher or ""),
+            "software.cuda_graphs": self._flag("cuda_graph_impl", "enable_cuda_graph", "external_cuda_graph"),
             "training.micro_batch": self.micro_batch,
             "training.precision": self._precision(),
             "training.optimizer": self._optimizer(),
             **self._recomputation(),
+            "training.expert_imbalance": 1 if self._with_experts("moe_router_force_load_balancing") else None,
             "training.offload": self._flag("cpu_optimizer", "optimizer_cpu_offload"),
             "sync.sharding": self._sharding(uses_deepspeed),
             "sync.shard_group": self._shard_group(),
@@ -261,6 +267,7 @@ class _Arguments:
             "parallel.pipeline": self.pipeline,
             "parallel.context": self.context,
             "parallel.expert": self.expert,
+            "parallel.expert_overlap": self._with_experts("overlap_moe_expert_parallel_comm"),
             "parallel.split_experts": expert_tensor and expert_tensor > 1,
             "parallel.virtual_stages": self.virtual_stages if staged else None,
             "parallel.sequence": self._flag("sequence_parallel") if split and self._is_whole else None,
@@ -290,11 +297,16 @@ class _Arguments:
         return self.replicas // copies or None if self.replicas and copies > 1 else None
 
     def _bucket(self) -> str | None:
-        """It counts parameters, whose gradients have 32 bits except in fp16."""
+        """It counts parameters, whose gradients have 32 bits unless it is told otherwise."""
         parameters = self._count("ddp_bucket_size") if self._flag("overlap_grad_reduce") else None
-        return f"{parameters * (2 if self._flag('fp16') else 4)} B" if parameters else None
+        each_bytes = 2 if self._flag("fp16", "grad_reduce_in_bf16") else 4
+        return f"{parameters * each_bytes} B" if parameters else None
 
     def _precision(self) -> str | None:
+        if self._flag("fp4"):
+            return "nvfp4"
+        if self._flag("fp8") and self._values.get("fp8_recipe", "").endswith("mxfp8"):
+            return "mxfp8"
         named = next((name for name in ("fp8", "bf16", "fp16") if self._flag(name)), None)
         return named or ("fp32" if "fp16" in self._values else None)
 
@@ -345,6 +357,14 @@ class _Arguments:
         if "," in self._values.get("num_experts", ""):
             return "unequal numbers of experts"
         return next((what for name, what in _CONFIGURABLE.items() if self._flag(name)), None)
+
+    def _unmodelled_value(self, name: str) -> str | None:
+        """In mxfp8, weights are taken to be kept in 8 bits."""
+        return None if name == "fp8_param_gather" and self._precision() == "mxfp8" else self._values.get(name)
+
+    def _with_experts(self, name: str) -> bool | None:
+        """A switch that counts only under expert parallelism."""
+        return self._flag(name) if (self.expert or 1) > 1 and self._is_whole else None
 
     def _degree(self, *names: str) -> int | None:
         """A version that lacks the argument lacks that kind of parallelism."""

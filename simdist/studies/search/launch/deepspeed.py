@@ -7,13 +7,14 @@ from simdist.importing.imported_file import known
 from simdist.job.job import Job
 from simdist.job.pipeline_schedules import PLAIN
 from simdist.job.resolve import Resolved
-from simdist.scenario.schema import Scenario
+from simdist.scenario.schema import Scenario, is_narrow
 from simdist.scenario.settings import nested
 from simdist.studies.search.launch.flags import (
     blocks_by_chunk,
     check_lacks,
     holding,
     omitted_keys,
+    overlaps_experts,
     precision_environment,
 )
 from simdist.studies.search.launch.record import Launch
@@ -31,7 +32,8 @@ def deepspeed_launch(written: Scenario, resolved: Resolved) -> Launch:
         "has only the 1f1b schedule": layout.schedule != PLAIN,
         "has no expert parallelism under zero3": layout.expert > 1 and job.gradients.zero_stage == 3,
         "has no ring attention": layout.context > 1,
-        "has no fp8 of its own": scenario.training.precision == "fp8",
+        f"has no {scenario.training.precision} of its own": is_narrow(scenario.training.precision),
+        "does not overlap the experts' traffic": overlaps_experts(scenario),
         "offloads only under ZeRO": scenario.training.offload and not job.gradients.zero_stage,
     }
     check_lacks(PROGRAM, lacks)

@@ -24,6 +24,7 @@ _ALWAYS_COVERED = (
     "training.accumulation",
     "training.seq_len",
     "training.precision",
+    "training.expert_imbalance",  # the data decides it
 )
 # What the programs do without a flag.
 _USUAL = {
@@ -69,6 +70,23 @@ def check_lacks(program: str, lacks: Mapping[str, object]) -> None:
     """Raises `UnlaunchableError` with the first of what the program lacks that the job needs."""
     if needed := holding(lacks):
         raise UnlaunchableError(f"{program} {needed[0]}")
+
+
+def overlaps_experts(scenario: Scenario) -> bool:
+    """Whether there are all-to-alls, and they are to run beside another micro-batch."""
+    return scenario.parallel.expert_overlap and scenario.parallel.expert > 1
+
+
+def lacks_in_pipelining(scenario: Scenario, job: Job) -> dict[str, object]:
+    """What `torch.distributed.pipelining` refuses (PyTorch 2.13: schedules.py)."""
+    layout, schedule = job.layout, job.layout.schedule
+    return {
+        f"has no {schedule.name} schedule": not schedule.pytorch_name,
+        "needs a micro-batch for each stage": layout.micro_batches < layout.pipeline,
+        f"cannot split the backward pass of a compiled model, as {schedule.name} does": (
+            schedule.splits_backward and layout.pipeline > 1 and scenario.software.compiled
+        ),
+    }
 
 
 def precision_environment(scenario: Scenario) -> dict[str, str]:

@@ -10,6 +10,7 @@ from simdist.studies.search.launch.flags import (
     as_words,
     check_lacks,
     holding,
+    lacks_in_pipelining,
     omitted_keys,
     precision_environment,
 )
@@ -17,23 +18,21 @@ from simdist.studies.search.launch.record import Launch
 
 _COVERED = (
     "software.compiled",
+    "software.cuda_graphs",
     "software.fused_optimizer",
     "sync.every_pass",
     "sync.keep_gradients",
     "training.master_weights",
 )
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "bfloat16"}
+_CONVERSIONS = {"fp8": "float8", "mxfp8": "MXFP8 training", "nvfp4": "NVFP4 training"}  # torchao's
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", **dict.fromkeys(_CONVERSIONS, "bfloat16")}
 
 
 def torchrun_launch(written: Scenario, resolved: Resolved) -> Launch:
     """For a job that all-reduces. Raises `UnlaunchableError` if `torch.distributed` lacks a part of it."""
     scenario, job, layout = resolved.scenario, resolved.job, resolved.job.layout
-    lacks = {
-        "has no expert parallelism of its own": layout.expert > 1,
-        f"has no {layout.schedule.name} schedule": not layout.schedule.pytorch_name,
-        "needs a micro-batch for each stage": layout.micro_batches < layout.pipeline,
-    }
-    check_lacks("PyTorch", lacks)
+    check_lacks("PyTorch", {"has no expert parallelism of its own": layout.expert > 1})
+    check_lacks("PyTorch", lacks_in_pipelining(scenario, job))
     flags = {"nnodes": scenario.cluster.nodes, "nproc-per-node": scenario.cluster.gpus_per_node}
     return Launch(
         "torchrun of PyTorch 2.13",
@@ -62,6 +61,8 @@ def _splitting(scenario: Scenario, job: Job) -> Iterator[str]:
             f"Cut the model's {len(job.layers)} layers, the first and last included, into parts of {sizes}, "
             f"and run them on {layout.pipeline} stages with Schedule{layout.schedule.pytorch_name}."
         )
+        if layout.schedule.fixes_virtual_stages:
+            yield "Deal the parts to the stages in order, and then back again, so the first has both ends."
 
 
 def _replication(job: Job) -> Iterator[str]:
@@ -100,6 +101,7 @@ def _batch(scenario: Scenario, job: Job) -> str:
 def _kernels(scenario: Scenario, job: Job) -> tuple[str, ...]:
     training, dtype = scenario.training, _DTYPES.get(scenario.training.precision or "")
     software, is_selective = scenario.software, training.recompute == "selective"
+    conversion = _CONVERSIONS.get(training.precision or "")
     is_pure, is_sharded = training.master_weights == "none", job.gradients.zero_stage > 1
     return holding(
         {
@@ -108,7 +110,7 @@ def _kernels(scenario: Scenario, job: Job) -> tuple[str, ...]:
             f"Compute in {dtype}, with a MixedPrecisionPolicy that reduces in float32.": (
                 dtype and not is_pure and is_sharded
             ),
-            "Convert the blocks' linear layers with torchao's float8.": training.precision == "fp8",
+            f"Convert the blocks' linear layers with torchao's {conversion}.": conversion,
             "Checkpoint each block.": training.recompute == "full",
             "Checkpoint attention.": is_selective and software.attention == "standard",
             "Checkpoint each block, saving attention and every other product.": (
@@ -116,5 +118,6 @@ def _kernels(scenario: Scenario, job: Job) -> tuple[str, ...]:
             ),
             "Give the optimizer fused=True.": software.fused_optimizer,
             "Compile the model.": software.compiled,
+            "Record the whole step with torch.cuda.graph, and replay it.": software.cuda_graphs,
         }
     )

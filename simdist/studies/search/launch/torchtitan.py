@@ -16,14 +16,18 @@ from simdist.studies.search.launch.flags import (
     check_lacks,
     given,
     holding,
+    lacks_in_pipelining,
     omitted_keys,
+    overlaps_experts,
     precision_environment,
 )
 from simdist.studies.search.launch.record import Launch
 
 PROGRAM = "torchtitan 0.2.2"
 
+_CONVERTERS = {"fp8": "float8", "mxfp8": "mx"}  # components/quantization/
 _COVERED = (
+    "parallel.expert_overlap",
     "software.compiled",
     "software.expert_dispatch",
     "software.fused_optimizer",
@@ -39,6 +43,7 @@ def torchtitan_launch(written: Scenario, resolved: Resolved, shape: Shape) -> La
     """Raises `UnlaunchableError` if torchtitan cannot run the job."""
     scenario, job = resolved.scenario, resolved.job
     check_lacks(PROGRAM, _lacks_in_training(scenario, job, shape) | _lacks_in_layout(scenario, job, shape))
+    check_lacks(PROGRAM, lacks_in_pipelining(scenario, job))
     flags = given(_layout(scenario, job, shape)) | given(_training(scenario, job, shape))
     notes = {
         "Later versions take other flags, and from 0.4 on none.": True,
@@ -72,7 +77,8 @@ def _lacks_in_training(scenario: Scenario, job: Job, shape: Shape) -> dict[str, 
     keeps_whole = _has_fsdp(job) and scenario.sync.keep_gradients
     return {
         "has no adapters": training.lora_rank,
-        "has no fp16": training.precision == "fp16",
+        "has no state-space or linear-attention layers": shape.has("mixer"),
+        f"has no {training.precision}": training.precision in ("fp16", "nvfp4"),
         "has no zero1": gradients.zero_stage == 1,
         "sums gradients after every micro-batch": accumulates
         and (keeps_whole or (layout.data > _shards(job) and not gradients.every_pass)),
@@ -83,6 +89,12 @@ def _lacks_in_training(scenario: Scenario, job: Job, shape: Shape) -> dict[str, 
         ),
         "has no fp8 for experts with a pipeline or context parallelism": (
             training.precision == "fp8" and shape.experts > 1 and layout.pipeline * layout.context > 1
+        ),
+        "cannot compile mxfp8 with tensor parallelism": (
+            training.precision == "mxfp8" and scenario.software.compiled and layout.tensor > 1
+        ),
+        "has mxfp8 for experts only on Blackwell": (
+            training.precision == "mxfp8" and shape.experts > 1 and "blackwell" not in job.gpu.generation
         ),
     }
 
@@ -106,10 +118,12 @@ def _lacks_in_layout(scenario: Scenario, job: Job, shape: Shape) -> dict[str, ob
             shape.experts > 1 and layout.expert == 1 and layout.expert_tensor < layout.tensor
         ),
         "has DeepEP only for whole experts": _has_deepep(scenario) and layout.expert_tensor > 1,
-        f"has no {layout.schedule.name} schedule": not layout.schedule.pytorch_name,
-        "needs a micro-batch for each stage": layout.micro_batches < layout.pipeline,
+        "overlaps the experts' traffic only under dualpipe-v": overlaps_experts(scenario)
+        and not _can_overlap_experts(job),
+        "cannot overlap the experts' traffic with recomputation": overlaps_experts(scenario)
+        and scenario.training.recompute != "none",
         "interleaves only whole rounds of micro-batches": (
-            layout.virtual_stages > 1 and layout.micro_batches % layout.pipeline
+            layout.schedule.wants_whole_rounds and layout.micro_batches % layout.pipeline
         ),
         "cannot tie the embedding to a head on another stage": shape.tied and layout.pipeline > 1,
     }
@@ -117,6 +131,12 @@ def _lacks_in_layout(scenario: Scenario, job: Job, shape: Shape) -> dict[str, ob
 
 def _has_deepep(scenario: Scenario) -> bool:
     return scenario.parallel.expert > 1 and scenario.software.expert_dispatch == "deepep"
+
+
+def _can_overlap_experts(job: Job) -> bool:
+    """It then does so unless told otherwise (distributed/dual_pipe_v.py)."""
+    layout = job.layout
+    return layout.schedule.pytorch_name == "DualPipeV" and min(layout.pipeline, layout.expert) > 1
 
 
 def _switch(name: str, is_on: bool) -> tuple[str, object]:
@@ -143,6 +163,8 @@ def _layout(scenario: Scenario, job: Job, shape: Shape) -> Flags:
         yield "parallelism.pipeline_parallel_schedule", layout.schedule.pytorch_name
         yield "parallelism.pipeline_parallel_microbatch_size", layout.micro_batch
         yield from _stages(job)
+    if _can_overlap_experts(job):
+        yield _switch("parallelism.pipeline_parallel_expert_parallel_overlap", overlaps_experts(scenario))
     at_once = layout.micro_batches if layout.pipeline > 1 else 1
     yield "training.local_batch_size", layout.micro_batch * at_once
     yield "training.global_batch_size", layout.global_batch
@@ -169,11 +191,11 @@ def _training(scenario: Scenario, job: Job, shape: Shape) -> Flags:
     training, software = scenario.training, scenario.software
     yield "training.dtype", job.numerics.weight_bytes == 2 and "bfloat16"
     yield "training.mixed_precision_param", is_32_bit(training.precision) and "float32"
-    if training.precision == "fp8":  # in the blocks' products alone
+    if kind := _CONVERTERS.get(training.precision or ""):  # in the blocks' products alone
         has_experts = shape.experts > 1
-        yield "model.converters", "quantize.linear.float8" + ",quantize.grouped_mm.float8" * has_experts
-        yield "quantize.linear.float8.filter_fqns", "output" + ",router.gate" * has_experts
-        yield "quantize.grouped_mm.float8.fqns", has_experts and "experts"
+        yield "model.converters", f"quantize.linear.{kind}" + f",quantize.grouped_mm.{kind}" * has_experts
+        yield f"quantize.linear.{kind}.filter_fqns", "output" + ",router.gate" * has_experts
+        yield f"quantize.grouped_mm.{kind}.fqns", has_experts and "experts"
     yield "training.enable_cpu_offload", training.offload
     yield "optimizer.implementation", not software.fused_optimizer and "foreach"
     yield "optimizer.early_step_in_backward", training.optimizer_in_backward

@@ -11,9 +11,9 @@ from ruamel.yaml import YAML
 
 from simdist.importing.trainers.editing import ACCELERATE_FILE, changes_between, differing
 from simdist.importing.trainers.table import filled_in, table
-from simdist.scenario.schema import Scenario
+from simdist.scenario.schema import Scenario, is_narrow
 from simdist.scenario.settings import Settings, nested
-from simdist.studies.search.launch.record import Launch
+from simdist.studies.search.launch.record import Launch, UnlaunchableError
 from simdist.studies.search.launch.trainers import CHOSEN, FOLLOWING, PASSED_ON, TrainerRun
 
 _NOT_FOR_THE_TRAINER = {
@@ -24,7 +24,7 @@ _NOT_FOR_THE_TRAINER = {
         "software.model_code",
         "software.year",
     ),
-    *("training.global_batch", "training.lengths"),
+    *("training.global_batch", "training.lengths", "training.expert_imbalance"),
     *("parallel.schedule", "parallel.virtual_stages", "parallel.split_experts"),
 }
 # liger_kernel_config is one too, but the parser of transformers 5.27 cannot read it.
@@ -44,8 +44,15 @@ _FIRST_NODE, _PORT = "FIRST_NODE", 29500
 
 
 def trainer_launch(written: Scenario, filled: Scenario, run: TrainerRun) -> Launch:
-    """Without a file of the user's, the Trainer takes arguments, and `changes` are for the script to make."""
+    """Without a file of the user's, the Trainer takes arguments, and `changes` are for the script to make.
+
+    Raises `UnlaunchableError` if the trainer would not multiply in the narrow format that was timed.
+    """
     trainer, changes = run.before.trainer, changes_between(run.before, run.after)
+    if is_narrow(precision := filled.training.precision) and any(
+        differing(run.after, run.job, ["training.precision"])
+    ):
+        raise UnlaunchableError(f"{trainer.title} has no way to say training.precision: {precision}")
     file = written.software.trainer_file if "file.name" in run.before.document.values else None
     packages = dict.fromkeys(
         package
@@ -94,16 +101,27 @@ def with_flags(launch: Launch, flags: Launch, run: TrainerRun) -> Launch:
             changes[key := word[2:]] = []
         else:
             changes[key].append(int(word) if word.isdecimal() else None if word == "None" else word)
-    values = {
-        key: [part.split(",") for part in words] if "fqns" in key else words[0]
-        for key, words in changes.items()
-        if key.startswith(
-            ("parallelism.pipeline", "parallelism.module", "parallelism.expert", "parallelism.context")
-        )
-    }
+    wanted = tuple(f"parallelism.{part}" for part in ("pipeline", "module", "expert", "context"))
+    if any(key.startswith("quantize.grouped_mm") for key in changes):
+        wanted += ("model.converters", "quantize.")
+    entries = (_as_toml(key, words) for key, words in changes.items())
+    values = {key: value for key, value in entries if key.startswith(wanted)}
     more = changes_between(run.before, replace(run.after, document=run.after.document.edited(values)))
     idle = {key for key, value in values.items() if value == run.before.value(key)}
-    return replace(launch, changes={key: value for key, value in more.items() if key not in idle})
+    return replace(
+        launch,
+        changes={key: value for key, value in more.items() if key not in idle},
+        omitted=tuple(key for key in launch.omitted if key != "parallel.expert_overlap"),
+    )
+
+
+def _as_toml(flag: str, words: list[Any]) -> tuple[str, Any]:
+    """The key and the value that stand for one of torchtitan's flags in its file."""
+    if not words:
+        return flag.replace(".no-", "."), ".no-" not in flag
+    if "module_fqns" in flag:
+        return flag, [part.split(",") for part in words]
+    return flag, words[0].split(",") if flag.endswith(("fqns", "converters")) else words[0]
 
 
 def _launcher(filled: Scenario, run: TrainerRun) -> tuple[str, ...]:
