@@ -12,8 +12,9 @@ from simdist.files.tables import csv_text
 from simdist.files.text import SourceFile
 from simdist.files.versions import PROFILE
 from simdist.formatting import shown
-from simdist.hardware.gpus import gpus_like, identify_gpu
+from simdist.hardware.gpus import find_gpu, gpus_like, identify_gpu
 from simdist.scenario.calibration import Calibration, MeasuredDevice
+from simdist.scenario.schema import USUAL_GPUS_PER_NODE
 from simdist.scenario.values import unmistakable
 
 NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
@@ -97,6 +98,12 @@ def measured_on(names: Set[str], warnings: list[str]) -> MeasuredDevice | None:
     elif by_name:
         warnings.append(unlisted_gpu(next(iter(by_name))))
     return None
+
+
+def usual_node_size(keys: Mapping[str, Any], seen_gpu: str | None = None) -> int:
+    """The GPUs in a usual node of the built-in GPU that `keys` name, or else that a file shows."""
+    name = keys.get("cluster.gpu") or seen_gpu
+    return find_gpu(name).usual_gpus_per_node if isinstance(name, str) else USUAL_GPUS_PER_NODE
 
 
 def node_rate(file: SourceFile, nic_bytes_per_s: float, warnings: list[str]) -> dict[str, Any]:

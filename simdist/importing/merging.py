@@ -10,12 +10,19 @@ from simdist.errors import ScenarioError
 from simdist.formatting import counted, format_count
 from simdist.hardware.presets import find_preset
 from simdist.importing import deepspeed
-from simdist.importing.imported_file import NODE_SIZE, NODES, Files, ImportedFile, ImportedRun
+from simdist.importing.imported_file import (
+    NODE_SIZE,
+    NODES,
+    Files,
+    ImportedFile,
+    ImportedRun,
+    usual_node_size,
+)
 from simdist.job.model import find_model
 from simdist.models.transformer import Transformer
 from simdist.scenario.keys import is_within
 from simdist.scenario.loading import OVERRIDES, load, load_cluster
-from simdist.scenario.schema import MOST_BASELINES, USUAL_GPUS_PER_NODE, Cluster
+from simdist.scenario.schema import MOST_BASELINES, Cluster
 from simdist.scenario.settings import LENGTHS, Settings, changed
 
 _MICRO, _WHOLE, _PASSES = _BATCH = ("training.micro_batch", "training.global_batch", "training.accumulation")
@@ -52,14 +59,15 @@ def merge(files: Files, given: Mapping[str, Any]) -> Merged:
     for path, file in files.items():
         _lay_over(merged, _values_of(path, file, merged), str(path))
     size = node_size(files, given)
+    assumed = size or usual_node_size(merged.values | dict(given))
     runs = [(run, str(path)) for path, file in files.items() for run in file.runs]
-    _take_size_of_largest_run(merged, runs, size, given)
+    _take_size_of_largest_run(merged, runs, size, assumed, given)
     _lay_over(merged, {key: value for key, value in given.items() if key != "baselines"}, OVERRIDES)
     _leave_one_batch_key_free(merged)
     _size_auto_bucket(merged, files)
     if "run.dataset_samples" in merged.entries and (epochs := trainers_epochs(files, merged.values)):
         merged.entries["run.epochs"] = epochs
-    merged.baselines = [Entry(_baseline(run, size, merged, files), origin) for run, origin in runs]
+    merged.baselines = [Entry(_baseline(run, assumed, merged, files), origin) for run, origin in runs]
     merged.baselines += [Entry(baseline, OVERRIDES) for baseline in given.get("baselines") or ()]
     if len(merged.baselines) > MOST_BASELINES:
         merged.warnings.append(f"Of {len(merged.baselines)} runs, only the last {MOST_BASELINES} are kept.")
@@ -161,13 +169,17 @@ def _size_auto_bucket(merged: Merged, files: Files) -> None:
 
 
 def _take_size_of_largest_run(
-    merged: Merged, runs: Sequence[tuple[ImportedRun, str]], size: int | None, given: Mapping[str, Any]
+    merged: Merged,
+    runs: Sequence[tuple[ImportedRun, str]],
+    size: int | None,
+    assumed: int,
+    given: Mapping[str, Any],
 ) -> None:
     """Unless it used only part of a node, which would make every node of a curve that small."""
     run, origin = max(reversed(runs), key=lambda pair: pair[0].gpus or 1, default=(ImportedRun(), ""))
     if (run.gpus or 1) == 1:
         return
-    nodes, used = _spread(run, size)
+    nodes, used = _spread(run, assumed)
     if size in (None, used):
         keys = {NODES: nodes, NODE_SIZE: used}
         merged.entries |= {key: Entry(value, origin) for key, value in keys.items() if key not in given}
@@ -183,16 +195,16 @@ def _take_size_of_largest_run(
         )
 
 
-def _spread(run: ImportedRun, size: int | None) -> tuple[int, int]:
+def _spread(run: ImportedRun, size: int) -> tuple[int, int]:
     """Its nodes, and the GPUs that it used on each."""
     gpus = run.gpus or 1
     if run.nodes:
         return run.nodes, max(gpus // run.nodes, 1)
-    used = next(used for used in range(size or USUAL_GPUS_PER_NODE, 0, -1) if gpus % used == 0)
+    used = next(used for used in range(size, 0, -1) if gpus % used == 0)
     return gpus // used, used
 
 
-def _baseline(run: ImportedRun, size: int | None, merged: Merged, files: Files) -> dict[str, Any]:
+def _baseline(run: ImportedRun, size: int, merged: Merged, files: Files) -> dict[str, Any]:
     values, keys = merged.values, Settings(run.settings).values
     if run.gpus:
         keys = dict(zip((NODES, NODE_SIZE), _spread(run, size), strict=True)) | keys

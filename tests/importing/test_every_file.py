@@ -23,9 +23,7 @@ KINDS = {
     "kineto-trace": "trace",
 }
 # Not what they seem, or of a kind that simdist does not read. None may be mistaken for something else.
-REFUSED = (
-    "lookalike",
-)
+REFUSED = ("lookalike",)
 MUTANTS = 60
 
 STAND_INS = {"model": "gpt2", "cluster.gpu": "a100-80gb-sxm"}

@@ -115,6 +115,62 @@ def test_recomputing_some_layers_of_each_stage(read, each, virtual, recompute, l
     assert result.runs[0].settings.get("training.recompute_layers") == layers
 
 
+EXPERTS = {"num_experts": 8, "expert_model_parallel_size": 2}
+BUCKETS = {"overlap_grad_reduce": True, "ddp_bucket_size": 1000, "bf16": True, "fp16": False}
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        (megatron(fp8="e4m3", fp8_recipe="mxfp8", fp8_param_gather=True), "training.precision", "mxfp8"),
+        (megatron(fp8=None, fp8_recipe="mxfp8", bf16=True), "training.precision", "bf16"),
+        (megatron(fp4="e2m1"), "training.precision", "nvfp4"),
+        (megatron(cuda_graph_impl="full_iteration", cuda_graph_modules=[]), "software.cuda_graphs", True),
+        (megatron(cuda_graph_impl="none"), "software.cuda_graphs", None),
+        (megatron(overlap_moe_expert_parallel_comm=True, **EXPERTS), "parallel.expert_overlap", True),
+        (megatron(moe_router_force_load_balancing=True, **EXPERTS), "training.expert_imbalance", 1),
+        (megatron(**BUCKETS), "sync.bucket", "4000 B"),
+        (megatron(grad_reduce_in_bf16=True, **BUCKETS), "sync.bucket", "2000 B"),
+        (titan("MX training active with recipe mxfp8_cublas"), "training.precision", "mxfp8"),
+        (titan("Converted Linear layers to NVFP4Linear"), "training.precision", "nvfp4"),
+        (titan("Recorded CUDA graph"), "software.cuda_graphs", True),
+        ("Creating 64 CUDA graphs\nglobal_step: 1 | train_step_timing in s: 2", "software.cuda_graphs", True),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_formats_graphs_and_overlap_are_carried_over(read, text, key, value):
+    result = read(text)
+    assert (result.settings.get(key), "carried" in said(result)) == (value, False)
+
+
+@pytest.mark.parametrize(
+    ("line", "overlaps"), [("", True), ("Applied full activation checkpointing to the model", None)]
+)
+def test_dualpipe_v_overlaps_experts_unless_it_recomputes(read, line, overlaps):
+    text = (
+        "Building device mesh with parallelism: pp=2, dp_replicate=1, dp_shard=8, cp=1, tp=1, ep=8, etp=1\n"
+        f"Using pipeline schedule DualPipeV with 8 microbatches and 4 stages.\n{line}\n"
+        "local batch size 8, sequence length 4096\nstep: 10  loss: 7.0  tps: 5,000  mfu: 30.0%\n"
+    )
+    settings = read(text).settings
+    assert (settings["parallel.schedule"], settings.get("parallel.expert_overlap")) == (
+        "dualpipe-v",
+        overlaps,
+    )
+
+
+@pytest.mark.parametrize(("gpu", "size"), [("gb200", 4), ("h100-sxm", 8)])
+@pytest.mark.parametrize(
+    "text",
+    [megatron(world_size=32), '[model]\nflavor = "8B"\n[parallelism]\ndata_parallel_shard_degree = 32\n'],
+    ids=["log", "trainer"],
+)
+def test_a_node_of_unknown_size_is_the_gpus_usual_one(tmp_path, text, gpu, size):
+    (path := tmp_path / ("run.toml" if text.startswith("[model]") else "run.log")).write_text(text)
+    values = import_files(path, {"cluster.gpu": gpu}).merged.values
+    assert (values["cluster.nodes"], values["cluster.gpus_per_node"]) == (32 // size, size)
+
+
 def test_a_hybrid_is_no_decoder(read):
     assert "model.layers" not in read(megatron(hybrid_attention_ratio=0.08)).settings
 

@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import NamedTuple, cast, get_args
 
 from simdist.formatting import counted
-from simdist.scenario.schema import MOST_IN_A_NODE, USUAL_GPUS_PER_NODE, Collective
+from simdist.scenario.schema import MOST_IN_A_NODE, Collective
 
 BUS_STEP_BYTES_PER_S = 1e7  # rates are printed in GB/s, to two decimals
 
@@ -181,8 +181,10 @@ def count_ranks(run: NcclRun, op: Collective, warnings: list[str]) -> int:
     return ranks
 
 
-def ranks_per_node(run: NcclRun, ranks: int, given: int | None, warnings: list[str]) -> int | None:
-    """The ranks on each node, or None if unequal. `given` settles only what the log leaves open."""
+def ranks_per_node(
+    run: NcclRun, ranks: int, given: int | None, usual: int, warnings: list[str]
+) -> int | None:
+    """The ranks on each node, or None if unequal. `given` or `usual` settles what the log leaves open."""
     listed = _first_group(run)
     if len(listed) == ranks:
         # Containers on different nodes may all have one name, but their devices then repeat.
@@ -203,7 +205,7 @@ def ranks_per_node(run: NcclRun, ranks: int, given: int | None, warnings: list[s
         raise ValueError(f"its {ranks} ranks cannot have run on nodes of {given} (cluster.gpus_per_node)")
     if given:
         return min(given, ranks)
-    size = min(fitting, key=lambda size: (size > USUAL_GPUS_PER_NODE, abs(size - USUAL_GPUS_PER_NODE)))
+    size = min(fitting, key=lambda size: (size > usual, abs(size - usual)))
     warnings.append(
         f"The log does not show how its {ranks} ranks fall on nodes, so it is taken as "
         f"{counted(ranks // size, 'node')} of {size}. If not, import it with "

@@ -7,7 +7,14 @@ from typing import Any
 
 from simdist.files.text import SourceFile
 from simdist.formatting import counted, format_rate, format_size, shown
-from simdist.importing.imported_file import NETWORK_KIND, NODE_SIZE, NODES, ImportedFile, measured_on
+from simdist.importing.imported_file import (
+    NETWORK_KIND,
+    NODE_SIZE,
+    NODES,
+    ImportedFile,
+    measured_on,
+    usual_node_size,
+)
 from simdist.importing.links import nccl_runs
 from simdist.importing.links.nccl_runs import NcclRun, is_part_of_log, read_runs
 from simdist.scenario.calibration import MOST_NODES, Calibration, MeasuredCurve, MeasuredPoint
@@ -66,9 +73,10 @@ def _read_run(run: NcclRun, file: SourceFile) -> ImportedFile:
     warnings = _faults(run)
     op = nccl_runs.find_op(run, file.path.name, warnings)
     ranks = nccl_runs.count_ranks(run, op, warnings)
-    size = nccl_runs.ranks_per_node(run, ranks, file.given.get(NODE_SIZE), warnings)
-    nodes = size and ranks // size
     device = measured_on({rank.gpu for rank in run.ranks.values()}, warnings)
+    usual = usual_node_size(file.given, device.listed_as if device else None)
+    size = nccl_runs.ranks_per_node(run, ranks, file.given.get(NODE_SIZE), usual, warnings)
+    nodes = size and ranks // size
     facts: dict[str, Any] = _facts(run, op) | {"ranks": ranks, "nodes": nodes, "gpus_per_node": size}
     settings: dict[str, Any] = {"cluster.gpu": device.listed_as} if device else {}
     top, peak = format_size(facts["largest_bytes"], binary=True), format_rate(facts["peak_bus_bytes_per_s"])

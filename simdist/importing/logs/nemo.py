@@ -12,6 +12,8 @@ _COUNT = r"\d{1,9}(?=(?:\.0+)?(?![\d.e]))"
 _STEP = re.compile(rf"\bglobal_step[:=] *(?P<step>{_COUNT})[^\r\n]{{0,400}}?{_TIMING}")
 _BATCH = re.compile(rf"\bglobal_batch_size[:=] *({_COUNT})")
 _HEADER = re.compile(r"Rank 0 has data parallel group|Starting with \d+ processes")
+# Megatron-Core 0.21: full_cuda_graph.py, transformer/cuda_graphs.py
+_GRAPHS = re.compile(r"Capture CUDA graph for training|Creating \d+ CUDA graphs|Start CUDA Graphs capture")
 _GROUPS = {  # lightning/megatron_init.py
     "parallel.tensor": "tensor model",
     "parallel.pipeline": "pipeline model",
@@ -48,5 +50,6 @@ def _run(log: Log) -> LoggedRun:
     # Megatron's sampler counts them. NeMo's speech models are trained without Megatron.
     stack = {"software.framework": "megatron", "software.model_code": "native"}
     settings = (stack if "consumed_samples" in log.text else {}) | degrees | {"training.global_batch": batch}
+    settings["software.cuda_graphs"] = bool(_GRAPHS.search(log.text)) or None
     gpus = log.whole(r"Starting with (\d+) processes")
     return LoggedRun(steady_time(seconds), None, gpus, batch, settings, {}, tuple(warnings), paces=seconds)

@@ -44,6 +44,12 @@ _RECOMPUTES = {
     **dict.fromkeys(["full", "FullAC", "FullActivationRematConfig"], "full"),
     **dict.fromkeys(["selective", "SelectiveAC", "DefaultActivationRematConfig"], "selective"),
 }
+# 0.2.2: components/quantization/; 0.4: config/transform/quantization.py
+_FORMATS = {
+    "nvfp4": r"NVFP4Linear|dynamic NVFP4",
+    "mxfp8": r"MXFP8Linear|MX training active|MXFP8 MoE training",
+    "fp8": r"Float8Linear|Float8 (\w+ scaled )?training",
+}
 _SIZES = {
     "n_layers": "layers",
     "dim": "hidden",
@@ -144,6 +150,11 @@ def _warnings(log: Log, mesh: dict[str, int]) -> list[str]:
             "It does not show what was recomputed, so this version's default is assumed, as `selective`; "
             "`--set training.recompute=none --force` says otherwise."
         )
+    if _overlaps_experts(log, mesh) and "parallel.expert_overlap" not in log.given:
+        warnings.append(
+            "It does not show whether DualPipeV overlapped the experts' traffic, which is its default; "
+            "`--set parallel.expert_overlap=false --force` says otherwise."
+        )
     if "dp_shard_in_ep" in mesh and mesh.get("tp", 1) > 1:
         warnings.append(
             "Its mesh does not show whether tensor ranks divide the experts; check parallel.expert."
@@ -179,6 +190,13 @@ def _recomputation(log: Log) -> str | None:
     return log.given.get("training.recompute", "selective") if log.last(_TOKENS) else "none"
 
 
+def _overlaps_experts(log: Log, mesh: dict[str, int]) -> bool:
+    """0.2.2 does by default, and then refuses to recompute (distributed/dual_pipe_v.py). 0.4 cannot."""
+    is_able = log.last(_SCHEDULE) == "DualPipeV" and mesh.get("ep", 1) > 1
+    is_wanted = log.given.get("parallel.expert_overlap", True)
+    return is_able and is_wanted and not (log.last(_RECOMPUTATION) or log.last(_TOKENS))
+
+
 def _replica_batch(log: Log, known: dict[str, Any]) -> int | None:
     if local := _local_batch(log):
         return local * (log.whole(r"gradient accumulation steps (\d+)") or 1)
@@ -212,18 +230,20 @@ def _settings(log: Log, mesh: dict[str, int]) -> dict[str, Any]:
         return settings
     copies = mesh.get("dp_replicate", 1)
     shards = math.prod(mesh.get(axis, 1) for axis in _DATA_AXES if axis != "dp_replicate")
-    in_fp8 = re.search(r"Float8Linear|Float8 (\w+ scaled )?training", log.text)
+    narrow = next((name for name, sign in _FORMATS.items() if re.search(sign, log.text)), None)
     stages, pipeline = log.whole(r"microbatches and (\d+) stages"), mesh.get("pp", 1)
     splits_both = min(mesh.get("ep", 1), mesh.get("tp", 1)) > 1
     offloads = "Applied CPU Offloading" in log.text
     return settings | {
         **{key: mesh.get(axis, 1) for axis, key in _DEGREES.items()},
         "software.compiled": "with torch.compile" in log.text,
-        "training.precision": "fp8" if in_fp8 else None,
+        "software.cuda_graphs": "Recorded CUDA graph" in log.text,
+        "training.precision": narrow,
         "training.recompute": _recomputation(log),
         "training.offload": offloads,
         "training.offload_weights": offloads,
         "parallel.expert": mesh.get("ep") or mesh.get("dp_shard_in_ep", 0) * mesh.get("cp", 1) or None,
+        "parallel.expert_overlap": _overlaps_experts(log, mesh),
         "parallel.split_experts": mesh["etp"] > 1 if splits_both and "etp" in mesh else None,
         "parallel.schedule": _SCHEDULES.get(log.last(_SCHEDULE) or ""),
         "parallel.virtual_stages": stages // pipeline if stages and stages > pipeline > 1 else None,

@@ -13,6 +13,7 @@ from simdist.importing.imported_file import (
     known,
     profile_text,
     unlisted_gpu,
+    usual_node_size,
 )
 from simdist.importing.trace.events import Trace, read_trace
 from simdist.importing.trace.rank import TracedRank, optimizer_of, precision_of
@@ -29,7 +30,7 @@ from simdist.importing.trace.steps import (
 )
 from simdist.models.profile import ALIASING
 from simdist.scenario.keys import any_within
-from simdist.scenario.schema import USUAL_GPUS_PER_NODE, bytes_per_value
+from simdist.scenario.schema import bytes_per_value
 
 FEWEST_PARAMETERS = 1000  # that `model.parameters` takes
 NOTABLE_SHARE = 0.15  # of a step
@@ -260,7 +261,7 @@ def _why_no_profile(rank: TracedRank) -> str | None:
 
 
 def _gpus_in_node(rank: TracedRank) -> int:
-    return min(rank.world_size or 1, int(rank.given.get(NODE_SIZE) or USUAL_GPUS_PER_NODE))
+    return min(rank.world_size or 1, int(rank.given.get(NODE_SIZE) or usual_node_size(rank.given, rank.gpu)))
 
 
 def _rows(rank: TracedRank) -> Iterator[dict[str, object]]:

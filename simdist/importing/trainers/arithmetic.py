@@ -9,14 +9,14 @@ from typing import Any
 
 from simdist.errors import ScenarioError
 from simdist.formatting import counted, shown
-from simdist.importing.imported_file import NODE_SIZE, NODES
+from simdist.importing.imported_file import NODE_SIZE, NODES, usual_node_size
 from simdist.importing.trainers.document import as_text
 from simdist.job.model import find_model
 from simdist.job.pipeline_schedules import SCHEDULES
 from simdist.models.transformer import Transformer
 from simdist.models.transformer_shape import Shape
 from simdist.scenario.lora_targets import ALL_LINEAR, standard_spelling, targets_of
-from simdist.scenario.schema import USUAL_GPUS_PER_NODE, Model
+from simdist.scenario.schema import Model
 
 Keys = dict[str, Any]
 
@@ -85,7 +85,7 @@ def _matrices_in(pattern: str) -> list[str]:
 def _size(keys: Keys, given: Mapping[str, Any]) -> Iterator[str]:
     split = prod(keys.get(key, 1) for key in _SPLITS)
     shards, replicas = keys.get("derived.shards"), keys.get("derived.replicas", 1)
-    node = given.get(NODE_SIZE) or USUAL_GPUS_PER_NODE
+    node = given.get(NODE_SIZE) or usual_node_size(given)
     gpus = keys.get("derived.gpus") or (shards and shards * replicas * split)
     least = max(split * replicas, keys.get("parallel.expert", 1) * keys.get("parallel.pipeline", 1))
     usual = node * given.get(NODES, 1)
