@@ -9,7 +9,7 @@ from typing import Any
 from simdist.errors import ScenarioError
 from simdist.hardware.gpus import find_gpu
 from simdist.importing.dataset.lengths import is_dataset, read_dataset
-from simdist.importing.imported_file import ImportedFile, known
+from simdist.importing.imported_file import HF_CONFIG, ImportedFile, known
 from simdist.importing.merging import Merged, merge, model_warnings, trainers_epochs
 from simdist.importing.read_files import read_files
 from simdist.importing.saving import SavedImport, write_scenario
@@ -21,8 +21,6 @@ from simdist.scenario.settings import Settings
 from simdist.workers import Progress
 
 PathLike = str | os.PathLike[str]
-
-_HF_CONFIG = "model.hf_config"
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,11 +86,10 @@ def _read(paths: list[Path], given: Mapping[str, Any], progress: Progress | None
     keys = merged.values
     if epochs := trainers_epochs(files, keys):
         keys["run.epochs"] = epochs.value
-    if config := merged.entries.get(
-        _HF_CONFIG
-    ):  # as typed: in the Hub's cache, it is a link out of its folder
+    # As typed: in the Hub's cache, it is a link out of its folder.
+    if config := merged.entries.get(HF_CONFIG):
         typed = files.get(Path(config.origin))
-        keys[_HF_CONFIG] = typed.settings.get(_HF_CONFIG, config.value) if typed else config.value
+        keys[HF_CONFIG] = typed.settings.get(HF_CONFIG, config.value) if typed else config.value
     return files | {path: read_dataset(path, keys, progress) for path in datasets}
 
 

@@ -18,6 +18,7 @@ from simdist.scenario.schema import USUAL_GPUS_PER_NODE
 from simdist.scenario.values import unmistakable
 
 NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
+HF_CONFIG = "model.hf_config"
 NETWORK_KIND, NICS, ACHIEVED = "cluster.network.kind", "cluster.network.nics", "cluster.network.achieved"
 
 _OFF = ("", "none", "false", "0", "0.0", "[]", "{}", "auto")
@@ -45,6 +46,7 @@ class ImportedFile:
     runs: tuple[ImportedRun, ...] = ()  # become baselines
     calibration: Calibration | None = None  # becomes a file of `cluster.calibration`
     profile: str | None = None  # the text of a CSV for `model.profile`
+    config: str | None = None  # the text of a config.json for `model.hf_config`, which its runs share
     lengths: Sequence[int] = ()  # become a file of `training.lengths`
     warnings: tuple[str, ...] = ()
     on_sockets: bool = False  # NCCL says that it used TCP between nodes

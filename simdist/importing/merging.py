@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from simdist.errors import ScenarioError
@@ -11,6 +12,7 @@ from simdist.formatting import counted, format_count
 from simdist.hardware.presets import find_preset
 from simdist.importing import deepspeed
 from simdist.importing.imported_file import (
+    HF_CONFIG,
     NODE_SIZE,
     NODES,
     Files,
@@ -41,7 +43,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Merged:
-    """A scenario's dotted keys and baselines. Until it is saved, a profile or lengths name their source."""
+    """A scenario's dotted keys and baselines. Until it is saved, its new files go by their sources' names."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     baselines: list[Entry] = field(default_factory=list)
@@ -67,7 +69,9 @@ def merge(files: Files, given: Mapping[str, Any]) -> Merged:
     _size_auto_bucket(merged, files)
     if "run.dataset_samples" in merged.entries and (epochs := trainers_epochs(files, merged.values)):
         merged.entries["run.epochs"] = epochs
-    merged.baselines = [Entry(_baseline(run, assumed, merged, files), origin) for run, origin in runs]
+    merged.baselines = [
+        Entry(_baseline(run, Path(origin), assumed, merged, files), origin) for run, origin in runs
+    ]
     merged.baselines += [Entry(baseline, OVERRIDES) for baseline in given.get("baselines") or ()]
     if len(merged.baselines) > MOST_BASELINES:
         merged.warnings.append(f"Of {len(merged.baselines)} runs, only the last {MOST_BASELINES} are kept.")
@@ -101,11 +105,11 @@ def model_warnings(files: Files, merged: Merged) -> Iterator[str]:
     origins = [merged.entries[key].origin for key in chosen]
     winner = OVERRIDES if OVERRIDES in origins else origins[0]
     for path, file in files.items():
-        own = _model_keys(file.settings)
+        own = _config_of(path, file) | _model_keys(file.settings)
         own.pop("model.parameters", None)  # a bare count is the last resort, and contradicts nothing
-        if str(path) != winner and (own or file.profile) and (what := _difference(own, chosen)):
+        if str(path) != winner and (own or file.profile) and (what := _difference(own, chosen, files)):
             yield f"{path} and {winner} disagree on {what}; {winner} wins."
-        if warning := _miscount(file, own or chosen, "training.lora_rank" in merged.entries):
+        if warning := _miscount(file, own or chosen, "training.lora_rank" in merged.entries, files):
             yield f"{path} {warning}"
 
 
@@ -119,8 +123,12 @@ def preset_cluster(given: Mapping[str, Any]) -> Cluster | None:
     return load_cluster(find_preset(name).cluster) if (name := given.get("cluster.preset")) else None
 
 
+def _config_of(path: Path, file: ImportedFile) -> dict[str, Any]:
+    return {HF_CONFIG: str(path)} if file.config else {}
+
+
 def _values_of(path: Path, file: ImportedFile, merged: Merged) -> dict[str, Any]:
-    values = Settings(file.settings).values
+    values = _config_of(path, file) | Settings(file.settings).values
     if NODES in values and values[NODES] < merged.values.get(NODES, 0):
         del values[NODES]  # a test of part of the cluster does not shrink it
     if file.profile:
@@ -161,7 +169,7 @@ def _size_auto_bucket(merged: Merged, files: Files) -> None:
     """It follows from the model, which another file gives."""
     values = merged.values
     is_open = "sync.bucket" not in values and any(file.kind == deepspeed.KIND for file in files.values())
-    if not is_open or not (hidden := _figures(_model_keys(values)).get("hidden")):
+    if not is_open or not (hidden := _figures(_model_keys(values), files).get("hidden")):
         return
     for path, file in files.items():
         if bucket := deepspeed.auto_bucket(file, hidden, values.get("training.precision")):
@@ -204,8 +212,8 @@ def _spread(run: ImportedRun, size: int) -> tuple[int, int]:
     return gpus // used, used
 
 
-def _baseline(run: ImportedRun, size: int, merged: Merged, files: Files) -> dict[str, Any]:
-    values, keys = merged.values, Settings(run.settings).values
+def _baseline(run: ImportedRun, source: Path, size: int, merged: Merged, files: Files) -> dict[str, Any]:
+    values, keys = merged.values, _config_of(source, files[source]) | Settings(run.settings).values
     if run.gpus:
         keys = dict(zip((NODES, NODE_SIZE), _spread(run, size), strict=True)) | keys
     knows_batch = bool(keys.get(_WHOLE) or (keys.get(_MICRO) and keys.get(_PASSES)))
@@ -228,10 +236,10 @@ def _is_another_job(file: ImportedFile, run: ImportedRun) -> bool:
     return len(frameworks) > 1 or (all(any(model.values()) for model in models) and models[0] != models[1])
 
 
-def _difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+def _difference(one: Mapping[str, Any], other: Mapping[str, Any], files: Files) -> str | None:
     if one == other:
         return None
-    ours, theirs = _figures(one), _figures(other)
+    ours, theirs = _figures(one, files), _figures(other, files)
     if not (ours and theirs):
         return "the model"
     unlike = [name for name in ours if name in theirs and not _agree(name, ours[name], theirs[name])]
@@ -245,10 +253,10 @@ def _shown(name: str, figures: Mapping[str, int]) -> str:
     return format_count(figures[name]) if name == "parameters" else str(figures[name]).lower()
 
 
-def _miscount(file: ImportedFile, model: Mapping[str, Any], has_adapters: bool) -> str | None:
+def _miscount(file: ImportedFile, model: Mapping[str, Any], has_adapters: bool, files: Files) -> str | None:
     """A log that counts its parameters shows whether the model is the one that ran."""
     trained = file.facts.get("trained_parameters")
-    expected = trained and _figures(model).get("parameters")  # which may ask the Hub
+    expected = trained and _figures(model, files).get("parameters")  # which may ask the Hub
     if not (trained and expected) or has_adapters:
         return None
     # Under FSDP, the Trainer may count one GPU's shard.
@@ -265,10 +273,14 @@ def _agree(name: str, one: int, other: int) -> bool:
     return math.isclose(one, other, rel_tol=SAME_SIZE if name in _ROUGH else 0)
 
 
-def _figures(keys: Mapping[str, Any]) -> dict[str, int]:
+def _figures(keys: Mapping[str, Any], files: Files) -> dict[str, int]:
     """Empty for a model that cannot be built yet, such as a profile that is still to be written."""
     if "model.profile" in keys:
         return {}
+    if (source := files.get(Path(keys.get(HF_CONFIG, "")))) and source.config:
+        with TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(source.config, encoding="utf-8")
+            return _figures({**keys, HF_CONFIG: folder}, {})
     try:
         _, model = find_model(load({"cluster.gpu": "cpu"}, keys).model)
     except ScenarioError:

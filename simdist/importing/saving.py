@@ -14,7 +14,7 @@ from simdist.errors import ScenarioError, refusal
 from simdist.files.versions import SCENARIO
 from simdist.files.writing import SCENARIO_SUFFIXES, check_output, check_suffix, write_whole, writing
 from simdist.formatting import printable
-from simdist.importing.imported_file import Files
+from simdist.importing.imported_file import HF_CONFIG, Files
 from simdist.importing.merging import Entry, Merged
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.scenario.calibration import KEY as CALIBRATION
@@ -79,17 +79,24 @@ def scenario_text(merged: Merged, folder: Path) -> str:
     lines.append(f"{SCENARIO.key}: {SCENARIO.version}")
     lines += _block(nested(entries), "")
     if merged.baselines:
-        lines += ["baselines:", *(line for entry in merged.baselines for line in _baseline(entry))]
+        lines += ["baselines:", *(line for entry in merged.baselines for line in _baseline(entry, folder))]
     return "\n".join(lines) + "\n"
 
 
 def _with_companions(files: Files, merged: Merged, path: Path) -> tuple[Merged, dict[Path, Writer]]:
     writers: dict[Path, Writer] = {}
-    entries, measured = dict(merged.entries), {}
+    entries, baselines, measured = dict(merged.entries), merged.baselines, {}
     for source, file in files.items():
         if file.calibration:
             measured[target := _companion(path, source, ".json", writers)] = source.name
             writers[target] = partial(write_calibration, file.calibration)
+        if file.config:  # its baselines name it, even where another file's model wins
+            writers[target := _companion(path, source, ".config.json", writers)] = partial(
+                write_whole, file.config
+            )
+            baselines = [_with_config(one, target) if one.origin == str(source) else one for one in baselines]
+            if entries.get(HF_CONFIG) == Entry(str(source), str(source)):
+                entries[HF_CONFIG] = Entry(str(target), str(source))
         for key, suffix, text in (
             ("model.profile", ".csv", file.profile),
             (LENGTHS, ".lengths.txt", _one_on_each_line(file.lengths)),
@@ -100,7 +107,11 @@ def _with_companions(files: Files, merged: Merged, path: Path) -> tuple[Merged, 
     if measured:
         given = entries[CALIBRATION].value if CALIBRATION in entries else []
         entries[CALIBRATION] = Entry([*map(str, measured), *given], ", ".join(measured.values()))
-    return replace(merged, entries=entries), writers
+    return replace(merged, entries=entries, baselines=baselines), writers
+
+
+def _with_config(baseline: Entry, path: Path) -> Entry:
+    return Entry(baseline.value | {"set": baseline.value["set"] | {HF_CONFIG: str(path)}}, baseline.origin)
 
 
 def _one_on_each_line(numbers: Iterable[int]) -> str:
@@ -146,14 +157,14 @@ def _block(block: Mapping[str, Any], indent: str) -> Iterator[str]:
             yield from _block(inner, indent + "  ")
 
 
-def _baseline(entry: Entry) -> Iterator[str]:
+def _baseline(entry: Entry, folder: Path) -> Iterator[str]:
     (timing,) = (f"{key}: {value}" for key, value in entry.value.items() if key != "set")
     yield _commented(f"  - {timing}", entry.origin)
     if not entry.value["set"]:
         return
     line = "    set: {"
     for index, (key, value) in enumerate(entry.value["set"].items()):
-        pair = f"{key}: {_flow(unmistakable(key, value, is_stored=True))},"
+        pair = f"{key}: {_flow(unmistakable(key, portable(key, value, folder), is_stored=True))},"
         if index and len(line) + len(pair) >= WIDTH:
             yield line
             line = " " * len("    set: ")

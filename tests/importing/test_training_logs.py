@@ -313,13 +313,6 @@ def test_nemos_ramp_up_is_left_out():
     assert timing(read_text("".join(line.format(*step) for step in steps))) == (2, 16, None)
 
 
-@pytest.mark.parametrize(("name", "what"), [("hybrid", "hybrid"), ("linear-attention", "linear")])
-def test_megatrons_newer_architectures_are_named_and_not_read_as_dense(name, what):
-    result = read_text(sample(f"megatron-{name}"))
-    assert what in result.facts["architecture"] and what in result.warnings[0]
-    assert not [key for key in result.settings if key.startswith("model.")]
-
-
 @pytest.mark.parametrize(("factor", "is_doubted"), [(1, False), (1.3, True)])
 def test_megatrons_own_count_gives_away_an_architecture_that_no_argument_names(tmp_path, factor, is_doubted):
     result = read_text(sample("megatron"))

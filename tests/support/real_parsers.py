@@ -66,7 +66,7 @@ def _megatrons_blocks(config, chunk, stage):
 
 
 def torchtitan(launch):
-    """Its whole configuration, whether it applies FSDP and the experts' overlap, and the blocks of each chunk."""
+    """Its configuration, whether it applies FSDP and the experts' overlap, and the blocks of each chunk."""
     from torchtitan.config import ConfigManager
     from torchtitan.distributed import ParallelDims, dual_pipe_v, pipeline_parallel
     from torchtitan.protocols.model_converter import _registry_model_converter_cls as converters

@@ -1,11 +1,14 @@
 """Megatron-LM of any age, and Megatron-DeepSpeed."""
 
+import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from simdist.files.text import SourceFile
 from simdist.importing.imported_file import ImportedFile, is_on, unsupported
+from simdist.importing.logs.megatron_hybrids import hybrid_in
 from simdist.importing.logs.timed_runs import (
     NUMBER,
     Log,
@@ -86,9 +89,16 @@ def read(file: SourceFile) -> ImportedFile:
     """A baseline for each run, with the model and layout from the arguments that it printed."""
     log = Log.of(file)
     parts = log.runs(_HEADER, _ITERATION)
-    runs = [_run(records, _Arguments(part)) for part in parts if (records := list(_records(part)))]
+    timed = [(records, _Arguments(part)) for part in parts if (records := list(_records(part)))]
+    configs = {arguments.config for _, arguments in timed if arguments.is_whole}
+    if len(configs) > 1:
+        raise file.refusal(
+            "its runs are of several models, with a hybrid among them; split it into a log for each"
+        )
+    runs = [_run(*one) for one in timed]
     tool = "megatron-deepspeed" if "consumed tokens" in file.text else "megatron"
-    return imported_log(file, tool, runs, [record.reading for record in _records(log)], "s")
+    imported = imported_log(file, tool, runs, [record.reading for record in _records(log)], "s")
+    return replace(imported, config=next(iter(configs), None))
 
 
 def _records(log: Log) -> Iterator[_Iteration]:
@@ -142,7 +152,7 @@ class _Arguments:
             dump = {}
         self._values: dict[str, str] = {name: value for name, value in banner.items() if value}
         self._values |= {name: value for name, value in dump.items() if value != "None" or name not in banner}
-        self._is_whole = "num_layers" in dump and "hidden_size" in dump
+        self.is_whole = "num_layers" in dump and "hidden_size" in dump
         tokenizer = self._values.get("tokenizer_type", "")
         self._is_bert = "building BERT model" in log.text or tokenizer.startswith("Bert")
         self._held = {int(stage): int(count) for stage, count in _STAGE_PARAMETERS.findall(log.text)}
@@ -158,6 +168,14 @@ class _Arguments:
         self.expert = self._count("expert_model_parallel_size", "moe_expert_parallel_size")
         self._experts = self._count("num_experts") or 1
         self.dispatcher = self._values.get("moe_token_dispatcher_type") if (self.expert or 1) > 1 else None
+        self._is_gated = self._flag("swiglu", "glu_activation", "quick_geglu")
+        unusual = set(filter(self._flag, _UNMODELLED | _CONFIGURABLE))
+        self._hybrid = hybrid_in(self._values, unusual, self._is_gated) if self.is_whole else None
+
+    @property
+    def config(self) -> str | None:
+        """The text of a config.json, for a model that the scenario's own keys cannot describe."""
+        return json.dumps(self._hybrid.config, indent=2) + "\n" if self._hybrid else None
 
     @property
     def replicas(self) -> int | None:
@@ -195,9 +213,11 @@ class _Arguments:
                 f"It has {printed} replicas, but its GPUs and degrees come to {self.replicas}; "
                 "set the `parallel` keys yourself."
             )
-        if other := self._other_architecture():
+        if self._hybrid:
+            warnings += self._hybrid.warnings
+        elif other := self._other_architecture():
             instead = (
-                "simdist cannot describe that; give model.parameters or model.profile"
+                "import its config.json too if it has one, or give model.parameters or model.profile"
                 if other in _UNMODELLED.values()
                 else "import its config.json too"
             )
@@ -215,11 +235,11 @@ class _Arguments:
         uses_deepspeed = is_on(self._values.get("deepspeed", uses_deepspeed))
         settings = {"software.framework": "deepspeed" if uses_deepspeed else "megatron", **self._parallel()}
         settings["software.model_code"] = "native"  # also beside a config.json
-        if not self._is_whole:
+        if not self.is_whole:
             return settings
         overlap = self._values.get("overlap_grad_reduce")
         return {
-            **({} if self._other_architecture() else self._model()),
+            **self._model(),
             **settings,
             "software.attention": None if self._fuses_attention() else "standard",
             "software.fused_loss": self._fuses_loss() or None,
@@ -239,6 +259,8 @@ class _Arguments:
         }
 
     def _model(self) -> dict[str, Any]:
+        if self._other_architecture():
+            return self._hybrid.settings if self._hybrid else {}
         sizes = {
             "model.layers": self._count("num_layers"),
             "model.hidden": self._count("hidden_size"),
@@ -255,7 +277,7 @@ class _Arguments:
         grouped = ["num_query_groups"] if self._flag("group_query_attention") else []
         return sizes | {
             "model.kv_heads": self._count(*grouped, "num_key_value_heads"),
-            "model.gated": self._flag("swiglu", "glu_activation", "quick_geglu"),
+            "model.gated": self._is_gated,
             "model.tied": not self._flag("untie_embeddings_and_output_weights"),
         }
 
@@ -270,8 +292,8 @@ class _Arguments:
             "parallel.expert_overlap": self._with_experts("overlap_moe_expert_parallel_comm"),
             "parallel.split_experts": expert_tensor and expert_tensor > 1,
             "parallel.virtual_stages": self.virtual_stages if staged else None,
-            "parallel.sequence": self._flag("sequence_parallel") if split and self._is_whole else None,
-            "parallel.tensor_overlap": self._flag("tp_comm_overlap") if split and self._is_whole else None,
+            "parallel.sequence": self._flag("sequence_parallel") if split and self.is_whole else None,
+            "parallel.tensor_overlap": self._flag("tp_comm_overlap") if split and self.is_whole else None,
         }
 
     def _parameters(self) -> int | None:
@@ -364,7 +386,7 @@ class _Arguments:
 
     def _with_experts(self, name: str) -> bool | None:
         """A switch that counts only under expert parallelism."""
-        return self._flag(name) if (self.expert or 1) > 1 and self._is_whole else None
+        return self._flag(name) if (self.expert or 1) > 1 and self.is_whole else None
 
     def _degree(self, *names: str) -> int | None:
         """A version that lacks the argument lacks that kind of parallelism."""
