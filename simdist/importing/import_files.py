@@ -90,6 +90,8 @@ def _read(paths: list[Path], given: Mapping[str, Any], progress: Progress | None
     if config := merged.entries.get(HF_CONFIG):
         typed = files.get(Path(config.origin))
         keys[HF_CONFIG] = typed.settings.get(HF_CONFIG, config.value) if typed else config.value
+        if typed and typed.config:  # one that is made from a log has no tokenizer beside it
+            del keys[HF_CONFIG]
     return files | {path: read_dataset(path, keys, progress) for path in datasets}
 
 

@@ -108,6 +108,12 @@ def test_the_logs_own_count_checks_the_hybrid(imported, factor, is_doubted):
     assert ("parameters" in " ".join(imported(log("hybrid") + line).merged.warnings)) == is_doubted
 
 
+def test_data_beside_a_hybrids_log_is_counted(tmp_path):
+    (run := tmp_path / "run.log").write_text(log("hybrid"))
+    (data := tmp_path / "data.jsonl").write_text('{"input_ids": [1, 2, 3]}\n{"input_ids": [4, 5]}\n')
+    assert sorted(import_files([run, data]).files[data].lengths) == [2, 3]
+
+
 def test_each_logs_baseline_keeps_its_own_model(imported, tmp_path):
     scenario = load(imported(log("hybrid"), log("linear-attention")).save(tmp_path / "job.yaml"))
     mixers = [find_model(baseline_run(scenario, index).model)[1].shape.mixer.kind for index in range(2)]

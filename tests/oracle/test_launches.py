@@ -174,6 +174,21 @@ def test_megatron_refuses_a_split_model_without_the_environment(megatron):
     assert "error" not in taken and "CUDA_DEVICE_MAX_CONNECTIONS" in refused["error"]
 
 
+@pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core 0.21")
+def test_megatrons_own_logs_of_hybrids_are_read():
+    keys = {"model.layers": 8, **{f"model.{name}": size for name, size in SIZES.items()}}
+    keys |= {"cluster.gpu": "h100-sxm", "software.framework": "megatron", "training.seq_len": 1024}
+    launch = launch_of(load(keys))
+    families = {
+        "nemotron_h": "--hybrid-layer-pattern M-M-*-M-",
+        "olmo_hybrid": "--experimental-attention-variant gdn --linear-attention-freq 4",
+    }
+    jobs = [(keys, replace(launch, arguments=(*launch.arguments, *one.split()))) for one in families.values()]
+    for family, outcome in zip(families, parsed("megatron", jobs, megatrons_model), strict=True):
+        assert "error" not in outcome, outcome["error"]
+        assert json.loads(read_text(outcome["log"] + ITERATION).config)["model_type"] == family
+
+
 def torchtitans_job(config, has_fsdp, chunks):
     """What 0.2.2 does with a configuration: train.py, models/llama4/infra/parallelize.py."""
     parallel, training, recompute = config["parallelism"], config["training"], config["activation_checkpoint"]
