@@ -12,11 +12,13 @@ from simdist.files.tables import csv_text
 from simdist.files.text import SourceFile
 from simdist.files.versions import PROFILE
 from simdist.formatting import shown
-from simdist.hardware.gpus import gpus_like, identify_gpu
+from simdist.hardware.gpus import find_gpu, gpus_like, identify_gpu
 from simdist.scenario.calibration import Calibration, MeasuredDevice
+from simdist.scenario.schema import USUAL_GPUS_PER_NODE
 from simdist.scenario.values import unmistakable
 
 NODES, NODE_SIZE = "cluster.nodes", "cluster.gpus_per_node"
+HF_CONFIG = "model.hf_config"
 NETWORK_KIND, NICS, ACHIEVED = "cluster.network.kind", "cluster.network.nics", "cluster.network.achieved"
 
 _OFF = ("", "none", "false", "0", "0.0", "[]", "{}", "auto")
@@ -44,6 +46,7 @@ class ImportedFile:
     runs: tuple[ImportedRun, ...] = ()  # become baselines
     calibration: Calibration | None = None  # becomes a file of `cluster.calibration`
     profile: str | None = None  # the text of a CSV for `model.profile`
+    config: str | None = None  # the text of a config.json for `model.hf_config`, which its runs share
     lengths: Sequence[int] = ()  # become a file of `training.lengths`
     warnings: tuple[str, ...] = ()
     on_sockets: bool = False  # NCCL says that it used TCP between nodes
@@ -97,6 +100,12 @@ def measured_on(names: Set[str], warnings: list[str]) -> MeasuredDevice | None:
     elif by_name:
         warnings.append(unlisted_gpu(next(iter(by_name))))
     return None
+
+
+def usual_node_size(keys: Mapping[str, Any], seen_gpu: str | None = None) -> int:
+    """The GPUs in a usual node of the built-in GPU that `keys` name, or else that a file shows."""
+    name = keys.get("cluster.gpu") or seen_gpu
+    return find_gpu(name).usual_gpus_per_node if isinstance(name, str) else USUAL_GPUS_PER_NODE
 
 
 def node_rate(file: SourceFile, nic_bytes_per_s: float, warnings: list[str]) -> dict[str, Any]:

@@ -22,6 +22,8 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
     scaling = RECIPES.get((code.scales_blocks_with, training.precision))
     if scaling and scenario.sync.sharding == "zero3":  # no weight stays whole, so no copy of one does
         scaling = replace(scaling, weights="each pass")
+    elif scaling and scaling.weights == "instead" and scenario.sync.sharding == "none":
+        scaling = replace(scaling, weights="beside")  # only a distributed optimizer gathers the copies
     return LayerConfig(
         micro_batch=layout.micro_batch * training.sequences,
         value_bytes=numerics.value_bytes,

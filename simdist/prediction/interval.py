@@ -21,7 +21,7 @@ CALIBRATED_SHARE = 0.6  # of the way from a baseline's spread of compute to a bl
 UNEXPLAINED_DOUBT, UNEXPLAINED_DOUBT_PER_STEP = 0.25, 0.25  # judgements
 
 # What the shipped tables of runs cover.
-VALIDATED_GPUS = 3072
+VALIDATED_GPUS = 16384
 VALIDATED_GENERATIONS = (
     "kepler",
     "pascal",

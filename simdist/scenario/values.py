@@ -93,6 +93,7 @@ SENSIBLE = {
     "cluster.slow_gpus": _SHARE,
     "cluster.jitter": _SHARE,
     "training.lora_dropout": _SHARE,
+    "training.expert_imbalance": _SMALL,
     "sync.bucket": Sensible(parse_size, most="10 GB"),
     "sync.compression.ratio": _SHARE,
     "input.samples_per_s": _SAMPLE_RATE,

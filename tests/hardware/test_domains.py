@@ -36,8 +36,8 @@ def test_inside_a_domain_the_network_is_idle():
 
 
 def test_between_two_domains_half_of_an_all_to_all_crosses_each_gpus_nic():
-    nic_bytes_per_s = 400e9 / 8
-    assert collective_time(racks(32), "all_to_all", GB) == pytest.approx(GB / 2 / nic_bytes_per_s, rel=0.25)
+    in_racks, in_hosts = (collective_time(racks(32, domain=size), "all_to_all", 8 * GB) for size in (72, 4))
+    assert in_racks / in_hosts == pytest.approx((64 / 128) / (124 / 128), rel=0.05)
 
 
 @pytest.mark.parametrize(("nodes", "expert", "used"), [(64, 64, 64), (18, 8, 72), (36, 8, 72), (144, 64, 64)])

@@ -67,12 +67,14 @@ def test_a_baseline_of_another_model_does_not_anchor_this_one():
 
 def test_going_beyond_the_published_runs_is_warned_of():
     assert not simdist.predict(JOB).warnings
-    (warning,) = simdist.predict(JOB | {"cluster.nodes": 1024}).warnings
+    (warning,) = simdist.predict(JOB | {"cluster.nodes": 4096}).warnings
     assert f"more than {VALIDATED_GPUS:,} GPUs" in warning
 
 
 def test_the_validated_range_is_what_the_shipped_tables_cover():
-    runs = shipped_runs("scaling") + shipped_runs("transformers") + shipped_runs("finetuning")
+    runs = [
+        run for name in ("scaling", "transformers", "finetuning", "frontier") for run in shipped_runs(name)
+    ]
     assert max(size_of(run)[0] for run in runs) == VALIDATED_GPUS
     assert {find_gpu(run.values["cluster.gpu"]).generation for run in runs} == set(VALIDATED_GENERATIONS)
 

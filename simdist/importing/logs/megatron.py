@@ -1,11 +1,14 @@
 """Megatron-LM of any age, and Megatron-DeepSpeed."""
 
+import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from simdist.files.text import SourceFile
 from simdist.importing.imported_file import ImportedFile, is_on, unsupported
+from simdist.importing.logs.megatron_hybrids import hybrid_in
 from simdist.importing.logs.timed_runs import (
     NUMBER,
     Log,
@@ -86,9 +89,16 @@ def read(file: SourceFile) -> ImportedFile:
     """A baseline for each run, with the model and layout from the arguments that it printed."""
     log = Log.of(file)
     parts = log.runs(_HEADER, _ITERATION)
-    runs = [_run(records, _Arguments(part)) for part in parts if (records := list(_records(part)))]
+    timed = [(records, _Arguments(part)) for part in parts if (records := list(_records(part)))]
+    configs = {arguments.config for _, arguments in timed if arguments.is_whole}
+    if len(configs) > 1:
+        raise file.refusal(
+            "its runs are of several models, with a hybrid among them; split it into a log for each"
+        )
+    runs = [_run(*one) for one in timed]
     tool = "megatron-deepspeed" if "consumed tokens" in file.text else "megatron"
-    return imported_log(file, tool, runs, [record.reading for record in _records(log)], "s")
+    imported = imported_log(file, tool, runs, [record.reading for record in _records(log)], "s")
+    return replace(imported, config=next(iter(configs), None))
 
 
 def _records(log: Log) -> Iterator[_Iteration]:
@@ -142,7 +152,7 @@ class _Arguments:
             dump = {}
         self._values: dict[str, str] = {name: value for name, value in banner.items() if value}
         self._values |= {name: value for name, value in dump.items() if value != "None" or name not in banner}
-        self._is_whole = "num_layers" in dump and "hidden_size" in dump
+        self.is_whole = "num_layers" in dump and "hidden_size" in dump
         tokenizer = self._values.get("tokenizer_type", "")
         self._is_bert = "building BERT model" in log.text or tokenizer.startswith("Bert")
         self._held = {int(stage): int(count) for stage, count in _STAGE_PARAMETERS.findall(log.text)}
@@ -158,6 +168,14 @@ class _Arguments:
         self.expert = self._count("expert_model_parallel_size", "moe_expert_parallel_size")
         self._experts = self._count("num_experts") or 1
         self.dispatcher = self._values.get("moe_token_dispatcher_type") if (self.expert or 1) > 1 else None
+        self._is_gated = self._flag("swiglu", "glu_activation", "quick_geglu")
+        unusual = set(filter(self._flag, _UNMODELLED | _CONFIGURABLE))
+        self._hybrid = hybrid_in(self._values, unusual, self._is_gated) if self.is_whole else None
+
+    @property
+    def config(self) -> str | None:
+        """The text of a config.json, for a model that the scenario's own keys cannot describe."""
+        return json.dumps(self._hybrid.config, indent=2) + "\n" if self._hybrid else None
 
     @property
     def replicas(self) -> int | None:
@@ -183,7 +201,11 @@ class _Arguments:
         }
 
     def warnings(self) -> list[str]:
-        warnings = unsupported("megatron", self._values.get)
+        warnings = unsupported("megatron", self._unmodelled_value)
+        if self._precision() == "mxfp8" and self._values.get("fp8_param_gather") == "False":
+            warnings.append(
+                "Without --fp8-param-gather, it held 2 bytes more for each weight than is counted."
+            )
         if self.dispatcher and self.dispatcher not in _DISPATCHERS:
             warnings.append(f"Its token dispatcher, {self.dispatcher}, is timed as all-to-alls.")
         if self.replicas and (printed := self._count("data_parallel_size")) not in (None, self.replicas):
@@ -191,9 +213,11 @@ class _Arguments:
                 f"It has {printed} replicas, but its GPUs and degrees come to {self.replicas}; "
                 "set the `parallel` keys yourself."
             )
-        if other := self._other_architecture():
+        if self._hybrid:
+            warnings += self._hybrid.warnings
+        elif other := self._other_architecture():
             instead = (
-                "simdist cannot describe that; give model.parameters or model.profile"
+                "import its config.json too if it has one, or give model.parameters or model.profile"
                 if other in _UNMODELLED.values()
                 else "import its config.json too"
             )
@@ -211,19 +235,21 @@ class _Arguments:
         uses_deepspeed = is_on(self._values.get("deepspeed", uses_deepspeed))
         settings = {"software.framework": "deepspeed" if uses_deepspeed else "megatron", **self._parallel()}
         settings["software.model_code"] = "native"  # also beside a config.json
-        if not self._is_whole:
+        if not self.is_whole:
             return settings
         overlap = self._values.get("overlap_grad_reduce")
         return {
-            **({} if self._other_architecture() else self._model()),
+            **self._model(),
             **settings,
             "software.attention": None if self._fuses_attention() else "standard",
             "software.fused_loss": self._fuses_loss() or None,
             "software.expert_dispatch": _DISPATCHERS.get(self.dispatcher or ""),
+            "software.cuda_graphs": self._flag("cuda_graph_impl", "enable_cuda_graph", "external_cuda_graph"),
             "training.micro_batch": self.micro_batch,
             "training.precision": self._precision(),
             "training.optimizer": self._optimizer(),
             **self._recomputation(),
+            "training.expert_imbalance": 1 if self._with_experts("moe_router_force_load_balancing") else None,
             "training.offload": self._flag("cpu_optimizer", "optimizer_cpu_offload"),
             "sync.sharding": self._sharding(uses_deepspeed),
             "sync.shard_group": self._shard_group(),
@@ -233,6 +259,8 @@ class _Arguments:
         }
 
     def _model(self) -> dict[str, Any]:
+        if self._other_architecture():
+            return self._hybrid.settings if self._hybrid else {}
         sizes = {
             "model.layers": self._count("num_layers"),
             "model.hidden": self._count("hidden_size"),
@@ -249,7 +277,7 @@ class _Arguments:
         grouped = ["num_query_groups"] if self._flag("group_query_attention") else []
         return sizes | {
             "model.kv_heads": self._count(*grouped, "num_key_value_heads"),
-            "model.gated": self._flag("swiglu", "glu_activation", "quick_geglu"),
+            "model.gated": self._is_gated,
             "model.tied": not self._flag("untie_embeddings_and_output_weights"),
         }
 
@@ -261,10 +289,11 @@ class _Arguments:
             "parallel.pipeline": self.pipeline,
             "parallel.context": self.context,
             "parallel.expert": self.expert,
+            "parallel.expert_overlap": self._with_experts("overlap_moe_expert_parallel_comm"),
             "parallel.split_experts": expert_tensor and expert_tensor > 1,
             "parallel.virtual_stages": self.virtual_stages if staged else None,
-            "parallel.sequence": self._flag("sequence_parallel") if split and self._is_whole else None,
-            "parallel.tensor_overlap": self._flag("tp_comm_overlap") if split and self._is_whole else None,
+            "parallel.sequence": self._flag("sequence_parallel") if split and self.is_whole else None,
+            "parallel.tensor_overlap": self._flag("tp_comm_overlap") if split and self.is_whole else None,
         }
 
     def _parameters(self) -> int | None:
@@ -290,11 +319,16 @@ class _Arguments:
         return self.replicas // copies or None if self.replicas and copies > 1 else None
 
     def _bucket(self) -> str | None:
-        """It counts parameters, whose gradients have 32 bits except in fp16."""
+        """It counts parameters, whose gradients have 32 bits unless it is told otherwise."""
         parameters = self._count("ddp_bucket_size") if self._flag("overlap_grad_reduce") else None
-        return f"{parameters * (2 if self._flag('fp16') else 4)} B" if parameters else None
+        each_bytes = 2 if self._flag("fp16", "grad_reduce_in_bf16") else 4
+        return f"{parameters * each_bytes} B" if parameters else None
 
     def _precision(self) -> str | None:
+        if self._flag("fp4"):
+            return "nvfp4"
+        if self._flag("fp8") and self._values.get("fp8_recipe", "").endswith("mxfp8"):
+            return "mxfp8"
         named = next((name for name in ("fp8", "bf16", "fp16") if self._flag(name)), None)
         return named or ("fp32" if "fp16" in self._values else None)
 
@@ -345,6 +379,14 @@ class _Arguments:
         if "," in self._values.get("num_experts", ""):
             return "unequal numbers of experts"
         return next((what for name, what in _CONFIGURABLE.items() if self._flag(name)), None)
+
+    def _unmodelled_value(self, name: str) -> str | None:
+        """In mxfp8, weights are taken to be kept in 8 bits."""
+        return None if name == "fp8_param_gather" and self._precision() == "mxfp8" else self._values.get(name)
+
+    def _with_experts(self, name: str) -> bool | None:
+        """A switch that counts only under expert parallelism."""
+        return self._flag(name) if (self.expert or 1) > 1 and self.is_whole else None
 
     def _degree(self, *names: str) -> int | None:
         """A version that lacks the argument lacks that kind of parallelism."""
