@@ -24,7 +24,8 @@ CEILINGS = {
         "memory": 0.052,
         "memory_median": 0.032,
     },
-    "finetuning": {"blind": 0.132, "blind_interval": 0.77, "memory": 0.09, "memory_median": 0.078},
+    "finetuning": {"blind": 0.132, "blind_interval": 0.77, "memory": 0.073, "memory_median": 0.071},
+    "frontier": {"blind": 0.255, "blind_interval": 2.0, "regret": 0.042},
     "traced": {"memory": 0.002, "memory_worst": 0.01},
 }
 FLOORS = {
@@ -37,6 +38,7 @@ FLOORS = {
         "distant_pairs_in_order": 0.905,
     },
     "finetuning": {"blind_inside": 0.73, "finished_said_to_fit": 0.97, "failed_said_not_to_fit": 16 / 23},
+    "frontier": {"blind_inside": 0.46, "finished_said_to_fit": 0.92},
     "traced": {},
 }
 
@@ -74,6 +76,7 @@ def all_scores(validation):
         ("traced", 1),
         ("finetuning", 1),
         pytest.param("transformers", None, marks=pytest.mark.accuracy),
+        pytest.param("frontier", None, marks=pytest.mark.accuracy),
         pytest.param("scaling", None, marks=pytest.mark.accuracy),
     ],
 )

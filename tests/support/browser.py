@@ -45,7 +45,8 @@ def opened(html, folder, device=LAPTOP):
         page.on("console", lambda message: console.append(message.text))
         page.on("pageerror", lambda error: console.append(error.message))
         page.goto(file.as_uri(), timeout=300_000)
-        page.wait_for_load_state("networkidle")  # alone, it can come while the page is still being drawn
+        # Alone, this can come while the page is still being drawn.
+        page.wait_for_load_state("networkidle", timeout=300_000)
         yield page, console, requests
 
 
