@@ -4,7 +4,7 @@ name: DeepSeek-V3 on four GB200 racks
 model: deepseek-ai/DeepSeek-V3
 cluster: {preset: gb200-nvl72, nodes: 64}
 software: {framework: megatron, expert_dispatch: deepep, cuda_graphs: true}
-training: {global_batch: 2048, micro_batch: 1, seq_len: 4096, precision: mxfp8, recompute: selective}
+training: {global_batch: 2048, micro_batch: 1, seq_len: 4096, precision: mxfp8}
 parallel: {pipeline: 4, virtual_stages: 4, expert: 64}
 sync: {sharding: zero1, compression: fp16}
 

@@ -1,5 +1,6 @@
 # DeepSeek-V3 on 2,048 H800s, with the degrees and the batch of its report (arXiv 2412.19437). Megatron-LM
-# stands in for their code, which recomputed less and kept activations in 8 bits.
+# stands in for their code, which recomputed less and kept activations in 8 bits. It took 19.9 s a step,
+# about two thirds of this (arXiv 2505.09343).
 #   simdist predict deepseek-v3-h800 --compare
 name: DeepSeek-V3 on 2,048 H800s
 model: deepseek-ai/DeepSeek-V3

@@ -68,6 +68,7 @@ _LAZY = {
 Displayed.views = lambda: import_module("simdist.views.results")
 ForeignFiles.read = lambda *file: import_module("simdist.importing.trainers.config").settings_of(*file)
 TracerHook.tracer = lambda: import_module("simdist_calibration.families.tracing")
+TracerHook.package = lambda: import_module("simdist_calibration")
 set_choices("software.framework", framework_names())
 set_choices("parallel.schedule", SCHEDULES)
 

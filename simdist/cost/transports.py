@@ -83,7 +83,7 @@ def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Ac
     if name == "mpi" and medium.network != "ethernet":
         return Access(_LABELS[name], gpu_direct=False, connection_bytes_per_s=fitted["staging_bytes_per_s"])
     if name not in _TCP_ONLY and medium.network != "ethernet":
-        return Access(_LABELS[name])
+        return Access(_LABELS[name], across_hosts=name == "nccl")
     per_packet = fitted["per_packet_share"]
     speed = 1 / (1 - per_packet + per_packet * STANDARD_MTU / medium.mtu)
     connection = fitted["tcp_connection_bytes_per_s"] * speed
@@ -92,6 +92,7 @@ def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Ac
     return Access(
         _LABELS[name],
         peer_copies=name not in _TCP_ONLY,
+        across_hosts=name == "nccl",
         gpu_direct=False,
         node_bytes_per_s=fitted["tcp_node_bytes_per_s"] * speed,
         connection_bytes_per_s=connection,

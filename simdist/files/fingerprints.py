@@ -16,11 +16,16 @@ _NO_PART_OF_AN_ANSWER = ("cli", "views", "examples")
 @cache
 def build() -> str:
     """The version, with a digest of the code and the constants: installs from git share a version."""
+    return f"{RELEASE}+{sources_digest(_PACKAGE)}"
+
+
+def sources_digest(package: Path) -> str:
+    """Of the code and the constants in a package's folder."""
     digest = hashlib.sha256()
-    for name in sorted(path.relative_to(_PACKAGE).as_posix() for path in _PACKAGE.rglob("[!.]*")):
+    for name in sorted(path.relative_to(package).as_posix() for path in package.rglob("[!.]*")):
         if name.endswith((".py", ".toml", ".csv", ".json")) and not name.startswith(_NO_PART_OF_AN_ANSWER):
-            digest.update((_PACKAGE / name).read_bytes().replace(b"\r\n", b"\n"))
-    return f"{RELEASE}+{digest.hexdigest()[:8]}"
+            digest.update((package / name).read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:8]
 
 
 def file_digest(name: str) -> str | None:

@@ -35,6 +35,7 @@ class Access:
     name: str
     peer_copies: bool = True  # GPU to GPU without the host, where the machine allows it
     all_peers: bool = False  # it talks to every GPU directly, so the limit on peers applies
+    across_hosts: bool = False  # those copies reach every host of an NVLink domain
     gpu_direct: bool = True  # GPU to NIC without the host
     node_bytes_per_s: float = math.inf  # what a node's CPUs can push through its software
     connection_bytes_per_s: float = math.inf

@@ -175,8 +175,8 @@ def shift(fabric: Fabric, together: int, distance: int, access: Access) -> Traff
 
 
 def reach_of(fabric: Fabric, access: Access) -> int:
-    """How many consecutive GPUs this transport joins without the network. Only NCCL's kind uses a domain."""
-    return fabric.spec.domain_gpus if access.peer_copies and access.gpu_direct else fabric.node.spec.gpus
+    """How many consecutive GPUs this transport joins without the network."""
+    return fabric.spec.domain_gpus if access.across_hosts else fabric.node.spec.gpus
 
 
 def _spans_hosts_in_domains(fabric: Fabric, groups: Groups, access: Access) -> bool:

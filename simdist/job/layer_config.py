@@ -50,8 +50,9 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         expert_tensor=layout.expert_tensor,
         sequence=bool(parallel.sequence),
         tensor_overlap=parallel.tensor_overlap,
-        expert_imbalance=(training.expert_imbalance or 1.0) if layout.expert > 1 else 1.0,
+        expert_imbalance=min(training.expert_imbalance or 1.0, layout.expert),
         dispatch_nodes=_dispatch_nodes(completed),
+        network_over_nvlink=_network_over_nvlink(completed),
     )
 
 
@@ -59,3 +60,11 @@ def _dispatch_nodes(completed: CompletedScenario) -> int:
     layout, node_gpus = completed.layout, domain_gpus(completed.scenario.cluster, completed.layout.together)
     nodes = min(-(-layout.groups("expert").span // node_gpus), layout.expert)
     return nodes if completed.scenario.software.expert_dispatch == "deepep" else 1
+
+
+def _network_over_nvlink(completed: CompletedScenario) -> float:
+    cluster, nvlink = completed.scenario.cluster, completed.gpu.nvlink_bytes_per_s
+    if completed.scenario.software.expert_dispatch != "deepep" or not nvlink:
+        return 0.0
+    nics_each = (cluster.network.nics or 1) / (cluster.gpus_per_node or 1)
+    return (cluster.network.bandwidth or 0.0) * nics_each / nvlink

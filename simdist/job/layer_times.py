@@ -176,9 +176,7 @@ def make_layer_timer(
         pointwise_traffic=traffic if has_attention else 1.0,
         measured_scale=scale,
         overlap_slowdown=fitted["overlap_slowdown"],
-        # The passes that fill and drain a pipeline have no partner.
-        expert_overlap=max(1 - layout.pipeline / layout.micro_batches, 0.0)
-        * scenario.parallel.expert_overlap,
+        expert_overlap=layout.paired_share * scenario.parallel.expert_overlap,
         dispatch_slowdown=1 / (1 - _DEEPEP_SHARE)
         if software.expert_dispatch == "deepep"
         else 1 + fitted["overlap_slowdown"],

@@ -71,6 +71,11 @@ class Layout:
         return math.lcm(self.lockstep, self.groups("expert").span)
 
     @property
+    def paired_share(self) -> float:
+        """Of the passes, those that run next to one in the other direction: not while a pipeline fills."""
+        return max(1 - self.pipeline / self.micro_batches, 0.0) * (self.schedule.name != "gpipe")
+
+    @property
     def joins_ends(self) -> bool:
         """Whether one stage holds both ends of the model, and so one copy of a tied embedding."""
         return self.schedule.joins_ends(self.pipeline, self.virtual_stages)

@@ -31,6 +31,7 @@ def fill_stack(
     )
     scenario = scenario.model_copy(update={"training": _fill_formats(scenario, architecture, traits, notes)})
     _refuse_conflicts(scenario, architecture, traits, notes)
+    _refuse_impossible_routing(scenario.training, architecture, notes)
     _warn_of_surprises(scenario, architecture, traits, notes)
     return scenario
 
@@ -211,6 +212,14 @@ def _fill_formats(scenario: Scenario, architecture: Architecture, traits: Traits
         and not (training.lora_rank or traits.master_weights or uses_fsdp(scenario, traits))
     )
     return filled(training, master_weights="none" if stays_narrow else "fp32")
+
+
+def _refuse_impossible_routing(training: Training, architecture: Architecture, notes: Notes) -> None:
+    if isinstance(architecture, Transformer) and architecture.shape.experts > 1:
+        most = architecture.shape.experts / architecture.shape.top_k
+        if (training.expert_imbalance or 1) > most:
+            cause = f"an expert that got every token would have {most:g} times the mean; 20% more is 1.2"
+            notes.refuse("training.expert_imbalance", cause)
 
 
 def _refuse_conflicts(scenario: Scenario, architecture: Architecture, traits: Traits, notes: Notes) -> None:

@@ -20,6 +20,8 @@ def warn_of_unused_keys(scenario: Scenario, job: Job, traits: Traits, notes: Not
         *_in_sync(scenario, job, traits),
         *_in_input(scenario.input, job),
     )
+    if scenario.parallel.expert_overlap and job.layout.expert > 1 and not job.layout.paired_share:
+        unused += (("parallel.expert_overlap", "under gpipe, or without more micro-batches than stages"),)
     for key, reason in unused:
         notes.warn(f"{key} has no effect {reason}.")
     on_ethernet = job.cluster.has_network and scenario.cluster.network.kind == "ethernet"

@@ -102,14 +102,19 @@ def domain_gpus(cluster: Cluster, together: int) -> int:
 
 
 def _nodes_per_domain(cluster: Cluster, together: int) -> int:
-    """A job fills its racks if that cuts no group and leaves none part empty. Otherwise it uses 64 of 72."""
+    """A job is spread so that no group is cut, and every rack holds the same if none is then half empty."""
     size, domain = cluster.gpus_per_node or 1, cluster.interconnect.domain
     if not domain or not cluster.interconnect.p2p:
         return 1
     most = domain // size
-    if cluster.nodes <= most or (cluster.nodes % most == 0 and most * size % together == 0):
+    if cluster.nodes <= most or most < 2:
         return min(cluster.nodes, most) or 1
-    return 1 << most.bit_length() >> 1 or 1
+    unit = math.lcm(together, size) // size
+    uncut = range(unit, most + 1, unit) or range(1, most + 1)
+    if even := [nodes for nodes in uncut if cluster.nodes % nodes == 0 and 2 * nodes > most]:
+        return even[-1]
+    racks = math.ceil(cluster.nodes / uncut[-1])
+    return next(nodes for nodes in uncut if nodes * racks >= cluster.nodes)
 
 
 def medium_of(cluster: Cluster, gpu: Gpu) -> Medium:

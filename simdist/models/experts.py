@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from simdist.models.kernels import Matmul, Pointwise
-from simdist.models.layer import Exchange, Step
+from simdist.models.layer import Exchange, LayerConfig, Step
 from simdist.models.tape import Operator, Tensor
 from simdist.models.transformer_operators import Shard, Sweeps
 
@@ -68,13 +68,16 @@ def _moves(
     sort = Pointwise(2 * routed_bytes, launches=3 * visits)
     steps: list[Step] = [sort]
     if config.expert > 1:
-        share = _distinct_share(config.dispatch_nodes, shard.shape.top_k)
+        share = _dispatched_share(config, shard.shape.top_k)
         steps += [Exchange("expert", "all_to_all", routed_bytes * share), sort]
     if config.expert_tensor > 1:
         steps.append(Exchange("tensor", among_tensor, routed_bytes * config.expert_tensor))
     return steps
 
 
-def _distinct_share(nodes: int, top_k: int) -> float:
-    """The nodes that a token's experts are likely to be on, for each of those experts."""
-    return nodes * (1 - (1 - 1 / nodes) ** top_k) / top_k if nodes > 1 else 1.0
+def _dispatched_share(config: LayerConfig, top_k: int) -> float:
+    """Of a plain all-to-all's time. A token goes once to each node that it needs, and on over NVLink."""
+    if (nodes := config.dispatch_nodes) == 1:
+        return 1.0
+    remote = 1 - 1 / nodes
+    return min(max(nodes * (1 - remote**top_k) / top_k, config.network_over_nvlink / remote), 1.0)

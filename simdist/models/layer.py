@@ -121,6 +121,7 @@ class LayerConfig:
     tensor_overlap: bool = False
     expert_imbalance: float = 1.0  # the tokens of the busiest GPU's experts, over the mean
     dispatch_nodes: int = 1  # the nodes of an expert group, if a token is sent to each only once
+    network_over_nvlink: float = 0.0  # a GPU's share of the network's rate, over that of its NVLinks
     target_len: int = 0  # the tokens of an encoder-decoder's decoder
 
     def weight_bytes(self, trained: bool) -> int:

@@ -14,7 +14,7 @@ from typing import ClassVar
 from pydantic import TypeAdapter
 
 from simdist.errors import ScenarioError
-from simdist.files.fingerprints import build
+from simdist.files.fingerprints import build, sources_digest
 from simdist.files.writing import write_whole
 from simdist.models.model_trace import ModelTrace
 
@@ -29,6 +29,7 @@ class TracerHook:
     """The package's root fills it, since the tracer needs PyTorch. It loads the module that has `trace`."""
 
     tracer: ClassVar[Callable[[], ModuleType]]
+    package: ClassVar[Callable[[], ModuleType]]  # that the tracer is in, which loads without PyTorch
 
 
 @lru_cache(maxsize=64)
@@ -40,6 +41,7 @@ def trace_of(configuration: str, seq_len: int | None) -> ModelTrace:
         raise UntraceableError(
             "other families are read from transformers' own code (pip install transformers torch)"
         ) from None
+    versions.append(sources_digest(Path(TracerHook.package().__path__[0])))
     digest = hashlib.sha256(json.dumps([configuration, seq_len, versions, build()]).encode()).hexdigest()
     adapter = TypeAdapter(ModelTrace)
     with suppress(OSError, RuntimeError, ValueError):  # it is not there yet, or is damaged

@@ -52,3 +52,15 @@ def test_a_search_keeps_the_experts_inside_a_rack():
     assert 1 < winner.layout()["expert"] <= 64
     across = job | {"parallel.expert": 128}
     assert predict(across).step_s > 1.2 * winner.step_s
+
+
+@pytest.mark.parametrize(("nodes", "expert", "used"), [(33, 1, 44), (37, 1, 52), (30, 24, 72), (24, 24, 48)])
+def test_no_rack_is_left_with_a_few_gpus_or_part_of_a_group(nodes, expert, used):
+    job = {"model": {"layers": 2, "hidden": 1024, "heads": 8, "experts": 72}, "software": "megatron"}
+    job |= {"cluster": racks(nodes), "parallel.expert": expert, "training.seq_len": 512}
+    assert resolve(load(job)).job.cluster.domain_gpus == used
+
+
+def test_nccl_uses_a_domain_beside_any_network():
+    over_tcp = racks(16) | {"network": {"kind": "ethernet", "bandwidth": "25 Gb/s"}}
+    assert bus_gb_per_s(over_tcp, "all_gather") == pytest.approx(bus_gb_per_s(racks(16), "all_gather"), 0.05)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from simdist import explain, predict
+from simdist import ScenarioError, explain, predict
 
 JOB = {
     "model": "Qwen/Qwen3-30B-A3B",
@@ -52,3 +52,23 @@ def test_a_compiled_loss_holds_two_16_bit_copies_of_the_logits():
     job = {"model": "llama3-8b", "cluster.preset": "dgx-h100", "sync.sharding": "zero3"}
     job |= {"software.compiled": True, "training": {"micro_batch": 4, "seq_len": 8192, "recompute": "full"}}
     assert predict(job).memory_by_part["logits"] == pytest.approx(2 * 2 * 4 * 8192 * 128256, rel=0.01)
+
+
+def test_deepep_is_no_faster_across_nodes_than_inside_one():
+    job = JOB | {"cluster": {"preset": "hgx-h800", "nodes": 2}, "software.expert_dispatch": "deepep"}
+    across, inside = (predict(job | {"parallel.expert": size}) for size in (16, 8))
+    assert across.breakdown_s["model_traffic"] > inside.breakdown_s["model_traffic"]
+
+
+def test_no_gpu_gets_more_tokens_than_there_are():
+    with pytest.raises(ScenarioError, match="16 times the mean"):
+        predict(JOB | {"training.expert_imbalance": 20})
+    two, four = (predict(JOB | {"parallel.expert": 2, "training.expert_imbalance": one}) for one in (2, 4))
+    assert two.step_s == four.step_s
+
+
+def test_gpipe_pairs_no_passes():
+    piped = JOB | {"parallel.expert": 8, "parallel.pipeline": 2, "parallel.schedule": "gpipe"}
+    overlapped = predict(piped | {"parallel.expert_overlap": True})
+    assert overlapped.step_s == predict(piped).step_s
+    assert any("parallel.expert_overlap has no effect" in warning for warning in overlapped.warnings)
