@@ -278,7 +278,7 @@ def test_the_hub_gives_configurations_but_no_weights_and_takes_nothing(run, serv
     assert [path.read_text() for path in (tmp_path / "hf/hub").rglob("config.json")] == ['{"a": 1}']
 
 
-@needs("datasets")
+@needs("datasets", "aiohttp")
 def test_data_sets_are_cached_but_not_what_is_computed_from_them(run, server, tmp_path):
     script = """
         import datasets, pyarrow.parquet as parquet

@@ -117,7 +117,7 @@ TRIALS = {
     "training.lora_rank": (8, {}),
     "training.lora_targets": ("qv", LORA),
     "training.lora_dropout": (0.05, LORA),
-    "training.autocast": (True, LORA),
+    "training.autocast": (False, LORA),
     "training.lengths": ([100, 900], {}),
     "training.pad_to_seq_len": (True, {"training.lengths": [100, 900]}),
     "training.packing": (True, {"training.lengths": [100, 900]}),

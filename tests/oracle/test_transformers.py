@@ -152,7 +152,12 @@ def written(folder, **config):
 
 
 @pytest.mark.parametrize(
-    "family", [one for one in known_types("families") if one in transformers.CONFIG_MAPPING]
+    "family",  # Mamba's have no attention at all
+    [
+        one
+        for one in known_types("families")
+        if one in transformers.CONFIG_MAPPING and not one.strip("2").endswith("mamba")
+    ],
 )
 def test_a_family_has_pytorchs_attention_if_its_class_does(family, tmp_path):
     real = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[family]]._supports_sdpa

@@ -46,5 +46,6 @@ def test_other_processes_and_hash_seeds_print_the_same_bytes():
 def test_the_resolved_scenario_gives_the_same_result(scenario):
     first = simdist.predict(scenario).to_dict()
     again = simdist.predict(json.loads(json.dumps(first["scenario"]))).to_dict()
-    of_the_data = {key: text for key, text in first["assumed"].items() if key == "training.lengths"}
+    keys = first["assumed"].keys() & {"training.lengths", "training.expert_imbalance"}
+    of_the_data = {key: first["assumed"][key] for key in keys}
     assert again == first | {"assumed": of_the_data}  # nothing else is left to assume

@@ -85,11 +85,6 @@ def test_a_winner_leaves_4_percent_of_the_card():
     assert "4%" in best(job | on(sheet | {"memory_gib": needed_gib / 0.97}, 1), keep=keep).reason
 
 
-def test_one_gpu_is_not_moved_to_deepspeed():
-    job = LORA | on("rtx4090", 1) | {"training.base_weights": "nf4"}
-    assert {one.layout()["framework"] for one in best(job, top=5).layouts} == {"pytorch"}
-
-
 def test_a_split_checkpoint_stays_in_the_code_that_splits_it():
     job = QWEN | on("h100-sxm", 8) | {"parallel.pipeline": 2}
     winner = best(job, top=1).winner

@@ -60,8 +60,7 @@ def variants(written: Scenario, filled: Scenario, kept: Collection[str], reach: 
 
     own = filled.software.framework
     is_named = names_framework(written) and not written.software.trainer  # whose file always shows one
-    is_alone = filled.cluster.nodes * (filled.cluster.gpus_per_node or 1) == 1 and not reach.offloads
-    is_free = own in _SHARDINGS and FRAMEWORK not in kept and not is_named and not is_alone
+    is_free = own in _SHARDINGS and FRAMEWORK not in kept and not is_named
     moved: dict[str, Any] = dict.fromkeys(_OF_ONE_LIBRARY)
     if filled.training.master_weights == "fp32" and not filled.training.lora_rank:
         moved["training.master_weights"] = "fp32"  # which another library may not keep unasked
