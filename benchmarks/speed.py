@@ -1,112 +1,39 @@
-"""Measures how fast simdist predicts, in CPU time: `python -m benchmarks.speed`.
+"""Times simdist, and prints the tables of docs/speed.md: `python -m benchmarks.speed [WORD ...]`.
 
-Machines differ, so every time is also scaled to one on which the yardstick takes 0.06 s.
+Each run has a new process, so that nothing is cached from an identical question. Machines differ, so times
+are scaled to one on which the yardstick takes 0.06 s. Targets and failures go to standard error.
 """
 
 import argparse
-import itertools
+import compileall
+import contextlib
+import importlib.util
+import multiprocessing
 import os
-import subprocess
+import shlex
+import statistics
 import sys
-import time
+import tempfile
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import simpy
 
-import simdist
-from simdist.scenario.settings import examples
+from benchmarks import cases, sliders
+from benchmarks.cases import ROOT, Case, Growth
+from benchmarks.interfaces import INTERFACES, Usage, ask, has_interface, prepare, run, usage
 
-Scenario = dict[str, Any]
+T = TypeVar("T")
 
 REFERENCE_YARDSTICK_S = 0.06
-ENOUGH_S, MOST_RUNS = 2.0, 7  # a call is repeated until it reaches either
-COLD_ARGUMENTS = ["-m", "simdist", "predict", "--model", "resnet50", "--gpu", "v100-16gb-sxm"]
+ENOUGH_S = 2.0  # a case is not run again once its runs add up to this
 
 
-def changed(scenario: Scenario, **sections: dict[str, Any]) -> Scenario:
-    return scenario | {name: scenario.get(name, {}) | keys for name, keys in sections.items()}
-
-
-RESNET: Scenario = {
-    "model": "resnet50",
-    "cluster": {"preset": "dgx-1-v100", "nodes": 128},
-    "training": {"micro_batch": 128, "precision": "fp16"},
-}
-FSDP: Scenario = {
-    "model": "llama3-70b",
-    "cluster": {"preset": "dgx-h100", "nodes": 32},
-    "training": {"micro_batch": 1, "seq_len": 8192, "recompute": "full"},
-    "sync": {"sharding": "zero3"},
-}
-GPT3: Scenario = {
-    "model": {"layers": 96, "hidden": 12288, "heads": 96, "vocab": 50257},
-    "cluster": {"preset": "dgx-a100", "nodes": 128},
-    "training": {"micro_batch": 1, "accumulation": 192, "seq_len": 2048, "recompute": "full"},
-    "parallel": {"tensor": 8, "pipeline": 16},
-}
-LLAMA: Scenario = {
-    "model": "llama3-405b",
-    "cluster": {"preset": "dgx-h100", "nodes": 2048},
-    "training": {"micro_batch": 1, "accumulation": 16, "seq_len": 8192},
-    "parallel": {"tensor": 8, "sequence": True, "pipeline": 16, "virtual_stages": 8},
-    "sync": {"sharding": "zero1"},
-}
-ASYNCHRONOUS: Scenario = {
-    "model": "resnet50",
-    "cluster": {"gpu": "v100-16gb-sxm", "nodes": 64, "gpus_per_node": 1, "network": {"bandwidth": "25 Gb/s"}},
-    "sync": {"kind": "ps", "mode": "async", "servers": 8, "colocated": False},
-}
-CROWDED = changed(ASYNCHRONOUS, cluster={"nodes": 256})
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    target_s: float
-    scenario: Scenario
-    exact_is_affordable: bool = False
-
-
-CASES = (
-    Case("ResNet-50, all-reduce, 1,024 GPUs", 0.01, RESNET, True),
-    Case("Llama 3 70B, FSDP, 256 GPUs", 0.03, FSDP, True),
-    Case("GPT-3 175B, 8 × 16 × 8, 192 micro-batches", 0.15, GPT3),
-    Case("Llama 3 405B, interleaved, 16,384 GPUs", 0.5, LLAMA),
-    Case("the same on 131,072", 1.5, changed(LLAMA, cluster={"nodes": 16384})),
-    Case("16,384 GPUs with one slow GPU", 2, changed(LLAMA, cluster={"slow_gpus": {5000: 0.7}})),
-    Case("64 asynchronous workers, 8 servers", 3, ASYNCHRONOUS, True),
-    Case("256 asynchronous workers, 8 servers", 10, CROWDED),
-    Case("the same, whole tensors in turn", 10, changed(CROWDED, sync={"placement": "round-robin"})),
-)
-EXPLAINED = (
-    "slow-detector",
-    "tiny-on-16-k80s",
-    "titan-x-boxes --gpus 8,32 --efficiency 90%",
-    "titan-x-boxes --gpus 8,32 --efficiency 90% --model vgg16",
-)
-SEARCHED = {
-    "GPT-3 175B, 1,024 A100s, any framework": "gpt3-175b --set software=null",
-    "the same, with Megatron of 2021": "gpt3-175b",
-}
-GROWTH = {
-    "GPT-3 as above": GPT3,
-    "10 × the layers": changed(GPT3, model={"layers": 960}),
-    "10 × the micro-batches": changed(GPT3, training={"accumulation": 1920}),
-    "10 × the GPUs": changed(GPT3, cluster={"nodes": 1280}),
-}
-
-
-def cpu_s(call: Callable[[], object]) -> float:
-    start = time.process_time()
-    call()
-    return time.process_time() - start
-
-
-def yardstick() -> None:
-    """100,000 bare SimPy timeouts."""
+def yardstick_s() -> float:
+    """The CPU time of 100,000 bare SimPy timeouts."""
 
     def tick() -> Generator[simpy.Event, None, None]:
         for _ in range(100_000):
@@ -114,106 +41,197 @@ def yardstick() -> None:
 
     env = simpy.Environment()
     env.process(tick())
-    env.run()
+    return usage(env.run).cpu_s
 
 
-def best_beside_yardstick(measure: Callable[[], float]) -> tuple[float, float]:
-    """The least of several runs of each. They take turns, because a shared machine's speed drifts."""
-    times_s: list[float] = []
-    yardsticks_s = [cpu_s(yardstick)]
-    while len(times_s) < MOST_RUNS and sum(times_s) < ENOUGH_S:
-        times_s.append(measure())
-        yardsticks_s.append(cpu_s(yardstick))
-    return min(times_s), min(yardsticks_s)
+def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    """This one stays small, since a child's peak memory starts at its parent's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
-def predict_s(scenario: Scenario, *, exact: bool = False) -> float:
-    return cpu_s(partial(simdist.predict, scenario, exact=exact))
+@dataclass
+class Benchmark:
+    """Each public method gives the cells of one row of a table, after its name."""
+
+    interfaces: list[str]
+    most_runs: int
+    verdicts: list[str] = field(default_factory=list)
+    yardsticks_s: list[float] = field(default_factory=list)
+
+    def prediction(self, case: Case) -> list[str]:
+        used = self._time(case, "library")
+        self._judge(case.name, used.peak_bytes, cases.PEAK_TARGETS_BYTES.get(case.name), _megabytes)
+        return [_seconds(used.cpu_s), _megabytes(used.peak_bytes)]
+
+    def feature(self, case: Case) -> list[str]:
+        used = self._through_each(case)
+        peak = _megabytes(used["command"].peak_bytes) if "command" in used else ""
+        return [*(_seconds(used[one].cpu_s) if one in used else "" for one in INTERFACES), peak]
+
+    def spread(self, case: Case) -> list[str]:
+        used = self._through_each(case)
+        return [_seconds(used[one].elapsed_s) if one in used else "" for one in INTERFACES]
+
+    def growth(self, growth: Growth) -> list[str]:
+        case = growth.usual
+        usual, larger = (self._time(one, "library") for one in (case, replace(case, subject=growth.larger)))
+        self._judge(case.name, ratio := larger.cpu_s / usual.cpu_s, growth.target, _times)
+        peaks = [_megabytes(one.peak_bytes) for one in (usual, larger)]
+        return [_seconds(usual.cpu_s), _seconds(larger.cpu_s), _times(ratio), *peaks]
+
+    def peer(self, command: list[str]) -> list[str]:
+        """The command may end by printing the CPU seconds of its one prediction."""
+
+        def one_prediction() -> Usage:
+            return Usage(float(run(command).split()[-1]), 0, 0)
+
+        whole = self._best(lambda: usage(partial(run, command)))
+        try:
+            call = self._best(one_prediction)
+        except (ValueError, IndexError):
+            call = None
+        cells = []
+        for theirs, interface in ((call, "library"), (whole, "command")):
+            ours_s = self._time(cases.BESIDE_PEERS, interface).cpu_s
+            versus = [_seconds(theirs.cpu_s), _times(ours_s / theirs.cpu_s)] if theirs else ["", ""]
+            cells += [_seconds(ours_s), *versus]
+        return cells
+
+    def redraw(self, notebook: str) -> list[str]:
+        before_s = yardstick_s()
+        moves = in_new_process(sliders.redraws, notebook)
+        scale = self._scale([before_s, yardstick_s()])
+        elapsed_s = [move.elapsed_s * scale for move in moves]
+        self._judge(f"{notebook}, a redraw", statistics.median(elapsed_s), cases.REDRAW_TARGET_S, _seconds)
+        cpu_s = statistics.median(move.cpu_s for move in moves) * scale
+        return [str(len(moves)), *map(_seconds, (statistics.median(elapsed_s), max(elapsed_s), cpu_s))]
+
+    def _through_each(self, case: Case) -> dict[str, Usage]:
+        return {one: self._time(case, one) for one in self.interfaces if has_interface(case, one)}
+
+    def _time(self, case: Case, interface: str) -> Usage:
+        in_new_process(prepare, case)
+        used = self._best(partial(in_new_process, ask, case, interface))
+        self._judge(f"{case.name}, {interface}", used.cpu_s, case.targets_s.get(interface), _seconds)
+        return used
+
+    def _best(self, measure: Callable[[], Usage]) -> Usage:
+        """The least of several runs, scaled. The yardstick runs between them, as machines drift."""
+        runs: list[Usage] = []
+        yardsticks_s = [yardstick_s()]
+        while len(runs) < self.most_runs and sum(one.elapsed_s for one in runs) < ENOUGH_S:
+            runs.append(measure())
+            yardsticks_s.append(yardstick_s())
+        cpu_s, elapsed_s, peak_bytes = map(min, zip(*runs, strict=True))
+        scale = self._scale(yardsticks_s)
+        return Usage(cpu_s * scale, elapsed_s * scale, peak_bytes)
+
+    def _scale(self, yardsticks_s: list[float]) -> float:
+        self.yardsticks_s.append(min(yardsticks_s))
+        return REFERENCE_YARDSTICK_S / min(yardsticks_s)
+
+    def _judge(self, name: str, value: float, target: float | None, shown: Callable[[float], str]) -> None:
+        if target is not None:
+            verdict = "met" if value <= target else "MISSED"
+            self.verdicts.append(f"{verdict:6}  {name}: {shown(value)}, for a target of {shown(target)}")
 
 
-def in_new_process(arguments: list[str]) -> tuple[float, str]:
-    """The CPU time of a whole Python process, and what it printed."""
-    before = sum(os.times()[2:4])
-    done = subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True)
-    return sum(os.times()[2:4]) - before, done.stdout
+def _seconds(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.1 else f"{seconds:.{2 if seconds < 10 else 3}g} s"
 
 
-def peak_memory(scenario: Scenario) -> str:
-    """Of a process that makes this one prediction. Unlike `ru_maxrss`, Linux's figure is not inherited."""
-    if sys.platform != "linux":
-        return ""
-    code = f"import simdist; simdist.predict({scenario!r}); print(open('/proc/self/status').read())"
-    kib = in_new_process(["-c", code])[1].partition("VmHWM:")[2].split()[0]
-    return f"{int(kib) * 1024 / 1e6:.0f} MB"
+def _megabytes(size_bytes: float) -> str:
+    return f"{size_bytes / 1e6:,.0f} MB"
 
 
-def timing_cells(measure: Callable[[], float], target_s: float) -> list[str]:
-    seconds, yardstick_s = best_beside_yardstick(measure)
-    scaled_s = seconds * REFERENCE_YARDSTICK_S / yardstick_s
-    verdict = "" if scaled_s <= target_s else " (missed)"
-    return [f"{seconds:.3g} s", f"{yardstick_s:.3f} s", f"{scaled_s:.3g} s", f"{target_s:g} s{verdict}"]
+def _times(ratio: float) -> str:
+    return f"{ratio:.{1 if ratio < 10 else 0}f} ×"
 
 
-def speed_rows(*, exact: bool) -> Iterator[list[str]]:
-    yield ["one prediction", "CPU time", "yardstick", "scaled", "target", "exact mode", "peak memory"]
-    for case in CASES:
-        cells = timing_cells(partial(predict_s, case.scenario), case.target_s)
-        exact_cell = (
-            f"{predict_s(case.scenario, exact=True):.3g} s" if exact and case.exact_is_affordable else ""
-        )
-        yield [case.name, *cells, exact_cell, peak_memory(case.scenario)]
-    cold = timing_cells(lambda: in_new_process(COLD_ARGUMENTS)[0], 1)
-    yield ["a cold `simdist predict` of a CNN, whole process", *cold, "", ""]
+def tables(
+    benchmark: Benchmark, peers: dict[str, list[str]]
+) -> Iterator[tuple[list[str], dict[str, Any], Any]]:
+    """Each one's header, what its rows time by their names, and the function that times one."""
+
+    def named(rows: tuple[Case, ...]) -> dict[str, Case]:
+        return {case.name: case for case in rows}
+
+    yield ["one prediction", "CPU time", "peak memory"], named(cases.PREDICTIONS), benchmark.prediction
+    versus = ["simdist's call", "the peer's", "ratio", "simdist's process", "the peer's", "ratio"]
+    yield ["GPT-3 beside a peer", *versus], peers, benchmark.peer
+    yield ["feature, CPU time", *INTERFACES, "command's memory"], named(cases.FEATURES), benchmark.feature
+    yield ["spread, elapsed time", *INTERFACES], named(cases.SPREAD), benchmark.spread
+    growths = {growth.usual.name: growth for growth in cases.GROWTH}
+    yield ["growth", "usual", "at 10 ×", "ratio", "usual memory", "at 10 ×"], growths, benchmark.growth
+    notebooks = {name: name for name in cases.NOTEBOOKS_WITH_SLIDERS}
+    yield ["a slider's redraw", "moves", "median", "slowest", "median CPU time"], notebooks, benchmark.redraw
 
 
-def growth_rows() -> Iterator[list[str]]:
-    yield ["job", "CPU time", "yardstick", "growth", "peak memory"]
-    base = 0.0
-    for name, scenario in GROWTH.items():
-        seconds, yardstick_s = best_beside_yardstick(partial(predict_s, scenario))
-        base = base or seconds / yardstick_s
-        growth = f"{seconds / yardstick_s / base:.1f} ×"
-        yield [name, f"{seconds:.3g} s", f"{yardstick_s:.3f} s", growth, peak_memory(scenario)]
-
-
-def explain_rows() -> Iterator[list[str]]:
-    yield ["`simdist explain`, whole process", "CPU time", "yardstick", "scaled", "target"]
-    for arguments in EXPLAINED:
-        command = ["-m", "simdist", "explain", *arguments.split()]
-        yield [f"`{arguments}`", *timing_cells(lambda command=command: in_new_process(command)[0], 5)]
-
-
-def search_rows() -> Iterator[list[str]]:
-    """On one core, so that CPU time is the time waited."""
-    yield ["`simdist search`, whole process", "CPU time", "yardstick", "scaled", "target"]
-    for name, arguments in SEARCHED.items():
-        command = ["-m", "simdist", "search", "--workers", "1", *arguments.split()]
-        yield [name, *timing_cells(lambda command=command: in_new_process(command)[0], 30)]
-
-
-def plan_rows() -> Iterator[list[str]]:
-    """In this process, so that its CPU time is all the work. The target is two minutes of two cores."""
-    every_size = {"include": str(examples()["plan-70b"]), "plan": {"gpus": None, "max_gpus": 2048}}
-    yield ["one plan", "CPU time", "yardstick", "scaled", "target"]
-    cells = timing_cells(partial(cpu_s, partial(simdist.plan, every_size, workers=1)), 240)
-    yield ["Llama 3 70B, three machines, 8 to 2,048 GPUs", *cells]
-
-
-def print_table(rows: Iterator[list[str]]) -> None:
-    header = next(rows)
-    for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("|", " | ".join(row), "|", flush=True)
-    print()
+def parsed_arguments() -> argparse.Namespace:
+    """Of the command line."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "words", nargs="*", help="run only rows that have one of these in their name or table's"
+    )
+    parser.add_argument("--list", action="store_true", help="name the rows, and run none")
+    parser.add_argument("--through", action="append", choices=INTERFACES, help="by default, each interface")
+    parser.add_argument("--runs", type=int, default=5, help="the most runs of one case")
+    parser.add_argument(
+        "--llm-analysis",
+        metavar="PYTHON",
+        type=os.path.abspath,
+        default=sys.executable if importlib.util.find_spec("llm_analysis") else None,
+        help="a Python that has llm-analysis",
+    )
+    parser.add_argument(
+        "--calculon",
+        metavar="COMMAND",
+        type=shlex.split,
+        help="runs your checkout of Calculon on GPT-3, with absolute paths. It is timed as a whole process, "
+        "and also as a call if the last thing that it prints is that call's CPU seconds",
+    )
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-exact", action="store_true", help="leave out exact mode")
-    print_table(speed_rows(exact=not parser.parse_args().no_exact))
-    print_table(growth_rows())
-    print_table(explain_rows())
-    print_table(search_rows())
-    print_table(plan_rows())
+    """Exits with status 1 if a row failed, or none was chosen."""
+    arguments = parsed_arguments()
+    script = str(ROOT / "benchmarks" / "llm_analysis_peer.py")
+    peers = {
+        "llm-analysis": arguments.llm_analysis and [arguments.llm_analysis, script],
+        "Calculon": arguments.calculon,
+    }
+    benchmark, failures = Benchmark(arguments.through or list(INTERFACES), max(arguments.runs, 1)), []
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "calibration")))
+    for package in ("simdist", "calibration"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # as pip does on installing
+
+    def is_chosen(title: str) -> bool:
+        return any(word.lower() in title.lower() for word in arguments.words or [""])
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for header, rows, measure in tables(benchmark, peers):
+            if not (names := [name for name in rows if rows[name] and is_chosen(f"{header[0]}: {name}")]):
+                continue
+            _print_row(header)
+            _print_row(["---"] * len(header))
+            for name in names:
+                try:
+                    _print_row([name, *([] if arguments.list else measure(rows[name]))])
+                except Exception as error:  # such as a missing extra; the other rows are still worth having
+                    failures.append(f"FAILED  {name}: {error!r}")
+            print()
+    if yardsticks_s := benchmark.yardsticks_s:
+        print(f"The yardstick took {_seconds(min(yardsticks_s))} to {_seconds(max(yardsticks_s))}.")
+    elif not (arguments.list or failures):
+        failures.append("No row has any of these words; --list names the rows.")
+    print(*dict.fromkeys(benchmark.verdicts), *failures, sep="\n", file=sys.stderr)
+    sys.exit(bool(failures))
+
+
+def _print_row(cells: list[str]) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,110 @@
+"""Moves a notebook's sliders in JupyterLab, in headless Chromium, and times each redraw."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.cases import ROOT
+from benchmarks.interfaces import Usage
+
+_PATIENCE_S = 300
+_NO_HOSTS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+_OFFLINE = [
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    "--LabApp.extension_manager=readonly",
+    "--LabApp.news_url=",
+]
+# Presses the right arrow on a slider. Gives the milliseconds to the first frame with the new words and curve.
+_MOVE = """async handle => {
+    const box = handle.closest(".jp-OutputArea-output"), frame = () => new Promise(requestAnimationFrame)
+    const words = () => [...box.querySelectorAll(".widget-html-content")].at(-1).textContent
+    const marks = () => [...box.querySelectorAll(".cartesianlayer path, .cartesianlayer text")]
+        .map(mark => mark.getAttribute("d") ?? mark.textContent).join()
+    const isDrawn = () => box.querySelector(".cartesianlayer .trace path") && marks() != before.marks
+    const isSaid = () => words() != before.words && !words().includes("Simulating")
+    const before = {words: words(), marks: marks()}, start = performance.now()
+    handle.dispatchEvent(new KeyboardEvent("keydown", {key: "ArrowRight", bubbles: true}))
+    while (!(isSaid() && (isDrawn() || words().includes("no figure")))) {
+        if (performance.now() - start > 60000) throw Error("the slider redrew nothing")
+        await frame()
+    }
+    await frame()
+    return performance.now() - start
+}"""
+
+
+def redraws(notebook: str) -> list[Usage]:
+    """Takes each slider to its right end, so that no setting recurs.
+
+    The CPU time is that of the kernel, the server and the browser, which paints without a GPU.
+    """
+    from playwright.sync_api import sync_playwright
+
+    with _jupyter_lab(notebook) as url, sync_playwright() as playwright:
+        chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+        browser = playwright.chromium.launch(executable_path=chromium, args=_NO_HOSTS)
+        page = browser.new_page(viewport={"width": 1400, "height": 3000})  # Lab draws only cells in view
+        page.set_default_timeout(1000 * _PATIENCE_S)
+        page.goto(url)
+        idle = page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")
+        idle.wait_for()
+        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+        page.locator(".jupyter-widgets .cartesianlayer .trace path").first.wait_for(state="attached")
+        idle.wait_for()
+        page.set_viewport_size({"width": 1400, "height": 900})
+        return [usage for handle in page.locator(".noUi-handle").all() for usage in _moves(handle)]
+
+
+def _moves(handle: Any) -> Iterator[Usage]:
+    handle.evaluate("handle => handle.scrollIntoView()")
+    while float(handle.get_attribute("aria-valuenow")) < float(handle.get_attribute("aria-valuemax")):
+        time.sleep(1)  # for what the last move left to do
+        before_s = _cpu_s()
+        elapsed_ms = handle.evaluate(_MOVE)
+        yield Usage(_cpu_s() - before_s, elapsed_ms / 1000, 0)
+
+
+def _cpu_s() -> float:
+    total_s = 0.0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total_s += sum(child.cpu_times()[:4])
+    return total_s
+
+
+@contextmanager
+def _jupyter_lab(notebook: str) -> Iterator[str]:
+    """The address of a copy of the notebook, on a server that has none of the user's settings."""
+    name = Path(shutil.copy(ROOT / "notebooks" / f"{notebook}.ipynb", ".")).name
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port, token = free.getsockname()[1], secrets.token_hex()
+    folders = dict.fromkeys(
+        ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"), str(Path(notebook).resolve())
+    )
+    options = ["--ip=127.0.0.1", f"--port={port}", "--no-browser", "--allow-root", "--expose-app-in-browser"]
+    command = [sys.executable, "-m", "jupyterlab", *options, "--ServerApp.port_retries=0", *_OFFLINE]
+    environment = os.environ | folders | {"JUPYTER_TOKEN": token}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not _is_listening(port):
+                if server.poll() is not None:
+                    raise ChildProcessError("JupyterLab did not start; it is in the extra `notebooks`")
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}/lab/tree/{name}?token={token}"
+        finally:
+            server.terminate()
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
