@@ -30,6 +30,7 @@ from simdist.importing.logs import hf_trainer, horovod, megatron, mxnet, nemo, t
 from simdist.importing.merging import node_size, preset_cluster
 from simdist.importing.trace import torch_profiler
 from simdist.importing.trainers import config as trainer_config
+from simdist.prediction.steady_state import collector_paused
 from simdist.scenario.calibration import KIND as CALIBRATION
 from simdist.scenario.loading import load
 from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S
@@ -99,6 +100,7 @@ def read_files(paths: Iterable[Path], hints: Mapping[str, Any]) -> dict[Path, Im
     return files
 
 
+@collector_paused()
 def read_file(path: Path, given: Mapping[str, Any] | None = None) -> ImportedFile:
     """Reads one file alone. `given` holds dotted keys for what it leaves open. Raises `ScenarioError`."""
     file = open_source(path, given)

@@ -87,8 +87,7 @@ def recognises(file: SourceFile) -> bool:
 
 def read(file: SourceFile) -> ImportedFile:
     """A baseline for each run, with the model and layout from the arguments that it printed."""
-    log = Log.of(file)
-    parts = log.runs(_HEADER, _ITERATION)
+    parts = Log.of(file).runs(_HEADER, _ITERATION)
     timed = [(records, _Arguments(part)) for part in parts if (records := list(_records(part)))]
     configs = {arguments.config for _, arguments in timed if arguments.is_whole}
     if len(configs) > 1:
@@ -97,7 +96,7 @@ def read(file: SourceFile) -> ImportedFile:
         )
     runs = [_run(*one) for one in timed]
     tool = "megatron-deepspeed" if "consumed tokens" in file.text else "megatron"
-    imported = imported_log(file, tool, runs, [record.reading for record in _records(log)], "s")
+    imported = imported_log(file, tool, runs, [one.reading for records, _ in timed for one in records], "s")
     return replace(imported, config=next(iter(configs), None))
 
 
@@ -105,7 +104,7 @@ def _records(log: Log) -> Iterator[_Iteration]:
     starts = list(_ITERATION.finditer(log.text))
     for start, following in zip(starts, [*(one.start() for one in starts[1:]), len(log.text)], strict=False):
         end = min(following, start.end() + _LONGEST_RECORD)
-        fields = "|" + re.sub(r"[\s_]+", "", log.text[start.end() : end])
+        fields = "|" + "".join(log.text[start.end() : end].split()).replace("_", "")
         elapsed = _ELAPSED.search(fields)
         if elapsed and (value := number(elapsed[2])):
             seconds = value / 1000 if elapsed[1] == "ms" else value
@@ -114,16 +113,17 @@ def _records(log: Log) -> Iterator[_Iteration]:
 
 def _run(records: list[_Iteration], arguments: "_Arguments") -> LoggedRun:
     newest = next((record for record in reversed(records) if record.field(_BATCH)), records[-1])
-    settled = [record for record in records if record.field(_BATCH) == newest.field(_BATCH)]
+    batches, last = [record.field(_BATCH) for record in records], newest.field(_BATCH)
+    settled = [record for record, batch in zip(records, batches, strict=True) if batch == last]
     seconds = [reading.value for reading in by_step(one.reading for one in settled)]
-    batch = whole(newest.field(_BATCH)) or arguments.global_batch
+    batch = whole(last) or arguments.global_batch
     settings = arguments.settings(uses_deepspeed=bool(newest.field("consumedtokens")))
     settings["training.global_batch"] = batch
     settings["training.seq_len"] = (
         whole(newest.field("actualseqlen")) or arguments.seq_len or _seq_len(newest)
     )
     warnings = arguments.warnings()
-    if len({record.field(_BATCH) for record in records} - {None}) > 1:
+    if len(set(batches) - {None}) > 1:
         warnings.append(f"Its batch was ramping up; only the steps at the last size, {batch}, are used.")
     if len(seconds) == 1:
         warnings.append("It has one usable reading, which may include warm-up.")

@@ -19,7 +19,6 @@ from simdist.importing.trace.steps import (
     is_update,
     launch_of,
     outer_operator,
-    work_by_phase,
 )
 from simdist.scenario.schema import Optimizer, Precision
 
@@ -92,7 +91,7 @@ class TracedRank:
     def device_name(self) -> str | None:
         return "cpu" if self.on_cpu else str(self._device.get("name") or "") or None
 
-    @property
+    @cached_property
     def gpu(self) -> str | None:
         """The built-in name."""
         if self.on_cpu or not self.device_name:
@@ -181,7 +180,7 @@ def _find_layers(step: Step) -> list[TracedLayer]:
     """Those of the step's last pass, in forward order. Empty unless backward can be tied to forward."""
     if not step.passes:
         return []
-    nodes, work = step.passes[-1], work_by_phase(step)
+    nodes, work = step.passes[-1], step.work
     since_s = step.passes[-2][-1].end_s if len(step.passes) > 1 else step.window[0]
     operators = [span for span in step.host if since_s <= span.start_s < nodes[0].start_s]
     forward, backward = _tie(operators, nodes)

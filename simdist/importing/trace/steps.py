@@ -2,9 +2,8 @@
 
 import itertools
 import re
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean, median, median_high
@@ -65,6 +64,19 @@ class Step:
             passes[-1].append(node)
         return passes
 
+    @cached_property
+    def work(self) -> Mapping[str, Sequence[TraceSpan]]:
+        """Its kernels and copies, or on a CPU its outermost operators, under each name in `PHASES`."""
+        work = self.device or [
+            span for span in self.host if is_communication(span) or outer_operator(span) is span
+        ]
+        starts_s = [nodes[0].start_s for nodes in self.passes]
+        ends_s = list(itertools.accumulate((max(node.end_s for node in nodes) for nodes in self.passes), max))
+        by_phase: dict[str, list[TraceSpan]] = {phase: [] for phase in PHASES}
+        for span in work:
+            by_phase[_phase(span, starts_s, ends_s)].append(span)
+        return by_phase
+
 
 @dataclass(frozen=True)
 class Pace:
@@ -101,18 +113,6 @@ def find_pace(steps: Sequence[Step]) -> Pace:
     index = rests_s.index(sorted(rests_s)[(len(steady) - 1) // 2])
     parts = splits[index] | {"input": wait_s}
     return Pace(step_s, steady[index], steady, parts | {"idle": max(step_s - sum(parts.values()), 0.0)})
-
-
-def work_by_phase(step: Step) -> dict[str, list[TraceSpan]]:
-    """The step's kernels and copies, or on a CPU its outermost operators, under the names in `PHASES`."""
-    work = step.device or [
-        span for span in step.host if is_communication(span) or outer_operator(span) is span
-    ]
-    passes = [(nodes[0].start_s, max(node.end_s for node in nodes)) for nodes in step.passes]
-    by_phase = defaultdict(list)
-    for span in work:
-        by_phase[_phase(span, passes)].append(span)
-    return by_phase
 
 
 def covered_s(spans: Iterable[TraceSpan], window: Window) -> float:
@@ -199,8 +199,7 @@ def _within(window: Window, spans: Sequence[TraceSpan], starts_s: Sequence[float
 
 def _split(step: Step) -> dict[str, float]:
     """Only exposed time counts: a wait for the loader is one only while the GPU has nothing to do."""
-    by_phase = work_by_phase(step)
-    by_phase["input"] += filter(is_loading, step.host)
+    by_phase = {**step.work, "input": [*step.work["input"], *filter(is_loading, step.host)]}
     parts: dict[str, float] = {}
     spans: list[TraceSpan] = []
     for phase in PHASES:
@@ -214,7 +213,8 @@ def _is_computation(operator: TraceSpan) -> bool:
     return "::" in operator.name or "Sequence number" in operator.args
 
 
-def _phase(work: TraceSpan, passes: Sequence[Window]) -> str:
+def _phase(work: TraceSpan, starts_s: Sequence[float], ends_s: Sequence[float]) -> str:
+    """Given when each backward pass starts, and when it and all before it have ended."""
     if is_communication(work):
         return "communication"
     lineage, launched_s = list(work.lineage()), launch_of(work).start_s
@@ -222,9 +222,9 @@ def _phase(work: TraceSpan, passes: Sequence[Window]) -> str:
         return "optimizer"
     if any(map(is_loading, lineage)):
         return "input"
-    if any(start_s <= launched_s <= end_s for start_s, end_s in passes):
+    if (begun := bisect_right(starts_s, launched_s)) and launched_s <= ends_s[begun - 1]:
         return "backward"
     if work.role == "copy" and "HtoD" in work.name:
         return "input"
     # After the last pass come the unpacking, unscaling and clipping of gradients.
-    return "optimizer" if passes and launched_s > passes[-1][1] else "forward"
+    return "optimizer" if ends_s and launched_s > ends_s[-1] else "forward"

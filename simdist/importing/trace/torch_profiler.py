@@ -26,7 +26,6 @@ from simdist.importing.trace.steps import (
     is_communication,
     is_loading,
     is_update,
-    work_by_phase,
 )
 from simdist.models.profile import ALIASING
 from simdist.scenario.keys import any_within
@@ -92,7 +91,7 @@ def _facts(rank: TracedRank, steps: list[Step]) -> dict[str, Any]:
     pace, kernels = rank.pace, [work for work in rank.trace.device if work.role == "kernel"]
     is_whole = rank.batch and rank.world_size and rank.passes_are_alike and not rank.model_traffic
     samples = (rank.batch or 0) * (rank.world_size or 0) * len(rank.step.passes)
-    communication_s = covered_s(work_by_phase(rank.step)["communication"], rank.step.extent)
+    communication_s = covered_s(rank.step.work["communication"], rank.step.extent)
     return {
         "step_s": pace.step_s,
         "samples_per_s": samples / pace.step_s if is_whole else None,
