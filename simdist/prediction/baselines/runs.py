@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from simdist.errors import Problem, ScenarioError
 from simdist.job.factors import Factors, adjusted
+from simdist.job.job import Job
 from simdist.job.memory import MemoryUse
 from simdist.job.resolve import Resolved, resolve
 from simdist.prediction.baselines.factors import (
@@ -20,8 +22,8 @@ from simdist.prediction.baselines.factors import (
     slots_of,
 )
 from simdist.prediction.bisection import crossing
-from simdist.prediction.draws import check_repeats, rough_step_s
-from simdist.prediction.steady_state import steady_state
+from simdist.prediction.draws import check_repeats, rough_step_s, simulate_draws
+from simdist.prediction.steady_state import collector_paused
 from simdist.scenario.keys import any_within, is_named
 from simdist.scenario.loading import baseline_run
 from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S, Scenario, Section
@@ -62,6 +64,12 @@ def _work_of(resolved: Resolved) -> float:
     """What each GPU does in a step: FLOPs, or where they are not known, samples."""
     layout = resolved.job.layout
     return layout.global_batch * (resolved.flops_per_sample or 1.0) / layout.gpus
+
+
+@collector_paused()
+def _mean_step_s(job: Job) -> float:
+    """That of `steady_state`, without the breakdown."""
+    return fmean(draw.step_s for draw in simulate_draws(job))
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +149,7 @@ class TimedRun:
     def _step_s(self, factors: Factors, *, rough: bool) -> float:
         if (factors, rough) not in self._steps_s:
             job = adjusted(self.resolved.job, factors)
-            self._steps_s[factors, rough] = rough_step_s(job) if rough else steady_state(job).step_s
+            self._steps_s[factors, rough] = rough_step_s(job) if rough else _mean_step_s(job)
         return self._steps_s[factors, rough]
 
 
