@@ -191,7 +191,7 @@ REDRAW_TARGET_S = 0.3
 # A process answers these before it is timed. They share no model and no machine with any case.
 _SMALL: Scenario = {
     "model": {"layers": 4, "hidden": 256, "heads": 4, "vocab": 1000},
-    "cluster": {"preset": "aws-p2.16xlarge", "nodes": 2},
+    "cluster": {"preset": "aws-p3.16xlarge", "nodes": 2},
     "training": {"seq_len": 128, "global_batch": 64},
 }
 _SMALL_PLAN = {"run.tokens": "1B", "price.gpu_hour": 1, "plan.gpus": [8]}

@@ -58,7 +58,7 @@ def redraws(notebook: str) -> list[Usage]:
         page.goto(url)
         idle = page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")
         idle.wait_for()
-        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
         page.locator(".jupyter-widgets .cartesianlayer .trace path").first.wait_for(state="attached")
         idle.wait_for()
         page.set_viewport_size({"width": 1400, "height": 900})
