@@ -36,7 +36,7 @@ Event = tuple[Literal["run", "wait", "sync"] | Phase | Part, Annotated[int, Fiel
 
 
 class _Facts(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class CapturedOperator(_Facts):

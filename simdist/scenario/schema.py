@@ -78,7 +78,7 @@ def bytes_per_value(precision: Precision | None) -> int:
 class Section(BaseModel):
     """A block of keys. Where `shorthand` names one, a bare word stands for that key."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
     shorthand: ClassVar[str | None] = None
 
     @model_validator(mode="before")
@@ -348,7 +348,7 @@ class Planning(Section):
 class Baseline(BaseModel):
     """A run that the user has timed, and the dotted keys in which it differed."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     step_s: Positive | None = None
     samples_per_s: Positive | None = None

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from simdist.formatting import format_size
 from simdist.prediction.predict import Prediction
-from simdist.studies.search.ranked_layout import LITTLE_SPARE
+
+LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of predicted memory
 
 
 class MemoryNeed(NamedTuple):

@@ -6,9 +6,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from simdist.formatting import format_count, format_number
+from simdist.studies.memory_needs import LITTLE_SPARE
 from simdist.studies.plan.options import Option, Outlook
 from simdist.studies.plan.plan import Plan
-from simdist.studies.search.ranked_layout import LITTLE_SPARE
 from simdist.views.launch import launch_view
 from simdist.views.prediction import small_print_notes
 from simdist.views.quantities import priced, ranged, time_unit

@@ -8,10 +8,9 @@ from rich.text import Text
 
 from simdist.formatting import format_duration, format_number
 from simdist.job.pipeline_schedules import INTERLEAVED, SCHEDULES
-from simdist.studies.memory_needs import memory_needs, unmet_needs
+from simdist.studies.memory_needs import LITTLE_SPARE, memory_needs, unmet_needs
 from simdist.studies.search.branch_and_bound import TIE
 from simdist.studies.search.ranked_layout import (
-    LITTLE_SPARE,
     RankedLayout,
     fused_parts,
     layout_in_words,

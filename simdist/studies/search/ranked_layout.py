@@ -11,10 +11,9 @@ from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.predict import FittedScenario, Prediction
 from simdist.scenario.loading import input_files, job_as_yaml, override
 from simdist.scenario.schema import Scenario
+from simdist.studies.memory_needs import LITTLE_SPARE
 from simdist.studies.search.launch.choose import launch_of
 from simdist.studies.search.launch.record import Launch
-
-LITTLE_SPARE = 0.10  # of a GPU's memory: about four times the median error of predicted memory
 
 LEAST_SPARE = 0.04  # runs that fill more than the rest slow down, or fail
 
