@@ -59,7 +59,7 @@ def fold(workload: Workload, *, exact: bool = False, within_s: float = math.inf)
 
     return Folded(
         actors=actors.first.tolist(),
-        actor_counts=actors.count.tolist(),
+        actor_counts=np.bincount(actors.of, workload.counts).astype(int).tolist(),
         member_of=classes_of(graph.member_of),
         listener_of=classes_of(graph.listener_of),
         delay_s=graph.delay_s[groups.first].tolist(),

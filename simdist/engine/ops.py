@@ -112,4 +112,5 @@ class Workload:
     start_s: Floats  # by actor
     steps: int = 1  # the run ends when every actor has done this many
     max_steps: int = 1  # the most that a fast actor does meanwhile
+    counts: Ints | None = None  # by actor: how many like it, on links of their own, it stands for
     stand_ins: Mapping[Channel, Channel] = field(default_factory=dict)  # for channels that the ops name

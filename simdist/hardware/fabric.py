@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from simdist.engine.ops import Channel, Floats, Ints, Loads
-from simdist.hardware.node import WIRE, Link, Node, NodeSpec, Usage
+from simdist.hardware.node import WIRE, Link, NodeSpec, Usage, node_of_kind
+from simdist.hardware.tiling import Tiling
 from simdist.scenario import limits
 
 
@@ -59,13 +60,16 @@ class Placed:
 
 
 class Fabric:
-    """Numbers links as they come into use, and makes the engine's channels."""
+    """Numbers links as they come into use, and makes the engine's channels.
 
-    def __init__(self, spec: ClusterSpec) -> None:
-        self.spec = spec
-        self.node = Node(spec.node)
+    It holds only the ranks that `tiling` keeps. Those, and their nodes, are numbered without gaps.
+    """
+
+    def __init__(self, spec: ClusterSpec, tiling: Tiling | None = None) -> None:
+        self.spec, self.tiling = spec, tiling or Tiling.whole(spec.gpus)
+        self.node = node_of_kind(spec.node)
         self.channels: list[Channel] = []
-        self._nodes = spec.nodes + spec.server_nodes
+        self._nodes = len(self.tiling.ranks) // spec.node.gpus + spec.server_nodes
         self._links: dict[Link, int] = {}  # each has a number for every node
         self._entries = 0  # in all the channels' arrays
 
@@ -92,21 +96,27 @@ class Fabric:
 
     def across_spine(self, group: Ints, source: Ints, target: Ints, times: Floats | float) -> list[Placed]:
         """What traffic between these nodes puts on the leaves' uplinks. A full spine limits nothing."""
-        if not self.spec.has_thin_spine:
-            return []
-        source, target = source // self.spec.nodes_per_leaf, target // self.spec.nodes_per_leaf
-        times = np.where(source != target, times, 0.0)
-        return [self.on_uplinks(group, source, times, True), self.on_uplinks(group, target, times, False)]
+        per_leaf = self.spec.nodes_per_leaf
+        return self._up_and_down(group, source, target, (source // per_leaf != target // per_leaf) * times)
 
-    def on_uplinks(self, group: Ints, leaf: Ints, times: Floats, outward: bool) -> Placed:
-        """`times[i]` bytes of `group[i]` on the uplinks of `leaf[i]`, to the spine if `outward`."""
+    def towards_ranks(self, group: Ints, ranks: Ints, times: Floats | float) -> list[Placed]:
+        """The same, where each actor sends to one of the whole cluster's `ranks`."""
+        size, tiling = self.spec.node.gpus, self.tiling
+        leaf_gpus = size * self.spec.nodes_per_leaf
+        times = (tiling.ranks // leaf_gpus != ranks // leaf_gpus) * times
+        return self._up_and_down(
+            group, np.arange(len(ranks)) // size, tiling.actors_like(ranks) // size, times
+        )
+
+    def on_uplinks(self, group: Ints, node: Ints, times: Floats, outward: bool) -> Placed:
+        """`times[i]` bytes of `group[i]` on the uplinks above `node[i]`, to the spine if `outward`."""
         spec = self.spec
         rate = spec.nodes_per_leaf * spec.node.nics * spec.node.nic_bytes_per_s / spec.oversubscription
         used = times > 0
         return Placed(
             {Link("a leaf switch's uplinks", outward, rate, "network"): 1.0},
             group[used],
-            leaf[used],
+            node[used] // spec.nodes_per_leaf * spec.nodes_per_leaf,
             times[used],
         )
 
@@ -123,8 +133,14 @@ class Fabric:
         return list(self._links)[number // self._nodes]
 
     def node_of(self, number: int) -> int:
-        """The node that the numbered link is on, or for an uplink its leaf."""
-        return number % self._nodes
+        """The whole cluster's node that the numbered link is on, or for an uplink the first below it."""
+        node, size = number % self._nodes, self.spec.node.gpus
+        return int(self.tiling.ranks[node * size]) // size if self.tiling.tiles > 1 else node
+
+    def _up_and_down(self, group: Ints, source: Ints, target: Ints, times: Floats) -> list[Placed]:
+        if not self.spec.has_thin_spine:
+            return []
+        return [self.on_uplinks(group, source, times, True), self.on_uplinks(group, target, times, False)]
 
     def _check_size(self) -> None:
         hint = "fewer GPUs, stages or servers would have fewer"

@@ -24,9 +24,13 @@ class Groups:
     def span(self) -> int:
         return self.size * self.stride
 
-    def member_of(self, gpus: int) -> Ints:
-        """The group of each of `gpus` ranks."""
-        return np.arange(gpus) // self.span
+    def member_of(self, ranks: Ints) -> Ints:
+        """The group of each of these ascending ranks, numbered without gaps."""
+        return np.cumsum(np.diff(ranks // self.span, prepend=0) > 0)
+
+    def after(self, ranks: Ints, distance: int) -> Ints:
+        """The ranks so much further on in their groups, wrapping round."""
+        return ranks - ranks % self.span + (ranks + distance) % self.span
 
     def rings_among(self, local: range) -> list[range]:
         """The parts of a group's rings that lie on these GPUs of one node."""

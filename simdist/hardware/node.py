@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from simdist.hardware.topology import Branch, Topology, Vertex, Wiring
@@ -185,6 +185,9 @@ class Node:
 
     def _nvlink(self, hop: Hop) -> Link:
         return _link(self.spec.nvlink_name, (("gpu", hop[0]), ("gpu", hop[1])), self._mesh.bytes_per_s(hop))
+
+
+node_of_kind = lru_cache(maxsize=64)(Node)  # so that its routes serve every job on such machines
 
 
 class _Mesh:

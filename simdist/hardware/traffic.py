@@ -74,7 +74,7 @@ def ring(
     """
     if _spans_hosts_in_domains(fabric, groups, access):
         return _ring_in_domains(fabric, groups, access, local, network, spread=spread)
-    node, member_of = fabric.node, groups.member_of(fabric.spec.gpus)
+    node, member_of = fabric.node, groups.member_of(fabric.tiling.ranks)
     on_nodes, remote, lanes = [], [np.empty(0, int)], 1
     for gpus, group, nodes in node_shares(member_of, node.spec.gpus):
         parts = []
@@ -93,9 +93,7 @@ def ring(
         on_nodes.append(Placed(total(parts), group, nodes))
 
     def on_spine() -> list[Placed]:
-        rank = np.arange(len(member_of))
-        following = member_of * groups.span + (rank + groups.stride) % groups.span
-        return fabric.across_spine(member_of, rank // node.spec.gpus, following // node.spec.gpus, network)
+        return fabric.towards_ranks(member_of, groups.after(fabric.tiling.ranks, groups.stride), network)
 
     return Traffic(
         f"ring {groups}", fabric, member_of, on_nodes, np.concatenate(remote), on_spine, lanes=lanes
@@ -112,7 +110,7 @@ def all_pairs(fabric: Fabric, groups: Groups, access: Access) -> Traffic:
             access,
             lambda near: ((near - 1) / groups.size, 1 - near / groups.size),
         )
-    node, member_of = fabric.node, groups.member_of(fabric.spec.gpus)
+    node, member_of = fabric.node, groups.member_of(fabric.tiling.ranks)
     on_nodes, remote = [], [np.empty(0, int)]
     for gpus, group, nodes in node_shares(member_of, node.spec.gpus):
         parts = []
@@ -135,19 +133,20 @@ def all_pairs(fabric: Fabric, groups: Groups, access: Access) -> Traffic:
         ring_and_leaf = (member_of * groups.stride + rank % groups.stride) * (leaf[-1] + 1) + leaf
         _, which, near = np.unique(ring_and_leaf, return_inverse=True, return_counts=True)
         away = 1 - near[which] / groups.size
-        return [fabric.on_uplinks(member_of, leaf, away, outward) for outward in (True, False)]
+        return [
+            fabric.on_uplinks(member_of, rank // node.spec.gpus, away, outward) for outward in (True, False)
+        ]
 
     return Traffic(f"all pairs {groups}", fabric, member_of, on_nodes, np.concatenate(remote), on_spine)
 
 
 def shift(fabric: Fabric, together: int, distance: int, access: Access) -> Traffic:
     """Every rank sends to the one `distance` further on, wrapping round, in groups of `together` ranks."""
-    node, size = fabric.node, fabric.node.spec.gpus
-    rank = np.arange(fabric.spec.gpus)
-    target, member_of = (rank + distance) % len(rank), rank // together
-    listener_of = np.full(len(rank), NO_GROUP)
-    listener_of[target] = member_of
-    source_node, target_node = rank // size, target // size
+    node, size, rank = fabric.node, fabric.node.spec.gpus, fabric.tiling.ranks
+    target, member_of = (rank + distance) % fabric.spec.gpus, Groups(together).member_of(rank)
+    listener_of, listener = np.full(len(rank), NO_GROUP), fabric.tiling.actors_like(target)
+    listener_of[listener] = member_of
+    source_node, target_node = np.arange(len(rank)) // size, listener // size
     reach = reach_of(fabric, access)
     is_far = rank // reach != target // reach
     on_nodes = []
@@ -169,7 +168,7 @@ def shift(fabric: Fabric, together: int, distance: int, access: Access) -> Traff
         member_of,
         on_nodes,
         member_of[is_far],
-        lambda: fabric.across_spine(member_of, source_node, target_node, is_far * 1.0),
+        lambda: fabric.towards_ranks(member_of, target, is_far * 1.0),
         listener_of,
     )
 
@@ -202,7 +201,7 @@ def _in_domains(
 ) -> Traffic:
     """`loads` gives a rank's bytes over NVLink and over the network, by its ring's ranks in its domain."""
     node, spec = fabric.node, fabric.spec
-    rank, member_of = np.arange(spec.gpus), groups.member_of(spec.gpus)
+    rank, member_of = fabric.tiling.ranks, groups.member_of(fabric.tiling.ranks)
     domain = rank // spec.domain_gpus
     ring_and_domain = (member_of * groups.stride + rank % groups.stride) * (domain[-1] + 1) + domain
     _, which, counts = np.unique(ring_and_domain, return_inverse=True, return_counts=True)
@@ -224,11 +223,7 @@ def _in_domains(
 
     def on_spine() -> list[Placed]:
         away = np.array([loads(int(count))[1] for count in counts])[which]
-        onward = (
-            member_of * groups.span
-            + (rank % groups.span + max(spec.domain_gpus, groups.stride)) % groups.span
-        )
-        return fabric.across_spine(member_of, rank // node.spec.gpus, onward // node.spec.gpus, away)
+        return fabric.towards_ranks(member_of, groups.after(rank, max(spec.domain_gpus, groups.stride)), away)
 
     return Traffic(f"{name} in domains", fabric, member_of, on_nodes, member_of[near < groups.size], on_spine)
 

@@ -12,11 +12,13 @@ from simdist.engine.simulation import simulate
 from simdist.engine.timeline import ActorLog, Timeline
 from simdist.errors import TooIrregularError
 from simdist.formatting import counted
+from simdist.hardware.tiling import Tiling
 from simdist.job.job import Job
 from simdist.job.layout import many_passes
 from simdist.scenario import limits
 from simdist.schedules.build import Built, build, check_workers
 from simdist.schedules.replica_bounds import Bounds
+from simdist.schedules.tiles import tiling_of
 from simdist.schedules.variation import Conditions, draw_conditions, ops_per_replica
 
 QUICK_S = 1.0  # of simulating, over all draws; a job that needs no more takes no shortcut
@@ -38,6 +40,10 @@ class Draw:
     def is_unbounded(self) -> bool:
         """Whether no worker ever waits for another."""
         return self.job.gradients.is_asynchronous and not self.job.gradients.is_bounded
+
+    def rank_of(self, log: ActorLog) -> int:
+        """The first of the ranks that an actor stands for."""
+        return int(self.built.fabric.tiling.ranks[log.actor])
 
     def measured_steps(self, log: ActorLog) -> range:
         """An actor's steps past the warm-up."""
@@ -138,7 +144,7 @@ class _Simulator:
         budget_s = QUICK_S / self.draws
         if self._unlike > FEW_REPLICAS and self._unlike * self._replica_ops * OP_S > budget_s:
             return None
-        built = build(self.job, conditions)
+        built = build(self.job, conditions, tiling_of(self.job))
         workload = built.workload
         with suppress(TooIrregularError):
             folded = fold(workload, within_s=max(budget_s, (FEW_REPLICAS + 1) * least_s(workload)))
@@ -160,14 +166,16 @@ class _Simulator:
             "The replicas differ, and all are taken to run like the worst; "
             f"a lower bound on the step agrees within {AGREEMENT:.0%}."
         )
-        simulated = replace(conditions, pace=upper.built.workload.pace)
+        layout = self.job.layout
+        by_stage = upper.built.workload.pace.reshape(layout.pipeline, -1)[:, :1]
+        simulated = replace(conditions, pace=by_stage.repeat(layout.stage_gpus, axis=0))
         return replace(upper, conditions=simulated, warnings=[warning])
 
     def in_fewer_waves(self, conditions: Conditions) -> Draw | None:
         alone = self.run(conditions, Bounds(self.job, conditions).lower())
         waves = 1
         while 2 * waves <= alone.built.waves:
-            upper = self.run(conditions, build(self.job, conditions, waves))
+            upper = self.run(conditions, build(self.job, conditions, tiling_of(self.job), waves))
             if _agrees(upper, alone.step_s):
                 warning = (
                     f"Each worker's gradients are taken to leave in {counted(waves, 'wave')} instead of "
@@ -179,13 +187,13 @@ class _Simulator:
 
     def in_full(self, conditions: Conditions) -> Draw:
         limits.OPS.check(self._unlike * self._replica_ops * self.draws, *_unevenness_to_blame(self.job))
-        return self.run(conditions, build(self.job, conditions))
+        return self.run(conditions, build(self.job, conditions, tiling_of(self.job)))
 
     def exactly(self, conditions: Conditions) -> Draw:
         job, layout = self.job, self.job.layout
         copies = self.draws * layout.stage_gpus
         limits.EXACT_LAYER_PASSES.check(copies * layout.micro_batches * len(job.layers), "")
-        built = build(job, conditions)
+        built = build(job, conditions, Tiling.whole(layout.gpus))
         limits.OPS.check(copies * least_s(built.workload) / OP_S, "", "leave out exact mode")
         self._affordable(built)  # exact mode can only take longer
         return Draw(job, conditions, built, simulate(built.workload, exact=True))

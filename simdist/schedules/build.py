@@ -8,6 +8,7 @@ import numpy as np
 from simdist.engine.ops import Block, Compute, Floats, Program, Transfer, Workload
 from simdist.errors import LayoutError, Problem
 from simdist.hardware.fabric import Fabric
+from simdist.hardware.tiling import Tiling
 from simdist.job.job import Job, worker_of, workers_per_stage
 from simdist.job.pipeline_schedules import PipelineSchedule
 from simdist.schedules.allreduce import AllReduce, LocalSgd
@@ -49,11 +50,11 @@ def check_workers(job: Job) -> None:
         )
 
 
-def build(job: Job, conditions: Conditions, most_waves: int | None = None) -> Built:
+def build(job: Job, conditions: Conditions, tiling: Tiling, most_waves: int | None = None) -> Built:
     """The job's workload in one draw. `most_waves` joins neighbouring gradients on their way to servers."""
     layout = job.layout
     _validate(layout.schedule, layout.pipeline, layout.virtual_stages, layout.micro_batches)
-    context = BuildContext(job, conditions)
+    context = BuildContext(job, conditions, tiling)
     strategy = _strategy(context, most_waves)
     programs = [_program(ProgramBuilder(context, stage), strategy) for stage in range(layout.pipeline)]
     servers = strategy if isinstance(strategy, ParameterServers) else None
@@ -61,12 +62,13 @@ def build(job: Job, conditions: Conditions, most_waves: int | None = None) -> Bu
     workload = Workload(
         programs=programs,
         program_of=context.stage_of,
-        pace=conditions.pace,
+        pace=conditions.pace[tiling.ranks],
         channels=context.fabric.channels,
         capacity=context.fabric.capacities(conditions.nic_speed),
         steps=conditions.steps,
         max_steps=conditions.max_steps,
-        start_s=_starts(job, server_bytes),
+        start_s=_starts(job, server_bytes)[tiling.ranks],
+        counts=tiling.counts,
     )
     return Built(workload, context.fabric, server_bytes, servers.waves if servers else 0)
 

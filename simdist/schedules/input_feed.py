@@ -36,8 +36,10 @@ def _messages(builder: ProgramBuilder, feed: Feed) -> dict[str, Message]:
     hosts: Hosts = hosts_of(fabric, group_of, lambda gpus: len(gpus) / job.layout.lockstep)
     messages = {}
     if feed.samples_per_s:
-        node = hosts.node * (not feed.shared)
-        loader = Placed({Link(LOADER_LINK, None, feed.samples_per_s): 1.0}, hosts.group, node, hosts.copies)
+        node, copies = hosts.node, hosts.copies
+        if feed.shared:  # one loader serves all the hosts that these stand for
+            node, copies = node * 0, copies * fabric.tiling.counts[node * job.cluster.node.gpus]
+        loader = Placed({Link(LOADER_LINK, None, feed.samples_per_s): 1.0}, hosts.group, node, copies)
         messages["load"] = Message(fabric.channel("loader", group_of, [loader]), samples)
     if feed.rpc:
         placed, remote = with_servers(

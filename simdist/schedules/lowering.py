@@ -87,8 +87,8 @@ class Lowering:
 
     @cached_property
     def stage_of(self) -> Ints:
-        """By rank."""
-        return np.arange(self.layout.gpus) // self.layout.stage_gpus
+        """By actor."""
+        return self.fabric.tiling.ranks // self.layout.stage_gpus
 
     def hop(self, chunk: int, direction: int) -> int:
         """The stages from this chunk to the next, or with -1 to the one before; 0 if there is none."""

@@ -10,6 +10,7 @@ import numpy as np
 from simdist.cost.collectives import Collectives
 from simdist.engine.ops import MAIN, Block, Compute, Message, Op, Piece, Program, Signal, Transfer
 from simdist.hardware.fabric import Fabric
+from simdist.hardware.tiling import Tiling
 from simdist.job.job import Job, TimedPass
 from simdist.job.pipeline_schedules import Kind
 from simdist.schedules.lowering import Lowering, Pass
@@ -21,8 +22,8 @@ _NOTHING = Block(())
 class BuildContext(Lowering):
     """What all the stages of one draw share: its lowering, its conditions, and blocks made only once."""
 
-    def __init__(self, job: Job, conditions: Conditions) -> None:
-        fabric = Fabric(job.cluster)
+    def __init__(self, job: Job, conditions: Conditions, tiling: Tiling) -> None:
+        fabric = Fabric(job.cluster, tiling)
         super().__init__(job, fabric, partial(Collectives, fabric))
         self.conditions = conditions
         self.block = cache(self._block)

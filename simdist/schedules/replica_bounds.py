@@ -10,6 +10,7 @@ from simdist.engine.ops import NO_GROUP, Channel, Floats, Ints, Loads, Workload
 from simdist.engine.timeline import Timeline, replayed_s
 from simdist.job.job import Job
 from simdist.schedules.build import Built, build
+from simdist.schedules.tiles import tiling_of
 from simdist.schedules.variation import Conditions, steps_overlap
 
 CONTENDERS = 64  # of the replicas that look worst at a glance
@@ -32,13 +33,14 @@ class Bounds:
         self._unit = int(self._contenders[0]) if worst is None else worst
         # Servers give flows of their own only to workers whose paces differ.
         apart = np.arange(layout.gpus) % layout.stage_gpus // together == self._unit
-        self._built = build(job, replace(draw, pace=apart[:, None].astype(float)))
+        tiling = tiling_of(job, in_step=True)
+        self._built = build(job, replace(draw, pace=apart[:, None].astype(float)), tiling)
 
     def upper(self) -> Built:
         """Of a synchronous job: every replica runs like the worst, and all send at once."""
         # Where steps overlap, the longest chain can move to another replica in each.
         pace = self._paces.max(axis=1) if steps_overlap(self.job) else self._paces[:, self._unit]
-        return self._in_step(pace, np.ones(self.job.layout.gpus, bool))
+        return self._in_step(pace, np.ones(len(self._built.workload.program_of), bool))
 
     def lower(self) -> Built:
         """One replica, with no other's messages in its way. Collectives that it joins keep their size."""
@@ -52,8 +54,9 @@ class Bounds:
             return replace(self._built, workload=replace(workload, pace=paces.reshape(-1, 1)))
         # The rates of asynchronous workers add up, so their mean stands for all.
         pace = 1 / (1 / self._paces).mean(axis=1) if gradients.is_asynchronous else self._paces[:, self._unit]
-        senders = np.zeros(self._rank_paces.shape, bool)
-        senders[np.arange(len(pace)), self._unit, self._rank_paces[:, self._unit].argmax(axis=1)] = True
+        senders = np.zeros(len(workload.program_of), bool).reshape(len(pace), -1, self._rank_paces.shape[2])
+        unit = self._unit % senders.shape[1]  # its place in the tile
+        senders[np.arange(len(pace)), unit, self._rank_paces[:, self._unit].argmax(axis=1)] = True
         return self._in_step(pace, senders.ravel())
 
     def worse_unit(self, upper: Workload, timeline: Timeline) -> int | None:

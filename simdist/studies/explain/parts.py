@@ -172,7 +172,7 @@ class _Blamer:
         by_chance = "chance delays" if self.job.unevenness.jitter else UNEVENNESS, None
         if self.job.unevenness.padded_pace > self._usual_pace:
             by_chance = "waiting for the GPU with the longest batch", None
-        rank = self.timeline.actors[span.actor].actor if span else 0
+        rank = self.draw.rank_of(self.timeline.actors[span.actor]) if span else 0
         speed = self._speed(rank) if span else 1.0
         if span is None or speed == 1:
             return [(by_chance, 1.0)]

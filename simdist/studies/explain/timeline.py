@@ -97,7 +97,7 @@ class _TrackRecorder:
             for log in self.shown
             for event in events[log.actor]
         ]
-        ranks = {log.actor: self._rank(log) for log in self.shown}
+        ranks = {self.draw.rank_of(log): self._rank(log) for log in self.shown}
         return Tracks(
             ranks, [e for e in shown if e.end_s > e.start_s], self._loads(), self.until - self.since
         )
@@ -110,14 +110,14 @@ class _TrackRecorder:
 
     def _rank(self, log: ActorLog) -> RankClass:
         stage = f"stage {log.program}, " * (self.draw.job.layout.pipeline > 1)
-        return RankClass(f"{stage}rank {log.actor}", log.count)
+        return RankClass(f"{stage}rank {self.draw.rank_of(log)}", log.count)
 
     def _events(self, log: ActorLog, stream: str, span: Span) -> Iterator[Event]:
-        op = span.op
+        op, rank = span.op, self.draw.rank_of(log)
         if not isinstance(op, Compute):
             self._flow(log, op.message, span.start, span.end)
             kind = _message_kind(self.draw.job, op.cause)
-            yield Event(log.actor, stream, op.name, op.cause, kind, span.start, span.end)
+            yield Event(rank, stream, op.name, op.cause, kind, span.start, span.end)
             return
         worked_until = span.end - span.stalled_s
         if len(op.block.pieces) > 1 and self.in_pieces:
@@ -125,14 +125,14 @@ class _TrackRecorder:
         else:
             for message in self._totals(op.block):
                 self._flow(log, message, span.start, worked_until)
-            yield Event(log.actor, stream, op.name, op.cause, "kernel", span.start, worked_until)
+            yield Event(rank, stream, op.name, op.cause, "kernel", span.start, worked_until)
         name = op.name if op.cause == "host" else "waiting for launches"
-        yield Event(log.actor, HOST, name, "host", "host", worked_until, span.end)
+        yield Event(rank, HOST, name, "host", "host", worked_until, span.end)
 
     def _pieces(self, log: ActorLog, span: Span, op: Compute) -> Iterator[Event]:
         """The engine keeps only a block's totals, so any delay is spread evenly over its pieces."""
         stretch = (span.work_s + span.slow_s + span.dragged_s) / (span.work_s or 1.0)
-        pieces = op.block.pieces
+        pieces, rank = op.block.pieces, self.draw.rank_of(log)
         exposed = [
             max(log.ways[message.channel].free_s(message) - beside_s * stretch, 0.0) if message else 0.0
             for _, message, beside_s in pieces
@@ -141,12 +141,12 @@ class _TrackRecorder:
         kind = _message_kind(self.draw.job, "model_traffic")
         for (work_s, message, beside_s), exposed_s in zip(pieces, exposed, strict=True):
             sent_at, worked_until = now + work_s * stretch, now + (work_s + beside_s) * stretch
-            yield Event(log.actor, MAIN, op.name, op.cause, "kernel", now, worked_until)
+            yield Event(rank, MAIN, op.name, op.cause, "kernel", now, worked_until)
             now = worked_until + exposed_s * crowding
             if message:
                 done_at = now if exposed_s else sent_at + log.ways[message.channel].free_s(message)
                 self._flow(log, message, sent_at, done_at)
-                yield Event(log.actor, INSIDE_LAYERS, "exchange", "model_traffic", kind, sent_at, done_at)
+                yield Event(rank, INSIDE_LAYERS, "exchange", "model_traffic", kind, sent_at, done_at)
 
     def _flow(self, log: ActorLog, message: Message, start_s: float, end_s: float) -> None:
         way = log.ways[message.channel]
