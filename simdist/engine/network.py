@@ -2,14 +2,16 @@
 
 import heapq
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import simpy
+from numpy.typing import NDArray
 from simpy.events import NORMAL, EventPriority
 
 from simdist.engine.fairness import max_min_rates
@@ -58,7 +60,7 @@ def build_routes(env: simpy.Environment, shares: Sequence[dict[int, float]]) -> 
             users[number][route] = share
     routes = [Route({}, max(links.values(), default=0.0)) for links in shares]
     on_link: dict[LiveLink, list[Route]] = {}
-    for number in _links_that_can_fill(users):
+    for number in _links_that_can_fill(users, routes):
         link = LiveLink(number)
         on_link[link] = [routes[route] for route in users[number]]
         for route, share in users[number].items():
@@ -69,15 +71,17 @@ def build_routes(env: simpy.Environment, shares: Sequence[dict[int, float]]) -> 
     return routes
 
 
-def _links_that_can_fill(users: dict[int, dict[int, float]]) -> list[int]:
-    """Leaves out each link that is never fuller than another with the same routes."""
+def _links_that_can_fill(users: dict[int, dict[int, float]], routes: list[Route]) -> list[int]:
+    """Leaves out a link that has room for all its routes at full speed, or is never fuller than another."""
 
     def covers(link: int, other: int) -> bool:
         return all(share >= users[other][route] for route, share in users[link].items())
 
     kept: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for link, routes in users.items():
-        rivals = kept[tuple(routes)]
+    for link, shares in users.items():
+        if sum(share / routes[route].seconds_per_byte for route, share in shares.items()) < 1:
+            continue
+        rivals = kept[tuple(shares)]
         if not any(covers(rival, link) for rival in rivals):
             rivals[:] = [rival for rival in rivals if not covers(link, rival)] + [link]
     return [link for rivals in kept.values() for link in rivals]
@@ -106,7 +110,8 @@ class FairShare:
     """Flows that share links fairly.
 
     Flows on one route move at one rate, so each route keeps an odometer, and a flow ends when the
-    odometer reaches its mark.
+    odometer reaches its mark. Routes that differ only in links of their own are of one *kind*. A solution
+    depends only on how many routes of each kind have how many flows, and is remembered by that.
     """
 
     def __init__(self, env: simpy.Environment, routes: list[Route]) -> None:
@@ -116,10 +121,9 @@ class FairShare:
             route.pool, route.slot = self, slot
         self._waiting: dict[int, list[tuple[float, int, simpy.Event]]] = defaultdict(list)
         self._order = itertools.count()
-        self._flows = np.zeros(len(routes), np.int32)
         self._rates = np.zeros(len(routes))
         self._odometer = np.zeros(len(routes))
-        self._next_mark = np.zeros(len(routes))
+        self._next_mark = np.full(len(routes), np.inf)
         self._read_at = 0.0
         self._changed = False
         self._timer: simpy.Event | None = None
@@ -134,27 +138,26 @@ class FairShare:
         self._change()
         done, waiting = self._env.event(), self._waiting[route.slot]
         heapq.heappush(waiting, (self._odometer.item(route.slot) + size_bytes, next(self._order), done))
-        self._flows[route.slot] = len(waiting)
+        self._state[route.slot] += len(self._routes)
         self._next_mark[route.slot] = waiting[0][0]
         return done
 
     def _change(self) -> None:
         """Brings the odometers up to date. Rates are worked out once, however many flows change now."""
         if not self._changed:
-            self._odometer += self._rates * (self._env.now - self._read_at)
-            self._read_at, self._changed = self._env.now, True
+            now = self._env.now
+            self._odometer += self._rates * (now - self._read_at)
+            self._read_at, self._changed = now, True
             _EndOfInstant(self._env).callbacks.append(self._reshare)
 
     def _reshare(self, _: simpy.Event) -> None:
         self._changed, self._timer = False, None
         self._rates = self._solve()
-        busy = self._flows.nonzero()[0]
-        if len(busy):
-            left_s = (self._next_mark[busy] - self._odometer[busy]) / self._rates[busy]
-            soonest_s = max(float(left_s.min()), 0.0)
+        left_s = (self._next_mark - self._odometer) / self._rates
+        if (soonest_s := max(left_s.item(left_s.argmin()), 0.0)) < math.inf:
             # The timer decides who has finished: rounding can leave a flow forever a fraction short.
-            due = busy[left_s <= soonest_s * (1 + 1e-12)]
-            self._timer = self._env.timeout(soonest_s, due.tolist())
+            due = (left_s <= soonest_s * (1 + 1e-12)).nonzero()[0]
+            self._timer = simpy.Timeout(self._env, soonest_s, due.tolist())
             self._timer.callbacks.append(self._finish)
 
     def _finish(self, timer: simpy.Event) -> None:
@@ -164,25 +167,38 @@ class FairShare:
         for slot in timer.value or ():
             waiting = self._waiting[slot]
             heapq.heappop(waiting)[2].succeed()
-            self._flows[slot] = len(waiting)
+            self._state[slot] -= len(self._routes)
             if waiting:
                 self._next_mark[slot] = waiting[0][0]
             else:
-                self._odometer[slot] = 0.0
+                self._odometer[slot], self._next_mark[slot] = 0.0, np.inf
             for link in self._routes[slot].shares:
                 link.flows -= 1
 
     def _solve(self) -> Floats:
-        key = self._flows.tobytes()
-        rates = self._solutions.get(key)
-        if rates is None:
-            slot, link, share = self._entries
-            flows = self._flows[slot]
-            busy = flows.nonzero()[0]
-            rates = max_min_rates(len(self._routes), slot[busy], link[busy], share[busy] * flows[busy])
-            if len(self._solutions) < _REMEMBERED_SOLUTIONS:
-                self._solutions[key] = rates
+        state = self._state
+        census = np.sort(state).tobytes()
+        if (by_state := self._solutions.get(census)) is not None:
+            return by_state.take(state)
+        slot, link, share = self._entries
+        flows = (state // len(state)).take(slot)
+        busy = flows.nonzero()[0]
+        rates = max_min_rates(len(state), slot[busy], link[busy], share[busy] * flows[busy])
+        if len(self._solutions) < _REMEMBERED_SOLUTIONS:
+            by_state = self._solutions[census] = np.zeros(state.max() + 1)
+            by_state[state] = rates
         return rates
+
+    @cached_property
+    def _state(self) -> NDArray[np.int32]:
+        """By route: its kind, plus the number of routes for each of its flows."""
+        users = Counter(link for route in self._routes for link in route.shares)
+        kinds: dict[Hashable, int] = {}
+        keys = (
+            frozenset((link if users[link] > 1 else None, share) for link, share in route.shares.items())
+            for route in self._routes
+        )
+        return np.array([kinds.setdefault(key, len(kinds)) for key in keys], np.int32)
 
     @cached_property
     def _entries(self) -> tuple[np.ndarray, np.ndarray, Floats]:

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from simdist.engine.ops import Earlier, Signal
@@ -24,6 +24,21 @@ def when_ready(builder: ProgramBuilder, bucket: Bucket, *, last: Pass | None = N
         boundary, builder.context.streaming("encode gradients", "gradient_sync", coding_bytes, signal=bucket)
     )
     return bucket
+
+
+def when_all_ready(builder: ProgramBuilder, buckets: Sequence[Bucket]) -> list[Signal]:
+    """When these buckets may leave together. It stops their pass as seldom as it can."""
+    gradients, source = builder.job.gradients, buckets[-1].source
+    is_coded = any(gradients.codec.coding_bytes(bucket.tensors) for bucket in buckets)
+    if len(buckets) > 2 and not is_coded and all(bucket.source is source for bucket in buckets):
+        # The host can hold a pass up only at its stops, so the one where it is furthest behind stays.
+        passes = (getattr(layer, source.action.kind) for layer in source.layers)
+        behind_s = [0.0, *itertools.accumulate(one.launch_s - one.seconds for one in passes)]
+        buckets = [
+            max(buckets, key=lambda bucket: behind_s[bucket.boundary]),
+            max(buckets, key=lambda bucket: bucket.boundary),
+        ]
+    return [when_ready(builder, bucket) for bucket in buckets]
 
 
 def hold_next_forward(builder: ProgramBuilder, arrivals: Iterable[tuple[Bucket, Signal]]) -> None:

@@ -12,7 +12,7 @@ from simdist.engine.ops import Channel, Earlier, Message, Signal, Transfer
 from simdist.job.job import Servers
 from simdist.scenario import limits
 from simdist.scenario.schema import Placement
-from simdist.schedules.buckets import by_priority, hold_next_forward, when_ready
+from simdist.schedules.buckets import by_priority, hold_next_forward, when_all_ready
 from simdist.schedules.lowering import Bucket
 from simdist.schedules.pipeline import add_tied_exchange
 from simdist.schedules.program_builder import BuildContext, ProgramBuilder, wait
@@ -114,8 +114,7 @@ class _Stage:
 
         pushed_bytes = sum(load.pushed_bytes for load in loads.values())
         outward = Message(links.to_host, pushed_bytes)
-        ready = [when_ready(builder, wave) for wave in waves]
-        on_host = builder.send("to the host", "to the host", [outward], ready)
+        on_host = builder.send("to the host", "to the host", [outward], when_all_ready(builder, waves))
         pulled = []
         for home, load in loads.items():
             name = "all servers" if len(home) > 1 else f"server {home[0]}"
