@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +82,7 @@ class Compute:
     after: Sequence[Signal] = ()
     signal: Signal = None
     drains: bool = False
+    turn: int | None = None  # which time round, where a program does the same again and again
 
 
 @dataclass(slots=True)
@@ -94,6 +95,7 @@ class Transfer:
     after: Sequence[Signal] = ()
     signal: Signal = None
     drag: float = 0.0
+    turn: ClassVar[None] = None
 
 
 Op = Compute | Transfer

@@ -1,6 +1,6 @@
 """Runs a folded workload to its end."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import simpy
@@ -32,12 +32,12 @@ class _Simulation:
         self._seat_actors()
         self.unfinished = len(self.actors)
         self.finished = self.env.event()
-        self.streams = []
+        self.streams: dict[Stream, Process[None]] = {}
         for actor in self.actors:
             for name, ops in workload.programs[actor.log.program].items():
                 stream = Stream(self.env, actor, name, coast=coast)
-                self.env.process(self._repeat(stream, ops))
-                self.streams.append(stream)
+                self.streams[stream] = self._repeat(stream, ops)
+                self.env.process(self.streams[stream])
 
     def run(self) -> Timeline:
         try:
@@ -47,16 +47,28 @@ class _Simulation:
                 raise
             raise SimulationError(self._deadlock()) from None
         timeline = Timeline([actor.log for actor in self.actors], self.env.now, self._link_busy_s())
-        for group in self.groups:  # without this cycle, the spans are freed as soon as the timeline is
-            group.members, group.listeners = [], []
+        for actor in self.actors:
+            actor.log.raised = actor.raised[0]
+        self._break_cycles()
         return timeline
+
+    def _break_cycles(self) -> None:
+        """So that the spans are freed as soon as the timeline is."""
+        for stream, process in self.streams.items():
+            process.close()
+            stream.close()
+        for group in self.groups:
+            group.members, group.listeners = [], []
 
     def _seat_actors(self) -> None:
         for channel, groups in self.folded.member_of.items():
+            members = Counter(groups)
             for actor, group in zip(self.actors, groups, strict=True):
                 if group != NO_GROUP:
                     actor.groups[channel] = self.groups[group]
-                    actor.log.ways[channel] = Way(self.folded.delay_s[group], self.folded.shares[group])
+                    actor.log.ways[channel] = Way(
+                        self.folded.delay_s[group], self.folded.shares[group], members[group]
+                    )
                     self.groups[group].members.append(actor)
         for groups in self.folded.listener_of.values():
             for actor, group in zip(self.actors, groups, strict=True):

@@ -50,18 +50,17 @@ class Actor:
     log: ActorLog
     paces: list[float]
     groups: dict[Channel, Group] = field(default_factory=dict)
-    # By step: the span that raised each signal, or the event on which streams wait for it.
-    signals: dict[int, dict[Signal, Span | simpy.Event]] = field(default_factory=lambda: defaultdict(dict))
+    raised: dict[int, dict[Signal, Span]] = field(default_factory=lambda: defaultdict(dict))  # by step
+    awaited: dict[int, dict[Signal, simpy.Event]] = field(default_factory=lambda: defaultdict(dict))
     plans: dict[tuple[Block, float], "BlockCourse"] = field(default_factory=dict)
     drags: list[float] = field(default_factory=list)
     working: Holder | None = None  # the main stream, while it counts on the present drag
 
     def raise_signal(self, signal: Signal, span: Span) -> None:
         """Records that `span` raised a signal in its step, and wakes the streams that wait for it."""
-        signals = self.signals[span.step]
-        awaited, signals[signal] = signals.get(signal), span
-        if isinstance(awaited, simpy.Event):
-            awaited.succeed(span)
+        self.raised[span.step][signal] = span
+        if event := self.awaited[span.step].pop(signal, None):
+            event.succeed(span)
 
 
 class BlockCourse:
@@ -127,25 +126,30 @@ class Stream:
 
     def run_step(self, ops: Sequence[Op], step: int) -> Process[None]:
         """The SimPy process that runs one step's ops in order, and logs a span for each."""
-        env, actor = self.env, self.actor
-        self._launched_until = env.now
+        env, actor, raised = self.env, self.actor, self.actor.raised[step]
+        self._launched_until = now = env.now
         pace = actor.paces[step % len(actor.paces)]
         for op in ops:
             self.op, trigger = op, self._last
             for signal in op.after:
-                if event := self._unless_raised(signal, step):
+                if signal not in raised and (event := self._unless_raised(signal, step)):
                     trigger = yield event
-            span = Span(op, actor.index, step, env.now, 0.0, trigger)
+                    now = env.now
+            span = Span(op, actor.index, step, now, 0.0, trigger)
             if isinstance(op, Compute):
                 yield from self._compute(op, span, pace)
             else:
                 yield from self._transfer(op, span)
-            span.end = env.now
+            span.end = now = env.now
             self.spans.append(span)
             self._last = span
             if op.signal is not None:
                 actor.raise_signal(op.signal, span)
         self.op = None
+
+    def close(self) -> None:
+        """Lets go of its actor and its spans. Nothing may run it after this."""
+        del self.actor, self.spans, self._last
 
     def disturb(self) -> None:
         """Wakes the stream now, in place of its alarm."""
@@ -158,13 +162,12 @@ class Stream:
     def _unless_raised(self, signal: Signal, step: int) -> simpy.Event | None:
         if isinstance(signal, Earlier):
             step, signal = step - signal.steps, signal.signal
-            if step < 0:
+            if step < 0 or signal in self.actor.raised[step]:
                 return None
-        signals = self.actor.signals[step]
-        known = signals.get(signal)
-        if known is None:
-            known = signals[signal] = simpy.Event(self.env)
-        return None if isinstance(known, Span) else known
+        awaited = self.actor.awaited[step]
+        if (event := awaited.get(signal)) is None:
+            event = awaited[signal] = simpy.Event(self.env)
+        return event
 
     def _compute(self, op: Compute, span: Span, pace: float) -> Process[None]:
         env, actor, block = self.env, self.actor, op.block

@@ -1,6 +1,7 @@
 """What a simulation leaves behind, and how long it would have taken at other paces."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
@@ -27,6 +28,14 @@ class Span:
     slow_s: float = 0.0  # more, from its own pace and from waiting for late members
     dragged_s: float = 0.0  # more, from transfers that ran beside it
     stalled_s: float = 0.0  # waiting for the host
+    runs: int = 1  # that it stands for, where a period was counted and not run again
+
+    def causes(self) -> Iterator["Span"]:
+        """Itself, its trigger, that one's trigger, and so on."""
+        span: Span | None = self
+        while span:
+            yield span
+            span = span.trigger
 
     @property
     def messages_s(self) -> float:
@@ -38,6 +47,7 @@ class Way(NamedTuple):
 
     delay_s: float  # of one trip
     shares: dict[int, float]  # by link: the share of its time that a byte per second takes, with all like it
+    members: int  # the timeline's actors that each log every message
 
     def latency_s(self, message: Message) -> float:
         """What the message takes here before its first byte moves."""
@@ -58,6 +68,7 @@ class ActorLog:
     streams: dict[str, list[Span]] = field(default_factory=dict)
     step_ends: list[float] = field(default_factory=list)
     ways: dict[Channel, Way] = field(default_factory=dict)
+    raised: dict[Signal, Span] = field(default_factory=dict)  # by whom, in the first step
 
 
 @dataclass(frozen=True)

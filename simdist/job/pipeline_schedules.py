@@ -63,6 +63,7 @@ class PipelineSchedule:
     fixes_virtual_stages: bool = False  # then it may not
     fewest_rounds: int = 0  # it refuses fewer micro-batches than so many for each stage
     steady_rounds: int = 2  # with so many for each stage, a step reaches the peak memory of any longer one
+    regular_rounds: int = 1  # from so many for each stage on, more only lengthen the middle of an order
     wants_whole_rounds: bool = False  # the search then tries only multiples of the stages as micro-batches
     splits_backward: bool = False  # `weights` passes compute the weight gradients
     calls: Callable[[StagePosition], list[Call]] | None = None  # `order` in groups, unless each pass is alone
@@ -203,6 +204,7 @@ ZERO_BUBBLE_V = PipelineSchedule(
     virtual_stages=2,
     fixes_virtual_stages=True,
     steady_rounds=3,
+    regular_rounds=2,
     splits_backward=True,
     pytorch_name="ZBVZeroBubble",
 )

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Literal
 
 from simdist.engine.ops import MAIN, Compute
@@ -17,13 +18,8 @@ class CriticalPath:
     """The spans that lead up to `last`, each of which let the next one start."""
 
     def __init__(self, last: Span, since: float) -> None:
-        self.spans: list[Span] = []
-        span: Span | None = last
-        while span and span.end > since:
-            if span.end > span.start:
-                self.spans.append(span)
-            span = span.trigger
-        self.spans.reverse()
+        causes = takewhile(lambda span: span.end > since, last.causes())
+        self.spans = [span for span in causes if span.end > span.start][::-1]
         self._ends = [span.end for span in self.spans]
 
     def during(self, start: float, end: float) -> Iterator[tuple[Span | None, float]]:
@@ -59,8 +55,9 @@ class Ledger:
         since = log.step_ends[steps.start - 1] if steps.start else 0.0
         spans = [span for span in log.streams[MAIN] if span.step in steps]
         path, for_stages = self._path(spans[-1], since), list[tuple[Span, float]]()
-        for gap in _idle(spans, since):
-            for span, seconds in path.during(*gap):
+        for start, end, runs in _idle(spans, since):
+            for span, once_s in path.during(start, end):
+                seconds = once_s * runs
                 if span is None:
                     yield "straggler", seconds, "idle", None
                 elif not isinstance(span.op, Compute) or span.op.cause == "gradient_sync":
@@ -82,40 +79,40 @@ class Ledger:
         return self._paths[last, since]
 
 
-def _idle(spans: list[Span], since: float) -> Iterator[tuple[float, float]]:
+def _idle(spans: list[Span], since: float) -> Iterator[tuple[float, float, int]]:
     for span in spans:
         if isinstance(span.op, Compute):
             if span.start > since:
-                yield since, span.start
+                yield since, span.start, span.runs
             since = span.end
     if spans[-1].end > since:
-        yield since, spans[-1].end
+        yield since, spans[-1].end, 1
 
 
 def _own(spans: list[Span]) -> Iterator[Charge]:
     for span in spans:
-        op = span.op
+        op, runs = span.op, span.runs
         if not isinstance(op, Compute):
             continue
         if span.work_s:
-            yield op.cause, span.work_s, "work", span
+            yield op.cause, span.work_s * runs, "work", span
         if span.slow_s:
-            yield "straggler", span.slow_s, "slow", span
+            yield "straggler", span.slow_s * runs, "slow", span
         if span.dragged_s:
-            yield "gradient_sync", span.dragged_s, "drag", span
+            yield "gradient_sync", span.dragged_s * runs, "drag", span
         if span.stalled_s:
-            yield "host", span.stalled_s, "launch", span
+            yield "host", span.stalled_s * runs, "launch", span
         if len(op.block.pieces) > 1:
-            yield "model_traffic", span.messages_s, "messages", span
+            yield "model_traffic", span.messages_s * runs, "messages", span
 
 
 def _bubble_or_straggler(
     waits: list[tuple[Span, float]], own: list[Span], path: CriticalPath
 ) -> Iterator[Charge]:
     """Waiting for other stages is a bubble, but for what they add by being slower than this GPU."""
-    own_work_s, waited_s = sum(span.work_s for span in own), sum(seconds for _, seconds in waits)
-    slowness = sum(span.slow_s for span in own) / own_work_s if own_work_s else 0.0
-    excess_s = [span.slow_s - slowness * span.work_s for span in path.spans]
+    own_work_s, waited_s = sum(span.work_s * span.runs for span in own), sum(seconds for _, seconds in waits)
+    slowness = sum(span.slow_s * span.runs for span in own) / own_work_s if own_work_s else 0.0
+    excess_s = [(span.slow_s - slowness * span.work_s) * span.runs for span in path.spans]
     late_s = min(max(sum(excess_s), 0.0), waited_s)
     if late_s:
         yield "straggler", late_s, "idle", path.spans[excess_s.index(max(excess_s))]

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from statistics import fmean, harmonic_mean
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
 
 from simdist.engine.folding import OP_S, Folded, effort, fold, least_s
 from simdist.engine.simulation import simulate
-from simdist.engine.timeline import ActorLog, Timeline
 from simdist.errors import TooIrregularError
 from simdist.formatting import counted
 from simdist.hardware.tiling import Tiling
 from simdist.job.job import Job
 from simdist.job.layout import many_passes
+from simdist.prediction.draw import Draw
+from simdist.prediction.periods import Shortener
 from simdist.scenario import limits
 from simdist.schedules.build import Built, build, check_workers
 from simdist.schedules.replica_bounds import Bounds
@@ -28,74 +29,26 @@ WAVES_GROWTH = 3
 WHOLE_OP_S = 2 * OP_S  # to write an op, simulate it and account for it
 
 
-@dataclass(frozen=True)
-class Draw:
-    job: Job
-    conditions: Conditions
-    built: Built
-    timeline: Timeline
-    warnings: list[str] = field(default_factory=list)
+def simulate_draws(job: Job, *, exact: bool = False, every_span: bool = False) -> Iterator[Draw]:
+    """Each within 3% of exact mode's. Raises `ScenarioError` if that would be too much work.
 
-    @cached_property
-    def is_unbounded(self) -> bool:
-        """Whether no worker ever waits for another."""
-        return self.job.gradients.is_asynchronous and not self.job.gradients.is_bounded
-
-    def rank_of(self, log: ActorLog) -> int:
-        """The first of the ranks that an actor stands for."""
-        return int(self.built.fabric.tiling.ranks[log.actor])
-
-    def measured_steps(self, log: ActorLog) -> range:
-        """An actor's steps past the warm-up."""
-        return range(
-            self.conditions.warm_up, len(log.step_ends) if self.is_unbounded else self.conditions.steps
-        )
-
-    def own_step_s(self, log: ActorLog) -> float:
-        """The mean of an actor's measured steps."""
-        steps = self.measured_steps(log)
-        return (log.step_ends[steps[-1]] - [0.0, *log.step_ends][steps.start]) / len(steps)
-
-    @cached_property
-    def link_s(self) -> float:
-        """What the busiest link needs for one step's bytes, and so a lower bound on the step."""
-        logs, busy_s = self.timeline.actors, self.timeline.link_busy_s
-        if not self.is_unbounded:
-            return max(busy_s.values(), default=0.0)
-        # Each worker is held back only by the links that it uses.
-        own_s = [
-            max((busy_s[link] for way in log.ways.values() for link in way.shares), default=0.0)
-            for log in logs
-        ]
-        return harmonic_mean(own_s, [log.count for log in logs])
-
-    @cached_property
-    def step_s(self) -> float:
-        logs, conditions = self.timeline.actors, self.conditions
-        if self.is_unbounded:  # every worker adds its own rate
-            own_s = harmonic_mean([self.own_step_s(log) for log in logs], [log.count for log in logs])
-            return max(own_s, self.link_s)  # a few steps can pass faster, on bytes that were sent before them
-        # The job goes at the pace of whoever is last.
-        ends = [0.0, *(max(log.step_ends[step] for log in logs) for step in range(conditions.steps))]
-        return (ends[-1] - ends[conditions.warm_up]) / (conditions.steps - conditions.warm_up)
-
-
-def simulate_draws(job: Job, *, exact: bool = False) -> Iterator[Draw]:
-    """Each within 3% of exact mode's. Raises `ScenarioError` if that would be too much work."""
-    draws = _simulated(job, exact)
+    Periods that recur are counted and not simulated, unless the timelines are to have `every_span`.
+    """
+    draws = _simulated(job, exact, every_span)
     if not job.unevenness.jitter or job.gradients.is_asynchronous:
         return draws
     # Jitter can put replicas that share a link out of step, which spares them. No step may count on that.
-    steady = _simulated(replace(job, unevenness=replace(job.unevenness, jitter=0.0)), exact)
+    steady = _simulated(replace(job, unevenness=replace(job.unevenness, jitter=0.0)), exact, every_span)
     return iter(max(list(draws), list(steady), key=lambda own: fmean(draw.step_s for draw in own)))
 
 
-def _simulated(job: Job, exact: bool) -> Iterator[Draw]:
+def _simulated(job: Job, exact: bool, every_span: bool) -> Iterator[Draw]:
     draws = _checked_draws(job)
     simulator = _Simulator(job, draws)
     shortcut = simulator.in_fewer_waves if job.gradients.is_asynchronous else simulator.like_the_worst
     ways: list[Callable[[Conditions], Draw | None]]
-    ways = [simulator.exactly] if exact else [simulator.quickly, shortcut, simulator.in_full]
+    ways = [*[simulator.by_periods] * (not every_span), simulator.quickly, shortcut, simulator.in_full]
+    ways = [simulator.exactly] if exact else ways
     for conditions in draws:
         while (draw := ways[0](conditions)) is None:
             del ways[0]  # the other draws would fare no better
@@ -135,16 +88,20 @@ class _Simulator:
 
     def __init__(self, job: Job, draws: list[Conditions]) -> None:
         self.job, self.draws = job, len(draws)
-        self._replica_ops = ops_per_replica(job) * draws[0].steps
+        self._shortener = Shortener(job)
         # Without jitter, only folding tells how many replicas differ.
         self._unlike = job.layout.data if job.unevenness.jitter else 1
 
-    def quickly(self, conditions: Conditions) -> Draw | None:
+    def by_periods(self, conditions: Conditions) -> Draw | None:
+        """Folded, and with fewer micro-batches, which changes nothing."""
+        return self._shortener.draw(partial(self.quickly, conditions))
+
+    def quickly(self, conditions: Conditions, shortened: Job | None = None) -> Draw | None:
         """Folded only, which changes nothing."""
-        budget_s = QUICK_S / self.draws
-        if self._unlike > FEW_REPLICAS and self._unlike * self._replica_ops * OP_S > budget_s:
+        job, budget_s = shortened or self.job, QUICK_S / self.draws
+        if self._unlike > FEW_REPLICAS and self._unlike_ops(job, conditions) * OP_S > budget_s:
             return None
-        built = build(self.job, conditions, tiling_of(self.job))
+        built = build(job, conditions, tiling_of(job))
         workload = built.workload
         with suppress(TooIrregularError):
             folded = fold(workload, within_s=max(budget_s, (FEW_REPLICAS + 1) * least_s(workload)))
@@ -186,7 +143,7 @@ class _Simulator:
         return None
 
     def in_full(self, conditions: Conditions) -> Draw:
-        limits.OPS.check(self._unlike * self._replica_ops * self.draws, *_unevenness_to_blame(self.job))
+        limits.OPS.check(self._unlike_ops(self.job, conditions) * self.draws, *_unevenness_to_blame(self.job))
         return self.run(conditions, build(self.job, conditions, tiling_of(self.job)))
 
     def exactly(self, conditions: Conditions) -> Draw:
@@ -202,6 +159,9 @@ class _Simulator:
         """Raises `LayoutError` if as much for every draw would be too much work."""
         timeline = simulate(built.workload, folded=self._affordable(built, folded))
         return Draw(self.job, conditions, built, timeline)
+
+    def _unlike_ops(self, job: Job, conditions: Conditions) -> int:
+        return self._unlike * ops_per_replica(job) * conditions.steps
 
     def _affordable(self, built: Built, folded: Folded | None = None) -> Folded:
         blame = _unevenness_to_blame(self.job)

@@ -18,7 +18,8 @@ from simdist.prediction.baselines.findings import Finding, baseline_warnings, fi
 from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
 from simdist.prediction.bottleneck import USEFUL, bottleneck
 from simdist.prediction.display import Displayed
-from simdist.prediction.draws import Draw, simulate_draws
+from simdist.prediction.draw import Draw
+from simdist.prediction.draws import simulate_draws
 from simdist.prediction.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
 from simdist.prediction.steady_state import SteadyState, mean_of, steady_state
 from simdist.prediction.whole_run import Figure, WholeRun, whole_run
@@ -135,7 +136,7 @@ class FittedScenario:
 
     def simulate(self) -> list[Draw]:
         """Its draws, which are too large to keep. The prediction then needs no simulation of its own."""
-        draws = list(simulate_draws(self.job, exact=self.exact))
+        draws = list(simulate_draws(self.job, exact=self.exact, every_span=True))
         self._outcome = _predicted(self.resolved, self.fit, self.job, mean_of(draws))
         return draws
 

@@ -12,7 +12,8 @@ import numpy as np
 from simdist.job.job import Job, worker_of
 from simdist.prediction.bottleneck import CAUSE_NAMES
 from simdist.prediction.breakdown import Ledger
-from simdist.prediction.draws import Draw, simulate_draws
+from simdist.prediction.draw import Draw
+from simdist.prediction.draws import simulate_draws
 from simdist.schedules.input_feed import LOADER_LINK
 
 LOADER = "host", LOADER_LINK

@@ -108,7 +108,9 @@ class ProgramBuilder:
         for start, end in itertools.pairwise(sorted({0, len(one.layers), *waits, *stops})):
             signal = (action, end) if end in stops else None
             block = block_of(kind, chunk, start, end)
-            yield Compute(name, "compute", block, waits.get(start, ()), signal, drains and not start)
+            yield Compute(
+                name, "compute", block, waits.get(start, ()), signal, drains and not start, micro_batch
+            )
             yield from stops.get(end, ())
 
     def _block(self, kind: Kind, chunk: int, start: int, end: int) -> Block:

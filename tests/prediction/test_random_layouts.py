@@ -1,42 +1,109 @@
 """On any layout: no deadlock, a timeline that could have happened, and the same one folded or not."""
 
 import math
+from operator import itemgetter
 
 import pytest
 
 import simdist
-from simdist.engine.simulation import simulate
-from simdist.prediction import draws
+from simdist.engine.ops import MAIN
+from simdist.job.pipeline_schedules import SCHEDULES, StagePosition, most_in_flight
+from simdist.prediction import draws, steady_state
+from simdist.prediction.baselines.fit import fit_baselines
+from simdist.prediction.predict import FittedScenario
 from simdist.schedules import buckets, variation
 from tests.support.audit import assert_same_course, audit
-from tests.support.layouts import random_scenario
+from tests.support.layouts import captured_scenario, long_and_wide_scenario, random_scenario
 
 
-@pytest.fixture
-def runs(monkeypatch):
-    """The last workload and timeline of each mode. Fewer draws, steps and slices only save time."""
-    last = {}
-
-    def recording(workload, *, exact=False, folded=None):
-        last[exact] = workload, simulate(workload, exact=exact, folded=folded)
-        return last[exact][1]
-
-    monkeypatch.setattr(draws, "simulate", recording)
+@pytest.fixture(autouse=True)
+def no_approximation(monkeypatch):
+    """Fewer draws, steps and slices only save time."""
     monkeypatch.setattr(draws, "QUICK_S", math.inf)
     monkeypatch.setattr(variation, "MOST_DRAWS", 2)
     monkeypatch.setattr(variation, "MOST_MEASURED_STEPS", 2)
     monkeypatch.setattr(buckets, "PRIORITY_SLICES", 4)
+
+
+@pytest.fixture
+def last_draws(monkeypatch):
+    """The last draw of each prediction, in order."""
+    last, mean_of = [], steady_state.mean_of
+
+    def recording(drawn):
+        drawn = list(drawn)
+        last.append(drawn[-1])
+        return mean_of(drawn)
+
+    monkeypatch.setattr(steady_state, "mean_of", recording)
     return last
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_folded_equals_exact_and_passes_the_audit(runs, seed):
-    folded, exact = (simdist.predict(random_scenario(seed), exact=mode) for mode in (False, True))
-    assert folded.warnings == exact.warnings
-    assert folded.step_s == pytest.approx(exact.step_s, rel=1e-6)
-    assert sum(folded.breakdown_s.values()) == pytest.approx(folded.step_s)
-    assert folded.breakdown_s["compute"] == pytest.approx(exact.breakdown_s["compute"], rel=1e-6)
+def assert_equals_exact(scenario):
+    quick, exact = (simdist.predict(scenario, exact=mode) for mode in (False, True))
+    assert quick.warnings == exact.warnings
+    assert quick.step_s == pytest.approx(exact.step_s, rel=1e-6)
+    assert sum(quick.breakdown_s.values()) == pytest.approx(quick.step_s)
+    assert quick.breakdown_s["compute"] == pytest.approx(exact.breakdown_s["compute"], rel=1e-6)
     if exact.busiest_link:
-        assert folded.busiest_link.utilisation == pytest.approx(exact.busiest_link.utilisation)
-    audit(*runs[True])
-    assert_same_course(runs[False][1], runs[True][1])
+        assert quick.busiest_link.utilisation == pytest.approx(exact.busiest_link.utilisation)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [*map(random_scenario, range(200)), *map(captured_scenario, range(20))],
+    ids=itemgetter("seed"),
+)
+def test_folded_equals_exact_and_passes_the_audit(last_draws, scenario):
+    assert_equals_exact(scenario)
+    folded, exact = last_draws
+    audit(exact.built.workload, exact.timeline)
+    assert_same_course(folded.timeline, exact.timeline, folded.built.fabric.tiling.ranks)
+
+
+@pytest.mark.parametrize("seeds", [range(first, first + 10) for first in range(0, 60, 10)], ids=str)
+def test_tiles_and_skipped_periods_equal_exact(last_draws, seeds):
+    for seed in seeds:
+        assert_equals_exact(long_and_wide_scenario(seed))
+    quick = last_draws[::2]
+    assert any(span.runs > 1 for draw in quick for span in draw.timeline.actors[0].streams[MAIN])
+    assert any(draw.built.fabric.tiling.counts.max() > 1 for draw in quick)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble-1p", "zero-bubble-v", "dualpipe-v"])
+def test_ten_times_the_micro_batches_and_the_gpus_take_no_more_ops(last_draws, schedule):
+    def job(times):
+        return {
+            "model": "llama3-8b",
+            "cluster": {"preset": "dgx-h100", "nodes": 8 * times},
+            "training": {"micro_batch": 1, "accumulation": 400 * times, "seq_len": 4096},
+            "parallel": {"tensor": 2, "pipeline": 4, "schedule": schedule},
+        }
+
+    skipping, longer = (simdist.predict(job(times)) for times in (1, 10))
+    workloads = [draw.built.workload for draw in last_draws]
+    assert [(len(one.program_of), len(one.programs[0][MAIN]) < 1000) for one in workloads] == [(32, True)] * 2
+    assert longer.step_s == pytest.approx(10 * skipping.step_s, rel=0.1)
+    every_span = FittedScenario(skipping.scenario, fit_baselines(skipping.scenario))
+    every_span.simulate()
+    assert skipping.breakdown_s == pytest.approx(
+        every_span.prediction.breakdown_s, abs=1e-9 * skipping.step_s
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in SCHEDULES if name != "gpipe"])
+@pytest.mark.parametrize("stages", [2, 3, 5])
+def test_more_micro_batches_only_lengthen_the_middle_of_an_order(name, stages):
+    schedule = SCHEDULES[name]
+    more = stages if schedule.wants_whole_rounds else 1
+    for stage in range(stages):
+        at = StagePosition(stage, stages, schedule.virtual_stages, 0)
+        long = schedule.order(at._replace(micro_batches=10 * stages))
+        in_flight = most_in_flight(schedule, at._replace(stage=0, micro_batches=10 * stages))
+        count = (
+            max(schedule.regular_rounds * stages, in_flight // schedule.virtual_stages // more * more) + more
+        )
+        short = schedule.order(at._replace(micro_batches=count))
+        moved = [one._replace(micro_batch=one.micro_batch + 10 * stages - count) for one in short]
+        cuts = range(len(short))
+        assert any(long[:cut] == short[:cut] and long[cut - len(short) :] == moved[cut:] for cut in cuts)

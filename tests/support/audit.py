@@ -32,13 +32,14 @@ def audit(workload, timeline):
     check_breakdown(timeline)
 
 
-def assert_same_course(folded, exact):
-    """Each class's actor ran every op at the same times as in exact mode."""
+def assert_same_course(folded, exact, ranks=None):
+    """Each class's actor ran every op at the same times as in exact mode. `ranks` are those of a tile."""
     assert sum(log.count for log in folded.actors) == len(exact.actors)
     assert folded.end == pytest.approx(exact.end, rel=1e-6)
     for log in folded.actors:
+        rank = log.actor if ranks is None else ranks[log.actor]
         for name, spans in log.streams.items():
-            pairs = zip(spans, exact.actors[log.actor].streams[name], strict=False)
+            pairs = zip(spans, exact.actors[rank].streams[name], strict=False)
             error = max((max(abs(a.start - b.start), abs(a.end - b.end)) for a, b in pairs), default=0.0)
             assert error <= 1e-6 * exact.end, f"actor {log.actor} differs on its {name} stream"
 

@@ -1,10 +1,12 @@
 """Seeded random scenarios: tiny models on awkward clusters, with every strategy."""
 
 import random
+from pathlib import Path
 
 from simdist.job.pipeline_schedules import SCHEDULES
 
 MOST_GPUS = 24
+CAPTURE = Path(__file__).parents[1] / "stored" / "v1" / "step.capture"
 
 
 def random_scenario(seed):
@@ -161,3 +163,26 @@ def _servers(rng):
 
 def _local_sgd(rng):
     return {"kind": "local-sgd", "period": rng.choice([1, 4])}
+
+
+def long_and_wide_scenario(seed):
+    """With enough micro-batches for periods to be skipped, and enough nodes for a tile to repeat."""
+    scenario, rng = random_scenario(seed), random.Random(seed)
+    cluster, is_served = scenario["cluster"], scenario["sync"]["kind"] == "ps"
+    scenario["training"] |= {"accumulation": rng.choice([24, 37, 48]), "micro_batch": rng.choice([1, 32])}
+    scenario["sync"] = {
+        key: value for key, value in scenario["sync"].items() if key not in ("mode", "staleness")
+    }
+    cluster["nodes"] *= 1 if is_served else max(MOST_GPUS // (cluster["nodes"] * cluster["gpus_per_node"]), 2)
+    cluster["jitter"] = cluster["network"]["variation"] = 0.0
+    return scenario
+
+
+def captured_scenario(seed):
+    """A captured script of plain data parallelism, on one of the same clusters."""
+    cluster = _cluster(random.Random(seed))
+    return {
+        "seed": seed,
+        "model": {"capture": str(CAPTURE)},
+        "cluster": cluster | {"nodes": 2 * cluster["nodes"]},
+    }

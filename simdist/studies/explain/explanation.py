@@ -10,7 +10,8 @@ from simdist.prediction.arguments import at_size, checked_share, opened
 from simdist.prediction.baselines.findings import undescribed_runs
 from simdist.prediction.baselines.fit import fit_baselines
 from simdist.prediction.display import Displayed
-from simdist.prediction.draws import Draw, check_repeats
+from simdist.prediction.draw import Draw
+from simdist.prediction.draws import check_repeats
 from simdist.prediction.predict import Prediction
 from simdist.prediction.steady_state import collector_paused
 from simdist.scenario.loading import Source, located

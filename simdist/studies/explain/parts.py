@@ -11,7 +11,7 @@ from simdist.formatting import ranks_in_words
 from simdist.hardware.node import WIRE, Node
 from simdist.prediction.bottleneck import CAUSE_NAMES, NO_LOSS, losses_s
 from simdist.prediction.breakdown import Ledger, Manner
-from simdist.prediction.draws import Draw
+from simdist.prediction.draw import Draw
 from simdist.schedules.variation import usual_pace
 
 UNEVENNESS = "unevenness among GPUs and hosts"

@@ -11,7 +11,7 @@ from simdist.engine.ops import MAIN, Block, Channel, Compute, Message
 from simdist.engine.timeline import ActorLog, Span, Way
 from simdist.hardware.node import Link
 from simdist.job.job import Job
-from simdist.prediction.draws import Draw
+from simdist.prediction.draw import Draw
 
 MOST_RANKS = 64
 MOST_STEPS = 3  # where steps overlap; otherwise there is one
