@@ -10,6 +10,7 @@ import numpy as np
 from simdist.cost.collectives import Collectives
 from simdist.engine.ops import MAIN, Block, Compute, Message, Op, Piece, Program, Signal, Transfer
 from simdist.hardware.fabric import Fabric
+from simdist.hardware.tiling import Tiling
 from simdist.job.job import Job, TimedPass
 from simdist.job.pipeline_schedules import Kind
 from simdist.schedules.lowering import Lowering, Pass
@@ -21,8 +22,8 @@ _NOTHING = Block(())
 class BuildContext(Lowering):
     """What all the stages of one draw share: its lowering, its conditions, and blocks made only once."""
 
-    def __init__(self, job: Job, conditions: Conditions) -> None:
-        fabric = Fabric(job.cluster)
+    def __init__(self, job: Job, conditions: Conditions, tiling: Tiling) -> None:
+        fabric = Fabric(job.cluster, tiling)
         super().__init__(job, fabric, partial(Collectives, fabric))
         self.conditions = conditions
         self.block = cache(self._block)
@@ -107,7 +108,9 @@ class ProgramBuilder:
         for start, end in itertools.pairwise(sorted({0, len(one.layers), *waits, *stops})):
             signal = (action, end) if end in stops else None
             block = block_of(kind, chunk, start, end)
-            yield Compute(name, "compute", block, waits.get(start, ()), signal, drains and not start)
+            yield Compute(
+                name, "compute", block, waits.get(start, ()), signal, drains and not start, micro_batch
+            )
             yield from stops.get(end, ())
 
     def _block(self, kind: Kind, chunk: int, start: int, end: int) -> Block:
