@@ -6,6 +6,8 @@
 Functions, tasks and results must pickle. An exception in a task ends the map, so return what is expected.
 """
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -14,12 +16,13 @@ import signal
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, wait
 from contextlib import ExitStack, closing, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
-from itertools import chain, islice
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from simdist.errors import SimulationError, refusal
@@ -37,7 +40,10 @@ Progress = Callable[[int, int], None]  # told how many tasks are done, and of ho
 _LONG_ENOUGH_TO_JUDGE_S = 0.4  # the first tasks are slow, since they fill caches
 _WORTH_PROCESSES_S = 2.5  # starting them takes about a second
 _MOST_IN_FLIGHT = 1024  # on a scheduler; a sweep may have a million tasks
+# Dask takes longer over a task than a prediction does, so quick ones travel in batches.
+_FEWEST_BATCHES, _LARGEST_BATCH, _LONGEST_BATCH_S = 64, 32, 0.5
 _CONNECT_TIMEOUT_S = 10
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @contextmanager
@@ -126,17 +132,23 @@ class Pool:
         is_remote = bool(self._remote)
         executor = self._remote or self._local_executor(min(self.width, len(waiting)))
         wanted = build() if is_remote else None
-        function, shared_files = _pickled(work, is_remote)
-        unsent, most = iter(list(waiting.items())), _MOST_IN_FLIGHT if is_remote else 4 * self._processes
-        running: dict[Future[bytes], int] = {}
+        function, shared_files = _pickled(partial(_for_a_moment, work), is_remote)
+        unsent, most = deque(waiting), _MOST_IN_FLIGHT if is_remote else 4 * self._processes
+        size = min(max(len(waiting) // max(_FEWEST_BATCHES, self._processes), 1), _LARGEST_BATCH)
+        running: dict[Future[bytes], list[int]] = {}
         try:
             while waiting:
-                for index, task in islice(unsent, most - len(running)):
-                    argument, files = _pickled(task, is_remote)
+                while unsent and len(running) < most:
+                    batch = [unsent.popleft() for _ in range(min(size, len(unsent)))]
+                    argument, files = _pickled([waiting[index] for index in batch], is_remote)
                     message = pickle.dumps(_Task(wanted, shared_files | files, function, argument))
-                    running[executor.submit(pickle.loads, message)] = index
+                    running[executor.submit(pickle.loads, message)] = batch
                 for future in wait(running, 1, FIRST_COMPLETED).done:  # a timeout lets Ctrl-C in on Windows
-                    yield running.pop(future), pickle.loads(future.result())
+                    batch, results = running.pop(future), pickle.loads(future.result())
+                    if left := batch[len(results) :]:
+                        unsent.extendleft(reversed(left))
+                        size = len(results)
+                    yield from zip(batch, results, strict=False)
         finally:
             if is_remote:
                 for future in running:
@@ -167,6 +179,13 @@ def handling(number: signal.Signals, handler: Callable[[int, Any], Any] | signal
         yield
 
 
+def spare_the_collector() -> None:
+    """For a process of simdist's own. Searching modules for garbage takes a fifth of a short command."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+
+
 def work_on(wanted: str | None, files: Files, function: bytes, argument: bytes) -> bytes:
     """Runs a task on a worker, or raises `ScenarioError` if that has another simdist or other files.
 
@@ -181,6 +200,16 @@ def work_on(wanted: str | None, files: Files, function: bytes, argument: bytes) 
             fault = f"{'cannot read' if own is None else 'has another'} {path}"
             raise refusal("scheduler", f"{worker} {fault}; every worker needs the same file at the same path")
     return pickle.dumps(_unpickled(function)(pickle.loads(argument)))
+
+
+def _for_a_moment(work: Callable[[T], R], batch: list[T]) -> list[R]:
+    """The results of as many tasks as are quickly done, so that slow ones do not queue behind each other."""
+    results, start_s = [], time.perf_counter()
+    for task in batch:
+        results.append(work(task))
+        if time.perf_counter() - start_s > _LONGEST_BATCH_S:
+            break
+    return results
 
 
 class _Task(NamedTuple):
@@ -229,6 +258,7 @@ def _end_with(parent: int) -> None:
             time.sleep(0.5)
         os._exit(1)
 
+    spare_the_collector()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if os.name == "posix":
         threading.Thread(target=watch, daemon=True).start()

@@ -169,3 +169,25 @@ def test_a_pool_that_cannot_be_had_is_refused(monkeypatch, count, scheduler, cau
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(ScenarioError, match=cause), pool(count, scheduler):
         pass
+
+
+def test_quick_tasks_share_a_message_and_slow_ones_do_not_hold_the_others(monkeypatch, tmp_path):
+    messages = []
+
+    def work(n):
+        with (tmp_path / "runs").open("a") as runs:
+            print(n, file=runs)
+        return -n
+
+    def sent():
+        messages.clear()
+        (tmp_path / "runs").write_text("")
+        with Elsewhere(lambda: messages.append(1)) as executor, pool(scheduler=executor) as running:
+            assert running.map(work, range(640)) == [-n for n in range(640)]
+        assert sorted(map(int, (tmp_path / "runs").read_text().split())) == list(range(640))
+        return len(messages)
+
+    monkeypatch.setattr(workers, "_LONGEST_BATCH_S", float("inf"))
+    assert sent() == 64
+    monkeypatch.setattr(workers, "_LONGEST_BATCH_S", -1)
+    assert sent() == 640

@@ -1,7 +1,5 @@
 """The `simdist` command: arguments in, views out."""
 
-import atexit
-import gc
 import io
 import shlex
 import sys
@@ -15,6 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 from simdist.cli.running import reporting_failure
 from simdist.errors import refusal
 from simdist.files.versions import RELEASE
+from simdist.workers import spare_the_collector
 
 # By name: its module in this package, and its function or group there.
 COMMANDS = {
@@ -32,14 +31,13 @@ COMMANDS = {
     "list": ("listing", "list_built_ins"),
 }
 _OF_ONE_SCENARIO = ("predict", "sweep", "search", "plan", "report")
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main() -> None:
     """Runs the command that `sys.argv` names, and exits with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every console has × and ■
-    _spare_the_collector()
+    spare_the_collector()
     named = [word for word in sys.argv[1:2] if word in COMMANDS]  # it need not wait for the others to load
     application(named or COMMANDS)(prog_name="simdist")
 
@@ -63,13 +61,6 @@ def application(names: Iterable[str] = COMMANDS) -> typer.Typer:
         else:
             app.command(name, cls=_OfOneFile if name in _OF_ONE_SCENARIO else None)(command)
     return app
-
-
-def _spare_the_collector() -> None:
-    """Modules live as long as the process, and searching them for garbage is a fifth of a short run."""
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
 
 
 class _Commands(TyperGroup):
