@@ -10,44 +10,50 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from benchmarks.cases import ROOT
-from benchmarks.interfaces import Usage
 
-_PATIENCE_S = 300
+_PATIENCE_S = 120
 _NO_HOSTS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 _OFFLINE = [
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
     "--LabApp.news_url=",
 ]
-# Presses the right arrow on a slider. Gives the milliseconds to the first frame with the new words and curve.
+# Presses the right arrow on a slider. Gives the milliseconds to the first frame with the new figure,
+# and to that with the last of its words.
 _MOVE = """async handle => {
     const box = handle.closest(".jp-OutputArea-output"), frame = () => new Promise(requestAnimationFrame)
     const words = () => [...box.querySelectorAll(".widget-html-content")].at(-1).textContent
     const marks = () => [...box.querySelectorAll(".cartesianlayer path, .cartesianlayer text")]
         .map(mark => mark.getAttribute("d") ?? mark.textContent).join()
     const isDrawn = () => box.querySelector(".cartesianlayer .trace path") && marks() != before.marks
-    const isSaid = () => words() != before.words && !words().includes("Simulating")
+    const isSaid = () => words() != before.words && !words().trim().endsWith("...")
     const before = {words: words(), marks: marks()}, start = performance.now()
     handle.dispatchEvent(new KeyboardEvent("keydown", {key: "ArrowRight", bubbles: true}))
-    while (!(isSaid() && (isDrawn() || words().includes("no figure")))) {
-        if (performance.now() - start > 60000) throw Error("the slider redrew nothing")
+    const until = async isDone => {
+        while (!isDone()) {
+            if (performance.now() - start > 60000) throw Error("the slider redrew nothing")
+            await frame()
+        }
         await frame()
+        return performance.now() - start
     }
-    await frame()
-    return performance.now() - start
+    return [await until(() => isDrawn() || words().includes("no figure")), await until(isSaid)]
 }"""
 
 
-def redraws(notebook: str) -> list[Usage]:
-    """Takes each slider to its right end, so that no setting recurs.
+class Redraw(NamedTuple):
+    figure_s: float  # from the key's press until it is on the screen
+    words_s: float
+    cpu_s: float  # of the kernel, the server and the browser, which paints without a GPU
 
-    The CPU time is that of the kernel, the server and the browser, which paints without a GPU.
-    """
+
+def redraws(notebook: str) -> list[Redraw]:
+    """Takes each slider to its right end, so that no setting recurs."""
     from playwright.sync_api import sync_playwright
 
     with _jupyter_lab(notebook) as url, sync_playwright() as playwright:
@@ -58,20 +64,21 @@ def redraws(notebook: str) -> list[Usage]:
         page.goto(url)
         idle = page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")
         idle.wait_for()
+        page.wait_for_timeout(3000)  # Lab drops cells that are run while it is still setting the kernel up
         page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
         page.locator(".jupyter-widgets .cartesianlayer .trace path").first.wait_for(state="attached")
         idle.wait_for()
         page.set_viewport_size({"width": 1400, "height": 900})
-        return [usage for handle in page.locator(".noUi-handle").all() for usage in _moves(handle)]
+        return [redraw for handle in page.locator(".noUi-handle").all() for redraw in _moves(handle)]
 
 
-def _moves(handle: Any) -> Iterator[Usage]:
+def _moves(handle: Any) -> Iterator[Redraw]:
     handle.evaluate("handle => handle.scrollIntoView()")
     while float(handle.get_attribute("aria-valuenow")) < float(handle.get_attribute("aria-valuemax")):
         time.sleep(1)  # for what the last move left to do
         before_s = _cpu_s()
-        elapsed_ms = handle.evaluate(_MOVE)
-        yield Usage(_cpu_s() - before_s, elapsed_ms / 1000, 0)
+        figure_ms, words_ms = handle.evaluate(_MOVE)
+        yield Redraw(figure_ms / 1000, words_ms / 1000, _cpu_s() - before_s)
 
 
 def _cpu_s() -> float:

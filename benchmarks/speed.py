@@ -102,10 +102,12 @@ class Benchmark:
         before_s = yardstick_s()
         moves = in_new_process(sliders.redraws, notebook)
         scale = self._scale([before_s, yardstick_s()])
-        elapsed_s = [move.elapsed_s * scale for move in moves]
-        self._judge(f"{notebook}, a redraw", statistics.median(elapsed_s), cases.REDRAW_TARGET_S, _seconds)
-        cpu_s = statistics.median(move.cpu_s for move in moves) * scale
-        return [str(len(moves)), *map(_seconds, (statistics.median(elapsed_s), max(elapsed_s), cpu_s))]
+        figure_s, words_s, cpu_s = (
+            statistics.median(times_s) * scale for times_s in zip(*moves, strict=True)
+        )
+        slowest_s = max(move.figure_s for move in moves) * scale
+        self._judge(f"{notebook}, a redraw", figure_s, cases.REDRAW_TARGET_S, _seconds)
+        return [str(len(moves)), *map(_seconds, (figure_s, slowest_s, words_s, cpu_s))]
 
     def _through_each(self, case: Case) -> dict[str, Usage]:
         return {one: self._time(case, one) for one in self.interfaces if has_interface(case, one)}
@@ -165,7 +167,8 @@ def tables(
     growths = {growth.usual.name: growth for growth in cases.GROWTH}
     yield ["growth", "usual", "at 10 ×", "ratio", "usual memory", "at 10 ×"], growths, benchmark.growth
     notebooks = {name: name for name in cases.NOTEBOOKS_WITH_SLIDERS}
-    yield ["a slider's redraw", "moves", "median", "slowest", "median CPU time"], notebooks, benchmark.redraw
+    redraw = ["a slider's redraw", "moves", "to the figure", "at worst", "to the last words", "CPU time"]
+    yield redraw, notebooks, benchmark.redraw
 
 
 def parsed_arguments() -> argparse.Namespace:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -37,6 +38,7 @@ _AS_WRITTEN = "as written"
 class _Shown(NamedTuple):
     figure: go.Figure | None
     paragraphs: Paragraphs  # without a figure, the reasons
+    in_full: Callable[[], Paragraphs] | None = None  # takes their place, and is too slow to wait for
 
 
 def explore(scenario: Source, gpus: Iterable[int] | None = None) -> "ipywidgets.VBox":
@@ -85,8 +87,12 @@ def _memory(scenario: Scenario, fit: BaselineFit, variant: Variant) -> _Shown:
     step, low, high = map(format_duration, (own.step_s, own.step_s_low, own.step_s_high))
     speed = text(f"A step takes {step} (80% of real runs: {low} to {high}).")
     notes = small_print(own.assumed, unseen_warnings(own), own.factors.values())
-    advice = _ways_to_fit(case) if own.is_too_large else speed
-    return _Shown(memory_timeline_figure(own), [Group(*fit_lines(own)), advice, notes])
+    figure, verdict = memory_timeline_figure(own), Group(*fit_lines(own))
+    if not own.is_too_large:
+        return _Shown(figure, [verdict, speed, notes])
+    # A new case, since each keeps all the variants that were tried.
+    in_full = cache(lambda: [verdict, _ways_to_fit(replace(case)), notes])
+    return _Shown(figure, [verdict, text("Looking for what would make it fit...", "dim")], in_full)
 
 
 def _ways_to_fit(case: Case) -> RenderableType:
@@ -118,21 +124,22 @@ class _Explorer:
         # Jupyter only logs an error that is raised here, so the last figure must not pass for the new one.
         self._say(text("Simulating...", "dim"))
         try:
-            self._draw(*self._shown(tuple(slider.value for slider in self._sliders)))
+            self._draw(self._shown(tuple(slider.value for slider in self._sliders)))
         except (ScenarioError, SimulationError) as error:
             self._refuse(*map(text, str(error).splitlines()))
         except BaseException:
             self._refuse(text("The simulation was stopped or failed; Jupyter's log has the error."))
             raise
 
-    def _draw(self, figure: go.Figure | None, paragraphs: Paragraphs) -> None:
-        if figure is None:
-            self._refuse(*paragraphs)
+    def _draw(self, shown: _Shown) -> None:
+        if shown.figure is None:
+            self._refuse(*shown.paragraphs)
             return
-        self._frame.layout.display, self._figure.data = None, ()
-        self._figure.add_traces(figure.data)
-        self._figure.layout = figure.update_layout(**_SIZE).layout
-        self._say(*paragraphs)
+        self._frame.layout.display = None
+        _copy_into(self._figure, shown.figure.update_layout(**_SIZE))
+        self._say(*shown.paragraphs)
+        if shown.in_full:
+            self._say(*shown.in_full())
 
     def _refuse(self, *reasons: RenderableType | None) -> None:
         self._frame.layout.display, self._figure.data = "none", ()
@@ -140,6 +147,19 @@ class _Explorer:
 
     def _say(self, *paragraphs: RenderableType | None) -> None:
         self._words.value = html_of(*paragraphs)
+
+
+def _copy_into(widget: go.FigureWidget, figure: go.Figure) -> None:
+    """In one update if they have as many traces, since the browser plots everything again after each."""
+    if len(widget.data) != len(figure.data):
+        widget.data = ()
+        widget.add_traces(figure.data)
+    with widget.batch_update():
+        for part, wanted in zip([widget.layout, *widget.data], [figure.layout, *figure.data], strict=True):
+            old, new = part.to_plotly_json(), wanted.to_plotly_json()
+            for key in (old.keys() | new.keys()) - {"uid"}:
+                if old.get(key) != new.get(key):
+                    part[key] = new.get(key)
 
 
 def _slider(question: str, answers: Iterable[str], first: str) -> "ipywidgets.SelectionSlider":

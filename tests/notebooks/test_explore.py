@@ -82,3 +82,37 @@ def test_without_sizes_the_sliders_start_from_the_job_and_draw_its_memory():
     assert why.prediction.fits is False and why.fixes[0].action in words.value
     (mark,) = figure.layout.annotations
     assert mark.y * 2**30 == pytest.approx(why.prediction.memory_bytes)
+
+
+def test_a_moved_slider_leaves_nothing_of_the_figure_before():
+    methods = {
+        "whole": {},
+        "stages": {"cluster.gpus_per_node": 2, "parallel.pipeline": 2},
+        "sharded": {"cluster.gpus_per_node": 2, "sync.sharding": "zero3"},
+        "plain SGD": {"training.optimizer": "sgd"},
+    }
+    row, frame, _ = simdist.explore(JOB | {"compare": {"method": methods}}).children
+    for method in [*list(methods)[1:], "whole"]:
+        row.children[0].value = method
+        drawn = frame.children[0].to_dict()
+        fresh = simdist.plot(simdist.predict(JOB | methods[method]), "memory-timeline").to_dict()
+        assert [trace | {"uid": None} for trace in drawn["data"]] == [
+            trace | {"uid": None} for trace in fresh["data"]
+        ]
+        for key in ("xaxis", "yaxis", "shapes", "annotations"):
+            assert drawn["layout"][key] == fresh["layout"][key]
+
+
+def test_the_figure_does_not_wait_for_the_ways_to_fit(monkeypatch):
+    compare = {"batch": {"huge": {"training.micro_batch": 4096}}}
+    row, frame, words = simdist.explore(JOB | {"compare": compare}).children
+    (figure,), peaks_gib = frame.children, []
+
+    def advise(_case):
+        peaks_gib.append(figure.layout.annotations[0].y)
+        return sliders.text("advice")
+
+    monkeypatch.setattr(sliders, "_ways_to_fit", advise)
+    row.children[0].value = "huge"
+    assert peaks_gib == [pytest.approx(simdist.predict(JOB | compare["batch"]["huge"]).memory_bytes / 2**30)]
+    assert "advice" in words.value

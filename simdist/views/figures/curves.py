@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
@@ -18,6 +17,9 @@ from simdist.studies.scaling import Curve
 from simdist.views.curves import Row, curve_notes, varied_columns
 from simdist.views.page import COLOURS, label, page, styled, table_rows
 from simdist.views.quantities import row_rate
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Earlier curves get larger marks, so that a curve stays visible under one that coincides with it.
 _MARKS = (("circle", 12), ("square", 7), ("diamond", 8), ("triangle-up", 8), ("triangle-down", 8))
@@ -51,7 +53,7 @@ def curves_figure(curves: Sequence[Curve]) -> go.Figure:
     return _lines_figure(lines, "gpus", sorted({point.gpus for curve in curves for point in curve.points}))
 
 
-def frame_figure(frame: pd.DataFrame) -> go.Figure:
+def frame_figure(frame: "pd.DataFrame") -> go.Figure:
     """Throughput from a curve's or a sweep's rows. Raises `ScenarioError` if they cannot be drawn.
 
     Along the axis goes the size if it varies, or else the last column that was varied.
@@ -186,7 +188,7 @@ def _style(plot: go.Figure, rows: int, along: str, ticks: Sequence[Any]) -> None
     styled(plot, 200 + 300 * rows, margin={"l": 70, "t": 70}, legend=legend)
 
 
-def _working_rows(frame: pd.DataFrame) -> list[dict[Any, Any]]:
+def _working_rows(frame: "pd.DataFrame") -> list[dict[Any, Any]]:
     if "skipped" in frame and len(frame) and frame["skipped"].notna().all():
         raise refusal("plot", f"no point works: {frame['skipped'].iloc[0]}")
     if missing := [column for column in _NEEDED if column not in frame]:
