@@ -2,15 +2,20 @@
 
 import hashlib
 import json
-from functools import cache, lru_cache
+import time
+from collections.abc import Callable
+from functools import cache, lru_cache, wraps
 from pathlib import Path
+from typing import TypeVar
 
 from simdist.files.versions import RELEASE
 
+T = TypeVar("T")
 Files = dict[str, str | None]  # digests, by path
 
 _PACKAGE = Path(__file__).parent.parent
 _NO_PART_OF_AN_ANSWER = ("cli", "views", "examples")
+_COARSEST_CLOCK_S = 2  # of a file system. A newer file could change again, and keep its time stamp
 
 
 @cache
@@ -35,11 +40,23 @@ def file_digest(name: str) -> str | None:
         if path.is_dir():  # `model.hf_config` may name a model's folder
             path /= "config.json"
         status = path.stat()
-        return (
-            _digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if path.is_file() else None
-        )
+        version = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        digest = _digest if time.time() - status.st_mtime > _COARSEST_CLOCK_S else _digest.__wrapped__
+        return digest(path, *version) if path.is_file() else None
     except (OSError, ValueError):
         return None
+
+
+def until_changed(read: Callable[[Path], T]) -> Callable[[Path], T]:
+    """Keeps what `read` made of the last few files, for as long as they hold the same. Never alter that."""
+    kept = lru_cache(maxsize=8)(lambda path, _digest: read(path))
+
+    @wraps(read)
+    def reading(path: Path) -> T:
+        digest = file_digest(str(path))
+        return kept(path, digest) if digest else read(path)
+
+    return reading
 
 
 def files_in(value: object) -> Files:

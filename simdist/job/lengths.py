@@ -8,7 +8,7 @@ import numpy as np
 
 from simdist.engine.ops import Floats, Ints
 from simdist.errors import Problem, ScenarioError
-from simdist.files.fingerprints import file_digest
+from simdist.files.fingerprints import until_changed
 from simdist.files.text import open_source
 from simdist.formatting import shown
 from simdist.job.notes import Notes
@@ -75,7 +75,7 @@ def _whole(given: str | tuple[int, ...]) -> Lengths:
 
 def _in_file(given: str) -> Lengths:
     try:
-        return _read(given, file_digest(given))
+        return _read(Path(given))
     except ScenarioError as error:
         raise ScenarioError(*(Problem(LENGTHS, str(one)) for one in error.problems)) from None
 
@@ -101,10 +101,10 @@ def _counted(lengths: tuple[int, ...]) -> Lengths:
     return Lengths(*np.unique(lengths, return_counts=True))
 
 
-@lru_cache(maxsize=8)
-def _read(path: str, _digest: str | None) -> Lengths:
+@until_changed
+def _read(path: Path) -> Lengths:
     """A spreadsheet may have added a heading or quotations, and pandas a fraction of 0."""
-    file = open_source(Path(path))
+    file = open_source(path)
     lengths = []
     for number, line in enumerate(file.text.splitlines(), 1):
         word = line.strip(" \t\"',;").removesuffix(".0")

@@ -3,12 +3,12 @@
 import shlex
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, cast
 
 from simdist.errors import Problem, ScenarioError
-from simdist.files.fingerprints import file_digest
+from simdist.files.fingerprints import until_changed
 from simdist.models.capture_file import KEY, PHASES, CaptureFile, Phase, read_capture_file
 from simdist.models.footprint import NOTHING, Change, Footprint, Part
 from simdist.models.kernels import Typed
@@ -122,14 +122,10 @@ class Capture:
         return f"simdist capture {options} -- {shlex.join(self.file.command)}"
 
 
+@until_changed
 def read_capture(path: Path) -> Capture:
     """For `model.capture`. Raises `ScenarioError` for a faulty file."""
     try:
-        return _read(path, file_digest(str(path)))
+        return Capture(read_capture_file(path))
     except ScenarioError as error:
         raise ScenarioError(*(Problem(KEY, str(one)) for one in error.problems)) from None
-
-
-@lru_cache(maxsize=8)
-def _read(path: Path, _digest: str | None) -> Capture:
-    return Capture(read_capture_file(path))

@@ -7,6 +7,7 @@ the kernels that it would launch and what autograd would keep.
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from simdist.errors import Problem, ScenarioError
@@ -211,6 +212,7 @@ class ConvNet:
         """Loaders hand over normalised 32-bit pixels."""
         return 4.0 * COLOURS * config.image_size**2
 
+    @lru_cache(maxsize=64)  # noqa: B019 (a curve's sizes and an explanation's fixes share a few configs)
     def layers(self, config: LayerConfig) -> tuple[Layer, ...]:
         """One for each block. Raises `ScenarioError` if the image is too small for the strides."""
         shape: _MapsShape = COLOURS, _pair(config.image_size)

@@ -4,11 +4,13 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from simdist.errors import LayoutError, Problem, ScenarioError
+from simdist.files.fingerprints import until_changed
 from simdist.files.tables import Row, read_table
 from simdist.files.versions import PROFILE
 from simdist.models.kernels import Kernel, Measured, Pointwise, read_kernels
@@ -43,7 +45,7 @@ class MeasuredLayer(NamedTuple):
     kernels: tuple[tuple[Kernel, ...], ...] | None = None  # forward and backward, in place of the times
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Profile:
     """Timings by batch size. `gpu` and `precision` are what the file says they were taken with."""
 
@@ -91,6 +93,7 @@ class Profile:
             )
         return warnings
 
+    @lru_cache(maxsize=8)  # noqa: B019 (as for a `ConvNet`)
     def layers(self, config: LayerConfig) -> tuple[Layer, ...]:
         """One for each row, at `config`'s batch. Raises `LayoutError` if a capture lacks that batch."""
         if self.captured and config.micro_batch not in self.timings:
@@ -161,6 +164,7 @@ class Profile:
         return tuple(one for one in (frozen, *(Parameter((size,)) for size in trained)) if one.size > 0)
 
 
+@until_changed
 def read_profile(path: Path) -> Profile:
     """Read a CSV of per-layer times. Raises `ScenarioError` with the faults of the whole file."""
     rows = read_table(

@@ -127,3 +127,8 @@ def test_outputs_that_ignore_the_batch_draw_a_warning(tmp_path):
     path.write_text("forward_s,backward_s,param_bytes,output_bytes,batch\n1,2,400,640,8\n1,2,400,640,16\n")
     (warning,) = read_profile(path).warnings(LayerConfig(micro_batch=8))
     assert "same at every batch" in warning
+
+
+def test_a_profile_is_read_again_once_it_changes(read):
+    for tenths in range(1, 10):  # faster than a file system's clock, and always of one size
+        assert read(f"8,0.{tenths},0.2,400,800").timings[8][0].forward_s == tenths / 10
