@@ -45,4 +45,5 @@ class Notes:
 
 def filled(section: S, **defaults: Any) -> S:
     """`section`, with `defaults` for the keys that were not given."""
-    return section.model_copy(update={k: v for k, v in defaults.items() if getattr(section, k) is None})
+    missing = {name: value for name, value in defaults.items() if getattr(section, name) is None}
+    return section.model_copy(update=missing) if missing else section

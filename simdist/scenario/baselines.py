@@ -23,6 +23,7 @@ INFERRED_FROM = {
     "cluster.network.bandwidth": (*_SOLD_WITH, *_NETWORK),
     "software.framework": (*_DEGREES, "sync.kind", "sync.sharding"),
 }
+_SOURCES = {source for sources in INFERRED_FROM.values() for source in sources}
 
 
 def run_values(values: Mapping[str, Any], baseline: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,7 +48,8 @@ def rebased(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[dict[st
 def swayed_by(changed: Collection[str]) -> list[str]:
     """The defaults that a change of these keys, or whole blocks, could move."""
     changed = [name for name in changed if name != "cluster.gpu"]  # all of them follow another GPU
-    return [key for key, sources in INFERRED_FROM.items() if any(is_named(one, changed) for one in sources)]
+    moved = {source for source in _SOURCES if is_named(source, changed)}
+    return [key for key, sources in INFERRED_FROM.items() if moved.intersection(sources)]
 
 
 def _difference(values: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def any_within(keys: Iterable[str], *sections: str) -> bool:
 
 def is_named(key: str, names: Iterable[str]) -> bool:
     """Whether `names` has this key, or a section around it."""
-    return any(is_within(key, name) for name in names)
+    return f"{key}.".startswith(tuple([f"{name}." for name in names]))
 
 
 def is_within(key: str, section: str) -> bool:

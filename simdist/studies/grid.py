@@ -40,11 +40,10 @@ class Variant:
 
     def scenario(self, base: Scenario) -> Scenario:
         """`base` under each answer in turn, then all values together: one may be valid only with another."""
+        scenario = base.model_copy(update={"compare": {}})  # or each change would check every answer again
         for question, answer in self.answers.items():
-            base = what_if(base, base.compare[question][answer])
-        if not self.changes:
-            return base
-        return what_if(base.model_copy(update={"compare": {}}), self.changes, NAME_CHECKS, OVERRIDES)
+            scenario = what_if(scenario, base.compare[question][answer])
+        return what_if(scenario, self.changes, NAME_CHECKS, OVERRIDES) if self.changes else scenario
 
 
 class GridPoint(NamedTuple):

@@ -100,7 +100,7 @@ class Case(FittedScenario):
         """The variant with these keys changed, as by `--set`. Raises `ScenarioError` for a bad value."""
         key = repr(sorted(changes.items()))
         if key not in self._variants:
-            self._variants[key] = replace(self, scenario=what_if(self.scenario, changes))
+            self._variants[key] = replace(self, scenario=what_if(self._without_comparison, changes))
         return self._variants[key]
 
     def on_gpus(self, gpus: int) -> "Case | None":
@@ -145,6 +145,10 @@ class Case(FittedScenario):
             return fill(what_if(self._without_baselines, changes), Notes()).scenario
         except ScenarioError:
             return None
+
+    @cached_property
+    def _without_comparison(self) -> Scenario:
+        return self.scenario.model_copy(update={"compare": {}})
 
     @cached_property
     def _without_baselines(self) -> Scenario:
