@@ -4,20 +4,19 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import simpy
-from numpy.typing import NDArray
 from simpy.events import NORMAL, EventPriority
 
 from simdist.engine.fairness import max_min_rates
-from simdist.engine.ops import Floats
+from simdist.engine.ops import Floats, Ints
 
 _REMEMBERED_SOLUTIONS = 2_000
+_LAST = EventPriority(NORMAL + 1)
 
 
 class Holder(Protocol):
@@ -98,12 +97,13 @@ def _reachable(start: Route, unvisited: dict[LiveLink, list[Route]]) -> list[Rou
 
 
 class _EndOfInstant(simpy.Event):
-    """Fires now, after everything else that happens now."""
+    """Fires after everything else that happens now. It can be set again once it has fired."""
 
-    def __init__(self, env: simpy.Environment) -> None:
-        super().__init__(env)
-        self._ok, self._value = True, None
-        env.schedule(self, EventPriority(NORMAL + 1))
+    _ok, _value = True, None
+
+    def call(self, callback: Callable[[simpy.Event], None]) -> None:
+        self.callbacks = [callback]
+        self.env.schedule(self, _LAST)
 
 
 class FairShare:
@@ -121,12 +121,14 @@ class FairShare:
             route.pool, route.slot = self, slot
         self._waiting: dict[int, list[tuple[float, int, simpy.Event]]] = defaultdict(list)
         self._order = itertools.count()
+        self._state = _kinds(routes)  # by route: its kind, plus the number of routes for each of its flows
         self._rates = np.zeros(len(routes))
         self._odometer = np.zeros(len(routes))
         self._next_mark = np.full(len(routes), np.inf)
         self._read_at = 0.0
-        self._changed = False
+        self._changed, self._end_of_instant = False, _EndOfInstant(env)
         self._timer: simpy.Event | None = None
+        self._entries: tuple[Ints, Ints, Floats] | None = None  # most pools are never shared
         self._solutions: dict[bytes, Floats] = {}
 
     def carry(self, route: Route, size_bytes: float) -> simpy.Event:
@@ -136,7 +138,7 @@ class FairShare:
                 link.holder.disturb()
             link.flows += 1
         self._change()
-        done, waiting = self._env.event(), self._waiting[route.slot]
+        done, waiting = simpy.Event(self._env), self._waiting[route.slot]
         heapq.heappush(waiting, (self._odometer.item(route.slot) + size_bytes, next(self._order), done))
         self._state[route.slot] += len(self._routes)
         self._next_mark[route.slot] = waiting[0][0]
@@ -148,7 +150,7 @@ class FairShare:
             now = self._env.now
             self._odometer += self._rates * (now - self._read_at)
             self._read_at, self._changed = now, True
-            _EndOfInstant(self._env).callbacks.append(self._reshare)
+            self._end_of_instant.call(self._reshare)
 
     def _reshare(self, _: simpy.Event) -> None:
         self._changed, self._timer = False, None
@@ -176,39 +178,37 @@ class FairShare:
                 link.flows -= 1
 
     def _solve(self) -> Floats:
-        state = self._state
-        census = np.sort(state).tobytes()
-        if (by_state := self._solutions.get(census)) is not None:
-            return by_state.take(state)
-        slot, link, share = self._entries
-        flows = (state // len(state)).take(slot)
+        state, census = self._state, self._state.copy()
+        census.sort()
+        if (by_state := self._solutions.get(key := census.tobytes())) is not None:
+            return by_state[state]
+        slot, link, share = self._entries = self._entries or _entries(self._routes)
+        flows = (state // len(state))[slot]
         busy = flows.nonzero()[0]
         rates = max_min_rates(len(state), slot[busy], link[busy], share[busy] * flows[busy])
         if len(self._solutions) < _REMEMBERED_SOLUTIONS:
-            by_state = self._solutions[census] = np.zeros(state.max() + 1)
+            by_state = self._solutions[key] = np.zeros(census[-1] + 1)
             by_state[state] = rates
         return rates
 
-    @cached_property
-    def _state(self) -> NDArray[np.int32]:
-        """By route: its kind, plus the number of routes for each of its flows."""
-        users = Counter(link for route in self._routes for link in route.shares)
-        kinds: dict[Hashable, int] = {}
-        keys = (
-            frozenset((link if users[link] > 1 else None, share) for link, share in route.shares.items())
-            for route in self._routes
-        )
-        return np.array([kinds.setdefault(key, len(kinds)) for key in keys], np.int32)
 
-    @cached_property
-    def _entries(self) -> tuple[np.ndarray, np.ndarray, Floats]:
-        index: dict[LiveLink, int] = {}
-        slot, link, share = zip(
-            *(
-                (route.slot, index.setdefault(link, len(index)), share)
-                for route in self._routes
-                for link, share in route.shares.items()
-            ),
-            strict=True,
-        )
-        return np.array(slot), np.array(link), np.array(share)
+def _kinds(routes: list[Route]) -> Ints:
+    users = Counter(link for route in routes for link in route.shares)
+    kinds: dict[Hashable, int] = {}
+    keys = (
+        frozenset((link if users[link] > 1 else None, share) for link, share in route.shares.items())
+        for route in routes
+    )
+    return np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+
+
+def _entries(routes: list[Route]) -> tuple[Ints, Ints, Floats]:
+    """Each route's slot, with each of its links and its share of that."""
+    index: dict[LiveLink, int] = {}
+    slots = [route.slot for route in routes for _ in route.shares]
+    links = [index.setdefault(link, len(index)) for route in routes for link in route.shares]
+    return (
+        np.array(slots),
+        np.array(links),
+        np.array([one for route in routes for one in route.shares.values()]),
+    )

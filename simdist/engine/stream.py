@@ -191,8 +191,7 @@ class Stream:
             cut_after_s = (yield self._sleep(left_s, plan.links if coasts else ())) if left_s > 0 else None
             actor.working = None
             if cut_after_s is None:
-                piece = pieces if coasts else piece
-                done_s = plan.work_s[min(piece + 1, pieces)]
+                piece, done_s = (pieces, plan.work_s[-1]) if coasts else (piece, plan.work_s[piece + 1])
             else:
                 slept_through = range(piece, pieces if coasts else piece + 1)
                 piece, done_s, into_message_s = plan.locate(offset_s + cut_after_s, stretch, slept_through)
@@ -212,7 +211,7 @@ class Stream:
     ) -> Process[None]:
         env, group = self.env, self.actor.groups[message.channel]
         came_at = start = env.now
-        meeting = self._join(group, message.channel)
+        meeting = self._join(group, message.channel) if len(group.members) > 1 else None
         if meeting and meeting.present < len(group.members):
             start, _ = yield meeting.done
         else:
@@ -225,17 +224,18 @@ class Stream:
 
     def _transfer(self, op: Transfer, span: Span) -> Process[None]:
         group = self.actor.groups[op.message.channel]
-        meeting = self._join(group, op.message.channel)
+        meeting = self._join(group, op.message.channel) if len(group.members) > 1 else None
         if meeting and meeting.present < len(group.members):
             span.start, span.trigger = yield meeting.done
             return
-        if not 0 <= op.drag < math.inf:
-            raise SimulationError(f"{op.name!r} has a drag of {op.drag}")
-        for drags in _changing_speed(group) if op.drag else ():
-            drags.append(op.drag)
+        if op.drag:
+            _check_costs(op, op.drag)
+            for drags in _changing_speed(group):
+                drags.append(op.drag)
         yield from self._carry(group, op.message, op, 0.0)
-        for drags in _changing_speed(group) if op.drag else ():
-            drags.remove(op.drag)
+        if op.drag:
+            for drags in _changing_speed(group):
+                drags.remove(op.drag)
         if span.step == 0:
             group.sent_bytes += op.message.size_bytes
         for listener in group.listeners:
@@ -243,10 +243,8 @@ class Stream:
         if meeting:
             meeting.done.succeed((span.start, span.trigger))
 
-    def _join(self, group: Group, channel: Channel) -> Meeting | None:
-        """Members meet for the n-th message of like-named streams. A lone member meets nobody."""
-        if len(group.members) == 1:
-            return None
+    def _join(self, group: Group, channel: Channel) -> Meeting:
+        """Members meet for the n-th message of like-named streams."""
         self._messages[channel] += 1
         key = self.name, self._messages[channel]
         meeting = group.meetings.get(key)
@@ -261,15 +259,16 @@ class Stream:
         """Moves a message that has had free links for `elapsed_s` already."""
         route = group.route
         latency_s, total_s = group.times(message, op)
-        if total_s > max(elapsed_s, latency_s) and are_free(route.shares):
+        if total_s > latency_s and total_s > elapsed_s and are_free(route.shares):
             cut_after_s = yield self._sleep(total_s - elapsed_s, route.shares)
             if cut_after_s is None:
                 return
             elapsed_s += cut_after_s
         if elapsed_s < latency_s:
-            yield self.env.timeout(latency_s - elapsed_s)
-        if route.pool and (left_s := total_s - max(elapsed_s, latency_s)) > 0:
-            yield route.pool.carry(route, left_s / route.seconds_per_byte)
+            yield simpy.Timeout(self.env, latency_s - elapsed_s)
+            elapsed_s = latency_s
+        if route.pool and total_s > elapsed_s:
+            yield route.pool.carry(route, (total_s - elapsed_s) / route.seconds_per_byte)
 
     def _sleep(self, seconds: float, links: Collection[LiveLink]) -> simpy.Event:
         """Holds `links` for a while. Yielding it gives how long that lasted if it was disturbed."""

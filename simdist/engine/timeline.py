@@ -8,7 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simdist.engine.ops import NO_GROUP, Channel, Earlier, Floats, Message, Op, Signal, Transfer, Workload
+from simdist.engine.ops import (
+    MAIN,
+    NO_GROUP,
+    Channel,
+    Earlier,
+    Floats,
+    Message,
+    Op,
+    Signal,
+    Transfer,
+    Workload,
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -82,6 +93,7 @@ def replayed_s(workload: Workload, timeline: Timeline, paces: Floats) -> Floats:
     """The step's length for each column of `paces`, whose rows are the timeline's actors.
 
     Every message takes as long as it did. The timeline has one step, and its actors meet only at the end.
+    Periods that were counted and not run go at the pace of the busiest actor.
     """
     logs = timeline.actors
     streams = {
@@ -108,12 +120,18 @@ def replayed_s(workload: Workload, timeline: Timeline, paces: Floats) -> Floats:
             for hearer in (actor, *heard_by) if op.signal is not None else ():
                 raised_s[hearer, op.signal] = free_s[stream]
                 ready += waiting.pop((hearer, op.signal), ())
-    return np.asarray(np.max(list(free_s.values()), axis=0))
+    repeats_s = np.zeros(paces.shape)
+    for actor, log in enumerate(logs):
+        for span in (span for span in log.streams[MAIN] if span.runs > 1):
+            repeats_s[actor] += (span.runs - 1) * _seconds(span, change[actor])
+    return np.asarray(np.max(list(free_s.values()), axis=0) + repeats_s.max(axis=0))
 
 
-def _seconds(span: Span, pace_change: Floats) -> Floats:
+def _seconds(span: Span, pace_change: Floats) -> Floats | float:
     """Work that the host held up gains nothing from a faster device, and has time to spare for a slower."""
     seconds = span.end - span.start
+    if not span.work_s:
+        return seconds
     return np.maximum(
         seconds - span.stalled_s + span.work_s * pace_change, seconds if span.stalled_s else 0.0
     )

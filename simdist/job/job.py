@@ -313,6 +313,10 @@ class Job:
     def layers(self) -> list[TimedLayer]:
         return [layer for chunk in self.chunks for layer in chunk]
 
+    def in_passes(self, micro_batches: int) -> "Job":
+        """With so many micro-batches in a step, and all else as it is."""
+        return replace(self, layout=replace(self.layout, micro_batches=micro_batches))
+
     def optimizer_shards(self, expert: bool) -> int:
         """The GPUs that divide the updating of one copy of those parameters."""
         return self.layout.shards(expert).size if self.gradients.zero_stage else 1

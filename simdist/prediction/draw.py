@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import harmonic_mean
 
+from simdist.engine.ops import MAIN
 from simdist.engine.timeline import ActorLog, Timeline
 from simdist.job.job import Job
 from simdist.schedules.build import Built
@@ -22,6 +23,11 @@ class Draw:
     def is_unbounded(self) -> bool:
         """Whether no worker ever waits for another."""
         return self.job.gradients.is_asynchronous and not self.job.gradients.is_bounded
+
+    @property
+    def skips_periods(self) -> bool:
+        """Whether some of its spans stand for several, and the later ones' times are therefore too early."""
+        return any(span.runs > 1 for span in self.timeline.actors[0].streams[MAIN])
 
     def rank_of(self, log: ActorLog) -> int:
         """The first of the ranks that an actor stands for."""

@@ -44,10 +44,10 @@ def simulate_draws(job: Job, *, exact: bool = False, every_span: bool = False) -
 
 def _simulated(job: Job, exact: bool, every_span: bool) -> Iterator[Draw]:
     draws = _checked_draws(job)
-    simulator = _Simulator(job, draws)
+    simulator = _Simulator(job, draws, every_span)
     shortcut = simulator.in_fewer_waves if job.gradients.is_asynchronous else simulator.like_the_worst
     ways: list[Callable[[Conditions], Draw | None]]
-    ways = [*[simulator.by_periods] * (not every_span), simulator.quickly, shortcut, simulator.in_full]
+    ways = [simulator.by_periods, simulator.quickly, shortcut, simulator.in_full]
     ways = [simulator.exactly] if exact else ways
     for conditions in draws:
         while (draw := ways[0](conditions)) is None:
@@ -66,7 +66,7 @@ def rough_step_s(job: Job) -> float:
     """Of a synchronous job, from one draw in which every replica runs like the worst."""
     draws = _checked_draws(job)
     conditions = draws[len(draws) // 2]
-    return _Simulator(job, [conditions]).run(conditions, Bounds(job, conditions).upper()).step_s
+    return _Simulator(job, [conditions]).bound(conditions, Bounds(job, conditions).upper).step_s
 
 
 def _checked_draws(job: Job) -> list[Conditions]:
@@ -86,19 +86,22 @@ def _surely_simulated_ops(job: Job, draws: list[Conditions]) -> int:
 class _Simulator:
     """The ways to simulate one of a job's draws. Those that may not be good enough then give None."""
 
-    def __init__(self, job: Job, draws: list[Conditions]) -> None:
+    def __init__(self, job: Job, draws: list[Conditions], every_span: bool = False) -> None:
         self.job, self.draws = job, len(draws)
-        self._shortener = Shortener(job)
+        self._unlike_replicas, self._like_replicas = (Shortener(job, every_span=every_span) for _ in range(2))
         # Without jitter, only folding tells how many replicas differ.
         self._unlike = job.layout.data if job.unevenness.jitter else 1
 
     def by_periods(self, conditions: Conditions) -> Draw | None:
         """Folded, and with fewer micro-batches, which changes nothing."""
-        return self._shortener.draw(partial(self.quickly, conditions))
+        return self._unlike_replicas.draw(partial(self.quickly, conditions))
 
-    def quickly(self, conditions: Conditions, shortened: Job | None = None) -> Draw | None:
+    def quickly(self, conditions: Conditions, micro_batches: int | None = None) -> Draw | None:
         """Folded only, which changes nothing."""
-        job, budget_s = shortened or self.job, QUICK_S / self.draws
+        job, budget_s = (
+            self.job.in_passes(micro_batches or self.job.layout.micro_batches),
+            QUICK_S / self.draws,
+        )
         if self._unlike > FEW_REPLICAS and self._unlike_ops(job, conditions) * OP_S > budget_s:
             return None
         built = build(job, conditions, tiling_of(job))
@@ -113,11 +116,11 @@ class _Simulator:
 
     def like_the_worst(self, conditions: Conditions) -> Draw | None:
         bounds = Bounds(self.job, conditions)
-        upper = self.run(conditions, bounds.upper())
+        upper = self.bound(conditions, bounds.upper)
         if (worst := bounds.worse_unit(upper.built.workload, upper.timeline)) is not None:
             bounds = Bounds(self.job, conditions, worst)
-            upper = self.run(conditions, bounds.upper())
-        if not _agrees(upper, self.run(conditions, bounds.lower()).step_s):
+            upper = self.bound(conditions, bounds.upper)
+        if not _agrees(upper, self.bound(conditions, bounds.lower).step_s):
             return None
         warning = (
             "The replicas differ, and all are taken to run like the worst; "
@@ -129,7 +132,7 @@ class _Simulator:
         return replace(upper, conditions=simulated, warnings=[warning])
 
     def in_fewer_waves(self, conditions: Conditions) -> Draw | None:
-        alone = self.run(conditions, Bounds(self.job, conditions).lower())
+        alone = self.bound(conditions, Bounds(self.job, conditions).lower)
         waves = 1
         while 2 * waves <= alone.built.waves:
             upper = self.run(conditions, build(self.job, conditions, tiling_of(self.job), waves))
@@ -154,6 +157,11 @@ class _Simulator:
         limits.OPS.check(copies * least_s(built.workload) / OP_S, "", "leave out exact mode")
         self._affordable(built)  # exact mode can only take longer
         return Draw(job, conditions, built, simulate(built.workload, exact=True))
+
+    def bound(self, conditions: Conditions, built_with: Callable[[int], Built]) -> Draw:
+        """A bound that can be built with any number of micro-batches."""
+        shortened = self._like_replicas.draw(lambda count: self.run(conditions, built_with(count)))
+        return shortened or self.run(conditions, built_with(self.job.layout.micro_batches))
 
     def run(self, conditions: Conditions, built: Built, folded: Folded | None = None) -> Draw:
         """Raises `LayoutError` if as much for every draw would be too much work."""

@@ -17,27 +17,27 @@ MOST_SPENT = 0.5  # of the whole step's micro-batches, on shorter steps that may
 class Shortener:
     """For the draws of one job. What one draw shows about the length needed serves the next."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, every_span: bool = False) -> None:
         self.job, layout = job, job.layout
         self._round = layout.pipeline if layout.schedule.wants_whole_rounds else 1
         # A loader's and a capture's ops do not go micro-batch by micro-batch.
         is_regular = not (job.feed or job.replay or steps_overlap(job) or layout.micro_batches % self._round)
-        self._count = self._fewest() if is_regular else layout.micro_batches
+        self._count = self._fewest() if is_regular and not every_span else layout.micro_batches
 
-    def draw(self, simulate: Callable[[Job], Draw | None]) -> Draw | None:
-        """What `simulate` would make of the whole job, or None if no short step shows that."""
-        job, layout = self.job, self.job.layout
+    def draw(self, simulate: Callable[[int], Draw | None]) -> Draw | None:
+        """What `simulate` would make of all the micro-batches, or None if no short step shows that."""
+        layout = self.job.layout
         whole, spent = layout.micro_batches, 0
         while True:
             count = self._count + (whole - self._count) % self._round
             if (spent := spent + count) > MOST_SPENT * whole:
                 break
-            if (short := simulate(replace(job, layout=replace(layout, micro_batches=count)))) is None:
+            if (short := simulate(count)) is None:
                 break
             if period := find_period(short.timeline, count):
                 times, spare = divmod(whole - count, period.turns)
                 if not spare:
-                    return replace(short, job=job, timeline=repeated(short.timeline, period, times))
+                    return replace(short, timeline=repeated(short.timeline, period, times))
                 self._round = math.lcm(self._round, period.turns)
             elif len(short.timeline.actors) > layout.pipeline:  # unlike replicas drift apart for good
                 break

@@ -136,7 +136,7 @@ class FittedScenario:
 
     def simulate(self) -> list[Draw]:
         """Its draws, which are too large to keep. The prediction then needs no simulation of its own."""
-        draws = list(simulate_draws(self.job, exact=self.exact, every_span=True))
+        draws = list(simulate_draws(self.job, exact=self.exact))
         self._outcome = _predicted(self.resolved, self.fit, self.job, mean_of(draws))
         return draws
 

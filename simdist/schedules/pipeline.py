@@ -12,6 +12,7 @@ def add_sends(builder: ProgramBuilder) -> None:
         return
     ways = [(chunk, direction) for chunk in job.layout.chunks_of(builder.stage) for direction in (1, -1)]
     messages = {way: context.onward(*way) for way in ways}
+    hops = {way: context.hop(*way) for way in ways}
     late = job.layout.schedule.sent_after(job.layout.position(builder.stage))
     passes = {one.action: one for one in builder.passes} if late else {}
     on_request = job.model_transport.sends_on_request and job.overlap_sends
@@ -23,17 +24,18 @@ def add_sends(builder: ProgramBuilder) -> None:
         if messages[chunk, -direction]:
             one.wait_at(0, (kind, chunk, micro_batch))
             if on_request:
-                _request(builder, one, previous, context.hop(chunk, -direction))
+                _request(builder, one, previous, hops[chunk, -direction])
         if message := messages[chunk, direction]:
             name = f"send {kind} {micro_batch} of chunk {chunk}"
             arrived = kind, chunk + direction, micro_batch
             send = Transfer(name, "model_traffic", message, signal=arrived)
             sender = passes[late[one.action]] if one.action in late else one
             if job.overlap_sends:
-                send.after = (builder.end_of(sender), *[("wanted", *arrived)] * on_request)
+                sent = builder.end_of(sender)
+                send.after = (sent, ("wanted", *arrived)) if on_request else (sent,)
                 # What goes to one neighbour does not queue behind what goes to the other.
-                is_up_a_v = context.hop(chunk, direction) * direction < 0
-                builder.streams[f"send {kind}" + " up the V" * is_up_a_v].append(send)
+                is_up_a_v = hops[chunk, direction] * direction < 0
+                builder.streams[f"send {kind}{' up the V' * is_up_a_v}"].append(send)
             else:
                 sender.insert(len(sender.layers), send)
 

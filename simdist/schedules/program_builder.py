@@ -1,8 +1,7 @@
 """One stage's program while each strategy adds its ops to it, and what all stages share meanwhile."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -93,25 +92,20 @@ class ProgramBuilder:
 
     def program(self) -> Program:
         """All that was added, as the engine's streams of ops."""
-        block_of = cache(self._block)
-        main = list(self.head)
+        block_of, main = cache(self._block), list(self.head)
+        is_piped = self.job.layout.pipeline > 1
         for one in self.passes:
-            main += self._ops(one, block_of)
+            action, waits, stops = one.action, one.waits, one.stops
+            kind, chunk, turn = action
+            name, start = f"{kind} {turn} of chunk {chunk}", 0
+            # A stage's host learns from the device that its input has come, so it cannot run ahead.
+            drains = is_piped and kind != "weights"
+            for end in sorted({0, len(one.layers), *waits, *stops})[1:]:
+                block, signal = block_of(kind, chunk, start, end), (action, end) if end in stops else None
+                main.append(Compute(name, "compute", block, waits.get(start, ()), signal, drains, turn))
+                main += stops.get(end, ())
+                start, drains = end, False
         return {MAIN: main + self.tail, **{name: ops for name, ops in self.streams.items() if ops}}
-
-    def _ops(self, one: Pass, block_of: Callable[[Kind, int, int, int], Block]) -> Iterator[Op]:
-        action, waits, stops = one.action, one.waits, one.stops
-        kind, chunk, micro_batch = action
-        name = f"{kind} {micro_batch} of chunk {chunk}"
-        # A stage's host learns from the device that its input has come, so it cannot run ahead.
-        drains = self.job.layout.pipeline > 1 and kind != "weights"
-        for start, end in itertools.pairwise(sorted({0, len(one.layers), *waits, *stops})):
-            signal = (action, end) if end in stops else None
-            block = block_of(kind, chunk, start, end)
-            yield Compute(
-                name, "compute", block, waits.get(start, ()), signal, drains and not start, micro_batch
-            )
-            yield from stops.get(end, ())
 
     def _block(self, kind: Kind, chunk: int, start: int, end: int) -> Block:
         layers = self.job.chunks[chunk][:: 1 if kind == "forward" else -1]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ class Bounds:
     """For one draw. Each bound keeps one replica's paces, and does away with what tells the others apart.
 
     A *unit* is a replica, or those that an expert group makes meet in every layer. Unless the `worst` unit is
-    given, it is guessed.
+    given, it is guessed. A bound may be built with fewer micro-batches than the job has.
     """
 
     def __init__(self, job: Job, draw: Conditions, worst: int | None = None) -> None:
@@ -33,31 +34,32 @@ class Bounds:
         self._unit = int(self._contenders[0]) if worst is None else worst
         # Servers give flows of their own only to workers whose paces differ.
         apart = np.arange(layout.gpus) % layout.stage_gpus // together == self._unit
-        tiling = tiling_of(job, in_step=True)
-        self._built = build(job, replace(draw, pace=apart[:, None].astype(float)), tiling)
+        apart_draw, tiling = replace(draw, pace=apart[:, None].astype(float)), tiling_of(job, in_step=True)
+        self._build = cache(lambda micro_batches: build(job.in_passes(micro_batches), apart_draw, tiling))
 
-    def upper(self) -> Built:
+    def upper(self, micro_batches: int) -> Built:
         """Of a synchronous job: every replica runs like the worst, and all send at once."""
         # Where steps overlap, the longest chain can move to another replica in each.
         pace = self._paces.max(axis=1) if steps_overlap(self.job) else self._paces[:, self._unit]
-        return self._in_step(pace, np.ones(len(self._built.workload.program_of), bool))
+        built = self._build(micro_batches)
+        return _in_step(built, pace, np.ones(len(built.workload.program_of), bool))
 
-    def lower(self) -> Built:
+    def lower(self, micro_batches: int) -> Built:
         """One replica, with no other's messages in its way. Collectives that it joins keep their size."""
-        gradients, workload = self.job.gradients, self._built.workload
-        servers = gradients.servers
+        gradients, built = self.job.gradients, self._build(micro_batches)
+        servers, workload = gradients.servers, built.workload
         if servers and servers.synchronous and servers.placement == "split" and self.job.layout.pipeline == 1:
             # All workers pull at once, whatever their paces. So the others stay, as fast as the fastest.
             # That would be no bound with whole tensors, where workers gain by reaching a server in turn.
             paces = np.full_like(self._rank_paces, self._paces.min())
             paces[:, self._unit] = self._rank_paces[:, self._unit]
-            return replace(self._built, workload=replace(workload, pace=paces.reshape(-1, 1)))
+            return replace(built, workload=replace(workload, pace=paces.reshape(-1, 1)))
         # The rates of asynchronous workers add up, so their mean stands for all.
         pace = 1 / (1 / self._paces).mean(axis=1) if gradients.is_asynchronous else self._paces[:, self._unit]
         senders = np.zeros(len(workload.program_of), bool).reshape(len(pace), -1, self._rank_paces.shape[2])
         unit = self._unit % senders.shape[1]  # its place in the tile
         senders[np.arange(len(pace)), unit, self._rank_paces[:, self._unit].argmax(axis=1)] = True
-        return self._in_step(pace, senders.ravel())
+        return _in_step(built, pace, senders.ravel())
 
     def worse_unit(self, upper: Workload, timeline: Timeline) -> int | None:
         """The worst unit, if replaying the upper bound at the others' paces shows the guess to be wrong."""
@@ -86,16 +88,17 @@ class Bounds:
         own_s = pass_s.max(axis=0) * (job.layout.micro_batches - 1) + pass_s.sum(axis=0)
         return np.asarray(np.lexsort((nic_speeds, -own_s)))
 
-    def _in_step(self, pace: Floats, senders: NDArray[np.bool_]) -> Built:
-        """With `pace` by stage. Only the groups that have a member among `senders` load any link."""
-        whole = self._built.workload
-        workload = replace(
-            whole,
-            pace=pace[whole.program_of, None],
-            start_s=np.zeros_like(whole.start_s),
-            stand_ins={channel: _by_stage(channel, whole, senders) for channel in whole.channels},
-        )
-        return replace(self._built, workload=workload)
+
+def _in_step(built: Built, pace: Floats, senders: NDArray[np.bool_]) -> Built:
+    """With `pace` by stage. Only the groups that have a member among `senders` load any link."""
+    whole = built.workload
+    workload = replace(
+        whole,
+        pace=pace[whole.program_of, None],
+        start_s=np.zeros_like(whole.start_s),
+        stand_ins={channel: _by_stage(channel, whole, senders) for channel in whole.channels},
+    )
+    return replace(built, workload=workload)
 
 
 def _by_stage(channel: Channel, workload: Workload, senders: NDArray[np.bool_]) -> Channel:

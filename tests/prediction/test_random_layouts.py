@@ -1,17 +1,17 @@
 """On any layout: no deadlock, a timeline that could have happened, and the same one folded or not."""
 
 import math
+from dataclasses import astuple
 from operator import itemgetter
 
 import pytest
 
 import simdist
 from simdist.engine.ops import MAIN
-from simdist.job.pipeline_schedules import SCHEDULES, StagePosition, most_in_flight
-from simdist.prediction import draws, steady_state
-from simdist.prediction.baselines.fit import fit_baselines
-from simdist.prediction.predict import FittedScenario
+from simdist.prediction import draws, periods, steady_state
+from simdist.scenario.loading import load
 from simdist.schedules import buckets, variation
+from simdist.studies.explain.explanation import case_of, explain_case
 from tests.support.audit import assert_same_course, audit
 from tests.support.layouts import captured_scenario, long_and_wide_scenario, random_scenario
 
@@ -66,7 +66,7 @@ def test_tiles_and_skipped_periods_equal_exact(last_draws, seeds):
     for seed in seeds:
         assert_equals_exact(long_and_wide_scenario(seed))
     quick = last_draws[::2]
-    assert any(span.runs > 1 for draw in quick for span in draw.timeline.actors[0].streams[MAIN])
+    assert any(draw.skips_periods for draw in quick)
     assert any(draw.built.fabric.tiling.counts.max() > 1 for draw in quick)
 
 
@@ -84,26 +84,19 @@ def test_ten_times_the_micro_batches_and_the_gpus_take_no_more_ops(last_draws, s
     workloads = [draw.built.workload for draw in last_draws]
     assert [(len(one.program_of), len(one.programs[0][MAIN]) < 1000) for one in workloads] == [(32, True)] * 2
     assert longer.step_s == pytest.approx(10 * skipping.step_s, rel=0.1)
-    every_span = FittedScenario(skipping.scenario, fit_baselines(skipping.scenario))
-    every_span.simulate()
-    assert skipping.breakdown_s == pytest.approx(
-        every_span.prediction.breakdown_s, abs=1e-9 * skipping.step_s
-    )
+    whole = steady_state.mean_of(draws.simulate_draws(last_draws[0].job, every_span=True))
+    assert not last_draws[-1].skips_periods
+    assert skipping.breakdown_s == pytest.approx(whole.breakdown_s, abs=1e-9 * skipping.step_s)
 
 
-@pytest.mark.parametrize("name", [name for name in SCHEDULES if name != "gpipe"])
-@pytest.mark.parametrize("stages", [2, 3, 5])
-def test_more_micro_batches_only_lengthen_the_middle_of_an_order(name, stages):
-    schedule = SCHEDULES[name]
-    more = stages if schedule.wants_whole_rounds else 1
-    for stage in range(stages):
-        at = StagePosition(stage, stages, schedule.virtual_stages, 0)
-        long = schedule.order(at._replace(micro_batches=10 * stages))
-        in_flight = most_in_flight(schedule, at._replace(stage=0, micro_batches=10 * stages))
-        count = (
-            max(schedule.regular_rounds * stages, in_flight // schedule.virtual_stages // more * more) + more
-        )
-        short = schedule.order(at._replace(micro_batches=count))
-        moved = [one._replace(micro_batch=one.micro_batch + 10 * stages - count) for one in short]
-        cuts = range(len(short))
-        assert any(long[:cut] == short[:cut] and long[cut - len(short) :] == moved[cut:] for cut in cuts)
+def test_an_explanation_is_the_same_with_periods_skipped_and_shows_the_whole_step(monkeypatch):
+    def explained():
+        case = case_of(load("gpt3-175b"))
+        return explain_case(case, only=[])
+
+    skipping = explained()
+    assert max(event.end_s for event in skipping.timeline.events) == pytest.approx(skipping.prediction.step_s)
+    assert list(skipping.timeline.ranks) == list(range(0, 1024, 64))
+    monkeypatch.setattr(periods, "MOST_SPENT", 0)
+    for part, whole in zip(skipping.parts, explained().parts, strict=True):
+        assert astuple(part) == pytest.approx(astuple(whole))

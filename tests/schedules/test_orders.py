@@ -187,3 +187,21 @@ def test_v_shaped_orders_placements_and_refusals_are_pytorchs(pytorch, name, sta
             expected = calls(theirs.pipeline_order[at.stage])
             assert ours.order(at) == [one for call in expected for one in call]
             assert ours.sent_after(at) == {one: call[-1] for call in expected for one in call[:-1]}
+
+
+@pytest.mark.parametrize("name", [name for name in SCHEDULES if name != "gpipe"])
+@pytest.mark.parametrize("stages", [2, 3, 5])
+def test_more_micro_batches_only_lengthen_the_middle_of_an_order(name, stages):
+    schedule = SCHEDULES[name]
+    more = stages if schedule.wants_whole_rounds else 1
+    for stage in range(stages):
+        at = StagePosition(stage, stages, schedule.virtual_stages, 0)
+        long = schedule.order(at._replace(micro_batches=10 * stages))
+        in_flight = most_in_flight(schedule, at._replace(stage=0, micro_batches=10 * stages))
+        count = (
+            max(schedule.regular_rounds * stages, in_flight // schedule.virtual_stages // more * more) + more
+        )
+        short = schedule.order(at._replace(micro_batches=count))
+        moved = [one._replace(micro_batch=one.micro_batch + 10 * stages - count) for one in short]
+        cuts = range(len(short))
+        assert any(long[:cut] == short[:cut] and long[cut - len(short) :] == moved[cut:] for cut in cuts)

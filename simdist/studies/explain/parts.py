@@ -158,8 +158,8 @@ class _Blamer:
         return link.name + place, self.timeline.link_busy_s[number] / self.draw.step_s
 
     def _launching(self, actor: int) -> Blame:
-        ops = self.draw.built.workload.programs[self.timeline.actors[actor].program][MAIN]
-        busy_s = sum(op.block.launch_s for op in ops if isinstance(op, Compute))
+        spans = (span for span in self.timeline.actors[actor].streams[MAIN] if span.step == 0)
+        busy_s = sum(span.op.block.launch_s * span.runs for span in spans if isinstance(span.op, Compute))
         who = (
             "one process launching several GPUs' kernels"
             if self.job.gpus_per_process > 1
@@ -202,12 +202,18 @@ class _Blamer:
         log = self.timeline.actors[actor]
         steps = self.draw.measured_steps(log)
         spans = (span for span in log.streams[MAIN] if span.step in steps and isinstance(span.op, Compute))
-        return sum(span.end - span.start for span in spans) / len(steps) / self.draw.own_step_s(log)
+        return (
+            sum((span.end - span.start) * span.runs for span in spans)
+            / len(steps)
+            / self.draw.own_step_s(log)
+        )
 
     def _bubble(self, bubble_s: float) -> Iterator[tuple[str, Blame, float]]:
         """The others wait for whatever the busiest stage works more than they do."""
         logs, gpus = self.timeline.actors, self.job.layout.gpus
-        work_s = [sum(span.work_s for span in log.streams[MAIN] if span.step == 0) for log in logs]
+        work_s = [
+            sum(span.work_s * span.runs for span in log.streams[MAIN] if span.step == 0) for log in logs
+        ]
         busiest = work_s.index(max(work_s))
         mean_s = sum(log.count * own_s for log, own_s in zip(logs, work_s, strict=True)) / gpus
         uneven_s = min(work_s[busiest] - mean_s, bubble_s)

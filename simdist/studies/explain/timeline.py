@@ -12,6 +12,7 @@ from simdist.engine.timeline import ActorLog, Span, Way
 from simdist.hardware.node import Link
 from simdist.job.job import Job
 from simdist.prediction.draw import Draw
+from simdist.prediction.draws import simulate_draws
 
 MOST_RANKS = 64
 MOST_STEPS = 3  # where steps overlap; otherwise there is one
@@ -65,6 +66,9 @@ class Tracks:
 
 def tracks_of(draw: Draw) -> Tracks:
     """One step of a draw, or three where steps overlap, for drawing or tracing."""
+    if draw.skips_periods:
+        step_s = draw.step_s
+        draw = min(simulate_draws(draw.job, every_span=True), key=lambda whole: abs(whole.step_s - step_s))
     return _TrackRecorder(draw).record()
 
 
