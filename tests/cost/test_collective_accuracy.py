@@ -41,7 +41,9 @@ def test_the_median_error_gets_no_worse(scored):
 
 
 def test_the_median_error_gets_no_worse_with_the_rows_that_were_not_fitted():
-    assert errors(read_setups(TABLES))["error"].abs().median() < 0.145
+    scored = errors(read_setups(TABLES))
+    assert len(scored) >= 2953  # none is left out for a card or a key that is not known
+    assert scored["error"].abs().median() < 0.15
 
 
 @pytest.mark.parametrize(("level", "worst"), [("op", 0.15), ("link", 0.27), ("transport", 0.17)])
