@@ -140,7 +140,7 @@ class Benchmark:
 
 
 def _seconds(seconds: float) -> str:
-    return f"{seconds * 1000:.3g} ms" if seconds < 0.1 else f"{seconds:.{2 if seconds < 10 else 3}g} s"
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
 def _megabytes(size_bytes: float) -> str:

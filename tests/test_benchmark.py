@@ -1,0 +1,26 @@
+"""The benchmark still runs. No figure of it is judged here."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import cases
+
+pytest.importorskip("resource")
+
+
+def benchmark(*arguments):
+    command = [sys.executable, "-m", "benchmarks.speed", "--runs", "1", *arguments]
+    return subprocess.run(command, cwd=cases.ROOT, capture_output=True, text=True, check=False)
+
+
+def test_a_chosen_row_is_printed_without_its_target():
+    done = benchmark("a CNN on one node", "--through", "library", "--through", "command")
+    _header, _rule, row = (line.split("|")[1:-1] for line in done.stdout.splitlines() if "|" in line)
+    assert done.returncode == 0 and [bool(cell.strip()) for cell in row] == [True, True, True, False, True]
+    assert "target" in done.stderr and "target" not in done.stdout
+
+
+def test_a_word_that_chooses_nothing_fails():
+    assert benchmark("no such row").returncode == 1
