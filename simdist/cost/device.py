@@ -1,7 +1,10 @@
 """A GPU as a roofline whose arithmetic is counted in tiles: one to an SM, wave after wave."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from types import MappingProxyType
 
 from simdist.cost.constants import constants
 from simdist.hardware.gpus import Gpu
@@ -71,11 +74,11 @@ class Cores:
         return max(least / (self.flops * self.efficiency * speed), 2 * batch * m * n * k / self.ceiling_flops)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Device:
     """One GPU working in one precision. Under a narrow one, `cores` are the 16-bit ones that run the rest."""
 
-    fitted: dict[str, float]
+    fitted: Mapping[str, float]
     cores: Cores
     vector_cores: Cores
     narrow_cores: Cores | None
@@ -85,11 +88,23 @@ class Device:
 
     @classmethod
     def of(cls, gpu: Gpu, precision: Precision) -> "Device":
-        """With its generation's kernel constants, or those that calibration fitted on it."""
-        fitted = _kernel_constants(gpu, precision)
+        """With its generation's kernel constants, or those that calibration fitted on it.
+
+        The same constants give the same object, so that times taken on it can be kept.
+        """
+        usual = constants("kernels", gpu.generation)
+        if gpu.is_calibrated_cpu:
+            usual |= constants("cpu", "default")
+        return cls._with(gpu, precision, tuple(usual.items()))
+
+    @classmethod
+    @lru_cache(maxsize=64)
+    def _with(cls, gpu: Gpu, precision: Precision, usual: tuple[tuple[str, float], ...]) -> "Device":
+        tuning = gpu.tuning(precision)
+        fitted = dict(usual + tuning.constants if tuning else usual)
         has_narrow = is_narrow(precision) and gpu.native_flops(precision)
         return cls(
-            fitted,
+            MappingProxyType(fitted),
             cores=Cores.of(gpu, "bf16" if is_narrow(precision) else precision, fitted),
             vector_cores=Cores.of(gpu, "fp32", fitted),
             narrow_cores=Cores.of(gpu, precision, fitted) if has_narrow else None,
@@ -118,14 +133,6 @@ class Device:
 def round_up(size: int, step: int) -> int:
     """The least multiple of `step` that is at least `size`."""
     return size + -size % step
-
-
-def _kernel_constants(gpu: Gpu, precision: Precision) -> dict[str, float]:
-    """The generation's, or those that were fitted on this very device."""
-    fitted, tuning = constants("kernels", gpu.generation), gpu.tuning(precision)
-    if gpu.is_calibrated_cpu:
-        fitted |= constants("cpu", "default")
-    return fitted | dict(tuning.constants) if tuning else fitted
 
 
 def _priced_tiles(load_cost: float) -> tuple[tuple[int, int, float], ...]:

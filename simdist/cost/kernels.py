@@ -1,6 +1,7 @@
 """How long a kernel occupies a GPU or a CPU: products, convolutions, attention and memory-bound work."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from simdist.cost.device import Device, round_up
@@ -177,7 +178,7 @@ class _Cpu:
     move the data. So the call, the arithmetic and the memory traffic add up.
     """
 
-    fitted: dict[str, float]
+    fitted: Mapping[str, float]
     flops: float
     memory_bytes_per_s: float
 

@@ -4,7 +4,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import starmap
+from typing import get_args
 
 from simdist.cost.kernels import KernelTimer
 from simdist.cost.optimizers import OPTIMIZERS, update_products
@@ -12,12 +14,11 @@ from simdist.hardware.gpus import Gpu, find_gpu, gpus_called
 from simdist.job.defaults import CompletedScenario
 from simdist.job.frameworks import NEWEST_YEAR, timed_attention
 from simdist.job.job import Numerics, TimedLayer, TimedPass, Update, Work
-from simdist.job.layout import Layout
 from simdist.job.notes import Notes
 from simdist.job.sync import shards_by_layer
 from simdist.models.catalog import MODELS
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise, Typed
-from simdist.models.layer import Exchange, Layer, LayerConfig, Parameter, Step, kernels_of
+from simdist.models.layer import Axis, Exchange, Layer, LayerConfig, Parameter, Step, kernels_of
 from simdist.models.profile import Profile
 from simdist.models.transformer import Transformer
 from simdist.scenario.schema import Precision, bytes_per_value
@@ -32,7 +33,9 @@ class LayerTimer:
 
     kernel_timer: KernelTimer
     wide_timer: KernelTimer  # for products that stay in 32 bits
-    layout: Layout
+    group_sizes: tuple[tuple[Axis, int], ...]
+    joins_ends: bool  # so a tied head needs no copy of the embedding
+    splits_backward: bool
     kernel_speed: float
     quantized_speed: float
     attention_speed: float
@@ -47,19 +50,20 @@ class LayerTimer:
     launches_for: int  # the GPUs that one process drives
     forward_bytes_per_parameter: float  # casts and copies of the weights, in every pass
     backward_bytes_per_parameter: float  # the same for the gradients, and adding them up
-    _seconds: dict[Kernel, float] = field(default_factory=dict)
+    _seconds: dict[Kernel, float] = field(default_factory=dict, compare=False)
 
     def time(self, layers: Sequence[Layer]) -> list[TimedLayer]:
         """The layers with their passes' times, in order. Those that are one object stay one."""
         timed = {layer: self._time_layer(layer) for layer in dict.fromkeys(layers)}
         return [timed[layer] for layer in layers]
 
+    @lru_cache(maxsize=4096)  # noqa: B019 (a timer is a value, and a search's layouts share many layers)
     def _time_layer(self, layer: Layer) -> TimedLayer:
-        tensors = tuple(tensor for tensor in layer.tensors if not (tensor.tied and self.layout.joins_ends))
+        tensors = tuple(tensor for tensor in layer.tensors if not (tensor.tied and self.joins_ends))
         trained = [tensor for tensor in layer.tensors if tensor.trained]
         forward = [*_traffic(self.forward_bytes_per_parameter, trained), *layer.forward]
         backward, weights = list(layer.backward), _traffic(self.backward_bytes_per_parameter, trained)
-        if self.layout.schedule.splits_backward:
+        if self.splits_backward:
             weights[:0] = [kernel for kernel in kernels_of(backward) if kernel.weight_gradient]
             backward = list(_without_weight_gradients(backward))
         else:
@@ -82,7 +86,7 @@ class LayerTimer:
             beside_s = sum(map(self._kernel_s, step.beside)) * (1 + self.overlap_slowdown)
             launch_s += self.launch_s + sum(map(self._launch_s, step.beside))
             # The work is cut into a part per rank, and one part has no transfer to hide.
-            alone_s = beside_s / self.layout.groups(step.axis).size
+            alone_s = beside_s / dict(self.group_sizes)[step.axis]
             work.append(Work(seconds + alone_s, step, beside_s - alone_s))
             seconds = 0.0
         work.append(Work(seconds + launch_s * self.launch_exposure))
@@ -169,7 +173,9 @@ def make_layer_timer(
     return LayerTimer(
         kernel_timer=KernelTimer.of(gpu, precision, timed_attention(attention, gpu), channels_last),
         wide_timer=KernelTimer.of(gpu, "fp32"),
-        layout=layout,
+        group_sizes=tuple((axis, layout.groups(axis).size) for axis in get_args(Axis)),
+        joins_ends=layout.joins_ends,
+        splits_backward=layout.schedule.splits_backward,
         kernel_speed=speed,
         quantized_speed=speed * (fitted["fp8_speed"] if precision == "fp8" and gpu.fp8_flops else 1),
         attention_speed=speed * (fitted["flash1_speed"] if software.attention == "flash1" else 1),
@@ -226,16 +232,18 @@ def make_update(
 
 def model_flops(layers: Iterable[Layer]) -> float:
     """One micro-batch's products and convolutions, counting attention in full, as papers on MFU do."""
+    return sum(map(_flops_of, layers))
 
+
+@lru_cache(maxsize=4096)
+def _flops_of(layer: Layer) -> float:
     def flops(kernel: Kernel) -> float:
         kernel = kernel.kernel if isinstance(kernel, Typed) else kernel
         if isinstance(kernel, Attention):
             return kernel.unmasked_flops * (2 if kernel.backward else 1)
         return kernel.flops
 
-    layers = list(layers)
-    each = {one: sum(map(flops, kernels_of(one.forward + one.backward))) for one in dict.fromkeys(layers)}
-    return sum(each[layer] for layer in layers)
+    return sum(map(flops, kernels_of(layer.forward + layer.backward)))
 
 
 def _recast_bytes(completed: CompletedScenario, trained: list[tuple[Parameter, int]]) -> float:

@@ -19,9 +19,11 @@ _MOST_TIMED = 6  # lengths; the others' times lie on the lines between them
 class Padded:
     """Of one job. `lengths` are cut already."""
 
-    def __init__(self, model: Architecture, config: LayerConfig, timer: LayerTimer, lengths: Lengths) -> None:
+    def __init__(
+        self, model: Architecture, config: LayerConfig, timer: LayerTimer, lengths: Lengths, micro_batch: int
+    ) -> None:
         self._model, self._config, self._timer, self._lengths = model, config, timer, lengths
-        self._tokens, self._chances = lengths.tokens, lengths.chances(timer.layout.micro_batch)
+        self._tokens, self._chances = lengths.tokens, lengths.chances(micro_batch)
         self._typical = self._rounded(float(self._tokens @ self._chances))
         shortest, longest = self._tokens[[0, -1]]
         spaced = (

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, product
 from typing import Literal, NamedTuple
 
@@ -11,6 +11,8 @@ from simdist.errors import SimulationError
 
 Kind = Literal["forward", "backward", "weights"]
 KINDS: tuple[Kind, ...] = ("forward", "backward", "weights")
+
+_REMEMBERED_POSITIONS = 2**13  # a search meets a few thousand
 
 
 class Action(NamedTuple):
@@ -87,13 +89,13 @@ class PipelineSchedule:
         """The stage's passes whose results leave late, each with the pass at whose end they do."""
         return {early: call[-1] for call in self.calls(at) for early in call[:-1]} if self.calls else {}
 
-    @cache  # noqa: B019 (the records last as long as the program)
     def shortened(self, at: StagePosition) -> StagePosition:
         """With fewer micro-batches, where the stage then holds as many activations at its peak."""
-        few, more = (at._replace(micro_batches=(self.steady_rounds + n) * at.stages) for n in (0, 1))
+        few = self.steady_rounds * at.stages
         has_like_rounds = not self.wants_whole_rounds or at.micro_batches % at.stages == 0
-        is_longer = has_like_rounds and at.micro_batches > few.micro_batches
-        return few if is_longer and most_in_flight(self, few) == most_in_flight(self, more) else at
+        if has_like_rounds and at.micro_batches > few and _levels_off(self, at.stages, at.virtual_stages):
+            return StagePosition(at.stage, at.stages, at.virtual_stages, few)
+        return at
 
     def validate(self, stages: int, virtual_stages: int, micro_batches: int) -> None:
         """Raises `SimulationError` unless every pass runs once, on its stage, and none waits for ever."""
@@ -236,7 +238,7 @@ def chunks_by_stage(schedule: PipelineSchedule, stages: int, virtual_stages: int
     return [tuple(chunk for chunk, home in enumerate(homes) if home == stage) for stage in range(stages)]
 
 
-@cache
+@lru_cache(maxsize=_REMEMBERED_POSITIONS)
 def in_flight_by_chunk(schedule: PipelineSchedule, at: StagePosition) -> Counter[int]:
     """The forward passes whose activations the stage holds, when it first holds the most."""
     order, last_kind = schedule.order(at), schedule.last_kind
@@ -248,10 +250,23 @@ def in_flight_by_chunk(schedule: PipelineSchedule, at: StagePosition) -> Counter
     return made - freed
 
 
-@cache
+@lru_cache(maxsize=_REMEMBERED_POSITIONS)
 def most_in_flight(schedule: PipelineSchedule, at: StagePosition) -> int:
     """The most forward passes whose activations the stage holds at once."""
     return in_flight_by_chunk(schedule, at).total()
+
+
+@cache
+def _levels_off(schedule: PipelineSchedule, stages: int, virtual_stages: int) -> bool:
+    """Whether a round past the steady ones adds nothing to what the stages at the ends hold."""
+    few, more = (
+        [
+            most_in_flight(schedule, StagePosition(stage, stages, virtual_stages, rounds * stages))
+            for stage in (0, stages - 1)
+        ]
+        for rounds in (schedule.steady_rounds, schedule.steady_rounds + 1)
+    )
+    return few == more
 
 
 def _input_of(action: Action, last_chunk: int) -> Action | None:

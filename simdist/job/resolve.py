@@ -71,8 +71,11 @@ class Resolved:
         return self.job.layout.global_batch * (1 - dropped)
 
 
-def resolve(given: Scenario) -> Resolved:
-    """The job that a scenario describes. Raises `ScenarioError`; `LayoutError` if another size may work."""
+def resolve(given: Scenario, *, cut: bool = True) -> Resolved:
+    """The job that a scenario describes. Raises `ScenarioError`; `LayoutError` if another size may work.
+
+    Unless it is `cut` into stages, its layers stay one chunk. It then has their costs, but cannot be run.
+    """
     notes = Notes()
     completed = fill(given, notes)
     scenario, gpu, layout, traits = completed.scenario, completed.gpu, completed.layout, completed.traits
@@ -87,8 +90,9 @@ def resolve(given: Scenario) -> Resolved:
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario), layout.together)
     medium = medium_of(scenario.cluster, gpu)
     model_transport = make_transport(usual_transport(gpu), medium)
-    has_full_rows = training.packing or training.pad_to_seq_len
-    padded = Padded(architecture, config, timer, lengths) if lengths and not has_full_rows else None
+    padded = None
+    if lengths and not (training.packing or training.pad_to_seq_len):
+        padded = Padded(architecture, config, timer, lengths, layout.micro_batch)
     timing = padded.layers if padded else lambda setting: timer.time(architecture.layers(setting))
     timed = timing(config)
     job = Job(
@@ -111,13 +115,9 @@ def resolve(given: Scenario) -> Resolved:
         unevenness=_unevenness(scenario, layout, fitted, notes),
         rated_nic_bytes_per_s=scenario.cluster.network.bandwidth or 0.0,
     )
-    job = staged(
-        job,
-        _weighed(completed, timed, fitted),
-        _recomputed(config, timing, timed) if training.recompute_layers else {},
-        training.recompute_layers,
-        notes,
-    )
+    if cut:
+        recomputed = _recomputed(config, timing, timed) if training.recompute_layers else {}
+        job = staged(job, _weighed(completed, timed, fitted), recomputed, training.recompute_layers, notes)
     if padded:
         job = replace(job, unevenness=replace(job.unevenness, padded_pace=padded.slowest_pace(job)))
     shares: dict[str, float] = {}

@@ -93,9 +93,9 @@ def _fitting(
     """The best cut; or if a stage overflows, the best in which its chunks weigh that much less, and so on."""
     cuts = best_cuts(None)
     fastest = current = cut_at(cuts)
-    layout, budgets = job.layout, None
+    layout, budgets, timeline = job.layout, None, MemoryTimeline(fastest)
     for _ in range(_MOST_RECUTS):
-        timeline = MemoryTimeline(current)
+        timeline = timeline.recut(current)
         excess = [timeline.needed_bytes(stage) - job.gpu.memory_bytes for stage in range(layout.pipeline)]
         if max(excess) <= 0:
             if current is not fastest:
@@ -152,31 +152,44 @@ def balance(work_s: Floats, cut_s: Floats, chunks: int, budgets: Budgets | None 
     ends = np.arange(len(before))
     longest = (np.searchsorted(before, before + bound_s * (1 + 1e-9), side="right") - 1 - ends).max()
     limits.CUTS.check(len(work_s) * int(longest) * chunks, "parallel.pipeline")
-    # A chunk costs what its end closes, less what its start opens. Row i is for ends at i, shortest first.
-    closes, padded = (before + edge)[:, None], np.zeros((2, longest + len(work_s)))
-    opens, so_far = sliding_window_view(padded, longest, axis=1)[:, :, ::-1]
-    padded[0, longest:] = (before - edge)[:-1]
-    height = max(_CELLS_AT_ONCE // longest, 1)
+    # A chunk costs what its end closes, less what its start opens. Arrays by boundary are padded in front.
+    closes, opens = before + edge, np.concatenate([np.zeros(longest), before - edge])
+    lengths = np.arange(1, longest + 1)[:, None]
+    # The most layers that each chunk may have, if it ends at each boundary.
+    allowed = {
+        chunk: ends - np.searchsorted(weights, weights - most)
+        for chunk, (weights, most) in enumerate(zip(*budgets, strict=True) if budgets else ())
+        if most < np.inf
+    }
 
-    def best(extend: Callable[[Floats, Floats], Floats]) -> tuple[float, list[int]]:
-        totals, lengths = np.where(ends == 0, 0.0, np.inf), np.empty((chunks, len(ends)), np.int32)
-        for chunk in range(chunks):
-            padded[1, :longest], padded[1, longest:] = np.inf, totals[:-1]
-            if budgets:  # the most layers that a chunk ending at each boundary may have
-                weights = budgets.before[chunk]
-                allowed = ends - np.searchsorted(weights, weights - budgets.most[chunk])
-            for first in range(0, len(ends), height):
-                rows = slice(first, first + height)
-                options = extend(so_far[rows], closes[rows] - opens[rows])
-                if budgets:
-                    options = np.where(np.arange(longest) < allowed[rows, None], options, np.inf)
-                totals[rows], lengths[chunk, rows] = options.min(axis=1), options.argmin(axis=1) + 1
-        cuts = [len(work_s)]
-        if np.isinf(totals[-1]):
-            return np.inf, []
-        for length in lengths[:0:-1]:
-            cuts.append(cuts[-1] - int(length[cuts[-1]]))
-        return totals[-1], cuts[:0:-1]
+    def by_start(padded: Floats) -> Floats:
+        """At [..., n - 1, i], the value at the start of the n layers that end at boundary i."""
+        return sliding_window_view(padded, len(ends), axis=-1)[..., longest - 1 :: -1, :]
 
-    slowest_s = best(np.maximum)[0] * (1 + 1e-9)
-    return best(lambda total, cost: np.where(cost <= slowest_s, total + cost**2, np.inf))[1]
+    def best(join: np.ufunc, price: Callable[[Floats], Floats]) -> Floats:
+        """At [c, longest + i], the least joined price of c chunks that end at boundary i."""
+        totals = np.full((chunks + 1, len(opens)), np.inf)
+        totals[0, longest] = 0.0
+        so_far, least, width = by_start(totals), totals[1:, longest:], max(_CELLS_AT_ONCE // longest, 1)
+        for first in range(0, len(ends), width):
+            at = slice(first, first + width)
+            prices = price(closes[at] - by_start(opens)[:, at])
+            for chunk in range(chunks):
+                own = np.where(lengths <= allowed[chunk][at], prices, np.inf) if chunk in allowed else prices
+                np.minimum.reduce(join(so_far[chunk, :, at], own), out=least[chunk, at])
+        return totals
+
+    slowest_s = best(np.maximum, np.asarray)[-1, -1] * (1 + 1e-9)
+    if np.isinf(slowest_s):
+        return []
+
+    def squared(cost_s: Floats) -> Floats:
+        return np.where(cost_s <= slowest_s, cost_s**2, np.inf)
+
+    so_far, cuts = by_start(best(np.add, squared)), [len(work_s)]
+    starts = by_start(opens)
+    for chunk in range(chunks - 1, 0, -1):
+        end = cuts[-1]
+        options = so_far[chunk, :, end] + squared(closes[end] - starts[:, end])
+        cuts.append(end - 1 - int(options[: allowed[chunk][end] if chunk in allowed else None].argmin()))
+    return cuts[:0:-1]

@@ -6,13 +6,14 @@ import random
 import pytest
 
 import simdist
+from simdist.job.memory import MemoryUse
 from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule, v_shaped
 from simdist.job.resolve import resolve
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.steady_state import steady_state
 from simdist.scenario.loading import load
 from simdist.studies.search.branch_and_bound import simulated
-from simdist.studies.search.lower_bounds.screening import LayoutJobs, screen
+from simdist.studies.search.lower_bounds.screening import LayoutJobs, Screen
 from simdist.studies.search.lower_bounds.step import close_lower_bound_s, quick_lower_bound_s
 from simdist.studies.search.space import Space
 from tests.support.layouts import random_scenario
@@ -60,14 +61,70 @@ def test_screening_never_overstates_time_or_memory(seed):
             | {"global_batch": 8, "seq_len": 2048},
         }
     )
-    jobs = LayoutJobs(scenario, BaselineFit())
-    choices = list(Space(scenario).choices())
+    space = Space(scenario)
+    screen = Screen(LayoutJobs(scenario, BaselineFit()), space.usable_bytes)
+    choices = list(space.choices())
     meshes = {choice[:4] for choice in rng.sample(choices, 4)}  # of each, every layout is screened
-    screened = screen((choice for choice in choices if choice[:4] in meshes), jobs)
-    for choice, needed_bytes, step_s in rng.sample(list(screened), 8):
+    screened = {choice: screen.closely(choice) for choice in choices if choice[:4] in meshes}
+    for choice in rng.sample([choice for choice in screened if screened[choice]], 8):
         prediction = simulated(scenario, BaselineFit(), choice).prediction
-        assert needed_bytes <= prediction.memory_needed_bytes + 10
-        assert step_s <= prediction.step_s * ROUNDING or (step_s == math.inf and not prediction.fits)
+        is_too_big = prediction.memory_needed_bytes > space.usable_bytes
+        for needed_bytes, step_s in (screened[choice], screen.roughly(choice)):
+            assert needed_bytes <= prediction.memory_needed_bytes + 10
+            assert step_s <= prediction.step_s * ROUNDING or is_too_big
+
+
+@pytest.mark.parametrize(
+    ("model", "memory_gib"), [({"layers": 13, "hidden": 2048}, 9), ("deepseek-ai/DeepSeek-V2-Lite", 90)]
+)
+def test_no_cut_that_fits_beats_the_best_deal_of_blocks(model, memory_gib):
+    """The GPU is so small that many of the pipelines have to be cut anew."""
+    scenario = load(
+        {
+            "model": model,
+            "cluster": {"gpu": SMALL_GPU | {"memory_gib": memory_gib}, "gpus_per_node": 4},
+            "software": "other",
+            "training": {"global_batch": 32, "seq_len": 2048},
+            "parallel": {"pipeline": 4},
+        }
+    )
+    space = Space(scenario, ["pipeline", "sharding"])
+    jobs = LayoutJobs(scenario, BaselineFit())
+    screen, fitting = Screen(jobs, space.usable_bytes), 0
+    for choice in random.Random(0).sample(list(space.choices()), 40):
+        if job := jobs.job(choice):
+            bounds, needed_bytes = screen.closely(choice), MemoryUse.of(job).needed_bytes
+            assert bounds.needed_bytes <= needed_bytes + 10
+            if needed_bytes <= space.usable_bytes:
+                fitting += 1
+                assert bounds.step_s <= close_lower_bound_s(job) * ROUNDING
+    assert 0 < fitting < 40
+
+
+SLOW_PAIRS = {"gpu": "t4", "nodes": 2, "gpus_per_node": 2, "network": {"bandwidth": "10 Gb/s"}}
+LADDERED = {
+    "a tree that is cheaper than NCCL believes": {"model": "gpt2", "cluster": SLOW_PAIRS},
+    "convolutions": {"model": "resnet50", "cluster": SLOW_PAIRS},
+    "a fully connected net": {"model": {"mlp": [1000, 3001, 77]}, "cluster": SLOW_PAIRS},
+    "experts": {"model": "Qwen/Qwen3-30B-A3B", "software": "megatron", "parallel.expert_overlap": True},
+    "block scaling": {"model": "llama3-8b", "training.precision": "mxfp8", "parallel.tensor_overlap": True},
+    "adapters": {"model": "Qwen/Qwen3-8B", "training": {"lora_rank": 8, "base_weights": "nf4"}},
+    "padding": {"model": "Qwen/Qwen3-8B", "training.lengths": [30, 40, 900]},
+}
+
+
+@pytest.mark.parametrize("name", LADDERED)
+def test_an_endless_micro_batch_bounds_every_other(name):
+    scenario = load({"cluster": "dgx-b200"} | LADDERED[name] | {"training.global_batch": 96})
+    screen, ladders = Screen(LayoutJobs(scenario, BaselineFit()), math.inf), list(Space(scenario).ladders())
+    shares = []
+    for ladder in random.Random(0).sample(ladders, min(len(ladders), 12)):
+        for choice in ladder.choices():
+            rough, close = screen.roughly(choice), screen.closely(choice)
+            assert rough.needed_bytes <= close.needed_bytes * ROUNDING
+            assert screen.least_s(ladder.first) <= rough.step_s * ROUNDING <= close.step_s * ROUNDING**2
+            shares.append(screen.least_s(choice) / close.step_s)
+    assert max(shares) > 0.8 or name in ("padding", "a fully connected net")
 
 
 @pytest.mark.parametrize(
@@ -167,9 +224,9 @@ def test_the_bounds_hold_where_the_head_is_on_the_first_stage(monkeypatch):
     )
     keep = ["parallel.pipeline", "parallel.schedule", "parallel.virtual_stages", "training.micro_batch"]
     jobs = LayoutJobs(scenario, BaselineFit())
-    screened = [one for one in screen(Space(scenario, keep).choices(), jobs) if one.step_s < math.inf]
-    assert screened
-    for one in screened:
-        job = jobs.job(one.choice)
-        bounds_s = one.step_s, quick_lower_bound_s(job), close_lower_bound_s(job)
+    screen, choices = Screen(jobs, math.inf), list(Space(scenario, keep).choices())
+    assert choices
+    for choice in choices:
+        job = jobs.job(choice)
+        bounds_s = screen.closely(choice).step_s, quick_lower_bound_s(job), close_lower_bound_s(job)
         assert max(bounds_s) <= steady_state(job).step_s * ROUNDING

@@ -1,10 +1,11 @@
 """Branch and bound: the layout with the lowest bound gets a closer one, and at last the engine."""
 
 import heapq
+import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from simdist.errors import ScenarioError
@@ -12,8 +13,8 @@ from simdist.job.memory import MemoryUse
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.scenario import limits
 from simdist.scenario.schema import Scenario
-from simdist.studies.search.choice import Choice, keys_of
-from simdist.studies.search.lower_bounds.screening import LayoutJobs, screen
+from simdist.studies.search.choice import Choice, Ladder, keys_of
+from simdist.studies.search.lower_bounds.screening import LayoutJobs, Screen, Screened
 from simdist.studies.search.lower_bounds.step import close_lower_bound_s, quick_lower_bound_s
 from simdist.studies.search.ranked_layout import RankedLayout, leaves_little
 from simdist.studies.search.space import Space
@@ -26,7 +27,8 @@ MOST_SIMULATIONS = 40  # for one result, by default
 
 _ROUNDED = 1 - 1e-8  # a lower bound that is exact may add up to a little more than the engine's figure
 _WALKED_SHARE = 0.1  # what a close lower bound costs, of a simulation
-_SCREENED, _QUICK, _CLOSE = range(3)  # which lower bound a layout has
+_KEPT_JOBS = 256  # from their quick lower bound until their close one
+_OF_LADDER, _ROUGH, _SCREENED, _QUICK, _CLOSE = range(5)  # which lower bound a layout has
 
 Among = Callable[[Choice], bool]
 
@@ -90,11 +92,12 @@ class _BoundedLayout(NamedTuple):
     number: int
     level: int
     choice: Choice
-    least_bytes: float
+    least_bytes: float = 0.0
+    larger: tuple[int, ...] = ()  # while its bounds are a whole ladder's, the other micro-batches of that
 
 
 class Ranking:
-    """Making one screens every layout. It can then be asked again and again, and repeats no work."""
+    """Making one bounds every ladder. It can then be asked again and again, and repeats no work."""
 
     def __init__(
         self,
@@ -106,15 +109,11 @@ class Ranking:
     ) -> None:
         self.space, self.jobs, self.simulations = space, LayoutJobs(space.scenario, fit), simulations
         self._pool, self._progress = pool or Pool(1, None), progress
-        self.screened = list(screen(space.choices(), self.jobs))
-        self._considered = len(self.screened) + len(self.jobs.refused)
-        self._waiting = sorted(  # and so a heap
-            _BoundedLayout(
-                self._least_s(one.step_s), number, _SCREENED, one.choice, one.needed_bytes * _ROUNDED
-            )
-            for number, one in enumerate(self.screened)
-            if one.needed_bytes <= space.usable_bytes
-        )
+        self.screen, self.ladders = Screen(self.jobs, space.usable_bytes), list(space.ladders())
+        self._considered = sum(1 + len(ladder.larger) for ladder in self.ladders)
+        self._job = lru_cache(_KEPT_JOBS)(self.jobs.job)
+        self._numbers = itertools.count()  # of equal bounds, the first made goes first
+        self._waiting = sorted(map(self._bounded, self.ladders))  # and so a heap
         self._simulated: dict[Choice, RankedLayout] = {}
         self._ahead: dict[Choice, RankedLayout | ScenarioError] = {}  # simulated beside another, in case
         self._left_open: set[Choice] = set()
@@ -122,8 +121,8 @@ class Ranking:
 
     @property
     def counts(self) -> Counts:
-        untried = sum(entry.choice in self._left_open for entry in self._waiting)
-        rest = len(self._waiting) - untried, untried, len(self.jobs.refused), len(self._simulated)
+        untried = _layouts_in(entry for entry in self._waiting if entry.choice in self._left_open)
+        rest = _layouts_in(self._waiting) - untried, untried, len(self.jobs.refused), len(self._simulated)
         return Counts(self._considered, self._considered - sum(rest), *rest)
 
     @property
@@ -177,27 +176,41 @@ class Ranking:
             heapq.heappush(self._waiting, entry)
         return ready
 
-    def _refine(self, entry: _BoundedLayout) -> None:
-        if (job := self.jobs.job(entry.choice)) is None:
-            return
-        first = entry.level == _SCREENED
-        stages = [0] if first else None  # the first is usually the fullest
-        memory = MemoryUse.of(job, stages)
-        least_bytes = max(entry.least_bytes, memory.needed_bytes * _ROUNDED)
-        if least_bytes > self.space.usable_bytes or memory.overfills_host:
-            return
-        self._passes_left -= 0 if first else _WALKED_SHARE * _passes(entry.choice)
-        try:
-            lower_bound_s = self._least_s(
-                (quick_lower_bound_s if first else close_lower_bound_s)(job, self.jobs.networks)
-            )
-        except ScenarioError as error:
-            self.jobs.refused[entry.choice] = error
-            return
-        closer = _BoundedLayout(
-            max(entry.least_s, lower_bound_s), entry.number, entry.level + 1, entry.choice, least_bytes
+    def _bounded(self, ladder: Ladder, least_bytes: float = 0.0) -> _BoundedLayout:
+        least_s = self._least_s(self.screen.least_s(ladder.first))
+        return _BoundedLayout(
+            least_s, next(self._numbers), _OF_LADDER, ladder.first, least_bytes, ladder.larger
         )
-        heapq.heappush(self._waiting, closer)
+
+    def _refine(self, entry: _BoundedLayout) -> None:
+        """Puts it back with closer bounds, unless it is refused or too big. A ladder is taken apart."""
+        choice, level = entry.choice, entry.level + 1
+        if level <= _SCREENED:
+            bounds = (self.screen.roughly if level == _ROUGH else self.screen.closely)(choice)
+        else:
+            bounds = self._of_whole_job(choice, level)
+        least_bytes = max(entry.least_bytes, bounds.needed_bytes * _ROUNDED if bounds else 0.0)
+        if least_bytes > self.space.usable_bytes:
+            return
+        if entry.larger:
+            heapq.heappush(self._waiting, self._bounded(Ladder(choice, entry.larger).rest(), least_bytes))
+        if bounds and bounds.step_s < math.inf:
+            least_s = max(entry.least_s, self._least_s(bounds.step_s))
+            heapq.heappush(self._waiting, _BoundedLayout(least_s, entry.number, level, choice, least_bytes))
+
+    def _of_whole_job(self, choice: Choice, level: int) -> Screened | None:
+        if (job := self._job(choice)) is None:
+            return None
+        memory = MemoryUse.of(job, [0] if level == _QUICK else None)  # the first stage is usually the fullest
+        if memory.needed_bytes * _ROUNDED > self.space.usable_bytes or memory.overfills_host:
+            return Screened(memory.needed_bytes, math.inf)
+        self._passes_left -= 0 if level == _QUICK else _WALKED_SHARE * _passes(choice)
+        lower_bound_s = quick_lower_bound_s if level == _QUICK else close_lower_bound_s
+        try:
+            return Screened(memory.needed_bytes, lower_bound_s(job, self.jobs.networks))
+        except ScenarioError as error:
+            self.jobs.refused[choice] = error
+            return None
 
     def _least_s(self, lower_bound_s: float) -> float:
         return self.jobs.least_step_s(lower_bound_s) * _ROUNDED
@@ -220,7 +233,11 @@ class Ranking:
         ):
             self._simulated[choice] = result
         if self._progress:
-            self._progress(self._considered - sum(map(is_open, self._waiting)), self._considered)
+            self._progress(self._considered - _layouts_in(filter(is_open, self._waiting)), self._considered)
+
+
+def _layouts_in(entries: Iterable[_BoundedLayout]) -> int:
+    return sum(1 + len(entry.larger) for entry in entries)
 
 
 def _passes(choice: Choice) -> int:

@@ -45,9 +45,9 @@ class Choice(NamedTuple):
     framework: str
     variant: Variant = ()
 
-    @property
-    def without_batch(self) -> tuple[object, ...]:
-        return (*self[:4], *self[5:-3], self.variant)
+    def with_micro_batch(self, size: int) -> "Choice":
+        """On the same global batch."""
+        return self._replace(micro_batch=size, micro_batches=self.micro_batch * self.micro_batches // size)
 
     @property
     def family(self) -> Hashable:
@@ -68,6 +68,21 @@ class Choice(NamedTuple):
         )
         levels = _RECOMPUTES.index(self.recompute), _SHARDINGS.index(self.sharding)
         return sum(features), self.kind == "ps", self.context > 1, *levels
+
+
+class Ladder(NamedTuple):
+    """Layouts that differ only in their micro-batch. A larger one never needs less memory."""
+
+    first: Choice  # with the smallest
+    larger: tuple[int, ...] = ()  # the others' micro-batches, in rising order
+
+    def choices(self) -> list[Choice]:
+        """All of them, in that order."""
+        return [self.first, *map(self.first.with_micro_batch, self.larger)]
+
+    def rest(self) -> "Ladder":
+        """Without its first layout, which must not be its only one."""
+        return Ladder(self.first.with_micro_batch(self.larger[0]), self.larger[1:])
 
 
 KEYS = {

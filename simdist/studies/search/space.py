@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any, get_args
@@ -19,10 +19,10 @@ from simdist.models.transformer import Transformer
 from simdist.scenario import limits
 from simdist.scenario.keys import differences, value_at, with_values
 from simdist.scenario.schema import Parallel, Recompute, Scenario, Sharding
-from simdist.studies.search.choice import Choice, fixed_keys, kept_value, sketched
+from simdist.studies.search.choice import Choice, Ladder, fixed_keys, kept_value, sketched
 from simdist.studies.search.launch.trainers import as_the_trainer_runs
 from simdist.studies.search.ranked_layout import usable
-from simdist.studies.search.stack import FRAMEWORK, Reach, Variant, shardings, variants
+from simdist.studies.search.stack import FRAMEWORK, Reach, shardings, variants
 
 WIDEST_TENSOR = 16  # or a whole node, if that is more
 FEWEST_CONTEXT_TOKENS = 1024  # on one GPU
@@ -60,12 +60,15 @@ class Space:
         self.plain, self.reach, self.usable_bytes = self._plain.scenario, reach, usable(self.gpu.memory_bytes)
         self.is_fine_tune = has_fine_tuning_code(self.plain.software)
         self._variants = variants(scenario, self.plain, self.kept, reach)
-        self._as_run: dict[Hashable, Variant | None] = {}
         self.refusal: ScenarioError | None = None  # the first conflict with the scenario's other keys
         self._software: dict[tuple[Any, ...], tuple[str, int] | None] = {}
 
     def choices(self) -> Iterator[Choice]:
-        """Raises `ScenarioError` before the first, if there are too many to screen."""
+        """Every layout of `ladders`."""
+        return itertools.chain.from_iterable(map(Ladder.choices, self.ladders()))
+
+    def ladders(self) -> Iterator[Ladder]:
+        """Raises `ScenarioError` before the first, if there are too many layouts to screen."""
         kept, axes, count = frozenset(self.kept), {}, 0
         for mesh in self._meshes():
             axes[mesh] = self._axes(mesh)
@@ -74,17 +77,34 @@ class Space:
                 raise limits.SEARCHED_LAYERS.refusal(
                     math.inf, "", "keep some of the layout's keys as they are"
                 )
-        choices: Iterable[Choice] = itertools.chain.from_iterable(
+        ladders: Iterable[Ladder] = itertools.chain.from_iterable(
             itertools.starmap(self._on_mesh, axes.items())
         )
         if self.is_fine_tune or self.plain.software.trainer:
-            choices = dict.fromkeys(filter(None, map(self._for_the_trainer, choices)))
-        compiled = bool(self.plain.software.compiled)
-        for choice in choices:
-            if software := self._software_for(choice):
-                choice = choice._replace(framework=software[0])
-                if can_run(choice, software[1], self._layers - 2, kept, compiled=compiled):
-                    yield choice
+            ladders = dict.fromkeys(
+                Ladder(first, part.larger)
+                for ladder in ladders
+                for part in _by_accumulation(ladder)
+                if (first := self._for_the_trainer(part.first))
+            )
+        return filter(None, (self._runnable(ladder, kept) for ladder in ladders))
+
+    def _runnable(self, ladder: Ladder, kept: frozenset[str]) -> Ladder | None:
+        """With its framework, and only the layouts that this can run. Whoever keeps a key vouches for it."""
+        if not (software := self._software_for(ladder)):
+            return None
+        (first, larger), traits = ladder, traits_of(*software)
+        sizes = first.micro_batch, *larger
+        if (known := traits.abilities) is not None:
+            for key, need in _needs(first, self._layers - 2, bool(self.plain.software.compiled)):
+                if need not in known and key not in kept:
+                    return None
+            if "parallel.schedule" not in kept:
+                sizes = _scheduled(sizes, first, traits)
+        if not sizes:
+            return None
+        first = first._replace(framework=software[0])
+        return Ladder(first if sizes[0] == first.micro_batch else first.with_micro_batch(sizes[0]), sizes[1:])
 
     def _for_the_trainer(self, choice: Choice) -> Choice | None:
         """With the keys that the user's trainer would force; None if it cannot run this training so."""
@@ -100,19 +120,15 @@ class Space:
         # Every activation would take hundreds of gigabytes of a host whose memory is seldom known.
         if keys.get("training.offload_activations") and choice.recompute == "none":
             return None
-        key = choice.without_batch, choice.micro_batches > 1
-        if key not in self._as_run:
-            asked = sketched(choice, self.scenario)
-            run = as_the_trainer_runs(asked)
-            forced = {name: new for name, _, new in differences(asked, run)} if run else {}
-            is_repeated = keys.get("sync.keep_gradients") and "sync.keep_gradients" in forced
-            is_coarser = forced.get("training.master_weights") == "none" != self.plain.training.master_weights
-            if choice.micro_batches > 1 and choice.sharding in ("zero2", "zero3") and run:
-                forced["sync.keep_gradients"] = run.sync.keep_gradients  # said, and so not listed as assumed
-            self._as_run[key] = (
-                tuple((keys | forced).items()) if run and not (is_repeated or is_coarser) else None
-            )
-        return None if (variant := self._as_run[key]) is None else choice._replace(variant=variant)
+        asked = sketched(choice, self.scenario)
+        if not (run := as_the_trainer_runs(asked)):
+            return None
+        forced = {name: new for name, _, new in differences(asked, run)}
+        is_repeated = keys.get("sync.keep_gradients") and "sync.keep_gradients" in forced
+        is_coarser = forced.get("training.master_weights") == "none" != self.plain.training.master_weights
+        if choice.micro_batches > 1 and choice.sharding in ("zero2", "zero3"):
+            forced["sync.keep_gradients"] = run.sync.keep_gradients  # said, and so not listed as assumed
+        return None if is_repeated or is_coarser else choice._replace(variant=tuple((keys | forced).items()))
 
     def _options(self, key: str, usual: Iterable[Any]) -> list[Any]:
         return [self.kept[key]] if key in self.kept else list(usual)
@@ -163,14 +179,14 @@ class Space:
             self._variants,
         )
 
-    def _on_mesh(self, mesh: Mesh, axes: Axes) -> Iterator[Choice]:
-        data = self.gpus // math.prod(mesh[:3])
-        batch = self.global_batch // data
-        for micro_batch, schedule, sequence, recompute, sync, variant in itertools.product(*axes):
-            keys = *mesh, micro_batch, *schedule, sequence, recompute, *sync
-            yield Choice._make(
-                (*keys, data, batch // micro_batch, "other", variant)
-            )  # its framework comes later
+    def _on_mesh(self, mesh: Mesh, axes: Axes) -> Iterator[Ladder]:
+        data, (sizes, *others) = self.gpus // math.prod(mesh[:3]), axes
+        if not sizes:
+            return
+        larger, passes = tuple(sizes[1:]), self.global_batch // data // sizes[0]
+        for schedule, sequence, recompute, sync, variant in itertools.product(*others):
+            keys = *mesh, sizes[0], *schedule, sequence, recompute, *sync
+            yield Ladder(Choice._make((*keys, data, passes, "other", variant)), larger)  # no framework yet
 
     def _schedules(self, pipeline: int) -> Iterator[tuple[Any, int]]:
         """With their virtual stages: two, or as many as deal out the blocks or all the layers evenly."""
@@ -220,27 +236,25 @@ class Space:
                 if not group or (data % group == 0 and group * lockstep % expert_span == 0):
                     yield sharding, group, kind, servers
 
-    def _software_for(self, choice: Choice) -> tuple[str, int] | None:
+    def _software_for(self, ladder: Ladder) -> tuple[str, int] | None:
         """The framework and year that it resolves to, or None if the scenario's other keys forbid it."""
+        first = ladder.first
         key = (
-            choice.tensor * choice.context > 1,
-            choice.pipeline > 1,
-            choice.expert > 1,
-            choice.kind,
-            choice.sharding,
-            choice.variant,
+            (first.tensor > 1, first.context > 1, first.pipeline > 1, first.expert > 1),
+            (first.sequence, first.kind, first.sharding, first.variant),
         )
-        if key not in self._software:
+        for choice in () if key in self._software else ladder.choices():
             try:
                 software = fill(sketched(choice, self.scenario), Notes()).scenario.software
             except LayoutError:  # this one's numbers, which says nothing of others like it
-                return None
+                continue
             except ScenarioError as error:
                 self._software[key], self.refusal = None, self.refusal or error
             else:
                 assert software.framework and software.year
                 self._software[key] = software.framework, software.year
-        return self._software[key]
+            break
+        return self._software.get(key)
 
 
 @cache
@@ -263,14 +277,12 @@ def _without_layout(scenario: Scenario) -> Scenario:
     return plain
 
 
-def can_run(choice: Choice, year: int, blocks: int, kept: frozenset[str], *, compiled: bool) -> bool:
-    """Whoever keeps a key vouches for its value."""
-    traits = traits_of(choice.framework, year)
-    if (known := traits.abilities) is None:
-        return True
-    return all(need in known or key in kept for key, need in _needs(choice, blocks, compiled)) and (
-        "parallel.schedule" in kept or _schedules_batch(choice, traits)
-    )
+def _by_accumulation(ladder: Ladder) -> list[Ladder]:
+    """A trainer may run a step of one pass differently, so that layout stands alone."""
+    first, larger = ladder
+    if first.micro_batch * first.micro_batches not in larger:
+        return [ladder]
+    return [Ladder(first, larger[:-1]), Ladder(first.with_micro_batch(larger[-1]))]
 
 
 def _needs(choice: Choice, blocks: int, compiled: bool) -> Iterator[tuple[str, str]]:
@@ -303,8 +315,10 @@ def _needs(choice: Choice, blocks: int, compiled: bool) -> Iterator[tuple[str, s
         yield "sync.kind", "servers"
 
 
-def _schedules_batch(choice: Choice, traits: Traits) -> bool:
-    """Whether the schedule and the framework take this many micro-batches."""
+def _scheduled(sizes: tuple[int, ...], choice: Choice, traits: Traits) -> tuple[int, ...]:
+    """The micro-batches that make a number of passes which the schedule and the framework take."""
+    batch, stages = choice.micro_batch * choice.micro_batches, choice.pipeline
     if (schedule := SCHEDULES[choice.schedule]).wants_whole_rounds:
-        return choice.micro_batches % choice.pipeline == 0
-    return choice.micro_batches >= max(schedule.fewest_rounds, traits.needs_full_pipeline) * choice.pipeline
+        return tuple(size for size in sizes if batch // size % stages == 0)
+    fewest = max(schedule.fewest_rounds, traits.needs_full_pipeline) * stages
+    return tuple(size for size in sizes if batch // size >= fewest)

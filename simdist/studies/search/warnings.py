@@ -150,10 +150,10 @@ def _in_keys(case: Case, remedy: Remedy) -> str:
 
 def _nearest_miss(ranking: Ranking) -> Choice | None:
     """The layout that needs least memory on a GPU."""
-    by_batch = sorted(ranking.screened, key=lambda one: -one.choice.micro_batch)
-    smallest = {one.choice.without_batch: one for one in by_batch}
+    screened = ((ranking.screen.roughly(first), first) for first, _ in ranking.ladders)
+    bounds = {choice: one.needed_bytes for one, choice in screened if one}
     least, nearest = math.inf, None
-    for choice, lower_bound, _ in sorted(smallest.values(), key=lambda one: one.needed_bytes):
+    for choice, lower_bound in sorted(bounds.items(), key=lambda pair: pair[1]):
         if lower_bound >= least:
             break
         job = None if choice in ranking.jobs.refused else ranking.jobs.job(choice)

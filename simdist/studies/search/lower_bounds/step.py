@@ -6,22 +6,20 @@ else used its links or its GPU. Sharing only ever slows an op, so the engine's s
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
 
 import numpy as np
 
-from simdist.engine.folding import fold
-from simdist.engine.ops import Channel, Floats, Message, Workload
-from simdist.errors import TooIrregularError
-from simdist.hardware.fabric import ClusterSpec
+from simdist.engine.ops import Channel, Floats, Message
 from simdist.job.job import Job, TimedLayer
 from simdist.job.pipeline_schedules import KINDS, Action, Kind
 from simdist.schedules.variation import draw_conditions, steps_overlap
 from simdist.studies.search.lower_bounds.traffic import (
     Channels,
     ChunkSync,
+    Networks,
     Speed,
     Speeds,
     Wires,
@@ -30,10 +28,6 @@ from simdist.studies.search.lower_bounds.traffic import (
     serving_s,
     step_messages,
 )
-
-Networks = Callable[[ClusterSpec], Channels]
-
-_FOLDING_S = 0.02  # stages that do not line up with the network take longer, and hardly fold
 
 Traffic = dict[Channel, Floats]  # the bytes that each group of a stage sends in one step, by stage
 
@@ -149,7 +143,7 @@ def _paces(job: Job) -> list[float]:
 
 def quick_lower_bound_s(job: Job, networks: Networks = Channels) -> float:
     """A lower bound on the simulated step, in time that does not grow with the micro-batches."""
-    times = StageTimes(Wires(job, networks(job.cluster)))
+    times = StageTimes(Wires.of(job, networks))
     if steps_overlap(job):
         # Whichever GPU ends the warm-up last still has all its work to do in each measured step.
         return min(map(times.busy_s, range(job.layout.pipeline)))
@@ -160,7 +154,7 @@ def close_lower_bound_s(job: Job, networks: Networks = Channels) -> float:
     """A closer one: it follows every pass of every stage, and counts the crowding that is certain."""
     if steps_overlap(job):
         return quick_lower_bound_s(job, networks)
-    wires = Wires(job, networks(job.cluster))
+    wires = Wires.of(job, networks)
     traffic = _traffic_of(wires)
     times = StageTimes(Wires(wires.job, wires.channels, _in_unison(wires, traffic)))
     chain_s = _unpiped_s(times) if job.layout.pipeline == 1 else _walked_s(times)
@@ -280,19 +274,13 @@ def _in_unison(wires: Wires, traffic: Traffic) -> Speeds | None:
     )
     if unlisted or uneven.jitter or uneven.speeds or uneven.network_variation:
         return None
-    stage_of, network = np.arange(layout.gpus) // layout.stage_gpus, wires.channels
-    pace, start_s = np.ones((layout.gpus, 1)), np.zeros(layout.gpus)
-    workload = Workload([], stage_of, pace, list(traffic), network.fabric.capacities(), start_s)
-    try:
-        folded = fold(workload, within_s=_FOLDING_S)
-    except TooIrregularError:
+    network, actors = wires.channels, len(wires.stage_of)
+    if (folded := network.folded(tuple(traffic), layout.pipeline)) is None:
         return None
 
     # Any one replica's chain is a lower bound, so that of the most crowded is taken.
-    classes = {rank: index for index, rank in enumerate(folded.actors)}
-    replicas = [
-        range(first, layout.gpus, layout.stage_gpus) for first in classes if first < layout.stage_gpus
-    ]
+    classes, in_stage = {rank: index for index, rank in enumerate(folded.actors)}, actors // layout.pipeline
+    replicas = [range(first, actors, in_stage) for first in classes if first < in_stage]
     rates = [
         {
             channel: [max(folded.shares[groups[classes[rank]]].values(), default=0.0) for rank in ranks]

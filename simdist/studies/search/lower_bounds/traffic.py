@@ -12,11 +12,20 @@ import numpy as np
 
 from simdist.cost.collectives import Collectives
 from simdist.cost.transports import Transport
-from simdist.engine.ops import Channel, Message
+from simdist.engine.folding import Folded, fold
+from simdist.engine.ops import Channel, Message, Workload
+from simdist.errors import TooIrregularError
 from simdist.hardware.fabric import ClusterSpec, Fabric
+from simdist.hardware.tiling import Tiling
 from simdist.job.job import Job, TimedPass
 from simdist.job.pipeline_schedules import Action
+from simdist.models.layer import Exchange
+from simdist.scenario.schema import Algorithm
 from simdist.schedules.lowering import Bucket, Lowering, Pass
+from simdist.schedules.tiles import tiling_of
+
+_FOLDING_S = 0.02  # stages that do not line up with the network take longer, and hardly fold
+_ALL_REDUCES: tuple[Algorithm, ...] = "ring", "tree", "in-switch"  # among which `auto` chooses
 
 
 class Speed(NamedTuple):
@@ -34,11 +43,12 @@ Speeds = Callable[[Channel, int], list[Speed]]  # in each of so many equal parts
 
 
 class Channels:
-    """One cluster's channels, which all the layouts on it share."""
+    """One cluster's channels, which all the layouts that are tiled alike share."""
 
-    def __init__(self, cluster: ClusterSpec) -> None:
-        self.fabric = Fabric(cluster)
+    def __init__(self, cluster: ClusterSpec, tiling: Tiling) -> None:
+        self.fabric = Fabric(cluster, tiling)
         self.speeds: Speeds = cache(self._speeds)
+        self.folded = cache(self._folded)
         self._collectives: list[Collectives] = []  # transports cannot be hashed
 
     def collectives(self, transport: Transport) -> Collectives:
@@ -48,6 +58,16 @@ class Channels:
                 return known
         self._collectives.append(Collectives(self.fabric, transport))
         return self._collectives[-1]
+
+    def _folded(self, channels: tuple[Channel, ...], stages: int) -> Folded | None:
+        """The classes of stages that use just these, at one pace. None if there would be many."""
+        actors = len(self.fabric.tiling.ranks)
+        stage_of, pace = np.arange(actors) // (actors // stages), np.ones((actors, 1))
+        workload = Workload([], stage_of, pace, channels, self.fabric.capacities(), np.zeros(actors))
+        try:
+            return fold(workload, within_s=_FOLDING_S)
+        except TooIrregularError:
+            return None
 
     def _speeds(self, channel: Channel, parts: int) -> list[Speed]:
         """A group moves at the rate of its fullest link."""
@@ -60,12 +80,20 @@ class Channels:
         return list(map(Speed, *least))
 
 
+Networks = Callable[[ClusterSpec, Tiling], Channels]
+
+
 class Wires(Lowering):
     """A job's lowering, with what each message takes on free links."""
 
     def __init__(self, job: Job, channels: Channels, speeds: Speeds | None = None) -> None:
         super().__init__(job, channels.fabric, channels.collectives)
         self.channels, self._speeds = channels, speeds or channels.speeds
+
+    @classmethod
+    def of(cls, job: Job, networks: Networks) -> "Wires":
+        """On the few tiles that stand for its cluster."""
+        return cls(job, networks(job.cluster, tiling_of(job, in_step=True)))
 
     def seconds(self, messages: Iterable[Message]) -> float:
         """Of messages in turn, each in the luckiest of its groups."""
@@ -76,6 +104,22 @@ class Wires(Lowering):
         return sum(
             work_s * pace + (max(self.seconds([message]), beside_s * pace) if message else 0.0)
             for work_s, message, beside_s in self.pieces(timed)
+        )
+
+    def best_pass_s(self, timed: TimedPass, pace: float) -> float:
+        """The same, with each collective by its fastest algorithm, which a library need not choose."""
+
+        @cache
+        def least_s(exchange: Exchange) -> float:
+            arguments = exchange.op, self.layout.groups(exchange.axis), exchange.size_bytes
+            algorithms = _ALL_REDUCES if exchange.op == "all_reduce" else _ALL_REDUCES[:1]
+            return min(
+                self.seconds(self.model_collectives.lower(*arguments, one).messages) for one in algorithms
+            )
+
+        return sum(
+            work_s * pace + (max(least_s(exchange), beside_s * pace) if exchange else 0.0)
+            for work_s, exchange, beside_s in timed.work
         )
 
     def offload_s(self, stage: int, owned: float) -> float:
