@@ -53,10 +53,12 @@ class Lead:
 
     def may_yield_to(self, choice: Choice, least_s: float, least_bytes: float) -> bool:
         """Whether a layout with these lower bounds could push the leader out of the tie, or beat it there."""
-        at_best = _Standing(leaves_little(least_bytes, self.capacity_bytes), choice.complexity, least_s)
-        if least_s > self.reach_s or (self.roomy and at_best.has_little_spare):
+        is_tight = leaves_little(least_bytes, self.capacity_bytes)
+        if least_s > self.reach_s or (self.roomy and is_tight):
             return False
-        return not self.standing or least_s * (1 + TIE) < self.standing.step_s or at_best <= self.standing
+        if not self.standing or least_s * (1 + TIE) < self.standing.step_s:
+            return True
+        return _Standing(is_tight, choice.complexity, least_s) <= self.standing
 
 
 def lead_among(layouts: Mapping[Choice, RankedLayout], capacity_bytes: float, *, roomy: bool = False) -> Lead:
@@ -155,6 +157,7 @@ class Ranking:
                 break
             if done < self.simulations and not (self.is_spent and lead.choice):
                 self._simulate(entry.choice, is_open)
+                self._report_progress(lead)
             else:
                 heapq.heappush(self._waiting, entry)
                 self._left_open.update(one.choice for one in filter(is_open, self._waiting))
@@ -232,8 +235,11 @@ class Ranking:
             and result.prediction.memory_needed_bytes <= self.space.usable_bytes
         ):
             self._simulated[choice] = result
+
+    def _report_progress(self, lead: Lead) -> None:
         if self._progress:
-            self._progress(self._considered - _layouts_in(filter(is_open, self._waiting)), self._considered)
+            left = _layouts_in(entry for entry in self._waiting if entry.least_s <= lead.reach_s)
+            self._progress(self._considered - left, self._considered)
 
 
 def _layouts_in(entries: Iterable[_BoundedLayout]) -> int:
