@@ -42,10 +42,21 @@ ShapesOnly = Annotated[
 Calibrations = Annotated[
     list[Path], typer.Argument(metavar="FILE...", help="From `simdist calibrate`, and from its `links`.")
 ]
-Models = Annotated[str | None, typer.Option("--models", metavar="A,B", help="Of cnn, transformer and mlp.")]
+Models = Annotated[
+    str | None,
+    typer.Option(
+        "--models",
+        metavar="A,B",
+        help="Of cnn, transformer and mlp; or a profile's CSV, whose times are waited for.",
+    ),
+]
 Strategies = Annotated[
     str | None,
-    typer.Option("--strategies", metavar="A,B", help="Under torchrun: of ddp, fsdp, gpipe, 1f1b and ps."),
+    typer.Option(
+        "--strategies",
+        metavar="A,B",
+        help="Under torchrun: of ddp, fsdp, gpipe, 1f1b, local-sgd and ps, with variants as in ps+sharded+async.",
+    ),
 ]
 Output = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The calibration file to write.")]
 RanksPerNode = Annotated[

@@ -34,6 +34,11 @@ def bus_factor(op: Collective, ranks: int) -> float:
     return (2 if op == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
+def summed_share(op: Collective, ranks: int) -> float:
+    """What each rank adds up per byte of the collective."""
+    return (ranks - 1) / ranks * (op in ("all_reduce", "reduce_scatter"))
+
+
 class Lowered(NamedTuple):
     """Messages to send one after another, and how long they should take on free links."""
 
@@ -48,7 +53,11 @@ class Collectives:
     def __init__(self, fabric: Fabric, transport: Transport) -> None:
         self.fabric, self.transport = fabric, transport
         self.lower = cache(self._lower)
-        self._methods = cache(lambda op, groups: list(self._find_methods(op, groups)))
+        self._methods = cache(
+            lambda op, groups: [
+                replace(one, summed=summed_share(op, groups.size)) for one in self._find_methods(op, groups)
+            ]
+        )
         self._ring = cache(
             lambda groups, *loads, **shape: traffic.ring(fabric, groups, transport.access, *loads, **shape)
         )

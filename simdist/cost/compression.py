@@ -59,15 +59,16 @@ class Codec:
         """Servers send back weights, which are not compressed beyond 16 bits."""
         return self.values(tensor) * (min(self.value_bytes, 2) if self.kind == "fp16" else self.value_bytes)
 
+    @property
+    def coding_bytes_per_value(self) -> float:
+        """The memory traffic of encoding and decoding one gradient."""
+        if self.kind == "fp16":
+            return _CODING_BYTES[self.kind] * (self.value_bytes > 2)
+        return _CODING_BYTES[self.kind] * self.coding_traffic
+
     def coding_bytes(self, tensors: Sequence[Parameter]) -> float:
-        """The memory traffic of encoding and decoding the tensors' gradients."""
-        if self.kind == "fp16" and self.value_bytes <= 2:
-            return 0.0
-        return (
-            _CODING_BYTES[self.kind]
-            * (1 if self.kind == "fp16" else self.coding_traffic)
-            * sum(map(self.values, tensors))
-        )
+        """The same for all the tensors' gradients."""
+        return self.coding_bytes_per_value * sum(map(self.values, tensors))
 
     def values(self, tensor: Parameter) -> int:
         """How many of the tensor's values a worker has a gradient for."""

@@ -33,6 +33,7 @@ class Overheads:
     peer_s: float = 0.0
     all_to_all_efficiency: float = 1.0
     copy_bytes_per_s: float = math.inf  # of a rank's own part, from its input to its output
+    summing_bytes_per_s: float = math.inf  # where a rank sends nothing while it sums what has come
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class CollectiveCost(NamedTuple):
 
     delay_s: float  # in software
     ramp_s: float
-    copy_s: float  # of a rank's own part, which shrinks as ranks are added
+    copy_s: float  # of a rank's own part, and any summing that stops its sends
     travel_s: float
     wire_s: float
     wire_bytes: float
@@ -116,6 +117,7 @@ class Method:
     own_part: float = 0.0  # bytes that a rank copies to itself per byte of the collective
     peers_s: float = 0.0  # to serve its peers on other nodes, one after another
     handicap: float = 1.0  # how many times slower the library believes it is, when it chooses
+    summed: float = 0.0  # bytes that a rank adds up per byte of the collective
 
     def price(self, protocol: Protocol, size_bytes: float, overheads: Overheads) -> CollectiveCost:
         """The time of a collective of `size_bytes` under `protocol`, on free links."""
@@ -124,6 +126,7 @@ class Method:
         wire_s = wire_bytes * self.traffic.seconds_per_byte
         hops_s = self.local_hops * protocol.local_hop_s + self.network_hops * protocol.network_hop_s
         copy_s = size_bytes * self.own_part / overheads.copy_bytes_per_s
+        copy_s += size_bytes * self.summed / overheads.summing_bytes_per_s
         delay_s = protocol.base_s + hops_s + self.peers_s
         travel_s = self.network_hops * self.traffic.fabric.spec.latency_s
         return CollectiveCost(delay_s, self.ramp * math.sqrt(wire_s), copy_s, travel_s, wire_s, wire_bytes)

@@ -41,6 +41,7 @@ class Transport:
     fan_in_efficiency: float = 1.0
     scatters_by_all_reduce: bool = False  # a reduce-scatter sums everything everywhere, and keeps a part
     sends_on_request: bool = False  # nothing leaves until the receiver has asked for it
+    serialises: bool = False  # a message is copied whole before any of it leaves, and after all has come
     corrections: tuple[Correction, ...] = ()
 
     def correction(self, op: str, nodes: int, ranks: int) -> Correction | None:
@@ -59,7 +60,7 @@ def make_transport(name: TransportName, medium: Medium) -> Transport:
     if name == "nccl":
         protocols, overheads = _nccl_protocols(medium, fitted), _nccl_overheads(medium, fitted)
     else:
-        protocols, overheads = _plain_protocols(medium, fitted), Overheads()
+        protocols, overheads = _plain_protocols(medium, fitted), _plain_overheads(name, medium, fitted)
     access = _access(name, medium, fitted)
     transport = Transport(
         access,
@@ -71,6 +72,7 @@ def make_transport(name: TransportName, medium: Medium) -> Transport:
         fitted["fan_in_efficiency"],
         scatters_by_all_reduce=name == "gloo",
         sends_on_request=name == "gloo",
+        serialises=name == "grpc",  # as timed with grpcio 1.86
         corrections=tuple(correction for owner, correction in medium.corrections if owner == name),
     )
     send = transport.correction("send_recv", nodes=2, ranks=2)
@@ -106,6 +108,15 @@ def _plain_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tupl
     plain = Protocol(efficiency, message_s, message_s, message_s, over_network)
     tree = replace(plain, efficiency=efficiency * fitted["tree_efficiency"])
     return {"ring": (plain,), "direct": (plain,), "tree": (tree,)}
+
+
+def _plain_overheads(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Overheads:
+    """As timed over TCP with MPICH 5.0, whose one thread sends and sums by turns.
+
+    On other networks, the limit of a connection is fitted to both together.
+    """
+    by_turns = name == "mpi" and medium.network == "ethernet"
+    return Overheads(summing_bytes_per_s=fitted["staging_bytes_per_s"] if by_turns else math.inf)
 
 
 def _nccl_protocols(medium: Medium, fitted: dict[str, float]) -> dict[str, tuple[Protocol, ...]]:

@@ -28,7 +28,8 @@ _OF_KERNELS = (
     "fp8_speed",
 )
 _TRACED = {"pointwise_traffic": 1.0, "yearly_pointwise_growth": 0.0}  # each kernel's bytes are known
-_REPLAYED = dict.fromkeys(["launch_s", "hook_s", "step_overhead_s", "host_noise_s"], 0.0)  # as one CUDA graph
+_HOOKS = "hook_s", "fsdp_layer_s", "fsdp_tensor_s"
+_REPLAYED = dict.fromkeys(["launch_s", *_HOOKS, "step_overhead_s", "host_noise_s"], 0.0)  # as one CUDA graph
 
 # A CPU's kernels are timed as training calls them, and there is no queue for a host to fill or wait on.
 _ON_A_CPU = {

@@ -44,6 +44,8 @@ class LayerTimer:
     launch_s: float
     launch_exposure: float
     hook_s: float  # for each tensor, in both passes together
+    layer_hook_s: float  # the same for each layer that has any
+    is_own_host: bool  # a CPU, whose kernels stop while it runs hooks
     launches_for: int  # the GPUs that one process drives
     forward_bytes_per_parameter: float  # casts and copies of the weights, in every pass
     backward_bytes_per_parameter: float  # the same for the gradients, and adding them up
@@ -65,6 +67,7 @@ class LayerTimer:
         else:
             backward, weights = backward + weights, []
         hooks_s = self.hook_s * sum(tensor.pieces for tensor in layer.tensors)
+        hooks_s += self.layer_hook_s * bool(layer.tensors)
         passes = (
             (forward, hooks_s * _HOOKS_FORWARD),
             (backward, hooks_s * (1 - _HOOKS_FORWARD)),
@@ -85,7 +88,7 @@ class LayerTimer:
             alone_s = beside_s / self.layout.groups(step.axis).size
             work.append(Work(seconds + alone_s, step, beside_s - alone_s))
             seconds = 0.0
-        work.append(Work(seconds + launch_s * self.launch_exposure))
+        work.append(Work(seconds + launch_s * self.launch_exposure + hooks_s * self.is_own_host))
         return TimedPass(tuple(self._overlapped(work)), launch_s * self.launches_for + hooks_s)
 
     def _overlapped(self, work: list[Work]) -> Iterator[Work]:
@@ -166,6 +169,8 @@ def make_layer_timer(
     speed = fitted["kernel_speed"] * fitted["sustained_speed"]
     age = max(NEWEST_YEAR - (software.year or NEWEST_YEAR), 0)
     traffic = fitted["pointwise_traffic"] * (1 + fitted["yearly_pointwise_growth"] * age)
+    has_zero3_hooks = traits.shards_by_tensor and scenario.sync.sharding == "zero3"
+    has_fsdp_hooks = traits.has_fsdp and shards_by_layer(scenario, traits)
     return LayerTimer(
         kernel_timer=KernelTimer.of(gpu, precision, timed_attention(attention, gpu), channels_last),
         wide_timer=KernelTimer.of(gpu, "fp32"),
@@ -182,7 +187,9 @@ def make_layer_timer(
         else 1 + fitted["overlap_slowdown"],
         launch_s=fitted["launch_s"] * (fitted["compiled_launch_share"] if software.compiled else 1),
         launch_exposure=0.0 if profile else fitted["launch_exposure"],
-        hook_s=fitted["hook_s"] * (traits.shards_by_tensor and scenario.sync.sharding == "zero3"),
+        hook_s=fitted["hook_s"] * has_zero3_hooks + fitted["fsdp_tensor_s"] * has_fsdp_hooks,
+        layer_hook_s=fitted["fsdp_layer_s"] * has_fsdp_hooks,
+        is_own_host=gpu.is_cpu,
         launches_for=driven or 1,
         forward_bytes_per_parameter=forward_bytes,
         backward_bytes_per_parameter=backward_bytes,

@@ -39,6 +39,12 @@ class Draw:
         """Whether no worker ever waits for another."""
         return self.job.gradients.is_asynchronous and not self.job.gradients.is_bounded
 
+    @cached_property
+    def counted(self) -> list[ActorLog]:
+        """The actors whose steps are the job's: all but those that miss every round."""
+        is_late = self.conditions.is_late
+        return [log for log in self.timeline.actors if not is_late[log.actor]]
+
     def measured_steps(self, log: ActorLog) -> range:
         """An actor's steps past the warm-up."""
         return range(
@@ -65,7 +71,7 @@ class Draw:
 
     @cached_property
     def step_s(self) -> float:
-        logs, conditions = self.timeline.actors, self.conditions
+        logs, conditions = self.counted, self.conditions
         if self.is_unbounded:  # every worker adds its own rate
             own_s = harmonic_mean([self.own_step_s(log) for log in logs], [log.count for log in logs])
             return max(own_s, self.link_s)  # a few steps can pass faster, on bytes that were sent before them
@@ -107,7 +113,8 @@ def rough_step_s(job: Job) -> float:
     """Of a synchronous job, from one draw in which every replica runs like the worst."""
     draws = _checked_draws(job)
     conditions = draws[len(draws) // 2]
-    return _Simulator(job, [conditions]).run(conditions, Bounds(job, conditions).upper()).step_s
+    built = Bounds(job, conditions).upper() if conditions.late_pace is None else build(job, conditions)
+    return _Simulator(job, [conditions]).run(conditions, built).step_s
 
 
 def _checked_draws(job: Job) -> list[Conditions]:
@@ -149,6 +156,8 @@ class _Simulator:
         return None
 
     def like_the_worst(self, conditions: Conditions) -> Draw | None:
+        if conditions.late_pace is not None:  # the bounds keep all in step
+            return None
         bounds = Bounds(self.job, conditions)
         upper = self.run(conditions, bounds.upper())
         if (worst := bounds.worse_unit(upper.built.workload, upper.timeline)) is not None:

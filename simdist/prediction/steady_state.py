@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-import numpy as np
-
-from simdist.job.job import Job, worker_of
+from simdist.job.job import Job
 from simdist.prediction.bottleneck import CAUSE_NAMES
 from simdist.prediction.breakdown import Ledger
 from simdist.prediction.draws import Draw, simulate_draws
+from simdist.prediction.staleness import staleness_of
 from simdist.schedules.input_feed import LOADER_LINK
 
 LOADER = "host", LOADER_LINK
@@ -64,13 +63,14 @@ def steady_state(job: Job, *, exact: bool = False) -> SteadyState:
 def mean_of(draws: Iterable[Draw]) -> SteadyState:
     """The mean of draws that are simulated already."""
     runs = list(map(_measure, draws))
+    stale = [run.staleness for run in runs if run.staleness]
     return SteadyState(
         step_s=fmean(run.step_s for run in runs),
         breakdown_s={cause: fmean(run.breakdown_s[cause] for run in runs) for cause in CAUSE_NAMES},
         utilisation={
             name: fmean(run.utilisation.get(name, 0.0) for run in runs) for name in runs[0].utilisation
         },
-        staleness=runs[0].staleness,
+        staleness=(fmean(mean for mean, _ in stale), fmean(worst for _, worst in stale)) if stale else None,
         server_bytes=runs[0].server_bytes,
         warnings=list(dict.fromkeys(warning for run in runs for warning in run.warnings)),
     )
@@ -79,7 +79,7 @@ def mean_of(draws: Iterable[Draw]) -> SteadyState:
 def _measure(draw: Draw) -> SteadyState:
     timeline, step_s = draw.timeline, draw.step_s
     ledger, parts = Ledger(timeline), dict.fromkeys(CAUSE_NAMES, 0.0)
-    for log in timeline.actors:
+    for log in draw.counted:
         own = ledger.seconds_by_cause(log, draw.measured_steps(log))
         window_s = sum(own.values())
         for cause, seconds in own.items():
@@ -89,7 +89,7 @@ def _measure(draw: Draw) -> SteadyState:
         link = draw.built.fabric.link(number)
         name = link.part, link.name
         utilisation[name] = max(utilisation[name], min(busy_s / step_s, 1.0))
-    staleness = _staleness(draw) if draw.job.gradients.is_asynchronous else None
+    staleness = staleness_of(draw) if draw.job.gradients.is_asynchronous else None
     return SteadyState(
         step_s, _scaled(parts, step_s), utilisation, staleness, draw.built.server_bytes, draw.warnings
     )
@@ -100,19 +100,3 @@ def _scaled(parts: dict[str, float], step_s: float) -> dict[str, float]:
     whole = sum(parts.values())
     kept = {cause: part if part > 1e-9 * whole else 0.0 for cause, part in parts.items()}
     return {cause: step_s * part / sum(kept.values()) for cause, part in kept.items()}
-
-
-def _staleness(draw: Draw) -> tuple[float, float]:
-    """How many of the others' updates land between a worker's pull and its next push."""
-    job, timeline, first = draw.job, draw.timeline, draw.conditions.warm_up
-    worker = worker_of(job)
-    ranks_in_worker = np.bincount(worker)[worker]
-    logs = [log for log in timeline.actors if log.program == 0]
-    workers = np.array([log.count / ranks_in_worker[log.actor] for log in logs])
-    rates = np.array(
-        [(len(log.step_ends) - first) / (log.step_ends[-1] - log.step_ends[first - 1]) for log in logs]
-    )
-    if job.gradients.is_bounded:
-        rates[:] = 1.0  # once the fast have used up their lead, all go at one rate
-    missed = workers @ rates / rates - 1
-    return float(np.average(missed, weights=workers * rates)), float(missed.max())

@@ -1,6 +1,6 @@
 """The one sentence that says where scaling stops paying, and what limits it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from simdist.formatting import capitalised, count_gpus, format_number
 from simdist.prediction.bottleneck import CAUSE_NAMES, losses_s
@@ -29,12 +29,19 @@ def verdict(predictions: Sequence[Prediction]) -> str:
     return f"{capitalised(sentence)}."
 
 
+def last_paying_size(samples_per_s: Mapping[int, float]) -> int:
+    """Of a job's rates by number of GPUs, the number beyond which more are not worth adding."""
+    fewest = min(samples_per_s)
+    price_of_a_gpu = WORTHWHILE_SHARE * samples_per_s[fewest] / fewest
+    return max(samples_per_s, key=lambda gpus: samples_per_s[gpus] - price_of_a_gpu * gpus)
+
+
 def _judge(curve: Sequence[Prediction]) -> str:
     if len(curve) == 1:
         return _one_size(curve[0])
     first = curve[0]
-    price_of_a_gpu = WORTHWHILE_SHARE * first.samples_per_s / first.gpus
-    knee = max(curve, key=lambda point: point.samples_per_s - price_of_a_gpu * point.gpus)
+    size = last_paying_size({point.gpus: point.samples_per_s for point in curve})
+    knee = next(point for point in curve if point.gpus == size)
     if knee is curve[-1]:
         return _pays_throughout(first, knee)
     return _stops_paying(first, knee, [point for point in curve if point.gpus > knee.gpus])

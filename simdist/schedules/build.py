@@ -8,7 +8,7 @@ import numpy as np
 from simdist.engine.ops import Block, Compute, Floats, Program, Transfer, Workload
 from simdist.errors import LayoutError, Problem
 from simdist.hardware.fabric import Fabric
-from simdist.job.job import Job, worker_of, workers_per_stage
+from simdist.job.job import Job, workers_per_stage
 from simdist.job.pipeline_schedules import PipelineSchedule
 from simdist.schedules.allreduce import AllReduce, LocalSgd
 from simdist.schedules.input_feed import add_feed
@@ -61,12 +61,12 @@ def build(job: Job, conditions: Conditions, most_waves: int | None = None) -> Bu
     workload = Workload(
         programs=programs,
         program_of=context.stage_of,
-        pace=conditions.pace,
+        pace=conditions.own_pace,
         channels=context.fabric.channels,
         capacity=context.fabric.capacities(conditions.nic_speed),
         steps=conditions.steps,
         max_steps=conditions.max_steps,
-        start_s=_starts(job, server_bytes),
+        start_s=_starts(job, conditions, servers),
     )
     return Built(workload, context.fabric, server_bytes, servers.waves if servers else 0)
 
@@ -91,17 +91,12 @@ def _program(builder: ProgramBuilder, strategy: SyncStrategy) -> Program:
     builder.tail.append(Compute("between steps", "host", Block((), job.step_overhead_s), drains=True))
     if job.feed:
         add_feed(builder, job.feed)
-    if not steps_overlap(job):
+    # Late workers join no barrier, and the others meet at their servers' update.
+    if not steps_overlap(job) and builder.context.conditions.late_pace is None:
         builder.tail.append(Transfer("end of step", "straggler", builder.context.barrier()))
     return builder.program()
 
 
-def _starts(job: Job, server_bytes: tuple[float, ...]) -> Floats:
+def _starts(job: Job, conditions: Conditions, servers: ParameterServers | None) -> Floats:
     """Asynchronous workers drift apart in a long run. Spreading their starts gets there at once."""
-    if not job.gradients.is_asynchronous:
-        return np.zeros(job.layout.gpus)
-    compute_s = job.layout.micro_batches * sum(layer.seconds for layer in job.stage_layers(0))
-    step_s = max(compute_s, max(server_bytes, default=0.0) / job.node_bytes_per_s)
-    # A golden-ratio sequence spreads the workers of one node over the whole step.
-    phase = worker_of(job)[: job.layout.stage_gpus] * (5**0.5 - 1) / 2 % 1
-    return np.tile(phase * step_s, job.layout.pipeline)
+    return np.zeros(job.layout.gpus) + conditions.phase * (servers.rough_step_s() if servers else 0.0)

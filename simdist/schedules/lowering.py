@@ -11,7 +11,7 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from simdist.cost.collectives import Collectives, bus_factor
+from simdist.cost.collectives import Collectives, bus_factor, summed_share
 from simdist.cost.transports import Transport
 from simdist.engine.ops import Channel, Ints, Message, Op, Piece, Signal
 from simdist.hardware.fabric import Fabric
@@ -249,8 +249,10 @@ class Lowering:
         """Each node's CPUs sum its GPUs' gradients, and a ring of hosts does the rest."""
         inward, across, outward = self._host_channels(groups.stride)
         nodes = -(-self.job.layout.stage_gpus // self.job.cluster.node.gpus)
-        hops, message_s = bus_factor(op, nodes) * nodes, self.job.gradients.transport.message_s
-        ring = Message(across, size_bytes * bus_factor(op, nodes), hops * message_s, hops)
+        transport = self.job.gradients.transport
+        hops, message_s = bus_factor(op, nodes) * nodes, transport.message_s
+        summing_s = size_bytes * summed_share(op, nodes) / transport.overheads.summing_bytes_per_s
+        ring = Message(across, size_bytes * bus_factor(op, nodes), hops * message_s + summing_s, hops)
         # A GPU brings only its own part to a gather, and takes only its own part from an all-to-all.
         brought, taken = (
             size_bytes / groups.size if op == one else size_bytes for one in ("all_gather", "all_to_all")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from simdist.engine.ops import Channel, Earlier, Message, Signal, Transfer
-from simdist.job.job import Servers
+from simdist.job.job import Servers, workers_per_stage
 from simdist.scenario import limits
 from simdist.scenario.schema import Placement
 from simdist.schedules.buckets import by_priority, hold_next_forward, when_ready
@@ -17,6 +17,8 @@ from simdist.schedules.lowering import Bucket
 from simdist.schedules.pipeline import add_tied_exchange
 from simdist.schedules.program_builder import BuildContext, ProgramBuilder, wait
 from simdist.schedules.server_links import ServerLinks
+
+PUSH = "push to"  # how the name of each stream of pushes begins
 
 
 @dataclass
@@ -55,20 +57,19 @@ class ParameterServers:
                 wait("wait for weights", "gradient_sync", *(signal for _, signal in arrivals[-1:]))
             )
         add_tied_exchange(builder)
-        if self.servers.staleness is not None:
-            self._bound_staleness(builder, self.servers.staleness)
         owner = 0 if self.servers.count else builder.stage
         for (replica, server), size_bytes in np.ndenumerate(stage.received_bytes()):
             self.received_bytes[owner, replica, server] += float(size_bytes)
 
-    def _bound_staleness(self, builder: ProgramBuilder, bound: int) -> None:
-        """No worker starts a step before all have finished the one `bound + 1` steps back."""
-        done = wait("step done", "straggler", signal="step done")
-        builder.tail.append(done)
-        builder.streams["clock"].append(
-            Transfer("round", "straggler", self.context.barrier(), [done.signal], "round")
+    def rough_step_s(self) -> float:
+        """Of a worker that has the links to itself, unless the busiest server needs longer for them all."""
+        job, received = self.job, self.received_bytes.values()
+        compute_s = job.layout.micro_batches * sum(layer.seconds for layer in job.stage_layers(0))
+        one_way_s = sum(received) / (workers_per_stage(job) * job.layout.pipeline) / job.node_bytes_per_s
+        alone_s = (
+            max(compute_s, compute_s / 3 + one_way_s) if job.gradients.overlap else compute_s + 2 * one_way_s
         )
-        builder.head.append(wait("wait for the slowest", "straggler", Earlier("round", bound + 1)))
+        return max(alone_s, max(received) / job.node_bytes_per_s)
 
 
 class _Stage:
@@ -105,28 +106,47 @@ class _Stage:
         builder, links, loads = self.builder, self.links, self._loads(waves)
         transport = self.job.gradients.transport
         efficiency = transport.fan_in_efficiency if links.workers > 1 else 1.0
+        drag = (
+            self.job.gradients.drag * self.job.gpu.is_cpu
+        )  # a GPU's copy engines take nothing from its kernels
 
         def send(stream: str, channel: Channel, size_bytes: float, load: _Load, *after: Signal) -> Signal:
             message = Message(
                 channel, size_bytes / efficiency, load.messages * transport.message_s, load.trips
             )
-            return builder.send(stream, stream, [message], after)
+            return builder.send(stream, stream, [message], after, drag)
 
-        pushed_bytes = sum(load.pushed_bytes for load in loads.values())
-        outward = Message(links.to_host, pushed_bytes)
+        outward = self._through_host(links.to_host, sum(load.pushed_bytes for load in loads.values()))
         ready = [when_ready(builder, wave) for wave in waves]
         on_host = builder.send("to the host", "to the host", [outward], ready)
         pulled = []
         for home, load in loads.items():
             name = "all servers" if len(home) > 1 else f"server {home[0]}"
             push = links.push(home, self.whole[home].values / self.whole[home].pushed_bytes)
-            applied = send(f"push to {name}", push, load.pushed_bytes, load, on_host)
+            applied = send(f"{PUSH} {name}", push, load.pushed_bytes, load, on_host)
             if self.servers.synchronous:
                 update = Message(links.update(home), load.values, trips=2 * (self.servers.replicas - 1))
                 applied = builder.send(f"update on {name}", "update", [update], [applied])
-            pulled.append(send(f"pull from {name}", links.pull(home), load.pulled_bytes, load, applied))
-        inward = Message(links.from_host, sum(load.pulled_bytes for load in loads.values()))
+            due = applied, *self._bound(name, applied)
+            pulled.append(send(f"pull from {name}", links.pull(home), load.pulled_bytes, load, *due))
+        inward = self._through_host(links.from_host, sum(load.pulled_bytes for load in loads.values()))
         return builder.send("from the host", "from the host", [inward], pulled)
+
+    def _through_host(self, channel: Channel, size_bytes: float) -> Message:
+        """Between the GPUs and the wire. One wave is serialised while the one before it travels."""
+        transport = self.job.gradients.transport
+        return Message(
+            channel, size_bytes, size_bytes * transport.serialises / transport.access.node_bytes_per_s
+        )
+
+    def _bound(self, server: str, pushed: Signal) -> list[Signal]:
+        """Weights must hold every worker's push of `staleness` steps ago, so their pull waits for that."""
+        if self.servers.staleness is None:
+            return []
+        clock = self.builder.streams[f"clock of {server}"]
+        everyones = "round", pushed
+        clock.append(Transfer("round", "straggler", Message(self.links.everyone()), [pushed], everyones))
+        return [Earlier(everyones, self.servers.staleness)]
 
     def received_bytes(self) -> np.ndarray:
         """By replica and server, in a step of every worker."""

@@ -32,7 +32,7 @@ class Bounds:
         self._unit = int(self._contenders[0]) if worst is None else worst
         # Servers give flows of their own only to workers whose paces differ.
         apart = np.arange(layout.gpus) % layout.stage_gpus // together == self._unit
-        self._built = build(job, replace(draw, pace=apart[:, None].astype(float)))
+        self._built = build(job, replace(draw, pace=apart[:, None].astype(float), late_pace=None))
 
     def upper(self) -> Built:
         """Of a synchronous job: every replica runs like the worst, and all send at once."""

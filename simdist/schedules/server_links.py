@@ -12,7 +12,7 @@ from simdist.engine.ops import NO_GROUP, Channel, Floats, Ints
 from simdist.hardware.fabric import Placed
 from simdist.hardware.node import Link
 from simdist.hardware.traffic import Hosts, host_ring, hosts_of, with_servers
-from simdist.job.job import Servers, worker_of
+from simdist.job.job import Job, Servers, worker_of
 from simdist.schedules.lowering import SUMMING_TRAFFIC
 from simdist.schedules.program_builder import BuildContext
 
@@ -33,6 +33,11 @@ class ServerLinks:
         self.cohorts = int(cohort.max()) + 1
         self.cohort_of = np.full(len(self.in_stage), NO_GROUP)
         self.cohort_of[self.in_stage] = cohort[worker]
+        # Group 0 makes each round. Late cohorts are answered at once, so each is a group with nothing to do.
+        is_late = context.conditions.is_late[self.in_stage]
+        self.rounds = np.full(len(self.in_stage), NO_GROUP)
+        self.rounds[self.in_stage] = np.unique((cohort[worker] + 1) * is_late, return_inverse=True)[1]
+        self.everyone = cache(lambda: self.fabric.channel("the servers' clock", self.rounds))
         replica_of_cohort = np.empty(self.cohorts, int)
         replica_of_cohort[cohort] = self.replica_of
         self.hosts = self._hosts_by_replica(replica_of_cohort)
@@ -43,11 +48,12 @@ class ServerLinks:
         self.push, self.pull, self.update = cache(self._push), cache(self._pull), cache(self._update)
 
     def _push(self, home: range, values_per_byte: float) -> Channel:
-        """An asynchronous server updates on every push, so the push pays for that too."""
+        """An asynchronous server updates on every push, so the push pays for that too, and for the decoding."""
         placed, remote = self._both_ends(home, outward=True)
         traffic = (
             4.0 * SUMMING_TRAFFIC if self.servers.synchronous else self.job.update.fused_bytes_per_parameter
         )
+        traffic += self.job.gradients.codec.coding_bytes_per_value
         for hosts, nodes in zip(self.hosts, self.nodes, strict=True):
             copies = np.bincount(hosts.group, hosts.copies)
             groups = np.flatnonzero(copies)
@@ -64,13 +70,13 @@ class ServerLinks:
         return self.fabric.channel(f"pull from {home}", self.cohort_of, placed, remote=remote)
 
     def _update(self, home: range) -> Channel:
-        """Sized in values. All the stage's workers are members, since it needs all their gradients."""
+        """Sized in values. It needs the gradients of all the workers that make a round."""
         only, traffic = np.zeros(1, int), self.job.update.fused_bytes_per_parameter * self.job.layout.tensor
         placed = [
             part for nodes in self.nodes for part in self._on_cpus(nodes, home, only, np.array([traffic]))
         ]
         placed += self._reconciling(home)
-        return self.fabric.channel(f"update on {home}", self.in_stage + NO_GROUP, placed, remote=only)
+        return self.fabric.channel(f"update on {home}", self.rounds, placed, remote=only)
 
     def _both_ends(self, home: range, *, outward: bool) -> tuple[list[Placed], Ints]:
         ends = [
@@ -87,9 +93,7 @@ class ServerLinks:
         turn = servers // len(np.unique(nodes))  # servers are dealt to their nodes in turn
         placed = []
         for process in np.unique(turn).tolist():
-            cpu = Link(
-                "a server's summing and updating", process, self.job.gradients.transport.server_bytes_per_s
-            )
+            cpu = Link("a server's summing and updating", process, _server_bytes_per_s(self.job))
             on = nodes[servers[turn == process]]
             placed.append(_for_each(groups, Placed({cpu: 1 / len(home)}, on, on), traffic))
         return placed
@@ -108,7 +112,7 @@ class ServerLinks:
         if not self.servers.synchronous:
             return np.arange(self.workers)
         pace = np.zeros(self.workers)
-        np.maximum.at(pace, worker, self.context.conditions.pace[self.in_stage, 0])
+        np.maximum.at(pace, worker, self.context.conditions.own_pace[self.in_stage, 0])
         return np.unique(self.replica_of + 1j * pace, return_inverse=True)[1]
 
     def _hosts_by_replica(self, replica_of_cohort: Ints) -> list[Hosts]:
@@ -133,6 +137,13 @@ class ServerLinks:
             for ranks in [np.flatnonzero(self.replica_of[worker] == replica)]
         ]
         return np.array([np.resize(own, servers.count or len(nodes[0])) for own in nodes])
+
+
+def _server_bytes_per_s(job: Job) -> float:
+    """Beside workers that are CPUs, a server is one more like them, and updates as fast as they do."""
+    if job.gpu.is_cpu:
+        return job.update.fused_bytes_per_parameter / job.update_s(1)
+    return job.gradients.transport.server_bytes_per_s
 
 
 def _for_each(groups: Ints, part: Placed, times: Floats | float) -> Placed:

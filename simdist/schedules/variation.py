@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from simdist.engine.ops import Floats
 from simdist.job.job import Job, worker_of, workers_per_stage
@@ -16,7 +17,10 @@ FEWEST_DRAWS, MOST_DRAWS = 4, 32
 NETWORK_DRAWS, DRAWS_PER_STRATUM = 6, 32
 SERVED_WORKER_DRAWS = 64  # workers × draws
 MOST_DELAY_SHARE = 0.5  # a judgement
-MOST_MEASURED_STEPS = 16  # of asynchronous workers
+MOST_MEASURED_STEPS = 16  # of asynchronous workers, over all draws
+FEW_WORKERS, SETTLING_STEPS = 16, 6  # so few asynchronous ones need several draws, each with this warm-up
+LATE_STEPS = 8  # over which a backup's traffic drifts against the others'
+LEAST_LATE_SHARE = 0.02  # of the workers. The traffic of fewer can be kept in step with the rest
 
 _HALF_NORMAL_SPREAD = math.sqrt(1 - 2 / math.pi)
 
@@ -30,6 +34,18 @@ class Conditions:
     warm_up: int = 0
     steps: int = 1
     max_steps: int = 1
+    phase: Floats | float = 0.0  # by rank: how far into a step an asynchronous worker starts
+    late_pace: Floats | None = None  # by rank: of workers that miss every round, and 0 for the others
+
+    @property
+    def own_pace(self) -> Floats:
+        """By rank and step, with late workers at their own pace."""
+        return self.pace if self.late_pace is None else np.maximum(self.pace, self.late_pace)
+
+    @property
+    def is_late(self) -> NDArray[np.bool_]:
+        """By rank."""
+        return np.zeros(len(self.pace), bool) if self.late_pace is None else self.late_pace[:, 0] > 0
 
 
 def draw_conditions(job: Job) -> list[Conditions]:
@@ -44,11 +60,12 @@ def draw_conditions(job: Job) -> list[Conditions]:
     count = _jitter_draws(job) if job.unevenness.jitter else 1
     count = len(nic_speeds) * max(count // len(nic_speeds), 1)  # so that jitter leaves the network as it is
     paces = _paces(job, _balanced_noise(job, rng, count))
-    steps = {"warm_up": 2, "steps": 4, "max_steps": 5} if steps_overlap(job) else {}
-    return [
-        Conditions(_without_dropped_workers(job, paces[:, [draw]]), nic_speed, **steps)
+    steps = (2, 4, 5) if steps_overlap(job) else (0, 1, 1)
+    draws = [
+        Conditions(paces[:, [draw]], nic_speed, *steps)
         for draw, nic_speed in zip(range(count), itertools.cycle(nic_speeds))
     ]
+    return [_with_backups(job, draw) for draw in draws]
 
 
 def steps_overlap(job: Job) -> bool:
@@ -78,19 +95,50 @@ def _jitter_draws(job: Job) -> int:
 def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
     workers = int(worker_of(job)[-1]) + 1
     limits.ASYNCHRONOUS_WORKERS.check(workers, "sync.mode")
-    # Many workers average out in few steps, unless a bound ties them all to the slowest.
-    warm_up, measured = 2, min(max(256 // workers, 4 if job.gradients.is_bounded else 2), MOST_MEASURED_STEPS)
-    steps = warm_up + measured
+    nic_speeds = _nic_speeds(job, rng, FEWEST_DRAWS)
+    if workers <= FEW_WORKERS and job.unevenness.jitter:
+        phases = _chance_phases(workers, rng)
+        warm_up, measured = SETTLING_STEPS, MOST_MEASURED_STEPS // FEWEST_DRAWS
+    else:
+        phases = [_even_phases(workers)] * len(nic_speeds)
+        # Many workers average out in few steps, unless a bound ties them all to the slowest.
+        warm_up, measured = (
+            2,
+            min(max(256 // workers, 4 if job.gradients.is_bounded else 2), MOST_MEASURED_STEPS),
+        )
+    steps, worker = warm_up + measured, np.tile(worker_of(job)[: job.layout.stage_gpus], job.layout.pipeline)
     return [
-        Conditions(_paces(job, _free_noise(job, rng, steps)), nic_speed, warm_up, steps, 4 * steps)
-        for nic_speed in _nic_speeds(job, rng, FEWEST_DRAWS)
+        Conditions(
+            _paces(job, _free_noise(job, rng, warm_up, steps)),
+            nic_speed,
+            warm_up,
+            steps,
+            4 * steps,
+            phase[worker],
+        )
+        for phase, nic_speed in zip(phases, itertools.cycle(nic_speeds))
     ]
 
 
-def _free_noise(job: Job, rng: np.random.Generator, steps: int) -> Floats:
-    """By rank and step, with a mean of 1 over the whole job."""
+def _even_phases(workers: int) -> Floats:
+    """A golden-ratio sequence, which spreads the workers of each node over the whole step."""
+    return np.asarray(np.arange(workers) * (5**0.5 - 1) / 2 % 1)
+
+
+def _chance_phases(workers: int, rng: np.random.Generator) -> list[Floats]:
+    """Over hundreds of steps, jitter brings a few workers together at the links and takes them apart again.
+
+    Many chance arrangements are sorted by how bunched they are, and a typical one stands for each stratum.
+    """
+    phases = rng.random((FEWEST_DRAWS * DRAWS_PER_STRATUM, workers))
+    bunching = np.abs(np.abs(phases[:, :, None] - phases[:, None]) - 0.5) ** 4
+    return list(phases[np.argsort(bunching.sum(axis=(1, 2)))[DRAWS_PER_STRATUM // 2 :: DRAWS_PER_STRATUM]])
+
+
+def _free_noise(job: Job, rng: np.random.Generator, warm_up: int, steps: int) -> Floats:
+    """By rank and step, with a mean of 1 over the whole job's measured steps."""
     noise = rng.lognormal(0.0, job.unevenness.jitter, (job.layout.gpus, steps))
-    return noise / float(noise.mean())
+    return noise / float(noise[:, warm_up:].mean())
 
 
 def _balanced_noise(job: Job, rng: np.random.Generator, draws: int) -> Floats:
@@ -133,7 +181,16 @@ def _longest_delay(job: Job) -> float:
     # The mean delay is part of one GPU's own step, so a very short step cannot hold the usual one.
     mean_s = min(job.unevenness.usual_delay_s, MOST_DELAY_SHARE * (work_s + job.step_overhead_s))
     means = math.log(layout.gpus + 0.5) + np.euler_gamma - 1
-    return mean_s * means / math.sqrt(job.gradients.period or 1) / work_s
+    return mean_s * means * math.sqrt(_meetings(job)) / work_s
+
+
+def _meetings(job: Job) -> float:
+    """How often in a step the replicas stop for each other. Delays even out only between two such stops."""
+    gradients, layout = job.gradients, job.layout
+    if gradients.shards_weights and job.gathers_every_pass and not gradients.overlap and layout.data > 1:
+        # A layer's two gathers and its scatter, with nothing fetched ahead to take up the slack.
+        return 3 * layout.micro_batches * max(sum(bool(layer.tensors) for layer in job.layers), 1)
+    return 1 / (gradients.period or 1)
 
 
 def _slowest_of_each(pace: Floats, ranks: int) -> Floats:
@@ -163,11 +220,23 @@ def _nic_speeds(job: Job, rng: np.random.Generator, count: int) -> list[Floats |
     return [1 / slowdowns[rows[np.argmin(np.abs(worst[rows] - worst[rows].mean()))]] for rows in strata]
 
 
-def _without_dropped_workers(job: Job, pace: Floats) -> Floats:
-    """Nobody waits for backup workers: the slowest give up when the last one that counts is done."""
+def _with_backups(job: Job, draw: Conditions) -> Conditions:
+    """Nobody waits for the slowest workers, but those still push their gradients, and pull.
+
+    One that is late by chance does so along with the rest. One that is slow for good goes at its own pace.
+    """
     dropped = job.gradients.servers.backup_workers if job.gradients.servers else 0
     if not dropped:
-        return pace
-    slowest = np.zeros(workers_per_stage(job))
-    np.maximum.at(slowest, worker_of(job), pace[:, 0])
-    return pace.clip(max=float(np.sort(slowest)[-dropped - 1]))
+        return draw
+    worker, slowest = worker_of(job), np.zeros(workers_per_stage(job))
+    np.maximum.at(slowest, worker, draw.pace[:, 0])
+    counted_pace = float(np.sort(slowest)[-dropped - 1])
+    slow_ranks = [rank for rank, speed in job.unevenness.speeds.items() if speed < 1]
+    is_late = np.isin(worker, worker[slow_ranks]) & (slowest[worker] > counted_pace)
+    in_step = replace(draw, pace=draw.pace.clip(max=counted_pace))
+    if is_late.mean() < LEAST_LATE_SHARE:
+        return in_step
+    steps = 2 + LATE_STEPS
+    return replace(
+        in_step, warm_up=2, steps=steps, max_steps=2 * steps, late_pace=draw.pace * is_late[:, None]
+    )

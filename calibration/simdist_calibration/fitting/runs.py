@@ -44,7 +44,9 @@ MOST_OPS = 25_000
 # These launch from C++, and none of their runs is bound by it: a fit would only pull them towards Python's.
 ASSUMED = {("frameworks", row, "launch_s") for row in ("tensorflow1", "mxnet")}
 # These have their own evidence, and would trade against the constants that multiply them.
-ASSUMED |= {("frameworks", "default", name) for name in ("operator_s", "hook_s")}
+ASSUMED |= {
+    ("frameworks", "default", name) for name in ("operator_s", "hook_s", "fsdp_layer_s", "fsdp_tensor_s")
+}
 
 _SERVER_CONSTANTS = ("message_s", "tcp_node_bytes_per_s", "tcp_connection_bytes_per_s", "fan_in_efficiency")
 OTHER_KEYS: list[Key] = [

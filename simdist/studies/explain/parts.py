@@ -95,11 +95,10 @@ class _Blamer:
     def blame(self) -> Iterator[tuple[str, Blame, float]]:
         """In seconds of the average GPU's step."""
         ledger, bubble_s = Ledger(self.timeline), 0.0
-        for log in self.timeline.actors:
+        gpus = sum(log.count for log in self.draw.counted)
+        for log in self.draw.counted:
             steps = self.draw.measured_steps(log)
-            weight = (
-                log.count / self.job.layout.gpus * self.draw.step_s / self.draw.own_step_s(log) / len(steps)
-            )
+            weight = log.count / gpus * self.draw.step_s / self.draw.own_step_s(log) / len(steps)
             for cause, seconds, manner, span in ledger.charges(log, steps):
                 if cause == "bubble":
                     bubble_s += seconds * weight

@@ -73,8 +73,8 @@ class _TrackRecorder:
         self.draw, logs = draw, draw.timeline.actors
         first = draw.conditions.warm_up
         last = min(first + MOST_STEPS, draw.conditions.steps) - 1
-        self.since = min(log.step_ends[first - 1] for log in logs) if first else 0.0
-        self.until = max(log.step_ends[last] for log in logs)
+        self.since = min(log.step_ends[first - 1] for log in draw.counted) if first else 0.0
+        self.until = max(log.step_ends[last] for log in draw.counted)
         self.shown = logs[:: -(-len(logs) // MOST_RANKS)]
         main = (span.op for log in self.shown for span in self._spans(log.streams[MAIN]))
         self.in_pieces = sum(len(op.block.pieces) for op in main if isinstance(op, Compute)) <= MOST_PIECES
