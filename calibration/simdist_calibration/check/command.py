@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from statistics import mean
@@ -17,33 +16,35 @@ from torch import distributed
 from torch.autograd import profiler
 
 from simdist.errors import Problem, ScenarioError, refusal, suggest
-from simdist.formatting import format_duration
+from simdist.formatting import format_duration, format_number
 from simdist.job.calibration import NOISY_SPREAD, is_same_device
 from simdist.job.resolve import NAME_CHECKS, resolve
-from simdist.models.profile import MeasuredLayer
-from simdist.prediction.predict import predict
+from simdist.models.profile import MeasuredLayer, read_profile
+from simdist.prediction.predict import Prediction, predict
 from simdist.scenario.calibration import MeasuredDevice, read_calibration
 from simdist.scenario.loading import load
 from simdist.scenario.schema import Precision, Scenario
 from simdist.views.prediction import memory, small_print
 from simdist.views.terminal import Figures, as_json, show, text
-from simdist_calibration.check.trainings import SERVER, SUBJECTS, Keys, Size, Step, Strategy, trainings
+from simdist_calibration.check.strategies import chosen_strategies
+from simdist_calibration.check.trainings import SETTLING_STEPS, SUBJECTS, Keys, Size, Step, start_training
+from simdist_calibration.check.waits import stand_in
 from simdist_calibration.device import DeviceUnderTest, describe, open_device, unless_out_of_memory
 from simdist_calibration.nets.building import described_net, set_math
 from simdist_calibration.nets.net import HALF_TYPES, Net
 from simdist_calibration.profiling import layers
 from simdist_calibration.profiling.command import profile_csv, timing_warnings
-from simdist_calibration.ranks import joined, most, world_size
-from simdist_calibration.timing import Effort, measure
+from simdist_calibration.ranks import joined, most, on_first_rank, world_size
+from simdist_calibration.timing import Effort
 
 THOROUGH = Effort(warm_up_s=0.0, sample_s=0.1, samples=7)
+LONG = THOROUGH._replace(samples=40)  # where steps differ by design, or workers drift against each other
 QUICK = Effort(warm_up_s=0.0, sample_s=0.001, samples=3)
 _INPUT_KEYS = ("training.image_size", "training.seq_len", "software.attention", "software.fused_loss")
 _SOFTWARE = {"framework": "pytorch", "fused_optimizer": False}  # as `OPTIMIZERS` makes them
-SETTLING_STEPS = 2  # the first makes the optimizer's state, and the second lays DDP's buckets out anew
 _WATCHED = "watched step"
 
-T = TypeVar("T")
+S = TypeVar("S", bound=Step)
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,13 @@ def run_checks(request: CheckRequest, device_name: str, *, quick: bool, json: bo
     device = open_device(device_name)
     set_math(request.precision, device)
     size: Size = "tiny" if quick else "cpu" if device.is_cpu else "gpu"
-    subjects = _chosen(SUBJECTS, request.models, "--models")
+    subjects = {name: _subject(name, size) for name in request.models or SUBJECTS}
     ranks = world_size()
     shared_keys = _shared_keys(request, ranks)
-    chosen = _chosen(trainings(ranks, on_cpu=device.is_cpu), request.strategies, "--strategies")
+    nodes, per_node = shared_keys["cluster.nodes"], shared_keys["cluster.gpus_per_node"]
+    chosen = chosen_strategies(request.strategies, nodes, per_node, on_cpu=device.is_cpu)
+    if set(subjects) & set(SUBJECTS) and any("cluster.jitter" in keys for keys in chosen.values()):
+        raise refusal("--strategies", "only a stand-in can be uneven; give --models a profile's CSV")
     # Before joining, so that a node that lacks a file does not leave the others waiting.
     warnings = list(_compare_devices(request.calibrations, describe(device)))
     if (ranks == 1 or not device.is_cpu) and (rivals := device.rivals()):  # ranks on one CPU are each other's
@@ -71,14 +75,14 @@ def run_checks(request: CheckRequest, device_name: str, *, quick: bool, json: bo
     with joined(device) if ranks > 1 else nullcontext(0) as rank:
         checking = _Checking(device, shared_keys, quick, warnings=warnings)
         try:
-            for model, sizes in subjects.items():
-                checking.check(model, sizes[size], chosen)
+            for model, subject in subjects.items():
+                checking.check(model, subject, chosen)
         finally:  # an interruption keeps what was measured
             if rank == 0 and (checking.comparisons or checking.warnings):
                 _print(f"{ranks} × {device.name}, in {request.precision}", checking, json)
 
 
-def start_watched(start: Callable[[], Step], device: DeviceUnderTest) -> tuple[Step, int]:
+def start_watched(start: Callable[[], S], device: DeviceUnderTest) -> tuple[S, int]:
     """Starts a training. Returns its step, and the peak of all that it holds during a settled step."""
     gc.collect()
     return _on_cpu(start) if device.is_cpu else _on_gpu(start, device.torch_device)
@@ -88,6 +92,12 @@ def start_watched(start: Callable[[], Step], device: DeviceUnderTest) -> tuple[S
 class _StepAndMemory:
     step_s: float
     memory_bytes: int  # the peak, on the fullest rank
+    staleness: float | None = None  # the mean, and the slowest worker's, if the training is asynchronous
+    staleness_worst: float | None = None
+
+    @classmethod
+    def of(cls, one: Prediction) -> "_StepAndMemory":
+        return cls(one.step_s, one.memory_bytes, one.staleness, one.staleness_worst)
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,8 @@ class _Comparison:
     from_kernels: _StepAndMemory
     bottleneck: str  # as predicted from the profile
     compute_share: float  # of that step
+    samples_per_step: float  # those whose gradients are used
+    scenario: Keys  # that gives the prediction from kernels
 
 
 @dataclass
@@ -112,12 +124,12 @@ class _Checking:
     comparisons: list[_Comparison] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def check(self, model: str, subject: Keys, trainings: Mapping[str, Strategy]) -> None:
+    def check(self, model: str, subject: Keys, trainings: Mapping[str, Keys]) -> None:
         if not self._try(model, subject, trainings):
             self.warnings.append(f"The {model} ran out of memory, and is left out.")
         self.device.release_memory()
 
-    def _try(self, model: str, subject: Keys, trainings: Mapping[str, Strategy]) -> bool:
+    def _try(self, model: str, subject: Keys, trainings: Mapping[str, Keys]) -> bool:
         described = self._scenario(subject)
         if not (profile := self._profile(model, described)):
             return False
@@ -126,37 +138,43 @@ class _Checking:
             labels = {"precision": str(described.training.precision)}
             path.write_text(profile_csv(profile, labels), encoding="utf-8")
             for strategy, training in trainings.items():
-                if training.keys.get("parallel.pipeline", 1) > layers:
+                if training.get("parallel.pipeline", 1) > layers:
                     self.warnings.append(f"The {model}'s {layers} layers are too few for {strategy} here.")
                 else:
-                    self._compare(model, strategy, subject | training.keys, path, training)
+                    self._compare(model, strategy, subject | training, path)
             return True
         if distributed.is_initialized():  # the other ranks are inside a collective, and cannot skip with us
             cause = f"the {model} ran out of memory; name the others, or pass --quick"
             raise refusal("--models", cause)
         return False
 
-    def _compare(self, model: str, strategy: str, keys: Keys, profile: Path, training: Strategy) -> None:
+    def _compare(self, model: str, strategy: str, keys: Keys, profile: Path) -> None:
         described, profiled = self._scenario(keys), self._scenario(_with_profile(keys, profile))
-        by_profile, by_kernels = predict(profiled), predict(described)
-        resolved = resolve(profiled)
-        step, peak_bytes = start_watched(lambda: training.start(self._net(described), resolved), self.device)
-        timing = measure(
-            step, self.device, QUICK if self.quick else THOROUGH, agree=partial(most, self.device)
+        resolved, predicted = resolve(profiled), list[Prediction]()
+        _on_first_rank(lambda: predicted.extend(map(predict, (profiled, described))))
+        jitter = described.cluster.jitter or 0.0
+        training, peak_bytes = start_watched(
+            lambda: start_training(self._net(described), resolved, jitter), self.device
         )
-        if self.device.is_cpu and resolved.job.gradients.servers and distributed.get_rank() == SERVER:
-            peak_bytes = 0  # it includes the server's, and simdist predicts a worker's
-        if timing.spread > NOISY_SPREAD:
-            self.warnings.append(f"The {model}'s steps ({strategy}) spread by {timing.spread:.0%}.")
+        is_uneven = jitter or resolved.job.gradients.is_asynchronous
+        seen = training.observe(self.device, QUICK if self.quick else LONG if is_uneven else THOROUGH)
+        peak_bytes = round(most(self.device, peak_bytes))
+        if not predicted:
+            return
+        by_profile, by_kernels = predicted
+        if seen.spread > NOISY_SPREAD and not is_uneven:
+            self.warnings.append(f"The {model}'s steps ({strategy}) spread by {seen.spread:.0%}.")
         comparison = _Comparison(
             model,
             strategy,
-            measured=_StepAndMemory(timing.median_s, round(most(self.device, peak_bytes))),
-            spread=timing.spread,
-            from_profile=_StepAndMemory(by_profile.step_s, by_profile.memory_bytes),
-            from_kernels=_StepAndMemory(by_kernels.step_s, by_kernels.memory_bytes),
+            measured=_StepAndMemory(seen.step_s, peak_bytes, seen.staleness, seen.staleness_worst),
+            spread=seen.spread,
+            from_profile=_StepAndMemory.of(by_profile),
+            from_kernels=_StepAndMemory.of(by_kernels),
             bottleneck=by_profile.bottleneck,
             compute_share=by_profile.breakdown_s["compute"] / by_profile.step_s,
+            samples_per_step=resolved.samples_per_step,
+            scenario={f"software.{key}": value for key, value in _SOFTWARE.items()} | self.cluster | keys,
         )
         self.comparisons.append(comparison)
 
@@ -183,7 +201,15 @@ class _Checking:
     def _net(self, scenario: Scenario) -> Net:
         assert scenario.training.precision
         place, precision = self.device.torch_device, scenario.training.precision
+        if scenario.model.profile:
+            batch, rows = max(read_profile(Path(scenario.model.profile)).timings.items())
+            return stand_in(rows, batch, place)
         return described_net(scenario.model, scenario.training, place, precision)
+
+
+def _on_first_rank(work: Callable[[], None]) -> None:
+    """The others wait for it, and so leave it the cores that they share."""
+    on_first_rank(work) if distributed.is_initialized() else work()
 
 
 def _with_profile(keys: Keys, profile: Path) -> Keys:
@@ -204,12 +230,24 @@ def _compare_devices(paths: Sequence[Path], here: MeasuredDevice) -> Iterator[st
             yield f"{path} is from an interrupted run."
 
 
-def _chosen(known: Mapping[str, T], names: Sequence[str], option: str) -> dict[str, T]:
-    for name in names:
-        if name not in known:
-            hint = "the others need torchrun" if "alone" in known else suggest(name, known)
-            raise refusal(option, f"{name!r} is not one of {', '.join(known)}; {hint}")
-    return {name: known[name] for name in names or known}
+def _subject(name: str, size: Size) -> Keys:
+    """The keys of a built-in model, or of a profile for a stand-in to follow."""
+    if name in SUBJECTS:
+        return SUBJECTS[name][size]
+    if not name.lower().endswith(".csv"):
+        known = ", ".join(SUBJECTS)
+        raise refusal(
+            "--models", f"{name!r} is not a profile's CSV, nor one of {known}; {suggest(name, SUBJECTS)}"
+        )
+    path = Path(name).resolve()
+    profile = read_profile(path)
+    if profile.captured or profile.precision in HALF_TYPES:
+        raise refusal("--models", f"a stand-in needs measured times and 32-bit weights, which {name} lacks")
+    return {
+        "model.profile": str(path),
+        "training.micro_batch": profile.batches[-1],
+        "training.optimizer": "momentum",
+    }
 
 
 def _shared_keys(request: CheckRequest, ranks: int) -> Keys:
@@ -239,7 +277,9 @@ def _print(title: str, checking: _Checking, json: bool) -> None:
     else:
         steps = _table("step", checking.comparisons, "step_s", format_duration)
         peaks = _table("peak memory", checking.comparisons, "memory_bytes", memory)
-        show(text(title, "bold"), steps, peaks, small_print({}, checking.warnings))
+        stale = [one for one in checking.comparisons if one.measured.staleness]
+        staleness = _table("staleness", stale, "staleness", format_number)
+        show(text(title, "bold"), steps, staleness, peaks, small_print({}, checking.warnings))
 
 
 def _table(
@@ -263,7 +303,7 @@ def _table(
     return Figures([heading, "measured", "from a profile", "error", "from kernels", "error"], rows, labels=1)
 
 
-def _settled(start: Callable[[], Step]) -> Step:
+def _settled(start: Callable[[], S]) -> S:
     step = start()
     for _ in range(SETTLING_STEPS):
         step()
@@ -271,7 +311,7 @@ def _settled(start: Callable[[], Step]) -> Step:
     return step
 
 
-def _on_gpu(start: Callable[[], Step], gpu: torch.device) -> tuple[Step, int]:
+def _on_gpu(start: Callable[[], S], gpu: torch.device) -> tuple[S, int]:
     before = torch.cuda.memory_allocated(gpu)
     step = _settled(start)
     torch.cuda.reset_peak_memory_stats(gpu)
@@ -279,7 +319,7 @@ def _on_gpu(start: Callable[[], Step], gpu: torch.device) -> tuple[Step, int]:
     return step, torch.cuda.max_memory_allocated(gpu) - before
 
 
-def _on_cpu(start: Callable[[], Step]) -> tuple[Step, int]:
+def _on_cpu(start: Callable[[], S]) -> tuple[S, int]:
     """The CPU's allocator keeps no totals, but it tells the profiler of every block."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
     with profiler.profile(profile_memory=True) as watching:

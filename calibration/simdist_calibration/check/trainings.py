@@ -1,28 +1,33 @@
-"""Real training of each model under each strategy, beside the scenario keys that describe it."""
+"""The models that are checked, and the real training that a scenario describes."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed import pipelining
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from simdist.job.resolve import Resolved
+from simdist_calibration.check.servers import Served
+from simdist_calibration.check.updates import Observed, Update, observed_in, settled
+from simdist_calibration.check.waits import set_pace
+from simdist_calibration.device import DeviceUnderTest
 from simdist_calibration.nets.net import OPTIMIZERS, Batch, Net
-from simdist_calibration.ranks import wait_for
+from simdist_calibration.ranks import most
+from simdist_calibration.timing import Effort, measure
 
 Size = Literal["tiny", "cpu", "gpu"]
 Keys = dict[str, Any]
 Step = Callable[[], None]
 
-BUCKET_MIB = 4  # small enough that even the CPU's models overlap their gradients with the backward pass
-MICRO_BATCHES_PER_STAGE = 2
-SERVER = 0  # the rank that holds the parameter server
+SETTLING_STEPS = 2  # the first makes the optimizer's state, and the second lays DDP's buckets out anew
 
 
 def _cnn(name: str, image_size: int, batch: int) -> Keys:
@@ -73,27 +78,62 @@ SUBJECTS: dict[str, dict[Size, Keys]] = {
 }
 
 
-class Strategy(NamedTuple):
-    """A way to train. `start` reads the resolved scenario, so that what runs is what was predicted."""
+@dataclass
+class Training:
+    """Ranks that go in lockstep. Calling it runs `period` steps, after which the work repeats."""
 
-    keys: Keys
-    start: Callable[[Net, Resolved], Step]
+    step: Step
+    period: int = 1
+
+    def __call__(self) -> None:
+        for _ in range(self.period):
+            self.step()
+
+    def observe(self, device: DeviceUnderTest, effort: Effort) -> Observed:
+        """Times it, and ends it. Every rank must call this."""
+        timing = measure(self, device, effort, agree=partial(most, device))
+        return Observed(timing.median_s / self.period, timing.spread)
 
 
-def trainings(ranks: int, *, on_cpu: bool) -> dict[str, Strategy]:
-    """The strategies that this many ranks can run, by name."""
-    if ranks == 1:
-        return {"alone": Strategy({}, _alone)}
-    pipeline = {"parallel.pipeline": ranks, "training.accumulation": MICRO_BATCHES_PER_STAGE * ranks}
-    servers = {"kind": "ps", "servers": 1, "transport": "gloo", "local_reduce": "none", "placement": "split"}
-    return {
-        "ddp": Strategy({"sync.bucket": f"{BUCKET_MIB} MiB"}, _ddp),
-        # FSDP overlaps by way of streams, and a CPU has none.
-        "fsdp": Strategy({"sync.sharding": "zero3", "sync.overlap": not on_cpu}, _fsdp),
-        "gpipe": Strategy(pipeline | {"parallel.schedule": "gpipe"}, _pipeline),
-        "1f1b": Strategy(pipeline | {"parallel.schedule": "1f1b"}, _pipeline),
-        "ps": Strategy({"sync": servers | {"overlap": False, "bucket": "1 TB"}}, _served),
-    }
+class _ServedTraining(Training):
+    """Each worker goes at the pace that its servers allow."""
+
+    def __init__(self, net: Net, resolved: Resolved) -> None:
+        job = resolved.job
+        self.served = Served(net.module, job, partial(_optimizer, resolved))
+        self.run_pass = partial(net.run_pass, _batch(net, resolved))
+        self.workers = range(job.layout.gpus) if job.gradients.is_asynchronous else [None]
+        super().__init__(partial(self.served.step, self.run_pass))
+
+    def observe(self, device: DeviceUnderTest, effort: Effort) -> Observed:
+        # A step follows the settling ones for its memory to be watched, and then a pause to read that.
+        timed = partial(settled, workers=self.workers, warm_up=SETTLING_STEPS + 2)
+
+        def is_enough(updates: Sequence[Update]) -> bool:
+            return all(
+                len(own) > effort.samples and own[-1].at_s - own[0].at_s > effort.samples * effort.sample_s
+                for own in timed(updates)
+            )
+
+        return observed_in(timed(self.served.train_until(is_enough, self.run_pass)))
+
+
+def start_training(net: Net, resolved: Resolved, jitter: float) -> Training:
+    """The real training that a resolved scenario describes, so that what runs is what was predicted.
+
+    A stand-in's waits vary by `jitter`, which is the scenario's own, and not one that was assumed.
+    """
+    job = resolved.job
+    set_pace(net, job, distributed.get_rank() if distributed.is_initialized() else 0, jitter)
+    if job.gradients.servers:
+        return _ServedTraining(net, resolved)
+    if job.gradients.period:
+        return Training(_local_sgd(net, resolved), job.gradients.period)
+    if job.layout.gpus == 1:
+        return Training(_alone(net, resolved))
+    return Training(
+        (_pipeline if job.layout.pipeline > 1 else _fsdp if job.scatters else _ddp)(net, resolved)
+    )
 
 
 def _alone(net: Net, resolved: Resolved) -> Step:
@@ -108,8 +148,24 @@ def _alone(net: Net, resolved: Resolved) -> Step:
 
 
 def _ddp(net: Net, resolved: Resolved) -> Step:
-    module = nn.parallel.DistributedDataParallel(net.module, bucket_cap_mb=BUCKET_MIB)
+    gradients = resolved.job.gradients
+    module = nn.parallel.DistributedDataParallel(net.module, bucket_cap_mb=gradients.bucket_bytes / 2**20)
+    if gradients.codec.kind == "fp16":
+        module.register_comm_hook(None, fp16_compress_hook)
     return _alone(replace(net, module=module), resolved)
+
+
+def _local_sgd(net: Net, resolved: Resolved) -> Step:
+    alone, averager = (
+        _alone(net, resolved),
+        PeriodicModelAverager(resolved.job.gradients.period, warmup_steps=0),
+    )
+
+    def step() -> None:
+        alone()
+        averager.average_parameters(net.module.parameters())
+
+    return step
 
 
 def _fsdp(net: Net, resolved: Resolved) -> Step:
@@ -140,17 +196,6 @@ def _pipeline(net: Net, resolved: Resolved) -> Step:
     return step
 
 
-def _served(net: Net, resolved: Resolved) -> Step:
-    batch = _batch(net, resolved)
-    server = ParameterServer(net.module, partial(_optimizer, resolved))
-
-    def step() -> None:
-        net.run_pass(batch)
-        server.exchange()
-
-    return step
-
-
 def _batch(net: Net, resolved: Resolved) -> Batch:
     layout = resolved.job.layout
     with net.place:
@@ -159,47 +204,3 @@ def _batch(net: Net, resolved: Resolved) -> Batch:
 
 def _optimizer(resolved: Resolved, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
     return OPTIMIZERS[resolved.scenario.training.optimizer or "momentum"](parameters)
-
-
-class ParameterServer:
-    """Every rank makes one. It lays the module's weights and gradients out flat, as one message each."""
-
-    def __init__(self, module: nn.Module, optimize: Callable[[list[Tensor]], torch.optim.Optimizer]) -> None:
-        self.group = distributed.new_group(backend="gloo")
-        parameters = list(module.parameters())
-        self.weights = nn.utils.parameters_to_vector(parameters).detach()
-        self.gradients = torch.zeros_like(self.weights)
-        sizes = [parameter.numel() for parameter in parameters]
-        views = zip(
-            parameters, torch.split(self.weights, sizes), torch.split(self.gradients, sizes), strict=True
-        )
-        for parameter, weight, gradient in views:
-            parameter.data, parameter.grad = weight.view_as(parameter), gradient.view_as(parameter)
-        self.host_weights, self.host_gradients = _on_host(self.weights), _on_host(self.gradients)
-        if distributed.get_rank() == SERVER:
-            others = range(SERVER + 1, distributed.get_world_size())
-            self.inboxes = {rank: torch.empty_like(self.host_gradients) for rank in others}
-            self.host_weights.grad = self.host_gradients
-            self.optimizer = optimize([self.host_weights])
-
-    def exchange(self) -> None:
-        """Pushes this worker's gradients, and returns with the new weights."""
-        self.host_gradients.copy_(self.gradients)  # on a CPU these are one tensor, and nothing is copied
-        if distributed.get_rank() == SERVER:
-            self._serve()
-        else:
-            distributed.send(self.host_gradients, SERVER, self.group)
-            distributed.recv(self.host_weights, SERVER, self.group)
-        self.weights.copy_(self.host_weights)
-        self.gradients.zero_()
-
-    def _serve(self) -> None:
-        wait_for([distributed.irecv(inbox, rank, self.group) for rank, inbox in self.inboxes.items()])
-        for inbox in self.inboxes.values():
-            self.host_gradients += inbox
-        self.optimizer.step()
-        wait_for([distributed.isend(self.host_weights, rank, self.group) for rank in self.inboxes])
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_cpu else tensor.cpu().pin_memory()
