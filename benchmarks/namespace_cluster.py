@@ -1,168 +1,245 @@
 """Checks simdist against real distributed training, on a cluster made of network namespaces.
 
-    sudo .venv/bin/python benchmarks/namespace_cluster.py
+    .venv/bin/python benchmarks/namespace_cluster.py
 
-Each rank is a node with one core, whose link to a bridge is throttled both ways. The bridge has a
-namespace of its own, so the machine's network is never touched. Needs Linux, root, iproute2 and PyTorch.
+Each rank is a node, whose link to a bridge is throttled both ways. The machine's own network is never
+touched, and nothing outlasts this process. Needs Linux, iproute2, PyTorch, and root or user namespaces.
 """
 
 import argparse
+import itertools
 import json
 import os
-import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
+from namespaces import isolate, network, on_every_node
+
+from simdist.prediction.verdict import last_paying_size
+
 SIMDIST = sys.executable, "-m", "simdist"
-NIC = "eth0"
-BURST_S = 0.001  # of line rate that a link may send at once; any less and timer slack lowers its rate
-LONGEST_RUN_S = 300
+SOURCES = "from_profile", "from_kernels"
+TIE = 0.05  # two runs whose measured rates are this close have no order
+MIB = 2**20
+
+# Where ranks outnumber cores, timed waits stand in for a GPU. Each layer's forward time, and its weights.
+STAND_INS = {
+    "even-2": [(0.012, MIB // 4)] * 8,
+    "even-6": [(0.016, MIB)] * 6,
+    "even-8": [(0.005, MIB)] * 8,
+    "even-32": [(0.008, 4 * MIB)] * 8,
+    "wide-head": [(0.025, MIB // 32)] * 3 + [(0.004, MIB), (0.002, MIB // 4)],  # like VGG
+    "wide-input": [(0.002, 8 * MIB)] + [(0.012, MIB)] * 5,  # like a model with a large embedding
+}
 
 
-class Cluster(NamedTuple):
+class Launch(NamedTuple):
     ranks: int
-    megabits_per_s: int
     models: str
     strategies: str
 
 
-# With more ranks than cores, only trainings that mostly wait for the network say anything.
-CLUSTERS = (
-    Cluster(2, 1000, "cnn,transformer,mlp", "ddp,fsdp,1f1b,ps"),
-    Cluster(2, 200, "transformer", "ddp,fsdp,gpipe,ps"),
-    Cluster(4, 200, "mlp", "ddp,fsdp,ps"),
-)
+class Links(NamedTuple):
+    """They are calibrated once, on `ranks`, whatever the size of the launches."""
+
+    ranks: int
+    launches: Sequence[Launch]
 
 
-@contextmanager
-def network(cluster: Cluster) -> Iterator[list[str]]:
-    """A namespace for each rank. Deleting a namespace takes its devices with it."""
-    switch, *nodes = (f"simdist-{os.getpid()}-{name}" for name in ("switch", *range(cluster.ranks)))
-    with ExitStack() as cleanup:
-        for namespace in (switch, *nodes):
-            cleanup.callback(_remove, namespace)
-            _run(f"ip netns add {namespace}")
-        _run(f"ip -n {switch} link add name hub up type bridge")
-        for rank, node in enumerate(nodes):
-            _run(f"ip -n {switch} link add port{rank} type veth peer name {NIC} netns {node}")
-            _run(f"ip -n {switch} link set port{rank} master hub up")
-            _run(f"ip -n {node} address add {_address(rank)}/24 dev {NIC}")
-            _run(f"ip -n {node} link set {NIC} up")
-            _run(f"ip -n {node} link set lo up")
-            _throttle(node, NIC, cluster.megabits_per_s)
-            _throttle(switch, f"port{rank}", cluster.megabits_per_s)
-        yield nodes
+_CURVES = "ddp ps ps+overlap ps+sharded"
+LINKS = {
+    100: Links(
+        3,
+        [
+            Launch(
+                3,
+                "wide-head",
+                "ddp fsdp local-sgd ps ps+sharded+whole+overlap ps+dedicated+overlap+fp16 ps+overlap+slow+backup "
+                "ps+dedicated+async+uneven ps+sharded+bounded+slow",
+            )
+        ],
+    ),
+    500: Links(4, [Launch(n, "even-2 even-6", _CURVES if n > 1 else "alone") for n in (1, 2, 4, 8)]),
+    1000: Links(
+        4,
+        [
+            Launch(
+                4,
+                "even-8",
+                "ddp ddp+fp16 fsdp local-sgd ps ps+fp16 ps+overlap ps+sharded ps+sharded+overlap ps+dedicated "
+                "ps+sharded+dedicated ps+dedicated+slow ps+dedicated+slow+backup ps+async+uneven "
+                "ps+dedicated+async+uneven+slow ps+dedicated+bounded+uneven ps+dedicated+bounded+slow",
+            )
+        ],
+    ),
+    1500: Links(2, [Launch(2, "cnn transformer mlp", "ddp fsdp 1f1b local-sgd ps ps+sharded+overlap")]),
+    2500: Links(
+        5,
+        [
+            Launch(
+                5,
+                "wide-input",
+                "ddp ddp+slow fsdp local-sgd+slow ps+overlap ps+sharded+fp16 ps+sharded+dedicated+whole "
+                "ps+dedicated+overlap+slow+backup ps+dedicated+overlap+async+uneven ps+overlap+bounded+uneven",
+            )
+        ],
+    ),
+    10_000: Links(
+        2,
+        [Launch(2, "even-32", "ddp fsdp gpipe local-sgd ps ps+dedicated ps+sharded+overlap ps+async+uneven")],
+    ),
+}
+QUICK = {1000: Links(2, [Launch(2, "even-8", "ddp ps+dedicated")])}
 
 
-def _throttle(namespace: str, device: str, megabits_per_s: int) -> None:
-    burst_bytes = round(megabits_per_s * 1e6 / 8 * BURST_S)
-    limits = f"rate {megabits_per_s}mbit burst {burst_bytes} latency 50ms"
-    _run(f"tc -n {namespace} qdisc add dev {device} root tbf {limits}")
+class Run(NamedTuple):
+    ranks: int
+    megabits_per_s: int
+    result: dict[str, Any]  # as `simdist calibrate check --json` prints it
+
+    @property
+    def model(self) -> str:
+        return Path(self.result["model"]).stem
+
+    @property
+    def strategy(self) -> str:
+        return str(self.result["strategy"])
+
+    def error(self, source: str, quantity: str = "step_s") -> float:
+        """Of one of the `SOURCES`."""
+        return float(self.result[source][quantity] / self.result["measured"][quantity] - 1)
+
+    def samples_per_s(self, source: str) -> float:
+        """As `measured`, or by one of the `SOURCES`."""
+        return float(self.result["samples_per_step"] / self.result[source]["step_s"])
 
 
-def _address(rank: int) -> str:
-    return f"10.0.0.{rank + 1}"
+def check(megabits_per_s: int, links: Links, options: Sequence[str]) -> Iterator[Run]:
+    """Calibrates the links, and then predicts and makes each run. The kernels are calibrated already."""
+    path = f"links-{megabits_per_s}.json"
+    with network(links.ranks, megabits_per_s) as nodes:
+        on_every_node(nodes, [*SIMDIST, "calibrate", "links", "--ranks-per-node", 1, "-o", path, *options])
+    for ranks, models, strategies in links.launches:
+        models = ",".join(_stand_in(name) if name in STAND_INS else name for name in models.split())
+        chosen = "--models", models, "--strategies", strategies, "--json", *options
+        with network(ranks, megabits_per_s) as nodes:
+            printed = json.loads(
+                on_every_node(nodes, [*SIMDIST, "calibrate", "check", "kernels.json", path, *chosen])
+            )
+        for warning in printed["warnings"]:
+            print(f"{ranks} ranks at {megabits_per_s} Mb/s: {warning}", file=sys.stderr)
+        yield from (Run(ranks, megabits_per_s, result) for result in printed["runs"])
 
 
-def _run(command: str) -> None:
-    subprocess.run(command.split(), check=True)
+def _stand_in(name: str) -> str:
+    rows = "".join(f"{forward_s},{2 * forward_s},{size},65536,8\n" for forward_s, size in STAND_INS[name])
+    Path(f"{name}.csv").write_text(f"forward_s,backward_s,param_bytes,output_bytes,batch\n{rows}")
+    return f"{name}.csv"
 
 
-def _remove(namespace: str) -> None:
-    """It may not have been made yet."""
-    subprocess.run(["ip", "netns", "delete", namespace], check=False, stderr=subprocess.DEVNULL)
-
-
-def on_every_node(nodes: Sequence[str], *arguments: object) -> str:
-    """Runs simdist with the variables that torchrun would set. Returns what rank 0 printed."""
-    shared = {"WORLD_SIZE": len(nodes), "LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0, "GLOO_SOCKET_IFNAME": NIC}
-    shared |= {"MASTER_ADDR": _address(0), "MASTER_PORT": 29500}
-    shared |= {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # the nodes have no names, and PyTorch would keep saying so
-    cores = sorted(os.sched_getaffinity(0))
-    with ExitStack() as cleanup:
-        printed, ranks = cleanup.enter_context(tempfile.TemporaryFile("w+")), []
-        for rank, node in enumerate(nodes):
-            variables = {name: str(value) for name, value in (shared | {"RANK": rank}).items()}
-            pinned = "taskset", "--cpu-list", cores[rank % len(cores)]
-            command = list(map(str, ("ip", "netns", "exec", node, *pinned, *SIMDIST, *arguments)))
-            ranks.append(subprocess.Popen(command, env=os.environ | variables, stdout=printed))
-            cleanup.callback(ranks[-1].wait)
-            cleanup.callback(ranks[-1].kill)
-        _wait_for(ranks)
-        printed.seek(0)
-        return printed.read()
-
-
-def _wait_for(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
-    """Gives up as soon as one fails, since the others would wait for it."""
-    deadline = time.monotonic() + LONGEST_RUN_S
-    while set(statuses := [rank.poll() for rank in ranks]) != {0}:
-        if any(statuses) or time.monotonic() > deadline:
-            sys.exit(f"The ranks failed or ran out of time; their exit statuses are {statuses}.")
-        time.sleep(0.2)
-
-
-def check(cluster: Cluster, kernels: Path, options: Sequence[str]) -> list[dict[str, Any]]:
-    links = kernels.with_name(f"links-{cluster.ranks}-{cluster.megabits_per_s}.json")
-    chosen = "--models", cluster.models, "--strategies", cluster.strategies
-    with network(cluster) as nodes:
-        on_every_node(nodes, "calibrate", "links", "--ranks-per-node", 1, "-o", links, *options)
-        printed = on_every_node(nodes, "calibrate", "check", kernels, links, *chosen, "--json", *options)
-    result = json.loads(printed)
-    for warning in result["warnings"]:
-        print(f"{cluster.ranks} ranks at {cluster.megabits_per_s} Mb/s: {warning}", file=sys.stderr)
-    return [run | {"cluster": cluster} for run in result["runs"]]
-
-
-def _error(run: dict[str, Any], source: str) -> float:
-    return float(run[source]["step_s"] / run["measured"]["step_s"] - 1)
-
-
-def markdown(coming: Iterable[dict[str, Any]]) -> Iterator[str]:
-    """A row for each run as it comes, and then the errors of them all."""
-    sources, runs = ("from_profile", "from_kernels"), []
-    yield "| ranks | link | model | strategy | compute | measured | from a profile | from kernels |"
-    yield "| ---: | ---: | --- | --- | ---: | ---: | ---: | ---: |"
+def markdown(coming: Iterable[Run]) -> Iterator[str]:
+    """A row for each run as it comes, and then the scores of them all."""
+    yield "| link | ranks | model | strategy | step | from a profile | from kernels | staleness | predicted |"
+    yield "| ---: | ---: | --- | --- | ---: | ---: | ---: | ---: | ---: |"
+    runs = []
     for run in coming:
         runs.append(run)
-        cluster, measured_s = run["cluster"], run["measured"]["step_s"]
-        cells = [cluster.ranks, f"{cluster.megabits_per_s:,} Mb/s", run["model"], run["strategy"]]
-        cells += [f"{run['compute_share']:.0%}", f"{measured_s:.3f} s"]
-        cells += [f"{run[source]['step_s']:.3f} s ({_error(run, source):+.1%})" for source in sources]
-        yield f"| {' | '.join(map(str, cells))} |"
-    for label, summary in (("mean error", mean), ("worst", max)):
-        errors = (summary(abs(_error(run, source)) for run in runs) for source in sources)
-        yield f"| | | {label} | | | | {' | '.join(f'{error:.1%}' for error in errors)} |"
+        cells = [f"{run.megabits_per_s:,} Mb/s", run.ranks, run.model, run.strategy]
+        cells += [f"{run.result['measured']['step_s']:.3f} s", *(f"{run.error(one):+.1%}" for one in SOURCES)]
+        yield _row(*cells, *(_staleness(run.result[source]) for source in ("measured", "from_profile")))
+    yield "\n| score | from a profile | from kernels |\n| --- | --- | --- |"
+    for label, score in scores(runs).items():
+        yield _row(label, *map(score, SOURCES))
+
+
+def scores(runs: Sequence[Run]) -> dict[str, Callable[[str], str]]:
+    """By what it says, each score that these runs allow, as a function of the source of predictions."""
+    waiting = [run for run in runs if run.model in STAND_INS]
+    stale = [run for run in runs if run.result["measured"]["staleness"]]
+    errors = {
+        "step time": (runs, "step_s"),
+        "step time of stand-ins": (waiting, "step_s"),
+        "step time of real nets": ([run for run in runs if run not in waiting], "step_s"),
+        "mean staleness": (stale, "staleness"),
+        "the worst worker's staleness": (stale, "staleness_worst"),
+    }
+    found: dict[str, Callable[[str], str]] = {
+        f"{label}, {len(own)} runs: mean error; worst": partial(_mean_and_worst, own, quantity)
+        for label, (own, quantity) in errors.items()
+        if own
+    }
+    found["servers against all-reduce: pairs in the right order"] = partial(_right_orders, runs)
+    for (model, strategy), curve in _curves(runs).items():
+        measured = _last_paying(curve, "measured")
+        found[f"{model}, {strategy}: the last size that pays is {measured}"] = partial(_last_paying, curve)
+    return found
+
+
+def _mean_and_worst(runs: Sequence[Run], quantity: str, source: str) -> str:
+    errors = [abs(run.error(source, quantity)) for run in runs]
+    return f"{mean(errors):.1%}; {max(errors):.1%}"
+
+
+def _right_orders(runs: Sequence[Run], source: str) -> str:
+    """Each run of servers is set against DDP on the same machines, with the same slow or uneven workers."""
+
+    def setting(run: Run) -> object:
+        return run.ranks, run.megabits_per_s, run.model, "slow" in run.strategy, "uneven" in run.strategy
+
+    def gain(pair: tuple[Run, Run], source: str) -> float:
+        return pair[0].samples_per_s(source) / pair[1].samples_per_s(source) - 1
+
+    served, summed = ([run for run in runs if run.strategy.startswith(kind)] for kind in ("ps", "ddp"))
+    pairs = [pair for pair in itertools.product(served, summed) if setting(pair[0]) == setting(pair[1])]
+    right = {n for n, pair in enumerate(pairs) if gain(pair, source) * gain(pair, "measured") > 0}
+    clear = {n for n, pair in enumerate(pairs) if abs(gain(pair, "measured")) > TIE}
+    return f"{len(right)} of {len(pairs)}; {len(right & clear)} of the {len(clear)} over {TIE:.0%} apart"
+
+
+def _curves(runs: Sequence[Run]) -> dict[tuple[str, str], list[Run]]:
+    alone = {(run.model, run.megabits_per_s): run for run in runs if run.ranks == 1}
+    curves: dict[tuple[str, str], list[Run]] = {}
+    for run in runs:
+        if run.ranks > 1 and (first := alone.get((run.model, run.megabits_per_s))):
+            curves.setdefault((run.model, run.strategy), [first]).append(run)
+    return curves
+
+
+def _last_paying(curve: Sequence[Run], source: str) -> str:
+    return str(last_paying_size({run.ranks: run.samples_per_s(source) for run in curve}))
+
+
+def _staleness(result: dict[str, Any]) -> str:
+    return f"{result['staleness']:.2f} ({result['staleness_worst']:.2f})" if result["staleness"] else ""
+
+
+def _row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="one tiny training, to see that it all works")
-    quick = ["--quick"] if parser.parse_args().quick else []
-    if sys.platform != "linux" or os.geteuid() or not all(map(shutil.which, ("ip", "tc", "taskset"))):
-        sys.exit("Making network namespaces needs Linux, root, and the commands ip, tc and taskset.")
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # so that these clean up too
-        signal.signal(ending, signal.default_int_handler)
+    parser.add_argument(
+        "--links", type=int, nargs="+", choices=LINKS, default=LINKS, help="only these, in Mb/s"
+    )
+    parser.add_argument("--quick", action="store_true", help="two brief trainings, to see that it all works")
+    arguments = parser.parse_args()
+    isolate()
+    chosen = QUICK if arguments.quick else {rate: LINKS[rate] for rate in arguments.links}
+    options = "--device", "cpu", *["--quick"] * arguments.quick
     os.environ["OMP_NUM_THREADS"] = "1"
-    clusters = [Cluster(2, 1000, "mlp", "ddp")] if quick else CLUSTERS
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            kernels = Path(folder, "kernels.json")
-            calibrate = [*SIMDIST, "calibrate", "--device", "cpu", "-o", str(kernels), *quick]
-            subprocess.run(calibrate, check=True, stdout=subprocess.DEVNULL)
-            options = "--device", "cpu", *quick
-            for line in markdown(run for cluster in clusters for run in check(cluster, kernels, options)):
-                print(line, flush=True)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    os.chdir(tempfile.mkdtemp())
+    subprocess.run(
+        [*SIMDIST, "calibrate", "-o", "kernels.json", *options], check=True, stdout=subprocess.DEVNULL
+    )
+    for line in markdown(run for rate, links in chosen.items() for run in check(rate, links, options)):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":
