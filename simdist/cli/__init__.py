@@ -13,6 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 from simdist.cli.running import reporting_failure
 from simdist.errors import refusal
 from simdist.files.versions import RELEASE
+from simdist.workers import spare_the_collector
 
 # By name: its module in this package, and its function or group there.
 COMMANDS = {
@@ -36,6 +37,7 @@ def main() -> None:
     """Runs the command that `sys.argv` names, and exits with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every console has × and ■
+    spare_the_collector()
     named = [word for word in sys.argv[1:2] if word in COMMANDS]  # it need not wait for the others to load
     application(named or COMMANDS)(prog_name="simdist")
 

@@ -2,10 +2,10 @@
 
 import heapq
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -13,9 +13,10 @@ import simpy
 from simpy.events import NORMAL, EventPriority
 
 from simdist.engine.fairness import max_min_rates
-from simdist.engine.ops import Floats
+from simdist.engine.ops import Floats, Ints
 
 _REMEMBERED_SOLUTIONS = 2_000
+_LAST = EventPriority(NORMAL + 1)
 
 
 class Holder(Protocol):
@@ -58,7 +59,7 @@ def build_routes(env: simpy.Environment, shares: Sequence[dict[int, float]]) -> 
             users[number][route] = share
     routes = [Route({}, max(links.values(), default=0.0)) for links in shares]
     on_link: dict[LiveLink, list[Route]] = {}
-    for number in _links_that_can_fill(users):
+    for number in _links_that_can_fill(users, routes):
         link = LiveLink(number)
         on_link[link] = [routes[route] for route in users[number]]
         for route, share in users[number].items():
@@ -69,15 +70,17 @@ def build_routes(env: simpy.Environment, shares: Sequence[dict[int, float]]) -> 
     return routes
 
 
-def _links_that_can_fill(users: dict[int, dict[int, float]]) -> list[int]:
-    """Leaves out each link that is never fuller than another with the same routes."""
+def _links_that_can_fill(users: dict[int, dict[int, float]], routes: list[Route]) -> list[int]:
+    """Leaves out a link that has room for all its routes at full speed, or is never fuller than another."""
 
     def covers(link: int, other: int) -> bool:
         return all(share >= users[other][route] for route, share in users[link].items())
 
     kept: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for link, routes in users.items():
-        rivals = kept[tuple(routes)]
+    for link, shares in users.items():
+        if sum(share / routes[route].seconds_per_byte for route, share in shares.items()) < 1:
+            continue
+        rivals = kept[tuple(shares)]
         if not any(covers(rival, link) for rival in rivals):
             rivals[:] = [rival for rival in rivals if not covers(link, rival)] + [link]
     return [link for rivals in kept.values() for link in rivals]
@@ -94,19 +97,21 @@ def _reachable(start: Route, unvisited: dict[LiveLink, list[Route]]) -> list[Rou
 
 
 class _EndOfInstant(simpy.Event):
-    """Fires now, after everything else that happens now."""
+    """Fires after everything else that happens now. It can be set again once it has fired."""
 
-    def __init__(self, env: simpy.Environment) -> None:
-        super().__init__(env)
-        self._ok, self._value = True, None
-        env.schedule(self, EventPriority(NORMAL + 1))
+    _ok, _value = True, None
+
+    def call(self, callback: Callable[[simpy.Event], None]) -> None:
+        self.callbacks = [callback]
+        self.env.schedule(self, _LAST)
 
 
 class FairShare:
     """Flows that share links fairly.
 
     Flows on one route move at one rate, so each route keeps an odometer, and a flow ends when the
-    odometer reaches its mark.
+    odometer reaches its mark. Routes that differ only in links of their own are of one *kind*. A solution
+    depends only on how many routes of each kind have how many flows, and is remembered by that.
     """
 
     def __init__(self, env: simpy.Environment, routes: list[Route]) -> None:
@@ -116,13 +121,14 @@ class FairShare:
             route.pool, route.slot = self, slot
         self._waiting: dict[int, list[tuple[float, int, simpy.Event]]] = defaultdict(list)
         self._order = itertools.count()
-        self._flows = np.zeros(len(routes), np.int32)
+        self._state = _kinds(routes)  # by route: its kind, plus the number of routes for each of its flows
         self._rates = np.zeros(len(routes))
         self._odometer = np.zeros(len(routes))
-        self._next_mark = np.zeros(len(routes))
+        self._next_mark = np.full(len(routes), np.inf)
         self._read_at = 0.0
-        self._changed = False
+        self._changed, self._end_of_instant = False, _EndOfInstant(env)
         self._timer: simpy.Event | None = None
+        self._entries: tuple[Ints, Ints, Floats] | None = None  # most pools are never shared
         self._solutions: dict[bytes, Floats] = {}
 
     def carry(self, route: Route, size_bytes: float) -> simpy.Event:
@@ -132,29 +138,28 @@ class FairShare:
                 link.holder.disturb()
             link.flows += 1
         self._change()
-        done, waiting = self._env.event(), self._waiting[route.slot]
+        done, waiting = simpy.Event(self._env), self._waiting[route.slot]
         heapq.heappush(waiting, (self._odometer.item(route.slot) + size_bytes, next(self._order), done))
-        self._flows[route.slot] = len(waiting)
+        self._state[route.slot] += len(self._routes)
         self._next_mark[route.slot] = waiting[0][0]
         return done
 
     def _change(self) -> None:
         """Brings the odometers up to date. Rates are worked out once, however many flows change now."""
         if not self._changed:
-            self._odometer += self._rates * (self._env.now - self._read_at)
-            self._read_at, self._changed = self._env.now, True
-            _EndOfInstant(self._env).callbacks.append(self._reshare)
+            now = self._env.now
+            self._odometer += self._rates * (now - self._read_at)
+            self._read_at, self._changed = now, True
+            self._end_of_instant.call(self._reshare)
 
     def _reshare(self, _: simpy.Event) -> None:
         self._changed, self._timer = False, None
         self._rates = self._solve()
-        busy = self._flows.nonzero()[0]
-        if len(busy):
-            left_s = (self._next_mark[busy] - self._odometer[busy]) / self._rates[busy]
-            soonest_s = max(float(left_s.min()), 0.0)
+        left_s = (self._next_mark - self._odometer) / self._rates
+        if (soonest_s := max(left_s.item(left_s.argmin()), 0.0)) < math.inf:
             # The timer decides who has finished: rounding can leave a flow forever a fraction short.
-            due = busy[left_s <= soonest_s * (1 + 1e-12)]
-            self._timer = self._env.timeout(soonest_s, due.tolist())
+            due = (left_s <= soonest_s * (1 + 1e-12)).nonzero()[0]
+            self._timer = simpy.Timeout(self._env, soonest_s, due.tolist())
             self._timer.callbacks.append(self._finish)
 
     def _finish(self, timer: simpy.Event) -> None:
@@ -164,35 +169,46 @@ class FairShare:
         for slot in timer.value or ():
             waiting = self._waiting[slot]
             heapq.heappop(waiting)[2].succeed()
-            self._flows[slot] = len(waiting)
+            self._state[slot] -= len(self._routes)
             if waiting:
                 self._next_mark[slot] = waiting[0][0]
             else:
-                self._odometer[slot] = 0.0
+                self._odometer[slot], self._next_mark[slot] = 0.0, np.inf
             for link in self._routes[slot].shares:
                 link.flows -= 1
 
     def _solve(self) -> Floats:
-        key = self._flows.tobytes()
-        rates = self._solutions.get(key)
-        if rates is None:
-            slot, link, share = self._entries
-            flows = self._flows[slot]
-            busy = flows.nonzero()[0]
-            rates = max_min_rates(len(self._routes), slot[busy], link[busy], share[busy] * flows[busy])
-            if len(self._solutions) < _REMEMBERED_SOLUTIONS:
-                self._solutions[key] = rates
+        state, census = self._state, self._state.copy()
+        census.sort()
+        if (by_state := self._solutions.get(key := census.tobytes())) is not None:
+            return by_state[state]
+        slot, link, share = self._entries = self._entries or _entries(self._routes)
+        flows = (state // len(state))[slot]
+        busy = flows.nonzero()[0]
+        rates = max_min_rates(len(state), slot[busy], link[busy], share[busy] * flows[busy])
+        if len(self._solutions) < _REMEMBERED_SOLUTIONS:
+            by_state = self._solutions[key] = np.zeros(census[-1] + 1)
+            by_state[state] = rates
         return rates
 
-    @cached_property
-    def _entries(self) -> tuple[np.ndarray, np.ndarray, Floats]:
-        index: dict[LiveLink, int] = {}
-        slot, link, share = zip(
-            *(
-                (route.slot, index.setdefault(link, len(index)), share)
-                for route in self._routes
-                for link, share in route.shares.items()
-            ),
-            strict=True,
-        )
-        return np.array(slot), np.array(link), np.array(share)
+
+def _kinds(routes: list[Route]) -> Ints:
+    users = Counter(link for route in routes for link in route.shares)
+    kinds: dict[Hashable, int] = {}
+    keys = (
+        frozenset((link if users[link] > 1 else None, share) for link, share in route.shares.items())
+        for route in routes
+    )
+    return np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+
+
+def _entries(routes: list[Route]) -> tuple[Ints, Ints, Floats]:
+    """Each route's slot, with each of its links and its share of that."""
+    index: dict[LiveLink, int] = {}
+    slots = [route.slot for route in routes for _ in route.shares]
+    links = [index.setdefault(link, len(index)) for route in routes for link in route.shares]
+    return (
+        np.array(slots),
+        np.array(links),
+        np.array([one for route in routes for one in route.shares.values()]),
+    )

@@ -50,18 +50,17 @@ class Actor:
     log: ActorLog
     paces: list[float]
     groups: dict[Channel, Group] = field(default_factory=dict)
-    # By step: the span that raised each signal, or the event on which streams wait for it.
-    signals: dict[int, dict[Signal, Span | simpy.Event]] = field(default_factory=lambda: defaultdict(dict))
+    raised: dict[int, dict[Signal, Span]] = field(default_factory=lambda: defaultdict(dict))  # by step
+    awaited: dict[int, dict[Signal, simpy.Event]] = field(default_factory=lambda: defaultdict(dict))
     plans: dict[tuple[Block, float], "BlockCourse"] = field(default_factory=dict)
     drags: list[float] = field(default_factory=list)
     working: Holder | None = None  # the main stream, while it counts on the present drag
 
     def raise_signal(self, signal: Signal, span: Span) -> None:
         """Records that `span` raised a signal in its step, and wakes the streams that wait for it."""
-        signals = self.signals[span.step]
-        awaited, signals[signal] = signals.get(signal), span
-        if isinstance(awaited, simpy.Event):
-            awaited.succeed(span)
+        self.raised[span.step][signal] = span
+        if event := self.awaited[span.step].pop(signal, None):
+            event.succeed(span)
 
 
 class BlockCourse:
@@ -127,25 +126,30 @@ class Stream:
 
     def run_step(self, ops: Sequence[Op], step: int) -> Process[None]:
         """The SimPy process that runs one step's ops in order, and logs a span for each."""
-        env, actor = self.env, self.actor
-        self._launched_until = env.now
+        env, actor, raised = self.env, self.actor, self.actor.raised[step]
+        self._launched_until = now = env.now
         pace = actor.paces[step % len(actor.paces)]
         for op in ops:
             self.op, trigger = op, self._last
             for signal in op.after:
-                if event := self._unless_raised(signal, step):
+                if signal not in raised and (event := self._unless_raised(signal, step)):
                     trigger = yield event
-            span = Span(op, actor.index, step, env.now, 0.0, trigger)
+                    now = env.now
+            span = Span(op, actor.index, step, now, 0.0, trigger)
             if isinstance(op, Compute):
                 yield from self._compute(op, span, pace)
             else:
                 yield from self._transfer(op, span)
-            span.end = env.now
+            span.end = now = env.now
             self.spans.append(span)
             self._last = span
             if op.signal is not None:
                 actor.raise_signal(op.signal, span)
         self.op = None
+
+    def close(self) -> None:
+        """Lets go of its actor and its spans. Nothing may run it after this."""
+        del self.actor, self.spans, self._last
 
     def disturb(self) -> None:
         """Wakes the stream now, in place of its alarm."""
@@ -158,13 +162,12 @@ class Stream:
     def _unless_raised(self, signal: Signal, step: int) -> simpy.Event | None:
         if isinstance(signal, Earlier):
             step, signal = step - signal.steps, signal.signal
-            if step < 0:
+            if step < 0 or signal in self.actor.raised[step]:
                 return None
-        signals = self.actor.signals[step]
-        known = signals.get(signal)
-        if known is None:
-            known = signals[signal] = simpy.Event(self.env)
-        return None if isinstance(known, Span) else known
+        awaited = self.actor.awaited[step]
+        if (event := awaited.get(signal)) is None:
+            event = awaited[signal] = simpy.Event(self.env)
+        return event
 
     def _compute(self, op: Compute, span: Span, pace: float) -> Process[None]:
         env, actor, block = self.env, self.actor, op.block
@@ -188,8 +191,7 @@ class Stream:
             cut_after_s = (yield self._sleep(left_s, plan.links if coasts else ())) if left_s > 0 else None
             actor.working = None
             if cut_after_s is None:
-                piece = pieces if coasts else piece
-                done_s = plan.work_s[min(piece + 1, pieces)]
+                piece, done_s = (pieces, plan.work_s[-1]) if coasts else (piece, plan.work_s[piece + 1])
             else:
                 slept_through = range(piece, pieces if coasts else piece + 1)
                 piece, done_s, into_message_s = plan.locate(offset_s + cut_after_s, stretch, slept_through)
@@ -209,7 +211,7 @@ class Stream:
     ) -> Process[None]:
         env, group = self.env, self.actor.groups[message.channel]
         came_at = start = env.now
-        meeting = self._join(group, message.channel)
+        meeting = self._join(group, message.channel) if len(group.members) > 1 else None
         if meeting and meeting.present < len(group.members):
             start, _ = yield meeting.done
         else:
@@ -222,17 +224,18 @@ class Stream:
 
     def _transfer(self, op: Transfer, span: Span) -> Process[None]:
         group = self.actor.groups[op.message.channel]
-        meeting = self._join(group, op.message.channel)
+        meeting = self._join(group, op.message.channel) if len(group.members) > 1 else None
         if meeting and meeting.present < len(group.members):
             span.start, span.trigger = yield meeting.done
             return
-        if not 0 <= op.drag < math.inf:
-            raise SimulationError(f"{op.name!r} has a drag of {op.drag}")
-        for drags in _changing_speed(group) if op.drag else ():
-            drags.append(op.drag)
+        if op.drag:
+            _check_costs(op, op.drag)
+            for drags in _changing_speed(group):
+                drags.append(op.drag)
         yield from self._carry(group, op.message, op, 0.0)
-        for drags in _changing_speed(group) if op.drag else ():
-            drags.remove(op.drag)
+        if op.drag:
+            for drags in _changing_speed(group):
+                drags.remove(op.drag)
         if span.step == 0:
             group.sent_bytes += op.message.size_bytes
         for listener in group.listeners:
@@ -240,10 +243,8 @@ class Stream:
         if meeting:
             meeting.done.succeed((span.start, span.trigger))
 
-    def _join(self, group: Group, channel: Channel) -> Meeting | None:
-        """Members meet for the n-th message of like-named streams. A lone member meets nobody."""
-        if len(group.members) == 1:
-            return None
+    def _join(self, group: Group, channel: Channel) -> Meeting:
+        """Members meet for the n-th message of like-named streams."""
         self._messages[channel] += 1
         key = self.name, self._messages[channel]
         meeting = group.meetings.get(key)
@@ -258,15 +259,16 @@ class Stream:
         """Moves a message that has had free links for `elapsed_s` already."""
         route = group.route
         latency_s, total_s = group.times(message, op)
-        if total_s > max(elapsed_s, latency_s) and are_free(route.shares):
+        if total_s > latency_s and total_s > elapsed_s and are_free(route.shares):
             cut_after_s = yield self._sleep(total_s - elapsed_s, route.shares)
             if cut_after_s is None:
                 return
             elapsed_s += cut_after_s
         if elapsed_s < latency_s:
-            yield self.env.timeout(latency_s - elapsed_s)
-        if route.pool and (left_s := total_s - max(elapsed_s, latency_s)) > 0:
-            yield route.pool.carry(route, left_s / route.seconds_per_byte)
+            yield simpy.Timeout(self.env, latency_s - elapsed_s)
+            elapsed_s = latency_s
+        if route.pool and total_s > elapsed_s:
+            yield route.pool.carry(route, (total_s - elapsed_s) / route.seconds_per_byte)
 
     def _sleep(self, seconds: float, links: Collection[LiveLink]) -> simpy.Event:
         """Holds `links` for a while. Yielding it gives how long that lasted if it was disturbed."""

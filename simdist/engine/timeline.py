@@ -1,13 +1,25 @@
 """What a simulation leaves behind, and how long it would have taken at other paces."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from simdist.engine.ops import NO_GROUP, Channel, Earlier, Floats, Message, Op, Signal, Transfer, Workload
+from simdist.engine.ops import (
+    MAIN,
+    NO_GROUP,
+    Channel,
+    Earlier,
+    Floats,
+    Message,
+    Op,
+    Signal,
+    Transfer,
+    Workload,
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +39,14 @@ class Span:
     slow_s: float = 0.0  # more, from its own pace and from waiting for late members
     dragged_s: float = 0.0  # more, from transfers that ran beside it
     stalled_s: float = 0.0  # waiting for the host
+    runs: int = 1  # that it stands for, where a period was counted and not run again
+
+    def causes(self) -> Iterator["Span"]:
+        """Itself, its trigger, that one's trigger, and so on."""
+        span: Span | None = self
+        while span:
+            yield span
+            span = span.trigger
 
     @property
     def messages_s(self) -> float:
@@ -38,6 +58,7 @@ class Way(NamedTuple):
 
     delay_s: float  # of one trip
     shares: dict[int, float]  # by link: the share of its time that a byte per second takes, with all like it
+    members: int  # the timeline's actors that each log every message
 
     def latency_s(self, message: Message) -> float:
         """What the message takes here before its first byte moves."""
@@ -58,6 +79,7 @@ class ActorLog:
     streams: dict[str, list[Span]] = field(default_factory=dict)
     step_ends: list[float] = field(default_factory=list)
     ways: dict[Channel, Way] = field(default_factory=dict)
+    raised: dict[Signal, Span] = field(default_factory=dict)  # by whom, in the first step
 
 
 @dataclass(frozen=True)
@@ -71,6 +93,7 @@ def replayed_s(workload: Workload, timeline: Timeline, paces: Floats) -> Floats:
     """The step's length for each column of `paces`, whose rows are the timeline's actors.
 
     Every message takes as long as it did. The timeline has one step, and its actors meet only at the end.
+    Periods that were counted and not run go at the pace of the busiest actor.
     """
     logs = timeline.actors
     streams = {
@@ -97,12 +120,18 @@ def replayed_s(workload: Workload, timeline: Timeline, paces: Floats) -> Floats:
             for hearer in (actor, *heard_by) if op.signal is not None else ():
                 raised_s[hearer, op.signal] = free_s[stream]
                 ready += waiting.pop((hearer, op.signal), ())
-    return np.asarray(np.max(list(free_s.values()), axis=0))
+    repeats_s = np.zeros(paces.shape)
+    for actor, log in enumerate(logs):
+        for span in (span for span in log.streams[MAIN] if span.runs > 1):
+            repeats_s[actor] += (span.runs - 1) * _seconds(span, change[actor])
+    return np.asarray(np.max(list(free_s.values()), axis=0) + repeats_s.max(axis=0))
 
 
-def _seconds(span: Span, pace_change: Floats) -> Floats:
+def _seconds(span: Span, pace_change: Floats) -> Floats | float:
     """Work that the host held up gains nothing from a faster device, and has time to spare for a slower."""
     seconds = span.end - span.start
+    if not span.work_s:
+        return seconds
     return np.maximum(
         seconds - span.stalled_s + span.work_s * pace_change, seconds if span.stalled_s else 0.0
     )

@@ -3,20 +3,23 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from statistics import fmean, harmonic_mean
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
 
 from simdist.engine.folding import OP_S, Folded, effort, fold, least_s
 from simdist.engine.simulation import simulate
-from simdist.engine.timeline import ActorLog, Timeline
 from simdist.errors import TooIrregularError
 from simdist.formatting import counted
+from simdist.hardware.tiling import Tiling
 from simdist.job.job import Job
 from simdist.job.layout import many_passes
+from simdist.prediction.draw import Draw
+from simdist.prediction.periods import Shortener
 from simdist.scenario import limits
 from simdist.schedules.build import Built, build, check_workers
 from simdist.schedules.replica_bounds import Bounds
+from simdist.schedules.tiles import tiling_of
 from simdist.schedules.variation import Conditions, draw_conditions, ops_per_replica
 
 QUICK_S = 1.0  # of simulating, over all draws; a job that needs no more takes no shortcut
@@ -26,76 +29,26 @@ WAVES_GROWTH = 3
 WHOLE_OP_S = 2 * OP_S  # to write an op, simulate it and account for it
 
 
-@dataclass(frozen=True)
-class Draw:
-    job: Job
-    conditions: Conditions
-    built: Built
-    timeline: Timeline
-    warnings: list[str] = field(default_factory=list)
+def simulate_draws(job: Job, *, exact: bool = False, every_span: bool = False) -> Iterator[Draw]:
+    """Each within 3% of exact mode's. Raises `ScenarioError` if that would be too much work.
 
-    @cached_property
-    def is_unbounded(self) -> bool:
-        """Whether no worker ever waits for another."""
-        return self.job.gradients.is_asynchronous and not self.job.gradients.is_bounded
-
-    @cached_property
-    def counted(self) -> list[ActorLog]:
-        """The actors whose steps are the job's: all but those that miss every round."""
-        is_late = self.conditions.is_late
-        return [log for log in self.timeline.actors if not is_late[log.actor]]
-
-    def measured_steps(self, log: ActorLog) -> range:
-        """An actor's steps past the warm-up."""
-        return range(
-            self.conditions.warm_up, len(log.step_ends) if self.is_unbounded else self.conditions.steps
-        )
-
-    def own_step_s(self, log: ActorLog) -> float:
-        """The mean of an actor's measured steps."""
-        steps = self.measured_steps(log)
-        return (log.step_ends[steps[-1]] - [0.0, *log.step_ends][steps.start]) / len(steps)
-
-    @cached_property
-    def link_s(self) -> float:
-        """What the busiest link needs for one step's bytes, and so a lower bound on the step."""
-        logs, busy_s = self.timeline.actors, self.timeline.link_busy_s
-        if not self.is_unbounded:
-            return max(busy_s.values(), default=0.0)
-        # Each worker is held back only by the links that it uses.
-        own_s = [
-            max((busy_s[link] for way in log.ways.values() for link in way.shares), default=0.0)
-            for log in logs
-        ]
-        return harmonic_mean(own_s, [log.count for log in logs])
-
-    @cached_property
-    def step_s(self) -> float:
-        logs, conditions = self.counted, self.conditions
-        if self.is_unbounded:  # every worker adds its own rate
-            own_s = harmonic_mean([self.own_step_s(log) for log in logs], [log.count for log in logs])
-            return max(own_s, self.link_s)  # a few steps can pass faster, on bytes that were sent before them
-        # The job goes at the pace of whoever is last.
-        ends = [0.0, *(max(log.step_ends[step] for log in logs) for step in range(conditions.steps))]
-        return (ends[-1] - ends[conditions.warm_up]) / (conditions.steps - conditions.warm_up)
-
-
-def simulate_draws(job: Job, *, exact: bool = False) -> Iterator[Draw]:
-    """Each within 3% of exact mode's. Raises `ScenarioError` if that would be too much work."""
-    draws = _simulated(job, exact)
+    Periods that recur are counted and not simulated, unless the timelines are to have `every_span`.
+    """
+    draws = _simulated(job, exact, every_span)
     if not job.unevenness.jitter or job.gradients.is_asynchronous:
         return draws
     # Jitter can put replicas that share a link out of step, which spares them. No step may count on that.
-    steady = _simulated(replace(job, unevenness=replace(job.unevenness, jitter=0.0)), exact)
+    steady = _simulated(replace(job, unevenness=replace(job.unevenness, jitter=0.0)), exact, every_span)
     return iter(max(list(draws), list(steady), key=lambda own: fmean(draw.step_s for draw in own)))
 
 
-def _simulated(job: Job, exact: bool) -> Iterator[Draw]:
+def _simulated(job: Job, exact: bool, every_span: bool) -> Iterator[Draw]:
     draws = _checked_draws(job)
-    simulator = _Simulator(job, draws)
+    simulator = _Simulator(job, draws, every_span)
     shortcut = simulator.in_fewer_waves if job.gradients.is_asynchronous else simulator.like_the_worst
     ways: list[Callable[[Conditions], Draw | None]]
-    ways = [simulator.exactly] if exact else [simulator.quickly, shortcut, simulator.in_full]
+    ways = [simulator.by_periods, simulator.quickly, shortcut, simulator.in_full]
+    ways = [simulator.exactly] if exact else ways
     for conditions in draws:
         while (draw := ways[0](conditions)) is None:
             del ways[0]  # the other draws would fare no better
@@ -113,8 +66,10 @@ def rough_step_s(job: Job) -> float:
     """Of a synchronous job, from one draw in which every replica runs like the worst."""
     draws = _checked_draws(job)
     conditions = draws[len(draws) // 2]
-    built = Bounds(job, conditions).upper() if conditions.late_pace is None else build(job, conditions)
-    return _Simulator(job, [conditions]).run(conditions, built).step_s
+    simulator = _Simulator(job, [conditions])
+    if conditions.late_pace is not None:
+        return simulator.in_full(conditions).step_s
+    return simulator.bound(conditions, Bounds(job, conditions).upper).step_s
 
 
 def _checked_draws(job: Job) -> list[Conditions]:
@@ -134,18 +89,27 @@ def _surely_simulated_ops(job: Job, draws: list[Conditions]) -> int:
 class _Simulator:
     """The ways to simulate one of a job's draws. Those that may not be good enough then give None."""
 
-    def __init__(self, job: Job, draws: list[Conditions]) -> None:
+    def __init__(self, job: Job, draws: list[Conditions], every_span: bool = False) -> None:
         self.job, self.draws = job, len(draws)
-        self._replica_ops = ops_per_replica(job) * draws[0].steps
+        self._unlike_replicas, self._like_replicas = (Shortener(job, every_span=every_span) for _ in range(2))
         # Without jitter, only folding tells how many replicas differ.
         self._unlike = job.layout.data if job.unevenness.jitter else 1
 
-    def quickly(self, conditions: Conditions) -> Draw | None:
-        """Folded only, which changes nothing."""
-        budget_s = QUICK_S / self.draws
-        if self._unlike > FEW_REPLICAS and self._unlike * self._replica_ops * OP_S > budget_s:
+    def by_periods(self, conditions: Conditions) -> Draw | None:
+        """Folded, and with fewer micro-batches, which changes nothing."""
+        if conditions.late_pace is not None:  # late workers are in another step than the rest
             return None
-        built = build(self.job, conditions)
+        return self._unlike_replicas.draw(partial(self.quickly, conditions))
+
+    def quickly(self, conditions: Conditions, micro_batches: int | None = None) -> Draw | None:
+        """Folded only, which changes nothing."""
+        job, budget_s = (
+            self.job.in_passes(micro_batches or self.job.layout.micro_batches),
+            QUICK_S / self.draws,
+        )
+        if self._unlike > FEW_REPLICAS and self._unlike_ops(job, conditions) * OP_S > budget_s:
+            return None
+        built = build(job, conditions, tiling_of(job))
         workload = built.workload
         with suppress(TooIrregularError):
             folded = fold(workload, within_s=max(budget_s, (FEW_REPLICAS + 1) * least_s(workload)))
@@ -159,24 +123,26 @@ class _Simulator:
         if conditions.late_pace is not None:  # the bounds keep all in step
             return None
         bounds = Bounds(self.job, conditions)
-        upper = self.run(conditions, bounds.upper())
+        upper = self.bound(conditions, bounds.upper)
         if (worst := bounds.worse_unit(upper.built.workload, upper.timeline)) is not None:
             bounds = Bounds(self.job, conditions, worst)
-            upper = self.run(conditions, bounds.upper())
-        if not _agrees(upper, self.run(conditions, bounds.lower()).step_s):
+            upper = self.bound(conditions, bounds.upper)
+        if not _agrees(upper, self.bound(conditions, bounds.lower).step_s):
             return None
         warning = (
             "The replicas differ, and all are taken to run like the worst; "
             f"a lower bound on the step agrees within {AGREEMENT:.0%}."
         )
-        simulated = replace(conditions, pace=upper.built.workload.pace)
+        layout = self.job.layout
+        by_stage = upper.built.workload.pace.reshape(layout.pipeline, -1)[:, :1]
+        simulated = replace(conditions, pace=by_stage.repeat(layout.stage_gpus, axis=0))
         return replace(upper, conditions=simulated, warnings=[warning])
 
     def in_fewer_waves(self, conditions: Conditions) -> Draw | None:
-        alone = self.run(conditions, Bounds(self.job, conditions).lower())
+        alone = self.bound(conditions, Bounds(self.job, conditions).lower)
         waves = 1
         while 2 * waves <= alone.built.waves:
-            upper = self.run(conditions, build(self.job, conditions, waves))
+            upper = self.run(conditions, build(self.job, conditions, tiling_of(self.job), waves))
             if _agrees(upper, alone.step_s):
                 warning = (
                     f"Each worker's gradients are taken to leave in {counted(waves, 'wave')} instead of "
@@ -187,22 +153,30 @@ class _Simulator:
         return None
 
     def in_full(self, conditions: Conditions) -> Draw:
-        limits.OPS.check(self._unlike * self._replica_ops * self.draws, *_unevenness_to_blame(self.job))
-        return self.run(conditions, build(self.job, conditions))
+        limits.OPS.check(self._unlike_ops(self.job, conditions) * self.draws, *_unevenness_to_blame(self.job))
+        return self.run(conditions, build(self.job, conditions, tiling_of(self.job)))
 
     def exactly(self, conditions: Conditions) -> Draw:
         job, layout = self.job, self.job.layout
         copies = self.draws * layout.stage_gpus
         limits.EXACT_LAYER_PASSES.check(copies * layout.micro_batches * len(job.layers), "")
-        built = build(job, conditions)
+        built = build(job, conditions, Tiling.whole(layout.gpus))
         limits.OPS.check(copies * least_s(built.workload) / OP_S, "", "leave out exact mode")
         self._affordable(built)  # exact mode can only take longer
         return Draw(job, conditions, built, simulate(built.workload, exact=True))
+
+    def bound(self, conditions: Conditions, built_with: Callable[[int], Built]) -> Draw:
+        """A bound that can be built with any number of micro-batches."""
+        shortened = self._like_replicas.draw(lambda count: self.run(conditions, built_with(count)))
+        return shortened or self.run(conditions, built_with(self.job.layout.micro_batches))
 
     def run(self, conditions: Conditions, built: Built, folded: Folded | None = None) -> Draw:
         """Raises `LayoutError` if as much for every draw would be too much work."""
         timeline = simulate(built.workload, folded=self._affordable(built, folded))
         return Draw(self.job, conditions, built, timeline)
+
+    def _unlike_ops(self, job: Job, conditions: Conditions) -> int:
+        return self._unlike * ops_per_replica(job) * conditions.steps
 
     def _affordable(self, built: Built, folded: Folded | None = None) -> Folded:
         blame = _unevenness_to_blame(self.job)

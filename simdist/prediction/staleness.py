@@ -7,7 +7,7 @@ import numpy as np
 from simdist.engine.ops import Floats
 from simdist.engine.timeline import ActorLog
 from simdist.job.job import worker_of
-from simdist.prediction.draws import Draw
+from simdist.prediction.draw import Draw
 from simdist.schedules.parameter_servers import PUSH
 
 

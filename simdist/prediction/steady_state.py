@@ -10,7 +10,8 @@ from statistics import fmean
 from simdist.job.job import Job
 from simdist.prediction.bottleneck import CAUSE_NAMES
 from simdist.prediction.breakdown import Ledger
-from simdist.prediction.draws import Draw, simulate_draws
+from simdist.prediction.draw import Draw
+from simdist.prediction.draws import simulate_draws
 from simdist.prediction.staleness import staleness_of
 from simdist.schedules.input_feed import LOADER_LINK
 
