@@ -29,6 +29,12 @@ class Draw:
         """Whether some of its spans stand for several, and the later ones' times are therefore too early."""
         return any(span.runs > 1 for span in self.timeline.actors[0].streams[MAIN])
 
+    @cached_property
+    def counted(self) -> list[ActorLog]:
+        """The actors whose steps are the job's: all but those that miss every round."""
+        is_late = self.conditions.is_late
+        return [log for log in self.timeline.actors if not is_late[self.rank_of(log)]]
+
     def rank_of(self, log: ActorLog) -> int:
         """The first of the ranks that an actor stands for."""
         return int(self.built.fabric.tiling.ranks[log.actor])
@@ -59,7 +65,7 @@ class Draw:
 
     @cached_property
     def step_s(self) -> float:
-        logs, conditions = self.timeline.actors, self.conditions
+        logs, conditions = self.counted, self.conditions
         if self.is_unbounded:  # every worker adds its own rate
             own_s = harmonic_mean([self.own_step_s(log) for log in logs], [log.count for log in logs])
             return max(own_s, self.link_s)  # a few steps can pass faster, on bytes that were sent before them

@@ -66,7 +66,10 @@ def rough_step_s(job: Job) -> float:
     """Of a synchronous job, from one draw in which every replica runs like the worst."""
     draws = _checked_draws(job)
     conditions = draws[len(draws) // 2]
-    return _Simulator(job, [conditions]).bound(conditions, Bounds(job, conditions).upper).step_s
+    simulator = _Simulator(job, [conditions])
+    if conditions.late_pace is not None:
+        return simulator.in_full(conditions).step_s
+    return simulator.bound(conditions, Bounds(job, conditions).upper).step_s
 
 
 def _checked_draws(job: Job) -> list[Conditions]:
@@ -94,6 +97,8 @@ class _Simulator:
 
     def by_periods(self, conditions: Conditions) -> Draw | None:
         """Folded, and with fewer micro-batches, which changes nothing."""
+        if conditions.late_pace is not None:  # late workers are in another step than the rest
+            return None
         return self._unlike_replicas.draw(partial(self.quickly, conditions))
 
     def quickly(self, conditions: Conditions, micro_batches: int | None = None) -> Draw | None:
@@ -115,6 +120,8 @@ class _Simulator:
         return None
 
     def like_the_worst(self, conditions: Conditions) -> Draw | None:
+        if conditions.late_pace is not None:  # the bounds keep all in step
+            return None
         bounds = Bounds(self.job, conditions)
         upper = self.bound(conditions, bounds.upper)
         if (worst := bounds.worse_unit(upper.built.workload, upper.timeline)) is not None:

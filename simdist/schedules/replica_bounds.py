@@ -34,7 +34,8 @@ class Bounds:
         self._unit = int(self._contenders[0]) if worst is None else worst
         # Servers give flows of their own only to workers whose paces differ.
         apart = np.arange(layout.gpus) % layout.stage_gpus // together == self._unit
-        apart_draw, tiling = replace(draw, pace=apart[:, None].astype(float)), tiling_of(job, in_step=True)
+        apart_draw = replace(draw, pace=apart[:, None].astype(float), late_pace=None)
+        tiling = tiling_of(job, in_step=True)
         self._build = cache(lambda micro_batches: build(job.in_passes(micro_batches), apart_draw, tiling))
 
     def upper(self, micro_batches: int) -> Built:
