@@ -43,6 +43,8 @@ COMMANDS = {
     "import": f"--set --json {OUT}",
     "capture": f"--gpus --gpu --preset --gpus-per-node {OUT}",
     "calibrate": f"--device --quick {OUT}",
+    "calibrate all": "--device --quick --minutes --out -o",
+    "calibrate capture": f"--device --quick {OUT}",
     "calibrate links": f"--device --quick --ranks-per-node {OUT}",
     "calibrate model": f"--device --quick --batches --precision --seq-len --image-size --shapes-only {OUT}",
     "calibrate check": "--device --quick --models --strategies --precision --set --json",

@@ -15,6 +15,7 @@ from simdist.formatting import format_size
 from simdist.hardware.gpus import find_gpu, identify_gpu
 from simdist.scenario.calibration import MeasuredDevice
 from simdist.scenario.schema import Precision
+from simdist_calibration.launchers import placement
 
 _FASTEST_CLOCK_HZ = 3e9  # a GPU waits by counting cycles, so it waits at least as long as it is asked to
 _USUAL_CPU_CACHE_BYTES = 32 * 2**20
@@ -30,6 +31,17 @@ _PRECISIONS: dict[Precision, tuple[int, int]] = {
     "bf16": (8, 0),
     "fp8": (8, 9),
 }
+# ROCm's capabilities mean something else. These begin the names of the architectures that have each
+# (torch 2.13: cuda/__init__.py, testing/_internal/common_cuda.py).
+_AMD_PRECISIONS: dict[Precision, tuple[str, ...]] = {
+    "fp32": ("",),
+    "tf32": ("gfx94", "gfx95"),
+    "fp16": ("",),
+    "bf16": ("",),
+    "fp8": ("gfx94", "gfx95", "gfx120"),
+}
+_INFINITY_CACHE_BYTES = 256 * 2**20  # of an MI300 and later; it lies behind the L2 cache that PyTorch reports
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 # Each generation's first compute capability, newest first.
 _GENERATIONS = (
     ((12, 0), "rtx-blackwell"),
@@ -79,6 +91,10 @@ class DeviceUnderTest:
     def select(self) -> None:
         """Makes it the device that the clock is on. It is from the start, until another is opened."""
 
+    def used_bytes(self) -> int | None:
+        """Of a GPU's memory, what any process holds now, its context included."""
+        return None
+
     def rivals(self) -> str | None:
         """A warning, if something else seems to be using it. Ask before starting any work."""
         raise NotImplementedError
@@ -101,6 +117,11 @@ class Cuda(DeviceUnderTest):
         self.processors = properties.multi_processor_count
         self.capability: tuple[int, int] = properties.major, properties.minor
         self.precisions = tuple(name for name, first in _PRECISIONS.items() if self.capability >= first)
+        self.amd_architecture: str = properties.gcnArchName if torch.version.hip else ""
+        if amd := self.amd_architecture:
+            self.precisions = tuple(name for name, has in _AMD_PRECISIONS.items() if amd.startswith(has))
+        if amd.startswith(("gfx94", "gfx95")):
+            self.cache_bytes = _INFINITY_CACHE_BYTES
 
     def synchronize(self) -> None:
         """Waits for every stream of this GPU."""
@@ -118,17 +139,21 @@ class Cuda(DeviceUnderTest):
         """Makes it CUDA's current device, to which events and the wait in `hold` go."""
         torch.cuda.set_device(self.torch_device)
 
+    def used_bytes(self) -> int:
+        """As the driver counts it."""
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self.torch_device)
+        return total_bytes - free_bytes
+
     def rivals(self) -> str | None:
         """A warning, if more of its memory is in use than an idle GPU holds."""
-        free_bytes, total_bytes = torch.cuda.mem_get_info(self.torch_device)
-        if total_bytes - free_bytes < _IDLE_GPU_BYTES:
+        if (used_bytes := self.used_bytes()) < _IDLE_GPU_BYTES:
             return None
-        return (
-            f"{format_size(total_bytes - free_bytes, binary=True)} of the GPU's memory was in use. {_RETRY}"
-        )
+        return f"{format_size(used_bytes, binary=True)} of the GPU's memory was in use. {_RETRY}"
 
     def versions(self) -> dict[str, str]:
-        """Also those of the driver, CUDA and cuDNN."""
+        """Also those of the driver, CUDA and cuDNN, or of ROCm."""
+        if self.amd_architecture:
+            return super().versions() | {"rocm": str(torch.version.hip), "gfx": self.amd_architecture}
         return super().versions() | {
             "driver": _nvidia_driver(),
             "cuda": str(torch.version.cuda),
@@ -178,29 +203,40 @@ class Moment:
 
 
 def open_device(name: str = "cuda") -> DeviceUnderTest:
-    """Opens `cpu`, `cuda` or `cuda:N`. Under torchrun, plain `cuda` is the GPU of the local rank.
+    """Opens `cpu`, `cuda` or `cuda:N`. Under a launcher, plain `cuda` is the GPU of the local rank.
 
     It never falls back on the CPU: a missing GPU raises a `ScenarioError` that names the flag.
     """
+    index = gpu_index(name)
+    return CpuUnderTest() if index is None else Cuda(index)
+
+
+def gpu_index(name: str) -> int | None:
+    """The GPU that `open_device` would open, or None for the CPU. It refuses alike, but takes no memory."""
     kind, colon, number = name.strip().lower().partition(":")
     if kind == "cpu" and not colon:
-        return CpuUnderTest()
+        return None
     if kind != "cuda" or (colon and not number.isdecimal()):
         raise refusal("--device", f"expected cuda, cuda:N or cpu, not {name!r}")
     if not torch.cuda.is_available():
-        lack = "finds no CUDA GPU" if torch.version.cuda else "was built without CUDA"
+        lack = "finds no GPU" if torch.version.cuda or torch.version.hip else "has neither CUDA nor ROCm"
         raise refusal("--device", f"PyTorch {torch.__version__} {lack}; to measure the CPU, pass {_THE_CPU}")
-    index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    count = torch.cuda.device_count()
+    has_its_own = count == 1 and any(map(os.environ.get, _VISIBLE))  # as under `srun --gpus-per-task 1`
+    index = int(number or (0 if has_its_own else placement().local_rank))
     if index >= count:
         raise refusal("--device", f"there is no cuda:{index}; the last GPU here is cuda:{count - 1}")
-    return Cuda(index)
+    return index
 
 
 def describe(device: DeviceUnderTest) -> MeasuredDevice:
     """The device as a calibration file records it."""
-    threads = device.processors if device.is_cpu else None
     return MeasuredDevice(
-        name=device.name, listed_as=listed_name(device), threads=threads, versions=device.versions()
+        name=device.name,
+        listed_as=listed_name(device),
+        threads=device.processors if device.is_cpu else None,
+        memory_bytes=None if device.is_cpu else device.memory_bytes,
+        versions=device.versions(),
     )
 
 
@@ -214,9 +250,18 @@ def generation_of(device: DeviceUnderTest) -> str:
     if listed := listed_name(device):
         return find_gpu(listed).generation
     assert isinstance(device, Cuda)
-    if "amd" in device.name.lower():  # ROCm answers as CUDA, with capabilities of its own
+    if device.amd_architecture:
         return "cdna"
     return next(name for first, name in _GENERATIONS if device.capability >= first)
+
+
+def torch_lacks(strategy: str, device: DeviceUnderTest) -> str | None:
+    """Why this PyTorch is too old to train on `device` with one of the check's strategies, if it is."""
+    if strategy in ("gpipe", "1f1b") and torch.__version__ < "2.10":  # which can drop a schedule's outputs
+        return "it needs torch 2.10 or later"
+    if strategy == "fsdp" and device.is_cpu and not hasattr(torch.cpu.Stream, "record_event"):
+        return f"torch {torch.__version__} shards only on GPUs"
+    return None
 
 
 def now() -> str:
@@ -244,6 +289,11 @@ def unless_out_of_memory() -> Iterator[None]:
 def first_line(error: BaseException) -> str:
     """The gist of one of PyTorch's errors, which run to many lines."""
     return str(error).partition("\n")[0]
+
+
+def cause_of(error: BaseException) -> str:
+    """Why a measurement failed, in a few words."""
+    return "out of memory" if is_out_of_memory(error) else first_line(error)
 
 
 def _lines(path: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Sweeps collectives over the ranks that torchrun started, inside a node and between nodes."""
+"""Sweeps collectives over the ranks that a launcher started, inside a node and between nodes."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from typing import get_args
 import torch
 import torch.distributed as dist
 
+from simdist.cost.device import round_up
 from simdist.scenario.calibration import Calibration, FanIn, MeasuredCurve, MeasuredPoint
 from simdist.scenario.schema import Collective, TransportName
 from simdist_calibration.device import DeviceUnderTest, describe, first_line, now, unless_out_of_memory
@@ -15,6 +16,7 @@ from simdist_calibration.ranks import Team, teams_of, transport_of, wait_for
 from simdist_calibration.timing import Effort, Progress, Work, measure, rounded
 
 VALUE_BYTES = 4
+ALIGNED_BYTES = 16  # each rank's part is a multiple of this, as in nccl-tests; NCCL is slower otherwise
 SMALLEST_BYTES, GROWTH = 2**10, 4
 FEWEST_SIZES = 3
 
@@ -84,7 +86,8 @@ def calibrate_links(
 def _sweep(team: Team, op: Collective, plan: _LinkSweep, skipped: list[str]) -> Iterator[MeasuredCurve]:
     transport, points, size_bytes = transport_of(team.device), list[MeasuredPoint](), SMALLEST_BYTES
     while size_bytes <= plan.largest_bytes[transport]:
-        point = _time(team, op, -(-size_bytes // (VALUE_BYTES * team.size)), plan.effort)
+        part_bytes = round_up(-(-size_bytes // team.size), ALIGNED_BYTES)
+        point = _time(team, op, part_bytes // VALUE_BYTES, plan.effort)
         if point is None:
             skipped.append(f"{op} on {team.size} ranks, from {size_bytes:,} bytes up: out of memory")
             break

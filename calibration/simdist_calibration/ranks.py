@@ -1,6 +1,5 @@
-"""The ranks that torchrun started: joining them, and grouping them by node."""
+"""The ranks that a launcher started: joining them, and grouping them by node."""
 
-import os
 import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,13 +9,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from simdist.errors import Problem, ScenarioError, refusal
 from simdist.scenario.schema import TransportName
 from simdist_calibration.device import DeviceUnderTest
+from simdist_calibration.launchers import meet, placement
 
 _NOT_LAUNCHED = (
-    "links are measured between processes; start two or more, as in "
+    "links are measured between processes; start two or more with srun, mpirun or torchrun, as in "
     "`torchrun --nproc-per-node 8 -m simdist calibrate links`"
 )
 
@@ -40,8 +41,8 @@ class Team:
 
 
 def world_size() -> int:
-    """The number of ranks that torchrun started, or 1 without it."""
-    return int(os.environ.get("WORLD_SIZE", 1))
+    """The number of ranks that were started, or 1 without a launcher."""
+    return placement().ranks
 
 
 @contextmanager
@@ -49,8 +50,10 @@ def joined(device: DeviceUnderTest) -> Iterator[int]:
     """Joins the job's other processes, and gives this one's rank."""
     if world_size() == 1:
         raise ScenarioError(Problem("", _NOT_LAUNCHED))
-    dist.init_process_group(transport_of(device), device_id=None if device.is_cpu else device.torch_device)
-    yield dist.get_rank()
+    rank, ranks, *_ = placement()
+    store, gpu = PrefixStore("ranks", meet()), None if device.is_cpu else device.torch_device
+    dist.init_process_group(transport_of(device), store=store, rank=rank, world_size=ranks, device_id=gpu)
+    yield rank
     dist.destroy_process_group()  # not after a failure, when it would wait for ranks that are gone
 
 

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from simdist_calibration.device import DeviceUnderTest
+from simdist_calibration.device import DeviceUnderTest, cause_of
 
 Work = Callable[[], object]
+Task = tuple[str, Callable[[], None]]  # a measurement, by name
 Progress = Callable[[Sequence[Any]], Iterable[Any]]  # gives the items back, and shows how far it has got
 
 MOST_COPIES = 32
@@ -32,9 +33,14 @@ class Effort(NamedTuple):
     sample_s: float  # a sample is as many calls as fill this time, and at least one
     samples: int
 
+    def sustained(self) -> "Effort":
+        """After a warm-up so long that the clocks are those of a whole run."""
+        return self._replace(warm_up_s=SUSTAINED_WARM_UPS * self.warm_up_s)
+
 
 THOROUGH = Effort(warm_up_s=0.15, sample_s=0.025, samples=9)
 QUICK = Effort(warm_up_s=0.01, sample_s=0.004, samples=5)
+SUSTAINED_WARM_UPS = 30  # a GPU's power limit and temperature take seconds to bring its clock down
 
 
 def measure(
@@ -63,7 +69,7 @@ def measure(
     calls, head_start_s = math.ceil(effort.sample_s / call_s), 0.0
     if hide_launches and not device.is_cpu:
         calls = min(calls, MOST_QUEUED)
-        head_start_s = 2 * _launching_s(turns, calls, device)
+        head_start_s = agree(2 * _launching_s(turns, calls, device))  # or one would wait for another's
     samples_s = [agree(_run(turns, calls, device, head_start_s)) / calls for _ in range(effort.samples)]
     return Timing.of(samples_s)
 
@@ -77,6 +83,24 @@ def rotating(make: Callable[[], Work], size_bytes: float, device: DeviceUnderTes
     return [make() for _ in range(min(max(copies, 1), MOST_COPIES))]
 
 
+def attempted(tasks: Iterable[Task], device: DeviceUnderTest, skipped: list[str]) -> bool:
+    """Runs each task, and notes those that fail in `skipped`.
+
+    False if it ended early: by an interruption, or by a CUDA error after which every call fails.
+    """
+    try:
+        for name, task in tasks:
+            try:
+                device.release_memory()
+                task()
+            except Exception as error:  # libraries have many ways to say that they lack a kernel
+                skipped.append(f"{name}: {cause_of(error)}")
+                device.synchronize()
+    except (KeyboardInterrupt, RuntimeError):
+        return False
+    return True
+
+
 def rounded(value: float) -> float:
     """To four digits, which is more than any timing is good for."""
     return float(f"{value:.4g}")
@@ -85,6 +109,8 @@ def rounded(value: float) -> float:
 def _run(turns: Iterator[Work], calls: int, device: DeviceUnderTest, head_start_s: float = 0.0) -> float:
     if head_start_s:
         device.hold(head_start_s)
+        if calls > 1:  # ranks' holds end at different moments, and a collective brings them together
+            next(turns)()
     stop = device.start_clock()
     for work in itertools.islice(turns, calls):
         work()

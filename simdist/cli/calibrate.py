@@ -14,13 +14,16 @@ from simdist.cli.arguments import read_words
 from simdist.cli.running import measuring, remark, stopping_gently
 from simdist.errors import refusal, require, suggest
 from simdist.files.writing import check_output, place_for_measurement, unused, write_whole
+from simdist.models.capture_file import read_capture_file
 from simdist.prediction.collectives import calibration_warnings, curve_misfits
 from simdist.scenario.calibration import Calibration, write_calibration
+from simdist.scenario.loading import load
 from simdist.scenario.schema import Precision
 from simdist.views.calibration import calibration_view
 from simdist.views.terminal import show
 
 _INCOMPLETE = 130  # as a shell reports Ctrl-C
+_MOST_MINUTES = 24 * 60
 _PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "bf16"}
 _MODEL = "A name from `simdist list models`, or package.module:factory."
 
@@ -42,12 +45,26 @@ ShapesOnly = Annotated[
 Calibrations = Annotated[
     list[Path], typer.Argument(metavar="FILE...", help="From `simdist calibrate`, and from its `links`.")
 ]
-Models = Annotated[str | None, typer.Option("--models", metavar="A,B", help="Of cnn, transformer and mlp.")]
+Models = Annotated[
+    str | None,
+    typer.Option(
+        "--models",
+        metavar="A,B",
+        help="Of cnn, transformer and mlp; alone, also hf-full, hf-lora and hf-checkpointed.",
+    ),
+]
 Strategies = Annotated[
     str | None,
     typer.Option("--strategies", metavar="A,B", help="Under torchrun: of ddp, fsdp, gpipe, 1f1b and ps."),
 ]
 Output = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The calibration file to write.")]
+CapturedJob = Annotated[
+    Path, typer.Argument(metavar="JOB.yaml", help="From `simdist capture`.", show_default=False)
+]
+Folder = Annotated[
+    Path, typer.Option("--out", "-o", metavar="FOLDER", help="If it is in use, a numbered one beside it.")
+]
+Minutes = Annotated[float, typer.Option("--minutes", metavar="N", help="The most that it may take.")]
 RanksPerNode = Annotated[
     int | None,
     typer.Option("--ranks-per-node", metavar="N", help="Where host names do not tell the nodes apart."),
@@ -74,13 +91,33 @@ def kernels(
     from simdist_calibration.ranks import world_size
 
     if world_size() > 1:
-        raise refusal("", "kernels are timed by one process; under torchrun, run `calibrate links`")
+        raise refusal(
+            "", "kernels are timed by one process; under a launcher, run `calibrate all` or `links`"
+        )
     opened = open_device(device)
     check_output(out, replace=force, inputs=())
     rivals = opened.rivals()
-    with stopping_gently():
-        calibration = calibrate_device(opened, quick=quick, progress=measuring)
+    with stopping_gently(), _drafts(out) as keep:
+        calibration = calibrate_device(opened, quick=quick, progress=measuring, keep=keep)
     _deliver(calibration, out, force, [rivals] if rivals else [])
+
+
+@app.command("all")
+def everything(
+    out: Folder = Path("calibrated"),
+    minutes: Minutes = 10,
+    device: DeviceName = "cuda",
+    quick: Quick = False,
+) -> None:
+    """Kernels, links and the check, in ten minutes. Run it alone, or under srun, mpirun or torchrun."""
+    require("torch")
+    from simdist_calibration.campaign.command import run_campaign
+
+    if not 0 < minutes <= _MOST_MINUTES:
+        raise refusal("--minutes", f"expected more than 0 and at most {_MOST_MINUTES}, not {minutes:g}")
+    with stopping_gently():
+        if not run_campaign(out, 60 * minutes, device, quick=quick):
+            raise typer.Exit(_INCOMPLETE)
 
 
 @app.command()
@@ -91,7 +128,7 @@ def links(
     force: arguments.Force = False,
     ranks_per_node: RanksPerNode = None,
 ) -> None:
-    """Under torchrun: time collectives inside and between nodes. Rank 0 writes the file."""
+    """Under srun, mpirun or torchrun: time collectives inside and between nodes. Rank 0 writes the file."""
     require("torch")
     from simdist_calibration.device import open_device
     from simdist_calibration.links import calibrate_links
@@ -137,6 +174,33 @@ def model(
     path = place_for_measurement(path, force=force, complete=complete)
     write_whole(table, path)
     _announce(path, "model.profile", complete=complete)
+
+
+@app.command()
+def capture(
+    job: CapturedJob,
+    out: Output = Path("operators.json"),
+    device: DeviceName = "cuda",
+    quick: Quick = False,
+    force: arguments.Force = False,
+) -> None:
+    """Time a captured job's operators here, one at a time. The job need not fit."""
+    require("torch")
+    from simdist_calibration.device import open_device
+    from simdist_calibration.kernels.captured import time_capture
+
+    path = job if job.suffix == ".capture" else load(job).model.capture
+    if not path:
+        raise refusal(job, "it has no model.capture; `simdist capture` writes a job that has")
+    file = read_capture_file(Path(path))
+    if not any(one.call for one in file.operators):
+        raise refusal(path, "it does not hold its operators' arguments; capture the script again")
+    opened = open_device(device)
+    check_output(out, replace=force, inputs=[job, Path(path)])
+    rivals = opened.rivals()
+    with stopping_gently():
+        calibration = time_capture(file, opened, quick=quick, progress=measuring)
+    _deliver(calibration, out, force, [rivals] if rivals else [])
 
 
 @app.command()
@@ -188,7 +252,7 @@ def _drafts(path: Path) -> Iterator[Callable[[Calibration], None]]:
 
 
 def _deliver(calibration: Calibration, path: Path, force: bool, warnings: Sequence[str]) -> None:
-    if not (calibration.compute or calibration.curves):
+    if not (calibration.compute or calibration.curves or calibration.operators):
         _stop(*calibration.skipped[:1])
     path = place_for_measurement(path, force=force, complete=calibration.complete)
     write_calibration(calibration, path)

@@ -54,8 +54,13 @@ def measuring(items: Sequence[T]) -> Iterator[T]:
 
 
 def stopping_gently() -> AbstractContextManager[None]:
-    """SIGTERM keeps what was measured, as Ctrl-C does."""
-    return handling(signal.SIGTERM, signal.default_int_handler)
+    """SIGTERM keeps what was measured, as Ctrl-C does. Both Slurm and a parent may send it; one counts."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    return handling(signal.SIGTERM, interrupt)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from simdist.cost.device import Device, round_up
 from simdist.hardware.gpus import Gpu
-from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Measured, Pointwise, Typed
+from simdist.models.kernels import Attention, Conv, Dequantize, Kernel, Matmul, Measured, Pointwise, Typed
 from simdist.scenario.schema import AttentionKernel, Precision
 
 _LOAD_BYTES = 16  # tensor cores are fed in aligned loads of this size
@@ -42,10 +42,19 @@ class KernelTimer:
 
     def seconds(self, kernel: Kernel) -> float:
         """Time on the device in a short burst, without the host's cost of launching."""
+        if isinstance(kernel, Typed) and kernel.measured_s is not None:
+            return kernel.measured_s
         if isinstance(kernel, Typed):
             return self.of(self.gpu, kernel.precision, self.attention, kernel.channels_last).seconds(
                 kernel.kernel
             )
+        if isinstance(kernel, Dequantize):
+            kernel = Pointwise(kernel.size_bytes / self.device.fitted["dequantize_speed"], kernel.launches)
+        seconds = self._plain_s(kernel)
+        is_grouped = isinstance(kernel, Matmul) and kernel.is_grouped
+        return seconds / self.device.fitted["grouped_speed"] if is_grouped else seconds
+
+    def _plain_s(self, kernel: Matmul | Conv | Attention | Pointwise | Measured) -> float:
         if self.gpu.is_calibrated_cpu:
             return _Cpu(self.device.fitted, self.gpu.fp32_flops, self.gpu.memory_bytes_per_s).seconds(kernel)
         match kernel:

@@ -15,6 +15,7 @@ def needed_bytes(
     allocated_bytes: float, device: Gpu, gpus: int, working_bytes: float = 0.0, recomputed_share: float = 0.0
 ) -> float:
     """What has to be on the device for this peak, if activations and logits reach `working_bytes`."""
-    of_cuda = 0 if device.is_cpu else _RUNTIME_BYTES + _COMMUNICATION_BYTES * (gpus > 1)
+    runtime_bytes = device.context_bytes or _RUNTIME_BYTES
+    of_cuda = 0 if device.is_cpu else runtime_bytes + _COMMUNICATION_BYTES * (gpus > 1)
     fragmented = _FRAGMENTED + (_FRAGMENTED_BY_RECOMPUTING - _FRAGMENTED) * recomputed_share
     return allocated_bytes + working_bytes * fragmented + of_cuda

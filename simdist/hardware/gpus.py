@@ -22,6 +22,7 @@ from simdist.scenario.schema import (
     is_narrow,
 )
 
+_PCIE3_LANE_BYTES_PER_S = 8e9 / 8 * 128 / 130  # each generation doubles it
 _MEMORY_TOLERANCE = 0.13  # ECC and the driver keep some of what the datasheet counts
 
 _LEAST_TENSOR_OVER_FP32 = 4  # in 16 bits, on any die that has tensor cores
@@ -80,6 +81,7 @@ class Gpu:
     usual_nic_bytes_per_s: float
     usual_nics: int  # in a node of its usual size
     tunings: tuple[Tuning, ...] = ()
+    context_bytes: float | None = None  # what a process takes beside its tensors, where that was measured
 
     @property
     def features(self) -> GenerationFeatures:
@@ -226,6 +228,11 @@ def identify_gpu(name: str, memory_bytes: float | None, sms: int | None) -> str 
         if len(names) > 1:  # one name is part of another, as a card's is of its Max-Q's
             names = [known for known in names if known in called]
     return names[0] if len(names) == 1 else None
+
+
+def pcie_bytes_per_s(generation: int) -> float:
+    """The line rate of 16 lanes, which no payload reaches."""
+    return 16 * _PCIE3_LANE_BYTES_PER_S * 2.0 ** (generation - 3)
 
 
 def has_modest_fp16(fp16_rate: float | None, fp32_rate: float) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Literal, NamedTuple
 
-from simdist.hardware.topology import Branch, Topology, Vertex, Wiring
+from simdist.hardware.topology import Branch, Reach, Topology, Vertex, Wiring
 
 WIRE = "the network card"
 PEER_ISLAND = 9  # without NVSwitch, CUDA gives a GPU direct access to eight peers at most
@@ -57,6 +57,7 @@ class NodeSpec:
     is_cpu: bool = False  # the workers are the CPUs themselves
     nvlink_name: str = "NVLink"
     host_memory_bytes: float | None = None  # the whole node's RAM, however few of its GPUs are in use
+    pcie_copies: tuple[tuple[Reach, float], ...] = ()  # a lone copy between GPUs, where that was measured
 
     @property
     def gpus(self) -> int:
@@ -91,17 +92,27 @@ class Node:
         """From one GPU to another, by the best way that is open."""
         spec, ends = self.spec, (("gpu", source), ("gpu", target))
         same_island = source // PEER_ISLAND == target // PEER_ISLAND or spec.wiring == "switch"
-        if access.peer_copies and spec.p2p and (same_island or not access.all_peers):
+        are_peers = access.peer_copies and (same_island or not access.all_peers)
+        if are_peers and spec.p2p:
             if spec.wiring == "switch":
                 legs = self.switch_copy(source, outward=True) | self.switch_copy(target, outward=False)
                 return legs if source != target else {}
             if spec.topology.pairs and self._mesh.joins(source, target):
                 return self._over_mesh(source, target)
             if self._socket(source) == self._socket(target):
-                return self._over_pcie(*ends)
+                return self._as_measured(source, target, self._over_pcie(*ends))
         memory, weight = ("memory", self._socket(source)), 1 / spec.staged_efficiency
         staged = self._over_pcie(ends[0], memory), self._over_pcie(memory, ends[1]), self.software(access)
-        return total(zip((weight, weight, 0.0 if access.peer_copies else 1.0), staged, strict=True))
+        usage = total(zip((weight, weight, 0.0 if access.peer_copies else 1.0), staged, strict=True))
+        return self._as_measured(source, target, usage) if are_peers else usage
+
+    def _as_measured(self, source: int, target: int, usage: Usage) -> Usage:
+        """A path over PCIe, scaled so that a lone copy has the rate that was measured for its kind."""
+        rates = dict(self.spec.pcie_copies)
+        if not (usage and rates and (rate := rates.get(self.spec.topology.reach(source, target)))):
+            return usage
+        s_per_byte = max(amount / link.bytes_per_s for link, amount in usage.items())
+        return total([(1 / (rate * s_per_byte), usage)])
 
     def _ring(self, gpus: Sequence[int], access: Access, *, closed: bool) -> Usage:
         """Each GPU sending to the next. On a mesh, several rings share the work over all its links."""

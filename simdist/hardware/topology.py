@@ -44,6 +44,11 @@ class Topology:
         """Of a GPU's NVLinks, what reaches its best neighbour."""
         return max((share for _, _, share in self.pairs), default=1.0)
 
+    def reach(self, one: int, other: int) -> "Reach":
+        """What the PCIe path between two GPUs crosses. One switch or several counts as the same."""
+        shared = set(self.gpus[one]) & set(self.gpus[other])
+        return Reach.SWITCH if len(shared) > 1 else Reach.SOCKET if shared else Reach.SOCKETS
+
 
 class Reach(IntEnum):
     """The most that a PCIe path between two devices crosses."""

@@ -8,7 +8,7 @@ from statistics import median
 
 from simdist.cost.constants import read_table
 from simdist.errors import Problem, ScenarioError
-from simdist.hardware.gpus import Gpu, Tuning, find_gpu, gpu_names, has_modest_fp16
+from simdist.hardware.gpus import Gpu, Tuning, find_gpu, gpu_names, has_modest_fp16, pcie_bytes_per_s
 from simdist.job.notes import Notes
 from simdist.scenario.calibration import (
     KEY,
@@ -18,6 +18,7 @@ from simdist.scenario.calibration import (
     MeasuredCompute,
     MeasuredCurve,
     MeasuredDevice,
+    OperatorTiming,
     faulty,
     read_calibration,
 )
@@ -40,6 +41,7 @@ class Measurements:
     copies: tuple[Copy, ...] = ()
     curves: tuple[MeasuredCurve, ...] = ()
     fan_in: FanIn | None = None
+    operators: tuple[OperatorTiming, ...] = ()
 
     @property
     def host_bytes_per_s(self) -> float | None:
@@ -48,10 +50,16 @@ class Measurements:
         return sum(rates) / len(rates) if rates else None
 
     @property
-    def best_peers(self) -> Copy | None:
-        """The copy between the GPUs that are joined best."""
-        peers = (c for c in self.copies if isinstance(c.source, int) and isinstance(c.target, int))
-        return max(peers, key=lambda copy: copy.bytes_per_s, default=None)
+    def peer_copies(self) -> list[Copy]:
+        """Those between two GPUs."""
+        return [copy for copy in self.copies if copy.gpus]
+
+    def direct_copies(self, gpu: Gpu) -> list[Copy]:
+        """Those between two GPUs that are too fast for PCIe, and so went over NVLink or xGMI."""
+        most = pcie_bytes_per_s(gpu.pcie_gen)
+        if gpu.name not in gpu_names() and (to_host := self.host_bytes_per_s):  # its PCIe is only a guess
+            most = _NVLINK_OVER_PCIE * to_host
+        return [copy for copy in self.peer_copies if copy.bytes_per_s > most]
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,7 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
     files = {path: _checked(read_calibration(path), path) for path in cluster.calibration}
     device = _device_in_use(cluster.gpu, list(files.values()))
     compute, fan_in, copies, curves = None, None, dict[object, Copy](), dict[object, MeasuredCurve]()
+    operators: tuple[OperatorTiming, ...] = ()
     for path in cluster.calibration:
         file, name = files[path], Path(path).name
         if file.device and not (device and is_same_device(file.device, device)):
@@ -109,7 +118,7 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
         if not file.complete:
             notes.warn(f"{name} is from an interrupted run; what it lacks is assumed.")
         compute = file.compute if file.compute and file.compute.constants else compute
-        fan_in = file.fan_in or fan_in
+        fan_in, operators = file.fan_in or fan_in, operators + file.operators
         copies |= {(copy.source, copy.target): copy for copy in file.copies}
         curves |= {(c.transport, c.op, c.nodes, c.ranks_per_node): c for c in file.curves}
     if not compute and device and any(file.compute for file in files.values() if file.device == device):
@@ -117,19 +126,23 @@ def measurements_of(cluster: Cluster, notes: Notes | None = None) -> Measurement
             f"No kernel model was fitted on {device.name}, so compute is timed from generic figures and may "
             "be many times off. Run `simdist calibrate` to its end."
         )
-    return Measurements(device, compute, tuple(copies.values()), tuple(curves.values()), fan_in)
+    return Measurements(device, compute, tuple(copies.values()), tuple(curves.values()), fan_in, operators)
 
 
 def calibrated_gpu(cluster: Cluster, measured: Measurements) -> Gpu:
-    """The cluster's GPU, with the kernel model's constants as they were fitted on it."""
+    """The cluster's GPU, with the kernel constants, the links and the memory that were found on it."""
     device, compute = measured.device, measured.compute
     if device and compute:
-        return _with_links(tuned_gpu(device, compute), measured)
-    if known := cluster.gpu or (device and device.listed_as):
-        return find_gpu(known)
-    cause = "missing; name a GPU, or a machine as cluster.preset"
-    unhelpful = f". No file of {KEY} has the kernel timings that could stand for one"
-    raise ScenarioError(Problem("cluster.gpu", cause + unhelpful * bool(cluster.calibration)))
+        gpu = tuned_gpu(device, compute)
+    elif known := cluster.gpu or (device and device.listed_as):
+        gpu = find_gpu(known)
+    else:
+        cause = "missing; name a GPU, or a machine as cluster.preset"
+        unhelpful = f". No file of {KEY} has the kernel timings that could stand for one"
+        raise ScenarioError(Problem("cluster.gpu", cause + unhelpful * bool(cluster.calibration)))
+    if device and device.memory_bytes and not isinstance(cluster.gpu, Datasheet):
+        gpu = replace(gpu, memory_bytes=device.memory_bytes, context_bytes=device.context_bytes)
+    return _with_links(gpu, measured) if measured.copies else gpu
 
 
 def tuned_gpu(device: MeasuredDevice, compute: MeasuredCompute) -> Gpu:
@@ -160,11 +173,16 @@ def is_same_device(one: MeasuredDevice, other: MeasuredDevice) -> bool:
 
 
 def _with_links(gpu: Gpu, measured: Measurements) -> Gpu:
-    """Nothing but its copies says how a GPU that is not listed is wired."""
-    peers, to_host = measured.best_peers, measured.host_bytes_per_s or math.inf
-    if gpu.name in gpu_names() or not peers or peers.bytes_per_s < _NVLINK_OVER_PCIE * to_host:
+    """Its copies say whether a card has bridges, and how a GPU that is not listed is wired."""
+    direct, is_listed = measured.direct_copies(gpu), gpu.name in gpu_names()
+    if not direct or (is_listed and not gpu.usual_interconnect.startswith("pcie")):
         return gpu
-    return replace(gpu, usual_interconnect=gpu.features.links, nvlink_bytes_per_s=peers.bytes_per_s)
+    is_bridged = is_listed or len(direct) < len(measured.peer_copies)
+    return replace(
+        gpu,
+        usual_interconnect="nvlink-bridge" if is_bridged else gpu.features.links,
+        nvlink_bytes_per_s=gpu.nvlink_bytes_per_s or max(copy.bytes_per_s for copy in direct),
+    )
 
 
 def _device_in_use(gpu: str | Datasheet | None, files: list[Calibration]) -> MeasuredDevice | None:

@@ -45,11 +45,11 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     limits.GPUS.check(cluster.nodes * size, "cluster.nodes")
     if cluster.gpus_per_node is None and not (cluster.preset or matrix or gpu.is_cpu):
         notes.assumed["cluster.gpus_per_node"] = str(size)
-    inside = measured_links.with_peer_copies(cluster.interconnect, measured)
-    network = cluster.network
+    inside, network = cluster.interconnect, cluster.network
     if matrix:
         inside = wiring.with_kind_shown(inside, matrix, gpu, notes)
         network = _with_nics_shown(network, matrix, gpu, size, notes)
+    inside = measured_links.with_peer_copies(inside, measured, gpu)
     update = {
         "gpus_per_node": size,
         "interconnect": _fill_interconnect(inside, gpu, max(size, known_size or 0), notes),

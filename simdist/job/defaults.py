@@ -13,7 +13,7 @@ from simdist.job.layout import Layout, check_batch_is_in_samples, fill_parallel,
 from simdist.job.lengths import longest_sample
 from simdist.job.model import check_features, find_model
 from simdist.job.notes import Notes, filled
-from simdist.job.replay import as_captured, check_unchanged
+from simdist.job.replay import as_captured, as_timed, check_unchanged
 from simdist.job.stack import fill_stack, has_fine_tuning_code, refusals, uses_fsdp
 from simdist.job.sync import fill_sync, in_process, uses_network
 from simdist.models.capture import Capture
@@ -65,7 +65,7 @@ def fill_unsized(given: Scenario, notes: Notes) -> tuple[Scenario, Architecture,
         return _fill_around(given, model, architecture, notes)
     scenario, _, gpu, traits = _fill_around(as_captured(given, architecture), model, architecture, notes)
     check_unchanged(given, scenario, architecture, gpu)
-    return scenario, architecture, gpu, traits
+    return scenario, as_timed(architecture, scenario.cluster), gpu, traits
 
 
 def _fill_around(

@@ -33,6 +33,7 @@ _REPLAYED = dict.fromkeys(["launch_s", "hook_s", "step_overhead_s", "host_noise_
 # A CPU's kernels are timed as training calls them, and there is no queue for a host to fill or wait on.
 _ON_A_CPU = {
     "launch_s": 0.0,
+    "operator_s": 0.0,
     "step_overhead_s": 0.0,
     "kernel_speed": 1.0,
     "sustained_speed": 1.0,
@@ -104,38 +105,40 @@ def software_costs(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -
         fitted |= {name: constants("frameworks", "pytorch")[name] for name in _OF_KERNELS}
         fitted |= {} if software.compiled else _TRACED
     is_pytorchs = is_traced or (software.model_code and traits.measured_by_calibrate)
+    fitted = _as_calibrated(fitted, scenario, gpu, traits, notes)
     if is_pytorchs and not software.compiled:
         fitted["launch_s"] = fitted["operator_s"]
-    return _as_calibrated(fitted, scenario, gpu, traits, notes) | (_REPLAYED if software.cuda_graphs else {})
+    return fitted | (_REPLAYED if software.cuda_graphs else {})
 
 
 def _as_calibrated(
     fitted: dict[str, float], scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes
 ) -> dict[str, float]:
     measured = measurements_of(scenario.cluster)
-    precision, optimizer = scenario.training.precision, scenario.training.optimizer
+    compute, precision, optimizer = measured.compute, scenario.training.precision, scenario.training.optimizer
     assert precision and optimizer
-    if not (measured.compute and measured.device):
-        return fitted
+    if not (compute and measured.device):
+        return fitted | _ON_A_CPU if gpu.is_cpu and measured.operators else fitted
     if threads := measured.device.threads:
         notes.assumed["cluster.gpu"] = f"{measured.device.name}, {counted(threads, 'thread')} a worker"
     tuning = gpu.tuning(precision)
     if tuning is None:
         notes.warn(f"{KEY} has no timings in {precision}, so those kernels are not calibrated.")
-    elif tuning.sustained:
-        fitted["sustained_speed"] = 1.0
-    if faults := KernelFit.of(measured.compute, precision).faults:
+    else:
+        unmeasured = 1.0 if tuning.sustained else fitted["sustained_speed"]
+        fitted["sustained_speed"] = compute.sustained_speed.get(precision, unmeasured)
+    if faults := KernelFit.of(compute, precision).faults:
         notes.warn(
             f"{KEY} is unreliable in {precision}: {', and '.join(faults)}. Compute times that come from it "
             "are rough; calibrate again on an idle machine, or give a baseline."
         )
+    fitted["operator_s"] = compute.operator_s or compute.launch_s or fitted["operator_s"]
     if traits.measured_by_calibrate:
-        fitted["launch_s"] = measured.compute.launch_s or fitted["launch_s"]
-        if seconds := measured.compute.optimizer_s_per_parameter.get(optimizer):
-            stream_bytes_per_s = Device.of(gpu, precision).stream_bytes_per_s
-            fitted["optimizer_traffic"] = (
-                seconds * stream_bytes_per_s / (4 * OPTIMIZERS[optimizer].passes(fused=False))
-            )
+        fitted["launch_s"] = compute.launch_s or fitted["launch_s"]
+        fused = compute.fused_optimizer_s_per_parameter if scenario.software.fused_optimizer else {}
+        if seconds := (compute.optimizer_s_per_parameter | fused).get(optimizer):
+            size_bytes = 4 * OPTIMIZERS[optimizer].passes(fused=optimizer in fused)
+            fitted["optimizer_traffic"] = seconds * Device.of(gpu, precision).stream_bytes_per_s / size_bytes
     return fitted | _ON_A_CPU if gpu.is_cpu else fitted
 
 

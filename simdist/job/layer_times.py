@@ -116,7 +116,7 @@ class LayerTimer:
         """Of a kernel in training, against the kernel model's short bursts."""
         match kernel:
             case Typed():
-                return self._slowdown(kernel.kernel)
+                return self._slowdown(kernel.kernel) if kernel.measured_s is None else 1.0
             case Measured():
                 return self.measured_scale
             case Pointwise():
@@ -132,11 +132,20 @@ class LayerTimer:
 
     def shares_by_doubt(self, layers: Iterable[Layer]) -> dict[str, float]:
         """Of the layers' time on the GPU, the parts in captured operators that are only estimated."""
-        seconds: dict[str, float] = defaultdict(float)
-        for kernel, count in Counter(kernel for layer in layers for kernel in layer.forward).items():
-            if isinstance(kernel, Typed):
-                seconds[kernel.doubt] += count * self._kernel_s(kernel)
-        return {doubt: own / sum(seconds.values()) for doubt, own in seconds.items() if doubt and own}
+        shares: dict[str, float] = defaultdict(float)
+        for kernel, share in self._shares(layers).items():
+            shares[kernel.doubt] += share
+        return {doubt: share for doubt, share in shares.items() if doubt and share}
+
+    def timed_share(self, layers: Iterable[Layer]) -> float:
+        """Of the layers' time on the GPU, the part in captured operators that were timed on it."""
+        return sum(share for kernel, share in self._shares(layers).items() if kernel.measured_s)
+
+    def _shares(self, layers: Iterable[Layer]) -> dict[Typed, float]:
+        counts = Counter(kernel for layer in layers for kernel in layer.forward if isinstance(kernel, Typed))
+        seconds = {kernel: count * self._kernel_s(kernel) for kernel, count in counts.items()}
+        total_s = sum(seconds.values())
+        return {kernel: own_s / total_s for kernel, own_s in seconds.items()}
 
     def _launch_s(self, kernel: Kernel) -> float:
         kernel = kernel.kernel if isinstance(kernel, Typed) else kernel

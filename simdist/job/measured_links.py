@@ -1,14 +1,17 @@
 """What measured copies and collectives say of a cluster's links, where the scenario leaves it open."""
 
 import math
+from collections import defaultdict
 from decimal import ROUND_CEILING, Context
+from statistics import median_low
 
 from simdist.cost.collectives import bus_factor
 from simdist.formatting import counted, format_rate
 from simdist.hardware.gpus import Gpu
+from simdist.hardware.topology import Pair, Reach, Topology
 from simdist.job.calibration import Measurements, measurements_of
 from simdist.job.notes import Notes, filled
-from simdist.scenario.calibration import KEY, MeasuredCurve
+from simdist.scenario.calibration import KEY, Copy, MeasuredCurve
 from simdist.scenario.schema import Cluster, Interconnect, Network, TransportName
 
 _TREE_GAIN = 2.0  # a tree over two nodes loads the network half as much as the ring that bus rates assume
@@ -16,12 +19,46 @@ _FAIR_SHARE = 0.5  # the most of a busy core that the system gives to a second t
 _SURPRISE = 2.0  # a link that is this many times off its description may be another link
 
 
-def with_peer_copies(given: Interconnect, measured: Measurements) -> Interconnect:
+def with_peer_copies(given: Interconnect, measured: Measurements, gpu: Gpu) -> Interconnect:
     """`given`, with the rate and `p2p` of the best measured copy, unless it sets another `p2p`."""
-    peers = measured.best_peers
+    peers = _best_copy(given, measured, gpu)
     if peers is None or (None not in (given.p2p, peers.p2p) and given.p2p != peers.p2p):
         return given
     return filled(given, bandwidth=peers.bytes_per_s, p2p=peers.p2p)
+
+
+def has_measured_rate(inside: Interconnect, measured: Measurements, gpu: Gpu) -> bool:
+    """Whether a filled interconnect's rate is the calibration's, and not one that the scenario gives."""
+    best = _best_copy(inside, measured, gpu)
+    return bool(best and inside.bandwidth and math.isclose(inside.bandwidth, best.bytes_per_s))
+
+
+def bridges(measured: Measurements, gpu: Gpu, size: int) -> tuple[Pair, ...]:
+    """The GPUs that were found to be joined directly, if as many were measured as a node has in use."""
+    rates = {ends: copy.bytes_per_s for copy in measured.direct_copies(gpu) if (ends := copy.gpus)}
+    if size > 1 + max((max(copy.gpus) for copy in measured.peer_copies if copy.gpus), default=0):
+        return ()
+    shares = {(min(ends), max(ends)): rate / max(rates.values()) for ends, rate in rates.items()}
+    return tuple((*ends, share) for ends, share in shares.items())
+
+
+def pcie_copies(
+    measured: Measurements, gpu: Gpu, topology: Topology, staged_bytes_per_s: float
+) -> tuple[tuple[Reach, float], ...]:
+    """The median rate of the measured copies over each kind of PCIe path.
+
+    A kind that was not measured is as fast as the next shorter one. Between sockets, NCCL goes through host
+    memory even where a copy need not, so `staged_bytes_per_s` is the most that it reaches.
+    """
+    direct, by_reach = set(measured.direct_copies(gpu)), defaultdict(list)
+    for copy in measured.peer_copies:
+        if copy.gpus and max(copy.gpus) < len(topology.gpus) and copy not in direct:
+            by_reach[topology.reach(*copy.gpus)].append(copy.bytes_per_s)
+    rates, rate = [], 0.0
+    for reach in (Reach.SWITCH, Reach.SOCKET, Reach.SOCKETS):
+        if rate := median_low(by_reach[reach] or [rate]):
+            rates.append((reach, min(rate, staged_bytes_per_s) if reach == Reach.SOCKETS else rate))
+    return tuple(rates)
 
 
 def wire_curve(measured: Measurements, gpu: Gpu) -> MeasuredCurve | None:
@@ -84,10 +121,10 @@ def is_overruled(given: Network, curve: MeasuredCurve, size: int) -> bool:
 
 def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[MeasuredCurve]:
     """The curves that a filled cluster uses: a rate that it gives overrules those of that link."""
-    wire, peers, inside = wire_curve(measured, gpu), measured.best_peers, cluster.interconnect
+    wire, inside = wire_curve(measured, gpu), cluster.interconnect
     network, size = cluster.network, cluster.gpus_per_node or 1
     between = not is_overruled(network, wire, size) if wire else network.achieved is None
-    within = inside.bandwidth is None or bool(peers and math.isclose(inside.bandwidth, peers.bytes_per_s))
+    within = inside.bandwidth is None or has_measured_rate(inside, measured, gpu)
     return [curve for curve in measured.curves if (between if curve.nodes > 1 else within)]
 
 
@@ -115,7 +152,7 @@ def transport_as_measured(cluster: Cluster, gpu: Gpu, name: TransportName) -> di
 
 def warn_of_conflicts(cluster: Cluster, measured: Measurements, gpu: Gpu, notes: Notes) -> None:
     """Warns where a filled cluster and its calibration disagree, and says which gave way."""
-    curves, inside, peers = curves_in_force(cluster, measured, gpu), cluster.interconnect, measured.best_peers
+    curves, inside = curves_in_force(cluster, measured, gpu), cluster.interconnect
     if len(curves) < len(measured.curves):
         notes.warn(
             f"The scenario gives a measured rate itself, so {KEY}'s curves for that link are left out."
@@ -125,9 +162,17 @@ def warn_of_conflicts(cluster: Cluster, measured: Measurements, gpu: Gpu, notes:
             f"{KEY} timed the network from {counted(wire.ranks_per_node, 'GPU')} a node, too few to drive "
             f"{_drivers(cluster)} NICs, so its rate with all of them is a guess; measure with every GPU."
         )
-    is_measured = any(c.nodes == 1 for c in curves) or (peers and peers.bytes_per_s == inside.bandwidth)
+    is_measured = any(c.nodes == 1 for c in curves) or has_measured_rate(inside, measured, gpu)
     if is_measured and inside.kind != gpu.usual_interconnect:
         notes.warn(f"The rates inside a node are {KEY}'s, even if they were not measured on {inside.kind}.")
+
+
+def _best_copy(inside: Interconnect, measured: Measurements, gpu: Gpu) -> Copy | None:
+    """Between the GPUs that are joined best. A copy over NVLink says nothing of a node on PCIe."""
+    is_pcie = (inside.kind or gpu.usual_interconnect).startswith("pcie")
+    others = set(measured.direct_copies(gpu) if is_pcie else ())
+    copies = (copy for copy in measured.peer_copies if copy not in others)
+    return max(copies, key=lambda copy: copy.bytes_per_s, default=None)
 
 
 def _rating_for(bytes_per_s: float) -> float:

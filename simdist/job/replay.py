@@ -9,15 +9,18 @@ from simdist.errors import LayoutError, Problem, ScenarioError
 from simdist.formatting import counted
 from simdist.hardware.gpus import Gpu
 from simdist.hardware.groups import Groups
+from simdist.job.calibration import measurements_of
 from simdist.job.job import Job, Replay, ReplayedTransfer
 from simdist.job.notes import Notes
 from simdist.models.capture import Capture
+from simdist.scenario.calibration import KEY
 from simdist.scenario.keys import differences, value_at, with_values
-from simdist.scenario.schema import Parallel, Scenario, Software, Sync, Training
+from simdist.scenario.schema import Cluster, Parallel, Scenario, Software, Sync, Training
 
 _OF_THE_SCRIPT = {"software": Software(), "training": Training(), "parallel": Parallel(), "sync": Sync()}
 _OF_THE_CLUSTER = ("sync.transport", "sync.algorithm")  # the environment chooses these, not the script
 _NOTABLE_SHARE = 0.02
+MOSTLY_TIMED = 0.9
 
 
 def as_captured(given: Scenario, capture: Capture) -> Scenario:
@@ -63,6 +66,22 @@ def check_unchanged(given: Scenario, filled: Scenario, capture: Capture, gpu: Gp
     if given.training.global_batch not in (None, batch):
         cause = f"the script's is {batch:,} on {counted(gpus, 'GPU')}; change it there, and {again}"
         raise LayoutError(Problem("training.global_batch", cause))
+
+
+def as_timed(capture: Capture, cluster: Cluster) -> Capture:
+    """With the times that the calibration of a filled cluster has for its operators."""
+    timings = measurements_of(cluster).operators
+    return replace(capture, measured_s={one.call: one.seconds for one in timings}) if timings else capture
+
+
+def note_timed_share(share: float, notes: Notes) -> None:
+    """Says how much of a capture's time on the GPU comes from timing its own operators."""
+    notes.assumed["model.capture"] = f"{share:.0%} of its kernels' time was measured"
+    if share < MOSTLY_TIMED:
+        notes.warn(
+            f"{KEY} has timed only {share:.0%} of this capture's kernel time, and the rest is modelled; "
+            "see what `simdist calibrate capture` skips of this job."
+        )
 
 
 def warn_of_estimates(shares: Mapping[str, float], notes: Notes) -> None:

@@ -17,7 +17,7 @@ from simdist.job.layout import Layout
 from simdist.job.lengths import Lengths, cut_lengths
 from simdist.job.notes import Notes
 from simdist.job.padding import Padded
-from simdist.job.replay import replaying, warn_of_estimates
+from simdist.job.replay import note_timed_share, replaying, warn_of_estimates
 from simdist.job.run import fill_run_and_price
 from simdist.job.stack import has_fine_tuning_code, make_numerics
 from simdist.job.stages import staged
@@ -53,6 +53,7 @@ class Resolved:
     model_title: str | None = None
     estimated_share: float = 0.0  # of a capture's time on the GPU, in operators that are only estimated
     lengths: Lengths | None = None  # of the user's samples, as they are cut
+    timed_share: float = 0.0  # of a capture's time on the GPU, in operators that were timed on it
 
     @property
     def trained_parameters(self) -> float:
@@ -120,10 +121,12 @@ def resolve(given: Scenario, *, cut: bool = True) -> Resolved:
         job = staged(job, _weighed(completed, timed, fitted), recomputed, training.recompute_layers, notes)
     if padded:
         job = replace(job, unevenness=replace(job.unevenness, padded_pace=padded.slowest_pace(job)))
-    shares: dict[str, float] = {}
+    shares, timed_share = dict[str, float](), 0.0
     if isinstance(capture := completed.architecture, Capture):
         job, shares = replaying(job, capture), timer.shares_by_doubt(layers)
         warn_of_estimates(shares, notes)
+        if capture.measured_s:
+            note_timed_share(timed_share := timer.timed_share(layers), notes)
     warn_of_unused_keys(scenario, job, traits, notes)
     note_side_effects(scenario, notes)
     profile, parameters = completed.timed_profile, architecture.parameters(config)
@@ -145,6 +148,7 @@ def resolve(given: Scenario, *, cut: bool = True) -> Resolved:
         title,
         sum(shares.values(), 0.0),
         lengths,
+        timed_share,
     )
 
 

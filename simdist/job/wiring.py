@@ -13,7 +13,7 @@ from simdist.errors import Problem, ScenarioError
 from simdist.files.text import open_source
 from simdist.formatting import format_rate
 from simdist.hardware.fabric import ClusterSpec, Fabric
-from simdist.hardware.gpus import Gpu
+from simdist.hardware.gpus import Gpu, pcie_bytes_per_s
 from simdist.hardware.node import NodeSpec
 from simdist.hardware.nvidia_smi_topo import read_matrix
 from simdist.hardware.rocm_smi_topo import is_rocm_topology, read_rocm_matrix
@@ -28,12 +28,11 @@ from simdist.hardware.topology import (
     regular_topology,
 )
 from simdist.job import measured_links
-from simdist.job.calibration import measurements_of
+from simdist.job.calibration import Measurements, measurements_of
 from simdist.job.notes import Notes
 from simdist.scenario.calibration import MeasuredCurve
 from simdist.scenario.schema import Cluster, Interconnect, InterconnectKind, Network
 
-_PCIE3_LANE_BYTES_PER_S = 8e9 / 8 * 128 / 130  # each generation doubles it
 _FRAME_OVERHEAD_BYTES, _HEADER_BYTES = 38, 52  # Ethernet's framing; IP's and TCP's headers
 
 _KEY = "cluster.interconnect.topology"
@@ -52,13 +51,14 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0, together: in
     """
     inside, network = cluster.interconnect, cluster.network
     assert inside.lanes
-    topology = _topology_of(cluster, gpu)
+    measured = measurements_of(cluster)
+    topology = _topology_of(cluster, gpu, measured)
     on_pcie = topology.wiring == "none"
     pcie_kind = str(inside.kind) if on_pcie else f"pcie{gpu.pcie_gen}"
     pcie = constants("links", pcie_kind)
-    full_width = 16 * _PCIE3_LANE_BYTES_PER_S * 2 ** (int(pcie_kind[-1]) - 3) * pcie["efficiency"]
+    full_width = pcie_bytes_per_s(int(pcie_kind[-1])) * pcie["efficiency"]
     to_gpu = full_width * inside.lanes / 16
-    if to_host := measurements_of(cluster).host_bytes_per_s:
+    if to_host := measured.host_bytes_per_s:
         to_gpu = to_host if inside.lanes == 16 else min(to_host, to_gpu)
         full_width = max(full_width, to_gpu)
     payload_share = interconnect_constants(str(inside.kind), gpu.generation)["efficiency"]
@@ -67,9 +67,11 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0, together: in
     if inside.bandwidth and not on_pcie:
         # Measured between neighbours, which on a mesh have only some of a GPU's links between them.
         nvlink = inside.bandwidth / topology.best_share
-    if inside.bandwidth and (on_pcie or not inside.p2p):
+    is_calibrated = measured_links.has_measured_rate(inside, measured, gpu)
+    if inside.bandwidth and (on_pcie or not inside.p2p) and not (is_calibrated and to_host and inside.p2p):
         to_gpu = inside.bandwidth if inside.p2p else inside.bandwidth / staged
         full_width = max(full_width, to_gpu)
+    copies = measured_links.pcie_copies(measured, gpu, topology, to_gpu * staged) if is_calibrated else ()
     node = NodeSpec(
         topology=topology,
         p2p=bool(inside.p2p),
@@ -83,6 +85,7 @@ def cluster_spec(cluster: Cluster, gpu: Gpu, server_nodes: int = 0, together: in
         is_cpu=gpu.is_cpu,
         nvlink_name=link_name(inside.kind),
         host_memory_bytes=cluster.host_memory,
+        pcie_copies=copies,
     )
     latency_s = network.latency or 0.0
     return ClusterSpec(
@@ -239,7 +242,7 @@ def _read(path: Path, *version: int) -> Matrix:
     return read_rocm_matrix(file) if is_rocm_topology(file) else read_matrix(file)
 
 
-def _topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
+def _topology_of(cluster: Cluster, gpu: Gpu, measured: Measurements) -> Topology:
     """Takes a filled cluster."""
     inside, size, nics = cluster.interconnect, cluster.gpus_per_node, cluster.network.nics or 1
     per_switch, per_socket = inside.gpus_per_switch, inside.gpus_per_socket
@@ -250,7 +253,8 @@ def _topology_of(cluster: Cluster, gpu: Gpu) -> Topology:
         whole = max(matrix.gpus if matrix else size, gpu.usual_gpus_per_node)
         pairs = XGMI_DIES if gpu.is_half_a_module else full_mesh(whole)
     else:
-        pairs = nvlink_pairs(size, wiring, gpu.features.nvlinks)
+        bridges = measured_links.bridges(measured, gpu, size) if wiring == "bridge" else ()
+        pairs = bridges or nvlink_pairs(size, wiring, gpu.features.nvlinks)
     if matrix:
         return matrix_topology(matrix, size, per_switch, per_socket, nics, wiring, pairs)
     return regular_topology(size, None if gpu.is_cpu else per_switch, per_socket, nics, wiring, pairs)

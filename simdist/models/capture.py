@@ -2,6 +2,7 @@
 
 import shlex
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import NamedTuple, cast
 
 from simdist.errors import Problem, ScenarioError
 from simdist.files.fingerprints import until_changed
-from simdist.models.capture_file import KEY, PHASES, CaptureFile, Phase, read_capture_file
+from simdist.models.capture_file import KEY, PHASES, CapturedOperator, CaptureFile, Phase, read_capture_file
 from simdist.models.footprint import NOTHING, Change, Footprint, Part
 from simdist.models.kernels import Typed
 from simdist.models.layer import Feature, Layer, LayerConfig, LayerMemory, TrainingDefaults
@@ -59,6 +60,7 @@ class Capture:
     """What rank 0 of a script did in one step."""
 
     file: CaptureFile
+    measured_s: Mapping[str, float] = field(default_factory=dict)  # by the digest of each timed operator
 
     @property
     def training_defaults(self) -> TrainingDefaults:
@@ -79,10 +81,7 @@ class Capture:
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
         """A new one begins with each phase, each wait, and wherever a transfer may start."""
-        kernels = [
-            [Typed(kernel, one.precision, one.channels_last, one.doubt) for kernel in one.kernels]
-            for one in self.file.operators
-        ]
+        kernels = [self._kernels(one) for one in self.file.operators]
         releases = {transfer.after_operators for transfer in self.file.transfers}
         segments, runs = [_Open("forward", 0)], 0
         for kind, number in self.file.events:
@@ -102,6 +101,12 @@ class Capture:
             else:
                 last.changes.append((cast("Part", kind), number))
         return tuple(one.closed() for one in segments)
+
+    def _kernels(self, one: CapturedOperator) -> list[Typed]:
+        """An operator's kernels share its measured time, which leaves no doubt."""
+        seconds = self.measured_s.get(one.digest) if self.measured_s and one.kernels else None
+        doubt, each_s = ("", seconds / len(one.kernels)) if seconds else (one.doubt, None)
+        return [Typed(kernel, one.precision, one.channels_last, doubt, each_s) for kernel in one.kernels]
 
     def parameters(self, config: LayerConfig) -> int:
         """Of all the modules that the step calls, with any adapters."""

@@ -1,6 +1,7 @@
 """The file that `simdist capture` writes: one steady step of rank 0, as facts. It is gzipped JSON."""
 
 import gzip
+import hashlib
 from collections import Counter
 from itertools import accumulate
 from pathlib import Path
@@ -10,9 +11,11 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    SerializerFunctionWrapHandler,
     ValidationError,
     field_serializer,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -48,6 +51,12 @@ class CapturedOperator(_Facts):
     channels_last: bool = False
     kernels: tuple[Kernel, ...]
     doubt: str = ""  # what it is, if its kernels are only an estimate
+    call: str = ""  # its overload and arguments as JSON, from which it can be run again; without any data
+
+    @property
+    def digest(self) -> str:
+        """Names the call in a calibration file."""
+        return hashlib.sha256(f"{self.name} {self.precision} {self.call}".encode()).hexdigest()[:16]
 
     @field_validator("kernels", mode="plain")
     @classmethod
@@ -57,6 +66,10 @@ class CapturedOperator(_Facts):
     @field_serializer("kernels")
     def _write_kernels(self, kernels: tuple[Kernel, ...]) -> object:
         return kernels_to_json(kernels)
+
+    @model_serializer(mode="wrap")
+    def _without_empty_call(self, write: SerializerFunctionWrapHandler) -> object:
+        return {key: value for key, value in write(self).items() if key != "call" or value}
 
 
 class CapturedTransfer(_Facts):

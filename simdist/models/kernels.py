@@ -31,6 +31,11 @@ class Matmul:
     def flops(self) -> float:
         return 2.0 * self.batch * self.m * self.n * self.k
 
+    @property
+    def is_grouped(self) -> bool:
+        """Whether each of the products is with weights of its own, as experts' are."""
+        return self.quantized and self.batch > 1
+
     def input_gradient(self) -> "Matmul":
         """The product that gives the gradient of the (m × k) operand."""
         return Matmul(self.m, self.k, self.n, self.batch, self.quantized, wide=self.wide)
@@ -108,6 +113,11 @@ class Pointwise:
 
 
 @dataclass(frozen=True, slots=True)
+class Dequantize(Pointwise):
+    """Unpacking 4-bit weights, in which each value is looked up in a table."""
+
+
+@dataclass(frozen=True, slots=True)
 class Measured:
     """Work that was timed, not described."""
 
@@ -124,6 +134,7 @@ class Typed:
     precision: Precision
     channels_last: bool
     doubt: str  # what it is, if it is only estimated
+    measured_s: float | None = None  # on this very GPU
     weight_gradient = False
 
     @property

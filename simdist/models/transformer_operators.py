@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from simdist.models.block_scaling import BlockScaling
 from simdist.models.footprint import Part
-from simdist.models.kernels import Kernel, Matmul, Pointwise
+from simdist.models.kernels import Dequantize, Kernel, Matmul, Pointwise
 from simdist.models.layer import QUANTIZED_BYTES, Exchange, LayerConfig, Parameter, Step
 from simdist.models.tape import Operator, Tape, Tensor
 from simdist.models.transformer_shape import Shape
@@ -336,7 +336,7 @@ class Shard:
         """The kernels before a quantized matrix's product, in each direction."""
         whole_bytes, pieces = matrix.values * tensor.value_bytes, matrix.pieces
         if self.config.quantized == "nf4":  # its scales are quantized too, and are unpacked first
-            unpack: list[Step] = [Pointwise(matrix.size_bytes + whole_bytes, 3 * pieces)]
+            unpack: list[Step] = [Dequantize(matrix.size_bytes + whole_bytes, 3 * pieces)]
             return unpack, unpack
         # The input is searched for outliers and quantized, and the 32-bit sums are scaled and cast.
         around_bytes = 8 * tensor.size_bytes + 7 * sum(one.size_bytes for one in outputs)

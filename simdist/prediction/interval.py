@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from simdist.hardware.node import WIRE
 from simdist.job.calibration import KernelFit, measurements_of
 from simdist.job.job import Job
+from simdist.job.replay import MOSTLY_TIMED
 from simdist.job.resolve import Resolved
 from simdist.prediction.baselines.factors import is_measured
 from simdist.prediction.baselines.fit import BaselineFit, Estimate
@@ -186,7 +187,7 @@ def unvalidated(resolved: Resolved) -> list[str]:
 def _is_calibrated(resolved: Resolved) -> bool:
     """A profile's times do not come from the kernel model, and it then has no FLOPs."""
     tuning = resolved.job.gpu.tuning(resolved.scenario.training.precision or "fp32")
-    return tuning is not None and resolved.flops_per_sample > 0
+    return (tuning is not None and resolved.flops_per_sample > 0) or resolved.timed_share >= MOSTLY_TIMED
 
 
 def _computes_alike(run: Resolved, other: Resolved) -> bool:

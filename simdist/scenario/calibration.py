@@ -33,6 +33,7 @@ _MOST_FAULTS_SHOWN = 5
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Seconds = Annotated[Number, Field(ge=1e-15, le=1e5)]
 Rate = Annotated[Number, Field(ge=1, le=1e15)]
+Size = Annotated[Number, Field(ge=1, le=1e15)]
 Spread = Annotated[Number, Field(ge=0)]  # an interquartile range, over the median
 
 
@@ -44,6 +45,8 @@ class MeasuredDevice(Record):
     name: str  # as its driver gives it
     listed_as: str | None = None  # simdist's name for it, which is `cpu` for any CPU
     threads: Count | None = None  # that each process used, on a CPU
+    memory_bytes: Size | None = None  # that a process can see
+    context_bytes: Size | None = None  # of that, what the driver's context and the libraries take
     versions: dict[str, str] = Field(default_factory=dict)
 
 
@@ -63,8 +66,12 @@ class MeasuredCompute(Record):
     generation: str
     datasheet: Datasheet | None = None  # the best rates that were seen, for a device that is not listed
     constants: dict[Precision, dict[str, Number]] = Field(default_factory=dict)
-    launch_s: Seconds | None = None
+    # Of the largest product in a long run, over its speed in the timings here.
+    sustained_speed: dict[Precision, Annotated[Number, Field(ge=0.01, le=100)]] = Field(default_factory=dict)
+    launch_s: Seconds | None = None  # the host's, for a kernel of a plain net
+    operator_s: Seconds | None = None  # and of an eager transformer
     optimizer_s_per_parameter: dict[Optimizer, Seconds] = Field(default_factory=dict)
+    fused_optimizer_s_per_parameter: dict[Optimizer, Seconds] = Field(default_factory=dict)
     timings: tuple[KernelTiming, ...] = ()
 
 
@@ -76,6 +83,21 @@ class Copy(Record):
     bytes_per_s: Rate
     spread: Spread = 0.0
     p2p: StrictBool | None = None  # between GPUs: whether one can reach the other's memory
+
+    @property
+    def gpus(self) -> tuple[int, int] | None:
+        """Its ends, if both are GPUs."""
+        source, target = self.source, self.target
+        return (source, target) if isinstance(source, int) and isinstance(target, int) else None
+
+
+class OperatorTiming(Record):
+    """One of a capture's operators, run alone."""
+
+    name: str
+    call: str  # the digest of its arguments, by which a capture finds it
+    seconds: Seconds
+    spread: Spread = 0.0
 
 
 class MeasuredPoint(Record):
@@ -125,10 +147,11 @@ class Calibration(Record):
     copies: tuple[Copy, ...] = ()
     curves: tuple[MeasuredCurve, ...] = ()
     fan_in: FanIn | None = None
+    operators: tuple[OperatorTiming, ...] = ()
 
     @model_validator(mode="after")
     def _names_its_device(self) -> "Calibration":
-        if self.compute and not self.device:
+        if (self.compute or self.operators) and not self.device:
             raise ValueError("kernel timings need the device that they were taken on")
         if self.compute and self.device and (self.compute.generation == "cpu") != self.is_of_cpu:
             raise ValueError("device.listed_as and compute.generation disagree on whether it is a CPU")

@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
+from typing import Any
 
 from simdist.cost.collectives import bus_factor
 from simdist.formatting import counted, format_duration, format_number, format_rate, format_size
 from simdist.prediction.collectives import CollectiveTiming
 from simdist.scenario.calibration import Calibration, Copy, MeasuredCompute, MeasuredCurve
-from simdist.views.prediction import small_print
-from simdist.views.terminal import Figures, Paragraphs, notes_table, text
+from simdist.views.prediction import memory, small_print
+from simdist.views.terminal import Figures, Note, Paragraphs, notes_table, text
 
+COMPARISON_HEADERS = ("run", "step", "predicted", "error", "allocated", "predicted", "error", "reserved")
 _TIMING_HEADERS = ("size", "time", "algbw (GB/s)", "busbw (GB/s)", "algorithm")
 
 
@@ -20,15 +22,39 @@ def calibration_view(
     """Measured kernels, copies and collectives. `misfits` is the relative error of each curve's fit."""
     compute, device, curves = calibration.compute, calibration.device, calibration.curves
     threads = f", {counted(device.threads, 'thread')}" if device and device.threads else ""
-    figures = [*(_host_figures(compute) if compute else ()), *_copy_figures(calibration.copies)]
     remarks = [("skipped", line) for line in calibration.skipped] + [("warning", line) for line in warnings]
     return [
         text(device.name + threads if device else "", "bold"),
         _kernel_table(compute) if compute else None,
-        notes_table(figures),
+        notes_table(_figures(calibration)),
         _curve_table(curves, misfits) if curves else None,
         notes_table(remarks, "yellow"),
     ]
+
+
+def comparison_cells(run: Mapping[str, Any]) -> list[str]:
+    """A row under `COMPARISON_HEADERS`, for a run as `simdist calibrate check --json` prints it."""
+    measured, predicted, cells = run["measured"], run["from_kernels"], [f"{run['model']}, {run['strategy']}"]
+    for name, shown in (("step_s", format_duration), ("memory_bytes", memory)):
+        cells += [
+            shown(measured[name]),
+            shown(predicted[name]),
+            f"{predicted[name] / measured[name] - 1:+.1%}",
+        ]
+    return [*cells, memory(reserved) if (reserved := measured.get("reserved_bytes")) else ""]
+
+
+def _figures(calibration: Calibration) -> list[Note]:
+    """What was found of the memory, the host, the clocks, the optimizers and the copies."""
+    compute, device, figures = calibration.compute, calibration.device, []
+    if device and device.memory_bytes and device.context_bytes:
+        whole, context = (
+            format_size(one, binary=True) for one in (device.memory_bytes, device.context_bytes)
+        )
+        figures.append(("memory", f"{whole}, of which the context takes {context}"))
+    if calibration.operators:
+        figures.append(("timed", counted(len(calibration.operators), "distinct operator")))
+    return [*figures, *(_compute_figures(compute) if compute else ()), *_copy_figures(calibration.copies)]
 
 
 def collective_view(
@@ -54,11 +80,24 @@ def _kernel_table(compute: MeasuredCompute) -> Figures:
     return Figures(("kernel", "precision", "shapes", "spread", "fit: median error", "worst"), rows, labels=2)
 
 
-def _host_figures(compute: MeasuredCompute) -> list[tuple[str, str]]:
-    figures = [("launch", f"{format_duration(compute.launch_s)} a kernel")] if compute.launch_s else []
-    for name, seconds in compute.optimizer_s_per_parameter.items():
-        figures.append((f"optimizer {name}", f"{format_duration(seconds * 1e6)} a million parameters"))
-    return figures
+def _compute_figures(compute: MeasuredCompute) -> list[Note]:
+    host = {"launch": compute.launch_s, "transformer's operator": compute.operator_s}
+    fused = {f"{name}, fused": seconds for name, seconds in compute.fused_optimizer_s_per_parameter.items()}
+    return [
+        *(
+            (name, f"{format_duration(seconds)} of the host's time")
+            for name, seconds in host.items()
+            if seconds
+        ),
+        *(
+            (f"long run in {name}", f"{speed:.0%} of a burst's speed")
+            for name, speed in compute.sustained_speed.items()
+        ),
+        *(
+            (f"optimizer {name}", f"{format_duration(seconds * 1e6)} a million parameters")
+            for name, seconds in (*compute.optimizer_s_per_parameter.items(), *fused.items())
+        ),
+    ]
 
 
 def _copy_figures(copies: Sequence[Copy]) -> list[tuple[str, str]]:

@@ -34,7 +34,7 @@ def torchrun(ranks, arguments, folder):
 
 
 def test_one_device_trains_each_model(simdist):
-    runs = json.loads(simdist(f"{CHECK} --json").stdout)["runs"]
+    runs = json.loads(simdist(f"{CHECK} --models cnn,transformer,mlp --json").stdout)["runs"]
     assert [run["model"] for run in runs] == ["cnn", "transformer", "mlp"]
     for run in runs:
         assert min(run[source]["step_s"] for source in ("measured", "from_profile", "from_kernels")) > 0

@@ -19,12 +19,12 @@ torch = pytest.importorskip("torch")
 
 from torch.utils.flop_counter import FlopCounterMode
 
-from simdist_calibration.device import describe, open_device
+from simdist_calibration.device import describe, generation_of, open_device
 from simdist_calibration.kernels import survey
-from simdist_calibration.kernels.cases import ON_A_GPU, Shapes, cases_for
+from simdist_calibration.kernels.cases import ON_A_GPU, Shapes, cases_for, lacking
 from simdist_calibration.kernels.survey import TimedCase
 from simdist_calibration.timing import THOROUGH, Effort, Timing
-from tests.calibration.simulated_cuda import SimulatedGpu
+from tests.calibration.simulated_cuda import SimulatedGpu, run_as
 
 SMALL = Shapes(
     linears=((16, 32, 32), (8, 8, 8), (64, 128, 96)),
@@ -34,7 +34,10 @@ SMALL = Shapes(
     sweep_values=(2**12, 2**13, 2**14),
     stream_bytes=2**18,
     weight=(16, 16),
+    experts=((16, 32, 16, 2),) * 3,
+    quantized=((64, 64),),
 )
+BEFORE_KERNELS = 5  # four optimizers and a copy
 COMMAND = "calibrate --device cpu --quick"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -60,10 +63,11 @@ def disturb(monkeypatch, trouble, calls):
 def test_the_command_writes_a_file_that_predict_uses(simdist, small):
     assert "convolution" in simdist(COMMAND).stdout
     file = read_calibration("calibration.json")
-    assert file.complete and not file.skipped
+    assert file.complete and file.skipped == tuple(lacking())
     assert (file.device.listed_as, file.device.threads) == ("cpu", torch.get_num_threads())
     assert file.device.versions["torch"] == torch.__version__
     assert set(file.compute.optimizer_s_per_parameter) == {"sgd", "momentum", "adam"}
+    assert file.compute.fused_optimizer_s_per_parameter["adam"] > 0 < file.compute.operator_s
     calibrated = json.loads(
         simdist("predict --model alexnet --set cluster.calibration=calibration.json --json").stdout
     )
@@ -75,7 +79,7 @@ def test_a_shape_that_runs_out_of_memory_is_skipped_and_reported(simdist, small,
     disturb(monkeypatch, lambda: torch.empty(2**60, dtype=torch.uint8), calls=[12])
     assert "out of memory" in " ".join(simdist(COMMAND).stdout.split())
     file = read_calibration("calibration.json")
-    assert len(file.skipped) == 1 and file.complete and file.compute.constants
+    assert len(file.skipped) == 1 + len([*lacking()]) and file.complete and file.compute.constants
 
 
 @pytest.mark.parametrize(
@@ -85,7 +89,7 @@ def test_an_interruption_keeps_both_the_timings_and_the_earlier_file(
     simdist, small, monkeypatch, which, after, fitted
 ):
     Path("calibration.json").write_text("earlier")
-    disturb(monkeypatch, lambda: os.kill(os.getpid(), which), calls=[after])
+    disturb(monkeypatch, lambda: os.kill(os.getpid(), which), calls=[BEFORE_KERNELS + after])
     assert "calibration-2.json" in simdist(f"{COMMAND} --force", status=130).stderr
     assert Path("calibration.json").read_text() == "earlier"
     file = read_calibration("calibration-2.json")
@@ -185,11 +189,41 @@ def test_a_survey_that_fails_throughout_does_not_replace_a_file(simdist, small, 
     assert Path("calibration.json").read_text() == "earlier"
 
 
-def test_each_precision_is_heated_on_its_largest_product(monkeypatch):
-    device = SimulatedGpu().install(monkeypatch, capability=(9, 0))
-    tasks = survey.Survey(device, ON_A_GPU, THOROUGH).tasks()
-    heaters = [task.args[0] for name, task in tasks if name.startswith("heating")]
-    largest = max(case.kernels[0].flops for case in cases_for(device, ON_A_GPU) if case.family == "product")
-    assert {case.precision: case.kernels[0].flops for case in heaters} == dict.fromkeys(
-        device.precisions, largest
-    )
+def test_a_whole_survey_finds_the_clocks_the_memory_and_the_experts_speed(monkeypatch, tmp_path):
+    gpu, drafts = SimulatedGpu(), []
+    gpu.hot_after_s, gpu.hot_speed, gpu.used_bytes = 0.2, 0.8, 2**30
+    cuda = gpu.install(monkeypatch, gpus=2)
+    cuda.precisions = ("bf16",)
+    run_as(find_gpu("a100-80gb-sxm"), gpu, monkeypatch, grouped_speed=0.5)
+    file = survey.calibrate_device(cuda, quick=True, keep=drafts.append)
+    assert file.complete and file.skipped == tuple(lacking())
+    assert file.compute.sustained_speed == {"bf16": pytest.approx(0.8)}
+    assert (file.device.memory_bytes, file.device.context_bytes) == (cuda.memory_bytes, 2**30)
+    if hasattr(torch, "_grouped_mm"):
+        assert file.compute.constants["bf16"]["grouped_speed"] == pytest.approx(0.5, rel=0.05)
+    assert [copy.gpus for copy in file.copies if copy.gpus] == [(0, 1), (1, 0)]
+    assert drafts[0].compute == file.compute and not any(copy.gpus for copy in drafts[0].copies)
+
+
+def test_another_jobs_memory_is_not_taken_for_the_context(monkeypatch):
+    (gpu := SimulatedGpu()).used_bytes = 20 * 2**30
+    measured = survey.Survey(gpu.install(monkeypatch), ON_A_GPU, THOROUGH)
+    run_as(find_gpu("t4"), gpu, monkeypatch)
+    dict(measured.tasks())["the host"]()
+    assert measured.context_bytes is None and measured.operator_s
+
+
+@pytest.mark.parametrize(
+    ("name", "sms", "gib", "gfx", "listed", "more"),
+    [
+        ("AMD Instinct MI250X", 110, 64, "gfx90a:sramecc+:xnack-", "mi250x-gcd", set()),
+        ("AMD Instinct MI300X", 304, 192, "gfx942:sramecc+:xnack-", "mi300x", {"tf32", "fp8"}),
+        ("Radeon RX 7900 XTX", 48, 24, "gfx1100", None, set()),
+    ],
+)
+def test_rocm_gets_only_the_kernels_that_it_has(monkeypatch, name, sms, gib, gfx, listed, more):
+    amd = SimulatedGpu().install(monkeypatch, name, sms, gib, capability=(9, 4), gfx=gfx)
+    assert (describe(amd).listed_as, generation_of(amd)) == (listed, "cdna")
+    cases = list(cases_for(amd, ON_A_GPU))
+    assert {case.precision for case in cases} == {"fp32", "fp16", "bf16"} | more
+    assert {case.attention for case in cases} == {"flash2"} and describe(amd).versions["rocm"] == "6.4"

@@ -12,7 +12,9 @@ from simdist.scenario.calibration import read_calibration
 
 torch = pytest.importorskip("torch")
 
-from simdist_calibration.ranks import node_size
+from simdist_calibration import links
+from simdist_calibration.device import CpuUnderTest
+from simdist_calibration.ranks import Team, node_size
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,6 +43,13 @@ def test_it_sweeps_inside_and_between_nodes(tmp_path):
     )
     assert calibrated != usual
     assert file.fan_in.senders == 1 and all(curve.points[-1].cores > 0 for curve in file.curves)
+
+
+def test_each_ranks_part_is_a_multiple_of_16_bytes(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(links, "_time", lambda team, op, values, effort: sizes.append(4 * values))
+    list(links._sweep(Team(1, 3, None, CpuUnderTest()), "all_gather", links.QUICK, []))
+    assert sizes == [352]
 
 
 def test_an_interruption_keeps_the_finished_curves_and_the_earlier_file(tmp_path):

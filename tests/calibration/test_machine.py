@@ -5,22 +5,14 @@ import pytest
 pytest.importorskip("torch")
 
 import simdist
-from simdist.cost.kernels import KernelTimer
 from simdist.hardware.gpus import find_gpu
 from simdist_calibration.kernels import survey
-from simdist_calibration.timing import Timing
-from tests.calibration.simulated_cuda import SimulatedGpu
+from tests.calibration.simulated_cuda import SimulatedGpu, run_as
 
 
 def test_it_takes_the_gpu_if_there_is_one(monkeypatch, tmp_path):
-    def timed(_survey, case, _effort):
-        timer = KernelTimer.of(find_gpu("t4"), case.precision, case.attention, case.channels_last)
-        return Timing(sum(map(timer.seconds, case.kernels)), 0.0)
-
-    SimulatedGpu().install(monkeypatch, "Tesla T4", sms=40, gib=15, capability=(7, 5))
-    monkeypatch.setattr(survey.Survey, "_measure", timed)
-    monkeypatch.setattr(survey, "OPTIMIZERS", ())
-    monkeypatch.setattr(survey, "_copy_routes", lambda device: [])
+    (gpu := SimulatedGpu(launch_s=3.2e-5)).install(monkeypatch, "Tesla T4", sms=40, gib=15, capability=(7, 5))
+    run_as(find_gpu("t4"), gpu, monkeypatch)
     measured = simdist.calibrate(tmp_path / "gpu.json", quick=True)
     assert str(measured).startswith("Tesla T4") and not measured.warnings
     job = {"model": "resnet18", "cluster.gpus_per_node": 1}

@@ -8,7 +8,7 @@ torch = pytest.importorskip("torch")
 
 from simdist_calibration.device import generation_of, listed_name, open_device
 from simdist_calibration.timing import THOROUGH, Effort, Timing, measure, rotating
-from tests.calibration.simulated_cuda import SimulatedGpu
+from tests.calibration.simulated_cuda import CLOCK_HZ, SimulatedGpu
 
 
 @pytest.fixture
@@ -57,6 +57,32 @@ def test_ranks_that_agree_make_equally_many_calls(monkeypatch):
         return len(gpu.launched)
 
     assert calls(1e-4) == calls(3e-3)
+
+
+def test_a_rank_does_not_time_its_wait_for_one_with_a_slower_host(monkeypatch):
+    """The other rank's GPU reaches each sample's first collective 1.2 ms after this one."""
+    gpu = SimulatedGpu(ramp_s=0.0)
+    cuda, collective, late = gpu.install(monkeypatch), gpu.kernel(1e-5), []
+    monkeypatch.setattr(
+        torch.cuda, "_sleep", lambda cycles: late.append(gpu.queue(cycles / CLOCK_HZ) + 1.2e-3)
+    )
+
+    def work():
+        gpu.idle_at_s = max([gpu.idle_at_s, *late[-1:]])
+        collective()
+
+    assert measure(work, cuda, hide_launches=True).median_s == pytest.approx(1e-5)
+
+
+def test_ranks_hold_their_gpus_equally_long(monkeypatch):
+    def holds(launch_s):
+        gpu, cycles = SimulatedGpu(launch_s), []
+        cuda = gpu.install(monkeypatch)
+        monkeypatch.setattr(torch.cuda, "_sleep", cycles.append)
+        measure(gpu.kernel(1e-5), cuda, hide_launches=True, agree=lambda own: 0.01)
+        return cycles
+
+    assert holds(5e-6) == holds(2e-5)
 
 
 def test_one_disturbed_sample_moves_neither_the_median_nor_the_spread():

@@ -1,6 +1,7 @@
 """What `cluster.calibration` does to a prediction. None of this needs PyTorch."""
 
 import errno
+import itertools
 import json
 import math
 import subprocess
@@ -19,6 +20,7 @@ from simdist.scenario.loading import load
 from simdist.scenario.schema import Collective
 
 A100 = {"name": "NVIDIA A100-SXM4-80GB", "listed_as": "a100-80gb-sxm"}
+A100_CARD = {"name": "NVIDIA A100 80GB PCIe", "listed_as": "a100-80gb-pcie"}
 CPU = {"name": "Some CPU", "listed_as": "cpu", "threads": 4}
 SHEET = {"name": "Newcomer", "memory_gib": 48, "mem_bw_gbs": 900, "fp32_tflops": 30, "fp16_tflops": 200}
 SIZES = [4.0**power for power in range(5, 16)]
@@ -371,3 +373,89 @@ def test_a_fit_that_is_sound_in_the_precision_used_costs_nothing(write, compute)
         gpt2(write("b.json", device=A100, compute=kernels())),
     )
     assert (result.warnings, result.step_s_high) == (plain.warnings, plain.step_s_high)
+
+
+def copies(between, gpus=8, host=24e9):
+    pairs = itertools.permutations(range(gpus), 2)
+    peers = [{"source": a, "target": b, "bytes_per_s": between(a, b), "p2p": True} for a, b in pairs]
+    return [{"source": "pinned", "target": 0, "bytes_per_s": host}, *peers]
+
+
+def bus_rate(path, gpus):
+    cluster = {"calibration": path, "gpus_per_node": gpus}
+    return 4e9 * bus_factor("all_reduce", gpus) / collective_time(cluster, "all_reduce", 4e9)
+
+
+@pytest.mark.parametrize(("partner", "of_two"), [(1, 270e9), (2, 20e9)])
+def test_bridges_speed_up_only_the_pairs_that_have_them(write, partner, of_two):
+    path = write(device=A100_CARD, copies=copies(lambda a, b: 270e9 if a ^ b == partner else 20e9))
+    assert bus_rate(path, 8) == pytest.approx(18e9, rel=0.05)
+    assert bus_rate(path, 2) == pytest.approx(of_two, rel=0.05)
+    first = gpt2(path, cluster__gpus_per_node=8).to_dict()
+    assert first["scenario"]["cluster"]["interconnect"]["kind"] == "nvlink-bridge"
+    assert predict(first["scenario"]).step_s == first["step_s"]
+
+
+def test_one_bridged_pair_says_nothing_of_pcie(write):
+    path = write(device=A100_CARD, copies=copies(lambda a, b: 270e9, gpus=2))
+    assert bus_rate(path, 8) < 24e9 < 250e9 < bus_rate(path, 2)
+
+
+def test_each_kind_of_pcie_path_has_its_own_rate(write):
+    def between(a, b):
+        return 26e9 if a // 2 == b // 2 else 12e9 if a // 4 == b // 4 else 5e9
+
+    path = write(device=A100_CARD, copies=copies(between, host=10e9))
+    assert [bus_rate(path, gpus) for gpus in (2, 4, 8)] == pytest.approx([26e9, 12e9, 5e9], rel=0.03)
+    fed = gpt2(path, input={"sample_size": "1 GB", "prefetch": False}, training__micro_batch=4)
+    assert fed.breakdown_s["input"] == pytest.approx(0.4, rel=0.01)
+
+
+def test_a_listed_card_has_the_memory_that_was_found_on_it(write):
+    found = {"memory_bytes": 70 * 2**30, "context_bytes": 3 * 2**30}
+    result, usual = gpt2(write(device=A100 | found)), gpt2(None, cluster__gpu="a100-80gb-sxm")
+    assert result.memory_capacity_bytes == 70 * 2**30
+    assert result.memory_needed_bytes - usual.memory_needed_bytes == pytest.approx(2.4 * 2**30)
+
+
+def test_a_slower_clock_in_a_long_run_slows_the_products(write):
+    full, half = (
+        gpt2(write(device=A100, compute=kernels(sustained=False, sustained_speed={"bf16": speed})))
+        for speed in (1.0, 0.5)
+    )
+    assert full.step_s == gpt2(write(device=A100, compute=kernels())).step_s
+    assert 1.3 < half.breakdown_s["compute"] / full.breakdown_s["compute"] < 2
+
+
+@pytest.mark.parametrize("framework", ["pytorch", "deepspeed"])
+def test_hugging_faces_code_waits_for_the_measured_operators(write, framework):
+    keys = {"software__framework": framework, "software__model_code": "transformers"}
+    slow, slower = (
+        gpt2(write(device=A100, compute=kernels(launch_s=1e-6, operator_s=seconds)), **keys).step_s
+        for seconds in (1e-3, 2e-3)
+    )
+    assert slower / slow == pytest.approx(2, rel=0.1)
+
+
+def test_a_fused_optimizer_takes_its_own_measured_time(write):
+    times = {"optimizer_s_per_parameter": {"adam": 1e-8}, "fused_optimizer_s_per_parameter": {"adam": 1e-9}}
+    for is_fused, seconds in ((False, 1e-8), (True, 1e-9)):
+        result = gpt2(write(device=A100, compute=kernels(**times)), software__fused_optimizer=is_fused)
+        assert result.breakdown_s["optimizer"] == pytest.approx(seconds * result.parameters, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("constant", "keys"),
+    [
+        ("grouped_speed", {"model": "mixtral-8x7b"}),
+        ("dequantize_speed", {"model": "llama3-8b", "training.lora_rank": 8, "training.base_weights": "nf4"}),
+    ],
+)
+def test_a_slow_kernel_slows_only_the_jobs_that_run_it(write, constant, keys):
+    usual, slow = (
+        write(f"{speed}.json", device=A100, compute=kernels(constants={"bf16": {constant: speed}}))
+        for speed in (1.0, 0.1)
+    )
+    keys = keys | {"training.seq_len": 1024, "training.micro_batch": 1}
+    assert gpt2(slow, **keys).step_s > 1.3 * gpt2(usual, **keys).step_s
+    assert gpt2(slow).step_s == gpt2(usual).step_s

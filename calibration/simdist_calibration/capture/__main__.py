@@ -13,7 +13,7 @@ import torch
 
 from simdist.errors import ScenarioError
 from simdist.hardware.gpus import Gpu, find_gpu
-from simdist_calibration.capture.child import Request
+from simdist_calibration.capture.child import ELSEWHERE, Request
 from simdist_calibration.capture.cuda_operators import take_cudas_paths
 from simdist_calibration.capture.ending import FOLDER, NEEDS_RANK, NOTES, READY, RESULT, end, leave, refuse
 from simdist_calibration.capture.facts import facts_of
@@ -32,6 +32,8 @@ from simdist_calibration.capture.uncaptured import refuse_uncaptured, way_round
 
 def main(request: Request) -> NoReturn:
     """Ends the process once the script has taken a steady step, or cannot."""
+    if not hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        refuse(f"torch {torch.__version__} has no stand-in for a GPU, which capturing needs. {ELSEWHERE}")
     gpu, tracer = find_gpu(request.gpu), Tracer(recorder := Recorder())
     pretend_cuda_exists()
     fake_cuda(recorder, gpu)

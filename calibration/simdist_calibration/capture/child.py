@@ -14,7 +14,10 @@ from simdist.models.capture_file import CaptureFile, read_capture_file
 from simdist_calibration.capture import ending
 from simdist_calibration.capture.launch import interpreter_of
 
-_WORKING_TORCH = "2.13"
+ELSEWHERE = (
+    "Capture on Linux in another environment, with simdist and torch 2.13; the CPU build will do. "
+    "`simdist calibrate capture` can then time the result with this one"
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,5 @@ def run_child(request: Request, *, quietly: bool = False) -> Captured:
             raise refusal("", f"the script's process ended with status {status} before it had a steady step")
     raise refusal(
         python,
-        f"capturing does not work with this Python's packages. It needs simdist, and works with torch "
-        f"{_WORKING_TORCH} on Linux: run pip install 'torch=={_WORKING_TORCH}.*'",
+        f"capturing does not work with this Python's packages. {ELSEWHERE}",
     )

@@ -18,6 +18,7 @@ from simdist.models.capture_file import CapturedOperator
 from simdist.models.footprint import Part
 from simdist.models.kernels import Conv
 from simdist.scenario.schema import Precision
+from simdist_calibration.calls import written_call
 from simdist_calibration.capture.collectives import CollectiveTracer
 from simdist_calibration.capture.ending import DESCRIBE, caller, refuse
 from simdist_calibration.capture.recorder import MAIN_STREAM, Clock, Recorder, Storage
@@ -344,13 +345,14 @@ class Tracer(TorchDispatchMode):
         """Its number among the capture's operators, and whether it does arithmetic."""
         kernels, doubt = kernels_of_call(call)
         computes = any(kernel.flops for kernel in kernels)
-        if self.compiled_running and not computes:
+        if is_fused := self.compiled_running and not computes:
             doubt = "memory-bound operators that torch.compile would fuse"
         shapes = tuple((one.dtype, one.shape) for one in operands[:_MOST_OPERANDS])
         is_convolution = any(isinstance(kernel, Conv) for kernel in kernels)
         precision = _precision(operands, is_convolution) if computes else "fp32"
         channels_last = is_convolution and operands[0].ndim == 4 and not operands[0].is_contiguous()
-        key = call.op, shapes, *kernels, doubt, precision, channels_last
+        strides = tuple(one.stride() for one in operands[:_MOST_OPERANDS])
+        key = call.op, shapes, strides, *kernels, doubt, precision, channels_last
         if key not in self._known:
             operator = CapturedOperator(
                 name=f"{call.op.namespace}::{name_of(call.op)}",
@@ -359,6 +361,7 @@ class Tracer(TorchDispatchMode):
                 channels_last=channels_last,
                 kernels=tuple(kernels),
                 doubt=doubt,
+                call="" if is_fused else written_call(call.op, call.args, call.kwargs),
             )
             self._known[key] = self.recorder.number(operator), computes
         return self._known[key]

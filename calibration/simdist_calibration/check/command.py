@@ -27,8 +27,16 @@ from simdist.scenario.loading import load
 from simdist.scenario.schema import Precision, Scenario
 from simdist.views.prediction import memory, small_print
 from simdist.views.terminal import Figures, as_json, show, text
+from simdist_calibration.check.hugging_face import FINE_TUNES, FineTune, FineTuning, fine_tune_table
 from simdist_calibration.check.trainings import SERVER, SUBJECTS, Keys, Size, Step, Strategy, trainings
-from simdist_calibration.device import DeviceUnderTest, describe, open_device, unless_out_of_memory
+from simdist_calibration.device import (
+    DeviceUnderTest,
+    describe,
+    open_device,
+    torch_lacks,
+    unless_out_of_memory,
+)
+from simdist_calibration.launchers import placement
 from simdist_calibration.nets.building import described_net, set_math
 from simdist_calibration.nets.net import HALF_TYPES, Net
 from simdist_calibration.profiling import layers
@@ -60,7 +68,7 @@ def run_checks(request: CheckRequest, device_name: str, *, quick: bool, json: bo
     device = open_device(device_name)
     set_math(request.precision, device)
     size: Size = "tiny" if quick else "cpu" if device.is_cpu else "gpu"
-    subjects = _chosen(SUBJECTS, request.models, "--models")
+    subjects = _chosen(SUBJECTS | (FINE_TUNES if world_size() == 1 else {}), request.models, "--models")
     ranks = world_size()
     shared_keys = _shared_keys(request, ranks)
     chosen = _chosen(trainings(ranks, on_cpu=device.is_cpu), request.strategies, "--strategies")
@@ -72,9 +80,12 @@ def run_checks(request: CheckRequest, device_name: str, *, quick: bool, json: bo
         checking = _Checking(device, shared_keys, quick, warnings=warnings)
         try:
             for model, sizes in subjects.items():
-                checking.check(model, sizes[size], chosen)
+                if model in FINE_TUNES:
+                    checking.fine_tune(model, size)
+                else:
+                    checking.check(model, sizes[size], chosen)
         finally:  # an interruption keeps what was measured
-            if rank == 0 and (checking.comparisons or checking.warnings):
+            if rank == 0 and (checking.comparisons or checking.fine_tunes or checking.warnings):
                 _print(f"{ranks} × {device.name}, in {request.precision}", checking, json)
 
 
@@ -100,6 +111,7 @@ class _Comparison:
     from_kernels: _StepAndMemory
     bottleneck: str  # as predicted from the profile
     compute_share: float  # of that step
+    scenario: Keys  # that gives the prediction from kernels
 
 
 @dataclass
@@ -109,6 +121,7 @@ class _Checking:
     device: DeviceUnderTest
     cluster: Keys
     quick: bool
+    fine_tunes: list[FineTune] = field(default_factory=list)
     comparisons: list[_Comparison] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -128,6 +141,8 @@ class _Checking:
             for strategy, training in trainings.items():
                 if training.keys.get("parallel.pipeline", 1) > layers:
                     self.warnings.append(f"The {model}'s {layers} layers are too few for {strategy} here.")
+                elif lack := torch_lacks(strategy, self.device):
+                    self.warnings.append(f"Left out {strategy}: {lack}.")
                 else:
                     self._compare(model, strategy, subject | training.keys, path, training)
             return True
@@ -157,6 +172,7 @@ class _Checking:
             from_kernels=_StepAndMemory(by_kernels.step_s, by_kernels.memory_bytes),
             bottleneck=by_profile.bottleneck,
             compute_share=by_profile.breakdown_s["compute"] / by_profile.step_s,
+            scenario={f"software.{key}": value for key, value in _SOFTWARE.items()} | self.cluster | keys,
         )
         self.comparisons.append(comparison)
 
@@ -176,6 +192,10 @@ class _Checking:
             distributed.broadcast_object_list(timed)
         self.warnings += timing_warnings(f"In the {model}'s profile", timed[0])
         return {batch: timed[0].layers}
+
+    def fine_tune(self, model: str, size: Size) -> None:
+        tuning = FineTuning(self.device, self.cluster, size, QUICK if self.quick else THOROUGH, start_watched)
+        self.fine_tunes += tuning.compare(model, self.warnings)
 
     def _scenario(self, keys: Keys) -> Scenario:
         return load({"software": _SOFTWARE}, self.cluster | keys, NAME_CHECKS)
@@ -220,9 +240,9 @@ def _shared_keys(request: CheckRequest, ranks: int) -> Keys:
             raise ScenarioError(
                 Problem(key, "only cluster keys can be set; the trainings are fixed", "--set")
             )
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    per_node = placement().ranks_per_node
     if ranks % per_node:
-        raise refusal("torchrun", f"{ranks} ranks do not make nodes of {per_node}")
+        raise refusal("", f"{ranks} ranks do not make nodes of {per_node}")
     return {
         "cluster.calibration": [str(path) for path in request.calibrations],
         **request.overrides,
@@ -235,11 +255,18 @@ def _shared_keys(request: CheckRequest, ranks: int) -> Keys:
 def _print(title: str, checking: _Checking, json: bool) -> None:
     if json:
         runs = [asdict(one) for one in checking.comparisons]
-        print(as_json({"device": checking.device.name, "runs": runs, "warnings": checking.warnings}), end="")
+        results = {"runs": runs, "fine_tunes": [asdict(one) for one in checking.fine_tunes]}
+        print(as_json({"device": checking.device.name, **results, "warnings": checking.warnings}), end="")
     else:
         steps = _table("step", checking.comparisons, "step_s", format_duration)
         peaks = _table("peak memory", checking.comparisons, "memory_bytes", memory)
-        show(text(title, "bold"), steps, peaks, small_print({}, checking.warnings))
+        show(
+            text(title, "bold"),
+            steps,
+            peaks,
+            fine_tune_table(checking.fine_tunes),
+            small_print({}, checking.warnings),
+        )
 
 
 def _table(

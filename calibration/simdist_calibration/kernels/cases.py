@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -14,13 +16,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from simdist.models.convnet import ADD, NORM, RELU
 from simdist.models.fully_connected import Mlp
-from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Pointwise
-from simdist.models.layer import LayerConfig, kernels_of
+from simdist.models.kernels import Attention, Conv, Dequantize, Kernel, Matmul, Pointwise
+from simdist.models.layer import QUANTIZED_BYTES, LayerConfig, kernels_of
 from simdist.scenario.schema import AttentionKernel, Precision, is_32_bit
 from simdist_calibration.device import Cuda, DeviceUnderTest
 from simdist_calibration.timing import Work
 
-Family = Literal["stream", "sweep", "launches", "product", "convolution", "attention"]
+Family = Literal[
+    "stream", "sweep", "launches", "product", "grouped", "convolution", "attention", "dequantize"
+]
 Random = Callable[..., Tensor]  # makes a tensor of the given sizes
 
 TINY_WIDTH, TINY_LAYERS = 16, 24
@@ -37,10 +41,12 @@ class Shapes:
     sweep_values: tuple[int, ...]  # of the tensors that memory-bound kernels pass over
     stream_bytes: int  # of a tensor far larger than any cache
     weight: tuple[int, int]  # an optimizer updates a dozen of these, and their biases
+    experts: tuple[tuple[int, int, int, int], ...]  # tokens of each, outputs, inputs, and how many
+    quantized: tuple[tuple[int, int], ...]  # matrices of 4-bit weights
 
     def halved(self) -> "Shapes":
         """Every other shape of each family, for a quick run."""
-        families = "linears", "batched", "convolutions", "attentions", "sweep_values"
+        families = "linears", "batched", "convolutions", "attentions", "sweep_values", "experts"
         return replace(self, **{name: getattr(self, name)[::2] for name in families})
 
 
@@ -77,6 +83,8 @@ ON_A_GPU = Shapes(
     sweep_values=(2**12, 2**16, 2**20, 2**23, 2**25),
     stream_bytes=2**28,
     weight=(2048, 2048),
+    experts=((1024, 14336, 4096, 4), (256, 1536, 2048, 64), (512, 2048, 768, 32), (2048, 2880, 2880, 8)),
+    quantized=((1024, 4096), (4096, 4096), (14336, 4096), (8192, 8192)),
 )
 
 ON_A_CPU = Shapes(
@@ -116,6 +124,8 @@ ON_A_CPU = Shapes(
     sweep_values=(2**12, 2**15, 2**17, 2**19, 2**21),
     stream_bytes=2**25,
     weight=(512, 1024),
+    experts=((96, 640, 256, 4), (24, 192, 320, 16), (48, 320, 96, 8)),
+    quantized=((128, 512), (512, 512), (1536, 512), (1024, 1024)),
 )
 
 
@@ -150,11 +160,31 @@ def cases_for(device: DeviceUnderTest, shapes: Shapes) -> Iterator[KernelCase]:
     yield _launches()
     for values in shapes.sweep_values:
         yield from _sweeps(values)
-    for precision in device.precisions:
-        yield from _products(shapes, precision)
+    usual = usual_precision(device)
+    if find_spec("bitsandbytes"):
+        yield from (_dequantizing(*sizes, usual) for sizes in shapes.quantized)
+    # A run that is cut short lacks the last. A GPU that is not listed cannot do without fp32.
+    for precision in dict.fromkeys((usual, *device.precisions)):
+        yield from _products(shapes, precision, _fp8_type(device))
+        if precision == usual and hasattr(torch, "_grouped_mm"):
+            yield from (case for sizes in shapes.experts for case in _grouped(*sizes, precision))
         if precision != "fp8":  # everything else then runs in bf16
             yield from _convolutions(shapes, precision)
             yield from _attentions(shapes, precision, device)
+
+
+def lacking() -> Iterator[str]:
+    """The families that this Python's packages cannot run, each with the reason."""
+    if not find_spec("bitsandbytes"):
+        yield "dequantizing: bitsandbytes is not installed"
+    if not hasattr(torch, "_grouped_mm"):
+        yield f"grouped products: torch {torch.__version__} has none"
+
+
+def usual_precision(device: DeviceUnderTest) -> Precision:
+    """That in which transformers are trained on `device`."""
+    wanted: tuple[Precision, ...] = "bf16", "fp16", "fp32"
+    return next(one for one in wanted if one in device.precisions)
 
 
 @contextmanager
@@ -171,6 +201,12 @@ def computing_in(precision: Precision) -> Iterator[None]:
 
 def _type(precision: Precision) -> torch.dtype:
     return _TYPES.get(precision, torch.bfloat16)
+
+
+def _fp8_type(device: DeviceUnderTest) -> torch.dtype:
+    """An MI300 has a format of its own (torch 2.13: testing/_internal/common_device_type.py)."""
+    is_mi300 = isinstance(device, Cuda) and device.amd_architecture.startswith("gfx94")
+    return torch.float8_e4m3fnuz if is_mi300 else torch.float8_e4m3fn
 
 
 def _stream(values: int) -> KernelCase:
@@ -236,17 +272,17 @@ def _sweeps(values: int) -> Iterator[KernelCase]:
         yield KernelCase("sweep", "fp32", f"{name}, {values} values", (kernel,), 4 * values, make)
 
 
-def _products(shapes: Shapes, precision: Precision) -> Iterator[KernelCase]:
+def _products(shapes: Shapes, precision: Precision, fp8_type: torch.dtype) -> Iterator[KernelCase]:
     for tokens, inputs, outputs in shapes.linears:
         forward = Matmul(tokens, outputs, inputs, quantized=True)
-        yield _product(forward, precision, "NT")
-        yield _product(forward.input_gradient(), precision, "NN")
-        yield _product(forward.operand_gradient(), precision, "TN")
+        yield _product(forward, precision, "NT", fp8_type)
+        yield _product(forward.input_gradient(), precision, "NN", fp8_type)
+        yield _product(forward.operand_gradient(), precision, "TN", fp8_type)
     if precision != "fp8":
-        yield from (_product(Matmul(*sizes), precision, "NT") for sizes in shapes.batched)
+        yield from (_product(Matmul(*sizes), precision, "NT", fp8_type) for sizes in shapes.batched)
 
 
-def _product(product: Matmul, precision: Precision, layout: str) -> KernelCase:
+def _product(product: Matmul, precision: Precision, layout: str, fp8_type: torch.dtype) -> KernelCase:
     """`layout` says which operands are transposed, as they are in that pass of a linear layer."""
     m, n, k, batch = product.m, product.n, product.k, product.batch
     leading = (batch,) if batch > 1 else ()
@@ -258,7 +294,7 @@ def _product(product: Matmul, precision: Precision, layout: str) -> KernelCase:
 
     def make_quantized(random: Random) -> Work:
         """The 8-bit routine has one layout. The model counts the cast of the activations with the product."""
-        left, right = random(m, k), random(n, k).to(torch.float8_e4m3fn).mT
+        left, right = random(m, k), random(n, k).to(fp8_type).mT
         one = torch.ones((), device=left.device)
         return lambda: torch._scaled_mm(left.to(right.dtype), right, one, one, out_dtype=left.dtype)
 
@@ -267,6 +303,46 @@ def _product(product: Matmul, precision: Precision, layout: str) -> KernelCase:
     return KernelCase(
         "product", precision, shape, (product,), values, make_quantized if precision == "fp8" else make
     )
+
+
+def _grouped(
+    tokens: int, outputs: int, inputs: int, experts: int, precision: Precision
+) -> Iterator[KernelCase]:
+    """The experts' three products, as transformers calls them, with the tokens divided evenly."""
+    forward, rows = Matmul(tokens, outputs, inputs, experts, quantized=True), experts * tokens
+
+    def make(direction: str, random: Random) -> Work:
+        given, gradient, weights = (
+            random(rows, inputs),
+            random(rows, outputs),
+            random(experts, outputs, inputs),
+        )
+        ends = torch.arange(tokens, rows + 1, tokens, dtype=torch.int32, device=given.device)
+        operands = {
+            "forward": (given, weights.mT),
+            "input": (gradient, weights),
+            "weights": (gradient.mT, given),
+        }
+        return partial(torch._grouped_mm, *operands[direction], ends)
+
+    products = {"forward": forward, "input": forward.input_gradient(), "weights": forward.operand_gradient()}
+    for direction, one in products.items():
+        shape = f"{direction} m={one.m} n={one.n} k={one.k} groups={experts}"
+        yield KernelCase(
+            "grouped", precision, shape, (one,), experts * (one.m + one.n) * one.k, partial(make, direction)
+        )
+
+
+def _dequantizing(rows: int, columns: int, precision: Precision) -> KernelCase:
+    """As QLoRA stores a matrix: in NF4, with its scales quantized too (bitsandbytes 0.51: functional.py)."""
+
+    def make(random: Random) -> Work:
+        library = import_module("bitsandbytes.functional")
+        packed = library.quantize_4bit(random(rows, columns), quant_type="nf4", compress_statistics=True)
+        return partial(library.dequantize_4bit, *packed)
+
+    kernel = Dequantize(rows * columns * (QUANTIZED_BYTES["nf4"] + _type(precision).itemsize), launches=3)
+    return KernelCase("dequantize", precision, f"nf4, {rows} × {columns}", (kernel,), rows * columns, make)
 
 
 def _convolutions(shapes: Shapes, precision: Precision) -> Iterator[KernelCase]:
@@ -318,7 +394,7 @@ def _attention_backends(precision: Precision, device: DeviceUnderTest) -> dict[A
         return {"flash2": SDPBackend.FLASH_ATTENTION}
     if is_32_bit(precision) or device.capability < (8, 0):
         return {"flash2": SDPBackend.EFFICIENT_ATTENTION}
-    if device.capability < (9, 0):
+    if device.capability < (9, 0) or device.amd_architecture:  # cuDNN is NVIDIA's
         return {"flash2": SDPBackend.FLASH_ATTENTION}
     return {"flash2": SDPBackend.FLASH_ATTENTION, "flash3": SDPBackend.CUDNN_ATTENTION}
 

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
@@ -22,31 +21,47 @@ from simdist_calibration.device import (
     Cuda,
     DeviceUnderTest,
     describe,
-    first_line,
     generation_of,
-    is_out_of_memory,
     now,
 )
 from simdist_calibration.fitting.solver import Vector, fit
-from simdist_calibration.kernels.cases import ON_A_CPU, ON_A_GPU, KernelCase, Shapes, cases_for, computing_in
-from simdist_calibration.nets.net import OPTIMIZERS
-from simdist_calibration.timing import QUICK, THOROUGH, Effort, Progress, Timing, measure, rotating, rounded
+from simdist_calibration.kernels.cases import (
+    ON_A_CPU,
+    ON_A_GPU,
+    KernelCase,
+    Shapes,
+    cases_for,
+    computing_in,
+    lacking,
+)
+from simdist_calibration.kernels.host import time_operator
+from simdist_calibration.nets.net import LEARNING_RATE, OPTIMIZERS
+from simdist_calibration.timing import (
+    QUICK,
+    THOROUGH,
+    Effort,
+    Progress,
+    Task,
+    Timing,
+    Work,
+    attempted,
+    measure,
+    rotating,
+    rounded,
+)
 
 FEWEST_TIMINGS = 4  # of a family; an interrupted run may have too few to fit
 BEST_SHARE = 0.95  # of a peak that no datasheet gives, what the best kernel is taken to have reached
 
 # A GPU's sweeps go at the streaming rate, and its host's time is not the kernels'. A CPU's are neither.
 _FAMILIES = {
-    "kernels": ("stream", "product", "convolution", "attention"),
-    "cpu": ("sweep", "launches", "product", "convolution", "attention"),
+    "kernels": ("stream", "product", "grouped", "convolution", "attention", "dequantize"),
+    "cpu": ("sweep", "launches", "product", "grouped", "convolution", "attention", "dequantize"),
 }
 
 Place = int | Literal["pinned", "pageable"]
 
 WEIGHTS = 12
-HEATING_S = 4.0  # a GPU's power limit and temperature take seconds to bring its clock down
-
-Task = tuple[str, Callable[[], None]]
 
 
 class TimedCase(NamedTuple):
@@ -54,39 +69,43 @@ class TimedCase(NamedTuple):
     timing: Timing
 
 
-class _DeviceLostError(Exception):
-    """After some CUDA errors, every later call fails too."""
-
-
 def calibrate_device(
-    device: DeviceUnderTest, *, quick: bool = False, progress: Progress = iter
+    device: DeviceUnderTest,
+    *,
+    quick: bool = False,
+    progress: Progress = iter,
+    keep: Callable[[Calibration], None] = lambda _: None,
 ) -> Calibration:
-    """Times the device's kernels, optimizers and copies, and fits the kernel constants to them.
+    """Times the device's host, optimizers, copies and kernels, and fits the kernel constants to them.
 
-    What the device cannot run is skipped. After an interruption, the result holds what was measured.
+    What the device cannot run is skipped. After an interruption, the result holds what was measured. A copy
+    between GPUs may hang on a faulty machine, so `keep` is given all the rest before those.
     """
     shapes = ON_A_CPU if device.is_cpu else ON_A_GPU
     survey = Survey(device, shapes.halved() if quick else shapes, QUICK if quick else THOROUGH)
-    complete = False
-    with suppress(KeyboardInterrupt, _DeviceLostError):
-        for name, task in progress(survey.tasks()):
-            survey.attempt(name, task)
-        complete = True
-    measured = describe(device)
+    complete = attempted(progress(survey.tasks()), device, survey.skipped)
+    measured = describe(device).model_copy(update={"context_bytes": survey.context_bytes})
     compute = survey.unfitted(measured)
     try:
         compute = survey.fitted(measured, compute)
     except KeyboardInterrupt:
         complete = False
-    return Calibration(
-        source="simdist calibrate" + " --quick" * quick,
-        created=now(),
-        complete=complete and bool(compute.constants),
-        device=measured,
-        skipped=tuple(survey.skipped),
-        compute=compute if survey.timed else None,
-        copies=tuple(survey.copies),
-    )
+
+    def so_far(complete: bool) -> Calibration:
+        return Calibration(
+            source="simdist calibrate" + " --quick" * quick,
+            created=now(),
+            complete=complete and bool(compute.constants),
+            device=measured,
+            skipped=tuple(survey.skipped),
+            compute=compute if survey.timed else None,
+            copies=tuple(survey.copies),
+        )
+
+    if complete and (peers := survey.peer_tasks()):
+        keep(so_far(complete=False))
+        complete = attempted(progress(peers), device, survey.skipped)
+    return so_far(complete)
 
 
 class Survey:
@@ -95,46 +114,52 @@ class Survey:
     def __init__(self, device: DeviceUnderTest, shapes: Shapes, effort: Effort) -> None:
         self.device, self.shapes, self.effort = device, shapes, effort
         self.timed: list[TimedCase] = []
+        self.sustained: dict[Precision, float] = {}
         self.optimizers: dict[Optimizer, float] = {}
+        self.fused_optimizers: dict[Optimizer, float] = {}
         self.copies: list[Copy] = []
-        self.skipped: list[str] = []
+        self.operator_s: float | None = None
+        self.context_bytes: int | None = None
+        self.skipped = list(lacking())
 
     def tasks(self) -> list[Task]:
         """Each measurement by name, in the order to make them. A task adds its result to the survey."""
-        cases, routes = list(cases_for(self.device, self.shapes)), _copy_routes(self.device)
-        heaters = _largest_products(cases) if self.effort == THOROUGH and not self.device.is_cpu else {}
-        kernels: list[Task] = []
-        for case in cases:
-            if heater := heaters.pop(case.precision, None):
-                kernels.append((f"heating in {case.precision}", partial(self._heat, heater)))
-            kernels.append((f"{case.precision} {case.family}, {case.shape}", partial(self._time_case, case)))
-        return [
-            *kernels,
-            *((f"optimizer {name}", partial(self._time_optimizer, name)) for name in OPTIMIZERS),
-            *((f"copy from {a} to {b}", partial(self._time_copy, a, b)) for a, b in routes),
+        cases, own = list(cases_for(self.device, self.shapes)), self.device.torch_device.index
+        largest = () if self.device.is_cpu else _largest_products(cases)
+        routes: list[tuple[Place, Place]] = [
+            ("pinned", own),
+            (own, "pinned"),
+            ("pageable", own),
+            (own, "pageable"),
         ]
+        tasks: list[Task] = [
+            ("the host", self._time_host),
+            *((f"optimizer {name}", partial(self._time_optimizer, name)) for name in OPTIMIZERS),
+            ("optimizer adam, fused", self._time_fused_adam),
+            *self._copy_tasks([("pageable", "pageable")] if self.device.is_cpu else routes),
+        ]
+        for case in cases:
+            tasks.append((f"{case.precision} {case.family}, {case.shape}", partial(self._time_case, case)))
+            if case in largest:
+                tasks.append((f"sustained clocks in {case.precision}", partial(self._time_sustained, case)))
+        return tasks
 
-    def attempt(self, name: str, task: Callable[[], None]) -> None:
-        """Runs a task, noting a failure in `skipped`. It raises only if the device no longer answers."""
-        try:
-            self.device.release_memory()
-            task()
-        except (RuntimeError, MemoryError) as error:  # PyTorch says so too when it has no kernel for a shape
-            cause = "out of memory" if is_out_of_memory(error) else first_line(error)
-            self.skipped.append(f"{name}: {cause}")
-            try:
-                self.device.synchronize()
-            except RuntimeError:
-                raise _DeviceLostError from error
+    def peer_tasks(self) -> list[Task]:
+        """The copies between every two GPUs that this process can see."""
+        gpus = 0 if self.device.is_cpu else torch.cuda.device_count()
+        return self._copy_tasks(itertools.permutations(range(gpus), 2))
 
     def unfitted(self, measured: MeasuredDevice) -> MeasuredCompute:
         """What has been measured so far, without any fitted constants."""
         return MeasuredCompute(
-            sustained=self.effort == THOROUGH,
+            sustained=self.device.is_cpu and self.effort == THOROUGH,
+            sustained_speed=self.sustained,
             generation=generation_of(self.device),
             datasheet=_datasheet_of(self.device, self.timed) if _needs_datasheet(measured) else None,
             launch_s=self._launch_s(),
+            operator_s=self.operator_s,
             optimizer_s_per_parameter=self.optimizers,
+            fused_optimizer_s_per_parameter=self.fused_optimizers,
             timings=tuple(_recorded(one, error=None) for one in self.timed),
         )
 
@@ -158,8 +183,20 @@ class Survey:
                 return rounded(timing.median_s / launches)
         return None
 
-    def _heat(self, case: KernelCase) -> None:
-        self._measure(case, self.effort._replace(warm_up_s=HEATING_S))
+    def _time_host(self) -> None:
+        """Also the context, as a training step leaves it: later kernels load libraries that no job would."""
+        is_alone = not self.device.rivals()
+        self.operator_s = rounded(time_operator(self.device, self.effort))
+        self.device.release_memory()
+        if is_alone:
+            self.context_bytes = self.device.used_bytes()
+        elif not self.device.is_cpu:
+            self.skipped.append("the context's memory: another process holds some of the GPU's")
+
+    def _time_sustained(self, case: KernelCase) -> None:
+        if brief := dict(self.timed).get(case):
+            long = self._measure(case, self.effort.sustained())
+            self.sustained[case.precision] = rounded(brief.median_s / long.median_s)
 
     def _time_case(self, case: KernelCase) -> None:
         self.timed.append(TimedCase(case, self._measure(case, self.effort)))
@@ -170,13 +207,34 @@ class Survey:
             return measure(works, self.device, effort, hide_launches=case.family != "launches")
 
     def _time_optimizer(self, name: Optimizer) -> None:
-        """For each parameter, in PyTorch's default implementation."""
+        """In PyTorch's default implementation, which on a GPU is its for-each kernels."""
+        weights = self._weights()
+        self.optimizers[name] = self._s_per_parameter(OPTIMIZERS[name](weights).step, weights)
+
+    def _time_fused_adam(self) -> None:
+        """With the clipping that trainers do, which is a third of such a step."""
+        weights = self._weights()
+        optimizer = torch.optim.AdamW(weights, lr=LEARNING_RATE, fused=True)
+
+        def step() -> None:
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+
+        self.fused_optimizers["adam"] = self._s_per_parameter(step, weights)
+
+    def _weights(self) -> list[torch.Tensor]:
         weight, random = self.shapes.weight, partial(torch.randn, device=self.device.torch_device)
         tensors = [random(size).requires_grad_() for size in (weight, weight[:1]) * WEIGHTS]
         for tensor in tensors:
             tensor.grad = torch.randn_like(tensor)
-        seconds, _ = measure(OPTIMIZERS[name](tensors).step, self.device, self.effort)
-        self.optimizers[name] = rounded(seconds / sum(tensor.numel() for tensor in tensors))
+        return tensors
+
+    def _s_per_parameter(self, step: Work, weights: list[torch.Tensor]) -> float:
+        seconds, _ = measure(step, self.device, self.effort, hide_launches=True)
+        return rounded(seconds / sum(tensor.numel() for tensor in weights))
+
+    def _copy_tasks(self, routes: Iterable[tuple[Place, Place]]) -> list[Task]:
+        return [(f"copy from {a} to {b}", partial(self._time_copy, a, b)) for a, b in routes]
 
     def _time_copy(self, source: Place, target: Place) -> None:
         # A copy between GPUs is queued on its source, so the clock must be there too.
@@ -271,26 +329,17 @@ def _table(gpu: Gpu) -> str:
     return "cpu" if gpu.is_cpu else "kernels"
 
 
-def _copy_routes(device: DeviceUnderTest) -> list[tuple[Place, Place]]:
-    if device.is_cpu:
-        return [("pageable", "pageable")]
-    own = device.torch_device.index
-    host: tuple[Place, ...] = "pinned", "pageable"
-    with_host = [route for memory in host for route in ((memory, own), (own, memory))]
-    return [*with_host, *itertools.permutations(range(torch.cuda.device_count()), 2)]
-
-
 def _buffer(place: Place, size_bytes: int) -> torch.Tensor:
     where = torch.device("cuda", place) if isinstance(place, int) else torch.device("cpu")
     return torch.empty(size_bytes, dtype=torch.uint8, device=where, pin_memory=place == "pinned").random_()
 
 
-def _largest_products(cases: Iterable[KernelCase]) -> dict[Precision, KernelCase]:
+def _largest_products(cases: Iterable[KernelCase]) -> list[KernelCase]:
     """Only a large product draws enough power to slow the clock."""
     products = sorted(
         (case for case in cases if case.family == "product"), key=lambda case: case.kernels[0].flops
     )
-    return {case.precision: case for case in products}
+    return list({case.precision: case for case in products}.values())
 
 
 def _needs_datasheet(device: MeasuredDevice) -> bool:

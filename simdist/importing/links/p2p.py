@@ -102,7 +102,7 @@ def _warnings(file: SourceFile, rates: Table, staged: Table | None) -> list[str]
     warnings = []
     if max(rates.values()) > UNEVEN * min(rates.values()):
         warnings.append(
-            "The pairs differ. The fastest sets the rate, and the others follow from the node's wiring; "
+            "The pairs differ. Each kind of path gets its own rate, by the node's usual wiring; "
             "import `nvidia-smi topo -m` too, so that this is the real one."
         )
     if staged and any(UNEVEN * rate < staged.get(pair, 0) for pair, rate in rates.items()):

@@ -187,10 +187,9 @@ def _from_files(case: Case) -> list[str]:
     """What a calibration or a profile fills in, where nothing else gives it."""
     cluster, profile = case.filled.cluster, _timed_profile(case)
     measured = measurements_of(cluster)
-    peers = measured.best_peers
     evidence = {
         "cluster.gpus_per_node": measured.curves,
-        "cluster.interconnect.p2p": peers and peers.p2p is not None,
+        "cluster.interconnect.p2p": any(copy.p2p is not None for copy in measured.peer_copies),
         "cluster.network.bandwidth": cluster.network.achieved and not case.scenario.cluster.network.achieved,
         "training.precision": profile and profile.precision,
         "training.micro_batch": profile and case.job.layout.micro_batch in profile.batches,

@@ -33,7 +33,7 @@ def validation_page(validation: Validation) -> str:
         for name, *row in scores
     ]
     below = f"<table>{table_rows(rows)}</table>"
-    return page("Predicted against measured", caption, _figure(validation), "validation", below)
+    return page("Predicted against measured", caption, validation_figure(validation), "validation", below)
 
 
 def _panels(validation: Validation) -> Iterator[_Panel]:
@@ -52,7 +52,8 @@ def _panels(validation: Validation) -> Iterator[_Panel]:
             yield _Panel(f"{label(name)}<br>memory: {error:.1%} typical error", "memory (GiB)", runs)
 
 
-def _figure(validation: Validation) -> go.Figure:
+def validation_figure(validation: Validation) -> go.Figure:
+    """A panel for step time in each mode of each table, and one for each table's memory."""
     panels = list(_panels(validation))
     columns, rows = min(len(panels), _MOST_COLUMNS) or 1, math.ceil(len(panels) / _MOST_COLUMNS) or 1
     titles = [panel.title for panel in panels]

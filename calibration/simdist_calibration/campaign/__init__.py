@@ -1,0 +1,1 @@
+"""`simdist calibrate all`: every measurement within a time limit, and one page of the results."""
