@@ -4,8 +4,9 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from simdist_calibration.launchers import placement
 _FASTEST_CLOCK_HZ = 3e9  # a GPU waits by counting cycles, so it waits at least as long as it is asked to
 _USUAL_CPU_CACHE_BYTES = 32 * 2**20
 _IDLE_GPU_BYTES = 1.5 * 2**30  # this process's own context, and a desktop
+_TIMED_PACKAGES = "transformers", "peft", "bitsandbytes"
 _THE_CPU = '--device cpu (in Python, device="cpu")'
 _RETRY = "If another job was running, the timings are too slow; calibrate again without it."
 
@@ -101,7 +103,11 @@ class DeviceUnderTest:
 
     def versions(self) -> dict[str, str]:
         """The versions of the software that timings depend on, by name."""
-        return {"torch": str(torch.__version__), "system": f"{platform.system()} {platform.release()}"}
+        versions = {"torch": str(torch.__version__), "system": f"{platform.system()} {platform.release()}"}
+        for package in _TIMED_PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        return versions
 
 
 class Cuda(DeviceUnderTest):

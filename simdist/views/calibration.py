@@ -12,7 +12,7 @@ from simdist.scenario.calibration import Calibration, Copy, MeasuredCompute, Mea
 from simdist.views.prediction import memory, small_print
 from simdist.views.terminal import Figures, Note, Paragraphs, notes_table, text
 
-COMPARISON_HEADERS = ("run", "step", "predicted", "error", "allocated", "predicted", "error", "reserved")
+_COMPARISON_HEADERS = ("run", "step", "predicted", "error", "allocated", "predicted", "error", "reserved")
 _TIMING_HEADERS = ("size", "time", "algbw (GB/s)", "busbw (GB/s)", "algorithm")
 
 
@@ -32,9 +32,20 @@ def calibration_view(
     ]
 
 
-def comparison_cells(run: Mapping[str, Any]) -> list[str]:
-    """A row under `COMPARISON_HEADERS`, for a run as `simdist calibrate check --json` prints it."""
-    measured, predicted, cells = run["measured"], run["from_kernels"], [f"{run['model']}, {run['strategy']}"]
+def comparison_table(runs: Sequence[Mapping[str, Any]]) -> tuple[Sequence[str], list[list[str]]]:
+    """Headers and rows, for runs as `simdist calibrate check --json` prints them. A CPU reserves nothing."""
+    rows = [_comparison_cells(run) for run in runs]
+    end = None if any(row[-1] for row in rows) else -1
+    return _COMPARISON_HEADERS[:end], [row[:end] for row in rows]
+
+
+def run_name(run: Mapping[str, Any]) -> str:
+    """What such a run is called in tables."""
+    return f"{run['model']}, {run['strategy']}"
+
+
+def _comparison_cells(run: Mapping[str, Any]) -> list[str]:
+    measured, predicted, cells = run["measured"], run["from_kernels"], [run_name(run)]
     for name, shown in (("step_s", format_duration), ("memory_bytes", memory)):
         cells += [
             shown(measured[name]),

@@ -15,7 +15,7 @@ from simdist.studies.validate.runs import read_runs
 pytest.importorskip("torch")
 
 from simdist_calibration.campaign.parts import OUT_OF_TIME, PartRunner
-from simdist_calibration.campaign.results import Findings
+from simdist_calibration.campaign.results import Findings, present
 from simdist_calibration.launchers import Placement
 
 ROOT = Path(__file__).parents[2]
@@ -85,6 +85,15 @@ def test_a_reserved_peak_gets_a_row_of_its_own(tmp_path):
     assert (allocated.step_s, allocated.allocated_bytes, allocated.values["sync.kind"]) == (0.5, 2**30, "ps")
     assert (reserved.step_s, reserved.values) == (None, allocated.values)
     assert (tmp_path / "runs.csv").read_text().endswith(",2.0,reserved\n")
+
+
+def test_a_warning_that_every_part_gives_is_shown_once(tmp_path):
+    findings = Findings(
+        tmp_path, Placement(), warnings=["The load was 2.1.", "Left out 1f1b.", "The load was 3."]
+    )
+    present(findings)
+    page = (tmp_path / "report.html").read_text()
+    assert (page.count("The load was"), page.count("Left out 1f1b")) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,13 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from simdist import predict
 from simdist.models.capture_file import CapturedOperator
+from simdist.models.kernels import Matmul
 from simdist.scenario.calibration import read_calibration, write_calibration
 
 torch = pytest.importorskip("torch")
@@ -16,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from simdist_calibration.calls import StoredCall, written_call
 from simdist_calibration.kernels import captured as timing
 from simdist_calibration.timing import Effort
+from tests.calibration.simulated_cuda import SimulatedGpu
 from tests.support.capturing import captured
 
 CPU = torch.device("cpu")
@@ -64,6 +67,23 @@ def test_every_operator_is_timed_and_the_prediction_is_their_sum(simdist, tmp_pa
     assert there.mfu * there.step_s == pytest.approx(modelled.mfu * modelled.step_s)
     elsewhere = keys | {"cluster.gpu": "a100-80gb-sxm"}
     assert predict(elsewhere | {"cluster.calibration": "h100.json"}).step_s == predict(elsewhere).step_s
+
+
+def test_a_gpu_gives_its_own_time_and_skips_what_it_cannot_hold(monkeypatch):
+    def product(side):
+        operand = torch.empty(side, side, device="meta")
+        call, kernels = (
+            written_call(torch.ops.aten.mm.default, (operand,) * 2, {}),
+            (Matmul(side, side, side),),
+        )
+        return CapturedOperator(name="aten::mm", operands=(), precision="fp32", kernels=kernels, call=call)
+
+    gpu, small, huge = SimulatedGpu(launch_s=2e-4), product(64), product(2**18)
+    monkeypatch.setattr(StoredCall, "work", lambda _: gpu.kernel(5e-5))
+    file = SimpleNamespace(runs=lambda: [(small, 3), (huge, 1)])
+    timed = timing.time_capture(file, gpu.install(monkeypatch), quick=True)
+    assert [(one.call, one.seconds) for one in timed.operators] == [(small.digest, pytest.approx(5e-5))]
+    assert timed.complete and timed.skipped == ("aten::mm: out of memory",)
 
 
 def test_a_call_is_made_again_with_its_layouts_and_without_its_data():

@@ -10,7 +10,8 @@ from simdist.scenario.calibration import Calibration, write_calibration
 
 pytest.importorskip("peft")
 
-from simdist_calibration.check.hugging_face import FINE_TUNES
+from simdist_calibration.check.hugging_face import FINE_TUNES, FineTuning
+from tests.calibration.simulated_cuda import SimulatedGpu
 from tests.support.capturing import captured
 
 CHECK = "calibrate check nothing.json --device cpu --quick --set cluster.gpu=cpu --json --models"
@@ -28,15 +29,19 @@ def _empty_calibration(tmp_path):
     write_calibration(Calibration(), tmp_path / "nothing.json")
 
 
-def test_the_steps_allocate_what_is_predicted(simdist, tmp_path):
+def test_the_steps_allocate_what_is_predicted(simdist):
     runs = json.loads(simdist(f"{CHECK} {','.join(FINE_TUNES)}").stdout)["fine_tunes"]
     assert [run["model"] for run in runs] == list(FINE_TUNES)
     for run in runs:
         assert run["measured"]["step_s"] > 0
         assert run["from_kernels"]["memory_bytes"] == pytest.approx(run["measured"]["memory_bytes"], rel=0.02)
 
-    keys = runs[0]["scenario"] | {"cluster.gpu": "h100-sxm", "cluster.calibration": None}
-    keys |= {"training.precision": "bf16", "training.seq_len": 2048}
+
+@pytest.mark.parametrize("name", FINE_TUNES)
+def test_on_a_gpu_they_would_too(monkeypatch, tmp_path, name):
+    gpu = SimulatedGpu().install(monkeypatch)
+    keys = FineTuning(gpu, {}, "gpu", None, None)._keys() | FINE_TUNES[name] | {"cluster.gpus_per_node": 1}
+    keys |= {"cluster.gpu": "h100-sxm"}
     (tmp_path / "step.py").write_text(ON_A_GPU % keys)
     job, _ = captured(tmp_path, "python step.py")
     assert predict(job).memory_bytes == pytest.approx(predict(keys).memory_bytes, rel=0.03)

@@ -202,7 +202,20 @@ def test_a_whole_survey_finds_the_clocks_the_memory_and_the_experts_speed(monkey
     if hasattr(torch, "_grouped_mm"):
         assert file.compute.constants["bf16"]["grouped_speed"] == pytest.approx(0.5, rel=0.05)
     assert [copy.gpus for copy in file.copies if copy.gpus] == [(0, 1), (1, 0)]
-    assert drafts[0].compute == file.compute and not any(copy.gpus for copy in drafts[0].copies)
+    assert drafts[-1].compute == file.compute and not any(copy.gpus for copy in drafts[-1].copies)
+
+
+def test_a_kernel_that_kills_the_process_leaves_the_families_before_it(simdist, small, monkeypatch):
+    time_case = survey.Survey._time_case
+    monkeypatch.setattr(
+        survey.Survey,
+        "_time_case",
+        lambda self, case: sys.exit(9) if "att" in case.family else time_case(self, case),
+    )
+    simdist(COMMAND, status=9)
+    draft = read_calibration("calibration-draft.json")
+    assert draft.compute.constants and not draft.complete
+    assert {one.kernel for one in draft.compute.timings} >= {"product", "convolution"}
 
 
 def test_another_jobs_memory_is_not_taken_for_the_context(monkeypatch):

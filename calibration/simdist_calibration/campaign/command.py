@@ -22,6 +22,7 @@ from simdist_calibration.device import gpu_index
 from simdist_calibration.launchers import meet, placement
 
 _PAGE_SHARE, _MOST_PAGE_S = 0.1, 20.0  # of the time, for the page
+_LATER_WEIGHT = 0.5  # the estimates are rough and parts mostly end early, so one may borrow from later ones
 _ONLY_A_TRIAL = "With --quick the models are tiny: their runs show that it all works, not how close it is."
 
 # What each model is trained with on all the ranks. A server over Gloo is slow, so it gets the smallest.
@@ -51,9 +52,8 @@ def run_campaign(folder: Path, seconds: float, device: str, *, quick: bool) -> b
     with tempfile.TemporaryDirectory() as scratch:
         runner = PartRunner(place, meet() if place.ranks > 1 else None, Path(scratch))
         if place.rank:
-            with suppress(
-                KeyboardInterrupt
-            ):  # if it failed, a launcher would end rank 0 before it has written
+            # If it failed, a launcher would end rank 0 before that has written the page.
+            with suppress(KeyboardInterrupt):
                 runner.follow(seconds)
             return True
         with runner.leading():
@@ -88,7 +88,8 @@ def _run_parts(
     with suppress(KeyboardInterrupt):
         for index, part in enumerate(parts):
             started_s, calibration = time.time(), findings.calibration
-            seconds = (ends_s - started_s) * part.usual_s / sum(one.usual_s for one in parts[index:])
+            later_s = _LATER_WEIGHT * sum(one.usual_s for one in parts[index + 1 :])
+            seconds = (ends_s - started_s) * part.usual_s / (part.usual_s + later_s)
             if seconds <= 0 or (part.is_check and not calibration.device):
                 continue
             print(f"{part.name}: up to {format_duration(seconds)}", file=sys.stderr, flush=True)

@@ -90,10 +90,8 @@ class PartRunner:
             with suppress(RuntimeError):
                 if self.store:
                     self._tell(None)
-                    left, deadline_s = (
-                        [f"left {rank}" for rank in range(1, self.place.ranks)],
-                        time.monotonic() + _PARTING_S,
-                    )
+                    left = [f"left {rank}" for rank in range(1, self.place.ranks)]
+                    deadline_s = time.monotonic() + _PARTING_S
                     while not self.store.check(left) and time.monotonic() < deadline_s:
                         time.sleep(_LOOK_S)
 
@@ -122,9 +120,8 @@ class PartRunner:
             for file in (out, err):
                 file.seek(0)
             printed, log = out.read(), err.read()
-        failure = (
-            (stopped or _cause(child.returncode, log)) if child.returncode or stopped == INTERRUPTED else ""
-        )
+        has_failed = child.returncode or stopped == INTERRUPTED
+        failure = (stopped or _cause(child.returncode, log)) if has_failed else ""
         if failure and store and not stopped:
             store.compare_set(f"failed {order.number}", "", f"rank {place.rank}: {failure}")
         written = sorted(set(folder.glob("*.json")) - {given}, key=lambda path: -path.stat().st_mtime_ns)
@@ -157,9 +154,8 @@ def _watch(child: subprocess.Popen[bytes], order: _Order, store: TCPStore | None
 
 def _cause(status: int, log: str) -> str:
     if status < 0:
-        return f"it was ended by {signal.Signals(-status).name}" + ", perhaps for lack of memory" * (
-            -status == signal.SIGKILL
-        )
+        hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
+        return f"it was ended by {signal.Signals(-status).name}{hint}"
     lines = [line.strip() for line in log.splitlines() if line.strip()] or [f"it ended with status {status}"]
     errors = [match[0] for line in lines if (match := re.search(r"\w*(Error|Exception): .*", line))]
     return (errors or lines)[-1]

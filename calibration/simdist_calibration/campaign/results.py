@@ -1,7 +1,8 @@
 """What `simdist calibrate all` leaves: a table of runs, and a page of predicted against measured."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from simdist.prediction.collectives import calibration_warnings, curve_misfits
 from simdist.scenario.calibration import Calibration
 from simdist.scenario.keys import SECTIONS
 from simdist.studies.validate.validation import validate
-from simdist.views.calibration import COMPARISON_HEADERS, calibration_view, comparison_cells
+from simdist.views.calibration import calibration_view, comparison_table, run_name
 from simdist.views.figures.validation import validation_figure
 from simdist.views.page import render
 from simdist.views.terminal import Figures, notes_table, plain, show, text
@@ -57,7 +58,7 @@ class Findings:
         device, measured = self.calibration.device, run["measured"]
         assert device
         keys = run["scenario"] | {"cluster.gpu": device.listed_as, "cluster.calibration": CALIBRATION}
-        row = {"source": device.name, "name": comparison_cells(run)[0]} | dict(_flat(keys))
+        row = {"source": device.name, "name": run_name(run)} | dict(_flat(keys))
         for kind, name, step_s in (
             ("allocated", "memory_bytes", measured["step_s"]),
             ("reserved", "reserved_bytes", None),
@@ -74,8 +75,8 @@ class Findings:
 def present(findings: Findings) -> None:
     """Writes the page, and prints its gist."""
     calibration, folder, place = findings.calibration, findings.folder, findings.place
-    rows = [comparison_cells(run) for run in findings.runs]
-    warnings = [*dict.fromkeys([*calibration_warnings(calibration), *findings.warnings])]
+    headers, rows = comparison_table(findings.runs)
+    warnings = _distinct([*calibration_warnings(calibration), *findings.warnings])
     misfits = curve_misfits(calibration, str(folder / CALIBRATION)) if calibration.curves else {}
     device = calibration.device
     title = f"{counted(place.ranks, 'rank')} on {device.name}" if device else "Nothing was measured"
@@ -84,7 +85,7 @@ def present(findings: Findings) -> None:
         title=title,
         versions=device.versions if device else {},
         figure=_figure(folder / RUNS) if rows else None,
-        headers=COMPARISON_HEADERS,
+        headers=headers,
         rows=[(name, cells) for name, *cells in rows],
         parts=findings.parts,
         measured=plain(*calibration_view(calibration, misfits, ())[1:-1]),
@@ -92,13 +93,25 @@ def present(findings: Findings) -> None:
     )
     write_whole(content, folder / PAGE)
     failed = [(name, ending) for name, ending in findings.parts.items() if not ending.startswith("done")]
+    skipped = [("skipped", f"{counted(len(calibration.skipped), 'measurement')}, which the page lists")]
+    written = [
+        (str(folder / PAGE), "all of this, as a page"),
+        (str(folder / CALIBRATION), "name it in a scenario as cluster.calibration"),
+        (str(folder / RUNS), "for `simdist validate`; to share it, send the whole folder"),
+    ]
     show(
         text(title, "bold"),
-        Figures(COMPARISON_HEADERS, rows, labels=1) if rows else None,
-        notes_table(failed, "yellow"),
-        text(f"Wrote {folder / PAGE}, with {counted(len(calibration.skipped) + len(warnings), 'remark')}."),
-        text(f"Name {folder / CALIBRATION} in a scenario as cluster.calibration.") if device else None,
+        Figures(headers, rows, labels=1) if rows else None,
+        notes_table(
+            [*failed, *skipped * bool(calibration.skipped), *(("warning", one) for one in warnings)], "yellow"
+        ),
+        notes_table([(path, use) for path, use in written if Path(path).exists()]),
     )
+
+
+def _distinct(warnings: Sequence[str]) -> list[str]:
+    """Each part warns of a busy machine with a figure of its own. The last one is kept."""
+    return list({re.sub(r"\b\d+\.?\d*\b", "", one): one for one in warnings}.values())
 
 
 def _figure(table: Path) -> go.Figure:

@@ -15,7 +15,7 @@ from simdist.job.resolve import NAME_CHECKS
 from simdist.prediction.predict import predict
 from simdist.scenario.loading import load
 from simdist.scenario.schema import Scenario
-from simdist.views.calibration import COMPARISON_HEADERS, comparison_cells
+from simdist.views.calibration import comparison_table
 from simdist.views.terminal import Figures
 from simdist_calibration.device import DeviceUnderTest, cause_of
 from simdist_calibration.kernels.cases import usual_precision
@@ -103,8 +103,7 @@ class FineTuning(NamedTuple):
 
 def fine_tune_table(runs: Sequence[FineTune]) -> Figures | None:
     """Each run's step and peaks, beside what the kernel calibration predicts."""
-    rows = [comparison_cells(asdict(run)) for run in runs]
-    return Figures(COMPARISON_HEADERS, rows, labels=1) if rows else None
+    return Figures(*comparison_table([asdict(run) for run in runs]), labels=1) if runs else None
 
 
 def _start(scenario: Scenario, place: torch.device) -> Step:
@@ -131,6 +130,7 @@ def _start(scenario: Scenario, place: torch.device) -> Step:
         peft = import_module("peft")
         adapters = peft.LoraConfig(r=training.lora_rank, target_modules="all-linear")
         model = peft.get_peft_model(model.to(half or torch.float32), adapters)
+        torch.cuda.empty_cache()  # a checkpoint is loaded in 16 bits, so its wider copy is never reserved
     trained = [one for one in model.parameters() if one.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=LEARNING_RATE, fused=True)
 

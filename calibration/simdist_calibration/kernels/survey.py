@@ -78,34 +78,18 @@ def calibrate_device(
 ) -> Calibration:
     """Times the device's host, optimizers, copies and kernels, and fits the kernel constants to them.
 
-    What the device cannot run is skipped. After an interruption, the result holds what was measured. A copy
-    between GPUs may hang on a faulty machine, so `keep` is given all the rest before those.
+    What the device cannot run is skipped. After an interruption, the result holds what was measured. A kernel
+    or a copy may hang or crash the process instead, so `keep` is given the result so far from time to time.
     """
     shapes = ON_A_CPU if device.is_cpu else ON_A_GPU
     survey = Survey(device, shapes.halved() if quick else shapes, QUICK if quick else THOROUGH)
-    complete = attempted(progress(survey.tasks()), device, survey.skipped)
-    measured = describe(device).model_copy(update={"context_bytes": survey.context_bytes})
-    compute = survey.unfitted(measured)
+    source = "simdist calibrate" + " --quick" * quick
+    tasks = survey.tasks(save=lambda: keep(survey.result(source, complete=False)))
+    complete = attempted(progress(tasks), device, survey.skipped)
     try:
-        compute = survey.fitted(measured, compute)
+        return survey.result(source, complete=complete)
     except KeyboardInterrupt:
-        complete = False
-
-    def so_far(complete: bool) -> Calibration:
-        return Calibration(
-            source="simdist calibrate" + " --quick" * quick,
-            created=now(),
-            complete=complete and bool(compute.constants),
-            device=measured,
-            skipped=tuple(survey.skipped),
-            compute=compute if survey.timed else None,
-            copies=tuple(survey.copies),
-        )
-
-    if complete and (peers := survey.peer_tasks()):
-        keep(so_far(complete=False))
-        complete = attempted(progress(peers), device, survey.skipped)
-    return so_far(complete)
+        return survey.result(source, complete=False, fit=False)
 
 
 class Survey:
@@ -122,8 +106,11 @@ class Survey:
         self.context_bytes: int | None = None
         self.skipped = list(lacking())
 
-    def tasks(self) -> list[Task]:
-        """Each measurement by name, in the order to make them. A task adds its result to the survey."""
+    def tasks(self, save: Callable[[], None] = lambda: None) -> list[Task]:
+        """Each measurement by name, in the order to make them. A task adds its result to the survey.
+
+        `save` is a task too, wherever a family of kernels or the copies between GPUs are about to begin.
+        """
         cases, own = list(cases_for(self.device, self.shapes)), self.device.torch_device.index
         largest = () if self.device.is_cpu else _largest_products(cases)
         routes: list[tuple[Place, Place]] = [
@@ -138,16 +125,27 @@ class Survey:
             ("optimizer adam, fused", self._time_fused_adam),
             *self._copy_tasks([("pageable", "pageable")] if self.device.is_cpu else routes),
         ]
-        for case in cases:
-            tasks.append((f"{case.precision} {case.family}, {case.shape}", partial(self._time_case, case)))
-            if case in largest:
-                tasks.append((f"sustained clocks in {case.precision}", partial(self._time_sustained, case)))
-        return tasks
-
-    def peer_tasks(self) -> list[Task]:
-        """The copies between every two GPUs that this process can see."""
+        for _, family in itertools.groupby(cases, key=lambda case: (case.precision, case.family)):
+            tasks.append(("saving a draft", save))
+            tasks += [task for case in family for task in self._case_tasks(case, is_long=case in largest)]
         gpus = 0 if self.device.is_cpu else torch.cuda.device_count()
-        return self._copy_tasks(itertools.permutations(range(gpus), 2))
+        peers = self._copy_tasks(itertools.permutations(range(gpus), 2))
+        return [*tasks, ("saving a draft", save), *peers] if peers else tasks
+
+    def result(self, source: str, *, complete: bool, fit: bool = True) -> Calibration:
+        """What has been measured so far."""
+        measured = describe(self.device).model_copy(update={"context_bytes": self.context_bytes})
+        compute = self.unfitted(measured)
+        compute = self.fitted(measured, compute) if fit else compute
+        return Calibration(
+            source=source,
+            created=now(),
+            complete=complete and bool(compute.constants),
+            device=measured,
+            skipped=tuple(self.skipped),
+            compute=compute if self.timed else None,
+            copies=tuple(self.copies),
+        )
 
     def unfitted(self, measured: MeasuredDevice) -> MeasuredCompute:
         """What has been measured so far, without any fitted constants."""
@@ -182,6 +180,11 @@ class Survey:
                 launches = sum(one.launches if isinstance(one, Pointwise) else 1 for one in case.kernels)
                 return rounded(timing.median_s / launches)
         return None
+
+    def _case_tasks(self, case: KernelCase, *, is_long: bool) -> list[Task]:
+        brief = f"{case.precision} {case.family}, {case.shape}", partial(self._time_case, case)
+        long = f"sustained clocks in {case.precision}", partial(self._time_sustained, case)
+        return [brief, long] if is_long else [brief]
 
     def _time_host(self) -> None:
         """Also the context, as a training step leaves it: later kernels load libraries that no job would."""
