@@ -26,10 +26,18 @@ from simdist.scenario.loading import load
 from simdist.scenario.schema import Precision, Scenario
 from simdist.views.prediction import memory, small_print
 from simdist.views.terminal import Figures, as_json, show, text
+from simdist_calibration.check.hugging_face import FINE_TUNES, FineTune, FineTuning, fine_tune_table
 from simdist_calibration.check.strategies import chosen_strategies
 from simdist_calibration.check.trainings import SETTLING_STEPS, SUBJECTS, Keys, Size, Step, start_training
 from simdist_calibration.check.waits import stand_in
-from simdist_calibration.device import DeviceUnderTest, describe, open_device, unless_out_of_memory
+from simdist_calibration.device import (
+    DeviceUnderTest,
+    describe,
+    open_device,
+    torch_lacks,
+    unless_out_of_memory,
+)
+from simdist_calibration.launchers import placement
 from simdist_calibration.nets.building import described_net, set_math
 from simdist_calibration.nets.net import HALF_TYPES, Net
 from simdist_calibration.profiling import layers
@@ -61,7 +69,8 @@ def run_checks(request: CheckRequest, device_name: str, *, quick: bool, json: bo
     device = open_device(device_name)
     set_math(request.precision, device)
     size: Size = "tiny" if quick else "cpu" if device.is_cpu else "gpu"
-    subjects = {name: _subject(name, size) for name in request.models or SUBJECTS}
+    fine_tunes = [name for name in request.models or FINE_TUNES if name in FINE_TUNES and world_size() == 1]
+    subjects = {name: _subject(name, size) for name in request.models or SUBJECTS if name not in fine_tunes}
     ranks = world_size()
     shared_keys = _shared_keys(request, ranks)
     nodes, per_node = shared_keys["cluster.nodes"], shared_keys["cluster.gpus_per_node"]
@@ -77,8 +86,10 @@ def run_checks(request: CheckRequest, device_name: str, *, quick: bool, json: bo
         try:
             for model, subject in subjects.items():
                 checking.check(model, subject, chosen)
+            for model in fine_tunes:
+                checking.fine_tune(model, size)
         finally:  # an interruption keeps what was measured
-            if rank == 0 and (checking.comparisons or checking.warnings):
+            if rank == 0 and (checking.comparisons or checking.fine_tunes or checking.warnings):
                 _print(f"{ranks} × {device.name}, in {request.precision}", checking, json)
 
 
@@ -121,6 +132,7 @@ class _Checking:
     device: DeviceUnderTest
     cluster: Keys
     quick: bool
+    fine_tunes: list[FineTune] = field(default_factory=list)
     comparisons: list[_Comparison] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -140,6 +152,8 @@ class _Checking:
             for strategy, training in trainings.items():
                 if training.get("parallel.pipeline", 1) > layers:
                     self.warnings.append(f"The {model}'s {layers} layers are too few for {strategy} here.")
+                elif lack := torch_lacks(strategy, self.device):
+                    self.warnings.append(f"Left out {strategy}: {lack}.")
                 else:
                     self._compare(model, strategy, subject | training, path)
             return True
@@ -194,6 +208,10 @@ class _Checking:
             distributed.broadcast_object_list(timed)
         self.warnings += timing_warnings(f"In the {model}'s profile", timed[0])
         return {batch: timed[0].layers}
+
+    def fine_tune(self, model: str, size: Size) -> None:
+        tuning = FineTuning(self.device, self.cluster, size, QUICK if self.quick else THOROUGH, start_watched)
+        self.fine_tunes += tuning.compare(model, self.warnings)
 
     def _scenario(self, keys: Keys) -> Scenario:
         return load({"software": _SOFTWARE}, self.cluster | keys, NAME_CHECKS)
@@ -258,9 +276,9 @@ def _shared_keys(request: CheckRequest, ranks: int) -> Keys:
             raise ScenarioError(
                 Problem(key, "only cluster keys can be set; the trainings are fixed", "--set")
             )
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    per_node = placement().ranks_per_node
     if ranks % per_node:
-        raise refusal("torchrun", f"{ranks} ranks do not make nodes of {per_node}")
+        raise refusal("", f"{ranks} ranks do not make nodes of {per_node}")
     return {
         "cluster.calibration": [str(path) for path in request.calibrations],
         **request.overrides,
@@ -273,13 +291,15 @@ def _shared_keys(request: CheckRequest, ranks: int) -> Keys:
 def _print(title: str, checking: _Checking, json: bool) -> None:
     if json:
         runs = [asdict(one) for one in checking.comparisons]
-        print(as_json({"device": checking.device.name, "runs": runs, "warnings": checking.warnings}), end="")
+        results = {"runs": runs, "fine_tunes": [asdict(one) for one in checking.fine_tunes]}
+        print(as_json({"device": checking.device.name, **results, "warnings": checking.warnings}), end="")
     else:
         steps = _table("step", checking.comparisons, "step_s", format_duration)
         peaks = _table("peak memory", checking.comparisons, "memory_bytes", memory)
         stale = [one for one in checking.comparisons if one.measured.staleness]
         staleness = _table("staleness", stale, "staleness", format_number)
-        show(text(title, "bold"), steps, staleness, peaks, small_print({}, checking.warnings))
+        fine_tunes, warnings = fine_tune_table(checking.fine_tunes), small_print({}, checking.warnings)
+        show(text(title, "bold"), steps, staleness, peaks, fine_tunes, warnings)
 
 
 def _table(
