@@ -11,8 +11,9 @@ from simdist.scenario.schema import Collective
 _INDEX_BYTES = 4
 _SCALE_BYTES = 4  # one per quantised tensor
 
-# Bytes of memory traffic per value, to encode and decode it with error feedback.
-_CODING_BYTES = {"none": 0, "fp16": 12, "int8": 24, "1bit": 48, "topk": 64, "powersgd": 28}
+# Bytes of memory traffic per value, to encode and decode it with error feedback. 1bit's are counted from
+# DeepSpeed 0.14.4, runtime/comm/nccl.py. The last three are taken to be as far above a fused kernel's as those.
+_CODING_BYTES = {"none": 0, "fp16": 12, "1bit": 172, "int8": 86, "topk": 230, "powersgd": 100}
 
 
 class Payload(NamedTuple):
@@ -33,7 +34,6 @@ class Codec:
     ratio: float = 1.0  # top-k's share of values
     rank: int = 1  # PowerSGD's
     sparse_passes: int = 0  # with sparse gradients, the micro-batches whose rows an embedding sends
-    coding_traffic: float = 1.0  # unfused kernels move this many times the least; a cast is one kernel
 
     def payload(self, tensors: Sequence[Parameter]) -> Payload:
         """What the tensors' gradients weigh together once encoded."""
@@ -62,9 +62,7 @@ class Codec:
     @property
     def coding_bytes_per_value(self) -> float:
         """The memory traffic of encoding and decoding one gradient."""
-        if self.kind == "fp16":
-            return _CODING_BYTES[self.kind] * (self.value_bytes > 2)
-        return _CODING_BYTES[self.kind] * self.coding_traffic
+        return _CODING_BYTES[self.kind] * (self.kind != "fp16" or self.value_bytes > 2)
 
     def coding_bytes(self, tensors: Sequence[Parameter]) -> float:
         """The same for all the tensors' gradients."""

@@ -9,13 +9,14 @@ Tables inside a row hold facts that are never fitted.
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
 Key = tuple[str, str, str]  # table, row, constant
 
-_trial: dict[Key, float] = {}
+_trial: ContextVar[Mapping[Key, float]] = ContextVar("trial")
 
 
 @cache
@@ -42,14 +43,12 @@ def constants(table: str, row: str) -> dict[str, float]:
 @contextmanager
 def trying(values: Mapping[Key, float]) -> Iterator[None]:
     """Predict with other values for a while, as a fit does. The row `default` stands for the defaults."""
-    before = dict(_trial)
-    _trial.update(values)
+    token = _trial.set({**_trial.get({}), **values})
     try:
         yield
     finally:
-        _trial.clear()
-        _trial.update(before)
+        _trial.reset(token)
 
 
 def _tried(table: str, row: str) -> dict[str, float]:
-    return {name: value for (*where, name), value in _trial.items() if where == [table, row]}
+    return {key[2]: value for key, value in _trial.get({}).items() if key[1] == row and key[0] == table}

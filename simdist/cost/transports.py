@@ -79,6 +79,33 @@ def make_transport(name: TransportName, medium: Medium) -> Transport:
     return replace(transport, message_s=transport.message_s * send.delay_scale) if send else transport
 
 
+def in_training(name: TransportName, medium: Medium) -> Transport:
+    """The library inside a training step, where it shares the GPU and the CPUs with the job.
+
+    A curve that was measured between nodes shows that its sockets are tuned, and so lifts their limit.
+    """
+    transport, fitted = make_transport(name, medium), constants("transports", name)
+    if name != "nccl":  # the others' constants were taken in training
+        return transport
+    share, access, is_tcp = fitted["step_share"], transport.access, medium.network == "ethernet"
+    if is_tcp and not any(one.nodes > 1 for one in transport.corrections):
+        limit = fitted["tcp_step_bytes_per_s"] * _frames_speed(medium, fitted)
+        access = replace(access, connection_bytes_per_s=min(access.connection_bytes_per_s, limit))
+
+    def shared(one: Protocol) -> Protocol:
+        over_network = one.network_efficiency / (share if is_tcp else 1.0)  # no GPU holds a socket back
+        return replace(one, efficiency=one.efficiency * share, network_efficiency=over_network)
+
+    protocols = {algorithm: tuple(map(shared, own)) for algorithm, own in transport.protocols.items()}
+    return replace(transport, access=access, protocols=protocols)
+
+
+def _frames_speed(medium: Medium, fitted: dict[str, float]) -> float:
+    """How much more a CPU can send in this network's frames than in standard ones."""
+    per_packet = fitted["per_packet_share"]
+    return 1 / (1 - per_packet + per_packet * STANDARD_MTU / medium.mtu)
+
+
 def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Access:
     if name == "copy":
         return Access("copy", all_peers=True)
@@ -86,8 +113,7 @@ def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Ac
         return Access(_LABELS[name], gpu_direct=False, connection_bytes_per_s=fitted["staging_bytes_per_s"])
     if name not in _TCP_ONLY and medium.network != "ethernet":
         return Access(_LABELS[name], across_hosts=name == "nccl")
-    per_packet = fitted["per_packet_share"]
-    speed = 1 / (1 - per_packet + per_packet * STANDARD_MTU / medium.mtu)
+    speed = _frames_speed(medium, fitted)
     connection = fitted["tcp_connection_bytes_per_s"] * speed
     if medium.latency_s:
         connection = min(connection, fitted["tcp_window_bytes"] / (2 * medium.latency_s))

@@ -19,28 +19,13 @@ from simdist.scenario.schema import AttentionKernel, Placement, Scenario
 
 NEWEST_YEAR = 2026
 
-_OF_KERNELS = (
-    "launch_s",
-    "launch_exposure",
-    "kernel_speed",
-    "pointwise_traffic",
-    "overlap_slowdown",
-    "fp8_speed",
-)
-_TRACED = {"pointwise_traffic": 1.0, "yearly_pointwise_growth": 0.0}  # each kernel's bytes are known
 _HOOKS = "hook_s", "fsdp_layer_s", "fsdp_tensor_s"
-_REPLAYED = dict.fromkeys(["launch_s", *_HOOKS, "step_overhead_s", "host_noise_s"], 0.0)  # as one CUDA graph
+_OF_A_STEP = "step_overhead_s", "reducer_s"
+_REPLAYED = dict.fromkeys(["launch_s", *_HOOKS, *_OF_A_STEP, "host_noise_s"], 0.0)  # as one CUDA graph
+_UNCALIBRATED = {"optimizer_slowdown": 1.0}  # over the time that its bytes need; only calibration knows it
 
 # A CPU's kernels are timed as training calls them, and there is no queue for a host to fill or wait on.
-_ON_A_CPU = {
-    "launch_s": 0.0,
-    "operator_s": 0.0,
-    "step_overhead_s": 0.0,
-    "kernel_speed": 1.0,
-    "sustained_speed": 1.0,
-    "pointwise_traffic": 1.0,
-    "yearly_pointwise_growth": 0.0,
-}
+_ON_A_CPU = dict.fromkeys(["launch_s", "operator_s", *_OF_A_STEP], 0.0) | {"sustained_speed": 1.0}
 
 
 @dataclass(frozen=True)
@@ -77,6 +62,7 @@ class Traits:
     drives_node: bool = False  # with servers or plain copies, one process drives all of a node's GPUs
     placement: Placement = "split"
     measured_by_calibrate: bool = False  # it launches and updates as `simdist calibrate` does
+    uses_transformer_engine: bool = False  # whose Python around each kernel is far longer than PyTorch's
     needs_full_pipeline: bool = False  # its schedules want a micro-batch for each stage
     abilities: frozenset[str] | None = None  # what it can run; None for everything
     refusals: Mapping[str, str] = field(default_factory=dict)  # what it cannot run, and why
@@ -99,17 +85,20 @@ def traits_of(framework: str, year: int = NEWEST_YEAR) -> Traits:
 
 def software_costs(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> dict[str, float]:
     """A filled scenario's constants of `frameworks` and `clocks`, or what calibration measured of them."""
-    fitted = constants("frameworks", str(scenario.software.framework)) | constants("clocks", gpu.generation)
     software = scenario.software
-    is_traced = software.model_code == "transformers" or bool(scenario.model.capture)
-    if is_traced:  # whoever distributes it, PyTorch runs it
-        fitted |= {name: constants("frameworks", "pytorch")[name] for name in _OF_KERNELS}
-        fitted |= {} if software.compiled else _TRACED
-    is_pytorchs = is_traced or (software.model_code and traits.measured_by_calibrate)
-    fitted = _as_calibrated(fitted, scenario, gpu, traits, notes)
-    if is_pytorchs and not software.compiled:
-        fitted["launch_s"] = fitted["operator_s"]
+    fitted = constants("frameworks", str(software.framework)) | constants("clocks", gpu.generation)
+    fitted = _as_calibrated(fitted | _UNCALIBRATED, scenario, gpu, traits, notes)
+    launch_s = fitted[_launch_constant(scenario, traits)]
+    fitted["launch_s"] = launch_s * (fitted["compiled_launch_share"] if software.compiled else 1)
     return fitted | (_REPLAYED if software.cuda_graphs else {})
+
+
+def _launch_constant(scenario: Scenario, traits: Traits) -> str:
+    """The host's time for a kernel goes by the code that launches it, whoever distributes that."""
+    code = scenario.software.model_code
+    if code == "transformers" or scenario.model.capture or (code and traits.measured_by_calibrate):
+        return "operator_s"
+    return "engine_launch_s" if code and traits.uses_transformer_engine else "launch_s"
 
 
 def _as_calibrated(
@@ -139,7 +128,8 @@ def _as_calibrated(
         fused = compute.fused_optimizer_s_per_parameter if scenario.software.fused_optimizer else {}
         if seconds := (compute.optimizer_s_per_parameter | fused).get(optimizer):
             size_bytes = 4 * OPTIMIZERS[optimizer].passes(fused=optimizer in fused)
-            fitted["optimizer_traffic"] = seconds * Device.of(gpu, precision).stream_bytes_per_s / size_bytes
+            least_s = size_bytes / Device.of(gpu, precision).stream_bytes_per_s
+            fitted["optimizer_slowdown"] = seconds / least_s
     return fitted | _ON_A_CPU if gpu.is_cpu else fitted
 
 

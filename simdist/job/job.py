@@ -141,6 +141,7 @@ class Gradients:
     transport: Transport
     algorithm: Algorithm
     codec: Codec
+    overhead_s: float  # of the host in each step, during which the GPU has nothing to do
     overlap: bool
     bucket_bytes: float
     buckets_first_chunk_only: bool  # each later chunk's gradients leave in one piece
@@ -260,6 +261,7 @@ class Job:
     feed: Feed | None
     step_overhead_s: float
     gpus_per_process: int  # for which one process launches kernels
+    reads_routing: bool  # the host waits to learn where tokens go, and so cannot launch passes ahead
     unevenness: Unevenness
     rated_nic_bytes_per_s: float
     replay: Replay | None = None
@@ -332,6 +334,14 @@ class Job:
         return parameters * (
             update.bytes_per_parameter / self.stream_bytes_per_s + update.products_s_per_parameter
         )
+
+    def reducer_s(self, stage: int) -> float:
+        """A step's cost of having replicas at all: bookkeeping, and DDP's copies into its buckets and back."""
+        if self.replay:  # it has its own copies
+            return self.gradients.overhead_s
+        layers = self.stage_layers(stage) if self.gradients.has_bucket_copies else ()
+        copied = sum(one.size for layer in layers for one in layer.tensors if one.trained)
+        return self.gradients.overhead_s + 4 * copied * self.numerics.gradient_bytes / self.stream_bytes_per_s
 
     def stage_layers(self, stage: int) -> list[TimedLayer]:
         """Those of all the chunks that a stage holds."""

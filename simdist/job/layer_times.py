@@ -12,7 +12,7 @@ from simdist.cost.kernels import KernelTimer
 from simdist.cost.optimizers import OPTIMIZERS, update_products
 from simdist.hardware.gpus import Gpu, find_gpu, gpus_called
 from simdist.job.defaults import CompletedScenario
-from simdist.job.frameworks import NEWEST_YEAR, timed_attention
+from simdist.job.frameworks import timed_attention
 from simdist.job.job import Numerics, TimedLayer, TimedPass, Update, Work
 from simdist.job.notes import Notes
 from simdist.job.sync import shards_by_layer
@@ -29,23 +29,19 @@ _HOOKS_FORWARD = 0.3  # of ZeRO-3's host time, as timed on a CPU; the rest is in
 
 @dataclass(frozen=True)
 class LayerTimer:
-    """Times layers on one GPU under one framework. Speeds are relative to the kernel model's."""
+    """Times layers on one GPU under one framework."""
 
     kernel_timer: KernelTimer
     wide_timer: KernelTimer  # for products that stay in 32 bits
     group_sizes: tuple[tuple[Axis, int], ...]
     joins_ends: bool  # so a tied head needs no copy of the embedding
     splits_backward: bool
-    kernel_speed: float
-    quantized_speed: float
-    attention_speed: float
-    pointwise_traffic: float
+    sustained_speed: float  # of arithmetic, over the kernel model's short bursts
     measured_scale: float  # for a profile that was taken on another GPU
     overlap_slowdown: float
     expert_overlap: float  # the share of the experts' all-to-alls that have another micro-batch beside them
     dispatch_slowdown: float  # of the kernels that run then
     launch_s: float
-    launch_exposure: float
     hook_s: float  # for each tensor, in both passes together
     layer_hook_s: float  # the same for each layer that has any
     is_own_host: bool  # a CPU, whose kernels stop while it runs hooks
@@ -92,7 +88,7 @@ class LayerTimer:
             alone_s = beside_s / dict(self.group_sizes)[step.axis]
             work.append(Work(seconds + alone_s, step, beside_s - alone_s))
             seconds = 0.0
-        work.append(Work(seconds + launch_s * self.launch_exposure + hooks_s * self.is_own_host))
+        work.append(Work(seconds + hooks_s * self.is_own_host))
         return TimedPass(tuple(self._overlapped(work)), launch_s * self.launches_for + hooks_s)
 
     def _overlapped(self, work: list[Work]) -> Iterator[Work]:
@@ -123,15 +119,9 @@ class LayerTimer:
             case Measured():
                 return self.measured_scale
             case Pointwise():
-                return self.pointwise_traffic
-            case Conv():  # their constants were checked on whole training steps already
                 return 1.0
-            case Attention():
-                return 1 / self.attention_speed
-            case Matmul():
-                return 1 / (
-                    self.quantized_speed if kernel.quantized and not kernel.wide else self.kernel_speed
-                )
+            case Matmul() | Conv() | Attention():
+                return 1 / self.sustained_speed
 
     def shares_by_doubt(self, layers: Iterable[Layer]) -> dict[str, float]:
         """Of the layers' time on the GPU, the parts in captured operators that are only estimated."""
@@ -167,7 +157,7 @@ def make_layer_timer(
     """The scenario's timer. `fitted` is from `software_costs`; what is approximated goes to `notes`."""
     scenario, layout, architecture = completed.scenario, completed.layout, completed.architecture
     precision, software = scenario.training.precision, scenario.software
-    gpu, traits, has_attention = completed.gpu, completed.traits, "attention" in architecture.features
+    gpu, traits = completed.gpu, completed.traits
     assert precision
     scale, (forward_bytes, backward_bytes) = 1.0, _parameter_traffic(completed, numerics)
     if profile := completed.timed_profile:
@@ -179,9 +169,6 @@ def make_layer_timer(
     driven = {"per-node": scenario.cluster.gpus_per_node, "per-job": layout.gpus}.get(str(software.launcher))
     attention = "flash2" if scenario.model.capture else software.attention
     channels_last = software.compiled or traits.channels_last
-    speed = fitted["kernel_speed"] * fitted["sustained_speed"]
-    age = max(NEWEST_YEAR - (software.year or NEWEST_YEAR), 0)
-    traffic = fitted["pointwise_traffic"] * (1 + fitted["yearly_pointwise_growth"] * age)
     has_zero3_hooks = traits.shards_by_tensor and scenario.sync.sharding == "zero3"
     has_fsdp_hooks = traits.has_fsdp and shards_by_layer(scenario, traits)
     return LayerTimer(
@@ -190,18 +177,14 @@ def make_layer_timer(
         group_sizes=tuple((axis, layout.groups(axis).size) for axis in get_args(Axis)),
         joins_ends=layout.joins_ends,
         splits_backward=layout.schedule.splits_backward,
-        kernel_speed=speed,
-        quantized_speed=speed * (fitted["fp8_speed"] if precision == "fp8" and gpu.fp8_flops else 1),
-        attention_speed=speed * (fitted["flash1_speed"] if software.attention == "flash1" else 1),
-        pointwise_traffic=traffic if has_attention else 1.0,
+        sustained_speed=fitted["sustained_speed"],
         measured_scale=scale,
         overlap_slowdown=fitted["overlap_slowdown"],
         expert_overlap=layout.paired_share * scenario.parallel.expert_overlap,
         dispatch_slowdown=1 / (1 - _DEEPEP_SHARE)
         if software.expert_dispatch == "deepep"
         else 1 + fitted["overlap_slowdown"],
-        launch_s=fitted["launch_s"] * (fitted["compiled_launch_share"] if software.compiled else 1),
-        launch_exposure=0.0 if profile else fitted["launch_exposure"],
+        launch_s=fitted["launch_s"],
         hook_s=fitted["hook_s"] * has_zero3_hooks + fitted["fsdp_tensor_s"] * has_fsdp_hooks,
         layer_hook_s=fitted["fsdp_layer_s"] * has_fsdp_hooks,
         is_own_host=gpu.is_cpu,
@@ -229,10 +212,10 @@ def make_update(
         for product in update_products(numerics.optimizer, tensor)
     )
     is_narrow = numerics.gradient_bytes < numerics.update_bytes
+    own_bytes = kind.passes(fused=numerics.is_fused) * numerics.update_bytes
     return Update(
-        bytes_per_parameter=kind.passes(fused=numerics.is_fused)
-        * numerics.update_bytes
-        * fitted["optimizer_traffic"]
+        bytes_per_parameter=own_bytes * fitted["optimizer_slowdown"]
+        + _mixed_precision_bytes(numerics, training.precision)
         + _recast_bytes(completed, trained),
         fused_bytes_per_parameter=kind.fused_passes * numerics.update_bytes,
         products_s_per_parameter=products_s and products_s / sum(one.size * count for one, count in trained),
@@ -260,6 +243,14 @@ def _flops_of(layer: Layer) -> float:
         return kernel.flops
 
     return sum(map(flops, kernels_of(layer.forward + layer.backward)))
+
+
+def _mixed_precision_bytes(numerics: Numerics, precision: Precision | None) -> float:
+    """For each parameter, around its update. As in Megatron-Core 0.21, optimizer/optimizer.py."""
+    gradient, update = numerics.gradient_bytes, numerics.update_bytes
+    widening = (gradient + update) * (gradient < update)
+    unscaling = 2 * update * (precision == "fp16")
+    return widening + unscaling + (update + numerics.weight_bytes) * numerics.has_master
 
 
 def _recast_bytes(completed: CompletedScenario, trained: list[tuple[Parameter, int]]) -> float:

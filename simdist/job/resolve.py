@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from simdist.cost.protocols import Medium
-from simdist.cost.transports import make_transport
+from simdist.cost.transports import in_training
 from simdist.errors import Problem, ScenarioError
 from simdist.hardware.gpus import find_gpu, typical_gpu
 from simdist.hardware.presets import find_preset
@@ -90,7 +90,7 @@ def resolve(given: Scenario, *, cut: bool = True) -> Resolved:
     timer = make_layer_timer(completed, config, numerics, fitted, notes)
     cluster = cluster_spec(scenario.cluster, gpu, server_nodes(scenario), layout.together)
     medium = medium_of(scenario.cluster, gpu)
-    model_transport = make_transport(usual_transport(gpu), medium)
+    model_transport = in_training(usual_transport(gpu), medium)
     padded = None
     if lengths and not (training.packing or training.pad_to_seq_len):
         padded = Padded(architecture, config, timer, lengths, layout.micro_batch)
@@ -113,6 +113,7 @@ def resolve(given: Scenario, *, cut: bool = True) -> Resolved:
         feed=_feed(completed, config, medium),
         step_overhead_s=fitted["step_overhead_s"],
         gpus_per_process=timer.launches_for,
+        reads_routing=any(tensor.expert for layer in dict.fromkeys(layers) for tensor in layer.tensors),
         unevenness=_unevenness(scenario, layout, fitted, notes),
         rated_nic_bytes_per_s=scenario.cluster.network.bandwidth or 0.0,
     )
@@ -188,7 +189,7 @@ def _feed(completed: CompletedScenario, config: LayerConfig, medium: Medium) -> 
         raise ScenarioError(
             Problem("input.sample_size", "missing; feeding by RPC needs the size of a sample")
         )
-    rpc = make_transport("grpc", medium) if given.feed == "rpc" else None
+    rpc = in_training("grpc", medium) if given.feed == "rpc" else None
     return Feed(given.samples_per_s, size, given.prefetch, given.shared, rpc)
 
 

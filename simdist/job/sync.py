@@ -6,7 +6,7 @@ from dataclasses import replace
 from simdist.cost.compression import Codec
 from simdist.cost.constants import constants
 from simdist.cost.protocols import Medium
-from simdist.cost.transports import make_transport
+from simdist.cost.transports import in_training
 from simdist.errors import LayoutError, Problem
 from simdist.hardware.gpus import Gpu
 from simdist.job.frameworks import Traits
@@ -134,7 +134,7 @@ def make_gradients(
     sends_gradients = sync.kind != "local-sgd"
     sparse_passes = (1 if sync.every_pass else layout.micro_batches) if sync.sparse and sends_gradients else 0
     name = "copy" if local else sync.transport
-    transport, measured = make_transport(name, medium), transport_as_measured(scenario.cluster, gpu, name)
+    transport, measured = in_training(name, medium), transport_as_measured(scenario.cluster, gpu, name)
     zero_stage, by_layer = zero_stage_of(sync.sharding), shards_by_layer(scenario, traits)
     shards_weights, splits_gradients = _shards_weights(scenario, traits), _splits_gradients(scenario, traits)
     # A 32-bit sum of 16-bit gradients needs a buffer of its own.
@@ -151,7 +151,7 @@ def make_gradients(
     return Gradients(
         transport=replace(
             transport,
-            drag=measured.get("drag", transport.drag * fitted["drag_scale"]),
+            drag=measured.get("drag", transport.drag),
             fan_in_efficiency=measured.get("fan_in_efficiency", transport.fan_in_efficiency),
         ),
         algorithm="auto" if local else sync.algorithm,
@@ -161,8 +161,8 @@ def make_gradients(
             compression.ratio or 1.0,
             compression.rank or 1,
             sparse_passes,
-            fitted["coding_traffic"],
         ),
+        overhead_s=fitted["reducer_s"] * (is_replicated and sync.kind == "allreduce"),
         overlap=bool(sync.overlap),
         bucket_bytes=sync.bucket or 0.0,
         buckets_first_chunk_only=traits.buckets_first_chunk_only,

@@ -209,13 +209,20 @@ def attention(shard: Shard, source: Shard, operands: list[Tensor], *, causal: bo
 
 def _fused(shard: Shard, source: Shard, operands: list[Tensor], keys: int, *, causal: bool) -> Tensor:
     mean_dim = (shard.shape.head_dim + _value_dim(shard)) // 2
-    sizes = shard.config.micro_batch, shard.heads, shard.kv_heads, shard.queries, keys, mean_dim
+    parts = shard.config.context  # of the keys, each of which has a kernel of its own
+    sizes = shard.config.micro_batch, shard.heads, shard.kv_heads, shard.queries, -(-keys // parts), mean_dim
     kernel, rows = Attention(*sizes, causal=causal), shard.tokens * shard.heads
     outputs = [
         Tensor(rows * _value_dim(shard), operands[0].value_bytes),
         Tensor(rows, 4, needs_gradient=False),
     ]
-    steps = _round_the_ring(shard, source, [kernel], [replace(kernel, backward=True)])
+    # The parts' results are summed in 32 bits, as in torch 2.13, _context_parallel/_attention.py.
+    summing = Sweeps(5, 2) if shard.code.fuses_all else Sweeps(15, 9)
+    merged = summing.kernels(outputs[0])
+    added = [step for one in operands for step in Sweeps(5).kernels(one)]
+    forward: list[Step] = [kernel, *[kernel, *merged] * (parts - 1)]
+    returning = replace(kernel, backward=True)
+    steps = _round_the_ring(shard, source, forward, [returning, *[returning, *added] * (parts - 1)])
     is_kept = _recomputes_by_operator(shard)
     return shard.tape.record(Operator(operands, outputs, *steps, [*operands, *outputs], is_kept=is_kept))
 

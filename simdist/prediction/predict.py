@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from simdist.cost.constants import constants
@@ -20,7 +20,9 @@ from simdist.prediction.bottleneck import USEFUL, bottleneck
 from simdist.prediction.display import Displayed
 from simdist.prediction.draw import Draw
 from simdist.prediction.draws import simulate_draws
-from simdist.prediction.interval import UNVALIDATED_WIDENING, Exposure, bounds, exposure, unvalidated
+from simdist.prediction.exposure import Exposure, exposure
+from simdist.prediction.interval import UNVALIDATED_WIDENING, bounds, unvalidated
+from simdist.prediction.next_measurement import NextMeasurement, next_measurement
 from simdist.prediction.steady_state import SteadyState, mean_of, steady_state
 from simdist.prediction.whole_run import Figure, WholeRun, whole_run
 from simdist.scenario.loading import Source, to_mapping
@@ -46,6 +48,7 @@ class Prediction(Displayed):
     step_s: float
     step_s_low: float  # these two hold 80% of real runs
     step_s_high: float
+    next_measurement: NextMeasurement | None  # where that interval is wide
     samples_per_s: float
     tokens_per_s: float | None
     tflops_per_gpu: float | None
@@ -86,6 +89,7 @@ class Prediction(Displayed):
         """As JSON values. Its `scenario` loads again, and gives the same prediction."""
         return {one.name: getattr(self, one.name) for one in fields(self)} | {
             "busiest_link": self.busiest_link and asdict(self.busiest_link),
+            "next_measurement": self.next_measurement and asdict(self.next_measurement),
             "factors": {name: asdict(finding) for name, finding in self.factors.items()},
             "run": self.run and self.run.to_dict(),
             "server_bytes": list(self.server_bytes),
@@ -151,7 +155,9 @@ def _predicted(
     training, inherited = resolved.scenario.training, fit.carried_to(resolved)
     state = simulated.stretched(inherited.scale, inherited.unexplained_s)
     exposed, untried = exposure(resolved, job, state, fit, inherited), unvalidated(resolved)
-    low, high = bounds(exposed, constants("uncertainty", "default"), UNVALIDATED_WIDENING if untried else 1.0)
+    widening = UNVALIDATED_WIDENING if untried else 1.0
+    interval_of = partial(bounds, fitted=constants("uncertainty", "default"), widening=widening)
+    low, high = interval_of(exposed)
     samples_per_s = resolved.samples_per_step / state.step_s
     flops_per_gpu = resolved.flops_per_sample * samples_per_s / job.layout.gpus or None
     # A CPU has no datasheet, only rates that some kernels reached.
@@ -168,6 +174,7 @@ def _predicted(
         step_s=state.step_s,
         step_s_low=state.step_s * low,
         step_s_high=state.step_s * high,
+        next_measurement=next_measurement(resolved, exposed, interval_of),
         samples_per_s=samples_per_s,
         tokens_per_s=tokens and samples_per_s * tokens,
         tflops_per_gpu=flops_per_gpu and flops_per_gpu / 1e12,

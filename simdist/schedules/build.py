@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from simdist.engine.ops import Block, Compute, Floats, Program, Transfer, Workload
+from simdist.engine.ops import Block, Compute, Floats, Piece, Program, Transfer, Workload
 from simdist.errors import LayoutError, Problem
 from simdist.hardware.fabric import Fabric
 from simdist.hardware.tiling import Tiling
@@ -90,6 +90,8 @@ def _program(builder: ProgramBuilder, strategy: SyncStrategy) -> Program:
     if job.offload.activations:
         add_activation_offload(builder)
     strategy.add_to(builder)
+    if reducer_s := job.reducer_s(builder.stage):
+        builder.tail.append(Compute("the reducer's own work", "gradient_sync", Block((Piece(reducer_s),))))
     builder.tail.append(Compute("between steps", "host", Block((), job.step_overhead_s), drains=True))
     if job.feed:
         add_feed(builder, job.feed)

@@ -93,13 +93,13 @@ class ProgramBuilder:
     def program(self) -> Program:
         """All that was added, as the engine's streams of ops."""
         block_of, main = cache(self._block), list(self.head)
-        is_piped = self.job.layout.pipeline > 1
+        # A stage's host learns from the device that its input has come, so it cannot run ahead.
+        host_waits = self.job.layout.pipeline > 1 or self.job.reads_routing
         for one in self.passes:
             action, waits, stops = one.action, one.waits, one.stops
             kind, chunk, turn = action
             name, start = f"{kind} {turn} of chunk {chunk}", 0
-            # A stage's host learns from the device that its input has come, so it cannot run ahead.
-            drains = is_piped and kind != "weights"
+            drains = host_waits and kind != "weights"
             for end in sorted({0, len(one.layers), *waits, *stops})[1:]:
                 block, signal = block_of(kind, chunk, start, end), (action, end) if end in stops else None
                 main.append(Compute(name, "compute", block, waits.get(start, ()), signal, drains, turn))

@@ -48,8 +48,22 @@ def prediction_view(prediction: Prediction) -> Paragraphs:
         Group(_memory(prediction), *fit_lines(prediction)),
         run_view(prediction.run) if prediction.run else None,
         text(verdict([prediction]), "bold"),
+        _measure_next(prediction),
         small_print(prediction.assumed, unseen_warnings(prediction), prediction.factors.values()),
     ]
+
+
+def _measure_next(prediction: Prediction) -> RenderableType | None:
+    if not (advice := prediction.next_measurement):
+        return None
+    low, high = (end_s / prediction.step_s for end_s in (prediction.step_s_low, prediction.step_s_high))
+    now, then = (
+        f"{ends[0] - 1:+.0%} to {ends[1] - 1:+.0%}" for ends in ((low, high), (advice.low, advice.high))
+    )
+    return Group(
+        text(f"{advice.action}, to narrow the interval from {now} to about {then}:"),
+        text(f"  {advice.command}"),
+    )
 
 
 def heading(prediction: Prediction) -> Text:

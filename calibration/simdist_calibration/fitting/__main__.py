@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from simdist_calibration.fitting import collectives, kernels, runs
+from simdist_calibration.fitting import collectives, interval, kernels, runs
 
 # In order. Each stage rewrites its constants and prints how well they fit.
 FROM_TABLES: dict[str, Callable[[Path], None]] = {"kernels": kernels.refit, "collectives": collectives.refit}
-FROM_SHIPPED_RUNS: dict[str, Callable[[], None]] = {"runs": runs.refit, "interval": runs.refit_interval}
+FROM_SHIPPED_RUNS: dict[str, Callable[[], None]] = {"runs": runs.refit, "interval": interval.refit}
 
 
 def main() -> None:

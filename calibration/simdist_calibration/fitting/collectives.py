@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from simdist.cost.collectives import Collectives
-from simdist.cost.constants import Key, constants, read_table
+from simdist.cost.constants import Key, constants, read_table, trying
 from simdist.cost.transports import make_transport
 from simdist.errors import ScenarioError
 from simdist.hardware.fabric import Fabric
@@ -22,24 +22,21 @@ from simdist.job.wiring import cluster_spec, medium_of
 from simdist.prediction.collectives import collective_time
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import Cluster, Collective, TransportName
-from simdist_calibration.fitting.solver import Vector, balanced, fit, listed_keys, read_records, save
+from simdist_calibration.fitting.solver import (
+    Ranges,
+    Vector,
+    balanced,
+    fit,
+    folds_of,
+    keys_fitted_to,
+    read_records,
+    save,
+)
 
 TRAINING_BYTES = 4e6, 2.2e9  # the sizes that training sends
 SMALL_WEIGHT = 0.3  # of a smaller message in the fit
 ODD_ERROR = 0.15  # beyond this log error, a row pulls less the further off it is
 KINSHIP_WEIGHT = 0.05  # of one source: how hard a link's constant is drawn to that of the link it is like
-
-# Framing or the largest messages show these directly, and every transport uses them. Fitted, they would
-# land between unlike machines and suit none: PCIe 3 reaches 12 GB/s on some, and 6 on others.
-FIXED = {("links", link, "efficiency") for link in ("ethernet", "infiniband", "pcie3")}
-
-# NCCL's `efficiency` stays 1, so that a rate that the user measured is the rate that it reaches.
-# The TCP benchmarks ran one process a node, so they show a connection's limit and not a node's.
-TRANSPORT_CONSTANTS = {
-    "nccl": ("tcp_connection_bytes_per_s", "tree_efficiency", "in_switch_efficiency", "copy_share"),
-    "gloo": ("tcp_connection_bytes_per_s", "message_s"),
-    "mpi": ("staging_bytes_per_s", "message_s"),
-}
 
 
 class MeasuredCollective(NamedTuple):
@@ -55,12 +52,29 @@ class TimedCluster(NamedTuple):
     transport: TransportName
     timings: list[MeasuredCollective]
 
+    @property
+    def source(self) -> str:
+        return self.timings[0].source
+
 
 def refit(folder: Path) -> None:
-    """Fits the constants to the timings in `folder`, rewrites their tables, and prints the errors left."""
-    setups, keys = read_setups(folder), _fitted_keys()
-    benches = [Bench(setup) for setup in setups]
-    described = _described(setups)
+    """Fits the constants to the timings in `folder`, and rewrites their tables.
+
+    It prints the errors left, and then those of each source under a fit that has not seen it.
+    """
+    setups, unseen = read_setups(folder), []
+    for fold in folds_of(sorted(setup.source for setup in setups)):
+        with trying(_fitted([setup for setup in setups if setup.source not in fold])):
+            unseen.append(errors([setup for setup in setups if setup.source in fold]))
+    save(_fitted(setups))
+    _report("As fitted", errors(setups))
+    _report("Cross-validated by source", pd.concat(unseen))
+
+
+def _fitted(setups: Sequence[TimedCluster]) -> dict[Key, float]:
+    """A link that none of them has takes the constants of the link that it is like."""
+    keys = keys_fitted_to("collectives", "links", "transports")
+    benches, described = [Bench(setup) for setup in setups], _described(setups)
     measured_s = described["seconds"].to_numpy()
 
     def log_errors() -> Vector:
@@ -68,20 +82,22 @@ def refit(folder: Path) -> None:
         return np.append(_tempered(np.log(predicted_s / measured_s)), _distances_from_kin(keys))
 
     kinship = [KINSHIP_WEIGHT for _ in _distances_from_kin(keys)]
-    weights = [SMALL_WEIGHT if size == "small" else 1.0 for size in described["size"]]
-    save(fit(keys, log_errors, np.append(balanced(weights, list(described["source"])), kinship)))
-    _report(errors(setups))
+    sizes = [SMALL_WEIGHT if size == "small" else 1.0 for size in described["size"]]
+    weights = np.append(balanced(sizes, list(described["source"])), kinship)
+    ranges = Ranges(keys)
+    with trying(priors := ranges.values(ranges.prior)):
+        return priors | fit(keys, log_errors, weights, afresh=True)
 
 
 def read_setups(folder: Path) -> list[TimedCluster]:
     """The timings by cluster. Those of hardware that simdist cannot describe are left out, and counted."""
-    by_cells: dict[tuple[tuple[str, str], ...], list[MeasuredCollective]] = defaultdict(list)
+    by_cells: dict[tuple[str, tuple[tuple[str, str], ...]], list[MeasuredCollective]] = defaultdict(list)
     for row in read_records(folder / "collectives.csv"):
         source, series, op, size, seconds = map(row.pop, ("source", "series", "op", "bytes", "seconds"))
         timing = MeasuredCollective(source, series, cast(Collective, op), float(size), float(seconds))
-        by_cells[tuple(row.items())].append(timing)
+        by_cells[source, tuple(row.items())].append(timing)
     setups = []
-    for cells, timings in by_cells.items():
+    for (_, cells), timings in by_cells.items():
         try:
             setups.append(_setup(dict(cells), timings))
         except ScenarioError as error:
@@ -133,7 +149,8 @@ class Bench:
         return self._remembered[key]
 
 
-def _report(scored: pd.DataFrame) -> None:
+def _report(title: str, scored: pd.DataFrame) -> None:
+    print(title)
     for level in ("source", "op", "link", "transport", "size"):
         print(summary(scored, level).to_string(float_format="{:.1%}".format, na_rep=""), end="\n\n")
     median, typical = scored["error"].abs().median(), summary(scored, "source")["error"].mean()
@@ -146,15 +163,6 @@ def _setup(cells: dict[str, str], timings: list[MeasuredCollective]) -> TimedClu
     return TimedCluster(load_cluster(given, NAME_CHECKS), transport, timings)
 
 
-def _fitted_keys() -> list[Key]:
-    """`latency_s` is left alone: it delays every transport, and NCCL's hops cannot tell it from `stack_s`."""
-    links = [key for key in listed_keys("links") if key[1] != "default" and key[2] != "latency_s"]
-    transports = [("transports", row, name) for row, names in TRANSPORT_CONSTANTS.items() for name in names]
-    return [
-        key for key in (*links, ("links", "default", "staged_efficiency"), *transports) if key not in FIXED
-    ]
-
-
 def _distances_from_kin(keys: Sequence[Key]) -> list[float]:
     """How far each link's constant is from the one that it overrides, as a share of its range."""
     content = read_table("links")
@@ -164,7 +172,8 @@ def _distances_from_kin(keys: Sequence[Key]) -> list[float]:
         kin = constants("links", content["values"][row].get("like", "default"))
         return math.log(constants("links", row)[name] / kin[name], high / low)
 
-    return [distance(row, name) for table, row, name in keys if table == "links" and row != "default"]
+    own = [(row, name) for table, row, name in keys if table == "links" and row != "default"]
+    return [distance(row, name) for row, name in own if name != "stack_s"]  # its kin has none
 
 
 def _tempered(log_errors: Vector) -> Vector:

@@ -18,7 +18,15 @@ from simdist.models.cnns import CNNS
 from simdist.models.kernels import Attention, Conv, Kernel, Matmul, Pointwise
 from simdist.models.layer import LayerConfig, kernels_of
 from simdist.scenario.schema import AttentionKernel, Precision
-from simdist_calibration.fitting.solver import Vector, balanced, fit, listed_keys, read_records, save, thinned
+from simdist_calibration.fitting.solver import (
+    Vector,
+    balanced,
+    fit,
+    keys_fitted_to,
+    read_records,
+    save,
+    thinned,
+)
 
 Record = dict[str, str]
 
@@ -71,7 +79,7 @@ def refit(folder: Path) -> None:
 
     weights = [SMALL_WEIGHT if _is_small(timing) else 1.0 for timing in chosen]
     sources = [(timing.table, timing.source) for timing in chosen]
-    save(fit(listed_keys("kernels"), log_errors, balanced(weights, sources)))
+    save(fit(keys_fitted_to("kernels", "kernels"), log_errors, balanced(weights, sources), afresh=True))
     scored = errors(timings)
     for levels in (["table", "source", "gpu", "precision"], ["table", "source"], ["table"]):
         print(summary(scored, levels).to_string(float_format="{:.1%}".format), end="\n\n")
@@ -200,5 +208,10 @@ def _is_small(timing: PublishedKernels) -> bool:
 
 
 def _is_evidence(timing: PublishedKernels) -> bool:
-    """Whole steps are kept as a check, except on Kepler, where nothing finer was published."""
-    return timing.table != "steps" or find_gpu(timing.setup.gpu).generation == "kepler"
+    """Whole steps are kept as a check, except on Kepler, where nothing finer was published.
+
+    The 8-bit products were timed in an inference engine's kernels, which training does not use.
+    """
+    if timing.table == "steps":
+        return find_gpu(timing.setup.gpu).generation == "kepler"
+    return timing.setup.precision != "fp8"

@@ -1,65 +1,53 @@
-"""Fits the constants of frameworks, clocks and server transports, and then the interval, to whole runs."""
+"""Fits to whole runs the constants that no single kernel or collective shows, and again without each fold."""
 
-import math
 import pickle
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import compress, count
+from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import approx_fprime, least_squares, minimize
+import pandas as pd
+from scipy.optimize import least_squares
 
-from simdist.cost.constants import Key, constants, read_table, trying
+from simdist.cost.constants import Key, constants, trying
 from simdist.job.factors import Factors, adjusted
 from simdist.job.resolve import resolve
 from simdist.prediction.baselines.runs import TimedRun
-from simdist.prediction.interval import bounds
 from simdist.prediction.steady_state import steady_state
 from simdist.scenario.loading import load
 from simdist.schedules.variation import ops_per_replica
+from simdist.studies.validate.folds import Fold
 from simdist.studies.validate.runs import MeasuredRun
-from simdist.studies.validate.validation import (
-    FITTED_SOURCES,
-    blind_trials,
-    run_trials,
-    scaling_trials,
-    shipped_runs,
-)
+from simdist.studies.validate.validation import TIMED_TABLES, scaling_trials, shipped_runs
 from simdist.workers import Pool, pool
-from simdist_calibration.fitting.solver import Ranges, Vector, balanced, listed_keys, save, softened, thinned
+from simdist_calibration.fitting.solver import (
+    Ranges,
+    Vector,
+    balanced,
+    folds_of,
+    keys_fitted_to,
+    save,
+    save_folds,
+    softened,
+    thinned,
+)
 
-MOST_TRIES = 10
-STEPS_PER_SLOPES = 5  # slopes cost a simulation for each constant, so several steps share them
+ROUNDS, STEPS_PER_ROUND = (
+    2,
+    3,
+)  # a round's slopes cost a simulation for each constant, so its steps share them
 DIFFERENCE = 0.04  # of a constant's range, for its slope
-PRIOR_WEIGHT = 6e-4
+LONGEST_STEP = 0.2  # likewise, beyond which slopes are not trusted
+PRIOR_SPREAD = 0.25  # likewise
+
+# Each source counts as one observation of its level, and one of how its runs differ. These are their errors.
+LEVEL_ERROR, CONTRAST_ERROR = 0.08, 0.04
 OUTLIER_SCALE = 0.02  # small, since the scores are medians and a few runs are slow for unknown reasons
-ANCHOR_WEIGHT = 0.25  # of a series' smallest run, predicted blind; the others are scored from it
-MOST_RUNS, MOST_SERIES = 28, 12  # of a source: the fit thins them out, and the scores use them all
-MOST_OPS = 25_000
 
-# These launch from C++, and none of their runs is bound by it: a fit would only pull them towards Python's.
-ASSUMED = {("frameworks", row, "launch_s") for row in ("tensorflow1", "mxnet")}
-# These have their own evidence, and would trade against the constants that multiply them.
-ASSUMED |= {
-    ("frameworks", "default", name) for name in ("operator_s", "hook_s", "fsdp_layer_s", "fsdp_tensor_s")
-}
-
-_SERVER_CONSTANTS = ("message_s", "tcp_node_bytes_per_s", "tcp_connection_bytes_per_s", "fan_in_efficiency")
-OTHER_KEYS: list[Key] = [
-    ("kernels", "default", "misaligned_batch_speed"),
-    ("transports", "default", "server_bytes_per_s"),
-    ("transports", "nccl", "drag"),
-    ("transports", "copy", "drag"),
-    ("transports", "copy", "efficiency"),
-    ("transports", "rdma", "fan_in_efficiency"),
-    *(("transports", row, name) for row in ("grpc", "zmq") for name in _SERVER_CONSTANTS),
-]
-
-TAIL = 0.1  # the share of runs that may lie beyond each end of the interval
+MOST_RUNS, MOST_SERIES = 10, 6  # of a source: the fit thins them out, and the scores use them all
+MOST_OPS = 40_000
 
 
 @dataclass(frozen=True)
@@ -77,54 +65,29 @@ class FittedRuns:
         return [TimedRun.of(resolve(load(run.values)), run.step_s, run.samples_per_s) for run in self.runs]
 
 
+class Linearised(NamedTuple):
+    """The runs' log errors at a position, and their slopes by run and constant."""
+
+    position: Vector
+    errors: Vector
+    slopes: Vector
+
+
 def refit() -> None:
-    """Fits the constants to the shipped runs, and rewrites their tables."""
-    keys = [*listed_keys("frameworks"), *listed_keys("clocks"), *OTHER_KEYS]
-    keys = [key for key in keys if key not in ASSUMED]
+    """Fits the constants to the shipped runs from their priors, and rewrites their tables and the folds."""
     with pool() as running:
-        save(RunFit(keys, _cases(), running).solve())
+        fit = RunFit(run_keys(), fitted_cases(), running)
+        best = fit.solve()
+        print(fit.report(best).to_string(float_format="{:.3g}".format))
+        sources = (run.source for name in TIMED_TABLES for run in shipped_runs(name))
+        folds = [Fold(tuple(fold), fit.without(fold, best)) for fold in folds_of(sources)]
+    save(fit.ranges.values(best.position))
+    save_folds(folds)
 
 
-def refit_interval() -> None:
-    """Fits the interval's spreads to the shipped runs, and rewrites their table.
-
-    It minimises the interval score (Gneiting and Raftery, 2007): the width, plus a fine for each miss.
-    The fine-tuning runs count here, though no step time is fitted to them.
-    """
-    layouts, series = fitted_runs()
-    fine_tunes = [run for run in shipped_runs("finetuning") if run.is_timed]
-    outcomes = run_trials([*scaling_trials(series), *blind_trials(layouts + fine_tunes)])
-    scored = [(outcome, outcome.exposure) for outcome in outcomes if outcome.exposure]
-    truth = np.array([math.log(outcome.measured_s / outcome.predicted_s) for outcome, _ in scored])
-    rows = Counter((outcome.mode, outcome.run.source) for outcome, _ in scored)
-    weights = np.array([rows[outcome.mode, outcome.run.source] ** -0.5 for outcome, _ in scored])
-    specs = read_table("uncertainty")["constants"]
-    names = [name for name in specs if name.endswith(("_spread", "_share"))]
-
-    def edges(logs: Vector) -> Vector:
-        fitted = dict(zip(names, map(math.exp, logs), strict=True))
-        return np.log([bounds(exposure, fitted) for _, exposure in scored]).T
-
-    def score(logs: Vector) -> float:
-        low, high = edges(logs)
-        misses = np.maximum(low - truth, 0) + np.maximum(truth - high, 0)
-        return float(np.average(high - low + misses / TAIL, weights=weights))
-
-    start = np.log([constants("uncertainty", "default")[name] for name in names])
-    ranges = [(math.log(low), math.log(high)) for low, high in (specs[name]["range"] for name in names)]
-    best = minimize(score, start, method="Powell", bounds=ranges, options={"xtol": 0.02, "ftol": 1e-3}).x
-    low, high = edges(best)
-    print(f"{np.mean((low <= truth) & (truth <= high)):.0%} of {len(truth)} runs lie inside their intervals")
-    save({("uncertainty", "default", name): math.exp(log) for name, log in zip(names, best, strict=True)})
-
-
-def fitted_runs() -> tuple[list[MeasuredRun], list[MeasuredRun]]:
-    """The timed runs of both tables, less the sources that are held out."""
-    layouts, series = (
-        [run for run in shipped_runs(name) if run.is_timed and run.source in FITTED_SOURCES]
-        for name in ("transformers", "scaling")
-    )
-    return layouts, series
+def run_keys() -> list[Key]:
+    """The constants that are fitted to whole runs."""
+    return keys_fitted_to("runs", "clocks", "kernels", "frameworks", "transports")
 
 
 class RunFit:
@@ -133,107 +96,131 @@ class RunFit:
     def __init__(self, keys: list[Key], cases: list[FittedRuns], running: Pool) -> None:
         self.ranges, self.cases, self.running = Ranges(keys), cases, running
         self.sources = np.array([run.source for case in cases for run in case.runs])
-        self.blind = np.array([len(case.runs) == 1 for case in cases for _ in case.runs])
-        anchors = [len(case.runs) > 1 and not index for case in cases for index in range(len(case.runs))]
-        weights = balanced([1.0] * len(anchors), list(zip(self.sources, anchors, strict=True)))
-        weights[anchors] *= ANCHOR_WEIGHT
-        self.scale = np.sqrt(weights / weights.sum())
-        # A row's value is drawn towards the default, and a default towards the middle of its range.
-        defaults = [(table, "default", name) for table, _, name in keys]
-        self.parent = np.array(
-            [keys.index(d) if d in keys and d != key else -1 for key, d in zip(keys, defaults, strict=True)]
+        # A series' later runs are predicted from its first, and so are contrasts already.
+        is_level = np.array([not index for case in cases for index in range(len(case.runs))])
+        is_blind = np.array([len(case.runs) == 1 for case in cases for _ in case.runs])
+        alike = (self.sources[:, None] == self.sources) & is_blind
+        self.contrast = np.eye(len(alike)) - alike / alike.sum(axis=1, keepdims=True).clip(1)
+        levels, contrasts = (balanced(counted, self.sources) for counted in (is_level, is_blind | ~is_level))
+        self.scales = np.sqrt([levels / LEVEL_ERROR, contrasts / CONTRAST_ERROR]) / np.sqrt(OUTLIER_SCALE)
+
+    def solve(self) -> Linearised:
+        """The likeliest constants, by descent from their priors."""
+        position = self.ranges.prior
+        for _ in range(ROUNDS):
+            best = self.descend(self.linearised(position), STEPS_PER_ROUND)
+            position = best.position
+        return best
+
+    def without(self, sources: Collection[str], near: Linearised) -> dict[Key, float]:
+        """The constants that the other sources give. Of `near`, only where the slopes were taken remains."""
+        position = self._minimum(near, sources, longest=1.0)
+        moved = near._replace(position=position, errors=self._errors(position))
+        return self.ranges.values(self._minimum(moved, sources, LONGEST_STEP))
+
+    def linearised(self, position: Vector) -> Linearised:
+        """Each slope is taken towards the middle of its constant's range."""
+        steps = np.where(position < 0.5, DIFFERENCE, -DIFFERENCE)
+        task = partial(_changes, self.ranges.values(position), self.ranges.values(position + steps))
+        columns = np.concatenate(self.running.map(task, self.cases, slow=True))
+        return Linearised(position, columns[:, 0], columns[:, 1:] / steps)
+
+    def descend(self, here: Linearised, steps: int) -> Linearised:
+        """A step that the simulations do not bear out is tried again at half the length."""
+        longest = LONGEST_STEP
+        for _ in range(steps):
+            position = self._minimum(here, (), longest)
+            there = here._replace(position=position, errors=self._errors(position))
+            print(f"cost {self._cost(here):.1f} to {self._cost(there):.1f}", flush=True)
+            if self._cost(there) < self._cost(here):
+                here = there
+            else:
+                longest = float(np.abs(position - here.position).max()) / 2 or longest
+        return here
+
+    def report(self, at: Linearised) -> pd.DataFrame:
+        """Each constant, with the share of its prior's spread that the runs leave. Near 1, they say nothing."""
+        slopes = np.transpose(
+            [
+                (self._residuals(at, at.position + step) - self._residuals(at, at.position - step)) / 2e-2
+                for step in np.eye(len(at.position)) * 1e-2
+            ]
         )
+        left = np.sqrt(np.diag(np.linalg.inv(slopes.T @ slopes))) / PRIOR_SPREAD
+        prior, value = (self.ranges.values(one).values() for one in (self.ranges.prior, at.position))
+        columns = {"prior": prior, "value": value, "place in range": at.position, "doubt left": left}
+        return pd.DataFrame(columns, index=[".".join(key) for key in self.ranges.keys])
 
-    def solve(self) -> dict[Key, float]:
-        """The best values, of only those constants that some run depends on. It prints its progress."""
-        errors_at, steps, slopes = cache(self._errors), count(), np.empty((0, 0))
+    def _minimum(self, near: Linearised, unseen: Collection[str], longest: float) -> Vector:
+        bounds = (near.position - longest).clip(0), (near.position + longest).clip(max=1)
+        position: Vector = least_squares(
+            partial(self._residuals, near, unseen=unseen), near.position, bounds=bounds, ftol=1e-5
+        ).x
+        return position
 
-        def residuals(position: Vector) -> Vector:
-            return self._residuals(position, errors_at(tuple(position)))
+    def _cost(self, at: Linearised) -> float:
+        return float(np.square(self._residuals(at, at.position)).sum() / 2)
 
-        def jacobian(position: Vector) -> Any:
-            nonlocal slopes
-            if next(steps) % STEPS_PER_SLOPES == 0:
-                slopes = self._slopes(position)
-            errors = errors_at(tuple(position))
+    def _residuals(self, near: Linearised, position: Vector, unseen: Collection[str] = ()) -> Vector:
+        """Their half squares add up to minus the log of a likelihood with Laplace's tails, and of the priors."""
+        errors = near.errors + near.slopes @ (position - near.position)
+        misfits = self.scales * softened(np.array([errors, self.contrast @ errors]), OUTLIER_SCALE)
+        seen = misfits[:, ~np.isin(self.sources, list(unseen))]
+        return np.append(seen, (position - self.ranges.prior) / PRIOR_SPREAD)
 
-            def linearised(moved: Vector) -> Any:
-                return self._residuals(moved, errors + slopes @ (moved - position))
-
-            return approx_fprime(position, linearised)
-
-        start = self.ranges.present()
-        best = least_squares(residuals, start, jacobian, bounds=(0, 1), max_nfev=MOST_TRIES, verbose=2).x
-        informed = np.abs(slopes).max(axis=0) > 0
-        informed[self.parent[informed & (self.parent >= 0)]] = True
-        return dict(compress(self.ranges.values(best).items(), informed))
-
-    def _errors(self, position: tuple[float, ...]) -> Vector:
-        values = self.ranges.values(np.array(position))
-        return np.concatenate(self.running.map(partial(_errors, values), self.cases, slow=True))
-
-    def _slopes(self, position: Vector) -> Vector:
-        values, nudged = self.ranges.values(position), self.ranges.values(position + DIFFERENCE)
-        return np.concatenate(self.running.map(partial(_slopes, values, nudged), self.cases, slow=True))
-
-    def _residuals(self, position: Vector, errors: Vector) -> Vector:
-        """Layouts also count by how they differ within a source, since that is what picks the best one."""
-        contrasts = np.zeros(len(errors))
-        for source in set(self.sources[self.blind]):
-            own = self.sources == source
-            contrasts[own] = errors[own] - errors[own].mean()
-        drawn_to = np.where(self.parent >= 0, position[self.parent], 0.5)
-        prior = math.sqrt(PRIOR_WEIGHT) * (position - drawn_to) * np.where(self.parent >= 0, 0.7, 0.5)
-        misses, unevenness = (self.scale * softened(part, OUTLIER_SCALE) for part in (errors, contrasts))
-        return np.concatenate([misses, unevenness / 2, prior])
+    def _errors(self, position: Vector) -> Vector:
+        task = partial(_changes, self.ranges.values(position), {})
+        return np.concatenate(self.running.map(task, self.cases, slow=True))[:, 0]
 
 
-def _cases() -> list[FittedRuns]:
-    layouts, series = fitted_runs()
-    affordable = [run for run in layouts if ops_per_replica(resolve(load(run.values)).job) <= MOST_OPS]
-    anchored = [trial.given + trial.scored for trial in scaling_trials(series) if trial.mode == "anchored"]
+def fitted_cases() -> list[FittedRuns]:
+    """A few runs, or series, of every source."""
+    series, *blind = ([run for run in shipped_runs(name) if run.is_timed] for name in TIMED_TABLES)
+    affordable = (
+        FittedRuns((run,))
+        for table in blind
+        for run in table
+        if ops_per_replica(resolve(load(run.values)).job) <= MOST_OPS
+    )
+    anchored = (
+        FittedRuns(one.given + one.scored) for one in scaling_trials(series) if one.mode == "anchored"
+    )
     source = attrgetter("source")
-    blind = thinned([FittedRuns((run,)) for run in affordable], source, MOST_RUNS)
-    return blind + thinned(map(FittedRuns, anchored), source, MOST_SERIES)
+    return thinned(affordable, source, MOST_RUNS) + thinned(anchored, source, MOST_SERIES)
 
 
 def _log_errors(runs: Sequence[TimedRun]) -> Vector:
     """The first run's own error stands in for the fit of a baseline, which would cost many simulations."""
     first, *others = runs
-    speed = steady_state(first.resolved.job).step_s / first.step_s
+    speed = first.simulated_s({}) / first.step_s
     factors = Factors(compute=speed, launch=speed)
     return np.log(
         [speed, *(steady_state(adjusted(run.resolved.job, factors)).step_s / run.step_s for run in others)]
     )
 
 
-def _errors(values: dict[Key, float], case: FittedRuns) -> Vector:
-    with trying(values):
-        return _log_errors(case.timed())
-
-
-def _slopes(values: dict[Key, float], nudged: dict[Key, float], case: FittedRuns) -> Vector:
-    """By run and constant. A constant that leaves the case's jobs as they were costs no simulation."""
+def _changes(values: dict[Key, float], nudged: dict[Key, float], case: FittedRuns) -> Vector:
+    """By run: its log error, and then what each nudge adds. One that leaves the jobs as they were is free."""
 
     def fingerprint(runs: Sequence[TimedRun]) -> bytes:
         return pickle.dumps([run.resolved.job for run in runs])
 
-    slopes = np.zeros((len(case.runs), len(nudged)))
     with trying(values):
         runs = case.timed()
-        errors, rows, before = _log_errors(runs), _rows_read(runs), fingerprint(runs)
-        read = [constants(*row) for row in rows]
-        for column, (key, value) in enumerate(nudged.items()):
+        before, rows = fingerprint(runs), _rows_read(runs)
+        errors, read = _log_errors(runs), [constants(*row) for row in rows]
+        columns = np.column_stack([errors, np.zeros((len(runs), len(nudged)))])
+        for column, (key, value) in enumerate(nudged.items(), 1):
             with trying({key: value}):
                 moved = runs if read == [constants(*row) for row in rows] else case.timed()
                 if moved is not runs and fingerprint(moved) != before:
-                    slopes[:, column] = (_log_errors(moved) - errors) / DIFFERENCE
-    return slopes
+                    columns[:, column] = _log_errors(moved) - errors
+    return columns
 
 
 def _rows_read(runs: Sequence[TimedRun]) -> list[tuple[str, str]]:
     scenario, generation = runs[-1].resolved.scenario, runs[-1].resolved.job.gpu.generation
-    transports = {"nccl", "copy", *(str(run.resolved.scenario.sync.transport) for run in runs)}
-    frameworks = [str(scenario.software.framework), "pytorch"]  # it runs Hugging Face's code under any
-    rows = [*(("frameworks", name) for name in frameworks), ("clocks", generation), ("kernels", generation)]
+    transports = {"nccl", *(str(run.resolved.scenario.sync.transport) for run in runs)}
+    transports |= {"copy" for run in runs if run.resolved.scenario.sync.kind == "ps"}
+    rows = [("frameworks", str(scenario.software.framework)), ("clocks", generation), ("kernels", generation)]
     return rows + [("transports", name) for name in sorted(transports)]

@@ -3,14 +3,15 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, combinations
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
 
+from simdist.cost.constants import Key, trying
 from simdist.errors import ScenarioError, SimulationError, in_one_line
 from simdist.formatting import counted
 from simdist.job.cluster import fill_cluster
@@ -19,9 +20,10 @@ from simdist.job.resolve import resolve
 from simdist.prediction.baselines.fit import BaselineFit, fit_runs
 from simdist.prediction.baselines.runs import TimedRun
 from simdist.prediction.display import Displayed
-from simdist.prediction.interval import Exposure
+from simdist.prediction.exposure import Exposure
 from simdist.prediction.predict import FittedScenario
 from simdist.scenario.loading import cluster_in, load
+from simdist.studies.validate.folds import Fold, shipped_folds
 from simdist.studies.validate.runs import MeasuredRun, read_runs
 from simdist.workers import Progress, Scheduler, pool
 
@@ -31,31 +33,9 @@ _PILOT_NODES = 2
 _SHIPPED = Path(__file__).parent / "data"
 _FEWEST_LAYOUTS = 4  # in a series that regret is scored on
 
-# The shipped tables whose runs are predicted blind. Those of `scaling` are predicted from one another.
-_BLIND_TABLES = ("transformers", "finetuning", "frontier", "traced")
-
-# Step times were fitted to these sources. Every other is held out.
-FITTED_SOURCES = frozenset(
-    {
-        "bigscience-176b",
-        "deepspeed-1bit",
-        "dgxc",
-        "dlperf",
-        "ds3lab-megatron",
-        "hkbu-ddl",
-        "korthikanti",
-        "megatron-sc21",
-        "moe-modelzoo",
-        "mosaic-mpt",
-        "mxnet-readme",
-        "nvidia-dle",
-        "tf-benchmarks",
-        "torchgpipe",
-        "torchtitan",
-        "vtrain",
-        "zero-bubble",
-    }
-)
+# The shipped tables. The runs of the first are predicted from one another, and the rest blind.
+TIMED_TABLES = ("scaling", "transformers", "finetuning", "frontier")
+_BLIND_TABLES = (*TIMED_TABLES[1:], "traced")
 
 
 @dataclass(frozen=True)
@@ -65,6 +45,7 @@ class Trial:
     mode: Mode
     given: tuple[MeasuredRun, ...]
     scored: tuple[MeasuredRun, ...]
+    constants: Mapping[Key, float] = field(default_factory=dict)  # in place of the shipped ones
 
 
 @dataclass(frozen=True)
@@ -219,12 +200,26 @@ class Validation(Displayed):
 def validate(
     table: str | os.PathLike[str] | None = None,
     *,
+    as_fitted: bool = False,
     workers: int | None = None,
     scheduler: Scheduler = None,
     progress: Progress | None = None,
 ) -> Validation:
-    """Predicts every run of a table, or of the shipped ones: on all cores, `workers`, or a `scheduler`."""
-    return scored(run_trials(trials_for(table), workers, scheduler, progress), shipped=table is None)
+    """Predicts every run of a table, or of the shipped ones: on all cores, `workers`, or a `scheduler`.
+
+    Each shipped source is predicted by a fit that has not seen it, or if `as_fitted`, by the one that has.
+    """
+    trials, shipped = trials_for(table), table is None
+    if shipped and not as_fitted:
+        trials = unseen(trials, shipped_folds())
+    outcomes = run_trials(trials, workers, scheduler, progress)
+    return scored(outcomes, shipped=shipped, held_out=not (shipped and as_fitted))
+
+
+def unseen(trials: Iterable[Trial], folds: Iterable[Fold]) -> list[Trial]:
+    """Each trial with the constants of the fold that holds its source, if one does."""
+    by_source = {source: fold.constants for fold in folds for source in fold.sources}
+    return [replace(trial, constants=by_source.get(trial.scored[0].source, {})) for trial in trials]
 
 
 def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:
@@ -273,9 +268,9 @@ def run_trials(
         return list(chain.from_iterable(running.map(_run_trial, trials, progress)))
 
 
-def scored(outcomes: Iterable[Outcome], *, shipped: bool) -> Validation:
-    """The outcomes as a `Validation`. Of runs that are not `shipped`, every one counts as held out."""
-    return Validation(pd.DataFrame([_row(outcome, shipped=shipped) for outcome in outcomes]))
+def scored(outcomes: Iterable[Outcome], *, shipped: bool, held_out: bool = True) -> Validation:
+    """The outcomes as a `Validation`. They are `held_out` if their constants were not fitted to them."""
+    return Validation(pd.DataFrame([_row(outcome, shipped, held_out) for outcome in outcomes]))
 
 
 def size_of(run: MeasuredRun) -> tuple[int, int]:
@@ -290,6 +285,11 @@ def size_of(run: MeasuredRun) -> tuple[int, int]:
 
 
 def _run_trial(trial: Trial) -> list[Outcome]:
+    with trying(trial.constants):
+        return _outcomes(trial)
+
+
+def _outcomes(trial: Trial) -> list[Outcome]:
     try:
         timed = [TimedRun.of(resolve(load(run.values)), run.step_s, run.samples_per_s) for run in trial.given]
         fit = fit_runs(timed)
@@ -329,12 +329,12 @@ def _refused(mode: Mode, run: MeasuredRun, why: str) -> Outcome:
     return Outcome(mode, run, size_of(run)[0], why)
 
 
-def _row(outcome: Outcome, shipped: bool) -> dict[str, Any]:
+def _row(outcome: Outcome, shipped: bool, held_out: bool) -> dict[str, Any]:
     run = outcome.run
     return {
         "mode": outcome.mode,
         "source": run.source,
-        "held_out": not (shipped and run.source in FITTED_SOURCES),
+        "held_out": held_out,
         "series": run.series,
         # The runs of a fine-tuning series differ in their work, so that the fastest is not the best.
         "is_layout": bool(run.series) and not (shipped and run.table == "finetuning"),

@@ -89,7 +89,7 @@ class StageTimes:
 
     def update_s(self, stage: int) -> float:
         """The optimizer, a gather that nothing hides, and the pause between steps."""
-        job, seconds = self.job, self.job.step_overhead_s
+        job, seconds = self.job, self.job.step_overhead_s + self.job.reducer_s(stage) * self.paces[stage]
         if not (job.gradients.overlap_gather or job.gathers_every_pass):
             seconds += sum(self.syncs[chunk].gather_s for chunk in self.layout.chunks_of(stage))
         if job.gradients.servers:

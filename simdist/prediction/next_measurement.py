@@ -1,0 +1,82 @@
+"""The one cheap measurement that would narrow a wide interval most."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from simdist.formatting import count_gpus
+from simdist.job.memory import MemoryUse
+from simdist.job.resolve import Resolved
+from simdist.prediction.exposure import CALIBRATED_HOST_DOUBT, Exposure, Wait, calibration_times_the_host
+
+WIDE = 1.3  # an interval's high end over its low
+WORTHWHILE = 0.2  # of its width, on a log scale
+
+_NETWORKS = "network", "tcp"
+
+
+@dataclass(frozen=True)
+class NextMeasurement:
+    """`low` and `high` are the interval that it would leave, as multiples of the step then predicted."""
+
+    action: str
+    command: str  # that measures it, or that takes its result
+    low: float
+    high: float
+
+
+def next_measurement(
+    resolved: Resolved, exposed: Exposure, bounds: Callable[[Exposure], tuple[float, float]]
+) -> NextMeasurement | None:
+    """None if the interval is narrow already, or if nothing cheap would help much."""
+    low, high = bounds(exposed)
+    if high / low < WIDE:
+        return None
+    options = (NextMeasurement(*words, *bounds(after)) for *words, after in _options(resolved, exposed))
+    best = min(options, key=lambda one: one.high / one.low, default=None)
+    return best if best and best.high / best.low < (high / low) ** (1 - WORTHWHILE) else None
+
+
+def _options(resolved: Resolved, exposed: Exposure) -> Iterator[tuple[str, str, Exposure]]:
+    """Each with its command and the exposure after it. None takes more than two nodes."""
+    job, waits = resolved.job, exposed.waits
+    if not (exposed.anchored or exposed.calibrated):
+        host = {"host": replace(waits["host"], doubt=CALIBRATED_HOST_DOUBT)}
+        after = replace(
+            exposed,
+            calibrated=True,
+            waits={**waits, **host} if calibration_times_the_host(resolved) else waits,
+        )
+        yield "Time the kernels on one GPU", "simdist calibrate", after
+    for nodes in range(1, min(job.cluster.nodes, 2) + 1):
+        gpus, links = nodes * job.cluster.node.gpus, ("interconnect", *_NETWORKS * (nodes > 1))
+        measured, where = _measured(exposed, links), "two nodes" if nodes > 1 else "one node"
+        launch = f"srun --nodes {nodes} --ntasks-per-node {job.cluster.node.gpus}"
+        yield (
+            f"Time the links on {where}",
+            f"{launch} simdist calibrate links",
+            replace(exposed, waits=measured),
+        )
+        if _runs_on(resolved, gpus):
+            measured = {name: one for name, one in measured.items() if name != "host"}
+            doublings = math.log2(job.layout.gpus / gpus)
+            after = replace(exposed, waits=measured, anchored=True, doublings=doublings)
+            size = f", set: {{cluster.nodes: {nodes}}}" * (nodes < job.cluster.nodes)
+            action = f"Time some steps of this job on {count_gpus(gpus)}"
+            yield action, f"baselines: [{{step_s: SECONDS{size}}}]", after
+
+
+def _measured(exposed: Exposure, names: tuple[str, ...]) -> dict[str, Wait]:
+    return {name: replace(one, doubt=0.0) if name in names else one for name, one in exposed.waits.items()}
+
+
+def _runs_on(resolved: Resolved, gpus: int) -> bool:
+    """Whether it could, with the same layout and micro-batch."""
+    layout = resolved.job.layout
+    if gpus == layout.gpus:
+        return True
+    replicas, spare = divmod(gpus, layout.gpus // layout.data)
+    if spare or replicas % layout.expert or resolved.job.replay:
+        return False
+    fewer = replace(layout, data=replicas, shard_group=math.gcd(layout.shard_group, replicas))
+    return not MemoryUse.of(replace(resolved.job, layout=fewer)).is_too_large
