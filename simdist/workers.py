@@ -6,8 +6,6 @@
 Functions, tasks and results must pickle. An exception in a task ends the map, so return what is expected.
 """
 
-import atexit
-import gc
 import io
 import logging
 import os
@@ -27,6 +25,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from simdist.errors import SimulationError, refusal
 from simdist.files.fingerprints import Files, build, file_digest
+from simdist.garbage import spare_the_collector
 from simdist.prediction.arguments import checked_count
 
 if TYPE_CHECKING:
@@ -43,7 +42,6 @@ _MOST_IN_FLIGHT = 1024  # on a scheduler; a sweep may have a million tasks
 # Dask takes longer over a task than a prediction does, so quick ones travel in batches.
 _FEWEST_BATCHES, _LARGEST_BATCH, _LONGEST_BATCH_S = 64, 32, 0.5
 _CONNECT_TIMEOUT_S = 10
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @contextmanager
@@ -177,13 +175,6 @@ def handling(number: signal.Signals, handler: Callable[[int, Any], Any] | signal
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, number, signal.signal(number, handler))
         yield
-
-
-def spare_the_collector() -> None:
-    """For a process of simdist's own. Searching modules for garbage takes a fifth of a short command."""
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
 
 
 def work_on(wanted: str | None, files: Files, function: bytes, argument: bytes) -> bytes:

@@ -13,7 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 from simdist.cli.running import reporting_failure
 from simdist.errors import refusal
 from simdist.files.versions import RELEASE
-from simdist.workers import spare_the_collector
+from simdist.garbage import spare_the_collector
 
 # By name: its module in this package, and its function or group there.
 COMMANDS = {

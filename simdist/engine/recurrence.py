@@ -31,7 +31,7 @@ class Period(NamedTuple):
 
 
 def find_period(timeline: Timeline, turns: int) -> Period | None:
-    """A period of a lone step of so many turns. The critical path repeats too, and so then does all blame."""
+    """A period of a lone step of so many turns. A critical path repeats too, and so does its blame."""
     slack_s = ROUNDING * timeline.end
     for period in _candidates(timeline, turns, slack_s):
         if all(_repeats(log, period, slack_s) for log in timeline.actors):

@@ -13,6 +13,7 @@ from simdist.cost.collectives import bus_factor
 from simdist.errors import Problem, ScenarioError
 from simdist.files.text import SourceFile, open_source
 from simdist.formatting import counted, format_rate
+from simdist.garbage import collector_paused
 from simdist.importing import deepspeed, hf_config, pipedream
 from simdist.importing.dataset.formats import FIELDS
 from simdist.importing.imported_file import (
@@ -30,7 +31,6 @@ from simdist.importing.logs import hf_trainer, horovod, megatron, mxnet, nemo, t
 from simdist.importing.merging import node_size, preset_cluster
 from simdist.importing.trace import torch_profiler
 from simdist.importing.trainers import config as trainer_config
-from simdist.prediction.steady_state import collector_paused
 from simdist.scenario.calibration import KIND as CALIBRATION
 from simdist.scenario.loading import load
 from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S

@@ -1,14 +1,13 @@
 """Measures a job's steady state, in the mean over its draws."""
 
-import gc
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
 
+from simdist.garbage import collector_paused
 from simdist.job.job import Job, worker_of
 from simdist.prediction.bottleneck import CAUSE_NAMES
 from simdist.prediction.breakdown import Ledger
@@ -42,18 +41,6 @@ class SteadyState:
         return replace(
             self, step_s=step_s, breakdown_s=parts_s | {"unexplained": unexplained_s}, utilisation=busy
         )
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A run keeps nearly all that it makes, so searching it for garbage only wastes a quarter of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collector_paused()

@@ -9,7 +9,7 @@ import simdist
 from simdist.job.memory import MemoryUse
 from simdist.job.pipeline_schedules import SCHEDULES, Action, PipelineSchedule, v_shaped
 from simdist.job.resolve import resolve
-from simdist.prediction.baselines.fit import BaselineFit
+from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
 from simdist.prediction.steady_state import steady_state
 from simdist.scenario.loading import load
 from simdist.studies.search.branch_and_bound import simulated
@@ -230,3 +230,34 @@ def test_the_bounds_hold_where_the_head_is_on_the_first_stage(monkeypatch):
         job = jobs.job(choice)
         bounds_s = screen.closely(choice).step_s, quick_lower_bound_s(job), close_lower_bound_s(job)
         assert max(bounds_s) <= steady_state(job).step_s * ROUNDING
+
+
+@pytest.mark.parametrize("training", [{"recompute_layers": 1}, {"lengths": [30, 60, 120]}], ids=str)
+def test_a_larger_micro_batch_is_found_where_the_smallest_does_not_fit(training):
+    scenario = {
+        "model": {"layers": 24, "hidden": 2048, "heads": 16, "vocab": 32000},
+        "cluster": {"gpu": "a100-40gb-sxm", "gpus_per_node": 4},
+        "software": "pytorch",
+        "training": {"global_batch": 64, "seq_len": 128} | training,
+        "parallel": {"pipeline": 4, "schedule": "gpipe"},
+    }
+    sizes = [simdist.predict(scenario | {"training.micro_batch": size}) for size in (1, 2, 4, 8, 16)]
+    assert sizes[0].memory_bytes > sizes[-1].memory_bytes
+    winner = simdist.search(scenario, keep=["pipeline", "schedule", "tensor"], workers=1).winner
+    assert winner.step_s <= 1.02 * min(one.step_s for one in sizes if one.fits)
+
+
+def test_unexplained_time_is_bounded_whichever_padded_layout_is_resolved_first():
+    scenario = load(
+        {
+            "model": "gpt2",
+            "cluster": {"gpu": "a100-40gb-sxm", "gpus_per_node": 2},
+            "training": {"global_batch": 32, "seq_len": 1024, "lengths": [30, 60, 900]},
+            "baselines": [{"step_s": 5}],
+        }
+    )
+    jobs, choices = LayoutJobs(scenario, fit_baselines(scenario)), list(Space(scenario).choices())
+    jobs.job(max(choices, key=lambda choice: choice.micro_batch))
+    smallest = min(choices, key=lambda choice: choice.micro_batch)
+    predicted = simulated(scenario, jobs.fit, smallest).prediction
+    assert 0 < jobs.least_step_s(0.0) <= predicted.breakdown_s["unexplained"] * ROUNDING

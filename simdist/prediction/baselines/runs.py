@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from simdist.errors import Problem, ScenarioError
+from simdist.garbage import collector_paused
 from simdist.job.factors import Factors, adjusted
 from simdist.job.job import Job
 from simdist.job.memory import MemoryUse
@@ -23,7 +24,6 @@ from simdist.prediction.baselines.factors import (
 )
 from simdist.prediction.bisection import crossing
 from simdist.prediction.draws import check_repeats, rough_step_s, simulate_draws
-from simdist.prediction.steady_state import collector_paused
 from simdist.scenario.keys import any_within, is_named
 from simdist.scenario.loading import baseline_run
 from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S, Scenario, Section

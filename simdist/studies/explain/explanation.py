@@ -6,6 +6,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+from simdist.garbage import collector_paused
 from simdist.prediction.arguments import at_size, checked_share, opened
 from simdist.prediction.baselines.findings import undescribed_runs
 from simdist.prediction.baselines.fit import fit_baselines
@@ -13,7 +14,6 @@ from simdist.prediction.display import Displayed
 from simdist.prediction.draw import Draw
 from simdist.prediction.draws import check_repeats
 from simdist.prediction.predict import Prediction
-from simdist.prediction.steady_state import collector_paused
 from simdist.scenario.loading import Source, located
 from simdist.scenario.schema import Scenario
 from simdist.studies.explain import summary

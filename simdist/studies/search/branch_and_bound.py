@@ -193,11 +193,10 @@ class Ranking:
         else:
             bounds = self._of_whole_job(choice, level)
         least_bytes = max(entry.least_bytes, bounds.needed_bytes * _ROUNDED if bounds else 0.0)
-        if least_bytes > self.space.usable_bytes:
-            return
-        if entry.larger:
-            heapq.heappush(self._waiting, self._bounded(Ladder(choice, entry.larger).rest(), least_bytes))
-        if bounds and bounds.step_s < math.inf:
+        rest_bytes = least_bytes if entry.larger and self.screen.bounds_larger(choice) else 0.0
+        if entry.larger and rest_bytes <= self.space.usable_bytes:
+            heapq.heappush(self._waiting, self._bounded(Ladder(choice, entry.larger).rest(), rest_bytes))
+        if bounds and bounds.step_s < math.inf and least_bytes <= self.space.usable_bytes:
             least_s = max(entry.least_s, self._least_s(bounds.step_s))
             heapq.heappush(self._waiting, _BoundedLayout(least_s, entry.number, level, choice, least_bytes))
 

@@ -71,7 +71,7 @@ class Choice(NamedTuple):
 
 
 class Ladder(NamedTuple):
-    """Layouts that differ only in their micro-batch. A larger one never needs less memory."""
+    """Layouts that differ only in their micro-batch."""
 
     first: Choice  # with the smallest
     larger: tuple[int, ...] = ()  # the others' micro-batches, in rising order

@@ -29,7 +29,7 @@ from simdist.job.pipeline_schedules import (
     most_in_flight,
 )
 from simdist.job.resident import Held, held_by, resident
-from simdist.job.resolve import resolve
+from simdist.job.resolve import Resolved, resolve
 from simdist.job.stages import like_blocks
 from simdist.prediction.baselines.fit import BaselineFit
 from simdist.prediction.baselines.unexplained import Carried, least_carried
@@ -60,7 +60,8 @@ class LayoutJobs:
         except ScenarioError as error:
             self.refused[choice] = error
             return None
-        self._inherited = self._inherited or least_carried(self.fit.remainders, resolved)
+        if self._inherited is None and self.fit.remainders:
+            self._inherited = least_carried(self.fit.remainders, self._unpadded(choice, resolved))
         return adjusted(resolved.job, self.fit.factors_for(resolved))
 
     def endless_job(self, choice: Choice) -> Job | None:
@@ -72,6 +73,18 @@ class LayoutJobs:
         except ScenarioError:
             return None
         return adjusted(resolved.job, self.fit.factors_for(resolved))
+
+    def _unpadded(self, choice: Choice, resolved: Resolved) -> Resolved:
+        """With the least work, which unexplained time goes with. Batches and tensor ranks add padding."""
+        plain = choice.with_micro_batch(1)._replace(
+            tensor=1, sequence=False, data=choice.data * choice.tensor
+        )
+        batch = {"training.global_batch": None, "training.accumulation": plain.micro_batches}
+        try:
+            least = resolve(with_values(sketched(plain, self.scenario), batch), cut=False)
+        except ScenarioError:
+            return resolved
+        return replace(resolved, flops_per_sample=least.flops_per_sample)
 
     def least_step_s(self, simulated_s: float) -> float:
         """A lower bound on a layout's predicted step, given one on its simulated step."""
@@ -112,6 +125,13 @@ class Screen:
     def roughly(self, choice: Choice) -> Screened | None:
         """By the layers of an endless micro-batch, where they bound its own. None if it is refused."""
         return self._screened(choice, self._endless_layers(choice) or self._own_layers(choice))
+
+    def bounds_larger(self, choice: Choice) -> bool:
+        """Whether the memory that `roughly` gives it also bounds that of its larger micro-batches.
+
+        Its own layers do not: each pass saves its casts of the weights, and larger passes are fewer.
+        """
+        return self._endless_layers(choice) is not None
 
     def closely(self, choice: Choice) -> Screened | None:
         """By its own layers. None if it is refused."""
