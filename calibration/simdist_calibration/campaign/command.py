@@ -73,7 +73,7 @@ def parts_for(ranks: int) -> Iterator[Part]:
     yield Part("kernels, host and copies", 240, measured)
     if ranks > 1:
         yield Part("links", 70, ("links", *measured), everywhere=True)
-    yield Part("Hugging Face steps", 50, (*check, ",".join(FINE_TUNES)))
+    yield Part("Hugging Face steps", 65, (*check, ",".join(FINE_TUNES)))
     yield from (Part(f"{model}, alone", 15, (*check, model)) for model in _STRATEGIES)
     for model, strategies in _STRATEGIES.items() if ranks > 1 else ():
         yield Part(
