@@ -15,7 +15,9 @@ from simdist.files.yaml_reader import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMAND = re.compile(r"^(?:\$ )?(?:\w+=\w+ )*(?:torchrun .*-m )?(?:simdist|\./run) (.*)$", re.MULTILINE)
+COMMAND = re.compile(
+    r"^(?:\$ )?(?:\w+=\w+ )*(?:torchrun .*-m |(?:srun|mpirun) .*?)?(?:simdist|\./run) (.*)$", re.MULTILINE
+)
 
 # These need a GPU or the Hub, or take minutes. Here they are only parsed; tests of their own run them.
 ONLY_PARSED = (
@@ -37,9 +39,11 @@ USERS_FILES = {
     "my-runs.csv": "model.name,cluster.gpu,measured.step_s\nresnet50,t4,0.6\n",
     "small.csv": "forward_s,backward_s,param_bytes,output_bytes,batch\n0.01,0.02,4e6,1e6,8\n",
     "calibration.json": '{"kind": "simdist-calibration", "version": 1}',
-    "links.json": json.dumps(
+    "calibrated/calibration.json": json.dumps(
         {"kind": "simdist-calibration", "version": 1, "device": {"name": "Tesla T4", "listed_as": "t4"}}
     ),
+    "operators.json": '{"kind": "simdist-calibration", "version": 1}',
+    "train.yaml": JOB % 1,
 }
 USERS_LOGS = {"nccl.log": "nccl_tests.txt", "train.log": "log-megatron.txt"}
 USERS_LOGS |= {
@@ -72,6 +76,7 @@ def _in_a_users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "200")
     for name, content in USERS_FILES.items():
+        Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(content)
     for name, sample in USERS_LOGS.items():
         shutil.copy(ROOT / "tests" / "importing" / "samples" / sample, name)

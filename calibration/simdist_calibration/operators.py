@@ -85,6 +85,11 @@ _MEMORY_BOUND = (
         "floor_divide",
     ),
 )
+# Those that torch 2.13 tags, and torch 2.6 does not.
+_REDUCTIONS = (
+    *("all", "any", "amax", "amin", "aminmax", "argmax", "argmin", "max", "min"),
+    *("count_nonzero", "logsumexp", "nansum", "norm", "prod", "std", "sum", "var"),
+)
 _NOT_MEMORY_BOUND = ("lstm", "gru", "rnn", "attention", "linalg_", "fft", "cdist", "conv", "ctc")
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"})
 _WIDEST_FLASH_HEAD = 256
@@ -180,7 +185,8 @@ def _mutated(op: OpOverload) -> list[tuple[int, str]]:
 
 @cache
 def _is_memory_bound(op: OpOverload) -> bool:
-    name, tagged = name_of(op), any(tag.name in ("pointwise", "reduction") for tag in op.tags)
+    name = name_of(op)
+    tagged = name in _REDUCTIONS or any(tag.name in ("pointwise", "reduction") for tag in op.tags)
     is_listed = op.namespace in ("aten", "fsdp") and any(part in name for part in _MEMORY_BOUND)
     return (
         tagged or "vector_norm" in name or (is_listed and not any(part in name for part in _NOT_MEMORY_BOUND))

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import astuple
 
 import pytest
 
@@ -10,6 +11,7 @@ from simdist.scenario.calibration import Calibration, write_calibration
 
 pytest.importorskip("peft")
 
+from simdist_calibration.check.command import THOROUGH
 from simdist_calibration.check.hugging_face import FINE_TUNES, FineTuning
 from tests.calibration.simulated_cuda import SimulatedGpu
 from tests.support.capturing import captured
@@ -45,6 +47,17 @@ def test_on_a_gpu_they_would_too(monkeypatch, tmp_path, name):
     (tmp_path / "step.py").write_text(ON_A_GPU % keys)
     job, _ = captured(tmp_path, "python step.py")
     assert predict(job).memory_bytes == pytest.approx(predict(keys).memory_bytes, rel=0.03)
+
+
+def test_a_gpu_is_timed_at_its_sustained_clocks_with_both_peaks(monkeypatch):
+    gpu = SimulatedGpu()
+    gpu.hot_after_s, gpu.hot_speed = 3.0, 0.8
+    cuda = gpu.install(monkeypatch)
+    monkeypatch.setattr("torch.cuda.max_memory_reserved", lambda _: 3 * 2**30)
+    cluster = {"cluster.gpu": "a100-80gb-sxm", "cluster.gpus_per_node": 1}
+    tuning = FineTuning(cuda, cluster, "gpu", THOROUGH, lambda *_: (gpu.kernel(0.2), 2**31))
+    (run,) = tuning.compare("hf-full", [])
+    assert astuple(run.measured) == pytest.approx((0.25, 2**31, 3 * 2**30), rel=1e-3)
 
 
 def test_a_step_whose_library_is_missing_is_left_out(simdist, monkeypatch):

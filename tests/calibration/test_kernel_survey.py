@@ -17,7 +17,7 @@ from simdist.scenario.loading import load
 
 torch = pytest.importorskip("torch")
 
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from simdist_calibration.device import describe, generation_of, open_device
 from simdist_calibration.kernels import survey
@@ -134,7 +134,8 @@ def test_the_gpus_calls_do_the_arithmetic_that_their_kernels_describe(monkeypatc
     cuda.torch_device = torch.device("meta")
     cases = [case for case in cases_for(cuda, ON_A_GPU) if case.family in ("product", "convolution")]
     assert {case.precision for case in cases} == {"fp32", "tf32", "fp16", "bf16", "fp8"}
-    for case in cases:
+    counts_fp8 = torch.ops.aten._scaled_mm in flop_registry  # not in torch 2.6
+    for case in (one for one in cases if counts_fp8 or one.precision != "fp8"):
         work = case.work(cuda)
         with FlopCounterMode(display=False) as counter:
             work()

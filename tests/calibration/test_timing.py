@@ -6,7 +6,9 @@ from simdist import ScenarioError
 
 torch = pytest.importorskip("torch")
 
-from simdist_calibration.device import generation_of, listed_name, open_device
+from torch.torch_version import TorchVersion
+
+from simdist_calibration.device import generation_of, listed_name, open_device, torch_lacks
 from simdist_calibration.timing import THOROUGH, Effort, Timing, measure, rotating
 from tests.calibration.simulated_cuda import CLOCK_HZ, SimulatedGpu
 
@@ -124,3 +126,11 @@ def test_which_gpu_it_is(gpu, monkeypatch, name, sms, gib, capability, listed, g
 def test_a_device_that_is_not_there(cuda, name, cause):
     with pytest.raises(ScenarioError, match=cause):
         open_device(name)
+
+
+@pytest.mark.parametrize(("version", "left_out"), [("2.6.0+cu118", True), ("2.9.1", True), ("2.10.0", False)])
+def test_only_pipelines_need_a_later_torch_on_a_gpu(monkeypatch, version, left_out):
+    cuda = SimulatedGpu().install(monkeypatch)
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    lacking = [name for name in ("ddp", "fsdp", "gpipe", "1f1b", "ps") if torch_lacks(name, cuda)]
+    assert lacking == ["gpipe", "1f1b"] * left_out

@@ -6,6 +6,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from simdist.models.capture import read_capture
 
 SCRIPTS = Path(__file__).parents[1] / "capture" / "scripts"
@@ -20,6 +22,7 @@ def run_capture(folder, line, gpus=1, options=("--gpu", "h100-sxm")):
 
 def captured(folder, line, gpus=1):
     """The scenario's path, and its capture."""
+    pytest.importorskip("torch", minversion="2.12")
     result = run_capture(folder, line, gpus)
     assert result.returncode == 0, result.stderr
     return folder / "job.yaml", read_capture(folder / "job.capture").file
