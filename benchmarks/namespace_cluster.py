@@ -129,9 +129,9 @@ def check(megabits_per_s: int, links: Links, options: Sequence[str]) -> Iterator
         models = ",".join(_stand_in(name) if name in STAND_INS else name for name in models.split())
         chosen = "--models", models, "--strategies", strategies, "--json", *options
         with network(ranks, megabits_per_s) as nodes:
-            printed = json.loads(
-                on_every_node(nodes, [*SIMDIST, "calibrate", "check", "kernels.json", path, *chosen])
-            )
+            text = on_every_node(nodes, [*SIMDIST, "calibrate", "check", "kernels.json", path, *chosen])
+        Path(f"runs-{megabits_per_s}-{ranks}.json").write_text(text)
+        printed = json.loads(text)
         for warning in printed["warnings"]:
             print(f"{ranks} ranks at {megabits_per_s} Mb/s: {warning}", file=sys.stderr)
         yield from (Run(ranks, megabits_per_s, result) for result in printed["runs"])
@@ -229,12 +229,17 @@ def main() -> None:
         "--links", type=int, nargs="+", choices=LINKS, default=LINKS, help="only these, in Mb/s"
     )
     parser.add_argument("--quick", action="store_true", help="two brief trainings, to see that it all works")
+    parser.add_argument("--keep", type=Path, help="a new folder for the calibrations and the results")
     arguments = parser.parse_args()
+    if arguments.keep and arguments.keep.exists():
+        parser.error(f"{arguments.keep} is there already")
     isolate()
     chosen = QUICK if arguments.quick else {rate: LINKS[rate] for rate in arguments.links}
     options = "--device", "cpu", *["--quick"] * arguments.quick
     os.environ["OMP_NUM_THREADS"] = "1"
-    os.chdir(tempfile.mkdtemp())
+    folder = arguments.keep or Path(tempfile.gettempdir(), "results")
+    folder.mkdir(parents=True)
+    os.chdir(folder)
     subprocess.run(
         [*SIMDIST, "calibrate", "-o", "kernels.json", *options], check=True, stdout=subprocess.DEVNULL
     )

@@ -63,7 +63,7 @@ def on_every_node(nodes: Sequence[int], command: Sequence[object]) -> str:
         printed, ranks = cleanup.enter_context(tempfile.TemporaryFile("w+")), []
         for rank, node in enumerate(nodes):
             variables = {name: str(value) for name, value in (shared | {"RANK": rank}).items()}
-            words = *_inside(node), *map(str, command)
+            words = *inside(node), *map(str, command)
             # Linux divides the cores among sessions, so each rank gets its own, as under torchrun.
             ranks.append(
                 subprocess.Popen(words, env=os.environ | variables, stdout=printed, start_new_session=True)
@@ -73,6 +73,11 @@ def on_every_node(nodes: Sequence[int], command: Sequence[object]) -> str:
         _wait_for(ranks)
         printed.seek(0)
         return printed.read()
+
+
+def inside(namespace: int) -> list[str]:
+    """The words to put before a command, for it to run on that node."""
+    return ["nsenter", f"--net=/proc/{namespace}/ns/net"]
 
 
 @contextmanager
@@ -95,12 +100,8 @@ def _address(rank: int) -> str:
     return f"10.0.0.{rank + 1}"
 
 
-def _inside(namespace: int) -> list[str]:
-    return ["nsenter", f"--net=/proc/{namespace}/ns/net"]
-
-
 def _run(command: str, namespace: int | None = None) -> None:
-    subprocess.run([*(_inside(namespace) if namespace else ()), *command.split()], check=True)
+    subprocess.run([*(inside(namespace) if namespace else ()), *command.split()], check=True)
 
 
 def _wait_for(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
