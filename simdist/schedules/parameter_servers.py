@@ -106,9 +106,8 @@ class _Stage:
         builder, links, loads = self.builder, self.links, self._loads(waves)
         transport = self.job.gradients.transport
         efficiency = transport.fan_in_efficiency if links.workers > 1 else 1.0
-        drag = (
-            self.job.gradients.drag * self.job.gpu.is_cpu
-        )  # a GPU's copy engines take nothing from its kernels
+        # A GPU's copy engines take nothing from its kernels.
+        drag = self.job.gradients.drag if self.job.gpu.is_cpu else 0.0
 
         def send(stream: str, channel: Channel, size_bytes: float, load: _Load, *after: Signal) -> Signal:
             message = Message(
@@ -134,9 +133,8 @@ class _Stage:
     def _through_host(self, channel: Channel, size_bytes: float) -> Message:
         """Between the GPUs and the wire. One wave is serialised while the one before it travels."""
         transport = self.job.gradients.transport
-        return Message(
-            channel, size_bytes, size_bytes * transport.serialises / transport.access.node_bytes_per_s
-        )
+        serialising_s = size_bytes / transport.access.node_bytes_per_s if transport.serialises else 0.0
+        return Message(channel, size_bytes, serialising_s)
 
     def _bound(self, server: str, pushed: Signal) -> list[Signal]:
         """Weights must hold every worker's push of `staleness` steps ago, so their pull waits for that."""

@@ -19,6 +19,7 @@ SERVED_WORKER_DRAWS = 64  # workers × draws
 MOST_DELAY_SHARE = 0.5  # a judgement
 MOST_MEASURED_STEPS = 16  # of asynchronous workers, over all draws
 FEW_WORKERS, SETTLING_STEPS = 16, 6  # so few asynchronous ones need several draws, each with this warm-up
+MOST_LEADING_STEPS = 16  # a bound that takes longer to reach is simulated as not yet reached
 LATE_STEPS = 8  # over which a backup's traffic drifts against the others'
 LEAST_LATE_SHARE = 0.02  # of the workers. The traffic of fewer can be kept in step with the rest
 
@@ -102,10 +103,9 @@ def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
     else:
         phases = [_even_phases(workers)] * len(nic_speeds)
         # Many workers average out in few steps, unless a bound ties them all to the slowest.
-        warm_up, measured = (
-            2,
-            min(max(256 // workers, 4 if job.gradients.is_bounded else 2), MOST_MEASURED_STEPS),
-        )
+        fewest = 4 if job.gradients.is_bounded else 2
+        warm_up, measured = 2, min(max(256 // workers, fewest), MOST_MEASURED_STEPS)
+    warm_up += _steps_to_the_bound(job)
     steps, worker = warm_up + measured, np.tile(worker_of(job)[: job.layout.stage_gpus], job.layout.pipeline)
     return [
         Conditions(
@@ -118,6 +118,14 @@ def _asynchronous_draws(job: Job, rng: np.random.Generator) -> list[Conditions]:
         )
         for phase, nic_speed in zip(phases, itertools.cycle(nic_speeds))
     ]
+
+
+def _steps_to_the_bound(job: Job) -> int:
+    """Those in which the others use up their lead over a worker that is slow for good."""
+    servers, speed = job.gradients.servers, min(job.unevenness.speeds.values(), default=1.0)
+    if not (servers and servers.staleness and speed < 1):
+        return 0
+    return min(math.ceil(servers.staleness / (1 - speed)), MOST_LEADING_STEPS)
 
 
 def _even_phases(workers: int) -> Floats:

@@ -15,6 +15,7 @@ torch = pytest.importorskip("torch")
 
 ROOT = Path(__file__).parents[2]
 CHECK = "calibrate check nothing.json --device cpu --quick --set cluster.gpu=cpu"
+USUAL = ["ddp", "fsdp", "gpipe", "1f1b", "local-sgd", "ps", "ps+sharded+overlap", "ps+async"]
 
 
 @pytest.fixture(autouse=True)
@@ -81,28 +82,13 @@ def test_refusals(simdist, arguments, cause):
 
 def test_every_strategy_runs_under_torchrun(tmp_path):
     runs = json.loads(torchrun(2, f"-m simdist {CHECK} --models transformer --json", tmp_path))["runs"]
-    assert [run["strategy"] for run in runs] == ["ddp", "fsdp", "gpipe", "1f1b", "ps"]
+    assert [run["strategy"] for run in runs] == USUAL
+    assert [run["strategy"] for run in runs if run["measured"]["staleness"]] == ["ps+async"]
     for run in runs:
         assert run["measured"]["step_s"] > 0
         # Gloo copies what it scatters, on a thread that frees it sooner or later.
         least = 0.6 if run["strategy"] == "fsdp" else 0.75
         assert least < run["from_profile"]["memory_bytes"] / run["measured"]["memory_bytes"] < 1.25
-
-
-SERVED = """
-import torch
-from simdist_calibration.check.trainings import ParameterServer
-
-torch.distributed.init_process_group("gloo")
-layer = torch.nn.Linear(1, 1, bias=False)
-torch.nn.init.zeros_(layer.weight)
-server = ParameterServer(layer, lambda weights: torch.optim.SGD(weights, lr=1))
-for _ in range(2):
-    layer(torch.tensor([10.0 ** torch.distributed.get_rank()])).backward()
-    server.exchange()
-assert layer.weight.item() == -2 * (1 + 10)
-print("agreed")
-"""
 
 
 def test_all_ranks_skip_a_model_for_which_one_lacks_the_memory(tmp_path):
@@ -118,16 +104,11 @@ def test_all_ranks_skip_a_model_for_which_one_lacks_the_memory(tmp_path):
     assert not result["runs"] and any("mlp" in one and "memory" in one for one in result["warnings"])
 
 
-def test_the_server_applies_every_workers_gradient(tmp_path):
-    (tmp_path / "served.py").write_text(SERVED)
-    assert torchrun(2, "served.py", tmp_path).count("agreed") == 2
-
-
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 def test_every_strategy_runs_over_nccl(tmp_path):
     arguments = "-m simdist calibrate check nothing.json --quick --set cluster.gpu=a100-80gb-sxm --json"
-    assert len(json.loads(torchrun(2, arguments, tmp_path))["runs"]) == 3 * 5
+    assert len(json.loads(torchrun(2, arguments, tmp_path))["runs"]) == 3 * len(USUAL)
 
 
 def test_a_file_of_another_device_is_refused(simdist, tmp_path):

@@ -9,6 +9,7 @@ def ideal_software():
     limits = ("tcp_node_bytes_per_s", "tcp_connection_bytes_per_s", "tcp_window_bytes", "server_bytes_per_s")
     with (
         pinned("frameworks", launch_s=0.0, step_overhead_s=0.0, host_noise_s=0.0, send_overhead_s=0.0),
+        pinned("frameworks", fsdp_layer_s=0.0, fsdp_tensor_s=0.0),
         pinned("clocks", gpu_spread=0.0),
         pinned("frameworks", drag_scale=1.0, coding_traffic=1.0),
         pinned("transports", message_s=0.0, drag=0.0, efficiency=1.0, **dict.fromkeys(limits, FREE)),

@@ -19,8 +19,14 @@ def sync_s(result):
 @pytest.mark.parametrize(("servers", "gigabytes_per_s"), [(1, 0.1), (4, 0.4), (8, 0.5)])
 def test_tcp_is_limited_by_each_connection_and_then_by_the_host(run, servers, gigabytes_per_s):
     with pinned("transports", tcp_connection_bytes_per_s=0.1 * GB, tcp_node_bytes_per_s=0.5 * GB):
-        result = run(ONE_WORKER | {"sync.servers": servers}, gigabytes=[1])
+        result = run(ONE_WORKER | {"sync.servers": servers, "sync.transport": "zmq"}, gigabytes=[1])
     assert sync_s(result) == near(2 / gigabytes_per_s)
+
+
+@pytest.mark.parametrize(("transport", "summing_s"), [("gloo", 0), ("mpi", 3 / 4 / 2)])
+def test_mpi_over_tcp_sends_nothing_while_it_sums(run, transport, summing_s):
+    with pinned("transports", staging_bytes_per_s=2 * GB):
+        assert sync_s(run(RING | {"sync.transport": transport})) == near(RING_GB + summing_s)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def test_on_one_node_no_transport_is_used_unless_servers_are_given(run):
     node = {"cluster.nodes": 1, "cluster.gpus_per_node": 4, "sync": {"kind": "ps", "overlap": False}}
     with pinned("transports", tcp_node_bytes_per_s=0.5 * GB):
         assert run(node).step_s == near(COMPUTE_S)
-        assert run(node | {"sync.servers": 1}, **ONE_LAYER).step_s == near(COMPUTE_S + 2 * 2)
+        served = node | {"sync.servers": 1, "sync.transport": "zmq"}
+        assert run(served, **ONE_LAYER).step_s == near(COMPUTE_S + 2 * 2)
     assert "sync.transport" not in run(node).assumed
 
 
@@ -90,6 +91,30 @@ def test_backup_workers_drop_the_straggler_and_its_samples(run):
     assert dropping.samples_per_s == near(30 / 3)
 
 
+def test_a_backups_late_gradients_still_use_the_wire(run):
+    """Three workers take 1 s each way. The fourth's share is in proportion to how often it comes."""
+    backup = DEDICATED | {"sync.backup_workers": 1}
+    rarely, often = (
+        run(backup | {"cluster.slow_gpus": {3: speed}}, **ONE_LAYER).step_s for speed in (0.01, 0.4)
+    )
+    assert rarely == near(COMPUTE_S + 2 * 3)
+    assert rarely + 0.2 < often <= COMPUTE_S + 2 * 4
+
+
+def test_a_worker_that_is_late_by_chance_pushes_and_pulls_with_the_rest(run):
+    result = run(DEDICATED | {"sync.backup_workers": 1, "cluster.jitter": 1e-4}, **ONE_LAYER)
+    assert result.step_s == near(COMPUTE_S + 2 * 4)
+
+
+@pytest.mark.parametrize(("transport", "layers", "step_s"), [("zmq", 1, 2), ("grpc", 1, 3), ("grpc", 4, 1.5)])
+def test_grpc_serialises_a_message_before_it_sends_any_of_it(run, transport, layers, step_s):
+    """Copying takes 0.5 s each way. Of several layers, only the first and the last copy are not hidden."""
+    with pinned("transports", tcp_node_bytes_per_s=2 * GB):
+        changes = {"cluster.nodes": 1, "sync.transport": transport}
+        result = run(DEDICATED | changes, gigabytes=[1 / layers] * layers)
+    assert result.step_s == near(COMPUTE_S + step_s)
+
+
 def test_one_backup_worker_cannot_hide_two_stragglers(run):
     changes = {"cluster.slow_gpus": {0: 0.25, 3: 0.5}, "sync.backup_workers": 1}
     assert run(DEDICATED | FREE_NETWORK | changes).step_s == near(6)
@@ -127,7 +152,14 @@ def test_asynchronous_workers_do_not_wait_for_a_straggler(run):
 def test_a_bound_ties_everyone_to_a_lasting_straggler(run, bound):
     result = run(ASYNC | FREE_NETWORK | STRAGGLER | {"sync.mode": "bounded", "sync.staleness": bound})
     assert result.step_s == near(6)
-    assert (result.staleness, result.staleness_worst) == near((3, 3))
+    assert result.staleness_worst == near(3)
+
+
+@pytest.mark.parametrize("bound", [0, 1, 3, 6])
+def test_workers_that_a_bound_holds_back_pull_fresher_weights(run, bound):
+    """The straggler's push frees the other three. Their updates then miss 0, 1 and 2 others, and its own 3."""
+    result = run(ASYNC | FREE_NETWORK | STRAGGLER | {"sync.mode": "bounded", "sync.staleness": bound})
+    assert result.staleness == near((0 + 1 + 2 + 3) / 4)
 
 
 def test_a_looser_bound_absorbs_more_jitter(run):

@@ -33,6 +33,16 @@ def test_bytes_on_the_wire(run, framework, sharding, each_step, each_pass, passe
     assert result.step_s == near(passes * COMPUTE_S + (each_step + each_pass * passes) * HALF_RING_S)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "layer_s", "step_s"), [("cpu", 0.01, COMPUTE_S + 4 * 0.01), (None, 0.01, COMPUTE_S), (None, 2, 8)]
+)
+def test_fsdps_hooks_stop_a_cpu_and_hold_up_a_gpu_only_if_they_outlast_it(run, gpu, layer_s, step_s):
+    changes = FREE_NETWORK | {"sync.sharding": "zero3"} | ({"cluster.gpu": gpu} if gpu else {})
+    without = run(changes).step_s
+    with pinned("frameworks", fsdp_layer_s=layer_s):
+        assert run(changes).step_s - without == near(step_s - COMPUTE_S, rel=0.02)
+
+
 def test_keeping_gradients_scatters_once_a_step(run):
     sync = {"sharding": "zero3", "overlap": False, "keep_gradients": True}
     result = run({"sync": sync, "training.accumulation": 3})

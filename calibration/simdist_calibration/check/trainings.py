@@ -131,9 +131,8 @@ def start_training(net: Net, resolved: Resolved, jitter: float) -> Training:
         return Training(_local_sgd(net, resolved), job.gradients.period)
     if job.layout.gpus == 1:
         return Training(_alone(net, resolved))
-    return Training(
-        (_pipeline if job.layout.pipeline > 1 else _fsdp if job.scatters else _ddp)(net, resolved)
-    )
+    start = _pipeline if job.layout.pipeline > 1 else _fsdp if job.scatters else _ddp
+    return Training(start(net, resolved))
 
 
 def _alone(net: Net, resolved: Resolved) -> Step:
@@ -156,10 +155,8 @@ def _ddp(net: Net, resolved: Resolved) -> Step:
 
 
 def _local_sgd(net: Net, resolved: Resolved) -> Step:
-    alone, averager = (
-        _alone(net, resolved),
-        PeriodicModelAverager(resolved.job.gradients.period, warmup_steps=0),
-    )
+    alone = _alone(net, resolved)
+    averager = PeriodicModelAverager(resolved.job.gradients.period, warmup_steps=0)
 
     def step() -> None:
         alone()
