@@ -60,8 +60,8 @@ LINKS = {
             Launch(
                 3,
                 "wide-head",
-                "ddp fsdp local-sgd ps ps+sharded+whole+overlap ps+dedicated+overlap+fp16 ps+overlap+slow+backup "
-                "ps+dedicated+async+uneven ps+sharded+bounded+slow",
+                "ddp fsdp local-sgd ps ps+sharded+whole+overlap ps+dedicated+overlap+fp16 "
+                "ps+overlap+slow+backup ps+dedicated+async+uneven ps+sharded+bounded+slow",
             )
         ],
     ),
@@ -72,8 +72,8 @@ LINKS = {
             Launch(
                 4,
                 "even-8",
-                "ddp ddp+fp16 fsdp local-sgd ps ps+fp16 ps+overlap ps+sharded ps+sharded+overlap ps+dedicated "
-                "ps+sharded+dedicated ps+dedicated+slow ps+dedicated+slow+backup ps+async+uneven "
+                "ddp ddp+fp16 fsdp local-sgd ps ps+fp16 ps+overlap ps+sharded ps+sharded+overlap "
+                "ps+dedicated ps+sharded+dedicated ps+dedicated+slow ps+dedicated+slow+backup ps+async+uneven "
                 "ps+dedicated+async+uneven+slow ps+dedicated+bounded+uneven ps+dedicated+bounded+slow",
             )
         ],
@@ -86,7 +86,8 @@ LINKS = {
                 5,
                 "wide-input",
                 "ddp ddp+slow fsdp local-sgd+slow ps+overlap ps+sharded+fp16 ps+sharded+dedicated+whole "
-                "ps+dedicated+overlap+slow+backup ps+dedicated+overlap+async+uneven ps+overlap+bounded+uneven",
+                "ps+dedicated+overlap+slow+backup ps+dedicated+overlap+async+uneven "
+                "ps+overlap+bounded+uneven",
             )
         ],
     ),

@@ -77,7 +77,7 @@ def can_make_namespaces():
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_an_interrupted_cluster_leaves_no_process_and_so_no_namespace(tmp_path, name):
     def names():
-        return sorted(os.listdir("/sys/class/net")), sorted(Path("/run/netns").glob("*"))
+        return sorted(Path("/sys/class/net").iterdir()), sorted(Path("/run/netns").glob("*"))
 
     before, variables = names(), os.environ | {"PYTHONPATH": str(BENCHMARKS)}
     # A shell makes its background jobs ignore Ctrl-C.

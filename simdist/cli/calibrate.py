@@ -55,7 +55,7 @@ Strategies = Annotated[
     typer.Option(
         "--strategies",
         metavar="A,B",
-        help="Under torchrun: of ddp, fsdp, gpipe, 1f1b, local-sgd and ps, with variants as in ps+sharded+async.",
+        help="Under torchrun: of ddp, fsdp, gpipe, 1f1b, local-sgd and ps, with variants as in ps+async.",
     ),
 ]
 Output = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The calibration file to write.")]

@@ -48,7 +48,7 @@ class ServerLinks:
         self.push, self.pull, self.update = cache(self._push), cache(self._pull), cache(self._update)
 
     def _push(self, home: range, values_per_byte: float) -> Channel:
-        """An asynchronous server updates on every push, so the push pays for that too, and for the decoding."""
+        """A push pays for its decoding and summing, or on an asynchronous server for its update."""
         placed, remote = self._both_ends(home, outward=True)
         traffic = (
             4.0 * SUMMING_TRAFFIC if self.servers.synchronous else self.job.update.fused_bytes_per_parameter

@@ -1,4 +1,4 @@
-"""The parameter servers that `simdist calibrate check` trains with: their rules, and real runs on loopback."""
+"""The parameter servers of `simdist calibrate check`: their rules, and real runs on loopback."""
 
 import json
 from pathlib import Path
@@ -12,9 +12,9 @@ from tests.calibration.test_check_command import CHECK, torchrun
 
 torch = pytest.importorskip("torch")
 
-from simdist_calibration.check.servers import Shard  # noqa: E402
-from simdist_calibration.check.strategies import chosen_strategies  # noqa: E402
-from simdist_calibration.check.updates import Update, observed_in, settled  # noqa: E402
+from simdist_calibration.check.servers import Shard
+from simdist_calibration.check.strategies import chosen_strategies
+from simdist_calibration.check.updates import Update, observed_in, settled
 
 SYNCHRONOUS = [
     "ps",

@@ -157,7 +157,7 @@ def test_a_bound_ties_everyone_to_a_lasting_straggler(run, bound):
 
 @pytest.mark.parametrize("bound", [0, 1, 3, 6])
 def test_workers_that_a_bound_holds_back_pull_fresher_weights(run, bound):
-    """The straggler's push frees the other three. Their updates then miss 0, 1 and 2 others, and its own 3."""
+    """The straggler's push frees the other three. Their updates miss 0, 1 and 2 others, and its own 3."""
     result = run(ASYNC | FREE_NETWORK | STRAGGLER | {"sync.mode": "bounded", "sync.staleness": bound})
     assert result.staleness == near((0 + 1 + 2 + 3) / 4)
 

@@ -114,7 +114,7 @@ class Served:
             self.worker.step(run_pass)
 
     def train_until(self, is_enough: IsEnough, run_pass: Callable[[], None]) -> list[Update]:
-        """Steps until the updates of the shard that is pushed last are enough, and gives them to every rank."""
+        """Steps until the shard that is pushed last has enough updates, and gives them to every rank."""
         if self.server:
             self.server.end_when(self._last.tag, is_enough)
         if self.worker:

@@ -1,4 +1,4 @@
-"""The ways to train that can be checked, as scenario keys. `ps+sharded+async` is a strategy with two variants."""
+"""The ways to train that can be checked, as scenario keys. `ps+sharded+async` is `ps` with two variants."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
