@@ -73,8 +73,8 @@ LINKS = {
                 4,
                 "even-8",
                 "ddp ddp+fp16 fsdp local-sgd ps ps+fp16 ps+overlap ps+sharded ps+sharded+overlap "
-                "ps+dedicated ps+sharded+dedicated ps+dedicated+slow ps+dedicated+slow+backup ps+async+uneven "
-                "ps+dedicated+async+uneven+slow ps+dedicated+bounded+uneven ps+dedicated+bounded+slow",
+                "ps+dedicated ps+sharded+dedicated ps+dedicated+slow ps+dedicated+slow+backup "
+                "ps+async+uneven ps+dedicated+async+uneven+slow ps+dedicated+bounded+uneven ps+dedicated+bounded+slow",
             )
         ],
     ),
@@ -133,7 +133,7 @@ def check(megabits_per_s: int, links: Links, options: Sequence[str]) -> Iterator
             text = on_every_node(nodes, [*SIMDIST, "calibrate", "check", "kernels.json", path, *chosen])
         Path(f"runs-{megabits_per_s}-{ranks}.json").write_text(text)
         printed = json.loads(text)
-        for warning in printed["warnings"]:
+        for warning in [*printed["warnings"], f"The machine's load is {os.getloadavg()[0]:.1f}."]:
             print(f"{ranks} ranks at {megabits_per_s} Mb/s: {warning}", file=sys.stderr)
         yield from (Run(ranks, megabits_per_s, result) for result in printed["runs"])
 
