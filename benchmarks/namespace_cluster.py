@@ -74,7 +74,8 @@ LINKS = {
                 "even-8",
                 "ddp ddp+fp16 fsdp local-sgd ps ps+fp16 ps+overlap ps+sharded ps+sharded+overlap "
                 "ps+dedicated ps+sharded+dedicated ps+dedicated+slow ps+dedicated+slow+backup "
-                "ps+async+uneven ps+dedicated+async+uneven+slow ps+dedicated+bounded+uneven ps+dedicated+bounded+slow",
+                "ps+async+uneven ps+dedicated+async+uneven+slow ps+dedicated+bounded+uneven "
+                "ps+dedicated+bounded+slow",
             )
         ],
     ),
