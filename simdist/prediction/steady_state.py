@@ -1,12 +1,11 @@
 """Measures a job's steady state, in the mean over its draws."""
 
-import gc
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from simdist.garbage import collector_paused
 from simdist.job.job import Job
 from simdist.prediction.bottleneck import CAUSE_NAMES
 from simdist.prediction.breakdown import Ledger
@@ -41,18 +40,6 @@ class SteadyState:
         return replace(
             self, step_s=step_s, breakdown_s=parts_s | {"unexplained": unexplained_s}, utilisation=busy
         )
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A run keeps nearly all that it makes, so searching it for garbage only wastes a quarter of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collector_paused()
