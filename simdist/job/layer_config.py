@@ -1,13 +1,17 @@
 """How a scenario runs its model: all that the model's layers depend on."""
 
+import math
 from dataclasses import replace
 
+from simdist.cost.constants import constants
 from simdist.job.defaults import CompletedScenario
 from simdist.job.stack import code_of, gathers_narrow, make_numerics
 from simdist.job.wiring import domain_gpus
 from simdist.models.block_scaling import RECIPES
-from simdist.models.layer import LayerConfig
+from simdist.models.layer import LayerConfig, NodeDispatch
+from simdist.models.model_code import ModelCode
 from simdist.scenario.lora_targets import targets_of
+from simdist.scenario.schema import Scenario
 
 
 def make_layer_config(completed: CompletedScenario) -> LayerConfig:
@@ -31,6 +35,9 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         seq_len=training.seq_len or 0,
         target_len=training.target_len or 0,
         recompute=training.recompute,
+        remakes_outputs=remakes_outputs(
+            scenario, code, has_experts="expert" in completed.architecture.features
+        ),
         fused_attention=software.attention != "standard",
         compiled=software.compiled,
         code=code,
@@ -51,20 +58,27 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         sequence=bool(parallel.sequence),
         tensor_overlap=parallel.tensor_overlap,
         expert_imbalance=min(training.expert_imbalance or 1.0, layout.expert),
-        dispatch_nodes=_dispatch_nodes(completed),
-        network_over_nvlink=_network_over_nvlink(completed),
+        dispatch=_dispatch(completed),
     )
 
 
-def _dispatch_nodes(completed: CompletedScenario) -> int:
-    layout, node_gpus = completed.layout, domain_gpus(completed.scenario.cluster, completed.layout.together)
-    nodes = min(-(-layout.groups("expert").span // node_gpus), layout.expert)
-    return nodes if completed.scenario.software.expert_dispatch == "deepep" else 1
+def remakes_outputs(scenario: Scenario, code: ModelCode, *, has_experts: bool) -> bool:
+    """Fused attention keeps no scores, so there is nothing to gain by running it again."""
+    is_selective = scenario.training.recompute == "selective" and scenario.software.attention != "standard"
+    return is_selective and code.remakes_outputs and has_experts
 
 
-def _network_over_nvlink(completed: CompletedScenario) -> float:
-    cluster, nvlink = completed.scenario.cluster, completed.gpu.nvlink_bytes_per_s
-    if completed.scenario.software.expert_dispatch != "deepep" or not nvlink:
-        return 0.0
-    nics_each = (cluster.network.nics or 1) / (cluster.gpus_per_node or 1)
-    return (cluster.network.bandwidth or 0.0) * nics_each / nvlink
+def _dispatch(completed: CompletedScenario) -> NodeDispatch | None:
+    cluster, layout = completed.scenario.cluster, completed.layout
+    nodes = min(-(-layout.groups("expert").span // domain_gpus(cluster, layout.together)), layout.expert)
+    if completed.scenario.software.expert_dispatch != "deepep" or nodes == 1:
+        return None
+    network, fitted = cluster.network, constants("links", str(cluster.network.kind))
+    bytes_per_s = (network.bandwidth or 0.0) * (network.nics or 1) / (cluster.gpus_per_node or 1)
+    return NodeDispatch(
+        nodes,
+        network_over_nvlink=bytes_per_s / (completed.gpu.nvlink_bytes_per_s or math.inf),
+        # DeepEP's own figures come near the payload rate, which NCCL's all-to-all falls short of.
+        time_share=fitted["all_to_all_efficiency"],
+        least_token_bytes=fitted["token_s"] * bytes_per_s,
+    )

@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from simdist.models.kernels import Matmul, Pointwise
-from simdist.models.layer import Exchange, LayerConfig, Step
+from simdist.models.layer import Exchange, NodeDispatch, Step
 from simdist.models.tape import Operator, Tensor
 from simdist.models.transformer_operators import Shard, Sweeps
 
@@ -54,9 +54,9 @@ def _mlps(shard: Shard, routed: Tensor, rows: Matmul) -> Tensor:
     matrices = [{name: width} for name in widths] if shard.code.experts == "loop" else [widths]
     widened = [one for each in matrices for one in shard.linear(routed, rows, each, bias, expert=True)]
     narrowing = Matmul(rows.m, 0, width, rows.batch, quantized=True)
-    return shard.linear(
-        shard.activation(*widened[::-1]), narrowing, {"down": shape.hidden}, bias, expert=True
-    )[0]
+    with shard.tape.remaking(shard.config.remakes_outputs):
+        activated = shard.activation(*widened[::-1])
+    return shard.linear(activated, narrowing, {"down": shape.hidden}, bias, expert=True)[0]
 
 
 def _moves(
@@ -68,16 +68,18 @@ def _moves(
     sort = Pointwise(2 * routed_bytes, launches=3 * visits)
     steps: list[Step] = [sort]
     if config.expert > 1:
-        share = _dispatched_share(config, shard.shape.top_k)
+        share = _dispatched_share(shard, config.dispatch) if config.dispatch else 1.0
         steps += [Exchange("expert", "all_to_all", routed_bytes * share), sort]
     if config.expert_tensor > 1:
         steps.append(Exchange("tensor", among_tensor, routed_bytes * config.expert_tensor))
     return steps
 
 
-def _dispatched_share(config: LayerConfig, top_k: int) -> float:
+def _dispatched_share(shard: Shard, dispatch: NodeDispatch) -> float:
     """Of a plain all-to-all's time. A token goes once to each node that it needs, and on over NVLink."""
-    if (nodes := config.dispatch_nodes) == 1:
-        return 1.0
-    remote = 1 - 1 / nodes
-    return min(max(nodes * (1 - remote**top_k) / top_k, config.network_over_nvlink / remote), 1.0)
+    top_k, remote = shard.shape.top_k, 1 - 1 / dispatch.nodes
+    copies = dispatch.nodes * (1 - remote**top_k)
+    padding = max(dispatch.least_token_bytes / (shard.shape.hidden * shard.config.value_bytes), 1.0)
+    return dispatch.time_share * max(
+        padding * copies / top_k, min(dispatch.network_over_nvlink / remote, 1.0)
+    )

@@ -91,6 +91,16 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
+class NodeDispatch:
+    """Experts on several nodes, to each of which a token is sent only once."""
+
+    nodes: int
+    network_over_nvlink: float  # a GPU's share of the network's rate, over that of its NVLinks
+    time_share: float  # of an all-to-all's, for the same bytes on the network
+    least_token_bytes: float  # what the network could carry in the time that it takes to post a token
+
+
+@dataclass(frozen=True, slots=True)
 class LayerConfig:
     """How a model is run: all that its layers depend on."""
 
@@ -100,6 +110,7 @@ class LayerConfig:
     seq_len: int = 0
     packed_len: int = 0  # of the sample that a packed row's typical token is in, if attention stays inside it
     recompute: Recompute = "none"
+    remakes_outputs: bool = False  # selective recomputation is of norms and activations, not of attention
     fused_attention: bool = False
     compiled: bool = False  # neighbouring memory-bound kernels are fused
     code: ModelCode = ModelCode()  # noqa: RUF009 (frozen)
@@ -120,8 +131,7 @@ class LayerConfig:
     sequence: bool = False
     tensor_overlap: bool = False
     expert_imbalance: float = 1.0  # the tokens of the busiest GPU's experts, over the mean
-    dispatch_nodes: int = 1  # the nodes of an expert group, if a token is sent to each only once
-    network_over_nvlink: float = 0.0  # a GPU's share of the network's rate, over that of its NVLinks
+    dispatch: NodeDispatch | None = None
     target_len: int = 0  # the tokens of an encoder-decoder's decoder
 
     def weight_bytes(self, trained: bool) -> int:

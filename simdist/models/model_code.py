@@ -28,6 +28,7 @@ class ModelCode:
     loads_as_saved: bool = False
     stops_early: bool = False
     recomputes_by_operator: bool = False
+    remakes_outputs: bool = False
     overlaps_tensor_gradients: bool = False
     scales_blocks_with: Library = "torchao"
 

@@ -46,6 +46,7 @@ class Operator:
     scratch_bytes: tuple[float, float] = (0.0, 0.0)  # used only while it runs; negative if it reuses memory
     hands_on_gradient: bool = False  # an input of its output's size gets the very same gradient
     is_kept: bool = False  # its outputs are stored, even where its neighbours' are recomputed
+    is_remade: bool = False  # its outputs are dropped, and it runs again when the backward pass needs one
 
 
 class _Event(NamedTuple):
@@ -100,6 +101,14 @@ class Tape:
         yield
         self._regions[len(self._operators) - 1] = _Region(start, stops_early)
 
+    @contextmanager
+    def remaking(self, is_wanted: bool) -> Iterator[None]:
+        """The result of what is recorded inside is not saved, but made again from what that saved."""
+        start = len(self._operators)
+        yield
+        for operator in self._operators[start:][-1:]:
+            operator.is_remade = is_wanted
+
     def layer(
         self, name: str, inputs: Sequence[Tensor], output: Tensor, sent_bytes: float, when: str = ""
     ) -> Layer:
@@ -137,11 +146,15 @@ class _Backward:
         self.steps: list[Step] = []
         self.events = [_Event([self.gradients[output]])]
         self._remade: dict[Tensor, Tensor] = {}
+        makers = {tensor: one for one in operators if one.is_remade for tensor in one.outputs}
         checkpointed: dict[int, list[Tensor]] = {}  # each region's inputs, by its first operator
         for index in reversed(range(len(operators))):
             if region := regions.get(index):
                 inside = operators[region.start : index + 1]
                 checkpointed[region.start] = self._recompute(inside, region.stops_early)
+            for tensor in operators[index].saves:
+                if tensor in makers and tensor not in self._remade:
+                    self._recompute([makers[tensor]], stops_early=False)
             self._differentiate(operators[index])
             if index in checkpointed:
                 self.events.append(_Event((), checkpointed[index]))

@@ -67,7 +67,10 @@ def _through_branches(shard: Shard, stream: Tensor, source: Shard | None) -> Ten
     normed = None
     with whole_block(shard):
         for branch in branches:
-            normed = shard.norm(stream, hidden) if norms > 1 or not normed else normed
+            # Any other norm is fused with the product that follows it.
+            stands_alone = shape.experts > 1 if branch is _feed_forward else bool(shape.latent)
+            with shard.tape.remaking(shard.config.remakes_outputs and stands_alone):
+                normed = shard.norm(stream, hidden) if norms > 1 or not normed else normed
             result = branch(shard, normed)
             stream = shard.add(
                 stream, shard.dropout(shard.norm(result, hidden) if norms == 4 else result, before_sum=True)
@@ -197,7 +200,8 @@ def attention(shard: Shard, source: Shard, operands: list[Tensor], *, causal: bo
     operands = [shard.narrowed(one) for one in operands]
     # PyTorch has no fused kernel for grouped queries in 32 bits.
     lacks_kernel = operands[0].value_bytes > config.value_bytes and shard.kv_heads < shard.heads
-    with _checkpoint(shard, config.recompute == "selective" and not _recomputes_by_operator(shard)):
+    recomputes_elsewhere = config.remakes_outputs or _recomputes_by_operator(shard)
+    with _checkpoint(shard, config.recompute == "selective" and not recomputes_elsewhere):
         if not config.fused_attention or lacks_kernel:  # a window only masks scores, which are all computed
             return _standard(shard, source, operands)
         keys = min(keys, config.packed_len or keys)

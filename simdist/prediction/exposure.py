@@ -17,6 +17,7 @@ from simdist.prediction.steady_state import LOADER, SteadyState
 from simdist.scenario.schema import Scenario
 
 EIGHTY_PERCENT = 1.2816  # standard deviations on each side
+_BEYOND_AN_END = 0.1
 
 # These are judgements, since no published run comes with a capture or a calibration.
 CAPTURED_CODE_DOUBT = 0.5  # a capture shows which kernels run, but not how long they take
@@ -35,6 +36,8 @@ class Wait:
     exposed: float
     busy: float
     doubt: float  # 1 if nothing is known of its speed, 0 if it was measured
+    faster: float = 0.0  # logarithms of how far its speed may be off, if a baseline was odd or if it was not
+    slower: float = 0.0
 
     def stretch(self, slowdown: float) -> float:
         """The step's growth if it is slower: work that is hidden now may no longer be."""
@@ -105,11 +108,23 @@ def _link_waits(resolved: Resolved, state: SteadyState, estimates: Mapping[str, 
     is_tcp = resolved.job.gradients.transport.access.node_bytes_per_s < math.inf
     return {
         "tcp" if is_tcp and name == "network" else name: Wait(
-            traffic * own / sum(busy.values()), own, _doubt(name, resolved, estimates)
+            traffic * own / sum(busy.values()),
+            own,
+            _doubt(name, resolved, estimates),
+            *_if_odd_or_not(estimates.get(name, Estimate())),
         )
         for name, own in busy.items()
         if own
     }
+
+
+def _if_odd_or_not(estimate: Estimate) -> tuple[float, float]:
+    """How much faster and slower a link may be than it is taken to be. An unlikely reading counts less."""
+    if estimate.doubted == 1:
+        return 0.0, 0.0
+    if_odd = -math.log(estimate.speed) * min((1 - estimate.credence) / _BEYOND_AN_END, 1.0)
+    if_real = math.log(estimate.doubted) * min(estimate.credence / _BEYOND_AN_END, 1.0)
+    return max(if_odd, if_real), -min(if_odd, if_real)
 
 
 def _host_wait(job: Job, state: SteadyState, doubt: float) -> Wait:

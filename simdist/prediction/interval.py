@@ -35,7 +35,8 @@ def bounds(exposed: Exposure, fitted: Mapping[str, float], widening: float = 1.0
         terms.append(math.log1p(exposed.unexplained_more if sign > 0 else -exposed.unexplained_less))
         for name, wait in exposed.waits.items():
             spread = fitted[f"{name}_spread"] * (known + (1 - known) * wait.doubt)
-            terms.append(math.log(wait.stretch(math.exp(sign * deviations * spread))))
+            reach = math.hypot(deviations * spread, wait.slower if sign > 0 else wait.faster)
+            terms.append(math.log(wait.stretch(math.exp(sign * reach))))
         return math.exp(sign * widening * math.hypot(*terms))
 
     return max(side(-1), exposed.floor), side(1)

@@ -67,7 +67,10 @@ def _options(resolved: Resolved, exposed: Exposure) -> Iterator[tuple[str, str, 
 
 
 def _measured(exposed: Exposure, names: tuple[str, ...]) -> dict[str, Wait]:
-    return {name: replace(one, doubt=0.0) if name in names else one for name, one in exposed.waits.items()}
+    return {
+        name: Wait(one.exposed, one.busy, 0.0) if name in names else one
+        for name, one in exposed.waits.items()
+    }
 
 
 def _runs_on(resolved: Resolved, gpus: int) -> bool:

@@ -34,10 +34,8 @@ from simdist_calibration.fitting.solver import (
     thinned,
 )
 
-ROUNDS, STEPS_PER_ROUND = (
-    2,
-    3,
-)  # a round's slopes cost a simulation for each constant, so its steps share them
+# A round's slopes cost a simulation for each constant, so its steps share them.
+ROUNDS, STEPS_PER_ROUND = 2, 2
 DIFFERENCE = 0.04  # of a constant's range, for its slope
 LONGEST_STEP = 0.2  # likewise, beyond which slopes are not trusted
 PRIOR_SPREAD = 0.25  # likewise
@@ -46,7 +44,7 @@ PRIOR_SPREAD = 0.25  # likewise
 LEVEL_ERROR, CONTRAST_ERROR = 0.08, 0.04
 OUTLIER_SCALE = 0.02  # small, since the scores are medians and a few runs are slow for unknown reasons
 
-MOST_RUNS, MOST_SERIES = 10, 6  # of a source: the fit thins them out, and the scores use them all
+MOST_RUNS, MOST_SERIES = 16, 6  # of a source: the fit thins them out, and the scores use them all
 MOST_OPS = 40_000
 
 
@@ -87,7 +85,7 @@ def refit() -> None:
 
 def run_keys() -> list[Key]:
     """The constants that are fitted to whole runs."""
-    return keys_fitted_to("runs", "clocks", "kernels", "frameworks", "transports")
+    return keys_fitted_to("runs", "clocks", "kernels", "frameworks", "links", "transports")
 
 
 class RunFit:
@@ -223,4 +221,5 @@ def _rows_read(runs: Sequence[TimedRun]) -> list[tuple[str, str]]:
     transports = {"nccl", *(str(run.resolved.scenario.sync.transport) for run in runs)}
     transports |= {"copy" for run in runs if run.resolved.scenario.sync.kind == "ps"}
     rows = [("frameworks", str(scenario.software.framework)), ("clocks", generation), ("kernels", generation)]
+    rows += [("links", str(scenario.cluster.network.kind))] * (scenario.software.expert_dispatch == "deepep")
     return rows + [("transports", name) for name in sorted(transports)]

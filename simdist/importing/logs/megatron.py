@@ -337,7 +337,14 @@ class _Arguments:
         method = self._values.get("activations_checkpoint_method", "")
         granularity = self._values.get("recompute_granularity")
         if not (granularity == "full" or is_on(method) or self._flag("checkpoint_activations")):
-            return {"training.recompute": "selective" if granularity == "selective" else "none"}
+            # With experts, `selective` stands for the modules that save memory. Fused attention saves none.
+            modules = set(re.findall(r"\w+", self._values.get("recompute_modules", "other")))
+            saves_nothing = self._count("num_experts") and modules <= {"None", "core_attn"}
+            return {
+                "training.recompute": "selective"
+                if granularity == "selective" and not saves_nothing
+                else "none"
+            }
         each = self._count("recompute_num_layers", "activations_checkpoint_num_layers") or 0
         in_a_stage = each * (self.virtual_stages or 1)
         is_block = "block" in (method, self._values.get("recompute_method"))

@@ -9,8 +9,8 @@ from simdist.cost.constants import constants
 from simdist.errors import Problem, ScenarioError
 from simdist.job.factors import Factors
 from simdist.job.resolve import Resolved
-from simdist.prediction.baselines.factors import Slot, Speeds, factors_among, slots_of, spread_of
-from simdist.prediction.baselines.least_squares import best_fit
+from simdist.prediction.baselines.factors import Slot, Speeds, slots_of, spread_of
+from simdist.prediction.baselines.least_squares import best_fit, heavy_tailed
 from simdist.prediction.baselines.runs import (
     NOTABLE_SHORTFALL,
     RUN_TO_RUN,
@@ -33,6 +33,8 @@ class Estimate:
     prior: float = 1.0  # the spread of its logarithm before the baselines
     doubt: float = 1.0  # the share of that spread that they leave
     is_shown: bool = False  # runs that differ measured it; any other is only a correction of simdist's error
+    credence: float = 1.0  # the chance that it is real, and not one odd run's
+    doubted: float = 1.0  # the part of the measured speed that a larger job is not given
 
     @property
     def is_ailing(self) -> bool:
@@ -57,15 +59,17 @@ class BaselineFit:
         speeds, own = self.speeds, {}
         for slot in slots_of(resolved) if speeds else ():
             if (speed := slot.speed_in(speeds)) and (near := slot.nearest_among(speeds)):
-                own[slot.name] = replace(self.estimates[near], speed=speed)
+                doubted = speed ** ((1 - self.estimates[near].credence) * self._beyond(near, resolved))
+                own[slot.name] = replace(self.estimates[near], speed=speed / doubted, doubted=doubted)
         return own
 
     def factors_for(self, resolved: Resolved) -> Factors:
         """Raises `ScenarioError` if the model is only a count, and no run gives its speed."""
-        if resolved.scenario.model.parameters and "model" not in self.estimates_for(resolved):
+        estimates = self.estimates_for(resolved)
+        if resolved.scenario.model.parameters and "model" not in estimates:
             cause = "a count says nothing of speed; add a timed run of it: `baselines: [{step_s: 0.4}]`"
             raise ScenarioError(Problem("model.parameters", cause))
-        return factors_among(self.speeds, slots_of(resolved)) if self.estimates else Factors()
+        return Factors(**{name: one.speed for name, one in estimates.items()})
 
     def carried_to(self, resolved: Resolved) -> Carried:
         """What this job inherits of the time that the factors do not account for."""
@@ -97,6 +101,11 @@ class BaselineFit:
         largest = max(shortfalls, key=lambda one: one.seconds)
         return largest if run.step_s > NOTABLE_SHORTFALL * largest.expected_s else None
 
+    def _beyond(self, slot: Slot, resolved: Resolved) -> float:
+        """From 0 for a job no larger than a run that has this factor, to 1 for one twice as large."""
+        timed = max(run.gpus for run in self.runs if slot in run.slots)
+        return min(max(math.log2(resolved.job.layout.gpus / timed), 0.0), 1.0)
+
 
 def fit_baselines(scenario: Scenario) -> BaselineFit:
     """The fit of a scenario's baselines, as it is written."""
@@ -115,7 +124,25 @@ def fit_runs(runs: Sequence[TimedRun]) -> BaselineFit:
         Remainder(_shortfall(mean, fit.speeds, means), tuple(repeats))
         for mean, repeats in zip(means, groups, strict=True)
     )
-    return replace(fit, remainders=tuple(remainders))
+    weighed = {
+        slot: replace(one, credence=_credence(slot, fit, groups)) for slot, one in fit.estimates.items()
+    }
+    return BaselineFit(fit.runs, weighed, tuple(remainders))
+
+
+def _credence(slot: Slot, fit: BaselineFit, groups: Sequence[Sequence[TimedRun]]) -> float:
+    """Either a link is that far from usual, or every run that uses it was odd. Which is less of a surprise?"""
+    estimate, noise = fit.estimates[slot], constants("uncertainty", "default")["odd_run_noise"]
+    if not (slot.factor.is_link and estimate.is_shown):
+        return 1.0
+
+    def oddness(speeds: Speeds) -> float:
+        using = (repeats for repeats in groups if slot in repeats[0].slots)
+        misfits = (run.step_s / repeats[0].simulated_s(speeds) for repeats in using for run in repeats)
+        return sum(heavy_tailed(math.log(misfit) / noise) for misfit in misfits)
+
+    if_real = oddness(fit.speeds) + heavy_tailed(math.log(estimate.speed) / estimate.prior)
+    return 1 / (1 + math.exp((if_real - oddness(fit.without(slot).speeds)) / 2))
 
 
 def _sound_step_s(repeats: Sequence[TimedRun]) -> float:

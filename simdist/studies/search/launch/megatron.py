@@ -1,9 +1,11 @@
 """A job as arguments for Megatron-LM, as Megatron-Core 0.21 reads them in training/arguments.py."""
 
-from simdist.job.frameworks import NEWEST_YEAR
+from simdist.job.frameworks import NEWEST_YEAR, traits_of
 from simdist.job.job import Job
+from simdist.job.layer_config import remakes_outputs
 from simdist.job.pipeline_schedules import INTERLEAVED, PLAIN
 from simdist.job.resolve import Resolved
+from simdist.job.stack import code_of
 from simdist.models.transformer_shape import Shape
 from simdist.scenario.schema import Scenario, is_32_bit, is_narrow
 from simdist.studies.search.launch.flags import (
@@ -37,6 +39,7 @@ _SINCE = {
     "optimizer-cpu-offload": 2025,
     "overlap-moe-expert-parallel-comm": 2025,
     "pipeline-model-parallel-layout": 2025,
+    "recompute-modules": 2025,
     "use-megatron-fsdp": 2025,
     "cuda-graph-impl": 2026,
 }
@@ -72,7 +75,7 @@ def megatron_launch(written: Scenario, resolved: Resolved, shape: Shape) -> Laun
     program = "Megatron-LM 0.21" if year >= NEWEST_YEAR else f"Megatron-LM of {year}"
     check_lacks(program, _lacks(scenario, job, shape))
     flags = given(_layout(scenario, job)) | given(_experts(scenario, job, shape, year))
-    flags |= given(_recomputation(scenario, job, year)) | given(_formats(scenario, job))
+    flags |= given(_recomputation(scenario, job, shape, year)) | given(_formats(scenario, job))
     flags |= given(_kernels(scenario, shape, year)) | given(_graphs(scenario, shape))
     flags |= given(_update(scenario, job, year, has_own_bucket=written.sync.bucket is not None))
     check_lacks(program, _clashes(scenario, job, flags, year))
@@ -183,12 +186,16 @@ def _experts(scenario: Scenario, job: Job, shape: Shape, year: int) -> Flags:
     yield "overlap-moe-expert-parallel-comm", overlaps_experts(scenario)
 
 
-def _recomputation(scenario: Scenario, job: Job, year: int) -> Flags:
+def _recomputation(scenario: Scenario, job: Job, shape: Shape, year: int) -> Flags:
+    code = code_of(scenario.software, traits_of("megatron", year))
+    remakes = remakes_outputs(scenario, code, has_experts=shape.experts > 1)
     recompute, layers = scenario.training.recompute, scenario.training.recompute_layers
     if recompute == "full" and year < _SINCE["recompute-granularity"]:
         yield "checkpoint-activations", True
     elif recompute == "selective":
         yield "recompute-granularity", "selective"
+        yield "recompute-modules", remakes and ["layernorm", "moe_act"]
+        yield "fp8-recipe", remakes and scenario.training.precision == "fp8" and "tensorwise"  # not delayed
     # The block method takes its layers from each virtual stage, and a scenario from the stage's start.
     elif recompute == "full" or (layers and job.layout.virtual_stages == 1):
         yield "recompute-granularity", "full"
