@@ -43,7 +43,7 @@ def prepare(case: Case) -> None:
 
 def ask(case: Case, interface: str) -> Usage:
     """Call it in a new process, so that no answer is cached. All but a command are warmed up first."""
-    for stale in Path().glob("out.*"):
+    for stale in (*Path().glob("out.*"), *Path().glob("imported*")):  # a command would refuse to replace it
         stale.unlink()
     with _with_cluster(case) as case:
         if interface == "command":
