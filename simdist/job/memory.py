@@ -9,10 +9,10 @@ from itertools import starmap, zip_longest
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from simdist.cost.memory import needed_bytes
 from simdist.cost.optimizers import OPTIMIZERS
-from simdist.engine.ops import Ints
 from simdist.job.job import Job, TimedLayer
 from simdist.job.pass_memory import PassMemory
 from simdist.job.pipeline_schedules import Kind, PipelineSchedule, StagePosition
@@ -83,7 +83,7 @@ class _Order(NamedTuple):
     """A stage's passes. The few unlike ones are listed once, each with its chunk."""
 
     unlike: tuple[tuple[_Pass, int], ...]
-    indices: Ints
+    indices: NDArray[np.int32]
 
 
 class MemoryTimeline:
