@@ -17,6 +17,9 @@ Table = Annotated[
         metavar="TABLE.csv", help="Your own runs. By default, the published ones.", show_default=False
     ),
 ]
+AsFitted = Annotated[
+    bool, typer.Option("--as-fitted", help="Use the shipped constants, which have seen the published runs.")
+]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each run in each mode.")]
 Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="OUT.html", help="Plot predicted against measured.")
@@ -25,6 +28,7 @@ Plot = Annotated[
 
 def validate(
     table: Table = None,
+    as_fitted: AsFitted = False,
     json: arguments.Json = False,
     csv: Csv = False,
     plot: Plot = None,
@@ -39,12 +43,13 @@ def validate(
     from simdist.views.validation import validation_view
 
     arguments.check_one_format(json=json, csv=csv)
-    trials = trials_for(table)
+    trials = trials_for(table, as_fitted=as_fitted)
     if plot:
         named = {path for trial in trials for run in trial.scored for path in run.files}
         check_page_output(plot, force=force, inputs=[table, *named] if table else ())
     with progress_bar("Predicting") as progress:
-        validation = scored(run_trials(trials, workers, scheduler, progress), shipped=table is None)
+        outcomes = run_trials(trials, workers, scheduler, progress)
+    validation = scored(outcomes, shipped=table is None, as_fitted=as_fitted)
     if json:
         print(as_json(validation.to_dict()), end="")
     elif csv:

@@ -12,7 +12,7 @@ _INDEX_BYTES = 4
 _SCALE_BYTES = 4  # one per quantised tensor
 
 # Bytes of memory traffic per value, to encode and decode it with error feedback. 1bit's are counted from
-# DeepSpeed 0.14.4, runtime/comm/nccl.py. The last three are taken to be as far above a fused kernel's as those.
+# DeepSpeed 0.14.4, runtime/comm/nccl.py. The last three are taken to be as far above a fused kernel's.
 _CODING_BYTES = {"none": 0, "fp16": 12, "1bit": 172, "int8": 86, "topk": 230, "powersgd": 100}
 
 

@@ -1,9 +1,12 @@
-"""The model's constants. Each has a physical name, a unit and a plausible range.
+"""The model's constants. Each has a physical name, a unit, and a plausible range with its source.
 
 They live in TOML files under `data/`. A file has a `[constants.NAME]` table for each constant (`means`,
-`unit`, `range`, `default`), and `[values.ROW]` tables with the values for one GPU generation, link,
+`unit`, `range`, `source`, `default`), and `[values.ROW]` tables with the values for one GPU generation, link,
 transport or framework. A row takes what it lacks from the row that it is `like`, and then from the defaults.
 Tables inside a row hold facts that are never fitted.
+
+`fitted.STAGE` lists the rows whose value that stage of the fit sets. It starts from `prior`, or else from the
+middle of the range. Any other value is as its source states.
 """
 
 import tomllib

@@ -336,7 +336,7 @@ class Job:
         )
 
     def reducer_s(self, stage: int) -> float:
-        """A step's cost of having replicas at all: bookkeeping, and DDP's copies into its buckets and back."""
+        """A step's cost of having replicas at all: bookkeeping, and DDP's copies to its buckets and back."""
         if self.replay:  # it has its own copies
             return self.gradients.overhead_s
         layers = self.stage_layers(stage) if self.gradients.has_bucket_copies else ()

@@ -151,7 +151,7 @@ def make_gradients(
     return Gradients(
         transport=replace(
             transport,
-            drag=measured.get("drag", transport.drag),
+            drag=measured.get("drag", transport.drag) if sync.drag is None else sync.drag,
             fan_in_efficiency=measured.get("fan_in_efficiency", transport.fan_in_efficiency),
         ),
         algorithm="auto" if local else sync.algorithm,
@@ -271,7 +271,7 @@ def _warn_of_unused_keys(scenario: Scenario, traits: Traits, notes: Notes) -> No
     unused = (
         (sync.kind != "ps", _SERVER_KEYS, "unless sync.kind is ps"),
         (sync.kind != "local-sgd", "period block_momentum", "unless sync.kind is local-sgd"),
-        (sync.kind == "local-sgd", "overlap bucket priority sparse", "on local SGD"),
+        (sync.kind == "local-sgd", "overlap drag bucket priority sparse", "on local SGD"),
         (sync.kind == "ps" or sync.sharding != "none", "algorithm", "with servers or sharding"),
         (sync.mode != "bounded", "staleness", "unless sync.mode is bounded"),
         (sync.sharding == "none", "shard_group", "without sync.sharding"),

@@ -269,6 +269,7 @@ class Sync(Section):
     transport: TransportName | None = None
     algorithm: Algorithm = "auto"
     overlap: StrictBool | None = None
+    drag: Share | None = None
     bucket: Size | None = None
     compression: Compression = Compression()
     sparse: StrictBool = False

@@ -22,13 +22,12 @@ _OTHER_SCORES = {
 def validation_view(validation: Validation) -> Paragraphs:
     """What `simdist validate` prints: each table's scores, errors by source, the worst runs, and refusals."""
     tables, worst = validation.tables(), validation.worst()
-    apart = validation.runs["held_out"].nunique() > 1
     header, *scores = other_scores(validation)
     return [
-        _modes(tables, apart) if len(worst) else None,
+        _modes(tables) if len(worst) else None,
         Figures(header, scores, labels=1) if scores else None,
         *(
-            _sources(f"{name}, {mode}", sources, apart)
+            _sources(f"{name}, {mode}", sources)
             for name, table in tables.items()
             for mode, sources in table.by_source().groupby("mode")
         ),
@@ -46,10 +45,8 @@ def other_scores(validation: Validation) -> list[list[str]]:
     return [["", *known.columns], *rows]
 
 
-def _modes(tables: dict[str, Validation], apart: bool) -> Figures:
-    columns = {"error": "typical error", "fitted": "fitted", "held_out": "held out", "inside": "in interval"}
-    if not apart:
-        del columns["fitted"], columns["held_out"]
+def _modes(tables: dict[str, Validation]) -> Figures:
+    columns = {"error": "typical error", "inside": "in interval"}
     rows = [
         [name, row["mode"], f"{row['runs']:,}", *(_share(row[column]) for column in columns)]
         for name, table in tables.items()
@@ -58,10 +55,10 @@ def _modes(tables: dict[str, Validation], apart: bool) -> Figures:
     return Figures(["step time", "mode", "runs", *columns.values()], rows, labels=2)
 
 
-def _sources(title: str, sources: pd.DataFrame, apart: bool) -> Figures:
+def _sources(title: str, sources: pd.DataFrame) -> Figures:
     rows = [
         [
-            row["source"] + " (held out)" * (apart and row["held_out"]),
+            row["source"],
             f"{row['runs']:,}",
             _share(row["error"]),
             _share(row["bias"], "+"),

@@ -169,6 +169,7 @@ TRIALS = {
     "sync.staleness": (2, BOUNDED),
     "sync.backup_workers": (1, SERVERS),
     "sync.placement": ("round-robin", SERVERS),
+    "sync.drag": (0.9, {}),
     "sync.period": (2, LOCAL),
     "sync.block_momentum": (True, LOCAL),
     "input.samples_per_s": (1, {}),

@@ -265,6 +265,7 @@ def _subject(name: str, size: Size) -> Keys:
         "model.profile": str(path),
         "training.micro_batch": profile.batches[-1],
         "training.optimizer": "momentum",
+        "sync.drag": 0,  # a wait needs no core
     }
 
 

@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 from simdist.cost.constants import Key
 from simdist.prediction.interval import bounds
 from simdist.studies.validate.folds import Fold, shipped_folds
-from simdist.studies.validate.validation import Outcome, run_trials, trials_for, unseen
+from simdist.studies.validate.validation import Outcome, run_trials, trials_for
 from simdist_calibration.fitting.solver import Ranges, Vector, keys_fitted_to, save, save_folds
 
 TAIL = 0.1  # the share of runs that may lie beyond each end of the interval
@@ -20,7 +20,7 @@ PRIOR_WEIGHT = 0.02  # of a whole range's squared length, beside a score of abou
 def refit() -> None:
     """Rewrites the spreads' table, and gives each fold those that the other folds' sources show."""
     folds = shipped_folds()
-    outcomes = [one for one in run_trials(unseen(trials_for(None), folds)) if one.run.is_timed]
+    outcomes = [one for one in run_trials(trials_for(None)) if one.run.is_timed]
     save(fitted_spreads(outcomes))
     save_folds(
         Fold(sources, values | fitted_spreads([one for one in outcomes if one.run.source not in sources]))

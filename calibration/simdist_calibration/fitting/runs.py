@@ -137,7 +137,7 @@ class RunFit:
         return here
 
     def report(self, at: Linearised) -> pd.DataFrame:
-        """Each constant, with the share of its prior's spread that the runs leave. Near 1, they say nothing."""
+        """Each constant, with the share of its prior's spread that the runs leave: 1 if they say nothing."""
         slopes = np.transpose(
             [
                 (self._residuals(at, at.position + step) - self._residuals(at, at.position - step)) / 2e-2
@@ -160,7 +160,7 @@ class RunFit:
         return float(np.square(self._residuals(at, at.position)).sum() / 2)
 
     def _residuals(self, near: Linearised, position: Vector, unseen: Collection[str] = ()) -> Vector:
-        """Their half squares add up to minus the log of a likelihood with Laplace's tails, and of the priors."""
+        """Half their squares add up to minus the log of the posterior. Errors have Laplace's tails."""
         errors = near.errors + near.slopes @ (position - near.position)
         misfits = self.scales * softened(np.array([errors, self.contrast @ errors]), OUTLIER_SCALE)
         seen = misfits[:, ~np.isin(self.sources, list(unseen))]

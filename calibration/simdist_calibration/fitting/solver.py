@@ -37,7 +37,7 @@ class Ranges:
 
     @cached_property
     def prior(self) -> Vector:
-        """The position of each constant's prior, which is the middle of its range unless its table gives one."""
+        """The position of each constant's prior: the middle of its range, unless its table gives one."""
         middles = self.values(np.full(len(self.keys), 0.5))
         return self.position({key: _spec(key).get("prior", middles[key]) for key in self.keys})
 

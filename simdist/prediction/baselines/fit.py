@@ -131,7 +131,7 @@ def fit_runs(runs: Sequence[TimedRun]) -> BaselineFit:
 
 
 def _credence(slot: Slot, fit: BaselineFit, groups: Sequence[Sequence[TimedRun]]) -> float:
-    """Either a link is that far from usual, or every run that uses it was odd. Which is less of a surprise?"""
+    """Either a link is that far from usual, or every run that uses it was odd. Which is likelier?"""
     estimate, noise = fit.estimates[slot], constants("uncertainty", "default")["odd_run_noise"]
     if not (slot.factor.is_link and estimate.is_shown):
         return 1.0

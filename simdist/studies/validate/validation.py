@@ -23,7 +23,7 @@ from simdist.prediction.display import Displayed
 from simdist.prediction.exposure import Exposure
 from simdist.prediction.predict import FittedScenario
 from simdist.scenario.loading import cluster_in, load
-from simdist.studies.validate.folds import Fold, shipped_folds
+from simdist.studies.validate.folds import shipped_folds
 from simdist.studies.validate.runs import MeasuredRun, read_runs
 from simdist.workers import Progress, Scheduler, pool
 
@@ -209,26 +209,22 @@ def validate(
 
     Each shipped source is predicted by a fit that has not seen it, or if `as_fitted`, by the one that has.
     """
-    trials, shipped = trials_for(table), table is None
-    if shipped and not as_fitted:
-        trials = unseen(trials, shipped_folds())
-    outcomes = run_trials(trials, workers, scheduler, progress)
-    return scored(outcomes, shipped=shipped, held_out=not (shipped and as_fitted))
+    outcomes = run_trials(trials_for(table, as_fitted=as_fitted), workers, scheduler, progress)
+    return scored(outcomes, shipped=table is None, as_fitted=as_fitted)
 
 
-def unseen(trials: Iterable[Trial], folds: Iterable[Fold]) -> list[Trial]:
-    """Each trial with the constants of the fold that holds its source, if one does."""
-    by_source = {source: fold.constants for fold in folds for source in fold.sources}
-    return [replace(trial, constants=by_source.get(trial.scored[0].source, {})) for trial in trials]
-
-
-def trials_for(table: str | os.PathLike[str] | None) -> list[Trial]:
-    """All the trials of a table, or for None, of the published runs."""
-    if table is None:
-        blind = [run for name in _BLIND_TABLES for run in shipped_runs(name)]
-        return [*scaling_trials(shipped_runs("scaling")), *blind_trials(blind)]
-    runs = read_runs(Path(table))
-    return [*scaling_trials(runs), *blind_trials(runs)]
+def trials_for(table: str | os.PathLike[str] | None, *, as_fitted: bool = False) -> list[Trial]:
+    """All the trials of a table, or for None, of the published runs, each with the constants of its fold."""
+    if table is not None:
+        runs = read_runs(Path(table))
+        return [*scaling_trials(runs), *blind_trials(runs)]
+    blind = [run for name in _BLIND_TABLES for run in shipped_runs(name)]
+    folds = [] if as_fitted else shipped_folds()
+    unseen = {source: fold.constants for fold in folds for source in fold.sources}
+    return [
+        replace(trial, constants=unseen.get(trial.scored[0].source, {}))
+        for trial in (*scaling_trials(shipped_runs("scaling")), *blind_trials(blind))
+    ]
 
 
 def shipped_runs(name: str) -> list[MeasuredRun]:
@@ -268,8 +264,9 @@ def run_trials(
         return list(chain.from_iterable(running.map(_run_trial, trials, progress)))
 
 
-def scored(outcomes: Iterable[Outcome], *, shipped: bool, held_out: bool = True) -> Validation:
-    """The outcomes as a `Validation`. They are `held_out` if their constants were not fitted to them."""
+def scored(outcomes: Iterable[Outcome], *, shipped: bool, as_fitted: bool = False) -> Validation:
+    """The outcomes of `trials_for`, as a `Validation`."""
+    held_out = not (shipped and as_fitted)
     return Validation(pd.DataFrame([_row(outcome, shipped, held_out) for outcome in outcomes]))
 
 

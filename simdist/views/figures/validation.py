@@ -26,7 +26,7 @@ class _Panel(NamedTuple):
 
 def validation_page(validation: Validation) -> str:
     """The page of `simdist validate --plot`: a point for each run, and the other scores."""
-    caption = "A point on the dashed line is exact. No step time was fitted to the hollow points."
+    caption = "A point on the dashed line is exact."
     (_, *tables), *scores = other_scores(validation)
     rows = [
         (name, ", ".join(f"{one} on {table}" for table, one in zip(tables, row, strict=True) if one != "-"))
@@ -82,14 +82,14 @@ def validation_figure(validation: Validation) -> go.Figure:
 
 
 def _points(runs: pd.DataFrame, shape: str, colour: str) -> go.Scatter:
-    name, symbol = label(runs["source"].iloc[0]), shape + "-open" * bool(runs["held_out"].iloc[0])
+    name = label(runs["source"].iloc[0])
     return go.Scatter(
         x=runs["measured"],
         y=runs["predicted"],
         name=name,
         legendgroup=name,
         mode="markers",
-        marker={"symbol": symbol, "color": colour, "size": 6, "opacity": 0.7},
+        marker={"symbol": shape, "color": colour, "size": 6, "opacity": 0.7},
         hovertext=[
             label(f"{row['where']} {row['name']}: {row['predicted'] / row['measured'] - 1:+.0%}")
             for row in runs.to_dict("records")
