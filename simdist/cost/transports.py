@@ -85,12 +85,12 @@ def in_training(name: TransportName, medium: Medium) -> Transport:
     A curve that was measured between nodes shows that its sockets are tuned, and so lifts their limit.
     """
     transport, fitted = make_transport(name, medium), constants("transports", name)
-    if name != "nccl":  # the others' constants were taken in training
-        return transport
-    share, access, is_tcp = fitted["step_share"], transport.access, medium.network == "ethernet"
+    share, access, is_tcp = fitted["step_share"], transport.access, _is_tcp(name, medium)
     if is_tcp and not any(one.nodes > 1 for one in transport.corrections):
         limit = fitted["tcp_step_bytes_per_s"] * _frames_speed(medium, fitted)
         access = replace(access, connection_bytes_per_s=min(access.connection_bytes_per_s, limit))
+    if name != "nccl":  # no other runs on the GPU
+        return replace(transport, access=access)
 
     def shared(one: Protocol) -> Protocol:
         over_network = one.network_efficiency / (share if is_tcp else 1.0)  # no GPU holds a socket back
@@ -98,6 +98,10 @@ def in_training(name: TransportName, medium: Medium) -> Transport:
 
     protocols = {algorithm: tuple(map(shared, own)) for algorithm, own in transport.protocols.items()}
     return replace(transport, access=access, protocols=protocols)
+
+
+def _is_tcp(name: TransportName, medium: Medium) -> bool:
+    return name in _TCP_ONLY or (medium.network == "ethernet" and name != "copy")
 
 
 def _frames_speed(medium: Medium, fitted: dict[str, float]) -> float:
@@ -109,9 +113,9 @@ def _frames_speed(medium: Medium, fitted: dict[str, float]) -> float:
 def _access(name: TransportName, medium: Medium, fitted: dict[str, float]) -> Access:
     if name == "copy":
         return Access("copy", all_peers=True)
-    if name == "mpi" and medium.network != "ethernet":
+    if name == "mpi" and not _is_tcp(name, medium):
         return Access(_LABELS[name], gpu_direct=False, connection_bytes_per_s=fitted["staging_bytes_per_s"])
-    if name not in _TCP_ONLY and medium.network != "ethernet":
+    if not _is_tcp(name, medium):
         return Access(_LABELS[name], across_hosts=name == "nccl")
     speed = _frames_speed(medium, fitted)
     connection = fitted["tcp_connection_bytes_per_s"] * speed
