@@ -30,8 +30,8 @@ MIB = 2**20
 
 # Where ranks outnumber cores, timed waits stand in for a GPU. Each layer's forward time, and its weights.
 STAND_INS = {
-    "even-2": [(0.012, MIB // 4)] * 8,
-    "even-6": [(0.016, MIB)] * 6,
+    "even-1": [(0.012, MIB // 8)] * 8,
+    "even-3": [(0.016, MIB // 2)] * 6,
     "even-8": [(0.005, MIB)] * 8,
     "even-32": [(0.008, 4 * MIB)] * 8,
     "wide-head": [(0.025, MIB // 32)] * 3 + [(0.004, MIB), (0.002, MIB // 4)],  # like VGG
@@ -65,7 +65,8 @@ LINKS = {
             )
         ],
     ),
-    500: Links(4, [Launch(n, "even-2 even-6", _CURVES if n > 1 else "alone") for n in (1, 2, 4, 8)]),
+    # At twice this rate, eight ranks would need three cores for their traffic alone.
+    250: Links(4, [Launch(n, "even-1 even-3", _CURVES if n > 1 else "alone") for n in (1, 2, 4, 8)]),
     1000: Links(
         4,
         [

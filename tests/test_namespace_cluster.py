@@ -29,7 +29,7 @@ def benchmark(monkeypatch):
 
 
 def made_up(benchmark, ranks, strategy, measured_s, predicted_s):
-    result = {"model": "even-2.csv", "strategy": strategy, "samples_per_step": ranks}
+    result = {"model": "even-1.csv", "strategy": strategy, "samples_per_step": ranks}
     steps_s = {"measured": measured_s, "from_profile": measured_s, "from_kernels": predicted_s}
     return benchmark.Run(
         ranks, 100, result | {k: {"step_s": s, "staleness": None} for k, s in steps_s.items()}
@@ -46,7 +46,7 @@ def test_the_scores_notice_a_wrong_order_and_a_wrong_size(benchmark):
 
     assert score("step time, 3 runs") == ("0.0%; 0.0%", "20.0%; 60.0%")
     assert [one[:6] for one in score("servers against all-reduce")] == ["1 of 1", "0 of 1"]
-    assert score("even-2, ps: the last size that pays is 1") == ("1", "2")
+    assert score("even-1, ps: the last size that pays is 1") == ("1", "2")
 
 
 def processes_in(folder):

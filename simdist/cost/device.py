@@ -115,8 +115,9 @@ class Device:
 
     @property
     def stream_bytes_per_s(self) -> float:
-        """What a memory-bound kernel reaches."""
-        return self.memory_bytes_per_s * self.fitted["memory_efficiency"]
+        """What a memory-bound kernel reaches. A CPU's other rate is that of pages that it must first map."""
+        fitted = self.fitted
+        return self.memory_bytes_per_s * fitted.get("cached_efficiency", fitted["memory_efficiency"])
 
     def stream_s(self, size_bytes: float, launches: int = 1) -> float:
         """Kernels that only run through memory from end to end."""

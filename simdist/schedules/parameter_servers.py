@@ -134,7 +134,9 @@ class _Stage:
         """Between the GPUs and the wire. One wave is serialised while the one before it travels."""
         transport = self.job.gradients.transport
         serialising_s = size_bytes / transport.access.node_bytes_per_s if transport.serialises else 0.0
-        return Message(channel, size_bytes, serialising_s)
+        # A CPU has no bus to cross, but its values are still copied at both ends of the wire.
+        copying_s = 4 * size_bytes / self.job.stream_bytes_per_s if self.job.gpu.is_cpu else 0.0
+        return Message(channel, size_bytes, serialising_s + copying_s)
 
     def _bound(self, server: str, pushed: Signal) -> list[Signal]:
         """Weights must hold every worker's push of `staleness` steps ago, so their pull waits for that."""

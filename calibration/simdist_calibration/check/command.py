@@ -46,7 +46,8 @@ from simdist_calibration.ranks import joined, most, on_first_rank, world_size
 from simdist_calibration.timing import Effort
 
 THOROUGH = Effort(warm_up_s=0.0, sample_s=0.1, samples=7)
-LONG = THOROUGH._replace(samples=40)  # where steps differ by design, or workers drift against each other
+LONG = THOROUGH._replace(samples=40)  # where steps differ by design, or workers go at their own pace
+DRIFTING = THOROUGH._replace(samples=120)  # where both hold, workers take this long to pass each other
 QUICK = Effort(warm_up_s=0.0, sample_s=0.001, samples=3)
 _INPUT_KEYS = ("training.image_size", "training.seq_len", "software.attention", "software.fused_loss")
 _SOFTWARE = {"framework": "pytorch", "fused_optimizer": False}  # as `OPTIMIZERS` makes them
@@ -170,13 +171,13 @@ class _Checking:
         training, peak_bytes = start_watched(
             lambda: start_training(self._net(described), resolved, jitter), self.device
         )
-        is_uneven = jitter or resolved.job.gradients.is_asynchronous
-        seen = training.observe(self.device, QUICK if self.quick else LONG if is_uneven else THOROUGH)
+        effort = (THOROUGH, LONG, DRIFTING)[bool(jitter) + resolved.job.gradients.is_asynchronous]
+        seen = training.observe(self.device, QUICK if self.quick else effort)
         peak_bytes = round(most(self.device, peak_bytes))
         if not predicted:
             return
         by_profile, by_kernels = predicted
-        if seen.spread > NOISY_SPREAD and not is_uneven:
+        if seen.spread > NOISY_SPREAD and effort is THOROUGH:
             self.warnings.append(f"The {model}'s steps ({strategy}) spread by {seen.spread:.0%}.")
         comparison = _Comparison(
             model,
