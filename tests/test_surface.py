@@ -21,7 +21,7 @@ FUNCTIONS = {
     "plan": f"scenario * deadline budget {SPREAD}",
     "report": f"scenario * gpus deadline budget {SPREAD}",
     "import_files": "paths settings * progress",
-    "validate": f"table * {SPREAD}",
+    "validate": f"table * as_fitted {SPREAD}",
     "collective_time": "cluster op size_bytes transport",
     "calibrate": "out * device quick force",
     "plot": "result kind",
@@ -39,7 +39,7 @@ COMMANDS = {
     "plan": f"--gpu --deadline --budget --set --all --json --csv --plot {OUT} {CORES}",
     "report": f"{JOB} --deadline --budget {OUT} {CORES}",
     "collective": "--gpu --preset --gpus --set --op --sizes --transport --json",
-    "validate": f"--json --csv --plot --force {CORES}",
+    "validate": f"--as-fitted --json --csv --plot --force {CORES}",
     "import": f"--set --json {OUT}",
     "capture": f"--gpus --gpu --preset --gpus-per-node {OUT}",
     "calibrate": f"--device --quick {OUT}",
@@ -54,7 +54,7 @@ COMMANDS = {
 RESULTS = {
     "prediction": "gpus parameters step_s step_s_low step_s_high samples_per_s tokens_per_s tflops_per_gpu "
     "mfu breakdown_s bottleneck memory_bytes memory_by_part memory_peak memory_needed_bytes "
-    "memory_reserved_bytes estimated_share "
+    "memory_reserved_bytes estimated_share next_measurement "
     "memory_capacity_bytes host_memory_bytes host_capacity_bytes fits run warnings assumed scenario to_dict",
     "explanation": "prediction summary healthy efficiency parts limit fixes to_dict",
     "part": "cause resource seconds busy",

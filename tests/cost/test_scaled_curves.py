@@ -7,8 +7,8 @@ import pytest
 
 from simdist.prediction.collectives import collective_table
 from simdist.scenario.calibration import Calibration, MeasuredCurve, MeasuredPoint, write_calibration
-from simdist_calibration.fitting.collectives import TimedCluster
-from tests.cost.test_collective_accuracy import TABLES, fitted_setups
+from simdist_calibration.fitting.collectives import TimedCluster, read_setups
+from tests.cost.test_collective_accuracy import TABLES
 
 pytestmark = pytest.mark.skipif(not TABLES.is_dir(), reason="the published collective timings are not here")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not TABLES.is_dir(), reason="the published colle
 def machines(between_nodes):
     """For each machine and collective, its runs from the smallest up."""
     by_machine = defaultdict(list)
-    for cluster, transport, timings in fitted_setups():
+    for cluster, transport, timings in read_setups(TABLES):
         for source, op in dict.fromkeys((row.source, row.op) for row in timings):
             rows = [row for row in timings if (row.source, row.op) == (source, op)]
             if len(rows) > 2 and (cluster.nodes > 1) == between_nodes and cluster.nodes <= 64:

@@ -72,3 +72,21 @@ def test_gpipe_pairs_no_passes():
     overlapped = predict(piped | {"parallel.expert_overlap": True})
     assert overlapped.step_s == predict(piped).step_s
     assert any("parallel.expert_overlap has no effect" in warning for warning in overlapped.warnings)
+
+
+def test_deepep_gains_on_infiniband_but_not_where_small_tokens_are_posted_one_by_one():
+    def gain(network):
+        job = JOB | {"cluster.nodes": 4, "parallel.expert": 32, "cluster.network.kind": network}
+        plain, by_node = (predict(job | {"software.expert_dispatch": one}) for one in ("alltoall", "deepep"))
+        return plain.breakdown_s["model_traffic"] / by_node.breakdown_s["model_traffic"]
+
+    assert gain("infiniband") > 2 > 1 > gain("efa")
+
+
+def test_megatron_recomputes_an_experts_norm_and_activation_but_not_fused_attention():
+    job = JOB | {"training.seq_len": 32768, "model.layers": 4}
+    kept, remade = predict(job), predict(job | {"training.recompute": "selective"})
+    assert 1 < remade.breakdown_s["compute"] / kept.breakdown_s["compute"] < 1.01
+    block_bytes = 2 * 32768 * (2048 + 8 * 768)  # the norm's output, and that of each visit's activation
+    saved_bytes = kept.memory_by_part["activations"] - remade.memory_by_part["activations"]
+    assert saved_bytes == pytest.approx(4 * block_bytes)

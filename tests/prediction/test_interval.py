@@ -6,14 +6,8 @@ import simdist
 from simdist import override
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import resolve
-from simdist.prediction.interval import (
-    VALIDATED_GENERATIONS,
-    VALIDATED_GPUS,
-    Exposure,
-    LinkExposure,
-    bounds,
-    unvalidated,
-)
+from simdist.prediction.exposure import Exposure, Wait
+from simdist.prediction.interval import VALIDATED_GENERATIONS, VALIDATED_GPUS, bounds, unvalidated
 from simdist.studies.validate.validation import shipped_runs, size_of
 
 JOB = {
@@ -28,7 +22,7 @@ DECODER = {
     "cluster.gpus_per_node": 1,
     "training.seq_len": 4096,
 }
-SPREADS = {"blind_spread": 0.1, "host_spread": 0.4, "network_spread": 0.5, "measured_link_share": 0.2}
+SPREADS = {"blind_spread": 0.1, "network_spread": 0.5, "measured_share": 0.2, "slow_skew": 1.0}
 
 
 def width(scenario):
@@ -38,14 +32,58 @@ def width(scenario):
 
 
 def test_compute_alone_gives_the_normal_deciles():
-    low, high = bounds(Exposure({}, host=0.0, anchored=False, doublings=0.0), SPREADS)
+    low, high = bounds(Exposure({}, {}), SPREADS)
     assert (low, high) == pytest.approx((math.exp(-0.12816), math.exp(0.12816)))
 
 
 def test_hidden_traffic_can_only_make_a_run_slower():
-    hidden = {"network": LinkExposure(exposed=0.0, busy=0.9, doubt=1.0)}
-    low, high = bounds(Exposure(hidden, 0.0, False, 0.0), SPREADS | {"blind_spread": 0.0})
+    hidden = {"network": Wait(exposed=0.0, busy=0.9, doubt=1.0)}
+    low, high = bounds(Exposure(hidden, {}), SPREADS | {"blind_spread": 0.0})
     assert (low, high) == pytest.approx((1.0, 0.9 * math.exp(1.2816 * 0.5)))
+
+
+def test_a_skew_moves_the_slow_end_out_and_the_fast_end_in():
+    low, high = bounds(Exposure({}, {}), SPREADS | {"slow_skew": 4.0})
+    assert (low, high) == pytest.approx((math.exp(-0.12816 / 2), math.exp(0.12816 * 2)))
+
+
+def piloted(slowness, repeats=1):
+    """A job on 16 nodes whose two-node pilot took so many times as long as it should, and that pilot."""
+    job = {"model": "resnet50", "cluster.preset": "dgx-1-v100", "training.micro_batch": 128}
+    one, two = ({"cluster.nodes": nodes} for nodes in (1, 2))
+    baselines = [{"step_s": simdist.predict(job | one).step_s, "set": one}]
+    baselines += [{"step_s": slowness * simdist.predict(job | two).step_s, "set": two}] * repeats
+    large, pilot = (simdist.predict(job | {"cluster.nodes": n, "baselines": baselines}) for n in (16, 2))
+    assert pilot.step_s == pytest.approx(baselines[-1]["step_s"])
+    return large
+
+
+@pytest.mark.parametrize("slowness", [1.08, 1.15, 1.3])
+def test_one_odd_pilot_widens_the_interval_of_larger_jobs_more_than_it_moves_them(slowness):
+    usual, odd = piloted(1), piloted(slowness)
+    widening = odd.step_s_high / odd.step_s_low / (usual.step_s_high / usual.step_s_low)
+    assert 1 <= odd.step_s / usual.step_s < widening
+
+
+def test_a_slow_pilot_is_believed_once_it_is_repeated_or_far_too_slow():
+    usual_s = piloted(1).step_s
+    assert piloted(1.15).step_s < 1.15 * usual_s < piloted(1.15, repeats=4).step_s
+    assert piloted(4).step_s_low > 4 * usual_s
+
+
+def test_the_measurement_to_make_next_leaves_about_the_interval_that_it_promised():
+    advice = simdist.predict(JOB).next_measurement
+    assert "{cluster.nodes: 2}" in advice.command
+    two = {"cluster.nodes": 2}
+    baselines = [{"step_s": simdist.predict(JOB | two).step_s, "set": two}]
+    assert (
+        width(JOB) > advice.high / advice.low == pytest.approx(width(JOB | {"baselines": baselines}), rel=0.1)
+    )
+
+
+def test_a_job_that_was_timed_needs_no_further_measurement():
+    timed = JOB | {"baselines": [{"step_s": simdist.predict(JOB).step_s}]}
+    assert simdist.predict(timed).next_measurement is None
 
 
 def test_an_unmeasured_network_widens_the_interval():

@@ -107,7 +107,7 @@ def test_under_a_pipeline_shards_move_once_a_step(run, sharding):
 @pytest.mark.parametrize(("sharding", "owned"), [("none", 1), ("zero1", 1 / 4)])
 def test_each_gpu_updates_only_its_shard(run, sharding, owned, fused, bytes_each):
     changes = {"sync.sharding": sharding, "training.optimizer": "adam", "cluster.gpu.mem_bw_gbs": 10}
-    with pinned("kernels", memory_efficiency=1.0), pinned("frameworks", optimizer_traffic=1.0):
+    with pinned("kernels", memory_efficiency=1.0):
         result = run(changes | {"software.fused_optimizer": fused})
     assert result.breakdown_s["optimizer"] == near(owned * 0.25 * bytes_each / 10)
 

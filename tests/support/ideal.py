@@ -16,11 +16,10 @@ GPU = {
 
 def no_overheads(**transport):
     """Frees PyTorch and RDMA of every cost but their bytes, and then gives RDMA the costs in `transport`."""
-    framework = dict.fromkeys(("launch_s", "step_overhead_s", "host_noise_s", "send_overhead_s"), 0.0)
-    framework["drag_scale"] = 1.0
+    costs = "launch_s", "step_overhead_s", "reducer_s", "host_noise_s", "send_overhead_s"
     transport = {"efficiency": 1.0, "tree_efficiency": 1.0, "message_s": 0.0, "drag": 0.0} | transport
     return trying(
-        {("frameworks", "pytorch", name): value for name, value in framework.items()}
+        {("frameworks", "pytorch", name): 0.0 for name in costs}
         | {("clocks", "default", "gpu_spread"): 0.0}
         | {("transports", "rdma", name): value for name, value in transport.items()}
     )
