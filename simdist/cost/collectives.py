@@ -94,7 +94,7 @@ class Collectives:
         methods = self._choices(op, groups, algorithm)
         if not self.transport.corrections:
             return self._lowered(methods, size_bytes, None)
-        nodes = self._nodes_spanned(groups)
+        nodes = self.nodes_spanned(groups)
         correction = self.transport.correction(op, nodes, groups.size)
         # Between nodes the uncorrected price is no second opinion, since its rate comes from the same curve.
         other_ranks = correction is not None and nodes == 1 and groups.size != correction.ranks_per_node
@@ -140,7 +140,7 @@ class Collectives:
         return math.sqrt(overheads.local_chunk_s + network_stages**2 * overheads.network_chunk_s)
 
     def _find_methods(self, op: Collective, groups: Groups) -> Iterator[Method]:
-        ranks, nodes, protocols = groups.size, self._nodes_spanned(groups), self.transport.protocols["ring"]
+        ranks, nodes, protocols = groups.size, self.nodes_spanned(groups), self.transport.protocols["ring"]
         rounds = 2 if op == "all_reduce" else 1
         if op == "all_to_all":
             yield self._all_to_all(groups, nodes)
@@ -200,7 +200,7 @@ class Collectives:
         messages = tuple(message for phase in phases for message in phase.messages)
         return Lowered("two-level", messages, sum(phase.seconds for phase in phases))
 
-    def _nodes_spanned(self, groups: Groups) -> int:
+    def nodes_spanned(self, groups: Groups) -> int:
         """By the ring that spans most. To a collective, an NVLink domain is one node."""
         per_node = traffic.reach_of(self.fabric, self.transport.access)
         starts = range(0, min(math.lcm(groups.span, per_node), self.fabric.spec.gpus), groups.span)
@@ -215,7 +215,8 @@ def fit_correction(curve: MeasuredCurve, collectives: Collectives) -> Correction
     groups = Groups(curve.ranks)
     times_s = _with_small_sizes(curve, collectives)
     sizes, measured_s = tuple(times_s), np.array(list(times_s.values()))
-    correction = Correction(curve.op, curve.nodes, curve.ranks_per_node)
+    nodes = collectives.nodes_spanned(groups)
+    correction = Correction(curve.op, nodes, curve.ranks // nodes)
     for _ in range(_ROUNDS):  # a correction may change which algorithm is cheapest at some size
         prices = [collectives.basis(curve.op, groups, size, correction) for size in sizes]
         delay_scale, ramp, slowdown = _best_scales(prices, measured_s).tolist()

@@ -10,9 +10,10 @@ from simdist.hardware.gpus import Gpu, find_gpu, gpu_names
 from simdist.hardware.presets import find_preset
 from simdist.hardware.topology import Matrix
 from simdist.job import measured_links, wiring
-from simdist.job.calibration import Measurements, calibrated_gpu, measurements_of
+from simdist.job.calibration import calibrated_gpu, measurements_of
 from simdist.job.notes import Notes, filled
 from simdist.scenario import limits
+from simdist.scenario.calibration import MeasuredCurve
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import (
     Cluster,
@@ -50,12 +51,11 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
         inside = wiring.with_kind_shown(inside, matrix, gpu, notes)
         network = _with_nics_shown(network, matrix, gpu, size, notes)
     inside = measured_links.with_peer_copies(inside, measured, gpu)
-    update = {
-        "gpus_per_node": size,
-        "interconnect": _fill_interconnect(inside, gpu, max(size, known_size or 0), notes),
-        "network": _fill_measured_network(network, gpu, size, measured, notes),
-    }
-    cluster = cluster.model_copy(update=update)
+    inside = _fill_interconnect(inside, gpu, max(size, known_size or 0), notes)
+    network = _fill_measured_network(
+        network, gpu, size, measured_links.wire_curve(measured, gpu, inside), notes
+    )
+    cluster = cluster.model_copy(update={"gpus_per_node": size, "interconnect": inside, "network": network})
     if matrix:
         wiring.check_matrix(cluster, matrix, gpu, measured_size or 0, notes)
     if matrix and not cluster.preset:
@@ -164,9 +164,8 @@ def _usual_counts(size: int) -> dict[str, int]:
 
 
 def _fill_measured_network(
-    given: Network, gpu: Gpu, size: int, measured: Measurements, notes: Notes
+    given: Network, gpu: Gpu, size: int, curve: MeasuredCurve | None, notes: Notes
 ) -> Network:
-    curve = measured_links.wire_curve(measured, gpu)
     if curve is None or measured_links.is_overruled(given, curve, size):
         return _fill_network(given, gpu, size, notes)
     rate = None if given.bandwidth else measured_links.node_bytes_per_s(curve)  # a slow one means Ethernet

@@ -17,7 +17,7 @@ from simdist.prediction.steady_state import LOADER, SteadyState
 from simdist.scenario.schema import Scenario
 
 EIGHTY_PERCENT = 1.2816  # standard deviations on each side
-_BEYOND_AN_END = 0.1
+_CREDIBLE = 0.2  # a reading of the baselines with this much credence lies wholly inside the interval
 
 # These are judgements, since no published run comes with a capture or a calibration.
 CAPTURED_CODE_DOUBT = 0.5  # a capture shows which kernels run, but not how long they take
@@ -105,9 +105,16 @@ def calibration_times_the_host(resolved: Resolved) -> bool:
 def _link_waits(resolved: Resolved, state: SteadyState, estimates: Mapping[str, Estimate]) -> dict[str, Wait]:
     traffic = (state.breakdown_s["gradient_sync"] + state.breakdown_s["model_traffic"]) / state.step_s
     busy = {name: state.busiest(name) for name in ("interconnect", "network")}
-    is_tcp = resolved.job.gradients.transport.access.node_bytes_per_s < math.inf
+    node, access = resolved.job.cluster.node, resolved.job.gradients.transport.access
+    has_nvlink = node.wiring in ("mesh", "switch") and access.peer_copies
+    if has_nvlink or node.gpus == 1:  # its PCIe links carry only what the network does
+        busy["interconnect"] = state.utilisation.get(("interconnect", node.nvlink_name), 0.0)
+    kinds = {
+        "interconnect": "nvlink" if has_nvlink else "pcie",
+        "network": "tcp" if access.node_bytes_per_s < math.inf else "rdma",
+    }
     return {
-        "tcp" if is_tcp and name == "network" else name: Wait(
+        kinds[name]: Wait(
             traffic * own / sum(busy.values()),
             own,
             _doubt(name, resolved, estimates),
@@ -119,11 +126,11 @@ def _link_waits(resolved: Resolved, state: SteadyState, estimates: Mapping[str, 
 
 
 def _if_odd_or_not(estimate: Estimate) -> tuple[float, float]:
-    """How much faster and slower a link may be than it is taken to be. An unlikely reading counts less."""
+    """How much faster and slower a link may be than it is taken to be. The run itself is always allowed for."""
     if estimate.doubted == 1:
         return 0.0, 0.0
-    if_odd = -math.log(estimate.speed) * min((1 - estimate.credence) / _BEYOND_AN_END, 1.0)
-    if_real = math.log(estimate.doubted) * min(estimate.credence / _BEYOND_AN_END, 1.0)
+    if_odd = -math.log(estimate.speed) * min((1 - estimate.credence) / _CREDIBLE, 1.0)
+    if_real = math.log(estimate.doubted)
     return max(if_odd, if_real), -min(if_odd, if_real)
 
 

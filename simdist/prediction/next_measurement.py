@@ -12,7 +12,7 @@ from simdist.prediction.exposure import CALIBRATED_HOST_DOUBT, Exposure, Wait, c
 WIDE = 1.3  # an interval's high end over its low
 WORTHWHILE = 0.2  # of its width, on a log scale
 
-_NETWORKS = "network", "tcp"
+_IN_A_NODE, _NETWORKS = ("nvlink", "pcie"), ("rdma", "tcp")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _options(resolved: Resolved, exposed: Exposure) -> Iterator[tuple[str, str, 
         )
         yield "Time the kernels on one GPU", "simdist calibrate", after
     for nodes in range(1, min(job.cluster.nodes, 2) + 1):
-        gpus, links = nodes * job.cluster.node.gpus, ("interconnect", *_NETWORKS * (nodes > 1))
+        gpus, links = nodes * job.cluster.node.gpus, _IN_A_NODE + _NETWORKS * (nodes > 1)
         measured, where = _measured(exposed, links), "two nodes" if nodes > 1 else "one node"
         launch = f"srun --nodes {nodes} --ntasks-per-node {job.cluster.node.gpus}"
         yield (

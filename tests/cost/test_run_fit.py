@@ -49,7 +49,7 @@ def test_every_published_source_is_predicted_by_one_fold_that_has_every_constant
 
 @pytest.mark.parametrize("stage", ["kernels", "collectives", "runs", "interval"])
 def test_no_fitted_constant_is_at_a_bound_of_its_range(stage):
-    keys = keys_fitted_to(stage, *TABLES)
+    keys = [key for key in keys_fitted_to(stage, *TABLES) if key[1] != "cpu"]  # the tables time no CPU
     assert keys and not at_their_bounds({key: constants(*key[:2])[key[2]] for key in keys})
 
 

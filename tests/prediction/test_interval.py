@@ -22,7 +22,7 @@ DECODER = {
     "cluster.gpus_per_node": 1,
     "training.seq_len": 4096,
 }
-SPREADS = {"blind_spread": 0.1, "network_spread": 0.5, "measured_share": 0.2, "slow_skew": 1.0}
+SPREADS = {"blind_spread": 0.1, "rdma_spread": 0.5, "measured_share": 0.2, "slow_skew": 1.0}
 
 
 def width(scenario):
@@ -37,7 +37,7 @@ def test_compute_alone_gives_the_normal_deciles():
 
 
 def test_hidden_traffic_can_only_make_a_run_slower():
-    hidden = {"network": Wait(exposed=0.0, busy=0.9, doubt=1.0)}
+    hidden = {"rdma": Wait(exposed=0.0, busy=0.9, doubt=1.0)}
     low, high = bounds(Exposure(hidden, {}), SPREADS | {"blind_spread": 0.0})
     assert (low, high) == pytest.approx((1.0, 0.9 * math.exp(1.2816 * 0.5)))
 

@@ -24,6 +24,7 @@ from simdist.scenario.schema import Scenario
 
 MOST_FITTED_JOBS = 8  # more would add little but time, since each keeps its own remainder
 AILING = 0.8  # of the usual speed
+_NEGLIGIBLE = 0.1  # a reading that is less likely lies outside the interval
 _CONTRADICTION = 1.2  # between two runs' misfits
 
 
@@ -33,8 +34,15 @@ class Estimate:
     prior: float = 1.0  # the spread of its logarithm before the baselines
     doubt: float = 1.0  # the share of that spread that they leave
     is_shown: bool = False  # runs that differ measured it; any other is only a correction of simdist's error
-    credence: float = 1.0  # the chance that it is real, and not one odd run's
+    credence: float = 1.0  # how far to believe that it is real, and not one odd run's
+    most_gpus: float = math.inf  # that it holds on in any case
     doubted: float = 1.0  # the part of the measured speed that a larger job is not given
+
+    def on(self, gpus: int) -> "Estimate":
+        """A timed job keeps what it measured. One twice as large gets only as much as is credible."""
+        beyond = math.log2(min(max(gpus / self.most_gpus, 1.0), 2.0))
+        doubted = self.speed ** ((1 - self.credence) * beyond)
+        return replace(self, speed=self.speed / doubted, doubted=doubted)
 
     @property
     def is_ailing(self) -> bool:
@@ -59,8 +67,7 @@ class BaselineFit:
         speeds, own = self.speeds, {}
         for slot in slots_of(resolved) if speeds else ():
             if (speed := slot.speed_in(speeds)) and (near := slot.nearest_among(speeds)):
-                doubted = speed ** ((1 - self.estimates[near].credence) * self._beyond(near, resolved))
-                own[slot.name] = replace(self.estimates[near], speed=speed / doubted, doubted=doubted)
+                own[slot.name] = replace(self.estimates[near], speed=speed).on(resolved.job.layout.gpus)
         return own
 
     def factors_for(self, resolved: Resolved) -> Factors:
@@ -101,11 +108,6 @@ class BaselineFit:
         largest = max(shortfalls, key=lambda one: one.seconds)
         return largest if run.step_s > NOTABLE_SHORTFALL * largest.expected_s else None
 
-    def _beyond(self, slot: Slot, resolved: Resolved) -> float:
-        """From 0 for a job no larger than a run that has this factor, to 1 for one twice as large."""
-        timed = max(run.gpus for run in self.runs if slot in run.slots)
-        return min(max(math.log2(resolved.job.layout.gpus / timed), 0.0), 1.0)
-
 
 def fit_baselines(scenario: Scenario) -> BaselineFit:
     """The fit of a scenario's baselines, as it is written."""
@@ -124,25 +126,23 @@ def fit_runs(runs: Sequence[TimedRun]) -> BaselineFit:
         Remainder(_shortfall(mean, fit.speeds, means), tuple(repeats))
         for mean, repeats in zip(means, groups, strict=True)
     )
-    weighed = {
-        slot: replace(one, credence=_credence(slot, fit, groups)) for slot, one in fit.estimates.items()
-    }
+    weighed = {slot: _weighed(slot, fit) for slot in fit.estimates}
     return BaselineFit(fit.runs, weighed, tuple(remainders))
 
 
-def _credence(slot: Slot, fit: BaselineFit, groups: Sequence[Sequence[TimedRun]]) -> float:
-    """Either a link is that far from usual, or every run that uses it was odd. Which is likelier?"""
+def _weighed(slot: Slot, fit: BaselineFit) -> Estimate:
+    """Where one run alone shows a link, either that is so far from usual, or the run was odd."""
     estimate, noise = fit.estimates[slot], constants("uncertainty", "default")["odd_run_noise"]
-    if not (slot.factor.is_link and estimate.is_shown):
-        return 1.0
-
-    def oddness(speeds: Speeds) -> float:
-        using = (repeats for repeats in groups if slot in repeats[0].slots)
-        misfits = (run.step_s / repeats[0].simulated_s(speeds) for repeats in using for run in repeats)
-        return sum(heavy_tailed(math.log(misfit) / noise) for misfit in misfits)
-
-    if_real = oddness(fit.speeds) + heavy_tailed(math.log(estimate.speed) / estimate.prior)
-    return 1 / (1 + math.exp((if_real - oddness(fit.without(slot).speeds)) / 2))
+    run, *others = (run for run in fit.runs if slot in run.slots)
+    if others or not (slot.factor.is_link and estimate.is_shown):
+        return estimate
+    if_real, if_odd = (
+        (math.log(run.step_s / run.simulated_s(one.speeds)) / noise) ** 2 for one in (fit, fit.without(slot))
+    )
+    if_real += heavy_tailed(math.log(estimate.speed) / estimate.prior)
+    chance = 1 / (1 + math.exp((if_real - if_odd) / 2))
+    credence = min(max((chance - _NEGLIGIBLE) / (1 - 2 * _NEGLIGIBLE), 0.0), 1.0)
+    return replace(estimate, credence=credence, most_gpus=run.gpus)
 
 
 def _sound_step_s(repeats: Sequence[TimedRun]) -> float:
