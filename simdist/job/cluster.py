@@ -59,7 +59,7 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
     if matrix:
         wiring.check_matrix(cluster, matrix, gpu, measured_size or 0, notes)
     if matrix and not cluster.preset:
-        wiring.warn_of_unused_counts(cluster.interconnect, _usual_counts(matrix.gpus), matrix, notes)
+        wiring.warn_of_unused_counts(cluster.interconnect, _usual_counts(gpu, matrix.gpus), matrix, notes)
     measured_links.warn_of_conflicts(cluster, measured, gpu, notes)
     return cluster, gpu
 
@@ -156,11 +156,13 @@ def _fill_interconnect(given: Interconnect, gpu: Gpu, size: int, notes: Notes) -
     domain = gpu.usual_domain if kind == "nvswitch" and size <= (gpu.usual_domain or 0) else None
     if domain and given.domain is None:
         notes.assumed["cluster.interconnect.domain"] = str(domain)
-    return filled(given, kind=kind, domain=domain, p2p=p2p, lanes=16, **_usual_counts(size))
+    return filled(given, kind=kind, domain=domain, p2p=p2p, lanes=16, **_usual_counts(gpu, size))
 
 
-def _usual_counts(size: int) -> dict[str, int]:
-    return {"gpus_per_switch": 2 if size <= 8 else 4, "gpus_per_socket": max(4, math.ceil(size / 2))}
+def _usual_counts(gpu: Gpu, size: int) -> dict[str, int]:
+    """A switch is of no use to cards without peer access, and since PCIe 4 a host has lanes for eight."""
+    sharing = 1 if gpu.refuses_peer_copies and gpu.pcie_gen >= 4 else 2
+    return {"gpus_per_switch": sharing if size <= 8 else 4, "gpus_per_socket": max(4, math.ceil(size / 2))}
 
 
 def _fill_measured_network(
