@@ -6,6 +6,7 @@ import simdist
 from simdist import override
 from simdist.job.factors import Factors, adjusted
 from simdist.job.resolve import resolve
+from simdist.prediction.draws import simulate_draws
 from simdist.prediction.steady_state import steady_state
 
 JOB = {
@@ -185,7 +186,8 @@ def test_a_run_with_jitter_is_reproduced_from_few_of_its_dear_predictions(monkey
     job = {"model": "resnet50", "cluster": {"preset": "aws-p3.16xlarge", "nodes": 2, "jitter": 0.1}}
     measured_s, dear = 1.15 * simdist.predict(job).step_s, []
     monkeypatch.setattr(
-        "simdist.prediction.baselines.runs.steady_state", lambda one: dear.append(one) or steady_state(one)
+        "simdist.prediction.baselines.runs.simulate_draws",
+        lambda one: dear.append(one) or simulate_draws(one),
     )
     assert simdist.predict(job | {"baselines": [{"step_s": measured_s}]}).step_s == pytest.approx(
         measured_s, rel=0.02
