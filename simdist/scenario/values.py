@@ -92,6 +92,7 @@ SENSIBLE = {
     "cluster.network.other_traffic": _SHARE,
     "cluster.slow_gpus": _SHARE,
     "cluster.jitter": _SHARE,
+    "sync.drag": _SHARE,
     "training.lora_dropout": _SHARE,
     "training.expert_imbalance": _SMALL,
     "sync.bucket": Sensible(parse_size, most="10 GB"),

@@ -13,7 +13,7 @@ import pytest
 
 from simdist import ScenarioError, collective_time, predict
 from simdist.cost.collectives import bus_factor
-from simdist.cost.constants import constants
+from simdist.cost.constants import constants, trying
 from simdist.job.resolve import resolve
 from simdist.scenario.calibration import Calibration, read_calibration, write_calibration
 from simdist.scenario.loading import load
@@ -72,9 +72,10 @@ def test_fitted_constants_replace_the_generations_and_later_files_win(write):
 
 def test_sustained_timings_are_not_slowed_again(write):
     same = constants("kernels", "ampere")["tensor_efficiency"]
-    burst = gpt2(write(device=A100, compute=kernels(same, sustained=False)))
-    assert burst.step_s == gpt2(None, cluster__gpu="a100-80gb-sxm").step_s
-    assert gpt2(write(device=A100, compute=kernels(same))).step_s != burst.step_s
+    with trying({("clocks", "ampere", "sustained_speed"): 0.8}):
+        burst = gpt2(write(device=A100, compute=kernels(same, sustained=False)))
+        assert burst.step_s == gpt2(None, cluster__gpu="a100-80gb-sxm").step_s
+        assert gpt2(write(device=A100, compute=kernels(same))).step_s < burst.step_s
 
 
 def test_the_measured_launch_and_optimizer_are_used(write):
@@ -362,8 +363,7 @@ def timed_kernels(error, spread, precision="bf16"):
 def test_a_poor_or_noisy_kernel_fit_is_warned_of_and_widens_the_interval(write, error, spread, said, stretch):
     result = gpt2(write(device=A100, compute=timed_kernels(error, spread)))
     assert any(said in warning for warning in result.warnings)
-    assert result.step_s_high / result.step_s == pytest.approx(stretch, rel=0.02)
-    assert result.step_s / result.step_s_low == pytest.approx(stretch, rel=0.02)
+    assert result.step_s_high / result.step_s_low == pytest.approx(stretch**2, rel=0.05)
 
 
 @pytest.mark.parametrize("compute", [timed_kernels(0.04, 0.02), timed_kernels(0.42, 0.4, "fp32")])

@@ -58,7 +58,7 @@ def piloted(slowness, repeats=1):
     return large
 
 
-@pytest.mark.parametrize("slowness", [1.08, 1.15, 1.3])
+@pytest.mark.parametrize("slowness", [1.15, 1.3, 1.5])
 def test_one_odd_pilot_widens_the_interval_of_larger_jobs_more_than_it_moves_them(slowness):
     usual, odd = piloted(1), piloted(slowness)
     widening = odd.step_s_high / odd.step_s_low / (usual.step_s_high / usual.step_s_low)
@@ -69,6 +69,11 @@ def test_a_slow_pilot_is_believed_once_it_is_repeated_or_far_too_slow():
     usual_s = piloted(1).step_s
     assert piloted(1.15).step_s < 1.15 * usual_s < piloted(1.15, repeats=4).step_s
     assert piloted(4).step_s_low > 4 * usual_s
+    assert ["odd one" in str(piloted(*how).warnings) for how in ([1.15], [1.15, 4], [4])] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_the_measurement_to_make_next_leaves_about_the_interval_that_it_promised():

@@ -78,8 +78,8 @@ def test_servers_get_compressed_gradients_but_send_whole_weights(run):
 def test_encoding_costs_memory_traffic_on_the_gpu(run):
     changes = SERIAL | FREE_NETWORK | {"sync.compression": "fp16", "cluster.gpu.mem_bw_gbs": 10}
     with pinned("kernels", memory_efficiency=1.0):
-        # Read 4 bytes and write 2; then back.
-        assert run(changes).breakdown_s["gradient_sync"] == near(0.25 * 12 / 10)
+        # Read 4 bytes and write 2; then back. DDP also copies them into its buckets and out.
+        assert run(changes).breakdown_s["gradient_sync"] == near(0.25 * (12 + 16) / 10)
 
 
 @pytest.mark.parametrize(

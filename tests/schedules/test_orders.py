@@ -96,6 +96,7 @@ def test_an_order_is_checked_at_the_size_that_is_predicted(monkeypatch):
         predict(job | {"training.accumulation": 11})
 
 
+@pytest.mark.usefixtures("ideal_software")
 def test_a_schedule_places_its_chunks_as_it_likes(monkeypatch, tmp_path):
     """Down the stages and up again, one micro-batch at a time, so that nothing overlaps."""
 

@@ -20,7 +20,7 @@ def no_overheads(**transport):
     transport = {"efficiency": 1.0, "tree_efficiency": 1.0, "message_s": 0.0, "drag": 0.0} | transport
     return trying(
         {("frameworks", "pytorch", name): 0.0 for name in costs}
-        | {("clocks", "default", "gpu_spread"): 0.0}
+        | {("clocks", "default", "gpu_spread"): 0.0, ("transports", "nccl", "step_share"): 1.0}
         | {("transports", "rdma", name): value for name, value in transport.items()}
     )
 

@@ -8,7 +8,7 @@ from simdist.formatting import either, format_duration
 from simdist.job.job import Job
 from simdist.job.resolve import Resolved
 from simdist.prediction.baselines.factors import FACTORS, is_measured, slots_of
-from simdist.prediction.baselines.fit import BaselineFit, Estimate
+from simdist.prediction.baselines.fit import AILING, BaselineFit, Estimate
 from simdist.prediction.baselines.runs import NOTABLE_SHORTFALL, RUN_TO_RUN, TimedRun
 from simdist.prediction.baselines.unexplained import Carried, Remainder
 
@@ -115,6 +115,12 @@ def _of_factors(fit: BaselineFit, resolved: Resolved) -> Iterator[str]:
             )
         elif name in applied and estimate.speed > FASTER_THAN_MEASURED and is_measured(name, resolved):
             yield _faster_than_measured(subject, estimate.speed, fit)
+    for name, estimate in applied.items():
+        if estimate.doubted < AILING:
+            yield (
+                f"Only one run shows {FACTORS[name].subject} to be slow, and it may have been an odd one. On more "
+                "GPUs the interval allows for both. To settle it, time that run again and add it as a baseline."
+            )
     if "model" in applied and all(run.resolved.parameters != resolved.parameters for run in fit.runs):
         yield "No baseline has this many parameters, so the model's work is taken to grow with the count."
     if "model" in applied and all(run.resolved.job.gpu != resolved.job.gpu for run in fit.runs):
