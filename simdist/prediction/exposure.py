@@ -126,7 +126,7 @@ def _link_waits(resolved: Resolved, state: SteadyState, estimates: Mapping[str, 
 
 
 def _if_odd_or_not(estimate: Estimate) -> tuple[float, float]:
-    """How much faster and slower a link may be than it is taken to be. The run itself is always allowed for."""
+    """How much faster and slower a link may be than it is taken to be. What was timed is always in reach."""
     if estimate.doubted == 1:
         return 0.0, 0.0
     if_odd = -math.log(estimate.speed) * min((1 - estimate.credence) / _CREDIBLE, 1.0)

@@ -118,8 +118,8 @@ def _of_factors(fit: BaselineFit, resolved: Resolved) -> Iterator[str]:
     for name, estimate in applied.items():
         if estimate.doubted < AILING:
             yield (
-                f"Only one run shows {FACTORS[name].subject} to be slow, and it may have been an odd one. On more "
-                "GPUs the interval allows for both. To settle it, time that run again and add it as a baseline."
+                f"Only one run shows {FACTORS[name].subject} to be slow, and it may have been an odd one. "
+                "On more GPUs, the interval allows for both. Time that run again, and add it as a baseline."
             )
     if "model" in applied and all(run.resolved.parameters != resolved.parameters for run in fit.runs):
         yield "No baseline has this many parameters, so the model's work is taken to grow with the count."
