@@ -42,6 +42,7 @@ class Transport:
     scatters_by_all_reduce: bool = False  # a reduce-scatter sums everything everywhere, and keeps a part
     sends_on_request: bool = False  # nothing leaves until the receiver has asked for it
     serialises: bool = False  # a message is copied whole before any of it leaves, and after all has come
+    guessed_bytes_per_s: float = math.inf  # the limit of a TCP connection that nobody has measured
     corrections: tuple[Correction, ...] = ()
 
     def correction(self, op: str, nodes: int, ranks: int) -> Correction | None:
@@ -85,19 +86,22 @@ def in_training(name: TransportName, medium: Medium) -> Transport:
     A curve that was measured between nodes shows that its sockets are tuned, and so lifts their limit.
     """
     transport, fitted = make_transport(name, medium), constants("transports", name)
-    share, access, is_tcp = fitted["step_share"], transport.access, _is_tcp(name, medium)
+    share, is_tcp = fitted["step_share"], _is_tcp(name, medium)
     if is_tcp and not any(one.nodes > 1 for one in transport.corrections):
         limit = fitted["tcp_step_bytes_per_s"] * _frames_speed(medium, fitted)
-        access = replace(access, connection_bytes_per_s=min(access.connection_bytes_per_s, limit))
+        access = replace(
+            transport.access, connection_bytes_per_s=min(transport.access.connection_bytes_per_s, limit)
+        )
+        transport = replace(transport, access=access, guessed_bytes_per_s=limit)
     if name != "nccl":  # no other runs on the GPU
-        return replace(transport, access=access)
+        return transport
 
     def shared(one: Protocol) -> Protocol:
         over_network = one.network_efficiency / (share if is_tcp else 1.0)  # no GPU holds a socket back
         return replace(one, efficiency=one.efficiency * share, network_efficiency=over_network)
 
     protocols = {algorithm: tuple(map(shared, own)) for algorithm, own in transport.protocols.items()}
-    return replace(transport, access=access, protocols=protocols)
+    return replace(transport, protocols=protocols)
 
 
 def _is_tcp(name: TransportName, medium: Medium) -> bool:

@@ -52,10 +52,9 @@ def fill_cluster(cluster: Cluster, notes: Notes) -> tuple[Cluster, Gpu]:
         network = _with_nics_shown(network, matrix, gpu, size, notes)
     inside = measured_links.with_peer_copies(inside, measured, gpu)
     inside = _fill_interconnect(inside, gpu, max(size, known_size or 0), notes)
-    network = _fill_measured_network(
-        network, gpu, size, measured_links.wire_curve(measured, gpu, inside), notes
-    )
-    cluster = cluster.model_copy(update={"gpus_per_node": size, "interconnect": inside, "network": network})
+    cluster = cluster.model_copy(update={"gpus_per_node": size, "interconnect": inside})
+    wire = measured_links.wire_curve(measured, gpu, cluster)
+    cluster = cluster.model_copy(update={"network": _fill_measured_network(network, gpu, size, wire, notes)})
     if matrix:
         wiring.check_matrix(cluster, matrix, gpu, measured_size or 0, notes)
     if matrix and not cluster.preset:

@@ -61,15 +61,15 @@ def pcie_copies(
     return tuple(rates)
 
 
-def crosses_network(curve: MeasuredCurve, inside: Interconnect) -> bool:
-    """Nodes of one NVLink domain do not."""
-    return curve.nodes > 1 and curve.ranks > (inside.domain or 0)
+def crosses_network(curve: MeasuredCurve, cluster: Cluster) -> bool:
+    """Nodes of one NVLink domain do not. Takes a cluster whose nodes are filled in."""
+    return curve.nodes > 1 and curve.nodes * (cluster.gpus_per_node or 1) > (cluster.interconnect.domain or 0)
 
 
-def wire_curve(measured: Measurements, gpu: Gpu, inside: Interconnect) -> MeasuredCurve | None:
+def wire_curve(measured: Measurements, gpu: Gpu, cluster: Cluster) -> MeasuredCurve | None:
     """The curve that drew most from the network. Beside GPUs, only NCCL can be trusted to fill it."""
     trusted = (curve for curve in measured.curves if gpu.is_cpu or curve.transport == "nccl")
-    curves = [curve for curve in trusted if crosses_network(curve, inside)]
+    curves = [curve for curve in trusted if crosses_network(curve, cluster)]
     curves.sort(key=node_bytes_per_s, reverse=True)
     # On few nodes an all-reduce may have run as a tree, which sends less than its bus bandwidth says.
     sure = [
@@ -127,16 +127,16 @@ def is_overruled(given: Network, curve: MeasuredCurve, size: int) -> bool:
 
 def curves_in_force(cluster: Cluster, measured: Measurements, gpu: Gpu) -> list[MeasuredCurve]:
     """The curves that a filled cluster uses: a rate that it gives overrules those of that link."""
-    wire, inside = wire_curve(measured, gpu, cluster.interconnect), cluster.interconnect
+    wire, inside = wire_curve(measured, gpu, cluster), cluster.interconnect
     network, size = cluster.network, cluster.gpus_per_node or 1
     between = not is_overruled(network, wire, size) if wire else network.achieved is None
     within = inside.bandwidth is None or has_measured_rate(inside, measured, gpu)
-    return [curve for curve in measured.curves if (between if crosses_network(curve, inside) else within)]
+    return [curve for curve in measured.curves if (between if crosses_network(curve, cluster) else within)]
 
 
 def scaled_up_curve(cluster: Cluster, measured: Measurements, gpu: Gpu) -> MeasuredCurve | None:
     """The curve that gave a filled cluster's network its rate, if it drove only some of the NICs."""
-    wire = wire_curve(measured, gpu, cluster.interconnect)
+    wire = wire_curve(measured, gpu, cluster)
     is_short = wire and wire.ranks_per_node < _drivers(cluster)
     return wire if is_short and wire in curves_in_force(cluster, measured, gpu) else None
 

@@ -216,7 +216,10 @@ def _as_measured(cluster: Cluster, gpu: Gpu, curve: MeasuredCurve) -> ClusterSpe
     share = measured_links.driven_share(curve, cluster.gpus_per_node, network.nics)
     driven = {"nics": round(network.nics * share), "achieved": network.achieved and network.achieved * share}
     quiet = network.model_copy(update=driven | {"other_traffic": 0.0})
+    inside = cluster.interconnect
+    domain = inside.domain and inside.domain // cluster.gpus_per_node * curve.ranks_per_node
     update = {"nodes": curve.nodes, "gpus_per_node": curve.ranks_per_node, "network": quiet}
+    update["interconnect"] = inside.model_copy(update={"domain": domain})
     return cluster_spec(cluster.model_copy(update=update), gpu)
 
 

@@ -17,7 +17,6 @@ from simdist.prediction.steady_state import LOADER, SteadyState
 from simdist.scenario.schema import Scenario
 
 EIGHTY_PERCENT = 1.2816  # standard deviations on each side
-_CREDIBLE = 0.2  # a reading of the baselines with this much credence lies wholly inside the interval
 
 # These are judgements, since no published run comes with a capture or a calibration.
 CAPTURED_CODE_DOUBT = 0.5  # a capture shows which kernels run, but not how long they take
@@ -126,12 +125,8 @@ def _link_waits(resolved: Resolved, state: SteadyState, estimates: Mapping[str, 
 
 
 def _if_odd_or_not(estimate: Estimate) -> tuple[float, float]:
-    """How much faster and slower a link may be than it is taken to be. What was timed is always in reach."""
-    if estimate.doubted == 1:
-        return 0.0, 0.0
-    if_odd = -math.log(estimate.speed) * min((1 - estimate.credence) / _CREDIBLE, 1.0)
-    if_real = math.log(estimate.doubted)
-    return max(if_odd, if_real), -min(if_odd, if_real)
+    slowest, fastest = sorted(map(math.log, (estimate.if_odd, estimate.if_real)))
+    return fastest, -slowest
 
 
 def _host_wait(job: Job, state: SteadyState, doubt: float) -> Wait:
@@ -176,7 +171,10 @@ def _kernel_fit(resolved: Resolved) -> KernelFit:
 
 
 def _doubt(name: str, resolved: Resolved, estimates: Mapping[str, Estimate]) -> float:
-    return 0.0 if is_measured(name, resolved) else estimates.get(name, Estimate()).doubt
+    job = resolved.job
+    # A fast wire says nothing of what the job's own sockets reach.
+    is_guessed = name == "network" and job.gradients.transport.guessed_bytes_per_s < job.node_bytes_per_s
+    return 0.0 if is_measured(name, resolved) and not is_guessed else estimates.get(name, Estimate()).doubt
 
 
 def _is_calibrated(resolved: Resolved) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from simdist.formatting import count_gpus
+from simdist.formatting import counted
 from simdist.job.memory import MemoryUse
 from simdist.job.resolve import Resolved
 from simdist.prediction.exposure import CALIBRATED_HOST_DOUBT, Exposure, Wait, calibration_times_the_host
@@ -40,30 +40,38 @@ def next_measurement(
 def _options(resolved: Resolved, exposed: Exposure) -> Iterator[tuple[str, str, Exposure]]:
     """Each with its command and the exposure after it. None takes more than two nodes."""
     job, waits = resolved.job, exposed.waits
-    if not (exposed.anchored or exposed.calibrated):
-        host = {"host": replace(waits["host"], doubt=CALIBRATED_HOST_DOUBT)}
-        after = replace(
-            exposed,
-            calibrated=True,
-            waits={**waits, **host} if calibration_times_the_host(resolved) else waits,
-        )
-        yield "Time the kernels on one GPU", "simdist calibrate", after
+    device = " --device cpu" * job.gpu.is_cpu
+    if resolved.flops_per_sample and not (exposed.anchored or exposed.calibrated):
+        is_known = calibration_times_the_host(resolved)
+        host = {"host": replace(waits["host"], doubt=CALIBRATED_HOST_DOUBT)} if is_known else {}
+        command = "simdist calibrate capture SCENARIO" if job.replay else "simdist calibrate"
+        after = replace(exposed, calibrated=True, waits=waits if job.replay else {**waits, **host})
+        yield "Time the kernels on one device", command + device, after
+    pilots: list[int] = []
     for nodes in range(1, min(job.cluster.nodes, 2) + 1):
-        gpus, links = nodes * job.cluster.node.gpus, _IN_A_NODE + _NETWORKS * (nodes > 1)
-        measured, where = _measured(exposed, links), "two nodes" if nodes > 1 else "one node"
-        launch = f"srun --nodes {nodes} --ntasks-per-node {job.cluster.node.gpus}"
-        yield (
-            f"Time the links on {where}",
-            f"{launch} simdist calibrate links",
-            replace(exposed, waits=measured),
+        gpus, measured = (
+            nodes * job.cluster.node.gpus,
+            _measured(exposed, _IN_A_NODE + _NETWORKS * (nodes > 1)),
         )
+        if resolved.scenario.sync.transport == ("gloo" if job.gpu.is_cpu else "nccl"):
+            launch = f"srun --nodes {nodes} --ntasks-per-node {job.cluster.node.gpus}"
+            action = f"Time the links on {counted(nodes, 'node')}"
+            yield action, f"{launch} simdist calibrate links{device}", replace(exposed, waits=measured)
         if _runs_on(resolved, gpus):
+            # A slow run shows its cause only beside a smaller one.
+            pilots = [nodes] if exposed.anchored or gpus == job.layout.gpus else [*pilots, nodes]
             measured = {name: one for name, one in measured.items() if name != "host"}
-            doublings = math.log2(job.layout.gpus / gpus)
-            after = replace(exposed, waits=measured, anchored=True, doublings=doublings)
-            size = f", set: {{cluster.nodes: {nodes}}}" * (nodes < job.cluster.nodes)
-            action = f"Time some steps of this job on {count_gpus(gpus)}"
-            yield action, f"baselines: [{{step_s: SECONDS{size}}}]", after
+            after = replace(
+                exposed, waits=measured, anchored=True, doublings=math.log2(job.layout.gpus / gpus)
+            )
+            yield *_timing(pilots, job.cluster.nodes), after
+
+
+def _timing(pilots: list[int], nodes: int) -> tuple[str, str]:
+    runs = ("{step_s: SECONDS" + f", set: {{cluster.nodes: {one}}}" * (one < nodes) + "}" for one in pilots)
+    sizes = " and on ".join(counted(one, "node") for one in pilots)
+    where = f" on {sizes}" * (pilots != [nodes])
+    return f"Time some steps of this job{where}", f"baselines: [{', '.join(runs)}]"
 
 
 def _measured(exposed: Exposure, names: tuple[str, ...]) -> dict[str, Wait]:
@@ -77,7 +85,7 @@ def _runs_on(resolved: Resolved, gpus: int) -> bool:
     """Whether it could, with the same layout and micro-batch."""
     layout = resolved.job.layout
     if gpus == layout.gpus:
-        return True
+        return not MemoryUse.of(resolved.job).is_too_large
     replicas, spare = divmod(gpus, layout.gpus // layout.data)
     if spare or replicas % layout.expert or resolved.job.replay:
         return False

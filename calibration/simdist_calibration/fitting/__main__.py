@@ -4,7 +4,9 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from simdist.cost.constants import trying
 from simdist_calibration.fitting import collectives, interval, kernels, runs
+from simdist_calibration.fitting.solver import priors_of
 
 # In order. Each stage rewrites its constants and prints how well they fit.
 FROM_TABLES: dict[str, Callable[[Path], None]] = {"kernels": kernels.refit, "collectives": collectives.refit}
@@ -25,7 +27,8 @@ def main() -> None:
             parser.error(f"the {stage} stage needs the folder of timings")
         else:
             try:
-                FROM_TABLES[stage](arguments.tables)
+                with trying(priors_of(runs.run_keys())):  # so that nothing of an earlier fit comes down
+                    FROM_TABLES[stage](arguments.tables)
             except FileNotFoundError as error:
                 parser.error(f"{error.filename} is missing")
 

@@ -23,12 +23,12 @@ from simdist.prediction.collectives import collective_time
 from simdist.scenario.loading import load_cluster
 from simdist.scenario.schema import Cluster, Collective, TransportName
 from simdist_calibration.fitting.solver import (
-    Ranges,
     Vector,
     balanced,
     fit,
     folds_of,
     keys_fitted_to,
+    priors_of,
     read_records,
     save,
 )
@@ -84,8 +84,7 @@ def _fitted(setups: Sequence[TimedCluster]) -> dict[Key, float]:
     kinship = [KINSHIP_WEIGHT for _ in _distances_from_kin(keys)]
     sizes = [SMALL_WEIGHT if size == "small" else 1.0 for size in described["size"]]
     weights = np.append(balanced(sizes, list(described["source"])), kinship)
-    ranges = Ranges(keys)
-    with trying(priors := ranges.values(ranges.prior)):
+    with trying(priors := priors_of(keys)):
         return priors | fit(keys, log_errors, weights, afresh=True)
 
 

@@ -27,6 +27,19 @@ FOLDS = 5  # of whole sources, in cross-validation
 NEAR_A_BOUND = 0.02  # of a range
 STEP = 0.01  # finite differences are wide, to see past the steps that tiles and waves make
 
+# Sources that share their machines or their code, so that a fit to one has all but seen the other.
+_SAME_TEAM_AS = {
+    "automodel": "nemo-automodel",
+    "bigscience-v100": "bigscience-176b",
+    "bridge-blackwell": "megatron-bridge",
+    "ds3lab-gpipe": "ds3lab-megatron",
+    "lambda-resnet": "lambda-tf",
+    "llmq-native": "llmq-llamafactory",
+    "mcore-recipes": "moe-modelzoo",
+    "nvidia-dle-resnet": "nvidia-dle",
+    "vocab-parallel": "zero-bubble",
+}
+
 
 class Ranges:
     """Constants as positions, each from 0 to 1 across the logarithm of its plausible range."""
@@ -76,10 +89,19 @@ def fit(
     return ranges.values(best.x - 1)
 
 
+def priors_of(keys: Sequence[Key]) -> dict[Key, float]:
+    """Their values before any fit."""
+    ranges = Ranges(keys)
+    return ranges.values(ranges.prior)
+
+
 def folds_of(sources: Iterable[str]) -> list[list[str]]:
-    """The distinct sources, dealt out in the order in which they come."""
-    distinct = list(dict.fromkeys(sources))
-    return [distinct[first::FOLDS] for first in range(min(FOLDS, len(distinct)))]
+    """The distinct sources, dealt out in the order in which they come. Those of one team stay together."""
+    teams = defaultdict(list)
+    for source in dict.fromkeys(sources):
+        teams[_SAME_TEAM_AS.get(source, source)].append(source)
+    dealt = (list(teams.values())[first::FOLDS] for first in range(min(FOLDS, len(teams))))
+    return [[source for team in fold for source in team] for fold in dealt]
 
 
 def at_their_bounds(values: Mapping[Key, float]) -> list[Key]:

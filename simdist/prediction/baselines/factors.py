@@ -101,7 +101,8 @@ def is_measured(name: str, resolved: Resolved) -> bool:
     cluster = resolved.scenario.cluster
     if name == "network" and cluster.network.achieved:
         return scaled_up_curve(cluster, measurements_of(cluster), resolved.job.gpu) is None
-    return name == "interconnect" and bool(cluster.interconnect.bandwidth)
+    has_curve = any(one.nodes == 1 for one in resolved.job.gradients.transport.corrections)
+    return name == "interconnect" and (has_curve or bool(cluster.interconnect.bandwidth))
 
 
 def shared_ranks(resolved: Resolved) -> frozenset[int]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import NamedTuple
 
 from simdist.cost.constants import constants
 from simdist.errors import Problem, ScenarioError
@@ -28,21 +29,32 @@ _NEGLIGIBLE = 0.1  # a reading that is less likely lies outside the interval
 _CONTRADICTION = 1.2  # between two runs' misfits
 
 
+class LoneRun(NamedTuple):
+    """The only run that shows a link."""
+
+    gpus: int
+    credence: float  # the share of what it shows that a larger job is given
+    reach: float  # the share of it that such a job's interval may do without
+
+
 @dataclass(frozen=True)
 class Estimate:
     speed: float = 1.0
     prior: float = 1.0  # the spread of its logarithm before the baselines
     doubt: float = 1.0  # the share of that spread that they leave
     is_shown: bool = False  # runs that differ measured it; any other is only a correction of simdist's error
-    credence: float = 1.0  # how far to believe that it is real, and not one odd run's
-    most_gpus: float = math.inf  # that it holds on in any case
-    doubted: float = 1.0  # the part of the measured speed that a larger job is not given
+    lone: LoneRun | None = None
+    if_real: float = 1.0  # on more GPUs than that run had: what the speed would be multiplied by
+    if_odd: float = 1.0
 
     def on(self, gpus: int) -> "Estimate":
         """A timed job keeps what it measured. One twice as large gets only as much as is credible."""
-        beyond = math.log2(min(max(gpus / self.most_gpus, 1.0), 2.0))
-        doubted = self.speed ** ((1 - self.credence) * beyond)
-        return replace(self, speed=self.speed / doubted, doubted=doubted)
+        if not self.lone:
+            return self
+        beyond = math.log2(min(max(gpus / self.lone.gpus, 1.0), 2.0))
+        doubted = self.speed ** ((1 - self.lone.credence) * beyond)
+        speed = self.speed / doubted
+        return replace(self, speed=speed, if_real=doubted, if_odd=speed ** -(self.lone.reach * beyond))
 
     @property
     def is_ailing(self) -> bool:
@@ -136,13 +148,17 @@ def _weighed(slot: Slot, fit: BaselineFit) -> Estimate:
     run, *others = (run for run in fit.runs if slot in run.slots)
     if others or not (slot.factor.is_link and estimate.is_shown):
         return estimate
-    if_real, if_odd = (
-        (math.log(run.step_s / run.simulated_s(one.speeds)) / noise) ** 2 for one in (fit, fit.without(slot))
+    misfit, oddness = (
+        math.log(run.step_s / run.simulated_s(one.speeds)) / noise for one in (fit, fit.without(slot))
     )
-    if_real += heavy_tailed(math.log(estimate.speed) / estimate.prior)
-    chance = 1 / (1 + math.exp((if_real - if_odd) / 2))
-    credence = min(max((chance - _NEGLIGIBLE) / (1 - 2 * _NEGLIGIBLE), 0.0), 1.0)
-    return replace(estimate, credence=credence, most_gpus=run.gpus)
+    if_real = misfit**2 + heavy_tailed(math.log(estimate.speed) / estimate.prior)
+    # To overlook a broken link is the dearer mistake, so only the interval allows for a very odd run.
+    real, real_at_least = (
+        1 / (1 + math.exp((if_real - cost) / 2)) for cost in (oddness**2, heavy_tailed(oddness))
+    )
+    credence = min(max((real - _NEGLIGIBLE) / (1 - 2 * _NEGLIGIBLE), 0.0), 1.0)
+    reach = min((1 - real_at_least) / _NEGLIGIBLE, 1.0) ** 2
+    return replace(estimate, lone=LoneRun(run.gpus, credence, reach))
 
 
 def _sound_step_s(repeats: Sequence[TimedRun]) -> float:
