@@ -41,6 +41,7 @@ class Effort(NamedTuple):
 THOROUGH = Effort(warm_up_s=0.15, sample_s=0.025, samples=9)
 QUICK = Effort(warm_up_s=0.01, sample_s=0.004, samples=5)
 SUSTAINED_WARM_UPS = 30  # a GPU's power limit and temperature take seconds to bring its clock down
+SUSTAINED_WARM_UP_S = THOROUGH.sustained().warm_up_s
 
 
 def measure(

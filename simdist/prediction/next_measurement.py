@@ -32,7 +32,9 @@ def next_measurement(
     low, high = bounds(exposed)
     if high / low < WIDE:
         return None
-    options = (NextMeasurement(*words, *bounds(after)) for *words, after in _options(resolved, exposed))
+    options = (
+        NextMeasurement(action, how, *bounds(after)) for action, how, after in _options(resolved, exposed)
+    )
     best = min(options, key=lambda one: one.high / one.low, default=None)
     return best if best and best.high / best.low < (high / low) ** (1 - WORTHWHILE) else None
 

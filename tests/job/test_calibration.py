@@ -459,3 +459,15 @@ def test_a_slow_kernel_slows_only_the_jobs_that_run_it(write, constant, keys):
     keys = keys | {"training.seq_len": 1024, "training.micro_batch": 1}
     assert gpt2(slow, **keys).step_s > 1.3 * gpt2(usual, **keys).step_s
     assert gpt2(slow).step_s == gpt2(usual).step_s
+
+
+@pytest.mark.parametrize(
+    ("nodes", "ranks_per_node", "is_on_nvlink"), [(16, 4, True), (36, 1, False), (36, 4, False)]
+)
+def test_only_a_curve_inside_a_rack_describes_its_nvlink(write, nodes, ranks_per_node, is_on_nvlink):
+    points = [{"size_bytes": size, "seconds": 1e-4 + 2 * size / 45e9} for size in (1e6, 1e8, 4e9)]
+    curve = {"transport": "nccl", "op": "all_reduce", "nodes": nodes, "ranks_per_node": ranks_per_node}
+    rack = {"preset": "gb200-nvl72", "nodes": 16}
+    measured = rack | {"calibration": write(curves=[curve | {"points": points}])}
+    expected_s = points[-1]["seconds"] if is_on_nvlink else collective_time(rack, "all_reduce", 4e9)
+    assert collective_time(measured, "all_reduce", 4e9) == pytest.approx(expected_s, rel=0.01)

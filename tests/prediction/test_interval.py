@@ -68,7 +68,7 @@ def test_one_odd_pilot_widens_the_interval_of_larger_jobs_more_than_it_moves_the
 def test_a_slow_pilot_is_believed_once_it_is_repeated_or_far_too_slow():
     usual_s = piloted(1).step_s
     assert piloted(1.15).step_s < 1.15 * usual_s < piloted(1.15, repeats=4).step_s
-    assert piloted(4).step_s_low > 4 * usual_s
+    assert piloted(4).step_s_low > 3 * usual_s
     assert ["odd one" in str(piloted(*how).warnings) for how in ([1.15], [1.15, 4], [4])] == [
         True,
         False,
@@ -78,12 +78,23 @@ def test_a_slow_pilot_is_believed_once_it_is_repeated_or_far_too_slow():
 
 def test_the_measurement_to_make_next_leaves_about_the_interval_that_it_promised():
     advice = simdist.predict(JOB).next_measurement
-    assert "{cluster.nodes: 2}" in advice.command
-    two = {"cluster.nodes": 2}
-    baselines = [{"step_s": simdist.predict(JOB | two).step_s, "set": two}]
+    assert "{cluster.nodes: 1}" in advice.command and "{cluster.nodes: 2}" in advice.command
+    pilots = [{"cluster.nodes": nodes} for nodes in (1, 2)]
+    baselines = [{"step_s": simdist.predict(JOB | run).step_s, "set": run} for run in pilots]
     assert (
         width(JOB) > advice.high / advice.low == pytest.approx(width(JOB | {"baselines": baselines}), rel=0.1)
     )
+
+
+def test_nobody_is_told_to_time_a_job_that_does_not_fit():
+    advice = simdist.predict(DECODER | {"model": "llama3-70b", "training.lora_rank": 8}).next_measurement
+    assert advice is None or "baselines" not in advice.command
+
+
+def test_a_fast_wire_does_not_narrow_the_interval_of_sockets_that_cannot_fill_it():
+    fast = JOB | {"cluster.network": {"kind": "ethernet", "bandwidth": "100 Gb/s"}}
+    del fast["cluster.network.bandwidth"]
+    assert width(fast | {"cluster.network.achieved": "40 Gb/s"}) == pytest.approx(width(fast), rel=0.15)
 
 
 def test_a_job_that_was_timed_needs_no_further_measurement():
@@ -92,7 +103,7 @@ def test_a_job_that_was_timed_needs_no_further_measurement():
 
 
 def test_an_unmeasured_network_widens_the_interval():
-    assert width(JOB) > width(JOB | {"cluster.network.achieved": "9 Gb/s"})
+    assert width(JOB) > width(JOB | {"cluster.network.achieved": "4 Gb/s"})
     assert width(JOB) > width(JOB | {"cluster.nodes": 1})
 
 

@@ -26,7 +26,8 @@ _LATER_WEIGHT = 0.5  # the estimates are rough and parts mostly end early, so on
 _ONLY_A_TRIAL = "With --quick the models are tiny: their runs show that it all works, not how close it is."
 
 # What each model is trained with on all the ranks. A server over Gloo is slow, so it gets the smallest.
-_STRATEGIES = {"transformer": "ddp,fsdp,1f1b", "cnn": "ddp,fsdp,ps", "mlp": "ddp,fsdp,gpipe"}
+# A failure ends its model's list, so the lists differ in their order.
+_STRATEGIES = {"transformer": "ddp,1f1b,fsdp", "cnn": "ps,ddp,fsdp", "mlp": "gpipe,fsdp,ddp"}
 
 
 class Part(NamedTuple):
@@ -74,10 +75,10 @@ def parts_for(ranks: int) -> Iterator[Part]:
     if ranks > 1:
         yield Part("links", 70, ("links", *measured), everywhere=True)
     yield Part("Hugging Face steps", 65, (*check, ",".join(FINE_TUNES)))
-    yield from (Part(f"{model}, alone", 15, (*check, model)) for model in _STRATEGIES)
+    yield from (Part(f"{model}, alone", 20, (*check, model)) for model in _STRATEGIES)
     for model, strategies in _STRATEGIES.items() if ranks > 1 else ():
         yield Part(
-            f"{model}, on {ranks} ranks", 35, (*check, model, "--strategies", strategies), everywhere=True
+            f"{model}, on {ranks} ranks", 45, (*check, model, "--strategies", strategies), everywhere=True
         )
 
 

@@ -43,7 +43,7 @@ from simdist_calibration.nets.net import HALF_TYPES, Net
 from simdist_calibration.profiling import layers
 from simdist_calibration.profiling.command import profile_csv, timing_warnings
 from simdist_calibration.ranks import joined, most, on_first_rank, world_size
-from simdist_calibration.timing import Effort
+from simdist_calibration.timing import SUSTAINED_WARM_UP_S, Effort
 
 THOROUGH = Effort(warm_up_s=0.0, sample_s=0.1, samples=7)
 LONG = THOROUGH._replace(samples=40)  # where steps differ by design, or workers go at their own pace
@@ -172,7 +172,8 @@ class _Checking:
             lambda: start_training(self._net(described), resolved, jitter), self.device
         )
         effort = (THOROUGH, LONG, DRIFTING)[bool(jitter) + resolved.job.gradients.is_asynchronous]
-        seen = training.observe(self.device, QUICK if self.quick else effort)
+        hot = effort if self.device.is_cpu else effort._replace(warm_up_s=SUSTAINED_WARM_UP_S)
+        seen = training.observe(self.device, QUICK if self.quick else hot)
         peak_bytes = round(most(self.device, peak_bytes))
         if not predicted:
             return

@@ -20,7 +20,7 @@ from simdist.views.terminal import Figures
 from simdist_calibration.device import DeviceUnderTest, cause_of
 from simdist_calibration.kernels.cases import usual_precision
 from simdist_calibration.nets.net import HALF_TYPES, LEARNING_RATE
-from simdist_calibration.timing import THOROUGH, Effort, measure
+from simdist_calibration.timing import SUSTAINED_WARM_UP_S, Effort, measure
 
 Keys = dict[str, Any]
 Step = Callable[[], None]
@@ -85,7 +85,7 @@ class FineTuning(NamedTuple):
         reserved_bytes = None if device.is_cpu else torch.cuda.max_memory_reserved(device.torch_device)
         effort = self.effort
         if self.size == "gpu":  # the prediction is of a long run's clocks
-            effort = effort._replace(warm_up_s=THOROUGH.sustained().warm_up_s)
+            effort = effort._replace(warm_up_s=SUSTAINED_WARM_UP_S)
         measured = StepAndPeaks(measure(step, device, effort).median_s, peak_bytes, reserved_bytes)
         return FineTune(name, measured, StepAndPeaks(predicted.step_s, predicted.memory_bytes), keys)
 

@@ -46,5 +46,7 @@ def fitted_spreads(outcomes: Sequence[Outcome]) -> dict[Key, float]:
         surprise = PRIOR_WEIGHT * np.square(position - ranges.prior).sum()
         return float(np.average(high - low + misses / TAIL, weights=weights) + surprise)
 
-    options = {"eps": 0.01, "ftol": 1e-5}
-    return ranges.values(minimize(score, ranges.prior, bounds=[(0, 1)] * len(ranges.keys), options=options).x)
+    best = minimize(
+        score, ranges.prior, bounds=[(0, 1)] * len(ranges.keys), options={"eps": 0.01, "ftol": 1e-5}
+    )
+    return ranges.values(best.x)

@@ -26,6 +26,7 @@ from simdist.scenario.schema import Scenario
 MOST_FITTED_JOBS = 8  # more would add little but time, since each keeps its own remainder
 AILING = 0.8  # of the usual speed
 _NEGLIGIBLE = 0.1  # a reading that is less likely lies outside the interval
+_VERY_ODD = 1.5  # times the usual noise of a run
 _CONTRADICTION = 1.2  # between two runs' misfits
 
 
@@ -154,7 +155,7 @@ def _weighed(slot: Slot, fit: BaselineFit) -> Estimate:
     if_real = misfit**2 + heavy_tailed(math.log(estimate.speed) / estimate.prior)
     # To overlook a broken link is the dearer mistake, so only the interval allows for a very odd run.
     real, real_at_least = (
-        1 / (1 + math.exp((if_real - cost) / 2)) for cost in (oddness**2, heavy_tailed(oddness))
+        1 / (1 + math.exp((if_real - cost) / 2)) for cost in (oddness**2, (oddness / _VERY_ODD) ** 2)
     )
     credence = min(max((real - _NEGLIGIBLE) / (1 - 2 * _NEGLIGIBLE), 0.0), 1.0)
     reach = min((1 - real_at_least) / _NEGLIGIBLE, 1.0) ** 2

@@ -185,7 +185,8 @@ def serving_s(job: Job) -> float:
     if not servers or servers.replicas > 1 or job.layout.pipeline > 1:
         return 0.0
     trained = (tensor for layer in job.chunks[0] for tensor in layer.tensors if tensor.trained)
-    pushed_bytes = (nodes - 1) * sum(map(job.gradients.codec.pushed_bytes, trained))
+    senders = max(nodes - 1 - servers.backup_workers, 0)  # a late one may push less often
+    pushed_bytes = senders * sum(map(job.gradients.codec.pushed_bytes, trained))
     return pushed_bytes / (servers.count or nodes) / job.node_bytes_per_s
 
 
