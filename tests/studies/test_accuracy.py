@@ -9,15 +9,12 @@ from simdist.studies.validate.validation import run_trials, scored, trials_for
 CEILINGS = {
     "scaling": {
         "anchored": 0.081,
-        "anchored_fitted": 0.045,
         "anchored_interval": 0.83,
         "pilot": 0.077,
-        "pilot_fitted": 0.041,
         "pilot_interval": 0.545,
     },
     "transformers": {
         "blind": 0.134,
-        "blind_fitted": 0.081,
         "blind_interval": 0.97,
         "regret": 0.055,
         "vtrain": 0.07,
@@ -62,7 +59,6 @@ def all_scores(validation):
     runs, pairs, modes = validation.to_frame(), validation.orderings(), validation.by_mode().set_index("mode")
     return validation.scores() | {
         **interval_scores(runs).add_suffix("_interval"),
-        **modes["fitted"].add_suffix("_fitted"),
         **modes["inside"].add_suffix("_inside"),
         "vtrain": runs.query("source == 'vtrain' and gpus > 8")["error"].abs().mean(),
         "pairs_in_order": pairs["right"].mean(),
