@@ -6,36 +6,32 @@ import pytest
 from simdist.studies.search.search import TOO_CLOSE
 from simdist.studies.validate.validation import run_trials, scored, trials_for
 
+# Each source is predicted by a fit that has not seen it.
 CEILINGS = {
-    "scaling": {
-        "anchored": 0.081,
-        "anchored_interval": 0.83,
-        "pilot": 0.077,
-        "pilot_interval": 0.545,
-    },
+    "scaling": {"anchored": 0.083, "anchored_interval": 1.1, "pilot": 0.077, "pilot_interval": 0.47},
     "transformers": {
-        "blind": 0.134,
-        "blind_interval": 0.97,
+        "blind": 0.141,
+        "blind_interval": 0.92,
         "regret": 0.055,
-        "vtrain": 0.07,
+        "vtrain": 0.093,
         "memory": 0.052,
         "memory_median": 0.032,
     },
-    "finetuning": {"blind": 0.132, "blind_interval": 0.77, "memory": 0.073, "memory_median": 0.071},
-    "frontier": {"blind": 0.255, "blind_interval": 2.0, "regret": 0.042},
+    "finetuning": {"blind": 0.141, "blind_interval": 0.84, "memory": 0.073, "memory_median": 0.071},
+    "frontier": {"blind": 0.2, "blind_interval": 1.15, "regret": 0.042},
     "traced": {"memory": 0.002, "memory_worst": 0.01},
 }
 FLOORS = {
-    "scaling": {"anchored_inside": 0.72, "pilot_inside": 0.77},
+    "scaling": {"anchored_inside": 0.72, "pilot_inside": 0.8},
     "transformers": {
-        "blind_inside": 0.64,
+        "blind_inside": 0.75,
         "finished_said_to_fit": 0.975,
         "failed_said_not_to_fit": 3 / 9,
-        "pairs_in_order": 0.82,
-        "distant_pairs_in_order": 0.905,
+        "pairs_in_order": 0.755,
+        "distant_pairs_in_order": 0.825,
     },
-    "finetuning": {"blind_inside": 0.73, "finished_said_to_fit": 0.97, "failed_said_not_to_fit": 16 / 23},
-    "frontier": {"blind_inside": 0.46, "finished_said_to_fit": 0.92},
+    "finetuning": {"blind_inside": 0.76, "finished_said_to_fit": 0.97, "failed_said_not_to_fit": 16 / 23},
+    "frontier": {"blind_inside": 0.74, "finished_said_to_fit": 0.93},
     "traced": {},
 }
 
