@@ -68,7 +68,7 @@ def exposure(
     if resolved.measured_here:
         sizes.append(1)
     doublings = min((abs(math.log2(resolved.job.layout.gpus / size)) for size in sizes), default=0.0)
-    is_timed = inherited.distance == 0 and not inherited.unexplained_s  # this very job, on these links
+    is_timed = inherited.distance == 0  # this very job, on these links
     waits = {} if is_timed else _link_waits(resolved, state, estimates)
     if not sizes:
         is_known = calibrated and calibration_times_the_host(resolved)

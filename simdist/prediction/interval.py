@@ -62,7 +62,7 @@ def unvalidated(resolved: Resolved) -> list[str]:
     replicated = job.layout.data > 1
     features = {
         f"more than {VALIDATED_GPUS:,} GPUs": job.layout.gpus > VALIDATED_GPUS,
-        job.gpu.name: job.gpu.generation not in VALIDATED_GENERATIONS,
+        "a CPU" if job.gpu.is_cpu else job.gpu.name: job.gpu.generation not in VALIDATED_GENERATIONS,
         "asynchronous training": sync.mode != "sync",
         "local SGD": sync.kind == "local-sgd" and replicated,
         f"{sync.compression.kind} compression": sync.compression.kind in ("int8", "topk", "powersgd")

@@ -61,11 +61,14 @@ def _options(resolved: Resolved, exposed: Exposure) -> Iterator[tuple[str, str, 
             yield action, f"{launch} simdist calibrate links{device}", replace(exposed, waits=measured)
         if _runs_on(resolved, gpus):
             # A slow run shows its cause only beside a smaller one.
-            pilots = [nodes] if exposed.anchored or gpus == job.layout.gpus else [*pilots, nodes]
+            is_clear = exposed.anchored and not exposed.unexplained_more
+            pilots = [nodes] if is_clear or gpus == job.layout.gpus else [*pilots, nodes]
             measured = {name: one for name, one in measured.items() if name != "host"}
             after = replace(
                 exposed, waits=measured, anchored=True, doublings=math.log2(job.layout.gpus / gpus)
             )
+            if len(pilots) > 1:
+                after = replace(after, unsettled=0.0, unexplained_less=0.0, unexplained_more=0.0)
             yield *_timing(pilots, job.cluster.nodes), after
 
 

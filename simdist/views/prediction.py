@@ -24,7 +24,7 @@ from simdist.prediction.whole_run import WholeRun, describe_break_even, format_m
 from simdist.studies.memory_needs import MemoryNeed, memory_needs
 from simdist.units import DAY_S
 from simdist.views.quantities import ranged
-from simdist.views.terminal import Cell, Figures, Note, Paragraphs, labelled, notes_table, text
+from simdist.views.terminal import Cell, Figures, Note, Paragraphs, labelled, notes_table, text, verbatim
 
 _BAR_WIDTH = 30
 _MEANINGS = {  # of assumed values that do not explain themselves
@@ -60,10 +60,8 @@ def _measure_next(prediction: Prediction) -> RenderableType | None:
     now, then = (
         f"{ends[0] - 1:+.0%} to {ends[1] - 1:+.0%}" for ends in ((low, high), (advice.low, advice.high))
     )
-    return Group(
-        text(f"{advice.action}, to narrow the interval from {now} to about {then}:"),
-        text(f"  {advice.command}"),
-    )
+    gain = f"The interval, now {now}, would be about {then}."
+    return verbatim(f"{advice.action}. {gain}", [advice.command])
 
 
 def heading(prediction: Prediction) -> Text:

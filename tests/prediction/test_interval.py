@@ -97,6 +97,17 @@ def test_a_fast_wire_does_not_narrow_the_interval_of_sockets_that_cannot_fill_it
     assert width(fast | {"cluster.network.achieved": "40 Gb/s"}) == pytest.approx(width(fast), rel=0.15)
 
 
+def test_a_timed_job_has_no_doubt_left_about_its_links_even_if_it_was_slow():
+    slow = simdist.predict(JOB | {"baselines": [{"step_s": 1.4 * simdist.predict(JOB).step_s}]})
+    assert slow.breakdown_s["unexplained"] and slow.step_s_high < 1.15 * slow.step_s
+
+
+def test_a_lone_slow_pilot_is_to_be_set_beside_a_smaller_run():
+    two = {"cluster.nodes": 2}
+    baselines = [{"step_s": 3 * simdist.predict(JOB | two).step_s, "set": two}]
+    assert "{cluster.nodes: 1}" in simdist.predict(JOB | {"baselines": baselines}).next_measurement.command
+
+
 def test_a_job_that_was_timed_needs_no_further_measurement():
     timed = JOB | {"baselines": [{"step_s": simdist.predict(JOB).step_s}]}
     assert simdist.predict(timed).next_measurement is None

@@ -79,7 +79,11 @@ def present(findings: Findings) -> None:
     warnings = _distinct([*calibration_warnings(calibration), *findings.warnings])
     misfits = curve_misfits(calibration, str(folder / CALIBRATION)) if calibration.curves else {}
     device = calibration.device
-    title = f"{counted(place.ranks, 'rank')} on {device.name}" if device else "Nothing was measured"
+    title = (
+        f"Calibration of {counted(place.ranks, 'rank')} on {device.name}"
+        if device
+        else "Nothing was measured"
+    )
     content = render(
         "calibration.html",
         title=title,
@@ -89,7 +93,8 @@ def present(findings: Findings) -> None:
         rows=[(name, cells) for name, *cells in rows],
         parts=findings.parts,
         measured=plain(*calibration_view(calibration, misfits, ())[1:-1]),
-        remarks=[*(("skipped", one) for one in calibration.skipped), *(("warning", one) for one in warnings)],
+        skipped=calibration.skipped,
+        warnings=warnings,
     )
     write_whole(content, folder / PAGE)
     failed = [(name, ending) for name, ending in findings.parts.items() if not ending.startswith("done")]

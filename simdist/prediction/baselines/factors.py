@@ -185,7 +185,9 @@ def _at_share(verb: str, whole: str) -> Callable[[float, Job], str]:
 
 def _delivery(speed: float, job: Job) -> str:
     rated = job.cluster.node.nics * job.rated_nic_bytes_per_s
-    return f"delivers {format_rate(job.node_bytes_per_s, bits=True)} of its {format_rate(rated, bits=True)}"
+    connection = job.gradients.transport.access.connection_bytes_per_s
+    rate, where = min((job.node_bytes_per_s, ""), (connection, " to one connection"))
+    return f"delivers {format_rate(rate, bits=True)} of its {format_rate(rated, bits=True)}{where}"
 
 
 def _supply(rate: float, job: Job) -> str:

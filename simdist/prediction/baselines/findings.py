@@ -116,7 +116,7 @@ def _of_factors(fit: BaselineFit, resolved: Resolved) -> Iterator[str]:
         elif name in applied and estimate.speed > FASTER_THAN_MEASURED and is_measured(name, resolved):
             yield _faster_than_measured(subject, estimate.speed, fit)
     for name, estimate in applied.items():
-        if estimate.if_real < AILING:
+        if min(estimate.if_real, 1 / estimate.if_odd) < AILING:
             yield (
                 f"Only one run shows {FACTORS[name].subject} to be slow, and it may have been an odd one. "
                 "On more GPUs, the interval allows for both. Time that run again, and add it as a baseline."
