@@ -64,6 +64,11 @@ class Codec:
         """The memory traffic of encoding and decoding one gradient."""
         return _CODING_BYTES[self.kind] * (self.kind != "fp16" or self.value_bytes > 2)
 
+    @property
+    def decoding_bytes_per_value(self) -> float:
+        """On a server, which keeps no errors and so does no more than a cast would."""
+        return min(self.coding_bytes_per_value, _CODING_BYTES["fp16"])
+
     def coding_bytes(self, tensors: Sequence[Parameter]) -> float:
         """The same for all the tensors' gradients."""
         return self.coding_bytes_per_value * sum(map(self.values, tensors))

@@ -15,6 +15,7 @@ from simdist.scenario.calibration import KEY, Copy, MeasuredCurve
 from simdist.scenario.schema import Cluster, Interconnect, Network, TransportName
 
 _TREE_GAIN = 2.0  # a tree over two nodes loads the network half as much as the ring that bus rates assume
+_OF_A_COPY = 12 / 13  # NCCL 2.30 plans on 12 GB/s of a PCIe 3 link, on which a copy reaches 13
 _FAIR_SHARE = 0.5  # the most of a busy core that the system gives to a second thread
 _SURPRISE = 2.0  # a link that is this many times off its description may be another link
 
@@ -45,7 +46,7 @@ def bridges(measured: Measurements, gpu: Gpu, size: int) -> tuple[Pair, ...]:
 def pcie_copies(
     measured: Measurements, gpu: Gpu, topology: Topology, staged_bytes_per_s: float
 ) -> tuple[tuple[Reach, float], ...]:
-    """The median rate of the measured copies over each kind of PCIe path.
+    """What NCCL reaches over each kind of PCIe path, from the median of its measured copies.
 
     A kind that was not measured is as fast as the next shorter one. Between sockets, NCCL goes through host
     memory even where a copy need not, so `staged_bytes_per_s` is the most that it reaches.
@@ -57,7 +58,8 @@ def pcie_copies(
     rates, rate = [], 0.0
     for reach in (Reach.SWITCH, Reach.SOCKET, Reach.SOCKETS):
         if rate := median_low(by_reach[reach] or [rate]):
-            rates.append((reach, min(rate, staged_bytes_per_s) if reach == Reach.SOCKETS else rate))
+            most = staged_bytes_per_s if reach == Reach.SOCKETS else math.inf
+            rates.append((reach, min(rate * _OF_A_COPY, most)))
     return tuple(rates)
 
 

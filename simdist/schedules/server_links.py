@@ -53,7 +53,7 @@ class ServerLinks:
         traffic = (
             4.0 * SUMMING_TRAFFIC if self.servers.synchronous else self.job.update.fused_bytes_per_parameter
         )
-        traffic += self.job.gradients.codec.coding_bytes_per_value
+        traffic += self.job.gradients.codec.decoding_bytes_per_value
         for hosts, nodes in zip(self.hosts, self.nodes, strict=True):
             copies = np.bincount(hosts.group, hosts.copies)
             groups = np.flatnonzero(copies)

@@ -186,6 +186,7 @@ def _longest_delay(job: Job) -> float:
     if layout.gpus == 1:
         return 0.0
     work_s = sum(layer.seconds for layer in job.layers) * layout.micro_batches / layout.pipeline
+    work_s += job.gradients.overhead_s  # which a pace stretches too
     # The mean delay is part of one GPU's own step, so a very short step cannot hold the usual one.
     mean_s = min(job.unevenness.usual_delay_s, MOST_DELAY_SHARE * (work_s + job.step_overhead_s))
     means = math.log(layout.gpus + 0.5) + np.euler_gamma - 1

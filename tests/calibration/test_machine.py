@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("torch")
 
 import simdist
+from simdist.cost.constants import trying
 from simdist.hardware.gpus import find_gpu
 from simdist_calibration.kernels import survey
 from tests.calibration.simulated_cuda import SimulatedGpu, run_as
@@ -17,7 +18,10 @@ def test_it_takes_the_gpu_if_there_is_one(monkeypatch, tmp_path):
     assert str(measured).startswith("Tesla T4") and not measured.warnings
     job = {"model": "resnet18", "cluster.gpus_per_node": 1}
     calibrated = simdist.predict(job | {"cluster.calibration": measured.path})
-    assert calibrated.step_s == pytest.approx(simdist.predict(job | {"cluster.gpu": "t4"}).step_s, rel=0.05)
+    with trying({("clocks", "turing", "sustained_speed"): 1.0}):  # the simulated one never slows
+        assert calibrated.step_s == pytest.approx(
+            simdist.predict(job | {"cluster.gpu": "t4"}).step_s, rel=0.05
+        )
 
 
 def test_a_path_that_cannot_be_written_is_refused_before_measuring(monkeypatch, tmp_path):

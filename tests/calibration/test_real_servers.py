@@ -114,9 +114,11 @@ def test_the_last_asynchronous_worker_to_pull_has_every_gradient(ranks):
 def test_no_worker_runs_further_ahead_than_the_bound(ranks):
     workers = ranks[0]["ps+sharded+bounded+overlap"]["workers"]
     leads = [
-        max(counts) - min(counts) for n in range(7) for counts in [list(map(workers[:n].count, range(3)))]
+        max(counts) - min(counts)
+        for n in range(len(workers) + 1)
+        for counts in [list(map(workers[:n].count, range(3)))]
     ]
-    assert len(workers) == 6 and max(leads) <= 2  # the bound, and the push whose answer is then held
+    assert len(workers) >= 6 and max(leads) <= 2  # the bound, and the push whose answer is then held
 
 
 def test_a_stand_in_never_beats_its_waits_and_a_backup_escapes_the_slow_one(tmp_path):

@@ -63,9 +63,9 @@ def test_rewriting_a_shipped_table_changes_only_its_constants(table):
     text = (files("simdist.cost") / "data" / f"{table}.toml").read_text(encoding="utf-8")
     keys = listed_keys(table)
     assert {name for *_, name in keys} == set(read_table(table)["constants"])
-    written = with_values(text, {(row, name): 0.1239 for _, row, name in keys})
+    written = with_values(text, {(row, name): 98.76 for _, row, name in keys})
     changed = [new for old, new in zip(text.splitlines(), written.splitlines(), strict=True) if old != new]
-    assert len(changed) == len(keys) and all("= 0.124" in line for line in changed)
+    assert len(changed) == len(keys) and all("= 98.8" in line for line in changed)
     assert written.count("#") == text.count("#")
 
 

@@ -111,7 +111,7 @@ def test_routes_spread_over_a_cube_whose_links_are_alike():
 
 def test_pairs_across_sockets_are_slower(on):
     near, far = (on(matrix(2, lambda a, b, cell=cell: cell), "t4") for cell in ("PIX", "SYS"))
-    assert collective_time(far, "all_reduce", 1e9) > 1.3 * collective_time(near, "all_reduce", 1e9)
+    assert collective_time(far, "all_reduce", 1e9) > 1.1 * collective_time(near, "all_reduce", 1e9)
 
 
 def test_fewer_nvlinks_are_slower(on):

@@ -386,7 +386,7 @@ def bus_rate(path, gpus):
     return 4e9 * bus_factor("all_reduce", gpus) / collective_time(cluster, "all_reduce", 4e9)
 
 
-@pytest.mark.parametrize(("partner", "of_two"), [(1, 270e9), (2, 20e9)])
+@pytest.mark.parametrize(("partner", "of_two"), [(1, 270e9), (2, 18e9)])
 def test_bridges_speed_up_only_the_pairs_that_have_them(write, partner, of_two):
     path = write(device=A100_CARD, copies=copies(lambda a, b: 270e9 if a ^ b == partner else 20e9))
     assert bus_rate(path, 8) == pytest.approx(18e9, rel=0.05)

@@ -133,7 +133,7 @@ def test_a_slow_gpu_is_not_blamed_for_jitter():
 
 def test_two_stragglers_that_hide_each_other_are_mended_together():
     both = {"cluster.slow_gpus": {3: 0.5}, "cluster.shared_gpus": [0], "training.precision": "fp16"}
-    best = explain(RESNET | both).fixes[0]
+    best = explain(RESNET | both | {"cluster.nodes": 1}).fixes[0]
     assert set(best.changes) == {"cluster.slow_gpus", "cluster.shared_gpus"} and best.gain > 0.7
 
 

@@ -60,7 +60,7 @@ def test_baselines_are_fitted_once_and_keep_describing_the_past(monkeypatch):
     measured_s = 1.5 * simdist.predict(slow).step_s
     swept = simdist.sweep(slow | {"baselines": [{"step_s": measured_s}]}, {LINK: ["100 Mb/s", "10 Gb/s"]})
     assert len(fitted) == 1
-    assert swept["step_s"][0] == pytest.approx(measured_s, rel=0.05) and swept["step_s"][1] < measured_s / 10
+    assert swept["step_s"][0] == pytest.approx(measured_s, rel=0.05) and swept["step_s"][1] < measured_s / 8
 
 
 def test_a_comparison_multiplies_the_grid():

@@ -337,14 +337,8 @@ class _Arguments:
         method = self._values.get("activations_checkpoint_method", "")
         granularity = self._values.get("recompute_granularity")
         if not (granularity == "full" or is_on(method) or self._flag("checkpoint_activations")):
-            # With experts, `selective` stands for the modules that save memory. Fused attention saves none.
-            modules = set(re.findall(r"\w+", self._values.get("recompute_modules", "other")))
-            saves_nothing = self._count("num_experts") and modules <= {"None", "core_attn"}
-            return {
-                "training.recompute": "selective"
-                if granularity == "selective" and not saves_nothing
-                else "none"
-            }
+            is_selective = granularity == "selective" and not self._recomputes_in_vain()
+            return {"training.recompute": "selective" if is_selective else "none"}
         each = self._count("recompute_num_layers", "activations_checkpoint_num_layers") or 0
         in_a_stage = each * (self.virtual_stages or 1)
         is_block = "block" in (method, self._values.get("recompute_method"))
@@ -390,6 +384,11 @@ class _Arguments:
     def _unmodelled_value(self, name: str) -> str | None:
         """In mxfp8, weights are taken to be kept in 8 bits."""
         return None if name == "fp8_param_gather" and self._precision() == "mxfp8" else self._values.get(name)
+
+    def _recomputes_in_vain(self) -> bool:
+        """With experts, `selective` stands for the modules that save memory. Fused attention saves none."""
+        only_attention = self._values.get("recompute_modules") in ("None", "['core_attn']")
+        return only_attention and self._experts > 1 and bool(self._fuses_attention())
 
     def _with_experts(self, name: str) -> bool | None:
         """A switch that counts only under expert parallelism."""

@@ -22,7 +22,7 @@ OWN_WORK = {
     "compute": "the forward and backward passes",
     "optimizer": "the optimizer's step",
     "host": "the host's work between steps",
-    "gradient_sync": "encoding and averaging gradients",
+    "gradient_sync": "kernels that copy, encode and average gradients",
 }
 HEALTHY_LOSS = 0.1  # of the step, beyond what any job spends
 USUAL_UNEVENNESS = 0.15  # of the step
