@@ -11,4 +11,4 @@ cluster:
 software: {framework: tensorflow1, year: 2016, launcher: per-job}  # one master drives every worker
 training: {micro_batch: 1, image_size: 544, optimizer: momentum}
 sync: {kind: ps, mode: async, transport: grpc, servers: 1, colocated: false}
-input: {samples_per_s: 40, shared: true, feed: rpc, prefetch: false}  # one pipeline, fed step by step
+input: {samples_per_s: 60, shared: true, feed: rpc, prefetch: false}  # one pipeline, fed step by step

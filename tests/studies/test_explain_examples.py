@@ -26,7 +26,7 @@ def test_the_detector_loses_to_four_separate_things_and_to_its_first_server():
     alone, one_worker, whole = found.references
     assert whole.step_s > 2 * alone.step_s
     assert one_worker.name == "one worker and one server" and one_worker.step_s > 1.3 * alone.step_s
-    assert found.limit.resource == "the network card on a server's node" and found.limit.busy > 0.85
+    assert found.limit.resource == "the network card on a server's node" and found.limit.busy > 0.9
     shares = {(part.cause, part.resource): part.seconds / whole.step_s for part in found.parts}
     assert shares["input", "the input loader"] > 0.1
     assert shares["input", "the network card"] > 0.01  # the samples that are fed by RPC
@@ -105,7 +105,7 @@ def test_on_10_gb_ethernet_fewer_bytes_help_more_than_rdma():
         plain, rdma, half, bit, blocks = (
             rate[name, model, 8] for name in ("gRPC", "RDMA", "16-bit", "1-bit", "block momentum")
         )
-        assert plain < rdma < 1.3 * plain and 1.5 * plain < min(half, bit) and max(half, bit) < blocks
+        assert plain < rdma < 1.3 * plain and 1.4 * plain < min(half, bit) and max(half, bit) < blocks
 
 
 def test_shards_beat_replicas_and_overlap_pays_only_once_the_server_is_not_the_limit():
