@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from simdist import ScenarioError, predict, scaling_curve
+from simdist.cost.constants import trying
 from tests.support.capturing import SCRIPTS, captured, flops, names, operators, run_capture, sent_bytes
 
 pytest.importorskip("torch")
@@ -88,7 +89,8 @@ def test_tensor_parallel_ranks_share_their_samples(tmp_path):
     job, file = captured(tmp_path, "python tensor_parallel.py", gpus=16)
     assert set(file.groups) == {(0, 1, 2, 3), (0, 4, 8, 12)}
     assert file.parameters == 6 * 1024 * 4096
-    result = predict(job)
+    with trying({("frameworks", "default", "operator_s"): 0.0}):  # or the host hides so little traffic
+        result = predict(job)
     assert result.samples_per_s * result.step_s == pytest.approx(4 * 32)
     assert result.breakdown_s["model_traffic"] > 0
 

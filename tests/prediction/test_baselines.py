@@ -43,7 +43,7 @@ def test_a_pilot_finds_a_slow_network_and_predicts_the_whole_cluster():
     prediction = simdist.predict(timed(ONE_GPU, ONE_NODE, TWO_NODES, **machine))
     assert prediction.step_s == pytest.approx(true_step_s(**machine), rel=0.02)
     assert prediction.step_s > 3 * simdist.predict(JOB).step_s
-    assert prediction.factors["network"].meaning.endswith("Gb/s of its 25 Gb/s")
+    assert prediction.factors["network"].meaning.endswith("Gb/s of its 25 Gb/s to one connection")
     assert not prediction.warnings
 
 
