@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from simdist import ScenarioError, predict, scaling_curve
-from simdist.cost.constants import trying
+from simdist.job.resolve import resolve
 from tests.support.capturing import SCRIPTS, captured, flops, names, operators, run_capture, sent_bytes
 
 pytest.importorskip("torch")
@@ -89,10 +89,11 @@ def test_tensor_parallel_ranks_share_their_samples(tmp_path):
     job, file = captured(tmp_path, "python tensor_parallel.py", gpus=16)
     assert set(file.groups) == {(0, 1, 2, 3), (0, 4, 8, 12)}
     assert file.parameters == 6 * 1024 * 4096
-    with trying({("frameworks", "default", "operator_s"): 0.0}):  # or the host hides so little traffic
-        result = predict(job)
+    result = predict(job)
     assert result.samples_per_s * result.step_s == pytest.approx(4 * 32)
-    assert result.breakdown_s["model_traffic"] > 0
+    transfers = resolve(result.scenario).job.replay.transfers
+    causes = {(one.groups.stride, one.facts.cause) for one in transfers}
+    assert causes == {(1, "model_traffic"), (4, "gradient_sync")}
 
 
 def test_a_u_net_counts_its_moving_average_among_the_weights(tmp_path):
