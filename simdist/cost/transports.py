@@ -149,7 +149,7 @@ def _plain_overheads(name: TransportName, medium: Medium, fitted: dict[str, floa
 
     On other networks, the limit of a connection is fitted to both together.
     """
-    by_turns = name == "mpi" and medium.network == "ethernet"
+    by_turns = name == "mpi" and _is_tcp(name, medium)
     return Overheads(summing_bytes_per_s=fitted["staging_bytes_per_s"] if by_turns else math.inf)
 
 

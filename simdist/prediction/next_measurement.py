@@ -26,20 +26,24 @@ class NextMeasurement:
 
 
 def next_measurement(
-    resolved: Resolved, exposed: Exposure, bounds: Callable[[Exposure], tuple[float, float]]
+    resolved: Resolved,
+    memory: MemoryUse,
+    exposed: Exposure,
+    bounds: Callable[[Exposure], tuple[float, float]],
 ) -> NextMeasurement | None:
     """None if the interval is narrow already, or if nothing cheap would help much."""
     low, high = bounds(exposed)
     if high / low < WIDE:
         return None
     options = (
-        NextMeasurement(action, how, *bounds(after)) for action, how, after in _options(resolved, exposed)
+        NextMeasurement(action, how, *bounds(after))
+        for action, how, after in _options(resolved, memory, exposed)
     )
     best = min(options, key=lambda one: one.high / one.low, default=None)
     return best if best and best.high / best.low < (high / low) ** (1 - WORTHWHILE) else None
 
 
-def _options(resolved: Resolved, exposed: Exposure) -> Iterator[tuple[str, str, Exposure]]:
+def _options(resolved: Resolved, memory: MemoryUse, exposed: Exposure) -> Iterator[tuple[str, str, Exposure]]:
     """Each with its command and the exposure after it. None takes more than two nodes."""
     job, waits = resolved.job, exposed.waits
     device = " --device cpu" * job.gpu.is_cpu
@@ -51,15 +55,13 @@ def _options(resolved: Resolved, exposed: Exposure) -> Iterator[tuple[str, str, 
         yield "Time the kernels on one device", command + device, after
     pilots: list[int] = []
     for nodes in range(1, min(job.cluster.nodes, 2) + 1):
-        gpus, measured = (
-            nodes * job.cluster.node.gpus,
-            _measured(exposed, _IN_A_NODE + _NETWORKS * (nodes > 1)),
-        )
+        gpus = nodes * job.cluster.node.gpus
+        measured = _measured(exposed, _IN_A_NODE + _NETWORKS * (nodes > 1))
         if resolved.scenario.sync.transport == ("gloo" if job.gpu.is_cpu else "nccl"):
             launch = f"srun --nodes {nodes} --ntasks-per-node {job.cluster.node.gpus}"
             action = f"Time the links on {counted(nodes, 'node')}"
             yield action, f"{launch} simdist calibrate links{device}", replace(exposed, waits=measured)
-        if _runs_on(resolved, gpus):
+        if _runs_on(resolved, memory, gpus):
             # A slow run shows its cause only beside a smaller one.
             is_clear = exposed.anchored and not exposed.unexplained_more
             pilots = [nodes] if is_clear or gpus == job.layout.gpus else [*pilots, nodes]
@@ -86,11 +88,11 @@ def _measured(exposed: Exposure, names: tuple[str, ...]) -> dict[str, Wait]:
     }
 
 
-def _runs_on(resolved: Resolved, gpus: int) -> bool:
-    """Whether it could, with the same layout and micro-batch."""
+def _runs_on(resolved: Resolved, memory: MemoryUse, gpus: int) -> bool:
+    """Whether it could, with the same layout and micro-batch. `memory` is that of the job as it is."""
     layout = resolved.job.layout
     if gpus == layout.gpus:
-        return not MemoryUse.of(resolved.job).is_too_large
+        return not memory.is_too_large
     replicas, spare = divmod(gpus, layout.gpus // layout.data)
     if spare or replicas % layout.expert or resolved.job.replay:
         return False

@@ -174,7 +174,7 @@ def _predicted(
         step_s=state.step_s,
         step_s_low=state.step_s * low,
         step_s_high=state.step_s * high,
-        next_measurement=next_measurement(resolved, exposed, interval_of),
+        next_measurement=next_measurement(resolved, memory, exposed, interval_of),
         samples_per_s=samples_per_s,
         tokens_per_s=tokens and samples_per_s * tokens,
         tflops_per_gpu=flops_per_gpu and flops_per_gpu / 1e12,
