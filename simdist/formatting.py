@@ -8,6 +8,10 @@ from simdist.units import BINARY, DAY_S, DECIMAL, SPANS
 T = TypeVar("T")
 
 
+class Aside(str):
+    """A warning that is unlikely to change a decision, and so gives way to the others."""
+
+
 def format_rate(bytes_per_s: float, bits: bool = False) -> str:
     """`12.5 GB/s`, or with `bits`, `100 Gb/s`."""
     return _scaled(bytes_per_s * 8, DECIMAL, " {}b/s") if bits else _scaled(bytes_per_s, DECIMAL, " {}B/s")
@@ -50,6 +54,12 @@ def count_gpus(gpus: int) -> str:
     return counted(gpus, "GPU")
 
 
+def sizes_in_words(gpus: Sequence[int]) -> str:
+    """`1 GPU`, or `1, 2 and 4 GPUs`."""
+    smaller = ", ".join(f"{size:,}" for size in gpus[:-1])
+    return " and ".join(filter(None, (smaller, count_gpus(gpus[-1]))))
+
+
 def ranks_in_words(ranks: Iterable[int]) -> str:
     """`rank 3`, `ranks 0–7`, or `ranks 1, 4, 9 and 2 more`."""
     first, *rest = sorted(ranks)
@@ -87,9 +97,14 @@ def scoped_remarks(
     return [in_scope(scope(about), remark) for remark, about in by_remark(subjects, remarks).items()]
 
 
+def gravest_first(*warnings: str) -> tuple[str, ...]:
+    """Each once, in their order, but with the asides last."""
+    return tuple(sorted(dict.fromkeys(warnings), key=lambda warning: isinstance(warning, Aside)))
+
+
 def in_scope(scope: str, remark: str) -> str:
     """`(on 8 GPUs) remark`, or with no scope, the remark alone."""
-    return f"({scope}) {remark}" if scope else remark
+    return type(remark)(f"({scope}) {remark}") if scope else remark
 
 
 def format_number(value: float) -> str:

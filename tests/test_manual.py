@@ -1,9 +1,11 @@
 """The README and the docs: their commands run, their output is real, and their links lead somewhere."""
 
+import importlib.util
 import json
 import re
 import shlex
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,54 +16,54 @@ from simdist.cli import application
 from simdist.files.yaml_reader import parse
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMAND = re.compile(
     r"^(?:\$ )?(?:\w+=\w+ )*(?:torchrun .*-m |(?:srun|mpirun) .*?)?(?:simdist|\./run) (.*)$", re.MULTILINE
 )
+FILE_NAME = re.compile(r"# (\S+\.(?:yaml|csv))\n")
 
-# These need a GPU or the Hub, or take minutes. Here they are only parsed; tests of their own run them.
-ONLY_PARSED = (
-    "calibrate",
-    "capture",
-    "validate --plot",
-    "plan plan-70b",
-    "plan plan-experts",
-    "import data.jsonl",
-)
+# These need a GPU, or take minutes. Here they are only parsed; tests of their own run them.
+ONLY_PARSED = ("calibrate", "validate --plot")
 
 JOB = "model: resnet50\ncluster: {preset: aws-p3.16xlarge, nodes: %d}\n"
 LLAMA = {"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 1024, "num_attention_heads": 8}
+CALIBRATION = {"kind": "simdist-calibration", "version": 1}
 USERS_FILES = {
     "job.yaml": JOB % 2,
     "before.yaml": JOB % 1,
     "after.yaml": JOB % 2,
-    "config.json": json.dumps(LLAMA),
-    "my-runs.csv": "model.name,cluster.gpu,measured.step_s\nresnet50,t4,0.6\n",
-    "small.csv": "forward_s,backward_s,param_bytes,output_bytes,batch\n0.01,0.02,4e6,1e6,8\n",
-    "calibration.json": '{"kind": "simdist-calibration", "version": 1}',
-    "calibrated/calibration.json": json.dumps(
-        {"kind": "simdist-calibration", "version": 1, "device": {"name": "Tesla T4", "listed_as": "t4"}}
-    ),
-    "operators.json": '{"kind": "simdist-calibration", "version": 1}',
     "train.yaml": JOB % 1,
+    "config.json": json.dumps(LLAMA),
+    "chats.jsonl": "".join(json.dumps({"input_ids": [1] * length}) + "\n" for length in range(100, 900, 8)),
+    "small.csv": "forward_s,backward_s,param_bytes,output_bytes,batch\n0.01,0.02,4e6,1e6,8\n",
+    "calibration.json": json.dumps(CALIBRATION),
+    "operators.json": json.dumps(CALIBRATION),
+    "calibrated/calibration.json": json.dumps(
+        CALIBRATION | {"device": {"name": "Tesla T4", "listed_as": "t4"}}
+    ),
 }
-USERS_LOGS = {"nccl.log": "nccl_tests.txt", "train.log": "log-megatron.txt"}
-USERS_LOGS |= {
-    "my_axolotl.yml": "trainer-axolotl.yml",
+USERS_LOGS = {
+    "nccl.log": "nccl_tests.txt",
+    "train.log": "log-megatron.txt",
     "sft.yaml": "trainer-trl.yaml",
     "accelerate.yaml": "trainer-accelerate.yaml",
 }
 
 
+def fenced(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
 def blocks(page, *languages):
-    fenced = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-    return [body for language, body in fenced if language in languages]
+    return [body for language, body in fenced(page) if language in languages]
 
 
 def run(arguments):
+    if arguments.startswith("capture") and not importlib.util.find_spec("torch"):
+        pytest.skip("capturing needs PyTorch")
     result = CliRunner().invoke(application(), shlex.split(arguments, comments=True), catch_exceptions=False)
     assert result.exit_code == 0, f"simdist {arguments}\n{result.output}"
-    return result.output
+    return result.stdout
 
 
 def only_parse(arguments):
@@ -71,13 +73,23 @@ def only_parse(arguments):
     command.make_context("simdist", words)
 
 
+def shows(printed, shown):
+    """Line for line, where `...` stands for any lines."""
+    lines = (r"(?:.*\n)*?" if line == "..." else re.escape(line) + "\n" for line in shown.splitlines())
+    return re.fullmatch("".join(lines), "".join(f"{line.rstrip()}\n" for line in printed.splitlines()))
+
+
 @pytest.fixture(autouse=True)
-def _in_a_users_folder(tmp_path, monkeypatch):
+def _in_a_users_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "200")
-    for name, content in USERS_FILES.items():
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    shutil.copytree(ROOT / "samples", "samples")
+    page = getattr(request.node, "callspec", None) and request.node.callspec.params.get("page")
+    written = re.findall(r"-o (\S+\.yaml)", page.read_text(encoding="utf-8")) if page else []
+    for name in USERS_FILES.keys() - written:
         Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text(content)
+        Path(name).write_text(USERS_FILES[name])
     for name, sample in USERS_LOGS.items():
         shutil.copy(ROOT / "tests" / "importing" / "samples" / sample, name)
 
@@ -87,15 +99,25 @@ def pages_with(pattern, *languages):
     return pytest.mark.parametrize("page", found, ids=[page.name for page in found])
 
 
-@pages_with(COMMAND, "sh")
-def test_the_commands_run_in_order(page):
-    for arguments in COMMAND.findall("\n".join(blocks(page, "sh"))):
-        only_parse(arguments) if arguments.startswith(ONLY_PARSED) else run(arguments)
+@pages_with(COMMAND, "sh", "console")
+def test_the_commands_run_in_order_and_print_what_is_shown(page):
+    printed = cache(run)
+    for language, body in fenced(page):
+        if name := FILE_NAME.match(body):
+            Path(name[1]).write_text(body)
+        elif language == "sh":
+            for arguments in COMMAND.findall(body):
+                only_parse(arguments) if arguments.startswith(ONLY_PARSED) else run(arguments)
+        elif language == "console":
+            for arguments, shown in re.findall(r"^\$ simdist (.*)\n((?:(?!\$ ).*\n)*)", body, re.MULTILINE):
+                assert shows(printed(arguments), shown), f"simdist {arguments}\n{printed(arguments)}"
 
 
-def test_a_command_that_is_only_parsed_can_fail():
+def test_these_checks_can_fail():
     with pytest.raises(Exception, match="No such option"):
         only_parse("calibrate links --quik")
+    assert shows("a\nb \nc\n", "...\nb\n...\n")
+    assert not any(shows("a\nb\nc\n", shown) for shown in ("a\nb\n", "a\nc\n", "c\n...\na\n"))
 
 
 @pages_with(r"simdist\.", "python")
@@ -112,21 +134,6 @@ def test_the_yaml_parses(page):
     assert all(isinstance(parse(body, page.name), dict) for body in blocks(page, "yaml"))
 
 
-def shown_outputs():
-    """Those that follow their command, and that of the README's first command."""
-    readme = PAGES[0]
-    yield COMMAND.search(blocks(readme, "sh")[0])[1], blocks(readme, "text")[0]
-    for body in (body for page in PAGES for body in blocks(page, "text") if body.startswith("$ ")):
-        yield COMMAND.match(body)[1], body.partition("\n")[2]
-
-
-@pytest.mark.parametrize(("arguments", "shown"), list(shown_outputs()), ids=lambda text: text[:20])
-def test_the_output_that_is_shown_is_real(arguments, shown):
-    printed = " ".join(run(arguments).split())
-    for excerpt in shown.split("...\n"):
-        assert " ".join(excerpt.split()) in printed
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
@@ -134,6 +141,5 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings}, (
-                target
-            )
+            anchors = {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings}
+            assert anchor in anchors, f"{target}#{anchor}"

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from simdist.advice import in_a_terminal
 from simdist.cli.running import reporting_failure
 from simdist.errors import refusal
 from simdist.files.versions import RELEASE
@@ -65,7 +66,7 @@ def application(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
 class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
-        with reporting_failure():
+        with reporting_failure(), in_a_terminal():
             return super().invoke(ctx)
 
 

@@ -45,7 +45,7 @@ def plan(
     workers: arguments.Workers = None,
     scheduler: arguments.Scheduler = None,
 ) -> None:
-    """Find the cheapest cluster that meets a deadline, and the fastest within a budget."""
+    """Find what to buy or rent, for a deadline or a budget."""
     with overriding(assignments, gpu=gpu, deadline=deadline, budget=budget) as overrides:
         arguments.check_one_format(json=json, csv=csv)
         with loaded(file, overrides) as scenario, progress_bar("Planning") as progress:

@@ -18,7 +18,7 @@ from simdist.scenario.schema import Scenario
 from simdist.scenario.settings import Settings
 from simdist.studies.scaling import Curve, scale, to_dicts, to_rows
 from simdist.views.curves import comparison_view, curve_view
-from simdist.views.prediction import fit_lines, name_of, prediction_view, small_print_notes, unseen_warnings
+from simdist.views.prediction import fit_lines, name_of, prediction_notes, prediction_view
 from simdist.views.terminal import as_csv, as_json, show
 
 _PLOTTED_HALVINGS = 6
@@ -50,7 +50,7 @@ def predict(
     plot_memory: PlotMemory = None,
     force: arguments.Force = False,
 ) -> None:
-    """Predict step time, throughput and memory, at one size or along a curve."""
+    """Predict speed and memory, at one size or along a curve."""
     with overriding(assignments, model=model, gpu=gpu, preset=preset) as overrides:
         sizes = None if gpus is None else arguments.read_gpu_counts(gpus)
         arguments.check_one_format(json=json, csv=csv)
@@ -118,8 +118,7 @@ def _write_memory_plot(prediction: Prediction, path: Path) -> None:
     from simdist.views.page import page, table_rows
 
     caption = " ".join(line.plain for line in fit_lines(prediction))
-    notes = small_print_notes(prediction.assumed, unseen_warnings(prediction), ())
-    below = f'<table class="notes">{table_rows(notes)}</table>'
+    below = f'<table class="notes">{table_rows(prediction_notes(prediction))}</table>'
     arguments.write(
         path, page(name_of(prediction), caption, memory_timeline_figure(prediction), "memory", below)
     )

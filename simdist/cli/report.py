@@ -35,7 +35,7 @@ def report(
     workers: arguments.Workers = None,
     scheduler: arguments.Scheduler = None,
 ) -> None:
-    """Write a page to send or print: the recommendation, the evidence and the assumptions."""
+    """Write the recommendation and its evidence as a web page."""
     with overriding(
         assignments, model=model, gpu=gpu, preset=preset, deadline=deadline, budget=budget
     ) as overrides:

@@ -51,7 +51,7 @@ def search(
     workers: arguments.Workers = None,
     scheduler: arguments.Scheduler = None,
 ) -> None:
-    """Find the fastest layouts that fit, for a model, a cluster and a global batch."""
+    """Find the fastest layouts that fit in memory."""
     with overriding(assignments, model=model, gpu=gpu, preset=preset) as overrides:
         arguments.check_one_format(json=json, csv=csv)
         with loaded(file, overrides) as scenario, progress_bar("Searching") as progress:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from simdist.advice import spelled
 from simdist.errors import refusal
 
-HOW_TO_FORCE = "--force (in Python, force=True)"
 SCENARIO_SUFFIXES = (".yaml", ".yml")
 _OUR_MARK, _MARK_WITHIN_BYTES = b'<meta name="generator" content="simdist ', 300
 
@@ -19,6 +19,11 @@ def check_suffix(path: Path, *suffixes: str) -> None:
     """Refuses a name with none of these endings, and suggests the first."""
     if path.suffix.lower() not in suffixes:
         raise refusal(path, f"expected a name that ends in {suffixes[0]}")
+
+
+def how_to_force() -> str:
+    """The option or the argument that lets an output replace a file."""
+    return spelled("--force", "force=True")
 
 
 def check_output(path: Path, *, replace: bool, inputs: Iterable[Path]) -> None:
@@ -31,7 +36,7 @@ def check_output(path: Path, *, replace: bool, inputs: Iterable[Path]) -> None:
             if not path.is_file():
                 raise refusal(path, "not a file; name another")
             if not replace:
-                raise refusal(path, f"it exists; name another file, or replace it with {HOW_TO_FORCE}")
+                raise refusal(path, f"it exists; name another file, or replace it with {how_to_force()}")
             path.open("a").close()  # renaming a draft would get round a file's being read-only
         tempfile.TemporaryFile(dir=target.parent).close()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from simdist.advice import spelled
 from simdist.errors import ScenarioError
 from simdist.hardware.gpus import find_gpu
 from simdist.importing.dataset.lengths import is_dataset, read_dataset
@@ -96,7 +97,7 @@ def _read(paths: list[Path], given: Mapping[str, Any], progress: Progress | None
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
-    values = Settings(settings, OVERRIDES).values
+    values = Settings(settings, spelled(OVERRIDES, "settings")).values
     try:
         load({}, settings, NAME_CHECKS)
     except ScenarioError as error:  # what they lack, the files may have

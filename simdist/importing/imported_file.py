@@ -8,6 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from simdist.advice import Blank, importing_again
 from simdist.files.tables import csv_text
 from simdist.files.text import SourceFile
 from simdist.files.versions import PROFILE
@@ -84,7 +85,7 @@ def unlisted_gpu(name: str) -> str:
     choice = f"the nearest ({nearest})" if nearest else "one of `simdist list gpus`"
     return (
         f"Its GPU, {shown(name)}, is no single built-in one. Name {choice} with "
-        "`--set cluster.gpu=NAME --force`, or give its datasheet's figures as cluster.gpu."
+        f"{importing_again({'cluster.gpu': Blank('NAME')})}, or give its datasheet's figures as cluster.gpu."
     )
 
 
@@ -114,7 +115,7 @@ def node_rate(file: SourceFile, nic_bytes_per_s: float, warnings: list[str]) -> 
     if nics is None:
         warnings.append(
             "It timed one NIC, which is taken as the whole node's rate. If training uses several, import it "
-            "with --set cluster.network.nics=N --force."
+            f"with {importing_again({NICS: Blank('N')})}."
         )
     elif nics > 1:
         warnings.append(f"It timed one NIC; all {nics} are taken to reach that rate at once.")

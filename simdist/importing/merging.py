@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from simdist.advice import Blank, importing_again, spelled
 from simdist.errors import ScenarioError
 from simdist.formatting import counted, format_count
 from simdist.hardware.presets import find_preset
@@ -97,6 +98,10 @@ def node_size(files: Files, given: Mapping[str, Any]) -> int | None:
     return next(filter(None, [given.get(NODE_SIZE), *reversed(sizes)]), None)
 
 
+def _named(origin: str) -> str:
+    return spelled(OVERRIDES, "`settings`") if origin == OVERRIDES else origin
+
+
 def model_warnings(files: Files, merged: Merged) -> Iterator[str]:
     """A warning for each file whose model, or count of parameters, contradicts the merged model."""
     chosen = _model_keys(merged.values)
@@ -108,7 +113,7 @@ def model_warnings(files: Files, merged: Merged) -> Iterator[str]:
         own = _config_of(path, file) | _model_keys(file.settings)
         own.pop("model.parameters", None)  # a bare count is the last resort, and contradicts nothing
         if str(path) != winner and (own or file.profile) and (what := _difference(own, chosen, files)):
-            yield f"{path} and {winner} disagree on {what}; {winner} wins."
+            yield f"{path} and {_named(winner)} disagree on {what}; {_named(winner)} wins."
         if warning := _miscount(file, own or chosen, "training.lora_rank" in merged.entries, files):
             yield f"{path} {warning}"
 
@@ -154,7 +159,8 @@ def _disagreements(before: Mapping[str, Entry], after: Mapping[str, Any], winner
     for key, (value, loser) in before.items():
         # A cluster may well be measured at several sizes, and two models are compared by their shapes.
         if after.get(key, value) != value and key != NODES and not is_of_model(key):
-            yield f"{loser} and {winner} disagree on {key} ({value} and {after[key]}); {winner} wins."
+            name = _named(winner)
+            yield f"{loser} and {name} disagree on {key} ({value} and {after[key]}); {name} wins."
 
 
 def _leave_one_batch_key_free(merged: Merged) -> None:
@@ -199,7 +205,7 @@ def _take_size_of_largest_run(
         )
         merged.warnings.append(
             f"{reason}, so the run in {origin} is taken to fill {counted(nodes, 'node')} of {used}; "
-            f"`--set {NODE_SIZE}=N --force` says otherwise."
+            f"{importing_again({NODE_SIZE: Blank('N')})} says otherwise."
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import networkx as nx
 
+from simdist.advice import Blank, importing_again
 from simdist.files.text import SourceFile
 from simdist.formatting import format_count, format_duration
 from simdist.importing.imported_file import ImportedFile, profile_text
@@ -26,9 +27,11 @@ _NODE = re.compile(
 _EDGE = re.compile(r"node(\d{1,9}) -- node(\d{1,9})")
 
 _NO_GPU = "The graph does not name its GPU, so its times are used as they are on any."
-_NO_BATCH = (
-    "The graph does not show its batch, so it gives no profile; add --set training.micro_batch=N --force."
-)
+
+
+def _no_batch() -> str:
+    advice = importing_again({"training.micro_batch": Blank("N")})
+    return f"The graph does not show its batch, so it gives no profile; add {advice}."
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def read(file: SourceFile) -> ImportedFile:
     }
     summary = tuple(_summary(facts, evident=bool(evident)))
     profile = profile_text(list(_rows(nodes, graph, batch))) if batch else None
-    warning = _NO_GPU if batch else _NO_BATCH
+    warning = _NO_GPU if batch else _no_batch()
     return ImportedFile("pipedream-graph", summary, facts, profile=profile, warnings=(warning,))
 
 

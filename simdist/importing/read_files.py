@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from simdist.advice import Blank, importing_again
 from simdist.cost.collectives import bus_factor
 from simdist.errors import Problem, ScenarioError
 from simdist.files.text import SourceFile, open_source
@@ -242,11 +243,11 @@ def _best_rates(result: ImportedFile) -> dict[str, float]:
 def _gaps(result: ImportedFile, hints: Mapping[str, Any]) -> Iterator[str]:
     gaps = {}
     if NODES not in hints and any(not run.gpus for run in result.runs):
-        gaps["how many GPUs ran"] = f"--set {NODES}=N --set {NODE_SIZE}=M"
+        gaps["how many GPUs ran"] = {NODES: Blank("N"), NODE_SIZE: Blank("M")}
     if any(not any(run.settings.get(key) or key in hints for key in _BATCHES) for run in result.runs):
-        gaps["the batch"] = "--set training.micro_batch=B"
-    if gaps:
+        gaps["the batch"] = {"training.micro_batch": Blank("B")}
+    if settings := {key: blank for gap in gaps.values() for key, blank in gap.items()}:
         yield (
             f"It does not show {' or '.join(gaps)}, so its baseline will be read as a run of the scenario as "
-            f"written. `{' '.join(gaps.values())} --force` settles that."
+            f"written. To settle that, add {importing_again(settings)}."
         )

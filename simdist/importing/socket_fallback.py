@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from simdist.advice import Blank, importing_again
 from simdist.errors import ScenarioError
 from simdist.formatting import format_rate
 from simdist.importing.imported_file import NETWORK_KIND, NICS, Files, ImportedFile
 from simdist.importing.merging import Entry, Merged, merge, preset_cluster
 from simdist.job.cluster import fill_cluster
 from simdist.job.notes import Notes
-from simdist.scenario.loading import OVERRIDES, load
+from simdist.scenario.loading import load
 from simdist.scenario.schema import Network
 
 _BANDWIDTH = "cluster.network.bandwidth"
@@ -56,7 +57,7 @@ def _without_network(file: ImportedFile) -> ImportedFile:
 def _rdma_witness(files: Files, given: Mapping[str, Any]) -> str | None:
     """What says that the machine has an RDMA network, as a clause."""
     if kind := given.get(NETWORK_KIND):
-        return None if kind == "ethernet" else f"{OVERRIDES} says that the network is {kind}"
+        return None if kind == "ethernet" else f"you gave the network as {kind}"
     if (preset := preset_cluster(given)) and preset.network.kind not in (None, "ethernet"):
         return f"{given['cluster.preset']} has {preset.network.kind}"
     for path, file in files.items():
@@ -76,8 +77,8 @@ def _remark(file: ImportedFile, witness: str | None) -> str:
         )
     return (
         f"NCCL ran over TCP sockets, not RDMA.{harmless} If the machine has InfiniBand, RoCE or EFA, that "
-        f"is a fault: import it with `--set {NETWORK_KIND}=KIND --force` to see what it costs and "
-        "what to check."
+        f"is a fault: import it with {importing_again({NETWORK_KIND: Blank('KIND')})} to see what it costs "
+        "and what to check."
     )
 
 

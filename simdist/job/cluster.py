@@ -26,6 +26,7 @@ from simdist.scenario.schema import (
 )
 
 _PLAIN_ETHERNET_BYTES_PER_S = 25e9 / 8  # a network no faster is taken to be Ethernet
+_SLOWEST_FABRIC_BYTES_PER_S = 100e9 / 8
 _OVER_ETHERNET = ("ethernet", "roce")
 
 
@@ -68,15 +69,9 @@ def is_another_network(given: Network, kind: NetworkKind | None) -> bool:
     return given.kind not in (None, kind) and bool(given.bandwidth or given.achieved)
 
 
-def warn_of_unlikely_rate(given: Network, network: Network, notes: Notes) -> None:
-    """Another kind alone keeps the machine's rate, though no such NIC may be sold. `network` is filled."""
-    assert network.bandwidth
-    is_assumed = not (given.bandwidth or network.achieved)
-    if is_assumed and network.bandwidth <= _PLAIN_ETHERNET_BYTES_PER_S and network.kind not in _OVER_ETHERNET:
-        notes.warn(
-            f"The NICs are taken to run at this machine's usual {format_rate(network.bandwidth, bits=True)}, "
-            f"which is slow for {network.kind}; give cluster.network.bandwidth."
-        )
+def _is_too_slow_for(kind: NetworkKind | None, bytes_per_s: float | None) -> bool:
+    """Whether this kind of network is not sold at a rate that the machine's Ethernet has."""
+    return kind not in (None, *_OVER_ETHERNET) and (bytes_per_s or math.inf) <= _PLAIN_ETHERNET_BYTES_PER_S
 
 
 def check_precision(precision: Precision, gpu: Gpu, notes: Notes) -> None:
@@ -115,6 +110,10 @@ def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
     is_measured_on_another = cluster.calibration and cluster.network.kind not in (None, preset.network.kind)
     if is_measured_on_another or is_another_network(cluster.network, preset.network.kind):
         del network["bandwidth"], network["nics"]
+    elif cluster.network.kind != network["kind"] and _is_too_slow_for(
+        cluster.network.kind, network["bandwidth"]
+    ):
+        network["bandwidth"] = _SLOWEST_FABRIC_BYTES_PER_S
     size = preset.gpus_per_node
     if cluster.interconnect.topology:
         inside["kind"] = size = None  # the file knows better
@@ -198,6 +197,7 @@ def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:
     beside_fabric = bool(given.achieved) and kind == "ethernet" != gpu.usual_network
     nics = given.nics or (1 if given.bandwidth or beside_fabric else usual_nics)
     rate = _PLAIN_ETHERNET_BYTES_PER_S if beside_fabric else gpu.usual_nic_bytes_per_s
+    rate = _SLOWEST_FABRIC_BYTES_PER_S if _is_too_slow_for(kind, rate) else rate
     rate = max(rate, (given.achieved or 0.0) / nics)
     latency_s = constants("links", kind)["latency_s"]
     network = filled(given, kind=kind, bandwidth=rate, nics=nics, latency=latency_s, mtu=STANDARD_MTU)

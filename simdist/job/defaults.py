@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from simdist.hardware.gpus import Gpu
-from simdist.job.cluster import check_precision, fill_cluster, warn_of_unlikely_rate
+from simdist.job.cluster import check_precision, fill_cluster
 from simdist.job.frameworks import (
     NEWEST_YEAR,
     Traits,
@@ -176,9 +176,7 @@ def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes
     is_fine_tune = has_fine_tuning_code(scenario.software) or training.lora_rank
     has_known_rows = training.lengths or training.packing or training.pad_to_seq_len
     if is_fine_tune and training.seq_len and not has_known_rows:
-        notes.assumed["training.lengths"] = (
-            f"none, so every sample is taken to fill all {training.seq_len:,} tokens"
-        )
+        notes.assumed["training.lengths"] = f"every sample has {training.seq_len:,} tokens"
     if scenario.model.profile:  # a profile does not say what trained it
         keys.append("training.optimizer")
     if scenario.parallel.pipeline > 1 and given.training.global_batch is None:
@@ -190,7 +188,5 @@ def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes
         value = getattr(getattr(scenario, section), name)
         if value is not None and getattr(getattr(given, section), name) is None:
             notes.assumed[key] = str(value).lower()
-    if uses_network(scenario):
-        warn_of_unlikely_rate(given.cluster.network, scenario.cluster.network, notes)
-    else:
+    if not uses_network(scenario):
         notes.assumed = {key: text for key, text in notes.assumed.items() if not is_within(key, NETWORK)}

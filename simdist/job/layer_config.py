@@ -44,6 +44,8 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         wide_weights=wide_weights,
         wide_frozen=training.is_base_wide and not casts_all,
         quantized=training.quantized,
+        # bitsandbytes replaces only linear modules, which grouped experts are not.
+        quantized_experts=training.quantized_experts or code.experts != "grouped",
         scaling=scaling,
         autocast=bool(training.autocast) if training.lora_rank else wide_weights,
         lora_rank=training.lora_rank,

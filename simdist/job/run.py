@@ -1,6 +1,6 @@
 """Resolves the `run` and `price` blocks, which change what a whole run takes and leave the step alone."""
 
-from simdist.formatting import format_count, format_number, format_rate, format_span
+from simdist.formatting import Aside, format_count, format_number, format_rate, format_span
 from simdist.hardware.gpus import Gpu
 from simdist.hardware.presets import find_preset
 from simdist.job.lengths import Lengths
@@ -83,7 +83,7 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
             notes.warn("price has no effect without gpu_hour, node_hour or purchase.")
         return price
     if (price.node_hour or price.purchase) and not gpu.is_cpu and _may_leave_gpus_idle(scenario.cluster, gpu):
-        notes.warn("A price per node pays for the whole machine, however few of its GPUs the job uses.")
+        notes.warn(Aside("A price per node pays for the whole machine, even if the job leaves GPUs idle."))
     if server_nodes(scenario):
         text = "1, a server's node costs what a worker's does"
         price = notes.assume("price", price, "server_share", 1.0, text)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from simdist.formatting import Aside
 from simdist.hardware.gpus import Gpu
 from simdist.job.frameworks import NEWEST_YEAR, Traits, timed_attention, usual_attention
 from simdist.job.job import Numerics
@@ -176,12 +177,20 @@ def _usual_attention(
     if software.attention not in (None, timed_attention(software.attention, gpu)):
         notes.warn(f"flash3 needs Hopper or later; on {gpu.name} it is timed as flash2.")
     if (software.attention or usual) != "standard" and not has_flash:
-        notes.warn("FlashAttention is modelled in 16 bits on Ampere or later; here it is extrapolated.")
+        notes.warn(Aside("Fused attention is timed from 16-bit kernels on Ampere and later, so roughly."))
     return usual
 
 
 def _fill_formats(scenario: Scenario, architecture: Architecture, traits: Traits, notes: Notes) -> Training:
     training = scenario.training
+    if saved := architecture.training_defaults.saved_quantized:
+        if training.lora_rank:
+            training = notes.assume("training", training, "base_weights", saved, f"{saved}, as it was saved")
+        else:
+            notes.warn(
+                "The checkpoint is quantized, which only adapters can train; set training.lora_rank. "
+                "This is for full training of the original model."
+            )
     if training.lora_rank:
         is_quantized = bool(training.quantized)
         # Adapters beside a 16-bit base need no autocast, since PEFT casts around them.
@@ -297,9 +306,7 @@ def _warn_of_surprises(scenario: Scenario, architecture: Architecture, traits: T
         notes.unused("parallel", scenario.parallel, "expert_overlap", "without parallel.expert")
         notes.unused("training", training, "expert_imbalance", "without parallel.expert")
     elif training.expert_imbalance is None:
-        notes.assumed["training.expert_imbalance"] = (
-            "1, or balanced routing; real routing costs 8 to 20% more"
-        )
+        notes.assumed["training.expert_imbalance"] = "1"
     if training.recompute == "full":
         notes.unused("training", training, "recompute_layers", "where training.recompute is full")
     if uses_fsdp(scenario, traits) and training.offload != training.offload_weights:
@@ -307,9 +314,8 @@ def _warn_of_surprises(scenario: Scenario, architecture: Architecture, traits: T
             "FSDP's own CPU offload moves the weights and the optimizer together. For that, set both "
             "training.offload and training.offload_weights."
         )
-    has_experts = "expert" in architecture.features
-    if has_experts and training.quantized and code_of(scenario.software, traits).experts == "grouped":
-        notes.warn(
-            "The experts are taken to be quantized too. Transformers 5 leaves them in 16 bits unless your "
-            "trainer quantizes them itself; if it does not, leave out training.base_weights."
-        )
+    is_grouped = "expert" in architecture.features and code_of(scenario.software, traits).experts == "grouped"
+    if not (is_grouped and training.quantized):
+        notes.unused("training", training, "quantized_experts", "without transformers 5's experts in QLoRA")
+    elif not training.quantized_experts:
+        notes.assumed["training.quantized_experts"] = "false"

@@ -20,7 +20,6 @@ from simdist.scenario.schema import Compression, Scenario, Sync, TransportName, 
 
 _SERVER_KEYS = "servers colocated server_replicas placement backup_workers"
 _PLAIN_COMPRESSIONS = ("none", "fp16")  # at most a cast
-_SPEED_ONLY = "simdist predicts speed, not convergence"
 
 
 def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Sync:
@@ -300,4 +299,4 @@ def _warn_of_changed_mathematics(sync: Sync, notes: Notes) -> None:
     )
     for applies, change in changes:
         if applies:
-            notes.warn(f"{change}, which changes the mathematics: {_SPEED_ONLY}.")
+            notes.warn(f"{change}, which may affect convergence. simdist predicts only speed.")

@@ -119,8 +119,10 @@ def resized(cluster: Cluster, gpus: int) -> Cluster:
     tree = {key: getattr(whole.interconnect, key) for key in ("gpus_per_switch", "gpus_per_socket")}
     if size > USUAL_GPUS_PER_NODE:  # a smaller node would be assumed to be wired otherwise
         tree["kind"] = whole.interconnect.kind
-    interconnect = cluster.interconnect.model_copy(update=tree)
-    return cluster.model_copy(update={"nodes": 1, "gpus_per_node": gpus, "interconnect": interconnect})
+    part = cluster.model_copy(update={"nodes": 1, "gpus_per_node": gpus})
+    assumed = fill_cluster(part, Notes())[0].interconnect
+    kept = {key: value for key, value in tree.items() if getattr(assumed, key) != value}
+    return part.model_copy(update={"interconnect": cluster.interconnect.model_copy(update=kept)})
 
 
 def note_side_effects(scenario: Scenario, notes: Notes) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from simdist.errors import Problem, ScenarioError
 from simdist.files.text import SourceFile, open_source
-from simdist.formatting import shown
+from simdist.formatting import Aside, shown
 from simdist.models.catalog import encoder_defaults, language_defaults
 from simdist.models.hf_config import HfConfig, known_types
 from simdist.models.hf_hybrids import listed_blocks, with_mixers
@@ -179,7 +179,7 @@ def _language_model(config: HfConfig, block: dict[str, Any]) -> Transformer:
     expert_keys = [key for key in _EXPERT_KEYS if block.get(key) not in (None, 0, 1)]
     if expert_keys and not config.fixed("experts"):
         raise config.file.refusal(f"it sets {expert_keys[0]}, but a {config.family} model has no experts")
-    model, caveats = _transformer(config), list(config.caveats)
+    model, caveats = _transformer(config), list[str](map(Aside, config.caveats))
     if block.get("auto_map") and not config.fixed("own_code"):
         caveats.append(
             f"The model brings code of its own (auto_map), but is costed as a plain {config.family}."
@@ -187,18 +187,20 @@ def _language_model(config: HfConfig, block: dict[str, Any]) -> Transformer:
     if model.shape.mixer and model.shape.has("mixer"):
         caveats.append(scan_caveat(model.shape.mixer.kind))
     if further := config.amount("mtp_layers"):
-        caveats.append(
-            f"The file lists multi-token prediction layers ({config.key('mtp_layers')}: {further}), which "
-            "transformers does not train. They count only as model.mtp_layers says."
-        )
+        layers = f"multi-token prediction layers ({config.key('mtp_layers')}: {further})"
+        caveats.append(Aside(f"Its {layers} are trained only if you set model.mtp_layers."))
     if config.fixed("headless"):
-        caveats.append("The file's architecture has no head, so model.lm_head is false by default.")
+        caveats.append(Aside("The file's architecture has no head, so model.lm_head is false by default."))
     if absent := [
         name for name in _MAIN_SIZES if not config.is_given(name) and (config.fixed(name) or 0) > 1
     ]:
         taken = ", ".join(f"{config.key(name)} {config.size(name):,}" for name in absent)
-        caveats.append(f"The file leaves sizes to the defaults of {config.family}: {taken}.")
-    usual = replace(model.training_defaults, is_saved_narrow=config.text("dtype") in ("bfloat16", "float16"))
+        caveats.append(Aside(f"The file leaves sizes to the defaults of {config.family}: {taken}."))
+    saved = config.fixed("saved_quantized")
+    if block.get("quantization_config") and not saved:
+        caveats.append(Aside("The checkpoint's own number format is taken to be unpacked for training."))
+    is_narrow = config.text("dtype") in ("bfloat16", "float16")
+    usual = replace(model.training_defaults, is_saved_narrow=is_narrow, saved_quantized=saved)
     return replace(model, caveats=tuple(caveats), training_defaults=usual)
 
 

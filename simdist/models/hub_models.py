@@ -21,6 +21,7 @@ _SIZE_KEYS = (
 )
 _MIRRORS = ("unsloth", "nousresearch")
 _MIRRORS_FORMAT = re.compile(r"(-unsloth)?-bnb-4bit$|-bf16$")
+_EIGHT_BITS = re.compile(r"int8|8-?bit|w8a")
 _QUANTIZED = re.compile(r"(?<![a-z])(awq|gptq|aqlm|bnb|int[48]|[48]-?bit|fp8|(nv|mx)fp4|w[48]a\d+)(?![a-z])")
 _ONLY_SPELLING = re.compile(r"^meta-|-hf$")
 _VARIANT = re.compile(r"-(instruct|chat|thinking|it|pt|base|uncased|v0\.\d|\d{4})\b")
@@ -117,7 +118,11 @@ def resembled(name: str) -> HubModel | None:
 def _saved_as(name: str, model: HubModel) -> HubModel:
     """Quantized, if the name says so."""
     method = _QUANTIZED.search(name.lower().rpartition("/")[2])
-    return replace(model, config=model.config | {"quantization_config": method[0]}) if method else model
+    if not method:
+        return model
+    is_unpacked = method[0].endswith(("fp8", "fp4"))  # for training, where integers stay as they are
+    bits = {} if is_unpacked else {"bits": 8 if _EIGHT_BITS.search(name.lower()) else 4}
+    return replace(model, config=model.config | {"quantization_config": {"quant_method": method[0], **bits}})
 
 
 @cache

@@ -117,6 +117,7 @@ class LayerConfig:
     wide_weights: bool = False  # trained ones reach the layers in 32 bits
     wide_frozen: bool = False  # frozen ones do, unless they are quantized
     quantized: Quantized | None = None  # the frozen matrices of the blocks
+    quantized_experts: bool = True  # the experts' are among them
     scaling: BlockScaling | None = None  # of the linear layers, in mxfp8 and nvfp4
     autocast: bool = False  # products cast their operands to `value_bytes`
     lora_rank: int | None = None
@@ -190,6 +191,7 @@ class TrainingDefaults:
     seq_len: int | None = None
     target_len: int | None = None
     is_saved_narrow: bool = False  # its checkpoint holds 16-bit weights
+    saved_quantized: Quantized | None = None  # or these, which stay so when they are loaded
 
     @property
     def one_sample(self) -> LayerConfig:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from simdist.advice import Blank, as_settings
 from simdist.errors import Problem, ScenarioError, suggest
 from simdist.files.hub import HubError, hub_file, is_hub_id
 from simdist.files.text import open_source
@@ -18,7 +19,7 @@ from simdist.models.transformer import Transformer
 
 _FILE_KEYS = {".json": "model.hf_config", ".csv": "model.profile"}
 _ADAPTER = "adapter_config.json"
-_WAY_ROUND = "give its config.json as model.hf_config, as in --set model.hf_config=FILE"
+_WAY_ROUND = "give its config.json as model.hf_config"
 
 
 class NamedModel(NamedTuple):
@@ -37,7 +38,9 @@ def named_model(name: str) -> NamedModel:
     if model := built_in(name):
         return NamedModel(model.id, model.transformer())
     if key := _file_key(name):
-        raise _refusal(f"unknown model {name!r}; give a file or a folder as {key}, as in --set {key}=FILE")
+        raise _refusal(
+            f"unknown model {name!r}; for a file or a folder, give {as_settings({key: Blank('FILE')})}"
+        )
     if not is_hub_id(name):
         raise _refusal(f"unknown model {name!r}; {_hint(name)}")
     return NamedModel(name, _from_hub(name))

@@ -219,8 +219,9 @@ class Shard:
         product = replace(rows, n=sum(widths.values()))
         traits: dict[str, Any] = {"expert": expert, "matrices": product.batch, "pieces": tensor.pieces}
         scaling = self.config.scaling if product.quantized else None
+        may_be_quantized = self.config.quantized_experts or not expert
         matrix = self.weight(
-            product.batch * product.n, product.k, may_be_quantized=True, scaling=scaling, **traits
+            product.batch * product.n, product.k, may_be_quantized=may_be_quantized, scaling=scaling, **traits
         )
         weights = [matrix, *[self.weight(product.batch * product.n, **traits) for _ in range(bias)]]
         targets = {} if expert and self._skips_experts else self._adapted(widths)

@@ -10,7 +10,7 @@ from statistics import fmean
 from simdist.engine.folding import OP_S, Folded, effort, fold, least_s
 from simdist.engine.simulation import simulate
 from simdist.errors import TooIrregularError
-from simdist.formatting import counted
+from simdist.formatting import Aside, counted
 from simdist.hardware.tiling import Tiling
 from simdist.job.job import Job
 from simdist.job.layout import many_passes
@@ -136,7 +136,7 @@ class _Simulator:
         layout = self.job.layout
         by_stage = upper.built.workload.pace.reshape(layout.pipeline, -1)[:, :1]
         simulated = replace(conditions, pace=by_stage.repeat(layout.stage_gpus, axis=0))
-        return replace(upper, conditions=simulated, warnings=[warning])
+        return replace(upper, conditions=simulated, warnings=[Aside(warning)])
 
     def in_fewer_waves(self, conditions: Conditions) -> Draw | None:
         alone = self.bound(conditions, Bounds(self.job, conditions).lower)
@@ -148,7 +148,7 @@ class _Simulator:
                     f"Each worker's gradients are taken to leave in {counted(waves, 'wave')} instead of "
                     f"{alone.built.waves}; a lower bound on the step agrees within {AGREEMENT:.0%}."
                 )
-                return replace(upper, warnings=[warning])
+                return replace(upper, warnings=[Aside(warning)])
             waves *= WAVES_GROWTH
         return None
 

@@ -65,20 +65,26 @@ def _options(resolved: Resolved, memory: MemoryUse, exposed: Exposure) -> Iterat
             # A slow run shows its cause only beside a smaller one.
             is_clear = exposed.anchored and not exposed.unexplained_more
             pilots = [nodes] if is_clear or gpus == job.layout.gpus else [*pilots, nodes]
+            if gpus < job.layout.gpus:  # a node's time does not tell its links from its kernels
+                measured = _measured(exposed, _NETWORKS * (nodes > 1))
             measured = {name: one for name, one in measured.items() if name != "host"}
             after = replace(
                 exposed, waits=measured, anchored=True, doublings=math.log2(job.layout.gpus / gpus)
             )
             if len(pilots) > 1:
                 after = replace(after, unsettled=0.0, unexplained_less=0.0, unexplained_more=0.0)
-            yield *_timing(pilots, job.cluster.nodes), after
+            yield *_timing(pilots, job.cluster.nodes, job.cluster.node.gpus), after
 
 
-def _timing(pilots: list[int], nodes: int) -> tuple[str, str]:
-    runs = ("{step_s: SECONDS" + f", set: {{cluster.nodes: {one}}}" * (one < nodes) + "}" for one in pilots)
+def _timing(pilots: list[int], nodes: int, gpus_per_node: int) -> tuple[str, str]:
+    """Each run states its size, since the scenario that takes it may be written for another."""
     sizes = " and on ".join(counted(one, "node") for one in pilots)
     where = f" on {sizes}" * (pilots != [nodes])
-    return f"Time some steps of this job{where}", f"baselines: [{', '.join(runs)}]"
+    runs = (
+        f"- {{step_s: SECONDS, set: {{cluster.nodes: {one}, cluster.gpus_per_node: {gpus_per_node}}}}}"
+        for one in pilots
+    )
+    return f"Time a few steps{where}, and add that to your scenario", "\n".join(["baselines:", *runs])
 
 
 def _measured(exposed: Exposure, names: tuple[str, ...]) -> dict[str, Wait]:

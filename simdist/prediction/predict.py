@@ -7,7 +7,7 @@ from typing import Any
 
 from simdist.cost.constants import constants
 from simdist.files.versions import SCENARIO
-from simdist.formatting import format_size
+from simdist.formatting import format_size, gravest_first
 from simdist.job.factors import adjusted
 from simdist.job.job import Job
 from simdist.job.memory import MemoryUse
@@ -29,7 +29,7 @@ from simdist.scenario.loading import Source, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.schedules.variation import usual_pace
 
-DOES_NOT_FIT = "The run does not fit"
+DOES_NOT_FIT = "Out of memory"
 
 
 @dataclass(frozen=True)
@@ -200,13 +200,13 @@ def _predicted(
         server_bytes=state.server_bytes,
         run=run,
         factors=findings(fit, resolved, job),
-        warnings=(
+        warnings=gravest_first(
+            *_memory_warnings(memory),
+            *baseline_warnings(fit, resolved, inherited),
+            *(run.warnings if run else ()),
             *resolved.notes.warnings,
             *state.warnings,
-            *baseline_warnings(fit, resolved, inherited),
-            *_memory_warnings(memory),
             *_range_warning(untried),
-            *(run.warnings if run else ()),
         ),
         assumed=resolved.notes.assumed,
         scenario=resolved.scenario,
@@ -225,7 +225,7 @@ def _range_warning(untried: list[str]) -> list[str]:
     if not untried:
         return []
     return [
-        f"No published run that simdist is checked on has {' or '.join(untried)}, so the interval is wider."
+        f"simdist has not been checked against runs with {' or '.join(untried)}, so the interval is wider."
     ]
 
 
@@ -236,7 +236,7 @@ def _memory_warnings(memory: MemoryUse) -> Iterator[str]:
     if memory.overfills_gpu:
         excess, capacity = size(memory.needed_bytes - memory.capacity_bytes), size(memory.capacity_bytes)
         lack = f"the fullest GPU needs {excess} more than its {capacity}"
-        yield f"{DOES_NOT_FIT}: {lack}. It is timed as if it did."
+        yield f"{DOES_NOT_FIT}: {lack}. It is timed as if it did fit."
     need = f"needs {size(memory.host_bytes)} of RAM on a node"
     if memory.host_capacity_bytes is None and memory.host_bytes:
         yield f"Offloading {need}. Give cluster.host_memory to have that checked."

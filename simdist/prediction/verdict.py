@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from simdist.formatting import capitalised, count_gpus, format_number
+from simdist.formatting import capitalised, count_gpus, format_number, sizes_in_words
 from simdist.prediction.bottleneck import CAUSE_NAMES, losses_s
 from simdist.prediction.predict import Prediction
 from simdist.schedules.input_feed import LOADER_LINK
@@ -21,11 +21,11 @@ def verdict(predictions: Sequence[Prediction]) -> str:
         return "The layout works at none of these sizes."
     fitting = [prediction for prediction in predictions if not prediction.is_too_large]
     if not fitting:
-        lead = "It does not fit in memory" + (" at any size" if len(predictions) > 1 else "")
-        return f"{lead}; if it did, {_judge(predictions)}."
+        lead = "Out of memory" + " at every size" * (len(predictions) > 1)
+        return f"{lead}. If it did fit, {_judge(predictions)}."
     sentence = _judge(fitting)
-    if too_large := [f"{prediction.gpus:,}" for prediction in predictions if prediction.is_too_large]:
-        sentence += f"; it does not fit in memory on {', '.join(too_large)}"
+    if too_large := [prediction.gpus for prediction in predictions if prediction.is_too_large]:
+        return f"Out of memory on {sizes_in_words(too_large)}. {capitalised(sentence)}."
     return f"{capitalised(sentence)}."
 
 
@@ -34,6 +34,18 @@ def last_paying_size(samples_per_s: Mapping[int, float]) -> int:
     fewest = min(samples_per_s)
     price_of_a_gpu = WORTHWHILE_SHARE * samples_per_s[fewest] / fewest
     return max(samples_per_s, key=lambda gpus: samples_per_s[gpus] - price_of_a_gpu * gpus)
+
+
+def lost_share(prediction: Prediction) -> float:
+    """Of the step, to its bottleneck."""
+    return prediction.breakdown_s.get(prediction.bottleneck, 0) / prediction.step_s
+
+
+def loss_in_words(prediction: Prediction) -> str:
+    """`40% of the step goes to gradient sync over the network card`."""
+    if (share := lost_share(prediction)) < _NEGLIGIBLE:
+        return "almost no time is lost"
+    return f"{share:.0%} of the step goes to {_describe(prediction.bottleneck, prediction)}"
 
 
 def _judge(curve: Sequence[Prediction]) -> str:
@@ -48,19 +60,15 @@ def _judge(curve: Sequence[Prediction]) -> str:
 
 
 def _one_size(only: Prediction) -> str:
-    share = only.breakdown_s.get(only.bottleneck, 0) / only.step_s
-    if share < _NEGLIGIBLE:
-        return f"on {count_gpus(only.gpus)}, almost no time is lost"
-    return f"on {count_gpus(only.gpus)}, {share:.0%} of the step goes to {_describe(only.bottleneck, only)}"
+    return f"on {count_gpus(only.gpus)}, {loss_in_words(only)}"
 
 
 def _pays_throughout(first: Prediction, last: Prediction) -> str:
     efficiency = _gain(first, last) * first.gpus / last.gpus
-    sentence = f"scaling still pays at {_reached(first, last)}, {efficiency:.0%} of ideal"
+    sentence = f"scaling still pays at {_reached(first, last)}, with {efficiency:.0%} scaling efficiency"
     if efficiency <= _NEARLY_IDEAL:
         return f"{sentence}; the main loss is {_main_loss(first, last)}"
-    always_slow = last.breakdown_s.get(last.bottleneck, 0) > _LARGE_LOSS * last.step_s
-    return f"{sentence}, but {_one_size(last)}" if always_slow else sentence
+    return f"{sentence}, but {_one_size(last)}" if lost_share(last) > _LARGE_LOSS else sentence
 
 
 def _stops_paying(first: Prediction, knee: Prediction, beyond: Sequence[Prediction]) -> str:

@@ -212,6 +212,7 @@ class Training(Section):
     lora_targets: Annotated[str, AfterValidator(standard_spelling)] | None = None
     lora_dropout: Share = 0.0
     base_weights: Literal[Quantized, "fp16", "bf16", "fp32"] | None = None
+    quantized_experts: StrictBool = False
     kbit_upcast: Literal["none", "autocast", "fp32"] | None = None
     precision: Precision | None = None
     autocast: StrictBool | None = None

@@ -23,7 +23,7 @@ from simdist.files.fingerprints import build
 from simdist.files.tables import DELIMITERS, HEADER_WITHIN_LINES, Value, cell, joined, value_in
 from simdist.files.text import read_text
 from simdist.files.versions import SWEEP
-from simdist.files.writing import HOW_TO_FORCE, check_output, check_suffix, write_whole, writing
+from simdist.files.writing import check_output, check_suffix, how_to_force, write_whole, writing
 from simdist.formatting import shown
 from simdist.prediction.bottleneck import CAUSE_NAMES
 from simdist.studies.scaling import MEASURES, PART_COLUMNS
@@ -93,7 +93,7 @@ class ResultsFile:
             line, fault = faults[0]
             others = f" (and {len(faults) - 1:,} more)" if len(faults) > 1 else ""
             kept = f", keeping the points that still hold ({len(rows):,})" if rows else ""
-            advice = f"name another file, or overwrite it with {HOW_TO_FORCE}{kept}"
+            advice = f"name another file, or overwrite it with {how_to_force()}{kept}"
             raise refusal(f"{self.path}:{line}" if line else self.path, f"{fault}{others}; {advice}")
         results = {index: rows[entry.digest] for index, entry in enumerate(entries) if entry.digest in rows}
         self._rows = {index: entries[index].labels | result for index, result in results.items()}

@@ -12,7 +12,10 @@ from simdist.scenario.calibration import Calibration, Copy, MeasuredCompute, Mea
 from simdist.views.prediction import memory, small_print
 from simdist.views.terminal import Figures, Note, Paragraphs, notes_table, text
 
-_COMPARISON_HEADERS = ("run", "step", "predicted", "error", "allocated", "predicted", "error", "reserved")
+_COMPARISON_HEADERS = (
+    *("run", "step: measured", "predicted", "error"),
+    *("memory: measured", "predicted", "error", "reserved"),
+)
 _TIMING_HEADERS = ("size", "time", "algbw (GB/s)", "busbw (GB/s)", "algorithm")
 
 
@@ -50,7 +53,7 @@ def _comparison_cells(run: Mapping[str, Any]) -> list[str]:
         cells += [
             shown(measured[name]),
             shown(predicted[name]),
-            f"{predicted[name] / measured[name] - 1:+.1%}",
+            f"{predicted[name] / measured[name] - 1:+z.1%}",
         ]
     return [*cells, memory(reserved) if (reserved := measured.get("reserved_bytes")) else ""]
 

@@ -10,14 +10,16 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from simdist.advice import spelled
 from simdist.formatting import (
     by_remark,
-    count_gpus,
     format_count,
     format_duration,
     format_number,
+    gravest_first,
     in_scope,
     scoped_remarks,
+    sizes_in_words,
     spaced,
 )
 from simdist.prediction.bottleneck import CAUSES
@@ -25,7 +27,7 @@ from simdist.prediction.predict import DOES_NOT_FIT
 from simdist.prediction.whole_run import Figure
 from simdist.studies.memory_needs import memory_named, memory_needs, unmet_needs
 from simdist.studies.scaling import Curve, Point, Skipped
-from simdist.views.prediction import memory, title, unseen_warnings, with_meaning
+from simdist.views.prediction import brief_notes, memory, next_steps, title, unseen_warnings, with_meaning
 from simdist.views.quantities import ranged, row_rate, time_unit
 from simdist.views.terminal import Cell, Figures, Note, Paragraphs, labelled, notes_table, text
 
@@ -45,27 +47,28 @@ _SPEED: _Columns = {
 }
 _SCALING: _Columns = {
     "speed-up": lambda row: f"{format_number(row['speedup'])}×",
-    "effic.": lambda row: f"{row['efficiency']:.0%}",
+    "efficiency": lambda row: f"{row['efficiency']:.0%}",
 }
 _GOODPUT: _Columns = {"goodput": lambda row: f"{row['goodput']:.1%}"}
 
 
 def curve_view(curve: Curve) -> Paragraphs:
-    """A title, a table with a row for each size, the whole runs, the verdict and the notes."""
+    """A title, the verdict, a table with a row for each size, the whole runs, what to do, and the notes."""
     points = [point.to_row() for point in curve.points]
     shares = {
         names.abbreviation: partial(_share, cause)
         for cause, names in CAUSES.items()
-        if any(row[f"{cause}_s"] >= _SHARE_WORTH_A_COLUMN * row["step_s"] for row in points)
+        if cause != "compute"
+        and any(row[f"{cause}_s"] >= _SHARE_WORTH_A_COLUMN * row["step_s"] for row in points)
     }
     columns: _Columns = {**_SPEED, **_SCALING, **_memory_columns(points), **shares}
     rows = ([f"{size.gpus:,}", *_cells(size.to_row(), columns)] for size in curve.sizes)
     return [
-        text(title(curve.points[0].prediction), "bold"),
+        Group(text(title(curve.points[0].prediction), "bold"), text(curve.verdict, "bold")),
         Group(Figures(["GPUs", *columns], rows), _peaks(curve), *_legend(points)),
         _runs([], [((), row) for row in points], _GOODPUT),
-        text(curve.verdict, "bold"),
-        notes_table(curve_notes([curve])),
+        next_steps(curve.points[-1].prediction, with_size=True),
+        brief_notes(curve_notes([curve])),
     ]
 
 
@@ -82,7 +85,7 @@ def comparison_view(curves: Sequence[Curve], name: str) -> Paragraphs:
         Group(Figures([*questions, *headers], cells, len(questions)), _spread(rows), *_legend(rows)),
         _runs(questions, points, _GOODPUT),
         _verdicts(curves),
-        notes_table(curve_notes(curves)),
+        brief_notes(curve_notes(curves)),
     ]
 
 
@@ -132,8 +135,8 @@ def curve_notes(curves: Sequence[Curve]) -> list[Note]:
         ),
         "baselines": {one.meaning: None for _, point in points for one in point.prediction.factors.values()},
         "assumed": _assumptions(curves, points),
-        "warning": scoped_remarks(
-            points, lambda size: unseen_warnings(size[1].prediction), partial(_scope, points)
+        "warning": gravest_first(
+            *scoped_remarks(points, lambda size: unseen_warnings(size[1].prediction), partial(_scope, points))
         ),
     }
     return [(kind, words) for kind in remarks for words in remarks[kind]]
@@ -211,7 +214,8 @@ def _peaks(curve: Curve) -> Text:
     points = [(curve, point) for point in curve.points]
     places = by_remark(points, lambda size: [size[1].prediction.memory_peak])
     each = (f"in {place} {_scope(points, about)}".strip() for place, about in places.items())
-    return text(f"Memory peaks {'; '.join(each)}.", "dim")
+    capacity = memory(curve.points[0].prediction.memory_capacity_bytes)
+    return text(f"A GPU has {capacity}. Memory peaks {'; '.join(each)}.", "dim")
 
 
 def _marked(figure: str, row: Row) -> Text:
@@ -220,14 +224,16 @@ def _marked(figure: str, row: Row) -> Text:
 
 def _legend(rows: Sequence[Row]) -> list[Text]:
     unmet = [need for row in rows if row.get("fits") is False for need in unmet_needs(row)]
-    return [text(f"* does not fit in {memory_named(unmet, 'or')}", "red")] * bool(unmet)
+    return [text(f"* out of {memory_named(unmet, 'or')}", "red")] * bool(unmet)
 
 
 def _spread(rows: Sequence[Row]) -> Text:
     """A grid has no room for an interval beside each figure."""
     widths = [1 - row["step_s"] / row["step_s_high"] for row in rows]
     reach = f"{min(widths):.0%} to {max(widths):.0%}"
-    return text(f"The 80% intervals reach {reach} below these; --csv lists them.", "dim")
+    return text(
+        f"The 80% intervals reach {reach} below these; {spelled('--csv', 'the frame')} has them.", "dim"
+    )
 
 
 def _verdicts(curves: Sequence[Curve]) -> RenderableType:
@@ -264,7 +270,7 @@ def _assumptions(curves: Sequence[Curve], points: Sequence[_Size]) -> list[str]:
 
 
 def _scope(among: Sequence[_Size], about: Sequence[_Size]) -> str:
-    """The answers and sizes that narrow `among` down to `about`, such as `pipeline, on 1, 2 GPUs`."""
+    """The answers and sizes that narrow `among` down to `about`, such as `pipeline, on 1 and 2 GPUs`."""
     parts = []
     for question in about[0][0].choices:
         answers = dict.fromkeys(curve.choices[question] for curve, _ in about)
@@ -274,5 +280,5 @@ def _scope(among: Sequence[_Size], about: Sequence[_Size]) -> str:
         among = narrowed
     sizes = sorted({size.gpus for _, size in about if size.gpus})
     if sizes and any(size.gpus not in sizes for _, size in among):
-        parts.append("on " + ", ".join([*(f"{gpus:,}" for gpus in sizes[:-1]), count_gpus(sizes[-1])]))
+        parts.append(f"on {sizes_in_words(sizes)}")
     return ", ".join(parts)

@@ -1,8 +1,6 @@
 """An explanation for the terminal."""
 
 import json
-import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +8,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from simdist.advice import as_mapping, as_options, spelled
 from simdist.formatting import count_gpus, format_duration, format_number, printable, spaced
 from simdist.scenario.values import unmistakable
 from simdist.studies.explain.diagnosis import Diagnosis
@@ -18,37 +17,38 @@ from simdist.studies.explain.explanation import Explanation
 from simdist.studies.explain.fixes import Fix
 from simdist.studies.explain.parts import Part
 from simdist.studies.explain.summary import gain_in_words
-from simdist.views.prediction import heading, small_print, unseen_warnings
+from simdist.views.prediction import brief_notes, heading, prediction_notes
 from simdist.views.terminal import Figures, Paragraphs, labelled, text, wrapping
 
-_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[kMGT]i?[bB](/s)?$)")
+_KINDS = {
+    "repair": "mends a measured fault",
+    "setting": "is free",
+    "hardware": "may cost money",
+    "mathematics": "may affect convergence",
+}
 _LEAST_SHOWN = 0.01  # of a step
 _MOST_CHANGES_SHOWN = 8
 
 
 def explanation_view(explanation: Explanation) -> Paragraphs:
     """What `simdist explain` prints: the summary, and then the evidence for it."""
-    prediction = explanation.prediction
+    prediction, (answer, *rest) = explanation.prediction, explanation.summary
+    fits = not prediction.is_too_large  # or else its speed is beside the point
     return [
-        Group(heading(prediction), *map(text, explanation.summary)),
+        Group(heading(prediction), text(answer, "bold"), *map(text, rest)),
         _difference(explanation.difference) if explanation.difference else None,
-        _parts(explanation),
-        _references(explanation) if explanation.references else None,
+        _parts(explanation) if fits else None,
+        _references(explanation) if fits and explanation.references else None,
         *(table for one in explanation.diagnoses if one.candidates for table in _diagnosis(one)),
         *fixes_view(explanation),
         _needs(explanation) if explanation.needs else None,
-        small_print(prediction.assumed, unseen_warnings(prediction), prediction.factors.values()),
+        brief_notes(prediction_notes(prediction)),
     ]
 
 
-def as_options(changes: Mapping[str, Any]) -> str:
-    """Changes to a scenario as `--set` options, quoted for a shell."""
-    clear = {key: unmistakable(key, value) for key, value in changes.items()}
-    written = (
-        f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in clear.items()
-    )
-    # Without spaces, so that no option is wrapped in the middle.
-    return " ".join(shlex.quote(f"--set={_BEFORE_UNIT.sub('', assignment)}") for assignment in written)
+def pasteable(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Changes to a scenario, with no number that could be read in two ways once it is text."""
+    return {key: unmistakable(key, value) for key, value in changes.items()}
 
 
 def helpful_and_idle(explanation: Explanation) -> tuple[list[Fix], str]:
@@ -77,7 +77,7 @@ def _parts(explanation: Explanation) -> Table:
         )
         for part in with_the_rest(explanation.parts, step_s)
     ]
-    return wrapping(["critical path", "spent on", "time", "share", "busy"], rows, "lwrrr")
+    return wrapping(["where the step goes", "spent on", "time", "share", "busy"], rows, "lwrrr")
 
 
 def _difference(difference: Difference) -> Group:
@@ -94,7 +94,7 @@ def _difference(difference: Difference) -> Group:
     changed = [f"{key}: {_shown(old)} to {_shown(new)}" for key, (old, new) in difference.changed.items()]
     more = f"; and {len(changed) - _MOST_CHANGES_SHOWN} more" * (len(changed) > _MOST_CHANGES_SHOWN)
     return Group(
-        wrapping(["difference", "for the work of one of its steps", "time"], rows, "lwr"),
+        wrapping(["difference", "for the work of one step of the second", "time"], rows, "lwr"),
         labelled([("changed", "; ".join(changed[:_MOST_CHANGES_SHOWN]) + more or "nothing")]),
     )
 
@@ -107,7 +107,7 @@ def _references(explanation: Explanation) -> Figures:
     each_alone = explanation.references[0].samples_per_s
     rows = [
         (
-            one.name + " (would not fit)" * (one.fits is False),
+            one.name + " (out of memory)" * (one.fits is False),
             f"{one.gpus:,}",
             format_duration(one.step_s),
             format_number(one.samples_per_s),
@@ -115,14 +115,15 @@ def _references(explanation: Explanation) -> Figures:
         )
         for one in explanation.references
     ]
-    return Figures(["", "GPUs", "step", "samples/s", "efficiency"], rows, labels=1)
+    return Figures(["", "GPUs", "step", "samples/s", "scaling efficiency"], rows, labels=1)
 
 
 def _diagnosis(diagnosis: Diagnosis) -> Iterator[Table]:
-    rows = [(one.likelihood, f"{one.name}: {one.claim}", one.check) for one in diagnosis.candidates]
-    yield wrapping(
-        ["candidate", f"for the shortfall of baseline {diagnosis.baseline}", "look with"], rows, "lww"
-    )
+    open_ = [one for one in diagnosis.candidates if one.likelihood in ("likely", "possible")]
+    rows = [(one.likelihood, f"{one.name}: {one.claim}", one.check) for one in open_ or diagnosis.candidates]
+    if open_ and (rest := [one.name for one in diagnosis.candidates if one not in open_]):
+        rows.append(("unlikely", ", ".join(rest), ""))
+    yield wrapping(["suspect", f"why baseline {diagnosis.baseline} is slow", "check with"], rows, "lww")
     if diagnosis.experiments:
         names = diagnosis.experiments[0].samples_per_s
         outcomes = [
@@ -139,18 +140,30 @@ def fixes_view(explanation: Explanation) -> Paragraphs:
     shown, idle = helpful_and_idle(explanation)
     rows = [(*_outcome(fix), fix.kind, _with_options(fix.action, fix.changes or {})) for fix in shown]
     return [
-        wrapping(["gain", unit, "kind", "each fix alone"], rows, "rrlw") if rows else None,
+        Group(wrapping(["speed", unit, "kind", "each fix alone"], rows, "rrlw"), _key(shown))
+        if rows
+        else None,
         labelled([("no help alone", idle)]) if idle else None,
-        _stack(explanation.in_turn, [unit, "settings, one on top of another"]),
-        _stack(explanation.after_hardware, [unit, "settings that help once the hardware has changed"]),
+        _stack(explanation.in_turn, [unit, "free fixes together, each added to those above"]),
+        _stack(explanation.after_hardware, [unit, "the best hardware, and the free fixes that then help"]),
     ]
+
+
+def _key(fixes: Sequence[Fix]) -> Text:
+    kinds = ", ".join(
+        f"{kind} {what}" for kind, what in _KINDS.items() if any(one.kind == kind for one in fixes)
+    )
+    how = spelled(
+        "add its options to your command, and drop any --gpus", "pass its mapping to simdist.override"
+    )
+    return text(f"Kinds: {kinds}. To try a fix, {how}.", "dim")
 
 
 def _stack(fixes: Sequence[Fix], headers: list[str]) -> Table | None:
     rows = [
         (*_outcome(fix), _with_options(fix.action, (fix is fixes[-1] and fix.changes) or {})) for fix in fixes
     ]
-    return wrapping(["gain", *headers], rows, "rrw") if rows else None
+    return wrapping(["speed", *headers], rows, "rrw") if rows else None
 
 
 def _outcome(fix: Fix) -> tuple[str, str]:
@@ -158,7 +171,8 @@ def _outcome(fix: Fix) -> tuple[str, str]:
 
 
 def _with_options(action: str, changes: Mapping[str, Any]) -> Text:
-    return text(action).append(f"\n{printable(as_options(changes))}" if changes else "", style="dim")
+    written = spelled(as_options(pasteable(changes)), as_mapping(changes))
+    return text(action).append(f"\n{printable(written)}" if changes else "", style="dim")
 
 
 def _needs(explanation: Explanation) -> Table:

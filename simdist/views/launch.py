@@ -4,7 +4,9 @@ import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -18,7 +20,16 @@ _PLAIN = re.compile(r"[A-Za-z_][\w./,-]*")
 
 def launch_view(whose: str, launch: Launch) -> Group:
     """The edits, files, environment and arguments of a launch that has a program."""
-    return Group(*_parts(whose, launch))
+    return Group(*_parts(whose, _from_here(launch)))
+
+
+def _from_here(launch: Launch) -> Launch:
+    """With the user's file under the name that it has in the current folder, if it lies there."""
+    if not (launch.file and Path(launch.file).is_relative_to(Path.cwd())):
+        return launch
+    near = str(Path(launch.file).relative_to(Path.cwd()))
+    arguments = tuple(near if word == launch.file else word for word in launch.arguments)
+    return replace(launch, file=near, arguments=arguments)
 
 
 def _parts(whose: str, launch: Launch) -> Iterator[RenderableType]:

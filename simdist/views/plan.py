@@ -107,5 +107,5 @@ def _legend(plan: Plan, shown: list[Option]) -> list[Text]:
     if plan.budget and any(option.purchase for option in shown):
         lines.append(BUDGET_EXPLAINED)
     if hidden := len(plan.options) - len(shown):
-        lines.append(f"--all adds {hidden} that another option beats on both time and cost.")
+        lines.append(f"--all adds {hidden} more, each slower and dearer than another option.")
     return [text(" ".join(lines), "dim")]

@@ -1,72 +1,82 @@
 """One prediction for the terminal: its step, memory, whole run and small print."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from simdist.advice import command, spelled
 from simdist.formatting import (
     count_gpus,
+    counted,
     format_count,
     format_duration,
     format_number,
     format_size,
     format_span,
+    gravest_first,
     spaced,
+    uncapitalised,
 )
-from simdist.prediction.baselines.findings import Finding
 from simdist.prediction.predict import DOES_NOT_FIT, Prediction
-from simdist.prediction.verdict import verdict
+from simdist.prediction.verdict import loss_in_words, lost_share
 from simdist.prediction.whole_run import WholeRun, describe_break_even, format_money
 from simdist.studies.memory_needs import MemoryNeed, memory_needs
 from simdist.units import DAY_S
 from simdist.views.quantities import ranged
-from simdist.views.terminal import Cell, Figures, Note, Paragraphs, labelled, notes_table, text, verbatim
+from simdist.views.terminal import Figures, Note, Paragraphs, labelled, notes_table, text, verbatim
 
-_BAR_WIDTH = 30
+_MOST_WARNINGS = 3
+_LEAST_SHOWN = 0.005  # of a step, or of the memory
+_WORTH_EXPLAINING = 0.15  # of a step, lost to the bottleneck
+_BUSY = 0.05  # of a link
 _MEANINGS = {  # of assumed values that do not explain themselves
-    ("software.model_code", "transformers"): "Hugging Face's code",
     ("software.model_code", "native"): "not Hugging Face's code",
-    ("software.fused_optimizer", "true"): "as adamw_torch_fused",
-    ("software.fused_optimizer", "false"): "for-each, as adamw_torch",
-    ("training.master_weights", "fp32"): "what is trained stays in 32 bits",
-    ("training.master_weights", "none"): "weights and optimizer in 16 bits",
-    ("training.kbit_upcast", "none"): "prepare_model_for_kbit_training is not called",
-    ("sync.keep_gradients", "false"): "Hugging Face's Trainer does keep them, and then needs more memory",
-    ("training.lora_targets", "all-linear"): "adapters on attention and MLP",
+    ("software.fused_optimizer", "false"): "as adamw_torch",
+    ("training.master_weights", "fp32"): "mixed precision",
+    ("training.master_weights", "none"): "pure 16-bit",
+    ("training.kbit_upcast", "none"): "no prepare_model_for_kbit_training",
+    (
+        "sync.keep_gradients",
+        "false",
+    ): "plain FSDP; the Trainer sets it, and needs more memory",
+    ("training.quantized_experts", "false"): "transformers 5 does not quantize them",
+    ("training.expert_imbalance", "1"): "even routing",
 }
 
 
 def prediction_view(prediction: Prediction) -> Paragraphs:
-    """What `simdist predict` prints for one size."""
+    """What `simdist predict` prints for one size: the answer, then why, then what to do."""
     return [
-        Group(heading(prediction), _headline(prediction)),
-        _breakdown(prediction),
-        Group(_memory(prediction), *fit_lines(prediction)),
+        Group(heading(prediction), *fit_lines(prediction), _headline(prediction)),
         run_view(prediction.run) if prediction.run else None,
-        text(verdict([prediction]), "bold"),
-        _measure_next(prediction),
-        small_print(prediction.assumed, unseen_warnings(prediction), prediction.factors.values()),
+        _time_and_memory(prediction),
+        next_steps(prediction),
+        brief_notes(prediction_notes(prediction)),
     ]
 
 
-def _measure_next(prediction: Prediction) -> RenderableType | None:
-    if not (advice := prediction.next_measurement):
-        return None
-    low, high = (end_s / prediction.step_s for end_s in (prediction.step_s_low, prediction.step_s_high))
-    now, then = (
-        f"{ends[0] - 1:+.0%} to {ends[1] - 1:+.0%}" for ends in ((low, high), (advice.low, advice.high))
-    )
-    gain = f"The interval, now {now}, would be about {then}."
-    return verbatim(f"{advice.action}. {gain}", [advice.command])
+def next_steps(prediction: Prediction, *, with_size: bool = False) -> RenderableType | None:
+    """The command that finds fixes, and the measurement that would narrow a wide interval."""
+    if prediction.is_too_large:
+        return text(f"To see what would make it fit, run {command('explain')} on the same job.")
+    steps: list[RenderableType] = []
+    where = f" on {count_gpus(prediction.gpus)}" * with_size
+    if lost_share(prediction) >= _WORTH_EXPLAINING:
+        steps.append(text(f"To see what would speed it up{where}, run {command('explain')} on the same job."))
+    if advice := prediction.next_measurement:
+        aim = f"To narrow the interval{where} to about {advice.low - 1:+.0%}/{advice.high - 1:+.0%}"
+        steps.append(verbatim(f"{aim}, {uncapitalised(advice.action)}:", advice.command.splitlines(), ""))
+    return Group(*steps) if steps else None
 
 
 def heading(prediction: Prediction) -> Text:
     """The title and the number of GPUs, in bold."""
-    return text(f"{title(prediction)}: {count_gpus(prediction.gpus)}", "bold")
+    return text(f"{title(prediction)}: {_workers(prediction)}", "bold")
 
 
 def run_view(run: WholeRun) -> RenderableType:
@@ -99,20 +109,31 @@ def name_of(prediction: Prediction) -> str:
     return prediction.name or model.name or Path(model.profile or model.capture or "Your model").name
 
 
-def small_print(
-    assumed: Mapping[str, str], warnings: Iterable[str], factors: Iterable[Finding] = ()
-) -> RenderableType | None:
-    """What the baselines showed, what was assumed, and each warning once. None if there is nothing."""
-    return notes_table(small_print_notes(assumed, warnings, (finding.meaning for finding in factors)))
+def small_print(assumed: Mapping[str, str], warnings: Iterable[str]) -> RenderableType | None:
+    """What was assumed, and each warning once. None if there is nothing."""
+    return notes_table(small_print_notes(assumed, warnings, ()))
+
+
+def prediction_notes(prediction: Prediction, *warnings: str) -> list[Note]:
+    """The small print of a prediction, with these further warnings before its own."""
+    findings = (finding.meaning for finding in prediction.factors.values())
+    return small_print_notes(prediction.assumed, [*warnings, *unseen_warnings(prediction)], findings)
+
+
+def brief_notes(notes: Sequence[Note]) -> RenderableType | None:
+    """Notes that end in their warnings, with only the first few of those."""
+    spare = max(sum(label == "warning" for label, _ in notes) - _MOST_WARNINGS, 0)
+    more = ("", f"{spare:,} more {'is' if spare == 1 else 'are'} in {spelled('--json', '`warnings`')}.")
+    return notes_table([*notes[:-spare], more] if spare else notes)
 
 
 def small_print_notes(
     assumed: Mapping[str, str], warnings: Iterable[str], findings: Iterable[str]
 ) -> list[Note]:
-    """The rows of `small_print`."""
+    """What the baselines showed, what was assumed, and each warning, the gravest first."""
     notes = [("baselines", finding) for finding in findings]
     notes += [("assumed", assumed_in_words(assumed))] if assumed else []
-    return notes + [("warning", warning) for warning in dict.fromkeys(warnings)]
+    return notes + [("warning", warning) for warning in gravest_first(*warnings)]
 
 
 def assumed_in_words(assumed: Mapping[str, str]) -> str:
@@ -130,14 +151,16 @@ def fit_lines(prediction: Prediction) -> list[Text]:
     gpu, *hosts = memory_needs(prediction)
     needs, peak = f"needs {gpu.amount}", f"The peak is in {prediction.memory_peak}."
     if gpu.excess_bytes:
-        line = text(f"Over by {memory(gpu.excess_bytes)}: {needs}. {peak}", "red")
+        lead = "Probably out of memory" if gpu.is_narrow else "Out of memory"
+        line = text(f"{lead}: {needs}. {peak}", "bold red")
     elif prediction.scenario.model.parameters:
-        line = text(f"May not fit: {needs} before activations.", "yellow")
+        line = text(f"May not fit: {needs} before activations.", "bold yellow")
     elif prediction.fits and gpu.is_narrow:
-        line = text(f"Fits narrowly: {needs}. {peak}", "yellow")
+        line = text(f"Fits narrowly, and may run out of memory: {needs}. {peak}", "bold yellow")
     else:
-        line = text(f"{'Fits' if prediction.fits else 'The GPU has room'}: {needs}. {peak}", "green")
-    return [line, *map(_host_line, hosts)]
+        line = text(f"{'Fits' if prediction.fits else 'The GPU has room'}: {needs}. {peak}", "bold green")
+    lines = [line, *map(_host_line, hosts)]
+    return lines[::-1] if prediction.is_too_large and not gpu.excess_bytes else lines
 
 
 def unseen_warnings(prediction: Prediction) -> list[str]:
@@ -150,21 +173,26 @@ def memory(size_bytes: float) -> str:
     return format_size(size_bytes, binary=True)
 
 
+def _workers(prediction: Prediction) -> str:
+    return counted(prediction.gpus, "CPU" if prediction.scenario.cluster.gpu == "cpu" else "GPU")
+
+
 def _headline(prediction: Prediction) -> RenderableType:
-    throughput = f"{format_number(prediction.samples_per_s)} samples/s"
+    rates = [f"{format_number(prediction.samples_per_s)} samples/s"]
     if prediction.tokens_per_s:
-        throughput += f", {format_count(prediction.tokens_per_s)} tokens/s"
-    interval = f"{format_duration(prediction.step_s_low)} to {format_duration(prediction.step_s_high)}"
-    rows = [
-        ("step", f"{format_duration(prediction.step_s)} (80% of real runs: {interval})"),
-        ("throughput", throughput),
-    ]
+        rates.append(f"{format_count(prediction.tokens_per_s)} tokens/s")
     if prediction.tflops_per_gpu:
-        of_peak = f", {prediction.mfu:.0%} of peak (MFU)" if prediction.mfu else ""
-        if prediction.mfu and prediction.mfu > 1:
-            of_peak += "; some kernels skip counted FLOPs"
-        rows.append(("per GPU", f"{format_number(prediction.tflops_per_gpu)} TFLOP/s{of_peak}"))
-    if link := prediction.busiest_link:
+        skipping = "; some kernels skip counted FLOPs" * ((prediction.mfu or 0) > 1)
+        mfu = f" ({prediction.mfu:.0%} MFU{skipping})" if prediction.mfu else ""
+        rates.append(f"{format_number(prediction.tflops_per_gpu)} TFLOP/s per GPU{mfu}")
+    interval = f"{format_duration(prediction.step_s_low)} to {format_duration(prediction.step_s_high)}"
+    step = f"{format_duration(prediction.step_s)} (80% of real runs: {interval})"
+    rows = [
+        ("step", step + ", if it did fit" * prediction.is_too_large),
+        ("throughput", ", ".join(rates)),
+        ("bottleneck", loss_in_words(prediction)),
+    ]
+    if (link := prediction.busiest_link) and link.utilisation >= _BUSY:
         rows.append(("busiest link", f"{link.name}, {link.utilisation:.0%} used"))
     if prediction.server_bytes:
         rows.append(("servers", _server_load(prediction.server_bytes)))
@@ -180,35 +208,32 @@ def _server_load(server_bytes: tuple[float, ...]) -> str:
     return f"{len(server_bytes):,}, each receiving {received} a step"
 
 
-def _breakdown(prediction: Prediction) -> Figures:
-    rows = [
-        _share(cause, format_duration(seconds), seconds / prediction.step_s)
-        for cause, seconds in prediction.breakdown_s.items()
-        if seconds > 1e-6 * prediction.step_s
-    ]
-    return Figures(["where the step goes", "time", "share", ""], rows, labels=1)
-
-
-def _memory(prediction: Prediction) -> Figures:
+def _time_and_memory(prediction: Prediction) -> Figures:
+    """Side by side, to save lines."""
     overhead = prediction.memory_needed_bytes - prediction.memory_bytes
-    parts = prediction.memory_by_part | {"allocator, runtime": overhead}
-    rows = [
-        _share(part, memory(size), size / prediction.memory_needed_bytes)
-        for part, size in parts.items()
-        if size > 0
+    times = _shares(prediction.breakdown_s, format_duration)
+    sizes = _shares(prediction.memory_by_part | {"allocator, runtime": overhead}, memory)
+    pairs = zip_longest(times, sizes, fillvalue=("", "", ""))
+    rows = ([*time, f"    {part}", *size] for time, (part, *size) in pairs)
+    return Figures(
+        ["the step", "time", "share", "    GPU memory", "at peak", "share"], rows, columns="lrrlrr"
+    )
+
+
+def _shares(amounts: Mapping[str, float], spell: Callable[[float], str]) -> list[tuple[str, str, str]]:
+    """Largest first, without those that round to nothing."""
+    whole = sum(amounts.values())
+    return [
+        (spaced(name), spell(amount), f"{amount / whole:.0%}")
+        for name, amount in sorted(amounts.items(), key=lambda pair: -pair[1])
+        if amount > _LEAST_SHOWN * whole
     ]
-    return Figures(["on the fullest GPU ", "at peak", "share", ""], rows, labels=1)
-
-
-def _share(name: str, amount: str, fraction: float) -> list[Cell]:
-    bar = Text("■" * round(fraction * _BAR_WIDTH), style="cyan", justify="left")
-    return [spaced(name), amount, f"{fraction:.0%}" if fraction > 0.005 else "<1%", bar]
 
 
 def _host_line(host: MemoryNeed) -> Text:
     needs = f"needs {host.amount} of RAM" if host.capacity_bytes is None else f"needs {host.amount}"
     if host.excess_bytes:
-        return text(f"Over by {memory(host.excess_bytes)} in the host's RAM: offloading {needs}.", "red")
+        return text(f"Out of host memory: offloading {needs}.", "bold red")
     return text(f"On the host, offloading {needs}.", "green" if host.capacity_bytes else "yellow")
 
 

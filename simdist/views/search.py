@@ -6,8 +6,10 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from simdist.advice import spelled
 from simdist.formatting import format_duration, format_number
 from simdist.job.pipeline_schedules import INTERLEAVED, SCHEDULES
+from simdist.studies.explain.summary import as_fast
 from simdist.studies.memory_needs import LITTLE_SPARE, memory_needs, unmet_needs
 from simdist.studies.search.branch_and_bound import TIE
 from simdist.studies.search.ranked_layout import (
@@ -20,8 +22,14 @@ from simdist.studies.search.search import TOO_CLOSE, Search
 from simdist.studies.search.stack import MATHEMATICS_KEYS
 from simdist.studies.search.warnings import CONTEXT_DOUBT, in_keys, other_stack_in_words
 from simdist.views.launch import launch_view
-from simdist.views.prediction import heading, memory, run_view, small_print, unseen_warnings
-from simdist.views.terminal import Figures, Paragraphs, labelled, text, verbatim
+from simdist.views.prediction import (
+    brief_notes,
+    heading,
+    memory,
+    prediction_notes,
+    run_view,
+)
+from simdist.views.terminal import Figures, Paragraphs, text, verbatim
 
 _ROLES = {"written": "yours", "without_context": "no cp"}
 _IDLE = "1", ""  # a column of nothing else is left out
@@ -29,15 +37,15 @@ _IDLE = "1", ""  # a column of nothing else is left out
 
 def search_view(search: Search) -> Paragraphs:
     """What `simdist search` prints. Raises `ScenarioError` if it found no layout."""
-    best = search.winner.prediction
+    winner, (answer, *rest) = search.winner, _verdict(search)
+    best = winner.prediction
     return [
-        Group(heading(best), labelled(_effort(search))),
-        Group(_table(search), *_legend(search)),
-        Group(*(text(sentence, "bold" * (not index)) for index, sentence in enumerate(_verdict(search)))),
+        Group(heading(best), text(answer, "bold"), *map(text, rest)),
+        Group(_table(search), _legend(search)),
         run_view(best.run) if best.run else None,
-        verbatim("The winner as a scenario:", search.winner.to_yaml().splitlines()),
+        None if winner.launch.file else verbatim("The winner as a scenario:", winner.to_yaml().splitlines()),
         _arguments(search),
-        small_print(best.assumed, [*search.warnings, *unseen_warnings(best)], best.factors.values()),
+        brief_notes([*_effort(search), *prediction_notes(best, *search.warnings)]),
     ]
 
 
@@ -49,14 +57,12 @@ def place_name(place: str, one: RankedLayout) -> str:
 
 
 def _effort(search: Search) -> Iterator[tuple[str, str]]:
-    source = (
-        "as given" if search.global_batch_given else "as the scenario resolves; set training.global_batch"
-    )
-    yield "global batch", f"{search.global_batch:,} ({source})"
+    source = "as given" if search.global_batch_given else "as in your layout; training.global_batch sets it"
+    yield "batch", f"{search.global_batch:,} samples a step ({source})"
     counts = search.counts
     fates = {
-        "do not fit": counts.too_big,
-        "cannot win": counts.outdone,
+        "out of memory": counts.too_big,
+        "too slow to win": counts.outdone,
         "untried": counts.untried,
         "refused": counts.refused,
         "simulated": counts.simulated,
@@ -70,7 +76,8 @@ def _effort(search: Search) -> Iterator[tuple[str, str]]:
 def _verdict(search: Search) -> Iterator[str]:
     best, rows = search.winner.prediction, search.rows()
     step, low, high = map(format_duration, (best.step_s, best.step_s_low, best.step_s_high))
-    yield f"The best layout takes {step} a step (80% of real runs: {low} to {high})."
+    yield f"The best layout: {layout_in_words(best.scenario)}."
+    yield f"A step takes {step} (80% of real runs: {low} to {high})."
     yield from _on_your_layout(search)
     if any(search.behind(one) < 0 for one in search.layouts):
         yield f"Layouts within {TIE:.0%} of the fastest count as a tie, which the simplest with room wins."
@@ -82,7 +89,7 @@ def _verdict(search: Search) -> Iterator[str]:
     yield from _warnings(search)
     if other := search.other_mathematics:
         changed = {key: value for key, value in other.changes.items() if key in MATHEMATICS_KEYS and value}
-        yield f"With {in_keys(changed)}, which changes the mathematics, {_instead(search, other)}."
+        yield f"With {in_keys(changed)}, which may affect convergence, {_instead(search, other)}."
     if other := search.other_stack:
         yield f"{other_stack_in_words(search.winner, other)}."
 
@@ -99,9 +106,14 @@ def _on_your_layout(search: Search) -> Iterator[str]:
     elif search.is_winner(yours):
         yield "Your own layout is the winner."
     elif not yours.prediction.is_too_large and yours.step_s * (1 + TIE) < search.winner.step_s:
-        yield "Your own layout is faster, but is not among those searched; --keep KEY takes its values in."
+        keep = spelled("--keep", "`keep`")
+        yield f"Your own layout is faster, but has a value that is not searched. Name its key in {keep}."
     elif search.behind(yours) <= TIE and not yours.has_little_spare:
         yield f"Keep your own layout: it is within {TIE:.0%} of the winner, so nothing needs to change."
+    elif yours.prediction.is_too_large:
+        yield "Your own layout runs out of memory."
+    elif search.behind(yours) > TIE:
+        yield f"Against your own layout, it is {as_fast(search.behind(yours))}."
 
 
 def _warnings(search: Search) -> Iterator[str]:
@@ -145,16 +157,23 @@ def _table(search: Search) -> Figures:
     return Figures(headers, [[row[name] for name in headers] for row in rows], labels=1)
 
 
-def _legend(search: Search) -> Iterator[Text]:
+def _legend(search: Search) -> Text:
     layouts = [one.layout() for one in search.rows().values()]
+    degrees = {"tp": "tensor", "cp": "context", "pp": "pipeline", "ep": "expert", "dp": "data"}
+    used = {
+        short: name
+        for short, name in degrees.items()
+        if name == "data" or any(one[name] > 1 for one in layouts)
+    }
     marks = {
+        f"{', '.join(used)}: {', '.join(used.values())} parallelism": True,
+        "micro: the micro-batch": True,
         "s: with sequence parallelism": any(one["sequence"] and one["tensor"] > 1 for one in layouts),
         "virtual: chunks on each stage": any(map(_chosen_virtual_stages, layouts)),
         "/n: replicas in a shard group": any(one["shard_group"] for one in layouts),
         "ps: parameter servers": any(one["sync"] == "ps" for one in layouts),
     }
-    if used := [mark for mark, is_used in marks.items() if is_used]:
-        yield text("; ".join(used), "dim")
+    return text("; ".join(mark for mark, is_used in marks.items() if is_used), "dim")
 
 
 def _chosen_virtual_stages(layout: dict[str, Any]) -> int | None:
@@ -191,8 +210,8 @@ def _layout(one: RankedLayout) -> dict[str, str]:
 def _figures(search: Search, one: RankedLayout) -> dict[str, str]:
     prediction = one.prediction
     need = (unmet_needs(prediction) or memory_needs(prediction))[0]
-    mark = "no fit:" if prediction.is_too_large else "!" * one.has_little_spare
-    behind = f"{'≈ ' * search.is_too_close(one)}{search.behind(one):+.1%}"
+    mark = "OOM:" if prediction.is_too_large else "!" * one.has_little_spare
+    behind = f"{'≈ ' * search.is_too_close(one)}{search.behind(one):+z.1%}"
     return {
         "step": format_duration(prediction.step_s),
         "behind": behind if not prediction.is_too_large and not search.is_winner(one) else "",

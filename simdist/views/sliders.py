@@ -24,7 +24,7 @@ from simdist.views.curves import curve_notes, curve_view
 from simdist.views.explanation import fixes_view
 from simdist.views.figures.curves import curves_figure
 from simdist.views.figures.memory import memory_timeline_figure
-from simdist.views.prediction import fit_lines, small_print, unseen_warnings
+from simdist.views.prediction import brief_notes, fit_lines, prediction_notes
 from simdist.views.results import html_of
 from simdist.views.terminal import Paragraphs, labelled, text
 
@@ -77,8 +77,7 @@ def _curve(scenario: Scenario, fit: BaselineFit, sizes: list[int], variant: Vari
     curve = Curve({}, predict_curves(Grid(scenario, [variant], sizes), fit)[0].sizes)
     if not curve.points:
         return _Shown(None, [labelled(curve_notes([curve]))])
-    _title, table, runs, verdict, notes = curve_view(curve)
-    return _Shown(curves_figure([curve]), [verdict, table, runs, notes])
+    return _Shown(curves_figure([curve]), curve_view(curve))
 
 
 def _memory(scenario: Scenario, fit: BaselineFit, variant: Variant) -> _Shown:
@@ -86,7 +85,7 @@ def _memory(scenario: Scenario, fit: BaselineFit, variant: Variant) -> _Shown:
     own = case.prediction
     step, low, high = map(format_duration, (own.step_s, own.step_s_low, own.step_s_high))
     speed = text(f"A step takes {step} (80% of real runs: {low} to {high}).")
-    notes = small_print(own.assumed, unseen_warnings(own), own.factors.values())
+    notes = brief_notes(prediction_notes(own))
     figure, verdict = memory_timeline_figure(own), Group(*fit_lines(own))
     if not own.is_too_large:
         return _Shown(figure, [verdict, speed, notes])

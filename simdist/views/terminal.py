@@ -30,11 +30,13 @@ def text(words: str, style: str = "") -> Text:
 class Figures:
     """A table that outgrows a narrow terminal rather than cut a number short.
 
-    The first `labels` columns are aligned left and the rest right.
+    The first `labels` columns are aligned left and the rest right, unless `columns` says as for `wrapping`.
     """
 
-    def __init__(self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], labels: int = 0) -> None:
-        self.table = wrapping(headers, rows, ("l" * labels).ljust(len(headers), "r"))
+    def __init__(
+        self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], labels: int = 0, columns: str = ""
+    ) -> None:
+        self.table = wrapping(headers, rows, columns or ("l" * labels).ljust(len(headers), "r"))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         natural = Measurement.get(console, options.update_width(_ANY_WIDTH), self.table)
@@ -92,10 +94,10 @@ def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     return csv_text([rows[0], *(row.values() for row in rows)])
 
 
-def verbatim(heading: str, lines: list[str]) -> Group:
+def verbatim(heading: str, lines: list[str], style: str = "dim") -> Group:
     """Lines under a heading, never wrapped, so that they can be copied."""
     kept = (Text(text(f"  {line}").plain, no_wrap=True, overflow="ignore") for line in lines)
-    return Group(text(heading, "dim"), *kept)
+    return Group(text(heading, style), *kept)
 
 
 def _print(console: Console, paragraphs: Iterable[RenderableType | None]) -> None:

@@ -10,6 +10,11 @@ from simdist.studies.validate.validation import Validation
 from simdist.views.terminal import Figures, Paragraphs, labelled, text
 
 _MOST_REFUSALS = 10
+_MODES = {
+    "blind": "without any timed run",
+    "anchored": "from the smallest run of their series",
+    "pilot": "from its runs on one and two nodes",
+}
 _OTHER_SCORES = {
     "regret": "regret of the layout predicted fastest",
     "memory": "allocated memory: typical error",
@@ -24,15 +29,15 @@ def validation_view(validation: Validation) -> Paragraphs:
     tables, worst = validation.tables(), validation.worst()
     header, *scores = other_scores(validation)
     return [
-        _modes(tables) if len(worst) else None,
+        Group(_modes(tables), _modes_explained(validation)) if len(worst) else None,
         Figures(header, scores, labels=1) if scores else None,
         *(
-            _sources(f"{name}, {mode}", sources)
+            _sources(f"{name} ({mode})", sources)
             for name, table in tables.items()
             for mode, sources in table.by_source().groupby("mode")
         ),
         _memory(validation.memory_by_source()),
-        Group(text("The worst runs", "bold"), _worst(worst)) if len(worst) else None,
+        Group(text("The worst runs", "bold"), _worst(worst, is_own=len(tables) == 1)) if len(worst) else None,
         _refusals(validation.runs),
     ]
 
@@ -53,6 +58,11 @@ def _modes(tables: dict[str, Validation]) -> Figures:
         for row in table.by_mode().to_dict("records")
     ]
     return Figures(["step time", "mode", "runs", *columns.values()], rows, labels=2)
+
+
+def _modes_explained(validation: Validation) -> RenderableType:
+    modes = "; ".join(f"{mode}: {_MODES[mode]}" for mode in validation.by_mode()["mode"])
+    return text(f"How runs were predicted. {modes}.", "dim")
 
 
 def _sources(title: str, sources: pd.DataFrame) -> Figures:
@@ -81,15 +91,17 @@ def _memory(sources: pd.DataFrame) -> Figures | None:
     return Figures(headers, rows, labels=2) if rows else None
 
 
-def _worst(runs: pd.DataFrame) -> Figures:
+def _worst(runs: pd.DataFrame, *, is_own: bool) -> Figures:
+    """The published runs' names would make it too wide."""
     rows = [
         [
-            *(str(row[column]) for column in ("where", "source", "mode", "gpus")),
+            row["where"] + f" {row['name']}" * bool(row["name"] and is_own),
+            *(str(row[column]) for column in ("source", "mode", "gpus")),
             *(
                 "-" if pd.isna(row[column]) else format_duration(row[column])
                 for column in ("measured_s", "predicted_s")
             ),
-            "refused" if row["refusal"] else f"{row['error']:+.0%}",
+            "refused" if row["refusal"] else f"{row['error']:+z.0%}",
         ]
         for row in runs.to_dict("records")
     ]
@@ -107,4 +119,4 @@ def _refusals(runs: pd.DataFrame) -> RenderableType | None:
 
 
 def _share(share: Any, sign: str = "") -> str:
-    return "-" if pd.isna(share) else f"{share:{sign}.1%}"
+    return "-" if pd.isna(share) else f"{share:{sign}z.1%}"

@@ -23,7 +23,7 @@ def job(simdist):
 
 def test_the_winner_is_shown_and_written(simdist):
     shown = simdist("search job.yaml -o best.yaml --workers 1").stdout
-    for words in ("[bold]tiny", "4 (as given)", "simulated", "yours", "--global-batch-size 4"):
+    for words in ("[bold]tiny", "4 samples a step (as given)", "simulated", "yours", "--global-batch-size 4"):
         assert words in shown
     assert all(line in shown for line in Path("best.yaml").read_text().splitlines())
     winner = json.loads(simdist("search job.yaml --json --top 1").stdout)["layouts"][0]

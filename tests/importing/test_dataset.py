@@ -202,7 +202,7 @@ def test_a_tokenizer_that_cannot_be_had_names_the_way_round(data, hub, tmp_path)
     without = saved(tmp_path / "without", {"config.json": json.dumps(CONFIG)})
     damaged = saved(tmp_path / "damaged", model_files() | {"tokenizer.json": "{}"})
     for keys in ({}, {"model": "llama3-8b"}, {"model": "resnet50"}, without, damaged):
-        assert "model.hf_config=FOLDER" in refusal(path, keys)
+        assert "model.hf_config to a local folder" in refusal(path, keys)
 
 
 def test_a_template_cannot_reach_python(data, tmp_path):

@@ -121,7 +121,7 @@ def test_samples_are_as_long_as_in_pretraining(saved, keys, tokens):
     [
         ("llama", {}, "num_hidden_layers 32"),
         ("llama", SMALL | {"auto_map": {"AutoModel": "own.Model"}}, "code of its own"),
-        ("llama", SMALL | {"quantization_config": {"bits": 4}}, "quantized"),
+        ("llama", SMALL | {"quantization_config": {"quant_method": "fp8"}}, "unpacked"),
         ("llama", SMALL | {"architectures": ["LlamaModel"]}, "has no head"),
         ("deepseek_v3", SMALL | {"num_nextn_predict_layers": 1}, "multi-token prediction"),
         ("llava", {"text_config": SMALL}, "304M"),

@@ -68,7 +68,7 @@ def test_a_measured_rate_becomes_the_networks(text, bits_per_s, tmp_path):
 
 
 def test_one_nic_stands_for_the_node_unless_the_user_counts_them():
-    assert "--set cluster.network.nics=N" in read(IB).warnings[0]
+    assert "'cluster.network.nics': N" in read(IB).warnings[0]
     assert read(IB, **{"cluster.network.nics": 4}).settings == {
         "cluster.network.achieved": "385.9 Gb/s",
         "cluster.network.nics": 4,

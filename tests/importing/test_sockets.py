@@ -53,7 +53,7 @@ def test_a_network_that_nccl_left_unused_keeps_its_rating(log, others, given, ex
 @pytest.mark.parametrize("given", [{}, {"cluster.preset": "dgx-h100", KIND: "ethernet"}])
 def test_sockets_on_ethernet_are_remarked_on(log, given, tmp_path):
     imported = import_files(log, given | {"model": "gpt2"})
-    assert f"--set {KIND}" in imported.files[log].warnings[0]
+    assert f"{KIND!r}: KIND" in imported.files[log].warnings[0]
     network = saved(imported, tmp_path)[1]
     assert (network["kind"], network["bandwidth"]) == ("ethernet", "20.8 Gb/s")
 

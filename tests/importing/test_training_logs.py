@@ -184,7 +184,7 @@ def test_torchtitan_without_its_header():
     assert timing(read_text(without("device mesh", sample("torchtitan")))) == (4, 8, None)
     alone = read_text(steps.splitlines()[-1])
     assert (alone.runs, alone.facts["tokens_per_s_per_gpu"]) == ((), 2048)
-    assert "--set training.micro_batch" in alone.warnings[0]
+    assert "'training.micro_batch': B" in alone.warnings[0]
     given = {
         "training.micro_batch": 1,
         "training.seq_len": 4096,
@@ -197,10 +197,10 @@ def test_torchtitan_without_its_header():
 def test_one_workers_rate_is_never_the_jobs():
     worker = without(r"Speed: (299|641|638)", sample("mxnet"))
     assert timing(read_text(worker)) == (approx(128 / 640.5, rel=1e-4), None, None)
-    assert "--set cluster.nodes=N" in read_text(worker).warnings[0]
+    assert "'cluster.nodes': N" in read_text(worker).warnings[0]
     assert timing(read_text(worker, {"cluster.nodes": 3}))[1:] == (approx(3 * 640.5, rel=1e-4), 12)
     assert timing(read_text(without("Total|Number", sample("horovod")))) == (0.2, None, None)
-    with pytest.raises(ScenarioError, match=r"--set cluster\.nodes=N"):
+    with pytest.raises(ScenarioError, match="'cluster.nodes': N"):
         read_text(without("Total|Number|Batch", sample("horovod")))
 
 

@@ -130,6 +130,10 @@ TRIALS = {
     "software.cuda_graphs": (True, {}),
     "cluster.interconnect.domain": (8, {}),
     "training.base_weights": ("nf4", LORA),
+    "training.quantized_experts": (
+        True,
+        EXPERTS | LORA | {"training.base_weights": "nf4", "software.model_code": "transformers"},
+    ),
     "training.kbit_upcast": ("autocast", LORA | {"training.base_weights": "nf4"}),
     "training.master_weights": ("none", {}),
     "training.optimizer_in_backward": (True, {"training.seq_len": 64}),

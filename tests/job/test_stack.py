@@ -401,3 +401,31 @@ def test_every_example_fits(name):
 def test_gpt2_is_as_large_by_name_as_its_trace():
     job = {"model": "gpt2", "software": {"model_code": "transformers"}, "training.micro_batch": 8} | ALONE
     assert predict(job).memory_bytes == pytest.approx(12.316 * GIB, rel=0.002)
+
+
+def test_transformers_5_quantizes_experts_only_on_request():
+    job = ALONE | LORA | {"model": "Qwen/Qwen3-30B-A3B", "training.base_weights": "nf4"}
+    job |= {"training.lora_targets": "attention", "training.recompute": "full"}
+    changes = {}, {"training.quantized_experts": True}, {"software.year": 2025}
+    usual, asked, older = (simdist.predict(job | one).memory_by_part["weights"] for one in changes)
+    experts = 48 * 128 * 3 * 2048 * 768
+    assert usual - asked == pytest.approx(experts * (2 - 0.516), rel=0.01)
+    assert older == pytest.approx(asked, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("saved", "base_weights"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False}, "nf4"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": False, "load_in_8bit": True}, "int8"),
+        ({"quant_method": "awq", "bits": 4}, "nf4"),
+        ({"quant_method": "fp8"}, None),
+    ],
+)
+def test_adapters_train_on_a_checkpoint_as_it_was_quantized(tmp_path, saved, base_weights):
+    config = {"model_type": "llama", "num_hidden_layers": 2, "quantization_config": saved}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    job = ALONE | {"model.hf_config": str(tmp_path)}
+    assert simdist.predict(job | LORA).scenario.training.base_weights == base_weights
+    assert simdist.predict(job | LORA | {"training.base_weights": "bf16"}).scenario.training.quantized is None
+    assert any("lora_rank" in one for one in simdist.predict(job).warnings) == bool(base_weights)

@@ -76,15 +76,22 @@ def test_the_datasheet_of_a_built_in_gpu_is_about_as_fast(name):
     assert custom.step_s == pytest.approx(named.step_s, rel=0.05)
 
 
-@pytest.mark.parametrize("machine", [H100, DGX, GEFORCE])
+@pytest.mark.parametrize("machine", [H100, DGX])
 def test_as_written_a_networks_kind_says_nothing_of_its_rate_or_nics(machine):
     one, other = (predict(machine | {KIND: kind}).scenario for kind in ("infiniband", "ethernet"))
     assert set(moved(one, other)) == {KIND, LATENCY}
 
 
-def test_a_rate_that_is_unlikely_for_its_kind_is_pointed_out_only_where_it_matters():
-    assert is_told(predict(GEFORCE | {KIND: "infiniband"}).warnings, RATE, "10 Gb/s")
-    assert not is_told(predict(GEFORCE | {KIND: "infiniband"}, gpus=8).warnings, RATE)
+@pytest.mark.parametrize(
+    ("machine", "gbit_s"), [(GEFORCE, 10), (DGX | {"cluster.preset": "aws-p3.16xlarge"}, 25)]
+)
+def test_infiniband_has_a_rate_that_is_sold_unless_a_what_if_keeps_the_machines(machine, gbit_s):
+    written, changed = (
+        predict(machine | {KIND: "infiniband"}),
+        predict(simdist.override(machine, {KIND: "infiniband"})),
+    )
+    assert written.scenario.cluster.network.bandwidth == 100e9 / 8
+    assert changed.scenario.cluster.network.bandwidth == gbit_s * 1e9 / 8 and RATE in changed.assumed
 
 
 @pytest.mark.parametrize(

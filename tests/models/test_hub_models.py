@@ -306,6 +306,6 @@ def test_a_folder_is_not_sought_on_the_hub(hub, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("ending", ["AWQ", "GPTQ-Int4", "bnb-4bit", "legal"])
-def test_a_stand_in_for_a_quantized_checkpoint_says_so(ending, hub):
-    caveats = " ".join(named_model(f"acme/Qwen3-8B-{ending}").architecture.caveats)
-    assert ("training.base_weights" in caveats) == (ending != "legal")
+def test_a_stand_in_for_a_quantized_checkpoint_is_quantized(ending, hub):
+    usual = named_model(f"acme/Qwen3-8B-{ending}").architecture.training_defaults
+    assert usual.saved_quantized == (None if ending == "legal" else "nf4")

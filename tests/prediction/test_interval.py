@@ -4,6 +4,7 @@ import pytest
 
 import simdist
 from simdist import override
+from simdist.files.yaml_reader import parse
 from simdist.hardware.gpus import find_gpu
 from simdist.job.resolve import resolve
 from simdist.prediction.exposure import Exposure, Wait
@@ -78,12 +79,18 @@ def test_a_slow_pilot_is_believed_once_it_is_repeated_or_far_too_slow():
 
 def test_the_measurement_to_make_next_leaves_about_the_interval_that_it_promised():
     advice = simdist.predict(JOB).next_measurement
-    assert "{cluster.nodes: 1}" in advice.command and "{cluster.nodes: 2}" in advice.command
-    pilots = [{"cluster.nodes": nodes} for nodes in (1, 2)]
+    pilots = [run["set"] for run in parse(advice.command, "advice")["baselines"]]
+    assert pilots == [{"cluster.nodes": nodes, "cluster.gpus_per_node": 8} for nodes in (1, 2)]
     baselines = [{"step_s": simdist.predict(JOB | run).step_s, "set": run} for run in pilots]
     assert (
         width(JOB) > advice.high / advice.low == pytest.approx(width(JOB | {"baselines": baselines}), rel=0.1)
     )
+
+
+def test_a_pilot_is_not_promised_to_settle_the_links_inside_a_node():
+    job = {"model": "bert-base", "cluster": {"preset": "aws-g4dn.12xlarge", "nodes": 8}}
+    job |= {"training": {"micro_batch": 32, "seq_len": 384}}
+    assert "calibrate links" in simdist.predict(job).next_measurement.command
 
 
 def test_nobody_is_told_to_time_a_job_that_does_not_fit():
@@ -105,7 +112,7 @@ def test_a_timed_job_has_no_doubt_left_about_its_links_even_if_it_was_slow():
 def test_a_lone_slow_pilot_is_to_be_set_beside_a_smaller_run():
     two = {"cluster.nodes": 2}
     baselines = [{"step_s": 3 * simdist.predict(JOB | two).step_s, "set": two}]
-    assert "{cluster.nodes: 1}" in simdist.predict(JOB | {"baselines": baselines}).next_measurement.command
+    assert "{cluster.nodes: 1," in simdist.predict(JOB | {"baselines": baselines}).next_measurement.command
 
 
 def test_a_job_that_was_timed_needs_no_further_measurement():

@@ -46,6 +46,10 @@ def test_other_processes_and_hash_seeds_print_the_same_bytes():
 def test_the_resolved_scenario_gives_the_same_result(scenario):
     first = simdist.predict(scenario).to_dict()
     again = simdist.predict(json.loads(json.dumps(first["scenario"]))).to_dict()
-    keys = first["assumed"].keys() & {"training.lengths", "training.expert_imbalance"}
+    keys = first["assumed"].keys() & {
+        "training.lengths",
+        "training.expert_imbalance",
+        "training.quantized_experts",
+    }
     of_the_data = {key: first["assumed"][key] for key in keys}
     assert again == first | {"assumed": of_the_data}  # nothing else is left to assume

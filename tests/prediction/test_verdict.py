@@ -22,10 +22,14 @@ def run(gpus, fits=True, link_busy_s=0.0, compute=1.0, **losses):
 
 
 CASES = {
-    "ideal": ([run(1), run(8)], "Scaling still pays at 8 GPUs (8× the rate of 1), 100% of ideal."),
+    "ideal": (
+        [run(1), run(8)],
+        "Scaling still pays at 8 GPUs (8× the rate of 1), with 100% scaling efficiency.",
+    ),
     "nearly ideal": (
         [run(2), run(8, gradient_sync=0.25)],
-        "Scaling still pays at 8 GPUs (3.2× the rate of 2), 80% of ideal; the main loss is gradient sync.",
+        "Scaling still pays at 8 GPUs (3.2× the rate of 2), with 80% scaling efficiency; "
+        "the main loss is gradient sync.",
     ),
     "a plateau": (
         [run(1), run(8), run(16, gradient_sync=0.6, link_busy_s=1)],
@@ -44,7 +48,8 @@ CASES = {
     ),
     "a dip that is made up": (
         [run(1), run(8), run(9, gradient_sync=0.25), run(64, gradient_sync=0.25)],
-        "Scaling still pays at 64 GPUs (51.2× the rate of 1), 80% of ideal; the main loss is gradient sync.",
+        "Scaling still pays at 64 GPUs (51.2× the rate of 1), with 80% scaling efficiency; "
+        "the main loss is gradient sync.",
     ),
     "the limit is the larger job's bottleneck": (
         [run(4, bubble=3), run(8, bubble=3, input=2)],
@@ -59,12 +64,13 @@ CASES = {
     "one size, no loss": ([run(1)], "On 1 GPU, almost no time is lost."),
     "small sizes do not fit": (
         [run(1, fits=False), run(2), run(4)],
-        "Scaling still pays at 4 GPUs (2× the rate of 2), 100% of ideal; it does not fit in memory on 1.",
+        "Out of memory on 1 GPU. Scaling still pays at 4 GPUs (2× the rate of 2), "
+        "with 100% scaling efficiency.",
     ),
     "nothing fits": (
         [run(1, fits=False), run(2, fits=False)],
-        "It does not fit in memory at any size; if it did, scaling still pays at 2 GPUs (2× the "
-        "rate of 1), 100% of ideal.",
+        "Out of memory at every size. If it did fit, scaling still pays at 2 GPUs (2× the "
+        "rate of 1), with 100% scaling efficiency.",
     ),
     "nothing works": ([], "The layout works at none of these sizes."),
 }

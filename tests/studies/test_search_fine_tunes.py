@@ -61,7 +61,7 @@ def test_it_offloads_before_it_changes_the_mathematics():
 def test_qlora_leads_only_where_nothing_else_fits():
     result = best(LORA | on("rtx4080", 1, host_memory="8 GiB"), top=1)
     assert result.winner.changes["training.base_weights"] == "nf4"
-    assert any("mathematics" in text for text in result.warnings)
+    assert any("convergence" in text for text in result.warnings)
 
 
 def test_a_faster_training_is_offered_apart():

@@ -68,7 +68,7 @@ def test_the_axis_says_when_it_leaves_micro_batches_out():
 def test_a_host_that_is_too_small_is_blamed_and_the_gpu_is_not():
     prediction = simdist.predict(SMALL_HOST)
     assert prediction.fits is False and prediction.memory_needed_bytes < prediction.memory_capacity_bytes
-    (over,) = [line for line in str(prediction).splitlines() if line.startswith("Over by")]
+    (over,) = [line for line in str(prediction).splitlines() if line.startswith("Out of")]
     assert "host" in over and "of 1 GiB" in over and "Fits" not in str(prediction)
 
     report = simdist.report(SMALL_HOST, gpus=2, workers=1)

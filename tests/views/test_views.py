@@ -48,13 +48,13 @@ def test_a_prediction_shows_time_memory_and_small_print(point, shown):
     changes = {"memory_capacity_bytes": 9 * GIB, "fits": False, "warnings": ("Rough.", "Rough.")}
     lines = shown(prediction_view(point(8, assumed={"sync.bucket": "25 MiB"}, **changes).prediction))
     assert {
-        "step 500 ms (80% of real runs: 400 ms to 1 s)",
+        "step 500 ms (80% of real runs: 400 ms to 1 s), if it did fit",
         "throughput 800 samples/s",
         "assumed sync.bucket: 25 MiB",
     } <= set(lines)
     assert any(line.startswith("gradient sync 125 ms 25%") for line in lines)
-    assert any(line.startswith("allocator, runtime 2 GiB 17%") for line in lines)
-    assert "Over by 3 GiB: needs 12 GiB of 9 GiB. The peak is in the loss." in lines
+    assert any("allocator, runtime 2 GiB 17%" in line for line in lines)
+    assert lines[1].startswith("Out of memory: needs 12 GiB of 9 GiB")
     assert lines.count("warning Rough.") == 1
 
 
@@ -64,9 +64,9 @@ def test_a_curve_keeps_its_numbers_whole_at_any_width(point, shown, width):
         {}, (point(1, fits=False, memory_capacity_bytes=GIB), Skipped(3, (Problem("", "odd"),)), point(1024))
     )
     lines = shown(curve_view(curve), width)
-    assert "1 500 ms 100 50–125 1× 100% *12 GiB 75% 25%" in lines
-    assert "1,024 500 ms 102,400 51.2k–128k 1,024× 100% 12 GiB 75% 25%" in lines
-    assert {"3 skipped", "skipped (on 3 GPUs) odd", "* does not fit in GPU memory"} <= set(lines)
+    assert "1 500 ms 100 50–125 1× 100% *12 GiB 25%" in lines
+    assert "1,024 500 ms 102,400 51.2k–128k 1,024× 100% 12 GiB 25%" in lines
+    assert {"3 skipped", "skipped (on 3 GPUs) odd", "* out of GPU memory"} <= set(lines)
 
 
 def test_a_remark_is_made_once_with_the_runs_that_it_is_about(point):

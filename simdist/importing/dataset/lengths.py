@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from simdist.advice import importing_again
 from simdist.errors import ScenarioError, refusal
 from simdist.formatting import counted, format_count
 from simdist.importing.dataset.formats import FIELDS, PAIRS, Chat, Content, described, format_of, has_media
@@ -123,8 +124,8 @@ def _summary(facts: Mapping[str, Any]) -> Iterator[str]:
 def _warnings(tally: _Tally, empty: int, keys: Mapping[str, Any]) -> Iterator[str]:
     if PAIRS.name in tally.formats and keys.get("training.objective") in (None, "plain"):
         yield (
-            "Each pair is counted as its longer side, and costed as one sequence until training.objective "
-            "says otherwise: `--set training.objective=dpo --force`, or `pairs` without a reference model."
+            "Each pair is counted as its longer side, and costed as one sequence. For both, add "
+            f"{importing_again({'training.objective': 'dpo'})}, or `pairs` if there is no reference model."
         )
     if tally.tokenizer.lacks_template:
         yield (

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from simdist.advice import as_settings
 from simdist.errors import require
 from simdist.files.hub import HubError, hub_file, is_hub_id
 from simdist.files.text import open_source
@@ -18,10 +19,7 @@ if TYPE_CHECKING:
     import jinja2
     import tokenizers
 
-_WAY_ROUND = (
-    "name a local folder that holds the model's config.json and tokenizer.json, as in "
-    "--set model.hf_config=FOLDER"
-)
+_WAY_ROUND = "set model.hf_config to a local folder that holds the model's config.json and tokenizer.json"
 _BARE_TEMPLATE = (
     "{{ bos_token }}{% for one in messages %}{{ one.role }}\n{{ one.content }}{{ eos_token }}\n{% endfor %}"
 )
@@ -51,7 +49,7 @@ class ModelTokenizer:
             return str(hub_id)
         raise TokenizerError(
             "its tokens are counted with the model's tokenizer; give the model's Hub id, as in "
-            f"--set model=Qwen/Qwen3-8B, or {_WAY_ROUND}"
+            f"{as_settings({'model': 'Qwen/Qwen3-8B'})}, or {_WAY_ROUND}"
         )
 
     def lengths_of_texts(self, texts: list[str]) -> list[int]:

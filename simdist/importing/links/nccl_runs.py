@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NamedTuple, cast, get_args
 
+from simdist.advice import Blank, importing_again
 from simdist.formatting import counted
 from simdist.scenario.schema import MOST_IN_A_NODE, Collective
 
@@ -209,7 +210,7 @@ def ranks_per_node(
     warnings.append(
         f"The log does not show how its {ranks} ranks fall on nodes, so it is taken as "
         f"{counted(ranks // size, 'node')} of {size}. If not, import it with "
-        "--set cluster.gpus_per_node=N --force."
+        f"{importing_again({'cluster.gpus_per_node': Blank('N')})}."
     )
     return size
 

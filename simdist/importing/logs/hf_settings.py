@@ -3,6 +3,7 @@
 import re
 from typing import Any, get_args
 
+from simdist.advice import Blank, importing_again
 from simdist.importing.imported_file import NODE_SIZE, is_on
 from simdist.importing.logs.timed_runs import NUMBER, Log
 from simdist.scenario.lora_targets import standard_spelling
@@ -57,9 +58,8 @@ def _adapters(log: Log, warnings: list[str]) -> dict[str, Any]:
     config = Log(log.last(r"LoraConfig\((.*)") or "", log.given)
     if not (rank := config.whole(r"\br=(\d+)")):
         if "trainable params: " in log.text and "training.lora_rank" not in log.given:
-            warnings.append(
-                "It uses PEFT, and does not show the rank; `--set training.lora_rank=R --force` does."
-            )
+            advice = importing_again({"training.lora_rank": Blank("R")})
+            warnings.append(f"It uses PEFT, and does not show the rank; add {advice}.")
         return {}
     named = config.last(r"target_modules=(\{.*?\}|\[.*?\]|'.*?')") or ""
     try:
@@ -85,7 +85,7 @@ def _fsdp(log: Log, passes: int | None, warnings: list[str]) -> dict[str, Any]:
     offloads = bool(re.search(r"'offload'|'cpu_offload': true", options))
     is_hybrid = "hybrid_shard" in options
     if is_hybrid and NODE_SIZE not in log.given:
-        warnings.append(f"It shards within each node; `--set {NODE_SIZE}=N --force` carries that over.")
+        warnings.append(f"It shards within each node; add {importing_again({NODE_SIZE: Blank('N')})}.")
     return {
         "software.framework": "pytorch",
         "training.offload": offloads,

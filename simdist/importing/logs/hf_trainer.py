@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+from simdist.advice import Blank, importing_again
 from simdist.files.text import SourceFile
 from simdist.formatting import format_duration
 from simdist.importing.imported_file import ImportedFile, unsupported
@@ -137,7 +138,8 @@ def _tokens_per_sample(log: Log, samples: float | None) -> float | None:
 
 def _on_lengths(tokens: float | None) -> list[str]:
     if not tokens:
-        return ["It does not say how long the sequences were; `--set training.seq_len=S --force` does."]
+        advice = importing_again({"training.seq_len": Blank("S")})
+        return [f"It does not say how long the sequences were; add {advice}."]
     mean = f"Every sample is taken to have the mean length, {tokens:,.0f}; longer ones need more memory."
     return [] if tokens.is_integer() else [mean]
 

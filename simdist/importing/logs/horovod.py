@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from simdist.advice import Blank, importing_again
 from simdist.files.text import SourceFile
 from simdist.importing.imported_file import ImportedFile
 from simdist.importing.logs.timed_runs import (
@@ -58,8 +59,6 @@ def _run(log: Log, gpus: int | None, gpu_rate: float) -> LoggedRun:
         return replace(
             run, samples_per_s=gpu_rate * gpus, gpus=gpus, batch=micro_batch and micro_batch * gpus
         )
-    warning = (
-        "It gives one GPU's rate and ends before the total; "
-        "`--set cluster.nodes=N --set cluster.gpus_per_node=M --force` says how many there were."
-    )
+    advice = importing_again({"cluster.nodes": Blank("N"), "cluster.gpus_per_node": Blank("M")})
+    warning = f"It gives one GPU's rate and ends before the total. Say how many there were, with {advice}."
     return replace(run, step_s=micro_batch and micro_batch / gpu_rate, warnings=(warning,))

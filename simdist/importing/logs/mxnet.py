@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import median_high
 from typing import Any
 
+from simdist.advice import Blank, importing_again
 from simdist.files.text import SourceFile
 from simdist.importing.imported_file import ImportedFile, unsupported
 from simdist.importing.logs.timed_runs import (
@@ -95,7 +96,7 @@ def _workers(readings: list[Reading], store: str | None, log: Log) -> tuple[int 
         return nodes, (f"One worker's rate is multiplied by the {nodes} nodes given.",) * (nodes > 1)
     # A line that is the same to the last digit is one worker's, logged twice.
     printing = median_high(Counter(reading.step for reading in set(readings)).values())
-    settles = "`--set cluster.nodes=N --force` says how many there were"
+    settles = f"say how many there were, with {importing_again({'cluster.nodes': Blank('N')})}"
     if printing > 1:
         return printing, (f"{printing} workers print here, and their rates are added up; {settles}.",)
     if store:

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from simdist.advice import Blank, importing_again
 from simdist.files.text import SourceFile
 from simdist.importing.imported_file import ImportedFile
 from simdist.importing.logs.timed_runs import (
@@ -70,9 +71,8 @@ def _run(log: Log) -> LoggedRun:
     if workers <= 1:  # early versions call one worker's batch global
         workers = log.given.get("cluster.nodes") or (max(round(total / worker_rate), 1) if total else 0)
     if not workers:
-        warning = (
-            "It shows one worker and no total; `--set cluster.nodes=N --force` says how many there were."
-        )
+        advice = importing_again({"cluster.nodes": Blank("N")})
+        warning = f"It shows one worker and no total. Say how many there were, with {advice}."
         step_s = micro_batch and micro_batch * listed / worker_rate
         return replace(run, step_s=step_s, gpus=None, batch=None, warnings=(warning,))
     return _of_workers(replace(run, nodes=workers), worker_rate, listed, workers)

@@ -8,6 +8,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
+from simdist.advice import Blank, importing_again
 from simdist.files.text import SourceFile
 from simdist.formatting import letters
 from simdist.importing.imported_file import ImportedFile, unsupported
@@ -62,10 +63,14 @@ _DATA_AXES = ("dp", "dp_replicate", "dp_shard", "dp_shard_mod_ep", "dp_shard_in_
 _AXES = {*_DEGREES, *_DATA_AXES, "ep", "etp"}
 _SCHEDULE = r"pipeline schedule (\w+)"
 _SCHEDULES = {one.pytorch_name: name for name, one in SCHEDULES.items() if one.pytorch_name}
-_NO_STEP_TIME = (
-    "It gives only tokens/s for each GPU, which is no baseline. Import more of the log, or pass "
-    "`--set training.micro_batch=B --set training.seq_len=S --force`, and any `parallel` keys."
-)
+
+
+def _no_step_time() -> str:
+    advice = importing_again({"training.micro_batch": Blank("B"), "training.seq_len": Blank("S")})
+    return (
+        "It gives only tokens/s for each GPU, which is no baseline. Import more of the log, or add "
+        f"{advice} and any `parallel` keys."
+    )
 
 
 def recognises(file: SourceFile) -> bool:
@@ -100,7 +105,7 @@ def _run(log: Log) -> LoggedRun:
         "memory_gib": log.number(rf"memory: +({NUMBER})GiB"),
         "steps": len(by_step(readings)),
     }
-    warnings = _warnings(log, mesh) + ([] if step_s else [_NO_STEP_TIME])
+    warnings = _warnings(log, mesh) + ([] if step_s else [_no_step_time()])
     if step_s and facts["steps"] == 1:
         warnings.append("It has one reading, which may include warm-up.")
     samples_per_s = rate * gpus / seq_len if gpus and seq_len else None
@@ -148,12 +153,12 @@ def _warnings(log: Log, mesh: dict[str, int]) -> list[str]:
     elif mesh and not policy and log.last(_TOKENS) and "training.recompute" not in log.given:
         warnings.append(
             "It does not show what was recomputed, so this version's default is assumed, as `selective`; "
-            "`--set training.recompute=none --force` says otherwise."
+            f"if nothing was, add {importing_again({'training.recompute': 'none'})}."
         )
     if _overlaps_experts(log, mesh) and "parallel.expert_overlap" not in log.given:
         warnings.append(
             "It does not show whether DualPipeV overlapped the experts' traffic, which is its default; "
-            "`--set parallel.expert_overlap=false --force` says otherwise."
+            f"if it did not, add {importing_again({'parallel.expert_overlap': False})}."
         )
     if "dp_shard_in_ep" in mesh and mesh.get("tp", 1) > 1:
         warnings.append(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Any
 
+from simdist.advice import Blank, importing_again, spelled
 from simdist.files.text import SourceFile
 from simdist.formatting import format_duration, format_size
 from simdist.importing.imported_file import (
@@ -138,7 +139,7 @@ def _summary(rank: TracedRank, facts: dict[str, Any]) -> Iterator[str]:
         sent = f", for {format_size(facts['gradient_bytes'])} of gradients" if rank.buckets else ""
         yield f"Hidden or not, communication runs for {format_duration(facts['communication_s'])}{sent}."
     if rank.layers:
-        yield f"It times {len(rank.layers)} layers, which --json lists."
+        yield f"It times {len(rank.layers)} layers, which {spelled('--json', 'to_dicts()')} lists."
 
 
 def _warnings(rank: TracedRank) -> Iterator[str]:
@@ -255,7 +256,9 @@ def _why_no_profile(rank: TracedRank) -> str | None:
     if not rank.gradients:
         return "autograd stores no parameter's gradient in it"
     if not rank.batch:
-        return "its shapes do not show the batch; add --set training.micro_batch=N --force"
+        return (
+            f"its shapes do not show the batch; add {importing_again({'training.micro_batch': Blank('N')})}"
+        )
     return None
 
 

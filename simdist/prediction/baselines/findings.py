@@ -48,8 +48,8 @@ def baseline_warnings(fit: BaselineFit, resolved: Resolved, inherited: Carried) 
     warnings = [*undescribed_runs(fit), *_of_runs(fit, resolved), *_of_factors(fit, resolved)]
     if any(_is_notable(one) for one in fit.remainders) and inherited.unexplained_s:
         warnings.append(
-            "The baselines are slower than simdist can explain, and do not show why. That time is counted as "
-            "`unexplained`, and widens the interval; `simdist explain` lists the suspects."
+            "Your timed runs are slower than they should be, and do not show why. That time is counted as "
+            "unexplained, and widens the interval. Run `explain` for the suspects."
         )
     return list(dict.fromkeys(warnings))
 
@@ -59,7 +59,7 @@ def undescribed_runs(fit: BaselineFit) -> list[str]:
     return [
         f"Baseline {number} ran, but as described it would not fit in memory, so a setting is missing. "
         f"Give the run's {either(_savings_open_to(run))} before trusting any figure: "
-        "in the file or when importing, since --set leaves baselines as they are."
+        "in the file or when importing, since an override leaves baselines as they are."
         for number, run in enumerate(fit.runs, 1)
         if run.cannot_have_fitted
     ]

@@ -110,7 +110,9 @@ def _adapters(case: Case) -> Remedies:
     lora = {"training.lora_rank": rank or USUAL_LORA_RANK}
     yield Remedy("If this is fine-tuning, use LoRA", lora, "mathematics")
     action = "Keep the frozen weights in 4 bits (QLoRA)" if rank else "If this is fine-tuning, use QLoRA"
-    yield Remedy(action, {**lora, "training.base_weights": "nf4"}, "mathematics")
+    yield Remedy(action, qlora := {**lora, "training.base_weights": "nf4"}, "mathematics")
+    action += ", and quantize the experts too, as axolotl's quantize_moe_experts does"
+    yield Remedy(action, {**qlora, "training.quantized_experts": True}, "mathematics")
 
 
 def _smaller_adapters(case: Case) -> Remedies:

@@ -85,7 +85,7 @@ class _LinkNeed:
     def need(self, target_s: float) -> Need:
         best = self.unlimited.prediction
         if best.step_s > target_s:
-            limit = f"an unlimited one gives {self._efficiency(self.unlimited):.0%}"
+            limit = f"an unlimited one gives {math.floor(100 * self._efficiency(self.unlimited))}%"
             return Need(
                 self.subject,
                 f"none suffices: {limit}, and loses most to {CAUSE_NAMES.get(best.bottleneck, 'compute')}",
@@ -133,5 +133,5 @@ def _batch(case: Case, target: float, subject: str, now: int, keys: Callable[[in
     variant = case.changed(keys(least))
     answer = f"{least:,}, for a global batch of {variant.job.layout.global_batch:,}"
     return Need(
-        subject, answer + ", but that does not fit in memory" * variant.is_too_large, case.needed(keys(least))
+        subject, answer + ", but that runs out of memory" * variant.is_too_large, case.needed(keys(least))
     )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from simdist.advice import command
 from simdist.formatting import (
     capitalised,
     count_gpus,
@@ -30,24 +31,27 @@ _MUCH_MORE = 0.2
 _CATCHES = {
     "setting": "",
     "hardware": " That may cost money.",
-    "mathematics": " It changes the mathematics.",
+    "mathematics": " That may affect convergence.",
 }
 
 
 def summary(explanation: "Explanation") -> Iterator[str]:
-    """The findings in sentences: the pace, what the baselines show, the limit, and what to do."""
+    """The findings in sentences: the answer, then why, then what to do."""
+    own = explanation.prediction
+    if own.is_too_large:
+        yield from _memory(own, explanation.fixes)
     if explanation.difference:
-        yield _difference(explanation.difference)
+        yield from _difference(explanation.difference)
+    if not own.is_too_large:
+        yield _no_limit(explanation) if explanation.loses_little else _limit(explanation)
     yield _pace(explanation)
     # Of the runs that fell short in the same way, the largest speaks for all.
     short = {one.culprit and one.culprit.name: one for one in explanation.diagnoses if one.candidates}
     # If a repair would help, nothing is as fast as it should be.
     is_mendable = any(fix.kind == "repair" and fix.helps for fix in explanation.fixes)
-    yield from map(_diagnosis, short.values() or (() if is_mendable else explanation.diagnoses[-1:]))
-    if explanation.prediction.is_too_large:
-        yield from _memory(explanation.prediction, explanation.fixes)
+    yield from map(_diagnosis, [*short.values()][::-1] or (() if is_mendable else explanation.diagnoses[-1:]))
+    if own.is_too_large:
         return
-    yield _no_limit(explanation) if explanation.loses_little else _limit(explanation)
     if (
         explanation.limit.cause == "unexplained"
         and None in short
@@ -56,7 +60,7 @@ def summary(explanation: "Explanation") -> Iterator[str]:
         yield "No gain can be promised until its cause is known. Add the next measurement as a baseline."
     else:
         yield from _advice(explanation)
-    if explanation.prediction.fits is None:
+    if own.fits is None:
         yield "Whether it fits in memory is not known, since a parameter count does not give the activations."
 
 
@@ -97,20 +101,23 @@ def as_fast(gain: float) -> str:
 
 def _pace(explanation: "Explanation") -> str:
     own = explanation.prediction
-    pace = f"A step takes {format_duration(own.step_s)} on {count_gpus(own.gpus)}"
+    pace = "If it did fit, a step would take" if own.is_too_large else "A step takes"
+    pace += f" {format_duration(own.step_s)} on {count_gpus(own.gpus)}"
     pace += f": {format_number(own.samples_per_s)} samples/s"
     pace += f" ({format_number(own.tokens_per_s)} tokens/s)" if own.tokens_per_s else ""
     if not explanation.references:
         return f"{pace}."
+    pace += f", at {explanation.efficiency:.0%} scaling efficiency."
     beaten = [
         one
         for one in explanation.references
         if one.samples_per_s > own.samples_per_s and one.fits is not False
     ]
     if fastest := max(beaten, key=lambda one: one.samples_per_s, default=None):
-        alike = " with the same batch for each replica"
-        return f"{pace}, which is slower than {fastest.name} ({format_number(fastest.samples_per_s)}){alike}."
-    return f"{pace}, or {explanation.efficiency:.0%} of what as many GPUs would do apart."
+        return (
+            f"{pace} That is slower than {fastest.name} ({format_number(fastest.samples_per_s)} samples/s)."
+        )
+    return pace
 
 
 def _no_limit(explanation: "Explanation") -> str:
@@ -125,7 +132,9 @@ def _no_limit(explanation: "Explanation") -> str:
 def _limit(explanation: "Explanation") -> str:
     limit, own = explanation.limit, explanation.prediction
     dominates = own.breakdown_s[limit.cause] > 2 * WORTH_A_WORD * own.step_s
-    sentence = f"{'The limit' if dominates else 'The losses are spread out. The largest'} is {limit.resource}"
+    sentence = (
+        f"{'The bottleneck' if dominates else 'The losses are spread out. The largest'} is {limit.resource}"
+    )
     if limit.busy is not None:
         sentence += f", busy for {limit.busy:.0%} of the step"
     elif limit.resource == MESSAGE_DELAY and own.busiest_link:
@@ -152,18 +161,18 @@ def _advice(explanation: "Explanation") -> Iterator[str]:
         yield f"The best free fix: {_priced(free)}."
     if len(steps := best_steps(explanation, "setting", WORTH_A_WORD)) > 1:
         free = steps[-1]
-        yield f"Together, these free fixes give {gain_in_words(free.gain)}: {actions_in_words(steps)}."
+        yield f"Together, these free fixes make it {as_fast(free.gain)}: {actions_in_words(steps)}."
     so_far = [fix.gain for fix in (free, repair) if fix] + [0.0] * (
         explanation.loses_little and not explanation.has_fault
     )
     least = max((1 + max(so_far)) * (1 + _MUCH_MORE) - 1 if so_far else 0.0, WORTH_A_WORD)
     if best := best_fix(explanation, "hardware", least) or best_fix(explanation, "mathematics", least):
-        lead = "For more" if so_far else "No setting helps much. Instead"
+        lead = "To gain more" if so_far else "No setting helps much. Instead"
         yield f"{lead}, {_priced(best)}.{_CATCHES[best.kind]}"
         if explanation.after_hardware and explanation.after_hardware[0] is best:
-            gain = gain_in_words(explanation.after_hardware[-1].gain)
+            gain = as_fast(explanation.after_hardware[-1].gain)
             actions = actions_in_words(explanation.after_hardware[1:])
-            yield f"Then these help too, for {gain} in all: {actions}."
+            yield f"Then these help too ({gain} in all): {actions}."
     elif not so_far:
         yield f"No fix that simdist tried gains {WORTH_A_WORD:.0%} alone."
     if explanation.prediction.scenario.model.capture and not explanation.loses_little:
@@ -171,7 +180,7 @@ def _advice(explanation: "Explanation") -> Iterator[str]:
 
 
 def _priced(fix: Fix) -> str:
-    return f"{uncapitalised(fix.action)} ({gain_in_words(fix.gain)})"
+    return f"{uncapitalised(fix.action)} ({as_fast(fix.gain)})"
 
 
 def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
@@ -186,17 +195,21 @@ def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
     needed, capacity, largest, offloaded, ram = (format_size(size, binary=True) for size in sizes)
     if own.memory_needed_bytes > own.memory_capacity_bytes:
         yield (
-            f"But it does not fit: the fullest GPU needs {needed} of its {capacity}. "
-            f"It peaks during {own.memory_peak}, and its largest part is the {part}, at {largest}."
+            f"Out of memory: a GPU needs {needed}, and has {capacity}. "
+            f"The peak is in {own.memory_peak}, and its largest part is the {part}, at {largest}."
         )
     else:
-        yield f"But it does not fit: offloading needs {offloaded} of a node's {ram} of RAM."
+        yield f"Out of host memory: offloading needs {offloaded} of RAM on a node, which has {ram}."
     if fixes:
-        yield f"To make it fit, {_priced(fixes[0])}.{_CATCHES[fixes[0].kind]}"
+        best = fixes[0]
+        speed = (
+            "That costs no speed." if as_fast(best.gain) == "as fast" else f"It is then {as_fast(best.gain)}."
+        )
+        yield f"To make it fit, {uncapitalised(best.action)}. {speed}{_CATCHES[best.kind]}"
     elif own.scenario.model.capture:
         yield "Lower the batch in the script, or recompute or shard there, and capture it again."
     else:
-        yield "Nothing that simdist tried makes it fit; `simdist search` tries whole layouts."
+        yield f"Nothing that simdist tried makes it fit; {command('search')} tries whole layouts."
 
 
 def _diagnosis(diagnosis: Diagnosis) -> str:
@@ -237,25 +250,18 @@ def _diagnosis(diagnosis: Diagnosis) -> str:
     return sentence
 
 
-def _difference(difference: Difference) -> str:
+def _difference(difference: Difference) -> Iterator[str]:
     before, after, ratio = difference.before, difference.after, difference.before_s / difference.after.step_s
     by_size = before.gpus != after.gpus
-    this, that = (
-        (f"the job on {count_gpus(one.gpus)}" for one in (after, before))
-        if by_size
-        else ("the second", "the first")
-    )
-    pace = f"{format_number(ratio)}× as fast as" if ratio >= 1 else f"{format_number(1 / ratio)}× slower than"
-    sentence = f"{capitalised(this)} is {'as fast as' if abs(ratio - 1) < 0.005 else pace} {that}"
-    sentence += f", with {format_number(after.gpus / before.gpus)}× the GPUs" * by_size
+    this, that = (f"on {count_gpus(one.gpus)}" for one in (after, before))
+    speed = f"{as_fast(ratio - 1)} {'as' if as_fast(ratio - 1).endswith('as fast') else 'than'}"
+    yield f"{capitalised(this)} it is {speed} {that}." if by_size else f"The second is {speed} the first."
     gap_s = sum(part.seconds for part in difference.parts)
     if abs(gap_s) < WORTH_A_WORD * after.step_s:
-        return f"{sentence}."
+        return
     main = max(difference.parts, key=lambda part: part.seconds * gap_s)
-    gap = f"{format_duration(abs(gap_s))} {'more' if gap_s > 0 else 'less'}"
-    if main.cause == "unexplained":
-        return f"{sentence}. It takes {gap} for the same work, and the timed runs do not show where."
-    return (
-        f"{sentence}. For the same work{' on as many GPUs' * by_size}, it takes {gap}, most of all in "
-        f"{CAUSE_NAMES[main.cause]}: {format_duration(abs(main.seconds))} for {main.resource}."
-    )
+    rate = f"At the speed that each GPU has {that}" if by_size else "At the speed of the first"
+    would, does = map(format_duration, (after.step_s - gap_s, after.step_s))
+    cause = f"The largest difference is in {CAUSE_NAMES[main.cause]}: {main.resource}."
+    cause = "The timed runs do not show why." if main.cause == "unexplained" else cause
+    yield f"{rate}, its step would take {would}, not {does}. {cause}"

@@ -185,7 +185,7 @@ def _options_of(
 def _written(scenario: Scenario, fit: BaselineFit) -> _LaidOut:
     ranked = RankedLayout.of(scenario, fit)
     if ranked.prediction.is_too_large:
-        cause = f"it does not fit in memory: {shortfall_in_words(ranked.prediction)}"
+        cause = f"out of memory: {shortfall_in_words(ranked.prediction)}"
         raise LayoutError(Problem(MEMORY, cause))
     return _LaidOut(ranked)
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple, get_args
 
+from simdist.advice import spelled
 from simdist.errors import refusal, suggest
 from simdist.formatting import tidy_key
 from simdist.job.defaults import fill
@@ -189,4 +190,4 @@ def keys_named(name: str) -> list[str]:
     if keys := [key for key in (*KEYS, *STACK_KEYS) if word == key.partition(".")[2] or is_within(key, word)]:
         return keys
     cause = f"{name!r} is not a key that the search varies; {suggest(word, KEYS)}"
-    raise refusal("--keep", cause)
+    raise refusal(spelled("--keep", "keep"), cause)

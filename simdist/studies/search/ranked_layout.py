@@ -129,5 +129,6 @@ def layout_in_words(scenario: Scenario) -> str:
         f"{sync.servers or ''} parameter servers".strip(): sync.kind == "ps",
         "local SGD": sync.kind == "local-sgd",
     }
-    mesh = " × ".join([*split, f"data {replicas}"])
+    unsplit = f"{replicas}-way data parallelism" if replicas > 1 else "one GPU"
+    mesh = " × ".join([*split, f"data {replicas}"]) if split else unsplit
     return ", ".join([mesh, *(words for words, present in features.items() if present)])

@@ -49,10 +49,10 @@ def search_warnings(ranking: Ranking, winner: RankedLayout) -> Iterator[str]:
     elif ranking.counts.untried:
         yield (
             f"The layout is not proved best: the search stopped after {ranking.simulations:,} simulations "
-            "for one result. `simdist search --simulations N` goes further."
+            "for one result. A search that is allowed more `simulations` goes further."
         )
     if changed := {key: value for key, value in space.reach.mathematics if value is not None}:
-        yield f"Nothing fits as the job is trained now, so this changes the mathematics: {in_keys(changed)}."
+        yield f"Nothing fits as the job is trained now. This may affect convergence: {in_keys(changed)}."
     if timed := _ported_from(ranking, winner):
         yield (
             f"The baselines were timed in {timed}, and this layout is for {layout['framework']}. It means "
@@ -143,7 +143,7 @@ def in_keys(changes: Mapping[str, Any]) -> str:
 
 
 def _in_keys(case: Case, remedy: Remedy) -> str:
-    return in_keys(case.needed(remedy.changes)) + ", which changes the mathematics" * (
+    return in_keys(case.needed(remedy.changes)) + ", which may affect convergence" * (
         remedy.kind == "mathematics"
     )
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import plotly.graph_objects as go
 
+from simdist.advice import as_options
 from simdist.formatting import (
     capitalised,
     count_gpus,
@@ -27,7 +28,7 @@ from simdist.studies.plan.plan import Plan
 from simdist.studies.report.report import Report, Study
 from simdist.studies.scaling import Curve, Point
 from simdist.views.curves import curve_notes
-from simdist.views.explanation import as_options, helpful_and_idle, with_the_rest
+from simdist.views.explanation import helpful_and_idle, pasteable, with_the_rest
 from simdist.views.figures.breakdown import breakdown_figure
 from simdist.views.figures.cost import cost_figure, plan_figure, ring
 from simdist.views.figures.curves import curves_figure
@@ -243,7 +244,7 @@ def _job_costs(study: Study) -> ReportSection:
 
 def _cost_of_size(prediction: Prediction, run: WholeRun) -> dict[str, str]:
     return {
-        "GPUs": f"{prediction.gpus:,}" + " (does not fit)" * prediction.is_too_large,
+        "GPUs": f"{prediction.gpus:,}" + " (out of memory)" * prediction.is_too_large,
         "Time": with_range(run.days, format_days),
         "GPU-hours": rough(run.gpu_hours.expected),
         priced("Rented", run.currency): with_range(run.rented, rough),
@@ -354,7 +355,8 @@ def _fixes(study: Study) -> ReportSection:
 def _fix(fix: Fix, action: str) -> ReportRow:
     days = [format_days(run.days.expected)] if (run := fix.prediction.run) else []
     return ReportRow(
-        [action, _TAKES[fix.kind], gain_in_words(fix.gain), *days], aside=as_options(fix.changes or {})
+        [action, _TAKES[fix.kind], gain_in_words(fix.gain), *days],
+        aside=as_options(pasteable(fix.changes or {})),
     )
 
 

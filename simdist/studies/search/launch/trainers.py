@@ -33,7 +33,7 @@ CHOSEN = (
     *("training.offload", "training.offload_weights", "training.offload_activations"),
     *("training.lora_rank", "training.base_weights", "training.packing", "training.optimizer_in_backward"),
     *("parallel.tensor", "parallel.context", "parallel.pipeline", "parallel.expert", "parallel.sequence"),
-    *("sync.sharding", "sync.shard_group", "sync.keep_gradients"),
+    *("sync.sharding", "sync.shard_group", "sync.keep_gradients", "training.quantized_experts"),
 )
 # These are asked for, but the trainer has the last word.
 FOLLOWING = (
