@@ -3,12 +3,13 @@
 import gzip
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from simdist import plan, plot
+from simdist import plan, plot, predict
 from simdist.job.calibration import measurements_of
 from simdist.job.resolve import NAME_CHECKS, resolve
 from simdist.models.capture import read_capture
@@ -22,6 +23,7 @@ from simdist.studies.validate.runs import read_runs
 
 V1 = Path(__file__).parent / "v1"
 NAMES = json.loads((V1 / "names.json").read_text(encoding="utf-8"))
+MORE_NAMES = json.loads((V1 / "more_names.json").read_text(encoding="utf-8"))
 CALIBRATION = json.loads((V1 / "calibration.json").read_text(encoding="utf-8"))
 SMALLEST = {"model": "vgg16", "cluster.gpu": "t4"}
 
@@ -250,29 +252,112 @@ def test_they_resolve_into_jobs(scenario, gpus):
     assert resolve(load(scenario)).job.layout.gpus == gpus
 
 
-def test_every_key_choice_and_name_is_still_read():
-    assert set(NAMES["keys"]) <= set(VALUE_TYPES)
+@pytest.mark.usefixtures("hub")  # an empty one, so that an id must be built in
+@pytest.mark.parametrize("names", [NAMES, MORE_NAMES], ids=["names", "more_names"])
+def test_every_key_choice_and_name_is_still_read(names):
+    assert set(names["keys"]) <= set(VALUE_TYPES)
     sheet = {"cluster.gpu": {"memory_gib": 16, "mem_bw_gbs": 900, "fp32_tflops": 15}}
-    for key, words in (NAMES["choices"] | NAMES["built_in"]).items():
+    for key, words in (names["choices"] | names["built_in"]).items():
         for word in words:
             load(SMALLEST | sheet, {key: word}, NAME_CHECKS)
-    assert all(find_file(example).is_file() for example in NAMES["examples"])
+    assert all(find_file(example).is_file() for example in names["examples"])
 
 
 @pytest.mark.parametrize("end", [0, 1])
-@pytest.mark.parametrize("generation", NAMES["generations"])
+@pytest.mark.parametrize("generation", NAMES["generations"] + MORE_NAMES["generations"])
 def test_a_calibration_may_hold_any_constant_at_either_end_of_its_range(tmp_path, generation, end):
     kind = "cpu" if generation == "cpu" else "gpu"
-    constants = {"fp32": {name: ends[end] for name, ends in NAMES[f"{kind}_constants"].items()}}
+    ranges = NAMES[f"{kind}_constants"] | MORE_NAMES[f"{kind}_constants"]
+    constants = {"fp32": {name: ends[end] for name, ends in ranges.items()}}
     device = {"name": "any", "listed_as": "cpu" if kind == "cpu" else None}
     compute = CALIBRATION["compute"] | {"generation": generation, "constants": constants}
     (path := tmp_path / "c.json").write_text(json.dumps(CALIBRATION | {"device": device, "compute": compute}))
     assert measurements_of(load_cluster({"calibration": path})).compute.constants == constants
 
 
-def test_a_capture():
-    stored = json.loads(gzip.decompress((V1 / "step.capture").read_bytes()))
-    read = read_capture(V1 / "step.capture").file.model_dump(mode="json")
-    assert {key: read[key] for key in stored} == stored
+def test_a_fine_tune_and_the_lengths_of_its_samples():
+    scenario = load(V1 / "tuned.yaml")
+    assert given(scenario) == {
+        "model": {"name": "Qwen/Qwen3-0.6B"},
+        "cluster": {"gpu": "l4", "gpus_per_node": 1},
+        "training": {
+            "seq_len": 256,
+            "lengths": str(V1 / "tuned-chats.lengths.txt"),
+            "lora_rank": 8,
+            "lora_targets": "qv",
+            "base_weights": "nf4",
+        },
+    }
+    result = predict(scenario)
+    assert result.tokens_per_s / result.samples_per_s == pytest.approx((5 + 120 + 37 + 37 + 256 + 64) / 6)
+
+
+def holds(read, stored):
+    """Whether `read` has all that is stored. A later format may add keys at any depth."""
+    if isinstance(stored, dict):
+        return all(key in read and holds(read[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(read) == len(stored) and all(map(holds, read, stored))
+    return read == stored
+
+
+@pytest.mark.parametrize("name", ["step.capture", "captioner.capture"])
+def test_a_capture_opens_whole(name):
+    stored = json.loads(gzip.decompress((V1 / name).read_bytes()))
+    assert holds(read_capture(V1 / name).file.model_dump(mode="json"), stored)
+
+
+def test_a_capture_of_replicas_runs_on_any_number():
     scenario = load({"model.capture": str(V1 / "step.capture"), "cluster.preset": "dgx-h100"})
     assert resolve(scenario).samples_per_step == 8 * 8
+    larger = predict(scenario, gpus=32)
+    assert larger.samples_per_s * larger.step_s == pytest.approx(32 * 8)
+
+
+def test_a_split_and_sharded_capture():
+    file = read_capture(V1 / "captioner.capture").file
+    assert (file.parameters, file.trained_parameters, file.has_flash) == (2_295_040, 2_098_176, True)
+    sent = Counter()
+    for one in file.transfers:
+        sent[one.op, None if one.is_copy else file.groups[one.queue], one.cause] += one.size_bytes
+    replicas, pair = tuple(range(0, 16, 2)), (0, 1)
+    assert sent == {
+        ("all_gather", replicas, "gradient_sync"): 9_184_256,
+        ("reduce_scatter", replicas, "gradient_sync"): 10_493_952,
+        ("all_reduce", pair, "model_traffic"): 2_359_296,
+        ("from_host", None, "input"): 393_216,
+        ("to_host", None, "model_traffic"): 131_072,
+    }
+    kernels = {
+        (kernel, one.channels_last, bool(one.doubt)) for one in file.operators for kernel in one.kernels
+    }
+    assert kernels >= {
+        (Conv(4, 3, 256, (64, 64), (16, 16), 16, (0, 0), "forward"), True, False),
+        (Attention(4, 4, 4, 64, 64, 32, False, False), False, True),
+        (Attention(4, 4, 2, 64, 64, 32, True, True), False, False),
+    }
+
+
+def test_a_captured_scenario_is_predicted():
+    file, result = read_capture(V1 / "captioner.capture").file, predict(V1 / "captioner.yaml")
+    assert (result.gpus, result.parameters, result.scenario.cluster.gpu) == (16, 2_295_040, "h100-sxm")
+    assert result.samples_per_s * result.step_s == pytest.approx(8 * 2 * 4)
+    assert result.tokens_per_s / result.samples_per_s == pytest.approx(48)
+    assert result.memory_reserved_bytes == 56_623_104
+    assert result.breakdown_s["gradient_sync"] > 0 < result.breakdown_s["model_traffic"]
+    assert len(file.warnings) == 2 and set(file.warnings) <= set(result.warnings)
+
+
+def test_timed_operators_open_whole_and_are_found_by_their_capture(tmp_path):
+    stored = json.loads((V1 / "operators.json").read_text(encoding="utf-8"))
+    assert holds(read_calibration(V1 / "operators.json").model_dump(mode="json"), stored)
+    seconds = {one["call"]: one["seconds"] for one in stored["operators"]}
+    runs = read_capture(V1 / "captioner.capture").file.runs()
+    assert len(seconds) == 106 and seconds.keys() <= {one.digest for one, _ in runs}
+
+    # They were timed on a CPU, and count only on their own device. They are so slow that they are the step.
+    device = {"name": "NVIDIA H100 80GB HBM3", "listed_as": "h100-sxm"}
+    (path := tmp_path / "operators.json").write_text(json.dumps(stored | {"device": device}))
+    timed = predict(load(V1 / "captioner.yaml", {"cluster.calibration": str(path)})).breakdown_s
+    total_s = sum(count * seconds.get(one.digest, 0) for one, count in runs)
+    assert timed["compute"] + timed["optimizer"] == pytest.approx(total_s, rel=0.1)
