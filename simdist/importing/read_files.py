@@ -31,9 +31,12 @@ from simdist.importing.logs import hf_trainer, horovod, megatron, mxnet, nemo, t
 from simdist.importing.merging import node_size, preset_cluster
 from simdist.importing.trace import torch_profiler
 from simdist.importing.trainers import config as trainer_config
+from simdist.job.cluster import fill_cluster
+from simdist.job.measured_links import crosses_network
+from simdist.job.notes import Notes
 from simdist.scenario.calibration import KIND as CALIBRATION
-from simdist.scenario.loading import load
-from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S
+from simdist.scenario.loading import cluster_in, load
+from simdist.scenario.schema import LONGEST_STEP_S, SHORTEST_STEP_S, Cluster
 
 SAME_RATE = 0.1  # two tests of one link agree this well
 
@@ -173,7 +176,7 @@ def _size_for(result: ImportedFile, files: Files, hints: Mapping[str, Any]) -> i
 def _as_link_test(path: Path, result: ImportedFile, files: Files, hints: Mapping[str, Any]) -> ImportedFile:
     """The rate of one NIC gives way to a whole network's curve, and is otherwise multiplied by the NICs."""
     for other, its in files.items():
-        if its.calibration and any(curve.nodes > 1 for curve in its.calibration.curves):
+        if _times_the_network(its, hints):
             warning = f"This sets nothing, because {other} timed the whole network as training uses it."
             return replace(result, settings={}, warnings=(warning,))
     if NICS in hints:
@@ -187,6 +190,17 @@ def _as_link_test(path: Path, result: ImportedFile, files: Files, hints: Mapping
     if ports > 1:
         return _warned(result, f"The topology's {ports} ports are for RDMA, so they are not counted for TCP.")
     return result
+
+
+def _times_the_network(file: ImportedFile, hints: Mapping[str, Any]) -> bool:
+    """Whether it has a curve that leaves its node, and its rack if the file or the user shows one."""
+    if not (file.calibration and file.calibration.curves):
+        return False
+    try:
+        cluster, _ = fill_cluster(cluster_in(file.settings, hints), Notes())
+    except ScenarioError:  # nothing names the GPU yet
+        cluster = Cluster()
+    return any(crosses_network(curve, cluster) for curve in file.calibration.curves)
 
 
 def _with_other_configurations(

@@ -148,7 +148,8 @@ def transport_as_measured(cluster: Cluster, gpu: Gpu, name: TransportName) -> di
     measured, fields = measurements_of(cluster), {}
     curves = [curve for curve in curves_in_force(cluster, measured, gpu) if curve.transport == name]
     fan_in, achieved = measured.fan_in, cluster.network.achieved
-    if fan_in and fan_in.transport == name and achieved and any(curve.nodes > 1 for curve in curves):
+    is_timed = any(crosses_network(curve, cluster) for curve in curves)
+    if fan_in and fan_in.transport == name and achieved and is_timed:
         fields["fan_in_efficiency"] = fan_in.bytes_per_s / achieved
     alike = [c for c in curves if c.op == "all_reduce" and (c.nodes > 1) == (cluster.nodes > 1)]
     cores = {point.size_bytes: point.cores for curve in alike for point in curve.points if point.cores}
@@ -170,7 +171,8 @@ def warn_of_conflicts(cluster: Cluster, measured: Measurements, gpu: Gpu, notes:
             f"{KEY} timed the network from {counted(wire.ranks_per_node, 'GPU')} a node, too few to drive "
             f"{_drivers(cluster)} NICs, so its rate with all of them is a guess; measure with every GPU."
         )
-    is_measured = any(c.nodes == 1 for c in curves) or has_measured_rate(inside, measured, gpu)
+    has_curve = any(not crosses_network(curve, cluster) for curve in curves)
+    is_measured = has_curve or has_measured_rate(inside, measured, gpu)
     if is_measured and inside.kind != gpu.usual_interconnect:
         notes.warn(f"The rates inside a node are {KEY}'s, even if they were not measured on {inside.kind}.")
 

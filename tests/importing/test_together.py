@@ -30,6 +30,21 @@ def test_one_nics_rate_is_multiplied_by_the_nics_of_its_kind(paths, given, expec
     assert network(import_files(paths, given)) == expected
 
 
+@pytest.mark.parametrize(
+    ("card", "given", "is_used"),
+    [
+        ("GB200", {}, True),
+        ("GB200", {"cluster.interconnect.domain": 4}, False),
+        ("A100-SXM4-80GB", {"cluster.interconnect.domain": 8}, True),
+        ("Unheard Of", {"cluster.preset": "gb200-nvl72"}, True),
+        ("Unheard Of", {}, False),
+    ],
+)
+def test_a_curve_inside_a_rack_leaves_the_network_to_a_link_test(tmp_path, card, given, is_used):
+    (log := tmp_path / "nccl.log").write_text(sample(NCCL.name).replace("A100-SXM4-80GB", card))
+    assert (network(import_files([log, IB], given))[1] is not None) == is_used
+
+
 def test_a_topologys_ports_are_not_counted_for_tcp():
     imported = import_files([IPERF, TOPOLOGY])
     assert network(imported) == (1, "9.36 Gb/s")

@@ -471,3 +471,23 @@ def test_only_a_curve_inside_a_rack_describes_its_nvlink(write, nodes, ranks_per
     measured = rack | {"calibration": write(curves=[curve | {"points": points}])}
     expected_s = points[-1]["seconds"] if is_on_nvlink else collective_time(rack, "all_reduce", 4e9)
     assert collective_time(measured, "all_reduce", 4e9) == pytest.approx(expected_s, rel=0.01)
+
+
+@pytest.mark.parametrize(("domain", "is_inside"), [(16, True), (8, False)])
+def test_a_curve_inside_a_rack_is_said_to_give_its_links_rates(write, domain, is_inside):
+    inside = {"kind": "nvswitch", "domain": domain}
+    cluster = {"gpu": "v100-16gb-sxm", "nodes": 2, "interconnect": inside}
+    cluster["calibration"] = write(curves=[curve(ranks_per_node=8, rate=1e10)])
+    warnings = predict({"model": "gpt2", "cluster": cluster}).warnings
+    assert any("nvswitch" in warning for warning in warnings) == is_inside
+
+
+@pytest.mark.parametrize(("nodes", "is_used"), [(2, False), (36, True)])
+def test_a_fan_in_inside_a_rack_says_nothing_of_its_network(write, nodes, is_used):
+    fan_in = {"transport": "nccl", "senders": nodes - 1, "bytes_per_s": 1e9}
+    curves = [curve(nodes=nodes, ranks_per_node=4, rate=1e10)]
+    cluster = {"preset": "gb200-nvl72", "nodes": 36, "calibration": write(curves=curves, fan_in=fan_in)}
+    if not is_used:
+        cluster["network.achieved"] = "10 GB/s"
+    transport = resolve(load({"model": "gpt2", "cluster": cluster})).job.gradients.transport
+    assert (transport.fan_in_efficiency == pytest.approx(0.1, rel=0.05)) == is_used

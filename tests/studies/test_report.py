@@ -95,6 +95,17 @@ def test_a_calibration_a_topology_and_a_baseline_are_measurements(tmp_path):
     assert origins(slow)["Speed of a GPU"] == "default" and slow.headline.startswith("Find the fault")
 
 
+def test_a_curve_inside_a_rack_measures_its_nvlink_and_not_its_network(tmp_path):
+    points = [{"size_bytes": size, "seconds": 1e-4 + size / 3e11} for size in (1e6, 1e8, 4e9)]
+    curve = {"transport": "nccl", "op": "all_reduce", "nodes": 4, "ranks_per_node": 4, "points": points}
+    file = tmp_path / "rack.json"
+    file.write_text(json.dumps({"kind": "simdist-calibration", "version": 1, "curves": [curve]}))
+    cluster = {"preset": "gb200-nvl72", "nodes": 32, "calibration": str(file)}
+    result = origins(report({"model": "alexnet", "cluster": cluster}, [128]))
+    assert result["Speed between a machine's GPUs"] == "measured"
+    assert result["Speed between machines"] == "default"
+
+
 @pytest.mark.parametrize(("gpu", "origin"), [("v100-16gb-sxm", "measured"), ("t4", "derived")])
 def test_a_profile_is_a_measurement_only_of_its_own_gpu(gpu, origin):
     result = report({"model.profile": str(PROFILE), "cluster": {"gpu": gpu, "gpus_per_node": 1}})

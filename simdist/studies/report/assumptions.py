@@ -9,7 +9,7 @@ from simdist.formatting import format_count, format_number, format_rate
 from simdist.hardware.presets import find_preset
 from simdist.job.calibration import measurements_of
 from simdist.job.defaults import fill
-from simdist.job.measured_links import curves_in_force
+from simdist.job.measured_links import crosses_network, curves_in_force
 from simdist.job.notes import Notes
 from simdist.models.profile import Profile
 from simdist.scenario.keys import KEYS, VALUE_TYPES, is_named
@@ -145,8 +145,7 @@ def _set_keys(scenario: Scenario) -> dict[str, Any]:
 
 def _timed_profile(case: Case) -> Profile | None:
     """A profile that was captured without running holds no times."""
-    model = fill(case.scenario, Notes()).architecture
-    return model if isinstance(model, Profile) and not model.captured else None
+    return fill(case.scenario, Notes()).timed_profile
 
 
 def _flat(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -239,7 +238,7 @@ def _links(case: Case, origins: Mapping[str, Origin]) -> Iterator[Assumption]:
     curves = curves_in_force(cluster, measurements_of(cluster), case.job.gpu)
 
     def link(subject: str, key: str, rate: float | None) -> Assumption:
-        if any((curve.nodes > 1) == (subject == _NETWORK) for curve in curves):
+        if any(crosses_network(curve, cluster) == (subject == _NETWORK) for curve in curves):
             return Assumption(subject, "fitted to a test of these links", "measured")
         if rate:
             return Assumption(subject, format_rate(rate, bits=subject == _NETWORK), origins[key])
