@@ -15,7 +15,7 @@ from simdist.job.calibration import KernelFit, measurements_of
 from simdist.job.notes import Notes
 from simdist.models.model_code import in_year
 from simdist.scenario.calibration import KEY
-from simdist.scenario.schema import AttentionKernel, Placement, Scenario
+from simdist.scenario.schema import AttentionKernel, Placement, Scenario, Software
 
 NEWEST_YEAR = 2026
 
@@ -93,10 +93,15 @@ def software_costs(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -
     return fitted | (_REPLAYED if software.cuda_graphs else {})
 
 
+def calibration_times_the_host(software: Software, traits: Traits) -> bool:
+    """Whether the job launches its kernels as `simdist calibrate` does."""
+    return software.model_code == "transformers" or traits.measured_by_calibrate
+
+
 def _launch_constant(scenario: Scenario, traits: Traits) -> str:
     """The host's time for a kernel goes by the code that launches it, whoever distributes that."""
     code = scenario.software.model_code
-    if code == "transformers" or scenario.model.capture or (code and traits.measured_by_calibrate):
+    if scenario.model.capture or (code and calibration_times_the_host(scenario.software, traits)):
         return "operator_s"
     return "engine_launch_s" if code and traits.uses_transformer_engine else "launch_s"
 

@@ -23,7 +23,7 @@ from simdist_calibration.capture.collectives import CollectiveTracer
 from simdist_calibration.capture.ending import DESCRIBE, caller, refuse
 from simdist_calibration.capture.recorder import MAIN_STREAM, Clock, Recorder, Storage
 from simdist_calibration.capture.values import CPU, SHAPED_BY, Values, is_small
-from simdist_calibration.nets.net import tensors_in
+from simdist_calibration.nets.net import storage_of, tensors_in
 from simdist_calibration.operators import Call, is_free, kernels_of_call, name_of, written_by
 
 aten = torch.ops.aten
@@ -134,7 +134,7 @@ class Tracer(TorchDispatchMode):
     def touch(self, tensors: Sequence[Tensor]) -> None:
         """The current stream uses these, so it has waited for any transfer that fills them."""
         for tensor in tensors if self._arriving else ():
-            if isinstance(tensor, FakeTensor) and (spans := self._arriving.get(_key(tensor))):
+            if isinstance(tensor, FakeTensor) and (spans := self._arriving.get(storage_of(tensor))):
                 start, end = _span(tensor)
                 for span in [one for one in spans if one[0] < end and start < one[1]]:
                     is_main = self.recorder.stream == MAIN_STREAM  # which may yet have to wait for it too
@@ -143,18 +143,18 @@ class Tracer(TorchDispatchMode):
     def expect(self, tensors: Sequence[Tensor], clock: Clock) -> None:
         """A transfer is filling these."""
         for tensor in tensors:
-            self._arriving.setdefault(_key(tensor), {})[_span(tensor)] = clock
+            self._arriving.setdefault(storage_of(tensor), {})[_span(tensor)] = clock
 
     def label(self, tensors: object, part: Part) -> None:
         """Says what these tensors' memory is for."""
         for tensor in tensors_in(tensors):
             local = getattr(tensor, "_local_tensor", tensor)
-            if on_gpu(local) and (storage := self._storages.get(_key(local))):
+            if on_gpu(local) and (storage := self._storages.get(storage_of(local))):
                 storage.part, storage.is_labelled = part, True
 
     def part_of(self, tensor: Tensor) -> Part | None:
         """None for a tensor that is not on the GPU."""
-        storage = self._storages.get(_key(tensor)) if on_gpu(tensor) else None
+        storage = self._storages.get(storage_of(tensor)) if on_gpu(tensor) else None
         return storage.part if storage else None
 
     def resized(self, raw: torch.UntypedStorage) -> None:
@@ -370,10 +370,6 @@ class Tracer(TorchDispatchMode):
 def on_gpu(tensor: Tensor) -> bool:
     """Whether it is a fake tensor on the fake GPU."""
     return isinstance(tensor, FakeTensor) and tensor.fake_device.type == "cuda"
-
-
-def _key(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
-from simdist_calibration.nets.net import tensors_in
+from simdist_calibration.nets.net import storage_of, tensors_in
 from simdist_calibration.operators import name_of
 
 CPU = torch.device("cpu")
@@ -56,18 +56,18 @@ class Values:
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether it has values, real or invented."""
-        return not self._is_fake(tensor) or tensor.untyped_storage()._cdata in self._storages
+        return not self._is_fake(tensor) or storage_of(tensor) in self._storages
 
     def is_guessed(self, tensor: Tensor) -> bool:
         """Whether only real weights would tell its values. An even choice among scores is no mere guess."""
         is_fake = self._is_fake(tensor)
-        return is_fake and (not self.knows(tensor) or tensor.untyped_storage()._cdata in self._guessed)
+        return is_fake and (not self.knows(tensor) or storage_of(tensor) in self._guessed)
 
     def of(self, tensor: Tensor) -> Tensor:
         """On the CPU. Unknown numbers read as 1, and unknown indices and truths as 0."""
         if not self._is_fake(tensor):
             return tensor
-        if (storage := self._storages.get(tensor.untyped_storage()._cdata)) is None:
+        if (storage := self._storages.get(storage_of(tensor))) is None:
             return torch.full(tensor.shape, tensor.is_floating_point(), dtype=tensor.dtype)
         return torch.empty(0, dtype=tensor.dtype).set_(
             storage, tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -81,7 +81,7 @@ class Values:
 
     def forget(self, tensor: Tensor) -> None:
         """Its whole storage is no longer known."""
-        self._drop(tensor.untyped_storage()._cdata)
+        self._drop(storage_of(tensor))
 
     def run(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The operator, on the CPU."""
@@ -125,7 +125,7 @@ class Values:
             if known is not None and self._is_fake(tensor) and not any(tensor is one for one in written):
                 self.assign(tensor, known)
                 if is_guess and self.knows(tensor):
-                    self._guessed.add(tensor.untyped_storage()._cdata)
+                    self._guessed.add(storage_of(tensor))
 
     def _drop(self, key: int) -> None:
         self._storages.pop(key, None)

@@ -19,8 +19,7 @@ from simdist.models.kernels import Attention
 from simdist.models.model_trace import TracedAttention, TracedExperts, TracedScan, TracedWork
 from simdist.models.scans import Scan
 from simdist_calibration.families.graphs import GraphRecorder
-from simdist_calibration.nets.net import tensors_in
-from simdist_calibration.profiling.layers import storage_of
+from simdist_calibration.nets.net import storage_of, tensors_in
 
 
 @contextmanager

@@ -24,9 +24,8 @@ from simdist.models.trace_cache import UntraceableError
 from simdist.models.transformer_operators import UNNAMED
 from simdist.scenario.lora_targets import targets_of
 from simdist_calibration.capture.values import CPU, SHAPED_BY, Values
-from simdist_calibration.nets.net import tensors_in
+from simdist_calibration.nets.net import storage_of, tensors_in
 from simdist_calibration.operators import Call, is_free, name_of, written_by
-from simdist_calibration.profiling.layers import storage_of
 from simdist_calibration.profiling.shapes import KernelRecorder, pooled
 
 RUNS_IN = torch.bfloat16

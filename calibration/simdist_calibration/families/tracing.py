@@ -19,8 +19,7 @@ from simdist.models.trace_cache import UntraceableError
 from simdist_calibration.families.building import LIBRARY, built
 from simdist_calibration.families.fused_calls import fused_calls
 from simdist_calibration.families.graphs import GraphRecorder, OpenGraph
-from simdist_calibration.nets.net import tensors_in
-from simdist_calibration.profiling.layers import storage_of
+from simdist_calibration.nets.net import storage_of, tensors_in
 
 _SHORT_SAMPLE = 128  # tokens
 _POSITION = re.compile(r"(layer|block)_?(idx|id|index|num|number)$")

@@ -54,6 +54,11 @@ class Net:
         torch.autograd.backward(self.forward(batch))
 
 
+def storage_of(tensor: Tensor) -> int:
+    """An id that is the same for all views of one allocation."""
+    return int(tensor.untyped_storage()._cdata)  # meta tensors have no data pointer
+
+
 def tensors_in(value: object) -> Iterator[Tensor]:
     """The tensors in `value`, however deep in lists, tuples and mappings."""
     if isinstance(value, Tensor):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from simdist.models.profile import MeasuredLayer
 from simdist_calibration.device import DeviceUnderTest, Moment
-from simdist_calibration.nets.net import HALF_TYPES, Batch, Net, tensors_in
+from simdist_calibration.nets.net import HALF_TYPES, Batch, Net, storage_of, tensors_in
 from simdist_calibration.timing import Effort, Timing, measure
 
 THOROUGH = Effort(warm_up_s=0.3, sample_s=0.05, samples=12)
@@ -135,11 +135,6 @@ def sized_layers(walk: Walk, batch: Batch) -> list[MeasuredLayer]:
         walk.run(batch)
     module.zero_grad()
     return ledger.rows()
-
-
-def storage_of(tensor: Tensor) -> int:
-    """An id that is the same for all views of one allocation."""
-    return int(tensor.untyped_storage()._cdata)  # meta tensors have no data pointer
 
 
 def _layers_s(net: Net, batch: Batch, device: DeviceUnderTest) -> _Seconds:

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from simdist.models.kernels import Kernel, Pointwise
 from simdist.models.profile import MeasuredLayer
-from simdist_calibration.nets.net import HALF_TYPES, Batch, Net, tensors_in
+from simdist_calibration.nets.net import HALF_TYPES, Batch, Net, storage_of, tensors_in
 from simdist_calibration.operators import Call, is_free, kernels_of_call
-from simdist_calibration.profiling.layers import Position, Walk, sized_layers, storage_of
+from simdist_calibration.profiling.layers import Position, Walk, sized_layers
 
 
 class Captured(NamedTuple):

@@ -55,7 +55,6 @@ class NcclRow(NamedTuple):
     rounding: float  # of the time, as a share of it
     algorithm_bytes_per_s: float
     bus_bytes_per_s: float
-    in_place_s: float | None
     in_place_bus_bytes_per_s: float | None
     checked: tuple[bool, ...]  # whether the values were verified, out of place and in place
 
@@ -257,7 +256,6 @@ def _add_row(run: NcclRun, start: re.Match[str], timing: re.Match[str]) -> None:
         rounding=10.0 ** int(Decimal(time).as_tuple().exponent) / float(time) if size else 0.0,
         algorithm_bytes_per_s=float(Decimal(algorithm) * 10**9),
         bus_bytes_per_s=float(Decimal(bus) * 10**9),
-        in_place_s=float(in_place[0]) * unit_s if in_place else None,
         in_place_bus_bytes_per_s=float(Decimal(in_place[2]) * 10**9) if in_place else None,
         checked=tuple(one not in ("", "N/A") for one in (verdict, *in_place[3:])),
     )
