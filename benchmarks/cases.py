@@ -158,34 +158,40 @@ FEATURES = (
 )
 
 # Their work is in other processes, so they are timed by the clock.
-SPREAD = tuple(
-    Case(f"sweep {points} points, {where}", "sweep", RESNET, {"vary": grid} | options)
-    for points, grid in ((20, SMALL_GRID), (500, LARGE_GRID))
-    for where, options in {
-        "one process": ONE_CORE,
-        "two processes": {"workers": 2},
-        "two Dask workers": {"scheduler": ON_DASK},
-    }.items()
+SPREAD = (
+    Case("20 points", "sweep", RESNET, {"vary": SMALL_GRID}),
+    Case("500 points", "sweep", RESNET, {"vary": LARGE_GRID}),
 )
+SPREAD_OVER = {
+    "one process": ONE_CORE,
+    "two processes": {"workers": 2},
+    "two Dask workers": {"scheduler": ON_DASK},
+}
 
 GROWTH = (
-    Growth(Case("GPT-3: micro-batches", "predict", GPT3), GPT3 | {"training.accumulation": 1920}, target=2),
-    Growth(Case("GPT-3: layers", "predict", GPT3), GPT3 | {"model.layers": 960}),
-    Growth(Case("GPT-3: GPUs", "predict", GPT3), GPT3 | {"cluster.nodes": 1280}),
-    Growth(Case("FSDP: accumulation", "predict", LORA), LORA | {"training.accumulation": 80}),
-    Growth(Case("jitter: GPUs", "predict", JITTERY), JITTERY | {"cluster.nodes": 80}),
-    Growth(Case("experts: racks", "predict", RACKS), RACKS | {"cluster.nodes": 640}),
+    Growth(Case("micro-batches of GPT-3", "predict", GPT3), GPT3 | {"training.accumulation": 1920}, target=2),
+    Growth(Case("layers of GPT-3", "predict", GPT3), GPT3 | {"model.layers": 960}),
+    Growth(Case("GPUs of GPT-3", "predict", GPT3), GPT3 | {"cluster.nodes": 1280}),
     Growth(
-        Case("fine-tuning: lengths", "predict", PADDED), LORA | {"training.lengths": "lengths-1000000.txt"}
+        Case("micro-batches of a fine-tune under FSDP", "predict", LORA), LORA | {"training.accumulation": 80}
     ),
-    Growth(Case("a capture: layers", "predict", "captured-4.yaml"), "captured-40.yaml"),
-    Growth(Case("validate: runs", "validate", "runs-20.csv", ONE_CORE), "runs-200.csv"),
-    Growth(Case("a log: steps", "import_files", "log-100000.txt"), "log-1000000.txt"),
-    Growth(Case("a trace: events", "import_files", "trace-50000.json"), "trace-500000.json"),
-    Growth(Case("training data: chats", "import_files", "chats-5000.jsonl", TOKENIZER), "chats-50000.jsonl"),
+    Growth(Case("GPUs under jitter", "predict", JITTERY), JITTERY | {"cluster.nodes": 80}),
+    Growth(Case("racks of a mixture of experts", "predict", RACKS), RACKS | {"cluster.nodes": 640}),
+    Growth(Case("lengths of samples", "predict", PADDED), LORA | {"training.lengths": "lengths-1000000.txt"}),
+    Growth(Case("layers of a capture", "predict", "captured-4.yaml"), "captured-40.yaml"),
+    Growth(Case("runs to validate", "validate", "runs-20.csv", ONE_CORE), "runs-200.csv"),
+    Growth(Case("steps of a log", "import_files", "log-100000.txt"), "log-1000000.txt"),
+    Growth(Case("events of a trace", "import_files", "trace-50000.json"), "trace-500000.json"),
+    Growth(
+        Case("chats to count the tokens of", "import_files", "chats-5000.jsonl", TOKENIZER),
+        "chats-50000.jsonl",
+    ),
 )
 
-NOTEBOOKS_WITH_SLIDERS = ("1-will-more-gpus-help", "7-will-my-fine-tune-fit")
+NOTEBOOKS_WITH_SLIDERS = {
+    "Will more GPUs help?": "1-will-more-gpus-help",
+    "Will my fine-tune fit?": "7-will-my-fine-tune-fit",
+}
 REDRAW_TARGET_S = 0.3
 
 # A process answers these before it is timed. They share no model and no machine with any case.

@@ -65,13 +65,13 @@ class Benchmark:
         return [_seconds(used.cpu_s), _megabytes(used.peak_bytes)]
 
     def feature(self, case: Case) -> list[str]:
-        used = self._through_each(case)
+        used = {one: self._time(case, one) for one in self.interfaces if has_interface(case, one)}
         peak = _megabytes(used["command"].peak_bytes) if "command" in used else ""
         return [*(_seconds(used[one].cpu_s) if one in used else "" for one in INTERFACES), peak]
 
     def spread(self, case: Case) -> list[str]:
-        used = self._through_each(case)
-        return [_seconds(used[one].elapsed_s) if one in used else "" for one in INTERFACES]
+        spread = (replace(case, options=case.options | where) for where in cases.SPREAD_OVER.values())
+        return [_seconds(self._time(one, "library").elapsed_s) for one in spread]
 
     def growth(self, growth: Growth) -> list[str]:
         case = growth.usual
@@ -108,9 +108,6 @@ class Benchmark:
         slowest_s = max(move.figure_s for move in moves) * scale
         self._judge(f"{notebook}, a redraw", figure_s, cases.REDRAW_TARGET_S, _seconds)
         return [str(len(moves)), *map(_seconds, (figure_s, slowest_s, words_s, cpu_s))]
-
-    def _through_each(self, case: Case) -> dict[str, Usage]:
-        return {one: self._time(case, one) for one in self.interfaces if has_interface(case, one)}
 
     def _time(self, case: Case, interface: str) -> Usage:
         in_new_process(prepare, case)
@@ -163,12 +160,11 @@ def tables(
     versus = ["simdist's call", "the peer's", "ratio", "simdist's process", "the peer's", "ratio"]
     yield ["GPT-3 beside a peer", *versus], peers, benchmark.peer
     yield ["feature, CPU time", *INTERFACES, "command's memory"], named(cases.FEATURES), benchmark.feature
-    yield ["spread, elapsed time", *INTERFACES], named(cases.SPREAD), benchmark.spread
+    yield ["a sweep, elapsed time", *cases.SPREAD_OVER], named(cases.SPREAD), benchmark.spread
     growths = {growth.usual.name: growth for growth in cases.GROWTH}
     yield ["growth", "usual", "at 10 ×", "ratio", "usual memory", "at 10 ×"], growths, benchmark.growth
-    notebooks = {name: name for name in cases.NOTEBOOKS_WITH_SLIDERS}
     redraw = ["a slider's redraw", "moves", "to the figure", "at worst", "to the last words", "CPU time"]
-    yield redraw, notebooks, benchmark.redraw
+    yield redraw, cases.NOTEBOOKS_WITH_SLIDERS, benchmark.redraw
 
 
 def parsed_arguments() -> argparse.Namespace:

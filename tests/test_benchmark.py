@@ -24,3 +24,10 @@ def test_a_chosen_row_is_printed_without_its_target():
 
 def test_a_word_that_chooses_nothing_fails():
     assert benchmark("no such row").returncode == 1
+
+
+def test_every_row_is_in_the_docs_under_its_name():
+    tables = (table.splitlines()[2:] for table in benchmark("--list").stdout.split("\n\n"))
+    names = {row.strip("| ") for rows in tables for row in rows} - {"llm-analysis"}
+    page = (cases.ROOT / "docs" / "speed.md").read_text(encoding="utf-8")
+    assert names and [name for name in names if f"\n| {name} |" not in page] == []
