@@ -56,7 +56,7 @@ def collective(
         return
     notes = Notes()
     filled, _ = fill_cluster(cluster, notes)
-    title = f"{op} by {transport} on {count_gpus(filled.nodes * (filled.gpus_per_node or 1))}"
+    title = f"{op} by {transport} on {count_gpus(filled.gpus)}"
     show(*collective_view(title, timings, notes.assumed, notes.warnings))
 
 

@@ -49,7 +49,7 @@ def fill(given: Scenario, notes: Notes) -> CompletedScenario:
     scenario, architecture, gpu, traits = fill_unsized(given, notes)
     notes.stop_if_refused()
     if given.training.accumulation is None:  # one that agrees with the batch shows that it is meant
-        gpus = scenario.cluster.nodes * (scenario.cluster.gpus_per_node or 1)
+        gpus = scenario.cluster.gpus
         seq_len = architecture.training_defaults.seq_len and scenario.training.seq_len
         check_batch_is_in_samples(given.training.global_batch, seq_len, gpus)
     layout = make_layout(scenario, architecture.training_defaults.micro_batch)

@@ -137,7 +137,7 @@ def fill_parallel(parallel: Parallel, can_split_sequence: bool, notes: Notes) ->
 
 def make_layout(scenario: Scenario, usual_micro_batch: int) -> Layout:
     """Takes a scenario whose cluster and parallel blocks are filled. Raises `LayoutError`."""
-    parallel, gpus = scenario.parallel, scenario.cluster.nodes * (scenario.cluster.gpus_per_node or 1)
+    parallel, gpus = scenario.parallel, scenario.cluster.gpus
     degrees = {name: getattr(parallel, name) for name in ("tensor", "context", "pipeline")}
     data, spare = divmod(gpus, parallel.tensor * parallel.context * parallel.pipeline)
     if spare:

@@ -235,7 +235,11 @@ def _refuse_conflicts(scenario: Scenario, architecture: Architecture, traits: Tr
     training, sync, is_piped = scenario.training, scenario.sync, scenario.parallel.pipeline > 1
     is_quantized = bool(training.quantized)
     for key, cause in refusals(scenario, traits):
-        notes.refuse(key, f"{scenario.software.framework} {cause}")
+        cause = f"{scenario.software.framework} {cause}"
+        if key == "parallel.sequence":  # simdist itself wrote this into scenarios that people keep
+            notes.warn(f"{key} is false, and {cause}; the job is timed as written.")
+        else:
+            notes.refuse(key, cause)
     conflicts = (
         (
             "training.base_weights",

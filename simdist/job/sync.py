@@ -64,7 +64,7 @@ def _usual_bucket_bytes(scenario: Scenario, traits: Traits) -> float:
     if not traits.bucket_parameters:
         return float(traits.bucket_bytes)
     (least, each), cluster, parallel = traits.bucket_parameters, scenario.cluster, scenario.parallel
-    replicas = cluster.nodes * (cluster.gpus_per_node or 1) // (parallel.tensor * parallel.pipeline)
+    replicas = cluster.gpus // (parallel.tensor * parallel.pipeline)
     return max(least, each * replicas) * make_numerics(scenario, traits).gradient_bytes
 
 

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from simdist.errors import LayoutError, Problem, ScenarioError
+from simdist.formatting import Aside
 from simdist.job.cluster import fill_cluster, is_another_network
 from simdist.job.defaults import fill, fill_unsized, with_batch
 from simdist.job.layout import make_layout
@@ -127,16 +128,19 @@ def resized(cluster: Cluster, gpus: int) -> Cluster:
 
 def note_side_effects(scenario: Scenario, notes: Notes) -> None:
     """Notes the defaults that what-ifs kept or moved in a filled scenario, if they still stand and matter."""
-    followed = defaultdict(list)
+    followed: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for key, old, new, causes in scenario.side_effects:
         if value_at(scenario, key) != new or (is_within(key, NETWORK) and not uses_network(scenario)):
             continue
         if old == new:
             notes.assumed[key] = f"{_in_words(key, new)}, as before the change"
         else:
-            followed[causes].append(f"{key} from {_in_words(key, old)} to {_in_words(key, new)}")
+            followed[causes][key] = f"{key} from {_in_words(key, old)} to {_in_words(key, new)}"
     for causes, changes in followed.items():
-        notes.warn(f"Changing {' and '.join(causes)} also changed what is assumed: {'; '.join(changes)}.")
+        said = f"Changing {' and '.join(causes)} also changed what is assumed: {'; '.join(changes.values())}."
+        # Another kind of network has another latency, which surprises nobody.
+        is_expected = all(f"{parent(key)}.kind" in causes for key in changes)
+        notes.warn(Aside(said) if is_expected else said)
 
 
 def _kept(before: Scenario, after: Scenario, named: Changes) -> Changes:

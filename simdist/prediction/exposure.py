@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from simdist.hardware.node import WIRE
 from simdist.job.calibration import KernelFit, measurements_of
-from simdist.job.frameworks import traits_of
+from simdist.job.frameworks import calibration_times_the_host, traits_of
 from simdist.job.job import Job
 from simdist.job.replay import MOSTLY_TIMED
 from simdist.job.resolve import Resolved
@@ -71,7 +71,7 @@ def exposure(
     is_timed = inherited.distance == 0  # this very job, on these links
     waits = {} if is_timed else _link_waits(resolved, state, estimates)
     if not sizes:
-        is_known = calibrated and calibration_times_the_host(resolved)
+        is_known = calibrated and host_can_be_calibrated(resolved)
         waits["host"] = _host_wait(job, state, CALIBRATED_HOST_DOUBT if is_known else 1.0)
     # What the baselines leave open: their disagreement, and compute that only ever ran beside traffic.
     unsettled = math.hypot(inherited.scatter, inherited.misfit * min(inherited.distance, 1.0))
@@ -95,10 +95,10 @@ def exposure(
     )
 
 
-def calibration_times_the_host(resolved: Resolved) -> bool:
-    """Whether the job launches its kernels as `simdist calibrate` does."""
+def host_can_be_calibrated(resolved: Resolved) -> bool:
+    """Whether a calibration narrows the doubt about this job's host."""
     software = resolved.scenario.software
-    return software.model_code == "transformers" or traits_of(str(software.framework)).measured_by_calibrate
+    return calibration_times_the_host(software, traits_of(str(software.framework)))
 
 
 def _link_waits(resolved: Resolved, state: SteadyState, estimates: Mapping[str, Estimate]) -> dict[str, Wait]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from simdist.formatting import counted
 from simdist.job.memory import MemoryUse
 from simdist.job.resolve import Resolved
-from simdist.prediction.exposure import CALIBRATED_HOST_DOUBT, Exposure, Wait, calibration_times_the_host
+from simdist.prediction.exposure import CALIBRATED_HOST_DOUBT, Exposure, Wait, host_can_be_calibrated
 
 WIDE = 1.3  # an interval's high end over its low
 WORTHWHILE = 0.2  # of its width, on a log scale
@@ -48,7 +48,7 @@ def _options(resolved: Resolved, memory: MemoryUse, exposed: Exposure) -> Iterat
     job, waits = resolved.job, exposed.waits
     device = " --device cpu" * job.gpu.is_cpu
     if resolved.flops_per_sample and not (exposed.anchored or exposed.calibrated):
-        is_known = calibration_times_the_host(resolved)
+        is_known = host_can_be_calibrated(resolved)
         host = {"host": replace(waits["host"], doubt=CALIBRATED_HOST_DOUBT)} if is_known else {}
         command = "simdist calibrate capture SCENARIO" if job.replay else "simdist calibrate"
         after = replace(exposed, calibrated=True, waits=waits if job.replay else {**waits, **host})

@@ -175,6 +175,11 @@ class Cluster(Section):
     jitter: Share | None = None
     calibration: tuple[str, ...] = ()
 
+    @property
+    def gpus(self) -> int:
+        """Of a block that is filled in."""
+        return self.nodes * (self.gpus_per_node or 1)
+
 
 class Software(Section):
     shorthand = "framework"

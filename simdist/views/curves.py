@@ -85,7 +85,7 @@ def comparison_view(curves: Sequence[Curve], name: str) -> Paragraphs:
         Group(Figures([*questions, *headers], cells, len(questions)), _spread(rows), *_legend(rows)),
         _runs(questions, points, _GOODPUT),
         _verdicts(curves),
-        brief_notes(curve_notes(curves)),
+        brief_notes(curve_notes(curves), asides=False),
     ]
 
 

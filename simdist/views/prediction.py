@@ -11,6 +11,7 @@ from rich.text import Text
 
 from simdist.advice import command, spelled
 from simdist.formatting import (
+    Aside,
     count_gpus,
     counted,
     format_count,
@@ -120,10 +121,12 @@ def prediction_notes(prediction: Prediction, *warnings: str) -> list[Note]:
     return small_print_notes(prediction.assumed, [*warnings, *unseen_warnings(prediction)], findings)
 
 
-def brief_notes(notes: Sequence[Note]) -> RenderableType | None:
-    """Notes that end in their warnings, with only the first few of those."""
-    spare = max(sum(label == "warning" for label, _ in notes) - _MOST_WARNINGS, 0)
-    more = ("", f"{spare:,} more {'is' if spare == 1 else 'are'} in {spelled('--json', '`warnings`')}.")
+def brief_notes(notes: Sequence[Note], *, asides: bool = True) -> RenderableType | None:
+    """Notes that end in their warnings, gravest first, with only the first few of those."""
+    warnings = [words for label, words in notes if label == "warning"]
+    wanted = sum(asides or not isinstance(one, Aside) for one in warnings)
+    spare = len(warnings) - min(wanted, _MOST_WARNINGS)
+    more = ("", f"{spelled('--json', '`warnings`')} has {counted(spare, 'more warning')}.")
     return notes_table([*notes[:-spare], more] if spare else notes)
 
 

@@ -11,7 +11,7 @@ from typing import get_args
 
 import pytest
 
-from simdist import ScenarioError, collective_time, predict
+from simdist import ScenarioError, collective_time, explain, predict
 from simdist.cost.collectives import bus_factor
 from simdist.cost.constants import constants, trying
 from simdist.job.resolve import resolve
@@ -491,3 +491,11 @@ def test_a_fan_in_inside_a_rack_says_nothing_of_its_network(write, nodes, is_use
         cluster["network.achieved"] = "10 GB/s"
     transport = resolve(load({"model": "gpt2", "cluster": cluster})).job.gradients.transport
     assert (transport.fan_in_efficiency == pytest.approx(0.1, rel=0.05)) == is_used
+
+
+def test_another_network_keeps_what_was_measured_inside_a_rack(write):
+    path = write(curves=[curve(nodes=4, ranks_per_node=4, rate=4e11)])
+    cluster = {"preset": "gb200-nvl72", "nodes": 32, "calibration": path, "network.bandwidth": "25 Gb/s"}
+    fixes = explain({"model": "vgg16", "cluster": cluster}).fixes
+    faster = [fix for fix in fixes if "cluster.network.bandwidth" in fix.changes]
+    assert faster and all(fix.prediction.scenario.cluster.calibration == (path,) for fix in faster)

@@ -336,10 +336,6 @@ def test_a_python_loop_over_experts_is_many_times_slower_than_megatron():
         ),
         (LORA | {"training.lora_targets": "q head", "software.fused_loss": True}, "software.fused_loss"),
         ({"training.offload_weights": True, "sync.compression": "int8"}, "sync.compression"),
-        (
-            {"model": "mixtral-8x7b", "software": "megatron", "parallel": {"tensor": 2, "sequence": False}},
-            "parallel.sequence",
-        ),
         (LORA | {"model": "gpt2", "training.lora_targets": "gate"}, "training.lora_targets"),
     ],
 )

@@ -80,7 +80,7 @@ def test_a_slow_pilot_is_believed_once_it_is_repeated_or_far_too_slow():
 def test_the_measurement_to_make_next_leaves_about_the_interval_that_it_promised():
     advice = simdist.predict(JOB).next_measurement
     pilots = [run["set"] for run in parse(advice.command, "advice")["baselines"]]
-    assert pilots == [{"cluster.nodes": nodes, "cluster.gpus_per_node": 8} for nodes in (1, 2)]
+    assert pilots == [{"cluster.nodes": nodes, "cluster.gpus_per_node": "8"} for nodes in "12"]
     baselines = [{"step_s": simdist.predict(JOB | run).step_s, "set": run} for run in pilots]
     assert (
         width(JOB) > advice.high / advice.low == pytest.approx(width(JOB | {"baselines": baselines}), rel=0.1)

@@ -99,6 +99,12 @@ def test_a_searched_scenario():
     }
 
 
+def test_a_predictions_resolved_scenario():
+    result = predict(V1 / "resolved.json")
+    assert holds(result.to_dict()["scenario"], json.loads((V1 / "resolved.json").read_text(encoding="utf-8")))
+    assert any("parallel.sequence" in warning for warning in result.warnings)
+
+
 def test_a_plan():
     fast = {"cluster.network.kind": "ethernet", "cluster.network.bandwidth": "50 Gb/s"}
     assert given(load(V1 / "plan.yaml")) == {

@@ -49,9 +49,9 @@ def test_a_prediction_shows_time_memory_and_small_print(point, shown):
     lines = shown(prediction_view(point(8, assumed={"sync.bucket": "25 MiB"}, **changes).prediction))
     assert {
         "step 500 ms (80% of real runs: 400 ms to 1 s), if it did fit",
-        "throughput 800 samples/s",
         "assumed sync.bucket: 25 MiB",
     } <= set(lines)
+    assert any(line.startswith("throughput 800 samples/s") for line in lines)
     assert any(line.startswith("gradient sync 125 ms 25%") for line in lines)
     assert any("allocator, runtime 2 GiB 17%" in line for line in lines)
     assert lines[1].startswith("Out of memory: needs 12 GiB of 9 GiB")

@@ -32,6 +32,7 @@ _RECURRENT = (
 _SECRET = re.compile(
     r"[A-Z_]*(TOKEN|KEY)|--token|-[\w.-]*(hf|hub|auth|access|api)[_-]?(token|key)|\S*(?i:secret|password)"
 )
+_NEGLIGIBLE_BYTES = 2**26  # beside what the runtime takes
 _NOTABLY_MORE = 1.02
 
 
@@ -54,7 +55,7 @@ def facts_of(step: Step, tracer: Tracer, launch: Launch, command: Sequence[str])
         (kind, numbers[value] if kind == "run" else value) for kind, value in recorded.events()
     ]
     resizes = recorder.resizes[: recorded.resizes_so_far]
-    if (most := allocator.peak_bytes(resizes)) > _NOTABLY_MORE * recorded.peak_bytes:
+    if (most := allocator.peak_bytes(resizes)) > _NOTABLY_MORE * recorded.peak_bytes + _NEGLIGIBLE_BYTES:
         recorder.warn(f"Before its steady step, the script allocates up to {format_size(most, binary=True)}.")
     if len(step.optimizers) > 1 and not tracer.in_backward:
         recorder.warn(

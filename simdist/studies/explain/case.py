@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from simdist.errors import ScenarioError
 from simdist.job.defaults import fill
+from simdist.job.measured_links import crosses_network
 from simdist.job.memory import MemoryUse
 from simdist.job.notes import Notes
 from simdist.job.what_if import what_if, with_gpus
@@ -136,7 +137,9 @@ class Case(FittedScenario):
         network = keys | {key: keys.get(key, now[key]) for key in ("kind", "bandwidth", "nics")}
         changes = {f"cluster.network.{key}": value for key, value in (network | {"achieved": None}).items()}
         files = [
-            path for path in cluster.calibration if all(c.nodes == 1 for c in read_calibration(path).curves)
+            path
+            for path in cluster.calibration
+            if not any(crosses_network(curve, cluster) for curve in read_calibration(path).curves)
         ]
         return changes | {"cluster.calibration": files, "cluster.gpus_per_node": cluster.gpus_per_node}
 

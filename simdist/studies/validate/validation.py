@@ -278,7 +278,7 @@ def size_of(run: MeasuredRun) -> tuple[int, int]:
     except ScenarioError:
         nodes = run.values.get("cluster.nodes")
         return 0, int(nodes) if isinstance(nodes, float) else 1
-    return cluster.nodes * (cluster.gpus_per_node or 1), cluster.nodes
+    return cluster.gpus, cluster.nodes
 
 
 def _run_trial(trial: Trial) -> list[Outcome]:

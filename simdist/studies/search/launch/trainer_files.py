@@ -171,7 +171,7 @@ def _omitted(written: Scenario, run: TrainerRun) -> tuple[str, ...]:
 def _environment(filled: Scenario) -> dict[str, str]:
     """accelerate 1.16 (state.py) refuses to start on an RTX 40 with an old driver unless both are off."""
     cluster = filled.cluster
-    if cluster.nodes * (cluster.gpus_per_node or 1) == 1 or cluster.interconnect.p2p is not False:
+    if cluster.gpus == 1 or cluster.interconnect.p2p is not False:
         return {}
     uses_rdma = cluster.nodes > 1 and cluster.network.kind != "ethernet"
     return {"NCCL_P2P_DISABLE": "1"} | ({} if uses_rdma else {"NCCL_IB_DISABLE": "1"})
