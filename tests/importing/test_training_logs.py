@@ -200,7 +200,7 @@ def test_one_workers_rate_is_never_the_jobs():
     assert "'cluster.nodes': N" in read_text(worker).warnings[0]
     assert timing(read_text(worker, {"cluster.nodes": 3}))[1:] == (approx(3 * 640.5, rel=1e-4), 12)
     assert timing(read_text(without("Total|Number", sample("horovod")))) == (0.2, None, None)
-    with pytest.raises(ScenarioError, match="'cluster.nodes': N"):
+    with pytest.raises(ScenarioError, match=r"'cluster\.nodes': N"):
         read_text(without("Total|Number|Batch", sample("horovod")))
 
 
