@@ -55,11 +55,13 @@ def table_rows(rows: Sequence[tuple[str, str]]) -> str:
 
 
 def styled(figure: go.Figure, height: int, **layout: Any) -> go.Figure:
-    """The figure in the common style, with its legend in a row above it. `layout` overrides that."""
+    """In the common style, with a legend in a row above and no upload button. `layout` overrides that."""
     legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
     figure.update_layout(
         template="plotly_white", height=height, margin={"t": 60, "b": 50, "r": 20}, legend=legend
     )
+    # In the layout, and not in a renderer's configuration, this goes wherever the figure is shown.
+    figure.update_layout(modebar_remove=["sendChartToCloud"])
     return figure.update_layout(**layout)
 
 
