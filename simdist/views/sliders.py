@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
 import plotly.graph_objects as go
@@ -33,6 +34,20 @@ if TYPE_CHECKING:
 
 _SIZE = {"width": 860, "height": 420, "margin_t": 40}  # a widget's figure does not stretch to its cell
 _AS_WRITTEN = "as written"
+_QUESTION_WIDTH, _ANSWERS_WIDTH = 90, 760
+# Makes buttons look like the labels of a slider's ticks.
+_STYLE = """<style>
+.simdist-question { display: block; padding-top: 6px; line-height: 1.25 }
+.simdist-slider .slider-container { margin: 0 }
+.simdist-answers > div { display: flex; flex: 1; align-items: start }
+.simdist-answers button.widget-toggle-button.jupyter-button {
+    flex: 1; width: 0; height: auto; margin: 0; padding: 0 3px; line-height: 1.25; white-space: normal;
+    overflow-wrap: anywhere; background: none; box-shadow: none; outline: none; cursor: pointer }
+.simdist-answers button::before { content: ""; display: block; width: 0; height: 5px; margin: 0 auto 2px;
+    border-left: 1px solid }
+.simdist-answers button.widget-toggle-button.jupyter-button.mod-active {
+    font-weight: 700; color: var(--jp-brand-color1, #1976d2) }
+</style>"""
 
 
 class _Shown(NamedTuple):
@@ -45,28 +60,28 @@ def explore(scenario: Source, gpus: Iterable[int] | None = None) -> "ipywidgets.
     """A widget with a slider for each question of the `compare` block, over the curve that they pick.
 
     Without `gpus` it shows the job's memory over a step, and if that does not fit, what would make it.
-    Those sliders start from the job as written.
+    The sliders start from the job as written.
     """
     require("notebooks")
     with opened(scenario) as written:
-        questions, fit = questions_of(written), fit_baselines(written)
-        if gpus is not None:
-            first = {question: next(iter(answers)) for question, answers in questions.items()}
-            return _Explorer(questions, first, partial(_curve, written, fit, checked_sizes(gpus))).widget
-        own = {question: _own_answer(written, question) for question in questions}
+        own = {question: _own_answer(written, question) for question in questions_of(written)}
         compare = {
             question: answers if own[question] in answers else {_AS_WRITTEN: {}, **answers}
             for question, answers in written.compare.items()
         }
-        return _Explorer(
-            compare, own, partial(_memory, written.model_copy(update={"compare": compare}), fit)
-        ).widget
+        job, fit = written.model_copy(update={"compare": compare}), fit_baselines(written)
+        show = partial(_memory, job, fit) if gpus is None else partial(_curve, job, fit, checked_sizes(gpus))
+        return _Explorer(compare, own, show).widget
 
 
 def _own_answer(scenario: Scenario, question: str) -> str:
     """The answer that leaves the job as it is, if there is one."""
-    own = to_mapping(resolve(scenario).scenario)
-    for answer in scenario.compare[question]:
+    answers = scenario.compare[question]
+    try:
+        own = to_mapping(resolve(scenario).scenario)
+    except ScenarioError:  # it may work at another size, or under another answer
+        return next((answer for answer, changes in answers.items() if not changes), _AS_WRITTEN)
+    for answer in answers:
         with suppress(ScenarioError):
             if to_mapping(resolve(Variant({question: answer}).scenario(scenario)).scenario) == own:
                 return answer
@@ -112,10 +127,12 @@ class _Explorer:
         import ipywidgets
 
         self._shown = cache(lambda answers: show(Variant(dict(zip(questions, answers, strict=True)))))
-        self._sliders = [_slider(question, questions[question], first[question]) for question in questions]
+        self._sliders = [_slider(questions[question], first[question]) for question in questions]
         self._figure, self._words = go.FigureWidget(), ipywidgets.HTML()
         self._frame = ipywidgets.VBox([self._figure])  # to hide it by, since its own `layout` is plotly's
-        self.widget = ipywidgets.VBox([*map(_with_answer, self._sliders), self._frame, self._words])
+        style = ipywidgets.HTML(_STYLE, layout={"display": "none"})
+        rows = map(_labelled, questions, self._sliders)
+        self.widget = ipywidgets.VBox([style, *rows, self._frame, self._words])
         for slider in self._sliders:
             slider.observe(self._redraw, "value")
         self._redraw()
@@ -143,6 +160,7 @@ class _Explorer:
 
     def _refuse(self, *reasons: RenderableType | None) -> None:
         self._frame.layout.display, self._figure.data = "none", ()
+        _store_state(self._figure)
         self._say(text("There is no figure for this setting.", "bold red"), *reasons)
 
     def _say(self, *paragraphs: RenderableType | None) -> None:
@@ -160,25 +178,37 @@ def _copy_into(widget: go.FigureWidget, figure: go.Figure) -> None:
             for key in (old.keys() | new.keys()) - {"uid"}:
                 if old.get(key) != new.get(key):
                     part[key] = new.get(key)
+    _store_state(widget)
 
 
-def _slider(question: str, answers: Iterable[str], first: str) -> "ipywidgets.SelectionSlider":
+def _store_state(widget: go.FigureWidget) -> None:
+    """Plotly sends a change only as a message, and leaves stale the state that a reloaded page draws from."""
+    whole = widget.to_plotly_json()
+    with widget.hold_sync():
+        widget._widget_data, widget._widget_layout = whole["data"], whole["layout"]
+
+
+def _slider(answers: Iterable[str], first: str) -> "ipywidgets.SelectionSlider":
     import ipywidgets
 
     return ipywidgets.SelectionSlider(
-        description=question,
-        options=list(answers),
-        value=first,
-        readout=False,
-        continuous_update=False,
-        layout={"width": "30em"},
+        options=list(answers), value=first, readout=False, continuous_update=False
     )
 
 
-def _with_answer(slider: "ipywidgets.SelectionSlider") -> "ipywidgets.HBox":
-    """The slider's own readout would change the track's length with each answer's."""
+def _labelled(question: str, slider: "ipywidgets.SelectionSlider") -> "ipywidgets.HBox":
+    """The slider with its question beside it, and under each stop its answer, which can be clicked."""
     import ipywidgets
 
-    answer = ipywidgets.Label(layout={"margin": "0 1.2em"})
-    ipywidgets.dlink((slider, "value"), (answer, "value"))
-    return ipywidgets.HBox([slider, answer])
+    answers = ipywidgets.ToggleButtons(options=slider.options, layout={"margin": "-6px 0 8px"})
+    ipywidgets.link((slider, "index"), (answers, "index"))
+    inset = _ANSWERS_WIDTH / len(slider.options) / 2  # to the middle of an outer answer
+    slider.layout = {"width": "auto", "margin": f"0 {inset:.0f}px", "overflow": "visible"}
+    scale = ipywidgets.VBox(
+        [slider.add_class("simdist-slider"), answers.add_class("simdist-answers")],
+        layout={"width": f"{_ANSWERS_WIDTH}px", "flex": "none", "overflow": "visible"},
+    )
+    name = ipywidgets.HTML(
+        f'<b class="simdist-question">{escape(question)}</b>', layout={"flex": f"0 0 {_QUESTION_WIDTH}px"}
+    )
+    return ipywidgets.HBox([name, scale])

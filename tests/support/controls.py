@@ -1,13 +1,13 @@
-"""Moves a notebook's controls. It runs in the notebook's kernel, as a last cell."""
+"""Finds and moves a notebook's sliders. It runs in the notebook's kernel too, as a last cell."""
 
 import ipywidgets
 import plotly.graph_objects as go
 
 
-def within(widget):
-    yield widget
-    for child in getattr(widget, "children", ()):
-        yield from within(child)
+def parts_of(widget, kind):
+    if isinstance(widget, kind):
+        return [widget]
+    return [part for child in getattr(widget, "children", ()) for part in parts_of(child, kind)]
 
 
 def move_controls(results):
@@ -17,22 +17,16 @@ def move_controls(results):
     """
     moves = 0
     for result in results:
-        parts = list(within(result)) if isinstance(result, ipywidgets.Widget) else []
-        figures = [part for part in parts if isinstance(part, go.FigureWidget)]
-        for control in filter(_is_control, parts):
+        figures = parts_of(result, go.FigureWidget)
+        for control in parts_of(result, ipywidgets.SelectionSlider):
             first = control.value
             for value in [*(option for option in control.options if option != first), first]:
                 before = _points(figures)
                 control.value = value
-                assert _points(figures), f"{control.description}: {value} drew nothing"
-                assert _points(figures) != before, f"{control.description}: {value} left the figure as it was"
+                assert _points(figures), f"{value} drew nothing"
+                assert _points(figures) != before, f"{value} left the figure as it was"
                 moves += 1
     return moves
-
-
-def _is_control(widget):
-    is_text = isinstance(widget, ipywidgets.HTML | ipywidgets.Label)
-    return isinstance(widget, ipywidgets.ValueWidget) and not is_text
 
 
 def _points(figures):
