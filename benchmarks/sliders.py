@@ -17,6 +17,7 @@ import psutil
 from benchmarks.cases import ROOT
 
 _PATIENCE_S = 120
+_IDLE = ".jp-Notebook-ExecutionIndicator[data-status=idle]"
 _NO_HOSTS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 _OFFLINE = [
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -54,22 +55,28 @@ class Redraw(NamedTuple):
 
 def redraws(notebook: str) -> list[Redraw]:
     """Takes each slider to its right end, so that no setting recurs."""
+    with run_in_lab(Path(shutil.copy(ROOT / "notebooks" / f"{notebook}.ipynb", "."))) as page:
+        page.locator(".jupyter-widgets .cartesianlayer .trace path").first.wait_for(state="attached")
+        page.locator(_IDLE).wait_for()
+        page.set_viewport_size({"width": 1400, "height": 900})
+        return [redraw for handle in page.locator(".noUi-handle").all() for redraw in _moves(handle)]
+
+
+@contextmanager
+def run_in_lab(notebook: Path) -> Iterator[Any]:
+    """A playwright page of the notebook, whose cells have been set running. Lab writes in its folder."""
     from playwright.sync_api import sync_playwright
 
-    with _jupyter_lab(notebook) as url, sync_playwright() as playwright:
+    with _jupyter_lab(notebook.resolve()) as url, sync_playwright() as playwright:
         chromium = shutil.which("chromium") or shutil.which("chromium-browser")
         browser = playwright.chromium.launch(executable_path=chromium, args=_NO_HOSTS)
         page = browser.new_page(viewport={"width": 1400, "height": 3000})  # Lab draws only cells in view
         page.set_default_timeout(1000 * _PATIENCE_S)
         page.goto(url)
-        idle = page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")
-        idle.wait_for()
+        page.locator(_IDLE).wait_for()
         page.wait_for_timeout(3000)  # Lab drops cells that are run while it is still setting the kernel up
         page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
-        page.locator(".jupyter-widgets .cartesianlayer .trace path").first.wait_for(state="attached")
-        idle.wait_for()
-        page.set_viewport_size({"width": 1400, "height": 900})
-        return [redraw for handle in page.locator(".noUi-handle").all() for redraw in _moves(handle)]
+        yield page
 
 
 def _moves(handle: Any) -> Iterator[Redraw]:
@@ -90,24 +97,23 @@ def _cpu_s() -> float:
 
 
 @contextmanager
-def _jupyter_lab(notebook: str) -> Iterator[str]:
-    """The address of a copy of the notebook, on a server that has none of the user's settings."""
-    name = Path(shutil.copy(ROOT / "notebooks" / f"{notebook}.ipynb", ".")).name
+def _jupyter_lab(notebook: Path) -> Iterator[str]:
+    """The notebook's address, on a server that has none of the user's settings."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, token = free.getsockname()[1], secrets.token_hex()
     folders = dict.fromkeys(
-        ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"), str(Path(notebook).resolve())
+        ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"), str(notebook.with_suffix(""))
     )
     options = ["--ip=127.0.0.1", f"--port={port}", "--no-browser", "--allow-root", "--expose-app-in-browser"]
     command = [sys.executable, "-m", "jupyterlab", *options, "--ServerApp.port_retries=0", *_OFFLINE]
     environment = os.environ | folders | {"JUPYTER_TOKEN": token}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(command, cwd=notebook.parent, env=environment, stderr=subprocess.DEVNULL) as server:
         try:
             while not _is_listening(port):
                 if server.poll() is not None:
                     raise ChildProcessError("JupyterLab did not start; it is in the extra `notebooks`")
                 time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}/lab/tree/{name}?token={token}"
+            yield f"http://127.0.0.1:{port}/lab/tree/{notebook.name}?token={token}"
         finally:
             server.terminate()
 
