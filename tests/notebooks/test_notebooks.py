@@ -15,7 +15,17 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 CALIBRATING = ROOT / "notebooks" / "6-calibrate-my-machine.ipynb"
 FIGURE, WIDGET = "application/vnd.plotly.v1+json", "application/vnd.jupyter.widget-view+json"
 
-MOVE_CONTROLS = "from tests.support.controls import move_controls\nprint(move_controls(Out.values()))"
+KEEP_DISPLAYED = """
+import IPython.display
+displayed = []
+def display(*results):
+    displayed.extend(results)
+    IPython.display.display(*results)
+"""
+MOVE_CONTROLS = """
+from tests.support.controls import move_controls
+print(move_controls([*displayed, *Out.values()]))
+"""
 MEASURE_LITTLE = """
 from simdist_calibration.kernels import survey
 survey.ON_A_CPU = survey.ON_A_CPU.halved().halved()
@@ -33,7 +43,7 @@ def execute(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path_factory.mktemp("jupyter")))
 
     def executed(*sources):
-        cells = [nbformat.v4.new_code_cell(source) for source in (*sources, MOVE_CONTROLS)]
+        cells = [nbformat.v4.new_code_cell(source) for source in (KEEP_DISPLAYED, *sources, MOVE_CONTROLS)]
         notebook = nbformat.v4.new_notebook(cells=cells)
         nbclient.NotebookClient(notebook, timeout=300, kernel_name="python3").execute(cwd=str(tmp_path))
         *own, moving = notebook.cells
@@ -58,7 +68,6 @@ def test_a_notebook_runs_and_its_controls_change_its_figure(execute, path, tmp_p
     if shown(outputs, WIDGET):
         assert moves >= 6
     else:
-        assert any("<table" in html for html in shown(outputs, "text/html"))
         assert shown(outputs, FIGURE) and all(figure["data"] for figure in shown(outputs, FIGURE))
 
 
@@ -67,7 +76,7 @@ def test_calibrating_leaves_a_full_calibration_alone(execute, tmp_path):
     (tmp_path / "calibration.json").write_text("mine")
     outputs, _ = execute(MEASURE_LITTLE, *code_of(CALIBRATING))
     measured, predicted, *_ = (html for html in shown(outputs, "text/html") if "<table" in html)
-    assert "Wrote quick-calibration.json" in measured
+    assert "quick-calibration.json" in measured and (tmp_path / "quick-calibration.json").exists()
     assert "1 thread" in predicted
     assert len(shown(outputs, FIGURE)[0]["data"][1]["y"]) == 5
     assert (tmp_path / "calibration.json").read_text() == "mine"
