@@ -28,12 +28,14 @@ _OFFLINE = [
 # and to that with the last of its words.
 _MOVE = """async handle => {
     const box = handle.closest(".jp-OutputArea-output"), frame = () => new Promise(requestAnimationFrame)
-    const words = () => [...box.querySelectorAll(".widget-html-content")].at(-1).textContent
-    const marks = () => [...box.querySelectorAll(".cartesianlayer path, .cartesianlayer text")]
+    const said = [...box.querySelectorAll(".widget-html-content")].at(-1), words = () => said.textContent
+    let isRewritten = false  // the new words may be the same as the old
+    new MutationObserver(() => isRewritten = true).observe(said, {childList: true})
+    const marks = () => [...box.querySelectorAll(".cartesianlayer path, .cartesianlayer text, .legend text")]
         .map(mark => mark.getAttribute("d") ?? mark.textContent).join()
-    const isDrawn = () => box.querySelector(".cartesianlayer .trace path") && marks() != before.marks
-    const isSaid = () => words() != before.words && !words().trim().endsWith("...")
-    const before = {words: words(), marks: marks()}, start = performance.now()
+    const isDrawn = () => box.querySelector(".cartesianlayer .trace path") && marks() != before
+    const isSaid = () => isRewritten && !words().trim().endsWith("...")
+    const before = marks(), start = performance.now()
     handle.dispatchEvent(new KeyboardEvent("keydown", {key: "ArrowRight", bubbles: true}))
     const until = async isDone => {
         while (!isDone()) {
