@@ -189,8 +189,8 @@ GROWTH = (
 )
 
 NOTEBOOKS_WITH_SLIDERS = {
-    "Will more GPUs help?": "1-will-more-gpus-help",
-    "Will my fine-tune fit?": "7-will-my-fine-tune-fit",
+    "Will more GPUs help?": "2-will-more-gpus-help",
+    "Will my fine-tune fit?": "1-will-my-fine-tune-fit",
 }
 REDRAW_TARGET_S = 0.3
 

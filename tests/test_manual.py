@@ -17,6 +17,7 @@ from simdist.files.yaml_reader import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 COMMAND = re.compile(
     r"^(?:\$ )?(?:\w+=\w+ )*(?:torchrun .*-m |(?:srun|mpirun) .*?)?(?:simdist|\./run) (.*)$", re.MULTILINE
 )
@@ -134,7 +135,7 @@ def test_the_yaml_parses(page):
     assert all(isinstance(parse(body, page.name), dict) for body in blocks(page, "yaml"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page

@@ -82,7 +82,11 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
         if price != Price(currency=price.currency):
             notes.warn("price has no effect without gpu_hour, node_hour or purchase.")
         return price
-    if (price.node_hour or price.purchase) and not gpu.is_cpu and _may_leave_gpus_idle(scenario.cluster, gpu):
+    if (
+        (price.node_hour or price.purchase)
+        and not gpu.is_cpu
+        and _may_leave_gpus_idle(scenario.cluster, gpu, price)
+    ):
         notes.warn(Aside("A price per node pays for the whole machine, even if the job leaves GPUs idle."))
     if server_nodes(scenario):
         text = "1, a server's node costs what a worker's does"
@@ -95,12 +99,12 @@ def _fill_price(scenario: Scenario, gpu: Gpu, notes: Notes) -> Price:
     return price
 
 
-def _may_leave_gpus_idle(cluster: Cluster, gpu: Gpu) -> bool:
-    """Only a preset says how many GPUs the machine has; without one, a small lone node may be part of one."""
+def _may_leave_gpus_idle(cluster: Cluster, gpu: Gpu, price: Price) -> bool:
+    """Only a preset says how many GPUs a machine has. Without one, a small rented node may be part of one."""
     used = cluster.gpus_per_node or 1
     if cluster.preset:
         return bool(used < find_preset(cluster.preset).cluster["gpus_per_node"])
-    return cluster.nodes == 1 and used < gpu.usual_gpus_per_node
+    return price.is_rented and cluster.nodes == 1 and used < gpu.usual_gpus_per_node
 
 
 def _fill_ownership(price: Price, gpu: Gpu, gpus_per_node: int, notes: Notes) -> Price:

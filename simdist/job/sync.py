@@ -221,7 +221,11 @@ def _refuse_conflicts(scenario: Scenario, notes: Notes) -> None:
     is_scattered = sharded or scenario.training.offload_weights
     zero = "ZeRO" if sharded else "training.offload_weights"
     conflicts = (
-        ("sync.sharding", sharded and sync.kind != "allreduce", f"ZeRO needs all-reduce, not {sync.kind}"),
+        (
+            "sync.sharding",
+            sharded and sync.kind != "allreduce",
+            f"a sharded job (FSDP or ZeRO) cannot use sync.kind: {sync.kind}",
+        ),
         ("sync.compression", is_scattered and encoded, f"with {zero}, gradients can only be cut to 16 bits"),
         ("sync.sparse", is_scattered and sync.sparse, f"{zero} sends dense gradients only"),
         ("sync.priority", is_scattered and sync.priority, f"{zero} has an order of its own"),

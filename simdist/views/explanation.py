@@ -85,16 +85,16 @@ def _difference(difference: Difference) -> Group:
         return f"{'+' if seconds >= 0 else '−'}{format_duration(abs(seconds))}"
 
     before, after = difference.before, difference.after
-    rows = [("first", f"on {count_gpus(before.gpus)}", format_duration(difference.before_s))]
+    rows = [("before", f"on {count_gpus(before.gpus)}", format_duration(difference.before_s))]
     if difference.resizing_s:
         rows.append(("ideal", f"going to {count_gpus(after.gpus)}", signed(difference.resizing_s)))
     for part in with_the_rest(difference.parts, after.step_s):
         rows.append((spaced(part.cause), part.resource, signed(part.seconds)))
-    rows.append(("second", f"on {count_gpus(after.gpus)}", format_duration(after.step_s)))
+    rows.append(("after", f"on {count_gpus(after.gpus)}", format_duration(after.step_s)))
     changed = [f"{key}: {_shown(old)} to {_shown(new)}" for key, (old, new) in difference.changed.items()]
     more = f"; and {len(changed) - _MOST_CHANGES_SHOWN} more" * (len(changed) > _MOST_CHANGES_SHOWN)
     return Group(
-        wrapping(["difference", "for the work of one step of the second", "time"], rows, "lwr"),
+        wrapping(["difference", "for the work of one of its steps", "time"], rows, "lwr"),
         labelled([("changed", "; ".join(changed[:_MOST_CHANGES_SHOWN]) + more or "nothing")]),
     )
 

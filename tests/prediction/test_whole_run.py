@@ -73,6 +73,7 @@ def test_what_is_billed(changes, per_hour):
         ({"price.gpu_hour": 2, "cluster.gpus_per_node": 2}, False),
         ({"price.node_hour": 10}, False),
         ({"price.node_hour": 10, "cluster": {"preset": None, "gpu": "t4", "gpus_per_node": 2}}, True),
+        ({"price.purchase": 1000, "cluster": {"preset": None, "gpu": "t4", "gpus_per_node": 2}}, False),
     ],
 )
 def test_paying_for_idle_gpus_is_said(changes, is_said):

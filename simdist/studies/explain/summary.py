@@ -255,12 +255,12 @@ def _difference(difference: Difference) -> Iterator[str]:
     by_size = before.gpus != after.gpus
     this, that = (f"on {count_gpus(one.gpus)}" for one in (after, before))
     speed = f"{as_fast(ratio - 1)} {'as' if as_fast(ratio - 1).endswith('as fast') else 'than'}"
-    yield f"{capitalised(this)} it is {speed} {that}." if by_size else f"The second is {speed} the first."
+    yield f"{capitalised(this)} it is {speed} {that}." if by_size else f"It is {speed} before the change."
     gap_s = sum(part.seconds for part in difference.parts)
     if abs(gap_s) < WORTH_A_WORD * after.step_s:
         return
     main = max(difference.parts, key=lambda part: part.seconds * gap_s)
-    rate = f"At the speed that each GPU has {that}" if by_size else "At the speed of the first"
+    rate = f"At the speed that each GPU has {that}" if by_size else "At the earlier speed"
     would, does = map(format_duration, (after.step_s - gap_s, after.step_s))
     cause = f"The largest difference is in {CAUSE_NAMES[main.cause]}: {main.resource}."
     cause = "The timed runs do not show why." if main.cause == "unexplained" else cause
