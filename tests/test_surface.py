@@ -40,7 +40,7 @@ COMMANDS = {
     "report": f"{JOB} --deadline --budget {OUT} {CORES}",
     "collective": "--gpu --preset --gpus --set --op --sizes --transport --json",
     "validate": f"--as-fitted --json --csv --plot --force {CORES}",
-    "import": f"--set --json {OUT}",
+    "import": f"--gpu --set --json {OUT}",
     "capture": f"--gpus --gpu --preset --gpus-per-node {OUT}",
     "calibrate": f"--device --quick {OUT}",
     "calibrate all": "--device --quick --minutes --out -o",

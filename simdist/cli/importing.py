@@ -33,6 +33,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier im
 def import_(
     files: Files,
     output: Output = None,
+    gpu: arguments.Gpu = None,
     assignments: Assignments = None,
     json: Json = False,
     force: Force = False,
@@ -52,6 +53,7 @@ def import_(
 
     Trainers' files: accelerate, TRL, LLaMA-Factory, axolotl, torchtune, torchtitan.
     """
+    assignments = [*[f"cluster.gpu={gpu}"] * bool(gpu), *(assignments or ())]
     with progress_bar("Importing, in MB") as progress:
         imported = import_files(files, arguments.read_overrides(assignments), progress=progress)
     is_wanted = not imported.is_empty and (output is not None or not json)
@@ -65,7 +67,7 @@ def import_(
             remark(f"Wrote {', '.join(map(str, written.paths))}" if written else _NOTHING_WRITTEN)
     elif written:
         show(*findings_view(imported), outcome_view(imported, written))
-        typed = [*files, *(word for one in assignments or () for word in ("--set", one))]
+        typed = [*files, *(word for one in assignments for word in ("--set", one))]
         commands = next_commands(written, [*typed, *(["-o", str(output)] if output else [])])
         # Printed plainly, so that they can be copied however narrow the terminal is.
         print("\nNext: " + "\n      ".join(map(printable, commands)))

@@ -1,6 +1,7 @@
 """GPUs by their datasheets: dense peak rates, and the links that each is usually sold with."""
 
 import csv
+import difflib
 import math
 import re
 import tomllib
@@ -289,6 +290,8 @@ def _spelling_hint(name: str) -> str:
     """Names that differ in their number are other GPUs, however alike they look, and so are not offered."""
     numbers = re.findall(r"\d+", name)[:1]
     alike = [known for known in _rows() if re.findall(r"\d+", known)[:1] == numbers]
+    if not numbers:
+        alike = difflib.get_close_matches(name.lower(), alike, n=1)
     if len(alike) == 1:
         return f"did you mean {alike[0]}?"
     return suggest(name, alike) if alike else "see `simdist list gpus`, or give its datasheet's figures"

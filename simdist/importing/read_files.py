@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from simdist.advice import Blank, importing_again
+from simdist.advice import Blank, importing_again, spelled
 from simdist.cost.collectives import bus_factor
 from simdist.errors import Problem, ScenarioError
 from simdist.files.text import SourceFile, open_source
@@ -136,7 +136,8 @@ def _why_unknown(file: SourceFile) -> str:
         return "a table of runs needs no importing; `simdist validate` scores it"
     if _RECORD.search(file.text[:10_000]) and not (file.json_fault or document):
         return f"if this is training data, it must be a saved file of only JSON, whose samples have {FIELDS}"
-    return file.json_fault or "not a file that simdist can import; `simdist import --help` lists the kinds"
+    kinds = spelled("`simdist import --help`", "the manual's page on importing")
+    return file.json_fault or f"not a file that simdist can import; {kinds} lists the kinds"
 
 
 def _check(result: ImportedFile, file: SourceFile) -> None:

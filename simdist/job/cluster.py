@@ -69,7 +69,7 @@ def is_another_network(given: Network, kind: NetworkKind | None) -> bool:
     return given.kind not in (None, kind) and bool(given.bandwidth or given.achieved)
 
 
-def _is_too_slow_for(kind: NetworkKind | None, bytes_per_s: float | None) -> bool:
+def is_too_slow_for(kind: NetworkKind | None, bytes_per_s: float | None) -> bool:
     """Whether this kind of network is not sold at a rate that the machine's Ethernet has."""
     return kind not in (None, *_OVER_ETHERNET) and (bytes_per_s or math.inf) <= _PLAIN_ETHERNET_BYTES_PER_S
 
@@ -88,7 +88,8 @@ def check_precision(precision: Precision, gpu: Gpu, notes: Notes) -> None:
             instead += "" if precision == "fp8" else " and fp4_tflops, and a generation that has the format"
         notes.refuse("training.precision", f"{cause}; {instead}")
     else:
-        notes.warn(f"{gpu.name} has no {precision} units on record; products are timed at its fp32 rate.")
+        faster = f" It has units for {gpu.mixed_precision}, which is much faster." * bool(gpu.mixed_precision)
+        notes.warn(f"{gpu.name} has no {precision} units, so matrix products run at its fp32 rate.{faster}")
 
 
 def _fill_datasheet(given: Datasheet, gpu: Gpu, notes: Notes) -> Datasheet:
@@ -110,7 +111,7 @@ def _over_preset(cluster: Cluster, preset: Cluster) -> Cluster:
     is_measured_on_another = cluster.calibration and cluster.network.kind not in (None, preset.network.kind)
     if is_measured_on_another or is_another_network(cluster.network, preset.network.kind):
         del network["bandwidth"], network["nics"]
-    elif cluster.network.kind != network["kind"] and _is_too_slow_for(
+    elif cluster.network.kind != network["kind"] and is_too_slow_for(
         cluster.network.kind, network["bandwidth"]
     ):
         network["bandwidth"] = _SLOWEST_FABRIC_BYTES_PER_S
@@ -197,7 +198,7 @@ def _fill_network(given: Network, gpu: Gpu, size: int, notes: Notes) -> Network:
     beside_fabric = bool(given.achieved) and kind == "ethernet" != gpu.usual_network
     nics = given.nics or (1 if given.bandwidth or beside_fabric else usual_nics)
     rate = _PLAIN_ETHERNET_BYTES_PER_S if beside_fabric else gpu.usual_nic_bytes_per_s
-    rate = _SLOWEST_FABRIC_BYTES_PER_S if _is_too_slow_for(kind, rate) else rate
+    rate = _SLOWEST_FABRIC_BYTES_PER_S if is_too_slow_for(kind, rate) else rate
     rate = max(rate, (given.achieved or 0.0) / nics)
     latency_s = constants("links", kind)["latency_s"]
     network = filled(given, kind=kind, bandwidth=rate, nics=nics, latency=latency_s, mtu=STANDARD_MTU)

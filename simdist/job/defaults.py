@@ -171,7 +171,7 @@ def _note_assumptions(given: Scenario, scenario: Scenario, traits: Traits, notes
         keys += ["training.master_weights", "software.fused_optimizer", "training.kbit_upcast"]
         accumulates_shards = uses_fsdp(scenario, traits) and scenario.training.accumulation != 1
         if accumulates_shards and "keep_gradients" not in given.sync.model_fields_set:
-            notes.assumed["sync.keep_gradients"] = "false"
+            notes.assumed.setdefault("sync.keep_gradients", "false")
     training = scenario.training
     is_fine_tune = has_fine_tuning_code(scenario.software) or training.lora_rank
     has_known_rows = training.lengths or training.packing or training.pad_to_seq_len

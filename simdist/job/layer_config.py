@@ -28,6 +28,7 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         scaling = replace(scaling, weights="each pass")
     elif scaling and scaling.weights == "instead" and scenario.sync.sharding == "none":
         scaling = replace(scaling, weights="beside")  # only a distributed optimizer gathers the copies
+    is_saved_quantized = bool(completed.architecture.training_defaults.saved_quantized)
     return LayerConfig(
         micro_batch=layout.micro_batch * training.sequences,
         value_bytes=numerics.value_bytes,
@@ -44,8 +45,8 @@ def make_layer_config(completed: CompletedScenario) -> LayerConfig:
         wide_weights=wide_weights,
         wide_frozen=training.is_base_wide and not casts_all,
         quantized=training.quantized,
-        # bitsandbytes replaces only linear modules, which grouped experts are not.
-        quantized_experts=training.quantized_experts or code.experts != "grouped",
+        # On loading, bitsandbytes replaces only linear modules, which grouped experts are not.
+        quantized_experts=training.quantized_experts or is_saved_quantized or code.experts != "grouped",
         scaling=scaling,
         autocast=bool(training.autocast) if training.lora_rank else wide_weights,
         lora_rank=training.lora_rank,

@@ -17,9 +17,9 @@ class Notes:
     assumed: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
-    def warn(self, text: str) -> None:
-        """Adds a sentence to the prediction's warnings."""
-        self.warnings.append(text)
+    def warn(self, text: str, *, first: bool = False) -> None:
+        """Adds a sentence to the prediction's warnings, of which only the first few are printed."""
+        self.warnings.insert(0 if first else len(self.warnings), text)
 
     def refuse(self, key: str, cause: str) -> None:
         """Records a problem without raising, so that all are reported together."""

@@ -183,7 +183,7 @@ def _usual_attention(
 
 def _fill_formats(scenario: Scenario, architecture: Architecture, traits: Traits, notes: Notes) -> Training:
     training = scenario.training
-    if saved := architecture.training_defaults.saved_quantized:
+    if (saved := architecture.training_defaults.saved_quantized) and has_fine_tuning_code(scenario.software):
         if training.lora_rank:
             training = notes.assume("training", training, "base_weights", saved, f"{saved}, as it was saved")
         else:
@@ -321,5 +321,5 @@ def _warn_of_surprises(scenario: Scenario, architecture: Architecture, traits: T
     is_grouped = "expert" in architecture.features and code_of(scenario.software, traits).experts == "grouped"
     if not (is_grouped and training.quantized):
         notes.unused("training", training, "quantized_experts", "without transformers 5's experts in QLoRA")
-    elif not training.quantized_experts:
+    elif not (training.quantized_experts or architecture.training_defaults.saved_quantized):
         notes.assumed["training.quantized_experts"] = "false"

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from simdist.engine.ops import Floats
 from simdist.errors import Problem, ScenarioError
+from simdist.formatting import Aside
 from simdist.job.job import Job, TimedLayer
 from simdist.job.memory import MemoryTimeline
 from simdist.job.notes import Notes
@@ -99,7 +100,7 @@ def _fitting(
         excess = [timeline.needed_bytes(stage) - job.gpu.memory_bytes for stage in range(layout.pipeline)]
         if max(excess) <= 0:
             if current is not fastest:
-                notes.warn("The pipeline's fastest cut does not fit in memory, so it is cut where it does.")
+                notes.warn(Aside("The pipeline's fastest split runs out of memory, so a slower one is used."))
             return current
         budgets = budgets or Budgets(_weights(job), np.full(layout.chunks, np.inf))
         for stage in (stage for stage in range(layout.pipeline) if excess[stage] > 0):

@@ -22,6 +22,15 @@ _SERVER_KEYS = "servers colocated server_replicas placement backup_workers"
 _PLAIN_COMPRESSIONS = ("none", "fp16")  # at most a cast
 
 
+def _trainer_keeps_gradients(scenario: Scenario, traits: Traits) -> bool:
+    """Hugging Face's Trainer accumulates under `no_sync`, which leaves FSDP's gradients whole."""
+    software, sync = scenario.software, scenario.sync
+    is_open = "keep_gradients" not in sync.model_fields_set and not sync.every_pass
+    is_trainer = bool(software.trainer) and software.model_code == "transformers"
+    accumulates = (scenario.training.accumulation or 1) > 1
+    return is_open and is_trainer and accumulates and uses_fsdp(scenario, traits)
+
+
 def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Sync:
     """The `sync` block with its defaults filled in. Conflicts and unused keys go to `notes`."""
     sync = scenario.sync
@@ -31,6 +40,9 @@ def fill_sync(scenario: Scenario, gpu: Gpu, traits: Traits, notes: Notes) -> Syn
     _warn_of_unused_keys(scenario, traits, notes)
     _warn_of_changed_mathematics(sync, notes)
     sync = sync.model_copy(update={"compression": _fill_compression(sync.compression, notes)})
+    if _trainer_keeps_gradients(scenario, traits):
+        sync = sync.model_copy(update={"keep_gradients": True})
+        notes.assumed["sync.keep_gradients"] = "true, as the Trainer does without sync_each_batch"
     is_hybrid = (
         sync.shard_group is not None and uses_fsdp(scenario, traits) and by_layer and not sync.keep_gradients
     )
@@ -303,4 +315,4 @@ def _warn_of_changed_mathematics(sync: Sync, notes: Notes) -> None:
     )
     for applies, change in changes:
         if applies:
-            notes.warn(f"{change}, which may affect convergence. simdist predicts only speed.")
+            notes.warn(f"{change}, which may affect convergence. simdist predicts only speed.", first=True)

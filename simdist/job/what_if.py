@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from simdist.errors import LayoutError, Problem, ScenarioError
 from simdist.formatting import Aside
-from simdist.job.cluster import fill_cluster, is_another_network
+from simdist.job.cluster import fill_cluster, is_another_network, is_too_slow_for
 from simdist.job.defaults import fill, fill_unsized, with_batch
 from simdist.job.layout import make_layout
 from simdist.job.notes import Notes
@@ -134,12 +134,18 @@ def note_side_effects(scenario: Scenario, notes: Notes) -> None:
             continue
         if old == new:
             notes.assumed[key] = f"{_in_words(key, new)}, as before the change"
+            if key == f"{NETWORK}.bandwidth" and is_too_slow_for(scenario.cluster.network.kind, new):
+                kept = f"The network keeps its {_in_words(key, new)}, since only its kind was changed"
+                notes.warn(f"{kept}. To try a faster one, set {key} too.", first=True)
         else:
             followed[causes][key] = f"{key} from {_in_words(key, old)} to {_in_words(key, new)}"
     for causes, changes in followed.items():
         said = f"Changing {' and '.join(causes)} also changed what is assumed: {'; '.join(changes.values())}."
-        # Another kind of network has another latency, which surprises nobody.
-        is_expected = all(f"{parent(key)}.kind" in causes for key in changes)
+        # Another kind of network has another latency, and other factors another product: no surprise.
+        is_expected = all(
+            any_within(causes, *_FACTORS) if key in _PRODUCTS else f"{parent(key)}.kind" in causes
+            for key in changes
+        )
         notes.warn(Aside(said) if is_expected else said)
 
 

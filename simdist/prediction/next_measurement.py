@@ -73,18 +73,22 @@ def _options(resolved: Resolved, memory: MemoryUse, exposed: Exposure) -> Iterat
             )
             if len(pilots) > 1:
                 after = replace(after, unsettled=0.0, unexplained_less=0.0, unexplained_more=0.0)
-            yield *_timing(pilots, job.cluster.nodes, job.cluster.node.gpus), after
+            yield *_timing(pilots, resolved), after
 
 
-def _timing(pilots: list[int], nodes: int, gpus_per_node: int) -> tuple[str, str]:
+def _timing(pilots: list[int], resolved: Resolved) -> tuple[str, str]:
     """Each run states its size, since the scenario that takes it may be written for another."""
+    nodes, gpus_per_node = resolved.job.cluster.nodes, resolved.job.cluster.node.gpus
+    place = "this job's scenario"
+    if resolved.scenario.software.trainer_file:  # which has no place for them
+        place = "a scenario that has your trainer's file as `include`, and your `cluster.gpu`"
     sizes = " and on ".join(counted(one, "node") for one in pilots)
     where = f" on {sizes}" * (pilots != [nodes])
     runs = (
         f"- {{step_s: SECONDS, set: {{cluster.nodes: {one}, cluster.gpus_per_node: {gpus_per_node}}}}}"
         for one in pilots
     )
-    return f"Time a few steps{where}, and add that to your scenario", "\n".join(["baselines:", *runs])
+    return f"Time a few steps{where}, and add that to {place}", "\n".join(["baselines:", *runs])
 
 
 def _measured(exposed: Exposure, names: tuple[str, ...]) -> dict[str, Wait]:

@@ -203,10 +203,10 @@ def _predicted(
         warnings=gravest_first(
             *_memory_warnings(memory),
             *baseline_warnings(fit, resolved, inherited),
+            *_range_warning(untried),
             *(run.warnings if run else ()),
             *resolved.notes.warnings,
             *state.warnings,
-            *_range_warning(untried),
         ),
         assumed=resolved.notes.assumed,
         scenario=resolved.scenario,

@@ -21,9 +21,9 @@ def capture_view(file: CaptureFile, held_back: Sequence[str], written: Sequence[
     tokens = f" of {file.seq_len:,} tokens" if file.seq_len else ""
     collectives = sum(not one.is_copy for one in file.transfers)
     sizes = (
-        f"any from {file.resizable_from:,} up"
+        f"it can also be predicted on any number from {file.resizable_from:,} up"
         if file.resizable_from
-        else "capture it again for another number"
+        else "another number of GPUs needs another capture"
     )
     rows = [
         ("model", f"{parameters}, in {Capture(file).precision}"),

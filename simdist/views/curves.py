@@ -10,9 +10,9 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from simdist.advice import spelled
 from simdist.formatting import (
     by_remark,
+    count_gpus,
     format_count,
     format_duration,
     format_number,
@@ -65,7 +65,7 @@ def curve_view(curve: Curve) -> Paragraphs:
     rows = ([f"{size.gpus:,}", *_cells(size.to_row(), columns)] for size in curve.sizes)
     return [
         Group(text(title(curve.points[0].prediction), "bold"), text(curve.verdict, "bold")),
-        Group(Figures(["GPUs", *columns], rows), _peaks(curve), *_legend(points)),
+        Group(Figures(["GPUs", *columns], rows), _footnote(curve), *_legend(points)),
         _runs([], [((), row) for row in points], _GOODPUT),
         next_steps(curve.points[-1].prediction, with_size=True),
         brief_notes(curve_notes([curve])),
@@ -209,13 +209,14 @@ def _need(holder: str, row: Row) -> Text:
     return text(f"*{figure}", "red") if need.excess_bytes else text(figure)
 
 
-def _peaks(curve: Curve) -> Text:
-    """A curve's table has no room for another column of words."""
+def _footnote(curve: Curve) -> Text:
+    """What a curve's table has no room for."""
     points = [(curve, point) for point in curve.points]
     places = by_remark(points, lambda size: [size[1].prediction.memory_peak])
     each = (f"in {place} {_scope(points, about)}".strip() for place, about in places.items())
     capacity = memory(curve.points[0].prediction.memory_capacity_bytes)
-    return text(f"A GPU has {capacity}. Memory peaks {'; '.join(each)}.", "dim")
+    against = f"Efficiency is against {count_gpus(curve.points[0].gpus)}."
+    return text(f"{against} A GPU has {capacity}; memory peaks {'; '.join(each)}.", "dim")
 
 
 def _marked(figure: str, row: Row) -> Text:
@@ -231,9 +232,7 @@ def _spread(rows: Sequence[Row]) -> Text:
     """A grid has no room for an interval beside each figure."""
     widths = [1 - row["step_s"] / row["step_s_high"] for row in rows]
     reach = f"{min(widths):.0%} to {max(widths):.0%}"
-    return text(
-        f"The 80% intervals reach {reach} below these; {spelled('--csv', 'the frame')} has them.", "dim"
-    )
+    return text(f"A slow real run may be {reach} below these. --csv gives each 80% interval.", "dim")
 
 
 def _verdicts(curves: Sequence[Curve]) -> RenderableType:

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from simdist.advice import as_mapping, as_options, spelled
-from simdist.formatting import count_gpus, format_duration, format_number, printable, spaced
+from simdist.formatting import count_gpus, format_count, format_duration, format_number, printable, spaced
 from simdist.scenario.values import unmistakable
 from simdist.studies.explain.diagnosis import Diagnosis
 from simdist.studies.explain.difference import Difference
@@ -94,7 +94,11 @@ def _difference(difference: Difference) -> Group:
     changed = [f"{key}: {_shown(old)} to {_shown(new)}" for key, (old, new) in difference.changed.items()]
     more = f"; and {len(changed) - _MOST_CHANGES_SHOWN} more" * (len(changed) > _MOST_CHANGES_SHOWN)
     return Group(
-        wrapping(["difference", "for the work of one of its steps", "time"], rows, "lwr"),
+        wrapping(
+            ["difference", f"for {format_count(after.samples_per_s * after.step_s)} samples", "time"],
+            rows,
+            "lwr",
+        ),
         labelled([("changed", "; ".join(changed[:_MOST_CHANGES_SHOWN]) + more or "nothing")]),
     )
 

@@ -15,8 +15,8 @@ from simdist.views.quantities import priced, ranged, time_unit
 from simdist.views.terminal import Cell, Figures, Note, Paragraphs, notes_table, text
 
 OUTLOOKS_EXPLAINED = (
-    "Safe: even a slow run with memory to spare meets the limit. Likely: the predicted run does. "
-    "Unlikely: only a fast run does."
+    "Safe: it meets the limit even at the slow end of its interval, in a layout with memory to spare. "
+    "Likely: it meets it as predicted. Unlikely: only at the fast end."
 )
 BUDGET_EXPLAINED = "The budget has to cover the whole purchase, and this run's electricity."
 _OUTLOOK_STYLES = {"safe": "green", "likely": "yellow", "unlikely": "red", "no": "dim"}
@@ -29,12 +29,21 @@ def plan_view(plan: Plan, *, everything: bool = False) -> Paragraphs:
     shown.sort(key=lambda option: option.days.expected, reverse=True)
     return [
         text(plan.name, "bold") if plan.name else None,
-        Group(text(answer, "bold"), *map(text, rest)),
+        Group(text(answer, "bold"), *map(text, rest), *_batch(plan)),
         Group(_table(plan, shown), *_legend(plan, shown)) if shown else None,
         notes_table(layouts(plan)),
-        _arguments(plan),
+        *_launches(plan),
         notes_table(plan_notes(plan)),
     ]
+
+
+def _batch(plan: Plan) -> list[Text]:
+    """One that nobody gave follows from the scenario's own cluster, and limits the GPUs that can be used."""
+    batches = {option.run.global_batch for option in plan.options}
+    if "training.global_batch" not in plan.assumed or len(batches) != 1:
+        return []
+    batch = f"a global batch of {batches.pop():,}, as the job has on the scenario's own cluster"
+    return [text(f"Every option trains with {batch}. If that is wrong, give training.global_batch.")]
 
 
 def layouts(plan: Plan) -> list[Note]:
@@ -61,9 +70,12 @@ def plan_notes(plan: Plan) -> list[Note]:
     return notes + small_print_notes(plan.assumed, plan.warnings, plan.findings)
 
 
-def _arguments(plan: Plan) -> RenderableType | None:
-    launch = plan.recommended.launch if plan.recommended else None
-    return launch_view("The recommended layout", launch) if launch and launch.program else None
+def _launches(plan: Plan) -> list[RenderableType]:
+    """Of the recommended layout, and of the one with room if that may run out of memory."""
+    if not (best := plan.recommended):
+        return []
+    options = {"The recommended layout": best, "The layout with room": best.laid_out(best.alternatives.roomy)}
+    return [launch_view(name, one.launch) for name, one in options.items() if one and one.launch.program]
 
 
 def _table(plan: Plan, shown: list[Option]) -> Figures:

@@ -126,7 +126,8 @@ def brief_notes(notes: Sequence[Note], *, asides: bool = True) -> RenderableType
     warnings = [words for label, words in notes if label == "warning"]
     wanted = sum(asides or not isinstance(one, Aside) for one in warnings)
     spare = len(warnings) - min(wanted, _MOST_WARNINGS)
-    more = ("", f"{spelled('--json', '`warnings`')} has {counted(spare, 'more warning')}.")
+    source = spelled("--json", "The prediction's `warnings`")
+    more = ("", f"{source} has {counted(spare, 'more warning')}.")
     return notes_table([*notes[:-spare], more] if spare else notes)
 
 

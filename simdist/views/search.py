@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from simdist.advice import spelled
-from simdist.formatting import format_duration, format_number
+from simdist.formatting import counted, format_duration, format_number
 from simdist.job.pipeline_schedules import INTERLEAVED, SCHEDULES
 from simdist.studies.explain.summary import as_fast
 from simdist.studies.memory_needs import LITTLE_SPARE, memory_needs, unmet_needs
@@ -58,7 +58,7 @@ def place_name(place: str, one: RankedLayout) -> str:
 
 def _effort(search: Search) -> Iterator[tuple[str, str]]:
     source = "as given" if search.global_batch_given else "as in your layout; training.global_batch sets it"
-    yield "batch", f"{search.global_batch:,} samples a step ({source})"
+    yield "batch", f"{counted(search.global_batch, 'sample')} a step ({source})"
     counts = search.counts
     fates = {
         "out of memory": counts.too_big,
@@ -127,7 +127,7 @@ def _warnings(search: Search) -> Iterator[str]:
         spare = memory(winner.spare_bytes)
         yield f"! The winner has only {spare} to spare, and may run out of memory. {instead}."
     elif any(one.has_little_spare and one.prediction.fits for one in search.rows().values()):
-        yield f"! Under {LITTLE_SPARE:.0%} of the memory is spare."
+        yield f"Rows marked ! have under {LITTLE_SPARE:.0%} of their memory to spare."
     if winner.layout()["context"] > 1:
         instead = f" The best without it is {row(without_context)}." if without_context else ""
         yield f"The winner may be slower than this: {CONTEXT_DOUBT}.{instead}"

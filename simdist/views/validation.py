@@ -76,7 +76,7 @@ def _sources(title: str, sources: pd.DataFrame) -> Figures:
         ]
         for row in sources.to_dict("records")
     ]
-    return Figures([title, "runs", "median error", "signed (+ is slow)", "in interval"], rows, labels=1)
+    return Figures([title, "runs", "median error", "bias (+: too slow)", "in interval"], rows, labels=1)
 
 
 def _memory(sources: pd.DataFrame) -> Figures | None:
@@ -87,7 +87,7 @@ def _memory(sources: pd.DataFrame) -> Figures | None:
         ]
         for row in sources.to_dict("records")
     ]
-    headers = ["memory", "source", "runs", "median error", "signed (+ is more)", "worst"]
+    headers = ["memory", "source", "runs", "median error", "bias (+: too large)", "worst"]
     return Figures(headers, rows, labels=2) if rows else None
 
 

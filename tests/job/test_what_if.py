@@ -91,7 +91,7 @@ def test_infiniband_has_a_rate_that_is_sold_unless_a_what_if_keeps_the_machines(
         predict(simdist.override(machine, {KIND: "infiniband"})),
     )
     assert written.scenario.cluster.network.bandwidth == 100e9 / 8
-    assert changed.scenario.cluster.network.bandwidth == gbit_s * 1e9 / 8 and RATE in changed.assumed
+    assert changed.scenario.cluster.network.bandwidth == gbit_s * 1e9 / 8 and is_told(changed.warnings, RATE)
 
 
 @pytest.mark.parametrize(

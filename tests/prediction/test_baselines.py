@@ -206,3 +206,12 @@ def test_a_run_that_outpaces_the_measured_network_draws_a_warning():
     assert not simdist.predict(halved | timed).warnings
     rerated = simdist.override(job | timed, {"cluster.network.bandwidth": "400 Gb/s"})
     assert simdist.predict(rerated).step_s == pytest.approx(result.step_s)
+
+
+def test_a_faster_card_keeps_what_the_runs_showed_of_fast_sockets():
+    job = {"model": "vgg16", "cluster": {"gpu": "l40s", "nodes": 2, "gpus_per_node": 4}}
+    job |= {"cluster.network": {"kind": "ethernet", "bandwidth": "100 Gb/s"}}
+    one, two = (simdist.predict(job, gpus=gpus).step_s for gpus in (4, 8))
+    job |= {"baselines": [{"step_s": one, "set": {"cluster.nodes": 1}}, {"step_s": 0.8 * two}]}
+    faster = simdist.predict(simdist.override(job, {"cluster.network.bandwidth": "200 Gb/s"}))
+    assert faster.step_s <= 1.01 * 0.8 * two

@@ -33,6 +33,12 @@ def test_only_the_gravest_three_warnings_are_shown():
     assert "whole machine" in prediction.warnings[-1] and "1 more" in printed
 
 
+def test_a_trainers_caveats_do_not_hide_that_convergence_may_suffer():
+    caveats = ["One.", "Two.", "Three."]
+    printed = str(simdist.predict(JOB | {"software.caveats": caveats, "sync.kind": "local-sgd"}))
+    assert "convergence" in printed and "not been checked" in printed
+
+
 def test_running_out_of_memory_comes_first():
     for result in (simdist.predict(TOO_LARGE), simdist.explain(TOO_LARGE)):
         assert str(result).splitlines()[1].startswith("Out of memory")

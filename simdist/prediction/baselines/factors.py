@@ -148,6 +148,8 @@ def _rate_that_stays(rate: float, old: float, new: float) -> float | None:
 
 
 def _rerated_link(speed: float, old: float, new: float) -> float | None:
+    if speed > 1:  # no link beats its rating, so it is the software that does better than assumed
+        return speed
     rate = _rate_that_stays(speed * old, old, new)
     return rate and rate / new
 

@@ -8,15 +8,18 @@ from typing import Any, Literal
 
 from simdist.errors import ScenarioError
 from simdist.job.defaults import fill
+from simdist.job.frameworks import traits_of
 from simdist.job.measured_links import crosses_network
 from simdist.job.memory import MemoryUse
 from simdist.job.notes import Notes
+from simdist.job.stack import gathers_narrow
 from simdist.job.what_if import what_if, with_gpus
 from simdist.prediction.predict import FittedScenario
 from simdist.scenario.calibration import read_calibration
 from simdist.scenario.loading import override, to_mapping
 from simdist.scenario.schema import Scenario
 from simdist.schedules.build import check_workers
+from simdist.studies.search.launch.trainers import as_the_trainer_runs
 
 Changes = Mapping[str, Any]  # dotted keys, as `--set` takes them
 
@@ -80,7 +83,11 @@ class Case(FittedScenario):
             even = replace(self.job.unevenness, speeds={}, jitter=0.0, usual_spread=0.0, usual_delay_s=0.0)
             apart.job = replace(self.job, replay=self.job.replay.alone(), unevenness=even, feed=None)
             return apart
-        return replace(self, scenario=override(self.filled, _ALONE))
+        # Autocast leaves grouped experts in 32 bits, so only FSDP's own cast keeps their kernels the same.
+        filled = self.filled
+        is_cast = gathers_narrow(filled, traits_of(str(filled.software.framework)))
+        casting = {"sync.sharding": filled.sync.sharding} if is_cast and self.job.reads_routing else {}
+        return replace(self, scenario=override(filled, {**_ALONE, **casting}))
 
     @property
     def ideal_step_s(self) -> float:
@@ -122,6 +129,10 @@ class Case(FittedScenario):
             return None
         return variant
 
+    def leaves_its_trainer(self, variant: "Case") -> bool:
+        """Whether the user's trainer runs this job, but cannot run the variant."""
+        return self._has_trainer and as_the_trainer_runs(variant.scenario) is None
+
     def needed(self, changes: Changes) -> dict[str, Any]:
         """`changes` without the keys that make no difference."""
         kept, outcome = dict(changes), self._filled_after(changes)
@@ -148,6 +159,10 @@ class Case(FittedScenario):
             return fill(what_if(self._without_baselines, changes), Notes()).scenario
         except ScenarioError:
             return None
+
+    @cached_property
+    def _has_trainer(self) -> bool:
+        return bool(self.scenario.software.trainer) and as_the_trainer_runs(self.scenario) is not None
 
     @cached_property
     def _without_comparison(self) -> Scenario:

@@ -6,6 +6,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+from simdist.errors import refusal
 from simdist.garbage import collector_paused
 from simdist.prediction.arguments import at_size, checked_share, opened
 from simdist.prediction.baselines.findings import undescribed_runs
@@ -132,6 +133,8 @@ def explain(
     With an `efficiency` such as 0.9, it finds the least bandwidth and the least batch that reach it.
     """
     target = None if efficiency is None else checked_share(efficiency, "efficiency")
+    if isinstance(gpus, list | tuple):
+        raise refusal("gpus", "expected one size; to compare two, give gpus=16, against=8")
     with opened(scenario) as loaded:
         written = case_of(loaded)
         case = sized(written, gpus)

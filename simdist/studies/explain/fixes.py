@@ -11,7 +11,6 @@ from simdist.prediction.predict import Prediction
 from simdist.studies.explain.case import Case, Changes, Kind, Remedy
 from simdist.studies.explain.memory_remedies import memory_remedies_for
 from simdist.studies.explain.remedies import remedies_for
-from simdist.studies.search.launch.trainers import as_the_trainer_runs
 
 WORTHWHILE_GAIN = 0.02
 _REPAIRS_LEAD = 0.05
@@ -103,19 +102,12 @@ def _merged(first: Changes, then: Changes) -> Changes:
 def _priced(case: Case, remedy: Remedy) -> Fix | None:
     changes = case.needed(remedy.changes)
     variant = case.if_possible(changes) if changes else None
-    if variant is None or not _is_safe(variant, case) or _leaves_its_trainer(variant, case):
+    if variant is None or not _is_safe(variant, case) or case.leaves_its_trainer(variant):
         return None
     try:
         return Fix(remedy.action, remedy.kind, changes, _gain(case, variant), variant.prediction)
     except ScenarioError:  # too large to simulate
         return None
-
-
-def _leaves_its_trainer(variant: Case, case: Case) -> bool:
-    def runs(one: Case) -> bool:
-        return as_the_trainer_runs(one.scenario) is not None
-
-    return bool(case.scenario.software.trainer) and runs(case) and not runs(variant)
 
 
 def _is_safe(variant: Case, case: Case) -> bool:

@@ -7,6 +7,7 @@ from simdist.formatting import counted, uncapitalised
 from simdist.scenario.lora_targets import ALL_LINEAR
 from simdist.scenario.schema import is_32_bit
 from simdist.studies.explain.case import Case, Changes, Remedies, Remedy, batches, rebatched, relaid
+from simdist.studies.search.stack import QUANTIZED_EXPERTS, can_quantize_experts
 
 Ladder = Callable[[Case], Remedies]  # one way to save memory, from its mildest form up
 
@@ -18,6 +19,9 @@ FUSED_KERNELS = Remedy("Fuse norms and activations, as Liger does", {"software.f
 FUSED_OPTIMIZER = Remedy("Use the fused optimizer", {"software.fused_optimizer": True})
 _RECOMPUTE = Remedy("Recompute every layer", {"training.recompute": "full"})
 _SHARD = Remedy("Shard everything (ZeRO-3)", {"sync.sharding": "zero3", "sync.shard_group": None})
+_REDUCE_EVERY_PASS = Remedy(
+    "Reduce gradients after every micro-batch (sync_each_batch)", {"sync.keep_gradients": False}
+)
 _OFFLOAD = Remedy("Offload the optimizer to the host", {"training.offload": True})
 _OFFLOAD_ALL = Remedy(
     "Offload the optimizer and the weights to the host",
@@ -38,6 +42,8 @@ def memory_remedies_for(case: Case, *, keep_layout: bool = False) -> list[Remedy
         if not keep_layout:
             free += [_RECOMPUTE, rebatched(case, 1), *[_SHARD] * (case.job.layout.data > 1)]
         free = [one for one in (*free, _OFFLOAD_ACTIVATIONS) if _applies(case, one)]
+        if _SHARD in free and _applies(case.changed(_SHARD.changes), _REDUCE_EVERY_PASS):
+            free.insert(free.index(_SHARD) + 1, _REDUCE_EVERY_PASS)
         if _fits(case, free):  # then only some of them are tried with each ladder
             remedies.append(_together(enough := _fewest(case, free)))
             free = enough[:-1]
@@ -59,9 +65,10 @@ def _first_that_fit(case: Case, ladders: Sequence[Ladder], beside: list[Remedy])
 
 
 def _applies(case: Case, remedy: Remedy) -> bool:
-    """Whether simdist accepts it, and it is not how the job runs already."""
-    variant = case.if_possible(remedy.changes)
-    return bool(variant and variant.filled != case.filled and not _is_idle(variant, remedy))
+    """Whether simdist and the job's trainer accept it, and it is not how the job runs already."""
+    if not (variant := case.if_possible(remedy.changes)) or variant.filled == case.filled:
+        return False
+    return not (_is_idle(variant, remedy) or case.leaves_its_trainer(variant))
 
 
 def _is_idle(variant: Case, remedy: Remedy) -> bool:
@@ -108,11 +115,13 @@ def _smaller_micro_batches(case: Case) -> Remedies:
 def _adapters(case: Case) -> Remedies:
     rank = case.filled.training.lora_rank
     lora = {"training.lora_rank": rank or USUAL_LORA_RANK}
-    yield Remedy("If this is fine-tuning, use LoRA", lora, "mathematics")
-    action = "Keep the frozen weights in 4 bits (QLoRA)" if rank else "If this is fine-tuning, use QLoRA"
+    use = "Use" if case.filled.software.trainer else "If this is fine-tuning, use"
+    yield Remedy(f"{use} LoRA", lora, "mathematics")
+    action = "Keep the frozen weights in 4 bits (QLoRA)" if rank else f"{use} QLoRA"
     yield Remedy(action, qlora := {**lora, "training.base_weights": "nf4"}, "mathematics")
-    action += ", and quantize the experts too, as axolotl's quantize_moe_experts does"
-    yield Remedy(action, {**qlora, "training.quantized_experts": True}, "mathematics")
+    if can_quantize_experts(case.filled):
+        action = "Quantize" if case.filled.training.quantized else f"{action}, and quantize"
+        yield Remedy(f"{action} the experts too", {**qlora, QUANTIZED_EXPERTS: True}, "mathematics")
 
 
 def _smaller_adapters(case: Case) -> Remedies:
@@ -236,7 +245,7 @@ _SAVINGS: tuple[Ladder, ...] = (
     _just(FUSED_KERNELS),
     _just(FUSED_OPTIMIZER),
     _just(Remedy("Free the model's outputs before the backward pass", {"software.keeps_outputs": False})),
-    _just(Remedy("Reduce gradients after every micro-batch", {"sync.keep_gradients": False})),
+    _just(_REDUCE_EVERY_PASS),
     _just(_OFFLOAD_ACTIVATIONS),
     _just(_OFFLOAD, _OFFLOAD_ALL),
     _just(

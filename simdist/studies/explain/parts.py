@@ -121,7 +121,7 @@ class _Blamer:
         if manner == "launch":
             return [(self._launching(span.actor), 1.0)]
         if manner == "drag":
-            return [(("kernels that the traffic slows", None), 1.0)]
+            return [(("kernels running slower beside the traffic", None), 1.0)]
         return [((OWN_WORK[cause], None), 1.0)]
 
     def _blame_message(

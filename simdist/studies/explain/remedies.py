@@ -137,7 +137,9 @@ def _fewer_messages(case: Case) -> Remedies:
     if sync.overlap is False:
         yield Remedy("Overlap gradient traffic with the backward pass", {"sync.overlap": True})
     elif not sync.priority and sync.mode == "sync":
-        yield Remedy("Send first what the next forward pass needs first", {"sync.priority": True})
+        yield Remedy(
+            "Send the first layers' gradients first, to overlap with the next step", {"sync.priority": True}
+        )
     if sync.bucket is not None and not _SMALL_BUCKET_BYTES <= sync.bucket <= _LARGE_BUCKET_BYTES:
         yield Remedy(f"Send gradients in buckets of {USUAL_BUCKET}", {"sync.bucket": USUAL_BUCKET})
     if sync.local_reduce in ("cpu", "none") and sync.mode == "sync" and job.cluster.node.gpus > 1:
@@ -158,7 +160,7 @@ def _fewer_bytes(case: Case) -> Remedies:
         if sync.compression.kind in ("none", "fp16"):
             yield Remedy("Compress gradients with PowerSGD", {"sync.compression": "powersgd"}, "mathematics")
         local = {"sync.kind": "local-sgd", "sync.block_momentum": True}
-        yield Remedy("Average only now and then, with block momentum", local, "mathematics")
+        yield Remedy("Average only every few steps (local SGD with block momentum)", local, "mathematics")
 
 
 def _links(case: Case) -> Remedies:

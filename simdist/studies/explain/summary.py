@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 
 WORTH_A_WORD = 0.05  # of a step, or as a gain
 _MUCH_MORE = 0.2
+_ONE_CONNECTION = (
+    " NCCL is on TCP, where one connection carries much less than a fast card can. Its variables "
+    "NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD open more, which simdist does not predict."
+)
 _CATCHES = {
     "setting": "",
     "hardware": " That may cost money.",
@@ -135,6 +139,9 @@ def _limit(explanation: "Explanation") -> str:
     sentence = (
         f"{'The bottleneck' if dominates else 'The losses are spread out. The largest'} is {limit.resource}"
     )
+    if dominates and (cause_s := own.breakdown_s[limit.cause]) > 1.5 * limit.seconds:
+        whole = f"{CAUSE_NAMES[limit.cause]}, at {cause_s / own.step_s:.0%} of the step"
+        sentence = f"The bottleneck is {whole}. Its largest part is {limit.resource}"
     if limit.busy is not None:
         sentence += f", busy for {limit.busy:.0%} of the step"
     elif limit.resource == MESSAGE_DELAY and own.busiest_link:
@@ -146,7 +153,7 @@ def _limit(explanation: "Explanation") -> str:
     second = next(others, None)
     if second and second.seconds > WORTH_A_WORD * own.step_s:
         sentence += f"; another {_cost(second, own)} goes to {second.resource}"
-    return f"{sentence}."
+    return f"{sentence}." + _ONE_CONNECTION * (limit.resource == "a single NCCL connection")
 
 
 def _cost(part: Part, own: Prediction) -> str:

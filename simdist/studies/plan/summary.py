@@ -30,7 +30,7 @@ _REMEDIES = {
 # The keys of `training` that change the mathematics, and not only where or when it is done.
 _SAME_TRAINING = (
     *("global_batch", "seq_len", "target_len", "image_size", "optimizer", "optimizer_in_backward"),
-    *("precision", "autocast", "master_weights", "base_weights", "kbit_upcast"),
+    *("precision", "autocast", "master_weights", "base_weights", "quantized_experts", "kbit_upcast"),
     *("lora_rank", "lora_targets", "lora_dropout", "packing", "objective"),
 )
 
@@ -195,7 +195,7 @@ def _rivals(shortlist: Shortlist, best: Option) -> Iterator[str]:
         days, cost = other.days.expected, other.cost.expected
         if shortlist.goes_by_time:
             return f"{_more(days, best.days.expected)} slower at a cost of {other.money(cost)}"
-        return f"{_more(cost, best.cost.expected)} dearer in {format_days(days)}"
+        return f"{_more(cost, best.cost.expected)} dearer and taking {format_days(days)}"
 
     nearest = {_kind(best): best}
     for other in shortlist.too_close:
@@ -204,7 +204,7 @@ def _rivals(shortlist: Shortlist, best: Option) -> Iterator[str]:
     if rivals := [f"{other.label}, {gap(other)}{up_front(other)}" for other in others]:
         named, rest = rivals[:_MOST_RIVALS_NAMED], rivals[_MOST_RIVALS_NAMED:]
         named += [f"and {len(rest)} more"] if len(rest) > 1 else rest
-        yield f"Too close to call: {'; '.join(named)}."
+        yield f"Too close to call on {'time' if shortlist.goes_by_time else 'cost'}: {'; '.join(named)}."
 
 
 def _kind(option: Option) -> tuple[str, str]:
@@ -303,7 +303,7 @@ def _what_would_be_in_time(shortlist: Shortlist, fastest: Option, shortfall: flo
     needed = count_gpus(node * math.ceil(fastest.gpus * shortfall / node))
     return (
         f"At that option's efficiency, the deadline would take about {needed}. "
-        "Efficiency changes with the size and the layout, so try sizes around that in plan.gpus."
+        "Efficiency changes with the size, so try sizes near that in plan.gpus, and raise any plan.max_gpus."
     )
 
 

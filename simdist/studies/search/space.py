@@ -43,7 +43,7 @@ class Space:
 
     def __init__(self, scenario: Scenario, keep: Collection[str] = (), reach: Reach = Reach()) -> None:  # noqa: B008 (a tuple)
         if scenario.model.capture:
-            cause = "its script settles its layout; capture each one that you consider, or describe the model"
+            cause = "a script decides its own layout; capture each one, or describe the model"
             raise ScenarioError(Problem("model.capture", cause))
         self.scenario, self._plain = scenario, fill(_without_layout(scenario), Notes())
         self.global_batch = scenario.training.global_batch or fill(scenario, Notes()).layout.global_batch

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from simdist.job.model import is_hugging_face
+from simdist.importing.trainers.table import trainer_named
+from simdist.job.model import find_model, is_hugging_face
 from simdist.job.stack import has_fine_tuning_code
 from simdist.scenario.keys import value_at
 from simdist.scenario.schema import Scenario, Sharding
@@ -16,7 +17,8 @@ _FUSED = "software.fused_loss", "software.fused_kernels"
 _OFFLOADED = "training.offload", "training.offload_weights", "training.offload_activations"
 _KEEP = "sync.keep_gradients"
 STACK_KEYS = (FRAMEWORK, *_FUSED, *_OFFLOADED, _KEEP)
-MATHEMATICS_KEYS = "training.optimizer", "training.lora_rank", "training.base_weights"
+QUANTIZED_EXPERTS = "training.quantized_experts"
+MATHEMATICS_KEYS = "training.optimizer", "training.lora_rank", "training.base_weights", QUANTIZED_EXPERTS
 
 # The levels that Hugging Face's trainers reach through each library.
 _SHARDINGS: dict[str, tuple[Sharding, ...]] = {
@@ -70,7 +72,7 @@ def variants(written: Scenario, filled: Scenario, kept: Collection[str], reach: 
         [{}, *others],
         [{}, *options(_FUSED, (True, True), (True, False))],
         _offloading(kept, [(*both, too) for both in offloaded for too in (False, True) if any((*both, too))]),
-        [{}] if _KEEP in kept else [{_KEEP: None}, {_KEEP: True}],
+        [{}] if _KEEP in kept else [{_KEEP: False if written.software.trainer else None}, {_KEEP: True}],
     )
     joined = (tuple(item for part in parts for item in part.items()) for parts in itertools.product(*axes))
     return [(*one, *reach.mathematics) for one in dict.fromkeys(joined)]
@@ -91,14 +93,24 @@ def ported(written: Scenario) -> dict[str, Any]:
 def other_mathematics(filled: Scenario) -> Iterator[Variant]:
     """Ways in which a fine-tune needs less memory by training differently, from the mildest on."""
     training = filled.training
-    if not has_fine_tuning_code(filled.software) or training.quantized:
+    if not has_fine_tuning_code(filled.software):
         return
     adapters: Variant = ()
     if not training.lora_rank:
         if training.optimizer == "adam":
             yield (("training.optimizer", "adam-8bit"),)
         yield (adapters := (("training.lora_rank", _USUAL_LORA_RANK), ("training.master_weights", None)))
-    yield (*adapters, ("training.base_weights", "nf4"))
+    if not training.quantized:
+        yield (adapters := (*adapters, ("training.base_weights", "nf4")))
+    if can_quantize_experts(filled) and not training.quantized_experts:
+        yield (*adapters, (QUANTIZED_EXPERTS, True))
+
+
+def can_quantize_experts(filled: Scenario) -> bool:
+    """Whether the job has experts, and a script of its own or a trainer with a key for that."""
+    trainer = filled.software.trainer
+    has_key = not trainer or QUANTIZED_EXPERTS in trainer_named(trainer).copies
+    return has_key and "expert" in find_model(filled.model)[1].features
 
 
 def _offloading(kept: Collection[str], choices: list[tuple[bool, ...]]) -> list[dict[str, Any]]:

@@ -281,7 +281,7 @@ def _plan_costs(plan: Plan, studied: Option | None) -> ReportSection:
     table = _table_of([_option(plan, one) for one in shown], [one is studied for one in shown], ["Machine"])
     days = format_days(studied.days.expected)
     lead = f"On {studied.label}, the run takes {days}. {_interruptions(studied.run)}"
-    caption = f"{_COST_CAPTION} The front joins the options that no other beats on both."
+    caption = f"{_COST_CAPTION} The grey line joins the options that no other beats on both."
     plot = ReportPlot("cost", plan_figure(plan).update_layout(height=480), caption)
     return ReportSection(
         _COST_TITLE, lead, plot, [table], [*_on_options(plan, studied, len(shown)), *skipped]

@@ -183,7 +183,7 @@ def _notes(filled: Scenario, run: TrainerRun, packages: list[str]) -> Iterator[s
     if left and not run.after.deepspeed:
         yield f"Give the trainer what your DeepSpeed configuration set: {', '.join(left)}."
     if packages:
-        yield f"It needs {' and '.join(packages)}."
+        yield f"It needs {', '.join(packages)}."
     if filled.cluster.nodes > 1:
         yield f"Run it on each node, with the first one's address for {_FIRST_NODE}."
     if filled.training.offload:

@@ -33,7 +33,7 @@ CHOSEN = (
     *("training.offload", "training.offload_weights", "training.offload_activations"),
     *("training.lora_rank", "training.base_weights", "training.packing", "training.optimizer_in_backward"),
     *("parallel.tensor", "parallel.context", "parallel.pipeline", "parallel.expert", "parallel.sequence"),
-    *("sync.sharding", "sync.shard_group", "sync.keep_gradients", "training.quantized_experts"),
+    *("sync.sharding", "sync.shard_group", "sync.keep_gradients"),
 )
 # These are asked for, but the trainer has the last word.
 FOLLOWING = (
@@ -44,7 +44,7 @@ FOLLOWING = (
 PASSED_ON = (
     *("software.attention", "software.compiled", "training.precision", "training.seq_len"),
     *("training.lora_targets", "training.lora_dropout", "training.objective", "parallel.tensor_overlap"),
-    "training.pad_to_seq_len",
+    *("training.pad_to_seq_len", "training.quantized_experts"),
 )
 # Chosen keys that `_job` settles, as where FSDP offloads both or neither.
 _SETTLED = (
