@@ -386,7 +386,7 @@ def test_a_pipeline_is_cut_where_it_fits():
     job = override("vgg16-links", cloud | {"parallel.pipeline": 2, "training.accumulation": 8})
     tight, roomy = predict(job), predict(override(job, {"cluster.gpu": "v100-32gb-sxm"}))
     assert tight.fits and roomy.memory_needed_bytes > tight.memory_capacity_bytes
-    assert any("cut" in warning for warning in tight.warnings)
+    assert any("split" in warning for warning in tight.warnings)
 
 
 @pytest.mark.parametrize("name", sorted(simdist.scenario.settings.examples().keys() - {"lm-out-of-memory"}))

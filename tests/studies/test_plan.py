@@ -187,7 +187,7 @@ def test_another_gpu_is_too_close_to_call_within_the_error(dearer, close):
     rival = {"cluster.preset": "dgx-a100", "price.gpu_hour": dearer * slow.days.expected / fast.days.expected}
     result = planned({"plan.gpus": [8]} | machines(V100={"price.gpu_hour": 1}, A100=rival))
     assert [where(option) for option in result.too_close] == [("A100", 8)] * close
-    assert ("Too close to call: A100 (8 GPUs, rented), 5% dearer" in said(result)) == close
+    assert ("Too close to call on cost: A100 (8 GPUs, rented), 5% dearer" in said(result)) == close
 
 
 def test_one_cluster_at_two_prices_is_never_too_close():
@@ -334,7 +334,7 @@ def test_a_small_difference_in_cost_is_never_given_without_the_purchase():
     rival["price.purchase"] = price = round(105_000 * slow.days.expected / fast.days.expected)
     words = said(planned(job | machines(A100=box, H100=rival)))
     assert re.search(r"For 200,000 EUR up front and [\d.]+% more a run, see A100 \(16 GPUs", words)
-    assert re.search(rf"5% dearer in [^,]+, with {price:,} EUR up front", words)
+    assert re.search(rf"5% dearer and taking [^,]+, with {price:,} EUR up front", words)
 
 
 def test_hardware_that_is_already_owned_costs_its_electricity():
