@@ -314,3 +314,13 @@ def test_a_list_of_lengths_is_summed_up_and_the_cap_is_not_called_every_sample_s
     first_screen = page.html.rpartition("<header>")[2].partition("</header>")[0]
     assert "100 to 600, 300 on average" in first_screen and "every sample" not in first_screen
     assert "150 samples, 3 epochs" in first_screen and origins(page)["Samples in the data"] == "derived"
+
+
+@pytest.mark.parametrize(("rival_price", "is_doubted"), [(1.01, True), (9, False)])
+def test_a_plans_lead_is_doubted_only_against_another_machine(rival_price, is_doubted):
+    machines = {"ours": {"price.gpu_hour": 1}, "theirs": {"price.gpu_hour": rival_price}}
+    job = {"model": "resnet50", "cluster": {"preset": "dgx-a100"}, "run.samples": "100M"}
+    job |= {"training": {"global_batch": 4096, "micro_batch": 256}}
+    job |= {"plan": {"gpus": [4, 8], "layout": "written", "machines": machines}}
+    assert simdist.plan(job, workers=1).too_close
+    assert ("theirs" in simdist.report(job, workers=1).headline) == is_doubted

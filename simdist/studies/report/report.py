@@ -267,7 +267,9 @@ def _plan_headline(planned: Plan) -> str:
     warnings = [f"It only just fits in {memory_named(narrow)}, so try it first."] * bool(narrow)
     warnings += [f"Try it first: {_UNKNOWN_MEMORY}."] * (best.prediction.fits is None)
     warnings += _if_kept_busy(planned, best)
-    warnings += ["Its lead is too small to be sure of."] * bool(planned.too_close)
+    # Another size of the same machine is no other decision.
+    rivals = [one for one in planned.too_close if (one.hardware, one.tenure) != (best.hardware, best.tenure)]
+    warnings += [f"Its lead over {one.label} is too small to be sure of." for one in rivals[:1]]
     return " ".join([f"Choose {best.label}{up_front(best)}{catch}.", *warnings])
 
 

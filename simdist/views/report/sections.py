@@ -137,7 +137,7 @@ def _size(point: Point) -> dict[str, str]:
         "GPUs": f"{prediction.gpus:,}",
         "Samples a second": with_range(rate(prediction), rough),
         "Speed-up": f"{format_number(point.speedup)}×",
-        "Of ideal": f"{point.efficiency:.0%}",
+        "Efficiency": f"{point.efficiency:.0%}",
         "Samples in a step": f"{prediction.scenario.training.global_batch:,}",
         **_memory_cells(prediction),
     }
