@@ -1,15 +1,12 @@
 """Advice in the reader's own language: options in a terminal, and arguments in Python."""
 
 import json
-import re
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 _IN_A_TERMINAL = ContextVar("in_a_terminal", default=False)
-_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[kMGT]i?[bB](/s)?$)")
 
 
 class Blank(str):
@@ -36,9 +33,9 @@ def command(name: str) -> str:
     return spelled(f"`simdist {name}`", f"`simdist.{name}`")
 
 
-def as_options(changes: Mapping[str, Any]) -> str:
-    """`--set` options, quoted for a shell. They have no spaces, so that none is wrapped in the middle."""
-    return shlex.join(f"--set={_BEFORE_UNIT.sub('', one)}" for one in _assignments(changes))
+def assignments(changes: Mapping[str, Any]) -> list[str]:
+    """Each as it follows `--set`."""
+    return [f"{key}={one if isinstance(one, str) else json.dumps(one)}" for key, one in changes.items()]
 
 
 def as_mapping(changes: Mapping[str, Any]) -> str:
@@ -57,9 +54,5 @@ def importing_again(settings: Mapping[str, Any]) -> str:
     return spelled(f"`{_options(settings)} --force`", f"`settings={as_mapping(settings)}`")
 
 
-def _assignments(changes: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={one if isinstance(one, str) else json.dumps(one)}" for key, one in changes.items()]
-
-
 def _options(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"--set {one}" for one in _assignments(settings))
+    return " ".join(f"--set {one}" for one in assignments(settings))

@@ -56,8 +56,7 @@ def count_gpus(gpus: int) -> str:
 
 def sizes_in_words(gpus: Sequence[int]) -> str:
     """`1 GPU`, or `1, 2 and 4 GPUs`."""
-    smaller = ", ".join(f"{size:,}" for size in gpus[:-1])
-    return " and ".join(filter(None, (smaller, count_gpus(gpus[-1]))))
+    return _listed([*(f"{size:,}" for size in gpus[:-1]), count_gpus(gpus[-1])], "and")
 
 
 def ranks_in_words(ranks: Iterable[int]) -> str:
@@ -73,7 +72,7 @@ def ranks_in_words(ranks: Iterable[int]) -> str:
 
 def either(names: Sequence[str]) -> str:
     """`a, b or c`."""
-    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+    return _listed(names, "or")
 
 
 def spaced(key: str) -> str:
@@ -149,6 +148,10 @@ def letters(name: str) -> str:
 def tidy_key(key: object) -> str:
     """`Training. Micro-Batch` as `training.micro_batch`."""
     return ".".join("_".join(part.replace("-", " ").split()) for part in str(key).lower().split("."))
+
+
+def _listed(names: Sequence[str], joiner: str) -> str:
+    return f" {joiner} ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def _scaled(value: float, scales: Mapping[str, float], suffix: str) -> str:

@@ -37,7 +37,7 @@ _OF_ONE_SCENARIO = ("predict", "sweep", "search", "plan", "report")
 def main() -> None:
     """Runs the command that `sys.argv` names, and exits with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # not every console has × and ■
+        sys.stdout.reconfigure(errors="replace")  # not every console has × and ≈
     spare_the_collector()
     named = [word for word in sys.argv[1:2] if word in COMMANDS]  # it need not wait for the others to load
     application(named or COMMANDS)(prog_name="simdist")

@@ -1,6 +1,8 @@
 """An explanation for the terminal."""
 
 import json
+import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from simdist.advice import as_mapping, as_options, spelled
+from simdist.advice import as_mapping, assignments, spelled
 from simdist.formatting import count_gpus, format_count, format_duration, format_number, printable, spaced
 from simdist.scenario.values import unmistakable
 from simdist.studies.explain.diagnosis import Diagnosis
@@ -20,6 +22,7 @@ from simdist.studies.explain.summary import gain_in_words
 from simdist.views.prediction import brief_notes, heading, prediction_notes
 from simdist.views.terminal import Figures, Paragraphs, labelled, text, wrapping
 
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[kMGT]i?[bB](/s)?$)")
 _KINDS = {
     "repair": "mends a measured fault",
     "setting": "is free",
@@ -46,9 +49,11 @@ def explanation_view(explanation: Explanation) -> Paragraphs:
     ]
 
 
-def pasteable(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Changes to a scenario, with no number that could be read in two ways once it is text."""
-    return {key: unmistakable(key, value) for key, value in changes.items()}
+def as_options(changes: Mapping[str, Any]) -> str:
+    """Changes to a scenario as `--set` options, quoted for a shell."""
+    clear = {key: unmistakable(key, value) for key, value in changes.items()}
+    # Without spaces, so that no option is wrapped in the middle.
+    return shlex.join(f"--set={_BEFORE_UNIT.sub('', one)}" for one in assignments(clear))
 
 
 def helpful_and_idle(explanation: Explanation) -> tuple[list[Fix], str]:
@@ -175,7 +180,7 @@ def _outcome(fix: Fix) -> tuple[str, str]:
 
 
 def _with_options(action: str, changes: Mapping[str, Any]) -> Text:
-    written = spelled(as_options(pasteable(changes)), as_mapping(changes))
+    written = spelled(as_options(changes), as_mapping(changes))
     return text(action).append(f"\n{printable(written)}" if changes else "", style="dim")
 
 

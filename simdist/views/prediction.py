@@ -28,7 +28,7 @@ from simdist.prediction.verdict import loss_in_words, lost_share
 from simdist.prediction.whole_run import WholeRun, describe_break_even, format_money
 from simdist.studies.memory_needs import MemoryNeed, memory_needs
 from simdist.units import DAY_S
-from simdist.views.quantities import ranged
+from simdist.views.quantities import ranged, step_with_interval
 from simdist.views.terminal import Figures, Note, Paragraphs, labelled, notes_table, text, verbatim
 
 _MOST_WARNINGS = 3
@@ -41,10 +41,7 @@ _MEANINGS = {  # of assumed values that do not explain themselves
     ("training.master_weights", "fp32"): "mixed precision",
     ("training.master_weights", "none"): "pure 16-bit",
     ("training.kbit_upcast", "none"): "no prepare_model_for_kbit_training",
-    (
-        "sync.keep_gradients",
-        "false",
-    ): "plain FSDP; the Trainer sets it, and needs more memory",
+    ("sync.keep_gradients", "false"): "plain FSDP; the Trainer sets it, and needs more memory",
     ("training.quantized_experts", "false"): "transformers 5 does not quantize them",
     ("training.expert_imbalance", "1"): "even routing",
 }
@@ -189,10 +186,8 @@ def _headline(prediction: Prediction) -> RenderableType:
         skipping = "; some kernels skip counted FLOPs" * ((prediction.mfu or 0) > 1)
         mfu = f" ({prediction.mfu:.0%} MFU{skipping})" if prediction.mfu else ""
         rates.append(f"{format_number(prediction.tflops_per_gpu)} TFLOP/s per GPU{mfu}")
-    interval = f"{format_duration(prediction.step_s_low)} to {format_duration(prediction.step_s_high)}"
-    step = f"{format_duration(prediction.step_s)} (80% of real runs: {interval})"
     rows = [
-        ("step", step + ", if it did fit" * prediction.is_too_large),
+        ("step", step_with_interval(prediction) + ", if it did fit" * prediction.is_too_large),
         ("throughput", ", ".join(rates)),
         ("bottleneck", loss_in_words(prediction)),
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from simdist.formatting import format_count, format_number
+from simdist.formatting import format_count, format_duration, format_number
 from simdist.prediction.predict import Prediction
 from simdist.prediction.whole_run import Figure, format_money
 
@@ -38,6 +38,12 @@ def rough_money(value: float, currency: str | None) -> str:
 def priced(header: str, currency: str | None) -> str:
     """A column's or an axis's title, with the currency if there is one."""
     return f"{header}, {currency}" if currency else header
+
+
+def step_with_interval(prediction: Prediction) -> str:
+    """`1.2 s (80% of real runs: 1 s to 1.5 s)`."""
+    step, low, high = map(format_duration, (prediction.step_s, prediction.step_s_low, prediction.step_s_high))
+    return f"{step} (80% of real runs: {low} to {high})"
 
 
 def rate(prediction: Prediction) -> Figure:

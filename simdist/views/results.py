@@ -22,7 +22,7 @@ from simdist.views.prediction import name_of, prediction_view
 from simdist.views.search import search_view
 from simdist.views.terminal import Figures, Paragraphs, plain, text
 
-_COLOURS = {"red": "#D5422B", "green": "#009E73", "yellow": "#C28400", "cyan": "#3D96CC"}
+_COLOURS = {"red": "#D5422B", "green": "#009E73", "yellow": "#C28400"}
 # Without these classes, Jupyter would set what stands between two dollar signs as a formula.
 _ROOT = '<div class="mathjax_ignore tex2jax_ignore" style="line-height:1.45">{}</div>'
 _TABLE = "border-collapse:collapse;table-layout:auto;margin:0;font-size:inherit;color:inherit"
@@ -102,7 +102,7 @@ def _block(part: RenderableType) -> str:
 def _table(table: Table) -> str:
     def row(tag: str, cells: Iterable[RenderableType]) -> str:
         written = (
-            f'<{tag} style="{_cell_style(table, column, cell)}">{_words(cell)}</{tag}>'
+            f'<{tag} style="{_cell_style(table, column)}">{_words(cell)}</{tag}>'
             for column, cell in zip(table.columns, cells, strict=True)
         )
         return f'<tr style="background:none">{"".join(written)}</tr>'
@@ -114,13 +114,12 @@ def _table(table: Table) -> str:
     return f'<table style="{_TABLE}"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
-def _cell_style(table: Table, column: Column, cell: RenderableType) -> str:
-    justify = (cell.justify if isinstance(cell, Text) else None) or column.justify
+def _cell_style(table: Table, column: Column) -> str:
     is_label = not table.show_header and column is table.columns[0]
     rules = [
         _CELL,
         _RULE * table.show_header,
-        f"text-align:{justify}",
+        f"text-align:{column.justify}",
         f"white-space:{'pre' if column.no_wrap or is_label else 'pre-line'}",
         _css(Style.parse(str(column.style))),
     ]

@@ -22,13 +22,8 @@ from simdist.studies.search.search import TOO_CLOSE, Search
 from simdist.studies.search.stack import MATHEMATICS_KEYS
 from simdist.studies.search.warnings import CONTEXT_DOUBT, in_keys, other_stack_in_words
 from simdist.views.launch import launch_view
-from simdist.views.prediction import (
-    brief_notes,
-    heading,
-    memory,
-    prediction_notes,
-    run_view,
-)
+from simdist.views.prediction import brief_notes, heading, memory, prediction_notes, run_view
+from simdist.views.quantities import step_with_interval
 from simdist.views.terminal import Figures, Paragraphs, text, verbatim
 
 _ROLES = {"written": "yours", "without_context": "no cp"}
@@ -75,9 +70,8 @@ def _effort(search: Search) -> Iterator[tuple[str, str]]:
 
 def _verdict(search: Search) -> Iterator[str]:
     best, rows = search.winner.prediction, search.rows()
-    step, low, high = map(format_duration, (best.step_s, best.step_s_low, best.step_s_high))
     yield f"The best layout: {layout_in_words(best.scenario)}."
-    yield f"A step takes {step} (80% of real runs: {low} to {high})."
+    yield f"A step takes {step_with_interval(best)}."
     yield from _on_your_layout(search)
     if any(search.behind(one) < 0 for one in search.layouts):
         yield f"Layouts within {TIE:.0%} of the fastest count as a tie, which the simplest with room wins."

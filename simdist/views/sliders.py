@@ -11,7 +11,6 @@ import plotly.graph_objects as go
 from rich.console import Group, RenderableType
 
 from simdist.errors import ScenarioError, SimulationError, require
-from simdist.formatting import format_duration
 from simdist.job.resolve import resolve
 from simdist.prediction.arguments import checked_sizes, opened
 from simdist.prediction.baselines.fit import BaselineFit, fit_baselines
@@ -26,6 +25,7 @@ from simdist.views.explanation import fixes_view
 from simdist.views.figures.curves import curves_figure
 from simdist.views.figures.memory import memory_timeline_figure
 from simdist.views.prediction import brief_notes, fit_lines, prediction_notes
+from simdist.views.quantities import step_with_interval
 from simdist.views.results import html_of
 from simdist.views.terminal import Paragraphs, labelled, text
 
@@ -98,8 +98,7 @@ def _curve(scenario: Scenario, fit: BaselineFit, sizes: list[int], variant: Vari
 def _memory(scenario: Scenario, fit: BaselineFit, variant: Variant) -> _Shown:
     case = Case(variant.scenario(scenario), fit)
     own = case.prediction
-    step, low, high = map(format_duration, (own.step_s, own.step_s_low, own.step_s_high))
-    speed = text(f"A step takes {step} (80% of real runs: {low} to {high}).")
+    speed = text(f"A step takes {step_with_interval(own)}.")
     notes = brief_notes(prediction_notes(own))
     figure, verdict = memory_timeline_figure(own), Group(*fit_lines(own))
     if not own.is_too_large:

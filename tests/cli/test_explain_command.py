@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from simdist.advice import as_options
-from simdist.views.explanation import pasteable
+from simdist.views.explanation import as_options
 
 JOB = "model: resnet50\ncluster: {preset: aws-p3.16xlarge, nodes: 2, network: {bandwidth: %s Gb/s}}\n"
 
@@ -20,9 +19,7 @@ def test_it_names_the_limit_and_each_fix_can_be_typed(simdist):
     printed = " ".join(simdist("explain slow.yaml").stdout.split())
     assert "[bold]x</script>" in printed and "network card" in printed
     for fix in json.loads(simdist("explain slow.yaml --json").stdout)["fixes"]:
-        predicted = json.loads(
-            simdist(f"predict slow.yaml --json {as_options(pasteable(fix['changes']))}").stdout
-        )
+        predicted = json.loads(simdist(f"predict slow.yaml --json {as_options(fix['changes'])}").stdout)
         assert predicted["step_s"] == pytest.approx(fix["step_s"])
 
 

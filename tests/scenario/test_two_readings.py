@@ -10,7 +10,6 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import simdist
-from simdist.advice import as_options
 from simdist.cli.arguments import read_counts, read_overrides
 from simdist.importing.merging import Entry, Merged
 from simdist.importing.saving import scenario_text
@@ -21,7 +20,7 @@ from simdist.scenario.loading import baseline_run, job_as_yaml, load, to_mapping
 from simdist.scenario.settings import Settings
 from simdist.scenario.values import SENSIBLE
 from simdist.studies.validate.runs import read_runs
-from simdist.views.explanation import pasteable
+from simdist.views.explanation import as_options
 
 SHEET = {"cluster.gpu.memory_gib": 80, "cluster.gpu.mem_bw_gbs": 3000, "cluster.gpu.fp32_tflops": 60}
 JOB = {"model.name": "gpt2"} | SHEET
@@ -239,9 +238,7 @@ def test_whatever_simdist_writes_is_read_back(saved, key):
                 value_at(scenario, key),
                 number,
             )
-        options = [
-            word.removeprefix("--set=") for word in shlex.split(as_options(pasteable({key: keys[key]})))
-        ]
+        options = [word.removeprefix("--set=") for word in shlex.split(as_options({key: keys[key]}))]
         assert value_at(load(JOB, read_overrides(options)), key) == value_at(scenario, key)
 
     check()

@@ -131,7 +131,7 @@ class Case(FittedScenario):
 
     def leaves_its_trainer(self, variant: "Case") -> bool:
         """Whether the user's trainer runs this job, but cannot run the variant."""
-        return self._has_trainer and as_the_trainer_runs(variant.scenario) is None
+        return bool(self.scenario.software.trainer) and self._trainer_runs_it and not variant._trainer_runs_it
 
     def needed(self, changes: Changes) -> dict[str, Any]:
         """`changes` without the keys that make no difference."""
@@ -161,8 +161,8 @@ class Case(FittedScenario):
             return None
 
     @cached_property
-    def _has_trainer(self) -> bool:
-        return bool(self.scenario.software.trainer) and as_the_trainer_runs(self.scenario) is not None
+    def _trainer_runs_it(self) -> bool:
+        return as_the_trainer_runs(self.scenario) is not None
 
     @cached_property
     def _without_comparison(self) -> Scenario:

@@ -135,11 +135,12 @@ def _no_limit(explanation: "Explanation") -> str:
 
 def _limit(explanation: "Explanation") -> str:
     limit, own = explanation.limit, explanation.prediction
-    dominates = own.breakdown_s[limit.cause] > 2 * WORTH_A_WORD * own.step_s
-    sentence = (
-        f"{'The bottleneck' if dominates else 'The losses are spread out. The largest'} is {limit.resource}"
-    )
-    if dominates and (cause_s := own.breakdown_s[limit.cause]) > 1.5 * limit.seconds:
+    cause_s = own.breakdown_s[limit.cause]
+    if cause_s <= 2 * WORTH_A_WORD * own.step_s:
+        sentence = f"The losses are spread out. The largest is {limit.resource}"
+    elif cause_s <= 1.5 * limit.seconds:
+        sentence = f"The bottleneck is {limit.resource}"
+    else:
         whole = f"{CAUSE_NAMES[limit.cause]}, at {cause_s / own.step_s:.0%} of the step"
         sentence = f"The bottleneck is {whole}. Its largest part is {limit.resource}"
     if limit.busy is not None:
@@ -208,11 +209,9 @@ def _memory(own: Prediction, fixes: tuple[Fix, ...]) -> Iterator[str]:
     else:
         yield f"Out of host memory: offloading needs {offloaded} of RAM on a node, which has {ram}."
     if fixes:
-        best = fixes[0]
-        speed = (
-            "That costs no speed." if as_fast(best.gain) == "as fast" else f"It is then {as_fast(best.gain)}."
-        )
-        yield f"To make it fit, {uncapitalised(best.action)}. {speed}{_CATCHES[best.kind]}"
+        best, speed = fixes[0], as_fast(fixes[0].gain)
+        cost = "That costs no speed." if speed == "as fast" else f"It is then {speed}."
+        yield f"To make it fit, {uncapitalised(best.action)}. {cost}{_CATCHES[best.kind]}"
     elif own.scenario.model.capture:
         yield "Lower the batch in the script, or recompute or shard there, and capture it again."
     else:
@@ -261,7 +260,8 @@ def _difference(difference: Difference) -> Iterator[str]:
     before, after, ratio = difference.before, difference.after, difference.before_s / difference.after.step_s
     by_size = before.gpus != after.gpus
     this, that = (f"on {count_gpus(one.gpus)}" for one in (after, before))
-    speed = f"{as_fast(ratio - 1)} {'as' if as_fast(ratio - 1).endswith('as fast') else 'than'}"
+    speed = as_fast(ratio - 1)
+    speed += " as" if speed.endswith("as fast") else " than"
     yield f"{capitalised(this)} it is {speed} {that}." if by_size else f"It is {speed} before the change."
     gap_s = sum(part.seconds for part in difference.parts)
     if abs(gap_s) < WORTH_A_WORD * after.step_s:

@@ -45,6 +45,11 @@ class Option(_Tried):
     warnings: tuple[str, ...]  # of the search
 
     @property
+    def offer(self) -> tuple[str, str]:
+        """What its other sizes share: the hardware, and whether that is rented or owned."""
+        return self.hardware, self.tenure
+
+    @property
     def prediction(self) -> Prediction:
         return self.ranked.prediction
 

@@ -183,7 +183,7 @@ def _bargain(shortlist: Shortlist, best: Option) -> Iterator[str]:
 
 def _better_size(shortlist: Shortlist, best: Option) -> Option | None:
     """Another size of the same cluster is no rival, but may be much better on the other count."""
-    sizes = [best, *(other for other in shortlist.too_close if _kind(other) == _kind(best))]
+    sizes = [best, *(other for other in shortlist.too_close if other.offer == best.offer)]
     other = (cheapest_of if shortlist.goes_by_time else fastest_of)(sizes)
     return None if other is best else other
 
@@ -197,18 +197,14 @@ def _rivals(shortlist: Shortlist, best: Option) -> Iterator[str]:
             return f"{_more(days, best.days.expected)} slower at a cost of {other.money(cost)}"
         return f"{_more(cost, best.cost.expected)} dearer and taking {format_days(days)}"
 
-    nearest = {_kind(best): best}
+    nearest = {best.offer: best}
     for other in shortlist.too_close:
-        nearest.setdefault(_kind(other), other)
+        nearest.setdefault(other.offer, other)
     others = [other for other in nearest.values() if other is not best]
     if rivals := [f"{other.label}, {gap(other)}{up_front(other)}" for other in others]:
         named, rest = rivals[:_MOST_RIVALS_NAMED], rivals[_MOST_RIVALS_NAMED:]
         named += [f"and {len(rest)} more"] if len(rest) > 1 else rest
         yield f"Too close to call on {'time' if shortlist.goes_by_time else 'cost'}: {'; '.join(named)}."
-
-
-def _kind(option: Option) -> tuple[str, str]:
-    return option.hardware, option.tenure
 
 
 def _other_end(shortlist: Shortlist, best: Option) -> Iterator[str]:

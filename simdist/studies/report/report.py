@@ -268,7 +268,7 @@ def _plan_headline(planned: Plan) -> str:
     warnings += [f"Try it first: {_UNKNOWN_MEMORY}."] * (best.prediction.fits is None)
     warnings += _if_kept_busy(planned, best)
     # Another size of the same machine is no other decision.
-    rivals = [one for one in planned.too_close if (one.hardware, one.tenure) != (best.hardware, best.tenure)]
+    rivals = [one for one in planned.too_close if one.offer != best.offer]
     warnings += [f"Its lead over {one.label} is too small to be sure of." for one in rivals[:1]]
     return " ".join([f"Choose {best.label}{up_front(best)}{catch}.", *warnings])
 

@@ -14,6 +14,7 @@ from simdist.formatting import (
 )
 from simdist.prediction.bottleneck import CAUSES, useful_share
 from simdist.prediction.predict import Prediction
+from simdist.prediction.verdict import lost_share
 from simdist.prediction.whole_run import Figure, WholeRun
 from simdist.scenario.schema import Datasheet
 from simdist.studies.explain.case import Kind
@@ -186,7 +187,7 @@ def _obstacle(explanation: Explanation) -> str:
     if prediction.is_too_large:
         return f"{capitalised(shortfall_in_words(prediction))}."
     words = f"Useful work fills {useful_share(prediction.breakdown_s):.0%} of the time."
-    share = prediction.breakdown_s.get(prediction.bottleneck, 0.0) / prediction.step_s
+    share = lost_share(prediction)
     if share < WORTH_A_WORD:
         return words
     if limit.cause == "unexplained":

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import plotly.graph_objects as go
 
-from simdist.advice import as_options
 from simdist.formatting import (
     capitalised,
     count_gpus,
@@ -28,7 +27,7 @@ from simdist.studies.plan.plan import Plan
 from simdist.studies.report.report import Report, Study
 from simdist.studies.scaling import Curve, Point
 from simdist.views.curves import curve_notes
-from simdist.views.explanation import helpful_and_idle, pasteable, with_the_rest
+from simdist.views.explanation import as_options, helpful_and_idle, with_the_rest
 from simdist.views.figures.breakdown import breakdown_figure
 from simdist.views.figures.cost import cost_figure, plan_figure, ring
 from simdist.views.figures.curves import curves_figure
@@ -356,7 +355,7 @@ def _fix(fix: Fix, action: str) -> ReportRow:
     days = [format_days(run.days.expected)] if (run := fix.prediction.run) else []
     return ReportRow(
         [action, _TAKES[fix.kind], gain_in_words(fix.gain), *days],
-        aside=as_options(pasteable(fix.changes or {})),
+        aside=as_options(fix.changes or {}),
     )
 
 
